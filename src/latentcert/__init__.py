@@ -1,0 +1,1 @@
+"""Certificates that a learned representation can be used, not merely decoded."""

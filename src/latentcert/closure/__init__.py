@@ -1,0 +1,1 @@
+"""The closure certificate: are actions reusable maps on a representation?"""

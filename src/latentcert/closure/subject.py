@@ -1,0 +1,44 @@
+"""What closure asks of a live model. Its outputs become evidence rows, so an audit loads no model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from latentcert.schema.base import Array
+from latentcert.work.tasks import Work
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a model made of n prompts, each with the same k possible answers."""
+
+    activations: dict[str, Array]
+    """Site → (n, width), in float32."""
+    logits: Array
+    """(n, k): the logit of each answer's first token."""
+    answer_mass: Array
+    """(n,): the probability that the next token begins one of the answers. May be NaN where not measured."""
+    final_tokens: list[str]
+    """The last token of each prompt as the model saw it."""
+    precision: float
+    """The machine epsilon of the dtype that the model computed in."""
+    notes: list[str]
+    """What a reader should know, such as a fall back to the plain forward pass."""
+
+
+@runtime_checkable
+class LanguageSubject(Protocol):
+    """A model that reads text."""
+
+    @property
+    def last_site(self) -> str:
+        """The site after the last block, where a patch decides the answer by construction."""
+
+    def answer(self, texts: Sequence[str], work: Work) -> Reading:
+        """Read each prompt."""
+
+    def patch(self, texts: Sequence[str], site: str, vectors: Array, work: Work) -> Array:
+        """Answer logits (n, k), with prompt i's residual at `site` replaced by `vectors[i]`."""
+
+    def embed(self, texts: Sequence[str], last: int, work: Work) -> Array:
+        """(n, width): the mean of each prompt's `last` static input embeddings."""

@@ -1,0 +1,1 @@
+"""Torch models: capture, patching and small transformers."""

@@ -1,0 +1,1 @@
+"""Ridge maps, charts, probes, scores and resampling, in float64."""

@@ -1,0 +1,1 @@
+"""From a certificate to a page, figures, tables and a terminal summary."""

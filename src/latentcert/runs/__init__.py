@@ -1,0 +1,1 @@
+"""The road that every certificate travels: freeze, fit, unseal, score, decide, store."""

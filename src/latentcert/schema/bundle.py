@@ -1,0 +1,60 @@
+"""The one shape in which data, fits and evidence travel and are stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from latentcert.schema.base import Array, Json
+
+_BLOCK_VALUES = 2**22
+
+
+def row_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Slices over `rows` rows, each of about four million values, so that memory stays flat."""
+    size = max(1, _BLOCK_VALUES // max(width, 1))
+    for start in range(0, rows, size):
+        yield slice(start, min(start + size, rows))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Chosen rows of a possibly memory-mapped array. Nothing is read until it is indexed."""
+
+    array: Array
+    index: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.index), *self.array.shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        return np.asarray(self.array[self.index[rows]])
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Named arrays, tables and JSON facts. An array is a NumPy array or, before it is stored, `Rows`."""
+
+    arrays: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, pl.DataFrame] = field(default_factory=dict)
+    facts: dict[str, Json] = field(default_factory=dict)
+
+    def under(self, prefix: str) -> dict[str, Array]:
+        """The arrays named `prefix/...`, without the prefix."""
+        start = f"{prefix}/"
+        return {name[len(start) :]: array for name, array in self.arrays.items() if name.startswith(start)}
+
+
+def prefixed(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:
+    """The inverse of `Bundle.under`."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}

@@ -1,0 +1,124 @@
+"""The certificate: what a run concluded, and on what figures."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from latentcert.schema.base import Json, Record
+from latentcert.schema.claim import Claim
+from latentcert.schema.exhibits import Exhibit
+
+Standing = Literal["first_look", "outcome_aware", "unrecorded"]
+
+
+class GateChange(Record):
+    """A threshold that the study moved."""
+
+    default: float
+    """The threshold that latentcert would have used."""
+    value: float
+    """The study's threshold."""
+
+
+class Event(Record):
+    """Something that becomes true during training, and stays true."""
+
+    status: Literal["OBSERVED", "RIGHT_CENSORED"]
+    """OBSERVED only where every replicate reached it within the frozen budget."""
+    meaning: str
+    """What the event is."""
+    time: float | None
+    """Training examples at which the last replicate reached it."""
+    replicates: dict[str, float | None]
+    """Each replicate's own time; null where it is censored."""
+
+
+class Finding(Record):
+    """A likely cause of the verdict."""
+
+    weight: float
+    """From 0 to 1: how much of the verdict it accounts for. It ranks the findings."""
+    text: str
+    """The cause, with its figure."""
+    advice: str
+    """What to try next."""
+
+
+class Diagnostic(Record):
+    """A measurement that explains a verdict and never changes one."""
+
+    status: Literal["done", "failed", "not_applicable"]
+    """Whether it ran."""
+    summary: str
+    """What it found, or why it did not run."""
+    label: str | None = None
+    """Its outcome by name, for a labelled diagnostic."""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """Its figures."""
+    findings: list[Finding] = Field(default_factory=list)
+    """What it adds to "Why this verdict"."""
+
+
+class CellResult(Record):
+    """One cell of a sweep."""
+
+    settings: dict[str, Json]
+    """The cell's values on the sweep's axes."""
+    primary: bool
+    """Whether the certificate's own claims rest on this cell."""
+    unsealed: bool
+    """Whether its test rows were opened."""
+    claims: dict[str, Claim]
+    """Its claims."""
+    metrics: dict[str, float]
+    """Its figures."""
+    diagnostics: dict[str, Diagnostic] = Field(default_factory=dict)
+    """Its diagnostics."""
+
+
+class CertificateRecord(Record):
+    """The content of `certificate.json`."""
+
+    format: Literal[1] = 1
+    """The version of this layout."""
+    certificate: str
+    """`closure`, `substitution` or `execution`."""
+    title: str
+    """The study's title."""
+    digest: str
+    """SHA-256 of the frozen study and its inputs."""
+    headline: str
+    """The claim that answers the certificate's question."""
+    standing: Standing
+    """Whether the test rows were new to this user when the study was frozen."""
+    unsealed: bool
+    """Whether any test rows were opened."""
+    claims: dict[str, Claim]
+    """Every claim, in order; the last is the headline."""
+    metrics: dict[str, float]
+    """The primary site's figures, averaged over replicates. What was not measured is absent."""
+    gates_changed: dict[str, GateChange]
+    """Thresholds that differ from the defaults."""
+    cells: list[CellResult]
+    """A sweep's cells; empty without a sweep."""
+    events: dict[str, Event]
+    """Events over training, by name."""
+    diagnostics: dict[str, Diagnostic]
+    """One entry for each diagnostic requested."""
+    notes: list[str]
+    """Warnings and limits that belong to this run."""
+
+
+class Dossier(Record):
+    """The content of `dossier.json`: what a report shows beside the certificate."""
+
+    methods: str
+    """A methods paragraph for a paper, with this study's settings."""
+    limits: list[str]
+    """What a certificate of this kind does not prove."""
+    exhibits: list[Exhibit]
+    """Figures and tables behind the claims."""
+    diagnostic_exhibits: dict[str, list[Exhibit]]
+    """Figures and tables of each diagnostic."""
+    provenance: dict[str, str]
+    """Versions, hardware, time and memory, as labelled lines."""

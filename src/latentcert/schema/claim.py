@@ -1,0 +1,62 @@
+"""Claims, their checks and their verdicts."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import Field
+
+from latentcert.schema.base import Record
+
+Operator = Literal["<", "<=", ">", ">=", "=="]
+Origin = Literal["paper", "ours"]
+
+
+class Verdict(StrEnum):
+    """What the evidence says of a claim. Each member equals its name as a string."""
+
+    SUPPORTED = "SUPPORTED"
+    NOT_SUPPORTED = "NOT_SUPPORTED"
+    UNTESTABLE = "UNTESTABLE"
+    NOT_TESTED = "NOT_TESTED"
+
+
+class Check(Record):
+    """One figure against one threshold."""
+
+    name: str
+    """What is checked, such as `error` or `beats_identity`."""
+    scope: dict[str, str] = Field(default_factory=dict)
+    """Where it is checked, such as one action."""
+    origin: Origin
+    """Whether a paper states this check, or we added it."""
+    value: float | None
+    """The figure; null where it cannot be computed."""
+    op: Operator
+    """The check passes when `value op threshold`."""
+    threshold: float
+    """The gate."""
+    passed: bool | None
+    """Null where the figure cannot be computed."""
+    note: str = ""
+    """What a failure means, or what would make the check computable."""
+    prerequisite: bool = False
+    """If true, a failure leaves the claim NOT_TESTED: the experiment could not be made."""
+
+
+class Claim(Record):
+    """A conjunction of checks, with prerequisites."""
+
+    verdict: Verdict
+    """The outcome."""
+    reason: str
+    """Why, in words that a reader can act on."""
+    question: str
+    """What the claim asks."""
+    requires: list[str]
+    """Claims that must be SUPPORTED before this one is judged."""
+    parts: list[str] = Field(default_factory=list)
+    """For a headline, the claims that it joins."""
+    checks: list[Check]
+    """Every check, whether it passed or not."""
+    paper_verdict: Verdict
+    """The verdict that the papers' checks alone would have given."""

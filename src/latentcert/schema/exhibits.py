@@ -1,0 +1,91 @@
+"""Figures and tables as data. A certificate says what to show; the report decides how."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from latentcert.schema.base import Record
+
+
+class Series(Record):
+    """One set of marks. A null value is a gap."""
+
+    name: str
+    values: list[float | None]
+    x: list[float] = Field(default_factory=list)
+    """For `Lines`, the position of each value."""
+    role: Literal["subject", "control", "truth"] = "subject"
+    """What is on trial, what it is compared with, or what was measured."""
+
+
+class Gate(Record):
+    """A threshold or reference level on the value axis."""
+
+    label: str
+    value: float
+
+
+class Dots(Record):
+    """One row a category, with one mark a series, along a horizontal value axis."""
+
+    kind: Literal["dots"] = "dots"
+    title: str = ""
+    axis: str
+    categories: list[str]
+    series: list[Series]
+    gates: list[Gate] = Field(default_factory=list)
+    log: bool = False
+
+
+class Lines(Record):
+    """Curves over a numeric axis."""
+
+    kind: Literal["lines"] = "lines"
+    title: str = ""
+    x_axis: str
+    axis: str
+    series: list[Series]
+    gates: list[Gate] = Field(default_factory=list)
+    log_x: bool = False
+    log: bool = False
+
+
+class Grid(Record):
+    """A matrix of values. With `legend`, each value is an index into it; a null cell is blank."""
+
+    kind: Literal["grid"] = "grid"
+    title: str = ""
+    axis: str = ""
+    rows: list[str]
+    columns: list[str]
+    values: list[list[float | None]]
+    legend: list[str] = Field(default_factory=list)
+
+
+Panel = Annotated[Dots | Lines | Grid, Field(discriminator="kind")]
+
+
+class Figure(Record):
+    """Panels under one title."""
+
+    kind: Literal["figure"] = "figure"
+    name: str
+    """A file stem of our choosing, never a user's text."""
+    title: str
+    caption: str
+    panels: list[Panel]
+
+
+class Table(Record):
+    """Rows under one title."""
+
+    kind: Literal["table"] = "table"
+    name: str
+    """A file stem of our choosing, never a user's text."""
+    title: str
+    caption: str = ""
+    columns: list[str]
+    rows: list[list[str | int | float | None]]
+
+
+Exhibit = Annotated[Figure | Table, Field(discriminator="kind")]

@@ -1,0 +1,1 @@
+"""Alchemy: containers that are emptied and filled, told as prompts."""

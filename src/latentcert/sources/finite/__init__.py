@@ -1,0 +1,1 @@
+"""Finite worlds, given by a transition table."""

@@ -1,0 +1,1 @@
+"""A table of prompts, read by a Hugging Face causal language model."""

@@ -1,0 +1,1 @@
+"""The one `map`: its cache, its workers and its progress."""

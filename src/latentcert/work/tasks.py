@@ -1,0 +1,79 @@
+"""The one `map`. All heavy work is a pure task, so resuming is a look in the cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from latentcert.schema.base import Json
+from latentcert.schema.bundle import Bundle
+from latentcert.work.cache import Cache
+from latentcert.work.digests import json_digest
+from latentcert.work.folders import cache_folder
+from latentcert.work.local import run_locally
+from latentcert.work.progress import progress
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Task(Generic[T]):
+    """A pure function from an item to a bundle."""
+
+    name: str
+    """Its folder in the cache. End it with a number, and raise that when its results would change."""
+    run: Callable[[T, "Work"], Bundle]
+    key: Callable[[T], Json] | None = None
+    """Everything that the result depends on, by content. None: the caller stores the result itself."""
+    on_device: bool = False
+    """Whether it computes on `Work.device`, so that a cluster must give it a GPU."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """How tasks are run. None of this is part of a study's identity."""
+
+    workers: int = 1
+    device: str = "cpu"
+    ray: str | None = None
+    progress: bool = False
+    cache: Path = field(default_factory=cache_folder)
+
+    def map(self, task: Task[T], items: Sequence[T], label: str) -> Iterator[Bundle]:
+        """One result an item, in order. Each is cached as it arrives."""
+        cache = Cache(self.cache / task.name)
+        keys = [json_digest(task.key(item)) if task.key else None for item in items]
+        todo = _first_uncached(keys, cache)
+        fresh = self._compute(task, [items[index] for index in sorted(todo)])
+        with progress(label, len(todo), self.progress and bool(todo)) as advance:
+            for index, key in enumerate(keys):
+                result = cache.get(key) if key and index not in todo else None
+                if result is None:
+                    result = next(fresh) if index in todo else task.run(items[index], self)
+                    if key:
+                        cache.put(key, result)
+                    advance()
+                yield result
+        next(fresh, None)  # Lets the workers' pool see that nothing is left.
+
+    def one(self, task: Task[T], item: T, label: str) -> Bundle:
+        (result,) = self.map(task, [item], label)
+        return result
+
+    def _compute(self, task: Task[T], items: list[T]) -> Iterator[Bundle]:
+        if len(items) < 2 or self.workers == 1:
+            # A lone item keeps the workers for the tasks that it starts.
+            return (task.run(item, self) for item in items)
+        inside = replace(self, workers=1, ray=None, progress=False)
+        return run_locally(partial(_run, task, inside), items, self.workers)
+
+
+def _run(task: Task[T], work: Work, item: T) -> Bundle:
+    return task.run(item, work)
+
+
+def _first_uncached(keys: list[str | None], cache: Cache) -> set[int]:
+    """The items to compute. Of several with one key, only the first is."""
+    first = {key: index for index, key in reversed(list(enumerate(keys)))}
+    return {i for i, key in enumerate(keys) if key is None or (first[key] == i and not cache.has(key))}
