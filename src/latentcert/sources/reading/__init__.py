@@ -1,0 +1,1 @@
+"""The one place where users' tables and arrays are read."""
