@@ -1,0 +1,109 @@
+"""Text to tokens. A prompt is always tokenised whole, and an answer after its prompt."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from latentcert.schema.base import Array
+from latentcert.schema.errors import InputError
+
+_TEXTS_AT_ONCE = 1024
+_ENDING_TOKENS = 3
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    prefix: str
+    chat_template: bool
+    thinking: bool | None
+    answer_prefix: str | None
+
+    def __post_init__(self) -> None:
+        if not self.chat_template:
+            return
+        if not self.tokenizer.chat_template:
+            raise InputError("chat_template = true, but this model has no chat template. Set it to false.")
+        has_switch = self._chat("a", enable_thinking=True) != self._chat("a", enable_thinking=False)
+        if has_switch and self.thinking is None:
+            raise InputError(
+                "This model's chat template has a thinking switch, which changes the token that a prompt "
+                "ends on. Set thinking = false to read the answer at once, or thinking = true."
+            )
+        if self.thinking and not has_switch:
+            raise InputError("thinking = true, but this chat template has no such switch. Leave it out.")
+
+    def _chat(self, text: str, **switches: bool) -> str:
+        messages = [{"role": "user", "content": text}]
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **switches
+        )
+
+    def render(self, text: str) -> str:
+        if not self.chat_template:
+            return self.prefix + text
+        switches = {} if self.thinking is None else {"enable_thinking": self.thinking}
+        return self._chat(self.prefix + text, **switches)
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before a text. A template has its own, and a closing token is unwanted."""
+        if self.chat_template:
+            return []
+        marked = self.tokenizer("a", return_special_tokens_mask=True)
+        return marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)]
+
+    def _tokenise(self, texts: list[str]) -> list[Array]:
+        opening, prompts = self._opening, []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            batch = texts[start : start + _TEXTS_AT_ONCE]
+            for ids in self.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]:
+                prompts.append(np.array(ids if ids[: len(opening)] == opening else opening + ids, np.int32))
+        return prompts
+
+    def encode(self, texts: Sequence[str]) -> list[Array]:
+        distinct = list(dict.fromkeys(texts))
+        tokens = dict(zip(distinct, self._tokenise([self.render(text) for text in distinct]), strict=True))
+        return [tokens[text] for text in texts]
+
+    def final_tokens(self, prompts: Sequence[Array]) -> list[str]:
+        names = {token: self.tokenizer.decode([token]) for token in {int(prompt[-1]) for prompt in prompts}}
+        return [names[int(prompt[-1])] for prompt in prompts]
+
+    def answer_tokens(
+        self, texts: Sequence[str], prompts: list[Array], answers: Sequence[str], place: Callable[[int], str]
+    ) -> Array:
+        """(n, k): the first token of each answer. Prompts that end alike are followed alike."""
+        tokens = np.empty((len(prompts), len(answers)), np.int64)
+        known: dict[bytes, list[int]] = {}
+        for row, prompt in enumerate(prompts if answers else []):
+            ending = prompt[-_ENDING_TOKENS:].tobytes()
+            if ending not in known:
+                known[ending] = self._first_tokens(self.render(texts[row]), prompt, answers, place(row))
+            tokens[row] = known[ending]
+        return tokens
+
+    def _first_tokens(self, text: str, prompt: Array, answers: Sequence[str], place: str) -> list[int]:
+        gap = self.answer_prefix
+        if gap is None:
+            gap = "" if self.chat_template or text[-1].isspace() else " "
+        first: dict[int, str] = {}
+        continued = self._tokenise([text + gap + answer for answer in answers])
+        for answer, tokens in zip(answers, continued, strict=True):
+            if len(tokens) <= len(prompt) or not np.array_equal(tokens[: len(prompt)], prompt):
+                raise InputError(
+                    f"{place}: the answer {gap + answer!r} starts no new token after {text[-20:]!r}. "
+                    'End the prompt without a space and leave answer_prefix out, or set it to " ".'
+                )
+            token = int(tokens[len(prompt)])
+            if token in first:
+                raise InputError(
+                    f'{place}: the answers "{first[token]}" and "{answer}" both begin with the token '
+                    f"{self.tokenizer.decode([token])!r}, so one logit cannot tell them apart. "
+                    "Reword them, or move what they share to the end of the prompt."
+                )
+            first[token] = answer
+        return list(first)

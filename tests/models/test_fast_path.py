@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+import torch
+
+from latentcert.models import runner
+from latentcert.models.trie import build_trie
+from latentcert.schema.errors import InputError
+from latentcert.work.tasks import Work
+from tests.models.reference import (
+    TEXTS,
+    assert_close,
+    assert_reads_as_reference,
+    blocks_of,
+    reference,
+    subject_of,
+)
+from tests.tiny_models import ARCHITECTURES, BLOCKS, WIDTH, tiny_model, tiny_tokenizer
+
+SHARING = {"llama", "qwen3", "gpt2", "gemma2", "granite"}
+VECTORS = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH)).astype(np.float32)
+TOKENS = [np.array(tiny_tokenizer().encode(text)) for text in TEXTS]
+
+
+def tokens_through(module):
+    """A list that grows by the number of tokens in each call of the module."""
+    counts = []
+    module.register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:2].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_capture_and_patch_equal_the_plain_forward_pass(architecture, device):
+    model = tiny_model(architecture).to(device)
+    subject = subject_of(model, position=-2, batch_size=4)
+    patched = subject.patch(TEXTS, "h2", VECTORS, Work())
+    reading = subject.answer(TEXTS, Work())
+    assert_reads_as_reference(reading, model, TEXTS, -2)
+    assert_close(patched, reference(model, TEXTS, -2, 2, VECTORS)[1])
+    # A patch that had fallen back would have taken the later capture with it.
+    assert (reading.notes == []) == (architecture in SHARING)
+
+
+@pytest.mark.parametrize(("position", "depth"), [(-1, 0), (-1, 3), (-1, BLOCKS), (1, 1), (1, BLOCKS)])
+def test_a_patch_is_right_at_any_token_and_depth(position, depth, device):
+    model = tiny_model("gpt2").to(device)
+    subject = subject_of(model, position=position)
+    patched = subject.patch(TEXTS, f"h{depth}", VECTORS, Work())
+    assert_close(patched, reference(model, TEXTS, position, depth, VECTORS)[1])
+    assert subject.answer(TEXTS, Work()).notes == []
+
+
+def test_eager_attention_shares_tokens_too(device):
+    model = tiny_model("llama", attention="eager").to(device)
+    reading = subject_of(model).answer(TEXTS, Work())
+    assert reading.notes == []
+    assert_reads_as_reference(reading, model, TEXTS)
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gpt_neo", "bloom", "mamba", "lfm2"])
+def test_the_self_check_alone_catches_windows_and_recurrent_state(architecture, device, monkeypatch):
+    monkeypatch.setattr(runner, "obstacle", lambda *_: None)
+    model = tiny_model(architecture).to(device)
+    reading = subject_of(model).answer(TEXTS, Work())
+    assert "plain forward pass" in reading.notes[0]
+    assert_reads_as_reference(reading, model, TEXTS)
+    patched = subject_of(model).patch(TEXTS, "h1", VECTORS, Work())
+    assert_close(patched, reference(model, TEXTS, -1, 1, VECTORS)[1])
+
+
+def test_a_longer_prompt_is_checked_again(monkeypatch):
+    monkeypatch.setattr(runner, "obstacle", lambda *_: None)
+    subject = subject_of(tiny_model("mistral"))
+    assert subject.answer(["the jar is", "the cup is"], Work()).notes == []
+    assert "changed the results" in subject.answer(TEXTS[:1], Work()).notes[0]
+
+
+def test_a_short_window_is_named_and_matters_only_to_longer_prompts():
+    subject = subject_of(tiny_model("mistral"))
+    assert "window of 4 tokens" in subject.answer(TEXTS, Work()).notes[0]
+    assert subject.answer(["the jar is red", "the jar is blue"], Work()).notes == []
+
+
+def test_each_distinct_beginning_is_computed_once():
+    model = tiny_model("llama")
+    first, head = tokens_through(blocks_of(model)[0]), tokens_through(model.lm_head)
+    last_mlp = tokens_through(blocks_of(model)[-1].mlp.down_proj)
+    reading = subject_of(model, batch_size=2).answer(TEXTS, Work())
+    beginnings = len({tuple(tokens[: size + 1]) for tokens in TOKENS for size in range(len(tokens))})
+    assert len(head) > 2
+    assert beginnings < sum(first) <= beginnings + 2 * max(map(len, TOKENS))
+    assert sum(last_mlp) < sum(first) - beginnings / 2
+    assert 0 < np.isfinite(reading.answer_mass).sum() < len(TEXTS)
+
+
+def test_a_repeated_prompt_costs_one_token_a_donor():
+    model = tiny_model("llama")
+    counts = tokens_through(blocks_of(model)[0])
+    subject_of(model).patch([TEXTS[4]] * len(VECTORS), "h2", VECTORS, Work())
+    assert counts[0] == len(TOKENS[4]) - 1 + len(VECTORS)
+
+
+@pytest.mark.parametrize("site", ["h0", "h2"])
+def test_without_answers_nothing_runs_past_the_deepest_site_or_the_position(site, device):
+    model = tiny_model("llama").to(device)
+    want = reference(model, TEXTS, -2)[0][:, int(site[1:])]
+    first, third = tokens_through(model.model.embed_tokens), tokens_through(blocks_of(model)[2])
+    reading = subject_of(model, answers=[], sites=[site], position=-2).answer(TEXTS, Work())
+    assert_close(reading.activations[site], want)
+    assert (reading.logits.shape, reading.notes, third) == ((len(TEXTS), 0), [], [])
+    assert first[0] == len(build_trie([tokens[:-1] for tokens in TOKENS]))
+
+
+def run_short_of_memory(model, room, error):
+    def allocate(_, args):
+        if args[0].shape[:2].numel() > room:
+            raise error
+
+    blocks_of(model)[1].register_forward_pre_hook(allocate)
+    return subject_of(model).answer(TEXTS, Work())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+def test_passes_shrink_until_they_fit_in_memory(architecture, error):
+    model = tiny_model(architecture)
+    reading = run_short_of_memory(model, max(map(len, TOKENS)), error)
+    assert_reads_as_reference(reading, model, TEXTS)
+    assert (reading.notes == []) == (architecture in SHARING)
+
+
+def test_no_room_for_one_prompt_is_an_input_error():
+    with pytest.raises(InputError, match="out of memory on cpu with a single prompt"):
+        run_short_of_memory(tiny_model("llama"), 0, MemoryError())
