@@ -70,7 +70,8 @@ def _latex_columns(table: Table) -> str:
 
 def table_latex(table: Table) -> str:
     """A booktabs table to `\\input`. One too long for a page is a longtable."""
-    header, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in [table.columns, *table.rows])
+    rows: list[list[Cell]] = [list(table.columns), *table.rows]
+    header, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in rows)
     words = f"{table.title.rstrip('.')}. {table.caption}".strip()
     caption = f"\\caption{{{_latex_cell(words)}}}\\label{{tab:{table.name}}}"
     head = [r"\toprule", header, r"\midrule"]

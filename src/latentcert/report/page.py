@@ -73,7 +73,7 @@ def exhibit_page(
     exhibits: list[Exhibit],
     links: Sequence[tuple[str, str, str]] = (),
 ) -> str:
-    """A page of exhibits in the report's style. Each link is a label, a relative address and a description."""
+    """A page of exhibits in the report's style. A link is a label, a relative URL and a description."""
     # With its colon quoted, a folder's name cannot be taken for a scheme.
     relative = [(label, quote(href, safe="/#%"), description) for label, href, description in links]
     template = _environment().get_template("exhibits.html")

@@ -1,6 +1,7 @@
 """A certificate in the terminal. It is all printed as `Text`, so none of it is read as markup."""
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -21,6 +22,7 @@ _STYLES = {
     Verdict.NOT_TESTED: "dim",
 }
 _FINDINGS_SHOWN = 3
+_LABEL_WIDTH = 24
 
 
 def _text(console: Console, text: str, style: str = "") -> Text:
@@ -40,7 +42,7 @@ def _print_rows(console: Console, rows: list[list[Text]]) -> None:
         return
     grid = RichTable.grid(padding=(0, 2), expand=True)
     for _ in rows[0][:-1]:
-        grid.add_column(max_width=24, overflow="fold")
+        grid.add_column(max_width=_LABEL_WIDTH, overflow="fold")
     grid.add_column(ratio=1, overflow="fold")
     for row in rows:
         grid.add_row(*row)
@@ -101,13 +103,32 @@ def print_summary(certificate: CertificateRecord, console: Console) -> None:
     )
 
 
+def _column_blocks(table: Table, room: int) -> list[list[int]]:
+    """Columns in groups that fit, each led by the first, since a figure folded over two lines misleads."""
+    widths = []
+    for column, name in enumerate(table.columns):
+        words = [word for row in table.rows for word in cell_text(row[column]).split()]
+        widths.append(2 + min(max(map(cell_len, [*words, *plain(name).split(), "-"])), _LABEL_WIDTH))
+    blocks = [[0]]
+    for column in range(1, len(widths)):
+        if len(blocks[-1]) > 1 and sum(widths[at] for at in [*blocks[-1], column]) > room:
+            blocks.append([0])
+        blocks[-1].append(column)
+    return blocks if widths else []
+
+
 def print_table(table: Table, console: Console) -> None:
-    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name, numeric in zip(table.columns, numeric_columns(table.rows, len(table.columns)), strict=True):
-        shown.add_column(_text(console, name), justify="right" if numeric else "left", overflow="fold")
-    for row in table.rows:
-        shown.add_row(*(_text(console, "-" if value is None else cell_text(value)) for value in row))
+    numeric = numeric_columns(table.rows, len(table.columns))
     console.print(_text(console, table.title, "bold"))
-    console.print(shown)
+    for place, block in enumerate(_column_blocks(table, console.width)):
+        shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for at in block:
+            header = _text(console, table.columns[at])
+            shown.add_column(header, justify="right" if numeric[at] else "left", overflow="fold")
+        for row in table.rows:
+            shown.add_row(*(_text(console, "-" if row[at] is None else cell_text(row[at])) for at in block))
+        if place:
+            console.print()
+        console.print(shown)
     if table.caption:
         console.print(_text(console, table.caption, "dim"))

@@ -8,7 +8,7 @@ from matplotlib.colors import Colormap, ListedColormap, Normalize, to_rgb
 
 from latentcert.report.figures import marks
 from latentcert.report.figures.lettering import LEADING, width_of, wrap
-from latentcert.report.figures.sheet import EDGE, INK, MUTED, RULE, WIDTH, Key, Sheet
+from latentcert.report.figures.sheet import EDGE, INK, MUTED, WIDTH, Key, Sheet
 from latentcert.report.text import digits_apart, number
 from latentcert.report.wording import VERDICTS
 from latentcert.schema.base import Floats
@@ -56,10 +56,11 @@ def _shading(values: Floats, keys: list[Key]) -> tuple[Colormap, float, float]:
         return ListedColormap([key.style["color"] for key in keys]), -0.5, len(keys) - 0.5
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
     if low < 0 < high:
-        return colormaps["PuOr_r"], -max(-low, high), max(-low, high)
+        return colormaps["RdBu"], -max(-low, high), max(-low, high)
     if low == high:
         low, high = min(low, 0.0), max(high, 0.0) if high else 1.0
-    return colormaps["cividis"], low, high
+    # The palest blues are left out, so that only a null cell looks blank.
+    return ListedColormap(colormaps["Blues"](np.linspace(0.15, 1, 256))), low, high
 
 
 def _column_labels(sheet: Sheet, columns: list[str], left: float, step: float) -> None:
@@ -111,7 +112,6 @@ def draw_grid(sheet: Sheet, panel: Grid) -> None:
         axes.imshow(
             values, cmap=colours, norm=norm, interpolation="none", aspect="auto", extent=(0, columns, rows, 0)
         )
-    axes.plot([0, columns, columns, 0, 0], [0, 0, rows, rows, 0], color=RULE, linewidth=0.7, clip_on=False)
     axes.set(xlim=(0, columns), ylim=(rows, 0))
 
     if values.size <= _VECTOR_CELLS and min(across, down) >= 9:

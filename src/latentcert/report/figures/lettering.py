@@ -44,7 +44,8 @@ def _fitting(text: str, room: float) -> int:
 
 def wrap(text: str, room: float, most: int) -> list[str]:
     """At most `most` lines. What is cut comes from the middle, as long names often differ at the end."""
-    rest, lines = plain(text).strip(), []
+    rest = plain(text).strip()
+    lines: list[str] = []
     while (count := _fitting(rest, room)) < len(rest):
         if len(lines) == most - 1:
             half = (room - width_of("…")) / 2

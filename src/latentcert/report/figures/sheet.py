@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.transforms import Affine2D, Bbox, TransformedBbox
+from matplotlib.transforms import Affine2D
 
 from latentcert.report.figures.lettering import LEADING, SIZE, width_of, wrap
 
@@ -32,14 +32,13 @@ class Sheet:
         self.top = EDGE
         # The height is known only at the end, when `finish` moves everything into place.
         self._points = Affine2D().scale(1, -1)
-        self._plots: list[tuple[Axes, Bbox]] = []
+        self._plots: list[tuple[Axes, float, float, float, float]] = []
 
     def write(self, x: float, y: float, text: str, **style: Any) -> None:
         """One line, centred on the height `y`. Text is never read as mathematics."""
-        style = {"color": INK, "fontsize": SIZE, "rotation_mode": "anchor"} | style
-        upright = not style.get("rotation")
+        style = {"color": INK, "fontsize": SIZE, "rotation_mode": "anchor", **style}
         drop = 0.35 * style["fontsize"]
-        x, y = (x, y + drop) if upright else (x + drop, y)
+        x, y = (x + drop, y) if "rotation" in style else (x, y + drop)
         self.figure.text(x, y, text, transform=self._points, parse_math=False, va="baseline", **style)
 
     def paragraph(self, text: str, *, centre: float | None = None, bold: bool = False) -> None:
@@ -64,9 +63,7 @@ class Sheet:
                 x, self.top = EDGE, self.top + LEADING + 2
             y = self.top + LEADING / 2
             xs = [x, x + swatch / 2, x + swatch]
-            self.figure.add_artist(
-                Line2D(xs, [y] * 3, transform=self._points, **key.style | {"markevery": [1]})
-            )
+            self.figure.add_artist(Line2D(xs, [y] * 3, transform=self._points, markevery=[1], **key.style))
             if key.symbol:
                 self.write(xs[1], y, key.symbol, ha="center", fontsize=8, color=key.symbol_colour, zorder=9)
             self.write(x + swatch + 4, y, label)
@@ -78,7 +75,7 @@ class Sheet:
         """Bare axes. Ticks are written by the caller, since matplotlib's cost most of a panel's time."""
         axes = self.figure.add_axes((0, 0, 1, 1))
         axes.set_axis_off()
-        self._plots.append((axes, Bbox.from_extents(left, self.top + height, right, self.top)))
+        self._plots.append((axes, left, right, self.top, self.top + height))
         self.top += height
         return axes
 
@@ -86,7 +83,8 @@ class Sheet:
         height = round(self.top + EDGE)
         self.figure.set_size_inches(WIDTH / 72, height / 72)
         self._points.translate(0, height)
-        to_fractions = self._points + Affine2D().scale(1 / WIDTH, 1 / height)
-        for axes, box in self._plots:
-            axes.set_position(TransformedBbox(box, to_fractions).frozen())
+        for axes, left, right, top, bottom in self._plots:
+            axes.set_position(
+                (left / WIDTH, 1 - bottom / height, (right - left) / WIDTH, (bottom - top) / height)
+            )
         return self.figure

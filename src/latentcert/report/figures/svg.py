@@ -30,8 +30,9 @@ class Drawing:
 
     def element(self, placement: str = "") -> str:
         return (
-            f'<svg {placement}width="{WIDTH:g}" height="{self.height:g}" viewBox="0 0 {WIDTH:g} {self.height:g}" '
-            f'role="img" aria-label={quoteattr(plain(self.label))} stroke-linejoin="round">{self.body}</svg>'
+            f'<svg {placement}width="{WIDTH:g}" height="{self.height:g}" '
+            f'viewBox="0 0 {WIDTH:g} {self.height:g}" stroke-linejoin="round" '
+            f'role="img" aria-label={quoteattr(plain(self.label))}>{self.body}</svg>'
         )
 
 
