@@ -1,0 +1,65 @@
+import pytest
+
+from latentcert.report.files import report_files
+from latentcert.report.page import exhibit_page
+from latentcert.report.text import plain
+from tests.report import samples
+from tests.report.browser import assert_page_is_sound, blank_page, faults_of
+
+CLIPPED_LABELS = """[...document.querySelectorAll('svg text')].filter(text => {
+  const own = text.getBoundingClientRect(), frame = text.ownerSVGElement.getBoundingClientRect();
+  return own.left < frame.left - 1 || own.right > frame.right + 1
+    || own.top < frame.top - 1 || own.bottom > frame.bottom + 1;
+}).map(text => text.textContent)"""
+
+
+def saved(folder, content):
+    path = folder / "page.html"
+    path.write_text(content, encoding="utf-8")
+    return path
+
+
+def test_a_page_of_exhibits_is_sound(tmp_path):
+    links = [(name, "run/report.html", "W" * 90) for name in samples.AWKWARD]
+    content = exhibit_page("Runs", "Side by side.", ["Gates differ."], samples.dossier().exhibits, links)
+    assert_page_is_sound(saved(tmp_path, content))
+
+
+class TestInOneBrowser:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def browser(cls):
+        with blank_page() as page:
+            yield page.context.browser
+
+    @pytest.fixture
+    def page(self, browser):
+        with browser.new_page(offline=True) as page:
+            yield page
+
+    def test_each_kind_of_fault_is_noticed(self, page, tmp_path):
+        content = '<!doctype html><img src="absent.png"><details><p style="width: 900px">Wide</p></details>'
+        faults = faults_of(page, saved(tmp_path, content))
+        assert {fault.partition(":")[0] for fault in faults} == {"console error", "request", "overflow"}
+
+    def test_awkward_names_are_shown_as_text(self, page, tmp_path):
+        assert not faults_of(page, saved(tmp_path, report_files(*samples.awkward())["report.html"]))
+        assert all(plain(name) in page.inner_text("h1") for name in samples.AWKWARD)
+        assert not page.evaluate(CLIPPED_LABELS)
+
+    def test_a_large_sweep_with_extreme_panels_fits(self, page, tmp_path):
+        dossier = samples.dossier(exhibits=[samples.figure(*samples.extreme_panels())])
+        assert not faults_of(page, saved(tmp_path, report_files(samples.sweep(), dossier)["report.html"]))
+        assert not page.evaluate(CLIPPED_LABELS)
+
+    def test_a_phone_shows_the_answer_at_once_and_paper_shows_the_checks(self, page, tmp_path):
+        content = report_files(samples.certificate(), samples.dossier())["report.html"]
+        page.set_viewport_size({"width": 400, "height": 800})
+        page.goto(saved(tmp_path, content).as_uri())
+        assert page.evaluate("document.querySelector('.answer').getBoundingClientRect().bottom") < 800
+        # Panels are 324 units wide, so at this width their text is no smaller than it was set.
+        assert page.locator("svg").first.bounding_box()["width"] >= 324
+        shown = "document.querySelector('details table').checkVisibility()"
+        assert not page.evaluate(shown)
+        page.emulate_media(media="print")
+        assert page.evaluate(shown)

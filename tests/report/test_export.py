@@ -1,0 +1,53 @@
+import csv
+import io
+
+import pytest
+
+from latentcert.report.export import table_csv, table_latex
+from latentcert.schema.exhibits import Table
+
+
+def table(*rows, columns=("name",)):
+    return Table(name="t", title="50% of it", columns=list(columns), rows=list(rows))
+
+
+@pytest.mark.parametrize(
+    ("value", "field"),
+    [
+        ("=1+1", "'=1+1"),
+        ("+2C", "'+2C"),
+        ("-1+A1", "'-1+A1"),
+        ("@sum", "'@sum"),
+        ("\t=1", "' =1"),
+        ('a,"b"\x00', r'a,"b"\x00'),
+        ("-0.5", "-0.5"),
+        (-0.1234567890123, "-0.1234567890123"),
+        (None, ""),
+    ],
+)
+def test_csv_holds_no_formula_and_keeps_numbers(value, field):
+    text = table_csv(table([value], columns=["=header"]))
+    assert list(csv.reader(io.StringIO(text))) == [["'=header"], [field]]
+
+
+@pytest.mark.parametrize(
+    ("value", "cell"),
+    [
+        (r"$\frac$", r"\$\textbackslash{}frac\$"),
+        ("[/bold]", "{[}/bold{]}"),
+        ("<a_b> & #1^~", r"$<$a\_b$>$ \& \#1\textasciicircum{}\textasciitilde{}"),
+        ("λ ≤ 1\n\n", r"$\lambda$ $\leq$ 1  "),
+        (-1.5e-7, r"$-1.5 \times 10^{-7}$"),
+        (123456, "$123456$"),
+        (None, "--"),
+    ],
+)
+def test_latex_is_escaped(value, cell):
+    text = table_latex(table([value]))
+    assert f"\\midrule\n{cell} \\\\\n\\bottomrule" in text
+    assert r"\caption{50\% of it.}" in text
+
+
+def test_latex_sets_numbers_right_and_lets_a_long_table_break():
+    assert r"\begin{tabular}{lr}" in table_latex(table(["a", 1], columns="ab"))
+    assert r"\begin{longtable}{lr}" in table_latex(table(*[["a", 1]] * 100, columns="ab"))

@@ -1,0 +1,56 @@
+import io
+import subprocess
+import sys
+
+import pytest
+from rich.console import Console
+
+from latentcert.report.terminal import plain, print_summary, print_table
+from latentcert.report.text import number
+from latentcert.schema.exhibits import Table
+from tests.report import samples
+
+
+def printed(show, record, encoding="utf-8", width=80):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding=encoding, write_through=True)
+    show(record, Console(file=stream, width=width, color_system=None))
+    return stream.buffer.getvalue().decode(encoding)
+
+
+def test_the_summary_gives_every_claim_and_the_key_facts_in_80_columns():
+    certificate = samples.sweep()
+    text = printed(print_summary, certificate)
+    words = " ".join(text.split())
+    assert max(map(len, text.splitlines())) <= 80
+    for name, claim in certificate.claims.items():
+        assert any(line.startswith(name) and f" {claim.verdict} " in line for line in text.splitlines())
+        assert claim.reason in words
+    for fact in ["first_look", "probe_accuracy = 0.75 (default 0.8)", "100 of 400 cells", "Right-censored"]:
+        assert fact in words
+    assert words.index("kernel map") < words.index("still falling") < words.index(certificate.notes[0])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
+def test_awkward_names_stay_text_on_any_stream(encoding):
+    certificate, dossier = samples.awkward()
+    for show, record in [(print_summary, certificate), (print_table, dossier.exhibits[1])]:
+        text = printed(show, record, encoding, width=300)
+        assert "\x1b" not in text and "\x00" not in text
+        assert all(plain(name) in text for name in samples.AWKWARD if name.isascii())
+
+
+def test_a_wide_table_is_split_so_that_no_figure_is_folded():
+    values = [-0.101 - index / 100 for index in range(30)]
+    columns = ["run", *(f"metric.number_{index}" for index in range(30))]
+    text = printed(print_table, Table(name="t", title="Runs", columns=columns, rows=[["first", *values]]))
+    assert set(text.split()) >= {*columns, *map(number, values)}
+
+
+def test_plain_spells_out_controls_and_leaves_other_text_alone():
+    assert plain("a\x1b]0;x\x07\x9b\u202e\ud800\r\nb") == r"a\x1b]0;x\x07\x9b\u202e\ud800 b"
+    assert plain(r"注ぐ é $\frac$") == r"注ぐ é $\frac$"
+
+
+def test_the_summary_loads_no_drawing_or_template_library():
+    script = "import sys, latentcert.report.terminal; print({'matplotlib', 'jinja2'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
