@@ -36,7 +36,7 @@ class Job:
         index = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         return replace(
             self,
-            prompts=[self.prompts[row] for row in index],
+            prompts=[self.prompts[int(row)] for row in index],
             answers=self.answers[index],
             vectors=None if self.vectors is None else self.vectors[index],
         )

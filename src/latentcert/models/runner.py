@@ -19,8 +19,13 @@ from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 
 # Tokens in one pass. Attention over a run of the trie grows with its square, which a CPU feels first.
-_TRIE_TOKENS = {"cpu": 320, "other": 2048}
+_TRIE_TOKENS = {"cpu": 256, "other": 2048}
 _PLAIN_TOKENS = {"cpu": 2048, "other": 16384}
+_ANY_SIZE = 2**62
+
+
+class _CannotShare(Exception):
+    """The fast path failed on this model, for the reason given."""
 
 
 def _out_of_memory(error: Exception) -> bool:
@@ -32,7 +37,7 @@ class Runner:
     def __init__(self, model: Any) -> None:
         self.model, self.blocks = model, text_blocks(model)
         self._kind = "cpu" if model.device.type == "cpu" else "other"
-        self._fits = 2**62
+        self._fits = _ANY_SIZE
         self._failure: str | None = None
         self._checked: dict[object, Array] = {}
         """For each kind of job, the greatest length and displacement at which the fast path was equal."""
@@ -42,9 +47,14 @@ class Runner:
         with evaluating(self.model):
             reason = obstacle(self.model, job.lengths.max()) or self._failure
             if reason is None:
-                if outputs := self._fast(job, batch_size):
-                    return outputs, None
-                reason = self._failure
+                try:
+                    return self._fast(job, batch_size), None
+                except _CannotShare as failure:
+                    reason = str(failure)
+                outputs = self._plain(job, batch_size)
+                # Only now is it clear that the fault lay with the fast path.
+                self._failure = reason
+                return outputs, reason
             return self._plain(job, batch_size), reason
 
     def embed(self, prompts: list[Array]) -> Array:
@@ -59,7 +69,7 @@ class Runner:
         tokens = batch_size * longest if batch_size else _PLAIN_TOKENS[self._kind]
         return self._backing_off(partial(run_plain, self.model, self.blocks, job), tokens)
 
-    def _fast(self, job: Job, batch_size: int | None) -> Outputs | None:
+    def _fast(self, job: Job, batch_size: int | None) -> Outputs:
         short = self._shortened(job)
         trie = build_trie(short.prompts, short.position, patched=job.vectors is not None)
         tokens = batch_size * -(-len(trie) // len(job)) if batch_size else _TRIE_TOKENS[self._kind]
@@ -68,8 +78,7 @@ class Runner:
         except InputError:
             raise
         except Exception as error:  # Each architecture refuses a tree mask in its own way.
-            self._failure = f"the model refuses a tree mask ({type(error).__name__})"
-            return None
+            raise _CannotShare(f"the model refuses a tree mask ({type(error).__name__})") from error
         # A job is checked only where it goes further than those before it.
         kind = (job.depths, job.patch_depth, job.asks, job.position)
         reach = np.stack([job.lengths, _displacements(trie, min(tokens, self._fits))])
@@ -78,8 +87,7 @@ class Runner:
         if len(rows):
             plain = self._plain(job.take(rows), None)
             if disagreement(outputs, rows, plain) > tolerance(self.model.dtype):
-                self._failure = "sharing tokens changed the results for a sample of prompts"
-                return None
+                raise _CannotShare("sharing tokens changed the results for a sample of prompts")
         self._checked[kind] = np.maximum(checked, reach.max(1))
         return outputs
 
@@ -100,7 +108,7 @@ class Runner:
                 if not _out_of_memory(error):
                     raise
                 if tokens == 1:
-                    self._fits = 2**62
+                    self._fits = _ANY_SIZE
                     raise InputError(
                         f"The model runs out of memory on {self.model.device} with a single prompt. "
                         'Set dtype = "bfloat16", or use fewer workers, shorter prompts or a larger device.'

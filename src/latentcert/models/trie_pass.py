@@ -79,6 +79,7 @@ def _inputs(model: Any, trie: Trie, nodes: Array, keys: Array) -> dict[str, Any]
 
 
 def runs(trie: Trie, tokens_a_pass: int) -> list[Array]:
+    """The nodes of each forward pass."""
     return np.array_split(np.arange(len(trie)), -(-len(trie) // tokens_a_pass))
 
 

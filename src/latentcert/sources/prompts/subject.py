@@ -171,7 +171,7 @@ class PromptSubject:
         for row, prompt in enumerate(prompts):
             if 0 < limit < len(prompt):
                 raise InputError(
-                    f"{place(row)}: the prompt has {len(prompt)} tokens, and the model reads at most {limit}. "
+                    f"{place(row)}: the prompt has {len(prompt)} tokens; the model reads at most {limit}. "
                     "Shorten it or the prefix; nothing is truncated."
                 )
             if not -len(prompt) <= position < len(prompt):

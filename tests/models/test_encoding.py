@@ -1,0 +1,74 @@
+import pytest
+
+from latentcert.models.encoding import Encoder
+from latentcert.schema.errors import InputError
+from latentcert.work.tasks import Work
+from tests.models.reference import assert_reads_as_reference, subject_of
+from tests.tiny_models import BEGIN, END, LIMIT, tiny_model, tiny_tokenizer
+
+CHAT = "{{ bos_token }}user: {{ messages[0].content }}{{ '\\nassistant:\\n' }}"
+THINKING = CHAT + "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("qwen3")
+
+
+@pytest.mark.parametrize(("text", "chat"), [("the jar", True), ("the jar", False), (f"{BEGIN}the", False)])
+def test_a_prompt_has_exactly_one_beginning_token_and_no_end_token(text, chat):
+    tokenizer = tiny_tokenizer(f"{BEGIN} $A {END}", CHAT)
+    (tokens,) = Encoder(tokenizer, "", chat, None, None).encode([text])
+    assert tokens[0] == tokenizer.bos_token_id
+    assert not {tokenizer.bos_token_id, tokenizer.eos_token_id} & set(tokens[1:])
+
+
+def test_the_thinking_mode_must_be_explicit_and_shows_in_the_final_token(model):
+    def read(template=THINKING, **mode):
+        tokenizer = tiny_tokenizer(chat_template=template)
+        return subject_of(model, tokenizer, chat_template=True, **mode).answer(["the jar"], Work())
+
+    with pytest.raises(InputError, match="Set thinking = false"):
+        read()
+    with pytest.raises(InputError, match="no such switch"):
+        read(CHAT, thinking=True)
+    with pytest.raises(InputError, match="has no chat template"):
+        read(None)
+    at_once = read(thinking=False)
+    assert (read(thinking=True).final_tokens, at_once.final_tokens) == (["\n"], [">"])
+    assert 0 < at_once.answer_mass[0] < 1
+    assert_reads_as_reference(at_once, model, [f"{BEGIN}user: the jar\nassistant:\n<think></think>"], gap="")
+
+
+def test_answers_that_begin_alike_are_refused(model):
+    with pytest.raises(InputError, match=r'Row "a".*"light blue" and "light red".* light'):
+        subject_of(model, answers=["light blue", "light red"]).validate(["the jar is"], ["a"])
+
+
+def test_an_answer_takes_the_token_that_follows_its_own_prompt():
+    tokenizer, texts = tiny_tokenizer(), ["the jar is", "the jar is\n"]
+    encoder = Encoder(tokenizer, "", False, None, None)
+    tokens = encoder.answer_tokens(texts, encoder.encode(texts), ["red"], str)
+    assert [tokenizer.decode(row) for row in tokens] == [" red", "red"]
+
+
+def test_an_answer_that_merges_with_its_prompt_is_refused(model):
+    with pytest.raises(InputError, match=r'Row "b".*without a space'):
+        subject_of(model).validate(["the jar is", "the jar is "], ["a", "b"])
+
+
+def test_the_prefix_and_the_answer_prefix_are_used(model):
+    reading = subject_of(model, prefix="the cup is red. ", answer_prefix="").answer(["jar:"], Work())
+    assert_reads_as_reference(reading, model, ["the cup is red. jar:"], gap="")
+
+
+def test_a_prompt_one_token_over_the_limit_is_refused(model):
+    with pytest.raises(InputError, match=rf'Row "over".* {LIMIT + 1} tokens.* {LIMIT}\.'):
+        subject_of(model).validate([" red" * LIMIT, " red" * (LIMIT + 1)], ["full", "over"])
+
+
+def test_an_empty_prompt_and_a_position_outside_one_are_refused(model):
+    with pytest.raises(InputError, match='Row "b": the prompt is empty'):
+        subject_of(model, prefix="the").validate(["jar", ""], ["a", "b"])
+    with pytest.raises(InputError, match='Row "b": position = -2'):
+        subject_of(model, position=-2).validate(["the jar", "the"], ["a", "b"])

@@ -1,0 +1,193 @@
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from pydantic import ValidationError
+
+from latentcert.closure.subject import LanguageSubject
+from latentcert.models import trie
+from latentcert.models.checkpoint import Checkpoint
+from latentcert.models.runner import Runner
+from latentcert.schema.errors import InputError
+from latentcert.sources.prompts.settings import ModelSettings
+from latentcert.sources.prompts.subject import PromptSubject
+from latentcert.work.tasks import Work
+from tests.models.conftest import device as device
+from tests.models.reference import ANSWERS, TEXTS, assert_close, assert_reads_as_reference, subject_of
+from tests.tiny_models import WIDTH, save_tiny, tiny_model, tiny_multimodal, tiny_tokenizer
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr(trie, "_SHARD_TOKENS", (10, 20))
+
+
+def subject_at(folder, **settings):
+    return PromptSubject(ModelSettings(model=str(folder), **settings), ANSWERS)
+
+
+def test_a_saved_model_reads_as_it_did_and_its_subject_stays_small(folder, device):
+    subject = subject_at(folder)
+    assert isinstance(subject, LanguageSubject)
+    assert_reads_as_reference(
+        subject.answer(TEXTS, Work(device=device)), tiny_model("llama").to(device), TEXTS
+    )
+    assert len(pickle.dumps(subject)) < 2000
+    assert pickle.loads(pickle.dumps(subject)).identity() == subject.identity()
+
+
+def test_a_saved_multimodal_model_loads(tmp_path):
+    model = tiny_multimodal()
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert_reads_as_reference(subject_at(tmp_path).answer(TEXTS, Work()), model, TEXTS)
+
+
+def test_workers_give_what_one_process_does(folder, small_shards):
+    assert_reads_as_reference(subject_at(folder).answer(TEXTS, Work(workers=2)), tiny_model("llama"), TEXTS)
+
+
+def test_default_sites_span_the_model_and_named_ones_are_ordered(tmp_path):
+    save_tiny("gpt2", tmp_path, n_layer=30)
+    assert subject_at(tmp_path).sites == ["h3", "h13", "h23", "h30"]
+    assert subject_at(tmp_path, sites=["h10", "h2", "h0", "h2"]).sites == ["h0", "h2", "h10"]
+    with pytest.raises(InputError, match=r'no site "h31".*"h30"'):
+        subject_at(tmp_path, sites=["h31"]).validate(TEXTS, range(len(TEXTS)))
+
+
+def test_identity_follows_content_and_not_place_or_batch_size(folder, tmp_path):
+    identity = subject_at(folder).identity()
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert json.loads(json.dumps(subject_at(copy, batch_size=3).identity())) == identity
+    for change in ({"dtype": "bfloat16"}, {"prefix": "a"}, {"position": -2}, {"answer_prefix": ""}):
+        assert subject_at(folder, **change).identity() != identity
+    tiny_tokenizer(chat_template="{{ messages }}").save_pretrained(copy)
+    assert subject_at(copy).identity()["tokenizer"] != identity["tokenizer"]
+
+
+def test_new_weights_at_the_same_path_miss_the_cache(tmp_path):
+    digests = set()
+    for seed in (0, 1):
+        subject = subject_at(save_tiny("llama", tmp_path, seed))
+        assert_reads_as_reference(subject.answer(TEXTS, Work()), tiny_model("llama", seed), TEXTS)
+        digests.add(subject.weights_digest)
+    assert len(digests) == 2
+
+
+def test_a_loaded_model_that_is_trained_further_misses_the_cache():
+    model = tiny_model("llama")
+    subject = subject_of(model)
+    subject.answer(TEXTS, Work())
+    assert subject.identity() == subject_of(tiny_model("llama")).identity()
+    model.load_state_dict(tiny_model("llama", seed=1).state_dict())
+    assert_reads_as_reference(subject.answer(TEXTS, Work()), model, TEXTS)
+
+
+def test_a_resume_at_another_batch_size_computes_only_the_rest(folder, small_shards, monkeypatch):
+    run, done = Runner.run, []
+
+    def interrupted_once(self, job, batch_size):
+        if done and batch_size == 1:
+            raise KeyboardInterrupt
+        done.append(len(job))
+        return run(self, job, batch_size)
+
+    monkeypatch.setattr(Runner, "run", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        subject_at(folder, batch_size=1).answer(TEXTS, Work())
+    reading = subject_at(folder, batch_size=64).answer(TEXTS, Work())
+    assert sum(done) == len(TEXTS)
+    assert reading.precision == np.finfo(np.float32).eps
+    assert_reads_as_reference(reading, tiny_model("llama"), TEXTS)
+
+
+def test_checking_and_costing_load_no_weights(folder, monkeypatch):
+    monkeypatch.delattr(Checkpoint, "load")
+    subject, texts = subject_at(folder), ["the jar is", "the jar is red and"]
+    subject.validate(texts, ["a", "b"])
+    parameters = tiny_model("llama").num_parameters()
+    assert subject.cost(texts) == {"tokens": 8, "trie_tokens": 5, "parameters": parameters, "width": WIDTH}
+    assert subject.provenance()["torch"] == torch.__version__
+
+
+def test_embed_is_the_mean_of_the_last_input_embeddings(folder, device):
+    table, texts = tiny_model("llama").model.embed_tokens.weight.detach().numpy(), [TEXTS[2], "the jar"]
+    want = np.stack([table[tiny_tokenizer().encode(text)[-3:]].mean(0) for text in texts])
+    assert_close(subject_at(folder).embed(texts, 3, Work(device=device)), want)
+
+
+def test_no_prompts_give_empty_arrays(folder):
+    subject = subject_at(folder)
+    assert subject.answer([], Work()).logits.shape == (0, 3)
+    assert subject.patch([], "h1", np.empty((0, WIDTH)), Work()).shape == (0, 3)
+    assert subject.embed([], 2, Work()).shape == (0, WIDTH)
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99"])
+def test_a_bad_device_is_an_input_error(folder, name):
+    with pytest.raises(InputError, match=f'"{name}" is not available here. Use cpu'):
+        subject_at(folder).answer(TEXTS, Work(device=name))
+
+
+def test_a_patch_of_the_wrong_width_is_refused(folder):
+    with pytest.raises(InputError, match=r"shape \(1, 5\)"):
+        subject_at(folder).patch(TEXTS[:1], "h1", np.zeros((1, 5)), Work())
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (shutil.rmtree, "no such folder"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "no model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "SafetensorError"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: edit_config(folder, num_hidden_layers=5), "lack the weights"),
+        (lambda folder: edit_config(folder, model_type="own", auto_map={"AutoConfig": "a.B"}), "custom code"),
+    ],
+)
+def test_a_model_that_does_not_load_is_an_input_error(folder, tmp_path, damage, reason):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    damage(copy)
+    with pytest.raises(InputError, match=f"does not load .*{reason}.*save_pretrained"):
+        subject_at(copy).answer(TEXTS, Work())
+
+
+def test_pytorch_weights_load_only_if_they_hold_nothing_but_tensors(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    model = tiny_model("llama")
+    torch.save(model.state_dict(), copy / "pytorch_model.bin")
+    assert_reads_as_reference(subject_at(copy).answer(TEXTS, Work()), model, TEXTS)
+    torch.save({**model.state_dict(), "extra": tmp_path}, copy / "pytorch_model.bin")
+    with pytest.raises(InputError, match="UnpicklingError"):
+        subject_at(copy).answer(TEXTS, Work())
+
+
+@pytest.mark.parametrize("bad", [{"sites": []}, {"sites": ["layer4"]}, {"batch_size": 0}, {"thinking": True}])
+def test_bad_settings_are_refused(bad):
+    with pytest.raises(ValidationError, match=next(iter(bad))):
+        ModelSettings(model="tiny", **bad)
+
+
+def test_without_torch_the_subject_imports_and_names_the_extra():
+    script = (
+        "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
+        "from latentcert.sources.prompts.subject import ModelSettings, PromptSubject\n"
+        "PromptSubject(ModelSettings(model='tiny'), []).sites"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert 'InputError: Running a language model needs the "lm" extra' in result.stderr
