@@ -78,7 +78,7 @@ def _check_size(shape: tuple[int, ...], dtype: np.dtype[Any], available: int, na
     needed = math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or needed > available:
         raise InputError(
-            f"{name} is cut short: its shape {shape} needs {needed:,} bytes, and it has {max(available, 0):,}. "
+            f"{name} is cut short: the shape {shape} needs {needed:,} bytes; it has {max(available, 0):,}. "
             "Copy or save it again."
         )
 

@@ -1,4 +1,4 @@
-"""CSV and its relatives. Polars reads a regular file; the csv module reads the rest, and can name a fault's line."""
+"""CSV and its relatives. Polars reads a regular file; the csv module reads the rest and names faults."""
 
 import csv
 import io
@@ -74,7 +74,12 @@ def _layout_at(lines: list[str], index: int, delimiter: str) -> _Layout:
     line = lines[index]
     padded = delimiter == " " or 0 < line.count(delimiter) == line.count(delimiter + " ")
     reader = csv.reader(lines[index : index + _HEADER_LINES], delimiter=delimiter, skipinitialspace=padded)
-    return _Layout(delimiter, padded, next(reader), index + 1, index + 1 + reader.line_num)
+    try:
+        headers = next(reader)
+    except csv.Error:
+        # This line is no header. If it is data, its fault is named when the rows are read.
+        headers = [""]
+    return _Layout(delimiter, padded, headers, index + 1, index + 1 + reader.line_num)
 
 
 def _offset(data: bytes, line: int) -> int:

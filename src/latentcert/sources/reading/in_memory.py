@@ -31,7 +31,7 @@ def from_tensor(tensor: Any, name: str) -> Raw:
         return tensor.numpy(force=True), None
     except (RuntimeError, TypeError) as error:
         raise InputError(
-            f"{name}: the tensor's values cannot be read ({limits.first_line(error)}). Give a plain float tensor."
+            f"{name}: the tensor cannot be read ({limits.first_line(error)}). Give a plain float tensor."
         ) from None
 
 
@@ -47,7 +47,7 @@ def from_memory(value: Any, name: str, depth: int = 0) -> Raw:
     if isinstance(value, list | tuple) and value and not np.isscalar(value[0]) and value[0] is not None:
         return _stacked([from_memory(part, name, depth + 1) for part in value], name)
     if np.ma.isMaskedArray(value) and value.dtype.kind in "iufb":
-        return (value if value.dtype.kind == "f" else value.astype(np.float64)).filled(np.nan), None
+        return np.where(np.ma.getmaskarray(value), np.nan, np.ma.getdata(value)), None
     try:
         values = value if isinstance(value, np.memmap) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
@@ -64,9 +64,10 @@ def _from_objects(values: Array, name: str, depth: int) -> Raw:
         return values.astype(str), None
     if values.ndim == 1 and isinstance(items[0], np.ndarray | list | tuple):
         return from_memory(items, name, depth + 1)
-    numbers = [np.nan if item is None or type(item).__name__ == "NAType" else item for item in items]
+    blanks = ("NoneType", "NAType") if values.ndim else ()
+    numbers = [np.nan if type(item).__name__ in blanks else item for item in items]
     for item in numbers:
-        if not isinstance(item, int | float | np.number | np.bool_) or values.ndim == 0:
+        if not isinstance(item, int | float | np.number | np.bool_):
             raise InputError(
                 f"{name} holds a {type(item).__name__} where a number should be. "
                 "Give a NumPy array, a tensor, a numeric frame or nested lists of numbers."

@@ -1,4 +1,4 @@
-"""Limits on size and nesting, far above real inputs, so that a wrong file is refused before it fills memory."""
+"""Limits on size and nesting, far above real inputs, so that a wrong file cannot fill the memory."""
 
 import stat
 import zipfile

@@ -44,7 +44,7 @@ def groups_thousands(cells: pl.Series, mark: str) -> bool:
 
 
 def parse(cells: pl.Series, thousands: str = "") -> pl.Series:
-    """Tidy text as Float64, null where it is no number. An ambiguous mark is decimal unless in `thousands`."""
+    """Tidy text as Float64, null if no number. An ambiguous mark is decimal unless in `thousands`."""
     for mark in _OTHER:
         grouped = _grouped(cells, mark)
         if mark in thousands:

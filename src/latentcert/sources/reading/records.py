@@ -98,11 +98,10 @@ def read_memory(origin: Any, name: str, naming: Naming) -> Grid:
 
 def _from_records(records: Iterable[Any], name: str) -> Grid:
     columns: dict[Any, list[Any]] = {}
-    count = 0
-    for record in records:
+    for count, record in enumerate(records):
         if not isinstance(record, Mapping):
             raise InputError(
-                f"{name}, row {count + 1} is a {type(record).__name__}. Give each row as a dict of its columns."
+                f"{name}, row {count + 1} is a {type(record).__name__}. Give each row as a dict."
             )
         for key in record:
             if key not in columns:
@@ -110,7 +109,6 @@ def _from_records(records: Iterable[Any], name: str) -> Grid:
                 limits.check_columns(len(columns), name)
         for key, values in columns.items():
             values.append(record.get(key))
-        count += 1
     return _from_columns(list(columns.items()), name)
 
 

@@ -146,7 +146,7 @@ class Table:
         cells = self._by_name[column]
         if not is_plain(cells):
             raise InputError(
-                f'{self.name}: the column "{column}" holds lists or objects. Give each value a column of its own.'
+                f'{self.name}: the column "{column}" holds lists or objects. Give each value a column.'
             )
         return cells
 

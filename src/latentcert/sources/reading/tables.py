@@ -65,7 +65,7 @@ def _read_file(path: Path, name: str, naming: Naming) -> Grid:
     suffix = path.suffix.lower()
     if suffix in _NO_TABLES:
         raise InputError(
-            f"{name}: a {suffix} file is not read as a table. Save it as CSV, TSV, Parquet, JSON Lines or xlsx."
+            f"{name}: a {suffix} file is not read as a table. Use CSV, TSV, Parquet, JSON Lines or xlsx."
         )
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path, name)
