@@ -35,6 +35,7 @@ def read(folder, content, name="t.csv"):
         ("t.csv", "id,,x\na,5,2\n", 'column 2 holds "5" but has no header'),
         ("t.csv", "id,x\né,1\n".encode() + b"\xe9,2\n", "line 3: the byte 0xE9"),
         ("t.csv", b"PK\x03\x04\x14\0\0\0\x08\0\x81", "is not a text file"),
+        ("t.csv", "id,x\na,1\nTotal,1\n", 'row 3: "Total" looks like a row of sums'),
         ("t.jsonl", '{"id": 1}\n{"id": \n', "row 2 is not valid JSON"),
         ("t.jsonl", '{"id": 1, "id": 2}', '"id" comes twice'),
         ("t.jsonl", "3", "row 1 is not a JSON object"),

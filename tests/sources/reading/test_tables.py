@@ -181,7 +181,8 @@ def test_the_users_names_are_mapped_to_ours(read):
         ("id;parent\n3;\n4;3,0\n", ["3", "4"], [None, "3"]),
         ("id,parent\n1,\n1.0,\n1.1,1.0\n", ["1", "1.0", "1.1"], [None, None, "1.0"]),
         ("id,parent\na,NA\nb,a\n", ["a", "b"], [None, "a"]),
-        ("id,parent\nNA,\nb,NA\n", ["NA", "b"], [None, "NA"]),
+        ("id,parent\nNA,a\nb,NA\n", ["NA", "b"], ["a", "NA"]),
+        ("id,parent\na,\nb,NA\n", ["a", "b"], [None, "NA"]),
     ],
 )
 def test_ids_match_their_references(read, content, ids, parents):

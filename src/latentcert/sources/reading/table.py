@@ -68,11 +68,11 @@ class Table:
     def ids(self, *columns: str) -> list[pl.Series]:
         """Columns that refer to one another, as text in which the same thing has the same name.
 
-        In a column after the first, a marker such as NA is a blank unless the first has it as a name.
+        Where a later column has no blanks, a marker such as NA is one, unless the first has it as a name.
         """
         ids = [self.text(column) for column in columns]
         for position, cells in enumerate(ids[1:], start=1):
-            if (marked := numerals.missing(cells) & cells.is_not_null()).any():
+            if not cells.has_nulls() and (marked := numerals.missing(cells)).any():
                 ids[position] = _without(cells, marked & ~_among(cells, ids[0]))
         for position, cells in enumerate(ids):
             if len(ids) > 1 and cells.str.contains(_POINT_ZERO).all():
@@ -161,7 +161,7 @@ class Table:
         cells = numerals.tidy(cells)
         values = numerals.parse(cells, "".join(m for m in ".," if self._means_thousand(column, cells, m)))
         if values.has_nulls() and (wrong := values.is_null() & ~numerals.missing(cells)).any():
-            self._refuse(column, wrong, "is not a number. Write the number alone, with no unit or remark.")
+            self._refuse(column, wrong, "is not a number. Write it like -1.5, with no unit or remark.")
         return values
 
     def _means_thousand(self, column: str, cells: pl.Series, mark: str) -> bool:

@@ -31,6 +31,7 @@ _NO_TABLES = (
     ".zip",
     ".feather",
 )
+_TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
 
 
 def read_table(
@@ -57,6 +58,8 @@ def read_table(
         raise InputError(f"{name} has a header but no rows. Add the data below it.")
     table = Table(name, cells, rows, grid.delimiter)
     _check_cell_lengths(table)
+    if grid.rows is not None:
+        _check_no_totals(table)
     return table
 
 
@@ -118,6 +121,17 @@ def _repeated_headers(cells: pl.DataFrame, headers: list[str], naming: Naming) -
         )
         repeated &= same
     return repeated
+
+
+def _check_no_totals(table: Table) -> None:
+    """A spreadsheet's closing row of sums would pass for one more observation."""
+    labels = table.cells.to_series(0)
+    label = labels[-1]
+    if isinstance(label, str) and label.strip(" :").lower() in _TOTALS and (labels == label).sum() == 1:
+        raise InputError(
+            f'{table.place(len(table) - 1)}: "{label}" looks like a row of sums. '
+            "Delete the row or, if it is data, move it up."
+        )
 
 
 def _check_cell_lengths(table: Table) -> None:
