@@ -1,1 +1,39 @@
-"""Certificates that a learned representation can be used, not merely decoded."""
+"""Certificates that a learned representation can be used, not merely decoded.
+
+The names in `__all__` are the whole public interface. Every submodule is private.
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from latentcert.api.certificate import Certificate, load
+    from latentcert.api.running import run
+    from latentcert.closure.portable import Latents
+    from latentcert.schema.errors import InputError, IntegrityError
+
+__all__ = ["Certificate", "InputError", "IntegrityError", "Latents", "load", "run"]
+
+# Each is imported on first use, so that `latentcert --help` and the auditor start quickly.
+_HOMES = {
+    "Certificate": "api.certificate",
+    "InputError": "schema.errors",
+    "IntegrityError": "schema.errors",
+    "Latents": "closure.portable",
+    "load": "api.certificate",
+    "run": "api.running",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("latentcert")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'latentcert' has no attribute {name!r}")
+    return pkgutil.resolve_name(f"latentcert.{_HOMES[name]}:{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

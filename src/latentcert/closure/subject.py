@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from latentcert.schema.base import Array
+from latentcert.schema.bundle import Bundle
 from latentcert.work.tasks import Work
 
 
@@ -42,3 +43,19 @@ class LanguageSubject(Protocol):
 
     def embed(self, texts: Sequence[str], last: int, work: Work) -> Array:
         """(n, width): the mean of each prompt's `last` static input embeddings."""
+
+
+@runtime_checkable
+class Dynamics(Protocol):
+    """A user's own predictor, which stands in for the fitted maps."""
+
+    def step(self, h: Array, action: str | Array) -> Array:
+        """The next representations. h (n, width); `action` is one name, or (n, components) numbers."""
+
+
+@runtime_checkable
+class Rewording(Protocol):
+    """A source of prompts that can tell the same contexts in other words, for diagnostics."""
+
+    def reworded(self, part: str, variant: str, work: Work) -> Bundle:
+        """An opened part's roots and single steps, as `held_template`, or as `gap_<tokens>`."""

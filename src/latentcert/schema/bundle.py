@@ -31,6 +31,10 @@ class Rows:
         return (len(self.index), *self.array.shape[1:])
 
     @property
+    def ndim(self) -> int:
+        return self.array.ndim
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return self.array.dtype
 

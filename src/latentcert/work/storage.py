@@ -95,6 +95,10 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
         (draft / _INDEX).write_bytes(json_text(index).encode())
 
 
+def load_facts(folder: Path) -> dict[str, Json]:
+    return read_json(folder / _INDEX)["facts"]
+
+
 def load_bundle(folder: Path) -> Bundle:
     """Large arrays come back memory-mapped."""
     index = read_json(folder / _INDEX)

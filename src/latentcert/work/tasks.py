@@ -28,6 +28,8 @@ class Task(Generic[T]):
     """Everything that the result depends on, by content. None: the caller stores the result itself."""
     on_device: bool = False
     """Whether it computes on `Work.device`, so that a cluster must give it a GPU."""
+    pack: Callable[[T], T] | None = None
+    """Makes an item whole in itself, before it goes to another machine."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class Work:
     def one(self, task: Task[T], item: T, label: str) -> Bundle:
         (result,) = self.map(task, [item], label)
         return result
+
+    def counting(self, items: Sequence[T], label: str) -> Iterator[T]:
+        """The items, with progress, for a loop that must stay in this process."""
+        with progress(label, len(items), self.progress and len(items) > 1) as advance:
+            for item in items:
+                yield item
+                advance()
 
     def _compute(self, task: Task[T], items: list[T]) -> Iterator[Bundle]:
         if len(items) < 2 or self.workers == 1:

@@ -1,0 +1,1 @@
+"""The few public functions. `latentcert` exports them; nothing else is promised."""

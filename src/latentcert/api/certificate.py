@@ -1,0 +1,95 @@
+"""A finished run, in Python."""
+
+import html
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import PrivateAttr, ValidationError
+
+from latentcert.closure.fitted import Fitted
+from latentcert.closure.portable import Latents, Map
+from latentcert.runs.folder import CERTIFICATE, LEDGER, REPORT, verify_files
+from latentcert.runs.stored import StoredRun
+from latentcert.schema.certificate import CertificateRecord
+from latentcert.schema.claim import Verdict
+from latentcert.schema.errors import InputError, suggestion
+from latentcert.work.storage import read_json
+
+
+class Certificate(CertificateRecord):
+    """What a run concluded. Its fields mirror `certificate.json`; a notebook shows its report."""
+
+    _path: Path = PrivateAttr()
+
+    @property
+    def verdict(self) -> Verdict:
+        """The headline's."""
+        return self.claims[self.headline].verdict
+
+    @property
+    def path(self) -> Path:
+        """The run folder."""
+        return self._path
+
+    @property
+    def report(self) -> Path:
+        return self._path / REPORT
+
+    def maps(self, site: str | None = None, cell: int | None = None) -> dict[str, Map]:
+        """A closure run's fitted maps by action (continuous actions: the one key `all`).
+
+        The defaults are the primary site and the first primary cell.
+        """
+        fitted = self._closure_fit(cell)
+        site = self._site(fitted, site)
+        return {
+            word[0]: Map(word, fitted.model, site, (m,))
+            for word, m in fitted.sites[site].maps["action"].items()
+        }
+
+    def latents(self, part: str = "train", site: str | None = None, cell: int | None = None) -> Latents:
+        """A closure run's representations of an opened part, sorted by id, with their origin."""
+        fitted = self._closure_fit(cell)
+        site = self._site(fitted, site)
+        array = StoredRun(self._path).bundle("loaded", cell, part).arrays[f"site/{site}"]
+        return Latents(array, model=fitted.model, site=site)
+
+    def _closure_fit(self, cell: int | None) -> Fitted:
+        if self.certificate != "closure":
+            raise InputError(f"Only a closure run has maps and latents; this is a {self.certificate} run.")
+        return Fitted.from_bundle(StoredRun(self._path).bundle("fitted", cell))
+
+    @staticmethod
+    def _site(fitted: Fitted, site: str | None) -> str:
+        if site is not None and site not in fitted.sites:
+            raise InputError(f'The run has no site "{site}". {suggestion(site, fitted.sites)}')
+        return site or fitted.primary
+
+    def __repr__(self) -> str:
+        return f"<Certificate: {self.headline} is {self.verdict}. {self.claims[self.headline].reason}>"
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {claim.verdict}. {claim.reason}" for name, claim in self.claims.items()]
+        return "\n".join([*lines, f"Report: {self.report}"])
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the report's styles out of the notebook.
+        page = html.escape(self.report.read_text("utf-8"))
+        return f'<iframe sandbox title="Report" style="width:100%;height:44rem;border:0" srcdoc="{page}"></iframe>'
+
+
+def load(run: str | os.PathLike[str]) -> Certificate:
+    """The certificate of a finished run folder."""
+    path = Path(run).absolute()
+    verify_files(path, CERTIFICATE, LEDGER)
+    stored: Any = read_json(path / CERTIFICATE)
+    try:
+        certificate = Certificate.model_validate(stored)
+    except ValidationError as error:
+        raise InputError(
+            f"{path / CERTIFICATE} is not in a format that this version reads ({error.errors()[0]['loc']}). "
+            "Upgrade latentcert."
+        ) from None
+    certificate._path = path
+    return certificate

@@ -1,0 +1,37 @@
+"""One small built-in study of each certificate, offline."""
+
+from pathlib import Path
+
+from latentcert.api.certificate import Certificate
+from latentcert.api.running import run
+from latentcert.report.page import exhibit_page
+from latentcert.runs.folder import REPORT
+from latentcert.schema.base import Json
+from latentcert.work.storage import write_file
+
+_STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
+    "closure": ("carrier", {"source.embedding": 0, "source.fold": 0}),
+}
+
+
+def run_demo(out: Path) -> tuple[list[Certificate], Path]:
+    """The certificates, and the page that links their reports."""
+    certificates = [
+        run(preset, out / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()
+    ]
+    links = [
+        (
+            f"{c.certificate}: {c.verdict}",
+            f"{c.path.name}/{REPORT}",
+            f"{c.title}. {c.claims[c.headline].reason}",
+        )
+        for c in certificates
+    ]
+    page = out.absolute() / REPORT
+    write_file(
+        page,
+        exhibit_page(
+            "The latentcert demo", "One small study of each certificate, on synthetic data.", [], [], links
+        ),
+    )
+    return certificates, page

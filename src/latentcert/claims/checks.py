@@ -1,0 +1,53 @@
+"""Making checks."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+
+from latentcert.schema.claim import Check, Operator, Origin
+
+_COMPARE: dict[Operator, Callable[[float, float], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+}
+
+
+def finite(value: float | None) -> float | None:
+    """The value as a plain float, or None where it is no finite number."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def check(
+    name: str,
+    value: float | None,
+    op: Operator,
+    threshold: float | None,
+    *,
+    origin: Origin,
+    fails: str,
+    lacks: str = "The figure is not a finite number. Look for constant or extreme values in the data.",
+    scope: Mapping[str, str] | None = None,
+    prerequisite: bool = False,
+) -> Check:
+    """`value op threshold`. `fails` says what a failure means; `lacks`, what to do where there is no value."""
+    value, threshold = finite(value), finite(threshold)
+    passed = None if value is None or threshold is None else _COMPARE[op](value, threshold)
+    return Check(
+        name=name,
+        scope=dict(scope or {}),
+        origin=origin,
+        value=None if passed is None else value,
+        op=op,
+        threshold=threshold or 0.0,
+        passed=passed,
+        note={True: "", False: fails, None: lacks}[passed],
+        prerequisite=prerequisite,
+    )
+
+
+def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None) -> Check:
+    """A check that the data gives no way to compute."""
+    return check(name, None, ">", 0.0, origin="paper", fails="", lacks=lacks, scope=scope)

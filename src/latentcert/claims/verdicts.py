@@ -1,0 +1,137 @@
+"""The verdict rules. Claims are declared as data, and decided here alone."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from latentcert.schema.claim import Check, Claim, Verdict
+
+DEVELOPMENT = "development"
+_WORST_FIRST = (Verdict.NOT_SUPPORTED, Verdict.NOT_TESTED, Verdict.UNTESTABLE, Verdict.SUPPORTED)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The declaration of a claim."""
+
+    name: str
+    question: str
+    holds: str
+    """The reason given when it is SUPPORTED."""
+    stage: str
+    """`DEVELOPMENT`, or the sealed part that it needs."""
+    requires: tuple[str, ...] = ()
+    """Prerequisites other than the development claims, which every later claim requires."""
+    parts: tuple[str, ...] = ()
+    """For a headline, the claims that it joins."""
+
+
+def weakest(verdicts: Iterable[Verdict]) -> Verdict:
+    """How parts and replicates combine."""
+    return min(verdicts, key=_WORST_FIRST.index)
+
+
+def decide(
+    rules: Sequence[Rule],
+    checks: Mapping[str, Sequence[Check]],
+    stages: Collection[str],
+    remarks: Mapping[str, str],
+) -> dict[str, Claim]:
+    """Every claim, given the checks made so far, the stages reached, and a remark to add to any reason."""
+    development = [rule.name for rule in rules if rule.stage == DEVELOPMENT]
+    ours: dict[str, tuple[Verdict, str]] = {}
+    papers: dict[str, tuple[Verdict, str]] = {}
+    claims = {}
+    for rule in rules:
+        requires = [*([] if rule.stage == DEVELOPMENT else development), *rule.requires]
+        made = list(checks.get(rule.name, ()))
+        verdict, reason = ours[rule.name] = _judge(rule, requires, made, ours, stages)
+
+        # A claim that is wholly ours does not exist for the papers, so it blocks nothing there.
+        stated = [name for name in requires if not _wholly_ours(checks.get(name, ()))]
+        theirs = made if _wholly_ours(made) else [c for c in made if c.origin == "paper"]
+        papers[rule.name] = _judge(rule, stated, theirs, papers, stages)
+
+        remark = remarks.get(rule.name, "") if verdict != Verdict.NOT_TESTED else ""
+        claims[rule.name] = Claim(
+            verdict=verdict,
+            reason=f"{reason} {remark}".strip(),
+            question=rule.question,
+            requires=requires,
+            parts=list(rule.parts),
+            checks=made,
+            paper_verdict=papers[rule.name][0],
+        )
+    return claims
+
+
+def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
+    """One claim over several labelled cells: the weakest of them."""
+    if len(cells) == 1:
+        return cells[0][1]
+    verdict = weakest(claim.verdict for _, claim in cells)
+    alike = [(label, claim) for label, claim in cells if claim.verdict == verdict]
+    label, example = alike[0]
+    where = (
+        f"In all {len(cells)} cells" if len(alike) == len(cells) else f"In {len(alike)} of {len(cells)} cells"
+    )
+    if verdict != Verdict.SUPPORTED:
+        where += f", such as {label}"
+    return example.model_copy(
+        update={
+            "reason": f"{where}: {example.reason}",
+            "paper_verdict": weakest(claim.paper_verdict for _, claim in cells),
+            "checks": [
+                made.model_copy(update={"scope": {"cell": name, **made.scope}})
+                for name, claim in cells
+                for made in claim.checks
+            ],
+        }
+    )
+
+
+def _wholly_ours(checks: Sequence[Check]) -> bool:
+    return bool(checks) and all(made.origin == "ours" for made in checks)
+
+
+def _judge(
+    rule: Rule,
+    requires: Sequence[str],
+    checks: Sequence[Check],
+    decided: Mapping[str, tuple[Verdict, str]],
+    stages: Collection[str],
+) -> tuple[Verdict, str]:
+    for name in requires:
+        verdict, reason = decided[name]
+        if verdict != Verdict.SUPPORTED:
+            cause = f" {reason}" if rule.parts else ""
+            return Verdict.NOT_TESTED, f"It requires {name}, which is {verdict}.{cause}"
+    if rule.stage not in stages:
+        return Verdict.NOT_TESTED, 'Its test rows stayed sealed. Set unseal = "if-ready" to open them.'
+    if rule.parts:
+        verdict = weakest(decided[name][0] for name in rule.parts)
+        if verdict == Verdict.SUPPORTED:
+            return verdict, rule.holds
+        culprits = [name for name in rule.parts if decided[name][0] == verdict]
+        verb = "is" if len(culprits) == 1 else "are"
+        return verdict, f"{_joined(culprits)} {verb} {verdict}. {decided[culprits[0]][1]}"
+    if blocked := [made for made in checks if made.prerequisite and made.passed is False]:
+        return Verdict.NOT_TESTED, _failure(blocked, len(checks))
+    if failed := [made for made in checks if made.passed is False]:
+        return Verdict.NOT_SUPPORTED, _failure(failed, len(checks))
+    if lacking := [made for made in checks if made.passed is None]:
+        return Verdict.UNTESTABLE, lacking[0].note
+    if not checks:
+        return Verdict.UNTESTABLE, "The data gives nothing to check."
+    return Verdict.SUPPORTED, rule.holds
+
+
+def _joined(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _failure(failed: Sequence[Check], total: int) -> str:
+    first = failed[0]
+    where = "".join(f", {key} {value}" for key, value in first.scope.items())
+    count = f"; {len(failed)} of {total} checks fail" if len(failed) > 1 else ""
+    figure = f"{first.name} is {first.value:.3g}{where}; needs {first.op} {first.threshold:.3g}{count}"
+    return f"{first.note.rstrip('.')} ({figure})."

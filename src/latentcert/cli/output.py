@@ -1,0 +1,24 @@
+"""Printing. Results go to standard output and messages to standard error; users' text stays text."""
+
+import json
+import sys
+
+from rich.console import Console
+
+from latentcert.report.terminal import plain
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def say(text: str) -> None:
+    print("\n".join(map(plain, text.split("\n"))))
+
+
+def warn(text: str) -> None:
+    print("\n".join(map(plain, text.split("\n"))), file=sys.stderr)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value, indent=1, allow_nan=False))

@@ -1,0 +1,148 @@
+"""The commands that take a study. Each imports what it needs when it runs, so that help is instant."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from latentcert.cli.options import AsJson, Changes, Device, Follows, Study, Workers
+from latentcert.cli.output import console, say, say_json, warn
+from latentcert.report.terminal import print_summary, print_table
+from latentcert.schema.errors import InputError, suggestion
+from latentcert.schema.exhibits import Table
+
+if TYPE_CHECKING:
+    from latentcert.runs.plan import Plan
+    from latentcert.runs.studies import Draft
+    from latentcert.work.tasks import Work
+
+REQUIREMENT_UNMET = 3
+
+
+def _planned(study: str, changes: list[str] | None, work: "Work | None" = None) -> tuple["Plan", "Draft"]:
+    from latentcert.api.running import make_work
+    from latentcert.runs.plan import make_plan
+    from latentcert.runs.studies import parse_changes, read_study
+
+    draft = read_study(study, parse_changes(changes or []))
+    return make_plan(draft, work or make_work()), draft
+
+
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] = Path("latentcert-demo"),
+) -> None:
+    """Run one small built-in study of each certificate, offline."""
+    from latentcert.api.demo import run_demo
+
+    certificates, page = run_demo(out)
+    for certificate in certificates:
+        print_summary(certificate, console())
+        say(f"Report: {certificate.report}\n")
+    say(f"All reports: {page}")
+
+
+def init(
+    preset: Annotated[
+        str | None, Argument(help="Leave it out to list the presets.", show_default=False)
+    ] = None,
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where study.toml goes.")] = Path(),
+) -> None:
+    """Write a commented study.toml from a preset."""
+    from latentcert.runs.starter import preset_summaries, starter_text
+    from latentcert.work.storage import write_file
+
+    if preset is None:
+        for name, summary in preset_summaries().items():
+            say(f"{name:18}{summary}")
+        return
+    text, path = starter_text(preset), folder / "study.toml"
+    if path.exists():
+        raise InputError(f"{path} already exists. Move it, or name another folder.")
+    write_file(path, text)
+    say(f"Wrote {path}. Next: latentcert check {path}")
+
+
+def check(study: Study, changes: Changes = None) -> None:
+    """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
+    from latentcert.runs.overview import cost_line
+
+    plan, _ = _planned(study, changes)
+    counts = plan.first_primary.inventory.counts
+    kinds = list(dict.fromkeys(kind for held in counts.values() for kind in held))
+    rows = [[part, *(held.get(kind) for kind in kinds)] for part, held in counts.items()]
+    say(
+        f"The {plan.study.certificate} study is valid, with {len(plan.cells)} cell{'s' * (len(plan.cells) > 1)}."
+    )
+    print_table(Table(name="splits", title="Splits", columns=["part", *kinds], rows=rows), console())  # type: ignore[arg-type]
+    for note in dict.fromkeys(note for cell in plan.cells for note in cell.inventory.notes):
+        say(note)
+    say(cost_line(plan))
+    say(f"Digest: {plan.digest}")
+
+
+def freeze(
+    study: Study,
+    out: Annotated[Path, Option(metavar="RUN", help="The run folder.", show_default=False)],
+    changes: Changes = None,
+    follows: Follows = None,
+) -> None:
+    """Preregister: fix the study, its gates, splits and input hashes, and print a digest to publish."""
+    from latentcert.runs.folder import PREREGISTRATION
+    from latentcert.runs.runner import freeze_plan
+
+    frozen = freeze_plan(_planned(study, changes)[0], out, follows)
+    warn(
+        f"Frozen, with the standing {frozen['standing']}. Post {out / PREREGISTRATION} on a registry. The digest:"
+    )
+    say(frozen["digest"])
+
+
+def run(
+    study: Study,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="The run folder. Default: one under ./runs.")
+    ] = None,
+    changes: Changes = None,
+    follows: Follows = None,
+    as_json: AsJson = False,
+    require: Annotated[
+        list[str] | None, Option(metavar="CLAIM", help="Exit 3 unless it is SUPPORTED. Repeatable.")
+    ] = None,
+    no_record: Annotated[
+        bool, Option("--no-record", help="Leave the record of opened holdouts alone.")
+    ] = False,
+    workers: Workers = 1,
+    device: Device = "cpu",
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to work on.")] = None,
+) -> None:
+    """Freeze if needed, fit, unseal, score, decide and write the report. Run again, it resumes."""
+    from latentcert.api.running import make_work, run_planned
+
+    work = make_work(workers, device, ray)
+    plan, draft = _planned(study, changes, work)
+    claims = [rule.name for rule in plan.method.rules]
+    for name in (name for name in require or [] if name not in claims):
+        raise InputError(
+            f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}'
+        )
+    certificate = run_planned(plan, draft, out, follows, not no_record, work)
+    if as_json:
+        say_json(certificate.model_dump(mode="json"))
+    else:
+        print_summary(certificate, console())
+    (warn if as_json else say)(f"Report: {certificate.report}")
+    if unmet := [name for name in require or [] if certificate.claims[name].verdict != "SUPPORTED"]:
+        warn(f"Required, and not SUPPORTED: {', '.join(unmet)}.")
+        raise Exit(REQUIREMENT_UNMET)
+
+
+def export(
+    study: Study,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
+    changes: Changes = None,
+) -> None:
+    """Write a built-in source's data as user files, with a study.toml that reads them."""
+    from latentcert.api.running import make_work
+    from latentcert.runs.exporting import export_plan
+
+    say(f"Wrote {export_plan(_planned(study, changes)[0], folder, make_work())}")

@@ -1,0 +1,1 @@
+"""The checks of each closure claim, from evidence rows."""

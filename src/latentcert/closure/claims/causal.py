@@ -1,0 +1,124 @@
+"""`causal_use`: does the answer follow a representation that is patched in?"""
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.checks import check, untestable
+from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.endpoints import Endpoints
+from latentcert.closure.forest import Forest, take
+from latentcert.closure.settings import ClosureCell
+from latentcert.closure.sites import SiteFit
+from latentcert.closure.subject import LanguageSubject
+from latentcert.numerics.inference import bootstrap_interval, sign_flip_p, unit_means
+from latentcert.numerics.seeds import stream
+from latentcert.schema.base import Array
+from latentcert.work.controls import beats
+from latentcert.work.tasks import Work
+
+
+def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
+    """(pairs, 3) rows of source, target and wrong-state donor, spread evenly over the units."""
+    steps = np.concatenate([np.empty((0, 2), np.int64), *(moves.rows for moves in forest.steps().values())])
+    steps = steps[(answers[steps] >= 0).all(axis=1) & (answers[steps[:, 0]] != answers[steps[:, 1]])]
+    rng = stream(seed, "patch-pairs")
+    steps = steps[rng.permutation(len(steps))]
+    turn = (
+        pl.DataFrame({"unit": forest.units[steps[:, 0]]})
+        .select(pl.int_range(pl.len()).over("unit"))
+        .to_series()
+    )
+    triples = []
+    for source, target in sorted(map(tuple, steps[np.argsort(turn.to_numpy(), kind="stable")[:count]])):
+        other = forest.ordinary & (answers >= 0) & (answers != answers[target])
+        other[source] = False
+        third = other & (answers != answers[source])
+        # A sibling differs from the target by its action alone, so it is the closest match.
+        for donors in (third & (forest.parent == source), third, other):
+            if donors.any():
+                triples.append((source, target, rng.choice(np.flatnonzero(donors))))
+                break
+    return np.array(triples, np.int64).reshape(-1, 3)
+
+
+def patch_rows(
+    cell: ClosureCell, held: Forest, site: str, fit: SiteFit | None, work: Work
+) -> pl.DataFrame | None:
+    """The target-minus-source logit margin of each source prompt: as it is, and with each donor."""
+    if not isinstance(cell.subject, LanguageSubject) or not held.has("answer") or not len(held):
+        return None
+    known = held.bundle.facts["answers"]
+    answers = (
+        held.table["answer"]
+        .replace_strict(known, range(len(known)), default=-1, return_dtype=pl.Int64)
+        .to_numpy()
+    )
+    source, target, wrong = _matched(held, answers, cell.protocol.patch_pairs, cell.seed).T
+    if not len(source):
+        return None
+    array = held.at(site)
+    donors = {"target": take(array, target), "wrong": take(array, wrong)}
+    if fit is not None:
+        donors |= _predicted_donors(held, array, fit, source, target)
+    texts = held.table["text"].gather(np.repeat(source, len(donors))).to_list()
+    vectors = np.stack(list(donors.values()), axis=1).reshape(len(texts), -1).astype(np.float32)
+    patched = cell.subject.patch(texts, site, vectors, work).reshape(len(source), len(donors), -1)
+    logits = {"unpatched": held.bundle.arrays["answer_logits"][source]} | dict(
+        zip(donors, patched.swapaxes(0, 1), strict=True)
+    )
+    pair = np.arange(len(source))
+    return pl.DataFrame(
+        {"source_row": source, "target_row": target, "wrong_row": wrong, "unit": held.units[source]}
+        | {
+            name: z[pair, answers[target]].astype(np.float64) - z[pair, answers[source]]
+            for name, z in logits.items()
+        }
+    )
+
+
+def _predicted_donors(
+    held: Forest, array: Array, fit: SiteFit, source: Array, target: Array
+) -> dict[str, Array]:
+    """A_a(h) and the translation. An action that has no such map leaves its source as it is."""
+    donors = {"map": take(array, source), "translation": take(array, source)}
+    for (action,), moves in held.by_word(np.column_stack([source, target])).items():
+        if action in fit.scored:
+            where = np.isin(target, moves.target)
+            donors["map"][where] = Endpoints(fit).observed(take(array, moves.source), (action,), moves)
+            donors["translation"][where] = fit.map(action, "translation")(
+                take(array, moves.source), moves.input(0)
+            )
+    return donors
+
+
+def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Judged:
+    if rows is None:
+        lacks = 'Patching needs a live model: use kind = "prompts", with answers that the actions change.'
+        return [untestable("effect", lacks)], {}
+
+    def rise(donor: str, over: str) -> Array:
+        return unit_means((rows[donor] - rows[over]).to_numpy(), rows["unit"].to_numpy())
+
+    effects = rise("target", "wrong")
+    low, high = bootstrap_interval(effects, cell.seed)
+    fails = "Patching in the target state moves the answer no more than a wrong state does"
+    checks = [
+        beats("beats_wrong_donor", effects, cell.gates, cell.seed, origin="paper", fails=fails),
+        check(
+            "effect",
+            effects.mean(),
+            ">=",
+            cell.gates.causal_effect,
+            origin="ours",
+            fails="Patching in the target state hardly moves the answer",
+        ),
+    ]
+    metrics: Metrics = {
+        "causal.effect": effects.mean(),
+        "causal.effect.low": low,
+        "causal.effect.high": high,
+        "causal.p": sign_flip_p(effects, cell.seed),
+        "causal.pairs": rows.height,
+    }
+    donors = [name for name in ("target", "wrong", "map", "translation") if name in rows.columns]
+    return checks, metrics | {f"causal.rise.{name}": rise(name, "unpatched").mean() for name in donors}

@@ -1,0 +1,126 @@
+"""`commutativity`: do the maps commute where the actions do, and only there?"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.checks import check, untestable
+from latentcert.closure.claims.shared import Judged
+from latentcert.closure.evidence import Trial
+from latentcert.closure.forest import norms, take
+from latentcert.closure.settings import ClosureCell
+from latentcert.numerics.inference import auroc, bootstrap_interval, effect_size, rank_test_p, unit_means
+from latentcert.numerics.seeds import evenly_spaced
+from latentcert.schema.base import Floats
+from latentcert.work.controls import beats
+
+_MOST_SOURCES = 2_000
+
+
+def commutator_rows(cell: ClosureCell, trial: Trial, steps: pl.DataFrame) -> pl.DataFrame | None:
+    """Each pair's commutator at each new test source."""
+    matched = cell.protocol.matched_pairs
+    pairs = (
+        list(dict.fromkeys((a, other) for a, *others in matched for other in others))
+        if matched
+        else list(itertools.combinations(trial.fit.scored, 2))
+    )
+    sources = np.unique(trial.held.parent[steps.filter(~pl.col("repeat"))["row"].to_numpy()])
+    sources = sources[evenly_spaced(len(sources), _MOST_SOURCES)]
+    if not pairs or not len(sources) or not all(trial.endpoints.knows(a) for pair in pairs for a in pair):
+        return None
+    h, after = take(trial.array, sources), trial.endpoints.after
+    single = {action: after(h, (action,)) for action in sorted({a for pair in pairs for a in pair})}
+    frames = []
+    for a, b in pairs:
+        first, second = single[a], single[b]
+        if first is None or second is None:
+            return None
+        one, other = np.asarray(after(first, (b,))), np.asarray(after(second, (a,)))
+        # Two actions that undo each other end where they began, which would leave nothing to divide by.
+        size = np.maximum(norms(one - h) + norms(other - h), norms(first - h) + norms(second - h)) / 2
+        commutator = norms(one - other) / np.maximum(
+            size, max(trial.fit.scales.ruler("relative").floor, 1e-300)
+        )
+        frame = pl.DataFrame({"row": sources, "unit": trial.held.units[sources], "commutator": commutator})
+        frames.append(
+            frame.with_columns(
+                a=pl.lit(a), b=pl.lit(b), commute=pl.lit(trial.algebra.commute(a, b), pl.Boolean)
+            )
+        )
+    return pl.concat(frames)
+
+
+def by_pair(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.group_by("a", "b", "commute", maintain_order=True).agg(pl.col("commutator").mean())
+
+
+def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Judged:
+    if rows is None:
+        lacks = "It needs two or more discrete actions whose maps can be applied in any order, and new test sources."
+        return [untestable("auroc", lacks)], {}
+    if cell.protocol.matched_pairs:
+        return _matched_checks(cell, rows, cell.protocol.matched_pairs)
+    pairs = by_pair(rows)
+    apart, together = (pairs.filter(commute=value)["commutator"].to_numpy() for value in (False, True))
+    if not len(apart) or not len(together):
+        lacks = (
+            f"{len(together)} pairs of actions are known to commute and {len(apart)} not to, and the test needs both "
+            "kinds. List them in protocol.commuting, or add such actions."
+        )
+        return [untestable("auroc", lacks)], {}
+    area, p = auroc(apart, together), rank_test_p(apart, together)
+    metrics: dict[str, float | None] = {
+        "commutativity.auroc": area,
+        "commutativity.p": p,
+        "commutativity.commuting": together.mean(),
+        "commutativity.non_commuting": apart.mean(),
+    }
+    if 1 / math.comb(len(apart) + len(together), len(apart)) >= cell.gates.alpha:
+        lacks = (
+            f"No ranking of {len(apart) + len(together)} pairs of actions could be significant. Add actions."
+        )
+        return [untestable("rank_test", lacks)], metrics
+    fails = "The maps' commutators do not set the pairs that commute apart from those that do not"
+    return [
+        check("auroc", area, ">=", cell.gates.commutator_auroc, origin="paper", fails=fails),
+        check("rank_test", p, "<", cell.gates.alpha, origin="ours", fails=fails),
+    ], metrics
+
+
+def _matched_checks(cell: ClosureCell, rows: pl.DataFrame, triples: Sequence[Sequence[str]]) -> Judged:
+    groups = rows.partition_by("a", "b", as_dict=True)
+
+    def commutators(position: int) -> Floats:
+        """(triples, sources)"""
+        return np.stack([groups[triple[0], triple[position]]["commutator"].to_numpy() for triple in triples])
+
+    apart, together = commutators(1), commutators(2)
+    differences = unit_means((apart - together).mean(axis=0), next(iter(groups.values()))["unit"].to_numpy())
+    low, high = bootstrap_interval(differences, cell.seed)
+    size = effect_size(differences)
+    fails = "Actions on one entity commute no less than their matched actions on two"
+    return [
+        beats("beats_matched", differences, cell.gates, cell.seed, origin="paper", fails=fails),
+        check(
+            "effect_size",
+            size,
+            ">=",
+            cell.gates.commutator_effect,
+            origin="ours",
+            fails=fails,
+            lacks="An effect size needs two or more units. Hold out more.",
+        ),
+    ], {
+        "commutativity.auroc": auroc(apart.mean(axis=1), together.mean(axis=1)),
+        "commutativity.commuting": together.mean(),
+        "commutativity.non_commuting": apart.mean(),
+        "commutativity.difference": differences.mean(),
+        "commutativity.difference.low": low,
+        "commutativity.difference.high": high,
+        "commutativity.dz": size,
+        "commutativity.share_positive": np.mean(apart > together),
+    }

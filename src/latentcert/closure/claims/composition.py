@@ -1,0 +1,119 @@
+"""`composition`: do two maps, applied in turn, land where the two actions do?"""
+
+import polars as pl
+
+from latentcert.claims.checks import check, untestable
+from latentcert.closure.claims.shared import Judged, Metrics, guards
+from latentcert.closure.errors import Ruler
+from latentcert.closure.evidence import pair_name, read_score
+from latentcert.closure.settings import ClosureCell
+from latentcert.closure.sites import SiteFit
+from latentcert.numerics.inference import bootstrap_interval, effect_size, sign_flip_p
+from latentcert.work.controls import beats
+
+_NEEDS_CALLABLE = (
+    "Predictions of observed walks cannot be run in another order. Give the predictor as a callable."
+)
+
+
+def composition_checks(cell: ClosureCell, fit: SiteFit, paths: pl.DataFrame, state_available: bool) -> Judged:
+    ruler = fit.scales.ruler(cell.protocol.error)
+    rows = paths.filter(~pl.col("repeat"))
+    error = ruler.overall(rows, "map")
+    if error is None:
+        return [untestable("error", _why_no_error(paths, rows))], {}
+    fails = "Two maps applied in turn land too far from the natural two-step endpoint"
+    checks = [check("error", error, "<", cell.gates.composition_error, origin="paper", fails=fails)]
+    metrics: Metrics = {
+        "composition.relative": fit.scales.ruler("relative").overall(rows, "map"),
+        "composition.nrmse": fit.scales.ruler("nrmse").overall(rows, "map"),
+        "composition.paths": rows.height,
+    }
+    for name in ("direct", "reversed", "last", "shared", "fitted"):
+        metrics[f"composition.control.{name}"] = ruler.overall(rows, name)
+    for more_checks, more_metrics in (
+        _direct(cell, fit, ruler, rows),
+        _order(cell, ruler, rows, state_available),
+        _overwriting(cell, ruler, rows.filter("overwrites")),
+        guards(cell.gates, ruler, rows, state_available, "composition"),
+    ):
+        checks += more_checks
+        metrics |= more_metrics
+    return checks, metrics
+
+
+def _why_no_error(paths: pl.DataFrame, rows: pl.DataFrame) -> str:
+    if not paths.height:
+        return "The test rows hold no path of two distinct actions. Add trees that are two steps deep."
+    if rows.height and "map" not in rows.columns:
+        return "Only one-step predictions were given. Add two_step_predictions, or give the predictor as a callable."
+    return (
+        "Every two-step test path starts from a train or dev source, or does not move. Hold out new sources."
+    )
+
+
+def _direct(cell: ClosureCell, fit: SiteFit, ruler: Ruler, rows: pl.DataFrame) -> Judged:
+    """A direct map that has too few paths to be determined, and is the less accurate, is no yardstick."""
+    composed, direct = ruler.by_key(rows, "map"), ruler.by_key(rows, "direct")
+    paths = {pair_name(word): fitted.rows for word, fitted in fit.maps["direct"].items()}
+    kept = [key for key in direct if paths[key] > fit.scales.source_rank or direct[key] <= composed[key]]
+    gap = ruler.overall(rows.filter(pl.col("key").is_in(kept)), "direct_gap") if kept else None
+    metrics: Metrics = {
+        "composition.direct_gap": gap,
+        "composition.left_out.direct_pairs": len(composed) - len(kept),
+    }
+    if gap is None:
+        return [], metrics
+    fails = "The composed maps are far from a map fitted on the two actions directly"
+    return [check("direct_gap", gap, "<", cell.gates.direct_gap, origin="paper", fails=fails)], metrics
+
+
+def _order(cell: ClosureCell, ruler: Ruler, rows: pl.DataFrame, state_available: bool) -> Judged:
+    rows = rows.filter(ruler.counts(rows["moved"].to_numpy()))
+    gated = bool(rows["order_matters"].any())
+    if "reversed" not in rows.columns:
+        return [untestable("beats_reversed", _NEEDS_CALLABLE)] if gated else [], {}
+    # Where no order is known to matter, the figures are reported over all paths and gate nothing.
+    rows = rows.filter("order_matters") if gated else rows
+    unit = "unordered" if rows["unordered"].n_unique() >= cell.gates.min_units else "unit"
+    advantages = ruler.advantages(rows, "reversed", unit)
+    right, wrong = read_score(rows, "read"), read_score(rows, "reversed_read")
+    gain = None if right is None or wrong is None else right - wrong
+    metrics: Metrics = {
+        "composition.order_advantage": (ruler.overall(rows, "reversed") or 0.0)
+        - (ruler.overall(rows, "map") or 0.0),
+        "composition.order_p": sign_flip_p(advantages, cell.seed),
+        "composition.order_dz": effect_size(advantages),
+        "composition.order_probe_gain": gain,
+    }
+    if ruler.kind == "relative":
+        low, high = bootstrap_interval(advantages, cell.seed)
+        metrics |= {"composition.order_advantage.low": low, "composition.order_advantage.high": high}
+    if not gated:
+        return [], metrics
+    fails = "The right order does not beat the reversed order"
+    checks = [beats("beats_reversed", advantages, cell.gates, cell.seed, origin="paper", fails=fails)]
+    if state_available:
+        fails = "The probe reads the end state about as well from the reversed order"
+        checks.append(
+            check("order_probe_gain", gain, ">=", cell.gates.order_probe_gain, origin="paper", fails=fails)
+        )
+    return checks, metrics
+
+
+def _overwriting(cell: ClosureCell, ruler: Ruler, rows: pl.DataFrame) -> Judged:
+    composed, last = ruler.overall(rows, "map"), ruler.overall(rows, "last")
+    if composed is None:
+        return [], {}
+    cost = None if last is None else composed - last
+    fails = "Where the last action overwrites the first, its map alone does better than composing both"
+    made = check(
+        "overwrite_cost",
+        cost,
+        "<=",
+        cell.gates.overwrite_slack,
+        origin="ours",
+        fails=fails,
+        lacks=_NEEDS_CALLABLE,
+    )
+    return [made], {"composition.overwrite_cost": cost}

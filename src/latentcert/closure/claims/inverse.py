@@ -1,0 +1,81 @@
+"""`inverse`: does the inverse action's map lead back?"""
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.checks import check, untestable
+from latentcert.closure.claims.behaviour import accuracy, answers
+from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.evidence import Columns, Trial
+from latentcert.closure.forest import Moves, Word, norms
+from latentcert.closure.settings import ClosureCell
+from latentcert.schema.base import Floats
+
+
+def _inverses(trial: Trial) -> dict[str, str]:
+    return {a: b for a, b in trial.algebra.inverses(trial.fit.scored).items() if a not in trial.fit.left_out}
+
+
+def round_trip_rows(trial: Trial) -> pl.DataFrame:
+    """For each step of an action with an inverse, how far the round trip ends from its source."""
+    inverses = {a: b for a, b in _inverses(trial).items() if trial.endpoints.knows(b)}
+
+    def columns(word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
+        back = trial.endpoints.after(h, (word[0], inverses[word[0]]), use="round_trip")
+        return {} if back is None else {"map": norms(back - h)}
+
+    return trial.rows(
+        {word: moves for word, moves in trial.held.walks(1).items() if word[0] in inverses}, columns
+    )
+
+
+def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffold: str | None) -> Judged:
+    inverses = _inverses(trial)
+    if not inverses:
+        return [
+            untestable("round_trip", "No action is known to have an inverse. Name some in protocol.inverses.")
+        ], {}
+    rows = trips.filter(~pl.col("repeat"))
+    relative = trial.fit.scales.ruler("relative")
+    errors = relative.by_key(rows, "map")
+    checks = [
+        check(
+            "round_trip",
+            errors.get(action),
+            "<",
+            cell.gates.inverse_error,
+            origin="paper",
+            scope={"action": action},
+            fails="An action's map and then its inverse's do not lead back to the source",
+            lacks=f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.',
+        )
+        for action, undo in inverses.items()
+    ]
+    metrics: Metrics = {
+        "inverse.error": relative.overall(rows, "map"),
+        "inverse.nrmse": trial.fit.scales.ruler("nrmse").overall(rows, "map"),
+    }
+    if answers(trial.held):
+        undone = (
+            trial.held.undoing(scaffold).values()
+            if scaffold
+            else (
+                moves for (a, b), moves in trial.held.walks(2, anywhere=True).items() if inverses.get(a) == b
+            )
+        )
+        score = metrics["inverse.behaviour"] = accuracy(
+            trial.held, np.concatenate([np.empty(0, np.int64), *(m.target for m in undone)])
+        )
+        checks.append(
+            check(
+                "behaviour",
+                score,
+                ">=",
+                cell.gates.behaviour,
+                origin="paper",
+                prerequisite=True,
+                fails="The model itself cannot follow an action and its undoing, so there is no inverse to look for",
+                lacks="No test prompt holds an action and then its inverse. Add some, with answers.",
+            )
+        )
+    return checks, metrics

@@ -1,0 +1,87 @@
+"""`one_step`: does each action's map carry unseen sources to their natural endpoints?"""
+
+import polars as pl
+
+from latentcert.claims.checks import check, untestable
+from latentcert.closure.claims.shared import Judged, Metrics, guards
+from latentcert.closure.errors import Ruler
+from latentcert.closure.evidence import Trial
+from latentcert.closure.settings import ClosureCell
+from latentcert.schema.claim import Check
+from latentcert.work.controls import beats
+
+CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
+_UNBEATEN = {
+    "identity": "The map does not beat leaving the representation as it is",
+    "random": "The map does not beat one fitted on shuffled displacements",
+    "translation": "The map does not beat adding the action's mean displacement",
+}
+
+
+def one_step_checks(cell: ClosureCell, trial: Trial, steps: pl.DataFrame, state_available: bool) -> Judged:
+    fit = trial.fit
+    ruler = fit.scales.ruler(cell.protocol.error)
+    rows = steps.filter(~pl.col("repeat"))
+    checks = [
+        made
+        for action in fit.scored
+        for made in _action_checks(cell, ruler, action, steps.filter(key=action))
+    ]
+    for action in trial.held.steps():
+        if action not in fit.scored and action not in fit.left_out:
+            lacks = f'The action "{action}" has no training step, so it has no map. Put some in train.'
+            checks.append(untestable("error", lacks, {"action": action}))
+    if not fit.scored:
+        checks.append(untestable("error", "No action both changes the state and moves the representation."))
+    guard_checks, metrics = guards(cell.gates, ruler, rows, state_available and rows.height > 0, "one_step")
+    return checks + guard_checks, metrics | _metrics(trial, ruler, steps, rows)
+
+
+def _action_checks(cell: ClosureCell, ruler: Ruler, action: str, steps: pl.DataFrame) -> list[Check]:
+    rows = steps.filter(~pl.col("repeat"))
+    gate, scope = cell.gates.one_step_error, {"action": action}
+    error = ruler.overall(rows, "map")
+    if error is None:
+        lacks = (
+            f'Every test source of "{action}" repeats a train or dev source, or does not move. Hold out new ones.'
+            if steps.height
+            else f'The action "{action}" has no test step. Hold some out.'
+        )
+        return [untestable("error", lacks, scope)]
+    translation = ruler.overall(rows, "translation")
+    waived = translation is not None and translation < gate
+    fails = "An action's map lands too far from the natural endpoints of unseen sources"
+    return [
+        check("error", error, "<", gate, origin="paper", scope=scope, fails=fails),
+        *(
+            beats(
+                f"beats_{name}",
+                ruler.advantages(rows, name),
+                cell.gates,
+                cell.seed,
+                origin="paper",
+                scope=scope,
+                fails=why,
+            )
+            for name, why in _UNBEATEN.items()
+            if name == "identity" or not waived
+        ),
+    ]
+
+
+def _metrics(trial: Trial, ruler: Ruler, steps: pl.DataFrame, rows: pl.DataFrame) -> Metrics:
+    relative = trial.fit.scales.ruler("relative")
+    metrics: Metrics = {
+        "one_step.relative": relative.overall(rows, "map"),
+        "one_step.nrmse": trial.fit.scales.ruler("nrmse").overall(rows, "map"),
+        "one_step.worst_action": max(ruler.by_key(rows, "map").values(), default=None),
+        **{f"one_step.control.{name}": ruler.overall(rows, name) for name in CONTROLS},
+        "one_step.steps": rows.height,
+        "one_step.left_out.repeats": steps.height - rows.height,
+        "one_step.left_out.still": int((~relative.counts(rows["moved"].to_numpy())).sum()),
+        "one_step.left_out.actions": len(trial.fit.left_out),
+    }
+    if "seen" in rows.columns and rows.height:
+        metrics["one_step.seen_share"] = float(rows["seen"].to_numpy().mean())
+        metrics["one_step.unseen_error"] = ruler.overall(rows.filter(~pl.col("seen")), "map")
+    return metrics

@@ -1,0 +1,116 @@
+"""`informative` and `state_available`."""
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.checks import check, untestable
+from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.evidence import as_columns, read_score
+from latentcert.closure.forest import Forest
+from latentcert.closure.settings import ClosureCell
+from latentcert.closure.sites import Scales, SiteFit
+from latentcert.numerics.spectrum import Matrix
+
+_LARGEST_RATIO = 1e18
+
+
+def informative_checks(cell: ClosureCell, scales: Scales) -> Judged:
+    sizes = {
+        "spread": (
+            scales.spread,
+            "The sources differ by no more than rounding. Check the site, and the dtype",
+        ),
+        "displacement": (
+            scales.displacement,
+            "Steps move the representation by no more than rounding. Check the site, and the dtype",
+        ),
+    }
+    ratios = {
+        name: min(size / scales.rounding, _LARGEST_RATIO) if scales.rounding else 0.0
+        for name, (size, _) in sizes.items()
+    }
+    checks = [
+        check(
+            f"{name}_over_rounding", ratios[name], ">", cell.gates.rounding_ratio, origin="ours", fails=fails
+        )
+        for name, (_, fails) in sizes.items()
+    ]
+    return checks, {
+        "chart.rank": scales.source_rank,
+        "displacement.rms": scales.displacement,
+        "displacement.rounding": scales.rounding,
+    }
+
+
+def probe_rows(held: Forest, site: str, fit: SiteFit, labels: list[str]) -> pl.DataFrame | None:
+    """What both probes read from each natural representation. None without states."""
+    states = held.states(labels)
+    if states is None:
+        return None
+    rows = np.flatnonzero(held.ordinary)
+    natural = Matrix.of(held.at(site), rows)
+    return pl.DataFrame(
+        {"row": rows}
+        | as_columns("state", states[rows])
+        | as_columns("read", fit.probes["true"].read(natural))
+        | as_columns("permuted_read", fit.probes["permuted"].read(natural))
+    )
+
+
+def state_checks(cell: ClosureCell, held: Forest, rows: pl.DataFrame | None) -> Judged:
+    if rows is None:
+        return [untestable("probe", "There are no state labels. Add a state column, or state_* columns.")], {}
+    gate = cell.gates.probe
+    score, control = read_score(rows, "read"), read_score(rows, "permuted_read")
+    lacks = "The state does not vary on the test rows. Hold out more states."
+    checks = [
+        check(
+            "probe",
+            score,
+            ">=",
+            gate,
+            origin="paper",
+            fails="A linear probe cannot read the state",
+            lacks=lacks,
+        ),
+        check(
+            "probe_over_permuted",
+            score,
+            ">",
+            control,
+            origin="paper",
+            lacks=lacks,
+            fails="The probe does no better than one fitted on permuted labels",
+        ),
+    ]
+    metrics: Metrics = {"probe.accuracy": score, "probe.control": control}
+    for column in cell.protocol.strata:
+        tags = held.table[column].gather(rows["row"])
+        for value in tags.drop_nulls().unique().sort():
+            stratum = rows.filter(tags.eq_missing(value))
+            score, control = read_score(stratum, "read"), read_score(stratum, "permuted_read")
+            scope = {column: value}
+            checks += [
+                check(
+                    "probe",
+                    score,
+                    ">=",
+                    gate,
+                    origin="ours",
+                    scope=scope,
+                    lacks=lacks,
+                    fails="A linear probe cannot read the state in one stratum",
+                ),
+                check(
+                    "probe_over_permuted",
+                    score,
+                    ">",
+                    control,
+                    origin="ours",
+                    scope=scope,
+                    lacks=lacks,
+                    fails="In one stratum, the probe does no better than one fitted on permuted labels",
+                ),
+            ]
+            metrics[f"probe.{column}.{value}"] = score
+    return checks, metrics

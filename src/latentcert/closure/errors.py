@@ -1,0 +1,73 @@
+"""The two errors, from distances to the natural endpoint."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import polars as pl
+
+from latentcert.closure.settings import ErrorKind
+from latentcert.numerics.inference import unit_means
+from latentcert.schema.base import Array, Floats
+
+STILL = 1e-6
+"""A row that moves less than this share of the training RMS displacement has not moved."""
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """One error at one site. Evidence rows have `key` (an action or a pair), `unit`, `moved` and distances."""
+
+    kind: ErrorKind
+    floor: float
+    variance: float
+    """Of all training targets, summed over coordinates."""
+
+    def counts(self, moved: Floats) -> Array:
+        """Which rows the error is taken over."""
+        return (
+            (moved >= self.floor) & (moved > 0)
+            if self.kind == "relative"
+            else np.full(len(moved), self.variance > 0)
+        )
+
+    def losses(self, distances: Floats, moved: Floats) -> Floats:
+        """Per-row terms whose mean `finish` turns into the error. The last axis is the rows."""
+        return distances / moved if self.kind == "relative" else np.square(distances) / self.variance
+
+    def finish(self, mean_loss: Floats) -> Floats:
+        return mean_loss if self.kind == "relative" else np.sqrt(mean_loss)
+
+    def error(self, distances: Floats, moved: Floats) -> float | None:
+        kept = self.counts(moved)
+        return float(self.finish(self.losses(distances[kept], moved[kept]).mean())) if kept.any() else None
+
+    def by_key(self, rows: pl.DataFrame, column: str) -> dict[str, float]:
+        """The error within each action or pair that has rows to take it over."""
+        if column not in rows.columns:
+            return {}
+        groups = rows.select("key", "moved", distance=column).drop_nulls().partition_by("key", as_dict=True)
+        errors = {
+            key: self.error(g["distance"].to_numpy(), g["moved"].to_numpy()) for (key,), g in groups.items()
+        }
+        return {key: error for key, error in errors.items() if error is not None}
+
+    def overall(self, rows: pl.DataFrame, column: str) -> float | None:
+        """Averaged within an action or pair, then across them."""
+        errors = self.by_key(rows, column)
+        return fmean(errors.values()) if errors else None
+
+    def advantages(self, rows: pl.DataFrame, control: str, unit: str = "unit") -> Floats:
+        """For each unit, the control's mean loss minus the map's."""
+        rows = rows.filter(self.counts(rows["moved"].to_numpy()))
+        moved = rows["moved"].to_numpy()
+        gains = self.losses(rows[control].to_numpy(), moved) - self.losses(rows["map"].to_numpy(), moved)
+        return unit_means(gains, rows[unit].to_numpy())
+
+    def rms_ratio(self, rows: pl.DataFrame, control: str) -> float | None:
+        """The map's RMS distance over a control's. The floor keeps two rounding errors from having a ratio."""
+        rms = Ruler("nrmse", self.floor, 1.0)
+        ours, theirs = rms.overall(rows, "map"), rms.overall(rows, control)
+        if ours is None or theirs is None or theirs + self.floor == 0:
+            return None
+        return (ours + self.floor) / (theirs + self.floor)

@@ -1,0 +1,187 @@
+"""Per-row evidence: how far each prediction and each control lands from the natural endpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from latentcert.closure.algebra import Algebra
+from latentcert.closure.endpoints import Endpoints
+from latentcert.closure.forest import Forest, Moves, Word, lengths, norms, take
+from latentcert.closure.sites import SiteFit
+from latentcert.numerics.neighbours import has_neighbour
+from latentcert.numerics.probes import probe_score
+from latentcert.numerics.spectrum import Matrix
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import row_blocks
+
+Columns = dict[str, Array]
+_EMPTY = {"key": pl.String, "row": pl.Int64, "unit": pl.Int64, "moved": pl.Float64, "repeat": pl.Boolean}
+
+
+def pair_name(word: Word) -> str:
+    return " → ".join(word)
+
+
+def as_columns(name: str, states: Array) -> Columns:
+    """States, true or read, as columns `name_0`, `name_1`, … or, for labels, the one column `name`."""
+    return (
+        {name: states} if states.ndim == 1 else {f"{name}_{k}": column for k, column in enumerate(states.T)}
+    )
+
+
+def read_score(rows: pl.DataFrame, name: str) -> float | None:
+    """The probe's score, from the columns that `as_columns` made for it and for `state`."""
+
+    def states(prefix: str) -> Array | None:
+        if prefix in rows.columns:
+            return rows[prefix].to_numpy()
+        columns = rows.select(pl.col(rf"^{prefix}_\d+$"))
+        return columns.to_numpy() if columns.width else None
+
+    read, truth = states(name), states("state")
+    return None if read is None or truth is None else probe_score(read, truth)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One site's predictions, against one part."""
+
+    site: str
+    fit: SiteFit
+    endpoints: Endpoints
+    algebra: Algebra
+    labels: list[str]
+    known: tuple[Forest, ...]
+    """The parts that a source must not repeat."""
+    held: Forest
+
+    @property
+    def array(self) -> Array:
+        return self.held.at(self.site)
+
+    @cached_property
+    def states(self) -> Array | None:
+        return self.held.states(self.labels)
+
+    @cached_property
+    def repeats(self) -> Array:
+        """For each row: whether the step that led to it starts from a known source of that action."""
+        repeats = np.zeros(len(self.held), bool)
+        searched: dict[bytes, Array] = {}
+        for forest in self.known:
+            for action, moves in self.held.steps().items():
+                if action in self.fit.scored and (known := forest.steps().get(action)):
+                    key = moves.source.tobytes() + b"|" + known.source.tobytes()
+                    if key not in searched:
+                        sources = Matrix.of(self.array, moves.source)
+                        searched[key] = has_neighbour(
+                            sources, forest.at(self.site), known.source, self.fit.scales.repeat_radius
+                        )
+                    repeats[moves.target] |= searched[key]
+            searched.clear()
+        return repeats
+
+    def step_rows(self) -> pl.DataFrame:
+        return self.rows(self.held.walks(1), self._step_columns)
+
+    def path_rows(self) -> pl.DataFrame:
+        return self.rows(self.held.paths(), self._path_columns)
+
+    def rows(
+        self, walks: Mapping[Word, Moves], columns: Callable[[Word, Moves, Floats, Floats], Columns]
+    ) -> pl.DataFrame:
+        """One row a walk of scored actions. `columns` gets a block of walks, their sources and their ends."""
+        frames = [pl.DataFrame(schema=_EMPTY)]
+        for word, every in walks.items():
+            if not all(action in self.fit.scored for action in word):
+                continue
+            width = self.array.shape[1] * (1 if every.inputs is None else 1 + every.inputs[0].size)
+            for block in row_blocks(len(every), width):
+                moves = every[block]
+                shared = {
+                    "row": moves.target.astype(np.int64),
+                    "unit": self.held.units[moves.source],
+                    "moved": lengths(self.array, moves),
+                    "repeat": self.repeats[moves.rows[:, 1]],
+                    **({} if self.states is None else as_columns("state", self.states[moves.target])),
+                }
+                made = columns(word, moves, take(self.array, moves.source), take(self.array, moves.target))
+                frames.append(pl.DataFrame(shared | made).with_columns(key=pl.lit(pair_name(word))))
+        return pl.concat(frames, how="diagonal")
+
+    def _read(self, name: str, ends: Floats | None) -> Columns:
+        return {} if ends is None or not self.fit.probes else as_columns(name, self.fit.probes["true"](ends))
+
+    def _step_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
+        (action,), fit, u = word, self.fit, moves.input(0)
+        ends = {
+            "map": self.endpoints.observed(h, word, moves, "one_step"),
+            "identity": h,
+            "random": fit.map(action, "random")(h, u),
+            "translation": fit.map(action, "translation")(h, u),
+            "target_mean": fit.target_means[action],
+        }
+        if shared := fit.maps["shared"].get(()):
+            other = fit.scored[(fit.scored.index(action) + 1) % len(fit.scored)]
+            # A continuous action's wrong twin is its reflection in the mean action.
+            design = fit.map(action).design
+            mirrored = None if u is None or design is None else 2 * design.input_mean - u
+            ends |= {"shared": shared(h), "wrong_action": fit.map(other)(h, mirrored)}
+        if self.endpoints.own:
+            ends["fitted"] = fit.map(action)(h, u)
+        columns = _distances(ends, natural) | self._read("read", ends["map"])
+        if self.states is not None and self.states.ndim == 1 and u is None:
+            columns["seen"] = np.isin(self.states[moves.source], self._trained_states[action])
+        return columns
+
+    @cached_property
+    def _trained_states(self) -> dict[str, Array]:
+        states = self.known[0].states(self.labels)
+        return (
+            {}
+            if states is None
+            else {a: np.unique(states[m.source]) for a, m in self.known[0].steps().items()}
+        )
+
+    def _path_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
+        (a, b), fit, inputs = word, self.fit, moves.inputs
+        composed = self.endpoints.observed(h, word, moves, "two_step")
+        ends = {
+            "map": composed,
+            "reversed": self.endpoints.after(
+                h, (b, a), None if inputs is None else inputs[:, ::-1], "reversed"
+            ),
+            "last": self.endpoints.after(h, (b,), None if inputs is None else inputs[:, 1:], "last"),
+        }
+        if shared := fit.maps["shared"].get(()):
+            ends["shared"] = shared(shared(h))
+        if self.endpoints.own:
+            ends["fitted"] = Endpoints(fit).after(h, word, inputs)
+        columns: Columns = {}
+        if direct := fit.maps["direct"].get(word):
+            ends["direct"] = direct(h, moves.all_inputs)
+            columns |= _distances({"direct_gap": composed}, ends["direct"])
+        labelled = None if self.states is None or self.states.ndim > 1 else self.states
+        starts, stops = (None, None) if labelled is None else (labelled[moves.source], labelled[moves.target])
+        matters = self.algebra.order_matters(a, b, starts, stops, len(moves))
+        first, second = sorted(fit.scored.index(action) for action in word)
+        return {
+            **_distances(ends, natural),
+            **columns,
+            **self._read("read", composed),
+            **self._read("reversed_read", ends["reversed"]),
+            "order_matters": matters & (inputs is None),
+            "overwrites": np.full(len(moves), self.algebra.overwrites(a, b)),
+            "unordered": np.full(len(moves), first * len(fit.scored) + second),
+        }
+
+
+def _distances(ends: Mapping[str, Floats | None], natural: Floats | None) -> Columns:
+    return {
+        name: norms(np.subtract(end, natural))
+        for name, end in ends.items()
+        if end is not None and natural is not None
+    }

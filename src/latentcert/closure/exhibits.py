@@ -1,0 +1,313 @@
+"""The figures and tables of a closure report: each figure beside its gate and its controls."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.checks import finite
+from latentcert.closure.claims.commutativity import by_pair
+from latentcert.closure.claims.one_step import CONTROLS
+from latentcert.closure.errors import Ruler
+from latentcert.closure.fitted import Fitted
+from latentcert.closure.settings import ClosureCell
+from latentcert.closure.sites import SiteFit
+from latentcert.numerics.inference import benjamini_hochberg, bootstrap_interval, unit_means
+from latentcert.schema.exhibits import Dots, Exhibit, Figure, Gate, Grid, Panel, Series, Table
+from latentcert.work.findings import Findings
+
+ERROR_NAMES = {"relative": "relative error", "nrmse": "NRMSE"}
+
+
+def dots(
+    axis: str,
+    categories: Sequence[str],
+    series: Mapping[str, Sequence[float | None]],
+    gate: float | None = None,
+    title: str = "",
+) -> Dots:
+    """The first series is on trial and the others are its controls. An empty series is dropped."""
+    return Dots(
+        title=title,
+        axis=axis,
+        categories=list(categories),
+        series=[
+            Series(name=name, values=[finite(v) for v in values], role="control" if index else "subject")
+            for index, (name, values) in enumerate(series.items())
+            if any(finite(value) is not None for value in values)
+        ],
+        gates=[] if gate is None else [Gate(label="gate", value=gate)],
+    )
+
+
+def dev_exhibits(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
+    maps = {action: fit.map(action) for action in fit.scored}
+    return [
+        Table(
+            name="fitted-maps",
+            title="The fitted maps",
+            caption="Penalty and rank were chosen on dev, and each map was fitted on train alone.",
+            columns=[
+                "action",
+                "training steps",
+                "penalty",
+                "rank",
+                f"dev {ERROR_NAMES[cell.protocol.error]}",
+            ],
+            rows=[
+                [a, m.rows, m.penalty, m.rank or "full", min(m.dev_errors, default=None)]
+                for a, m in maps.items()
+            ],
+        )
+    ]
+
+
+def held_exhibits(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:
+    ruler = fitted.sites[fitted.primary].scales.ruler(cell.protocol.error)
+    steps = found.tables[f"steps/{fitted.primary}"].filter(~pl.col("repeat"))
+    commutators = found.tables.get(f"commutators/{fitted.primary}")
+    figures = [
+        (
+            "state",
+            "Is the state there, and is it used?",
+            "The probe and the model's own answers, on test rows.",
+            _state(cell, found),
+        ),
+        (
+            "one-step",
+            "One step",
+            "Each action's map against its controls, on unseen sources. Lower is better.",
+            _one_step(cell, ruler, steps),
+        ),
+        (
+            "composition",
+            "Two steps",
+            "Two maps applied in turn, against their controls. Lower is better.",
+            _composition(cell, found),
+        ),
+        (
+            "commutators",
+            "Commutators",
+            "How far the two orders of each pair of maps end apart, beside which pairs truly commute.",
+            _commutators(cell, commutators),
+        ),
+        (
+            "inverse",
+            "Round trips",
+            "Where an action's map and then its inverse's end, as a share of the outward step.",
+            _inverse(cell, found),
+        ),
+        (
+            "sites",
+            "By site",
+            f"Every figure at every site. The claims rest on {fitted.primary} alone.",
+            _sites(cell, fitted, found),
+        ),
+    ]
+    exhibits: list[Exhibit] = [
+        Figure(name=n, title=t, caption=c, panels=panels) for n, t, c, panels in figures if panels
+    ]
+    return exhibits + _action_table(cell, ruler, steps, found)
+
+
+def _checked(found: Findings, claim: str, name: str) -> dict[str, float | None]:
+    """The values of a claim's checks of one name, by scope."""
+    return {
+        ", ".join(c.scope.values()) or "all": c.value
+        for c in found.checks[claim]
+        if c.name == name and c.value is not None
+    }
+
+
+def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
+    panels: list[Panel] = []
+    if scores := _checked(found, "state_available", "probe"):
+        controls = [
+            c.threshold
+            for c in found.checks["state_available"]
+            if c.name == "probe_over_permuted" and c.value is not None
+        ]
+        series = {"probe": list(scores.values()), "permuted labels": controls}
+        panels.append(dots("probe score", list(scores), series, cell.gates.probe, "Probe"))
+    if scores := _checked(found, "behaviour", "accuracy"):
+        panels.append(
+            dots(
+                "accuracy", list(scores), {"model": list(scores.values())}, cell.gates.behaviour, "Behaviour"
+            )
+        )
+    if "causal.effect" in found.metrics:
+        rises = {
+            f"{n} donor": found.metrics.get(f"causal.rise.{n}")
+            for n in ("target", "wrong", "map", "translation")
+        }
+        values = {"target − wrong": found.metrics["causal.effect"]} | rises
+        panels.append(
+            dots(
+                "rise in the logit margin",
+                list(values),
+                {"patch": list(values.values())},
+                cell.gates.causal_effect,
+                "Patching",
+            )
+        )
+    return panels
+
+
+def _one_step(cell: ClosureCell, ruler: Ruler, steps: pl.DataFrame) -> list[Panel]:
+    errors = {name: ruler.by_key(steps, name) for name in ("map", *CONTROLS)}
+    actions = list(errors["map"])
+    series = {
+        name.replace("_", " "): [each.get(action) for action in actions] for name, each in errors.items()
+    }
+    return [dots(ERROR_NAMES[ruler.kind], actions, series, cell.gates.one_step_error)] if actions else []
+
+
+def _composition(cell: ClosureCell, found: Findings) -> list[Panel]:
+    kind = cell.protocol.error
+    if found.metrics.get(f"composition.{kind}") is None:
+        return []
+    controls = {
+        "direct": "direct two-action map",
+        "reversed": "reversed order",
+        "last": "last action alone",
+        "shared": "action-blind map",
+        "fitted": "fitted maps",
+    }
+    values = {
+        "composed maps": found.metrics[f"composition.{kind}"],
+        "gap to the direct map": found.metrics.get("composition.direct_gap"),
+    }
+    values = {name: value for name, value in values.items() if value is not None}
+    others = {
+        text: v
+        for name, text in controls.items()
+        if (v := found.metrics.get(f"composition.control.{name}")) is not None
+    }
+    names = [*values, *others]
+    series = {
+        "on trial": [values.get(name) for name in names],
+        "control": [others.get(name) for name in names],
+    }
+    return [dots(ERROR_NAMES[kind], names, series, cell.gates.composition_error)]
+
+
+def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
+    if rows is None:
+        return []
+    pairs = {(a, b): (size, commute) for a, b, commute, size in by_pair(rows).iter_rows()}
+    if matched := cell.protocol.matched_pairs:
+        series = {
+            name: [pairs[t[0], t[i]][0] for t in matched]
+            for i, name in ((1, "same entity"), (2, "matched, on two entities"))
+        }
+        return [dots("commutator", [f"{a}, {b}" for a, b, _ in matched], series)]
+    pairs |= {(b, a): value for (a, b), value in pairs.items()}
+    actions = sorted({a for a, _ in pairs})
+    cells = [[pairs.get((a, b), (None, None)) for b in actions] for a in actions]
+    sizes = [[size for size, _ in row] for row in cells]
+    truth = [[None if commute is None else float(not commute) for _, commute in row] for row in cells]
+    panels: list[Panel] = [
+        Grid(title="The maps", axis="commutator", rows=actions, columns=actions, values=sizes)
+    ]
+    if any(value is not None for row in truth for value in row):
+        panels.append(
+            Grid(
+                title="The world",
+                rows=actions,
+                columns=actions,
+                values=truth,
+                legend=["commute", "do not commute"],
+            )
+        )
+    return panels
+
+
+def _inverse(cell: ClosureCell, found: Findings) -> list[Panel]:
+    errors = _checked(found, "inverse", "round_trip")
+    series = {"round trip": list(errors.values()), "no way back": [1.0] * len(errors)}
+    return (
+        [dots("distance from the source", list(errors), series, cell.gates.inverse_error)] if errors else []
+    )
+
+
+def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:
+    kind, gates = cell.protocol.error, cell.gates
+    strata = {name.removeprefix("probe."): name for name in found.metrics if name.startswith("probe.tag_")}
+    panels = [
+        (
+            "Probe",
+            "probe score",
+            gates.probe,
+            {"all rows": "probe.accuracy", **strata, "permuted labels": "probe.control"},
+        ),
+        (
+            "Patching",
+            "specific effect, logits",
+            gates.causal_effect,
+            {"target − wrong donor": "causal.effect"},
+        ),
+        (
+            "One step",
+            ERROR_NAMES[kind],
+            gates.one_step_error,
+            {
+                "map": f"one_step.{kind}",
+                "wrong action": "one_step.control.wrong_action",
+                "action-blind": "one_step.control.shared",
+            },
+        ),
+        (
+            "Two steps",
+            ERROR_NAMES[kind],
+            gates.composition_error,
+            {"composed": f"composition.{kind}", "direct map": "composition.control.direct"},
+        ),
+    ]
+    drawn = [
+        dots(
+            axis,
+            list(fitted.sites),
+            {n: [found.metrics.get(f"site.{s}.{m}") for s in fitted.sites] for n, m in series.items()},
+            gate,
+            title,
+        )
+        for title, axis, gate, series in panels
+    ]
+    return [panel for panel in drawn if panel.series]
+
+
+def _action_table(cell: ClosureCell, ruler: Ruler, steps: pl.DataFrame, found: Findings) -> list[Exhibit]:
+    errors = ruler.by_key(steps, "map")
+    p_values = {
+        name: _checked(found, "one_step", f"beats_{name}") for name in ("identity", "random", "translation")
+    }
+    adjusted = [benjamini_hochberg([each.get(action) for action in errors]) for each in p_values.values()]
+    rows: list[list[str | int | float | None]] = []
+    for index, (action, error) in enumerate(errors.items()):
+        own = steps.filter(key=action)
+        own = own.filter(ruler.counts(own["moved"].to_numpy()))
+        losses = unit_means(
+            ruler.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy()
+        )
+        low, high = ruler.finish(np.array(bootstrap_interval(losses, cell.seed))).tolist()
+        rows.append(
+            [action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)]
+        )
+    caption = (
+        "The 95% interval is a percentile bootstrap over units. Each q is a sign-flip p against that control, adjusted "
+        "across actions by Benjamini–Hochberg; it is blank where the control is waived."
+    )
+    columns = [
+        "action",
+        "steps",
+        "units",
+        ERROR_NAMES[ruler.kind],
+        "low",
+        "high",
+        *(f"q {name}" for name in p_values),
+    ]
+    return (
+        [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)]
+        if rows
+        else []
+    )

@@ -1,0 +1,187 @@
+"""The closure dataset: observations that form a forest, with a representation at each site."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from latentcert.numerics.spectrum import Matrix
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import Bundle
+
+CONTINUOUS = "all"
+"""The one key under which steps with continuous actions are pooled."""
+SCAFFOLD = "tag_scaffold"
+"""Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
+
+Word = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Moves:
+    """Walks of one length down the forest, as row numbers."""
+
+    rows: Array
+    """(walks, length + 1): each walk's source, then the row after each of its actions."""
+    inputs: Floats | None = None
+    """(walks, length, components), for continuous actions."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: slice | Array) -> Self:
+        return type(self)(self.rows[which], None if self.inputs is None else self.inputs[which])
+
+    @classmethod
+    def joined(cls, each: Sequence[Self]) -> Self:
+        inputs = [moves.inputs for moves in each if moves.inputs is not None]
+        return cls(np.concatenate([moves.rows for moves in each]), np.concatenate(inputs) if inputs else None)
+
+    @property
+    def source(self) -> Array:
+        return self.rows[:, 0]
+
+    @property
+    def target(self) -> Array:
+        return self.rows[:, -1]
+
+    def input(self, step: int) -> Floats | None:
+        return None if self.inputs is None else self.inputs[:, step]
+
+    @property
+    def all_inputs(self) -> Floats | None:
+        """(walks, length × components)"""
+        return None if self.inputs is None else self.inputs.reshape(len(self), -1)
+
+
+class Forest:
+    """One part. Its table's `parent` is a row number, or −1 for a root."""
+
+    def __init__(self, bundle: Bundle, roots_only: bool) -> None:
+        self.bundle = bundle
+        self.roots_only = roots_only
+        self.table = bundle.tables["observations"]
+        self.sites: list[str] = bundle.facts["sites"]
+        self.parent: Array = self.table["parent"].to_numpy()
+        self._walks: dict[tuple[int, bool], dict[Word, Moves]] = {}
+
+    def __len__(self) -> int:
+        return self.table.height
+
+    def has(self, column: str) -> bool:
+        return column in self.table.columns
+
+    def at(self, site: str) -> Array:
+        return self.bundle.arrays[f"site/{site}"]
+
+    def numbers(self, prefix: str) -> Floats | None:
+        """The columns that start with `prefix`, in the order of their names."""
+        names = sorted(name for name in self.table.columns if name.startswith(prefix))
+        return np.column_stack([self.table[name].to_numpy() for name in names]) if names else None
+
+    @cached_property
+    def inputs(self) -> Floats | None:
+        return self.numbers("action_")
+
+    @cached_property
+    def units(self) -> Array:
+        """Each row's unit, numbered in the order of the names."""
+        return self.table["unit"].rank("dense").to_numpy().astype(np.int64)
+
+    @cached_property
+    def ordinary(self) -> Array:
+        """Which rows are not prompts that undo an action."""
+        return self.table[SCAFFOLD].is_null().to_numpy() if self.has(SCAFFOLD) else np.ones(len(self), bool)
+
+    def states(self, labels: Sequence[str]) -> Array | None:
+        """Each row's state: its index in `labels` (−1 if it is not there), or (rows, k) numbers."""
+        if not self.has("state"):
+            return self.numbers("state_")
+        codes = self.table["state"].replace_strict(
+            labels, range(len(labels)), default=-1, return_dtype=pl.Int64
+        )
+        return codes.to_numpy().astype(np.int64)
+
+    def lineage(self, targets: Array, length: int) -> Array:
+        """For each target that has `length` ancestors: (them, oldest first, and itself)."""
+        rows = targets[:, None]
+        for _ in range(length):
+            rows = np.column_stack([self.parent[rows[:, 0]], rows])
+            rows = rows[rows[:, 0] >= 0]
+        return rows
+
+    def walks(self, length: int, anywhere: bool = False) -> dict[Word, Moves]:
+        """The walks of this length by their actions, in sorted order. `anywhere` lifts `roots_only`."""
+        from_roots = self.roots_only and not anywhere
+        if (length, from_roots) not in self._walks:
+            rows = self.lineage(np.flatnonzero(self.ordinary), length)
+            rows = rows[self.ordinary[rows].all(axis=1)]
+            self._walks[length, from_roots] = self.by_word(
+                rows[self.parent[rows[:, 0]] < 0] if from_roots else rows
+            )
+        return self._walks[length, from_roots]
+
+    def by_word(self, rows: Array) -> dict[Word, Moves]:
+        length = rows.shape[1] - 1
+        if not len(rows):
+            return {}
+        if self.inputs is not None:
+            return {(CONTINUOUS,) * length: Moves(rows, self.inputs[rows[:, 1:]])}
+        actions = {str(step): self.table["action"].gather(rows[:, step + 1]) for step in range(length)}
+        groups = (
+            pl.DataFrame(actions)
+            .with_row_index("walk")
+            .group_by(list(actions))
+            .agg("walk")
+            .sort(list(actions))
+        )
+        return {
+            word: Moves(rows[walks.to_numpy()])
+            for word, walks in zip(groups.drop("walk").iter_rows(), groups["walk"], strict=True)
+        }
+
+    def steps(self, anywhere: bool = False) -> dict[str, Moves]:
+        return {word[0]: moves for word, moves in self.walks(1, anywhere).items()}
+
+    def paths(self) -> dict[Word, Moves]:
+        """Two-step walks with distinct actions."""
+        if self.inputs is None:
+            return {word: moves for word, moves in self.walks(2).items() if word[0] != word[1]}
+        distinct = {word: m[(m.input(0) != m.input(1)).any(axis=1)] for word, m in self.walks(2).items()}  # type: ignore[union-attr]
+        return {word: moves for word, moves in distinct.items() if len(moves)}
+
+    def undoing(self, scaffold: str | None) -> dict[str, Moves]:
+        """The steps that undo an action in the words of one scaffold."""
+        if scaffold is None or not self.has(SCAFFOLD):
+            return {}
+        rows = np.flatnonzero(self.table[SCAFFOLD].eq_missing(scaffold).to_numpy())
+        return {word[0]: moves for word, moves in self.by_word(self.lineage(rows, 1)).items()}
+
+
+def take(array: Array, rows: Array) -> Floats:
+    return np.asarray(array[rows], np.float64)
+
+
+def displacements(array: Array, moves: Moves) -> Matrix:
+    return Matrix(
+        len(moves),
+        array.shape[1],
+        lambda block: take(array, moves.target[block]) - array[moves.source[block]],
+    )
+
+
+def lengths(array: Array, moves: Moves) -> Floats:
+    """What a relative error divides by: the larger of the net displacement and the first step's."""
+    walks = [moves, *([Moves(moves.rows[:, :2])] if moves.rows.shape[1] > 2 else [])]
+    longest = np.zeros(len(moves))
+    for matrix in (displacements(array, walk) for walk in walks):
+        for block in matrix.slices():
+            longest[block] = np.maximum(longest[block], norms(matrix.read(block)))
+    return longest
+
+
+def norms(vectors: Floats) -> Floats:
+    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))

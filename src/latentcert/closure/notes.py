@@ -1,0 +1,94 @@
+"""What a reader of a closure certificate should know beside its verdicts."""
+
+from statistics import fmean
+
+from latentcert.closure.fitted import Fitted
+from latentcert.closure.forest import Forest
+from latentcert.closure.settings import ClosureCell
+from latentcert.closure.subject import LanguageSubject
+from latentcert.schema.errors import listed
+from latentcert.work.findings import Findings
+
+_SAFE_ROUNDING_RATIO = 20
+_GEOMETRIC = ("one_step", "composition", "commutativity", "inverse")
+
+
+def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[str]:
+    fit = fitted.sites[fitted.primary]
+    notes = list(train.bundle.facts.get("notes", []))
+    if len(fitted.sites) > 1:
+        how = "fixed by the study" if cell.protocol.site else "chosen on dev"
+        notes.append(f"The claims are about the site {fitted.primary}, {how}.")
+    smallest = min(fit.scales.spread, fit.scales.displacement)
+    if 0 < smallest < _SAFE_ROUNDING_RATIO * fit.scales.rounding:
+        notes.append(
+            f"The representation varies by only {smallest / fit.scales.rounding:.3g} times the rounding noise of its "
+            "dtype, so rounding may move every figure. Capture or save it in float32."
+        )
+    for reason in dict.fromkeys(fit.left_out.values()):
+        actions = [action for action, why in fit.left_out.items() if why == reason]
+        notes.append(f"Not scored, because each {reason}: {listed(actions)}.")
+    if not fit.probes:
+        notes.append(
+            "Without state labels, a code for the last action alone would pass the geometric claims too."
+        )
+    if fitted.labels and len(fitted.labels) <= fit.scales.source_rank + 1:
+        notes.append(
+            f"There are {len(fitted.labels)} states and the sources have rank {fit.scales.source_rank}, so an affine "
+            "map has room to be a look-up table of states."
+        )
+    if fitted.scaffold:
+        notes.append(f'The wording of inverse prompts, chosen on dev, is "{fitted.scaffold}".')
+    return notes + _simplest_family(cell, fitted)
+
+
+def _simplest_family(cell: ClosureCell, fitted: Fitted) -> list[str]:
+    fit = fitted.sites[fitted.primary]
+    errors = [fit.map(action).dev_errors for action in fit.scored]
+    if errors and all(errors):
+        for rank, column in zip(cell.protocol.ranks, zip(*errors, strict=True), strict=True):
+            if max(column) < cell.gates.one_step_error:
+                return [
+                    f"On dev, the lowest rank at which every action meets the gate is {rank} (mean error {fmean(column):.3g})."
+                ]
+    return []
+
+
+def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str, str]:
+    remarks = {}
+    if not all(made.passed for made in found.checks["state_available"]):
+        geometric = [name for name in _GEOMETRIC if all(made.passed for made in found.checks[name])]
+        remarks = dict.fromkeys(
+            geometric, "This is geometry only: the state is not shown to be in the representation."
+        )
+    errors = [made for made in found.checks["one_step"] if made.name == "error" and made.passed]
+    if (
+        errors
+        and all(made.passed for made in found.checks["one_step"])
+        and not any(made.name == "beats_translation" for made in found.checks["one_step"])
+    ):
+        simplest = "The simplest family that meets the gate is a plain translation."
+        remarks["one_step"] = f"{simplest} {remarks.get('one_step', '')}".strip()
+    if isinstance(cell.subject, LanguageSubject) and fitted.primary == cell.subject.last_site:
+        remarks["causal_use"] = (
+            "At the last block this is a tautology: nothing but the read-out follows the patch."
+        )
+    return remarks
+
+
+def held_notes(test: Forest, found: Findings) -> list[str]:
+    notes = list(test.bundle.facts.get("notes", []))
+    if repeats := found.metrics.get("one_step.left_out.repeats"):
+        notes.append(
+            f"{repeats:,.0f} test steps repeat a train or dev source. They and their paths are left out."
+        )
+    if found.metrics.get("one_step.control.fitted") is not None:
+        notes.append(
+            "The claims are about your own predictor; the fitted maps are the control named fitted. "
+            "latentcert cannot tell whether that predictor was trained on the test rows."
+        )
+    if test.has("final_token"):
+        notes.append(
+            f"The prompts end with the token {listed(test.table['final_token'].unique().sort().to_list())}."
+        )
+    return notes

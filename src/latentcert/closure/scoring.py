@@ -1,0 +1,124 @@
+"""The two stages of a closure study: development, and the test rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from latentcert.closure.algebra import Algebra
+from latentcert.closure.claims.behaviour import behaviour_checks
+from latentcert.closure.claims.causal import causal_checks, patch_rows
+from latentcert.closure.claims.commutativity import commutativity_checks, commutator_rows
+from latentcert.closure.claims.composition import composition_checks
+from latentcert.closure.claims.inverse import inverse_checks, round_trip_rows
+from latentcert.closure.claims.one_step import one_step_checks
+from latentcert.closure.claims.shared import Judged
+from latentcert.closure.claims.state import informative_checks, probe_rows, state_checks
+from latentcert.closure.endpoints import Endpoints, endpoints_for
+from latentcert.closure.evidence import Trial
+from latentcert.closure.exhibits import dev_exhibits, held_exhibits
+from latentcert.closure.fitted import Fitted
+from latentcert.closure.fitting import forests
+from latentcert.closure.forest import Forest
+from latentcert.closure.notes import development_notes, held_notes, held_remarks
+from latentcert.closure.settings import OpenedClosure
+from latentcert.work.findings import Findings
+
+
+@dataclass(frozen=True)
+class Bench:
+    """An opened cell, in closure's own types."""
+
+    opened: OpenedClosure
+
+    @cached_property
+    def fitted(self) -> Fitted:
+        return Fitted.from_bundle(self.opened.fitted)
+
+    @cached_property
+    def parts(self) -> dict[str, Forest]:
+        return forests(self.opened.cell, self.opened.parts)
+
+    @cached_property
+    def algebra(self) -> Algebra:
+        return Algebra.implied(
+            self.opened.cell.protocol, [self.parts["train"], self.parts["dev"]], self.fitted.labels
+        )
+
+    def trial(self, site: str) -> Trial:
+        fit, test = self.fitted.sites[site], self.parts["test"]
+        endpoints = (
+            endpoints_for(fit, test, self.opened.cell.subject)
+            if site == self.fitted.primary
+            else Endpoints(fit)
+        )
+        return Trial(
+            site,
+            fit,
+            endpoints,
+            self.algebra,
+            self.fitted.labels,
+            (self.parts["train"], self.parts["dev"]),
+            test,
+        )
+
+
+def score_development(opened: OpenedClosure) -> Findings:
+    bench = Bench(opened)
+    fit = bench.fitted.sites[bench.fitted.primary]
+    checks, metrics = informative_checks(opened.cell, fit.scales)
+    errors = [min(fit.map(action).dev_errors) for action in fit.scored if fit.map(action).dev_errors]
+    return Findings(
+        checks={"informative": checks},
+        metrics=metrics
+        | {"states": len(bench.fitted.labels) or None, "one_step.dev": fmean(errors) if errors else None},
+        exhibits=dev_exhibits(opened.cell, fit),
+        notes=development_notes(opened.cell, bench.fitted, bench.parts["train"]),
+    )
+
+
+def score_test(opened: OpenedClosure) -> Findings:
+    bench, found = Bench(opened), Findings()
+    test, sites = bench.parts["test"], bench.fitted.sites
+    for site in opened.work.counting(list(sites), "Scoring sites"):
+        for claim, (checks, metrics) in _judge_site(bench, site, found).items():
+            if site == bench.fitted.primary:
+                found.checks[claim] = checks
+                found.metrics |= metrics
+            if len(sites) > 1:
+                found.metrics |= {f"site.{site}.{name}": value for name, value in metrics.items()}
+    found.checks["behaviour"], metrics = behaviour_checks(opened.cell, test)
+    found.metrics |= metrics | test.bundle.facts.get("measures", {})
+    found.exhibits = held_exhibits(opened.cell, bench.fitted, found)
+    found.remarks = held_remarks(opened.cell, bench.fitted, found)
+    found.notes = held_notes(test, found)
+    return found
+
+
+def _judge_site(bench: Bench, site: str, found: Findings) -> dict[str, Judged]:
+    """One site's checks and figures. Its evidence goes into `found`."""
+    cell, trial = bench.opened.cell, bench.trial(site)
+    probes = probe_rows(trial.held, site, trial.fit, trial.labels)
+    steps, paths, trips = trial.step_rows(), trial.path_rows(), round_trip_rows(trial)
+    commutators = commutator_rows(cell, trial, steps)
+    patches = patch_rows(cell, trial.held, site, trial.fit, bench.opened.work)
+    evidence = {
+        "probe": probes,
+        "steps": steps,
+        "paths": paths,
+        "round_trips": trips,
+        "commutators": commutators,
+        "patches": patches,
+    }
+    found.tables |= {f"{name}/{site}": rows for name, rows in evidence.items() if rows is not None}
+    found.arrays |= trial.endpoints.recordings()
+
+    state = state_checks(cell, trial.held, probes)
+    available = all(made.passed for made in state[0])
+    return {
+        "state_available": state,
+        "causal_use": causal_checks(cell, patches),
+        "one_step": one_step_checks(cell, trial, steps, available),
+        "composition": composition_checks(cell, trial.fit, paths, available),
+        "commutativity": commutativity_checks(cell, commutators),
+        "inverse": inverse_checks(cell, trial, trips, bench.fitted.scaffold),
+    }

@@ -1,0 +1,100 @@
+"""Tests and intervals over independent units."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from latentcert.numerics.seeds import stream
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import row_blocks
+
+_EXACT_UNITS = 20
+_MANY_UNITS = 2_000
+_EXACT_RANK_PAIRS = 2_500
+_TIE = 1e-12
+
+
+def unit_means(values: Floats, units: Array) -> Floats:
+    """The mean within each unit, in the sorted order of the units. values (n,), units (n,) → (u,)"""
+    _, index = np.unique(units, return_inverse=True)
+    return np.bincount(index, values) / np.bincount(index)
+
+
+def sign_flip_p(differences: Floats, seed: int, draws: int | None = None) -> float:
+    """One-sided p that the mean difference is above zero: exact up to 20 units, else (hits + 1) / (draws + 1).
+
+    A flip is a hit when the flipped differences sum to at most zero, which is when the mean does not fall.
+    """
+    count = len(differences)
+    tie = _TIE * np.abs(differences).sum()
+    if draws is None and count <= _EXACT_UNITS:
+        sums = np.zeros(1)
+        for difference in differences:
+            sums = np.concatenate([sums, sums + difference])
+        return float(np.mean(sums <= tie))
+    draws = draws or (9_999 if count <= _MANY_UNITS else 999)
+    rng = stream(seed, "sign-flip")
+    hits = 0
+    for block in row_blocks(draws, count):
+        flipped = rng.random((block.stop - block.start, count)) < 0.5
+        hits += int(np.count_nonzero(flipped @ differences <= tie))
+    return (hits + 1) / (draws + 1)
+
+
+def bootstrap_interval(values: Floats, seed: int) -> tuple[float, float]:
+    """The percentile 95% interval of the mean."""
+    count = len(values)
+    draws = 2_000 if count <= _MANY_UNITS else 500
+    rng = stream(seed, "bootstrap")
+    # About the first value, so that equal values give exactly that value.
+    shifted = values - values[0]
+    means = [
+        shifted[(rng.random((block.stop - block.start, count)) * count).astype(np.int64)].mean(axis=1)
+        for block in row_blocks(draws, count)
+    ]
+    low, high = np.percentile(np.concatenate(means), [2.5, 97.5]) + values[0]
+    return float(low), float(high)
+
+
+def effect_size(differences: Floats) -> float | None:
+    """d_z: the mean paired difference over its sample SD. None with under two units."""
+    if len(differences) < 2:
+        return None
+    spread = max(float(differences.std(ddof=1)), _TIE * float(np.abs(differences).max()))
+    return float(differences.mean()) / spread if spread else 0.0
+
+
+def benjamini_hochberg(p_values: Sequence[float | None]) -> list[float | None]:
+    """Adjusted p-values. A missing test stays missing, and still counts in the family."""
+    known = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    adjusted: list[float | None] = [None] * len(p_values)
+    lowest = 1.0
+    for rank in range(len(known), 0, -1):
+        p, index = known[rank - 1]
+        adjusted[index] = lowest = min(lowest, p * len(p_values) / rank)
+    return adjusted
+
+
+def auroc(higher: Floats, lower: Floats) -> float:
+    """The chance that a value of `higher` exceeds one of `lower`; a tie counts half."""
+    ordered = np.sort(lower)
+    wins = np.searchsorted(ordered, higher, "left") + np.searchsorted(ordered, higher, "right")
+    return float(wins.sum() / (2 * len(higher) * len(lower)))
+
+
+def rank_test_p(higher: Floats, lower: Floats) -> float:
+    """One-sided Mann–Whitney p: exact up to 2,500 comparisons, then by the normal approximation."""
+    from scipy import stats  # It takes half a second to import.
+
+    method = "exact" if len(higher) * len(lower) <= _EXACT_RANK_PAIRS else "asymptotic"
+    p = float(stats.mannwhitneyu(higher, lower, alternative="greater", method=method).pvalue)
+    return p if math.isfinite(p) else 1.0
+
+
+def binomial_interval(passes: int, trials: int) -> tuple[float, float]:
+    """The Clopper–Pearson 95% interval of a rate."""
+    low = special.betaincinv(passes, trials - passes + 1, 0.025) if passes else 0.0
+    high = special.betaincinv(passes + 1, trials - passes, 0.975) if passes < trials else 1.0
+    return float(low), float(high)

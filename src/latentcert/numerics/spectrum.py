@@ -1,0 +1,118 @@
+"""Principal axes of rows, found in the smaller of rows and columns and a block of rows at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import row_blocks
+
+_ZERO_EIGENVALUE = 1e-14  # Singular values under 1e-7 of the largest.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A float64 matrix whose rows are made on demand, so that a tall one is never whole in memory."""
+
+    rows: int
+    width: int
+    read: Callable[[slice], Floats]
+
+    @classmethod
+    def of(cls, array: Array, index: Array | None = None) -> Self:
+        """`array`, or its rows at `index`."""
+        if index is None:
+            return cls(len(array), array.shape[1], lambda block: np.asarray(array[block], np.float64))
+        return cls(len(index), array.shape[1], lambda block: np.asarray(array[index[block]], np.float64))
+
+    def slices(self) -> Iterator[slice]:
+        return row_blocks(self.rows, self.width)
+
+    def whole(self) -> Floats:
+        return self.read(slice(0, self.rows))
+
+    def mean(self, weights: Floats | None = None) -> Floats:
+        """Taken about the first row, so that a constant column centres to exactly zero."""
+        weights = np.ones(self.rows) if weights is None else weights
+        first = self.read(slice(0, 1))[0]
+        total = sum(weights[block] @ (self.read(block) - first) for block in self.slices())
+        return first + total / weights.sum()
+
+    def scatter(self, about: Floats) -> float:
+        """The mean squared distance of the rows from a point."""
+        return float(sum(np.square(self.read(block) - about).sum() for block in self.slices())) / self.rows
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Xcᵀ Xc = axes · diag(values) · axesᵀ for the centred, weighted rows Xc, without its null space."""
+
+    rows: Matrix
+    weights: Floats | None
+    mean: Floats
+    axes: Floats
+    """(width, rank)"""
+    values: Floats
+    """(rank,), falling."""
+    coordinates: Floats | None
+    """(rows, rank): Xc · axes, kept where the rows are fewer than the columns."""
+
+    @classmethod
+    def of(cls, rows: Matrix, weights: Floats | None = None) -> Self:
+        weights = None if weights is None else weights / weights.mean()
+        mean = rows.mean(weights)
+        if rows.rows <= rows.width:
+            centred = _centred(rows, slice(0, rows.rows), mean, weights)
+            values, vectors = _non_zero_eigenpairs(centred @ centred.T)
+            root = np.sqrt(values)
+            return cls(rows, weights, mean, centred.T @ (vectors / root), values, vectors * root)
+        gram = np.zeros((rows.width, rows.width))
+        for block in rows.slices():
+            centred = _centred(rows, block, mean, weights)
+            gram += centred.T @ centred
+        values, axes = _non_zero_eigenpairs(gram)
+        return cls(rows, weights, mean, axes, values, None)
+
+    @property
+    def rank(self) -> int:
+        return len(self.values)
+
+    @property
+    def scale(self) -> float:
+        """The mean non-zero eigenvalue. Penalties are multiples of it, so rescaling changes nothing."""
+        return float(self.values.mean()) if self.rank else 1.0
+
+    def cross(self, targets: Matrix) -> tuple[Floats, Floats]:
+        """axesᵀ Xcᵀ Yc, (rank, target width), and the targets' mean. Targets are read once, in order."""
+        weights = np.ones(targets.rows) if self.weights is None else self.weights
+        wide = self.coordinates is not None
+        product = np.zeros((self.rank if wide else self.rows.width, targets.width))
+        total, first = np.zeros(targets.width), None
+        for block in row_blocks(targets.rows, max(targets.width, self.rows.width)):
+            values = targets.read(block)
+            first = values[0].copy() if first is None else first
+            # Centred sources sum to zero, so any shift of the targets leaves the product as it is.
+            values = values - first
+            total += weights[block] @ values
+            sources = (
+                self.coordinates[block]
+                if self.coordinates is not None
+                else _centred(self.rows, block, self.mean, self.weights)
+            )
+            product += sources.T @ (
+                values if self.weights is None else values * np.sqrt(weights[block, None])
+            )
+        return (product if wide else self.axes.T @ product), first + total / weights.sum()
+
+
+def _centred(rows: Matrix, block: slice, mean: Floats, weights: Floats | None) -> Floats:
+    centred = rows.read(block) - mean
+    return centred if weights is None else centred * np.sqrt(weights[block, None])
+
+
+def _non_zero_eigenpairs(gram: Floats) -> tuple[Floats, Floats]:
+    values, vectors = np.linalg.eigh(gram)
+    kept = np.flatnonzero(values > _ZERO_EIGENVALUE * max(values[-1], 0.0))[::-1]
+    return values[kept], np.ascontiguousarray(vectors[:, kept])

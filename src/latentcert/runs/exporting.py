@@ -1,0 +1,56 @@
+"""Writing a built-in source's data as user files, with a study that reads them."""
+
+from pathlib import Path
+
+from latentcert.runs.looks import record_look
+from latentcert.runs.plan import Plan, PlannedCell
+from latentcert.runs.registry import find_source
+from latentcert.runs.studies import dotted_keys
+from latentcert.runs.writing import study_text
+from latentcert.schema.base import Json
+from latentcert.schema.errors import InputError
+from latentcert.work.contract import OPEN_PARTS
+from latentcert.work.storage import published, write_file
+from latentcert.work.tasks import Work
+
+
+def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
+    """Export the cells that a run's metrics describe, and return the new study file."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty. Export to a new or empty folder.")
+    with published(folder.absolute()) as draft:
+        first, *others = [
+            _export_cell(plan, planned, draft, f"cell-{number + 1}" if number else "", work)
+            for number, planned in enumerate(plan.replicates)
+        ]
+        document = plan.study.model_dump(include={"format", "certificate", "title", "unseal"}) | first
+        if others:
+            cells = [dotted_keys(cell) for cell in (first, *others)]
+            axes = [key for key in cells[0] if any(cell[key] != cells[0][key] for cell in cells)]
+            document |= {"replicates": axes, "sweep": [{key: [cell[key]] for key in axes} for cell in cells]}
+        write_file(draft / "study.toml", study_text(document))
+    return folder / "study.toml"
+
+
+def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, work: Work) -> dict[str, Json]:
+    source = planned.source
+    (folder / inside).mkdir(exist_ok=True)
+    table = source.export(folder / inside)
+    if table is None:
+        record_look(plan.digest, plan.study.title, [planned.inventory.fingerprints])
+        type(source).prepare([source], work)
+        parts = {part: source.load(part, work) for part in (*OPEN_PARTS, *plan.method.sealed)}
+        table = find_source(plan.study.certificate, "files").write(
+            parts, planned.cell.protocol, folder / inside
+        )
+    for key in find_source(plan.study.certificate, table["kind"]).settings_type.paths if inside else ():
+        if isinstance(table.get(key), dict):
+            table[key] = {name: f"{inside}/{file}" for name, file in table[key].items()}
+        elif key in table:
+            table[key] = f"{inside}/{table[key]}"
+    return {
+        "seed": planned.cell.seed,
+        "source": table,
+        "protocol": planned.cell.protocol.model_dump(mode="json"),
+        "gates": planned.cell.gates.model_dump(mode="json", exclude_defaults=True),
+    }

@@ -1,0 +1,143 @@
+"""The run folder: its layout, its lock, and the manifest that closes it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from latentcert.runs.ledger import Entry, Ledger
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError, IntegrityError
+from latentcert.work.digests import bundle_digest, file_digest
+from latentcert.work.storage import DRAFT_PREFIX, load_bundle, save_bundle, write_file
+
+FROZEN = "frozen.json"
+STUDY = "study.toml"
+PREREGISTRATION = "preregistration.txt"
+LEDGER = "ledger.jsonl"
+CERTIFICATE = "certificate.json"
+DOSSIER = "dossier.json"
+PROVENANCE = "provenance.json"
+REPORT = "report.html"
+MANIFEST = "manifest-sha256.txt"
+SUCCESS = "SUCCESS"
+_LOCK = ".lock"
+
+
+class RunFolder:
+    """A run folder that this process alone may write."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.ledger = Ledger(path / LEDGER)
+        self._verified: set[str] = set()
+
+    def keep(self, bundle: Bundle, shelf: str, event: str, cell: int, subject: str = "") -> Entry:
+        """Store a bundle under its digest, so that cells with the same content share it, and record that."""
+        digest = bundle_digest(bundle)
+        place = f"{shelf}/{subject or event}-{digest[:16]}"
+        if not (self.path / place).exists():
+            save_bundle(bundle, self.path / place)
+            self._verified.add(place)
+        return self.ledger.record(event, cell, subject, path=place, digest=digest)
+
+    def place_of(self, event: str, cell: int, subject: str = "") -> Path | None:
+        """Where a recorded bundle lies. One that an earlier process wrote is checked against its digest."""
+        entry = self.ledger.find(event, cell, subject)
+        if entry is None:
+            return None
+        place = entry["data"]["path"]
+        if place not in self._verified:
+            try:
+                whole = bundle_digest(load_bundle(self.path / place)) == entry["data"]["digest"]
+            except Exception:  # Each file format has its own error for a damaged file.
+                whole = False
+            if not whole:
+                raise IntegrityError(
+                    f"{self.path / place} is not what the ledger recorded. Use a new --out folder."
+                )
+            self._verified.add(place)
+        return self.path / place
+
+    def close(self) -> None:
+        """Write the manifest, and then `SUCCESS`."""
+        kept = {entry["data"].get("path") for entry in self.ledger.entries}
+        for shelf in {place.partition("/")[0] for place in kept if place}:
+            for bundle in (self.path / shelf).iterdir():
+                if f"{shelf}/{bundle.name}" not in kept:  # Stored just before a crash, and never recorded.
+                    shutil.rmtree(bundle)
+        files = sorted(
+            path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()
+        )
+        lines = [
+            f"{file_digest(self.path / name)}  {name}\n" for name in files if name not in (MANIFEST, _LOCK)
+        ]
+        write_file(self.path / MANIFEST, "".join(lines))
+        write_file(self.path / SUCCESS, f"{file_digest(self.path / MANIFEST)}\n")
+
+
+def is_finished(path: Path) -> bool:
+    return (path / SUCCESS).is_file()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[RunFolder]:
+    """Lock the folder. If bad input stops a run that began here and has opened nothing, nothing is left."""
+    new = not (path / FROZEN).is_file()
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file. Give --out a new or empty folder.")
+    if new and path.exists() and any(not _is_scratch(entry) for entry in path.iterdir()):
+        raise InputError(f"{path} holds other files, and no run. Give --out a new or empty folder.")
+    existed = path.exists()
+    path.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another run is writing to {path}. Wait for it, or choose another --out.") from None
+    discard = False
+    try:
+        new = not (path / FROZEN).is_file()
+        for draft in list(path.rglob(f"{DRAFT_PREFIX}*")):
+            _remove(draft)
+        folder = RunFolder(path)
+        try:
+            yield folder
+        except InputError:
+            discard = new and not any(entry["event"] == "unsealed" for entry in folder.ledger.entries)
+            raise
+    finally:
+        lock.release()
+        if discard:
+            for entry in list(path.iterdir()) if existed else [path]:
+                _remove(entry)
+        elif is_finished(path):
+            (path / _LOCK).unlink(missing_ok=True)
+
+
+def verify_files(path: Path, *names: str) -> None:
+    """Hold files of a finished run to its manifest."""
+    if not is_finished(path):
+        state = (
+            "is not finished. Run its study again to resume" if (path / FROZEN).exists() else "holds no run"
+        )
+        raise InputError(f"{path} {state}.")
+    manifest = (path / MANIFEST).read_text("utf-8", "replace") if (path / MANIFEST).is_file() else ""
+    for name in names:
+        if not (path / name).is_file() or f"{file_digest(path / name)}  {name}" not in manifest.splitlines():
+            raise IntegrityError(
+                f"{path / name} does not match the manifest. Run `latentcert audit` on the folder."
+            )
+
+
+def _is_scratch(entry: Path) -> bool:
+    return entry.name == _LOCK or entry.name.startswith(DRAFT_PREFIX)
+
+
+def _remove(entry: Path) -> None:
+    if entry.is_dir():
+        shutil.rmtree(entry)
+    else:
+        entry.unlink(missing_ok=True)

@@ -1,0 +1,40 @@
+"""The user's record of opened holdouts, which decides a study's standing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from latentcert.runs.ledger import now
+from latentcert.schema.base import Array, Json
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import IntegrityError
+from latentcert.work.digests import array_digest
+from latentcert.work.folders import data_folder
+from latentcert.work.storage import load_bundle, save_bundle
+
+
+def record_look(digest: str, title: str, fingerprints: Sequence[Array]) -> None:
+    """Note that the study with this digest opens these observations."""
+    seen = np.unique(np.concatenate(fingerprints))
+    folder = data_folder() / "looks" / f"{digest}-{array_digest(seen)[:12]}"
+    if not folder.exists():
+        save_bundle(Bundle({"seen": seen}, facts={"digest": digest, "title": title, "time": now()}), folder)
+
+
+def earlier_looks(digest: str, fingerprints: Sequence[Array]) -> list[dict[str, Json]]:
+    """Each different study that has opened any of these observations, with how many."""
+    ours = np.unique(np.concatenate(fingerprints))
+    looks = {}
+    for folder in sorted((data_folder() / "looks").glob("[0-9a-f]*")):
+        if folder.name.startswith(digest):
+            continue
+        try:
+            look = load_bundle(folder)
+        except Exception as error:  # Skipping it could grant a first look that was spent.
+            raise IntegrityError(
+                f"{folder}: this record of an earlier look cannot be read ({error}). "
+                "Restore or delete it, or run with --no-record."
+            ) from None
+        if shared := len(np.intersect1d(ours, look.arrays["seen"], assume_unique=True)):
+            looks[look.facts["digest"]] = look.facts | {"shared": shared}
+    return list(looks.values())

@@ -1,0 +1,161 @@
+"""A study made definite: every cell's settings, with all defaults, and the hashes of its inputs."""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from latentcert.runs.registry import find_method, find_source
+from latentcert.runs.studies import Draft, dotted_keys, set_key
+from latentcert.runs.sweeps import label, sweep_cells
+from latentcert.runs.validation import validated
+from latentcert.schema.base import Json
+from latentcert.schema.errors import InputError, suggestion
+from latentcert.schema.study import SourceSettings, Study
+from latentcert.work.contract import IN_MEMORY, Cell, Inventory, Method, Source
+from latentcert.work.digests import json_digest
+from latentcert.work.tasks import Work
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedCell:
+    settings: dict[str, Json]
+    """Its values on the sweep's axes."""
+    primary: bool
+    source: Source[Any, Any]
+    inventory: Inventory[Any]
+    cell: Cell[Any, Any]
+
+    def identity(self) -> dict[str, Json]:
+        """All that can change this cell's claims."""
+        source: SourceSettings = self.source.settings
+        return {
+            "seed": self.cell.seed,
+            "primary": self.primary,
+            "source": source.model_dump(
+                mode="json", exclude={*source.paths, *source.hub_names, *source.incidental}
+            ),
+            "protocol": self.cell.protocol.model_dump(mode="json", exclude={"diagnostics"}),
+            "gates": self.cell.gates.model_dump(mode="json"),
+            "inputs": self.inventory.identity,
+            "parts": self.inventory.part_digests,
+            "counts": self.inventory.counts,
+        }
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    method: Method[Any, Any]
+    cells: list[PlannedCell]
+    diagnostics: list[str]
+
+    @cached_property
+    def identity(self) -> dict[str, Json]:
+        return {
+            "format": self.study.format,
+            "certificate": self.study.certificate,
+            "unseal": self.study.unseal,
+            "replicates": self.study.replicates,
+            "cells": [cell.identity() for cell in self.cells],
+        }
+
+    @cached_property
+    def digest(self) -> str:
+        return json_digest(self.identity)
+
+    @property
+    def first_primary(self) -> PlannedCell:
+        return next(cell for cell in self.cells if cell.primary)
+
+    def condition(self, cell: PlannedCell) -> dict[str, Json]:
+        """A cell's values on the axes that are not replicates."""
+        return {key: value for key, value in cell.settings.items() if key not in self.study.replicates}
+
+    @property
+    def replicates(self) -> list[PlannedCell]:
+        """The primary cells that repeat the first one. A run's metrics are means over them."""
+        first = self.condition(self.first_primary)
+        return [cell for cell in self.cells if cell.primary and self.condition(cell) == first]
+
+
+def make_plan(draft: Draft, work: Work) -> Plan:
+    """Check the study and its inputs. Nothing is fitted, opened or written."""
+    try:
+        study = validated(Study, draft.document)
+        method = find_method(study.certificate)
+        axes = sweep_cells(study)
+        drafts = [_settle(draft, method, settings) for settings in axes]
+        primary = [_is_primary(study, cell, source) for source, cell in drafts]
+        if not any(primary):
+            raise InputError(
+                f"[primary] ({label(study.primary)}) matches no cell. Use values that the sweep has."
+            )
+        diagnostics = _diagnostics(method, drafts[0][1].protocol.diagnostics)
+    except InputError as error:
+        raise InputError(f"{draft.name}: {error}") from None
+    cells = []
+    for settings, is_primary, (source, cell) in zip(axes, primary, drafts, strict=True):
+        inventory = source.identity(work)
+        source.protocol = inventory.protocol
+        settled = Cell(cell.seed, cell.unseal, inventory.protocol, cell.gates, source.subject())
+        cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
+    return Plan(study, method, cells, diagnostics)
+
+
+def _settle(
+    draft: Draft, method: Method[Any, Any], settings: dict[str, Json]
+) -> tuple[Source[Any, Any], Cell[Any, Any]]:
+    document = copy.deepcopy({key: value for key, value in draft.document.items() if key != "sweep"})
+    for key, value in settings.items():
+        set_key(document, key, value)
+    study = validated(Study, document)
+    kind = find_source(study.certificate, study.source.get("kind"))
+    source = _with_paths_found(validated(kind.settings_type, study.source, "source"), draft.folders)
+    protocol = validated(method.protocol_type, {**kind.protocol_defaults, **study.protocol}, "protocol")
+    gates = validated(method.gates_type, study.gates, "gates")
+    return kind(source, protocol, study.seed, draft.attachments), Cell(
+        study.seed, study.unseal, protocol, gates
+    )
+
+
+def _with_paths_found(settings: SourceSettings, folders: tuple[Path, ...]) -> SourceSettings:
+    def find(value: Json, otherwise: Path | None) -> Json:
+        if isinstance(value, dict):
+            return {name: find(inner, otherwise) for name, inner in value.items()}
+        if not isinstance(value, str) or value.startswith(IN_MEMORY):
+            return value
+        path = Path(value).expanduser() if value.startswith("~/") else Path(value)
+        for folder in folders:
+            file = folder / path
+            if file.exists() or (":" in file.name and (file.parent / file.name.partition(":")[0]).is_file()):
+                return str(file)
+        return str(otherwise / path) if otherwise else value
+
+    found = {name: find(getattr(settings, name), folders[0]) for name in settings.paths}
+    return settings.model_copy(
+        update=found | {name: find(getattr(settings, name), None) for name in settings.hub_names}
+    )
+
+
+def _is_primary(study: Study, cell: Cell[Any, Any], source: Source[Any, Any]) -> bool:
+    tables = {"source": source.settings, "protocol": cell.protocol, "gates": cell.gates}
+    values = dotted_keys({"seed": cell.seed} | {name: table.model_dump() for name, table in tables.items()})
+    wanted = dotted_keys(study.primary)
+    for key in [*wanted, *study.replicates]:
+        if key not in values:
+            raise InputError(f'"{key}", in primary or replicates, is no setting. {suggestion(key, values)}')
+    for key in study.replicates:
+        if key in wanted:
+            raise InputError(f'[primary] picks one value of "{key}", but every replicate counts. Remove it.')
+    return all(values[key] == value for key, value in wanted.items())
+
+
+def _diagnostics(method: Method[Any, Any], wanted: str | list[str]) -> list[str]:
+    if isinstance(wanted, str):
+        return list(method.diagnostics if wanted == "all" else method.cheap)
+    for name in wanted:
+        if name not in method.diagnostics:
+            raise InputError(f'protocol.diagnostics names "{name}". {suggestion(name, method.diagnostics)}')
+    return [name for name in method.diagnostics if name in wanted]

@@ -1,0 +1,123 @@
+"""The order of a run: fit every cell, decide the development claims, open each sealed part once, diagnose."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from latentcert.claims.verdicts import DEVELOPMENT, decide
+from latentcert.runs.folder import RunFolder
+from latentcert.runs.looks import record_look
+from latentcert.runs.plan import Plan
+from latentcert.runs.steps import DIAGNOSE, FIT, SCORE, Step
+from latentcert.schema.base import Json
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.claim import Claim, Verdict
+from latentcert.schema.errors import IntegrityError
+from latentcert.work.contract import OPEN_PARTS
+from latentcert.work.findings import Findings
+from latentcert.work.storage import load_facts
+from latentcert.work.tasks import Task, Work
+
+
+class Road:
+    """Every move is recorded in the ledger, and one that is already recorded is not made again."""
+
+    def __init__(self, plan: Plan, folder: RunFolder, work: Work, record: bool) -> None:
+        self._plan, self._folder, self._work, self._record = plan, folder, work, record
+        self._stages = (DEVELOPMENT, *plan.method.sealed)
+
+    def travel(self, diagnostics: Sequence[str]) -> None:
+        cells = list(range(len(self._plan.cells)))
+        unfitted = [self._plan.cells[i].source for i in cells if not self._folder.ledger.find("fitted", i)]
+        if unfitted:
+            type(unfitted[0]).prepare(unfitted, self._work)
+        for part in OPEN_PARTS:
+            self._load(cells, part)
+        self._do(FIT, cells, "fitted", "fitted", "Fitting")
+        self._score(cells, DEVELOPMENT)
+
+        ready = [cell for cell in cells if self._is_ready(cell)]
+        for part in self._plan.method.sealed if ready else ():
+            self._unseal(ready, part)
+            self._load(ready, part)
+            self._score(ready, part)
+        if diagnostics:
+            self._do(DIAGNOSE, cells, "diagnostics", "diagnosed", "Diagnosing", names=tuple(diagnostics))
+
+    def findings(self, cell: int) -> dict[str, Findings]:
+        """Each scored stage's findings, without their evidence rows."""
+        places = self._places("scored", cell, self._stages)
+        return {
+            stage: Findings.from_bundle(Bundle(facts=load_facts(place))) for stage, place in places.items()
+        }
+
+    def claims(self, cell: int) -> dict[str, Claim]:
+        found = self.findings(cell)
+        checks = {claim: made for stage in found.values() for claim, made in stage.checks.items()}
+        remarks = {claim: text for stage in found.values() for claim, text in stage.remarks.items()}
+        return decide(self._plan.method.rules, checks, found, remarks)
+
+    def diagnosed(self, cell: int) -> dict[str, Json]:
+        place = self._folder.place_of("diagnosed", cell)
+        return load_facts(place) if place else {}
+
+    def _is_ready(self, cell: int) -> bool:
+        if self._plan.study.unseal != "if-ready":
+            return self._plan.study.unseal == "always"
+        claims = self.claims(cell)
+        development = [rule.name for rule in self._plan.method.rules if rule.stage == DEVELOPMENT]
+        return all(claims[name].verdict == Verdict.SUPPORTED for name in development)
+
+    def _unseal(self, cells: Sequence[int], part: str) -> None:
+        """The look is spent before the part is read, so that no crash can hide it."""
+        cells = [cell for cell in cells if not self._folder.ledger.find("loaded", cell, part)]
+        if cells and self._record:
+            seen = [self._plan.cells[cell].inventory.fingerprints for cell in cells]
+            record_look(self._plan.digest, self._plan.study.title, seen)
+        for cell in cells:
+            self._folder.ledger.record("unsealed", cell, part, recorded=self._record)
+
+    def _load(self, cells: Sequence[int], part: str) -> None:
+        for cell in self._work.counting(cells, f"Loading {part}"):
+            planned = self._plan.cells[cell]
+            entry = self._folder.ledger.find("loaded", cell, part) or self._folder.keep(
+                planned.source.load(part, self._work), "data", "loaded", cell, part
+            )
+            if planned.inventory.part_digests.get(part) not in (None, entry["data"]["digest"]):
+                raise IntegrityError(f"The {part} data changed after the freeze. Use a new --out folder.")
+
+    def _score(self, cells: Sequence[int], stage: str) -> None:
+        self._do(SCORE, cells, "evidence", "scored", f"Scoring {stage}", subject=stage, names=(stage,))
+        names = [rule.name for rule in self._plan.method.rules if rule.stage == stage]
+        for cell in cells:
+            claims = self.claims(cell)
+            self._folder.ledger.record(
+                "decided", cell, stage, verdicts={n: claims[n].verdict.value for n in names}
+            )
+
+    def _do(
+        self,
+        task: Task[Step],
+        cells: Sequence[int],
+        shelf: str,
+        event: str,
+        label: str,
+        subject: str = "",
+        names: tuple[str, ...] = (),
+    ) -> None:
+        todo = [cell for cell in cells if not self._folder.ledger.find(event, cell, subject)]
+        steps = [
+            Step(
+                self._plan.study.certificate,
+                self._plan.cells[cell].cell,
+                self._places("loaded", cell, (*OPEN_PARTS, *self._plan.method.sealed)),
+                self._folder.place_of("fitted", cell),
+                self._places("scored", cell, self._stages),
+                names,
+            )
+            for cell in todo
+        ]
+        for cell, result in zip(todo, self._work.map(task, steps, label), strict=True):
+            self._folder.keep(result, shelf, event, cell, subject)
+
+    def _places(self, event: str, cell: int, subjects: Sequence[str]) -> dict[str, Path]:
+        return {name: place for name in subjects if (place := self._folder.place_of(event, cell, name))}

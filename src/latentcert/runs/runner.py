@@ -1,0 +1,82 @@
+"""A whole run, from a plan to a closed folder."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from latentcert.runs.folder import CERTIFICATE, DOSSIER, PROVENANCE, RunFolder, is_finished, writing
+from latentcert.runs.freezing import Frozen, freeze, same_study
+from latentcert.runs.plan import Plan
+from latentcert.runs.provenance import provenance
+from latentcert.runs.road import Road
+from latentcert.runs.summary import summarise
+from latentcert.schema.base import Json
+from latentcert.schema.certificate import CertificateRecord, Dossier
+from latentcert.work.digests import file_digest
+from latentcert.work.storage import json_text, write_file
+from latentcert.work.tasks import Work
+
+Render = Callable[[CertificateRecord, Dossier], Mapping[str, str]]
+"""The report's files, by their paths in the run folder."""
+
+STATEMENT = "statement.intoto.json"
+_log = logging.getLogger("latentcert")
+
+
+def freeze_plan(plan: Plan, out: Path, follows: Path | None) -> Frozen:
+    if is_finished(out):
+        return same_study(plan, out, follows)
+    with writing(out) as folder:
+        return freeze(plan, folder, follows, record=True)
+
+
+def run_plan(plan: Plan, out: Path, work: Work, render: Render, follows: Path | None, record: bool) -> None:
+    """Start or resume the run. A finished run is left exactly as it is."""
+    started = time.monotonic()
+    if not is_finished(out):
+        with writing(out) as folder:
+            if not is_finished(out):
+                frozen = freeze(plan, folder, follows, record)
+                road = Road(plan, folder, work, record)
+                road.travel(frozen["diagnostics"])
+                if not folder.ledger.find("finished"):
+                    _finish(
+                        plan, folder, road, frozen, provenance(plan, work, frozen["time"], started), render
+                    )
+                folder.close()
+    frozen = same_study(plan, out, follows)
+    if (frozen["diagnostics"], frozen["study"]["title"]) != (plan.diagnostics, plan.study.title):
+        _log.warning(
+            "%s keeps the title and diagnostics that it was frozen with. "
+            "To change them, run into a new folder with --follows %s.",
+            *(out, out),
+        )
+
+
+def _finish(
+    plan: Plan, folder: RunFolder, road: Road, frozen: Frozen, lines: dict[str, str], render: Render
+) -> None:
+    openings = [entry["data"] for entry in folder.ledger.entries if entry["event"] == "unsealed"]
+    standing = frozen["standing"] if all(opening["recorded"] for opening in openings) else "unrecorded"
+    record, dossier = summarise(plan, road, frozen["study"]["title"], standing, lines)
+    files = {
+        CERTIFICATE: json_text(record.model_dump(mode="json")),
+        DOSSIER: json_text(dossier.model_dump(mode="json")),
+        PROVENANCE: json_text(lines),
+        STATEMENT: json_text(_statement(record)),
+        **render(record, dossier),
+    }
+    for name, content in files.items():
+        write_file(folder.path / name, content)
+    folder.ledger.record("finished", files={name: file_digest(folder.path / name) for name in files})
+
+
+def _statement(record: CertificateRecord) -> Json:
+    """The certificate as an in-toto Statement about the frozen study, ready to be signed."""
+    return {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [{"name": "study", "digest": {"sha256": record.digest}}],
+        "predicateType": "urn:latentcert:certificate:v1",
+        "predicate": record.model_dump(mode="json"),
+    }

@@ -1,0 +1,57 @@
+"""A preset as a study file to edit: its own text, and under each table every other setting, commented out."""
+
+import textwrap
+import tomllib
+from collections.abc import Collection, Mapping
+
+import tomlkit
+from pydantic import BaseModel
+
+from latentcert.runs.registry import find_method, find_source
+from latentcert.runs.studies import presets
+from latentcert.schema.base import Json
+from latentcert.schema.errors import InputError, suggestion
+
+
+def preset_summaries() -> dict[str, str]:
+    """Each preset's first comment."""
+    return {name: text.splitlines()[0].removeprefix("# ") for name, text in presets().items()}
+
+
+def starter_text(preset: str) -> str:
+    if preset not in presets():
+        raise InputError(f'There is no preset "{preset}". {suggestion(preset, presets())}')
+    text = presets()[preset]
+    study = tomllib.loads(text)
+    method, source = (
+        find_method(study["certificate"]),
+        find_source(study["certificate"], study["source"]["kind"]),
+    )
+    tables = {"source": source.settings_type, "protocol": method.protocol_type, "gates": method.gates_type}
+    for name, model in tables.items():
+        others = _commented(
+            model, study.get(name, {}), source.protocol_defaults if name == "protocol" else {}
+        )
+        header = f"\n[{name}]\n"
+        if header not in text:
+            text += header
+        end = text.find("\n\n", text.index(header) + 1)
+        end = len(text.rstrip("\n")) if end < 0 else end
+        text = text[:end] + others + text[end:]
+    return text
+
+
+def _commented(model: type[BaseModel], given: Collection[str], defaults: Mapping[str, Json]) -> str:
+    lines = []
+    for key, field in model.model_fields.items():
+        if key in given:
+            continue
+        value = defaults.get(key, field.get_default(call_default_factory=True))
+        if isinstance(value, BaseModel):
+            value = value.model_dump(exclude_none=True)
+        if isinstance(value, dict):
+            value, entries = tomlkit.inline_table(), value
+            value.update(entries)
+        lines += textwrap.wrap(field.description or "", 100, initial_indent="## ", subsequent_indent="## ")
+        lines.append(f"# {key} = {'...' if value is None else tomlkit.item(value).as_string()}")
+    return "".join(f"\n{line}" for line in lines)

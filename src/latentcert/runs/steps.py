@@ -1,0 +1,80 @@
+"""The work on one cell, as tasks that any worker can run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from latentcert.runs.registry import find_method
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.certificate import Diagnostic
+from latentcert.work.contract import Cell, Explanation, NotApplicable, Opened
+from latentcert.work.findings import EXHIBITS, Findings
+from latentcert.work.storage import load_bundle
+from latentcert.work.tasks import Task, Work
+
+Stored = Path | Bundle
+
+
+def _open(stored: Stored) -> Bundle:
+    return load_bundle(stored) if isinstance(stored, Path) else stored
+
+
+def _open_all(stored: Mapping[str, Stored]) -> dict[str, Bundle]:
+    return {name: _open(place) for name, place in stored.items()}
+
+
+@dataclass(frozen=True)
+class Step:
+    """It names the bundles that the step may read, and it is handed no others."""
+
+    certificate: str
+    cell: Cell[Any, Any]
+    parts: Mapping[str, Stored]
+    fitted: Stored | None = None
+    earlier: Mapping[str, Stored] = field(default_factory=dict)
+    names: tuple[str, ...] = ()
+    """The stage to score, or the diagnostics to run."""
+
+    def packed(self) -> Self:
+        """The step with its bundles in hand, for a worker that cannot see the run folder."""
+        fitted = _open(self.fitted) if self.fitted else None
+        return replace(self, parts=_open_all(self.parts), fitted=fitted, earlier=_open_all(self.earlier))
+
+    def opened(self, work: Work) -> Opened[Any, Any]:
+        earlier = {stage: Findings.from_bundle(bundle) for stage, bundle in _open_all(self.earlier).items()}
+        return Opened(self.cell, _open_all(self.parts), _open(self.fitted or Bundle()), earlier, work)
+
+
+def _fit(step: Step, work: Work) -> Bundle:
+    return find_method(step.certificate).fit(step.cell, _open_all(step.parts), work)
+
+
+def _score(step: Step, work: Work) -> Bundle:
+    (stage,) = step.names
+    return find_method(step.certificate).stages[stage](step.opened(work)).to_bundle()
+
+
+def _diagnose(step: Step, work: Work) -> Bundle:
+    opened = step.opened(work)
+    facts = {}
+    for name in step.names:
+        try:
+            found = find_method(step.certificate).diagnostics[name](opened)
+        except NotApplicable as lack:
+            found = Explanation(Diagnostic(status="not_applicable", summary=str(lack)))
+        except OSError:
+            raise  # A full disk is no finding: stop, so that the run can resume.
+        except Exception as error:
+            found = Explanation(Diagnostic(status="failed", summary=f"{type(error).__name__}: {error}"))
+        facts[name] = {
+            "diagnostic": found.diagnostic.model_dump(mode="json"),
+            "exhibits": EXHIBITS.dump_python(found.exhibits, mode="json"),
+        }
+    return Bundle(facts=facts)
+
+
+# The run folder is these tasks' record, so they are not cached a second time.
+FIT = Task("fit", _fit, on_device=True, pack=Step.packed)
+SCORE = Task("score", _score, on_device=True, pack=Step.packed)
+DIAGNOSE = Task("diagnose", _diagnose, on_device=True, pack=Step.packed)

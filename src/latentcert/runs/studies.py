@@ -1,0 +1,117 @@
+"""Reading a study from a file, a preset or a dictionary, and changing its keys."""
+
+import copy
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from latentcert.schema.base import Json
+from latentcert.schema.errors import InputError, suggestion
+from latentcert.sources.reading.text import read_text
+
+_STUDY_BYTES = 2**22
+_DEEPEST = 16
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A study as written, before it is checked."""
+
+    document: dict[str, Json]
+    name: str
+    """What messages call it."""
+    folders: tuple[Path, ...]
+    """Where its relative paths are looked for, in order."""
+    attachments: Mapping[str, Any] = field(default_factory=dict)
+    """Objects in memory that stand in for files."""
+
+
+def presets() -> dict[str, str]:
+    """The text of each preset, by name."""
+    files = resources.files("latentcert.runs").joinpath("presets").iterdir()
+    found = {f.name.removesuffix(".toml"): f.read_text("utf-8") for f in files if f.name.endswith(".toml")}
+    return dict(sorted(found.items()))
+
+
+def read_study(study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapping[str, Json]) -> Draft:
+    folders: tuple[Path, ...] = (Path.cwd(),)
+    if isinstance(study, Mapping):
+        name, document = "the study", copy.deepcopy(dict(study))
+    elif not Path(study).is_file() and str(study) in presets():
+        name, document = f"preset {study}", tomllib.loads(presets()[str(study)])
+    else:
+        path = Path(study) / "study.toml" if Path(study).is_dir() else Path(study)
+        if not path.is_file():
+            raise InputError(f'"{study}" is no study file and no preset. {suggestion(str(study), presets())}')
+        name, document = path.name, _parse(read_text(path, _STUDY_BYTES), path.name)
+        # A path typed on the command line may be relative to where it was typed.
+        typed = any(key.startswith("source") for key in changes)
+        folders = (path.absolute().parent, *(folders if typed else ()))
+    _refuse_deep(document, name)
+    _refuse_deep(dict(changes), "--set")
+    for key, value in changes.items():
+        set_key(document, key, value)
+        _pin_axis(document, key, value)
+    return Draft(document, name, folders)
+
+
+def parse_changes(assignments: Iterable[str]) -> dict[str, Json]:
+    """`dotted.key=VALUE` pairs. A value is TOML, or else plain text."""
+    changes = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f'--set "{assignment}" has no key and value. Write --set dotted.key=VALUE.')
+        try:
+            changes[key.strip()] = _parse(f"value = {text}", "--set")["value"]
+        except InputError:
+            changes[key.strip()] = text
+    return changes
+
+
+def set_key(document: dict[str, Json], dotted: str, value: Json) -> None:
+    *tables, last = dotted.split(".")
+    for name in tables:
+        document = document.setdefault(name, {})
+        if not isinstance(document, dict):
+            raise InputError(f'Cannot set "{dotted}": "{name}" is a value, not a table. Set it whole.')
+    document[last] = value
+
+
+def dotted_keys(table: Mapping[str, Json], prefix: str = "") -> dict[str, Json]:
+    """Flatten a table, so that `protocol.site` means the same with and without quotes."""
+    flat: dict[str, Json] = {}
+    for key, value in table.items():
+        flat |= dotted_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _pin_axis(document: dict[str, Json], key: str, value: Json) -> None:
+    """A key that is set stops being swept; otherwise the sweep would silently undo the change."""
+    sweep, primary = document.get("sweep"), document.get("primary")
+    if isinstance(sweep, list) and all(isinstance(table, dict) for table in sweep):
+        tables = [dotted_keys(table) for table in sweep]
+        document["sweep"] = [table | ({key: [value]} if key in table else {}) for table in tables]
+    if isinstance(primary, dict) and key in dotted_keys(primary):
+        document["primary"] = dotted_keys(primary) | {key: value}
+
+
+def _parse(text: str, name: str) -> dict[str, Json]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{name} is not valid TOML: {error}. Put text in straight quotes, and use / in paths."
+        ) from None
+
+
+def _refuse_deep(value: Json, name: str, depth: int = 0) -> None:
+    if depth > _DEEPEST:
+        raise InputError(f"{name} nests more than {_DEEPEST} levels deep. No setting needs that; flatten it.")
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            _refuse_deep(inner, name, depth + 1)

@@ -1,0 +1,139 @@
+"""The one step that spans cells: from each cell's findings to the certificate and its dossier."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from latentcert.claims.verdicts import combine
+from latentcert.runs.plan import Plan, PlannedCell
+from latentcert.runs.road import Road
+from latentcert.runs.sweeps import label
+from latentcert.schema.certificate import (
+    CellResult,
+    CertificateRecord,
+    Diagnostic,
+    Dossier,
+    GateChange,
+    Standing,
+)
+from latentcert.work.contract import Outcome
+from latentcert.work.findings import EXHIBITS, measured
+
+
+def summarise(
+    plan: Plan, road: Road, title: str, standing: Standing, provenance: dict[str, str]
+) -> tuple[CertificateRecord, Dossier]:
+    outcomes = [_outcome(plan, road, index) for index in range(len(plan.cells))]
+    primary = [outcome for outcome in outcomes if outcome.result.primary]
+    replicates = [outcomes[plan.cells.index(cell)] for cell in plan.replicates]
+    spans = [type(plan.cells[0].source).summarise(outcomes), plan.method.summarise(outcomes)]
+    shown = plan.cells.index(plan.first_primary)
+    found = road.findings(shown).values()
+
+    notes = [note for cell in plan.cells for note in cell.inventory.notes]
+    notes += [note for stage in found for note in stage.notes] + [
+        note for span in spans for note in span.notes
+    ]
+    if len(plan.cells) > 1:
+        notes.append(_scope_note(outcomes, primary, replicates))
+    record = CertificateRecord(
+        certificate=plan.study.certificate,
+        title=title,
+        digest=plan.digest,
+        headline=plan.method.rules[-1].name,
+        standing=standing,
+        unsealed=any(outcome.result.unsealed for outcome in outcomes),
+        claims={
+            rule.name: combine([(label(o.result.settings), o.result.claims[rule.name]) for o in primary])
+            for rule in plan.method.rules
+        },
+        metrics=_mean([outcome.result.metrics for outcome in replicates])
+        | measured({name: value for span in spans for name, value in span.metrics.items()}),
+        gates_changed={name: change for cell in plan.cells for name, change in _changed_gates(cell).items()},
+        cells=[outcome.result for outcome in outcomes] if plan.study.sweep else [],
+        events={name: event for span in spans for name, event in span.events.items()},
+        diagnostics={name: _across(replicates, name) for name in primary[0].result.diagnostics}
+        | {name: diagnostic for span in spans for name, diagnostic in span.diagnostics.items()},
+        notes=list(dict.fromkeys(notes)),
+    )
+    exhibits = [e for span in spans for e in span.exhibits] + [e for stage in found for e in stage.exhibits]
+    dossier = Dossier(
+        methods=plan.method.describe(plan.first_primary.cell),
+        limits=[*plan.method.limits, _LOCAL_HASH],
+        exhibits=list({exhibit.name: exhibit for exhibit in exhibits}.values()),
+        diagnostic_exhibits={
+            name: EXHIBITS.validate_python(entry["exhibits"]) for name, entry in road.diagnosed(shown).items()
+        },
+        provenance=provenance,
+    )
+    return record, dossier
+
+
+_LOCAL_HASH = (
+    "A local hash shows tampering. It proves neither the date of the freeze nor that the author never looked "
+    "at the test rows; a digest posted on a registry beforehand fixes the date."
+)
+
+
+def _outcome(plan: Plan, road: Road, index: int) -> Outcome:
+    planned = plan.cells[index]
+    found = road.findings(index)
+    result = CellResult(
+        settings=planned.settings,
+        primary=planned.primary,
+        unsealed=len(found) > 1,
+        claims=road.claims(index),
+        metrics=measured({name: value for stage in found.values() for name, value in stage.metrics.items()}),
+        diagnostics={name: entry["diagnostic"] for name, entry in road.diagnosed(index).items()},
+    )
+    repeats = plan.study.replicates
+    return Outcome(
+        result,
+        replicate=label({key: value for key, value in planned.settings.items() if key in repeats}),
+        condition=plan.condition(planned),
+        seed=planned.cell.seed,
+        source=planned.source.settings,
+        protocol=planned.cell.protocol,
+        gates=planned.cell.gates,
+    )
+
+
+def _mean(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """A figure that some replicate lacks is left out, or its mean would describe the luckier ones."""
+    return {name: fmean(m[name] for m in metrics) for name in metrics[0] if all(name in m for m in metrics)}
+
+
+def _changed_gates(planned: PlannedCell) -> dict[str, GateChange]:
+    gates = planned.cell.gates
+    defaults = type(gates)().model_dump()
+    return {
+        name: GateChange(default=defaults[name], value=value)
+        for name, value in gates.model_dump().items()
+        if value != defaults[name]
+    }
+
+
+def _across(replicates: Sequence[Outcome], name: str) -> Diagnostic:
+    each = [outcome.result.diagnostics[name] for outcome in replicates]
+    unfinished = [diagnostic for diagnostic in each if diagnostic.status != "done"]
+    if unfinished or len(each) == 1:
+        return (unfinished or each)[0]
+    labels = list(dict.fromkeys(diagnostic.label for diagnostic in each))
+    where = f"({replicates[0].replicate})"
+    return Diagnostic(
+        status="done",
+        summary=f"{where} {each[0].summary} The metrics are means over {len(each)} replicates.",
+        label=labels[0] if len(labels) == 1 else f"REPLICATES_DISAGREE: {', '.join(map(str, labels))}",
+        metrics=_mean([diagnostic.metrics for diagnostic in each]),
+        findings=[f.model_copy(update={"text": f"{f.text} {where}"}) for f in each[0].findings],
+    )
+
+
+def _scope_note(
+    outcomes: Sequence[Outcome], primary: Sequence[Outcome], replicates: Sequence[Outcome]
+) -> str:
+    condition = label(primary[0].condition)
+    return (
+        f"The claims rest on {len(primary)} of {len(outcomes)} cells, and take the weakest verdict. "
+        f"Metrics are means over {len(replicates)}{f' with {condition}' if condition else ''}. "
+        f"Figures of a single cell show {label(primary[0].result.settings)}."
+    )

@@ -1,0 +1,49 @@
+"""From a part's prompts to its representations and answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from latentcert.closure.parts import closure_cost, forest_part
+from latentcert.schema.bundle import Bundle
+from latentcert.sources.prompts.subject import PromptSubject
+from latentcert.work.contract import Cost
+from latentcert.work.tasks import Work
+
+_FLOPS = 9e10
+"""Sustained by a small model in float32 on two cores."""
+
+
+def read_prompts(subject: PromptSubject, table: pl.DataFrame, work: Work) -> Bundle:
+    # In the order of their text, prompts that share a prefix are neighbours.
+    order = table["text"].arg_sort().to_numpy()
+    back = np.argsort(order)
+    reading = subject.answer(table["text"].gather(order).to_list(), work)
+    columns = {"final_token": pl.Series(reading.final_tokens, dtype=pl.String).gather(back)}
+    if subject.answers:
+        columns["model_answer"] = pl.Series(subject.answers).gather(reading.logits.argmax(axis=1)[back])
+        columns["answer_mass"] = pl.Series(reading.answer_mass[back], dtype=pl.Float64).fill_nan(None)
+    return forest_part(
+        table.with_columns(**columns),
+        {site: activations[back] for site, activations in reading.activations.items()},
+        dict.fromkeys(reading.activations, reading.precision),
+        model=f"sha256:{subject.weights_digest[:16]}",
+        arrays={"answer_logits": reading.logits[back]},
+        answers=subject.answers,
+        notes=reading.notes,
+    )
+
+
+def prompts_cost(subject: PromptSubject, sample: Sequence[str], counts: dict[str, dict[str, int]]) -> Cost:
+    """Scaled up from a sample of whole trees. Patching is taken as a quarter more."""
+    size = subject.cost(sorted(sample))
+    rows = sum(count["observations"] for count in counts.values())
+    tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
+    maps = closure_cost(counts, [size["width"]] * len(subject.sites))
+    cached = 4.0 * rows * size["width"] * len(subject.sites)
+    return Cost(
+        maps.seconds + 2 * size["parameters"] * tokens / _FLOPS,
+        maps.memory_bytes + 5.0 * size["parameters"] + cached,
+        maps.disk_bytes + cached,
+    )

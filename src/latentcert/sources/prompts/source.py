@@ -1,0 +1,73 @@
+"""A closure dataset from a user's table of prompts."""
+
+from functools import cached_property
+
+import numpy as np
+
+from latentcert.closure.parts import require_site
+from latentcert.closure.settings import ClosureProtocol
+from latentcert.schema.bundle import Bundle
+from latentcert.sources.files.observations import Observations
+from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.prompts.reading import prompts_cost, read_prompts
+from latentcert.sources.prompts.settings import ModelSettings
+from latentcert.sources.prompts.subject import PromptSubject
+from latentcert.sources.splits import SPLITS
+from latentcert.work.contract import IN_MEMORY, Inventory, Source
+from latentcert.work.digests import fingerprint, table_digest
+from latentcert.work.tasks import Work
+
+
+class PromptsSettings(ModelSettings, TableSettings):
+    """A table of prompts, and the model that reads them."""
+
+    paths = ("observations",)
+    hub_names = ("model",)
+    incidental = ("columns", "revision", "batch_size")
+
+    observations: str
+    """A table with one row for each prompt: its `text`, and optionally the right `answer`."""
+
+
+class Prompts(Source[PromptsSettings, ClosureProtocol]):
+    settings_type = PromptsSettings
+
+    @cached_property
+    def _observations(self) -> Observations:
+        return Observations.read(
+            *self.locate(self.settings.observations), self.seed, self.settings.columns, prompts=True
+        )
+
+    @cached_property
+    def _subject(self) -> PromptSubject:
+        rows = self._observations.rows
+        answers = rows["answer"].drop_nulls().unique().sort().to_list() if "answer" in rows.columns else []
+        loaded = self.locate(self.settings.model)[0] if self.settings.model.startswith(IN_MEMORY) else None
+        return PromptSubject(self.settings, answers, loaded if isinstance(loaded, tuple) else None)
+
+    def subject(self) -> PromptSubject:
+        return self._subject
+
+    def identity(self, work: Work) -> Inventory[ClosureProtocol]:
+        table, subject = self._observations, self._subject
+        table.require_fit(self.protocol)
+        require_site(self.protocol, subject.sites)
+        subject.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
+        parts = {split: table.part(split)[0] for split in SPLITS}
+        weights, counts = subject.weights_digest, table.counts()
+        return Inventory(
+            identity={
+                "model": subject.identity(),
+                "prompts": {split: table_digest(rows) for split, rows in parts.items()},
+            },
+            protocol=self.protocol,
+            counts=counts,
+            fingerprints=np.array(
+                [fingerprint(f"{weights}|{text}") for text in parts["test"]["text"]], np.uint64
+            ),
+            cost=prompts_cost(subject, parts["train"]["text"].to_list(), counts),
+            provenance=subject.provenance(),
+        )
+
+    def load(self, part: str, work: Work) -> Bundle:
+        return read_prompts(self._subject, self._observations.part(part)[0], work)

@@ -1,0 +1,33 @@
+"""What it means to beat a control, for every certificate."""
+
+from collections.abc import Mapping
+
+from latentcert.claims.checks import check
+from latentcert.numerics.inference import sign_flip_p
+from latentcert.schema.base import Floats
+from latentcert.schema.claim import Check, Origin
+from latentcert.schema.study import GateSettings
+
+
+def beats(
+    name: str,
+    advantages: Floats,
+    gates: GateSettings,
+    seed: int,
+    *,
+    origin: Origin,
+    fails: str,
+    scope: Mapping[str, str] | None = None,
+) -> Check:
+    """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours."""
+    units = len(advantages)
+    return check(
+        name,
+        sign_flip_p(advantages, seed) if units >= gates.min_units else None,
+        "<=",
+        gates.alpha,
+        origin=origin,
+        fails=fails,
+        lacks=f"The test {name} has {units} independent units and needs {gates.min_units}. Hold out more.",
+        scope=scope,
+    )
