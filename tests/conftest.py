@@ -29,3 +29,23 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the public data sets are not beside this checkout, in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives (exit status, standard output, standard error)."""
+    from latentcert.cli import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing is most of a small run's time, and many tests never look at it."""
+    monkeypatch.setattr("latentcert.report.files.report_files", lambda *_: {"report.html": "<!doctype html>"})

@@ -74,9 +74,7 @@ def tiny_config(architecture, **changes):
     # Weights larger than the usual make attention sharp, so that a wrong mask or position shows.
     common = {"vocab_size": len(tiny_tokenizer()), "initializer_range": 0.15}
     tokens = {"eos_token_id": 0, "bos_token_id": 1, "pad_token_id": None}
-    return transformers.AutoConfig.for_model(
-        architecture, **common | tokens | ARCHITECTURES[architecture] | changes
-    )
+    return transformers.AutoConfig.for_model(architecture, **common | tokens | ARCHITECTURES[architecture] | changes)
 
 
 def tiny_model(architecture, seed=0, attention=None, **changes):
@@ -97,9 +95,7 @@ def tiny_multimodal():
         image_size=8,
         patch_size=4,
     )
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=tiny_config("llama"), image_token_index=1
-    )
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_config("llama"), image_token_index=1)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return transformers.LlavaForConditionalGeneration(config).eval()

@@ -39,9 +39,7 @@ def subject_at(folder, **settings):
 def test_a_saved_model_reads_as_it_did_and_its_subject_stays_small(folder, device):
     subject = subject_at(folder)
     assert isinstance(subject, LanguageSubject)
-    assert_reads_as_reference(
-        subject.answer(TEXTS, Work(device=device)), tiny_model("llama").to(device), TEXTS
-    )
+    assert_reads_as_reference(subject.answer(TEXTS, Work(device=device)), tiny_model("llama").to(device), TEXTS)
     assert len(pickle.dumps(subject)) < 2000
     assert pickle.loads(pickle.dumps(subject)).identity() == subject.identity()
 

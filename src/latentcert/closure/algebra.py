@@ -50,9 +50,7 @@ class Algebra:
 
     @cached_property
     def _declared(self) -> set[frozenset[str]] | None:
-        return (
-            None if self.protocol.commuting is None else {frozenset(pair) for pair in self.protocol.commuting}
-        )
+        return None if self.protocol.commuting is None else {frozenset(pair) for pair in self.protocol.commuting}
 
     def commute(self, a: str, b: str) -> bool | None:
         if self._declared is not None:
@@ -63,9 +61,7 @@ class Algebra:
     def order_matters(self, a: str, b: str, starts: Array | None, ends: Array | None, count: int) -> Array:
         """For `count` paths a-then-b, whether b-then-a is known to end in a different state."""
         agree = self._agreement(self._after(a, b), self._after(b, a))
-        everywhere = (
-            not self.commute(a, b) if self._declared is not None else len(agree) > 0 and not agree.any()
-        )
+        everywhere = not self.commute(a, b) if self._declared is not None else len(agree) > 0 and not agree.any()
         if starts is None or ends is None or a not in self.table or b not in self.table:
             return np.full(count, everywhere)
         other = self._after(b, a)[starts]

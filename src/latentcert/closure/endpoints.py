@@ -26,13 +26,9 @@ class Endpoints:
         return self.dynamics is not None or self.stored is not None
 
     def knows(self, action: str) -> bool:
-        return self.dynamics is not None or any(
-            (action,) in self.fit.maps[kind] for kind in ("action", "undo")
-        )
+        return self.dynamics is not None or any((action,) in self.fit.maps[kind] for kind in ("action", "undo"))
 
-    def after(
-        self, h: Floats, word: Word, inputs: Floats | None = None, use: str | None = None
-    ) -> Floats | None:
+    def after(self, h: Floats, word: Word, inputs: Floats | None = None, use: str | None = None) -> Floats | None:
         """Apply the word's actions in turn. None where only predictions of observed walks were given."""
         if self.stored is not None:
             return None

@@ -26,9 +26,7 @@ class Ruler:
     def counts(self, moved: Floats) -> Array:
         """Which rows the error is taken over."""
         return (
-            (moved >= self.floor) & (moved > 0)
-            if self.kind == "relative"
-            else np.full(len(moved), self.variance > 0)
+            (moved >= self.floor) & (moved > 0) if self.kind == "relative" else np.full(len(moved), self.variance > 0)
         )
 
     def losses(self, distances: Floats, moved: Floats) -> Floats:
@@ -47,9 +45,7 @@ class Ruler:
         if column not in rows.columns:
             return {}
         groups = rows.select("key", "moved", distance=column).drop_nulls().partition_by("key", as_dict=True)
-        errors = {
-            key: self.error(g["distance"].to_numpy(), g["moved"].to_numpy()) for (key,), g in groups.items()
-        }
+        errors = {key: self.error(g["distance"].to_numpy(), g["moved"].to_numpy()) for (key,), g in groups.items()}
         return {key: error for key, error in errors.items() if error is not None}
 
     def overall(self, rows: pl.DataFrame, column: str) -> float | None:

@@ -27,9 +27,7 @@ def pair_name(word: Word) -> str:
 
 def as_columns(name: str, states: Array) -> Columns:
     """States, true or read, as columns `name_0`, `name_1`, … or, for labels, the one column `name`."""
-    return (
-        {name: states} if states.ndim == 1 else {f"{name}_{k}": column for k, column in enumerate(states.T)}
-    )
+    return {name: states} if states.ndim == 1 else {f"{name}_{k}": column for k, column in enumerate(states.T)}
 
 
 def read_score(rows: pl.DataFrame, name: str) -> float | None:
@@ -140,20 +138,14 @@ class Trial:
     @cached_property
     def _trained_states(self) -> dict[str, Array]:
         states = self.known[0].states(self.labels)
-        return (
-            {}
-            if states is None
-            else {a: np.unique(states[m.source]) for a, m in self.known[0].steps().items()}
-        )
+        return {} if states is None else {a: np.unique(states[m.source]) for a, m in self.known[0].steps().items()}
 
     def _path_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
         (a, b), fit, inputs = word, self.fit, moves.inputs
         composed = self.endpoints.observed(h, word, moves, "two_step")
         ends = {
             "map": composed,
-            "reversed": self.endpoints.after(
-                h, (b, a), None if inputs is None else inputs[:, ::-1], "reversed"
-            ),
+            "reversed": self.endpoints.after(h, (b, a), None if inputs is None else inputs[:, ::-1], "reversed"),
             "last": self.endpoints.after(h, (b,), None if inputs is None else inputs[:, 1:], "last"),
         }
         if shared := fit.maps["shared"].get(()):
@@ -181,7 +173,5 @@ class Trial:
 
 def _distances(ends: Mapping[str, Floats | None], natural: Floats | None) -> Columns:
     return {
-        name: norms(np.subtract(end, natural))
-        for name, end in ends.items()
-        if end is not None and natural is not None
+        name: norms(np.subtract(end, natural)) for name, end in ends.items() if end is not None and natural is not None
     }

@@ -1,11 +1,8 @@
 """The figures and tables of a closure report: each figure beside its gate and its controls."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import finite
 from latentcert.closure.claims.commutativity import by_pair
 from latentcert.closure.claims.one_step import CONTROLS
 from latentcert.closure.errors import Ruler
@@ -13,31 +10,11 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.numerics.inference import benjamini_hochberg, bootstrap_interval, unit_means
-from latentcert.schema.exhibits import Dots, Exhibit, Figure, Gate, Grid, Panel, Series, Table
+from latentcert.schema.exhibits import Exhibit, Figure, Grid, Panel, Table
+from latentcert.work.drawing import dots
 from latentcert.work.findings import Findings
 
 ERROR_NAMES = {"relative": "relative error", "nrmse": "NRMSE"}
-
-
-def dots(
-    axis: str,
-    categories: Sequence[str],
-    series: Mapping[str, Sequence[float | None]],
-    gate: float | None = None,
-    title: str = "",
-) -> Dots:
-    """The first series is on trial and the others are its controls. An empty series is dropped."""
-    return Dots(
-        title=title,
-        axis=axis,
-        categories=list(categories),
-        series=[
-            Series(name=name, values=[finite(v) for v in values], role="control" if index else "subject")
-            for index, (name, values) in enumerate(series.items())
-            if any(finite(value) is not None for value in values)
-        ],
-        gates=[] if gate is None else [Gate(label="gate", value=gate)],
-    )
 
 
 def dev_exhibits(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
@@ -54,10 +31,7 @@ def dev_exhibits(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
                 "rank",
                 f"dev {ERROR_NAMES[cell.protocol.error]}",
             ],
-            rows=[
-                [a, m.rows, m.penalty, m.rank or "full", min(m.dev_errors, default=None)]
-                for a, m in maps.items()
-            ],
+            rows=[[a, m.rows, m.penalty, m.rank or "full", min(m.dev_errors, default=None)] for a, m in maps.items()],
         )
     ]
 
@@ -131,15 +105,10 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
         panels.append(dots("probe score", list(scores), series, cell.gates.probe, "Probe"))
     if scores := _checked(found, "behaviour", "accuracy"):
         panels.append(
-            dots(
-                "accuracy", list(scores), {"model": list(scores.values())}, cell.gates.behaviour, "Behaviour"
-            )
+            dots("accuracy", list(scores), {"model": list(scores.values())}, cell.gates.behaviour, "Behaviour")
         )
     if "causal.effect" in found.metrics:
-        rises = {
-            f"{n} donor": found.metrics.get(f"causal.rise.{n}")
-            for n in ("target", "wrong", "map", "translation")
-        }
+        rises = {f"{n} donor": found.metrics.get(f"causal.rise.{n}") for n in ("target", "wrong", "map", "translation")}
         values = {"target − wrong": found.metrics["causal.effect"]} | rises
         panels.append(
             dots(
@@ -156,9 +125,7 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
 def _one_step(cell: ClosureCell, ruler: Ruler, steps: pl.DataFrame) -> list[Panel]:
     errors = {name: ruler.by_key(steps, name) for name in ("map", *CONTROLS)}
     actions = list(errors["map"])
-    series = {
-        name.replace("_", " "): [each.get(action) for action in actions] for name, each in errors.items()
-    }
+    series = {name.replace("_", " "): [each.get(action) for action in actions] for name, each in errors.items()}
     return [dots(ERROR_NAMES[ruler.kind], actions, series, cell.gates.one_step_error)] if actions else []
 
 
@@ -206,9 +173,7 @@ def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
     cells = [[pairs.get((a, b), (None, None)) for b in actions] for a in actions]
     sizes = [[size for size, _ in row] for row in cells]
     truth = [[None if commute is None else float(not commute) for _, commute in row] for row in cells]
-    panels: list[Panel] = [
-        Grid(title="The maps", axis="commutator", rows=actions, columns=actions, values=sizes)
-    ]
+    panels: list[Panel] = [Grid(title="The maps", axis="commutator", rows=actions, columns=actions, values=sizes)]
     if any(value is not None for row in truth for value in row):
         panels.append(
             Grid(
@@ -225,9 +190,7 @@ def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
 def _inverse(cell: ClosureCell, found: Findings) -> list[Panel]:
     errors = _checked(found, "inverse", "round_trip")
     series = {"round trip": list(errors.values()), "no way back": [1.0] * len(errors)}
-    return (
-        [dots("distance from the source", list(errors), series, cell.gates.inverse_error)] if errors else []
-    )
+    return [dots("distance from the source", list(errors), series, cell.gates.inverse_error)] if errors else []
 
 
 def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:
@@ -278,21 +241,15 @@ def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:
 
 def _action_table(cell: ClosureCell, ruler: Ruler, steps: pl.DataFrame, found: Findings) -> list[Exhibit]:
     errors = ruler.by_key(steps, "map")
-    p_values = {
-        name: _checked(found, "one_step", f"beats_{name}") for name in ("identity", "random", "translation")
-    }
+    p_values = {name: _checked(found, "one_step", f"beats_{name}") for name in ("identity", "random", "translation")}
     adjusted = [benjamini_hochberg([each.get(action) for action in errors]) for each in p_values.values()]
     rows: list[list[str | int | float | None]] = []
     for index, (action, error) in enumerate(errors.items()):
         own = steps.filter(key=action)
         own = own.filter(ruler.counts(own["moved"].to_numpy()))
-        losses = unit_means(
-            ruler.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy()
-        )
+        losses = unit_means(ruler.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy())
         low, high = ruler.finish(np.array(bootstrap_interval(losses, cell.seed))).tolist()
-        rows.append(
-            [action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)]
-        )
+        rows.append([action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)])
     caption = (
         "The 95% interval is a percentile bootstrap over units. Each q is a sign-flip p against that control, adjusted "
         "across actions by Benjamini–Hochberg; it is blank where the control is waived."
@@ -306,8 +263,4 @@ def _action_table(cell: ClosureCell, ruler: Ruler, steps: pl.DataFrame, found: F
         "high",
         *(f"q {name}" for name in p_values),
     ]
-    return (
-        [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)]
-        if rows
-        else []
-    )
+    return [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)] if rows else []

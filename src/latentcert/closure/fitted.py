@@ -38,9 +38,7 @@ class Fitted:
             "model": self.model,
             "sites": {site: _site_facts(fit, shelf) for site, fit in self.sites.items()},
         }
-        return Bundle(
-            shelf.arrays, {f"patches/{site}": rows for site, rows in self.dev_patches.items()}, facts
-        )
+        return Bundle(shelf.arrays, {f"patches/{site}": rows for site, rows in self.dev_patches.items()}, facts)
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> Self:

@@ -23,13 +23,10 @@ def forests(cell: ClosureCell, parts: Parts) -> dict[str, Forest]:
 def fit(cell: ClosureCell, parts: Parts, work: Work) -> Bundle:
     opened = forests(cell, parts)
     train, dev = opened["train"], opened["dev"]
-    labels = (
-        sorted({*train.table["state"].unique(), *dev.table["state"].unique()}) if train.has("state") else []
-    )
+    labels = sorted({*train.table["state"].unique(), *dev.table["state"].unique()}) if train.has("state") else []
     scaffold = best_scaffold(dev if len(dev) else train)
     sites = {
-        site: fit_site(cell, train, dev, site, labels, scaffold)
-        for site in work.counting(train.sites, "Fitting sites")
+        site: fit_site(cell, train, dev, site, labels, scaffold) for site in work.counting(train.sites, "Fitting sites")
     }
     primary, patches = _primary_site(cell, dev, sites, labels, work)
     return Fitted(primary, sites, labels, scaffold, train.bundle.facts["model"], patches).to_bundle()
@@ -46,10 +43,7 @@ def _primary_site(
         checks, metrics = state_checks(cell, dev, probe_rows(dev, site, fitted, labels))
         if (score := metrics.get("probe.accuracy")) is not None:
             scores[site] = score
-        if (
-            all(made.passed for made in checks)
-            and (rows := patch_rows(cell, dev, site, None, work)) is not None
-        ):
+        if all(made.passed for made in checks) and (rows := patch_rows(cell, dev, site, None, work)) is not None:
             patches[site] = rows
             if all(made.passed for made in causal_checks(cell, rows)[0]):
                 return site, patches

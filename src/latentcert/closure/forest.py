@@ -100,9 +100,7 @@ class Forest:
         """Each row's state: its index in `labels` (−1 if it is not there), or (rows, k) numbers."""
         if not self.has("state"):
             return self.numbers("state_")
-        codes = self.table["state"].replace_strict(
-            labels, range(len(labels)), default=-1, return_dtype=pl.Int64
-        )
+        codes = self.table["state"].replace_strict(labels, range(len(labels)), default=-1, return_dtype=pl.Int64)
         return codes.to_numpy().astype(np.int64)
 
     def lineage(self, targets: Array, length: int) -> Array:
@@ -119,9 +117,7 @@ class Forest:
         if (length, from_roots) not in self._walks:
             rows = self.lineage(np.flatnonzero(self.ordinary), length)
             rows = rows[self.ordinary[rows].all(axis=1)]
-            self._walks[length, from_roots] = self.by_word(
-                rows[self.parent[rows[:, 0]] < 0] if from_roots else rows
-            )
+            self._walks[length, from_roots] = self.by_word(rows[self.parent[rows[:, 0]] < 0] if from_roots else rows)
         return self._walks[length, from_roots]
 
     def by_word(self, rows: Array) -> dict[Word, Moves]:
@@ -131,13 +127,7 @@ class Forest:
         if self.inputs is not None:
             return {(CONTINUOUS,) * length: Moves(rows, self.inputs[rows[:, 1:]])}
         actions = {str(step): self.table["action"].gather(rows[:, step + 1]) for step in range(length)}
-        groups = (
-            pl.DataFrame(actions)
-            .with_row_index("walk")
-            .group_by(list(actions))
-            .agg("walk")
-            .sort(list(actions))
-        )
+        groups = pl.DataFrame(actions).with_row_index("walk").group_by(list(actions)).agg("walk").sort(list(actions))
         return {
             word: Moves(rows[walks.to_numpy()])
             for word, walks in zip(groups.drop("walk").iter_rows(), groups["walk"], strict=True)

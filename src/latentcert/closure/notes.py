@@ -29,9 +29,7 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
         actions = [action for action, why in fit.left_out.items() if why == reason]
         notes.append(f"Not scored, because each {reason}: {listed(actions)}.")
     if not fit.probes:
-        notes.append(
-            "Without state labels, a code for the last action alone would pass the geometric claims too."
-        )
+        notes.append("Without state labels, a code for the last action alone would pass the geometric claims too.")
     if fitted.labels and len(fitted.labels) <= fit.scales.source_rank + 1:
         notes.append(
             f"There are {len(fitted.labels)} states and the sources have rank {fit.scales.source_rank}, so an affine "
@@ -58,9 +56,7 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
     remarks = {}
     if not all(made.passed for made in found.checks["state_available"]):
         geometric = [name for name in _GEOMETRIC if all(made.passed for made in found.checks[name])]
-        remarks = dict.fromkeys(
-            geometric, "This is geometry only: the state is not shown to be in the representation."
-        )
+        remarks = dict.fromkeys(geometric, "This is geometry only: the state is not shown to be in the representation.")
     errors = [made for made in found.checks["one_step"] if made.name == "error" and made.passed]
     if (
         errors
@@ -70,25 +66,19 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
         simplest = "The simplest family that meets the gate is a plain translation."
         remarks["one_step"] = f"{simplest} {remarks.get('one_step', '')}".strip()
     if isinstance(cell.subject, LanguageSubject) and fitted.primary == cell.subject.last_site:
-        remarks["causal_use"] = (
-            "At the last block this is a tautology: nothing but the read-out follows the patch."
-        )
+        remarks["causal_use"] = "At the last block this is a tautology: nothing but the read-out follows the patch."
     return remarks
 
 
 def held_notes(test: Forest, found: Findings) -> list[str]:
     notes = list(test.bundle.facts.get("notes", []))
     if repeats := found.metrics.get("one_step.left_out.repeats"):
-        notes.append(
-            f"{repeats:,.0f} test steps repeat a train or dev source. They and their paths are left out."
-        )
+        notes.append(f"{repeats:,.0f} test steps repeat a train or dev source. They and their paths are left out.")
     if found.metrics.get("one_step.control.fitted") is not None:
         notes.append(
             "The claims are about your own predictor; the fitted maps are the control named fitted. "
             "latentcert cannot tell whether that predictor was trained on the test rows."
         )
     if test.has("final_token"):
-        notes.append(
-            f"The prompts end with the token {listed(test.table['final_token'].unique().sort().to_list())}."
-        )
+        notes.append(f"The prompts end with the token {listed(test.table['final_token'].unique().sort().to_list())}.")
     return notes

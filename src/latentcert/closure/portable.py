@@ -44,14 +44,10 @@ class Map:
         values = np.asarray(h.detach().cpu().double() if hasattr(h, "detach") else h, np.float64)  # type: ignore[union-attr]
         width = len(self._steps[0].displacement.bias)
         if values.shape[-1:] != (width,):
-            raise InputError(
-                f"{self!r} takes representations of width {width}, and got shape {values.shape}."
-            )
+            raise InputError(f"{self!r} takes representations of width {width}, and got shape {values.shape}.")
         needed = len(self._steps) if self._steps[0].design else 0
         if len(inputs) != needed:
-            raise InputError(
-                f"{self!r} takes {needed} arrays of action components after the representations."
-            )
+            raise InputError(f"{self!r} takes {needed} arrays of action components after the representations.")
         rows = values.reshape(-1, width)
         for index, step in enumerate(self._steps):
             rows = step(rows, _components(step, inputs[index], values.shape[:-1]) if inputs else None)

@@ -40,16 +40,12 @@ class Bench:
 
     @cached_property
     def algebra(self) -> Algebra:
-        return Algebra.implied(
-            self.opened.cell.protocol, [self.parts["train"], self.parts["dev"]], self.fitted.labels
-        )
+        return Algebra.implied(self.opened.cell.protocol, [self.parts["train"], self.parts["dev"]], self.fitted.labels)
 
     def trial(self, site: str) -> Trial:
         fit, test = self.fitted.sites[site], self.parts["test"]
         endpoints = (
-            endpoints_for(fit, test, self.opened.cell.subject)
-            if site == self.fitted.primary
-            else Endpoints(fit)
+            endpoints_for(fit, test, self.opened.cell.subject) if site == self.fitted.primary else Endpoints(fit)
         )
         return Trial(
             site,

@@ -122,9 +122,7 @@ def _maps(
         return (dev.at(site), Moves.joined(present)) if present else None
 
     dev_steps, dev_paths, dev_undoing = dev.steps(), dev.paths(), dev.undoing(scaffold)
-    maps: dict[str, dict[Word, ActionMap]] = {
-        kind: {} for kind in ("action", "random", "translation", "shared")
-    }
+    maps: dict[str, dict[Word, ActionMap]] = {kind: {} for kind in ("action", "random", "translation", "shared")}
     for action, moves in train.steps().items():
         chosen = maps["action"][action,] = fitter.select(moves, held(dev_steps.get(action)), action)
         if action in scored and chosen.penalty is not None:

@@ -34,13 +34,32 @@ def sign_flip_p(differences: Floats, seed: int, draws: int | None = None) -> flo
         for difference in differences:
             sums = np.concatenate([sums, sums + difference])
         return float(np.mean(sums <= tie))
-    draws = draws or (9_999 if count <= _MANY_UNITS else 999)
+    draws = draws or _draws(count)
     rng = stream(seed, "sign-flip")
     hits = 0
     for block in row_blocks(draws, count):
         flipped = rng.random((block.stop - block.start, count)) < 0.5
         hits += int(np.count_nonzero(flipped @ differences <= tie))
     return (hits + 1) / (draws + 1)
+
+
+def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
+    """One-sided p that row i of `left` is nearer its own row of `right` than under shuffles within strata.
+
+    left, right (n, d); strata (n,) whole numbers. Squared distances differ among shuffles by inner products alone.
+    """
+    order = np.argsort(strata, kind="stable")
+    left, right, strata = left[order], right[order], strata[order]
+    needed = np.sum(left * right) - _TIE * np.abs(left * right).sum()
+    rng, draws, hits = stream(seed, "matching"), _draws(len(left)), 0
+    for block in row_blocks(draws, right.size):
+        shuffles = np.argsort(strata + rng.random((block.stop - block.start, len(left))), axis=1)
+        hits += int(np.count_nonzero(np.einsum("nd,knd->k", left, right[shuffles]) >= needed))
+    return (hits + 1) / (draws + 1)
+
+
+def _draws(units: int) -> int:
+    return 9_999 if units <= _MANY_UNITS else 999
 
 
 def bootstrap_interval(values: Floats, seed: int) -> tuple[float, float]:

@@ -64,7 +64,5 @@ def has_neighbour(queries: Matrix, array: Array, index: Array, radius: float) ->
         _, candidates = tree.query(rows @ sketch, k=_CANDIDATES, distance_upper_bound=radius * (1 + 1e-9))
         for column in candidates.T:
             near = np.flatnonzero((column < len(index)) & ~found[block])
-            found[block.start + near] = (
-                np.linalg.norm(rows[near] - array[index[column[near]]], axis=1) <= radius
-            )
+            found[block.start + near] = np.linalg.norm(rows[near] - array[index[column[near]]], axis=1) <= radius
     return found

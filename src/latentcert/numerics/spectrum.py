@@ -101,9 +101,7 @@ class Spectrum:
                 if self.coordinates is not None
                 else _centred(self.rows, block, self.mean, self.weights)
             )
-            product += sources.T @ (
-                values if self.weights is None else values * np.sqrt(weights[block, None])
-            )
+            product += sources.T @ (values if self.weights is None else values * np.sqrt(weights[block, None]))
         return (product if wide else self.axes.T @ product), first + total / weights.sum()
 
 

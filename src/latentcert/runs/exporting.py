@@ -40,9 +40,7 @@ def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, wo
         record_look(plan.digest, plan.study.title, [planned.inventory.fingerprints])
         type(source).prepare([source], work)
         parts = {part: source.load(part, work) for part in (*OPEN_PARTS, *plan.method.sealed)}
-        table = find_source(plan.study.certificate, "files").write(
-            parts, planned.cell.protocol, folder / inside
-        )
+        table = find_source(plan.study.certificate, "files").write(parts, planned.cell.protocol, folder / inside)
     for key in find_source(plan.study.certificate, table["kind"]).settings_type.paths if inside else ():
         if isinstance(table.get(key), dict):
             table[key] = {name: f"{inside}/{file}" for name, file in table[key].items()}

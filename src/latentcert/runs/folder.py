@@ -55,9 +55,7 @@ class RunFolder:
             except Exception:  # Each file format has its own error for a damaged file.
                 whole = False
             if not whole:
-                raise IntegrityError(
-                    f"{self.path / place} is not what the ledger recorded. Use a new --out folder."
-                )
+                raise IntegrityError(f"{self.path / place} is not what the ledger recorded. Use a new --out folder.")
             self._verified.add(place)
         return self.path / place
 
@@ -68,12 +66,8 @@ class RunFolder:
             for bundle in (self.path / shelf).iterdir():
                 if f"{shelf}/{bundle.name}" not in kept:  # Stored just before a crash, and never recorded.
                     shutil.rmtree(bundle)
-        files = sorted(
-            path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()
-        )
-        lines = [
-            f"{file_digest(self.path / name)}  {name}\n" for name in files if name not in (MANIFEST, _LOCK)
-        ]
+        files = sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
+        lines = [f"{file_digest(self.path / name)}  {name}\n" for name in files if name not in (MANIFEST, _LOCK)]
         write_file(self.path / MANIFEST, "".join(lines))
         write_file(self.path / SUCCESS, f"{file_digest(self.path / MANIFEST)}\n")
 
@@ -120,16 +114,12 @@ def writing(path: Path) -> Iterator[RunFolder]:
 def verify_files(path: Path, *names: str) -> None:
     """Hold files of a finished run to its manifest."""
     if not is_finished(path):
-        state = (
-            "is not finished. Run its study again to resume" if (path / FROZEN).exists() else "holds no run"
-        )
+        state = "is not finished. Run its study again to resume" if (path / FROZEN).exists() else "holds no run"
         raise InputError(f"{path} {state}.")
     manifest = (path / MANIFEST).read_text("utf-8", "replace") if (path / MANIFEST).is_file() else ""
     for name in names:
         if not (path / name).is_file() or f"{file_digest(path / name)}  {name}" not in manifest.splitlines():
-            raise IntegrityError(
-                f"{path / name} does not match the manifest. Run `latentcert audit` on the folder."
-            )
+            raise IntegrityError(f"{path / name} does not match the manifest. Run `latentcert audit` on the folder.")
 
 
 def _is_scratch(entry: Path) -> bool:

@@ -24,9 +24,7 @@ def freeze(plan: Plan, folder: RunFolder, follows: Path | None, record: bool) ->
     if entry := folder.ledger.find("frozen"):
         for name, digest in entry["data"]["files"].items():
             if not (folder.path / name).is_file() or file_digest(folder.path / name) != digest:
-                raise IntegrityError(
-                    f"{folder.path / name} changed after the freeze. Use a new --out folder."
-                )
+                raise IntegrityError(f"{folder.path / name} changed after the freeze. Use a new --out folder.")
     else:
         write_file(folder.path / STUDY, study_text(frozen["study"]))
         write_file(folder.path / PREREGISTRATION, preregistration(plan, frozen))
@@ -65,9 +63,7 @@ def _frozen(plan: Plan, follows: Path | None, record: bool) -> Frozen:
     looks = earlier_looks(plan.digest, [cell.inventory.fingerprints for cell in plan.cells]) if record else []
     followed = read_frozen(follows) if follows else None
     if followed and all(look["digest"] != followed["digest"] for look in looks):
-        looks.append(
-            {"digest": followed["digest"], "title": followed["study"]["title"], "time": followed["time"]}
-        )
+        looks.append({"digest": followed["digest"], "title": followed["study"]["title"], "time": followed["time"]})
     return {
         "format": 1,
         "digest": plan.digest,

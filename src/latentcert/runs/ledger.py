@@ -33,9 +33,7 @@ class Ledger:
             except (ValueError, TypeError, AttributeError):
                 whole = False
             if not whole:
-                raise IntegrityError(
-                    f"{path}, line {number}: the hash chain is broken. Use a new --out folder."
-                )
+                raise IntegrityError(f"{path}, line {number}: the hash chain is broken. Use a new --out folder.")
             self._keep(entry)
 
     def find(self, event: str, cell: int | None = None, subject: str = "") -> Entry | None:

@@ -33,9 +33,7 @@ class PlannedCell:
         return {
             "seed": self.cell.seed,
             "primary": self.primary,
-            "source": source.model_dump(
-                mode="json", exclude={*source.paths, *source.hub_names, *source.incidental}
-            ),
+            "source": source.model_dump(mode="json", exclude={*source.paths, *source.hub_names, *source.incidental}),
             "protocol": self.cell.protocol.model_dump(mode="json", exclude={"diagnostics"}),
             "gates": self.cell.gates.model_dump(mode="json"),
             "inputs": self.inventory.identity,
@@ -89,9 +87,7 @@ def make_plan(draft: Draft, work: Work) -> Plan:
         drafts = [_settle(draft, method, settings) for settings in axes]
         primary = [_is_primary(study, cell, source) for source, cell in drafts]
         if not any(primary):
-            raise InputError(
-                f"[primary] ({label(study.primary)}) matches no cell. Use values that the sweep has."
-            )
+            raise InputError(f"[primary] ({label(study.primary)}) matches no cell. Use values that the sweep has.")
         diagnostics = _diagnostics(method, drafts[0][1].protocol.diagnostics)
     except InputError as error:
         raise InputError(f"{draft.name}: {error}") from None
@@ -115,9 +111,7 @@ def _settle(
     source = _with_paths_found(validated(kind.settings_type, study.source, "source"), draft.folders)
     protocol = validated(method.protocol_type, {**kind.protocol_defaults, **study.protocol}, "protocol")
     gates = validated(method.gates_type, study.gates, "gates")
-    return kind(source, protocol, study.seed, draft.attachments), Cell(
-        study.seed, study.unseal, protocol, gates
-    )
+    return kind(source, protocol, study.seed, draft.attachments), Cell(study.seed, study.unseal, protocol, gates)
 
 
 def _with_paths_found(settings: SourceSettings, folders: tuple[Path, ...]) -> SourceSettings:

@@ -30,9 +30,7 @@ def preregistration(plan: Plan, frozen: dict[str, Json]) -> str:
             f"Frozen: {frozen['time']}, by the author's clock",
             f"Standing: {frozen['standing']}. {_STANDINGS[frozen['standing']]}",
         ],
-        "Claims (the last is the headline)": [
-            f"- {rule.name}: {rule.question}" for rule in plan.method.rules
-        ],
+        "Claims (the last is the headline)": [f"- {rule.name}: {rule.question}" for rule in plan.method.rules],
         "Method": textwrap.wrap(plan.method.describe(first.cell), 100),
         f"Data (the first primary cell of {len(plan.cells)})" if len(plan.cells) > 1 else "Data": counts,
         "Settings": [study_text(public).strip()],
@@ -41,6 +39,4 @@ def preregistration(plan: Plan, frozen: dict[str, Json]) -> str:
             f"latentcert audit RUN --digest {frozen['digest']}",
         ],
     }
-    return (
-        "\n\n".join("\n".join([title, "=" * len(title), *lines]) for title, lines in sections.items()) + "\n"
-    )
+    return "\n\n".join("\n".join([title, "=" * len(title), *lines]) for title, lines in sections.items()) + "\n"

@@ -59,9 +59,7 @@ def _code_commit() -> str | None:
                 "--abbrev=40",
                 "--exclude=*",
             ]
-            return subprocess.run(
-                command, cwd=checkout, capture_output=True, text=True, check=True
-            ).stdout.strip()
+            return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
     with suppress(metadata.PackageNotFoundError, KeyError, ValueError):
         origin = metadata.distribution("latentcert").read_text("direct_url.json") or "{}"
         return json.loads(origin)["vcs_info"]["commit_id"]

@@ -13,6 +13,11 @@ SOURCES = {
         "alchemy": "alchemy.source:Alchemy",
         "carrier": "finite.carrier:Carrier",
     },
+    "substitution": {
+        "files": "files.substitution:SubstitutionFiles",
+        "haptic": "haptic.source:Haptic",
+        "haptic-synthetic": "haptic.synthetic:SyntheticHaptic",
+    },
 }
 
 
@@ -27,7 +32,5 @@ def find_source(certificate: str, kind: object) -> type[Source[Any, Any]]:
     if kind is None:
         raise InputError(f'[source] has no kind. Add kind = "files", or one of: {", ".join(kinds)}.')
     if not isinstance(kind, str) or kind not in kinds:
-        raise InputError(
-            f'source.kind "{kind}" is no source of {certificate}. {suggestion(str(kind), kinds)}'
-        )
+        raise InputError(f'source.kind "{kind}" is no source of {certificate}. {suggestion(str(kind), kinds)}')
     return pkgutil.resolve_name(f"latentcert.sources.{kinds[kind]}")

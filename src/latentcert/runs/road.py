@@ -46,9 +46,7 @@ class Road:
     def findings(self, cell: int) -> dict[str, Findings]:
         """Each scored stage's findings, without their evidence rows."""
         places = self._places("scored", cell, self._stages)
-        return {
-            stage: Findings.from_bundle(Bundle(facts=load_facts(place))) for stage, place in places.items()
-        }
+        return {stage: Findings.from_bundle(Bundle(facts=load_facts(place))) for stage, place in places.items()}
 
     def claims(self, cell: int) -> dict[str, Claim]:
         found = self.findings(cell)
@@ -90,9 +88,7 @@ class Road:
         names = [rule.name for rule in self._plan.method.rules if rule.stage == stage]
         for cell in cells:
             claims = self.claims(cell)
-            self._folder.ledger.record(
-                "decided", cell, stage, verdicts={n: claims[n].verdict.value for n in names}
-            )
+            self._folder.ledger.record("decided", cell, stage, verdicts={n: claims[n].verdict.value for n in names})
 
     def _do(
         self,

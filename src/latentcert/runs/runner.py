@@ -41,9 +41,7 @@ def run_plan(plan: Plan, out: Path, work: Work, render: Render, follows: Path | 
                 road = Road(plan, folder, work, record)
                 road.travel(frozen["diagnostics"])
                 if not folder.ledger.find("finished"):
-                    _finish(
-                        plan, folder, road, frozen, provenance(plan, work, frozen["time"], started), render
-                    )
+                    _finish(plan, folder, road, frozen, provenance(plan, work, frozen["time"], started), render)
                 folder.close()
     frozen = same_study(plan, out, follows)
     if (frozen["diagnostics"], frozen["study"]["title"]) != (plan.diagnostics, plan.study.title):
@@ -54,9 +52,7 @@ def run_plan(plan: Plan, out: Path, work: Work, render: Render, follows: Path | 
         )
 
 
-def _finish(
-    plan: Plan, folder: RunFolder, road: Road, frozen: Frozen, lines: dict[str, str], render: Render
-) -> None:
+def _finish(plan: Plan, folder: RunFolder, road: Road, frozen: Frozen, lines: dict[str, str], render: Render) -> None:
     openings = [entry["data"] for entry in folder.ledger.entries if entry["event"] == "unsealed"]
     standing = frozen["standing"] if all(opening["recorded"] for opening in openings) else "unrecorded"
     record, dossier = summarise(plan, road, frozen["study"]["title"], standing, lines)

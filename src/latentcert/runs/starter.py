@@ -29,9 +29,7 @@ def starter_text(preset: str) -> str:
     )
     tables = {"source": source.settings_type, "protocol": method.protocol_type, "gates": method.gates_type}
     for name, model in tables.items():
-        others = _commented(
-            model, study.get(name, {}), source.protocol_defaults if name == "protocol" else {}
-        )
+        others = _commented(model, study.get(name, {}), source.protocol_defaults if name == "protocol" else {})
         header = f"\n[{name}]\n"
         if header not in text:
             text += header

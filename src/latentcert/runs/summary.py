@@ -30,9 +30,7 @@ def summarise(
     found = road.findings(shown).values()
 
     notes = [note for cell in plan.cells for note in cell.inventory.notes]
-    notes += [note for stage in found for note in stage.notes] + [
-        note for span in spans for note in span.notes
-    ]
+    notes += [note for stage in found for note in stage.notes] + [note for span in spans for note in span.notes]
     if len(plan.cells) > 1:
         notes.append(_scope_note(outcomes, primary, replicates))
     record = CertificateRecord(
@@ -128,9 +126,7 @@ def _across(replicates: Sequence[Outcome], name: str) -> Diagnostic:
     )
 
 
-def _scope_note(
-    outcomes: Sequence[Outcome], primary: Sequence[Outcome], replicates: Sequence[Outcome]
-) -> str:
+def _scope_note(outcomes: Sequence[Outcome], primary: Sequence[Outcome], replicates: Sequence[Outcome]) -> str:
     condition = label(primary[0].condition)
     return (
         f"The claims rest on {len(primary)} of {len(outcomes)} cells, and take the weakest verdict. "

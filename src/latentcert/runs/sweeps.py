@@ -21,9 +21,7 @@ def sweep_cells(study: Study) -> list[dict[str, Json]]:
             "source.kind",
             "protocol.diagnostics",
         ):
-            raise InputError(
-                f'[[sweep]] cannot vary "{key}". Sweep seed, or a key of source, protocol or gates.'
-            )
+            raise InputError(f'[[sweep]] cannot vary "{key}". Sweep seed, or a key of source, protocol or gates.')
         if not isinstance(values, list) or not values:
             raise InputError(f'[[sweep]] "{key}" is {values!r}. Give a list of one or more values.')
     total = sum(math.prod(map(len, table.values())) for table in tables)

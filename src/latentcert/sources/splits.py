@@ -23,12 +23,8 @@ def assign_splits(
     groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int] = (60, 20, 20)
 ) -> pl.Series:
     """Each row's split. A group goes whole, in the order of its hash, and each category gets its shares."""
-    rows = pl.DataFrame({"group": groups}).with_columns(
-        category=pl.lit("") if categories is None else categories
-    )
-    members = (
-        rows.group_by("group").agg(pl.col("category").fill_null("").min()).group_by("category").agg("group")
-    )
+    rows = pl.DataFrame({"group": groups}).with_columns(category=pl.lit("") if categories is None else categories)
+    members = rows.group_by("group").agg(pl.col("category").fill_null("").min()).group_by("category").agg("group")
     given = [0] * len(SPLITS)
     split_of: dict[str, str] = {}
     for _, names in sorted(members.iter_rows()):
@@ -54,9 +50,7 @@ def read_splits(table: Table) -> pl.Series:
 
 
 def refuse_straddling(table: Table, groups: pl.Series, splits: pl.Series) -> None:
-    rows = pl.DataFrame({"group": groups, "split": splits}).with_columns(
-        first=pl.col("split").first().over("group")
-    )
+    rows = pl.DataFrame({"group": groups, "split": splits}).with_columns(first=pl.col("split").first().over("group"))
     if len(strays := (rows["split"] != rows["first"]).arg_true()):
         group, split, first = rows.row(strays[0])
         raise InputError(

@@ -10,6 +10,7 @@ from latentcert.claims.verdicts import Rule
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import CellResult, Diagnostic, Event
+from latentcert.schema.errors import InputError
 from latentcert.schema.exhibits import Exhibit
 from latentcert.schema.study import GateSettings, ProtocolSettings, SourceSettings, Unseal
 from latentcert.work.findings import Findings
@@ -127,7 +128,7 @@ class Source(ABC, Generic[S, P]):
     @classmethod
     def write(cls, parts: Parts, protocol: P, folder: Path) -> dict[str, Json]:
         """For a `files` source: write parts as the files that it reads, and return their `[source]` table."""
-        raise NotImplementedError
+        raise InputError("This study already reads files, so there is nothing to export. Copy them instead.")
 
     @classmethod
     def prepare(cls, sources: Sequence[Self], work: Work) -> None:

@@ -20,9 +20,7 @@ def answers(forest: Forest) -> bool:
 def accuracy(forest: Forest, rows: Array) -> float | None:
     """Over those of the rows that have a right answer."""
     asked = forest.table.select("answer", "model_answer")[rows].drop_nulls("answer")
-    return (
-        float(asked["answer"].eq_missing(asked["model_answer"]).to_numpy().mean()) if asked.height else None
-    )
+    return float(asked["answer"].eq_missing(asked["model_answer"]).to_numpy().mean()) if asked.height else None
 
 
 def scaffold_accuracies(forest: Forest) -> dict[str, float]:
@@ -30,8 +28,7 @@ def scaffold_accuracies(forest: Forest) -> dict[str, float]:
         return {}
     tags = forest.table[SCAFFOLD]
     return {
-        name: (accuracy(forest, tags.eq_missing(name).arg_true().to_numpy()) if answers(forest) else None)
-        or 0.0
+        name: (accuracy(forest, tags.eq_missing(name).arg_true().to_numpy()) if answers(forest) else None) or 0.0
         for name in tags.drop_nulls().unique().sort()
     }
 
@@ -53,9 +50,7 @@ def _conditions(forest: Forest) -> pl.Series:
 
 def behaviour_checks(cell: ClosureCell, held: Forest) -> Judged:
     if not answers(held) or not held.table["answer"].count():
-        lacks = (
-            "No model was asked. Use prompts with an answer column, or add answer and model_answer columns."
-        )
+        lacks = "No model was asked. Use prompts with an answer column, or add answer and model_answer columns."
         return [untestable("accuracy", lacks)], {}
     conditions = _conditions(held)
     checks = []

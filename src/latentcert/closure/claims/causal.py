@@ -23,11 +23,7 @@ def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
     steps = steps[(answers[steps] >= 0).all(axis=1) & (answers[steps[:, 0]] != answers[steps[:, 1]])]
     rng = stream(seed, "patch-pairs")
     steps = steps[rng.permutation(len(steps))]
-    turn = (
-        pl.DataFrame({"unit": forest.units[steps[:, 0]]})
-        .select(pl.int_range(pl.len()).over("unit"))
-        .to_series()
-    )
+    turn = pl.DataFrame({"unit": forest.units[steps[:, 0]]}).select(pl.int_range(pl.len()).over("unit")).to_series()
     triples = []
     for source, target in sorted(map(tuple, steps[np.argsort(turn.to_numpy(), kind="stable")[:count]])):
         other = forest.ordinary & (answers >= 0) & (answers != answers[target])
@@ -41,17 +37,13 @@ def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
     return np.array(triples, np.int64).reshape(-1, 3)
 
 
-def patch_rows(
-    cell: ClosureCell, held: Forest, site: str, fit: SiteFit | None, work: Work
-) -> pl.DataFrame | None:
+def patch_rows(cell: ClosureCell, held: Forest, site: str, fit: SiteFit | None, work: Work) -> pl.DataFrame | None:
     """The target-minus-source logit margin of each source prompt: as it is, and with each donor."""
     if not isinstance(cell.subject, LanguageSubject) or not held.has("answer") or not len(held):
         return None
     known = held.bundle.facts["answers"]
     answers = (
-        held.table["answer"]
-        .replace_strict(known, range(len(known)), default=-1, return_dtype=pl.Int64)
-        .to_numpy()
+        held.table["answer"].replace_strict(known, range(len(known)), default=-1, return_dtype=pl.Int64).to_numpy()
     )
     source, target, wrong = _matched(held, answers, cell.protocol.patch_pairs, cell.seed).T
     if not len(source):
@@ -69,25 +61,18 @@ def patch_rows(
     pair = np.arange(len(source))
     return pl.DataFrame(
         {"source_row": source, "target_row": target, "wrong_row": wrong, "unit": held.units[source]}
-        | {
-            name: z[pair, answers[target]].astype(np.float64) - z[pair, answers[source]]
-            for name, z in logits.items()
-        }
+        | {name: z[pair, answers[target]].astype(np.float64) - z[pair, answers[source]] for name, z in logits.items()}
     )
 
 
-def _predicted_donors(
-    held: Forest, array: Array, fit: SiteFit, source: Array, target: Array
-) -> dict[str, Array]:
+def _predicted_donors(held: Forest, array: Array, fit: SiteFit, source: Array, target: Array) -> dict[str, Array]:
     """A_a(h) and the translation. An action that has no such map leaves its source as it is."""
     donors = {"map": take(array, source), "translation": take(array, source)}
     for (action,), moves in held.by_word(np.column_stack([source, target])).items():
         if action in fit.scored:
             where = np.isin(target, moves.target)
             donors["map"][where] = Endpoints(fit).observed(take(array, moves.source), (action,), moves)
-            donors["translation"][where] = fit.map(action, "translation")(
-                take(array, moves.source), moves.input(0)
-            )
+            donors["translation"][where] = fit.map(action, "translation")(take(array, moves.source), moves.input(0))
     return donors
 
 

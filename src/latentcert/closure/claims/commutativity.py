@@ -42,14 +42,10 @@ def commutator_rows(cell: ClosureCell, trial: Trial, steps: pl.DataFrame) -> pl.
         one, other = np.asarray(after(first, (b,))), np.asarray(after(second, (a,)))
         # Two actions that undo each other end where they began, which would leave nothing to divide by.
         size = np.maximum(norms(one - h) + norms(other - h), norms(first - h) + norms(second - h)) / 2
-        commutator = norms(one - other) / np.maximum(
-            size, max(trial.fit.scales.ruler("relative").floor, 1e-300)
-        )
+        commutator = norms(one - other) / np.maximum(size, max(trial.fit.scales.ruler("relative").floor, 1e-300))
         frame = pl.DataFrame({"row": sources, "unit": trial.held.units[sources], "commutator": commutator})
         frames.append(
-            frame.with_columns(
-                a=pl.lit(a), b=pl.lit(b), commute=pl.lit(trial.algebra.commute(a, b), pl.Boolean)
-            )
+            frame.with_columns(a=pl.lit(a), b=pl.lit(b), commute=pl.lit(trial.algebra.commute(a, b), pl.Boolean))
         )
     return pl.concat(frames)
 
@@ -80,9 +76,7 @@ def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Judged
         "commutativity.non_commuting": apart.mean(),
     }
     if 1 / math.comb(len(apart) + len(together), len(apart)) >= cell.gates.alpha:
-        lacks = (
-            f"No ranking of {len(apart) + len(together)} pairs of actions could be significant. Add actions."
-        )
+        lacks = f"No ranking of {len(apart) + len(together)} pairs of actions could be significant. Add actions."
         return [untestable("rank_test", lacks)], metrics
     fails = "The maps' commutators do not set the pairs that commute apart from those that do not"
     return [

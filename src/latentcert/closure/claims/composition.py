@@ -11,9 +11,7 @@ from latentcert.closure.sites import SiteFit
 from latentcert.numerics.inference import bootstrap_interval, effect_size, sign_flip_p
 from latentcert.work.controls import beats
 
-_NEEDS_CALLABLE = (
-    "Predictions of observed walks cannot be run in another order. Give the predictor as a callable."
-)
+_NEEDS_CALLABLE = "Predictions of observed walks cannot be run in another order. Give the predictor as a callable."
 
 
 def composition_checks(cell: ClosureCell, fit: SiteFit, paths: pl.DataFrame, state_available: bool) -> Judged:
@@ -47,9 +45,7 @@ def _why_no_error(paths: pl.DataFrame, rows: pl.DataFrame) -> str:
         return "The test rows hold no path of two distinct actions. Add trees that are two steps deep."
     if rows.height and "map" not in rows.columns:
         return "Only one-step predictions were given. Add two_step_predictions, or give the predictor as a callable."
-    return (
-        "Every two-step test path starts from a train or dev source, or does not move. Hold out new sources."
-    )
+    return "Every two-step test path starts from a train or dev source, or does not move. Hold out new sources."
 
 
 def _direct(cell: ClosureCell, fit: SiteFit, ruler: Ruler, rows: pl.DataFrame) -> Judged:
@@ -80,8 +76,7 @@ def _order(cell: ClosureCell, ruler: Ruler, rows: pl.DataFrame, state_available:
     right, wrong = read_score(rows, "read"), read_score(rows, "reversed_read")
     gain = None if right is None or wrong is None else right - wrong
     metrics: Metrics = {
-        "composition.order_advantage": (ruler.overall(rows, "reversed") or 0.0)
-        - (ruler.overall(rows, "map") or 0.0),
+        "composition.order_advantage": (ruler.overall(rows, "reversed") or 0.0) - (ruler.overall(rows, "map") or 0.0),
         "composition.order_p": sign_flip_p(advantages, cell.seed),
         "composition.order_dz": effect_size(advantages),
         "composition.order_probe_gain": gain,
@@ -95,9 +90,7 @@ def _order(cell: ClosureCell, ruler: Ruler, rows: pl.DataFrame, state_available:
     checks = [beats("beats_reversed", advantages, cell.gates, cell.seed, origin="paper", fails=fails)]
     if state_available:
         fails = "The probe reads the end state about as well from the reversed order"
-        checks.append(
-            check("order_probe_gain", gain, ">=", cell.gates.order_probe_gain, origin="paper", fails=fails)
-        )
+        checks.append(check("order_probe_gain", gain, ">=", cell.gates.order_probe_gain, origin="paper", fails=fails))
     return checks, metrics
 
 

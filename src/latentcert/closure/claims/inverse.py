@@ -24,17 +24,13 @@ def round_trip_rows(trial: Trial) -> pl.DataFrame:
         back = trial.endpoints.after(h, (word[0], inverses[word[0]]), use="round_trip")
         return {} if back is None else {"map": norms(back - h)}
 
-    return trial.rows(
-        {word: moves for word, moves in trial.held.walks(1).items() if word[0] in inverses}, columns
-    )
+    return trial.rows({word: moves for word, moves in trial.held.walks(1).items() if word[0] in inverses}, columns)
 
 
 def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffold: str | None) -> Judged:
     inverses = _inverses(trial)
     if not inverses:
-        return [
-            untestable("round_trip", "No action is known to have an inverse. Name some in protocol.inverses.")
-        ], {}
+        return [untestable("round_trip", "No action is known to have an inverse. Name some in protocol.inverses.")], {}
     rows = trips.filter(~pl.col("repeat"))
     relative = trial.fit.scales.ruler("relative")
     errors = relative.by_key(rows, "map")
@@ -59,9 +55,7 @@ def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffol
         undone = (
             trial.held.undoing(scaffold).values()
             if scaffold
-            else (
-                moves for (a, b), moves in trial.held.walks(2, anywhere=True).items() if inverses.get(a) == b
-            )
+            else (moves for (a, b), moves in trial.held.walks(2, anywhere=True).items() if inverses.get(a) == b)
         )
         score = metrics["inverse.behaviour"] = accuracy(
             trial.held, np.concatenate([np.empty(0, np.int64), *(m.target for m in undone)])

@@ -22,11 +22,7 @@ def one_step_checks(cell: ClosureCell, trial: Trial, steps: pl.DataFrame, state_
     fit = trial.fit
     ruler = fit.scales.ruler(cell.protocol.error)
     rows = steps.filter(~pl.col("repeat"))
-    checks = [
-        made
-        for action in fit.scored
-        for made in _action_checks(cell, ruler, action, steps.filter(key=action))
-    ]
+    checks = [made for action in fit.scored for made in _action_checks(cell, ruler, action, steps.filter(key=action))]
     for action in trial.held.steps():
         if action not in fit.scored and action not in fit.left_out:
             lacks = f'The action "{action}" has no training step, so it has no map. Put some in train.'

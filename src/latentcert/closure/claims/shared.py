@@ -12,9 +12,7 @@ Metrics = dict[str, float | None]
 Judged = tuple[list[Check], Metrics]
 
 
-def guards(
-    gates: ClosureGates, ruler: Ruler, rows: pl.DataFrame, state_available: bool, prefix: str
-) -> Judged:
+def guards(gates: ClosureGates, ruler: Ruler, rows: pl.DataFrame, state_available: bool, prefix: str) -> Judged:
     """A: the maps know which action was taken. B: they land in the right state."""
     checks = []
     ratio, score = ruler.rms_ratio(rows, "shared"), read_score(rows, "read")
@@ -22,8 +20,6 @@ def guards(
         fails = "One map that is blind to the action does about as well, so the maps follow a drift, not the actions"
         checks.append(check("guard_shared", ratio, "<", gates.shared_ratio, origin="ours", fails=fails))
     if state_available:
-        fails = (
-            "The probe cannot read the true end state from the predicted endpoint, so the maps miss the state"
-        )
+        fails = "The probe cannot read the true end state from the predicted endpoint, so the maps miss the state"
         checks.append(check("guard_state", score, ">=", gates.probe, origin="ours", fails=fails))
     return checks, {f"{prefix}.shared_ratio": ratio, f"{prefix}.probe": score}

@@ -30,9 +30,7 @@ def informative_checks(cell: ClosureCell, scales: Scales) -> Judged:
         for name, (size, _) in sizes.items()
     }
     checks = [
-        check(
-            f"{name}_over_rounding", ratios[name], ">", cell.gates.rounding_ratio, origin="ours", fails=fails
-        )
+        check(f"{name}_over_rounding", ratios[name], ">", cell.gates.rounding_ratio, origin="ours", fails=fails)
         for name, (_, fails) in sizes.items()
     ]
     return checks, {

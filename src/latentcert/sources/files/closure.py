@@ -60,10 +60,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         for stored in sites.values():
             self._require_rows(stored)
             self._require_finite(stored, np.arange(len(stored.values)))
-        depth = {
-            site: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", site))]
-            for site in sites
-        }
+        depth = {site: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", site))] for site in sites}
         return {site: sites[site] for site in sorted(sites, key=depth.__getitem__)}
 
     def _require_rows(self, stored: StoredArray) -> None:
@@ -141,14 +138,11 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         test = self._observations.part("test")[1]
         return Inventory(
             identity={
-                "predictor": predictor
-                and predictor.digest(Forest(self.load("train", work), False), self._primary)
+                "predictor": predictor and predictor.digest(Forest(self.load("train", work), False), self._primary)
             },
             protocol=self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol,
             counts=counts,
-            fingerprints=np.concatenate(
-                [row_fingerprints(Rows(site.values, test)) for site in self._sites.values()]
-            ),
+            fingerprints=np.concatenate([row_fingerprints(Rows(site.values, test)) for site in self._sites.values()]),
             cost=closure_cost(counts, [site.values.shape[1] for site in self._sites.values()]),
             part_digests={split: bundle_digest(self.load(split, work)) for split in SPLITS},
         )
@@ -170,8 +164,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         table.write_csv(folder / "observations.csv")
         names = {f"site/{site}": site for site in parts["train"].facts["sites"]}
         sites = {
-            site: np.concatenate([parts[split].arrays[name][:] for split in SPLITS])
-            for name, site in names.items()
+            site: np.concatenate([parts[split].arrays[name][:] for split in SPLITS]) for name, site in names.items()
         }
         np.savez(folder / "latents.npz", **sites)  # type: ignore[arg-type]
         table_of = {"kind": "files", "observations": "observations.csv", "representations": "latents.npz"}

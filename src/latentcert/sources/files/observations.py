@@ -70,9 +70,7 @@ class Observations:
         # The extra last entry keeps a root's −1 as it is.
         renumbered = np.full(self.rows.height + 1, -1)
         renumbered[original] = np.arange(len(original))
-        return rows.drop("original", "split").with_columns(
-            parent=renumbered[rows["parent"].to_numpy()]
-        ), original
+        return rows.drop("original", "split").with_columns(parent=renumbered[rows["parent"].to_numpy()]), original
 
     def counts(self) -> dict[str, dict[str, int]]:
         counts = {}
@@ -120,18 +118,14 @@ class Observations:
 def user_table(part: pl.DataFrame, split: str) -> pl.DataFrame:
     """The inverse of `Observations.part`."""
     parents = part["id"].gather(part["parent"].replace(-1, None))
-    return part.drop("answer_mass", "final_token", strict=False).with_columns(
-        parent=parents, split=pl.lit(split)
-    )
+    return part.drop("answer_mass", "final_token", strict=False).with_columns(parent=parents, split=pl.lit(split))
 
 
 def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.Series:
     """A value that belongs to a whole tree. Rows under the root may leave it empty."""
     inherited = values.gather(root)
     if len(empty := inherited.is_null().arg_true()):
-        raise InputError(
-            f"{table.place(root[empty[0]])}: this root has no {column}. Fill it in, or remove the column."
-        )
+        raise InputError(f"{table.place(root[empty[0]])}: this root has no {column}. Fill it in, or remove the column.")
     if len(strays := (values != inherited).arg_true()):
         row = strays[0]
         raise InputError(
@@ -148,9 +142,7 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
         numbers = table.numbers(components, finite=False)
         lacking, stray = np.isnan(numbers).any(axis=1), np.nan_to_num(numbers).any(axis=1)
         numbers[is_root] = np.nan
-        columns = {
-            name: pl.Series(values).fill_nan(None) for name, values in zip(components, numbers.T, strict=True)
-        }
+        columns = {name: pl.Series(values).fill_nan(None) for name, values in zip(components, numbers.T, strict=True)}
     else:
         actions = table.text("action")
         real = actions.filter(~is_root).drop_nulls().unique()
@@ -179,10 +171,7 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
 def _states(table: Table) -> dict[str, pl.Series]:
     if not table.has("state"):
         components = table.starting("state_")
-        return {
-            name: pl.Series(values)
-            for name, values in zip(components, table.numbers(components).T, strict=True)
-        }
+        return {name: pl.Series(values) for name, values in zip(components, table.numbers(components).T, strict=True)}
     states = table.text("state", required=True)
     if (count := states.n_unique()) > MOST_STATES:
         raise InputError(

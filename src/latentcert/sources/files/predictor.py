@@ -34,9 +34,7 @@ class Predictor:
                 f"The predictor returned shape {stored.values.shape} for {h.shape}. Return one row for each."
             )
         if not np.isfinite(stored.values).all():
-            raise InputError(
-                "The predictor returned a value that is not finite. Check it on these representations."
-            )
+            raise InputError("The predictor returned a value that is not finite. Check it on these representations.")
         return np.array(stored.values, np.float64)
 
     def digest(self, train: Forest, site: str) -> str:

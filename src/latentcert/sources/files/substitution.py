@@ -1,0 +1,120 @@
+"""A substitution dataset from a table or an array for each modality."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from latentcert.schema.base import Floats
+from latentcert.schema.errors import InputError, listed, suggestion
+from latentcert.sources.entities import read_entities_table, settle_entities
+from latentcert.sources.files.measurements import Measurements, read_measurements
+from latentcert.sources.files.regressors import OwnRegressors
+from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
+from latentcert.substitution.settings import SubstitutionProtocol
+from latentcert.work.contract import Inventory
+from latentcert.work.digests import bundle_digest, row_fingerprints
+from latentcert.work.tasks import Work
+
+_HOLES_SHOWN = 50
+
+
+class SubstitutionFilesSettings(TableSettings):
+    """Measurements of the same entities and queries by two or more sensors."""
+
+    paths = ("modalities", "entities", "compilers")
+
+    modalities: dict[str, str] = Field(min_length=2, max_length=32)
+    """Name → a table (`entity`, `query`, optional `repeat`, features) or an array in that order."""
+    entities: str | None = None
+    """A table with `entity` and any of `category`, `group` and `split`."""
+    missing: Literal["error", "drop"] = "error"
+    """What to do with an entity that lacks a measurement."""
+    compilers: dict[str, str] = {}
+    """Name → a scikit-learn regressor in place of kernel ridge. Only `certify_substitution` can give one."""
+
+
+class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
+    settings_type = SubstitutionFilesSettings
+
+    @cached_property
+    def _modalities(self) -> dict[str, Measurements]:
+        return {
+            name: read_measurements(*self.locate(setting), self.settings.columns)
+            for name, setting in self.settings.modalities.items()
+        }
+
+    @cached_property
+    def layout(self) -> Layout:
+        first = next(iter(self._modalities.values()))
+        queries = sorted({query for measured in self._modalities.values() for query in measured.queries})
+        return Layout(
+            list(self._modalities), queries, self._modalities.get(self.protocol.response or "", first).repeats
+        )
+
+    @cached_property
+    def _listed(self) -> pl.DataFrame:
+        setting = self.settings.entities
+        table = read_entities_table(*self.locate(setting), self.settings.columns) if setting else None
+        return settle_entities(table, {name for m in self._modalities.values() for name in m.entities}, self.seed)
+
+    @cached_property
+    def _holes(self) -> list[tuple[str, str]]:
+        names = self._listed["entity"].to_list()
+        return [
+            hole
+            for measured in self._modalities.values()
+            for hole in measured.holes(names, self.layout.queries).items()
+        ]
+
+    @cached_property
+    def entities(self) -> pl.DataFrame:
+        if self._holes and self.settings.missing == "error":
+            lines = [text for _, text in self._holes[:_HOLES_SHOWN]]
+            more = f"There are {len(self._holes) - len(lines):,} more. " if len(self._holes) > len(lines) else ""
+            raise InputError(
+                "\n".join([*lines, f'{more}Add what is missing, or set missing = "drop" to leave those entities out.'])
+            )
+        return self._listed.filter(~pl.col("entity").is_in([name for name, _ in self._holes]))
+
+    def measure(self, entities: Sequence[str], requests: Sequence[Request], work: Work) -> list[Floats]:
+        for request in requests:
+            measured = self._modalities[request.modality]
+            if request.repeat not in measured.repeats:
+                raise InputError(
+                    f"{measured.name} has no repeat {request.repeat}; it has {measured.repeats}. "
+                    "Set protocol.evidence_repeat and protocol.response_repeat to ones that it has."
+                )
+        return [self._modalities[r.modality].take(entities, r.queries, r.repeat) for r in requests]
+
+    def subject(self) -> OwnRegressors | None:
+        for name in self.settings.compilers.keys() - self.settings.modalities.keys():
+            raise InputError(
+                f'A compiler is given for "{name}", which is no modality. {suggestion(name, self.settings.modalities)}'
+            )
+        regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
+        return OwnRegressors(regressors) if regressors else None
+
+    def identity(self, work: Work) -> Inventory[SubstitutionProtocol]:
+        self.protocol = self.layout.settle(self.protocol, self.seed)
+        counts, own = self.counts(), self.subject()
+        parts = {part: self.load(part, work) for part in PARTS}
+        # An entity is fingerprinted by all that a modality holds of it, so other panels hide no look.
+        test = self.entities.filter(split="test")["entity"].to_list()
+        seen = [m.take(test, self.layout.queries, repeat) for m in self._modalities.values() for repeat in m.repeats]
+        dropped = sorted({name for name, _ in self._holes})
+        return Inventory(
+            identity={"compilers": own and own.identity()},
+            protocol=self.protocol,
+            counts=counts,
+            fingerprints=np.concatenate([row_fingerprints(values) for values in seen]),
+            cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
+            part_digests={name: bundle_digest(part) for name, part in parts.items()},
+            notes=[f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}."]
+            if dropped
+            else [],
+        )

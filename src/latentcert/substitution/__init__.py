@@ -1,0 +1,1 @@
+"""The substitution certificate: do two sensors, fitted apart, imply the same responses?"""

@@ -1,0 +1,119 @@
+"""`development`, `accuracy` and `within_category`: decoded responses against measured ones."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.checks import check, untestable
+from latentcert.numerics.inference import matching_p, unit_means
+from latentcert.schema.base import Floats
+from latentcert.schema.claim import Check
+from latentcert.substitution.model import Branch
+from latentcert.substitution.settings import SubstitutionCell
+from latentcert.work.controls import beats
+
+_NO_VARIATION = "The measured responses do not differ from the population's. Check the response modality."
+
+
+def scope_of(branch: Branch) -> dict[str, str]:
+    return {"modality": branch[0], "panel": str(branch[1])}
+
+
+@dataclass(frozen=True)
+class Responses:
+    """One split's decoded and measured responses, as points in the bridge."""
+
+    entities: pl.DataFrame
+    decoded: Mapping[Branch, Floats]
+    measured: Floats
+    off_chart: Floats
+    """Each measured response's squared distance from the chart."""
+
+    def errors(self, points: Floats | float) -> Floats:
+        return np.square(points - self.measured).sum(axis=1) + self.off_chart
+
+    def nmmse(self, errors: Floats) -> float | None:
+        population = self.errors(0.0).sum()
+        return float(errors.sum() / population) if population else None
+
+    def rows(self) -> pl.DataFrame:
+        return pl.concat(
+            self.entities.with_columns(
+                modality=pl.lit(modality),
+                panel=pl.lit(panel),
+                error=self.errors(points),
+                population=self.errors(0.0),
+                floor=self.off_chart,
+            )
+            for (modality, panel), points in self.decoded.items()
+        )
+
+    def metrics(self, split: str) -> dict[str, float | None]:
+        each = {
+            f"nmmse.{split}.{m}.{panel}": self.nmmse(self.errors(points)) for (m, panel), points in self.decoded.items()
+        }
+        return each | {f"floor.{split}": self.nmmse(self.off_chart)}
+
+    def nmmse_checks(self, gate: float) -> list[Check]:
+        fails = "A branch predicts the measured responses no better than the population's response does"
+        return [
+            check(
+                "nmmse",
+                self.nmmse(self.errors(points)),
+                "<",
+                gate,
+                origin="paper",
+                scope=scope_of(branch),
+                fails=fails,
+                lacks=_NO_VARIATION,
+            )
+            for branch, points in self.decoded.items()
+        ]
+
+
+def accuracy_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
+    groups = test.entities["group"].rank("dense").to_numpy()
+    fails = "A branch's gain over the population's response could be chance"
+    return test.nmmse_checks(cell.gates.test_nmmse) + [
+        beats(
+            "beats_population",
+            unit_means(test.errors(0.0) - test.errors(points), groups),
+            cell.gates,
+            cell.seed,
+            origin="ours",
+            scope=scope_of(branch),
+            fails=fails,
+        )
+        for branch, points in test.decoded.items()
+    ]
+
+
+def within_category_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
+    categories = test.entities["category"]
+    if not categories.count():
+        return [untestable("permutation", "There are no categories. Add a category column to the entities table.")]
+    _, codes, sizes = np.unique(
+        categories.fill_null("").rank("dense").to_numpy(), return_inverse=True, return_counts=True
+    )
+    shuffled = test.entities.filter(sizes[codes] > 1)["group"].n_unique()
+    if shuffled < cell.gates.min_units or sum(math.lgamma(size + 1) for size in sizes) <= -math.log(
+        cell.gates.alpha or 1e-300
+    ):
+        lacks = f"Only {shuffled} test units share a category with another entity, too few to permute. Hold out more."
+        return [untestable("permutation", lacks)]
+    fails = "A branch's decoded responses fit another entity of the same category as well as their own"
+    return [
+        check(
+            "permutation",
+            matching_p(points, test.measured, codes, cell.seed),
+            "<",
+            cell.gates.alpha,
+            origin="ours",
+            scope=scope_of(branch),
+            fails=fails,
+        )
+        for branch, points in test.decoded.items()
+    ]

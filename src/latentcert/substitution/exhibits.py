@@ -1,0 +1,112 @@
+"""The figures of a substitution report."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from latentcert.numerics.seeds import evenly_spaced
+from latentcert.schema.base import Floats
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Table
+from latentcert.substitution.agreement import DISTANCES
+from latentcert.substitution.model import Branch, Bridge
+from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
+from latentcert.work.drawing import dots, series
+
+_MOST_ENTITIES, _MOST_QUERIES, _MOST_POINTS = 30, 600, 256
+_SPECTRUM_FEATURES = 8
+
+
+def _name(branch: Branch) -> str:
+    return f"{branch[0]}, panel {branch[1]}"
+
+
+def query_grid(queries: Sequence[str], protocol: SubstitutionProtocol) -> Figure:
+    """Names such as `0_40_500` are laid out by their first field and the rest; others in reading order."""
+    role = {query: float(index) for index, panel in enumerate(protocol.panels or []) for query in panel}
+    shown = [queries[i] for i in evenly_spaced(len(queries), _MOST_QUERIES)]
+    places = {query: tuple(query.split("_", 1)) for query in shown}
+    fields = [
+        sorted({place[i] for place in places.values() if len(place) == 2}, key=lambda f: (len(f), f)) for i in (0, 1)
+    ]
+    if any(len(place) < 2 for place in places.values()) or math.prod(map(len, fields)) > 2 * len(shown):
+        if len(shown) <= _MOST_ENTITIES:
+            places = {query: (query, "") for query in shown}
+        else:
+            places = {query: (f"from {shown[i - i % 20]}", f"+{i % 20}") for i, query in enumerate(shown)}
+        fields = [list(dict.fromkeys(place[i] for place in places.values())) for i in (0, 1)]
+    cells = {place: role.get(query, 2.0) for query, place in places.items()}
+    rows, columns = fields
+    grid = Grid(
+        rows=rows,
+        columns=columns,
+        values=[[cells.get((r, c)) for c in columns] for r in rows],
+        legend=["panel 0", "panel 1", "bridge"],
+    )
+    caption = f"Compilers see one panel each. Every figure is taken over the {len(queries) - len(role)} bridge queries, which none sees."
+    return Figure(name="queries", title="The queries", caption=caption, panels=[grid])
+
+
+def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Mapping[str, float | None]) -> Figure:
+    panels: list[Panel] = []
+    for split, gate in (("dev", cell.gates.development_nmmse), ("test", cell.gates.test_nmmse)):
+        values = {
+            label: [metrics.get(f"{prefix}nmmse.{split}.{modality}.{panel}") for modality, panel in branches]
+            for label, prefix in (("branch", ""), ("kernel ridge", "fitted."))
+        }
+        values["chart's floor"] = [metrics.get(f"floor.{split}")] * len(branches)
+        values["repeat to repeat"] = [metrics.get(f"ceiling.{split}")] * len(branches)
+        if (panel := dots("NMMSE", [_name(branch) for branch in branches], values, gate, split)).series:
+            panels.append(panel)
+    caption = (
+        "The population's response scores 1. No compiler can go under the chart's floor: if that is high, raise the "
+        "ranks. If one repeat predicts the other poorly, the sensor is noisy. A branch far above both lacks the information."
+    )
+    return Figure(name="nmmse", title="Decoded against measured responses", caption=caption, panels=panels)
+
+
+def distance_exhibits(rows: pl.DataFrame) -> list[Exhibit]:
+    panels: list[Panel] = []
+    means: list[list[str | int | float | None]] = []
+    for (a, b), pair in rows.partition_by("a", "b", as_dict=True).items():
+        same, wrong, population = (float(pair[name].to_numpy().mean()) for name in DISTANCES)
+        means.append([f"{a}, {b}", same, wrong, population, int((pair["same"] < pair["wrong"]).sum()), pair.height])
+        shown = pair.sort("same", "entity")[evenly_spaced(pair.height, _MOST_ENTITIES)]
+        values = {"same entity": shown["same"].to_list(), "wrong entities": shown["wrong"].to_list()}
+        panel = dots("distance between decoded responses", shown["entity"].to_list(), values, title=f"{a} and {b}")
+        panels.append(panel.model_copy(update={"log": True, "gates": [Gate(label="population", value=population)]}))
+    caption = f"Test entities by their same-entity distance; at most {_MOST_ENTITIES} are shown, evenly spread."
+    columns = ["pair", "same entity", "wrong entity", "population", "entities that win", "of"]
+    return [
+        Figure(name="distances", title="Same against wrong entity", caption=caption, panels=panels),
+        Table(name="distances", title="The three distances", columns=columns, rows=means),
+    ]
+
+
+def decoded_figure(bridge: Bridge, test: Bundle, coordinates: Mapping[Branch, Floats], entity: int) -> Figure:
+    names = test.tables["entities"]["entity"]
+    first, _, _, second, *_ = coordinates
+    curves = {
+        ("measured", "truth"): bridge.chart.standardiser(test.arrays["responses"][entity]),
+        (_name(first), "subject"): bridge.decode(coordinates[first][[entity]])[0],
+        (_name(second), "subject"): bridge.decode(coordinates[second][[entity]])[0],
+        ("a wrong entity", "control"): bridge.decode(coordinates[second][[(entity + len(names) // 2) % len(names)]])[0],
+    }
+    by_feature = test.arrays["responses"].shape[2] >= _SPECTRUM_FEATURES
+    drawn = []
+    for (name, role), responses in curves.items():
+        values = responses[0] if by_feature else responses[:, 0]
+        x = evenly_spaced(len(values), _MOST_POINTS)
+        drawn.append(series(name, values[x], x, role))
+    query = np.array(test.facts["queries"])[bridge.queries][0]
+    title, x_axis = (
+        (f"{names[entity]}, {query}", "feature") if by_feature else (f"{names[entity]}, first feature", "bridge query")
+    )
+    return Figure(
+        name="decoded",
+        title="One unseen entity",
+        caption="The test entity with the median error, as two sensors decode it from disjoint panels.",
+        panels=[Lines(title=title, x_axis=x_axis, axis="standardised response", series=drawn)],
+    )

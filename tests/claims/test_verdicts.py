@@ -1,0 +1,73 @@
+import pytest
+
+from latentcert.claims.checks import check
+from latentcert.claims.verdicts import DEVELOPMENT, Rule, combine, decide
+
+RULES = (
+    Rule("ready", "?", "Ready.", DEVELOPMENT),
+    Rule("a", "?", "A holds.", "test"),
+    Rule("b", "?", "B holds.", "test"),
+    Rule("headline", "?", "Both hold.", "test", parts=("a", "b")),
+)
+
+
+def made(value, **options):
+    return check("x", value, "<", 1.0, **{"origin": "paper", "fails": "Too large", "lacks": "Add rows."} | options)
+
+
+PASS, FAIL, LACK, BLOCK = made(0.5), made(2.0), made(float("nan")), made(2.0, prerequisite=True)
+
+
+def claims(a, b=(PASS,), ready=(PASS,), stages=(DEVELOPMENT, "test")):
+    return decide(RULES, {"ready": ready, "a": a, "b": b}, stages, {})
+
+
+@pytest.mark.parametrize(
+    ("checks", "verdict"),
+    [
+        ([PASS, PASS], "SUPPORTED"),
+        ([PASS, LACK], "UNTESTABLE"),
+        ([], "UNTESTABLE"),
+        ([LACK, FAIL], "NOT_SUPPORTED"),
+        ([FAIL, BLOCK], "NOT_TESTED"),
+    ],
+)
+def test_the_first_rule_that_applies_gives_the_verdict(checks, verdict):
+    assert claims(checks)["a"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict"),
+    [
+        (BLOCK, FAIL, "NOT_SUPPORTED"),
+        (LACK, BLOCK, "NOT_TESTED"),
+        (PASS, LACK, "UNTESTABLE"),
+        (PASS, PASS, "SUPPORTED"),
+    ],
+)
+def test_parts_and_replicates_take_the_weakest(a, b, verdict):
+    decided = claims([a], [b])
+    assert decided["headline"].verdict == verdict
+    assert combine([("one", decided["a"]), ("two", decided["b"])]).verdict == verdict
+
+
+def test_opening_the_rows_lifts_no_prerequisite():
+    decided = claims([PASS], ready=[FAIL])
+    assert (decided["a"].verdict, decided["a"].checks, decided["headline"].verdict) == (
+        "NOT_TESTED",
+        [PASS],
+        "NOT_TESTED",
+    )
+
+
+def test_sealed_rows_test_nothing():
+    assert claims([], stages=(DEVELOPMENT,))["a"].verdict == "NOT_TESTED"
+
+
+def test_the_papers_verdict_leaves_out_our_checks():
+    headline = claims([PASS, made(2.0, origin="ours")], ready=[made(2.0, origin="ours")])["headline"]
+    assert (headline.verdict, headline.paper_verdict) == ("NOT_TESTED", "SUPPORTED")
+
+
+def test_a_reason_gives_the_figure_and_the_gate():
+    assert claims([PASS, FAIL])["a"].reason == "Too large (x is 2; needs < 1)."

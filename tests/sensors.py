@@ -1,0 +1,48 @@
+"""Synthetic substitution datasets whose right verdicts are known."""
+
+import numpy as np
+import polars as pl
+
+ENTITIES, QUERIES, CATEGORIES = 95, 12, 4
+PANELS = [["q00", "q01", "q02"], ["q03", "q04", "q05"]]
+NAMES = {"entities": [f"e{i:03d}" for i in range(ENTITIES)], "queries": [f"q{i:02d}" for i in range(QUERIES)]}
+CATEGORY = np.arange(ENTITIES) % CATEGORIES
+
+
+def seen(latent, rng, features=5, noise=0.3):
+    """A latent through a random linear map for each query, twice, with fresh noise."""
+    clean = np.einsum("ek,kqf->eqf", latent, rng.standard_normal((latent.shape[1], QUERIES, features)))
+    return clean[:, :, None] + noise * rng.standard_normal((ENTITIES, QUERIES, 2, features))
+
+
+def shared_latent(rng):
+    latent = rng.standard_normal((ENTITIES, 3))
+    return {"touch": seen(latent, rng), "sound": seen(latent, rng, 7)}
+
+
+def entities():
+    split = ["train"] * 57 + ["dev"] * 19 + ["test"] * 19
+    return pl.DataFrame({"entity": NAMES["entities"], "category": [f"c{c}" for c in CATEGORY], "split": split})
+
+
+def as_table(values):
+    index = np.indices(values.shape[:3]).reshape(3, -1)
+    keys = {
+        "entity": np.array(NAMES["entities"])[index[0]],
+        "query": np.array(NAMES["queries"])[index[1]],
+        "repeat": index[2],
+    }
+    return pl.DataFrame(keys | {f"f{k}": column for k, column in enumerate(values.reshape(-1, values.shape[3]).T)})
+
+
+def write(folder, modalities, panels=PANELS):
+    folder.mkdir(parents=True, exist_ok=True)
+    entities().write_csv(folder / "entities.csv")
+    for name, values in modalities.items():
+        as_table(values).write_csv(folder / f"{name}.csv")
+    files = ", ".join(f'{name} = "{name}.csv"' for name in modalities)
+    protocol = f"[protocol]\npanels = {panels}\n" if panels else ""
+    (folder / "study.toml").write_text(
+        f'certificate = "substitution"\n[source]\nkind = "files"\nentities = "entities.csv"\nmodalities = {{ {files} }}\n{protocol}'
+    )
+    return folder / "study.toml"
