@@ -1,0 +1,1 @@
+"""Scans of surfaces in the Cluster Haptic layout: acceleration and audio, reduced to spectra."""
