@@ -12,11 +12,17 @@ SOURCES = {
         "prompts": "prompts.source:Prompts",
         "alchemy": "alchemy.source:Alchemy",
         "carrier": "finite.carrier:Carrier",
+        "learned": "learned.source:Learned",
     },
     "substitution": {
         "files": "files.substitution:SubstitutionFiles",
         "haptic": "haptic.source:Haptic",
         "haptic-synthetic": "haptic.synthetic:SyntheticHaptic",
+    },
+    "execution": {
+        "files": "files.execution:ExecutionFiles",
+        "oscillator": "oscillator.source:Oscillator",
+        "proposition": "oscillator.proposition:Proposition",
     },
 }
 

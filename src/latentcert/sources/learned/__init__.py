@@ -1,0 +1,1 @@
+"""Small transformers trained on a finite world, observed at checkpoints."""
