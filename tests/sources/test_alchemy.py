@@ -1,11 +1,13 @@
 """Alchemy and users' prompts, through tiny random models."""
 
+import re
+
 import polars as pl
 import pytest
 
 import latentcert
 from latentcert.sources.alchemy.prompts import AlchemySettings, alchemy_table
-from latentcert.sources.alchemy.wording import SETTERS
+from latentcert.sources.alchemy.wording import ANSWERS, SETTERS
 from tests.tiny_models import save_tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -28,10 +30,8 @@ def test_prompts_tell_the_truth_and_hold_containers_out():
     for row in rows.values():
         root = rows[row["unit"]]
         assert row["state"] == SETTERS.get(row["action"], root["state"])
-        assert row["text"].endswith(f"the {row['group']} is")
-        assert (
-            f"{row['group']} is {root['state']}." in row["text"] or f"{row['group']}: {root['state']};" in row["text"]
-        )
+        assert row["text"].rpartition(" ")[0].endswith(f"the {row['group']}")
+        assert re.search(f"The {row['group']} (has|holds) {ANSWERS[root['state']]} ", row["text"])
     assert tables[0].filter(tag_stratum="conflict").height == 4 * 40
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -22,6 +23,11 @@ class Ruler:
     floor: float
     variance: float
     """Of all training targets, summed over coordinates."""
+
+    @classmethod
+    def of(cls, kind: ErrorKind, displacement: float, variance: float) -> Self:
+        """`displacement` is the RMS length of a training step."""
+        return cls(kind, STILL * displacement, variance)
 
     def counts(self, moved: Floats) -> Array:
         """Which rows the error is taken over."""

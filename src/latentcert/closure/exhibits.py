@@ -1,5 +1,7 @@
 """The figures and tables of a closure report: each figure beside its gate and its controls."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
@@ -101,7 +103,7 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
             for c in found.checks["state_available"]
             if c.name == "probe_over_permuted" and c.value is not None
         ]
-        series = {"probe": list(scores.values()), "permuted labels": controls}
+        series: dict[str, Sequence[float | None]] = {"probe": list(scores.values()), "permuted labels": controls}
         panels.append(dots("probe score", list(scores), series, cell.gates.probe, "Probe"))
     if scores := _checked(found, "behaviour", "accuracy"):
         panels.append(
@@ -189,7 +191,10 @@ def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
 
 def _inverse(cell: ClosureCell, found: Findings) -> list[Panel]:
     errors = _checked(found, "inverse", "round_trip")
-    series = {"round trip": list(errors.values()), "no way back": [1.0] * len(errors)}
+    series: dict[str, Sequence[float | None]] = {
+        "round trip": list(errors.values()),
+        "no way back": [1.0] * len(errors),
+    }
     return [dots("distance from the source", list(errors), series, cell.gates.inverse_error)] if errors else []
 
 

@@ -1,9 +1,11 @@
 """The closure certificate's claims, and how it travels the road."""
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
+from latentcert.closure.diagnostics import CHEAP, DIAGNOSTICS
 from latentcert.closure.exhibits import ERROR_NAMES
 from latentcert.closure.fitting import fit
-from latentcert.closure.scoring import score_development, score_test
+from latentcert.closure.replication import summarise_replicates
+from latentcert.closure.scoring import score_development, score_test, step_losses
 from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
 from latentcert.work.contract import Method
 
@@ -92,6 +94,20 @@ METHOD = Method(
     sealed=("test",),
     fit=fit,
     stages={DEVELOPMENT: score_development, "test": score_test},
+    diagnostics=DIAGNOSTICS,
+    cheap=CHEAP,
+    losses=step_losses,
+    key_metrics=(
+        *("probe.accuracy", "behaviour.accuracy", "causal.effect", "one_step.relative", "one_step.nrmse"),
+        *(
+            "composition.relative",
+            "composition.nrmse",
+            "composition.direct_gap",
+            "commutativity.auroc",
+            "inverse.error",
+        ),
+    ),
+    summarise=summarise_replicates,
     describe=_describe,
     limits=(
         "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "

@@ -41,7 +41,7 @@ class Map:
     def __call__(self, h: ArrayLike, *inputs: ArrayLike) -> Latents:
         """A map of continuous actions also takes, for each step, their components: (..., components)."""
         self._refuse_foreign(h, "The array")
-        values = np.asarray(h.detach().cpu().double() if hasattr(h, "detach") else h, np.float64)  # type: ignore[union-attr]
+        values = np.asarray(h.detach().cpu().double() if hasattr(h, "detach") else h, np.float64)
         width = len(self._steps[0].displacement.bias)
         if values.shape[-1:] != (width,):
             raise InputError(f"{self!r} takes representations of width {width}, and got shape {values.shape}.")

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+import polars as pl
+
 from latentcert.closure.algebra import Algebra
 from latentcert.closure.claims.behaviour import behaviour_checks
 from latentcert.closure.claims.causal import causal_checks, patch_rows
@@ -118,3 +120,15 @@ def _judge_site(bench: Bench, site: str, found: Findings) -> dict[str, Judged]:
         "commutativity": commutativity_checks(cell, commutators),
         "inverse": inverse_checks(cell, trial, trips, bench.fitted.scaffold),
     }
+
+
+def step_losses(opened: OpenedClosure) -> pl.DataFrame:
+    """Each kept test step's relative error, named by all that says which step it is."""
+    bench = Bench(opened)
+    ruler, table = bench.fitted.sites[bench.fitted.primary].scales.ruler("relative"), bench.parts["test"].table
+    steps = opened.earlier["test"].tables[f"steps/{bench.fitted.primary}"]
+    steps = steps.filter(~steps["repeat"].to_numpy() & ruler.counts(steps["moved"].to_numpy()))
+    naming = pl.concat_str(pl.col("^(id|text|action.*|state.*)$").cast(pl.String), separator="|")
+    return table[steps["row"]].select(
+        "unit", item=naming, loss=steps.get_column("map", default=steps["moved"]) / steps["moved"]
+    )

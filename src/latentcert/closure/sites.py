@@ -35,7 +35,7 @@ class Scales:
     source_rank: int
 
     def ruler(self, kind: ErrorKind) -> Ruler:
-        return Ruler(kind, STILL * self.displacement, self.variance)
+        return Ruler.of(kind, self.displacement, self.variance)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def fit_site(
     scored = {action: moves for action, moves in steps.items() if action not in left_out}
     pooled = Moves.joined(list((scored or steps).values()))
     targets = Matrix.of(array, pooled.target)
-    ruler = Ruler(cell.protocol.error, STILL * displacement, targets.scatter(targets.mean()))
+    ruler = Ruler.of(cell.protocol.error, displacement, targets.scatter(targets.mean()))
 
     fitter = MapFitter(array, cell.protocol, ruler, cell.seed)
     sources = np.unique(pooled.source)

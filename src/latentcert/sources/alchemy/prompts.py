@@ -1,6 +1,7 @@
 """Alchemy's table of prompts. Each context is a tree."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from pydantic import Field
 from latentcert.numerics.seeds import stream
 from latentcert.schema.study import Count, SourceSettings
 from latentcert.sources.alchemy.wording import (
+    ANSWERS,
     CONTAINERS,
     EMPTY,
     HELD_TEMPLATE,
@@ -37,7 +39,7 @@ class AlchemySettings(ModelSettings, SourceSettings):
     """Generated prompts about containers, and the model that reads them."""
 
     hub_names = ("model",)
-    incidental = ("revision", "batch_size")
+    incidental = ("revision", "batch_size", "gap_share")
 
     train_contexts: Count = Field(default=150, le=100_000)
     """Contexts about the four training containers. Each gives one pair for every action."""
@@ -47,6 +49,8 @@ class AlchemySettings(ModelSettings, SourceSettings):
     """Contexts about the two test containers."""
     fit_paths: int = Field(default=5, ge=1, le=len(PAIRS))
     """Of the 20 two-step paths, how many each `train` and `dev` context gets. A test context gets all."""
+    gap_share: float = Field(default=0.25, gt=0, le=1)
+    """The share of contexts that the `lexical` diagnostic tells again with gaps, which make long prompts."""
 
     def contexts(self, split: str) -> int:
         return getattr(self, f"{split}_contexts")
@@ -72,14 +76,10 @@ class _Context:
 
 
 def _contexts(settings: AlchemySettings, seed: int, split: str) -> Iterator[_Context]:
-    queried = [CONTAINERS[i] for i in stream(seed, "alchemy-containers").permutation(len(CONTAINERS))][
-        _QUERIED[split]
-    ]
+    queried = [CONTAINERS[i] for i in stream(seed, "alchemy-containers").permutation(len(CONTAINERS))][_QUERIED[split]]
     for index in range(settings.contexts(split)):
         rng = stream(seed, "alchemy-context", split, index)
-        contents = {
-            CONTAINERS[i]: STATES[rng.integers(len(STATES))] for i in rng.permutation(len(CONTAINERS))
-        }
+        contents = {CONTAINERS[i]: STATES[rng.integers(len(STATES))] for i in rng.permutation(len(CONTAINERS))}
         # Container, template and state cycle with coprime periods, so every combination is as frequent.
         container = queried[index % len(queried)]
         contents[container] = state = STATES[index % len(STATES)]
@@ -108,15 +108,14 @@ def _rows(context: _Context, template: Template, gap: int, whole: bool) -> Itera
         word: tuple[str, ...], state: str, condition: str, conflict: bool = False, scaffold: str | None = None
     ) -> tuple[str | None, ...]:
         sentences = [
-            SCAFFOLDS[scaffold].format(container=context.queried) if scaffold and a == UNDO else told(a)
-            for a in word
+            SCAFFOLDS[scaffold].format(container=context.queried) if scaffold and a == UNDO else told(a) for a in word
         ]
         return (
             "/".join([context.name, *word]) + (f"/{scaffold}" if scaffold else ""),
             "/".join([context.name, *word[:-1]]) if word else None,
             word[-1] if word else None,
             state,
-            state,
+            ANSWERS[state],
             template.prompt(context.contents, sentences, context.queried, gap),
             *(context.queried, context.name, context.split),
             *(context.template, condition, "conflict" if conflict else "plain", scaffold),
@@ -134,9 +133,10 @@ def _rows(context: _Context, template: Template, gap: int, whole: bool) -> Itera
 def alchemy_table(settings: AlchemySettings, seed: int, split: str, variant: str = "") -> pl.DataFrame:
     """One split, as a user's table. A variant (`held_template`, `gap_<tokens>`) has roots and single steps alone."""
     gap = int(variant.removeprefix("gap_")) if variant.startswith("gap_") else 0
+    count = math.ceil(settings.contexts(split) * settings.gap_share) if gap else None
     rows = [
         row
-        for context in _contexts(settings, seed, split)
+        for context in itertools.islice(_contexts(settings, seed, split), count)
         for row in _rows(
             context,
             HELD_TEMPLATE if variant == "held_template" else TEMPLATES[context.template],

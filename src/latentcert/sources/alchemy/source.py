@@ -12,7 +12,7 @@ from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.alchemy.prompts import WORLD, AlchemySettings, alchemy_part, alchemy_table
-from latentcert.sources.alchemy.wording import STATES
+from latentcert.sources.alchemy.wording import ANSWERS
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
@@ -28,7 +28,7 @@ _VERSION = 1
 
 class AlchemySubject(PromptSubject):
     def __init__(self, settings: AlchemySettings, seed: int) -> None:
-        super().__init__(settings, STATES)
+        super().__init__(settings, sorted(ANSWERS.values()))
         self._told = (settings, seed)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,9 +56,7 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
         Observations.read(sample, "Alchemy", self.seed).require_known(self.protocol)
         subject.validate(sample["text"].to_list(), sample["id"].to_list())
         counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
-        items = [
-            f"alchemy|{self.seed}|{index}|{subject.weights_digest}" for index in range(settings.test_contexts)
-        ]
+        items = [f"alchemy|{self.seed}|{index}|{subject.weights_digest}" for index in range(settings.test_contexts)]
         return Inventory(
             identity={"generator": _VERSION, "model": subject.identity()},
             protocol=self.protocol,

@@ -1,0 +1,137 @@
+"""What the sites say together: their scale and dimension, where patches work, and what early ones show."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from latentcert.closure.claims.causal import causal_checks
+from latentcert.closure.claims.composition import composition_checks
+from latentcert.closure.claims.state import state_checks
+from latentcert.closure.diagnostics.lab import ByAction, Lab, Steps, done, finding, mean
+from latentcert.closure.diagnostics.templates import TEMPLATE
+from latentcert.closure.forest import norms
+from latentcert.numerics.spectrum import Matrix, Spectrum
+from latentcert.schema.base import Floats
+from latentcert.schema.certificate import Diagnostic
+from latentcert.schema.exhibits import Table
+from latentcert.work.contract import Explanation, NotApplicable
+
+
+def _participation_ratio(rows: Floats) -> float | None:
+    """(tr C)² / tr(C²): about how many directions hold the variance."""
+    values = Spectrum.of(Matrix.of(rows)).values
+    return float(values.sum() ** 2 / np.square(values).sum()) if len(values) else None
+
+
+def _normalised(parts: ByAction) -> ByAction:
+    def unit(rows: Floats) -> Floats:
+        return rows / np.maximum(norms(rows), 1e-300)[:, None]
+
+    return {action: Steps(unit(s.before), unit(s.after), s.inputs, s.rows) for action, s in parts.items()}
+
+
+def site_statistics(lab: Lab) -> Explanation:
+    train = lab.parts["train"]
+    statistics = {}
+    for site, fit in lab.fitted.sites.items():
+        parts = [lab.steps(part, site) for part in ("train", "dev", "test")]
+        steps = Steps.joined(list(parts[0].values()))
+        steps = steps[np.unique(steps.rows[:, 0], return_index=True)[1]]
+        tags = (
+            train.table[TEMPLATE].fill_null("").gather(steps.rows[:, 0]).to_numpy()
+            if train.has(TEMPLATE)
+            else np.empty(0)
+        )
+        statistics[site] = {
+            "norm": fit.scales.norm,
+            "displacement": fit.scales.displacement,
+            "participation": _participation_ratio(steps.before),
+            "participation_within_template": mean(
+                _participation_ratio(steps.before[tags == tag]) for tag in np.unique(tags)
+            ),
+            "normalised_error": mean(lab.fresh_errors(*map(_normalised, parts)).values()),
+        }
+    columns = ["site", *(name.replace("_", " ") for name in statistics[lab.site])]
+    caption = (
+        "Norms are RMS over training rows. The last column refits the maps after scaling every row to unit length."
+    )
+    return done(
+        f"At {lab.site}, sources have an RMS norm of {lab.fit.scales.norm:.3g}, and steps of {lab.fit.scales.displacement:.3g}.",
+        {f"{site}.{name}": value for site, each in statistics.items() for name, value in each.items()},
+        Table(
+            name="site-statistics",
+            title="Each site",
+            caption=caption,
+            columns=columns,
+            rows=[[s, *each.values()] for s, each in statistics.items()],
+        ),
+    )
+
+
+def _is_causal(lab: Lab, site: str) -> bool | None:
+    passed = [made.passed for made in causal_checks(lab.cell, lab.found.tables.get(f"patches/{site}"))[0]]
+    return False if False in passed else None if None in passed else True
+
+
+def causal_depth(lab: Lab) -> Explanation:
+    outcomes = {site: _is_causal(lab, site) for site in lab.fitted.sites}
+    if len(outcomes) < 2 or None in outcomes.values():
+        raise NotApplicable("It needs patches at two or more sites, over enough units.")
+    figures = {
+        site: [lab.found.metrics[f"site.{site}.causal.{n}"] for n in ("effect", "effect.low", "effect.high", "p")]
+        for site in outcomes
+    }
+    used = [site for site, causal in outcomes.items() if causal]
+    return done(
+        f"A patch has a specific effect at {', '.join(used) or 'no site'}. Sweep the seed to see whether that replicates.",
+        {f"causal.{site}": float(bool(causal)) for site, causal in outcomes.items()}
+        | {f"effect.{site}": each[0] for site, each in figures.items()},
+        Table(
+            name="causal-depth",
+            title="Patching by depth",
+            columns=["site", "effect", "low", "high", "p"],
+            rows=[[s, *each] for s, each in figures.items()],
+        ),
+        label="CAUSAL_DEPTH_PATTERN_FROM_ONE_SEED",
+    )
+
+
+def replicated_causal_depth(each: Sequence[Diagnostic]) -> Diagnostic:
+    """The label that only replicates can earn."""
+    metrics = {name: float(np.mean([one.metrics[name] for one in each])) for name in each[0].metrics}
+    shares = {name.removeprefix("causal."): share for name, share in metrics.items() if name.startswith("causal.")}
+    counts = ", ".join(f"{site} {round(share * len(each))}" for site, share in shares.items())
+    same = all(share in (0, 1) for share in shares.values())
+    return Diagnostic(
+        status="done",
+        summary=f"Of {len(each)} replicates, a patch has a specific effect in: {counts}.",
+        label="CAUSAL_DEPTH_PATTERN_REPLICATED" if same else "CAUSAL_DEPTH_PATTERN_NOT_REPLICATED",
+        metrics=metrics,
+    )
+
+
+def early_sites(lab: Lab) -> Explanation:
+    early = list(lab.fitted.sites)[: len(lab.fitted.sites) // 2]
+    if not early:
+        raise NotApplicable("It needs two or more sites.")
+    metrics: dict[str, float | None] = {}
+    verdicts = []
+    for site in early:
+        fit, tables = lab.fitted.sites[site], lab.found.tables
+        available = all(made.passed for made in state_checks(lab.cell, lab.test, tables.get(f"probe/{site}"))[0])
+        composes = all(made.passed for made in composition_checks(lab.cell, fit, tables[f"paths/{site}"], available)[0])
+        worst, causal = lab.found.metrics.get(f"site.{site}.one_step.worst_action"), _is_causal(lab, site)
+        verdicts.append(worst is not None and worst < lab.gate and not composes and not causal)
+        metrics |= {
+            f"{site}.worst_action": worst,
+            f"{site}.composes": float(composes),
+            f"{site}.causal": None if causal is None else float(causal),
+        }
+    names = " and ".join(early)
+    if not all(verdicts):
+        summary = f"At {names}, it is not so that low errors stand alone: some site misses the gate, composes, or has a causal effect."
+        return done(summary, metrics, label="EARLY_LAYER_NOT_GEOMETRY_ONLY")
+    patched = all(metrics[f"{site}.causal"] is not None for site in early)
+    summary = f"At {names}, every action is under the one-step gate, yet the maps do not compose, and {'a patch has no effect' if patched else 'no patch could be tested'}."
+    advice = "Do not read a low early error as a mechanism."
+    return done(summary, metrics, label="EARLY_LAYER_GEOMETRY_ONLY", findings=[finding(0.2, summary, advice)])

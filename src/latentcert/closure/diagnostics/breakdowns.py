@@ -1,0 +1,130 @@
+"""The test evidence, cut in other ways: by threshold, by displacement, by stratum and by family."""
+
+import numpy as np
+import polars as pl
+
+from latentcert.closure.diagnostics.lab import Lab, done, figure, finding, required
+from latentcert.closure.evidence import pair_name, read_score
+from latentcert.schema.exhibits import Lines, Table
+from latentcert.work.contract import Explanation, NotApplicable
+from latentcert.work.drawing import dots, series
+
+_MOST_STRATA = 24
+
+
+def thresholds(lab: Lab) -> Explanation:
+    errors = np.array(list(lab.ruler.by_key(lab.evidence("steps"), "map").values()))
+    worst = required(float(errors.max()) if len(errors) else None)
+    gates = np.arange(1, 21) / 20
+    shares = [float(np.mean(errors < gate)) for gate in gates]
+    findings = []
+    if lab.gate <= worst < 1.2 * lab.gate:
+        text = f"The miss is narrow: the worst action's error is {worst:.3g}, against a gate of {lab.gate:g}."
+        findings.append(
+            finding(
+                0.3,
+                text,
+                "Report it as partial structure, and gather new test rows; a gate moved now is outcome-aware.",
+            )
+        )
+    panel = Lines(x_axis="one-step gate", axis="share of actions that pass", series=[series("actions", shares, gates)])
+    return done(
+        f"{np.sum(errors < lab.gate)} of {len(errors)} actions are under the gate of {lab.gate:g}; all are under any gate above {worst:.3g}.",
+        {"all_pass_above": worst} | {f"share.{gate:g}": share for gate, share in zip(gates, shares, strict=True)},
+        figure("thresholds", "Threshold sensitivity", "How the one-step verdict depends on its gate.", panel),
+        findings=findings,
+    )
+
+
+def quintiles(lab: Lab) -> Explanation:
+    rows = lab.evidence("steps")
+    edges = np.quantile(np.concatenate([steps.moved for steps in lab.steps("train").values()]), [0.2, 0.4, 0.6, 0.8])
+    quintile = np.searchsorted(edges, rows["moved"].to_numpy())
+    errors = {f"q{index + 1}": lab.ruler.overall(rows.filter(quintile == index), "map") for index in range(5)}
+    known = [error for error in errors.values() if error is not None]
+    small, large = required(next(iter(known), None)), known[-1]
+    findings = []
+    if lab.failed("one_step") and large < lab.gate <= small:
+        text = f"The error is {small:.3g} on the smallest steps and {large:.3g} on the largest, so small steps carry the miss."
+        findings.append(
+            finding(
+                (small - large) / small / 2, text, 'Look for actions that change nothing, or judge by error = "nrmse".'
+            )
+        )
+    panel = dots("one-step error", list(errors), {"map": list(errors.values())}, lab.gate)
+    return done(
+        f"From the smallest steps to the largest, the error goes from {small:.3g} to {large:.3g}.",
+        errors,
+        figure("quintiles", "Error by size of step", "The quintiles' edges come from the training steps.", panel),
+        findings=findings,
+    )
+
+
+def strata(lab: Lab) -> Explanation:
+    table, probes = lab.test.table, lab.found.tables.get(f"probe/{lab.site}")
+    steps = lab.found.tables[f"steps/{lab.site}"].filter(~pl.col("repeat"))
+    columns = {name: table[name] for name in table.columns if name.startswith("tag_") or name == "group"}
+    columns["row"] = pl.Series(np.where(lab.test.parent < 0, "root", "after an action"))
+    figures: dict[tuple[str, str], tuple[float | None, float | None]] = {}
+    for name, tags in columns.items():
+        values = tags.filter(lab.test.ordinary).drop_nulls().unique().sort()
+        for value in values if 1 < len(values) <= _MOST_STRATA else ():
+            inside = tags.eq_missing(value)
+            probe = None if probes is None else read_score(probes.filter(inside.gather(probes["row"])), "read")
+            figures[name, value] = probe, lab.ruler.overall(steps.filter(inside.gather(steps["row"])), "map")
+    scores = {key: probe for key, (probe, _) in figures.items() if probe is not None}
+    findings = []
+    if scores and lab.failed("state_available"):
+        (name, value), lowest = min(scores.items(), key=lambda item: item[1])
+        text = (
+            f"The state is not reliably there: the probe scores {lab.found.metrics['probe.accuracy']:.3g} overall, "
+            f'and {lowest:.3g} where {name} is "{value}".'
+        )
+        advice = "No map can carry a state that the site lacks. Try other sites, or a model that does the task."
+        findings.append(finding(0.7 + 0.3 * (1 - lowest), text, advice))
+    rows: list[list[str | int | float | None]] = [[*key, *pair] for key, pair in figures.items()]
+    metrics = {
+        f"{kind}.{n}.{v}": x
+        for (n, v), pair in figures.items()
+        for kind, x in zip(("probe", "error"), pair, strict=True)
+    }
+    return done(
+        f"The probe and the one-step error in {len(figures)} strata.",
+        metrics,
+        Table(name="strata", title="By stratum", columns=["column", "value", "probe", "one-step error"], rows=rows),
+        findings=findings,
+    )
+
+
+def families(lab: Lab) -> Explanation:
+    family = lab.cell.protocol.families
+    if not family:
+        raise NotApplicable('No families are named. Give protocol.families, such as { fill_red = "fill" }.')
+    steps, paths = lab.evidence("steps"), lab.found.tables[f"paths/{lab.site}"].filter(~pl.col("repeat"))
+    metrics: dict[str, float | None] = {}
+    rows: list[list[str | int | float | None]] = []
+    for name in sorted({family.get(action, action) for action in lab.fit.scored}):
+        members = [action for action in lab.fit.scored if family.get(action, action) == name]
+        metrics[f"one_step.{name}"] = lab.ruler.overall(steps.filter(pl.col("key").is_in(members)), "map")
+        rows.append([name, metrics[f"one_step.{name}"], None, None])
+    kinds = {
+        pair_name(word): " with ".join(sorted(family.get(action, action) for action in word))
+        for word in lab.test.paths()
+    }
+    for kind in sorted(set(kinds.values())):
+        own = paths.filter(pl.col("key").is_in([key for key in kinds if kinds[key] == kind]))
+        error, reverse = lab.ruler.overall(own, "map"), lab.ruler.overall(own, "reversed")
+        right, wrong = read_score(own, "read"), read_score(own, "reversed_read")
+        figures = {
+            "composition": error,
+            "order_advantage": None if error is None or reverse is None else reverse - error,
+            "probe_gain": None if right is None or wrong is None else right - wrong,
+        }
+        metrics |= {f"{name}.{kind}": value for name, value in figures.items()}
+        rows += [[kind, *figures.values()]] if error is not None else []
+    columns = ["family, or pair of families", "error", "order advantage", "probe gain"]
+    return done(
+        "The errors and the order effect, by family of action.",
+        metrics,
+        Table(name="families", title="By family", columns=columns, rows=rows),
+    )

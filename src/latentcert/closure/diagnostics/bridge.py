@@ -1,0 +1,100 @@
+"""The refit bridge: would full rank, weighted rows, or fitting on `dev` too have changed the result?"""
+
+from dataclasses import replace
+from statistics import median
+
+import numpy as np
+
+from latentcert.closure.claims.composition import composition_checks
+from latentcert.closure.diagnostics.lab import Lab, Steps, done, finding, mean, required
+from latentcert.closure.endpoints import Endpoints
+from latentcert.closure.maps import ActionMap
+from latentcert.schema.exhibits import Table
+from latentcert.work.contract import Explanation
+
+_MOST_ROWS = 20_000
+_LEAST_GAIN = 0.01
+
+
+def _refit(lab: Lab, action: str, steps: Steps, weighted: bool) -> ActionMap:
+    array, moves = steps.stacked()
+    weights = None
+    if weighted:
+        moving = lab.fit.scales.ruler("relative").counts(steps.moved)
+        # A row that does not move has no relative error, so it must not get a boundless weight.
+        weights = 1 / np.square(np.where(moving, steps.moved, np.median(steps.moved[moving])))
+    return lab.fitter(array).refit(moves, lab.fit.map(action).penalty or 0.0, None, weights=weights)
+
+
+def _composition(lab: Lab, maps: dict[str, ActionMap]) -> tuple[bool, dict[str, float | None]]:
+    """The study's own composition checks, with nothing changed but the one-step maps."""
+    fit = replace(lab.fit, maps=lab.fit.maps | {"action": {(action,): fitted for action, fitted in maps.items()}})
+    paths = replace(lab.trial(lab.site), fit=fit, endpoints=Endpoints(fit)).path_rows()
+    available = all(made.passed for made in lab.found.checks["state_available"])
+    checks, metrics = composition_checks(lab.cell, fit, paths, available)
+    return all(made.passed for made in checks), metrics
+
+
+def refit_bridge(lab: Lab) -> Explanation:
+    train, dev, test = (lab.steps(part, most=_MOST_ROWS) for part in ("train", "dev", "test"))
+    wider = {
+        action: Steps.joined([steps, *([dev[action]] if action in dev else [])]) for action, steps in train.items()
+    }
+    refits = {
+        "full": (train, False),
+        "weighted": (train, True),
+        "train_plus_dev": (wider, False),
+        "both": (wider, True),
+    }
+    variants = {"selected": lab.maps} | {
+        name: {action: _refit(lab, action, steps, weighted) for action, steps in rows.items()}
+        for name, (rows, weighted) in refits.items()
+    }
+    errors = {name: lab.errors(maps, test) for name, maps in variants.items()}
+    one_step = {name: required(mean(each.values())) for name, each in errors.items()}
+    composed = {name: _composition(lab, maps) for name, maps in variants.items()}
+
+    def gain(before: str, after: str) -> float:
+        return median(errors[before][action] - errors[after][action] for action in errors[before])
+
+    weighting, widening = max(gain("full", "weighted"), gain("train_plus_dev", "both")), gain("full", "train_plus_dev")
+    composing = [name for name in refits if composed[name][0]]
+    labels = (
+        "WEIGHTING_ATTRIBUTION_NOT_SUPPORTED" if weighting < _LEAST_GAIN else "WEIGHTING_HELPS",
+        "A_REFIT_COMPOSES" if composing else "METRIC_ALIGNED_COMPOSITION_NOT_SUPPORTED",
+    )
+    findings = []
+    passing = [name for name in refits if max(errors[name].values()) < lab.gate]
+    if passing and max(errors["selected"].values()) >= lab.gate:
+        text = f"The refit named {passing[0]} would meet the one-step gate ({one_step[passing[0]]:.3g}, against {one_step['selected']:.3g})."
+        findings.append(
+            finding(0.45, text, "That is outcome-aware. Confirm it on new test rows, with more training rows.")
+        )
+    rows: list[list[str | int | float | None]] = [
+        [
+            name,
+            one_step[name],
+            figures.get(f"composition.{lab.ruler.kind}"),
+            figures.get("composition.direct_gap"),
+            "yes" if passes else "no",
+        ]
+        for name, (passes, figures) in composed.items()
+    ]
+    return done(
+        f"Always outcome_aware. Weighting gains a median {weighting:.3g}, and fitting on dev too {widening:.3g}; "
+        f"{len(composing)} of {len(refits)} refits pass composition.",
+        {f"one_step.{name}": error for name, error in one_step.items()}
+        | {
+            f"composition.{name}": figures.get(f"composition.{lab.ruler.kind}")
+            for name, (_, figures) in composed.items()
+        }
+        | {"gain.weighting": weighting, "gain.train_plus_dev": widening},
+        Table(
+            name="refit-bridge",
+            title="The refit bridge",
+            columns=["fit", "one step", "two steps", "direct gap", "composes"],
+            rows=rows,
+        ),
+        findings=findings,
+        label="; ".join(labels),
+    )

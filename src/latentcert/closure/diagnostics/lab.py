@@ -1,0 +1,206 @@
+"""What every closure diagnostic works with."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+import polars as pl
+
+from latentcert.closure.errors import Ruler
+from latentcert.closure.evidence import Trial
+from latentcert.closure.forest import Forest, Moves, lengths, norms, take
+from latentcert.closure.maps import ActionMap, MapFitter
+from latentcert.closure.scoring import Bench
+from latentcert.closure.settings import ClosureCell
+from latentcert.closure.sites import SiteFit
+from latentcert.numerics.seeds import evenly_spaced
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.certificate import Diagnostic, Finding
+from latentcert.schema.exhibits import Exhibit, Figure, Panel
+from latentcert.work.contract import Explanation, NotApplicable
+from latentcert.work.findings import Findings, measured
+
+MOST_ROWS = 2_000
+"""Of one action in one part. Diagnostics take an even sample of more."""
+
+Predict = Callable[[Floats, Floats | None], Floats]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A sample of one action's steps, in memory."""
+
+    before: Floats
+    after: Floats
+    inputs: Floats | None
+    rows: Array
+    """(steps, 2): where they lie in their part."""
+
+    @classmethod
+    def of(cls, array: Array, moves: Moves, most: int = MOST_ROWS) -> "Steps":
+        moves = moves[evenly_spaced(len(moves), most)]
+        return cls(take(array, moves.source), take(array, moves.target), moves.all_inputs, moves.rows[:, [0, -1]])
+
+    @classmethod
+    def joined(cls, each: Sequence["Steps"]) -> "Steps":
+        inputs = [steps.inputs for steps in each if steps.inputs is not None]
+        before, after, rows = (np.concatenate([getattr(s, name) for s in each]) for name in ("before", "after", "rows"))
+        return cls(before, after, np.concatenate(inputs) if inputs else None, rows)
+
+    def __len__(self) -> int:
+        return len(self.before)
+
+    def __getitem__(self, which: slice | Array) -> "Steps":
+        return Steps(
+            self.before[which], self.after[which], None if self.inputs is None else self.inputs[which], self.rows[which]
+        )
+
+    @property
+    def moved(self) -> Floats:
+        return norms(self.after - self.before)
+
+    def stacked(self) -> tuple[Floats, Moves]:
+        """As an array of their own, with walks that point into it."""
+        rows = np.arange(2 * len(self)).reshape(2, -1).T
+        return np.vstack([self.before, self.after]), Moves(rows, None if self.inputs is None else self.inputs[:, None])
+
+
+ByAction = Mapping[str, Steps]
+
+
+class Lab(Bench):
+    @property
+    def cell(self) -> ClosureCell:
+        return self.opened.cell
+
+    @property
+    def site(self) -> str:
+        return self.fitted.primary
+
+    @property
+    def fit(self) -> SiteFit:
+        if not self.fitted.sites[self.site].scored:
+            raise NotApplicable("No action was scored.")
+        return self.fitted.sites[self.site]
+
+    @cached_property
+    def ruler(self) -> Ruler:
+        return self.fit.scales.ruler(self.cell.protocol.error)
+
+    @property
+    def gate(self) -> float:
+        return self.cell.gates.one_step_error
+
+    @property
+    def found(self) -> Findings:
+        if "test" not in self.opened.earlier:
+            raise NotApplicable("It needs the test rows, which stayed sealed.")
+        return self.opened.earlier["test"]
+
+    @property
+    def test(self) -> Forest:
+        _ = self.found
+        return self.parts["test"]
+
+    def trial(self, site: str) -> Trial:
+        _ = self.found
+        return super().trial(site)
+
+    def failed(self, claim: str) -> bool:
+        return any(made.passed is False for made in self.found.checks[claim])
+
+    def evidence(self, name: str, site: str | None = None) -> pl.DataFrame:
+        """The `steps` or `paths` that the claims were judged on."""
+        rows = self.found.tables[f"{name}/{site or self.site}"].filter(~pl.col("repeat"))
+        if not rows.height or "map" not in rows.columns:
+            raise NotApplicable(f"There are no new test {name} with a prediction.")
+        return rows
+
+    def steps(self, part: str, site: str | None = None, most: int = MOST_ROWS) -> dict[str, Steps]:
+        """Each scored action's steps; in `test`, those that repeat no known source."""
+        forest = self.test if part == "test" else self.parts[part]
+        walks = {action: moves for action, moves in forest.steps().items() if action in self.fit.scored}
+        if part == "test":
+            new = self.evidence("steps", site)["row"].to_numpy()
+            walks = {action: moves[np.isin(moves.target, new)] for action, moves in walks.items()}
+        return {a: Steps.of(forest.at(site or self.site), moves, most) for a, moves in walks.items() if len(moves)}
+
+    def paths(self) -> dict[tuple[str, ...], Moves]:
+        new = self.evidence("paths")["row"].to_numpy()
+        kept = {word: moves[np.isin(moves.target, new)] for word, moves in self.test.paths().items()}
+        return {word: moves[evenly_spaced(len(moves), MOST_ROWS)] for word, moves in kept.items() if len(moves)}
+
+    def fitter(self, array: Floats, ruler: Ruler | None = None) -> MapFitter:
+        clean = self.cell.protocol.model_copy(update={"target_noise": 0.0})
+        return MapFitter(array, clean, ruler or self.ruler, self.cell.seed)
+
+    def select(self, train: Steps, dev: Steps | None, ruler: Ruler | None = None) -> ActionMap:
+        """A map by the study's own protocol."""
+        array, moves = train.stacked()
+        return self.fitter(array, ruler).select(moves, dev.stacked() if dev else None)
+
+    def select_each(self, train: ByAction, dev: ByAction, ruler: Ruler | None = None) -> dict[str, ActionMap]:
+        return {action: self.select(steps, dev.get(action), ruler) for action, steps in train.items() if len(steps)}
+
+    def errors(self, maps: Mapping[str, Predict], held: ByAction, ruler: Ruler | None = None) -> dict[str, float]:
+        errors = {
+            action: (ruler or self.ruler).error(norms(maps[action](s.before, s.inputs) - s.after), s.moved)
+            for action, s in held.items()
+            if action in maps and len(s)
+        }
+        return {action: error for action, error in errors.items() if error is not None}
+
+    def fresh_errors(self, train: ByAction, dev: ByAction, held: ByAction) -> dict[str, float]:
+        """The whole one-step protocol on another representation, which has its own scales."""
+        pooled = Steps.joined(list(train.values()))
+        ruler = Ruler.of(
+            self.ruler.kind, float(np.sqrt(np.square(pooled.moved).mean())), float(pooled.after.var(axis=0).sum())
+        )
+        return self.errors(self.select_each(train, dev, ruler), held, ruler)
+
+    def path_error(self, predict: Callable[[tuple[str, ...], Moves], Floats | None]) -> float | None:
+        array = self.test.at(self.site)
+        ends = ((moves, predict(word, moves)) for word, moves in self.paths().items())
+        return mean(
+            self.ruler.error(norms(end - array[moves.target]), lengths(array, moves))
+            for moves, end in ends
+            if end is not None
+        )
+
+    @property
+    def maps(self) -> dict[str, ActionMap]:
+        return {action: self.fit.map(action) for action in self.fit.scored}
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def required(value: float | None, lack: str = "No row moves enough to be scored.") -> float:
+    if value is None:
+        raise NotApplicable(lack)
+    return value
+
+
+def finding(weight: float, text: str, advice: str) -> Finding:
+    return Finding(weight=min(max(weight, 0.0), 1.0), text=text, advice=advice)
+
+
+def figure(name: str, title: str, caption: str, *panels: Panel) -> Figure:
+    return Figure(name=name, title=title, caption=caption, panels=list(panels))
+
+
+def done(
+    summary: str,
+    metrics: Mapping[str, float | None],
+    *exhibits: Exhibit,
+    findings: Sequence[Finding] = (),
+    label: str | None = None,
+) -> Explanation:
+    diagnostic = Diagnostic(
+        status="done", summary=summary, label=label, metrics=measured(metrics), findings=list(findings)
+    )
+    return Explanation(diagnostic, list(exhibits))

@@ -1,0 +1,118 @@
+"""Lexical controls: could the last few words alone explain the maps?"""
+
+import numpy as np
+
+from latentcert.closure.diagnostics.lab import Lab, Steps, done, finding, mean
+from latentcert.closure.diagnostics.templates import steps_of
+from latentcert.closure.evidence import read_score
+from latentcert.closure.forest import Forest
+from latentcert.closure.subject import LanguageSubject, Rewording
+from latentcert.schema.exhibits import Table
+from latentcert.work.contract import Explanation, NotApplicable
+
+_STRATUM, _CONFLICT = "tag_stratum", "conflict"
+_LAST_TOKENS = 16
+_GAPS = (16, 64)
+_PARTS = ("train", "dev", "test")
+
+Errors = dict[str, float]
+
+
+def _conflict_probe(lab: Lab, site: str) -> float | None:
+    rows = lab.found.tables.get(f"probe/{site}")
+    if rows is None or not lab.test.has(_STRATUM):
+        return None
+    return read_score(rows.filter(lab.test.table[_STRATUM].gather(rows["row"]).eq_missing(_CONFLICT)), "read")
+
+
+def _token_errors(lab: Lab, subject: LanguageSubject) -> Errors:
+    """The one-step protocol on the mean of the last input embeddings, which no layer has touched."""
+    parts = []
+    for part in _PARTS:
+        embedded = subject.embed(lab.parts[part].table["text"].to_list(), _LAST_TOKENS, lab.opened.work).astype(
+            np.float64
+        )
+        parts.append(
+            {
+                a: Steps(embedded[s.rows[:, 0]], embedded[s.rows[:, 1]], s.inputs, s.rows)
+                for a, s in lab.steps(part).items()
+            }
+        )
+    return lab.fresh_errors(*parts)
+
+
+def _gap_errors(lab: Lab, subject: Rewording) -> dict[str, dict[int, Errors]]:
+    """Site → gap → errors. No gap is scored on the same contexts as the gaps, which may be fewer than all."""
+    told = {
+        gap: [Forest(subject.reworded(part, f"gap_{gap}", lab.opened.work), True) for part in _PARTS] for gap in _GAPS
+    }
+    errors = {}
+    for site in lab.fitted.sites:
+        plain = []
+        for part, forest in zip(_PARTS, told[_GAPS[0]], strict=True):
+            kept = lab.parts[part].table["id"].is_in(forest.table["id"].implode()).to_numpy()
+            plain.append({action: s[kept[s.rows[:, 1]]] for action, s in steps_of(lab, lab.parts[part], site).items()})
+        errors[site] = {0: lab.fresh_errors(*plain)} | {
+            gap: lab.fresh_errors(*(steps_of(lab, forest, site) for forest in forests)) for gap, forests in told.items()
+        }
+    return errors
+
+
+def lexical(lab: Lab) -> Explanation:
+    subject, sites = lab.cell.subject, lab.fitted.sites
+    probes = {site: _conflict_probe(lab, site) for site in sites}
+    if not isinstance(subject, LanguageSubject) and probes[lab.site] is None:
+        raise NotApplicable(f'It needs a live language model, or rows whose {_STRATUM} is "{_CONFLICT}".')
+    tokens = _token_errors(lab, subject) if isinstance(subject, LanguageSubject) else {}
+    gaps = _gap_errors(lab, subject) if isinstance(subject, Rewording) else {}
+
+    def passes(errors: Errors) -> bool:
+        return len(errors) == len(lab.fit.scored) and max(errors.values()) < lab.gate
+
+    def label(site: str) -> str:
+        if passes(tokens):
+            return "LEXICAL_CARRIER_SUFFICES"
+        holds_state = (probes[site] or 0.0) >= lab.cell.gates.probe
+        excluded = holds_state and site in gaps and all(map(passes, gaps[site].values()))
+        return "LEXICAL_ROLE_EXCLUDED" if excluded else "LEXICAL_ROLE_UNRESOLVED"
+
+    figures = {
+        site: {"conflict_probe": probes[site]}
+        | {f"gap_{gap}": mean(each.values()) for gap, each in gaps.get(site, {}).items()}
+        for site in sites
+    }
+    metrics = {f"{site}.{name}": value for site, each in figures.items() for name, value in each.items()} | {
+        "token_carrier": mean(tokens.values())
+    }
+    stated = {
+        "the probe on conflicts": probes[lab.site],
+        "the token-only error": metrics["token_carrier"],
+        f"the error after {_GAPS[-1]} neutral tokens": figures[lab.site].get(f"gap_{_GAPS[-1]}"),
+    }
+    summary = (
+        f"At {lab.site}, "
+        + "; ".join(f"{n} is {'not measured' if v is None else format(v, '.3g')}" for n, v in stated.items())
+        + "."
+    )
+    findings = []
+    if passes(tokens):
+        text = (
+            f"The last {_LAST_TOKENS} input embeddings alone meet the one-step gate ({metrics['token_carrier']:.3g})."
+        )
+        findings.append(
+            finding(
+                0.55,
+                text,
+                "Put neutral text between the action and the query, so that the words cannot carry the result.",
+            )
+        )
+    columns = ["site", *(name.replace("_", " ") for name in figures[lab.site]), "label"]
+    rows: list[list[str | int | float | None]] = [[site, *each.values(), label(site)] for site, each in figures.items()]
+    caption = "Gap columns give the one-step error with that many neutral tokens before the query."
+    return done(
+        summary,
+        metrics,
+        Table(name="lexical", title="Lexical controls", caption=caption, columns=columns, rows=rows),
+        findings=findings,
+        label=label(lab.site),
+    )

@@ -1,0 +1,83 @@
+"""Does a map belong to the action, or to the wording?"""
+
+from latentcert.closure.diagnostics.lab import ByAction, Lab, Steps, done, figure, finding, mean, required
+from latentcert.closure.forest import Forest
+from latentcert.closure.subject import Rewording
+from latentcert.work.contract import Explanation, NotApplicable
+from latentcert.work.drawing import dots
+
+TEMPLATE = "tag_template"
+_MOST_TEMPLATES = 12
+
+
+def steps_of(lab: Lab, forest: Forest, site: str) -> dict[str, Steps]:
+    """The scored actions' steps in a forest that the claims never saw."""
+    return {a: Steps.of(forest.at(site), moves) for a, moves in forest.steps().items() if a in lab.fit.scored}
+
+
+def _templates(lab: Lab) -> list[str]:
+    names = lab.test.table[TEMPLATE].drop_nulls().unique().sort().to_list() if lab.test.has(TEMPLATE) else []
+    return names[:_MOST_TEMPLATES] if len(names) > 1 else []
+
+
+def _worded(lab: Lab, part: str, template: str, inside: bool = True) -> ByAction:
+    tags = lab.parts[part].table[TEMPLATE].eq_missing(template).to_numpy()
+    return {action: steps[tags[steps.rows[:, 1]] == inside] for action, steps in lab.steps(part).items()}
+
+
+def held_template(lab: Lab) -> Explanation:
+    usual = required(mean(lab.errors(lab.maps, lab.steps("test")).values()))
+    errors = {}
+    if isinstance(subject := lab.cell.subject, Rewording):
+        held = Forest(subject.reworded("test", "held_template", lab.opened.work), lab.test.roots_only)
+        errors["new_template"] = mean(lab.errors(lab.maps, steps_of(lab, held, lab.site)).values())
+    for name in _templates(lab):
+        maps = lab.select_each(_worded(lab, "train", name, False), _worded(lab, "dev", name, False))
+        errors[f"without.{name}"] = mean(lab.errors(maps, _worded(lab, "test", name)).values())
+    worst = required(
+        max(filter(None, errors.values()), default=None), f"It needs a {TEMPLATE} column with two or more values."
+    )
+    findings = []
+    if worst >= max(lab.gate, 1.25 * usual):
+        text = f"The maps depend on the wording: the error rises from {usual:.3g} to {worst:.3g} on a template that they never saw."
+        findings.append(
+            finding(0.5 * (1 - usual / worst), text, "Fit on more templates, and hold templates out as groups.")
+        )
+    shown = {"fitted templates": usual} | errors
+    panel = dots("one-step error", list(shown), {"map": list(shown.values())}, lab.gate)
+    return done(
+        f"The one-step error is {usual:.3g} on the fitted templates, and up to {worst:.3g} on a held one.",
+        {"fitted_templates": usual} | errors,
+        figure(
+            "held-template",
+            "Held templates",
+            "Each row after the first scores a template that its maps never saw.",
+            panel,
+        ),
+        findings=findings,
+    )
+
+
+def template_translation(lab: Lab) -> Explanation:
+    if not (names := _templates(lab)):
+        raise NotApplicable(f"It needs a {TEMPLATE} column with two or more values.")
+    errors = []
+    for name in names:
+        stacked = {action: steps.stacked() for action, steps in _worded(lab, "train", name).items() if len(steps)}
+        shifts = {action: lab.fitter(array).translation(moves) for action, (array, moves) in stacked.items()}
+        errors += lab.errors(shifts, _worded(lab, "test", name)).values()
+    shifted = required(mean(errors), "No template of the test rows is in the training rows.")
+    usual = required(mean(lab.errors(lab.maps, lab.steps("test")).values()))
+    findings = []
+    if usual < lab.gate and shifted < lab.gate <= (lab.found.metrics.get("one_step.control.translation") or 0.0):
+        text = f"One fixed shift for each action and template reaches {shifted:.3g}, against {usual:.3g} for the maps."
+        findings.append(
+            finding(
+                0.4, text, "Read the one-step result as mostly a choice among templates, not as dynamics of the state."
+            )
+        )
+    return done(
+        f"A translation for each action and template has an error of {shifted:.3g}; the maps have {usual:.3g}.",
+        {"per_template_translation": shifted, "maps": usual},
+        findings=findings,
+    )
