@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from latentcert.claims.verdicts import DEVELOPMENT, decide
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import Draft
 from latentcert.sources.finite.worlds import World, symmetric
-from latentcert.work.contract import Opened
+from latentcert.work.judging import claims_of, rehearse
 from latentcert.work.tasks import Work
 
 
@@ -135,12 +134,9 @@ def judge(data, seed=0, subject=None, gates=None, **protocol):
     plan = make_plan(Draft(document, "test", (Path(),), attachments), work)
     (planned,) = plan.cells
     parts = {name: _loaded(planned.source.load(name, work)) for name in ("train", "dev", "test")}
-    fitted = plan.method.fit(planned.cell, {name: parts[name] for name in ("train", "dev")}, work)
-    opened = Opened(planned.cell, parts, fitted, {}, work)
-    found = {stage: plan.method.stages[stage](opened) for stage in (DEVELOPMENT, "test")}
-    checks = found[DEVELOPMENT].checks | found["test"].checks
-    claims = decide(plan.method.rules, checks, found, found["test"].remarks)
-    return claims, found[DEVELOPMENT].metrics | found["test"].metrics, replace(opened, earlier=found)
+    opened = rehearse(plan.method, planned.cell, parts, work)
+    metrics = {name: value for found in opened.earlier.values() for name, value in found.metrics.items()}
+    return claims_of(plan.method, opened.earlier), metrics, opened
 
 
 def _loaded(bundle):

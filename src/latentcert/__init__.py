@@ -8,11 +8,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from latentcert.api.certificate import Certificate, load
+    from latentcert.api.certify import certify_closure, certify_execution, certify_substitution
     from latentcert.api.running import run
     from latentcert.closure.portable import Latents
     from latentcert.schema.errors import InputError, IntegrityError
+    from latentcert.sources.environments import collect_forest
 
-__all__ = ["Certificate", "InputError", "IntegrityError", "Latents", "load", "run"]
+__all__ = [
+    "Certificate",
+    "InputError",
+    "IntegrityError",
+    "Latents",
+    "certify_closure",
+    "certify_execution",
+    "certify_substitution",
+    "collect_forest",
+    "load",
+    "run",
+]
 
 # Each is imported on first use, so that `latentcert --help` and the auditor start quickly.
 _HOMES = {
@@ -20,6 +33,10 @@ _HOMES = {
     "InputError": "schema.errors",
     "IntegrityError": "schema.errors",
     "Latents": "closure.portable",
+    "certify_closure": "api.certify",
+    "certify_execution": "api.certify",
+    "certify_substitution": "api.certify",
+    "collect_forest": "sources.environments",
     "load": "api.certificate",
     "run": "api.running",
 }

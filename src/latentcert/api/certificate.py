@@ -43,10 +43,7 @@ class Certificate(CertificateRecord):
         """
         fitted = self._closure_fit(cell)
         site = self._site(fitted, site)
-        return {
-            word[0]: Map(word, fitted.model, site, (m,))
-            for word, m in fitted.sites[site].maps["action"].items()
-        }
+        return {word[0]: Map(word, fitted.model, site, (m,)) for word, m in fitted.sites[site].maps["action"].items()}
 
     def latents(self, part: str = "train", site: str | None = None, cell: int | None = None) -> Latents:
         """A closure run's representations of an opened part, sorted by id, with their origin."""

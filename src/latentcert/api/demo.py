@@ -11,14 +11,16 @@ from latentcert.work.storage import write_file
 
 _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
     "closure": ("carrier", {"source.embedding": 0, "source.fold": 0}),
+    "substitution": (
+        "haptic-synthetic",
+        {"source.directions": [0, 90], "source.speeds": [30, 40, 60], "source.forces": [500], "source.path_mm": 12},
+    ),
 }
 
 
 def run_demo(out: Path) -> tuple[list[Certificate], Path]:
     """The certificates, and the page that links their reports."""
-    certificates = [
-        run(preset, out / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()
-    ]
+    certificates = [run(preset, out / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()]
     links = [
         (
             f"{c.certificate}: {c.verdict}",
@@ -30,8 +32,6 @@ def run_demo(out: Path) -> tuple[list[Certificate], Path]:
     page = out.absolute() / REPORT
     write_file(
         page,
-        exhibit_page(
-            "The latentcert demo", "One small study of each certificate, on synthetic data.", [], [], links
-        ),
+        exhibit_page("The latentcert demo", "One small study of each certificate, on synthetic data.", [], [], links),
     )
     return certificates, page

@@ -8,16 +8,14 @@ from typing import Annotated
 
 import typer
 
-from latentcert.cli import studies
-from latentcert.cli.output import say, warn
+from latentcert.cli import runs, studies
+from latentcert.cli.output import BAD_INPUT, INTEGRITY_FAILED, INTERRUPTED, say, warn
 from latentcert.schema.errors import InputError, IntegrityError
 
-BAD_INPUT, INTEGRITY_FAILED, INTERRUPTED = 2, 4, 130
-
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (studies.demo, studies.init, studies.check, studies.freeze, studies.run, studies.export):
+    app.command()(command)
+for command in (runs.audit, runs.calibrate, runs.compare, runs.schema):
     app.command()(command)
 
 
@@ -47,9 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(BAD_INPUT if isinstance(error, InputError) else INTEGRITY_FAILED)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        warn(
-            f"error: {place}{error.strerror or error}. Put that right and repeat the command; a run resumes."
-        )
+        warn(f"error: {place}{error.strerror or error}. Put that right and repeat the command; a run resumes.")
         sys.exit(BAD_INPUT)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -7,6 +7,9 @@ from rich.console import Console
 
 from latentcert.report.terminal import plain
 
+BAD_INPUT, REQUIREMENT_UNMET, INTEGRITY_FAILED, INTERRUPTED = 2, 3, 4, 130
+"""Exit statuses."""
+
 
 def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False)

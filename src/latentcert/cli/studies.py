@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from latentcert.cli.options import AsJson, Changes, Device, Follows, Study, Workers
-from latentcert.cli.output import console, say, say_json, warn
+from latentcert.cli.output import REQUIREMENT_UNMET, console, say, say_json, warn
 from latentcert.report.terminal import print_summary, print_table
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.exhibits import Table
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from latentcert.runs.plan import Plan
     from latentcert.runs.studies import Draft
     from latentcert.work.tasks import Work
-
-REQUIREMENT_UNMET = 3
 
 
 def _planned(study: str, changes: list[str] | None, work: "Work | None" = None) -> tuple["Plan", "Draft"]:
@@ -42,9 +40,7 @@ def demo(
 
 
 def init(
-    preset: Annotated[
-        str | None, Argument(help="Leave it out to list the presets.", show_default=False)
-    ] = None,
+    preset: Annotated[str | None, Argument(help="Leave it out to list the presets.", show_default=False)] = None,
     folder: Annotated[Path, Argument(metavar="[DIR]", help="Where study.toml goes.")] = Path(),
 ) -> None:
     """Write a commented study.toml from a preset."""
@@ -70,10 +66,8 @@ def check(study: Study, changes: Changes = None) -> None:
     counts = plan.first_primary.inventory.counts
     kinds = list(dict.fromkeys(kind for held in counts.values() for kind in held))
     rows = [[part, *(held.get(kind) for kind in kinds)] for part, held in counts.items()]
-    say(
-        f"The {plan.study.certificate} study is valid, with {len(plan.cells)} cell{'s' * (len(plan.cells) > 1)}."
-    )
-    print_table(Table(name="splits", title="Splits", columns=["part", *kinds], rows=rows), console())  # type: ignore[arg-type]
+    say(f"The {plan.study.certificate} study is valid, with {len(plan.cells)} cell{'s' * (len(plan.cells) > 1)}.")
+    print_table(Table(name="splits", title="Splits", columns=["part", *kinds], rows=rows), console())
     for note in dict.fromkeys(note for cell in plan.cells for note in cell.inventory.notes):
         say(note)
     say(cost_line(plan))
@@ -91,26 +85,20 @@ def freeze(
     from latentcert.runs.runner import freeze_plan
 
     frozen = freeze_plan(_planned(study, changes)[0], out, follows)
-    warn(
-        f"Frozen, with the standing {frozen['standing']}. Post {out / PREREGISTRATION} on a registry. The digest:"
-    )
+    warn(f"Frozen, with the standing {frozen['standing']}. Post {out / PREREGISTRATION} on a registry. The digest:")
     say(frozen["digest"])
 
 
 def run(
     study: Study,
-    out: Annotated[
-        Path | None, Option(metavar="RUN", help="The run folder. Default: one under ./runs.")
-    ] = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. Default: one under ./runs.")] = None,
     changes: Changes = None,
     follows: Follows = None,
     as_json: AsJson = False,
     require: Annotated[
         list[str] | None, Option(metavar="CLAIM", help="Exit 3 unless it is SUPPORTED. Repeatable.")
     ] = None,
-    no_record: Annotated[
-        bool, Option("--no-record", help="Leave the record of opened holdouts alone.")
-    ] = False,
+    no_record: Annotated[bool, Option("--no-record", help="Leave the record of opened holdouts alone.")] = False,
     workers: Workers = 1,
     device: Device = "cpu",
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to work on.")] = None,
@@ -122,9 +110,7 @@ def run(
     plan, draft = _planned(study, changes, work)
     claims = [rule.name for rule in plan.method.rules]
     for name in (name for name in require or [] if name not in claims):
-        raise InputError(
-            f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}'
-        )
+        raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
     certificate = run_planned(plan, draft, out, follows, not no_record, work)
     if as_json:
         say_json(certificate.model_dump(mode="json"))

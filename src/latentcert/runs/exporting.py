@@ -35,9 +35,11 @@ def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
 def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, work: Work) -> dict[str, Json]:
     source = planned.source
     (folder / inside).mkdir(exist_ok=True)
+    if source.settings.kind == "files":
+        raise InputError("This study already reads files, so there is nothing to export. Copy them instead.")
+    record_look(plan.digest, plan.study.title, [planned.inventory.fingerprints])
     table = source.export(folder / inside)
     if table is None:
-        record_look(plan.digest, plan.study.title, [planned.inventory.fingerprints])
         type(source).prepare([source], work)
         parts = {part: source.load(part, work) for part in (*OPEN_PARTS, *plan.method.sealed)}
         table = find_source(plan.study.certificate, "files").write(parts, planned.cell.protocol, folder / inside)

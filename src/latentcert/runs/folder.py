@@ -1,7 +1,7 @@
 """The run folder: its layout, its lock, and the manifest that closes it."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,6 +58,10 @@ class RunFolder:
                 raise IntegrityError(f"{self.path / place} is not what the ledger recorded. Use a new --out folder.")
             self._verified.add(place)
         return self.path / place
+
+    def places(self, event: str, cell: int, subjects: Sequence[str]) -> dict[str, Path]:
+        """Those of the subjects that are recorded."""
+        return {name: place for name in subjects if (place := self.place_of(event, cell, name))}
 
     def close(self) -> None:
         """Write the manifest, and then `SUCCESS`."""

@@ -1,9 +1,8 @@
 """The order of a run: fit every cell, decide the development claims, open each sealed part once, diagnose."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from latentcert.claims.verdicts import DEVELOPMENT, decide
+from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.runs.folder import RunFolder
 from latentcert.runs.looks import record_look
 from latentcert.runs.plan import Plan
@@ -14,6 +13,7 @@ from latentcert.schema.claim import Claim, Verdict
 from latentcert.schema.errors import IntegrityError
 from latentcert.work.contract import OPEN_PARTS
 from latentcert.work.findings import Findings
+from latentcert.work.judging import claims_of
 from latentcert.work.storage import load_facts
 from latentcert.work.tasks import Task, Work
 
@@ -45,14 +45,11 @@ class Road:
 
     def findings(self, cell: int) -> dict[str, Findings]:
         """Each scored stage's findings, without their evidence rows."""
-        places = self._places("scored", cell, self._stages)
+        places = self._folder.places("scored", cell, self._stages)
         return {stage: Findings.from_bundle(Bundle(facts=load_facts(place))) for stage, place in places.items()}
 
     def claims(self, cell: int) -> dict[str, Claim]:
-        found = self.findings(cell)
-        checks = {claim: made for stage in found.values() for claim, made in stage.checks.items()}
-        remarks = {claim: text for stage in found.values() for claim, text in stage.remarks.items()}
-        return decide(self._plan.method.rules, checks, found, remarks)
+        return claims_of(self._plan.method, self.findings(cell))
 
     def diagnosed(self, cell: int) -> dict[str, Json]:
         place = self._folder.place_of("diagnosed", cell)
@@ -105,15 +102,12 @@ class Road:
             Step(
                 self._plan.study.certificate,
                 self._plan.cells[cell].cell,
-                self._places("loaded", cell, (*OPEN_PARTS, *self._plan.method.sealed)),
+                self._folder.places("loaded", cell, (*OPEN_PARTS, *self._plan.method.sealed)),
                 self._folder.place_of("fitted", cell),
-                self._places("scored", cell, self._stages),
+                self._folder.places("scored", cell, self._stages),
                 names,
             )
             for cell in todo
         ]
         for cell, result in zip(todo, self._work.map(task, steps, label), strict=True):
             self._folder.keep(result, shelf, event, cell, subject)
-
-    def _places(self, event: str, cell: int, subjects: Sequence[str]) -> dict[str, Path]:
-        return {name: place for name in subjects if (place := self._folder.place_of(event, cell, name))}

@@ -12,7 +12,7 @@ from latentcert.runs.provenance import provenance
 from latentcert.runs.road import Road
 from latentcert.runs.summary import summarise
 from latentcert.schema.base import Json
-from latentcert.schema.certificate import CertificateRecord, Dossier
+from latentcert.schema.certificate import CertificateRecord, Dossier, Standing
 from latentcert.work.digests import file_digest
 from latentcert.work.storage import json_text, write_file
 from latentcert.work.tasks import Work
@@ -54,7 +54,7 @@ def run_plan(plan: Plan, out: Path, work: Work, render: Render, follows: Path | 
 
 def _finish(plan: Plan, folder: RunFolder, road: Road, frozen: Frozen, lines: dict[str, str], render: Render) -> None:
     openings = [entry["data"] for entry in folder.ledger.entries if entry["event"] == "unsealed"]
-    standing = frozen["standing"] if all(opening["recorded"] for opening in openings) else "unrecorded"
+    standing: Standing = frozen["standing"] if all(opening["recorded"] for opening in openings) else "unrecorded"
     record, dossier = summarise(plan, road, frozen["study"]["title"], standing, lines)
     files = {
         CERTIFICATE: json_text(record.model_dump(mode="json")),

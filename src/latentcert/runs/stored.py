@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
+from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.runs.folder import FROZEN, LEDGER, RunFolder, verify_files
 from latentcert.runs.freezing import read_frozen
+from latentcert.runs.registry import find_method
+from latentcert.runs.steps import Step
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
+from latentcert.work.contract import OPEN_PARTS, Cell
 from latentcert.work.storage import load_bundle
 
 
@@ -18,8 +22,23 @@ class StoredRun:
         self.cells = self.frozen["identity"]["cells"]
         self.first_primary = next(index for index, cell in enumerate(self.cells) if cell["primary"])
 
-    def has(self, event: str, cell: int, subject: str = "") -> bool:
-        return self._folder.ledger.find(event, cell, subject) is not None
+    @property
+    def certificate(self) -> str:
+        return self.frozen["identity"]["certificate"]
+
+    def step(self, sealed: bool) -> Step:
+        """The first primary cell, as a task's item. Unless `sealed`, it holds nothing of the test rows."""
+        method, index = find_method(self.certificate), self.first_primary
+        frozen = self.cells[index]
+        protocol, gates = method.protocol_type(**frozen["protocol"]), method.gates_type(**frozen["gates"])
+        stages = method.sealed if sealed else ()
+        return Step(
+            self.certificate,
+            Cell(frozen["seed"], self.frozen["identity"]["unseal"], protocol, gates),
+            self._folder.places("loaded", index, (*OPEN_PARTS, *stages)),
+            self._folder.place_of("fitted", index),
+            self._folder.places("scored", index, (DEVELOPMENT, *stages)),
+        )
 
     def bundle(self, event: str, cell: int | None = None, subject: str = "") -> Bundle:
         """What the ledger recorded, held to its digest. The default cell is the first primary one."""

@@ -1,6 +1,5 @@
 """Reading a study from a file, a preset or a dictionary, and changing its keys."""
 
-import copy
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -40,7 +39,7 @@ def presets() -> dict[str, str]:
 def read_study(study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapping[str, Json]) -> Draft:
     folders: tuple[Path, ...] = (Path.cwd(),)
     if isinstance(study, Mapping):
-        name, document = "the study", copy.deepcopy(dict(study))
+        name, document = "the study", _plain(study)
     elif not Path(study).is_file() and str(study) in presets():
         name, document = f"preset {study}", tomllib.loads(presets()[str(study)])
     else:
@@ -54,8 +53,8 @@ def read_study(study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapp
     _refuse_deep(document, name)
     _refuse_deep(dict(changes), "--set")
     for key, value in changes.items():
-        set_key(document, key, value)
-        _pin_axis(document, key, value)
+        set_key(document, key, _plain(value))
+        _pin_axis(document, key, _plain(value))
     return Draft(document, name, folders)
 
 
@@ -98,6 +97,19 @@ def _pin_axis(document: dict[str, Json], key: str, value: Json) -> None:
         document["sweep"] = [table | ({key: [value]} if key in table else {}) for table in tables]
     if isinstance(primary, dict) and key in dotted_keys(primary):
         document["primary"] = dotted_keys(primary) | {key: value}
+
+
+def _plain(value: Any, depth: int = 0) -> Json:
+    """A copy in the types that TOML has, so that tuples, paths and NumPy's numbers mean what they seem to."""
+    if depth > _DEEPEST:
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(inner, depth + 1) for inner in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _parse(text: str, name: str) -> dict[str, Json]:

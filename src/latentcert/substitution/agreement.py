@@ -83,5 +83,5 @@ def _figures(cell: SubstitutionCell, rows: pl.DataFrame, prefix: str) -> dict[st
         figures |= {f"{prefix}.{name}": values.mean(), f"{prefix}.{name}.low": low, f"{prefix}.{name}.high": high}
     same, wrong = rows["same"].to_numpy(), rows["wrong"].to_numpy()
     with np.errstate(divide="ignore", invalid="ignore"):
-        figures[f"{prefix}.median_ratio"] = np.median(wrong / same)
-    return figures | {f"{prefix}.wins": np.mean(same < wrong)}
+        figures[f"{prefix}.median_ratio"] = float(np.median(wrong / same))
+    return figures | {f"{prefix}.wins": float(np.mean(same < wrong))}

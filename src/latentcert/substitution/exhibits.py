@@ -26,7 +26,7 @@ def _name(branch: Branch) -> str:
 def query_grid(queries: Sequence[str], protocol: SubstitutionProtocol) -> Figure:
     """Names such as `0_40_500` are laid out by their first field and the rest; others in reading order."""
     role = {query: float(index) for index, panel in enumerate(protocol.panels or []) for query in panel}
-    shown = [queries[i] for i in evenly_spaced(len(queries), _MOST_QUERIES)]
+    shown = [queries[i] for i in evenly_spaced(len(queries), _MOST_QUERIES).tolist()]
     places = {query: tuple(query.split("_", 1)) for query in shown}
     fields = [
         sorted({place[i] for place in places.values() if len(place) == 2}, key=lambda f: (len(f), f)) for i in (0, 1)

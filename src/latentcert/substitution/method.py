@@ -2,7 +2,7 @@
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.substitution.fitting import fit
-from latentcert.substitution.scoring import score_development, score_evidence, score_responses
+from latentcert.substitution.scoring import entity_losses, score_development, score_evidence, score_responses
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionGates, SubstitutionProtocol
 from latentcert.work.contract import Method
 
@@ -65,6 +65,8 @@ METHOD = Method(
     sealed=("test_evidence", "test_responses"),
     fit=fit,
     stages={DEVELOPMENT: score_development, "test_evidence": score_evidence, "test_responses": score_responses},
+    losses=entity_losses,
+    key_metrics=("nmmse.*", "distance.same", "distance.wrong", "distance.population"),
     describe=_describe,
     limits=(
         "It holds for this apparatus, these queries and entities like those held out.",

@@ -1,6 +1,7 @@
 """The three stages of a substitution study: development, test evidence, and then test responses."""
 
 import numpy as np
+import polars as pl
 
 from latentcert.claims.checks import untestable
 from latentcert.numerics.correlation import pearson
@@ -125,3 +126,13 @@ def score_responses(opened: OpenedSubstitution) -> Findings:
         ],
         remarks={"substitution": " ".join(remarks)},
     )
+
+
+def entity_losses(opened: OpenedSubstitution) -> pl.DataFrame:
+    """Each test entity's share of the NMMSE, averaged over the branches."""
+    rows = (
+        opened.earlier["test_responses"]
+        .tables["errors"]
+        .with_columns(loss=pl.col("error") / pl.col("population").mean())
+    )
+    return rows.group_by(item="entity", unit="group").agg(pl.col("loss").mean())

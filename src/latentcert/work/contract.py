@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import polars as pl
+
 from latentcert.claims.verdicts import Rule
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
@@ -190,3 +192,7 @@ class Method(Generic[P, G]):
     cheap: tuple[str, ...] = ()
     """The diagnostics that run by default."""
     summarise: Callable[[Sequence[Outcome]], Summary] = _no_summary
+    losses: Callable[[Opened[P, G]], pl.DataFrame] | None = None
+    """For comparing runs: each test `item`, its `unit` and its `loss`. An item has one name in every run."""
+    key_metrics: tuple[str, ...] = ()
+    """Patterns of the metrics that a comparison shows."""

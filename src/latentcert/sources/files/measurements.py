@@ -40,7 +40,7 @@ class Measurements:
         # The padding answers for the entities and queries that this modality lacks altogether.
         whole = np.pad(np.isfinite(self.values).all(axis=3), ((0, 1), (0, 1), (0, 0)))[rows[:, None], columns]
         holes = {}
-        for index in np.flatnonzero(~whole.all(axis=(1, 2))):
+        for index in np.flatnonzero(~whole.all(axis=(1, 2))).tolist():
             query, repeat = np.argwhere(~whole[index])[0]
             what = f'entity "{entities[index]}", query "{queries[query]}"'
             what += f", repeat {self.repeats[repeat]}" if len(self.repeats) > 1 else ""

@@ -142,7 +142,7 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
         numbers = table.numbers(components, finite=False)
         lacking, stray = np.isnan(numbers).any(axis=1), np.nan_to_num(numbers).any(axis=1)
         numbers[is_root] = np.nan
-        columns = {name: pl.Series(values).fill_nan(None) for name, values in zip(components, numbers.T, strict=True)}
+        columns = {name: values.fill_nan(None) for name, values in _components("action_", components, numbers).items()}
     else:
         actions = table.text("action")
         real = actions.filter(~is_root).drop_nulls().unique()
@@ -156,7 +156,7 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
             actions.is_null().to_numpy(),
             actions.is_in(real.implode()).fill_null(False).to_numpy(),
         )
-        columns = {"action": actions.set(pl.Series(is_root), None)}  # type: ignore[arg-type]
+        columns = {"action": actions.set(pl.Series(is_root), None)}
     way = "The action is the one that led to its row"
     if len(rows := np.flatnonzero(stray & is_root)):
         raise InputError(
@@ -168,10 +168,17 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
     return columns
 
 
+def _components(prefix: str, names: list[str], numbers: Array) -> dict[str, pl.Series]:
+    """Parts take components in the sorted order of their names, so x2 and x10 are renumbered to keep theirs."""
+    if names != sorted(names):
+        names = [f"{prefix}{index:0{len(str(len(names)))}d}" for index in range(len(names))]
+    return {name: pl.Series(values) for name, values in zip(names, numbers.T, strict=True)}
+
+
 def _states(table: Table) -> dict[str, pl.Series]:
     if not table.has("state"):
         components = table.starting("state_")
-        return {name: pl.Series(values) for name, values in zip(components, table.numbers(components).T, strict=True)}
+        return _components("state_", components, table.numbers(components))
     states = table.text("state", required=True)
     if (count := states.n_unique()) > MOST_STATES:
         raise InputError(

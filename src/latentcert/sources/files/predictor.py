@@ -1,5 +1,6 @@
 """A user's own latent dynamics model, as a subject of closure."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,23 @@ from latentcert.sources.reading.arrays import read_arrays
 from latentcert.work.digests import array_digest, json_digest
 
 _PROBED_STEPS = 64
+
+
+def with_tensors(function: Callable[[Any, Any], Any], representations: object) -> Callable[[Any, Any], Any]:
+    """The function, handed tensors where it is a torch module or the representations are a tensor."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return function
+    like = next(function.parameters(), None) if isinstance(function, torch.nn.Module) else None
+    like = representations if like is None else like
+    if not isinstance(like, torch.Tensor):
+        return function
+
+    def call(*arguments: Any) -> Any:
+        with torch.no_grad():
+            return function(*(torch.as_tensor(a).to(like) if isinstance(a, np.ndarray) else a for a in arguments))
+
+    return call
 
 
 @dataclass(frozen=True)

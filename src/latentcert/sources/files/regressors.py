@@ -1,6 +1,5 @@
 """A user's scikit-learn regressors, as compilers."""
 
-import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,9 +41,11 @@ class OwnRegressors:
 
     def predict(self, modality: str, features: Floats, coordinates: Floats, new: Floats, seed: int) -> Floats:
         """One fresh copy a coordinate, so single-output regressors work and nothing it had learnt survives."""
+        from sklearn.base import clone
+
         predicted = np.empty((len(new), coordinates.shape[1]))
         for column, target in enumerate(coordinates.T):
-            regressor = importlib.import_module("sklearn.base").clone(self.by_modality[modality])
+            regressor = clone(self.by_modality[modality])
             unseeded = [
                 key for key, value in regressor.get_params().items() if key.endswith("random_state") and value is None
             ]

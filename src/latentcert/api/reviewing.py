@@ -1,0 +1,69 @@
+"""Calibrating and comparing finished runs. Their pages are written beside a run, never into it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from latentcert.api.certificate import load
+from latentcert.report.page import exhibit_page
+from latentcert.runs.calibration import Calibration, calibrate
+from latentcert.runs.comparison import Comparison, compare
+from latentcert.runs.folder import FROZEN, REPORT
+from latentcert.runs.stored import StoredRun
+from latentcert.schema.errors import InputError
+from latentcert.schema.exhibits import Exhibit, Figure, Lines, Table
+from latentcert.work.drawing import dots, series
+from latentcert.work.storage import json_text, write_file
+from latentcert.work.tasks import Work
+
+
+def calibration_table(calibration: Calibration) -> Table:
+    rates = {"null": calibration.null} | {f"noise {point.noise:g}": point for point in calibration.power}
+    return Table(
+        name="calibration",
+        title="Passes",
+        caption=" ".join(f"{name.capitalize()}: {text}" for name, text in calibration.methods.items()),
+        columns=["trial", "passes", "of", "untestable", "95% low", "95% high"],
+        rows=[[name, r.passes, r.trials, r.untestable, r.low, r.high] for name, r in rates.items()],
+    )
+
+
+def calibrate_run(run: Path, trials: int | None, power_trials: int, work: Work) -> tuple[Calibration, Path]:
+    calibration = calibrate(StoredRun(run), trials, power_trials, work)
+    exhibits: list[Exhibit] = [calibration_table(calibration)]
+    if points := calibration.power:
+        noises = [point.noise for point in points]
+        curves = [
+            series(
+                "passes",
+                [p.passes / (p.trials - p.untestable) if p.trials > p.untestable else None for p in points],
+                noises,
+            ),
+            series("95% low", [point.low for point in points], noises, "control"),
+            series("95% high", [point.high for point in points], noises, "control"),
+        ]
+        panel = Lines(x_axis="noise, as a share of the signal", axis="share of trials that pass", series=curves)
+        exhibits.append(Figure(name="power", title="Power", caption=calibration.methods["power"], panels=[panel]))
+    warnings = []
+    if any(rate.untestable for rate in (calibration.null, *points)):
+        warnings.append("Some fresh splits had too few units to decide. Those trials are left out of the intervals.")
+    folder = run.resolve().with_name(f"{run.resolve().name}.calibration")
+    introduction = (
+        f"How often the test passes data shaped like that of {run.resolve().name}, from its train and dev rows alone."
+    )
+    write_file(folder / "calibration.json", json_text(calibration.model_dump(mode="json")))
+    write_file(folder / REPORT, exhibit_page("Calibration", introduction, warnings, exhibits))
+    return calibration, folder / REPORT
+
+
+def compare_runs(runs: Sequence[Path], page: Path) -> Comparison:
+    if any((folder / FROZEN).exists() for folder in page.resolve().parents):
+        raise InputError(f"{page} lies inside a run folder, which must not change. Choose another --out.")
+    short = len({run.resolve().name for run in runs}) == len(runs)
+    comparison = compare({run.resolve().name if short else str(run): (StoredRun(run), load(run)) for run in runs})
+    names = comparison.table.columns[1:]
+    numeric = [row for row in comparison.table.rows if not any(isinstance(value, str) for value in row[1:])]
+    panels = [dots(str(row[0]), names, {"run": [None if v is None else float(v) for v in row[1:]]}) for row in numeric]
+    exhibits: list[Exhibit] = [comparison.table, *([comparison.paired] if comparison.paired.rows else [])]
+    exhibits.append(Figure(name="metrics", title="Key figures", caption="One mark a run.", panels=[*panels]))
+    write_file(page, exhibit_page("Runs compared", f"{len(names)} runs, side by side.", comparison.warnings, exhibits))
+    return comparison

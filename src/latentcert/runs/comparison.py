@@ -1,0 +1,85 @@
+"""Runs side by side, with paired differences where they share test items."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import polars as pl
+
+from latentcert.numerics.inference import bootstrap_interval, sign_flip_p, unit_means
+from latentcert.runs.registry import find_method
+from latentcert.runs.stored import StoredRun
+from latentcert.schema.base import Json, Record
+from latentcert.schema.certificate import CertificateRecord
+from latentcert.schema.errors import InputError, listed
+from latentcert.schema.exhibits import Table
+from latentcert.work.tasks import Work
+
+Row = list[str | int | float | None]
+
+
+class Comparison(Record):
+    table: Table
+    paired: Table
+    warnings: list[str]
+
+
+def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparison:
+    """Each run is set against the first."""
+    records = [record for _, record in runs.values()]
+    if len(kinds := sorted({record.certificate for record in records})) > 1:
+        raise InputError(f"The runs are of different certificates: {listed(kinds)}. Compare those of one kind.")
+    patterns = find_method(kinds[0]).key_metrics
+    metrics = [
+        name for p in patterns for name in dict.fromkeys(n for r in records for n in r.metrics if fnmatchcase(n, p))
+    ]
+    rows: list[Row] = [["standing", *(record.standing for record in records)]]
+    rows += [[name, *(record.claims[name].verdict.value for record in records)] for name in records[0].claims]
+    rows += [[name, *(record.metrics.get(name) for record in records)] for name in metrics]
+
+    (first_name, (first, _)), *others = runs.items()
+    reference, paired, warnings = _losses(first), [], []
+    for name, (run, _) in others:
+        warnings += [f"{name} and {first_name} differ in {what}." for what in _differences(run, first)]
+        losses = _losses(run)
+        shared = None if reference is None or losses is None else reference.join(losses, on="item").sort("item")
+        if shared is None or not shared.height:
+            warnings.append(f"{name} and {first_name} share no opened test item, so they have no paired difference.")
+        else:
+            paired.append([name, *_paired(shared)])
+    caption = (
+        f"Each run's loss minus that of {first_name}, on the test items that both have, averaged within units. Lower is "
+        "better. The interval is a 95% bootstrap, and p is a two-sided sign-flip test. A sweep gives its first primary cell."
+    )
+    columns = ["run", "items", "units", "difference", "low", "high", "p"]
+    return Comparison(
+        table=Table(name="runs", title="Side by side", columns=["", *runs], rows=rows),
+        paired=Table(name="paired", title="Paired differences", caption=caption, columns=columns, rows=paired),
+        warnings=warnings,
+    )
+
+
+def _losses(run: StoredRun) -> pl.DataFrame | None:
+    method, step = find_method(run.certificate), run.step(sealed=True)
+    return method.losses(step.opened(Work())) if method.losses and method.sealed[-1] in step.earlier else None
+
+
+def _paired(shared: pl.DataFrame) -> Sequence[int | float]:
+    differences = unit_means(
+        (shared["loss_right"] - shared["loss"]).to_numpy(), shared["unit"].rank("dense").to_numpy()
+    )
+    p = min(1.0, 2 * min(sign_flip_p(differences, 0), sign_flip_p(-differences, 0)))
+    return shared.height, len(differences), float(differences.mean()), *bootstrap_interval(differences, 0), p
+
+
+def _differences(one: StoredRun, other: StoredRun) -> list[str]:
+    ours, theirs = (run.cells[run.first_primary] for run in (one, other))
+    found = [
+        f"their {table}: {listed(keys, 10)}"
+        for table in ("gates", "protocol")
+        if (keys := [key for key in ours[table] if ours[table][key] != theirs[table].get(key)])
+    ]
+
+    def data(cell: dict[str, Json]) -> Json:
+        return cell["parts"] or [cell["inputs"], cell["source"], cell["seed"]]
+
+    return found + (["their data"] if data(ours) != data(theirs) else [])
