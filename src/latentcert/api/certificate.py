@@ -9,11 +9,14 @@ from pydantic import PrivateAttr, ValidationError
 
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.portable import Latents, Map
+from latentcert.execution.chart import ResponseChart, response_chart
 from latentcert.runs.folder import CERTIFICATE, LEDGER, REPORT, verify_files
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.claim import Verdict
 from latentcert.schema.errors import InputError, suggestion
+from latentcert.substitution.model import stored_chart
+from latentcert.substitution.portable import PortableChart
 from latentcert.work.storage import read_json
 
 
@@ -51,6 +54,16 @@ class Certificate(CertificateRecord):
         site = self._site(fitted, site)
         array = StoredRun(self._path).bundle("loaded", cell, part).arrays[f"site/{site}"]
         return Latents(array, model=fitted.model, site=site)
+
+    def chart(self, cell: int | None = None) -> PortableChart | ResponseChart:
+        """A substitution or execution run's chart. Call it on responses for coordinates; `decode` goes back."""
+        if self.certificate == "closure":
+            raise InputError("A closure run has no chart. Its fitted maps are in maps().")
+        run = StoredRun(self._path)
+        if self.certificate == "execution":
+            return response_chart(run.bundle("fitted", cell))
+        queries = run.bundle("loaded", cell, "train").facts["queries"]
+        return PortableChart(tuple(queries), stored_chart(run.bundle("fitted", cell)))
 
     def _closure_fit(self, cell: int | None) -> Fitted:
         if self.certificate != "closure":

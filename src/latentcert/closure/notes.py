@@ -47,7 +47,8 @@ def _simplest_family(cell: ClosureCell, fitted: Fitted) -> list[str]:
         for rank, column in zip(cell.protocol.ranks, zip(*errors, strict=True), strict=True):
             if max(column) < cell.gates.one_step_error:
                 return [
-                    f"On dev, the lowest rank at which every action meets the gate is {rank} (mean error {fmean(column):.3g})."
+                    f"On dev, the lowest rank at which every action meets the gate is {rank} (mean error "
+                    f"{fmean(column):.3g})."
                 ]
     return []
 

@@ -28,6 +28,10 @@ class Standardiser:
     def __call__(self, values: Floats) -> Floats:
         return (values - self.mean) * self.gain
 
+    def restore(self, standardised: Floats) -> Floats:
+        """Back in the original units."""
+        return self.mean + np.divide(standardised, self.gain, out=np.zeros(standardised.shape), where=self.gain > 0)
+
 
 @dataclass(frozen=True, eq=False)
 class Chart:

@@ -47,8 +47,10 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
         else:
             paired.append([name, *_paired(shared)])
     caption = (
-        f"Each run's loss minus that of {first_name}, on the test items that both have, averaged within units. Lower is "
-        "better. The interval is a 95% bootstrap, and p is a two-sided sign-flip test. A sweep gives its first primary cell."
+        f"Each run's loss minus that of {first_name}, on the test items that both have, averaged within units. "
+        "Lower is "
+        "better. The interval is a 95% bootstrap, and p is a two-sided sign-flip test. A sweep gives its first "
+        "primary cell."
     )
     columns = ["run", "items", "units", "difference", "low", "high", "p"]
     return Comparison(

@@ -45,7 +45,10 @@ def query_grid(queries: Sequence[str], protocol: SubstitutionProtocol) -> Figure
         values=[[cells.get((r, c)) for c in columns] for r in rows],
         legend=["panel 0", "panel 1", "bridge"],
     )
-    caption = f"Compilers see one panel each. Every figure is taken over the {len(queries) - len(role)} bridge queries, which none sees."
+    caption = (
+        f"Compilers see one panel each. Every figure is taken over the {len(queries) - len(role)} bridge queries, "
+        "which none sees."
+    )
     return Figure(name="queries", title="The queries", caption=caption, panels=[grid])
 
 
@@ -62,7 +65,8 @@ def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Ma
             panels.append(panel)
     caption = (
         "The population's response scores 1. No compiler can go under the chart's floor: if that is high, raise the "
-        "ranks. If one repeat predicts the other poorly, the sensor is noisy. A branch far above both lacks the information."
+        "ranks. If one repeat predicts the other poorly, the sensor is noisy. A branch far above both lacks the "
+        "information."
     )
     return Figure(name="nmmse", title="Decoded against measured responses", caption=caption, panels=panels)
 

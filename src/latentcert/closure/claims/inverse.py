@@ -43,7 +43,9 @@ def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffol
             origin="paper",
             scope={"action": action},
             fails="An action's map and then its inverse's do not lead back to the source",
-            lacks=f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.',
+            lacks=(
+                f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.'
+            ),
         )
         for action, undo in inverses.items()
     ]

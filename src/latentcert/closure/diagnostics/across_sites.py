@@ -56,7 +56,8 @@ def site_statistics(lab: Lab) -> Explanation:
         "Norms are RMS over training rows. The last column refits the maps after scaling every row to unit length."
     )
     return done(
-        f"At {lab.site}, sources have an RMS norm of {lab.fit.scales.norm:.3g}, and steps of {lab.fit.scales.displacement:.3g}.",
+        f"At {lab.site}, sources have an RMS norm of {lab.fit.scales.norm:.3g}, and steps of "
+        f"{lab.fit.scales.displacement:.3g}.",
         {f"{site}.{name}": value for site, each in statistics.items() for name, value in each.items()},
         Table(
             name="site-statistics",
@@ -83,7 +84,8 @@ def causal_depth(lab: Lab) -> Explanation:
     }
     used = [site for site, causal in outcomes.items() if causal]
     return done(
-        f"A patch has a specific effect at {', '.join(used) or 'no site'}. Sweep the seed to see whether that replicates.",
+        f"A patch has a specific effect at {', '.join(used) or 'no site'}. Sweep the seed to see whether that "
+        "replicates.",
         {f"causal.{site}": float(bool(causal)) for site, causal in outcomes.items()}
         | {f"effect.{site}": each[0] for site, each in figures.items()},
         Table(
@@ -129,9 +131,15 @@ def early_sites(lab: Lab) -> Explanation:
         }
     names = " and ".join(early)
     if not all(verdicts):
-        summary = f"At {names}, it is not so that low errors stand alone: some site misses the gate, composes, or has a causal effect."
+        summary = (
+            f"At {names}, it is not so that low errors stand alone: some site misses the gate, composes, or has a "
+            "causal effect."
+        )
         return done(summary, metrics, label="EARLY_LAYER_NOT_GEOMETRY_ONLY")
     patched = all(metrics[f"{site}.causal"] is not None for site in early)
-    summary = f"At {names}, every action is under the one-step gate, yet the maps do not compose, and {'a patch has no effect' if patched else 'no patch could be tested'}."
+    summary = (
+        f"At {names}, every action is under the one-step gate, yet the maps do not compose, and "
+        f"{'a patch has no effect' if patched else 'no patch could be tested'}."
+    )
     advice = "Do not read a low early error as a mechanism."
     return done(summary, metrics, label="EARLY_LAYER_GEOMETRY_ONLY", findings=[finding(0.2, summary, advice)])

@@ -29,7 +29,8 @@ def thresholds(lab: Lab) -> Explanation:
         )
     panel = Lines(x_axis="one-step gate", axis="share of actions that pass", series=[series("actions", shares, gates)])
     return done(
-        f"{np.sum(errors < lab.gate)} of {len(errors)} actions are under the gate of {lab.gate:g}; all are under any gate above {worst:.3g}.",
+        f"{np.sum(errors < lab.gate)} of {len(errors)} actions are under the gate of {lab.gate:g}; all are under "
+        f"any gate above {worst:.3g}.",
         {"all_pass_above": worst} | {f"share.{gate:g}": share for gate, share in zip(gates, shares, strict=True)},
         figure("thresholds", "Threshold sensitivity", "How the one-step verdict depends on its gate.", panel),
         findings=findings,
@@ -45,7 +46,10 @@ def quintiles(lab: Lab) -> Explanation:
     small, large = required(next(iter(known), None)), known[-1]
     findings = []
     if lab.failed("one_step") and large < lab.gate <= small:
-        text = f"The error is {small:.3g} on the smallest steps and {large:.3g} on the largest, so small steps carry the miss."
+        text = (
+            f"The error is {small:.3g} on the smallest steps and {large:.3g} on the largest, so small steps carry "
+            "the miss."
+        )
         findings.append(
             finding(
                 (small - large) / small / 2, text, 'Look for actions that change nothing, or judge by error = "nrmse".'

@@ -66,7 +66,10 @@ def refit_bridge(lab: Lab) -> Explanation:
     findings = []
     passing = [name for name in refits if max(errors[name].values()) < lab.gate]
     if passing and max(errors["selected"].values()) >= lab.gate:
-        text = f"The refit named {passing[0]} would meet the one-step gate ({one_step[passing[0]]:.3g}, against {one_step['selected']:.3g})."
+        text = (
+            f"The refit named {passing[0]} would meet the one-step gate ({one_step[passing[0]]:.3g}, against "
+            f"{one_step['selected']:.3g})."
+        )
         findings.append(
             finding(0.45, text, "That is outcome-aware. Confirm it on new test rows, with more training rows.")
         )

@@ -54,7 +54,10 @@ def teacher_forcing(lab: Lab) -> Explanation:
     )
     findings, gate = [], lab.cell.gates.composition_error
     if closed >= gate > forced:
-        text = f"Errors pile up in the closed loop: {closed:.3g}, against {forced:.3g} when the second map starts from the true first step."
+        text = (
+            f"Errors pile up in the closed loop: {closed:.3g}, against {forced:.3g} when the second map starts "
+            "from the true first step."
+        )
         findings.append(
             finding(
                 0.7 * (1 - forced / closed),
@@ -63,7 +66,10 @@ def teacher_forcing(lab: Lab) -> Explanation:
             )
         )
     elif closed >= gate and not lab.failed("one_step"):
-        text = f"The second step misses even from the true first step ({forced:.3g}), so the maps do not hold after an action."
+        text = (
+            f"The second step misses even from the true first step ({forced:.3g}), so the maps do not hold after "
+            "an action."
+        )
         findings.append(
             finding(0.6, text, 'Fit on steps at every depth with sources = "all", if no state is held out.')
         )
@@ -97,11 +103,17 @@ def both_depths(lab: Lab) -> Explanation:
     both = _composed(lab, lab.select_each(*(_from_depth(lab, lab.parts[part], 0, 1) for part in ("train", "dev"))))
     findings = []
     if lab.failed("composition") and both < 0.8 * usual:
-        text = f"Maps fitted at both depths cut the composition error from {usual:.3g} to {both:.3g}: a root is unlike a state reached by an action."
+        text = (
+            f"Maps fitted at both depths cut the composition error from {usual:.3g} to {both:.3g}: a root is "
+            "unlike a state reached by an action."
+        )
         findings.append(
             finding(1.2 * (1 - both / usual), text, 'Run a new study with sources = "all", if no state is held out.')
         )
-    summary = f"The composition error is {usual:.3g} with maps fitted on roots, and {both:.3g} with maps fitted at both depths."
+    summary = (
+        f"The composition error is {usual:.3g} with maps fitted on roots, and {both:.3g} with maps fitted at both "
+        "depths."
+    )
     return done(summary, {"roots": usual, "both_depths": both}, findings=findings)
 
 
@@ -127,7 +139,8 @@ def word_length(lab: Lab) -> Explanation:
         x_axis="actions in the word", axis="error", series=[series("closed loop", errors.values(), errors)], gates=gates
     )
     return done(
-        f"The error goes from {errors[min(errors)]:.3g} after one action to {errors[max(errors)]:.3g} after {max(errors)}.",
+        f"The error goes from {errors[min(errors)]:.3g} after one action to {errors[max(errors)]:.3g} after "
+        f"{max(errors)}.",
         {f"length.{length}": error for length, error in errors.items()},
         figure("word-length", "Error against word length", "The maps are applied in turn; walks are pooled.", panel),
     )

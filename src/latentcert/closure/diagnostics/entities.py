@@ -90,14 +90,18 @@ def entity_conditioning(lab: Lab) -> Explanation:
     dominant = ratio > _RATIO and apart[0] < apart[1]
     findings = []
     if ratio <= _RATIO and across >= lab.gate:
-        text = f"Maps fitted within an entity reach {within:.3g}, and across entities {across:.3g}: they depend on the entity."
+        text = (
+            f"Maps fitted within an entity reach {within:.3g}, and across entities {across:.3g}: they depend on "
+            "the entity."
+        )
         findings.append(
             finding(
                 1 - ratio, text, "Train on more entities, or give the entity's features to a predictor of your own."
             )
         )
     return done(
-        f"Over {len(cells)} entities at equal rows, the error is {within:.3g} within one and {across:.3g} across them. Maps lie "
+        f"Over {len(cells)} entities at equal rows, the error is {within:.3g} within one and {across:.3g} across "
+        "them. Maps lie "
         f"{apart[0]:.3g} apart for one action on two entities, and {apart[1]:.3g} for two actions on one.",
         {
             "within": within,

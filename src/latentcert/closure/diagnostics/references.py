@@ -51,12 +51,18 @@ def references(lab: Lab) -> Explanation:
     if lab.failed("one_step"):
         curved = min(error for error in (errors["mlp"], errors["rbf"], affine) if error is not None)
         if curved < 0.8 * affine:
-            text = f"A nonlinear map cuts the one-step error from {affine:.3g} to {curved:.3g}, so the affine family is too narrow."
+            text = (
+                f"A nonlinear map cuts the one-step error from {affine:.3g} to {curved:.3g}, so the affine family "
+                "is too narrow."
+            )
             findings.append(
                 finding(1 - curved / affine, text, "Certify a nonlinear predictor of your own, or try another site.")
             )
         if (within := errors["cross_fit"]) is not None and within < 0.8 * affine:
-            text = f"Maps fitted inside the test domain reach {within:.3g}, against {affine:.3g}: they exist, but do not transfer."
+            text = (
+                f"Maps fitted inside the test domain reach {within:.3g}, against {affine:.3g}: they exist, but do "
+                "not transfer."
+            )
             findings.append(
                 finding(
                     1 - within / affine, text, "Train on more varied groups, so that the held-out ones are less new."

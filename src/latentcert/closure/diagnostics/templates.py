@@ -39,7 +39,10 @@ def held_template(lab: Lab) -> Explanation:
     )
     findings = []
     if worst >= max(lab.gate, 1.25 * usual):
-        text = f"The maps depend on the wording: the error rises from {usual:.3g} to {worst:.3g} on a template that they never saw."
+        text = (
+            f"The maps depend on the wording: the error rises from {usual:.3g} to {worst:.3g} on a template that "
+            "they never saw."
+        )
         findings.append(
             finding(0.5 * (1 - usual / worst), text, "Fit on more templates, and hold templates out as groups.")
         )

@@ -65,7 +65,8 @@ class Episodes:
         actions = _numpy(actions, "actions")
         if actions.shape[:2] != (episodes, steps - 1) or steps < 2:
             raise InputError(
-                f"actions has shape {actions.shape}, and {steps} steps need {(episodes, steps - 1)}: one action between "
+                f"actions has shape {actions.shape}, and {steps} steps need {(episodes, steps - 1)}: one action "
+                "between "
                 "each two. Pass actions[:, :-1] if each is taken from its step, or actions[:, 1:] if it led to it."
             )
         episode, step = np.indices(shape).reshape(2, -1)
