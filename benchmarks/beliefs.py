@@ -1,0 +1,80 @@
+"""One update of a compiler through the table of the executor, against one through rollouts.
+
+Run it as `python -m benchmarks.beliefs`. It first trains the `oscillator` preset's executor, unless that is cached.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+
+import numpy as np
+import torch
+
+from latentcert.execution.chart import response_chart
+from latentcert.execution.evidence import evidence_units, patched
+from latentcert.execution.fitting import fit, instrument, with_table
+from latentcert.execution.neural.compiler_training import Course, beginning, belief_loss, courses
+from latentcert.execution.neural.layers import one_thread
+from latentcert.execution.neural.optimiser import AdamW
+from latentcert.execution.parts import evidence_of
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
+from latentcert.schema.bundle import Bundle
+from latentcert.work.tasks import Work
+
+TARGET_RATIO, TARGET_ERROR = 15, 0.005
+
+
+def updater(course: Course) -> tuple[Callable[[], float], float, torch.Tensor]:
+    """A function that times one update on every training entity; and the loss and gradient at the first weights."""
+    loss, count = belief_loss(course, "train", "cpu")
+    adam, updates = AdamW(beginning(course)[0], "cpu"), iter(range(1, 10**9))
+
+    def update() -> float:
+        start = time.perf_counter()
+        adam.step(loss(adam.named(adam.flat), np.arange(count)), next(updates), course.rate)
+        return time.perf_counter() - start
+
+    first = loss(adam.named(adam.flat), np.arange(count))
+    return update, float(first.detach()), torch.autograd.grad(first, adam.flat)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="timed updates of each kind, for each modality")
+    parser.add_argument("--executor-updates", type=int, default=30_000)
+    options = parser.parse_args()
+
+    work = Work(progress=True)
+    study = read_study("oscillator", {"protocol.executor_updates": options.executor_updates})
+    planned = make_plan(study, work).first_primary
+    cell, parts = planned.cell, {part: planned.source.load(part, work) for part in ("train", "dev")}
+    train = parts["train"]
+    plain = fit(replace(cell, protocol=cell.protocol.model_copy(update={"compiler_updates": 0})), parts, work)
+    tabled, chart = with_table(plain, train, cell, work), response_chart(plain)
+    table = tabled.facts["table"]
+    print(f"Synthetic oscillator, one thread. The table has {table['size']} points an axis.")
+    print(f"Table error: {table['error']:.3%} (target: at most {TARGET_ERROR:.1%})")
+    if not table["used"]:
+        raise SystemExit("No table is accurate enough, so compilers would train through rollouts.")
+
+    evidence = patched(evidence_of(train), Bundle(evidence_units(evidence_of(train))))
+    splits = {"train": (evidence, chart.responses(train, chart.words))}
+    ways = [courses(["full"], instrument(each, train), splits, cell.protocol, cell.seed) for each in (tabled, plain)]
+    with one_thread():
+        for modality, *named in zip(train.facts["modalities"], *ways, strict=True):
+            (fast, loss, gradient), (slow, true_loss, true_gradient) = (updater(course) for _, course in named)
+            rounds = [(fast(), slow()) for _ in range(options.rounds)]
+            quick, rolled = (median(times) for times in zip(*rounds, strict=True))
+            print(
+                f"{modality}: {quick * 1e3:.1f} ms through the table, {rolled * 1e3:.0f} ms through rollouts: "
+                f"{rolled / quick:.0f}x (target: at least {TARGET_RATIO}x). "
+                f"The first loss differs by {abs(loss / true_loss - 1):.3%}, "
+                f"and its gradient by {float((gradient - true_gradient).norm() / true_gradient.norm()):.2%}."
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""One trial of the null: would `fusion_closure` pass if no evidence belonged to its entity?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from latentcert.execution.checks import Scores, fusion_checks
+from latentcert.execution.comparison import Comparison
+from latentcert.execution.fitting import fit_compilers
+from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.layers import one_thread
+from latentcert.execution.parts import script_of
+from latentcert.execution.settings import OpenedExecution
+from latentcert.numerics.seeds import stable_hash, stream
+from latentcert.schema.base import Array
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError
+
+_BY_ENTITY = ("observed/", "evidence/")
+_CHOOSING_SHARE = 0.25
+
+
+@one_thread()
+def null_trial(opened: OpenedExecution, trial: int, *, permute: bool = True) -> bool:
+    """Whether `fusion_closure` passes with evidence permuted across entities, on `train` and `dev` split afresh.
+
+    The chart, the executor and its table stay frozen, and the development words stand in for the test words.
+    With `permute=False` the evidence stays true, which shows whether such a trial can pass at all.
+    """
+    if not opened.fitted.facts["compilers"]:
+        raise InputError(
+            "This run trained no compilers, so there is no test to calibrate. "
+            "Use one that passed its development claims, with protocol.compiler_updates above 0."
+        )
+    cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, "null", trial) % 2**53)
+    train, dev, held = _split_afresh(opened, stream(cell.seed, "null-split"), permute)
+    script = script_of(opened.parts["dev"], cell.protocol.dev_words)
+
+    # The claim is a conjunction, so its dearer checks are made only while none has failed.
+    fitted, frames = opened.fitted, []
+    for kind, rows in (("full", []), (None, ["wrong"]), ("point", ["point"])):
+        fitted = fit_compilers([kind], fitted, train, dev, cell, opened.work) if kind else fitted
+        comparison = Comparison(cell, held, Performer(fitted, script, cell.subject))
+        frames.append(comparison.rows(rows or comparison.beliefs))
+        checks = fusion_checks(Scores(cell, held.facts["modalities"], pl.concat(frames), comparison.information()))
+        if any(made.passed is False for made in checks):
+            return False
+    return all(made.passed for made in checks)
+
+
+def _split_afresh(opened: OpenedExecution, rng: np.random.Generator, permute: bool) -> list[Bundle]:
+    """Entities to fit on, to choose checkpoints on, and to hold out: as many groups as `dev` has."""
+    parts, protocol = [opened.parts["train"], opened.parts["dev"]], opened.cell.protocol
+    groups = pl.concat([part.tables["entities"]["group"] for part in parts]).rank("dense").to_numpy()
+    in_dev = np.arange(len(groups)) >= parts[0].tables["entities"].height
+    # Where training entities lack the development words, only those of `dev` can be held out.
+    able = in_dev | set(protocol.dev_words).issubset(parts[0].facts["words"])
+    held = np.isin(groups, rng.permutation(np.unique(groups[able]))[: len(np.unique(groups[in_dev]))])
+    if len(rest := rng.permutation(np.unique(groups[~held]))) < 2:
+        raise InputError("The training entities form one group, which cannot be split afresh. Add groups.")
+    choosing = np.isin(groups, rest[: max(1, int(_CHOOSING_SHARE * len(rest)))])
+    # One permutation for all modalities: they agree with one another, and only the link to the responses is cut.
+    sensed = rng.permutation(len(groups)) if permute else np.arange(len(groups))
+    shares = ((~held & ~choosing, protocol.fit_words), (choosing, protocol.fit_words), (held, protocol.dev_words))
+    return [_subset(parts, np.flatnonzero(share), sensed, words) for share, words in shares]
+
+
+def _subset(parts: Sequence[Bundle], rows: Array, sensed: Array, words: Sequence[str]) -> Bundle:
+    train, dev = parts
+    first = train.tables["entities"].height
+
+    def take(name: str, wanted: Array) -> Array:
+        return np.array([train.arrays[name][row] if row < first else dev.arrays[name][row - first] for row in wanted])
+
+    arrays = {name: array for name, array in dev.arrays.items() if not name.startswith(_BY_ENTITY)}
+    arrays |= {f"observed/{word}": take(f"observed/{word}", rows) for word in words}
+    arrays |= {f"evidence/{name}": take(f"evidence/{name}", sensed[rows]) for name in dev.facts["modalities"]}
+    return Bundle(arrays, {"entities": pl.concat([part.tables["entities"] for part in parts])[rows]}, dev.facts)

@@ -1,0 +1,111 @@
+"""Executing each belief and each control on some held-out words, and scoring it entity by entity."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from latentcert.execution.chart import response_chart
+from latentcert.execution.evidence import patched
+from latentcert.execution.neural.beliefs import standard_nodes
+from latentcert.execution.neural.frozen import Compilers, Performer
+from latentcert.execution.oracle import squared_error
+from latentcert.execution.parts import attribute_values, classes, evidence_of
+from latentcert.execution.settings import ExecutionCell
+from latentcert.numerics.scores import energy_score
+from latentcert.numerics.seeds import stream
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import Bundle
+
+SCORES = ("energy", "squared_error", "commutator_error")
+
+
+def donors(entities: pl.DataFrame, measured: Floats, match_on: Sequence[str], rng: np.random.Generator) -> Array:
+    """For each entity, one of another group that agrees on `match_on` and has other evidence; −1 if none does."""
+    matched, sequences = classes(attribute_values(entities, match_on)), classes(measured)
+    groups = entities["group"].rank("dense").to_numpy()
+    chosen = np.full(entities.height, -1)
+    for entity, draw in enumerate(rng.random(entities.height)):
+        fitting = (matched == matched[entity]) & (sequences != sequences[entity]) & (groups != groups[entity])
+        if len(candidates := np.flatnonzero(fitting)):
+            chosen[entity] = candidates[int(draw * len(candidates))]
+    return chosen
+
+
+@dataclass
+class Comparison:
+    """The rows of the paper's table 4 on one part, for the words that `perform` executes."""
+
+    cell: ExecutionCell
+    part: Bundle
+    perform: Performer
+    means: dict[str, Floats] = field(default_factory=dict)
+    """The mean response of each row scored so far, for the figures."""
+
+    def __post_init__(self) -> None:
+        fitted, self._modalities = self.perform.fitted, self.part.facts["modalities"]
+        self._entities = self.part.tables["entities"].select("entity", "group")
+        self._compilers = Compilers(fitted, patched(evidence_of(self.part), fitted))
+        self._every = range(len(self._modalities))
+        self.true = response_chart(fitted).responses(self.part, self.perform.script.words)
+
+    @property
+    def beliefs(self) -> list[str]:
+        """The rows that need only the full compilers."""
+        return ["prior", *(f"modality.{name}" for name in self._modalities), "fused"]
+
+    def rows(self, names: Sequence[str]) -> pl.DataFrame:
+        """`entity`, `group`, `row` and the three scores, null where an entity has none."""
+        frames = []
+        for name in names:
+            scores = self._wrong() if name == "wrong" else self._scores(name, self._responses(name))
+            columns = [pl.Series(score, values, nan_to_null=True) for score, values in zip(SCORES, scores, strict=True)]
+            frames.append(self._entities.with_columns(pl.lit(name).alias("row"), *columns))
+        return pl.concat(frames)
+
+    def information(self) -> pl.DataFrame:
+        """Each entity's posterior traces, its fused information's least eigenvalue, and its true commutator."""
+        traces = {f"trace.modality.{name}": self._compilers.trace([n]) for n, name in enumerate(self._modalities)}
+        columns = traces | {
+            "trace.fused": self._compilers.trace(self._every),
+            "least_information": self._compilers.least_information(),
+            "commutator": self._commutator_error(np.zeros_like(self.true)),
+        }
+        return self._entities.with_columns(pl.Series(name, v, nan_to_null=True) for name, v in columns.items())
+
+    def _responses(self, name: str) -> Floats:
+        """(entities, nodes, width), or one entity's worth for the prior."""
+        if name == "direct":
+            return self._compilers.direct(self.perform.script)[:, None]
+        if name == "prior":
+            theta = standard_nodes(self.perform.fitted.facts["rank"])[None]
+        elif name.startswith("modality."):
+            theta = self._compilers.nodes("full", [self._modalities.index(name.removeprefix("modality."))])
+        else:
+            theta = self._compilers.nodes("full" if name == "fused" else name, self._every)
+        return self.perform(name, theta)
+
+    def _scores(self, name: str, responses: Floats) -> Floats:
+        """(3, entities)"""
+        count = responses.shape[1]
+        mean = self.means[name] = np.broadcast_to(responses.mean(axis=1), self.true.shape)
+        energy = energy_score(responses, np.full(count, 1 / count), self.true)
+        return np.array([energy, squared_error(mean, self.true), self._commutator_error(mean)])
+
+    def _commutator_error(self, predicted: Floats) -> Floats:
+        missed = self.perform.script.commutators(predicted - self.true)
+        return np.full(len(self.true), np.nan) if missed is None else np.square(missed).mean(axis=1)
+
+    def _swaps(self) -> Iterator[tuple[Floats, Array]]:
+        entities, match_on = self.part.tables["entities"], self.cell.protocol.match_on
+        for number, (name, measured) in enumerate(zip(self._modalities, evidence_of(self.part), strict=True)):
+            chosen = donors(entities, measured, match_on, stream(self.cell.seed, "wrong", name))
+            theta = self._compilers.nodes("full", self._every, (number, chosen))
+            yield self._scores(f"wrong.{name}", self.perform(f"wrong.{name}", theta)), chosen >= 0
+
+    def _wrong(self) -> Floats:
+        """Each modality in turn comes from a wrong entity. The mean is over those that have a donor."""
+        scores, valid = map(np.array, zip(*self._swaps(), strict=True))
+        counts = valid.sum(axis=0)
+        return np.where(counts > 0, (scores * valid[:, None]).sum(axis=0) / np.maximum(counts, 1), np.nan)

@@ -1,0 +1,77 @@
+"""`design`: is the test a test? It reads the protocol, `train` and `dev`."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.checks import check
+from latentcert.execution.parts import attribute_names, attribute_values, classes
+from latentcert.execution.settings import ExecutionProtocol
+from latentcert.execution.words import adjacencies
+from latentcert.schema.base import Floats
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.claim import Check
+from latentcert.schema.errors import listed
+
+
+def design_checks(protocol: ExecutionProtocol, train: Bundle, dev: Bundle) -> list[Check]:
+    known = [("fitting", word) for word in protocol.fit_words] + [("development", word) for word in protocol.dev_words]
+    seen = [
+        f'The test word "{word}" holds the adjacency "{pair}", and so does the {role} word "{other}". Remove one'
+        for word in protocol.test_words
+        for role, other in known
+        for pair in sorted(set(adjacencies(word)) & set(adjacencies(other)))
+    ]
+    words = protocol.fit_words + protocol.dev_words + protocol.test_words
+    twice = sorted({word for word in words if words.count(word) > 1})
+    copies = [
+        f'The entities "{a}" and "{b}" are in different splits and have the same fitting trajectories. Keep one'
+        for a, b in dev.facts["copies"]
+    ]
+    return [
+        _none_of("seen_adjacencies", seen),
+        _none_of("shared_words", [f"Two lists of words share {listed(twice)}. Keep each in one"] * len(twice)),
+        _none_of("shared_entities", copies),
+        *_blindness(protocol, train, dev),
+    ]
+
+
+def _none_of(name: str, faults: list[str]) -> Check:
+    return check(name, len(faults), "==", 0, origin="paper", fails=faults[0] if faults else "")
+
+
+def _blindness(protocol: ExecutionProtocol, *parts: Bundle) -> Iterator[Check]:
+    entities = pl.concat([part.tables["entities"] for part in parts])
+    for modality, attributes in sorted(protocol.blind.items()):
+        evidence = np.concatenate([part.arrays[f"evidence/{modality}"] for part in parts])
+        for attribute in attributes:
+            gaps = [np.abs(evidence[a] - evidence[b]).max() for a, b in neighbours(entities, attribute)]
+            yield check(
+                "blindness",
+                max(gaps, default=None),
+                "==",
+                0,
+                origin="paper",
+                scope={"modality": modality, "attribute": attribute},
+                fails="The evidence changes with an attribute that protocol.blind says it cannot see",
+                lacks=f'No two entities differ in "{attribute}" alone. Add a pair, or drop it from protocol.blind.',
+            )
+
+
+def neighbours(entities: pl.DataFrame, attribute: str) -> list[tuple[int, int]]:
+    """Pairs of rows that agree on every other attribute, and follow one another in this one."""
+    others = classes(attribute_values(entities, [name for name in attribute_names(entities) if name != attribute]))
+    values = attribute_values(entities, [attribute])[:, 0]
+    order = np.lexsort((values, others))
+    return [(a, b) for a, b in pairwise(order) if others[a] == others[b] and values[a] != values[b]]
+
+
+def sensitivities(entities: pl.DataFrame, responses: Floats) -> dict[str, float | None]:
+    """The RMS change in the response between neighbouring levels of each attribute."""
+    return {
+        f"sensitivity.{name}": float(np.sqrt(np.mean([np.square(responses[a] - responses[b]) for a, b in pairs])))
+        for name in attribute_names(entities)
+        if (pairs := neighbours(entities, name))
+    }

@@ -1,0 +1,94 @@
+"""Fitting the chart, then the executor, and only if that instrument works, the compilers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from latentcert.execution.attributes import fit_probes
+from latentcert.execution.chart import ResponseChart, response_chart
+from latentcert.execution.design import design_checks
+from latentcert.execution.evidence import evidence_units, patched
+from latentcert.execution.neural.compiler_training import KINDS, courses, train_compilers
+from latentcert.execution.neural.executor_training import checkpoints, lesson_of, units
+from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.layers import one_thread, require_device
+from latentcert.execution.neural.table import tabulate
+from latentcert.execution.oracle import oracle_checks, oracle_nmse, oracle_rows
+from latentcert.execution.parts import evidence_of, script_of
+from latentcert.execution.settings import ExecutionCell
+from latentcert.schema.base import Json
+from latentcert.schema.bundle import Bundle, prefixed
+from latentcert.work.contract import Parts
+from latentcert.work.tasks import Work
+
+_EXECUTOR = ("readout/", "state/", "action/", "executor/")
+_INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank")
+
+
+def joined(*bundles: Bundle) -> Bundle:
+    return Bundle(
+        {name: array for bundle in bundles for name, array in bundle.arrays.items()},
+        facts={name: fact for bundle in bundles for name, fact in bundle.facts.items()},
+    )
+
+
+@one_thread()
+def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
+    require_device(work.device)
+    protocol, train, dev = cell.protocol, parts["train"], parts["dev"]
+    chart = ResponseChart.of(train, protocol.fit_words, protocol.chart_rank)
+    facts: dict[str, Json] = {
+        "fit_words": protocol.fit_words,
+        "executor": "own" if cell.subject else protocol.executor,
+        "primitives": protocol.primitives,
+        "readout": max(script_of(train, protocol.fit_words).readouts),
+        "rank": chart.rank,
+        "compilers": {},
+    }
+    frame = Bundle(chart.arrays(), facts=facts)
+    frame.arrays.update(units(train, frame))
+
+    trained = [(0, {})] if cell.subject else checkpoints(lesson_of(train, frame, protocol, cell.seed), work)
+    script, tried = script_of(dev, protocol.dev_words), []
+    for updates, weights in trained:
+        fitted = joined(frame, Bundle(prefixed("executor", weights), facts={"updates": updates}))
+        tried.append((fitted, oracle_rows(Performer(fitted, script, cell.subject), chart, dev, protocol.dev_words)))
+    errors = [oracle_nmse(rows) for _, rows in tried]
+    fitted, rows = tried[int(np.argmin([math.inf if error is None else error for error in errors]))]
+    fitted.facts["checkpoints"] = [[each.facts["updates"], e] for (each, _), e in zip(tried, errors, strict=True)]
+
+    development = design_checks(protocol, train, dev) + oracle_checks(rows, cell.gates, "dev")
+    if not protocol.compiler_updates or not (cell.unseal == "always" or all(made.passed for made in development)):
+        return fitted
+    fitted = fit_compilers((*KINDS, "direct"), with_table(fitted, train, cell, work), train, dev, cell, work)
+    return joined(fitted, Bundle(fit_probes(fitted, train, dev)))
+
+
+def with_table(fitted: Bundle, train: Bundle, cell: ExecutionCell, work: Work) -> Bundle:
+    theta = response_chart(fitted).coordinates(train)
+    table = tabulate(instrument(fitted, train), theta, cell.protocol.table_error, cell.seed, cell.subject, work)
+    return joined(fitted, Bundle(prefixed("table", table.arrays), facts={"table": table.facts}))
+
+
+def instrument(fitted: Bundle, train: Bundle) -> Bundle:
+    """What compilers train through, and no more, so that nothing else can cause a miss in the cache."""
+    kept = ("table/",) if fitted.facts.get("table", {}).get("used") else _EXECUTOR
+    arrays = {name: array for name, array in fitted.arrays.items() if name.startswith(kept)}
+    for word in fitted.facts["fit_words"]:
+        arrays |= {name: train.arrays[name] for name in (f"actions/{word}", f"scored/{word}")}
+    return Bundle(arrays, facts={name: fitted.facts[name] for name in _INSTRUMENT_FACTS})
+
+
+def fit_compilers(
+    kinds: Sequence[str], fitted: Bundle, train: Bundle, dev: Bundle, cell: ExecutionCell, work: Work
+) -> Bundle:
+    """The fitted bundle, with compilers of these kinds trained on `train` and chosen on `dev`."""
+    chart, fitted = response_chart(fitted), joined(fitted, Bundle(evidence_units(evidence_of(train))))
+    splits = {
+        split: (patched(evidence_of(part), fitted), chart.responses(part, chart.words))
+        for split, part in (("train", train), ("dev", dev))
+    }
+    return joined(
+        fitted, train_compilers(courses(kinds, instrument(fitted, train), splits, cell.protocol, cell.seed), work)
+    )

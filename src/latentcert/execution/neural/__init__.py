@@ -1,0 +1,1 @@
+"""The networks of the execution certificate. Only this package imports torch."""

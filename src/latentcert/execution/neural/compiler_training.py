@@ -1,0 +1,192 @@
+"""Training each compiler, from one modality alone, on the energy score of what the frozen executor makes of it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentcert.execution.evidence import Evidence
+from latentcert.execution.neural.beliefs import HEAD_WIDTH, factor, new_compiler, nodes, standard_nodes
+from latentcert.execution.neural.executors import WordReader, executor_of
+from latentcert.execution.neural.layers import STATE, Weights, gru, new_gru, new_mlp, one_thread, tensor
+from latentcert.execution.neural.optimiser import AdamW
+from latentcert.execution.neural.table import table_executor
+from latentcert.execution.parts import classes, script_of
+from latentcert.execution.settings import ExecutionProtocol
+from latentcert.numerics.seeds import stream
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import Bundle, prefixed
+from latentcert.work.digests import bundle_digest
+from latentcert.work.tasks import Task, Work
+
+KINDS = ("full", "diagonal", "point")
+_BATCH, _DIRECT_BATCH = 128, 32
+_ROLLED_STEPS = 600_000
+"""Executor steps in one update through rollouts. Back-propagation keeps about 2 kB of each."""
+_CHECKPOINTS = 10
+_SMOOTHING = 1e-12
+"""Under each square root, whose slope at zero is infinite."""
+
+Loss = Callable[[Weights, Array], Tensor]
+"""The weights and some distinct sequences → the summed loss of the entities that have them."""
+
+
+@dataclass(frozen=True)
+class Course:
+    """All that one network's training depends on."""
+
+    kind: str
+    instrument: Bundle
+    """The fitting words, and the table or else the executor."""
+    examples: Bundle
+    """`train/` and `dev/`: `responses` to the fitting words, and `evidence/<number>`."""
+    updates: int
+    rate: float
+    columns: int
+    seed: int
+
+
+def energy_loss(points: Tensor, owner: Tensor, targets: Tensor, outside: Tensor) -> Tensor:
+    """√width times each entity's energy score. points (u, m, c), owner (n,), targets (n, c), outside (n,) → (n,)
+
+    `outside` is the squared distance of each true response from the subspace that the points lie in.
+    """
+    misses = ((points[owner] - targets[:, None]).square().sum(dim=2) + outside[:, None] + _SMOOTHING).sqrt()
+    if (count := points.shape[1]) == 1:
+        return misses[:, 0]
+    left, right = torch.triu_indices(count, count, 1, device=points.device)
+    gaps = ((points.index_select(1, left) - points.index_select(1, right)).square().sum(dim=2) + _SMOOTHING).sqrt()
+    return misses.mean(dim=1) - (gaps.sum(dim=1) / count**2)[owner]
+
+
+def belief_loss(course: Course, split: str, device: str) -> tuple[Loss, int]:
+    """The loss, and how many distinct sequences the split has. Equal sequences are encoded and executed once."""
+    instrument, responses = course.instrument, course.examples.arrays[f"{split}/responses"]
+    (sequences,) = course.examples.under(f"{split}/evidence").values()
+    owner, rank = classes(sequences), instrument.facts["rank"]
+    distinct = tensor(sequences[np.unique(owner, return_index=True)[1]], device)
+    if table := instrument.under("table"):
+        execute, inside = table_executor(table, device), (responses - table["mean"]) @ table["axes"]
+        beyond = np.square(responses - table["mean"] - inside @ table["axes"].T).sum(axis=1)
+    else:
+        script = script_of(instrument, instrument.facts["fit_words"])
+        execute = executor_of(instrument, script, None, device, torch.float32)
+        inside, beyond = responses, np.zeros(len(responses))
+    targets, outside = tensor(inside, device), tensor(beyond, device)
+
+    def loss(weights: Weights, chosen: Array) -> Tensor:
+        members = np.flatnonzero(np.isin(owner, chosen))
+        theta = nodes(course.kind, [factor(weights, course.kind, distinct[chosen], rank)])
+        points = execute(theta.flatten(0, 1)).reshape(*theta.shape[:2], -1)
+        places = torch.from_numpy(np.searchsorted(chosen, owner[members])).to(device)
+        return energy_loss(points, places, targets[members], outside[members]).sum()
+
+    return loss, len(distinct)
+
+
+def direct_responses(weights: Weights, reader: WordReader, sequences: Sequence[Tensor]) -> Tensor:
+    """The control with no chart and no executor: evidence and word straight to the readout."""
+    states = [gru(weights, each, f"gru{number}")[-1] for number, each in enumerate(sequences)]
+    return reader(weights, torch.cat(states, dim=1))
+
+
+def _direct_loss(course: Course, split: str, device: str) -> tuple[Loss, int]:
+    facts, targets = course.instrument.facts, tensor(course.examples.arrays[f"{split}/responses"], device)
+    sequences = [tensor(each, device) for each in course.examples.under(f"{split}/evidence").values()]
+    script = script_of(course.instrument, facts["fit_words"])
+    reader = WordReader(script, facts["primitives"], facts["readout"], device, torch.float32)
+
+    def loss(weights: Weights, chosen: Array) -> Tensor:
+        return (
+            (direct_responses(weights, reader, [each[chosen] for each in sequences]) - targets[chosen]).square().sum()
+        )
+
+    return loss, len(targets)
+
+
+def beginning(course: Course) -> tuple[dict[str, Array], int, np.random.Generator]:
+    """The first weights, the size of a batch, and the stream that draws the batches."""
+    facts, evidence = course.instrument.facts, course.examples.under("train/evidence")
+    script, widths = script_of(course.instrument, facts["fit_words"]), [each.shape[2] for each in evidence.values()]
+    rng = stream(course.seed, "compiler", course.kind, *evidence)
+    if course.kind == "direct":
+        outputs = facts["readout"] * course.examples.arrays["train/responses"].shape[1] // sum(script.readouts)
+        weights = new_mlp(rng, STATE * (1 + len(widths)), HEAD_WIDTH, outputs)
+        for number, width in enumerate(widths):
+            weights |= new_gru(rng, width, f"gru{number}")
+        return weights | new_gru(rng, len(facts["primitives"]), "word"), _DIRECT_BATCH, rng
+    batch = _BATCH
+    if not course.instrument.under("table") and facts["executor"] == "step":
+        batch = min(batch, max(1, _ROLLED_STEPS // (len(script.tree[0]) * len(standard_nodes(facts["rank"])))))
+    return new_compiler(rng, course.kind, widths[0], facts["rank"], course.columns), batch, rng
+
+
+@one_thread()
+def _train(course: Course, work: Work) -> Bundle:
+    """Of ten evenly spaced checkpoints, the one with the least loss on the development entities' fitting words."""
+    loss_of = partial(_direct_loss if course.kind == "direct" else belief_loss, course, device=work.device)
+    (loss, count), (dev_loss, dev_count) = loss_of("train"), loss_of("dev")
+    weights, batch, rng = beginning(course)
+    adam, best = AdamW(weights, work.device), (math.inf, 0, weights)
+    stops = {max(1, course.updates * number // _CHECKPOINTS) for number in range(1, _CHECKPOINTS + 1)}
+    for update in range(1, course.updates + 1):
+        chosen = np.arange(count) if count <= batch else np.sort(rng.choice(count, batch, replace=False))
+        rate = course.rate * (1 + math.cos(math.pi * (update - 1) / course.updates)) / 2
+        adam.step(loss(adam.named(adam.flat), chosen), update, rate)
+        if update in stops:
+            with torch.no_grad():
+                blocks = np.array_split(np.arange(dev_count), math.ceil(dev_count / _BATCH))
+                score = sum(float(dev_loss(adam.named(adam.flat), block)) for block in blocks)
+            if score < best[0]:
+                best = (score, update, adam.arrays(adam.flat))
+    return Bundle(best[2], facts={"updates": best[1]})
+
+
+_TRAIN = Task[Course](
+    "compiler-1",
+    _train,
+    key=lambda c: [
+        c.kind,
+        bundle_digest(c.instrument),
+        bundle_digest(c.examples),
+        c.updates,
+        c.rate,
+        c.columns,
+        c.seed,
+    ],
+    on_device=True,
+)
+
+
+def courses(
+    kinds: Sequence[str],
+    instrument: Bundle,
+    splits: Mapping[str, tuple[Evidence, Floats]],
+    protocol: ExecutionProtocol,
+    seed: int,
+) -> Iterator[tuple[str, Course]]:
+    """Each network's name in the fitted bundle, and its course. `splits` gives evidence and fitting responses."""
+    rank, every = instrument.facts["rank"], range(len(splits["train"][0]))
+    columns = min(protocol.information_rank or max(1, rank - 1), rank)
+    for kind in kinds:
+        for numbers in [every] if kind == "direct" else [[number] for number in every]:
+            arrays: dict[str, Array] = {}
+            for split, (evidence, responses) in splits.items():
+                arrays |= {f"{split}/evidence/{number}": evidence[number] for number in numbers}
+                arrays[f"{split}/responses"] = responses
+            name = kind if kind == "direct" else f"{kind}/{numbers[0]}"
+            settings = (protocol.compiler_updates, protocol.compiler_rate, columns, seed)
+            yield name, Course(kind, instrument, Bundle(arrays), *settings)
+
+
+def train_compilers(named: Iterator[tuple[str, Course]], work: Work) -> Bundle:
+    names, items = zip(*named, strict=True)
+    trained = Bundle(facts={"compilers": {}})
+    for name, result in zip(names, work.map(_TRAIN, items, "Training the compilers"), strict=True):
+        trained.arrays.update(prefixed(name, result.arrays))
+        trained.facts["compilers"][name] = result.facts["updates"]
+    return trained

@@ -1,0 +1,142 @@
+"""Training the executor, as a chain of cached checkpoints.
+
+Nothing in an update depends on the budget: the rate is constant after a warm-up, and the executor is a running
+average of the weights. So every budget of one seed lies on one run, and a larger one resumes a smaller one.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
+
+from latentcert.execution.chart import invertible_standardiser, response_chart
+from latentcert.execution.neural.executors import WordReader
+from latentcert.execution.neural.layers import STATE, Weights, mlp, new_gru, new_mlp, one_thread, tensor
+from latentcert.execution.neural.optimiser import AdamW
+from latentcert.execution.parts import script_of
+from latentcert.execution.settings import ExecutionProtocol
+from latentcert.execution.subject import transitions
+from latentcert.numerics.seeds import stream
+from latentcert.schema.base import Array, Json
+from latentcert.schema.bundle import Bundle, prefixed
+from latentcert.work.digests import bundle_digest
+from latentcert.work.tasks import Task, Work
+
+_EARLY_STOPS, _STOP_EVERY = (100, 300, 600, 1_200), 3_000
+_WARM_UP = 100
+_AVERAGING = 9
+"""Update t enters the average with weight 9 / (t + 8), so the average spans about the last tenth of the run."""
+_HUBER = 0.1
+"""Larger errors count linearly. Squared, the few steps at a kink outweigh the bias that rollouts pile up."""
+_DRAWN_TOGETHER = 100
+_SETTINGS = {"executor", "executor_width", "executor_batch", "executor_rate", "executor_decay"}
+
+
+def units(train: Bundle, frame: Bundle) -> dict[str, Array]:
+    """How a step executor's inputs and outputs are scaled, and where its rollouts start."""
+    chart = response_chart(frame)
+    steps = transitions(train, chart)
+    state, action = invertible_standardiser(steps.observation), invertible_standardiser(steps.action)
+    increments = (steps.next_observation - steps.observation) * state.gain
+    return {
+        "state/mean": state.mean,
+        "state/gain": state.gain,
+        "state/spread": 1 / invertible_standardiser(increments).gain,
+        "state/start": np.mean([train.arrays[f"observed/{word}"][:, 0] for word in chart.words], axis=(0, 1)),
+        "action/mean": action.mean,
+        "action/gain": action.gain,
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """All that one training run depends on."""
+
+    examples: Bundle
+    """`inputs` and `targets`; for the program executor also the words."""
+    protocol: ExecutionProtocol
+    seed: int
+
+    @cached_property
+    def key(self) -> Json:
+        return [bundle_digest(self.examples), self.protocol.model_dump(include=_SETTINGS), self.seed]
+
+
+def lesson_of(train: Bundle, frame: Bundle, protocol: ExecutionProtocol, seed: int) -> Lesson:
+    chart, scale = response_chart(frame), frame.arrays
+    if protocol.executor == "program":
+        inputs, targets = chart.coordinates(train), chart.responses(train, chart.words)
+        words = {f"{kind}/{w}": train.arrays[f"{kind}/{w}"] for w in chart.words for kind in ("actions", "scored")}
+    else:
+        steps, words = transitions(train, chart), {}
+        state = (steps.observation - scale["state/mean"]) * scale["state/gain"]
+        inputs = np.hstack([state, (steps.action - scale["action/mean"]) * scale["action/gain"], steps.theta])
+        targets = (steps.next_observation - steps.observation) * scale["state/gain"] / scale["state/spread"]
+    arrays = {"inputs": inputs.astype(np.float32), "targets": targets.astype(np.float32)}
+    return Lesson(Bundle(arrays | words, facts=frame.facts if words else {}), protocol, seed)
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    lesson: Lesson
+    earlier: Bundle | None
+    """The checkpoint to resume. The result is the same from any, so it is no part of the key."""
+    updates: int
+
+
+def _network(lesson: Lesson, device: str) -> tuple[dict[str, Array], Callable[[Weights, Tensor], Tensor], int]:
+    """The first weights, the forward pass, and how many examples make a batch."""
+    protocol, facts, rng = lesson.protocol, lesson.examples.facts, stream(lesson.seed, "executor-weights")
+    inputs, outputs = (lesson.examples.arrays[name].shape[1] for name in ("inputs", "targets"))
+    if protocol.executor == "step":
+        return new_mlp(rng, inputs, protocol.executor_width, outputs), mlp, protocol.executor_batch
+    script = script_of(lesson.examples, facts["fit_words"])
+    outputs = facts["readout"] * outputs // sum(script.readouts)
+    weights = new_mlp(rng, STATE + inputs, protocol.executor_width, outputs)
+    reader = WordReader(script, facts["primitives"], facts["readout"], device, torch.float32)
+    entities = max(1, protocol.executor_batch // len(script.words))
+    return weights | new_gru(rng, len(facts["primitives"]), "word"), reader, entities
+
+
+@one_thread()
+def _train(stretch: _Stretch, work: Work) -> Bundle:
+    lesson, protocol = stretch.lesson, stretch.lesson.protocol
+    weights, forward, batch = _network(lesson, work.device)
+    inputs, targets = (tensor(lesson.examples.arrays[name], work.device) for name in ("inputs", "targets"))
+    adam = AdamW(weights, work.device, protocol.executor_decay)
+    average = adam.flat.detach().clone()
+    state = {"flat": adam.flat.detach(), "first": adam.first, "second": adam.second, "average": average}
+    done = stretch.earlier.facts["updates"] if stretch.earlier else 0
+    for name, saved in stretch.earlier.under("state").items() if stretch.earlier else ():
+        state[name].copy_(tensor(saved))
+    for update in range(done + 1, stretch.updates + 1):
+        block, place = divmod(update - 1, _DRAWN_TOGETHER)
+        if place == 0 or update == done + 1:
+            drawn = stream(lesson.seed, "executor-batches", block).integers(len(inputs), size=(_DRAWN_TOGETHER, batch))
+            rows = torch.from_numpy(drawn).to(work.device)
+            x, y = inputs[rows], targets[rows]
+        loss = smooth_l1_loss(forward(adam.named(adam.flat), x[place]), y[place], beta=_HUBER)
+        adam.step(loss, update, protocol.executor_rate * min(1.0, update / _WARM_UP))
+        average.lerp_(adam.flat.detach(), _AVERAGING / (update + _AVERAGING - 1))
+    arrays = prefixed("state", {name: value.cpu().numpy() for name, value in state.items()})
+    return Bundle(arrays | prefixed("executor", adam.arrays(average)), facts={"updates": stretch.updates})
+
+
+_TRAIN = Task[_Stretch]("executor-2", _train, key=lambda s: [s.lesson.key, s.updates], on_device=True)
+
+
+def checkpoints(lesson: Lesson, work: Work) -> Iterator[tuple[int, dict[str, Array]]]:
+    """The checkpoints that `dev` chooses among: each one's updates and weights."""
+    budget, count = lesson.protocol.executor_updates, lesson.protocol.executor_checkpoints
+    wanted = {max(1, budget * number // count) for number in range(1, count + 1)}
+    stops = wanted | {stop for stop in (*_EARLY_STOPS, *range(_STOP_EVERY, budget, _STOP_EVERY)) if stop < budget}
+    earlier = None
+    quiet = Work(device=work.device, cache=work.cache, ray=work.ray)
+    for stop in work.counting(sorted(stops), "Training the executor"):
+        earlier = quiet.one(_TRAIN, _Stretch(lesson, earlier, stop), "Training the executor")
+        if stop in wanted:
+            yield stop, earlier.under("executor")

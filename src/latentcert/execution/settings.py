@@ -1,0 +1,88 @@
+"""The `[protocol]` and `[gates]` tables of an execution study."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from latentcert.schema.study import GateSettings, Positive, ProtocolSettings, Share
+from latentcert.work.contract import Cell, Opened
+
+MOST_TABLE_POINTS = 7_000
+HIGHEST_TABLE_RANK = MOST_TABLE_POINTS.bit_length() - 1
+"""Above it, not even two points an axis fit in a table of the executor."""
+
+
+def _spelled(words: list[str]) -> list[str]:
+    tidy = [" ".join(word.split()) for word in words]
+    if "" in tidy or len(set(tidy)) < len(tidy):
+        raise ValueError('a word is empty or listed twice. List each once, with spaces between its primitives: "A B"')
+    return tidy
+
+
+Words = Annotated[list[str], Field(min_length=1), AfterValidator(_spelled)]
+Rank = Annotated[int, Field(ge=1, le=64)]
+Size = Annotated[int, Field(ge=1, le=4096)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+
+
+class ExecutionProtocol(ProtocolSettings):
+    """The words, and how the chart, the executor and the compilers are fitted."""
+
+    fit_words: Words
+    """The words that everything is fitted on. Spaces separate a word's primitives, as in `"A B"`."""
+    dev_words: Words
+    """The words on which the executor is chosen and must pass before anything is unsealed."""
+    test_words: Words
+    """The sealed words. Two that are each other's reverse give a commutator."""
+    chart_rank: Rank = 3
+    """Coordinates of an entity."""
+    executor: Literal["step", "program"] = "step"
+    """`step` predicts one step at a time; `program` predicts a whole readout from the word's primitives."""
+    executor_updates: Annotated[int, Field(ge=1, le=10**7)] = 30_000
+    """The executor's training budget."""
+    executor_checkpoints: Annotated[int, Field(ge=1, le=100)] = 2
+    """`dev` chooses among this many checkpoints, evenly spaced up to the budget."""
+    executor_width: Size = 128
+    """Of each of the executor's two hidden layers."""
+    executor_batch: Size = 256
+    """Examples in one update of the executor."""
+    executor_rate: Rate = 1e-3
+    """The executor's learning rate."""
+    executor_decay: Share = 0.01
+    """The executor's weight decay."""
+    compiler_updates: Annotated[int, Field(ge=0, le=10**7)] = 1_000
+    """Each compiler's training budget. With 0 none is trained, and the study stops at the oracle."""
+    compiler_rate: Rate = 5e-3
+    """The compilers' first learning rate, which falls to zero along a cosine."""
+    information_rank: Rank | None = None
+    """The rank of one modality's information matrix. Default: one less than the chart's, and at least 1."""
+    table_error: Share = 0.005
+    """Compilers train through a table of the executor if one is this accurate, and otherwise through rollouts."""
+    match_on: list[str] = []
+    """Attributes on which a wrong entity must agree with the right one."""
+    blind: dict[str, list[str]] = {}
+    """Modality → the attributes to which its evidence must be exactly invariant."""
+
+    @property
+    def primitives(self) -> list[str]:
+        return sorted({name for word in self.fit_words + self.dev_words + self.test_words for name in word.split()})
+
+    def words_of(self, split: str) -> list[str]:
+        """The words that every entity of a split needs."""
+        held = {"train": [], "dev": self.dev_words, "test": self.test_words}[split]
+        return list(dict.fromkeys(self.fit_words + held))
+
+
+class ExecutionGates(GateSettings):
+    """The thresholds of the execution claims."""
+
+    oracle_nmse: Positive = 0.8
+    """Given an entity's exact coordinate, the executor's NMSE must be under this, on `dev` and on `test`."""
+    attribute_r2: Share = 0.8
+    """The modalities together must reach this R² on every attribute."""
+    information_floor: Positive = 1e-3
+    """The fused information has full rank if its least eigenvalue is above this. The prior's is 1."""
+
+
+ExecutionCell = Cell[ExecutionProtocol, ExecutionGates]
+OpenedExecution = Opened[ExecutionProtocol, ExecutionGates]

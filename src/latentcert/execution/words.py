@@ -1,0 +1,61 @@
+"""Words: sequences of primitives, and the inputs that perform them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from latentcert.schema.base import Array, Floats
+
+
+def adjacencies(word: str) -> list[str]:
+    return [" ".join(pair) for pair in itertools.pairwise(word.split())]
+
+
+def reverse_pairs(words: Sequence[str]) -> list[tuple[str, str]]:
+    """The pairs of words that are each other's reverse, in the order of the list."""
+    return [(a, b) for a, b in itertools.combinations(words, 2) if a.split() == b.split()[::-1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Script:
+    """Some words, as every entity performs them. A *response* is their readouts, end to end and flattened."""
+
+    words: list[str]
+    actions: list[Floats]
+    """For each word, (steps, components)."""
+    scored: list[Array]
+    """For each word, (steps,): whether the observation after that step is in the readout."""
+
+    @cached_property
+    def readouts(self) -> list[int]:
+        return [int(marks.sum()) for marks in self.scored]
+
+    @cached_property
+    def tree(self) -> tuple[list[int], Floats, list[int]]:
+        """The steps, shared prefixes merged: each one's parent (−1 at the start) and action, and the scored ones."""
+        numbers: dict[tuple[int, bytes], int] = {}
+        inputs: list[Floats] = []
+        read = []
+        for actions, marks in zip(self.actions, self.scored, strict=True):
+            step = -1
+            for action, mark in zip(actions, marks[: np.flatnonzero(marks)[-1] + 1], strict=False):
+                step = numbers.setdefault((step, action.tobytes()), len(numbers))
+                if step == len(inputs):
+                    inputs.append(action)
+                if mark:
+                    read.append(step)
+        return [parent for parent, _ in numbers], np.array(inputs), read
+
+    def readout(self, responses: Floats, word: str) -> Floats:
+        """One word's share of some responses (..., width)."""
+        index = self.words.index(word)
+        edges = np.cumsum([0, *self.readouts]) * (responses.shape[-1] // sum(self.readouts))
+        return responses[..., edges[index] : edges[index + 1]]
+
+    def commutators(self, responses: Floats) -> Floats | None:
+        """r(word) − r(its reverse) for every such pair, end to end. None without a pair."""
+        gaps = [self.readout(responses, a) - self.readout(responses, b) for a, b in reverse_pairs(self.words)]
+        return np.concatenate(gaps, axis=-1) if gaps else None

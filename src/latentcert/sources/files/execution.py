@@ -1,0 +1,206 @@
+"""An execution dataset from a table of trajectories and a table for each modality."""
+
+import itertools
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from latentcert.execution.chart import ResponseChart
+from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part, require_names, script_of
+from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
+from latentcert.execution.subject import transitions
+from latentcert.execution.words import Script, adjacencies, reverse_pairs
+from latentcert.schema.base import Array, Floats, Json
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError, listed
+from latentcert.sources.entities import entity_counts, read_entities_table, require_entities, settle_entities
+from latentcert.sources.files.execution_subject import OwnExecutor
+from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.files.trajectories import Sequences, Trajectories
+from latentcert.sources.splits import SPLITS
+from latentcert.work.contract import Inventory, Parts, Source
+from latentcert.work.digests import bundle_digest, row_fingerprints
+from latentcert.work.tasks import Work
+
+
+class ExecutionFilesSettings(TableSettings):
+    """Trajectories of entities under words of actions, and what two or more sensors measured of each entity."""
+
+    paths = ("trajectories", "modalities", "entities", "executor")
+
+    trajectories: str
+    """A table with `entity`, `word`, `step`, `scored`, `action_*` and the observables."""
+    modalities: dict[str, str] = Field(min_length=2, max_length=32)
+    """Name → a table with `entity`, `step` and features."""
+    entities: str | None = None
+    """A table with `entity` and any of `category`, `group`, `split` and `attribute_*`."""
+    executor: str | None = None
+    """A callable in place of our executor. Only `certify_execution` can give one."""
+
+
+class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
+    settings_type = ExecutionFilesSettings
+
+    @cached_property
+    def _trajectories(self) -> Trajectories:
+        return Trajectories.read(*self.locate(self.settings.trajectories), self.settings.columns)
+
+    @cached_property
+    def _modalities(self) -> dict[str, Sequences]:
+        given = sorted(self.settings.modalities.items())
+        return {name: Sequences.read(*self.locate(setting), self.settings.columns) for name, setting in given}
+
+    @cached_property
+    def _entities(self) -> pl.DataFrame:
+        setting = self.settings.entities
+        table = read_entities_table(*self.locate(setting), self.settings.columns) if setting else None
+        return settle_entities(table, self._trajectories.entities, self.seed)
+
+    def _names(self, *splits: str) -> list[str]:
+        return [name for split in splits for name in self._entities.filter(split=split)["entity"]]
+
+    def _words(self, part: str) -> list[str]:
+        """`train` keeps the development words if it has them all, so that `calibrate` can hold its entities out."""
+        whole = part == "train" and all(self._trajectories.has(self._names(part), w) for w in self.protocol.dev_words)
+        return self.protocol.words_of("dev" if whole else part)
+
+    @cached_property
+    def _rows(self) -> dict[tuple[str, str], Array]:
+        """(part, word) → its rows of the table. A word is held to one input across all the parts that have it."""
+        words = {part: self._words(part) for part in SPLITS}
+        rows: dict[tuple[str, str], Array] = {}
+        for word in dict.fromkeys(itertools.chain(*words.values())):
+            parts = [part for part in SPLITS if word in words[part]]
+            edges = np.cumsum([len(self._names(part)) for part in parts])[:-1]
+            shares = np.split(self._trajectories.rows(self._names(*parts), word), edges)
+            rows |= {(part, word): share for part, share in zip(parts, shares, strict=True)}
+        return rows
+
+    def _script(self, part: str, words: list[str]) -> Script:
+        steps = [self._rows[part, word][0, 1:] for word in words]
+        return Script(
+            words, [self._trajectories.actions[s] for s in steps], [self._trajectories.scored[s] for s in steps]
+        )
+
+    def _observed(self, part: str, word: str) -> Floats:
+        return self._trajectories.observations[self._rows[part, word]]
+
+    def _copies(self) -> list[tuple[str, str]]:
+        """Entities that repeat one of an earlier split. Of the sealed ones, only hashes and names are taken."""
+        first: dict[int, tuple[str, str]] = {}
+        copies = []
+        for part in SPLITS:
+            prints = row_fingerprints(np.hstack([self._observed(part, word) for word in self.protocol.fit_words]))
+            for name, seen in zip(self._names(part), prints.tolist(), strict=True):
+                split, other = first.setdefault(seen, (part, name))
+                if split != part:
+                    copies.append((other, name))
+        return copies
+
+    def _require_new_test_words(self) -> None:
+        """`design` reads the words' names, so a name must not disguise an input that was fitted."""
+        protocol, test = self.protocol, self._script("test", self.protocol.test_words)
+        known = self._script("dev", protocol.words_of("dev"))
+        for word, actions in zip(test.words, test.actions, strict=True):
+            for other, others in zip(known.words, known.actions, strict=True):
+                openly = word == other or set(adjacencies(word)) & set(adjacencies(other))
+                if not openly and np.array_equal(actions, others[: len(actions)]):
+                    raise InputError(
+                        f'{self._trajectories.table.name}: the test word "{word}" has the actions that "{other}" '
+                        "begins with, so it tests nothing new. Correct its actions, or hold out another word."
+                    )
+        for script in (test, known):
+            lengths = dict(zip(script.words, script.readouts, strict=True))
+            for a, b in reverse_pairs(protocol.test_words if script is test else protocol.dev_words):
+                if lengths[a] != lengths[b]:
+                    raise InputError(
+                        f'{self._trajectories.table.name}: "{a}" has {lengths[a]} scored steps and its reverse "{b}" '
+                        f"has {lengths[b]}. Their readouts are subtracted, so score as many of each."
+                    )
+
+    def load(self, part: str, work: Work) -> Bundle:
+        read, words = self._trajectories, self._words(part)
+        return execution_part(
+            self._entities.filter(split=part),
+            self._script(part, words),
+            [self._observed(part, word) for word in words],
+            {name: sequences.take(self._names(part)) for name, sequences in self._modalities.items()},
+            Names(
+                read.observables, read.action_names, {name: each.features for name, each in self._modalities.items()}
+            ),
+            self._copies() if part == "dev" else (),
+        )
+
+    @cached_property
+    def _own(self) -> OwnExecutor | None:
+        if self.settings.executor is None:
+            return None
+        if self.protocol.chart_rank > HIGHEST_TABLE_RANK or self.protocol.executor != "step":
+            raise InputError(
+                "Your own executor stands in for the step executor, and compilers train through a table of it. "
+                f'Set protocol.executor = "step", and protocol.chart_rank to {HIGHEST_TABLE_RANK} or less.'
+            )
+        train = self.load("train", Work())
+        chart = ResponseChart.of(train, self.protocol.fit_words, self.protocol.chart_rank)
+        return OwnExecutor.of(self.locate(self.settings.executor)[0], transitions(train, chart))
+
+    def subject(self) -> OwnExecutor | None:
+        return self._own
+
+    def identity(self, work: Work) -> Inventory[ExecutionProtocol]:
+        protocol, entities = self.protocol, self._entities
+        require_entities(entities, {"train": 3, "dev": 2, "test": 2})
+        require_names(protocol, list(self._modalities), attribute_names(entities))
+        for sequences in self._modalities.values():
+            sequences.take(self._names(*SPLITS))
+        self._require_new_test_words()
+        unused = sorted(self._trajectories.words - {*protocol.words_of("dev"), *protocol.test_words})
+        steps = sum(map(len, self._script("train", protocol.fit_words).actions))
+        return Inventory(
+            identity={"executor": self._own and self._own.digest},
+            protocol=protocol,
+            counts={part: entity_counts(entities, part) | {"words": len(self._words(part))} for part in SPLITS},
+            fingerprints=np.concatenate([row_fingerprints(self._observed("test", w)) for w in self._words("test")]),
+            cost=execution_cost(protocol, entities.height, steps, len(self._modalities)),
+            part_digests={part: bundle_digest(self.load(part, work)) for part in SPLITS},
+            notes=[f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else [],
+        )
+
+    @classmethod
+    def write(cls, parts: Parts, protocol: ExecutionProtocol, folder: Path) -> dict[str, Json]:
+        """The trajectories go to Parquet, since they run to millions of rows."""
+        facts, bundles = parts["train"].facts, [parts[split] for split in SPLITS]
+        entities = [parts[split].tables["entities"].with_columns(split=pl.lit(split)) for split in SPLITS]
+        pl.concat(entities).write_csv(folder / "entities.csv")
+        frames = [_trajectory_rows(part, word) for part in bundles for word in part.facts["words"]]
+        pl.concat(frames).write_parquet(folder / "trajectories.parquet")
+        files = {}
+        for number, name in enumerate(facts["modalities"]):
+            files[name] = f"modality-{name if name.isascii() and name.isalnum() else number}.csv"
+            frames = [_long(part, part.arrays[f"evidence/{name}"], facts["features"][name]) for part in bundles]
+            pl.concat(frames).write_csv(folder / files[name])
+        return {
+            "kind": "files",
+            "trajectories": "trajectories.parquet",
+            "entities": "entities.csv",
+            "modalities": files,
+        }
+
+
+def _long(part: Bundle, values: Floats, columns: list[str]) -> pl.DataFrame:
+    """(entities, steps, columns) as one row a step."""
+    entities, steps, _ = values.shape
+    names = part.tables["entities"]["entity"].gather(np.repeat(np.arange(entities), steps))
+    keys = {"entity": names, "step": np.tile(np.arange(steps), entities)}
+    return pl.DataFrame(keys | dict(zip(columns, np.reshape(values, (entities * steps, -1)).T, strict=True)))
+
+
+def _trajectory_rows(part: Bundle, word: str) -> pl.DataFrame:
+    script, observed = script_of(part, [word]), part.arrays[f"observed/{word}"]
+    actions = np.tile(np.pad(script.actions[0], ((1, 0), (0, 0))), (len(observed), 1, 1))
+    rows = _long(part, np.concatenate([actions, observed], axis=2), part.facts["actions"] + part.facts["observables"])
+    scored = pl.Series("scored", np.tile(np.pad(script.scored[0], (1, 0)), len(observed)))
+    return rows.select("entity", pl.lit(word).alias("word"), "step", scored, pl.exclude("entity", "step"))

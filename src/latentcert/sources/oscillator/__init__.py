@@ -1,0 +1,1 @@
+"""Synthetic systems for the execution certificate."""
