@@ -58,7 +58,7 @@ class Model:
     digest: str
 
     def read(self, tokens: Array, depth: int | None, work: Work) -> dict[str, Array]:
-        return work.one(READ, (self, tokens, depth), "Reading the model").arrays
+        return replace(work, progress=False).one(READ, (self, tokens, depth), "Reading the model").arrays
 
 
 def _device(work: Work) -> "torch.device":
