@@ -81,7 +81,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
 
     def _notes(self) -> list[str]:
         world = self.world
-        notes = ["The world is synthetic, and the models are trained on it here. Only the maps never see held states."]
+        notes = ["The world is synthetic. The models train on every state; a held state is new only as a map's source."]
         if "loops" in self.settings.event_tests and not world.inverses():
             notes.append(
                 "No action has an inverse, so there are no loops to test, and E and K cannot be observed. "
