@@ -1,0 +1,147 @@
+"""Compares `certificate.json` and the in-toto statement with what the cells arrive at."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from pydantic import ValidationError
+
+from latentcert.audit.cell import Method, Outcome
+from latentcert.audit.figures import Near, compare_metrics, slack_of
+from latentcert.audit.findings import Fault, Findings
+from latentcert.audit.folder import Folder
+from latentcert.audit.verdicts import Decided, weakest
+from latentcert.schema.base import Json
+from latentcert.schema.certificate import CertificateRecord, Diagnostic
+from latentcert.schema.claim import Check, Claim
+
+CERTIFICATE, STATEMENT = "certificate.json", "statement.intoto.json"
+
+
+def check_statement(folder: Folder, digest: str, findings: Findings) -> None:
+    statement, here = folder.json(STATEMENT), findings.about(STATEMENT)
+    with findings.verifying("The in-toto statement binds this certificate to the study's digest."):
+        here.equal("the type", statement["_type"], "https://in-toto.io/Statement/v1")
+        here.equal("the predicate's type", statement["predicateType"], "urn:latentcert:certificate:v1")
+        here.equal("the subject", [subject["digest"] for subject in statement["subject"]], [{"sha256": digest}])
+        here.require(statement["predicate"] == folder.json(CERTIFICATE), f"the predicate is not {CERTIFICATE}")
+
+
+def headline_cells(cells: list[Outcome], replicates: list[str]) -> list[Outcome]:
+    """The primary cells that share the first one's condition."""
+    primary = [cell for cell in cells if cell.identity["primary"]]
+    conditions = [{axis: value for axis, value in cell.settings.items() if axis not in replicates} for cell in primary]
+    return [cell for cell, condition in zip(primary, conditions, strict=True) if condition == conditions[0]]
+
+
+def mean_metrics(cells: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    shared = {name: [cell[name] for cell in cells] for name in cells[0] if all(name in cell for cell in cells)}
+    return {name: Near(np.mean(values), np.mean([slack_of(v) for v in values])) for name, values in shared.items()}
+
+
+def check_certificate(
+    folder: Folder,
+    frozen: Json,
+    standing: str,
+    method: Method,
+    cells: list[Outcome],
+    recomputed: dict[str, float],
+    events: dict[str, Json],
+    findings: Findings,
+) -> None:
+    here = findings.about(CERTIFICATE)
+    try:
+        record = CertificateRecord.model_validate_json(folder.text(CERTIFICATE), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Fault(CERTIFICATE, f"{'.'.join(map(str, first['loc']))} is malformed ({first['msg']})") from None
+
+    with findings.verifying("The certificate's digest, standing and changed gates follow from the frozen study."):
+        here.equal("the kind of certificate", record.certificate, frozen["identity"]["certificate"])
+        here.equal("the digest", record.digest, frozen["digest"])
+        here.equal("the headline", record.headline, list(method.rules)[-1])
+        here.equal("the standing", record.standing, standing)
+        here.equal("unsealed", record.unsealed, any(cell.opened for cell in cells))
+        _check_gates(record, method, cells, here)
+
+    primary = [cell for cell in cells if cell.identity["primary"]]
+    joined = {name: _join([cell.claims[name] for cell in primary]) for name in method.rules}
+    _check_claims(record.claims, joined, here, several=len(primary) > 1)
+    carried = mean_metrics([cell.stored for cell in headline_cells(cells, frozen["identity"]["replicates"])])
+    _check_metrics(record.metrics, recomputed, carried, here)
+
+    with findings.verifying("Events over training recomputed: {}.", len(events)):
+        here.equal("the set of events", sorted(record.events), sorted(events))
+        for name in events.keys() & record.events.keys():
+            for key, value in events[name].items():
+                here.equal(f"the {key} of event {name}", getattr(record.events[name], key), value)
+
+    swept = cells if frozen["study"].get("sweep") else []
+    if here.equal("the number of cells", len(record.cells), len(swept)):
+        for number, (stored, cell) in enumerate(zip(record.cells, swept, strict=True)):
+            about = here.about(f"cell {number}")
+            with findings.verifying("Cells of the sweep recomputed: {}."):
+                about.equal("settings", stored.settings, cell.settings)
+                about.equal("primary", stored.primary, cell.identity["primary"])
+                about.equal("unsealed", stored.unsealed, cell.opened)
+                _check_claims(stored.claims, cell.claims, about)
+                _check_metrics(stored.metrics, cell.metrics, cell.stored, about)
+                _check_diagnostics(stored.diagnostics, cell, about)
+    if not swept:
+        _check_diagnostics(record.diagnostics, cells[0], here)
+    if record.diagnostics:
+        findings.on_trust(f"The diagnostics, which change no claim: {', '.join(record.diagnostics)}.")
+
+
+def _check_gates(record: CertificateRecord, method: Method, cells: list[Outcome], here: Findings) -> None:
+    for gate in sorted(method.gates.keys() | record.gates_changed.keys()):
+        default = method.gates.get(gate)
+        moved = [value for cell in cells if (value := cell.identity["gates"].get(gate)) != default]
+        change = record.gates_changed.get(gate)
+        told = (change.default == default and change.value in moved) if change else not moved
+        here.require(told, f"gates_changed does not say what frozen.json does of the gate {gate}")
+
+
+def _join(claims: list[Decided]) -> Decided:
+    return replace(
+        claims[0],
+        verdict=weakest(claim.verdict for claim in claims),
+        paper_verdict=weakest(claim.paper_verdict for claim in claims),
+        checks=[check for claim in claims for check in claim.checks],
+    )
+
+
+def _check_claims(stored: dict[str, Claim], mine: dict[str, Decided], here: Findings, several: bool = False) -> None:
+    def content(check: Check) -> Json:
+        scope = {key: value for key, value in check.scope.items() if not (several and key == "cell")}
+        return vars(check) | {"scope": scope, "note": ""}
+
+    if not here.equal("the list of claims", list(stored), list(mine)):
+        return
+    for name, claim in stored.items():
+        expected = mine[name]
+        with here.verifying("Verdicts that follow from their checks: {}."):
+            for key in ("verdict", "paper_verdict", "requires", "parts"):
+                here.equal(f"the {key} of {name}", getattr(claim, key), getattr(expected, key))
+            if here.equal(f"the number of checks of {name}", len(claim.checks), len(expected.checks)):
+                for check, due in zip(claim.checks, expected.checks, strict=True):
+                    found = content(check)
+                    if wrong := [key for key, value in content(due).items() if found[key] != value]:
+                        here.fault(f"check {due.name} {due.scope} of {name} differs in its {', '.join(wrong)}")
+                        break
+
+
+def _check_metrics(stored: dict[str, float], mine: dict[str, float], carried: dict[str, float], here: Findings) -> None:
+    here.verified("Metrics recomputed: {}.", compare_metrics(stored, mine, here))
+    # What cannot be recomputed must at least be what the evidence says.
+    compare_metrics(stored, {name: value for name, value in carried.items() if name not in mine}, here)
+    for name in stored.keys() - mine.keys() - carried.keys():
+        here.fault(f"metric {name} has no source in the evidence")
+    if trusted := sorted(stored.keys() - mine.keys()):
+        here.on_trust(f"Metrics that do not follow from the stored data: {', '.join(trusted)}.")
+
+
+def _check_diagnostics(stored: dict[str, Diagnostic], cell: Outcome, here: Findings) -> None:
+    for name, entry in cell.diagnostics.items():
+        same = stored.get(name) == Diagnostic.model_validate(entry)
+        here.require(same, f"the diagnostic {name} differs from its bundle")

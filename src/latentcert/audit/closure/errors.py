@@ -1,0 +1,86 @@
+"""From rows of distances to errors, and to advantages over controls."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from latentcert.audit.closure.probes import score
+from latentcert.audit.closure.rows import states_in
+from latentcert.audit.closure.scales import Scales
+from latentcert.audit.figures import finite
+from latentcert.audit.inference import Paired, codes, means_within
+from latentcert.schema.base import Array, Floats
+
+
+@dataclass(frozen=True)
+class Walked:
+    """Rows of a table of steps, paths or round trips."""
+
+    columns: dict[str, Array]
+    """Numeric states are matrices, and `key` holds places in `keys`."""
+    keys: list[str]
+    scales: Scales
+    kind: str
+    """The protocol's error."""
+
+    @classmethod
+    def of(cls, table: pl.DataFrame, scales: Scales, kind: str) -> "Walked":
+        if table.is_empty():
+            return cls({}, [], scales, kind)
+        names = dict.fromkeys(name.rstrip("0123456789").removesuffix("_") for name in table.columns if name != "key")
+        columns = {name: states_in(table, name) for name in names} | {"key": codes(table["key"])}
+        return cls(columns, table["key"].unique().sort().to_list(), scales, kind)
+
+    def __len__(self) -> int:
+        return len(self["key"])
+
+    def __getitem__(self, column: str) -> Array:
+        return self.columns[column] if self.columns else np.zeros(0, bool)
+
+    def has(self, column: str) -> bool:
+        return column in self.columns
+
+    def where(self, keep: Array) -> "Walked":
+        return replace(self, columns={name: values[keep] for name, values in self.columns.items()})
+
+    def by_key(self) -> dict[str, "Walked"]:
+        order = np.argsort(self["key"], kind="stable")
+        keys, starts = np.unique(self["key"][order], return_index=True)
+        return {self.keys[key]: self.where(rows) for key, rows in zip(keys, np.split(order, starts)[1:], strict=True)}
+
+    @cached_property
+    def moving(self) -> "Walked":
+        return self.where(self.scales.moves(self["moved"]))
+
+    def counted(self, kind: str | None = None) -> "Walked":
+        return self.moving if (kind or self.kind) == "relative" else self
+
+    def _terms(self, column: str, kind: str) -> Floats:
+        return self[column] / self["moved"] if kind == "relative" else self[column] ** 2 / self.scales.variance
+
+    def error(self, column: str = "map", kind: str | None = None) -> float | None:
+        kind = kind or self.kind
+        rows = self.counted(kind)
+        if not len(rows):
+            return None
+        means = means_within(rows._terms(column, kind), rows["key"])
+        return finite(np.mean(means if kind == "relative" else np.sqrt(means)))
+
+    def advantage(self, control: str, units: str = "unit") -> Paired:
+        rows = self.counted()
+        return Paired.of(rows._terms(control, self.kind), rows._terms("map", self.kind), rows[units])
+
+    def shared_ratio(self) -> float | None:
+        if not len(self):
+            return None
+        keys = self["key"]
+        ours, shared = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", "shared"))
+        return finite((ours + self.scales.floor) / (shared + self.scales.floor))
+
+    def probe(self, column: str = "read", of: str = "map") -> float | None:
+        """The probe's score on the endpoints that `of` predicted."""
+        if not len(self) or not self.has("state") or not np.isfinite(self[of]).all():
+            return None
+        return score(self["state"], self[column])

@@ -1,0 +1,139 @@
+"""A stored part as a forest, with its steps and paths."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from latentcert.audit.inference import codes
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import Bundle
+
+Word = tuple[str, ...]
+CONTINUOUS = "all"
+
+
+@dataclass(frozen=True)
+class Walks:
+    """Row numbers, one line a walk: the source, and then the row after each action."""
+
+    rows: Array
+
+    @property
+    def source(self) -> Array:
+        return self.rows[:, 0]
+
+    @property
+    def end(self) -> Array:
+        return self.rows[:, -1]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: slice | Array) -> "Walks":
+        return Walks(self.rows[which])
+
+
+def joined(walks: list[Walks], length: int = 1) -> Walks:
+    return Walks(np.concatenate([np.empty((0, length + 1), np.int64), *(each.rows for each in walks)]))
+
+
+def take(site: Array, rows: Array | slice) -> Floats:
+    return site[rows].astype(np.float64)
+
+
+def spread_evenly(count: int, most: int = 2000) -> Array:
+    return np.arange(min(count, most)) * count // max(min(count, most), 1)
+
+
+class Forest:
+    def __init__(self, bundle: Bundle, labels: list[str], roots_only: bool) -> None:
+        self.bundle, self.table, self.roots_only = bundle, bundle.tables["observations"], roots_only
+        self.parent: Array = self.table["parent"].to_numpy()
+        self.unit = codes(self.table["unit"]) + 1
+        self.inputs = self._numbers("action_")
+        self.numbers = self._numbers("state_")
+        self.labels: Array | None = None
+        if "state" in self.table.columns:
+            known = {label: number for number, label in enumerate(labels)}
+            self.labels = self.table["state"].replace_strict(known, default=-1, return_dtype=pl.Int64).to_numpy()
+        self.action = self.text("action") if self.inputs is None else pl.repeat(CONTINUOUS, len(self.unit), eager=True)
+        self.plain: Array = self.text("tag_scaffold").is_null().to_numpy()
+
+    def _numbers(self, prefix: str) -> Floats | None:
+        names = sorted(name for name in self.table.columns if name.startswith(prefix))
+        return self.table.select(names).to_numpy().astype(np.float64) if names else None
+
+    def text(self, column: str) -> pl.Series:
+        if column in self.table.columns:
+            return self.table[column]
+        return pl.repeat(None, self.table.height, dtype=pl.String, eager=True)
+
+    def site(self, name: str) -> Array:
+        return self.bundle.arrays[f"site/{name}"]
+
+    @property
+    def states(self) -> Array | None:
+        return self.numbers if self.labels is None else self.labels
+
+    def inputs_of(self, walks: Walks) -> Floats | None:
+        """For continuous actions, each walk's vectors side by side."""
+        return None if self.inputs is None else np.hstack([self.inputs[rows] for rows in walks.rows.T[1:]])
+
+    @cached_property
+    def depth(self) -> Array:
+        # Each round doubles the reach, so a long trajectory costs a few passes, and a cycle is found.
+        depth, above = (self.parent >= 0).astype(np.int64), self.parent.copy()
+        for _ in range(len(depth).bit_length() + 1):
+            climbing = np.flatnonzero(above >= 0)
+            depth[climbing] += depth[above[climbing]]
+            above[climbing] = above[above[climbing]]
+        if (above >= 0).any():
+            raise ValueError("the observations' parents form a cycle")
+        return depth
+
+    def walks(self, length: int, roots_only: bool) -> Walks:
+        rows = [np.flatnonzero(self.plain)]
+        for _ in range(length):
+            above = self.parent[rows[0]]
+            keep = (above >= 0) & self.plain[above]
+            rows = [column[keep] for column in (above, *rows)]
+        found = Walks(np.column_stack(rows))
+        return found[self.parent[found.source] < 0] if roots_only else found
+
+    def by_word(self, walks: Walks) -> Iterator[tuple[Word, Walks]]:
+        names = pl.DataFrame({str(n): self.action.gather(rows) for n, rows in enumerate(walks.rows.T[1:])})
+        for *word, places in names.with_row_index().group_by(names.columns).agg("index").sort(names.columns).rows():
+            yield tuple(word), walks[np.array(places)]
+
+    @cached_property
+    def steps(self) -> dict[str, Walks]:
+        return {word[0]: walks for word, walks in self.by_word(self.walks(1, self.roots_only))}
+
+    @cached_property
+    def paths(self) -> dict[Word, Walks]:
+        walks = self.walks(2, self.roots_only)
+        if self.inputs is None:
+            return {word: each for word, each in self.by_word(walks) if word[0] != word[1]}
+        return dict(self.by_word(walks[(self.inputs[walks.rows[:, 1]] != self.inputs[walks.end]).any(axis=1)]))
+
+    def steps_of(self, actions: list[str]) -> Walks:
+        return joined([self.steps[action] for action in actions if action in self.steps])
+
+    def undoings(self, scaffold: str | None) -> dict[str, Walks]:
+        rows = np.flatnonzero(self.in_scaffold(scaffold) & (self.parent >= 0))
+        return {word[0]: walks for word, walks in self.by_word(Walks(np.column_stack([self.parent[rows], rows])))}
+
+    def in_scaffold(self, scaffold: str | None) -> Array:
+        return self.text("tag_scaffold").eq_missing(scaffold).to_numpy() & ~self.plain
+
+    @property
+    def has_answers(self) -> bool:
+        return "model_answer" in self.table.columns and self.text("answer").is_not_null().any()
+
+    def accuracy(self, rows: Array) -> float | None:
+        """Of the model's answers, on those of these rows that have a right one."""
+        right = (self.text("model_answer") == self.text("answer")).gather(rows).drop_nulls()
+        return float(right.to_numpy().mean()) if len(right) else None

@@ -1,0 +1,145 @@
+"""Refits every map of a site, and compares each with the stored one by what it does."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+from latentcert.audit.cell import Cell
+from latentcert.audit.closure.forest import Forest, Walks, Word, joined
+from latentcert.audit.closure.maps import Design, Grid, Map, Refit, design_for, with_noise
+from latentcert.audit.closure.ridge import behaves_alike, leeway, rows_of
+from latentcert.audit.closure.scales import Scales, displacements
+from latentcert.audit.findings import Fault, Findings, brief
+from latentcert.audit.inference import stream
+from latentcert.audit.tables import close
+from latentcert.schema.base import Floats, Json
+
+_MAPS = "Maps refitted from train, with their selection on dev: {}."
+
+
+@dataclass
+class Maps:
+    """Each map is the stored one if it agrees with the refit, and else the refit."""
+
+    by_name: dict[tuple[str, Word], Map] = field(default_factory=dict)
+    target_means: dict[str, Floats] = field(default_factory=dict)
+    dev_error: dict[str, float] = field(default_factory=dict)
+    """Each action's lowest."""
+
+    def get(self, kind: str, *word: str) -> Map | None:
+        return self.by_name.get((kind, word))
+
+    def action(self, name: str) -> Map:
+        return self.by_name["action", (name,)]
+
+
+class MapAudit:
+    def __init__(self, cell: Cell, name: str, train: Forest, dev: Forest, scales: Scales, here: Findings) -> None:
+        self.cell, self.train, self.dev, self.scales, self.here = cell, train, dev, scales, here
+        self.site, self.arrays = train.site(name), cell.bundle("fitted").arrays
+        self.facts = cell.bundle("fitted").facts["sites"][name]
+        self.entries = {(entry["kind"], tuple(entry["word"])): entry for entry in self.facts["maps"]}
+        protocol = cell.protocol
+        ranks = [None if rank == "full" else rank for rank in protocol["ranks"]]
+        self.grid = Grid(protocol["penalties"], ranks, protocol["error"] == "relative", scales, dev, dev.site(name))
+        self.maps = Maps()
+
+    def run(self, scored: list[str], scaffold: str | None) -> Maps:
+        train, dev = self.train, self.dev
+        for action, walks in train.steps.items():
+            refit, penalty, rank = self._selected("action", (action,), walks, dev.steps_of([action]))
+            if action in scored:
+                self._controls(action, walks, refit, penalty, rank)
+        if len(scored) > 1 or (scored and train.inputs is not None):
+            self._selected("shared", (), train.steps_of(scored), dev.steps_of(scored))
+        for word, walks in train.paths.items():
+            if set(word) <= set(scored):
+                self._selected("direct", word, walks, dev.paths.get(word, joined([], 2)))
+        held = dev.undoings(scaffold)
+        for action, walks in train.undoings(scaffold).items():
+            self._selected("undo", (action,), walks, held.get(action, joined([])))
+        extra = len(self.facts["maps"]) - len(self.maps.by_name)
+        self.here.require(not extra, f"holds {extra} maps that the method does not fit")
+        return self.maps
+
+    def _entry(self, kind: str, word: Word) -> tuple[Json, Findings]:
+        about = self.here.about(f"the {kind} map {list(word)}")
+        if (kind, word) not in self.entries:
+            raise Fault(about.prefix.removesuffix(": "), "is missing")
+        return self.entries[kind, word], about
+
+    def _selected(self, kind: str, word: Word, walks: Walks, held: Walks) -> tuple[Refit, float, int | None]:
+        entry, here = self._entry(kind, word)
+        design = None if kind == "shared" else design_for(self.train, self.site, walks, with_state=True)
+        refit = Refit.of(self.train, self.site, walks, design)
+        ratio, clean = self.cell.protocol["target_noise"], displacements(self.site, walks)
+        if ratio and self.train.inputs is None:
+            refit = Refit(refit.span, lambda span: with_noise(clean, span, ratio, self.cell.seed, "|".join(word)), None)
+        bounds = cache(lambda trial: self.grid.errors(refit, trial, held))
+        errors, highest = bounds(0)
+        choice, stored = (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
+        lowest = errors.min(axis=0, initial=np.inf)
+
+        def faults(slack: Floats) -> list[str]:
+            allowed, found = self.grid.choices(errors, slack), []
+            if choice not in allowed:
+                found.append(f"has the penalty and rank {choice}, but dev selects {brief(allowed[:1])}")
+            if not close(stored, lowest, slack.max(axis=0, initial=0)):
+                found.append(f"has the dev errors {brief(stored.tolist())}, recomputed as {brief(lowest.tolist())}")
+            return found
+
+        blur = 1e-13 * self.scales.norm / self.scales.displacement if self.scales.displacement else 0.0
+        slack = 1e-9 * errors + (highest - errors) + blur
+        with here.verifying(_MAPS):
+            if faults(slack) and (found := faults(slack + leeway(bounds).max(axis=(0, 2), initial=0)[:, None])):
+                for text in found:
+                    here.fault(text)
+                choice, stored = self.grid.choices(errors, 0.0)[0], lowest
+            self._settle(kind, word, refit, *choice)
+        if kind == "action" and stored.size:
+            self.maps.dev_error[word[0]] = stored.min()
+        return refit, *choice
+
+    def _controls(self, action: str, walks: Walks, refit: Refit, penalty: float, rank: int | None) -> None:
+        shuffled = displacements(self.site, walks[stream(self.cell.seed, "random-map", action).permutation(len(walks))])
+        entry, here = self._entry("random", (action,))
+        with here.verifying(_MAPS):
+            here.equal("the penalty and rank", (entry["penalty"], entry["rank"]), (penalty, rank))
+            self._settle("random", (action,), Refit(refit.span, lambda _: shuffled, refit.design), penalty, rank)
+        with here.verifying(_MAPS):
+            design = design_for(self.train, self.site, walks, with_state=False)
+            if design is None:
+                plain = Refit(refit.span, lambda _: displacements(self.site, walks), None)
+                self._settle("translation", (action,), plain, 1.0, 0)
+            else:
+                self._settle("translation", (action,), Refit.of(self.train, self.site, walks, design), 1e-10, None)
+        mine, stored = rows_of(self.site, walks.end).mean(), self.arrays[self.facts["target_means"][action]]
+        same = close(stored, mine, 1e-12 * (self.scales.norm + self.scales.displacement))
+        self.here.require(same, f'the target mean of "{action}" is not that of train')
+        self.maps.target_means[action] = stored if same else mine
+
+    def _settle(self, kind: str, word: Word, refit: Refit, penalty: float, rank: int | None) -> None:
+        entry, here = self._entry(kind, word)
+        span = refit.span(0)
+        here.equal("the number of training rows", entry["rows"], span.source.rows)
+        design = entry["design"] and Design(**{key: self.arrays[name] for key, name in entry["design"].items()})
+        stored = Map(**{key: self.arrays[name] for key, name in entry["displacement"].items()}, design=design)
+        mine = cache(lambda trial: refit.map(trial, penalty, rank))
+        size = self.scales.norm + self.scales.displacement
+        same = _same_design(design, refit.design, size) and stored.centre.shape == span.mean.shape
+        reach = 1.0 if design else self.scales.spread or size
+        same = same and behaves_alike(stored.displacement, lambda trial: mine(trial).displacement, span, reach, size)
+        here.require(same, "does not behave as its refit on train does")
+        self.maps.by_name[kind, word] = stored if same else mine(0)
+
+
+def _same_design(stored: Design | None, mine: Design | None, size: float) -> bool:
+    if stored is None or mine is None:
+        return stored is mine
+    return (
+        (not mine.state_scale.any() or close(stored.state_mean, mine.state_mean, 1e-12 * size))
+        and close(stored.state_scale, mine.state_scale)
+        and close(stored.input_mean, mine.input_mean, 1e-12 * mine.input_scale)
+        and close(stored.input_scale, mine.input_scale)
+    )

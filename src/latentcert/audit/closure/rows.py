@@ -1,0 +1,191 @@
+"""Recomputes a site's rows of test evidence: the probe, steps, paths and round trips."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from latentcert.audit.cell import Cell
+from latentcert.audit.closure.algebra import Algebra
+from latentcert.audit.closure.forest import Forest, Walks, Word, take
+from latentcert.audit.closure.neighbours import repeats
+from latentcert.audit.closure.probes import read_rows
+from latentcert.audit.closure.scales import reach
+from latentcert.audit.closure.site import Site
+from latentcert.audit.tables import settle_table
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import row_blocks
+
+Columns = dict[str, Array]
+Predict = Callable[[Walks, slice], dict[str, Floats]]
+"""From walks, and their place in the table, to each contender's endpoints."""
+
+_READS = {"read": "map", "reversed_read": "reversed"}
+
+
+def states_in(table: pl.DataFrame, name: str) -> Array:
+    """A column of labels, or the numbered columns of numeric states."""
+    if name in table.columns:
+        return table[name].to_numpy()
+    return table.select(pl.col(rf"^{name}_\d+$")).to_numpy()
+
+
+def _stacked(pieces: list[Columns]) -> Columns:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]} if pieces else {}
+
+
+def as_frame(columns: Columns) -> pl.DataFrame:
+    flat: Columns = {}
+    for name, values in columns.items():
+        flat |= {name: values} if values.ndim == 1 else {f"{name}_{n}": column for n, column in enumerate(values.T)}
+    return pl.DataFrame({name: values.tolist() if values.dtype == object else values for name, values in flat.items()})
+
+
+class Rows:
+    def __init__(self, cell: Cell, site: Site, parts: dict[str, Forest], algebra: Algebra, on_trial: bool) -> None:
+        self.site, self.parts, self.algebra, self.test = site, parts, algebra, parts["test"]
+        self.points = self.test.site(site.name)
+        self.evidence, self.here = cell.bundle("scored", "test"), cell.about("scored", "test")
+        self.live = on_trial and cell.identity["inputs"].get("predictor") is not None
+        self.own = self.live or (on_trial and bool(self.test.bundle.under("predicted")))
+        self.repeat = np.zeros(len(self.points), bool)
+        """By the row that a step ends on."""
+        self._size = site.scales.norm + site.scales.displacement
+        self._blur = 0.0
+
+    def stored(self, kind: str, column: str, rows: slice) -> Array | None:
+        """What the evidence claims, for use where rounding leaves a choice."""
+        table = self.evidence.tables.get(f"{kind}/{self.site.name}")
+        if table is None or column not in table.columns or table.height < rows.stop:
+            return None
+        return table[column][rows].to_numpy()
+
+    def _settle(self, kind: str, pieces: list[Columns]) -> pl.DataFrame:
+        mine = as_frame(_stacked(pieces))
+        slacks = {name: self._blur if "read_" in name else 1e-11 * self._size for name in mine.columns}
+        return settle_table(f"{kind}/{self.site.name}", self.evidence.tables, mine, slacks, self.here)
+
+    def probe(self) -> pl.DataFrame:
+        if self.test.states is None:
+            return pl.DataFrame()
+        rows = np.flatnonzero(self.test.plain)
+        columns = {"row": rows, "state": self.test.states[rows]}
+        for column, kind in (("read", "true"), ("permuted_read", "permuted")):
+            probe = self.site.probes[kind]
+            columns[column] = read_rows(probe, self.points, rows, self.stored("probe", column, slice(0, len(rows))))
+            self._blur = max(self._blur, probe.blur(np.full((1, 1), 10 * self._size))[0])
+        return self._settle("probe", [columns])
+
+    def _predicted(self, name: str, walks: Walks, place: slice) -> Floats:
+        """The user's own prediction, or NaN where there is none."""
+        if self.live:
+            return take(self.evidence.arrays[f"predicted/{name}"], place)
+        given = self.test.bundle.arrays.get(f"predicted/{name}")
+        return np.full((len(walks), self.points.shape[1]), np.nan) if given is None else take(given, walks.end)
+
+    def _score(self, kind: str, word: Word, walks: Walks, start: int, predict: Predict) -> Columns:
+        """The columns that the tables of walks share."""
+        blocks: list[Columns] = []
+        probe = self.site.probes.get("true") if kind != "round_trips" else None
+        inputs = 1 if self.test.inputs is None else 1 + 2 * self.test.inputs.shape[1]
+        for rows in row_blocks(len(walks), max(4 * inputs * self.points.shape[1], len(probe.bias) if probe else 0)):
+            some, place = walks[rows], slice(start + rows.start, start + rows.stop)
+            ends = predict(some, place)
+            target = take(self.points, some.source if kind == "round_trips" else some.end)
+            found = {name: np.linalg.norm(end - target, axis=1) for name, end in ends.items()}
+            if "direct" in ends:
+                found["direct_gap"] = np.linalg.norm(ends["map"] - ends["direct"], axis=1)
+            for column, name in _READS.items():
+                if probe and name in ends:
+                    found[column] = probe.read(ends[name], self.stored(kind, column, place))
+            blocks.append(found)
+        columns = _stacked(blocks)
+        columns |= {"key": np.array([" → ".join(word)], object).repeat(len(walks)), "row": walks.end}
+        columns |= {"unit": self.test.unit[walks.source], "moved": reach(self.points, walks)}
+        columns["repeat"] = self.repeat[walks.rows[:, 1]]
+        return columns if self.test.states is None else columns | {"state": self.test.states[walks.end]}
+
+    def _one_step(self, action: str, walks: Walks, place: slice) -> dict[str, Floats]:
+        maps, scored = self.site.maps, self.site.scored
+        h, v, ours = take(self.points, walks.source), self.test.inputs_of(walks), maps.action(action)
+        ends = {"map": ours(h, v), "identity": h, "target_mean": maps.target_means[action]}
+        for kind, word in (("random", [action]), ("translation", [action]), ("shared", [])):
+            if control := maps.get(kind, *word):
+                ends[kind] = control(h, v)
+        if ours.design and v is not None:
+            ends["wrong_action"] = ours(h, 2 * ours.design.input_mean - v)
+        elif len(scored) > 1:
+            ends["wrong_action"] = maps.action(scored[(scored.index(action) + 1) % len(scored)])(h)
+        return ends | {"fitted": ends["map"], "map": self._predicted("one_step", walks, place)} if self.own else ends
+
+    def steps(self) -> pl.DataFrame:
+        pieces, start, train = [], 0, self.parts["train"]
+        for action in self.site.scored:
+            if not (walks := self.test.steps.get(action)):
+                continue
+            columns = self._score("steps", (action,), walks, start, partial(self._one_step, action))
+            known = [self.parts[part] for part in ("train", "dev")]
+            pool = [(part.site(self.site.name), part.steps_of([action]).source) for part in known]
+            claimed = self.stored("steps", "repeat", slice(start, start + len(walks)))
+            claimed = np.zeros(len(walks), bool) if claimed is None else claimed.astype(bool)
+            radius = self.site.scales.repeat_radius
+            columns["repeat"], unchecked = repeats(self.points, walks.source, pool, radius, claimed, columns["map"])
+            self.repeat[walks.end] = columns["repeat"]
+            if unchecked:
+                self.here.on_trust("Near repeats among more than 20,000 sources: a sample was checked, worst first.")
+            if self.test.labels is not None and train.labels is not None and train.inputs is None:
+                columns["seen"] = np.isin(self.test.labels[walks.source], train.labels[train.steps[action].source])
+            pieces.append(columns)
+            start += len(walks)
+        return self._settle("steps", pieces)
+
+    def _two_steps(self, word: Word, walks: Walks, place: slice) -> dict[str, Floats]:
+        maps, h, both = self.site.maps, take(self.points, walks.source), self.test.inputs_of(walks)
+        a, b = (maps.action(action) for action in word)
+        u, v = (None, None) if both is None else np.hsplit(both, 2)
+        ends = {"map": b(a(h, u), v), "reversed": a(b(h, v), u), "last": b(h, v)}
+        if shared := maps.get("shared"):
+            ends["shared"] = shared(shared(h))
+        direct = maps.get("direct", *word)
+        ends["direct"] = direct(h, both) if direct else np.full_like(h, np.nan)
+        if self.own:
+            names = {"map": "two_step", "reversed": "reversed", "last": "last"}
+            ends |= {"fitted": ends["map"]} | {key: self._predicted(name, walks, place) for key, name in names.items()}
+        return ends
+
+    def paths(self) -> pl.DataFrame:
+        pieces, start, scored = [], 0, self.site.scored
+        labels = np.full(len(self.points), -1) if self.test.labels is None else self.test.labels
+        for word, walks in self.test.paths.items():
+            if set(word) <= set(scored):
+                a, b = word
+                first, second = sorted(map(scored.index, word))
+                columns = self._score("paths", word, walks, start, partial(self._two_steps, word))
+                columns["order_matters"] = self.algebra.order_matters(a, b, labels[walks.source], labels[walks.end])
+                columns["overwrites"] = np.full(len(walks), self.algebra.overwrites(a, b))
+                columns["unordered"] = np.full(len(walks), first * len(scored) + second)
+                pieces.append(columns)
+                start += len(walks)
+        return self._settle("paths", pieces)
+
+    def inverses(self) -> dict[str, str]:
+        """Of the scored actions whose inverse has a map."""
+        found = {action: self.algebra.inverse(action, self.site.scored) for action in self.site.scored}
+        maps = self.site.maps
+        return {a: b for a, b in found.items() if b is not None and (maps.get("undo", b) or maps.get("action", b))}
+
+    def _round_trip(self, action: str, inverse: str, walks: Walks, place: slice) -> dict[str, Floats]:
+        if self.own:
+            return {"map": self._predicted("round_trip", walks, place)}
+        back = self.site.maps.get("undo", inverse) or self.site.maps.action(inverse)
+        return {"map": back(self.site.maps.action(action)(take(self.points, walks.source)))}
+
+    def round_trips(self) -> pl.DataFrame:
+        pieces, start = [], 0
+        for action, inverse in self.inverses().items():
+            if walks := self.test.steps.get(action):
+                predict = partial(self._round_trip, action, inverse)
+                pieces.append(self._score("round_trips", (action,), walks, start, predict))
+                start += len(walks)
+        return self._settle("round_trips", pieces)

@@ -1,0 +1,40 @@
+"""Takes one cell through its stages, against the evidence bundles and the ledger's decisions."""
+
+from latentcert.audit.cell import Cell, Method, Outcome
+from latentcert.audit.figures import compare_metrics, settle_checks
+from latentcert.audit.ledger import DEVELOPMENT, LEDGER
+from latentcert.audit.verdicts import decide
+from latentcert.schema.base import Json
+from latentcert.schema.claim import Check, Verdict
+
+
+def audit_cell(cell: Cell, method: Method, settings: dict[str, Json], unseal: str) -> Outcome:
+    checks: dict[str, list[Check]] = {}
+    metrics: dict[str, float] = {}
+    stored: dict[str, float] = {}
+    scored = []
+    for name, stage in method.stages(cell):
+        facts, here = cell.bundle("scored", name).facts, cell.about("scored", name)
+        for claim in dict.fromkeys([*stage.checks, *facts["checks"]]):
+            checks[claim] = settle_checks(claim, facts["checks"].get(claim, []), stage.checks.get(claim, []), here)
+        compare_metrics(facts["metrics"], stage.metrics, here)
+        metrics |= stage.metrics
+        stored |= facts["metrics"]
+        scored.append(name)
+    claims = decide(method.rules, checks, scored)
+
+    here = cell.findings.about(f"{LEDGER}: cell {cell.number}")
+    for name in scored:
+        due = {claim: claims[claim].verdict.value for claim, rule in method.rules.items() if rule.stage == name}
+        recorded = cell.events["decided", name]["verdicts"]
+        for claim in dict.fromkeys([*due, *recorded]):
+            here.equal(f"the verdict of {claim}", recorded.get(claim), due.get(claim))
+    development = [claims[claim].verdict for claim, rule in method.rules.items() if rule.stage == DEVELOPMENT]
+    allowed = unseal == "always" or (unseal == "if-ready" and set(development) == {Verdict.SUPPORTED})
+    opened = len(scored) > 1
+    with here.verifying("Cells opened, or left sealed, as `unseal` requires: {}."):
+        here.require(opened == allowed, f'was {"opened" if opened else "left sealed"} against unseal = "{unseal}"')
+
+    diagnosed = cell.bundle("diagnosed").facts if ("diagnosed", "") in cell.events else {}
+    diagnostics = {name: entry["diagnostic"] for name, entry in diagnosed.items()}
+    return Outcome(settings, cell.identity, opened, claims, metrics, stored, diagnostics)
