@@ -1,5 +1,6 @@
 """Fitting the chart, then the executor, and only if that instrument works, the compilers."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -24,6 +25,7 @@ from latentcert.work.tasks import Work
 
 _EXECUTOR = ("readout/", "state/", "action/", "executor/")
 _INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank")
+_log = logging.getLogger("latentcert")
 
 
 def joined(*bundles: Bundle) -> Bundle:
@@ -68,6 +70,12 @@ def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
 def with_table(fitted: Bundle, train: Bundle, cell: ExecutionCell, work: Work) -> Bundle:
     theta = response_chart(fitted).coordinates(train)
     table = tabulate(instrument(fitted, train), theta, cell.protocol.table_error, cell.seed, cell.subject, work)
+    if not table.facts["used"]:
+        _log.warning(
+            "No table of the executor is accurate enough, so compilers train through rollouts, which can take hours. "
+            "To avoid that, raise protocol.table_error or keep protocol.chart_rank at 4 or less. "
+            "Scores come from the real executor either way."
+        )
     return joined(fitted, Bundle(prefixed("table", table.arrays), facts={"table": table.facts}))
 
 

@@ -7,9 +7,8 @@ from pydantic import AfterValidator, Field
 from latentcert.schema.study import GateSettings, Positive, ProtocolSettings, Share
 from latentcert.work.contract import Cell, Opened
 
-MOST_TABLE_POINTS = 7_000
-HIGHEST_TABLE_RANK = MOST_TABLE_POINTS.bit_length() - 1
-"""Above it, not even two points an axis fit in a table of the executor."""
+HIGHEST_TABLE_RANK = 7
+"""Above it, a table of the executor cannot hold the four points an axis that a cubic needs."""
 
 
 def _spelled(words: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The frozen executor's responses to the fitting words, as a Chebyshev series in θ.
+"""The frozen executor's responses to the fitting words, on a grid of θ with cubic interpolation.
 
 Compilers are trained through it, at a small share of the cost of rollouts. No score comes from it.
 """
@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.polynomial.chebyshev import chebpts1, chebvander
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from latentcert.execution.neural.beliefs import standard_nodes
 from latentcert.execution.neural.executors import Executor, executor_of, run
-from latentcert.execution.neural.layers import one_thread, tensor, tensors
+from latentcert.execution.neural.layers import one_thread, tensor
 from latentcert.execution.parts import script_of
-from latentcert.execution.settings import MOST_TABLE_POINTS
 from latentcert.execution.subject import OwnStep
 from latentcert.numerics.charts import Chart
 from latentcert.numerics.seeds import stream
@@ -24,26 +23,32 @@ from latentcert.schema.bundle import Bundle
 from latentcert.work.digests import array_digest, bundle_digest
 from latentcert.work.tasks import Task, Work
 
-_SIZES, _LEAST_SIZE = (9, 13, 19), 5
+_SIZES, _LEAST_SIZE, _MOST_POINTS = (11, 21, 31), 9, 30_000
 _MARGIN, _JITTER, _SAMPLES = 0.75, 0.25, 256
 _MOST_AXES = 128
 
 
 def table_executor(table: dict[str, Array], device: str = "cpu", dtype: torch.dtype = torch.float32) -> Executor:
-    """θ (n, rank) → the response's coordinates on the table's axes. θ is clipped to the table's box."""
-    parts = tensors({name: table[name] for name in ("middle", "radius", "series")}, device, dtype)
-    size, series = len(parts["series"]), parts["series"].flatten(0, -2)
-    degrees = torch.arange(size, device=device, dtype=dtype)
-    edge = 1 - 1e-6  # The arccosine's slope is infinite at ±1.
+    """θ (n, rank) → the response's coordinates on the table's axes. θ is clipped to the table's box.
+
+    Along each axis it is the cubic through the four nearest grid points. Being local, it confines the error from a
+    kink in the executor, or from a wild corner of the box, which a global polynomial spreads everywhere.
+    """
+    low, high, values = (tensor(table[name], device, dtype) for name in ("low", "high", "values"))
+    size, rank, rows = len(values), len(low), values.flatten(0, -2)
+    strides = size ** np.arange(rank)[::-1]
+    stencil = torch.tensor(np.array(list(itertools.product(range(4), repeat=rank))) @ strides, device=device)
+    steps = torch.tensor(strides.copy(), device=device)
 
     def execute(theta: Tensor) -> Tensor:
-        angles = torch.acos(((theta - parts["middle"]) / parts["radius"]).clamp(-edge, edge))
-        first, *others = torch.cos(angles[..., None] * degrees).unbind(1)
-        terms = others.pop() if others else first.new_ones(len(theta), 1)
-        for other in reversed(others):
-            terms = (other[:, :, None] * terms[:, None]).flatten(1)
-        # Summing over the first axis last keeps the largest array a `size`-th as large.
-        return (first[:, :, None] * (terms @ series.view(size, terms.shape[1], -1)).transpose(0, 1)).sum(dim=1)
+        place = ((theta - low) / (high - low)).nan_to_num().clamp(0, 1) * (size - 1)
+        first = (place.detach().floor() - 1).clamp(0, size - 4)
+        a, b, c, d = (place - first - point for point in range(4))
+        weights, *others = torch.stack([-b * c * d / 6, a * c * d / 2, -a * b * d / 2, a * b * c / 6], dim=2).unbind(1)
+        for other in others:
+            weights = (weights[:, :, None] * other[:, None]).flatten(1)
+        index = (first.long() * steps).sum(dim=1, keepdim=True) + stencil
+        return embedding_bag(index, rows, mode="sum", per_sample_weights=weights.contiguous())
 
     return execute
 
@@ -69,7 +74,7 @@ class _Request:
 def _tabulate(request: _Request, work: Work) -> Bundle:
     theta, instrument = request.theta, request.instrument
     rank, script = theta.shape[1], script_of(instrument, instrument.facts["fit_words"])
-    most = max(size for size in range(1, _SIZES[-1] + 1) if size**rank <= MOST_TABLE_POINTS)
+    most = max(size for size in range(1, _SIZES[-1] + 1) if size**rank <= _MOST_POINTS)
     if most < _LEAST_SIZE and request.own is None:
         return Bundle(facts={"used": False, "error": None, "size": None})
     device, dtype = ("cpu", torch.float64) if request.own else (work.device, torch.float32)
@@ -83,23 +88,20 @@ def _tabulate(request: _Request, work: Work) -> Bundle:
     true = run(executor_of(instrument, script, request.own), probes)
     table = _axes(run(fast, samples, device, dtype), request.tolerance / 10)
     low, high = np.minimum(theta.min(axis=0), -1) - _MARGIN, np.maximum(theta.max(axis=0), 1) + _MARGIN
-    table |= {"middle": (high + low) / 2, "radius": (high - low) / 2, "probes": probes}
+    table |= {"low": low, "high": high, "probes": probes}
     mean, axes = (tensor(table[name], device, dtype) for name in ("mean", "axes"))
 
     tried = []
     for size in sorted({min(size, most) for size in _SIZES}):
-        points = chebpts1(size)
-        grid = table["middle"] + table["radius"] * np.array(list(itertools.product(points, repeat=rank)))
-        series = run(lambda block: (fast(block) - mean) @ axes, grid, device, dtype).reshape(*[size] * rank, -1)
-        for axis in range(rank):
-            series = np.moveaxis(np.tensordot(np.linalg.inv(chebvander(points, size - 1)), series, (1, axis)), 0, axis)
-        tried.append((table_error(table | {"series": series}, probes, true), size, np.ascontiguousarray(series)))
+        grid = np.array(list(itertools.product(*np.linspace(low, high, size).T)))
+        values = run(lambda block: (fast(block) - mean) @ axes, grid, device, dtype).reshape(*[size] * rank, -1)
+        tried.append((table_error(table | {"values": values}, probes, true), size, values))
         if tried[-1][0] <= request.tolerance:
             break
-    error, size, series = min(tried, key=lambda attempt: attempt[:2])
+    error, size, values = min(tried, key=lambda attempt: attempt[:2])
     # A user's executor has no gradients, so even a rough table is the only way to train through it.
     used = error <= request.tolerance or request.own is not None
-    return Bundle(table | {"series": series}, facts={"used": used, "error": error, "size": size})
+    return Bundle(table | {"values": values}, facts={"used": used, "error": error, "size": size})
 
 
 def _axes(responses: Floats, tolerance: float) -> dict[str, Array]:
@@ -112,7 +114,7 @@ def _axes(responses: Floats, tolerance: float) -> dict[str, Array]:
 
 
 _TABULATE = Task[_Request](
-    "executor-table-1",
+    "executor-table-2",
     _tabulate,
     key=lambda r: [bundle_digest(r.instrument), array_digest(r.theta), r.tolerance, r.seed],
     on_device=True,

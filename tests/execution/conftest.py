@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+import latentcert
+from latentcert.runs.plan import make_plan
+from latentcert.runs.stored import StoredRun
+from latentcert.runs.studies import read_study
+from latentcert.work.contract import Opened
+from latentcert.work.tasks import Work
+from tests.execution import tanks
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tank_run(tmp_path_factory):
+    """The study of the tanks, its certificate, and the home that holds its cache."""
+    folder = tmp_path_factory.mktemp("tanks")
+    study = tanks.write(folder / "files", tanks.tables())
+    return study, latentcert.run(study, folder / "run", record=False), os.environ["LATENTCERT_HOME"]
+
+
+@pytest.fixture
+def opened(tank_run):
+    study, certificate, _ = tank_run
+    stored, cell = StoredRun(certificate.path), make_plan(read_study(study, {}), Work()).first_primary.cell
+    parts = {part: stored.bundle("loaded", subject=part) for part in ("train", "dev", "test")}
+    return Opened(cell, parts, stored.bundle("fitted"), {}, Work())

@@ -1,0 +1,231 @@
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+
+import latentcert
+from latentcert.execution.calibration import null_trial
+from latentcert.execution.chart import response_chart
+from latentcert.execution.parts import readouts_of
+from latentcert.runs.plan import make_plan
+from latentcert.runs.runner import run_plan
+from latentcert.runs.stored import StoredRun
+from latentcert.runs.studies import read_study
+from latentcert.schema.errors import InputError
+from latentcert.work.digests import bundle_digest
+from latentcert.work.tasks import Work
+from tests.execution import tanks
+
+pytestmark = pytest.mark.usefixtures("no_report")
+LATER = ("attribute_access", "oracle_execution", "fusion_closure", "ordered_execution", "off_diagonal", "execution")
+
+
+@pytest.fixture
+def cached(tank_run, monkeypatch):
+    monkeypatch.setenv("LATENTCERT_HOME", tank_run[2])
+
+
+@pytest.fixture
+def untrainable(monkeypatch):
+    monkeypatch.setattr("latentcert.execution.neural.optimiser.AdamW.step", lambda *_: pytest.fail("It trained."))
+
+
+def verdicts(certificate):
+    return {name: claim.verdict for name, claim in certificate.claims.items()}
+
+
+def test_a_second_system_earns_every_claim_from_files(tank_run):
+    _, certificate, _ = tank_run
+    assert set(verdicts(certificate).values()) == {"SUPPORTED"}
+    assert "16 of 16" in certificate.claims["execution"].reason
+    metrics = certificate.metrics
+    assert metrics["probe.modality.drip.pump"] < 0.2 < 0.8 < metrics["probe.modality.drip.leak"]
+    assert metrics["nmse.fused"] < 0.2 < metrics["nmse.modality.hum"] < metrics["nmse.prior"] == 1
+    page = (certificate.path / "report.html").read_text()
+    assert all(title in page for title in ("Does the instrument work?", "True and predicted", "Beliefs and controls"))
+
+
+@pytest.mark.usefixtures("cached", "untrainable")
+def test_changing_a_gate_retrains_nothing(tank_run, tmp_path):
+    study, first, _ = tank_run
+    strict = latentcert.run(study, tmp_path, set={"gates.attribute_r2": 0.9999}, record=False)
+    assert strict.metrics == first.metrics
+    assert verdicts(strict) == verdicts(first) | {"attribute_access": "NOT_SUPPORTED"}
+
+
+@pytest.mark.usefixtures("cached")
+def test_changing_sealed_rows_changes_nothing_fitted(tank_run, tmp_path):
+    made, noise = tanks.tables(), pl.int_range(pl.len()).sin()
+    held = pl.col("entity") >= "120"
+    sealed = held | pl.col("word").is_in(tanks.TEST)
+    made["trajectories"] = made["trajectories"].with_columns(pl.col("level_1") + sealed * noise)
+    made["drip"] = made["drip"].with_columns(pl.col("x") + held * noise)
+    made["entities"] = made["entities"].with_columns(pl.col("attribute_leak") + held * noise)
+    other = latentcert.run(tanks.write(tmp_path / "files", made), tmp_path / "run", record=False)
+    ours, theirs = (bundle_digest(StoredRun(each.path).bundle("fitted")) for each in (tank_run[1], other))
+    assert ours == theirs
+    assert other.metrics["oracle.nmse.test"] > 10 * tank_run[1].metrics["oracle.nmse.test"]
+
+
+def test_evidence_of_other_entities_earns_nothing(tank_run, tmp_path, cached):
+    made, held = tanks.tables(), pl.col("entity") >= "120"
+    for name in ("drip", "hum", "weight"):
+        made[name] = pl.concat([made[name].filter(~held), made[name].filter(held).with_columns(pl.col("x").reverse())])
+    other = latentcert.run(tanks.write(tmp_path / "files", made), tmp_path / "run", record=False)
+    assert {verdicts(other)[name] for name in LATER if name != "oracle_execution"} == {"NOT_SUPPORTED"}
+
+
+def test_an_undertrained_executor_is_refused_on_dev_and_the_holdout_stays_sealed(tank_run, tmp_path, home):
+    certificate = latentcert.run(tank_run[0], tmp_path, set={"protocol.executor_updates": 10})
+    expected = {"design": "SUPPORTED", "oracle_development": "NOT_SUPPORTED"} | dict.fromkeys(LATER, "NOT_TESTED")
+    assert (verdicts(certificate), certificate.unsealed) == (expected, False)
+    assert not [*tmp_path.glob("data/test*"), *home.rglob("looks")]
+    assert StoredRun(tmp_path).bundle("fitted").facts["compilers"] == {}
+
+
+@pytest.mark.usefixtures("cached")
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"protocol.test_words": ["fill top", "swap fill"]}, ['"swap fill"']),
+        ({"protocol.blind": {"drip": ["pump"]}}, ["No two entities differ"]),
+    ],
+)
+def test_a_doubtful_design_trains_no_compiler(tank_run, tmp_path, changes, named):
+    certificate = latentcert.run(tank_run[0], tmp_path, set=changes)
+    assert certificate.claims["design"].verdict != "SUPPORTED"
+    assert all(text in certificate.claims["design"].reason for text in named)
+    assert (certificate.unsealed, StoredRun(tmp_path).bundle("fitted").facts["compilers"]) == (False, {})
+
+
+def test_a_test_entity_that_copies_a_training_one_fails_design(tmp_path):
+    made = tanks.tables()
+    rows = made["trajectories"].filter(pl.col("entity") != "150")
+    made["trajectories"] = pl.concat([rows, rows.filter(entity="007").with_columns(entity=pl.lit("150"))])
+    design = latentcert.run(tanks.write(tmp_path / "f", made, executor_updates=1), tmp_path / "run").claims["design"]
+    assert design.verdict == "NOT_SUPPORTED"
+    assert '"007" and "150"' in design.reason
+
+
+def test_the_program_executor_learns_its_words_and_not_their_primitives(tank_run, tmp_path):
+    axes = {"protocol.executor": ["step", "program"], "protocol.executor_updates": [10, 600]}
+    study = tank_run[0] | {"unseal": "always", "sweep": [axes], "primary": {k: v[-1] for k, v in axes.items()}}
+    certificate = latentcert.run(study, tmp_path, set={"protocol.compiler_updates": 0, "gates.oracle_nmse": 0.2})
+    metrics = certificate.metrics
+    assert max(metrics["sweep.program.fit.600"], metrics["sweep.step.test.600"]) < 0.2
+    assert metrics["sweep.program.test.600"] > 5 * metrics["sweep.program.fit.600"]
+    assert (metrics["crossing.step.dev.before"], metrics["crossing.step.dev.after"]) == (10, 600)
+    assert "crossing.program.test.after" not in metrics
+    assert certificate.verdict == "NOT_TESTED"
+    stopped = certificate.cells[1].claims["execution"]
+    assert (stopped.verdict, "compiler_updates" in stopped.reason) == ("UNTESTABLE", True)
+
+
+def test_no_fit_tells_the_two_laws_of_the_proposition_apart(tmp_path):
+    gamma, fits, errors, orders = 0.8, [], [], []
+    for sign in (1, -1):
+        source = {"kind": "proposition", "sign": sign, "strength": gamma}
+        protocol = {"executor_updates": 400, "executor_width": 32, "executor_rate": 0.01, "compiler_updates": 60}
+        made = latentcert.run(
+            {"certificate": "execution", "source": source, "protocol": protocol}, tmp_path / str(sign)
+        )
+        fits.append(StoredRun(made.path).bundle("fitted"))
+        rms = made.metrics["true_commutator.rms"] / fits[-1].arrays["readout/gain"][0]
+        assert rms == pytest.approx(2 * gamma)
+        assert made.metrics["chart.residual"] < 1e-9
+        assert made.metrics["trace.fused"] < made.metrics["trace.modality.u"]
+        errors.append((rms * made.metrics["commutator.fused"]) ** 2)
+        orders.append(made.claims["ordered_execution"].verdict)
+    assert bundle_digest(fits[0]) == bundle_digest(fits[1])
+    assert max(errors) >= 4 * gamma**2
+    assert orders[np.argmax(errors)] == "NOT_SUPPORTED"
+
+
+class Bilinear:
+    """Least squares on products of (observation, action) with (1, θ)."""
+
+    def features(self, observation, action, theta):
+        terms = np.column_stack([np.ones(len(theta)), theta])
+        return (np.hstack([observation, action])[:, :, None] * terms[:, None]).reshape(len(theta), -1)
+
+    def fit(self, observation, action, theta, next_observation):
+        self.weights = np.linalg.lstsq(self.features(observation, action, theta), next_observation)[0]
+
+    def __call__(self, observation, action, theta):
+        return self.features(observation, action, theta) @ self.weights
+
+
+def with_executor(executor, out, **protocol):
+    study = tanks.study(lambda name: f"memory:{name}", **protocol)
+    study["source"]["executor"] = "memory:executor"
+    draft = replace(read_study(study, {}), attachments=tanks.tables() | {"executor": executor})
+    run_plan(make_plan(draft, Work()), out, Work(), lambda *_: {"report.html": ""}, None, False)
+    return latentcert.load(out)
+
+
+def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(tmp_path):
+    executor = Bilinear()
+    certificate = with_executor(executor, tmp_path, compiler_updates=40)
+    assert (verdicts(certificate)["ordered_execution"], hasattr(executor, "weights")) == ("SUPPORTED", False)
+    stored = StoredRun(tmp_path)
+    assert not stored.bundle("fitted").under("executor")
+    true = response_chart(stored.bundle("fitted")).responses(stored.bundle("loaded", subject="test"), tanks.TEST)
+    fused, prior = (stored.bundle("scored", subject="test").arrays[f"test/{n}/responses"] for n in ("fused", "prior"))
+    nmse = np.square(fused.mean(axis=1) - true).sum() / np.square(prior.mean(axis=1) - true).sum()
+    assert certificate.metrics["nmse.fused"] == pytest.approx(nmse)
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [lambda o, a, t: tanks.step(o, a, np.full(len(o), 0.25), np.ones(len(o))), lambda o, a, t: 1e30 * (o + a)],
+    ids=["ignores theta", "explodes"],
+)
+def test_a_poor_own_executor_is_refused(tmp_path, executor):
+    assert verdicts(with_executor(executor, tmp_path))["oracle_development"] == "NOT_SUPPORTED"
+
+
+@pytest.mark.parametrize(
+    ("executor", "message"),
+    [
+        (lambda o, a, t: o[:, :1], "returned shape"),
+        (lambda o, a, t: o * np.nan, "NaN"),
+        (lambda o, a, t: o + np.random.default_rng().random(), "differently twice"),
+        ("model.pt", "must be a callable"),
+    ],
+)
+def test_a_broken_own_executor_is_named(tmp_path, executor, message):
+    with pytest.raises(InputError, match=message):
+        with_executor(executor, tmp_path)
+
+
+def test_the_chart_can_be_taken_away(opened):
+    chart = pickle.loads(pickle.dumps(response_chart(opened.fitted)))
+    readouts = readouts_of(opened.parts["train"], chart.words)
+    theta = chart(readouts)
+    assert np.cov(theta.T, bias=True) == pytest.approx(np.eye(2), abs=1e-9)
+    assert chart(chart.decode(theta[0])) == pytest.approx(theta[0])
+    with pytest.raises(InputError, match="every fitting word"):
+        chart(readouts[:, 1:])
+
+
+def test_null_trials_fail_where_true_evidence_passes(opened):
+    unsealed = replace(opened, parts={part: opened.parts[part] for part in ("train", "dev")})
+    assert null_trial(unsealed, 0, permute=False)
+    assert not any(null_trial(unsealed, trial) for trial in range(2))
+
+
+def test_without_torch_a_study_freezes_and_a_run_names_the_extra(tmp_path):
+    script = (
+        "import sys; sys.modules['torch'] = None\n"
+        "from latentcert.cli import main\n"
+        "for command in ('freeze', 'run'):\n"
+        "    try: main([command, 'oscillator', '--set', 'source.levels=3', '--out', sys.argv[1]])\n"
+        "    except SystemExit as stop: print('status', stop.code)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True)
+    assert [line for line in done.stdout.splitlines() if line.startswith("status")] == ["status 0", "status 2"]
+    assert '".[torch]"' in done.stderr

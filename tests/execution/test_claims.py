@@ -1,0 +1,115 @@
+"""Each numbered check, on planted evidence rows."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from latentcert.claims.verdicts import decide
+from latentcert.execution.checks import Scores, fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
+from latentcert.execution.comparison import SCORES, donors
+from latentcert.execution.method import RULES
+from latentcert.execution.oracle import oracle_checks
+from latentcert.execution.settings import ExecutionGates, ExecutionProtocol
+from latentcert.work.contract import Cell
+from tests.execution import tanks
+
+CELL = Cell(0, "if-ready", ExecutionProtocol(**tanks.PROTOCOL), ExecutionGates())
+LEVELS = {"prior": 1.0, "modality.a": 0.6, "modality.b": 0.6, "fused": 0.2, "diagonal": 0.4, "point": 0.4, "wrong": 0.9}
+INFORMATION = {
+    "trace.modality.a": 1.2,
+    "trace.modality.b": 1.1,
+    "trace.fused": 0.3,
+    "least_information": 1,
+    "commutator": 2,
+}
+PARTS = ("fusion_closure", "ordered_execution", "off_diagonal")
+
+
+def judged(changes=(), groups=12, oracle=(0.1, 1.0, 1.0), rank=3):
+    """`changes` replaces a (row, score) or a column of the information, by one value or twelve."""
+    changes, rng = dict(changes), np.random.default_rng(0)
+    entities = pl.DataFrame({"entity": range(12), "group": [str(number % groups) for number in range(12)]})
+
+    def column(key, level):
+        return np.zeros(12) + changes.get(key, level + rng.uniform(0, 0.01, 12))
+
+    rows = [
+        entities.with_columns(row=pl.lit(row), **{score: column((row, score), level) for score in SCORES})
+        for row, level in LEVELS.items()
+    ]
+    information = entities.with_columns(**{name: column(name, level) for name, level in INFORMATION.items()})
+    scores = Scores(CELL, ["a", "b"], pl.concat(rows), information)
+    good, given = (
+        pl.DataFrame(dict(zip(("oracle", "centre", "blind"), each, strict=True))) for each in ((0.1, 1.0, 1.0), oracle)
+    )
+    checks = {
+        "oracle_development": oracle_checks(good, CELL.gates, "dev"),
+        "oracle_execution": oracle_checks(given, CELL.gates, "test"),
+        "fusion_closure": fusion_checks(scores),
+        "ordered_execution": order_checks(scores),
+        "off_diagonal": off_diagonal_checks(scores, rank),
+    }
+    claims = decide([rule for rule in RULES if rule.name != "design"], checks, ["development", "test"], {})
+    return claims, [made for each in checks.values() for made in each]
+
+
+def test_good_rows_pass_all_sixteen():
+    claims, checks = judged()
+    assert (claims["execution"].verdict, passed_of_sixteen(checks)) == ("SUPPORTED", 16)
+
+
+@pytest.mark.parametrize(
+    ("changes", "failed", "claim"),
+    [
+        ({("modality.a", "energy"): 1.1}, {3}, "fusion_closure"),
+        ({("modality.b", "energy"): 1.1}, {4}, "fusion_closure"),
+        ({("modality.b", "energy"): 0.1}, {5}, "fusion_closure"),
+        ({("prior", "energy"): 0.1}, {3, 4, 6}, "fusion_closure"),
+        ({("wrong", "energy"): 0.2}, {7}, "fusion_closure"),
+        ({("point", "energy"): 0.1}, {8}, "fusion_closure"),
+        ({("modality.a", "squared_error"): 0.1}, {9}, "fusion_closure"),
+        ({"trace.fused": 1.0 - 1e-14, "trace.modality.b": 1.0}, {10}, "fusion_closure"),
+        ({"least_information": [1.0] * 11 + [1e-9]}, {11}, "fusion_closure"),
+        ({"commutator": 0.0}, {12}, "ordered_execution"),
+        ({("prior", "commutator_error"): 0.1}, {13}, "ordered_execution"),
+        ({("point", "commutator_error"): 0.1}, {14}, "ordered_execution"),
+        ({("diagonal", "energy"): 0.1}, {15}, "off_diagonal"),
+        ({("diagonal", "commutator_error"): 0.1}, {16}, "off_diagonal"),
+        # Better on average, through one entity alone.
+        ({("diagonal", "energy"): [9.0] + [0.15] * 11}, {15}, "off_diagonal"),
+    ],
+)
+def test_each_check_fails_for_its_own_cause(changes, failed, claim):
+    claims, checks = judged(changes)
+    assert {int(made.scope["check"]) for made in checks if not made.passed} == failed
+    assert {name for name in (*PARTS, "execution") if claims[name].verdict == "NOT_SUPPORTED"} == {claim, "execution"}
+    assert passed_of_sixteen(checks) == 16 - len(failed)
+
+
+def test_an_executor_that_beats_only_its_own_centre_is_no_evidence_about_the_sensors():
+    claims, _ = judged(oracle=(2.4, 3.7, 1.0))
+    oracle = claims["oracle_execution"]
+    assert (oracle.verdict, oracle.paper_verdict) == ("NOT_SUPPORTED", "SUPPORTED")
+    assert {claims[name].verdict for name in (*PARTS, "execution")} == {"NOT_TESTED"}
+
+
+@pytest.mark.parametrize(
+    ("given", "claim", "reason"),
+    [
+        ({"groups": 4}, "fusion_closure", "4 independent units"),
+        ({"changes": {("wrong", "energy"): np.nan}}, "fusion_closure", "match_on"),
+        ({"changes": {("fused", "commutator_error"): np.nan}}, "ordered_execution", "reverse"),
+        ({"rank": 1}, "off_diagonal", "rank 1"),
+    ],
+)
+def test_what_cannot_be_tested_says_why(given, claim, reason):
+    claims, _ = judged(**given)
+    assert (claims[claim].verdict, claims["execution"].verdict) == ("UNTESTABLE", "UNTESTABLE")
+    assert reason in claims[claim].reason
+
+
+def test_a_donor_matches_and_has_another_group_and_other_evidence():
+    entities = pl.DataFrame({"group": list("aabcd"), "attribute_k": [1.0, 1.0, 1.0, 1.0, 2.0]})
+    measured = np.array([0.0, 1.0, 0.0, 2.0, 3.0])
+    drawn = np.array([donors(entities, measured, ["k"], np.random.default_rng(seed)) for seed in range(30)])
+    assert [set(column) for column in drawn.T.tolist()] == [{3}, {2, 3}, {1, 3}, {0, 1, 2}, {-1}]

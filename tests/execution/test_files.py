@@ -1,0 +1,88 @@
+import re
+
+import polars as pl
+import pytest
+
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
+from latentcert.schema.errors import InputError
+from latentcert.work.tasks import Work
+from tests.execution import tanks
+
+MADE = tanks.tables()
+RUN = (pl.col("entity") == "007") & (pl.col("word") == "fill")
+ROW = RUN & (pl.col("step") == 2)
+
+
+def plan(folder, made=MADE, **protocol):
+    return make_plan(read_study(tanks.write(folder, made, **protocol), {}), Work())
+
+
+def put(where, **values):
+    return lambda t: t.with_columns(pl.when(where).then(v).otherwise(n).alias(n) for n, v in values.items())
+
+
+def disguised(table):
+    copy = table.filter(word="fill drain").with_columns(word=pl.lit("fill top"))
+    return pl.concat([table.filter(pl.col("word") != "fill top"), copy])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("trajectories", lambda t: t.drop("scored"), 'no column "scored"'),
+        ("trajectories", lambda t: t.drop("action_1", "action_2"), "no action column"),
+        ("trajectories", lambda t: t.drop("level_1", "level_2"), "no numeric column"),
+        ("trajectories", lambda t: t.filter(~ROW), 'entity "007", word "fill" has step 3 where step 2 is due'),
+        ("trajectories", lambda t: t.with_columns(pl.col("step") + 1), "where step 0 is due"),
+        ("trajectories", lambda t: pl.concat([t, t.filter(ROW)]), 'entity "007", word "fill" has step 2 twice'),
+        ("trajectories", lambda t: t.filter(~RUN), 'no rows of the word "fill" for "007"'),
+        ("trajectories", lambda t: t.filter(~(RUN & (pl.col("step") == 5))), 'has 4 steps for entity "007" and 5'),
+        ("trajectories", lambda t: t.filter(pl.col("word") != "top fill"), 'no word "top fill". Did you mean'),
+        ("trajectories", put(ROW, level_1=None), 'row 369: the column "level_1" is empty'),
+        ("trajectories", put(ROW, action_2=None), 'row 369: the column "action_2" is empty'),
+        ("trajectories", put(ROW, action_1=0.9), 'row 369: at step 2 of the word "fill", the action of entity "007"'),
+        ("trajectories", put(ROW, scored=True), '"scored" of entity "007"'),
+        ("trajectories", put(pl.col("word") == "top", scored=False), '"top" has no scored step'),
+        ("trajectories", put(pl.col("word") == "top fill", scored=True), 'its reverse "top fill" has 8'),
+        ("trajectories", disguised, '"fill top" has the actions that "fill drain"'),
+        ("drip", lambda t: t.filter(pl.col("entity") != "150"), 'drip.csv has no rows for "150"'),
+        ("drip", lambda t: t.head(-1), 'entities "000" and "179" has step 2'),
+        ("entities", lambda t: t.tail(-1), 'no row for "000"'),
+        ("entities", put(pl.col("split") == "dev", split=pl.lit("train")), "The dev split has 0 entities"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_place(tmp_path, name, damage, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        plan(tmp_path, MADE | {name: damage(MADE[name])})
+
+
+@pytest.mark.parametrize(
+    ("protocol", "message"),
+    [
+        ({"match_on": ["lake"]}, 'Did you mean "leak"?'),
+        ({"blind": {"drop": ["leak"]}}, 'Did you mean "drip"?'),
+        ({"test_words": ["fill top", "fill  top"]}, "listed twice"),
+    ],
+)
+def test_a_bad_protocol_is_refused(tmp_path, protocol, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        plan(tmp_path, **protocol)
+
+
+def test_order_blank_first_actions_and_unneeded_rows_leave_the_study_the_same(tmp_path):
+    rows = put(pl.col("step") == 0, action_1=None)(MADE["trajectories"])
+    needed = rows.filter((pl.col("entity") >= "120") | ~pl.col("word").is_in(tanks.TEST))
+    tidy = needed.with_columns(pl.col("word").str.replace(" ", "  "), attribute_leak=pl.col("level_1"))
+    shuffled = {
+        name: table.sample(fraction=1, shuffle=True, seed=0) for name, table in (MADE | {"trajectories": tidy}).items()
+    }
+    other = {name: table.select(reversed(table.columns)) for name, table in shuffled.items()}
+    assert plan(tmp_path / "a").digest == plan(tmp_path / "b", other).digest
+
+
+def test_the_open_parts_hold_no_test_word_and_no_test_entity(tmp_path):
+    source = plan(tmp_path).first_primary.source
+    for part in (source.load(name, Work()) for name in ("train", "dev")):
+        assert part.tables["entities"]["entity"].max() < "120"
+        assert not [name for name in part.arrays if name.partition("/")[2] in tanks.TEST]

@@ -1,0 +1,169 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit
+
+from latentcert.execution.chart import response_chart
+from latentcert.execution.evidence import evidence_units, patched
+from latentcert.execution.fitting import fit, instrument, joined
+from latentcert.execution.neural.beliefs import Factor, factor, new_compiler, nodes, posterior
+from latentcert.execution.neural.compiler_training import beginning, belief_loss, courses
+from latentcert.execution.neural.executor_training import checkpoints, lesson_of
+from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.layers import STATE, gru, new_gru, tensors
+from latentcert.execution.neural.optimiser import AdamW
+from latentcert.execution.neural.table import table_error, table_executor, tabulate
+from latentcert.execution.parts import evidence_of, script_of
+from latentcert.execution.words import Script
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError
+from latentcert.work.tasks import Work
+from tests.execution import tanks
+
+
+def changed(cell, **protocol):
+    return replace(cell, protocol=cell.protocol.model_copy(update=protocol))
+
+
+def test_the_gru_is_that_of_torch():
+    weights, sequences = tensors(new_gru(np.random.default_rng(0), 5)), torch.randn(3, 7, 5)
+    theirs = torch.nn.GRU(5, STATE, batch_first=True)
+    names = {"weight_ih_l0": "wx", "weight_hh_l0": "wh", "bias_ih_l0": "bx", "bias_hh_l0": "bh"}
+    theirs.load_state_dict({name: weights[f"gru/{ours}"] for name, ours in names.items()})
+    torch.testing.assert_close(torch.stack(gru(weights, sequences), dim=1), theirs(sequences)[0])
+
+
+def test_the_optimiser_is_adamw_with_clipping():
+    start = np.array([2.0, -1.0, 0.1], np.float32)
+    ours, theirs = AdamW({"w": start}, "cpu", decay=0.1), torch.tensor(start, requires_grad=True)
+    reference = torch.optim.AdamW([theirs], lr=0.1, weight_decay=0.1)
+    for update in range(1, 30):
+        ours.step(ours.flat.pow(4).sum(), update, 0.1)
+        reference.zero_grad()
+        theirs.pow(4).sum().backward()
+        torch.nn.utils.clip_grad_norm_([theirs], 1.0)
+        reference.step()
+    torch.testing.assert_close(ours.flat, theirs)
+
+
+def test_fusing_two_blind_sensors_gives_the_covariances_of_the_proposition():
+    noise, readings = 0.25, torch.tensor([[1.0, -2.0]], dtype=torch.float64)
+    sensors = [Factor(readings, torch.diag(axis)[None] / noise) for axis in torch.eye(2, dtype=torch.float64)]
+    alpha = noise / (1 + noise)
+    assert posterior(sensors[:1])[1][0].numpy() == pytest.approx(np.diag([alpha, 1]))
+    mean, covariance = posterior(sensors)
+    assert covariance[0].numpy() == pytest.approx(alpha * np.eye(2))
+    assert mean.numpy() == pytest.approx(readings.numpy() / (1 + noise))
+
+
+@pytest.mark.parametrize(("rank", "count"), [(1, 2), (3, 8), (7, 14)])
+def test_the_nodes_have_the_mean_and_covariance_of_the_belief(rank, count):
+    rng, columns = np.random.default_rng(0), max(1, rank - 1)
+    weights = tensors(new_compiler(rng, "full", 2, rank, columns), dtype=torch.float64)
+    belief = [factor(weights, "full", torch.from_numpy(rng.standard_normal((1, 4, 2))), rank)]
+    (points,), (mean, covariance) = nodes("full", belief).numpy(), posterior(belief)
+    assert (len(points), np.linalg.matrix_rank(belief[0].information[0].numpy())) == (count, columns)
+    assert points.mean(axis=0) == pytest.approx(mean[0].numpy())
+    assert np.cov(points.T, bias=True) == pytest.approx(covariance[0].numpy().squeeze())
+
+
+def test_shared_prefixes_are_stepped_once():
+    actions = [np.array(each, float)[:, None] for each in ([1, 2, 0], [1, 2, 3, 0], [2, 2])]
+    parents, inputs, read = Script(list("abc"), actions, [each[:, 0] != 1 for each in actions]).tree
+    assert (parents, inputs[:, 0].tolist()) == ([-1, 0, 1, 1, 3, -1, 5], [1, 2, 0, 3, 0, 2, 2])
+    assert read == [1, 2, 1, 3, 4, 5, 6]
+
+
+def test_rollouts_equal_the_stored_equations_word_by_word(opened):
+    a, dev, theta = opened.fitted.arrays, opened.parts["dev"], np.array([0.7, -1.1])
+    w, expected = opened.fitted.under("executor/mlp"), []
+    for word in tanks.FIT:
+        state = (a["state/start"] - a["state/mean"]) * a["state/gain"]
+        for action, scored in zip(dev.arrays[f"actions/{word}"], dev.arrays[f"scored/{word}"], strict=True):
+            hidden = x = np.concatenate([state, (action - a["action/mean"]) * a["action/gain"], theta])
+            for layer in "12":
+                hidden = w[f"w{layer}"] @ hidden + w[f"b{layer}"]
+                hidden = hidden * expit(hidden)
+            state = state + a["state/spread"] * (w["w3"] @ hidden + w["b3"] + w["skip"] @ x)
+            if scored:
+                expected += list((state / a["state/gain"] + a["state/mean"] - a["readout/mean"]) * a["readout/gain"])
+    executed = Performer(opened.fitted, script_of(dev, tanks.FIT), None)("any", theta[None])
+    assert executed[0] == pytest.approx(expected, abs=1e-10)
+
+
+@pytest.mark.parametrize("executor", ["step", "program"])
+def test_a_resumed_checkpoint_is_the_one_trained_straight_through(opened, tmp_path, device, executor):
+    def last(count, folder):
+        cell = changed(opened.cell, executor=executor, executor_updates=90, executor_checkpoints=count)
+        lesson = lesson_of(opened.parts["train"], opened.fitted, cell.protocol, 0)
+        return dict(checkpoints(lesson, Work(device=device, cache=tmp_path / folder)))
+
+    straight, resumed = last(1, "a"), last(3, "b")
+    assert list(resumed) == [30, 60, 90]
+    assert all(np.array_equal(straight[90][name], weight) for name, weight in resumed[90].items())
+    assert not np.array_equal(resumed[60]["mlp/w1"], resumed[90]["mlp/w1"])
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_the_table_reproduces_a_cubic_exactly_up_to_its_edges(rank):
+    def cubic(theta):
+        return np.prod(theta**3 - np.arange(rank) * theta + 1, axis=-1, keepdims=True)
+
+    low, high = np.full(rank, -1.0), 1.0 + np.arange(rank)
+    grid = np.stack(np.meshgrid(*np.linspace(low, high, 6).T, indexing="ij"), axis=-1)
+    execute = table_executor({"low": low, "high": high, "values": cubic(grid)}, dtype=torch.float64)
+    theta = np.random.default_rng(0).uniform(low - 0.2, high + 0.2, (50, rank))
+    assert execute(torch.from_numpy(theta)).numpy() == pytest.approx(cubic(theta.clip(low, high)))
+
+
+def test_the_table_is_as_accurate_as_recorded_at_new_coordinates(opened):
+    fitted, theta = opened.fitted, response_chart(opened.fitted).coordinates(opened.parts["dev"])
+    true = Performer(fitted, script_of(opened.parts["dev"], tanks.FIT), None)("any", theta)
+    assert 0 < table_error(fitted.under("table"), theta, true) < 2 * fitted.facts["table"]["error"] < 0.01
+
+
+def test_the_loss_and_its_gradient_through_the_table_are_those_through_rollouts(opened, device):
+    train, chart, results = opened.parts["train"], response_chart(opened.fitted), []
+    splits = {"train": (patched(evidence_of(train), opened.fitted), chart.responses(train, tanks.FIT))}
+    for used in (True, False):
+        through = instrument(joined(opened.fitted, Bundle(facts={"table": {"used": used}})), train)
+        _, course = next(courses(["full"], through, splits, opened.cell.protocol, 0))
+        (loss, count), adam = belief_loss(course, "train", device), AdamW(beginning(course)[0], device)
+        value = loss(adam.named(adam.flat), np.arange(count))
+        results.append((value.item(), torch.autograd.grad(value, adam.flat)[0]))
+    (tabled, gradient), (rolled, true_gradient) = results
+    assert tabled != rolled
+    assert tabled == pytest.approx(rolled, rel=1e-3)
+    assert (gradient - true_gradient).norm() < 0.01 * true_gradient.norm()
+
+
+def test_an_inaccurate_table_gives_way_to_rollouts(opened, device, caplog):
+    cell = changed(opened.cell, executor_updates=20, compiler_updates=2, table_error=0.0)
+    fitted = fit(replace(cell, unseal="always"), opened.parts, Work(device=device))
+    assert (fitted.facts["table"]["used"], fitted.facts["table"]["size"] > 5) == (False, True)
+    assert "executor/mlp/w1" in instrument(fitted, opened.parts["train"]).arrays
+    assert len(fitted.facts["compilers"]) == 10
+    assert "through rollouts" in caplog.text
+
+
+def test_a_chart_of_high_rank_is_not_tabulated(opened):
+    through = instrument(opened.fitted, opened.parts["train"])
+    assert tabulate(through, np.zeros((9, 6)), 0.005, 0, None, Work()).facts["used"] is False
+
+
+def test_long_evidence_is_read_in_patches_and_a_shared_feature_is_zero():
+    measured = np.random.default_rng(0).standard_normal((6, 41, 2))
+    measured[:, :, 1] = 0.1 * np.arange(41)
+    (evidence,) = patched([measured], Bundle(evidence_units([measured])))
+    assert evidence.shape == (6, 14, 6)
+    steps, centred = evidence.reshape(6, 42, 2), measured[:, :, 0] - measured[:, :, 0].mean(axis=0)
+    assert not steps[:, 0].any()
+    assert not steps[:, :, 1].any()
+    assert steps[:, 1:, 0] == pytest.approx(centred / centred.std())
+
+
+def test_an_absent_device_is_named(opened):
+    with pytest.raises(InputError, match='"cuda:99"'):
+        fit(opened.cell, opened.parts, Work(device="cuda:99"))
