@@ -1,3 +1,4 @@
+import json
 import pickle
 import subprocess
 import sys
@@ -46,7 +47,8 @@ def test_a_second_system_earns_every_claim_from_files(tank_run):
     assert metrics["probe.modality.drip.pump"] < 0.2 < 0.8 < metrics["probe.modality.drip.leak"]
     assert metrics["nmse.fused"] < 0.2 < metrics["nmse.modality.hum"] < metrics["nmse.prior"] == 1
     page = (certificate.path / "report.html").read_text()
-    assert all(title in page for title in ("Does the instrument work?", "True and predicted", "Beliefs and controls"))
+    titles = ("Does the instrument work?", "True and predicted", "Beliefs and controls", "The same scores")
+    assert all(title in page for title in titles)
 
 
 @pytest.mark.usefixtures("cached", "untrainable")
@@ -120,6 +122,8 @@ def test_the_program_executor_learns_its_words_and_not_their_primitives(tank_run
     assert metrics["sweep.program.test.600"] > 5 * metrics["sweep.program.fit.600"]
     assert (metrics["crossing.step.dev.before"], metrics["crossing.step.dev.after"]) == (10, 600)
     assert "crossing.program.test.after" not in metrics
+    exhibits = json.loads((tmp_path / "dossier.json").read_text())["exhibits"]
+    assert [exhibit["kind"] for exhibit in exhibits if exhibit["name"].startswith("budget")] == ["figure", "table"]
     assert certificate.verdict == "NOT_TESTED"
     stopped = certificate.cells[1].claims["execution"]
     assert (stopped.verdict, "compiler_updates" in stopped.reason) == ("UNTESTABLE", True)

@@ -69,30 +69,25 @@ def comparison(rows: Sequence[str], metrics: Metrics, split: str) -> list[Exhibi
     panels: list[Panel] = [panel.model_copy(update={"log": True}) for panel in drawn if panel.series]
     cells = [list(line) for line in zip(labels, *values.values(), strict=True)]
     return [
-        Table(name="beliefs", title=title, caption=caption, columns=["belief", *_COLUMNS.values()], rows=cells),
-        Figure(name="beliefs", title=title, caption=caption, panels=panels),
+        Table(name="belief-scores", title=title, caption=caption, columns=["belief", *_COLUMNS.values()], rows=cells),
+        Figure(name="beliefs", title="The same scores, on log scales", caption="Lower is better.", panels=panels),
     ]
 
 
-def trajectories(part: Bundle, script: Script, true: Floats, means: Mapping[str, Floats], errors: Floats) -> Figure:
+def trajectories(part: Bundle, script: Script, true: Floats, predicted: Floats, errors: Floats) -> Figure:
     entity, observables = int(np.argsort(errors, kind="stable")[len(errors) // 2]), part.facts["observables"]
-    curves = (("measured", true, "truth"), ("fused", means["fused"], "subject"), ("prior", means["prior"], "control"))
     pairs = reverse_pairs(script.words)
     panels: list[Panel] = []
     for column, observable in enumerate(observables[:_MOST_OBSERVABLES]):
+        drawn = []
         for word in pairs[0] if pairs else script.words[:2]:
-            drawn = []
-            for name, responses, role in curves:
+            for name, responses, role in (("measured", true, "truth"), ("predicted", predicted, "subject")):
                 values = script.readout(responses[entity], word)[column :: len(observables)]
                 steps = evenly_spaced(len(values), _MOST_POINTS)
-                drawn.append(series(name, values[steps], steps + 1, role))
-            panels.append(
-                Lines(title=f"{word}: {observable}", x_axis="readout step", axis="standardised", series=drawn)
-            )
+                drawn.append(series(f"{word}, {name}", values[steps], steps + 1, role))
+        panels.append(Lines(title=observable, x_axis="readout step", axis="standardised", series=drawn))
     name = part.tables["entities"]["entity"][entity]
-    caption = (
-        f'The held-out entity with the median fused score, "{name}". Predictions are each belief\'s mean response.'
-    )
+    caption = f'The held-out entity with the median fused score, "{name}", and the mean response of its fused belief.'
     return Figure(name="trajectories", title="True and predicted readouts", caption=caption, panels=panels)
 
 

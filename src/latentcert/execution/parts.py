@@ -100,5 +100,7 @@ def execution_cost(protocol: ExecutionProtocol, entities: int, steps: int, modal
     executor = protocol.executor_updates * (
         5e-4 + 4e-6 * protocol.executor_batch * (protocol.executor_width / 128) ** 2
     )
-    compilers = protocol.compiler_updates * 8e-3 * (3 * modalities + 1) + 5e-3 * steps * bool(protocol.compiler_updates)
+    compilers = protocol.compiler_updates * 1.2e-2 * (3 * modalities + 1) + 7e-3 * steps * bool(
+        protocol.compiler_updates
+    )
     return Cost(5.0 + executor + compilers, 8e8 + 300.0 * entities * steps, 2e6 + 40.0 * entities * steps)

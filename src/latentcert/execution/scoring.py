@@ -51,7 +51,9 @@ def _compare(opened: OpenedExecution, split: str, perform: Performer, found: Fin
     found.arrays |= prefixed(split, perform.record)
     found.metrics |= metrics if split == "test" else {f"dev.{name}": value for name, value in metrics.items()}
     found.exhibits += [
-        exhibits.trajectories(part, perform.script, comparison.true, comparison.means, scores.of("fused", "energy")),
+        exhibits.trajectories(
+            part, perform.script, comparison.true, comparison.means["fused"], scores.of("fused", "energy")
+        ),
         *exhibits.comparison(list(rows["row"].unique(maintain_order=True)), metrics, split),
     ]
     return scores

@@ -35,10 +35,10 @@ def summarise(outcomes: Sequence[Outcome]) -> Summary:
         "Medians over replicates, on held-out entities. An entity-blind predictor scores 1 at best. "
         "An executor that is accurate on the fitting words alone has learned those words, not their primitives."
     )
-    title, columns = "Oracle error against budget", ["executor", "updates", *WORD_SETS.values()]
+    columns = ["executor", "updates", *WORD_SETS.values()]
     summary.exhibits = [
-        Figure(name="budgets", title=title, caption=caption, panels=panels),
-        Table(name="budgets", title=title, columns=columns, rows=rows),
+        Figure(name="budgets", title="Oracle error against budget", caption=caption, panels=panels),
+        Table(name="budget-medians", title="The same medians, as numbers", columns=columns, rows=rows),
     ]
     return summary
 
