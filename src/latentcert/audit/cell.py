@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from latentcert.audit.figures import Stage
+from latentcert.audit.figures import Stage, agrees
 from latentcert.audit.findings import Findings
 from latentcert.audit.folder import Folder
 from latentcert.audit.ledger import Events
@@ -17,6 +17,7 @@ from latentcert.schema.bundle import Bundle
 class Cell:
     number: int
     identity: dict[str, Json]
+    unseal: str
     events: Events
     folder: Folder
     findings: Findings
@@ -85,6 +86,10 @@ class Outcome:
     """As in the evidence, with any that were not recomputed."""
     diagnostics: dict[str, Json]
 
+    def figure(self, name: str) -> float:
+        """A recomputed metric, with the stored last digits where it agrees, since ranks and thresholds turn on them."""
+        return self.stored[name] if agrees(self.stored.get(name), self.metrics[name]) else self.metrics[name]
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -101,8 +106,7 @@ class Method:
     gates: dict[str, float]
     """The defaults."""
     stages: Callable[[Cell], Iterator[tuple[str, Stage]]]
-    summary: Callable[[list[Outcome], list[str]], Summary]
-    """From the cells, and the axes that are replicates."""
+    summary: Callable[[list[Outcome]], Summary] = lambda _: Summary()
 
 
 SHARED_GATES = {"alpha": 0.05, "min_units": 8}

@@ -116,6 +116,9 @@ def _check_claims(stored: dict[str, Claim], mine: dict[str, Decided], here: Find
         scope = {key: value for key, value in check.scope.items() if not (several and key == "cell")}
         return vars(check) | {"scope": scope, "note": ""}
 
+    def place(check: Check) -> Json:
+        return check.name, sorted(content(check)["scope"].items())
+
     if not here.equal("the list of claims", list(stored), list(mine)):
         return
     for name, claim in stored.items():
@@ -124,7 +127,8 @@ def _check_claims(stored: dict[str, Claim], mine: dict[str, Decided], here: Find
             for key in ("verdict", "paper_verdict", "requires", "parts"):
                 here.equal(f"the {key} of {name}", getattr(claim, key), getattr(expected, key))
             if here.equal(f"the number of checks of {name}", len(claim.checks), len(expected.checks)):
-                for check, due in zip(claim.checks, expected.checks, strict=True):
+                ordered = (sorted(checks, key=place) for checks in (claim.checks, expected.checks))
+                for check, due in zip(*ordered, strict=True):
                     found = content(check)
                     if wrong := [key for key, value in content(due).items() if found[key] != value]:
                         here.fault(f"check {due.name} {due.scope} of {name} differs in its {', '.join(wrong)}")

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import SupportsFloat
 
 from latentcert.audit.findings import Findings
 from latentcert.schema.base import Json
@@ -18,7 +19,7 @@ class Near(float):
 
     slack: float
 
-    def __new__(cls, value: float, slack: float) -> "Near":
+    def __new__(cls, value: SupportsFloat, slack: SupportsFloat) -> "Near":
         self = super().__new__(cls, value)
         self.slack = float(slack)
         return self
@@ -111,7 +112,9 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
             agrees(check.threshold, expected.threshold) if measured else check.threshold == expected.threshold,
             f"has the threshold {check.threshold}, not {expected.threshold}",
         )
-        for key in ("op", "origin", "prerequisite"):
+        # A stand-in that is called the paper's leaves `paper_verdict` untestable too, which claims less.
+        cautious = expected.value is None and check.origin == "paper"
+        for key in ("op", "prerequisite") if cautious else ("op", "prerequisite", "origin"):
             about.equal(key, getattr(check, key), getattr(expected, key))
         outcome = None if check.value is None else _OPERATORS[check.op](check.value, check.threshold)
         about.equal("passed", check.passed, outcome)

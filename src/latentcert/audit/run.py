@@ -1,5 +1,6 @@
 """The audit of a run, from its manifest to its certificate."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,18 @@ from latentcert.audit.certificate import (
     mean_metrics,
 )
 from latentcert.audit.closure.method import CLOSURE
+from latentcert.audit.execution.method import EXECUTION
 from latentcert.audit.findings import Audit, Fault, Findings, brief
 from latentcert.audit.folder import MANIFEST, Folder
 from latentcert.audit.frozen import FROZEN, check_digest, check_study, expected_standing
 from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, read_ledger
+from latentcert.audit.recapture import has_model, run_again
 from latentcert.audit.stages import audit_cell
 from latentcert.audit.substitution.method import SUBSTITUTION
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError
 
-_METHODS = {"closure": CLOSURE, "substitution": SUBSTITUTION}
+_METHODS = {"closure": CLOSURE, "substitution": SUBSTITUTION, "execution": EXECUTION}
 
 
 def audit_run(
@@ -56,6 +59,12 @@ def audit_run(
             check_order(ledger, frozen, _METHODS[kind].sealed, findings)
             check_contents(ledger, folder, findings)
             recomputed = _recompute(folder, frozen, ledger, _METHODS[kind], findings)
+            cells = list(_cells(folder, frozen, ledger, findings))
+            if recapture:
+                with findings.guard("the stored prompts and patches"):
+                    run_again(cells, frozen, recapture, model, device, findings)
+            elif any(map(has_model, cells)):
+                findings.on_trust("The model's activations, answers and patched margins: recapture checks a sample.")
     findings.on_trust("The times in the ledger, provenance, and that the author kept no look off the record.")
     findings.on_trust(
         "The wording of reasons and notes, and the report with its figures and tables: only their hashes."
@@ -63,17 +72,22 @@ def audit_run(
     return findings.close(found, recomputed)
 
 
+def _cells(folder: Folder, frozen: Json, ledger: Ledger, findings: Findings) -> Iterator[Cell]:
+    """One at a time, since a cell keeps the bundles that it has read."""
+    for number, events in enumerate(ledger.cells):
+        yield Cell(number, frozen["identity"]["cells"][number], frozen["identity"]["unseal"], events, folder, findings)
+
+
 def _recompute(folder: Folder, frozen: Json, ledger: Ledger, method: Method, findings: Findings) -> dict[str, float]:
     identity = frozen["identity"]
     outcomes: list[Outcome] = []
-    for number, events in enumerate(ledger.cells):
-        with findings.guard(f"the bundles of cell {number} in {LEDGER}"):
-            cell = Cell(number, identity["cells"][number], events, folder, findings)
-            outcomes.append(audit_cell(cell, method, frozen["settings"][number], identity["unseal"]))
+    for cell in _cells(folder, frozen, ledger, findings):
+        with findings.guard(f"the bundles of cell {cell.number} in {LEDGER}"):
+            outcomes.append(audit_cell(cell, method, frozen["settings"][cell.number]))
     if len(outcomes) < len(ledger.cells):
         findings.on_trust("The certificate's claims and metrics: a fault stopped the audit of a cell.")
         return {}
-    summary = method.summary(outcomes, identity["replicates"])
+    summary = method.summary(outcomes)
     recomputed = mean_metrics([cell.metrics for cell in headline_cells(outcomes, identity["replicates"])])
     recomputed |= summary.metrics
     standing = expected_standing(frozen, ledger.recorded, findings)

@@ -8,7 +8,7 @@ from latentcert.schema.base import Json
 from latentcert.schema.claim import Check, Verdict
 
 
-def audit_cell(cell: Cell, method: Method, settings: dict[str, Json], unseal: str) -> Outcome:
+def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome:
     checks: dict[str, list[Check]] = {}
     metrics: dict[str, float] = {}
     stored: dict[str, float] = {}
@@ -30,6 +30,7 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json], unseal: st
         for claim in dict.fromkeys([*due, *recorded]):
             here.equal(f"the verdict of {claim}", recorded.get(claim), due.get(claim))
     development = [claims[claim].verdict for claim, rule in method.rules.items() if rule.stage == DEVELOPMENT]
+    unseal = cell.unseal
     allowed = unseal == "always" or (unseal == "if-ready" and set(development) == {Verdict.SUPPORTED})
     opened = len(scored) > 1
     with here.verifying("Cells opened, or left sealed, as `unseal` requires: {}."):

@@ -5,11 +5,11 @@ import polars as pl
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.forest import Forest, joined
-from latentcert.audit.closure.probes import score
 from latentcert.audit.closure.rows import states_in
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.findings import Findings
 from latentcert.audit.inference import Paired
+from latentcert.audit.probes import score
 from latentcert.audit.tables import close
 from latentcert.schema.claim import Origin
 
@@ -39,7 +39,7 @@ def state_available(stage: Stage, cell: Cell, part: Forest, table: pl.DataFrame)
 
 def check_answers(part: Forest, here: Findings) -> None:
     logits = part.bundle.arrays.get("answer_logits")
-    if logits is not None and len(logits):
+    if logits is not None and logits.size:
         largest = pl.Series(part.bundle.facts["answers"]).gather(logits.argmax(axis=1))
         here.require(largest.eq_missing(part.table["model_answer"]).all(), "a model_answer is not the largest logit")
 
@@ -63,7 +63,7 @@ def behaviour(stage: Stage, cell: Cell, test: Forest) -> None:
         stage.measure(f"behaviour.{condition}", accuracy)
         stage.check("behaviour", "accuracy", accuracy, ">=", cell.gates["behaviour"], origin, {"condition": condition})
     stage.measure("behaviour.accuracy", test.accuracy(rows))
-    if len(mass := test.text("answer_mass").gather(rows).drop_nulls()):
+    if len(mass := test.text("answer_mass").filter(test.plain).drop_nulls()):
         stage.measure("behaviour.answer_mass", mass.to_numpy().mean())
 
 
@@ -76,7 +76,7 @@ def causal_use(stage: Stage, cell: Cell, part: Forest, patches: pl.DataFrame | N
     if patches is None or patches.is_empty():
         stage.untestable("causal_use", "effect")
         return
-    here.on_trust("The patched margins, and which eligible steps were drawn: recapture runs a sample of them again.")
+    here.on_trust("Which of the eligible steps and wrong donors were drawn for patching.")
 
     def over(donor: str, other: str) -> Paired:
         return Paired.of(patches[donor].to_numpy(), patches[other].to_numpy(), patches["unit"].to_numpy())

@@ -63,7 +63,7 @@ def _family(found: Stage, family: str, cells: list[Outcome], strength: Callable[
     for curve, metric in _CURVES.items():
         points = {}
         for level, members in levels.items():
-            if values := [cell.metrics[metric] for cell in members if metric in cell.metrics]:
+            if values := [cell.figure(metric) for cell in members if metric in cell.metrics]:
                 points[level] = float(np.mean(values) if family == "noise" else np.median(values))
                 found.measure(f"stress.{family}.{curve}.{level:g}", points[level])
         if len(set(points.values())) > 1:

@@ -120,11 +120,15 @@ class Dynamics:
     def _order(self, counted: Walked) -> None:
         stage, gates = self.stage, self.gates
         gated = bool(counted["order_matters"].any())
+        if not counted.has("reversed"):
+            if gated:
+                stage.untestable("composition", "beats_reversed")
+            return
         rows = counted.where(counted["order_matters"]) if gated else counted
         advantage = rows.advantage(
             "reversed", "unordered" if len(set(rows["unordered"])) >= gates["min_units"] else "unit"
         )
-        gain = difference(rows.probe(), rows.probe("reversed_read", "reversed"))
+        gain = difference(rows.probe(), rows.probe("reversed_read"))
         stage.measure("composition.order_advantage", difference(rows.error("reversed"), rows.error()))
         stage.measure("composition.order_p", advantage.p(self.seed))
         stage.measure("composition.order_dz", advantage.dz())

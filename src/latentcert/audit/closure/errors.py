@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from latentcert.audit.closure.probes import score
 from latentcert.audit.closure.rows import states_in
 from latentcert.audit.closure.scales import Scales
 from latentcert.audit.figures import finite
 from latentcert.audit.inference import Paired, codes, means_within
+from latentcert.audit.probes import score
 from latentcert.schema.base import Array, Floats
 
 
@@ -63,10 +63,10 @@ class Walked:
     def error(self, column: str = "map", kind: str | None = None) -> float | None:
         kind = kind or self.kind
         rows = self.counted(kind)
-        if not len(rows):
+        if not len(rows) or not rows.has(column):
             return None
         means = means_within(rows._terms(column, kind), rows["key"])
-        return finite(np.mean(means if kind == "relative" else np.sqrt(means)))
+        return finite(float(np.mean(means if kind == "relative" else np.sqrt(means))))
 
     def advantage(self, control: str, units: str = "unit") -> Paired:
         rows = self.counted()
@@ -79,8 +79,6 @@ class Walked:
         ours, shared = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", "shared"))
         return finite((ours + self.scales.floor) / (shared + self.scales.floor))
 
-    def probe(self, column: str = "read", of: str = "map") -> float | None:
-        """The probe's score on the endpoints that `of` predicted."""
-        if not len(self) or not self.has("state") or not np.isfinite(self[of]).all():
-            return None
-        return score(self["state"], self[column])
+    def probe(self, column: str = "read") -> float | None:
+        """The probe's score on predicted endpoints."""
+        return score(self["state"], self[column]) if self.has(column) else None

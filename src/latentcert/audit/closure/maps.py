@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 
 from latentcert.audit.closure.forest import Forest, Walks, take
-from latentcert.audit.closure.ridge import Ridge, Source, Span, rows_of, spans, squares
 from latentcert.audit.closure.scales import Scales, displacements, reach
 from latentcert.audit.inference import stream
-from latentcert.schema.base import Array, Floats
+from latentcert.audit.ridge import Ridge, Source, Span, rows_of, spans, squares
+from latentcert.schema.base import Array, Floats, Json
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Map:
         if self.design is None or inputs is None:
             return states + self.displacement(states)
         return states + self.displacement(self.design.features(states, inputs))
+
+
+def stored_map(entry: Json, arrays: dict[str, Array]) -> Map:
+    design = entry["design"] and Design(**{key: arrays[name] for key, name in entry["design"].items()})
+    return Map(**{key: arrays[name] for key, name in entry["displacement"].items()}, design=design)
 
 
 def design_for(part: Forest, site: Array, walks: Walks, with_state: bool) -> Design | None:

@@ -14,6 +14,8 @@ from latentcert.audit.closure.primary import choose_primary, passes
 from latentcert.audit.closure.rows import Rows
 from latentcert.audit.closure.site import Site, check_site
 from latentcert.audit.figures import Stage
+from latentcert.audit.learned.events import learned_summary
+from latentcert.audit.learned.measures import measures
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.verdicts import Rule
 
@@ -46,6 +48,8 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
         if len(sites) > 1:
             stage.metrics |= {f"site.{site.name}.{name}": value for name, value in found.metrics.items()}
     behaviour(stage, cell, parts[_TEST])
+    if cell.identity["source"]["kind"] == "learned":
+        stage.metrics |= measures(cell, parts)
     yield _TEST, stage
 
 
@@ -82,8 +86,9 @@ def _sealed(cell: Cell, rows: Rows, scaffold: str | None) -> Stage:
     return stage
 
 
-def _summary(cells: list[Outcome], replicates: list[str]) -> Summary:
-    return carrier_summary(cells) if cells[0].identity["source"]["kind"] == "carrier" else Summary()
+def _summary(cells: list[Outcome]) -> Summary:
+    summarise = {"carrier": carrier_summary, "learned": learned_summary}.get(cells[0].identity["source"]["kind"])
+    return summarise(cells) if summarise else Summary()
 
 
 _SEALED_CLAIMS = ("state_available", "behaviour", "causal_use", "one_step", "composition", "commutativity")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentcert.audit.closure.forest import take
-from latentcert.audit.closure.ridge import rows_of
+from latentcert.audit.ridge import rows_of
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 

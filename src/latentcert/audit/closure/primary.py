@@ -6,10 +6,10 @@ import polars as pl
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.answers import causal_use, state_available
 from latentcert.audit.closure.forest import Forest
-from latentcert.audit.closure.probes import read_rows
 from latentcert.audit.closure.rows import as_frame
 from latentcert.audit.closure.site import Site
 from latentcert.audit.figures import Stage
+from latentcert.audit.probes import read_rows
 
 
 def passes(stage: Stage, claim: str) -> bool:

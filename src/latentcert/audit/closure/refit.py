@@ -7,11 +7,11 @@ import numpy as np
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.forest import Forest, Walks, Word, joined
-from latentcert.audit.closure.maps import Design, Grid, Map, Refit, design_for, with_noise
-from latentcert.audit.closure.ridge import behaves_alike, leeway, rows_of
+from latentcert.audit.closure.maps import Design, Grid, Map, Refit, design_for, stored_map, with_noise
 from latentcert.audit.closure.scales import Scales, displacements
 from latentcert.audit.findings import Fault, Findings, brief
 from latentcert.audit.inference import stream
+from latentcert.audit.ridge import behaves_alike, leeway, rows_of
 from latentcert.audit.tables import close
 from latentcert.schema.base import Floats, Json
 
@@ -123,13 +123,14 @@ class MapAudit:
         entry, here = self._entry(kind, word)
         span = refit.span(0)
         here.equal("the number of training rows", entry["rows"], span.source.rows)
-        design = entry["design"] and Design(**{key: self.arrays[name] for key, name in entry["design"].items()})
-        stored = Map(**{key: self.arrays[name] for key, name in entry["displacement"].items()}, design=design)
+        stored = stored_map(entry, self.arrays)
         mine = cache(lambda trial: refit.map(trial, penalty, rank))
         size = self.scales.norm + self.scales.displacement
-        same = _same_design(design, refit.design, size) and stored.centre.shape == span.mean.shape
-        reach = 1.0 if design else self.scales.spread or size
-        same = same and behaves_alike(stored.displacement, lambda trial: mine(trial).displacement, span, reach, size)
+        same = _same_design(stored.design, refit.design, size) and stored.centre.shape == span.mean.shape
+        reach = 1.0 if refit.design else self.scales.spread or size
+        same = same and behaves_alike(
+            stored.displacement, lambda trial: mine(trial).displacement, span, reach, size, here
+        )
         here.require(same, "does not behave as its refit on train does")
         self.maps.by_name[kind, word] = stored if same else mine(0)
 

@@ -10,9 +10,9 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.closure.algebra import Algebra
 from latentcert.audit.closure.forest import Forest, Walks, Word, take
 from latentcert.audit.closure.neighbours import repeats
-from latentcert.audit.closure.probes import read_rows
 from latentcert.audit.closure.scales import reach
 from latentcert.audit.closure.site import Site
+from latentcert.audit.probes import read_rows
 from latentcert.audit.tables import settle_table
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
@@ -48,7 +48,8 @@ class Rows:
         self.points = self.test.site(site.name)
         self.evidence, self.here = cell.bundle("scored", "test"), cell.about("scored", "test")
         self.live = on_trial and cell.identity["inputs"].get("predictor") is not None
-        self.own = self.live or (on_trial and bool(self.test.bundle.under("predicted")))
+        self.given = self.test.bundle.under("predicted") if on_trial else {}
+        self.own = self.live or bool(self.given)
         self.repeat = np.zeros(len(self.points), bool)
         """By the row that a step ends on."""
         self._size = site.scales.norm + site.scales.displacement
@@ -77,12 +78,10 @@ class Rows:
             self._blur = max(self._blur, probe.blur(np.full((1, 1), 10 * self._size))[0])
         return self._settle("probe", [columns])
 
-    def _predicted(self, name: str, walks: Walks, place: slice) -> Floats:
-        """The user's own prediction, or NaN where there is none."""
-        if self.live:
-            return take(self.evidence.arrays[f"predicted/{name}"], place)
-        given = self.test.bundle.arrays.get(f"predicted/{name}")
-        return np.full((len(walks), self.points.shape[1]), np.nan) if given is None else take(given, walks.end)
+    def _predicted(self, walks: Walks, place: slice, **names: str) -> dict[str, Floats]:
+        """The user's own predictions, for those columns that have any."""
+        given, rows = (self.evidence.under("predicted"), place) if self.live else (self.given, walks.end)
+        return {column: take(given[name], rows) for column, name in names.items() if self.live or name in given}
 
     def _score(self, kind: str, word: Word, walks: Walks, start: int, predict: Predict) -> Columns:
         """The columns that the tables of walks share."""
@@ -94,7 +93,7 @@ class Rows:
             ends = predict(some, place)
             target = take(self.points, some.source if kind == "round_trips" else some.end)
             found = {name: np.linalg.norm(end - target, axis=1) for name, end in ends.items()}
-            if "direct" in ends:
+            if "direct" in ends and "map" in ends:
                 found["direct_gap"] = np.linalg.norm(ends["map"] - ends["direct"], axis=1)
             for column, name in _READS.items():
                 if probe and name in ends:
@@ -117,7 +116,10 @@ class Rows:
             ends["wrong_action"] = ours(h, 2 * ours.design.input_mean - v)
         elif len(scored) > 1:
             ends["wrong_action"] = maps.action(scored[(scored.index(action) + 1) % len(scored)])(h)
-        return ends | {"fitted": ends["map"], "map": self._predicted("one_step", walks, place)} if self.own else ends
+        if self.own:
+            ends["fitted"] = ends.pop("map")
+            ends |= self._predicted(walks, place, map="one_step")
+        return ends
 
     def steps(self) -> pl.DataFrame:
         pieces, start, train = [], 0, self.parts["train"]
@@ -150,8 +152,9 @@ class Rows:
         direct = maps.get("direct", *word)
         ends["direct"] = direct(h, both) if direct else np.full_like(h, np.nan)
         if self.own:
-            names = {"map": "two_step", "reversed": "reversed", "last": "last"}
-            ends |= {"fitted": ends["map"]} | {key: self._predicted(name, walks, place) for key, name in names.items()}
+            ends["fitted"] = ends.pop("map")
+            del ends["reversed"], ends["last"]
+            ends |= self._predicted(walks, place, map="two_step", reversed="reversed", last="last")
         return ends
 
     def paths(self) -> pl.DataFrame:
@@ -177,7 +180,7 @@ class Rows:
 
     def _round_trip(self, action: str, inverse: str, walks: Walks, place: slice) -> dict[str, Floats]:
         if self.own:
-            return {"map": self._predicted("round_trip", walks, place)}
+            return self._predicted(walks, place, map="round_trip")
         back = self.site.maps.get("undo", inverse) or self.site.maps.action(inverse)
         return {"map": back(self.site.maps.action(action)(take(self.points, walks.source)))}
 

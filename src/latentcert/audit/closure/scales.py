@@ -6,9 +6,9 @@ import numpy as np
 
 from latentcert.audit.closure.forest import Forest, Walks, joined, spread_evenly, take
 from latentcert.audit.closure.neighbours import nearest
-from latentcert.audit.closure.ridge import Source, rows_of, spans
 from latentcert.audit.figures import Near, agrees
 from latentcert.audit.findings import Findings
+from latentcert.audit.ridge import Source, rows_of, spans
 from latentcert.schema.base import Array, Floats, Json
 
 

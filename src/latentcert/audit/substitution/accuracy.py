@@ -64,7 +64,7 @@ def development(cell: Cell, fit: Fit, thetas: list[Floats]) -> Stage:
     return stage
 
 
-def accuracy(cell: Cell, fit: Fit, thetas: list[Floats], distances: pl.DataFrame) -> Stage:
+def accuracy(cell: Cell, fit: Fit, thetas: list[Floats], distances: pl.DataFrame | None) -> Stage:
     stage, errors, gates = Stage(), _errors(cell, fit, _RESPONSES, _RESPONSES, thetas), cell.gates
     measured = _measured(cell, fit, _RESPONSES)
     shuffled = _permutation_p(cell, errors[0], fit, thetas, measured)
@@ -76,12 +76,14 @@ def accuracy(cell: Cell, fit: Fit, thetas: list[Floats], distances: pl.DataFrame
         stage.check("accuracy", "beats_population", beats, "<=", gates["alpha"], "ours", branch.scope)
         if p is not None:
             stage.check("within_category", "permutation", p, "<", gates["alpha"], "ours", branch.scope)
-        if branch.own:
+        if any(each.own for each in fit.branches):
             missed = fit.compiled(branch, cell.bundle("loaded", "test_evidence")) @ fit.decoder - measured
             stage.measure(f"fitted.nmmse.test.{branch.name}", Near(np.sum(missed**2) / np.sum(measured**2), 1e-15))
     if shuffled[0] is None:
         stage.untestable("within_category", "permutation", origin="ours")
     stage.measure("floor.test", _nmmse(errors[0], "floor"))
+    if distances is None:
+        return stage
     same = distances["same"].to_numpy().reshape(-1, len(measured)).mean(axis=0)
     error = np.mean([rows["error"].to_numpy() for rows in errors], axis=0)
     if len(same) > 1 and same.std() > 0 and error.std() > 0:
@@ -107,7 +109,7 @@ def _permutation_p(
     targets, points = measured[order] @ fit.decoder.T, np.stack(thetas)[:, order]
     count, random = len(order), stream(cell.seed, "matching")
     changes = []
-    for rows in row_blocks(draws_for(count), count * targets.shape[1]):
+    for rows in row_blocks(draws_for(count), count * max(targets.shape[1], 1)):
         shuffles = np.argsort(category + random.random((rows.stop - rows.start, count)), axis=1)
         changes.append(np.tensordot(points, targets - targets[shuffles], axes=([1, 2], [1, 2])))
     found: list[float | None] = []

@@ -15,10 +15,14 @@ from latentcert.schema.base import Floats
 _KINDS = ("same", "wrong", "population")
 
 
-def agreement(cell: Cell, fit: Fit, thetas: list[Floats]) -> tuple[Stage, pl.DataFrame]:
+def agreement(cell: Cell, fit: Fit, thetas: list[Floats]) -> tuple[Stage, pl.DataFrame | None]:
+    stage = Stage()
+    if not len(fit.decoder):
+        stage.untestable("agreement", "same_under_wrong")
+        return stage, None
     entities = cell.bundle("loaded", "test_evidence").tables["entities"].select("entity", "category", "group")
     # Decoding is linear, so lengths on the bridge are lengths of a few numbers for each entity.
-    metric = np.linalg.qr(fit.decoder.T, mode="r").T
+    metric = fit.decoder @ np.linalg.qr(fit.decoder.T)[0]
     metric = metric / np.sqrt(_squares(fit.arrays["coordinates"] @ metric).mean())
     points = {(branch.modality, branch.panel): thetas[branch.number] @ metric for branch in fit.branches}
     pairs = list(itertools.combinations(sorted({branch.modality for branch in fit.branches}), 2))
@@ -37,7 +41,6 @@ def agreement(cell: Cell, fit: Fit, thetas: list[Floats]) -> tuple[Stage, pl.Dat
     stored, here = cell.bundle("scored", "test_evidence").tables, cell.about("scored", "test_evidence")
     table = settle_table("distances", stored, mine, slack, here)
 
-    stage = Stage()
     _measure(stage, "distance", table, cell.seed)
     for a, b in pairs:
         rows = table.filter(a=a, b=b)
@@ -68,5 +71,5 @@ def _measure(stage: Stage, prefix: str, rows: pl.DataFrame, seed: int) -> None:
         for bound, value in interval(means_within(values, codes(rows["group"])), seed).items():
             stage.measure(f"{prefix}.{kind}.{bound}", value)
     same, wrong = rows["same"].to_numpy(), rows["wrong"].to_numpy()
-    stage.measure(f"{prefix}.wins", np.mean(same < wrong))
+    stage.measure(f"{prefix}.wins", float(np.mean(same < wrong)))
     stage.measure(f"{prefix}.median_ratio", float(np.median(wrong / same)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentcert.audit.axes import check_axes, check_standardiser
 from latentcert.audit.cell import Cell
 from latentcert.audit.findings import Findings
 from latentcert.audit.inference import codes
@@ -70,10 +71,10 @@ def check_fit(cell: Cell) -> Fit:
     entities, queries, features = responses.shape
     with here.verifying("Response charts refitted from train: {}."):
         flat = responses.reshape(-1, features)
-        _check_standardiser("standardiser", flat, arrays, here)
+        check_standardiser("standardiser", flat, arrays, here)
         flat = (flat - arrays["standardiser/mean"]) * arrays["standardiser/gain"]
-        profiles = _check_axes("basis", flat, protocol["basis_rank"], arrays, here).reshape(entities, -1)
-        theta = _check_axes("chart", profiles, protocol["chart_rank"], arrays, here)
+        profiles = check_axes("basis", flat, protocol["basis_rank"], arrays, here).reshape(entities, -1)
+        theta = check_axes("chart", profiles, protocol["chart_rank"], arrays, here)
         same = close(arrays["coordinates"], theta, 1e-10 * np.abs(profiles).max(initial=0))
         here.require(same, "the array coordinates is not the chart's scores of the training entities")
 
@@ -95,37 +96,10 @@ def check_fit(cell: Cell) -> Fit:
         about = here.about(f"compiler {number}")
         with here.verifying("Compilers refitted from train, with their choice of penalty: {}."):
             about.equal("the branch", (entry["modality"], entry["panel"], entry["own"]), (modality, panel, branch.own))
-            _check_standardiser(f"compiler/{number}", branch.evidence(train), arrays, here)
+            check_standardiser(f"compiler/{number}", branch.evidence(train), arrays, here)
             _check_compiler(cell, fit, branch, theta, about)
         fit.branches.append(branch)
     return fit
-
-
-def _check_standardiser(name: str, values: Floats, arrays: dict[str, Array], here: Findings) -> None:
-    size, deviation, gain = np.abs(values).max(axis=0), values.std(axis=0), arrays[f"{name}/gain"]
-    here.require(close(arrays[f"{name}/mean"], values.mean(axis=0), 1e-12 * size, 0), f"{name}/mean is not the refit's")
-    constant = np.ptp(values, axis=0) == 0
-    dropped = (gain == 0) & (deviation <= 1e-11 * size)
-    scaled = ~constant & (np.abs(gain * deviation - 1) <= 1e-9 + 1e-14 * size / deviation)
-    here.require(np.all(dropped | scaled), f"{name}/gain is not the refit's")
-
-
-def _check_axes(name: str, values: Floats, most: int, arrays: dict[str, Array], here: Findings) -> Floats:
-    """The scores on the stored axes. Tied axes are not unique, so they are checked as eigenvectors."""
-    axes, mean = arrays[f"{name}/axes"], arrays[f"{name}/mean"]
-    same = close(mean, values.mean(axis=0), 1e-11 * np.abs(values).max(initial=0), 0)
-    here.require(same, f"{name}/mean is not the refit's")
-    centred = values - mean
-    spectrum = np.linalg.svd(centred, compute_uv=False) ** 2
-    largest, rank = spectrum.max(initial=0), axes.shape[1]
-    fewest, allowed = (min(most, int(np.sum(spectrum > cut * largest))) for cut in (2e-14, 0.5e-14))
-    scores = centred @ axes
-    if here.require(fewest <= rank <= allowed, f"{name}/axes has {rank} axes, not {fewest}"):
-        leading = close(centred.T @ scores, axes * spectrum[:rank], 1e-8 * largest, 0)
-        orthonormal = close(axes.T @ axes, np.eye(rank), 1e-8)
-        upright = np.all(axes.max(axis=0, initial=0) >= -axes.min(axis=0, initial=0) - 1e-6)
-        here.require(leading and orthonormal and upright, f"{name}/axes are not the leading principal axes of train")
-    return scores
 
 
 def _check_compiler(cell: Cell, fit: Fit, branch: Branch, theta: Floats, here: Findings) -> None:
@@ -153,8 +127,8 @@ def _left_out_error(left: Floats, singular: Floats, theta: Floats, groups: Array
     for rows in np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1]):
         own, missed = root[rows], residual[rows]
         if len(rows) <= own.shape[1]:
-            missed = np.linalg.solve(np.eye(len(rows)) - own @ own.T, missed)
+            missed[:] = np.linalg.solve(np.eye(len(rows)) - own @ own.T, missed)
         else:
-            missed = missed + own @ np.linalg.solve(np.eye(own.shape[1]) - own.T @ own, own.T @ missed)
+            missed += own @ np.linalg.solve(np.eye(own.shape[1]) - own.T @ own, own.T @ missed)
         total += np.sum(missed**2)
     return total

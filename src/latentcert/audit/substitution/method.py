@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from latentcert.audit.cell import SHARED_GATES, Cell, Method, Summary
+from latentcert.audit.cell import SHARED_GATES, Cell, Method
 from latentcert.audit.figures import Stage
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.substitution.accuracy import accuracy, development
@@ -58,5 +58,4 @@ SUBSTITUTION = Method(
     sealed=(_EVIDENCE, _RESPONSES),
     gates=SHARED_GATES | {"development_nmmse": 1.0, "test_nmmse": 1.0, "agreement_ratio": 1.0},
     stages=_stages,
-    summary=lambda cells, replicates: Summary(),
 )

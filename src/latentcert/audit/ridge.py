@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from latentcert.audit.findings import Findings
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
@@ -97,10 +98,10 @@ class Ridge:
     def __init__(self, span: Span, targets: Source) -> None:
         self.span = span
         self._cross = np.zeros((len(span.values), targets.width))
-        shift, total, drift = None, np.zeros(targets.width), np.zeros(len(span.values))
+        shift, total, drift = np.zeros(targets.width), np.zeros(targets.width), np.zeros(len(span.values))
         for rows, block in span.source.blocks(targets.width):
             wanted, coordinates = targets.read(rows), span.coordinates(block)
-            shift = wanted.mean(axis=0) if shift is None else shift
+            shift = shift if rows.start else wanted.mean(axis=0)
             self._cross += coordinates.T @ (wanted - shift)
             total += (wanted - shift).sum(axis=0)
             drift += coordinates.sum(axis=0)
@@ -113,14 +114,14 @@ class Ridge:
 
     def outputs(self, weights: Floats, ranks: list[int | None]) -> list[Floats | None]:
         """For each rank, the orthonormal rows that the outputs are projected on; None for full rank."""
-        cut = [rank is not None and rank < min(weights.shape) for rank in ranks]
-        if not any(cut):
+        cuts = [rank if rank is not None and rank < min(weights.shape) else None for rank in ranks]
+        if all(rank is None for rank in cuts):
             return [None] * len(ranks)
         fitted = np.sqrt(self.span.values)[:, None] * weights
         energies, left = np.linalg.eigh(fitted @ fitted.T)
         energies, left = energies[::-1], left[:, ::-1]
         clear = np.flatnonzero(-np.diff(energies) > 1e-9 * CUT_FACTORS[self.span.trial] * max(energies[0], 0)) + 1
-        kept = [int(clear[clear <= rank].max(initial=0)) if low else None for rank, low in zip(ranks, cut, strict=True)]
+        kept = [None if rank is None else int(clear[clear <= rank].max(initial=0)) for rank in cuts]
         return [None if k is None else left[:, :k].T @ fitted / np.sqrt(energies[:k, None]) for k in kept]
 
 
@@ -129,18 +130,29 @@ def leeway(compute: Callable[[int], Floats]) -> Floats:
     return _MARGIN * np.max([np.abs(compute(trial) - compute(0)) for trial in range(1, len(CUT_FACTORS))], axis=0)
 
 
-def behaves_alike(stored: Affine, refit: Callable[[int], Affine], span: Span, reach: float, size: float) -> bool:
+def behaves_alike(
+    stored: Affine, refit: Callable[[int], Affine], span: Span, reach: float, size: float, here: Findings
+) -> bool:
     """Whether two affine functions agree on points that pin them down. `size` is that of a typical output.
 
     Points along the data's axes are judged apart from those along every coordinate, since a fit is far better
     determined where there is data. Further trials are made only if the first does not settle it.
     """
 
-    def agree_on(offsets: Floats) -> bool:
+    def gap_on(offsets: Floats) -> float:
+        """Relative to the outputs; infinite if rounding does not explain it."""
         points = span.mean + offsets
         mine = refit(0)(points)
-        gap, slack = np.abs(stored(points) - mine).max(), 1e-8 * np.abs(mine).max() + 1e-12 * size
-        return bool(gap <= slack or gap <= slack + leeway(lambda trial: refit(trial)(points)).max())
+        gap, scale = np.abs(stored(points) - mine).max(), np.abs(mine).max() + 1e-4 * size
+        if gap <= 1e-8 * scale:
+            return 0.0
+        return gap / scale if gap <= 1e-8 * scale + leeway(lambda trial: refit(trial)(points)).max() else np.inf
 
     along = (span.axes * np.sqrt(span.values / span.source.rows)).T
-    return agree_on(np.vstack([np.zeros_like(span.mean), along])) and agree_on(reach * np.eye(len(span.mean)))
+    gap = max(gap_on(np.vstack([np.zeros_like(span.mean), along])), gap_on(reach * np.eye(len(span.mean))))
+    if 1e-4 < gap < np.inf:
+        here.on_trust(
+            "Some maps or probes differ from their refits by over 0.01%. Rounding alone can move them that far, "
+            "since their data has directions at the edge of its precision."
+        )
+    return gap < np.inf

@@ -1,4 +1,4 @@
-"""Refits the state probe and its control, and reads states with them."""
+"""Refits a linear probe, with its selection on dev, and reads with it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +7,9 @@ from functools import cache
 import numpy as np
 from scipy import sparse
 
-from latentcert.audit.cell import Cell
-from latentcert.audit.closure.forest import Forest
-from latentcert.audit.closure.ridge import Ridge, Source, Span, behaves_alike, rows_of, spans
 from latentcert.audit.figures import Near
 from latentcert.audit.findings import Findings
-from latentcert.audit.inference import stream
+from latentcert.audit.ridge import Ridge, Source, Span, behaves_alike, rows_of
 from latentcert.schema.base import Array, Floats
 
 _PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -66,7 +63,9 @@ def read_rows(probe: Probe, site: Array, rows: Array, claimed: Array | None = No
 def _discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
     labels, index, counts = np.unique(states, return_inverse=True, return_counts=True)
     members = sparse.csc_array((1 / counts[index], (index, np.arange(len(index)))))
-    means = sum(members[:, rows] @ span.coordinates(block) for rows, block in span.source.blocks())
+    means = np.zeros((len(labels), len(span.values)))
+    for rows, block in span.source.blocks():
+        means += members[:, rows] @ span.coordinates(block)
     within = np.diag(span.values) - means.T @ (counts[:, None] * means)
     if span.trial:
         noise = np.random.default_rng(span.trial).standard_normal(within.shape) / np.sqrt(8 * len(within) + 1)
@@ -85,12 +84,20 @@ def _regression(span: Span, states: Floats) -> Callable[[float], Probe]:
     return lambda penalty: Probe(span.mean, span.axes @ ridge.weights(penalty), ridge.intercept, None)
 
 
-def dev_range(probe: Probe, penalty: float, dev: Forest, site: Array) -> tuple[float, float] | None:
+@dataclass(frozen=True)
+class Labelled:
+    """Chosen rows of an array, and what a probe should read from each."""
+
+    site: Array
+    rows: Array
+    states: Array
+
+
+def _dev_range(probe: Probe, penalty: float, dev: Labelled) -> tuple[float, float] | None:
     """The least and the most that the probe could score on dev, if near ties fell either way."""
-    rows = np.flatnonzero(dev.plain)
-    if dev.states is None or not len(rows):
+    site, rows, states = dev.site, dev.rows, dev.states
+    if not len(rows):
         return None
-    states = dev.states[rows]
     if probe.labels is None:
         found = score(states, read_rows(probe, site, rows))
         doubt = 1e-9 + 1e-15 / penalty
@@ -114,34 +121,26 @@ def _choices(ranges: list[tuple[float, float] | None]) -> list[float]:
     return [_PENALTIES[place] for place in possible[possible >= certain.max(initial=0)]]
 
 
-def check_probes(cell: Cell, name: str, train: Forest, dev: Forest, here: Findings) -> dict[str, Probe]:
-    fitted = cell.bundle("fitted")
-    facts, rows = fitted.facts["sites"][name], np.flatnonzero(train.plain)
-    if train.states is None:
-        here.require(not facts["probes"], "holds probes, though there is no state to read")
-        return {}
-    span = spans(rows_of(train.site(name), rows))
-    order = stream(cell.seed, "permuted-labels").permutation(len(rows))
-    probes = {}
-    for kind, states in (("true", train.states[rows]), ("permuted", train.states[rows[order]])):
-        stored = Probe(**{key: array and fitted.arrays[array] for key, array in facts["probes"][kind].items()})
-        about = here.about(f"the {kind} probe")
-        with here.verifying("Probes refitted from train, with their selection on dev: {}."):
-            probes[kind] = _settle(stored, facts["probe_penalties"][kind], span, states, dev, dev.site(name), about)
-    return probes
-
-
-def _settle(
-    stored: Probe, penalty: float, span: Callable[[int], Span], states: Array, dev: Forest, site: Array, here: Findings
+def settle_probe(
+    stored: Probe, penalty: float | None, span: Callable[[int], Span], states: Array, dev: Labelled, here: Findings
 ) -> Probe:
+    """The stored probe if it agrees with a refit, or else the refit. `penalty` is the stored one, if any is."""
     fit = cache(lambda trial: (_discriminant if states.ndim == 1 else _regression)(span(trial), states))
-    allowed = _choices([dev_range(fit(0)(each), each, dev, site) for each in _PENALTIES])
-    if not here.require(penalty in allowed, f"has the penalty {penalty}, but dev selects {allowed[-1]}"):
-        return fit(0)(allowed[-1])
-    mine = fit(0)(penalty)
+    allowed = _choices([_dev_range(fit(0)(each), each, dev) for each in _PENALTIES])
     reach = np.sqrt(span(0).values.sum() / len(states)) or 1.0
-    size = np.abs(states).max() if mine.labels is None else 0.0
-    same = np.array_equal(np.asarray(stored.labels), np.asarray(mine.labels)) and behaves_alike(
-        stored.scores, lambda trial: fit(trial)(penalty).scores, span(0), reach, size
-    )
-    return stored if here.require(same, "does not behave as its refit on train does") else mine
+    size = np.abs(states).max() if states.ndim > 1 else 0.0
+
+    def matches(choice: float) -> bool:
+        same_labels = np.array_equal(np.asarray(stored.labels), np.asarray(fit(0)(choice).labels))
+        return same_labels and behaves_alike(
+            stored.scores, lambda trial: fit(trial)(choice).scores, span(0), reach, size, here
+        )
+
+    if penalty is not None and penalty not in allowed:
+        here.fault(f"has the penalty {penalty}, but dev selects {allowed[-1]}")
+    elif here.require(
+        any(map(matches, [penalty] if penalty else allowed)), "does not behave as its refit on train does"
+    ):
+        here.verified("Probes refitted from train, with their selection on dev: {}.")
+        return stored
+    return fit(0)(allowed[-1])

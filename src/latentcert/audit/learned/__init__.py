@@ -1,0 +1,1 @@
+"""The audit of what a learned world adds to the closure certificate."""

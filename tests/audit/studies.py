@@ -1,0 +1,182 @@
+"""Small studies, each of which takes the auditor down another branch of the manual."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+from sklearn.linear_model import Ridge
+
+import latentcert
+from tests import sensors, worlds
+from tests.execution import tanks
+
+BUILDERS = {}
+QUICK = {"executor_updates": 40, "executor_width": 8, "compiler_updates": 10, "table_error": 1.0}
+
+
+def study(build):
+    BUILDERS[build.__name__] = build
+    return build
+
+
+def rng():
+    return np.random.default_rng(0)
+
+
+def hexagon(noise=0.05):
+    return worlds.carried(*worlds.dihedral(), rng(), trees=60, width=12, noise=noise)
+
+
+def closure(out, data, latents=None, protocol=None, **options):
+    latents = data.latents if latents is None else latents
+    latentcert.certify_closure(data.table, latents, out=out, protocol={"diagnostics": []} | (protocol or {}), **options)
+
+
+@study
+def noisy(out):
+    closure(out, hexagon(), gates={"one_step_error": 0.4})
+
+
+@study
+def exact_float32(out):
+    data = worlds.carried(*worlds.walled_grid(), rng(), trees=60, width=20)
+    closure(out, data, data.latents.astype(np.float32) + 3)
+
+
+@study
+def target_noise(out):
+    closure(out, hexagon(noise=0), protocol={"error": "nrmse", "target_noise": 0.1})
+
+
+@study
+def drift(out):
+    data = hexagon()
+    closure(out, data, rng().standard_normal((60, 12))[data.tree] + data.depth[:, None])
+
+
+@study
+def lookup(out):
+    data = hexagon()
+    closure(out, data, np.where(data.tree[:, None] % 2, np.eye(12)[data.state], data.latents))
+
+
+@study
+def constant(out):
+    data = hexagon()
+    closure(out, data, np.full_like(data.latents, 0.1), unseal="always")
+
+
+@study
+def sealed(out):
+    closure(out, hexagon(), unseal="never")
+
+
+@study
+def stored_predictions(out):
+    data = worlds.carried(*worlds.setters(3), rng(), trees=60, width=10, noise=0.05)
+    guesses = data.latents + 0.02 * rng().standard_normal(data.latents.shape)
+    closure(out, data, predictions=guesses, two_step_predictions=guesses)
+
+
+@study
+def live_predictor(out):
+    closure(out, hexagon(), predictor=lambda h, action: np.roll(h, len(action), axis=1))
+
+
+@study
+def continuous(out):
+    random, episodes, steps = rng(), 50, 6
+    pushes, states = random.standard_normal((episodes, steps, 2)), [random.standard_normal((episodes, 4))]
+    for push in pushes.transpose(1, 0, 2):
+        states.append(0.9 * states[-1] + np.tile(push, 2) + 0.2 * push[:, :1] * np.roll(states[-1], 1, axis=1))
+    states = np.stack(states, axis=1)
+    sites = {"clear": states + 0.01 * random.standard_normal(states.shape), "half": states[..., :2]}
+    latentcert.certify_closure(representations=sites, actions=pushes, states=states[..., 1:], out=out)
+
+
+@study
+def carrier_sweep(out):
+    path = out.with_suffix(".toml")
+    path.write_text(
+        'certificate = "closure"\n[primary]\n"source.strength" = 0.0\n[protocol]\ndiagnostics = []\n'
+        '[source]\nkind = "carrier"\ntree_paths = 1\nstress = "warp"\n[[sweep]]\n"source.strength" = [0.0, 0.4]\n'
+    )
+    latentcert.run(path, out)
+
+
+@study
+def learned(out):
+    path = out.with_suffix(".toml")
+    path.write_text(
+        'certificate = "closure"\n[protocol]\nsources = "roots"\nerror = "nrmse"\ndiagnostics = []\n'
+        '[source]\nkind = "learned"\nexamples = 512\nlayers = 1\nwidth = 8\ntest_cases = 4\ntree_paths = 2\n'
+        "event_accuracy = 0.0\nevent_probe = 0.0\n"
+        '[[sweep]]\nseed = [0, 1]\n"source.checkpoint" = [0.25, 0.5, 1.0]\n'
+    )
+    latentcert.run(path, out)
+
+
+@study
+def prompts(out):
+    from tests.tiny_models import save_tiny
+
+    data, names = worlds.grow(worlds.setters(3)[0], rng(), trees=20), ("red", "green", "blue")
+    table = data.table.with_columns(
+        text=pl.Series([f"jar {row} holds {names[state]} and is" for row, state in enumerate(data.state)]),
+        answer=pl.Series(names).gather(data.state),
+    )
+    model = save_tiny("llama", out.with_name("model"))
+    source, protocol = {"sites": ["h0", "h2"], "position": -3}, {"patch_pairs": 10}
+    closure(out, replace(data, table=table, latents=None), None, protocol, model=str(model), source=source)
+
+
+def tables(values):
+    return {name: sensors.as_table(each) for name, each in values.items()}
+
+
+@study
+def two_sensors(out):
+    latentcert.certify_substitution(tables(sensors.shared_latent(rng())), sensors.entities(), out=out)
+
+
+@study
+def three_sensors(out):
+    """One is pure noise, and one has the user's regressor."""
+    values = sensors.shared_latent(rng())
+    values["hiss"] = rng().standard_normal(values["touch"].shape)
+    options = {"compiler": {"sound": Ridge()}, "unseal": "always", "protocol": {"response": "touch"}}
+    latentcert.certify_substitution(tables(values), sensors.entities().drop("category"), out=out, **options)
+
+
+@study
+def category_only(out):
+    latent = rng().standard_normal((sensors.CATEGORIES, 2))[sensors.CATEGORY]
+    values = {name: sensors.seen(latent, np.random.default_rng(n), noise=0) for n, name in enumerate("ab")}
+    latentcert.certify_substitution(tables(values), sensors.entities(), out=out)
+
+
+def execution(out, protocol=None, **options):
+    made = tanks.tables()
+    modalities, protocol = {name: made[name] for name in ("drip", "hum")}, tanks.PROTOCOL | QUICK | (protocol or {})
+    options |= {"protocol": protocol, "unseal": "always"}
+    latentcert.certify_execution(made["trajectories"], modalities, made["entities"], out=out, **options)
+
+
+@study
+def step_executor(out):
+    execution(out)
+
+
+@study
+def program_executor(out):
+    execution(out, {"executor": "program", "chart_rank": 1})
+
+
+@study
+def own_executor(out):
+    execution(
+        out,
+        executor=lambda levels, action, theta: tanks.step(
+            levels, action, 0.25 + 0.05 * theta[:, 0], 1 + theta[:, 1] / 9
+        ),
+    )

@@ -1,0 +1,206 @@
+"""Forgeries whose hashes all match, so that only recomputation can find them."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.audit.forging import (
+    bundle,
+    caught,
+    edit,
+    edit_array,
+    edit_table,
+    facts,
+    ledger,
+    rewrite_all,
+    rewrite_manifest,
+)
+
+
+def nudge(value):
+    return value * (1 + 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "new", "word"),
+    [
+        ("drift", ["claims", "one_step", "verdict"], "SUPPORTED", "verdict of one_step"),
+        ("drift", ["claims", "composition", "paper_verdict"], "SUPPORTED", "paper_verdict of composition"),
+        ("drift", ["claims", "one_step", "checks"], lambda checks: checks[:-1], "number of checks"),
+        ("noisy", ["claims", "one_step", "checks", 0, "threshold"], 0.9, "threshold"),
+        ("noisy", ["claims", "inverse", "requires"], [], "requires of inverse"),
+        ("noisy", ["metrics", "one_step.relative"], nudge, "one_step.relative"),
+        ("noisy", ["metrics", "invented"], 1.0, "invented"),
+        ("noisy", ["gates_changed"], {}, "one_step_error"),
+        ("sealed", ["unsealed"], True, "unsealed"),
+        ("sealed", ["standing"], lambda old: "outcome_aware" if old == "first_look" else "first_look", "standing"),
+        ("two_sensors", ["metrics", "distance.same.high"], nudge, "distance.same.high"),
+        ("step_executor", ["metrics", "energy.fused"], nudge, "energy.fused"),
+        ("own_executor", ["metrics", "table.error"], nudge, "table.error"),
+        ("carrier_sweep", ["metrics", "stress.warp.one_step.0.4"], nudge, "stress.warp"),
+        ("learned", ["events", "K", "status"], "OBSERVED", "event K"),
+        ("learned", ["cells", 1, "metrics", "learned.parameters"], nudge, "cell 1"),
+    ],
+)
+def test_a_changed_certificate(copy, name, keys, new, word):
+    run = copy(name)
+    edit(run / "certificate.json", keys, new)
+    rewrite_all(run)
+    assert caught(run, "certificate.json", word)
+
+
+def test_a_certificate_changed_under_the_manifest_alone(copy):
+    run = copy("sealed")
+    edit(run / "certificate.json", ["title"], "Another")
+    rewrite_manifest(run)
+    assert caught(run, "certificate.json", "ledger.jsonl")
+    assert caught(run, "statement.intoto.json", "predicate")
+
+
+@pytest.mark.parametrize(
+    ("keys", "new", "word"),
+    [
+        (["metrics", "composition.order_advantage"], nudge, "composition.order_advantage"),
+        (["checks", "one_step", 0, "value"], nudge, "recomputed as"),
+        (["checks", "one_step", 0, "threshold"], 0.5, "threshold"),
+        (["checks", "one_step", 0, "passed"], False, "passed"),
+        (["checks", "one_step", 0, "origin"], "ours", "origin"),
+        (["checks", "one_step", 0, "op"], "<=", "op"),
+        (["checks", "one_step"], lambda checks: checks[:-1], "missing"),
+        (["checks", "one_step"], lambda checks: checks + checks[:1], "twice"),
+    ],
+)
+def test_changed_evidence(copy, keys, new, word):
+    run = copy("noisy")
+    evidence = bundle(run, "scored", "test")
+    edit(evidence / "bundle.json", ["facts", *keys], new)
+    rewrite_all(run)
+    assert caught(run, evidence.name, word)
+
+
+def first(column, change):
+    value = pl.when(pl.int_range(pl.len()) == 0).then(change(pl.col(column))).otherwise(column)
+    return lambda table: table.with_columns(value.alias(column))
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "table", "change"),
+    [
+        ("noisy", "test", "steps/latent", first("map", nudge)),
+        ("noisy", "test", "steps/latent", first("repeat", lambda repeat: ~repeat)),
+        ("noisy", "test", "steps/latent", lambda table: table[1:]),
+        ("noisy", "test", "paths/latent", lambda table: table.with_columns(map="reversed", reversed="map")),
+        ("noisy", "test", "probe/latent", first("permuted_read", lambda read: read + 1)),
+        ("noisy", "test", "commutators/latent", first("commutator", nudge)),
+        ("two_sensors", "test_evidence", "distances", first("wrong", nudge)),
+        ("step_executor", "test", "beliefs", first("energy", nudge)),
+    ],
+)
+def test_a_changed_row(copy, name, stage, table, change):
+    run = copy(name)
+    edit_table(bundle(run, "scored", stage), table, change)
+    rewrite_all(run)
+    assert caught(run, f"table {table}")
+
+
+@pytest.mark.parametrize("name", ["noisy", "exact_float32", "continuous"])
+@pytest.mark.parametrize("kind", ["action", "random", "direct"])
+def test_a_changed_map(copy, name, kind):
+    run = copy(name)
+    fitted = bundle(run, "fitted")
+    entry = next(entry for entry in next(iter(facts(fitted)["sites"].values()))["maps"] if entry["kind"] == kind)
+    edit_array(fitted, entry["displacement"]["right"], lambda right: right * 1.001)
+    rewrite_all(run)
+    assert caught(run, fitted.name, f"the {kind} map", "refit")
+
+
+@pytest.mark.parametrize(
+    ("keys", "new", "word"),
+    [
+        (["maps", 0, "penalty"], 10.0, "dev selects"),
+        (["maps", 0, "dev_errors", 0], nudge, "dev errors"),
+        (["probe_penalties", "true"], 1e-10, "dev selects"),
+        (["scales", "variance"], nudge, "variance"),
+        (["left_out"], {"flip": "awkward"}, "left out"),
+    ],
+)
+def test_a_changed_choice(copy, keys, new, word):
+    run = copy("sealed")
+    edit(bundle(run, "fitted") / "bundle.json", ["facts", "sites", "latent", *keys], new)
+    rewrite_all(run)
+    assert caught(run, "fitted/", word)
+
+
+def test_another_primary_site(copy):
+    run = copy("continuous")
+    edit(bundle(run, "fitted") / "bundle.json", ["facts", "primary"], "half")
+    rewrite_all(run)
+    assert caught(run, "fitted/", "primary site")
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "change", "word"),
+    [
+        ("two_sensors", "compiler/1/weights", nudge, "compiler 1"),
+        ("two_sensors", "standardiser/gain", nudge, "standardiser/gain"),
+        ("two_sensors", "chart/axes", lambda axes: np.ascontiguousarray(axes[:, ::-1]), "chart/axes"),
+        ("step_executor", "chart/scales", nudge, "chart/scales"),
+        ("step_executor", "probe/0/0/weights", lambda weights: weights * 1.01, "probe/0/0"),
+        ("step_executor", "executor/mlp/b3", lambda bias: bias + np.float32(1e-3), "oracle_test"),
+        ("step_executor", "full/1/gru/wx", np.negative, "beliefs"),
+    ],
+)
+def test_a_changed_fit(copy, name, array, change, word):
+    run = copy(name)
+    edit_array(bundle(run, "fitted"), array, change)
+    rewrite_all(run)
+    assert caught(run, word)
+
+
+def test_a_changed_gate(copy):
+    run = copy("sealed")
+    edit(run / "frozen.json", ["study", "gates", "probe"], 0.1)
+    rewrite_all(run)
+    assert caught(run, "frozen.json", "gates.probe")
+    assert caught(run, "study.toml", "gates")
+    edit(run / "frozen.json", ["identity", "cells", 0, "gates", "probe"], 0.1)
+    rewrite_all(run)
+    assert caught(run, "frozen.json", "the digest")
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "column"), [("sealed", "observations", "group"), ("step_executor", "entities", "entity")]
+)
+def test_a_changed_split(copy, name, table, column):
+    run = copy(name)
+    held = pl.read_parquet(next(bundle(run, "loaded", "dev").glob("*.parquet")).read_bytes())[column][0]
+    edit_table(bundle(run, "loaded", "train"), table, first(column, lambda _: pl.lit(held)))
+    rewrite_all(run)
+    assert caught(run, "data/train", "frozen.json fixed")
+    assert caught(run, "data/dev", f'shares the {column} "{held}"')
+
+
+def test_opening_before_fitting(copy):
+    run = copy("noisy")
+    lines = ledger(run)
+    events = [line["event"] for line in lines]
+    lines.insert(events.index("fitted"), lines.pop(events.index("unsealed")))
+    rewrite_all(run, lines)
+    assert caught(run, "ledger.jsonl", "unsealed before")
+
+
+def test_opening_against_the_study(copy):
+    run = copy("constant")
+    for section in ("study", "identity"):
+        edit(run / "frozen.json", [section, "unseal"], "if-ready")
+    rewrite_all(run)
+    assert caught(run, "ledger.jsonl", 'opened against unseal = "if-ready"')
+
+
+def test_a_broken_chain(copy):
+    run = copy("sealed")
+    lines = (run / "ledger.jsonl").read_text().splitlines(keepends=True)
+    (run / "ledger.jsonl").write_text("".join([*lines[:-2], lines[-1]]).replace('"time": "2', '"time": "1', 1))
+    rewrite_manifest(run)
+    assert caught(run, "ledger.jsonl", "line 1 does not match its hash")
+    assert caught(run, "ledger.jsonl", "does not follow")

@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import latentcert
+from latentcert.audit import audit_run
+from tests.audit.forging import caught, files, rewrite_all, sha256
+from tests.audit.studies import BUILDERS
+
+
+def certificate(run):
+    return json.loads((run / "certificate.json").read_text())
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_an_honest_run_passes_after_being_moved(copy, name):
+    run = copy(name)
+    before = {file: sha256(run / file) for file in files(run)}
+    audit, stored = audit_run(run), certificate(run)
+    assert audit.faults == []
+    assert audit.passed
+    assert audit.digest == stored["digest"]
+    if name == "own_executor":
+        del stored["metrics"]["table.error"]
+        assert any("table.error" in sentence for sentence in audit.not_verified)
+    assert audit.recomputed == pytest.approx(stored["metrics"], rel=1e-7, abs=1e-12)
+    assert {file: sha256(run / file) for file in files(run)} == before
+
+
+@pytest.mark.parametrize("name", ["noisy", "two_sensors"])
+def test_covering_traces_is_not_itself_what_gives_a_forgery_away(copy, name):
+    run = copy(name)
+    rewrite_all(run)
+    assert audit_run(run).faults == []
+
+
+def test_a_preset_passes_with_its_report_and_diagnostics(tmp_path):
+    latentcert.run("carrier", tmp_path / "run", set={"source.embedding": 0, "source.fold": 0, "source.tree_paths": 1})
+    audit = audit_run(tmp_path / "run")
+    assert audit.faults == []
+    assert any("diagnostics" in sentence for sentence in audit.not_verified)
+
+
+def test_a_posted_digest(built):
+    run = built("sealed")
+    digest = certificate(run)["digest"]
+    assert audit_run(run, digest=digest).passed
+    assert audit_run(run, digest=f"sha256:{digest.upper()}\n").passed
+    for wrong in (digest[::-1], digest[:12], ""):
+        assert caught(run, "frozen.json", "not the posted", digest=wrong)
+
+
+@pytest.mark.parametrize(
+    ("name", "word"),
+    [("live_predictor", "live predictor"), ("three_sensors", "own regressors"), ("step_executor", "training")],
+)
+def test_it_says_what_it_took_on_trust(built, name, word):
+    assert any(word in sentence for sentence in audit_run(built(name)).not_verified)
+
+
+def test_it_needs_neither_torch_nor_our_fitting_code(built):
+    script = (
+        "import sys; from pathlib import Path; from latentcert.audit import audit_run\n"
+        "assert all(audit_run(Path(run)).passed for run in sys.argv[1:])\n"
+        "print(*sys.modules)"
+    )
+    runs = [built(name) for name in ("prompts", "two_sensors", "step_executor")]
+    modules = subprocess.run([sys.executable, "-c", script, *runs], capture_output=True, text=True, check=True)
+    loaded = [name.split(".") for name in modules.stdout.split()]
+    assert {name[1] for name in loaded if name[0] == "latentcert" and name[1:]} == {"audit", "schema"}
+    assert not {"torch", "transformers", "sklearn"} & {name[0] for name in loaded}
