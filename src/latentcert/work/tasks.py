@@ -1,6 +1,7 @@
 """The one `map`. All heavy work is a pure task, so resuming is a look in the cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Generic, TypeVar
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.work.cache import Cache
+from latentcert.work.cluster import run_on_cluster
+from latentcert.work.connection import connect
 from latentcert.work.digests import json_digest
 from latentcert.work.folders import cache_folder
 from latentcert.work.local import run_locally
@@ -48,16 +51,16 @@ class Work:
         keys = [json_digest(task.key(item)) if task.key else None for item in items]
         todo = _first_uncached(keys, cache)
         fresh = self._compute(task, [items[index] for index in sorted(todo)])
-        with progress(label, len(todo), self.progress and bool(todo)) as advance:
+        with closing(fresh), progress(label, len(todo), self.progress and bool(todo)) as advance:
             for index, key in enumerate(keys):
                 result = cache.get(key) if key and index not in todo else None
                 if result is None:
-                    result = next(fresh) if index in todo else task.run(items[index], self)
+                    result = next(fresh if index in todo else self._compute(task, [items[index]]))
                     if key:
                         cache.put(key, result)
                     advance()
                 yield result
-        next(fresh, None)  # Lets the workers' pool see that nothing is left.
+            next(fresh, None)  # Lets the workers' pool see that nothing is left.
 
     def one(self, task: Task[T], item: T, label: str) -> Bundle:
         (result,) = self.map(task, [item], label)
@@ -70,15 +73,27 @@ class Work:
                 yield item
                 advance()
 
-    def _compute(self, task: Task[T], items: list[T]) -> Iterator[Bundle]:
+    def _compute(self, task: Task[T], items: list[T]) -> Generator[Bundle, None, None]:
+        # A lone item stays here, and keeps the workers for the tasks that it starts, unless it needs their GPU.
+        if self.ray and items:
+            connect(self.ray)
+            gpu = task.on_device and self.device != "cpu"
+            if gpu or len(items) > 1:
+                packed = map(task.pack, items) if task.pack else items
+                return run_on_cluster(partial(_run_on_node, task, self.device), packed, self.ray, gpu)
         if len(items) < 2 or self.workers == 1:
-            # A lone item keeps the workers for the tasks that it starts.
             return (task.run(item, self) for item in items)
-        inside = replace(self, workers=1, ray=None, progress=False)
-        return run_locally(partial(_run, task, inside), items, self.workers)
+        return run_locally(partial(_run, task, replace(self, workers=1, progress=False)), items, self.workers)
 
 
 def _run(task: Task[T], work: Work, item: T) -> Bundle:
+    return task.run(item, work)
+
+
+def _run_on_node(task: Task[T], device: str, item: T) -> Bundle:
+    # The cache is the node's own. Ray shows a worker only its own GPU, so an index would miss it.
+    work = Work(device=device.partition(":")[0])
+    work.cache.mkdir(parents=True, exist_ok=True)
     return task.run(item, work)
 
 
