@@ -50,7 +50,7 @@ class Ridge:
     def __init__(self, spectrum: Spectrum, targets: Matrix) -> None:
         self.spectrum = spectrum
         self.cross, self.bias = spectrum.cross(targets)
-        self._directions: dict[tuple[float, int], tuple[Floats, Floats]] = {}
+        self._directions: dict[float, tuple[Floats, Floats]] = {}
 
     @cached_property
     def _gram(self) -> Floats:
@@ -62,7 +62,8 @@ class Ridge:
     def _leading(self, penalty: float, most: int) -> tuple[Floats, Floats]:
         """The fitted values' leading variances, and `mix` such that crossᵀ · mix are their directions."""
         count = min(most + 1, self.spectrum.rank)
-        if (penalty, count) not in self._directions:
+        # The directions that a grid has found serve the fit of any of its ranks.
+        if penalty not in self._directions or len(self._directions[penalty][0]) < count:
             gain = np.sqrt(self.spectrum.values) * self._shrinkage(penalty)
             size = self.spectrum.rank
             fitted = gain[:, None] * self._gram * gain
@@ -74,8 +75,8 @@ class Ridge:
                 )
             variances, vectors = np.maximum(variances[::-1][:count], 0.0), vectors[:, ::-1][:, :count]
             roots = np.sqrt(np.where(variances > 0, variances, 1.0))
-            self._directions[penalty, count] = variances, gain[:, None] * vectors / roots
-        return self._directions[penalty, count]
+            self._directions[penalty] = variances, gain[:, None] * vectors / roots
+        return self._directions[penalty]
 
     def _is_full(self, rank: Rank) -> bool:
         return rank is None or rank >= min(self.cross.shape)
