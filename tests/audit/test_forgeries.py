@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from latentcert.audit import audit_run
 from tests.audit.forging import (
     bundle,
     caught,
@@ -103,15 +104,36 @@ def test_a_changed_row(copy, name, stage, table, change):
     assert caught(run, f"table {table}")
 
 
-@pytest.mark.parametrize("name", ["noisy", "exact_float32", "continuous"])
-@pytest.mark.parametrize("kind", ["action", "random", "direct"])
-def test_a_changed_map(copy, name, kind):
-    run = copy(name)
+def scale_map(run, kind, factor):
     fitted = bundle(run, "fitted")
     entry = next(entry for entry in next(iter(facts(fitted)["sites"].values()))["maps"] if entry["kind"] == kind)
-    edit_array(fitted, entry["displacement"]["right"], lambda right: right * 1.001)
+    edit_array(fitted, entry["displacement"]["right"], lambda right: right * factor)
     rewrite_all(run)
-    assert caught(run, fitted.name, f"the {kind} map", "refit")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("noisy", "action"),
+        ("noisy", "random"),
+        ("noisy", "shared"),
+        ("target_noise", "action"),
+        ("continuous", "direct"),
+    ],
+)
+def test_a_changed_map(copy, name, kind):
+    run = copy(name)
+    scale_map(run, kind, 1 + 1e-5)
+    assert caught(run, "fitted/", f"the {kind} map", "refit")
+
+
+def test_a_map_that_rounding_leaves_open_is_said_to_be(copy):
+    """On exact float32 data, the random control regresses on rounding errors."""
+    run = copy("exact_float32")
+    scale_map(run, "random", 1.001)
+    assert any("over 0.01%" in sentence for sentence in audit_run(run).not_verified)
+    scale_map(run, "action", 1.001)
+    assert caught(run, "fitted/", "the action map", "refit")
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,11 @@ class Ridge:
             drift += coordinates.sum(axis=0)
         self._cross -= np.outer(drift, total / targets.rows)
         self.intercept: Floats = shift + total / targets.rows
+        if span.trial and len(span.values):
+            # Rows far from the origin are rounded at the size of their mean, not of their spread.
+            offset = np.linalg.norm(span.mean) * np.sqrt(targets.rows / span.values.max())
+            noise = np.random.default_rng(span.trial).standard_normal(self._cross.shape)
+            self._cross += _DISTURBANCE * offset * np.linalg.norm(self._cross) * noise / np.sqrt(noise.size)
 
     def weights(self, penalty: float) -> Floats:
         """From coordinates in the span."""

@@ -26,8 +26,12 @@ def _errors(cell: Cell, fit: Fit, part: str, stage: str, thetas: list[Floats]) -
     """Each branch's rows of evidence."""
     measured = _measured(cell, fit, part)
     entities = cell.bundle("loaded", part).tables["entities"].select("entity", "category", "group")
-    best = np.linalg.lstsq(fit.decoder.T, measured.T)[0].T
-    population, floor = np.sum(measured**2, axis=1), np.sum((best @ fit.decoder - measured) ** 2, axis=1)
+    population = np.sum(measured**2, axis=1)
+    # A coordinate that the bridge sees only through rounding may count toward the floor, or not.
+    floor, lowest = (
+        np.sum((np.linalg.lstsq(fit.decoder.T, measured.T, cut)[0].T @ fit.decoder - measured) ** 2, axis=1)
+        for cut in (1e-7, 1e-15)
+    )
     mine = pl.concat(
         entities.with_columns(
             modality=pl.lit(branch.modality),
@@ -38,7 +42,8 @@ def _errors(cell: Cell, fit: Fit, part: str, stage: str, thetas: list[Floats]) -
         )
         for branch, theta in zip(fit.branches, thetas, strict=True)
     )
-    slack = 1e-12 * (population.max(initial=0) + measured.shape[1])
+    slack = dict.fromkeys(("error", "population", "floor"), 1e-12 * (population.max(initial=0) + measured.shape[1]))
+    slack["floor"] += 2 * np.abs(floor - lowest).max(initial=0)
     table = settle_table("errors", cell.bundle("scored", stage).tables, mine, slack, cell.about("scored", stage))
     return [table.filter(modality=branch.modality, panel=branch.panel) for branch in fit.branches]
 
