@@ -43,7 +43,9 @@ def _errors(cell: Cell, fit: Fit, part: str, stage: str, thetas: list[Floats]) -
         for branch, theta in zip(fit.branches, thetas, strict=True)
     )
     slack = dict.fromkeys(("error", "population", "floor"), 1e-12 * (population.max(initial=0) + measured.shape[1]))
-    slack["floor"] += 2 * np.abs(floor - lowest).max(initial=0)
+    singular = np.linalg.svd(fit.decoder, compute_uv=False)
+    tilt = min(1.0, 1e-15 / singular.min(initial=1))
+    slack["floor"] += 2 * np.abs(floor - lowest).max(initial=0) + tilt * floor.max(initial=0)
     table = settle_table("errors", cell.bundle("scored", stage).tables, mine, slack, cell.about("scored", stage))
     return [table.filter(modality=branch.modality, panel=branch.panel) for branch in fit.branches]
 
