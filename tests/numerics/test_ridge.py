@@ -72,3 +72,15 @@ def test_blocks_of_rows_equal_the_whole(monkeypatch):
 
 def test_the_first_of_a_tie_wins():
     assert first_best(np.array([[0.3, 0.2 + 1e-9], [0.2, 0.25]])) == (0, 1)
+
+
+def test_nearly_collinear_wide_sources_give_the_solution_of_an_svd():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((20, 3)) @ rng.standard_normal((3, 60)) + 2e-6 * rng.standard_normal((20, 60))
+    y = 5 + rng.standard_normal((20, 4))
+    left, singular, right = (
+        part[..., :19] if axis < 2 else part[:19] for axis, part in enumerate(np.linalg.svd(x - x.mean(axis=0)))
+    )
+    gains = singular / (singular**2 + 1e-10 * np.mean(singular**2))
+    expected = right.T @ (gains[:, None] * (left.T @ (y - y.mean(axis=0))))
+    np.testing.assert_allclose(ridge(x, y).fit(1e-10).matrix, expected, atol=1e-6 * np.abs(expected).max())

@@ -15,6 +15,15 @@ _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
         "haptic-synthetic",
         {"source.directions": [0, 90], "source.speeds": [30, 40, 60], "source.forces": [500], "source.path_mm": 12},
     ),
+    "execution": (
+        "oscillator",
+        {
+            "source.levels": 4,
+            "protocol.executor_updates": 2000,
+            "protocol.compiler_updates": 60,
+            "protocol.table_error": 0.02,
+        },
+    ),
 }
 
 

@@ -48,6 +48,6 @@ def check(
     )
 
 
-def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None) -> Check:
+def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
     """A check that the data gives no way to compute."""
-    return check(name, None, ">", 0.0, origin="paper", fails="", lacks=lacks, scope=scope)
+    return check(name, None, ">", 0.0, origin=origin, fails="", lacks=lacks, scope=scope)

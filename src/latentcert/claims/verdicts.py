@@ -41,7 +41,7 @@ def decide(
     ours: dict[str, tuple[Verdict, str]] = {}
     papers: dict[str, tuple[Verdict, str]] = {}
     claims = {}
-    for rule in rules:
+    for rule in sorted(rules, key=lambda rule: rule.stage != DEVELOPMENT):
         requires = [*([] if rule.stage == DEVELOPMENT else development), *rule.requires]
         made = list(checks.get(rule.name, ()))
         verdict, reason = ours[rule.name] = _judge(rule, requires, made, ours, stages)
@@ -61,7 +61,7 @@ def decide(
             checks=made,
             paper_verdict=papers[rule.name][0],
         )
-    return claims
+    return {rule.name: claims[rule.name] for rule in rules}
 
 
 def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
@@ -71,9 +71,7 @@ def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
     verdict = weakest(claim.verdict for _, claim in cells)
     alike = [(label, claim) for label, claim in cells if claim.verdict == verdict]
     label, example = alike[0]
-    where = (
-        f"In all {len(cells)} cells" if len(alike) == len(cells) else f"In {len(alike)} of {len(cells)} cells"
-    )
+    where = f"In all {len(cells)} cells" if len(alike) == len(cells) else f"In {len(alike)} of {len(cells)} cells"
     if verdict != Verdict.SUPPORTED:
         where += f", such as {label}"
     return example.model_copy(

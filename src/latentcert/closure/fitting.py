@@ -12,11 +12,17 @@ from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit, fit_site
 from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import IntegrityError
 from latentcert.work.contract import Parts
 from latentcert.work.tasks import Work
 
 
 def forests(cell: ClosureCell, parts: Parts) -> dict[str, Forest]:
+    if len({part.facts["model"] for part in parts.values()}) > 1:
+        raise IntegrityError(
+            "The parts come from different weights, as when a run resumes on another device with its cache gone. "
+            "Use a new --out folder."
+        )
     return {name: Forest(part, cell.protocol.sources == "roots") for name, part in parts.items()}
 
 

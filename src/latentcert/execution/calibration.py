@@ -18,6 +18,11 @@ from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 
+NULL = (
+    "Evidence is permuted across entities and the compilers are trained again, with the executor frozen and the "
+    "development words as test words. A pass is fusion_closure's checks all passing."
+)
+TRIALS = 20
 _BY_ENTITY = ("observed/", "evidence/")
 _CHOOSING_SHARE = 0.25
 

@@ -13,11 +13,12 @@ from latentcert.execution.evidence import evidence_units, patched
 from latentcert.execution.neural.compiler_training import KINDS, courses, train_compilers
 from latentcert.execution.neural.executor_training import checkpoints, lesson_of, units
 from latentcert.execution.neural.frozen import Performer
-from latentcert.execution.neural.layers import one_thread, require_device
+from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.neural.table import tabulate
 from latentcert.execution.oracle import oracle_checks, oracle_nmse, oracle_rows
 from latentcert.execution.parts import evidence_of, script_of
 from latentcert.execution.settings import ExecutionCell
+from latentcert.models.devices import find_device
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle, prefixed
 from latentcert.work.contract import Parts
@@ -37,7 +38,7 @@ def joined(*bundles: Bundle) -> Bundle:
 
 @one_thread()
 def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
-    require_device(work.device)
+    find_device(work.device)
     protocol, train, dev = cell.protocol, parts["train"], parts["dev"]
     chart = ResponseChart.of(train, protocol.fit_words, protocol.chart_rank)
     facts: dict[str, Json] = {

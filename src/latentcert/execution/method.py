@@ -4,8 +4,10 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+import polars as pl
+
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
-from latentcert.execution.settings import ExecutionCell, ExecutionGates, ExecutionProtocol
+from latentcert.execution.settings import ExecutionCell, ExecutionGates, ExecutionProtocol, OpenedExecution
 from latentcert.execution.sweep import summarise
 from latentcert.schema.errors import missing_extra
 from latentcert.work.contract import Method
@@ -19,16 +21,16 @@ RULES = (
         DEVELOPMENT,
     ),
     Rule(
-        "oracle_development",
-        "Given an entity's exact coordinate, does the executor predict the development words?",
-        "With exact coordinates, the executor beats entity-blind predictions of the development words.",
-        DEVELOPMENT,
-    ),
-    Rule(
         "attribute_access",
         "Can the true attributes be read from what the sensors encode?",
         "Together, the modalities let a linear probe read every attribute of unseen entities.",
         "test",
+    ),
+    Rule(
+        "oracle_development",
+        "Given an entity's exact coordinate, does the executor predict the development words?",
+        "With exact coordinates, the executor beats entity-blind predictions of the development words.",
+        DEVELOPMENT,
     ),
     Rule(
         "oracle_execution",
@@ -100,6 +102,14 @@ def _describe(cell: ExecutionCell) -> str:
     )
 
 
+def _energy_scores(opened: OpenedExecution) -> pl.DataFrame:
+    """Each test entity's fused energy score; none where no compiler was trained."""
+    rows = opened.earlier["test"].tables.get("beliefs")
+    if rows is None:
+        return pl.DataFrame(schema={"item": pl.String, "unit": pl.String, "loss": pl.Float64})
+    return rows.filter(row="fused").select(item="entity", unit="group", loss="energy")
+
+
 METHOD = Method(
     protocol_type=ExecutionProtocol,
     gates_type=ExecutionGates,
@@ -115,4 +125,6 @@ METHOD = Method(
         "The tests vary the entities, with the trained networks fixed. Sweep the seed to see what training changes.",
     ),
     summarise=summarise,
+    losses=_energy_scores,
+    key_metrics=("oracle.nmse.dev", "oracle.nmse.test", "energy.*", "nmse.fused", "commutator.fused", "checks.passed"),
 )

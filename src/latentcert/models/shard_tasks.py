@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from latentcert.models.checkpoint import Address, Checkpoint
+from latentcert.models.devices import find_device
 from latentcert.models.job import Job
 from latentcert.models.runner import Runner
 from latentcert.schema.base import Json
@@ -24,22 +23,13 @@ class Shard:
     """Set for a model that the user has loaded, whose shards never leave this process."""
 
 
-def _device(name: str) -> torch.device:
-    try:
-        torch.zeros(1, device=name).cpu()
-    except Exception as error:  # The type depends on the backend that is missing.
-        known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-        raise InputError(f'The device "{name}" is not available here. Use {" or ".join(known)}.') from error
-    return torch.device(name)
-
-
 def _runner(shard: Shard, work: Work) -> Runner:
     if shard.runner is not None:
         return shard.runner
     address = shard.address
     key = (address.digest, address.dtype, work.device)
     if key not in _kept:
-        device, checkpoint = _device(work.device), Checkpoint(address)
+        device, checkpoint = find_device(work.device), Checkpoint(address)
         if checkpoint.address.digest != address.digest:
             raise InputError(
                 f'model = "{address.name}" is not the model that this run began with. '

@@ -66,7 +66,7 @@ def _device(work: Work) -> "torch.device":
         importlib.import_module("torch")
     except ImportError as error:
         raise missing_extra("torch", "Training a transformer") from error
-    from latentcert.models.transformer import find_device
+    from latentcert.models.devices import find_device
 
     return find_device(work.device)
 

@@ -10,7 +10,6 @@ from torch.nn import functional
 from latentcert.models.transformer_layout import PAD, Shape
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import row_blocks
-from latentcert.schema.errors import InputError
 
 
 class Transformer:
@@ -68,12 +67,3 @@ def read(shape: Shape, weights: Array, tokens: Array, depth: int | None, device:
                 if depth is not None:
                     site[rows] = stream[depth][:, -1].cpu().numpy()
     return {"answers": answers} | ({} if depth is None else {"site": site})
-
-
-def find_device(name: str) -> torch.device:
-    try:
-        torch.zeros(1, device=name).cpu()
-    except Exception as error:  # Each missing backend raises a type of its own.
-        known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-        raise InputError(f'The device "{name}" is not available here. Use {" or ".join(known)}.') from error
-    return torch.device(name)

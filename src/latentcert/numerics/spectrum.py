@@ -10,6 +10,7 @@ from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
 _ZERO_EIGENVALUE = 1e-14  # Singular values under 1e-7 of the largest.
+_WELL_CONDITIONED = 1e-7
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,12 @@ class Spectrum:
             centred = _centred(rows, slice(0, rows.rows), mean, weights)
             values, vectors = _non_zero_eigenpairs(centred @ centred.T)
             root = np.sqrt(values)
+            if len(values) and values[-1] < _WELL_CONDITIONED * values[0]:
+                # The Gram matrix has squared the condition number, and its small axes are mostly rounding.
+                left, singular, right = np.linalg.svd(centred, full_matrices=False)
+                kept = np.square(singular) > _ZERO_EIGENVALUE * singular[0] ** 2
+                axes = np.ascontiguousarray(right[kept].T)
+                return cls(rows, weights, mean, axes, np.square(singular[kept]), left[:, kept] * singular[kept])
             return cls(rows, weights, mean, centred.T @ (vectors / root), values, vectors * root)
         gram = np.zeros((rows.width, rows.width))
         for block in rows.slices():

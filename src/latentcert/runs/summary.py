@@ -57,7 +57,7 @@ def summarise(
     dossier = Dossier(
         methods=plan.method.describe(plan.first_primary.cell),
         limits=[*plan.method.limits, _LOCAL_HASH],
-        exhibits=list({exhibit.name: exhibit for exhibit in exhibits}.values()),
+        exhibits=list({(exhibit.kind, exhibit.name): exhibit for exhibit in exhibits}.values()),
         diagnostic_exhibits={
             name: EXHIBITS.validate_python(entry["exhibits"]) for name, entry in road.diagnosed(shown).items()
         },

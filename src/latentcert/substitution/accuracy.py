@@ -94,7 +94,11 @@ def accuracy_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
 def within_category_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
     categories = test.entities["category"]
     if not categories.count():
-        return [untestable("permutation", "There are no categories. Add a category column to the entities table.")]
+        return [
+            untestable(
+                "permutation", "There are no categories. Add a category column to the entities table.", origin="ours"
+            )
+        ]
     _, codes, sizes = np.unique(
         categories.fill_null("").rank("dense").to_numpy(), return_inverse=True, return_counts=True
     )
@@ -103,7 +107,7 @@ def within_category_checks(cell: SubstitutionCell, test: Responses) -> list[Chec
         cell.gates.alpha or 1e-300
     ):
         lacks = f"Only {shuffled} test units share a category with another entity, too few to permute. Hold out more."
-        return [untestable("permutation", lacks)]
+        return [untestable("permutation", lacks, origin="ours")]
     fails = "A branch's decoded responses fit another entity of the same category as well as their own"
     return [
         check(

@@ -239,3 +239,9 @@ def test_round_trip(tmp_path_factory, rows, delimiter, encoding, ending, mark):
         writer.writerows([("text", "step"), *((text, repr(x).replace(".", mark)) for text, x in rows)])
     table = read_table(path, "t", expected=EXPECTED)
     assert list(zip(table.text("text", verbatim=True), table.numbers(["step"])[:, 0], strict=True)) == rows
+
+
+def test_an_accent_saved_as_two_characters_is_the_same_name():
+    table = read_table({"entity": ["caf\u00e9", "cafe\u0301"]}, "entities", expected=["entity"])
+    assert table.text("entity").n_unique() == 1
+    assert table.text("entity", verbatim=True).n_unique() == 2

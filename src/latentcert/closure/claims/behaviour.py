@@ -66,7 +66,10 @@ def behaviour_checks(cell: ClosureCell, held: Forest) -> Judged:
                 cell.gates.behaviour,
                 origin="paper" if name in _DEPTHS else "ours",
                 scope={"condition": name},
-                fails="The model itself does not answer well enough. Try a larger model, or a few-shot prefix",
+                fails=(
+                    "The model itself does not answer well enough. Try a stronger model, or for prompts a "
+                    "few-shot prefix"
+                ),
                 lacks=f'No test prompt in the condition "{name}" has an answer. Fill them in.',
             )
         )

@@ -77,7 +77,7 @@ def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Judged
     }
     if 1 / math.comb(len(apart) + len(together), len(apart)) >= cell.gates.alpha:
         lacks = f"No ranking of {len(apart) + len(together)} pairs of actions could be significant. Add actions."
-        return [untestable("rank_test", lacks)], metrics
+        return [untestable("rank_test", lacks, origin="ours")], metrics
     fails = "The maps' commutators do not set the pairs that commute apart from those that do not"
     return [
         check("auroc", area, ">=", cell.gates.commutator_auroc, origin="paper", fails=fails),

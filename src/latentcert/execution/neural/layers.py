@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from latentcert.schema.base import Array
-from latentcert.schema.errors import InputError
 
 Weights = Mapping[str, Tensor]
 STATE = 32
@@ -27,14 +26,6 @@ def one_thread() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
-
-
-def require_device(device: str) -> None:
-    try:
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).strip().split("\n")[0].split(". ")[0]
-        raise InputError(f'torch cannot use the device "{device}": {cause}. Use --device cpu.') from None
 
 
 def tensor(array: Array, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Tensor:

@@ -54,9 +54,7 @@ def open_file(path: Path, name: str) -> Loaders:
             start = stream.read(2)
         if start[:1] == pickle.PROTO:
             raise InputError(f"{name} is a pickle, which is never loaded. Save the array with numpy.save.")
-        return (
-            _open_npz(path, size, name) if start == b"PK" else {UNNAMED: partial(_load_npy, path, size, name)}
-        )
+        return _open_npz(path, size, name) if start == b"PK" else {UNNAMED: partial(_load_npy, path, size, name)}
 
 
 @contextmanager
@@ -69,8 +67,7 @@ def _reading(name: str) -> Iterator[None]:
         raise InputError(f"{name} does not fit in memory. Save it as .npy, which is read in place.") from None
     except _DAMAGE as error:
         raise InputError(
-            f"{name} is damaged, or is not what its extension says ({limits.first_line(error)}). "
-            "Copy or save it again."
+            f"{name} is damaged, or is not what its extension says ({limits.first_line(error)}). Copy or save it again."
         ) from None
 
 
@@ -83,22 +80,16 @@ def _check_size(shape: tuple[int, ...], dtype: np.dtype[Any], available: int, na
         )
 
 
-def _mapped(
-    path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], order: Literal["C", "F"]
-) -> Array:
+def _mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], order: Literal["C", "F"]) -> Array:
     if math.prod(shape) * dtype.itemsize == 0:
         return np.empty(shape, dtype)
     return np.memmap(path, dtype, "r", offset, shape, order)
 
 
-def _npy_header(
-    stream: IO[bytes], size: int, name: str
-) -> tuple[tuple[int, ...], np.dtype[Any], Literal["C", "F"]]:
+def _npy_header(stream: IO[bytes], size: int, name: str) -> tuple[tuple[int, ...], np.dtype[Any], Literal["C", "F"]]:
     formats = np.lib.format
     first = formats.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(
-        stream
-    )
+    shape, fortran, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(stream)
     if dtype.hasobject:
         raise InputError(
             f"{name} holds Python objects, which are never unpickled. "
@@ -117,9 +108,7 @@ def _load_npy(path: Path, size: int, name: str) -> Raw:
 def _open_npz(path: Path, size: int, name: str) -> Loaders:
     with zipfile.ZipFile(path) as archive:
         limits.check_archive(archive, size, limits.ARRAYS_UNPACKED_BYTES, name, _UNCOMPRESSED)
-        members = {
-            m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")
-        }
+        members = {m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")}
     return {key: partial(_load_member, path, member, f"{name}:{key}") for key, member in members.items()}
 
 
@@ -145,8 +134,7 @@ def _open_safetensors(path: Path, size: int, name: str) -> Loaders:
         entries = dict(json.loads(stream.read(length)))
     entries.pop("__metadata__", None)
     return {
-        key: partial(_load_safetensor, path, entry, 8 + length, size, f"{name}:{key}")
-        for key, entry in entries.items()
+        key: partial(_load_safetensor, path, entry, 8 + length, size, f"{name}:{key}") for key, entry in entries.items()
     }
 
 
@@ -154,9 +142,7 @@ def _load_safetensor(path: Path, entry: Any, start: int, size: int, name: str) -
     with _reading(name):
         stored, shape, (begin, end) = entry["dtype"], tuple(map(int, entry["shape"])), entry["data_offsets"]
         if stored not in _SAFETENSORS_TYPES:
-            raise InputError(
-                f"{name} has the type {stored}, which is not read. Save it as float32 or bfloat16."
-            )
+            raise InputError(f"{name} has the type {stored}, which is not read. Save it as float32 or bfloat16.")
         dtype = np.dtype(_SAFETENSORS_TYPES[stored])
         _check_size(shape, dtype, size - start - begin, name)
         if begin < 0 or end - begin != math.prod(shape) * dtype.itemsize:
@@ -178,9 +164,7 @@ def _open_torch(path: Path, size: int, name: str) -> Loaders:
     zipped = zipfile.is_zipfile(path)
     if zipped:
         with zipfile.ZipFile(path) as archive:
-            limits.check_archive(
-                archive, size, limits.ARRAYS_UNPACKED_BYTES, name, "Save it with torch.save."
-            )
+            limits.check_archive(archive, size, limits.ARRAYS_UNPACKED_BYTES, name, "Save it with torch.save.")
             # Mapping would take packed bytes for values.
             zipped = all(m.compress_type == zipfile.ZIP_STORED for m in archive.infolist())
     try:
@@ -199,9 +183,7 @@ def _open_torch(path: Path, size: int, name: str) -> Loaders:
 def _leaves(content: Mapping[Any, Any], name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Tensors and lists under dotted keys. A checkpoint's epoch and other lone values are passed over."""
     if depth > limits.NESTING:
-        raise InputError(
-            f"{name}: the nesting passes the limit of {limits.NESTING}. Save a flat dict of tensors."
-        )
+        raise InputError(f"{name}: the nesting passes the limit of {limits.NESTING}. Save a flat dict of tensors.")
     for key, value in content.items():
         if isinstance(value, Mapping):
             yield from ((f"{key}.{inner}", leaf) for inner, leaf in _leaves(value, name, depth + 1))

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -57,12 +58,10 @@ def sibling_names(origin: object, key: str) -> list[str] | None:
     if values.ndim != 1:
         raise InputError(f"{name}:{key} has the shape {values.shape}. Give a flat list of names.")
     if values.dtype.kind not in "USTiuf":
-        raise InputError(
-            f"{name}:{key} has the type {values.dtype}. Give the names as text or whole numbers."
-        )
+        raise InputError(f"{name}:{key} has the type {values.dtype}. Give the names as text or whole numbers.")
     if values.dtype.kind == "f":
         return [str(value).removesuffix(".0") for value in values]
-    return [str(value).strip() for value in _decoded(values, f"{name}:{key}").tolist()]
+    return [unicodedata.normalize("NFC", str(value).strip()) for value in _decoded(values, f"{name}:{key}").tolist()]
 
 
 def first_non_finite(values: Array) -> tuple[int, ...] | None:
@@ -103,9 +102,7 @@ def _from_mapping(arrays: Mapping[object, object], key: object, name: str) -> Ra
         value = arrays[key]
     except ValueError as error:
         # What numpy.load returns reads each array only now.
-        raise InputError(
-            f"{name}:{key} cannot be read ({first_line(error)}). Save it as numbers or text."
-        ) from None
+        raise InputError(f"{name}:{key} cannot be read ({first_line(error)}). Save it as numbers or text.") from None
     return from_memory(value, f"{name}:{key}")
 
 

@@ -103,16 +103,12 @@ def _read_regular(data: bytes, layout: _Layout) -> Grid | None:
         return None
 
     def inside_cells(character: str) -> pl.Series:
-        return frame.select(
-            pl.sum_horizontal(pl.all().str.count_matches(character, literal=True))
-        ).to_series()
+        return frame.select(pl.sum_horizontal(pl.all().str.count_matches(character, literal=True))).to_series()
 
     # Polars pads a short row without a word; the count of delimiters gives it away.
     tail = data[-4096:]
     empty_lines = max(len(tail) - len(tail.rstrip(b"\n")) - 1, 0)
-    delimiters = data.count(layout.delimiter.encode()) - (
-        inside_cells(layout.delimiter).sum() if quoted else 0
-    )
+    delimiters = data.count(layout.delimiter.encode()) - (inside_cells(layout.delimiter).sum() if quoted else 0)
     if delimiters != (width - 1) * (frame.height - empty_lines):
         return None
     lines = layout.header_line + np.arange(1, frame.height)

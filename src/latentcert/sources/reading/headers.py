@@ -62,8 +62,7 @@ class Naming:
                 continue
             if ours in kept:
                 raise InputError(
-                    f'{name}: the columns "{written[ours]}" and "{header}" both mean "{ours}". '
-                    "Rename or delete one."
+                    f'{name}: the columns "{written[ours]}" and "{header}" both mean "{ours}". Rename or delete one.'
                 )
             kept[ours], written[ours] = cells, header
         return pl.DataFrame(kept)

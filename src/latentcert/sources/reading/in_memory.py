@@ -94,9 +94,7 @@ def _stacked(parts: list[Raw], name: str) -> Raw:
     if len({(values.shape, values.dtype.kind in "iufb") for values, _ in parts}) > 1:
         raise _uneven(name)
     epsilons = [
-        precision or float(np.finfo(values.dtype).eps)
-        for values, precision in parts
-        if values.dtype.kind == "f"
+        precision or float(np.finfo(values.dtype).eps) for values, precision in parts if values.dtype.kind == "f"
     ]
     return np.stack([values for values, _ in parts]), max(epsilons, default=None)
 

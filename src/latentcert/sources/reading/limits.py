@@ -43,17 +43,13 @@ def check_file(path: Path, limit_bytes: int | None = None, advice: str = "Is it 
         kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
         raise InputError(f"{path} is {kind}. Give the path of a file.")
     if limit_bytes is not None and status.st_size > limit_bytes:
-        raise InputError(
-            f"{path.name} is {amount(status.st_size)}; the limit is {amount(limit_bytes)}. {advice}"
-        )
+        raise InputError(f"{path.name} is {amount(status.st_size)}; the limit is {amount(limit_bytes)}. {advice}")
     return status.st_size
 
 
 def check_columns(count: int, name: str) -> None:
     if count > COLUMNS:
-        raise InputError(
-            f"{name} has {count:,} columns; the limit is {COLUMNS:,}. Save the numbers as an array."
-        )
+        raise InputError(f"{name} has {count:,} columns; the limit is {COLUMNS:,}. Save the numbers as an array.")
 
 
 def check_archive(archive: zipfile.ZipFile, size: int, limit_bytes: int, name: str, advice: str) -> None:
@@ -63,9 +59,7 @@ def check_archive(archive: zipfile.ZipFile, size: int, limit_bytes: int, name: s
         raise InputError(f"{name} has {len(members):,} members; the limit is {ARCHIVE_MEMBERS:,}. {advice}")
     unpacked = sum(member.file_size for member in members if member.compress_type != zipfile.ZIP_STORED)
     if unpacked > limit_bytes:
-        raise InputError(
-            f"{name} unpacks to {amount(unpacked)}; the limit is {amount(limit_bytes)}. {advice}"
-        )
+        raise InputError(f"{name} unpacks to {amount(unpacked)}; the limit is {amount(limit_bytes)}. {advice}")
     if unpacked > max(RATIO_APPLIES_FROM_BYTES, PACKING_RATIO * size):
         raise InputError(
             f"{name} unpacks to {unpacked // size:,} times its size; the limit is {PACKING_RATIO}. {advice}"

@@ -32,9 +32,7 @@ def decimal_marks(columns: Iterable[pl.Series]) -> set[str]:
     marks: set[str] = set()
     for cells in columns:
         for mark in set(_OTHER) - marks:
-            if (_fraction(cells, mark) & ~ambiguous(cells, mark)).any() or _grouped(
-                cells, _OTHER[mark]
-            ).any():
+            if (_fraction(cells, mark) & ~ambiguous(cells, mark)).any() or _grouped(cells, _OTHER[mark]).any():
                 marks.add(mark)
     return marks
 

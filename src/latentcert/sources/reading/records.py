@@ -43,16 +43,12 @@ def _parse_record(line: str, place: str) -> dict[str, Any]:
         for bracket in _NOT_BRACKETS.sub("", line):
             depth += 1 if bracket in "[{" else -1
             if depth > limits.NESTING:
-                raise InputError(
-                    f"{place}: the nesting passes the limit of {limits.NESTING}. Flatten the row."
-                )
+                raise InputError(f"{place}: the nesting passes the limit of {limits.NESTING}. Flatten the row.")
     try:
         record = _DECODER.decode(line.lstrip("\ufeff"))
     except ValueError as error:
         cause = error.msg if isinstance(error, json.JSONDecodeError) else limits.first_line(error)
-        raise InputError(
-            f"{place} is not valid JSON ({cause}). Write one whole object on each line."
-        ) from None
+        raise InputError(f"{place} is not valid JSON ({cause}). Write one whole object on each line.") from None
     if not isinstance(record, dict):
         raise InputError(f'{place} is not a JSON object. Write one on each line, such as {{"id": "a"}}.')
     return record
@@ -100,9 +96,7 @@ def _from_records(records: Iterable[Any], name: str) -> Grid:
     columns: dict[Any, list[Any]] = {}
     for count, record in enumerate(records):
         if not isinstance(record, Mapping):
-            raise InputError(
-                f"{name}, row {count + 1} is a {type(record).__name__}. Give each row as a dict."
-            )
+            raise InputError(f"{name}, row {count + 1} is a {type(record).__name__}. Give each row as a dict.")
         for key in record:
             if key not in columns:
                 columns[key] = [None] * count
@@ -139,7 +133,5 @@ def _column(values: Any, place: str) -> pl.Series:
         if isinstance(values, Sequence) and not isinstance(values, str | bytes):
             return from_values(list(values))
     except UnicodeError:
-        raise InputError(
-            f"{place} holds text that is not valid Unicode. Remove the broken characters."
-        ) from None
+        raise InputError(f"{place} holds text that is not valid Unicode. Remove the broken characters.") from None
     raise InputError(f"{place} is a {type(values).__name__}. Give a list or an array, with one value a row.")

@@ -59,7 +59,8 @@ class Table:
         """The column as text, null where empty."""
         cells = as_text(self._column(column))
         if not verbatim:
-            cells = cells.str.strip_chars()
+            # Some systems save é as two characters. A name must match itself across files.
+            cells = cells.str.strip_chars().str.normalize("NFC")
         cells = _without(cells, cells == "")
         if required and cells.has_nulls():
             self._refuse(column, cells.is_null(), "")
@@ -130,9 +131,7 @@ class Table:
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
-        return numerals.decimal_marks(
-            numerals.tidy(cells) for cells in self.cells if cells.dtype == pl.String
-        )
+        return numerals.decimal_marks(numerals.tidy(cells) for cells in self.cells if cells.dtype == pl.String)
 
     @cached_property
     def _points_are_decimal(self) -> bool:
@@ -145,9 +144,7 @@ class Table:
         self.require(column)
         cells = self._by_name[column]
         if not is_plain(cells):
-            raise InputError(
-                f'{self.name}: the column "{column}" holds lists or objects. Give each value a column.'
-            )
+            raise InputError(f'{self.name}: the column "{column}" holds lists or objects. Give each value a column.')
         return cells
 
     def _floats(self, column: str) -> pl.Series:

@@ -67,9 +67,7 @@ def _read_file(path: Path, name: str, naming: Naming) -> Grid:
     limits.check_file(path)
     suffix = path.suffix.lower()
     if suffix in _NO_TABLES:
-        raise InputError(
-            f"{name}: a {suffix} file is not read as a table. Use CSV, TSV, Parquet, JSON Lines or xlsx."
-        )
+        raise InputError(f"{name}: a {suffix} file is not read as a table. Use CSV, TSV, Parquet, JSON Lines or xlsx.")
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path, name)
     if suffix in (".xlsx", ".xlsm"):
@@ -116,9 +114,7 @@ def _repeated_headers(cells: pl.DataFrame, headers: list[str], naming: Naming) -
     for column in cells:
         if not repeated.any():
             break
-        same = column.dtype == pl.String and column.str.strip_prefix("\ufeff").eq_missing(
-            written[column.name]
-        )
+        same = column.dtype == pl.String and column.str.strip_prefix("\ufeff").eq_missing(written[column.name])
         repeated &= same
     return repeated
 

@@ -38,9 +38,7 @@ def read_utf8(path: Path, limit_bytes: int, advice: str = "Is it the right file?
 
 
 def _decode(data: bytes, name: str) -> str:
-    declared = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _bare_utf16(
-        data
-    )
+    declared = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _bare_utf16(data)
     try:
         return data.decode(declared or "utf-8")
     except UnicodeDecodeError as error:
