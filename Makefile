@@ -17,6 +17,16 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The peers pin their own transformers, so latentcert joins them in a second environment. NAMES picks benchmarks.
+bench: .venv-peers/ready
+	@.venv-peers/bin/python -m benchmarks $(NAMES)
+
+.venv-peers/ready: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q torch==2.13.0
+	.venv-peers/bin/pip install -q -e ".[lm]" -r benchmarks/peers.txt
+	touch $@
+
 # Torch goes first and alone, so that pip has no reason to look at any other build of it.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

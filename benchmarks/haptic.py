@@ -9,11 +9,8 @@ import math
 import multiprocessing
 import os
 import resource
-import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -28,6 +25,7 @@ import scipy.signal
 import soundfile
 from threadpoolctl import threadpool_limits
 
+from benchmarks.timing import Laps, hardware, print_table, times
 from latentcert.schema.base import Floats
 from latentcert.sources.haptic.batches import CHECK, EXTRACT, Batch, hash_members, in_batches
 from latentcert.sources.haptic.grid import MODALITIES, Condition, Scan
@@ -37,6 +35,7 @@ from latentcert.sources.haptic.settings import SignalSettings
 from latentcert.work.tasks import Work
 
 Files = list[dict[str, Path]]
+PEER = "pandas and SciPy"
 
 
 def write_scans(folder: Path, count: int) -> Files:
@@ -104,24 +103,15 @@ def extracted(batches: list[Batch], work: Work) -> Floats:
     return np.hstack([np.vstack(blocks[: len(blocks) // 2]), np.vstack(blocks[len(blocks) // 2 :])])
 
 
-def one_round(files: Files) -> dict[str, Floats]:
-    """Wall and CPU seconds of each step, from an empty cache."""
-    spent = {}
-
-    def timed(name: str, step: Callable[[], object]) -> object:
-        start = np.array([time.perf_counter(), time.process_time()])
-        result = step()
-        spent[name] = np.array([time.perf_counter(), time.process_time()]) - start
-        return result
-
+def one_round(files: Files, laps: Laps) -> None:
+    """Each step, from an empty cache."""
     with tempfile.TemporaryDirectory() as cache, threadpool_limits(1):
         work = Work(cache=Path(cache))
-        theirs = timed("pandas and SciPy", lambda: np.array([plain_features(scan) for scan in files]))
-        batches = timed("hash and check", lambda: checked(files, work))
-        ours = timed("extract", lambda: extracted(batches, work))
-        timed("run again", lambda: extracted(checked(files, work), work))
+        theirs = laps.time(PEER, lambda: np.array([plain_features(scan) for scan in files]))
+        batches = laps.time("hash and check", lambda: checked(files, work))
+        ours = laps.time("extract", lambda: extracted(batches, work))
+        laps.time("run again", lambda: extracted(checked(files, work), work))
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6)
-    return spent
 
 
 def peak_mib(files: Files) -> float:
@@ -145,16 +135,18 @@ def main() -> None:
         files = many[: options.scans]
         size = sum(path.stat().st_size for scan in files for path in scan.values())
         print(f"{len(files)} scans, {size / 1e6:.0f} MB; one worker, {pl.thread_pool_size()} Polars thread")
-        one_round(files[:5])
-        rounds = [one_round(files) for _ in range(options.rounds)]
-        print(f"Features are equal to 1e-6. Medians of {len(rounds)} rounds:")
-        for name in rounds[0]:
-            wall, cpu = np.median([spent[name] for spent in rounds], axis=0) * 1000 / len(files)
-            print(f"  {name:<18}{wall:6.1f} ms a scan, {cpu:6.1f} ms of CPU")
+        print(hardware("numpy", "scipy", "pandas", "polars"))
+        one_round(files[:5], Laps())
+        laps = Laps()
+        for _ in range(options.rounds):
+            one_round(files, laps)
+        print(f"Features are equal to 1e-6. Medians of {options.rounds} rounds:\n")
+        print_table(
+            ["", "ms a scan", "ms of CPU"],
+            [[name, *(f"{ms:.1f}" for ms in laps.seconds(name) * 1000 / len(files))] for name in laps.spent],
+        )
         for label, steps in (("Extraction", ["extract"]), ("With hash and check", ["hash and check", "extract"])):
-            ratios = [spent["pandas and SciPy"] / sum(spent[step] for step in steps) for spent in rounds]
-            wall, cpu = (statistics.median(column) for column in zip(*ratios, strict=True))
-            print(f"{label}: {wall:.2f}x the plain loop's speed, {cpu:.2f}x by CPU time")
+            print(f"{label}, against the plain loop (by CPU time): {times(laps.ratio(PEER, *steps))}")
         for chosen in (files, many):
             with multiprocessing.get_context("spawn").Pool(1) as fresh:
                 print(f"Peak memory with {3 * len(chosen)} files: {fresh.apply(peak_mib, [chosen]):.0f} MiB")

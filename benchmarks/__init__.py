@@ -1,0 +1,1 @@
+"""latentcert beside its peers. `make bench` runs them all."""
