@@ -33,9 +33,10 @@ class LoopbackCluster:
         self.started.update(psutil.Process(self.keeper.pid).children(recursive=True))
         return [process for process in self.started if process.is_running()]
 
-    def kill_second_node(self):
-        self.processes()  # Its workers are about to lose their parent.
-        print(file=self.keeper.stdin, flush=True)
+    def second_node(self, order):
+        """`kill` it, or `start` it unless it runs."""
+        self.processes()  # Its workers may be about to lose their parent.
+        print(order, file=self.keeper.stdin, flush=True)
         self.keeper.stdout.readline()
 
 
@@ -60,7 +61,7 @@ def loopback_cluster():
 
 
 def _keep(folder):
-    """Run the nodes until standard input closes. A line on it kills the second."""
+    """Run the nodes until standard input closes. Each line on it is an order for the second."""
     import ray.cluster_utils
 
     assert ray.util.get_node_ip_address() == "127.0.0.1"
@@ -69,7 +70,9 @@ def _keep(folder):
     def add(name, **settings):
         os.environ["LATENTCERT_HOME"] = str(Path(folder, name))
         # With no TPU, Ray has no reason to ask a metadata service about one.
-        return cluster.add_node(node_ip_address="127.0.0.1", resources={"TPU": 0}, **settings)
+        return cluster.add_node(
+            node_ip_address="127.0.0.1", resources={"TPU": 0}, dashboard_agent_listen_port=0, **settings
+        )
 
     quick = {
         "health_check_initial_delay_ms": 0,
@@ -80,10 +83,12 @@ def _keep(folder):
     # The API server is what reports home, and it starts even without the dashboard.
     with mock.patch.object(ray._private.node.Node, "start_api_server"):
         add(NODES[0], include_dashboard=False, include_log_monitor=False, no_monitor=True, _system_config=quick)
-    second = add(NODES[1], num_gpus=1)
     print(json.dumps(cluster.address), flush=True)
-    for _ in sys.stdin:
-        cluster.remove_node(second, allow_graceful=False)
+    for order in sys.stdin:
+        if order.strip() == "kill":
+            cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+        elif not cluster.worker_nodes:
+            add(NODES[1], num_gpus=1)
         print(flush=True)
 
 

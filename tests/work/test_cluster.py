@@ -1,4 +1,4 @@
-"""The one `map` on a real Ray cluster. The last tests kill its second node, so their order matters."""
+"""The one `map` on a real Ray cluster."""
 
 import os
 import signal
@@ -39,7 +39,7 @@ def ray():
 
 
 @pytest.fixture(scope="module")
-def cluster(ray):
+def head(ray):
     handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
     with loopback_cluster() as cluster:
         try:
@@ -48,6 +48,12 @@ def cluster(ray):
             ray.shutdown()
     signal.signal(signal.SIGTERM, handler)
     sys.excepthook = hook
+
+
+@pytest.fixture
+def cluster(head):
+    head.second_node("start")
+    return head
 
 
 @pytest.fixture
@@ -241,7 +247,7 @@ def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_
     def kill():
         while not over.wait(0.05):
             if (tmp_path / "met" / "second").exists():
-                return cluster.kill_second_node()
+                return cluster.second_node("kill")
         return None
 
     monkeypatch.setattr("latentcert.runs.road.SCORE", replace(SCORE, run=score))
