@@ -43,6 +43,7 @@ def write(folder, modalities, panels=PANELS):
     files = ", ".join(f'{name} = "{name}.csv"' for name in modalities)
     protocol = f"[protocol]\npanels = {panels}\n" if panels else ""
     (folder / "study.toml").write_text(
-        f'certificate = "substitution"\n[source]\nkind = "files"\nentities = "entities.csv"\nmodalities = {{ {files} }}\n{protocol}'
+        'certificate = "substitution"\n[source]\nkind = "files"\nentities = "entities.csv"\nmodalities = '
+        f"{{ {files} }}\n{protocol}"
     )
     return folder / "study.toml"

@@ -12,7 +12,9 @@ from tests import sensors, worlds
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "ray", "gymnasium", "pandas", "pyarrow"]))
+from importlib.machinery import PathFinder
+absent, find = {"torch", "transformers", "ray", "gymnasium", "pandas", "pyarrow"}, PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)
 sys.path.insert(0, sys.argv.pop(1))
 from latentcert import cli
 assert cli.__file__.startswith(sys.path[0])

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
-from latentcert.audit import audit_run
 
 import latentcert
+from latentcert.audit import audit_run
 from tests import worlds
 from tests.report.browser import assert_page_is_sound
 
@@ -35,7 +35,8 @@ def test_awkward_action_names_stay_text_everywhere(cli, tmp_path):
     status, printed, _ = cli("run", study, "--out", run, "--set", "title=[/bold] <script> \x1b[31m")
     assert (status, "[/bold] <script>" in printed, "$\\frac$" in printed, "\x1b" in printed) == (0, True, True, False)
     assert "<script" not in (run / "report.html").read_text()
-    assert set(AWKWARD) <= set(ElementTree.parse(run / "figures/one-step.svg").getroot().itertext())
+    drawn = "".join(text.strip() for text in ElementTree.parse(run / "figures/one-step.svg").getroot().itertext())
+    assert [name for name in AWKWARD if name not in drawn] == []
     with (run / "tables/actions.csv").open(encoding="utf-8-sig") as file:
         assert [row[0] for row in csv.reader(file)][1:] == ["$\\frac$", AWKWARD[0], "'=1+1", "[/bold]"]
     assert "$\\frac$" not in (run / "tables/actions.tex").read_text()

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from latentcert.audit import audit_run
 from sklearn.dummy import DummyRegressor
+from sklearn.linear_model import RidgeCV
 from sklearn.svm import SVR
 
 import latentcert
 from latentcert import InputError, Latents, certify_closure, certify_substitution
+from latentcert.audit import audit_run
 from tests import sensors, worlds
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -157,3 +158,42 @@ def test_a_chart_can_be_taken_away_and_gives_responses_back_in_their_units():
 def test_a_notebook_shows_the_report(turning):
     certificate = certify_closure(turning[0], actions=turning[1], **QUIET)
     assert html.escape(certificate.report.read_text()) in certificate._repr_html_()
+
+
+def test_a_curved_predictor_that_ignores_the_action_is_refused():
+    rng = np.random.default_rng(0)
+    h = [rng.standard_normal((100, 4))]
+    for _ in range(3):
+        h.append(2 * np.sin(2 * h[-1][:, ::-1]))
+    certificate = certify_closure(
+        np.stack(h, axis=1),
+        actions=rng.integers(2, size=(100, 3)),
+        predictor=lambda x, _: 2 * np.sin(2 * x[:, ::-1]),
+        **QUIET,
+    )
+    assert [check.name for check in certificate.claims["one_step"].checks if not check.passed] == ["guard_action"]
+    assert audit_run(certificate.path).faults == []
+
+
+def test_copied_entities_and_a_shared_row_number_are_refused():
+    noise = np.random.default_rng(0).standard_normal((2, 80, 12, 8))
+    with pytest.raises(InputError, match="very same measurements"):
+        certify_substitution({"a": noise[0, np.arange(80) % 10], "b": noise[1, np.arange(80) % 10]})
+    noise[..., 3] = np.arange(80 * 12).reshape(80, 12)
+    with pytest.raises(InputError, match="feature 3 is also in"):
+        certify_substitution({"a": noise[0], "b": noise[1]})
+
+
+def test_a_dropped_query_or_another_regressor_is_a_second_look():
+    arrays = sensors.shared_latent(np.random.default_rng(0))
+    assert certify_substitution(arrays, compiler=RidgeCV(alphas=[0.1])).standing == "first_look"
+    assert certify_substitution(arrays, compiler=RidgeCV(alphas=[9.0])).standing == "outcome_aware"
+    assert certify_substitution({name: each[:, :-1] for name, each in arrays.items()}).standing == "outcome_aware"
+
+
+def test_huge_values_and_a_folder_inside_a_run_are_refused(turning):
+    h, actions, _ = turning
+    with pytest.raises(InputError, match="under 1e100"):
+        certify_closure(h * 1e160, actions=actions)
+    with pytest.raises(InputError, match="inside a run folder"):
+        certify_closure(h, actions=actions, out=certify_closure(h, actions=actions, **QUIET).path / "more")

@@ -151,7 +151,7 @@ def three_sensors(out):
 @study
 def category_only(out):
     latent = rng().standard_normal((sensors.CATEGORIES, 2))[sensors.CATEGORY]
-    values = {name: sensors.seen(latent, np.random.default_rng(n), noise=0) for n, name in enumerate("ab")}
+    values = {name: sensors.seen(latent, np.random.default_rng(n), noise=1e-4) for n, name in enumerate("ab")}
     latentcert.certify_substitution(tables(values), sensors.entities(), out=out)
 
 

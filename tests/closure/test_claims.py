@@ -149,3 +149,19 @@ def test_row_order_changes_no_figure():
     data = carried(*worlds.permutations(4), np.random.default_rng(2), noise=0.1)
     order = np.random.default_rng(0).permutation(len(data.state))
     assert judge(replace(data, table=data.table[order], latents=data.latents[order]))[1] == judge(data)[1]
+
+
+def test_jittered_copies_of_a_few_noise_trees_in_every_split_are_repeats():
+    rng = np.random.default_rng(0)
+    data = worlds.grow(worlds.dihedral()[0], rng, trees=140)
+    copied = data.tree % 7 * 10 + np.arange(1400) % 10
+    latents = rng.standard_normal((70, 64))[copied] + 0.01 * rng.standard_normal((1400, 64))
+    claims, metrics, _ = judge(
+        replace(data, table=data.table.with_columns(data.table["action", "state"][copied]), latents=latents)
+    )
+    assert (claims["one_step"].verdict, metrics["one_step.steps"]) == ("UNTESTABLE", 0)
+
+
+def test_a_gated_stratum_cannot_be_dropped_from_the_test_rows(s4):
+    table = s4.table.with_columns(tag_kind=pl.Series(np.where((s4.depth == 0) & ~s4.is_test, "hard", "easy").tolist()))
+    assert judge(replace(s4, table=table), strata=["tag_kind"])[0]["state_available"].verdict == "UNTESTABLE"

@@ -44,9 +44,7 @@ def faults_of(page, path):
     page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
     for width in WIDTHS:
         page.set_viewport_size({"width": width, "height": 800})
-        if excess := page.evaluate(
-            "document.documentElement.scrollWidth - document.documentElement.clientWidth"
-        ):
+        if excess := page.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth"):
             faults.append(f"overflow: {excess} pixels at a width of {width}")
     return list(faults)
 

@@ -57,9 +57,7 @@ def _claims():
             "The error for drain is 0.519, and the gate is under 0.5.",
             requires=needs,
             paper_verdict=SUPPORTED,
-            checks=[
-                check(error, scope={"action": name}) for name, error in zip(ACTIONS, errors, strict=True)
-            ],
+            checks=[check(error, scope={"action": name}) for name, error in zip(ACTIONS, errors, strict=True)],
         ),
         "inverse": claim(
             NOT_TESTED, "Does undoing an action lead back?", "It requires one_step.", requires=["one_step"]
@@ -91,9 +89,7 @@ def certificate(**changes):
         "gates_changed": {"probe_accuracy": GateChange(default=0.8, value=0.75)},
         "cells": [],
         "events": {
-            "E": Event(
-                status="OBSERVED", meaning="The state is readable", time=64000, replicates={"0": 64000}
-            ),
+            "E": Event(status="OBSERVED", meaning="The state is readable", time=64000, replicates={"0": 64000}),
             "K": Event(status="RIGHT_CENSORED", meaning="Maps compose", time=None, replicates={"0": None}),
         },
         "diagnostics": {
@@ -181,21 +177,15 @@ def awkward():
     square = [list(range(len(AWKWARD)))] * len(AWKWARD)
     exhibits = [
         figure(
-            Dots(
-                title=words, axis=words, categories=AWKWARD, series=series, gates=[Gate(label=words, value=1)]
-            ),
+            Dots(title=words, axis=words, categories=AWKWARD, series=series, gates=[Gate(label=words, value=1)]),
             Lines(x_axis=words, axis=words, series=series),
             Grid(rows=AWKWARD, columns=AWKWARD, values=square, legend=AWKWARD),
             title=words,
             caption=words,
         ),
-        Table(
-            name="names", title=words, caption=words, columns=AWKWARD, rows=[AWKWARD, [words] * len(AWKWARD)]
-        ),
+        Table(name="names", title=words, caption=words, columns=AWKWARD, rows=[AWKWARD, [words] * len(AWKWARD)]),
     ]
-    claims = {
-        "closure": claim(NOT_SUPPORTED, words, words, checks=[check(1, scope={words: words}, note=words)])
-    }
+    claims = {"closure": claim(NOT_SUPPORTED, words, words, checks=[check(1, scope={words: words}, note=words)])}
     finding = Finding(weight=1, text=words, advice=words)
     record = certificate(
         title=words,
@@ -205,18 +195,14 @@ def awkward():
         cells=[CellResult(settings={words: words}, primary=True, unsealed=True, claims=claims, metrics={})],
         diagnostics={"lexical": Diagnostic(status="failed", summary=words, label=words, findings=[finding])},
     )
-    return record, dossier(
-        methods=words, exhibits=exhibits, diagnostic_exhibits={}, provenance={words: words}
-    )
+    return record, dossier(methods=words, exhibits=exhibits, diagnostic_exhibits={}, provenance={words: words})
 
 
 def extreme_panels():
     def many(count, length):
         roles = ["subject", "control", "truth", "subject", "control", "subject"]
         return [
-            Series(
-                name=f"series {s}", values=[math.sin(s + at / 9) for at in range(length)], role=roles[s % 6]
-            )
+            Series(name=f"series {s}", values=[math.sin(s + at / 9) for at in range(length)], role=roles[s % 6])
             for s in range(count)
         ]
 
@@ -225,9 +211,7 @@ def extreme_panels():
         return Dots(axis="Value", categories=names, series=[Series(name="map", values=list(values))], **more)
 
     states = [f"state {index}" for index in range(120)]
-    long = [
-        f"pour the second beaker into the third one and then stir it well, variant {n}" for n in range(100)
-    ]
+    long = [f"pour the second beaker into the third one and then stir it well, variant {n}" for n in range(100)]
     return [
         dots(0, 1e-16, 1e-3, None, 40, log=True),
         dots(0, 0, log=True),

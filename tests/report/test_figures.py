@@ -39,9 +39,7 @@ def markers(svg):
 def test_a_dot_lies_level_with_its_category_and_above_its_tick():
     series = [Series(name="", values=[1, None, 0.25])]
     svg = drawn(Dots(axis="Error", categories=["a", "b", "c"], series=series))
-    expected = [
-        (label_at(svg, tick)[0], label_at(svg, name)[1]) for name, tick in [("a", "1"), ("c", "0.25")]
-    ]
+    expected = [(label_at(svg, tick)[0], label_at(svg, name)[1]) for name, tick in [("a", "1"), ("c", "0.25")]]
     assert markers(svg) == [pytest.approx(point, abs=0.5) for point in expected]
 
 
@@ -49,9 +47,7 @@ def test_a_curve_passes_through_its_ticks_and_keeps_a_zero_on_a_log_axis():
     series = [Series(name="", x=[20, 40, 60], values=[0.1, 0.001, 0])]
     svg = drawn(Lines(x_axis="Rows", axis="Error", series=series, log=True))
     ticks = [("20", "0.1"), ("40", "0.001"), ("60", "0")]
-    assert markers(svg) == [
-        pytest.approx((label_at(svg, x)[0], label_at(svg, y)[1]), abs=0.5) for x, y in ticks
-    ]
+    assert markers(svg) == [pytest.approx((label_at(svg, x)[0], label_at(svg, y)[1]), abs=0.5) for x, y in ticks]
 
 
 def test_a_grid_cell_is_coloured_at_its_own_row_and_column():

@@ -35,9 +35,7 @@ def files():
 
 
 def test_every_exhibit_is_saved_and_linked(files):
-    tables = {
-        f"tables/{name}.{end}" for name in ["claims", "checks", "metrics", "sites"] for end in ["csv", "tex"]
-    }
+    tables = {f"tables/{name}.{end}" for name in ["claims", "checks", "metrics", "sites"] for end in ["csv", "tex"]}
     assert set(files) == {"report.html", "methods.txt", "figures/errors.svg", "figures/curve.svg", *tables}
     assert set(re.findall(r'<a href="([^#][^"]*)"', files["report.html"])) == set(files) - {"report.html"}
     assert len(ElementTree.fromstring(files["figures/errors.svg"]).findall("{*}svg")) == 2
@@ -92,9 +90,7 @@ def test_the_ladder_stops_at_the_first_claim_that_the_headline_needs(files):
     step = words(page, '<li id="claim-one_step"', "</li>")
     assert "The ladder stops here" in step and "alone would have said ✓ Supported" in step
     assert page.count("stops here") == page.count("alone would have said") == 1
-    claims = samples.certificate().claims | {
-        "closure": samples.claim(samples.SUPPORTED, requires=["informative"])
-    }
+    claims = samples.certificate().claims | {"closure": samples.claim(samples.SUPPORTED, requires=["informative"])}
     assert ladder_stop(samples.certificate(claims=claims)) is None
 
 
@@ -104,9 +100,7 @@ def test_a_sweep_shows_failed_checks_first_and_saves_them_all():
     assert re.findall(r"cell: c(\d+)", step) == ["299", *map(str, range(59))]
     assert "0.50004 < 0.5" in step and "tables/checks.csv" in step
     assert sum(row["claim"] == "one_step" for row in rows(files["tables/checks.csv"])) == 300
-    assert (
-        "<td>closure</td>" + '<td class="number">100</td><td class="number">300</td>' in files["report.html"]
-    )
+    assert "<td>closure</td>" + '<td class="number">100</td><td class="number">300</td>' in files["report.html"]
     cells = rows(files["tables/cells.csv"])
     assert len(cells) == 400 and cells[0]["sites"] == '["h4"]'
     assert [cells[101][key] for key in ["seed", "unsealed", "closure"]] == ["1", "no", "NOT_SUPPORTED"]
@@ -119,7 +113,5 @@ def test_no_file_holds_a_control_character_or_a_users_tag():
 
 
 def test_a_link_stays_relative():
-    page = exhibit_page(
-        "Runs", "", [], [], [("A", "run 1/report.html#claims", ""), ("B", "seed:1/report.html", "")]
-    )
+    page = exhibit_page("Runs", "", [], [], [("A", "run 1/report.html#claims", ""), ("B", "seed:1/report.html", "")])
     assert re.findall(r'<a href="([^"]*)"', page) == ["run%201/report.html#claims", "seed%3A1/report.html"]

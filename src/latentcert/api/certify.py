@@ -128,6 +128,8 @@ def _certify(
             f'certify_{certificate} has no argument "{name}". Settings go in source=, protocol= or gates=. '
             + suggestion(name, Options.__annotations__)
         )
+    if not isinstance(options.get("source", {}), Mapping):
+        raise InputError('source must be a dictionary of settings, such as {"missing": "drop"}.')
     attachments: dict[str, Any] = {}
 
     def setting(name: str, value: Any) -> str:

@@ -7,9 +7,8 @@ from latentcert.api.certificate import load
 from latentcert.report.page import exhibit_page
 from latentcert.runs.calibration import Calibration, calibrate
 from latentcert.runs.comparison import Comparison, compare
-from latentcert.runs.folder import FROZEN, REPORT
+from latentcert.runs.folder import REPORT, require_outside_runs
 from latentcert.runs.stored import StoredRun
-from latentcert.schema.errors import InputError
 from latentcert.schema.exhibits import Exhibit, Figure, Lines, Table
 from latentcert.work.drawing import dots, series
 from latentcert.work.storage import json_text, write_file
@@ -56,8 +55,7 @@ def calibrate_run(run: Path, trials: int | None, power_trials: int, work: Work) 
 
 
 def compare_runs(runs: Sequence[Path], page: Path) -> Comparison:
-    if any((folder / FROZEN).exists() for folder in page.resolve().parents):
-        raise InputError(f"{page} lies inside a run folder, which must not change. Choose another --out.")
+    require_outside_runs(page)
     short = len({run.resolve().name for run in runs}) == len(runs)
     comparison = compare({run.resolve().name if short else str(run): (StoredRun(run), load(run)) for run in runs})
     names = comparison.table.columns[1:]

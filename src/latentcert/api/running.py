@@ -11,6 +11,7 @@ from latentcert.runs.plan import Plan, make_plan
 from latentcert.runs.runner import run_plan
 from latentcert.runs.studies import Draft, read_study
 from latentcert.schema.errors import InputError
+from latentcert.work.connection import connect
 from latentcert.work.digests import json_digest
 from latentcert.work.tasks import Work
 
@@ -48,6 +49,8 @@ def make_work(workers: int = 1, device: str = "cpu", ray: str | None = None, pro
         raise InputError(f"workers is {workers}. Give 1 or more.")
     if not re.fullmatch(r"[a-z]+(:[0-9]+)?", device):
         raise InputError(f'The device is "{device}". Give one such as cpu, cuda, cuda:1 or mps.')
+    if ray:
+        connect(ray)  # A wrong address is better heard of now than after the data is loaded.
     return Work(workers, device, ray, progress)
 
 

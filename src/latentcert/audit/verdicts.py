@@ -35,7 +35,8 @@ def decide(rules: Mapping[str, Rule], checks: Mapping[str, list[Check]], stages:
     development = [name for name, rule in rules.items() if rule.stage == DEVELOPMENT]
     only_ours = {name for name, own in checks.items() if own and all(check.origin == "ours" for check in own)}
     claims: dict[str, Decided] = {}
-    for name, rule in rules.items():
+    for name in dict.fromkeys([*development, *rules]):
+        rule = rules[name]
         own = checks.get(name, [])
         requires = list(dict.fromkeys([*(development if rule.stage != DEVELOPMENT else ()), *rule.after]))
         verdict = _verdict(
@@ -51,7 +52,7 @@ def decide(rules: Mapping[str, Rule], checks: Mapping[str, list[Check]], stages:
             own if name in only_ours else [check for check in own if check.origin == "paper"],
         )
         claims[name] = Decided(verdict, paper, requires, list(rule.parts), own)
-    return claims
+    return {name: claims[name] for name in rules}
 
 
 def _verdict(opened: bool, required: list[Verdict], parts: list[Verdict], checks: list[Check]) -> Verdict:

@@ -9,6 +9,7 @@ from latentcert.closure.sites import SiteFit
 from latentcert.closure.subject import Dynamics
 from latentcert.schema.base import Floats
 
+ROUND_TRIP = "round_trip"
 _STORED = {1: "predicted/one_step", 2: "predicted/two_step"}
 
 
@@ -25,8 +26,8 @@ class Endpoints:
     def own(self) -> bool:
         return self.dynamics is not None or self.stored is not None
 
-    def knows(self, action: str) -> bool:
-        return self.dynamics is not None or any((action,) in self.fit.maps[kind] for kind in ("action", "undo"))
+    def knows(self, action: str, kinds: tuple[str, ...] = ("action",)) -> bool:
+        return self.dynamics is not None or any((action,) in self.fit.maps[kind] for kind in kinds)
 
     def after(self, h: Floats, word: Word, inputs: Floats | None = None, use: str | None = None) -> Floats | None:
         """Apply the word's actions in turn. None where only predictions of observed walks were given."""
@@ -37,7 +38,8 @@ class Endpoints:
             if self.dynamics is not None:
                 h = self.dynamics.step(h, action if u is None else u)
             else:
-                h = (self.fit.maps["undo"].get((action,)) or self.fit.map(action))(h, u)
+                undo = self.fit.maps["undo"].get((action,)) if use == ROUND_TRIP and step else None
+                h = (undo or self.fit.map(action))(h, u)
         if self.dynamics is not None and use:
             self.recorded.setdefault(use, []).append(h)
         return h

@@ -128,6 +128,9 @@ class Trial:
             design = fit.map(action).design
             mirrored = None if u is None or design is None else 2 * design.input_mean - u
             ends |= {"shared": shared(h), "wrong_action": fit.map(other)(h, mirrored)}
+            if self.endpoints.dynamics is not None:
+                inputs = None if mirrored is None else mirrored[:, None]
+                ends["wrong_action"] = self.endpoints.after(h, (other,), inputs, "wrong_action")
         if self.endpoints.own:
             ends["fitted"] = fit.map(action)(h, u)
         columns = _distances(ends, natural) | self._read("read", ends["map"])

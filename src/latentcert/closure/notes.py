@@ -80,6 +80,11 @@ def held_notes(test: Forest, found: Findings) -> list[str]:
             "The claims are about your own predictor; the fitted maps are the control named fitted. "
             "latentcert cannot tell whether that predictor was trained on the test rows."
         )
+    if test.bundle.under("predicted"):
+        notes.append(
+            "Stored predictions cannot be made again under the wrong action, so a nonlinear predictor that ignores the "
+            "action could pass. Give it as a callable to test that."
+        )
     if test.has("final_token"):
         notes.append(f"The prompts end with the token {listed(test.table['final_token'].unique().sort().to_list())}.")
     return notes

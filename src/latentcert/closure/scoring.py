@@ -110,7 +110,7 @@ def _judge_site(bench: Bench, site: str, found: Findings) -> dict[str, Judged]:
     found.tables |= {f"{name}/{site}": rows for name, rows in evidence.items() if rows is not None}
     found.arrays |= trial.endpoints.recordings()
 
-    state = state_checks(cell, trial.held, probes)
+    state = state_checks(cell, trial.held, probes, bench.parts["train"])
     available = all(made.passed for made in state[0])
     return {
         "state_available": state,

@@ -109,9 +109,7 @@ class Checkpoint:
         return {
             "weights": _files_digest(_weight_files(self.folder)),
             "config": _files_digest([self.folder / "config.json"]),
-            "tokenizer": _files_digest(
-                [path for pattern in _TOKENIZER for path in self.folder.glob(pattern)]
-            ),
+            "tokenizer": _files_digest([path for pattern in _TOKENIZER for path in self.folder.glob(pattern)]),
         }
 
     @property

@@ -38,9 +38,7 @@ class Encoder:
 
     def _chat(self, text: str, **switches: bool) -> str:
         messages = [{"role": "user", "content": text}]
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **switches
-        )
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
 
     def render(self, text: str) -> str:
         if not self.chat_template:

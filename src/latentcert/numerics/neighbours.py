@@ -14,8 +14,10 @@ _SKETCH_WIDTH = 8
 _CANDIDATES = 4
 
 
-def _nearest(queries: Floats, array: Array, index: Array, units: tuple[Array, Array] | None = None) -> Floats:
-    """Each query's distance to its nearest row of `array[index]`, in another unit where units are given."""
+def _nearest(
+    queries: Floats, array: Array, index: Array, units: tuple[Array, Array] | None = None, beyond: float = 0.0
+) -> Floats:
+    """Each query's distance to its nearest row of `array[index]` that is in another unit, and `beyond` that far."""
     origin = queries[0]
     shifted = -2 * (queries - origin)
     lowest = np.full(len(queries), np.inf)
@@ -26,6 +28,8 @@ def _nearest(queries: Floats, array: Array, index: Array, units: tuple[Array, Ar
         scores += np.einsum("ij,ij->i", rows, rows)
         if units is not None:
             scores[units[0][:, None] == units[1][block]] = np.inf
+        if beyond:
+            scores[scores + np.square(queries - origin).sum(axis=1, keepdims=True) < beyond**2] = np.inf
         best = scores.argmin(axis=1)
         score = scores[np.arange(len(best)), best]
         closer = score < lowest
@@ -35,10 +39,10 @@ def _nearest(queries: Floats, array: Array, index: Array, units: tuple[Array, Ar
     return np.where(np.isfinite(lowest), distances, np.inf)
 
 
-def median_spacing(array: Array, index: Array, units: Array) -> float:
-    """The median distance from a row of `array[index]` to its nearest in another unit; 0 with one unit."""
+def median_spacing(array: Array, index: Array, units: Array, beyond: float = 0.0) -> float:
+    """The median distance from a row of `array[index]` to its nearest in another unit; 0 if some row has none."""
     sample = evenly_spaced(len(index), _MEDIAN_SAMPLE)
-    distances = _nearest(Matrix.of(array, index[sample]).whole(), array, index, (units[sample], units))
+    distances = _nearest(Matrix.of(array, index[sample]).whole(), array, index, (units[sample], units), beyond)
     return float(np.median(distances)) if np.isfinite(distances).all() else 0.0
 
 

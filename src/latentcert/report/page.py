@@ -61,9 +61,7 @@ def certificate_page(
     diagnostics: dict[str, list[Shown]],
 ) -> str:
     template = _environment().get_template("certificate.html")
-    return template.render(
-        certificate=certificate, dossier=dossier, exhibits=exhibits, diagnostic_exhibits=diagnostics
-    )
+    return template.render(certificate=certificate, dossier=dossier, exhibits=exhibits, diagnostic_exhibits=diagnostics)
 
 
 def exhibit_page(

@@ -17,30 +17,21 @@ VERDICTS = {
     Verdict.SUPPORTED: Term("Supported", "Every check passed.", "✓"),
     Verdict.NOT_SUPPORTED: Term("Not supported", "At least one check failed.", "✗"),
     Verdict.UNTESTABLE: Term("Untestable", "These data cannot answer the question.", "?"),
-    Verdict.NOT_TESTED: Term(
-        "Not tested", "A prerequisite was not met, or the test rows stayed sealed.", "○"
-    ),
+    Verdict.NOT_TESTED: Term("Not tested", "A prerequisite was not met, or the test rows stayed sealed.", "○"),
 }
 
 STANDINGS: dict[Standing, Term] = {
-    "first_look": Term(
-        "First look", "The test rows were new to this user's record when the study was frozen."
-    ),
+    "first_look": Term("First look", "The test rows were new to this user's record when the study was frozen."),
     "outcome_aware": Term(
         "Outcome-aware",
-        "A different study had opened the test rows, or this one follows an earlier run. "
-        "Read it as exploratory.",
+        "A different study had opened the test rows, or this one follows an earlier run. Read it as exploratory.",
     ),
-    "unrecorded": Term(
-        "Unrecorded", "No record of looks was kept, so the test rows may have been seen before."
-    ),
+    "unrecorded": Term("Unrecorded", "No record of looks was kept, so the test rows may have been seen before."),
 }
 
 HOLDOUTS = {
     True: Term("Opened", "The test rows were scored after fitting had finished."),
-    False: Term(
-        "Stayed sealed", "No test row was scored. Every figure comes from training or development rows."
-    ),
+    False: Term("Stayed sealed", "No test row was scored. Every figure comes from training or development rows."),
 }
 
 OPERATORS = {"<": "<", "<=": "≤", ">": ">", ">=": "≥", "==": "="}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from latentcert.runs.folder import require_outside_runs
 from latentcert.runs.looks import record_look
 from latentcert.runs.plan import Plan, PlannedCell
 from latentcert.runs.registry import find_source
@@ -18,6 +19,7 @@ def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
     """Export the cells that a run's metrics describe, and return the new study file."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Export to a new or empty folder.")
+    require_outside_runs(folder)
     with published(folder.absolute()) as draft:
         first, *others = [
             _export_cell(plan, planned, draft, f"cell-{number + 1}" if number else "", work)

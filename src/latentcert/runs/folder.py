@@ -88,6 +88,7 @@ def writing(path: Path) -> Iterator[RunFolder]:
         raise InputError(f"{path} is a file. Give --out a new or empty folder.")
     if new and path.exists() and any(not _is_scratch(entry) for entry in path.iterdir()):
         raise InputError(f"{path} holds other files, and no run. Give --out a new or empty folder.")
+    require_outside_runs(path)
     existed = path.exists()
     path.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path / _LOCK, blocking=False)
@@ -113,6 +114,11 @@ def writing(path: Path) -> Iterator[RunFolder]:
                 _remove(entry)
         elif is_finished(path):
             (path / _LOCK).unlink(missing_ok=True)
+
+
+def require_outside_runs(path: Path) -> None:
+    if any((folder / FROZEN).exists() for folder in path.resolve().parents):
+        raise InputError(f"{path} lies inside a run folder, which must not change. Choose a place outside it.")
 
 
 def verify_files(path: Path, *names: str) -> None:

@@ -1,12 +1,13 @@
 """The order of a run: fit every cell, decide the development claims, open each sealed part once, diagnose."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.runs.folder import RunFolder
 from latentcert.runs.looks import record_look
 from latentcert.runs.plan import Plan
-from latentcert.runs.steps import DIAGNOSE, FIT, SCORE, Step
+from latentcert.runs.steps import DIAGNOSE, FIT, LOAD, SCORE, Step
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.claim import Claim, Verdict
@@ -72,11 +73,17 @@ class Road:
             self._folder.ledger.record("unsealed", cell, part, recorded=self._record)
 
     def _load(self, cells: Sequence[int], part: str) -> None:
-        for cell in self._work.counting(cells, f"Loading {part}"):
-            planned = self._plan.cells[cell]
-            entry = self._folder.ledger.find("loaded", cell, part) or self._folder.keep(
-                planned.source.load(part, self._work), "data", "loaded", cell, part
-            )
+        todo = [cell for cell in cells if not self._folder.ledger.find("loaded", cell, part)]
+        sources = [self._plan.cells[cell].source for cell in todo]
+        if len(sources) > 1 and sources[0].generated:
+            # On this machine alone: what `prepare` made lies in its cache.
+            loaded = replace(self._work, ray=None).map(LOAD, [(source, part) for source in sources], f"Loading {part}")
+        else:
+            loaded = (source.load(part, self._work) for source in self._work.counting(sources, f"Loading {part}"))
+        for cell, bundle in zip(todo, loaded, strict=True):
+            self._folder.keep(bundle, "data", "loaded", cell, part)
+        for cell in cells:
+            planned, entry = self._plan.cells[cell], self._folder.ledger.record("loaded", cell, part)
             if planned.inventory.part_digests.get(part) not in (None, entry["data"]["digest"]):
                 raise IntegrityError(f"The {part} data changed after the freeze. Use a new --out folder.")
 

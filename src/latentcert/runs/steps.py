@@ -8,7 +8,7 @@ from typing import Any, Self
 from latentcert.runs.registry import find_method
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import Diagnostic
-from latentcert.work.contract import Cell, Explanation, NotApplicable, Opened
+from latentcert.work.contract import Cell, Explanation, NotApplicable, Opened, Source
 from latentcert.work.findings import EXHIBITS, Findings
 from latentcert.work.storage import load_bundle
 from latentcert.work.tasks import Task, Work
@@ -46,6 +46,11 @@ class Step:
         return Opened(self.cell, _open_all(self.parts), _open(self.fitted or Bundle()), earlier, work)
 
 
+def _load(item: tuple[Source[Any, Any], str], work: Work) -> Bundle:
+    source, part = item
+    return source.load(part, work)
+
+
 def _fit(step: Step, work: Work) -> Bundle:
     return find_method(step.certificate).fit(step.cell, _open_all(step.parts), work)
 
@@ -75,6 +80,7 @@ def _diagnose(step: Step, work: Work) -> Bundle:
 
 
 # The run folder is these tasks' record, so they are not cached a second time.
+LOAD = Task("load", _load)
 FIT = Task("fit", _fit, on_device=True, pack=Step.packed)
 SCORE = Task("score", _score, on_device=True, pack=Step.packed)
 DIAGNOSE = Task("diagnose", _diagnose, on_device=True, pack=Step.packed)

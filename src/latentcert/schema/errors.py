@@ -19,9 +19,7 @@ class IntegrityError(LatentcertError):
 
 
 def missing_extra(extra: str, purpose: str) -> InputError:
-    return InputError(
-        f'{purpose} needs the "{extra}" extra. In a clone of latentcert, run: pip install ".[{extra}]"'
-    )
+    return InputError(f'{purpose} needs the "{extra}" extra. In a clone of latentcert, run: pip install ".[{extra}]"')
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

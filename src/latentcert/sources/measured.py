@@ -59,7 +59,8 @@ class Layout:
         chosen, faults = settled.panel_queries, []
         if settled.response not in self.modalities:
             faults.append(
-                f'protocol.response "{settled.response}" is no modality. {suggestion(str(settled.response), self.modalities)}'
+                f'protocol.response "{settled.response}" is no modality. '
+                f"{suggestion(str(settled.response), self.modalities)}"
             )
         faults += [
             f'protocol.panels names "{query}", which is no query. {suggestion(query, self.queries)}'

@@ -99,6 +99,8 @@ class Source(ABC, Generic[S, P]):
     settings_type: ClassVar[type[SourceSettings]]
     protocol_defaults: ClassVar[Mapping[str, Json]] = {}
     """Protocol settings that suit this source. The study's own win."""
+    generated: ClassVar[bool] = False
+    """Whether a part is quickly made from small settings, so that a sweep's workers may each make their own."""
 
     def __init__(self, settings: S, protocol: P, seed: int, attachments: Mapping[str, Any]) -> None:
         self.settings = settings

@@ -17,7 +17,7 @@ _BY_DEPTH = ("0_actions", "1_action", "2_actions", "3_or_more_actions")
 _DONORS = ("target", "wrong", "map", "translation")
 
 
-def state_available(stage: Stage, cell: Cell, part: Forest, table: pl.DataFrame) -> None:
+def state_available(stage: Stage, cell: Cell, part: Forest, table: pl.DataFrame, train: Forest | None = None) -> None:
     if table.is_empty():
         stage.untestable("state_available", "probe")
         return
@@ -35,6 +35,9 @@ def state_available(stage: Stage, cell: Cell, part: Forest, table: pl.DataFrame)
         tags = part.text(column).gather(table["row"])
         for tag in tags.drop_nulls().unique().sort():
             stage.measure(f"probe.{column}.{tag}", judge(table.filter(tags == tag), "ours", {column: tag})[0])
+        if train is not None:
+            for tag in sorted(set(train.text(column).filter(train.plain).drop_nulls()) - set(tags.drop_nulls())):
+                stage.untestable("state_available", "probe", {column: tag}, "ours")
 
 
 def check_answers(part: Forest, here: Findings) -> None:

@@ -47,7 +47,7 @@ def commutativity(stage: Stage, cell: Cell, rows: Rows, steps: Walked) -> None:
     auroc, p = _ranking(stage, apart, together)
     stage.measure(f"{_CLAIM}.p", p)
     if 1 / math.comb(len(apart) + len(together), len(apart)) >= cell.gates["alpha"]:
-        stage.untestable(_CLAIM, "rank_test")
+        stage.untestable(_CLAIM, "rank_test", origin="ours")
         return
     stage.check(_CLAIM, "auroc", auroc, ">=", cell.gates["commutator_auroc"])
     stage.check(_CLAIM, "rank_test", p, "<", cell.gates["alpha"], "ours")

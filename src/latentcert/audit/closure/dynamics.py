@@ -42,7 +42,7 @@ class Dynamics:
         if self.state_available:
             self.stage.check(claim, "guard_state", rows.probe(), ">=", self.gates["probe"], "ours")
 
-    def one_step(self, steps: Walked) -> None:
+    def one_step(self, steps: Walked, live: bool) -> None:
         stage, kept = self.stage, steps.where(~steps["repeat"])
         by_action = kept.by_key()
         errors = {action: rows.error() for action, rows in by_action.items()}
@@ -53,6 +53,10 @@ class Dynamics:
                 self._action(action, by_action[action])
         if "one_step" not in stage.checks:
             stage.untestable("one_step", "error")
+        if live and len(kept) and kept.has("wrong_action"):
+            stage.check(
+                "one_step", "guard_action", kept.shared_ratio("wrong_action"), "<", self.gates["shared_ratio"], "ours"
+            )
         self._guards("one_step", kept)
         self._errors("one_step", kept, _STEP_CONTROLS)
         stage.measure("one_step.worst_action", max((e for e in errors.values() if e is not None), default=None))

@@ -72,11 +72,11 @@ class Walked:
         rows = self.counted()
         return Paired.of(rows._terms(control, self.kind), rows._terms("map", self.kind), rows[units])
 
-    def shared_ratio(self) -> float | None:
+    def shared_ratio(self, control: str = "shared") -> float | None:
         if not len(self):
             return None
         keys = self["key"]
-        ours, shared = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", "shared"))
+        ours, shared = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", control))
         return finite((ours + self.scales.floor) / (shared + self.scales.floor))
 
     def probe(self, column: str = "read") -> float | None:

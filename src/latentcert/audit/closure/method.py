@@ -70,7 +70,7 @@ def _sealed(cell: Cell, rows: Rows, scaffold: str | None) -> Stage:
     stage, site = Stage(), rows.site
     if rows.live:
         rows.here.on_trust("What the live predictor returned: it is scored as stored.")
-    state_available(stage, cell, rows.test, rows.probe())
+    state_available(stage, cell, rows.test, rows.probe(), rows.parts["train"])
     patches = rows.evidence.tables.get(f"patches/{site.name}")
     causal_use(stage, cell, rows.test, patches, rows.here.about(f"site {site.name}"))
     available, stored = passes(stage, "state_available"), rows.evidence.facts["checks"]
@@ -79,7 +79,7 @@ def _sealed(cell: Cell, rows: Rows, scaffold: str | None) -> Stage:
         Walked.of(table, site.scales, cell.protocol["error"])
         for table in (rows.steps(), rows.paths(), rows.round_trips())
     )
-    dynamics.one_step(steps)
+    dynamics.one_step(steps, rows.live)
     dynamics.composition(paths)
     commutativity(stage, cell, rows, steps)
     dynamics.inverse(trips, rows.inverses(), scaffold)

@@ -14,7 +14,9 @@ Pool = list[tuple[Array, Array]]
 """Sites, each with chosen rows."""
 
 
-def nearest(points: Floats, site: Array, rows: Array, units: tuple[Array, Array] | None = None) -> Floats:
+def nearest(
+    points: Floats, site: Array, rows: Array, units: tuple[Array, Array] | None = None, least: float = 0.0
+) -> Floats:
     """Each point's distance to the nearest of the rows; with the units of both, to the nearest in another unit."""
     centre = points.mean(axis=0)
     centred, found = points - centre, np.full(len(points), np.inf)
@@ -23,6 +25,8 @@ def nearest(points: Floats, site: Array, rows: Array, units: tuple[Array, Array]
         scores = np.sum(shifted**2, axis=1) - 2 * centred @ shifted.T
         if units is not None:
             scores[units[0][:, None] == units[1][block]] = np.inf
+        if least:
+            scores[scores < least**2 - np.sum(centred**2, axis=1)[:, None]] = np.inf
         best = scores.argmin(axis=1)
         # The expansion loses small distances, so the winner's is taken directly.
         distances = np.linalg.norm(points - others[best], axis=1)

@@ -119,6 +119,8 @@ class Rows:
         if self.own:
             ends["fitted"] = ends.pop("map")
             ends |= self._predicted(walks, place, map="one_step")
+            if self.live and "wrong_action" in ends:
+                ends |= self._predicted(walks, place, wrong_action="wrong_action")
         return ends
 
     def steps(self) -> pl.DataFrame:

@@ -66,8 +66,14 @@ def check_scales(train: Forest, name: str, stored: Json, here: Findings) -> tupl
     variance = ends.mean_square(ends.mean())
 
     sample = rows[spread_evenly(len(rows))]
-    gaps = nearest(take(site, sample), site, rows, (train.unit[sample], train.unit[rows]))
-    radius = max(1e-6 * displacement, np.median(gaps) / 10 if np.isfinite(gaps).all() else 0.0)
+
+    def spacing(least: float) -> float:
+        gaps = nearest(take(site, sample), site, rows, (train.unit[sample], train.unit[rows]), least)
+        return float(np.median(gaps)) if np.isfinite(gaps).all() else 0.0
+
+    usual = spacing(0.0)
+    between_clumps = spacing(0.03 * displacement) if usual < 0.03 * displacement else 0.0
+    radius = max(1e-6 * displacement, (between_clumps if between_clumps > 0.12 * displacement else usual) / 10)
     ranks = [len(span(trial).values) for trial in range(3)]
     blur = 1e-13 * norm
     mine = {

@@ -91,8 +91,8 @@ def _summary(cells: list[Outcome]) -> Summary:
 EXECUTION = Method(
     rules={
         "design": Rule(DEVELOPMENT),
-        "oracle_development": Rule(DEVELOPMENT),
         "attribute_access": Rule(_TEST),
+        "oracle_development": Rule(DEVELOPMENT),
         "oracle_execution": Rule(_TEST),
         **dict.fromkeys(_BELIEF_CLAIMS, Rule(_TEST, after=("oracle_execution",))),
         "execution": Rule(_TEST, after=("oracle_execution",), parts=_BELIEF_CLAIMS),

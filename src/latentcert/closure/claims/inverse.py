@@ -6,6 +6,7 @@ import polars as pl
 from latentcert.claims.checks import check, untestable
 from latentcert.closure.claims.behaviour import accuracy, answers
 from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.endpoints import ROUND_TRIP
 from latentcert.closure.evidence import Columns, Trial
 from latentcert.closure.forest import Moves, Word, norms
 from latentcert.closure.settings import ClosureCell
@@ -18,10 +19,10 @@ def _inverses(trial: Trial) -> dict[str, str]:
 
 def round_trip_rows(trial: Trial) -> pl.DataFrame:
     """For each step of an action with an inverse, how far the round trip ends from its source."""
-    inverses = {a: b for a, b in _inverses(trial).items() if trial.endpoints.knows(b)}
+    inverses = {a: b for a, b in _inverses(trial).items() if trial.endpoints.knows(b, ("undo", "action"))}
 
     def columns(word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
-        back = trial.endpoints.after(h, (word[0], inverses[word[0]]), use="round_trip")
+        back = trial.endpoints.after(h, (word[0], inverses[word[0]]), use=ROUND_TRIP)
         return {} if back is None else {"map": norms(back - h)}
 
     return trial.rows({word: moves for word, moves in trial.held.walks(1).items() if word[0] in inverses}, columns)

@@ -30,6 +30,10 @@ def one_step_checks(cell: ClosureCell, trial: Trial, steps: pl.DataFrame, state_
     if not fit.scored:
         checks.append(untestable("error", "No action both changes the state and moves the representation."))
     guard_checks, metrics = guards(cell.gates, ruler, rows, state_available and rows.height > 0, "one_step")
+    # A curved predictor can beat the affine action-blind map while it ignores the action.
+    if trial.endpoints.dynamics is not None and (ratio := ruler.rms_ratio(rows, "wrong_action")) is not None:
+        fails = "The predictor does about as well when it is told the wrong action, so it follows a drift"
+        checks.append(check("guard_action", ratio, "<", cell.gates.shared_ratio, origin="ours", fails=fails))
     return checks + guard_checks, metrics | _metrics(trial, ruler, steps, rows)
 
 

@@ -55,7 +55,8 @@ def probe_rows(held: Forest, site: str, fit: SiteFit, labels: list[str]) -> pl.D
     )
 
 
-def state_checks(cell: ClosureCell, held: Forest, rows: pl.DataFrame | None) -> Judged:
+def state_checks(cell: ClosureCell, held: Forest, rows: pl.DataFrame | None, train: Forest | None = None) -> Judged:
+    """With `train`, each of its strata must be among the held rows too, so that leaving one out gains nothing."""
     if rows is None:
         return [untestable("probe", "There are no state labels. Add a state column, or state_* columns.")], {}
     gate = cell.gates.probe
@@ -111,4 +112,8 @@ def state_checks(cell: ClosureCell, held: Forest, rows: pl.DataFrame | None) -> 
                 ),
             ]
             metrics[f"probe.{column}.{value}"] = score
+        trained = set(train.table[column].filter(train.ordinary).drop_nulls().unique()) if train else set()
+        for value in sorted(trained - set(tags.drop_nulls().unique())):
+            absent = f'No test row has {column} "{value}", which protocol.strata gates. Hold some out.'
+            checks.append(untestable("probe", absent, {column: value}, "ours"))
     return checks, metrics

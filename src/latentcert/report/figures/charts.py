@@ -99,9 +99,7 @@ def draw_lines(sheet: Sheet, panel: Lines) -> None:
     sheet.top += 4
     top, bottom = sheet.top, sheet.top + _LINES_HEIGHT
     for place, line in enumerate(name):
-        sheet.write(
-            EDGE + LEADING * (place + 0.5), (top + bottom) / 2, line, ha="center", rotation=90, color=MUTED
-        )
+        sheet.write(EDGE + LEADING * (place + 0.5), (top + bottom) / 2, line, ha="center", rotation=90, color=MUTED)
     for tick, label in zip(scale.ticks, scale.labels, strict=True):
         sheet.write(left - 5, _along(scale, tick, bottom, top), label, ha="right", color=MUTED)
     axes = sheet.plot(left, RIGHT, _LINES_HEIGHT)

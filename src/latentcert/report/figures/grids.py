@@ -41,9 +41,7 @@ def _outcome_keys(legend: list[str]) -> list[Key]:
     if all(name in Verdict.__members__ for name in names):
         looks = [(_VERDICT_COLOURS[Verdict(name)], VERDICTS[Verdict(name)].symbol) for name in names]
     else:
-        looks = [
-            (_PALETTE[index % len(_PALETTE)], chr(ord("a") + index % 26)) for index in range(len(legend))
-        ]
+        looks = [(_PALETTE[index % len(_PALETTE)], chr(ord("a") + index % 26)) for index in range(len(legend))]
     swatch = {"marker": "s", "markersize": 10, "linestyle": "none"}
     return [
         Key(label, swatch | {"color": colour}, symbol, _ink_on(to_rgb(colour)))
@@ -109,15 +107,11 @@ def draw_grid(sheet: Sheet, panel: Grid) -> None:
         axes.pcolormesh(values, cmap=colours, norm=norm, edgecolors="white", linewidth=0.8)
     else:
         # One pixel a cell: as shapes, a large grid would take megabytes.
-        axes.imshow(
-            values, cmap=colours, norm=norm, interpolation="none", aspect="auto", extent=(0, columns, rows, 0)
-        )
+        axes.imshow(values, cmap=colours, norm=norm, interpolation="none", aspect="auto", extent=(0, columns, rows, 0))
     axes.set(xlim=(0, columns), ylim=(rows, 0))
 
     if values.size <= _VECTOR_CELLS and min(across, down) >= 9:
-        present = [
-            (row, column, float(value)) for (row, column), value in np.ndenumerate(values) if value == value
-        ]
+        present = [(row, column, float(value)) for (row, column), value in np.ndenumerate(values) if value == value]
         texts = [keys[int(value)].symbol if keys else number(value, 2) for _, _, value in present]
         if max(map(width_of, texts)) * 0.9 <= across - 1:
             for (row, column, value), text in zip(present, texts, strict=True):

@@ -23,9 +23,7 @@ def _advance(character: str) -> float:
         return 1.0
     font = FontProperties(family=FONT, size=100, style="normal", weight="normal")
     # Between two bars, a character's side bearings are measured with its ink.
-    both, bars = (
-        text_to_path.get_text_width_height_descent(s, font, False)[0] for s in (f"|{character}|", "||")
-    )
+    both, bars = (text_to_path.get_text_width_height_descent(s, font, False)[0] for s in (f"|{character}|", "||"))
     return (both - bars) / 100
 
 

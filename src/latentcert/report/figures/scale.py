@@ -69,10 +69,7 @@ def _logarithmic(values: list[float]) -> Scale:
     stride = math.ceil((end - start) / 5)
     multiples = (1, 3) if end - start < 2.5 else (1,)
     marks = [
-        (decade + math.log10(m), m * 10.0**decade)
-        for decade in decades
-        if decade % stride == 0
-        for m in multiples
+        (decade + math.log10(m), m * 10.0**decade) for decade in decades if decade % stride == 0 for m in multiples
     ]
     ticks = {place: number(value) for place, value in marks if start <= place <= end}
     floor = low - 0.3 * (high - low)

@@ -84,7 +84,5 @@ class Sheet:
         self.figure.set_size_inches(WIDTH / 72, height / 72)
         self._points.translate(0, height)
         for axes, left, right, top, bottom in self._plots:
-            axes.set_position(
-                (left / WIDTH, 1 - bottom / height, (right - left) / WIDTH, (bottom - top) / height)
-            )
+            axes.set_position((left / WIDTH, 1 - bottom / height, (right - left) / WIDTH, (bottom - top) / height))
         return self.figure

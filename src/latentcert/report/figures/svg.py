@@ -76,9 +76,7 @@ def draw_panels(figure: Figure) -> list[Drawing]:
     """The user's own matplotlib settings neither reach the drawing nor are changed by it."""
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
         # Text stays text, so the reader's fonts supply what ours lacks.
-        warnings.filterwarnings(
-            "ignore", message="Glyph .* missing from|Matplotlib currently does not support"
-        )
+        warnings.filterwarnings("ignore", message="Glyph .* missing from|Matplotlib currently does not support")
         return [
             _draw(panel, f"{figure.name}-{index}", f"{figure.title}: {panel.title or panel.axis}")
             for index, panel in enumerate(figure.panels)
@@ -91,9 +89,7 @@ def figure_svg(title: str, drawings: list[Drawing]) -> str:
     parts, top = [], 0.0
     for start in range(0, len(drawings), abreast):
         row = drawings[start : start + abreast]
-        parts += [
-            one.element(f'x="{place * (WIDTH + _GAP):g}" y="{top:g}" ') for place, one in enumerate(row)
-        ]
+        parts += [one.element(f'x="{place * (WIDTH + _GAP):g}" y="{top:g}" ') for place, one in enumerate(row)]
         top += max(one.height for one in row) + _GAP
     width = max(min(abreast, len(drawings)), 1) * (WIDTH + _GAP) - _GAP
     height = max(top - _GAP, 1)

@@ -67,7 +67,8 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         shape, table = stored.values.shape, self._observations
         if stored.values.dtype.kind != "f" or len(shape) != 2 or not 0 < shape[1] <= _WIDEST:
             raise InputError(
-                f"{stored.name} has shape {shape} and type {stored.values.dtype}. Give numbers as (observations, width), "
+                f"{stored.name} has shape {shape} and type {stored.values.dtype}. Give numbers as (observations, "
+                "width), "
                 f'at most {_WIDEST:,} wide, or pick one array of the file, as in "latents.npz:name".'
             )
         if shape[0] != table.rows.height:
@@ -82,7 +83,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             row = int(rows[place[0]])
             raise InputError(
                 f'{stored.name}, row {row} (id "{self._observations.rows["id"][row]}"), column {place[1]}: '
-                f"the value is {stored.values[row, place[1]]}. Give finite numbers, or remove that tree."
+                f"the value is {stored.values[row, place[1]]}. Give finite numbers under 1e100, or remove that tree."
             )
 
     @cached_property

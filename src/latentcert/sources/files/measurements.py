@@ -30,6 +30,9 @@ class Measurements:
     places: tuple[Table, Array] | None = None
     """For a table: it, and each measurement's row in it, or −1."""
 
+    def feature(self, column: int) -> str:
+        return f'the column "{feature_columns(self.places[0], _KEYS)[column]}"' if self.places else f"feature {column}"
+
     def take(self, entities: Sequence[str], queries: Sequence[str], repeat: int) -> Floats:
         rows, columns = _positions(entities, self.entities), _positions(queries, self.queries)
         return self.values[rows[:, None], columns, self.repeats.index(repeat)]
@@ -38,7 +41,9 @@ class Measurements:
         """For each entity that lacks a measurement, a description of the first."""
         rows, columns = _positions(entities, self.entities), _positions(queries, self.queries)
         # The padding answers for the entities and queries that this modality lacks altogether.
-        whole = np.pad(np.isfinite(self.values).all(axis=3), ((0, 1), (0, 1), (0, 0)))[rows[:, None], columns]
+        whole = np.pad((np.abs(self.values) < np.float64(1e100)).all(axis=3), ((0, 1), (0, 1), (0, 0)))[
+            rows[:, None], columns
+        ]
         holes = {}
         for index in np.flatnonzero(~whole.all(axis=(1, 2))).tolist():
             query, repeat = np.argwhere(~whole[index])[0]

@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from latentcert.closure.forest import Forest
+from latentcert.closure.parts import forest_part
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError, suggestion
@@ -87,7 +89,9 @@ class Observations:
     def require_fit(self, protocol: ClosureProtocol) -> None:
         """Refuse a table that cannot be fitted and tested, or that lacks what the protocol names."""
         for split, count in self.counts().items():
-            if split != "dev" and not count["steps"]:
+            if split != "dev" and not (
+                count["steps"] and Forest(forest_part(self.part(split)[0], {}, {}), True).steps()
+            ):
                 raise InputError(
                     f"{self.name} has no step in {split}: {self.rows['group'].n_unique()} groups are split whole. "
                     "Add more trees or groups with actions, or give a split column."

@@ -1,5 +1,6 @@
 """A user's scikit-learn regressors, as compilers."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,15 +30,7 @@ class OwnRegressors:
         return modality in self.by_modality
 
     def identity(self) -> dict[str, Any]:
-        """Each regressor's class and plain parameters. Nested estimators count by their own."""
-        plain = (str, int, float, bool, tuple, type(None))
-        return {
-            modality: [
-                type(r).__name__,
-                {k: repr(v) if isinstance(v, plain) else type(v).__name__ for k, v in r.get_params().items()},
-            ]
-            for modality, r in self.by_modality.items()
-        }
+        return {modality: _described(regressor) for modality, regressor in self.by_modality.items()}
 
     def predict(self, modality: str, features: Floats, coordinates: Floats, new: Floats, seed: int) -> Floats:
         """One fresh copy a coordinate, so single-output regressors work and nothing it had learnt survives."""
@@ -58,3 +51,14 @@ class OwnRegressors:
                 f'The compiler of "{modality}" predicted a value that is not finite. Try another regressor.'
             )
         return predicted
+
+
+def _described(value: Any) -> Any:
+    """An estimator's class and parameters, at any depth, with no memory address in them."""
+    if hasattr(value, "get_params") and not isinstance(value, type):
+        return [type(value).__name__, _described(value.get_params(deep=False))]
+    if isinstance(value, Mapping):
+        return {str(key): _described(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple) or np.ndim(value):
+        return [_described(inner) for inner in value]
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

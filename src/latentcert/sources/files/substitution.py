@@ -17,7 +17,7 @@ from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.work.contract import Inventory
-from latentcert.work.digests import bundle_digest, row_fingerprints
+from latentcert.work.digests import array_digest, bundle_digest, fingerprint, row_fingerprints
 from latentcert.work.tasks import Work
 
 _HOLES_SHOWN = 50
@@ -99,19 +99,46 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
         return OwnRegressors(regressors) if regressors else None
 
+    def _refuse_copies(self) -> None:
+        """An entity that copies one in another split, or a feature that two sensors share, would pass by itself."""
+        names, queries = self.entities["entity"].to_list(), self.layout.queries
+        values = {name: m.take(names, queries, m.repeats[0]) for name, m in self._modalities.items()}
+        prints = np.bitwise_xor.reduce(
+            [row_fingerprints(each) * np.uint64(2 * i + 1) for i, each in enumerate(values.values())]
+        )
+        rows = self.entities.with_columns(content=prints)
+        copies = rows.filter(pl.col("split").n_unique().over("content") > 1).sort("content", "entity")["entity"]
+        if len(copies) and len(np.unique(prints)) > 1:
+            raise InputError(
+                f"Entities in different splits have the very same measurements: {listed(copies.to_list(), 20)}. "
+                "Remove the copies, or give them one group in the entities table."
+            )
+        owners: dict[str, str] = {}
+        for name, each in values.items():
+            for column in np.flatnonzero(np.ptp(each, axis=0).any(axis=0)).tolist():
+                if (owner := owners.setdefault(array_digest(each[:, :, column]), name)) != name:
+                    raise InputError(
+                        f"{self._modalities[name].name}: {self._modalities[name].feature(column)} is also in "
+                        f"{self._modalities[owner].name}, value for value, so it is no measurement of this sensor. "
+                        "Remove it; a row number or an id is the usual cause."
+                    )
+
     def identity(self, work: Work) -> Inventory[SubstitutionProtocol]:
         self.protocol = self.layout.settle(self.protocol, self.seed)
         counts, own = self.counts(), self.subject()
         parts = {part: self.load(part, work) for part in PARTS}
-        # An entity is fingerprinted by all that a modality holds of it, so other panels hide no look.
+        self._refuse_copies()
         test = self.entities.filter(split="test")["entity"].to_list()
-        seen = [m.take(test, self.layout.queries, repeat) for m in self._modalities.values() for repeat in m.repeats]
+        seen = [m.take(test, self.layout.queries, r) for m in self._modalities.values() for r in m.repeats]
+        # With a few features, different measurements are often equal, so the names count too.
+        named = np.array([fingerprint(f"{e}|{q}") for e in test for q in self.layout.queries], np.uint64)
+        singly = [row_fingerprints(values.reshape(-1, values.shape[2])) ^ named for values in seen]
         dropped = sorted({name for name, _ in self._holes})
         return Inventory(
             identity={"compilers": own and own.identity()},
             protocol=self.protocol,
             counts=counts,
-            fingerprints=np.concatenate([row_fingerprints(values) for values in seen]),
+            fingerprints=np.concatenate([*singly, *map(row_fingerprints, seen)]),
             cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
             part_digests={name: bundle_digest(part) for name, part in parts.items()},
             notes=[f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}."]

@@ -47,6 +47,7 @@ class CarrierSettings(SourceSettings):
 
 class Carrier(Source[CarrierSettings, ClosureProtocol]):
     settings_type = CarrierSettings
+    generated = True
     # Choosing a rank would filter out the very noise that the stress curves are to show.
     protocol_defaults = {"sources": "roots", "error": "nrmse", "penalties": [1e-10], "ranks": ["full"]}
 
@@ -65,10 +66,7 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
         vertices = scipy.linalg.helmert(_TRAIN_CONTEXTS).T
         if part != "test":
             return vertices
-        return (
-            stream(self.seed, "carrier-contexts").dirichlet(np.ones(_TRAIN_CONTEXTS), _HELD_CONTEXTS)
-            @ vertices
-        )
+        return stream(self.seed, "carrier-contexts").dirichlet(np.ones(_TRAIN_CONTEXTS), _HELD_CONTEXTS) @ vertices
 
     def identity(self, work: Work) -> Inventory[ClosureProtocol]:
         require_site(self.protocol, [_SITE])
@@ -79,14 +77,8 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
             states = len(self._states(part))
             contexts = _HELD_CONTEXTS if part == "test" else _TRAIN_CONTEXTS
             counts[part] = {"observations": states * contexts * tree, "units": states}
-        stress = (
-            f"{settings.stress}|{settings.strength}"
-            if settings.strength and settings.stress != "none"
-            else ""
-        )
-        items = [
-            f"carrier|{self.seed}|{settings.embedding}|{stress}|{state}" for state in self._states("test")
-        ]
+        stress = f"{settings.stress}|{settings.strength}" if settings.strength and settings.stress != "none" else ""
+        items = [f"carrier|{self.seed}|{settings.embedding}|{stress}|{state}" for state in self._states("test")]
         return Inventory(
             identity={"generator": _VERSION},
             protocol=with_algebra(self.protocol, world),
@@ -100,13 +92,9 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
         world, contexts = symmetric(_ITEMS), self._contexts(part)
         starts = np.repeat(self._states(part), len(contexts))
         names = [f"{world.states[state]}-{index % len(contexts)}" for index, state in enumerate(starts)]
-        trees = grow_trees(
-            world, starts, names, self.settings.tree_paths, stream(self.seed, "carrier-paths", part)
-        )
+        trees = grow_trees(world, starts, names, self.settings.tree_paths, stream(self.seed, "carrier-paths", part))
         states = _permutation_matrices().reshape(len(world.states), -1)[trees.state]
-        observed = self._observe(
-            np.hstack([states, contexts[trees.root % len(contexts)]]), held=part == "test"
-        )
+        observed = self._observe(np.hstack([states, contexts[trees.root % len(contexts)]]), held=part == "test")
         return forest_part(trees.table, {_SITE: observed}, {_SITE: float(np.finfo(np.float64).eps)})
 
     def _observe(self, carrier: Floats, held: bool) -> Floats:
@@ -115,9 +103,7 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
         observed = carrier @ np.linalg.qr(rng.standard_normal((_WIDTH, size)))[0].T
         if settings.stress == "warp":
             left, right, inner = rng.standard_normal((3, size, _WIDTH)) / np.sqrt(size)
-            return observed + settings.strength * (
-                carrier @ left * (carrier @ right) + np.tanh(carrier @ inner)
-            )
+            return observed + settings.strength * (carrier @ left * (carrier @ right) + np.tanh(carrier @ inner))
         if settings.stress == "conjugacy" and held:
             square = rng.standard_normal((_WIDTH, _WIDTH))
             skew = (square - square.T) * _SKEW_NORM / np.linalg.norm(square - square.T)

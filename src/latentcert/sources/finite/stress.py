@@ -27,16 +27,13 @@ def summarise_stress(outcomes: Sequence[Outcome]) -> Summary:
     families = {name: [o for o in folds if o.source.stress == name] for name in ("warp", "conjugacy")}
     curves = [
         _curve(summary, "noise", plain, lambda o: o.protocol.target_noise, fmean),
-        *(
-            _curve(summary, name, cells, lambda o: o.source.strength, median)
-            for name, cells in families.items()
-        ),
+        *(_curve(summary, name, cells, lambda o: o.source.strength, median) for name, cells in families.items()),
     ]
     if panels := [panel for panel in curves if panel]:
-        caption = "Noise is in the training targets (means over seeds); the others show medians over embeddings and folds."
-        summary.exhibits.append(
-            Figure(name="stress", title="Error against strength", caption=caption, panels=panels)
+        caption = (
+            "Noise is in the training targets (means over seeds); the others show medians over embeddings and folds."
         )
+        summary.exhibits.append(Figure(name="stress", title="Error against strength", caption=caption, panels=panels))
     if parity := [o for o in opened if o.source.split == "parity"]:
         summary.metrics["stress.parity.passed"] = fmean(not _fails(o) for o in parity)
     if all(families.values()):
@@ -62,23 +59,17 @@ def _curve(
     series = []
     for steps, metric in _ERRORS.items():
         errors = [centre([c.result.metrics[metric] for c in cells if strength(c) == s]) for s in strengths]
-        summary.metrics |= {
-            f"stress.{name}.{steps}.{s:g}": error for s, error in zip(strengths, errors, strict=True)
-        }
+        summary.metrics |= {f"stress.{name}.{steps}.{s:g}": error for s, error in zip(strengths, errors, strict=True)}
         summary.metrics[f"stress.{name}.{steps}.spearman"] = spearman(strengths, errors)
         series.append(Series(name=steps.replace("_", " "), x=strengths, values=list(errors)))
     for level in strengths:
-        summary.metrics[f"stress.{name}.passed.{level:g}"] = fmean(
-            not _fails(c) for c in cells if strength(c) == level
-        )
+        summary.metrics[f"stress.{name}.passed.{level:g}"] = fmean(not _fails(c) for c in cells if strength(c) == level)
     gate = Gate(label="gate", value=cells[0].gates.one_step_error)
     return Lines(title=name.capitalize(), x_axis="strength", axis="NRMSE", series=series, gates=[gate])
 
 
 def _label(families: Sequence[Sequence[Outcome]]) -> Diagnostic:
-    strongest = [
-        c for cells in families for c in cells if c.source.strength == max(o.source.strength for o in cells)
-    ]
+    strongest = [c for cells in families for c in cells if c.source.strength == max(o.source.strength for o in cells)]
     failed = sum(map(_fails, strongest))
     detected = failed / len(strongest) >= _DETECTED_SHARE
     return Diagnostic(
@@ -92,11 +83,7 @@ def _label(families: Sequence[Sequence[Outcome]]) -> Diagnostic:
 def _reproduction(summary: Summary, clean: Sequence[Outcome]) -> None:
     """Whether other embeddings give the first one's verdicts, and its figures to 5%."""
     first = {(o.seed, o.source.fold): o for o in reversed(clean)}
-    pairs = [
-        (first[o.seed, o.source.fold].result, o.result)
-        for o in clean
-        if first[o.seed, o.source.fold] is not o
-    ]
+    pairs = [(first[o.seed, o.source.fold].result, o.result) for o in clean if first[o.seed, o.source.fold] is not o]
     if pairs:
         summary.metrics["reproduction.agrees"] = fmean(
             all(a.claims[name].verdict == b.claims[name].verdict for name in a.claims)

@@ -27,9 +27,7 @@ class Trees:
     state: Array
 
 
-def grow_trees(
-    world: World, starts: Array, names: Sequence[str], paths: int | None, rng: np.random.Generator
-) -> Trees:
+def grow_trees(world: World, starts: Array, names: Sequence[str], paths: int | None, rng: np.random.Generator) -> Trees:
     """From each start: every action, and `paths` two-step paths (None: all). Start states are the groups."""
     count = len(world.actions)
     pairs = np.array(list(itertools.permutations(range(count), 2)), np.int64).reshape(-1, 2)
@@ -40,9 +38,7 @@ def grow_trees(
         rng.permutation(len(starts))
     ]
     short = np.column_stack([np.arange(NO_ACTION, count), np.full(count + 1, NO_ACTION)])
-    word = np.concatenate(
-        [np.broadcast_to(short, (len(starts), count + 1, 2)), pairs[dealt]], axis=1
-    ).reshape(-1, 2)
+    word = np.concatenate([np.broadcast_to(short, (len(starts), count + 1, 2)), pairs[dealt]], axis=1).reshape(-1, 2)
     root = np.repeat(np.arange(len(starts)), count + 1 + paths)
     state = starts[root]
     for actions in word.T:
@@ -67,9 +63,7 @@ def grow_trees(
 def with_algebra(protocol: ClosureProtocol, world: World) -> ClosureProtocol:
     """The protocol, told which actions commute and invert, unless the study says so itself."""
     known = {"commuting": world.commuting(), "inverses": dict(sorted(world.inverses().items()))}
-    settled = protocol.model_copy(
-        update={key: value for key, value in known.items() if getattr(protocol, key) is None}
-    )
+    settled = protocol.model_copy(update={key: value for key, value in known.items() if getattr(protocol, key) is None})
     actions = pl.DataFrame({"action": world.actions})
     Observations("the world", actions).require_known(settled)
     return settled

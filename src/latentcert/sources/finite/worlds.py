@@ -22,9 +22,7 @@ class World:
     """(states, actions): the state that each action leads to."""
 
     @classmethod
-    def of(
-        cls, states: Sequence[T], name: Callable[[T], str], actions: Mapping[str, Callable[[T], T]]
-    ) -> Self:
+    def of(cls, states: Sequence[T], name: Callable[[T], str], actions: Mapping[str, Callable[[T], T]]) -> Self:
         index = {state: number for number, state in enumerate(states)}
         table = np.array([[index[act(state)] for act in actions.values()] for state in states])
         return cls(tuple(map(name, states)), tuple(actions), table)
@@ -57,9 +55,7 @@ def symmetric(size: int) -> World:
         return lambda order: tuple(order[{i: j, j: i}.get(place, place)] for place in range(size))
 
     swaps = {f"swap_{i + 1}{j + 1}": swap(i, j) for i, j in itertools.combinations(range(size), 2)}
-    return World.of(
-        list(itertools.permutations(range(size))), lambda order: "".join(str(i + 1) for i in order), swaps
-    )
+    return World.of(list(itertools.permutations(range(size))), lambda order: "".join(str(i + 1) for i in order), swaps)
 
 
 @cache

@@ -38,6 +38,7 @@ _REQUIRED = {
 
 class Learned(Source[LearnedSettings, ClosureProtocol]):
     settings_type = LearnedSettings
+    generated = True
     protocol_defaults = {key: value for key, (value, _) in _REQUIRED.items()}
 
     @cached_property

@@ -62,9 +62,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             },
             protocol=self.protocol,
             counts=counts,
-            fingerprints=np.array(
-                [fingerprint(f"{weights}|{text}") for text in parts["test"]["text"]], np.uint64
-            ),
+            fingerprints=np.array([fingerprint(f"{weights}|{text}") for text in parts["test"]["text"]], np.uint64),
             cost=prompts_cost(subject, parts["train"]["text"].to_list(), counts),
             provenance=subject.provenance(),
         )

@@ -36,9 +36,7 @@ def _places(texts: Sequence[str], ids: Sequence[object] | None = None) -> Callab
 class PromptSubject:
     """Captures, asks and patches. `loaded` is a (model, tokenizer) to use in place of `settings.model`."""
 
-    def __init__(
-        self, settings: ModelSettings, answers: Sequence[str], loaded: tuple[Any, Any] | None = None
-    ) -> None:
+    def __init__(self, settings: ModelSettings, answers: Sequence[str], loaded: tuple[Any, Any] | None = None) -> None:
         self.settings, self.answers, self._loaded = settings, list(answers), loaded
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,9 +86,7 @@ class PromptSubject:
 
     def _depth(self, site: str) -> int:
         if site not in (f"h{depth}" for depth in range(self._config.num_hidden_layers + 1)):
-            raise InputError(
-                f'"{self.settings.model}" has no site "{site}". Choose from "h0" to "{self.last_site}".'
-            )
+            raise InputError(f'"{self.settings.model}" has no site "{site}". Choose from "h0" to "{self.last_site}".')
         return int(site[1:])
 
     @property
@@ -127,9 +123,7 @@ class PromptSubject:
 
     def answer(self, texts: Sequence[str], work: Work) -> Reading:
         job = self._job(texts, self.sites)
-        activations = {
-            site: np.empty((len(job), self._config.hidden_size), np.float32) for site in self.sites
-        }
+        activations = {site: np.empty((len(job), self._config.hidden_size), np.float32) for site in self.sites}
         logits, mass = np.empty(job.answers.shape, np.float32), np.empty(len(job), np.float32)
         reasons = set()
         for rows, result in self._map(job, shards(job.prompts), work, "Reading prompts"):

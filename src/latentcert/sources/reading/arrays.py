@@ -70,8 +70,10 @@ def first_non_finite(values: Array) -> tuple[int, ...] | None:
         return None
     if values.ndim == 0:
         return None if np.isfinite(values) else ()
+    # Past 1e100, sums of squares of squares overflow, so such a value is as good as infinite.
+    largest = 1e100 if values.dtype.itemsize > 4 else np.inf
     for rows in row_blocks(len(values), math.prod(values.shape[1:])):
-        finite = np.isfinite(values[rows])
+        finite = np.abs(values[rows]) < largest
         if not finite.all():
             row, *rest = map(int, np.unravel_index(finite.argmin(), finite.shape))
             return (rows.start + row, *rest)
