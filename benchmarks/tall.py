@@ -4,14 +4,16 @@ Each run and each audit is a process of its own, on synthetic files. Its memory 
 resident pages, which leaves out mapped files; Linux alone reports that.
 """
 
-import argparse
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,12 +63,11 @@ def _study(folder: Path, certificate: str, source: str) -> Path:
 
 
 def measure(folder: Path, *arguments: object) -> tuple[float, float]:
-    """Seconds, and peak gigabytes."""
+    """Seconds of processor time with one BLAS thread, and peak gigabytes."""
     command = [sys.executable, "-m", "latentcert", *map(str, arguments)]
-    start, peak = time.perf_counter(), 0
-    process = subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, env=os.environ | {"LATENTCERT_HOME": str(folder / "home")}
-    )
+    environment = os.environ | {"LATENTCERT_HOME": str(folder / "home"), "OMP_NUM_THREADS": "1"}
+    start, peak = os.times(), 0
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment)
     while process.poll() is None:
         with suppress(OSError):
             resident = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
@@ -74,34 +75,34 @@ def measure(folder: Path, *arguments: object) -> tuple[float, float]:
         time.sleep(0.02)
     if process.returncode:
         raise SystemExit(f"{' '.join(command)} ended with status {process.returncode}")
-    return time.perf_counter() - start, peak * 1024 / 1e9
+    end = os.times()
+    return end.children_user + end.children_system - start.children_user - start.children_system, peak * 1024 / 1e9
 
 
-def main(steps: int = 2_000_000, width: int = 512, entities: int = 50_000) -> None:
-    studies = {
-        "closure": (steps, "steps", lambda folder, count: write_closure(folder, count, width)),
-        "substitution": (entities, "entities", write_substitution),
-    }
-    print("| Work | Rows | Seconds | Peak GB | A tenth of the rows | Ratio of times |\n|---|---|---|---|---|---|")
-    for name, (count, what, write) in studies.items():
-        found = {}
+# Name → the certificate, the rows, their writer, and whether the run is audited. An audit's time grows as the square
+# of the width, so it is measured on narrow rows.
+STUDIES = {
+    "wide": ("closure", 2_000_000, "steps of width 512", partial(write_closure, width=512), False),
+    "narrow": ("closure", 1_000_000, "steps of width 32", partial(write_closure, width=32), True),
+    "entities": ("substitution", 50_000, "entities", write_substitution, True),
+}
+
+
+def main(names: Sequence[str] = tuple(STUDIES)) -> None:
+    print("| Work | Rows | Seconds | Peak GB | Seconds for a tenth | Ratio |\n|---|---|---|---|---|---|")
+    for certificate, count, what, write, audited in map(STUDIES.__getitem__, names):
+        found: dict[str, list[tuple[float, float]]] = defaultdict(list)
         for size in (count // 10, count):
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)
-                found[name, size] = measure(
-                    folder, "run", write(folder, size), "--out", folder / "run", "--require", name
-                )
-                found[f"audit of {name}", size] = measure(folder, "audit", folder / "run")
-        for work in (name, f"audit of {name}"):
-            (small, _), (large, peak) = found[work, count // 10], found[work, count]
-            print(
-                f"| {work} | {count:,} {what} | {large:.0f} | {peak:.2f} | {small:.1f} s | {large / small:.1f} |",
-                flush=True,
-            )
+                arguments = (write(folder, size), "--out", folder / "run", "--require", certificate)
+                found[certificate].append(measure(folder, "run", *arguments))
+                if audited:
+                    found[f"audit of {certificate}"].append(measure(folder, "audit", folder / "run"))
+        for work, ((small, _), (large, peak)) in found.items():
+            row = [work, f"{count:,} {what}", f"{large:.0f}", f"{peak:.2f}", f"{small:.1f}", f"{large / small:.1f}"]
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in (("steps", 2_000_000), ("width", 512), ("entities", 50_000)):
-        parser.add_argument(f"--{option}", type=int, default=default)
-    main(**vars(parser.parse_args()))
+    main(sys.argv[1:] or tuple(STUDIES))

@@ -78,7 +78,8 @@ def test_paths_and_workers_are_no_part_of_the_digest_and_gates_are(study, tmp_pa
 def test_every_cell_is_fitted_before_any_is_unsealed_and_the_weakest_decides(study, tmp_path):
     study.write_text(
         study.read_text()
-        + '[[sweep]]\nseed = [0, 1]\n"gates.one_step_error" = [0.5, 0.001]\n[[sweep]]\nseed = [0]\n"gates.one_step_error" = [0.5]\n'
+        + '[[sweep]]\nseed = [0, 1]\n"gates.one_step_error" = [0.5, 0.001]\n'
+        + '[[sweep]]\nseed = [0]\n"gates.one_step_error" = [0.5]\n'
     )
     certificate = latentcert.run(study, tmp_path / "run")
     events = [entry["event"] for entry in ledger(certificate.path)]

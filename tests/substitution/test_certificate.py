@@ -124,7 +124,8 @@ def test_a_shared_latent_is_supported(certify, seed):
 def test_sensors_without_the_response_are_never_supported(certify, family, seed):
     certificate = certify(UNSUPPORTED[family](np.random.default_rng(seed)), seed=seed, unseal="always")
     assert certificate.verdict != "SUPPORTED"
-    assert not all(check.passed for check in certificate.claims["accuracy"].checks)
+    # The test rows refuse it too. One claim alone may pass by chance, at its level of 5%.
+    assert not all(check.passed for name in ("agreement", "accuracy") for check in certificate.claims[name].checks)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,5 +1,6 @@
 """Worker processes on this machine."""
 
+import warnings
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
@@ -9,6 +10,9 @@ from latentcert.work.threads import thread_limits
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# Loky takes a worker that has loaded a model for a leak and replaces it. No task is lost.
+warnings.filterwarnings("ignore", "A worker stopped while some jobs were given", UserWarning)
 
 
 def run_locally(function: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:

@@ -1,0 +1,36 @@
+"""Runs stored by earlier versions open whole. Never regenerate these folders; add new ones for a new format."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import latentcert
+from latentcert.audit import audit_run
+from latentcert.runs.registry import find_method, find_source
+from latentcert.runs.studies import read_study
+from latentcert.runs.validation import validated
+from latentcert.schema.study import Study
+
+RUNS = [Path(__file__).parent / "fixtures" / "format-1" / name for name in ("closure", "substitution", "execution")]
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+def test_a_stored_run_loads_and_passes_its_audit(run):
+    certificate, audit = latentcert.load(run), audit_run(run)
+    assert certificate.model_dump(mode="json") == json.loads((run / "certificate.json").read_bytes())
+    assert audit.faults == []
+    assert audit.recomputed == pytest.approx(certificate.metrics, rel=1e-6, abs=1e-7)
+    assert callable(certificate.maps()["turn"] if run.name == "closure" else certificate.chart())
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+def test_a_stored_study_file_still_means_what_it_did(run):
+    study = validated(Study, read_study(run, {}).document)
+    method, (cell,) = (
+        find_method(study.certificate),
+        json.loads((run / "frozen.json").read_bytes())["identity"]["cells"],
+    )
+    validated(find_source(study.certificate, study.source["kind"]).settings_type, study.source)
+    assert validated(method.protocol_type, study.protocol).model_dump(mode="json").items() >= cell["protocol"].items()
+    assert validated(method.gates_type, study.gates).model_dump().items() >= cell["gates"].items()
