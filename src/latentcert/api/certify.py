@@ -143,12 +143,8 @@ def _certify(
         if not isinstance(each, Mapping):
             raise InputError(f'{key} must be a dictionary by name, such as {{"audio": ..., "touch": ...}}.')
         source[key] = {str(name): setting(f"{key}[{name}]", value) for name, value in each.items()}
-    study = {
-        key: value
-        for key, value in options.items()
-        if key in ("title", "seed", "unseal", "source", "protocol", "gates")
-    }
-    draft = read_study(study | {"certificate": certificate, "source": study.get("source", {}) | source}, {})
+    study = {key: value for key, value in options.items() if key in ("title", "seed", "unseal", "protocol", "gates")}
+    draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
     draft = replace(draft, name=f"certify_{certificate}", attachments=attachments)
     work = make_work(options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", True))
     out = options.get("out") or cache_folder() / "runs" / f"{certificate}-{secrets.token_hex(4)}"

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Annotated
 
@@ -13,9 +13,11 @@ from latentcert.cli.output import BAD_INPUT, INTEGRITY_FAILED, INTERRUPTED, say,
 from latentcert.schema.errors import InputError, IntegrityError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (studies.demo, studies.init, studies.check, studies.freeze, studies.run, studies.export):
-    app.command()(command)
-for command in (runs.audit, runs.calibrate, runs.compare, runs.schema):
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    *(studies.demo, studies.init, studies.check, studies.freeze, studies.run, studies.export),
+    *(runs.audit, runs.calibrate, runs.compare, runs.schema),
+)
+for command in _COMMANDS:
     app.command()(command)
 
 

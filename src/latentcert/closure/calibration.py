@@ -103,7 +103,7 @@ def _ordinary(table: pl.DataFrame) -> Array:
 
 def power_trial(opened: OpenedClosure, trial: int, noise: float) -> bool | None:
     pool, rng = _Pool.of(opened, trial), stream(opened.cell.seed, "calibration-power", trial)
-    table = pool.table.drop(pl.col("^state(_.*)?$"))
+    table = pool.table.select(pl.exclude("^state(_.*)?$"))
     forest = Forest(forest_part(table, {}, {}), opened.cell.protocol.sources == "roots")
     sources = np.unique(np.concatenate([moves.source for moves in forest.steps().values()]))
     spectrum = Spectrum.of(Matrix.of(pool.values, sources))

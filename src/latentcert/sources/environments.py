@@ -56,7 +56,8 @@ def _play(
     env: Any, seed: int, steps: int, policy: Callable[[Any], Any] | None, state: Callable[[Any], Any] | None
 ) -> tuple[Array, Array, Array]:
     observation, _ = env.reset(seed=seed)
-    seen, states, actions, over = [], [], [], False
+    actions: list[Array] = []
+    seen, states, over = [], [], False
     while True:
         # Copies, because an environment may write each observation into the same array.
         seen.append(np.array(observation))

@@ -100,7 +100,8 @@ def both_depths(lab: Lab) -> Explanation:
     if not lab.test.roots_only:
         raise NotApplicable("The study's maps are already fitted at every depth.")
     usual = _composed(lab, lab.maps)
-    both = _composed(lab, lab.select_each(*(_from_depth(lab, lab.parts[part], 0, 1) for part in ("train", "dev"))))
+    train, dev = (_from_depth(lab, lab.parts[part], 0, 1) for part in ("train", "dev"))
+    both = _composed(lab, lab.select_each(train, dev))
     findings = []
     if lab.failed("composition") and both < 0.8 * usual:
         text = (

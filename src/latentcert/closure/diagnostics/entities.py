@@ -47,7 +47,7 @@ def _cells(lab: Lab) -> Cells:
 def _across(lab: Lab, cells: Cells, start: int) -> float | None:
     """Fit on all but three entities, select on one and hold out two, with the rows that one fold has."""
     *fitting, chooser, first, second = (cells[name] for name in np.roll(list(cells), start))
-    errors = []
+    errors: list[float] = []
     for action in lab.fit.scored:
         fold = len(chooser[action]) // FOLDS
         pooled = Steps.joined([own[action] for own in fitting])

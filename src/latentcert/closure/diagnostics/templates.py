@@ -64,7 +64,7 @@ def held_template(lab: Lab) -> Explanation:
 def template_translation(lab: Lab) -> Explanation:
     if not (names := _templates(lab)):
         raise NotApplicable(f"It needs a {TEMPLATE} column with two or more values.")
-    errors = []
+    errors: list[float] = []
     for name in names:
         stacked = {action: steps.stacked() for action, steps in _worded(lab, "train", name).items() if len(steps)}
         shifts = {action: lab.fitter(array).translation(moves) for action, (array, moves) in stacked.items()}
