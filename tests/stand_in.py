@@ -12,6 +12,10 @@ from latentcert.sources.alchemy.wording import CONTAINERS, SCAFFOLDS
 _UNDOING = [re.escape(text).replace(r"\{container\}", r"\w+") for text in SCAFFOLDS.values()]
 
 
+def _undoes(text):
+    return any(re.search(pattern, text) for pattern in _UNDOING)
+
+
 def _noise(text, width):
     return np.random.default_rng(zlib.crc32(text.encode())).standard_normal(width)
 
@@ -64,7 +68,12 @@ class Tracker(AlchemySubject):
         rows = [self.represent(text) for text in texts]
         activations = {site: np.array([row[site] for row in rows], np.float32) for site in self.sites}
         return Reading(
-            activations, 5 * activations["h2"][:, :5], np.ones(len(texts)), ["has"] * len(texts), 2.0**-23, []
+            activations,
+            5 * activations["h2"][:, :5],
+            np.array([_undoes(text) for text in texts], float),
+            ["has"] * len(texts),
+            2.0**-23,
+            [],
         )
 
     def patch(self, texts, site, vectors, work):
@@ -90,6 +99,6 @@ class Rememberer(Tracker):
 
     def represent(self, text):
         states, sites = self.history(text), super().represent(text)
-        undone = any(re.search(pattern, text) for pattern in _UNDOING)
+        undone = _undoes(text)
         before = np.eye(5)[states[-2]] if len(states) > 1 and not undone else np.zeros(5)
         return sites | {"h2": np.concatenate([sites["h2"], 0.05 * before])}

@@ -6,9 +6,9 @@ import textwrap
 
 import numpy as np
 import pytest
-from latentcert.audit import audit_run
 
 import latentcert
+from latentcert.audit import audit_run
 from tests import sensors, worlds
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -7,9 +7,9 @@ import tomllib
 import jsonschema
 import numpy as np
 import pytest
-from latentcert.audit import audit_run
 
 import latentcert
+from latentcert.audit import audit_run
 from latentcert.runs.studies import presets
 from tests import sensors, worlds
 

@@ -64,7 +64,10 @@ def test_a_model_that_copies_the_last_colour_is_refused_by_the_conflict_stratum_
 
 
 def test_a_model_that_remembers_can_undo(alchemy):
-    assert alchemy(stand_in.Rememberer).claims["inverse"].verdict == "SUPPORTED"
+    certificate = alchemy(stand_in.Rememberer)
+    assert certificate.claims["inverse"].verdict == "SUPPORTED"
+    # Only its inverse prompts have any mass, and those belong to no behaviour figure.
+    assert certificate.metrics["behaviour.answer_mass"] == 0
 
 
 def test_the_opposite_labels_of_sites_and_words(alchemy):

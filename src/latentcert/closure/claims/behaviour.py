@@ -73,6 +73,6 @@ def behaviour_checks(cell: ClosureCell, held: Forest) -> Judged:
                 lacks=f'No test prompt in the condition "{name}" has an answer. Fill them in.',
             )
         )
-    if held.has("answer_mass") and len(mass := held.table["answer_mass"].drop_nulls()):
+    if held.has("answer_mass") and len(mass := held.table["answer_mass"].filter(held.ordinary).drop_nulls()):
         metrics["behaviour.answer_mass"] = float(mass.to_numpy().mean())
     return checks, metrics
