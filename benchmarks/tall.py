@@ -35,11 +35,15 @@ def write_closure(folder: Path, steps: int, width: int) -> Path:
     rows = pl.DataFrame({"episode": episode, "step": step, "action": action, "state": state.ravel()})
     rows.write_parquet(folder / "observations.parquet")
 
-    code, context = rng.standard_normal((_STATES, width), np.float32), rng.standard_normal((32, width), np.float32) / 8
+    rank = width // 16
+    code, context = (
+        rng.standard_normal((_STATES, width), np.float32),
+        rng.standard_normal((rank, width), np.float32) / 8,
+    )
     latents = np.lib.format.open_memmap(folder / "latents.npy", "w+", np.float32, (*state.ravel().shape, width))
     for start in range(0, episodes, _BLOCK):
         own = state[start : start + _BLOCK]
-        block = code[own] + (rng.standard_normal((len(own), 32), np.float32) @ context)[:, None]
+        block = code[own] + (rng.standard_normal((len(own), rank), np.float32) @ context)[:, None]
         block += 0.2 * (rng.random(block.shape, np.float32) - 0.5)
         latents[start * (_STEPS + 1) :][: own.size] = block.reshape(-1, width)
     return _study(folder, "closure", 'observations = "observations.parquet"\nrepresentations = "latents.npy"')
