@@ -124,3 +124,12 @@ def test_a_bad_setting_is_refused_with_the_way_out(cli, data, tmp_path, change, 
     status, _, error = cli("run", data.write(tmp_path), "--out", tmp_path / "run", "--set", change)
     assert (status, (tmp_path / "run").exists()) == (2, False)
     assert message in error
+
+
+def test_exporting_a_users_own_data_is_refused_before_a_look_is_spent(cli, data, tmp_path, home):
+    small = ("directions=[0,90]", "speeds=[40,60]", "forces=[500]", "path_mm=12")
+    assert cli("export", "haptic-synthetic", tmp_path / "rig", *(f"--set=source.{each}" for each in small))[0] == 0
+    looks = set(home.glob("data/looks/*"))
+    for study in (data.write(tmp_path / "files"), tmp_path / "rig"):
+        status, _, error = cli("export", study, tmp_path / "again")
+        assert (status, "already reads files" in error, set(home.glob("data/looks/*"))) == (2, True, looks)

@@ -19,6 +19,8 @@ def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
     """Export the cells that a run's metrics describe, and return the new study file."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Export to a new or empty folder.")
+    if not plan.first_primary.source.exportable:
+        raise InputError("This study already reads files, so there is nothing to export. Copy them instead.")
     require_outside_runs(folder)
     with published(folder.absolute()) as draft:
         first, *others = [
@@ -37,8 +39,6 @@ def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
 def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, work: Work) -> dict[str, Json]:
     source = planned.source
     (folder / inside).mkdir(exist_ok=True)
-    if source.settings.kind == "files":
-        raise InputError("This study already reads files, so there is nothing to export. Copy them instead.")
     record_look(plan.digest, plan.study.title, [planned.inventory.fingerprints])
     table = source.export(folder / inside)
     if table is None:

@@ -12,7 +12,6 @@ from latentcert.claims.verdicts import Rule
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import CellResult, Diagnostic, Event
-from latentcert.schema.errors import InputError
 from latentcert.schema.exhibits import Exhibit
 from latentcert.schema.study import GateSettings, ProtocolSettings, SourceSettings, Unseal
 from latentcert.work.findings import Findings
@@ -99,6 +98,8 @@ class Source(ABC, Generic[S, P]):
     settings_type: ClassVar[type[SourceSettings]]
     protocol_defaults: ClassVar[Mapping[str, Json]] = {}
     """Protocol settings that suit this source. The study's own win."""
+    exportable: ClassVar[bool] = True
+    """False where the data already is the user's own files."""
     generated: ClassVar[bool] = False
     """Whether a part is quickly made from small settings, so that a sweep's workers may each make their own."""
 
@@ -132,7 +133,7 @@ class Source(ABC, Generic[S, P]):
     @classmethod
     def write(cls, parts: Parts, protocol: P, folder: Path) -> dict[str, Json]:
         """For a `files` source: write parts as the files that it reads, and return their `[source]` table."""
-        raise InputError("This study already reads files, so there is nothing to export. Copy them instead.")
+        raise NotImplementedError
 
     @classmethod
     def prepare(cls, sources: Sequence[Self], work: Work) -> None:

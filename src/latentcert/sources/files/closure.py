@@ -46,6 +46,7 @@ class ClosureFilesSettings(TableSettings):
 
 class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
     settings_type = ClosureFilesSettings
+    exportable = False
 
     @cached_property
     def _observations(self) -> Observations:

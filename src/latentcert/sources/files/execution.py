@@ -43,6 +43,7 @@ class ExecutionFilesSettings(TableSettings):
 
 class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     settings_type = ExecutionFilesSettings
+    exportable = False
 
     @cached_property
     def _trajectories(self) -> Trajectories:

@@ -40,6 +40,7 @@ class SubstitutionFilesSettings(TableSettings):
 
 class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     settings_type = SubstitutionFilesSettings
+    exportable = False
 
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:

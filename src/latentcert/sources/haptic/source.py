@@ -51,6 +51,7 @@ class HapticSettings(ScanSettings):
 
 class Haptic(ScannedSource[HapticSettings]):
     settings_type = HapticSettings
+    exportable = False
     _hashed: dict[tuple[str, Scan], Recording]
 
     @cached_property
