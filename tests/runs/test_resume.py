@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import latentcert
-from latentcert.runs.folder import writing
+from latentcert.runs.locking import writing
 
 
 def test_a_full_disk_at_any_write_loses_nothing(study, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import latentcert
 from latentcert.numerics.charts import Chart
 from latentcert.sources.splits import assign_splits
 from latentcert.substitution.agreement import distance_rows
-from latentcert.substitution.fitting import RIDGES, fit_compiler
+from latentcert.substitution.compilers import RIDGES, fit_compiler
 from tests import sensors
 from tests.sensors import ENTITIES, seen, shared_latent
 

@@ -48,7 +48,7 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Measure the test's false-pass rate and power on data shaped like this run's."""
-    from latentcert.api.reviewing import calibrate_run, calibration_table
+    from latentcert.api.calibrating import calibrate_run, calibration_table
     from latentcert.api.running import make_work
 
     calibration, page = calibrate_run(run, trials, power_trials, make_work(workers, device))
@@ -65,7 +65,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set runs side by side, with paired differences from the first where they share test items."""
-    from latentcert.api.reviewing import compare_runs
+    from latentcert.api.comparing import compare_runs
 
     comparison = compare_runs(runs, out)
     if as_json:

@@ -60,7 +60,7 @@ def init(
 
 def check(study: Study, changes: Changes = None) -> None:
     """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
-    from latentcert.runs.overview import cost_line
+    from latentcert.runs.cost import cost_line
 
     plan, _ = _planned(study, changes)
     counts = plan.first_primary.inventory.counts

@@ -7,7 +7,8 @@ import polars as pl
 
 from latentcert.closure.forest import Word
 from latentcert.closure.maps import ActionMap, Design
-from latentcert.closure.sites import Scales, SiteFit
+from latentcert.closure.scales import Scales
+from latentcert.closure.sites import SiteFit
 from latentcert.numerics.probes import Probe
 from latentcert.numerics.ridge import Affine
 from latentcert.schema.base import Array, Json

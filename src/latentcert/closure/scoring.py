@@ -11,10 +11,11 @@ from latentcert.closure.claims.behaviour import behaviour_checks
 from latentcert.closure.claims.causal import causal_checks, patch_rows
 from latentcert.closure.claims.commutativity import commutativity_checks, commutator_rows
 from latentcert.closure.claims.composition import composition_checks
+from latentcert.closure.claims.informative import informative_checks
 from latentcert.closure.claims.inverse import inverse_checks, round_trip_rows
 from latentcert.closure.claims.one_step import one_step_checks
 from latentcert.closure.claims.shared import Judged
-from latentcert.closure.claims.state import informative_checks, probe_rows, state_checks
+from latentcert.closure.claims.state import probe_rows, state_checks
 from latentcert.closure.endpoints import Endpoints, endpoints_for
 from latentcert.closure.evidence import Trial
 from latentcert.closure.exhibits import dev_exhibits, held_exhibits

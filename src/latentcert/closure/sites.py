@@ -7,36 +7,12 @@ import numpy as np
 from latentcert.closure.errors import STILL, Ruler
 from latentcert.closure.forest import Forest, Moves, Word, lengths
 from latentcert.closure.maps import ActionMap, MapFitter, Sample
-from latentcert.closure.settings import ClosureCell, ErrorKind
-from latentcert.numerics.neighbours import median_spacing
+from latentcert.closure.scales import Scales, repeat_radius
+from latentcert.closure.settings import ClosureCell
 from latentcert.numerics.probes import Probe, fit_probe
 from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
-from latentcert.schema.base import Array, Floats
-
-_REPEAT_SHARE = 0.1
-_COPY_SHARE, _COPY_GAP = 0.03, 4
-
-
-@dataclass(frozen=True)
-class Scales:
-    """Of a site's training rows."""
-
-    norm: float
-    """The RMS length of the sources."""
-    spread: float
-    """Their RMS distance from their mean."""
-    displacement: float
-    """The RMS length of a step."""
-    rounding: float
-    """The error that the dtype alone can put in a source."""
-    variance: float
-    """Of the scored actions' targets, summed over coordinates."""
-    repeat_radius: float
-    source_rank: int
-
-    def ruler(self, kind: ErrorKind) -> Ruler:
-        return Ruler.of(kind, self.displacement, self.variance)
+from latentcert.schema.base import Floats
 
 
 @dataclass(frozen=True)
@@ -84,7 +60,7 @@ def fit_site(
         displacement=displacement,
         rounding=train.bundle.facts["precision"][site] / 2 * norm,
         variance=ruler.variance,
-        repeat_radius=max(_REPEAT_SHARE * _spacing(array, sources, train.units[sources], displacement), ruler.floor),
+        repeat_radius=repeat_radius(array, sources, train.units[sources], displacement),
         source_rank=spectrum.rank,
     )
     probes = _probes(cell, train, dev, site, labels)
@@ -96,18 +72,6 @@ def fit_site(
         {name: probe for name, (probe, _) in probes.items()},
         {name: penalty for name, (_, penalty) in probes.items()},
     )
-
-
-def _spacing(array: Array, sources: Array, units: Array, displacement: float) -> float:
-    """How far apart different sources lie.
-
-    Near copies inside `train` would shrink that to their jitter, and hide the same copies in `test`. They show as
-    tight clumps with a gap around them, which sources that are merely dense do not have.
-    """
-    spacing, clump = median_spacing(array, sources, units), _COPY_SHARE * displacement
-    if spacing < clump and (apart := median_spacing(array, sources, units, clump)) > _COPY_GAP * clump:
-        return apart
-    return spacing
 
 
 def _left_out(train: Forest, labels: list[str], moved: dict[str, Floats], floor: float) -> dict[str, str]:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from latentcert.runs.folder import require_outside_runs
+from latentcert.runs.keys import dotted_keys
 from latentcert.runs.looks import record_look
 from latentcert.runs.plan import Plan, PlannedCell
 from latentcert.runs.registry import find_source
-from latentcert.runs.studies import dotted_keys
-from latentcert.runs.writing import study_text
+from latentcert.runs.study_text import study_text
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError
 from latentcert.work.contract import OPEN_PARTS

@@ -1,17 +1,14 @@
-"""The run folder: its layout, its lock, and the manifest that closes it."""
+"""The run folder: its layout, and the manifest that closes it."""
 
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-
-import filelock
 
 from latentcert.runs.ledger import Entry, Ledger
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, IntegrityError
 from latentcert.work.digests import bundle_digest, file_digest
-from latentcert.work.storage import DRAFT_PREFIX, load_bundle, save_bundle, write_file
+from latentcert.work.storage import load_bundle, save_bundle, write_file
 
 FROZEN = "frozen.json"
 STUDY = "study.toml"
@@ -23,7 +20,7 @@ PROVENANCE = "provenance.json"
 REPORT = "report.html"
 MANIFEST = "manifest-sha256.txt"
 SUCCESS = "SUCCESS"
-_LOCK = ".lock"
+LOCK = ".lock"
 
 
 class RunFolder:
@@ -71,49 +68,13 @@ class RunFolder:
                 if f"{shelf}/{bundle.name}" not in kept:  # Stored just before a crash, and never recorded.
                     shutil.rmtree(bundle)
         files = sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
-        lines = [f"{file_digest(self.path / name)}  {name}\n" for name in files if name not in (MANIFEST, _LOCK)]
+        lines = [f"{file_digest(self.path / name)}  {name}\n" for name in files if name not in (MANIFEST, LOCK)]
         write_file(self.path / MANIFEST, "".join(lines))
         write_file(self.path / SUCCESS, f"{file_digest(self.path / MANIFEST)}\n")
 
 
 def is_finished(path: Path) -> bool:
     return (path / SUCCESS).is_file()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[RunFolder]:
-    """Lock the folder. If bad input stops a run that began here and has opened nothing, nothing is left."""
-    new = not (path / FROZEN).is_file()
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file. Give --out a new or empty folder.")
-    if new and path.exists() and any(not _is_scratch(entry) for entry in path.iterdir()):
-        raise InputError(f"{path} holds other files, and no run. Give --out a new or empty folder.")
-    require_outside_runs(path)
-    existed = path.exists()
-    path.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"Another run is writing to {path}. Wait for it, or choose another --out.") from None
-    discard = False
-    try:
-        new = not (path / FROZEN).is_file()
-        for draft in list(path.rglob(f"{DRAFT_PREFIX}*")):
-            _remove(draft)
-        folder = RunFolder(path)
-        try:
-            yield folder
-        except InputError:
-            discard = new and not any(entry["event"] == "unsealed" for entry in folder.ledger.entries)
-            raise
-    finally:
-        lock.release()
-        if discard:
-            for entry in list(path.iterdir()) if existed else [path]:
-                _remove(entry)
-        elif is_finished(path):
-            (path / _LOCK).unlink(missing_ok=True)
 
 
 def require_outside_runs(path: Path) -> None:
@@ -130,14 +91,3 @@ def verify_files(path: Path, *names: str) -> None:
     for name in names:
         if not (path / name).is_file() or f"{file_digest(path / name)}  {name}" not in manifest.splitlines():
             raise IntegrityError(f"{path / name} does not match the manifest. Run `latentcert audit` on the folder.")
-
-
-def _is_scratch(entry: Path) -> bool:
-    return entry.name == _LOCK or entry.name.startswith(DRAFT_PREFIX)
-
-
-def _remove(entry: Path) -> None:
-    if entry.is_dir():
-        shutil.rmtree(entry)
-    else:
-        entry.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from latentcert.runs.ledger import now
 from latentcert.runs.looks import earlier_looks
 from latentcert.runs.plan import Plan
 from latentcert.runs.preregistration import preregistration
-from latentcert.runs.writing import study_text, written_out
+from latentcert.runs.study_text import study_text, written_out
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, IntegrityError
 from latentcert.work.digests import file_digest

@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.runs.registry import find_method, find_source
-from latentcert.runs.studies import Draft, dotted_keys, set_key
+from latentcert.runs.studies import Draft
 from latentcert.runs.sweeps import label, sweep_cells
 from latentcert.runs.validation import validated
 from latentcert.schema.base import Json

@@ -3,7 +3,7 @@
 import textwrap
 
 from latentcert.runs.plan import Plan
-from latentcert.runs.writing import study_text
+from latentcert.runs.study_text import study_text
 from latentcert.schema.base import Json
 
 _STANDINGS = {

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from latentcert.runs.folder import CERTIFICATE, DOSSIER, PROVENANCE, RunFolder, is_finished, writing
+from latentcert.runs.folder import CERTIFICATE, DOSSIER, PROVENANCE, RunFolder, is_finished
 from latentcert.runs.freezing import Frozen, freeze, same_study
+from latentcert.runs.locking import writing
 from latentcert.runs.plan import Plan
 from latentcert.runs.provenance import provenance
 from latentcert.runs.road import Road

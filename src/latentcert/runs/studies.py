@@ -1,4 +1,4 @@
-"""Reading a study from a file, a preset or a dictionary, and changing its keys."""
+"""Reading a study from a file, a preset or a dictionary, with the changes asked for."""
 
 import os
 import tomllib
@@ -8,6 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.reading.text import read_text
@@ -70,23 +71,6 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, Json]:
         except InputError:
             changes[key.strip()] = text
     return changes
-
-
-def set_key(document: dict[str, Json], dotted: str, value: Json) -> None:
-    *tables, last = dotted.split(".")
-    for name in tables:
-        document = document.setdefault(name, {})
-        if not isinstance(document, dict):
-            raise InputError(f'Cannot set "{dotted}": "{name}" is a value, not a table. Set it whole.')
-    document[last] = value
-
-
-def dotted_keys(table: Mapping[str, Json], prefix: str = "") -> dict[str, Json]:
-    """Flatten a table, so that `protocol.site` means the same with and without quotes."""
-    flat: dict[str, Json] = {}
-    for key, value in table.items():
-        flat |= dotted_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def _pin_axis(document: dict[str, Json], key: str, value: Json) -> None:

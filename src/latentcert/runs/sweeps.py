@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 
-from latentcert.runs.studies import dotted_keys
+from latentcert.runs.keys import dotted_keys
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError
 from latentcert.schema.study import Study

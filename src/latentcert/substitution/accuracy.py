@@ -11,7 +11,7 @@ from latentcert.claims.checks import check, untestable
 from latentcert.numerics.inference import matching_p, unit_means
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
-from latentcert.substitution.model import Branch
+from latentcert.substitution.compilers import Branch
 from latentcert.substitution.settings import SubstitutionCell
 from latentcert.work.controls import beats
 

@@ -10,7 +10,7 @@ from latentcert.claims.checks import check
 from latentcert.numerics.inference import bootstrap_interval, unit_means
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
-from latentcert.substitution.model import Branch
+from latentcert.substitution.compilers import Branch
 from latentcert.substitution.settings import SubstitutionCell
 
 DISTANCES = ("same", "wrong", "population")

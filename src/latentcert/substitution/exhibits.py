@@ -11,7 +11,8 @@ from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Table
 from latentcert.substitution.agreement import DISTANCES
-from latentcert.substitution.model import Branch, Bridge
+from latentcert.substitution.chart import Bridge
+from latentcert.substitution.compilers import Branch
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
 from latentcert.work.drawing import dots, series
 

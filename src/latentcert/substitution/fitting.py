@@ -1,24 +1,14 @@
 """Fitting the chart, and then each compiler from its own evidence alone."""
 
-import numpy as np
-
 from latentcert.numerics.charts import Standardiser
-from latentcert.schema.base import Array, Floats
+from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
-from latentcert.substitution.model import (
-    Branch,
-    Compiler,
-    ResponseChart,
-    chart_arrays,
-    compiler_arrays,
-    kernel_features,
-)
+from latentcert.substitution.chart import ResponseChart, chart_arrays
+from latentcert.substitution.compilers import Branch, compiler_arrays, fit_compiler
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
 from latentcert.substitution.subject import Regressors
 from latentcert.work.contract import Parts
 from latentcert.work.tasks import Work
-
-RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
 
 
 def branches(part: Bundle) -> list[Branch]:
@@ -55,35 +45,3 @@ def own_coordinates(cell: SubstitutionCell, train: Bundle, held: Bundle, branch:
     standardiser = Standardiser.of(features := evidence(train, cell.protocol, branch))
     new = standardiser(evidence(held, cell.protocol, branch))
     return cell.subject.predict(branch[0], standardiser(features), coordinates, new, cell.seed)
-
-
-def fit_compiler(features: Floats, coordinates: Floats, groups: Array, ridge: float | str) -> tuple[Compiler, float]:
-    standardiser = Standardiser.of(features)
-    left, singular, right = np.linalg.svd(kernel_features(standardiser(features)), full_matrices=False)
-    if isinstance(ridge, str):
-        ridge = min(
-            RIDGES, key=lambda r: _left_out_error(left * singular / np.sqrt(singular**2 + r), coordinates, groups)
-        )
-    weights = right.T @ ((singular / (singular**2 + ridge))[:, None] * (left.T @ coordinates))
-    return Compiler(standardiser, weights), ridge
-
-
-def _left_out_error(root: Floats, coordinates: Floats, groups: Array) -> float:
-    """The squared chart error with each group left out in turn, for the hat matrix H = root · rootᵀ.
-
-    A group's left-out residuals are (I − H_gg)⁻¹ times its fitted residuals, so nothing is refitted.
-    """
-    residuals = coordinates - root @ (root.T @ coordinates)
-    order = np.argsort(groups, kind="stable")
-    _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
-    total = 0.0
-    for size in np.unique(sizes):
-        members = order[starts[sizes == size, None] + np.arange(size)]
-        own, missed = root[members], residuals[members]
-        across = own.swapaxes(1, 2)
-        if size <= root.shape[1]:
-            left_out = np.linalg.solve(np.eye(size) - own @ across, missed)
-        else:  # The same inverse, by Woodbury, in the smaller dimension.
-            left_out = missed + own @ np.linalg.solve(np.eye(root.shape[1]) - across @ own, across @ missed)
-        total += float(np.square(left_out).sum())
-    return total

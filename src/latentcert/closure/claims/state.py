@@ -1,4 +1,4 @@
-"""`informative` and `state_available`."""
+"""`state_available`: can a linear probe read the state?"""
 
 import numpy as np
 import polars as pl
@@ -8,36 +8,8 @@ from latentcert.closure.claims.shared import Judged, Metrics
 from latentcert.closure.evidence import as_columns, read_score
 from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureCell
-from latentcert.closure.sites import Scales, SiteFit
+from latentcert.closure.sites import SiteFit
 from latentcert.numerics.spectrum import Matrix
-
-_LARGEST_RATIO = 1e18
-
-
-def informative_checks(cell: ClosureCell, scales: Scales) -> Judged:
-    sizes = {
-        "spread": (
-            scales.spread,
-            "The sources differ by no more than rounding. Check the site, and the dtype",
-        ),
-        "displacement": (
-            scales.displacement,
-            "Steps move the representation by no more than rounding. Check the site, and the dtype",
-        ),
-    }
-    ratios = {
-        name: min(size / scales.rounding, _LARGEST_RATIO) if scales.rounding else 0.0
-        for name, (size, _) in sizes.items()
-    }
-    checks = [
-        check(f"{name}_over_rounding", ratios[name], ">", cell.gates.rounding_ratio, origin="ours", fails=fails)
-        for name, (_, fails) in sizes.items()
-    ]
-    return checks, {
-        "chart.rank": scales.source_rank,
-        "displacement.rms": scales.displacement,
-        "displacement.rounding": scales.rounding,
-    }
 
 
 def probe_rows(held: Forest, site: str, fit: SiteFit, labels: list[str]) -> pl.DataFrame | None:

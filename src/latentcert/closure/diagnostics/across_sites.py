@@ -7,7 +7,9 @@ import numpy as np
 from latentcert.closure.claims.causal import causal_checks
 from latentcert.closure.claims.composition import composition_checks
 from latentcert.closure.claims.state import state_checks
-from latentcert.closure.diagnostics.lab import ByAction, Lab, Steps, done, finding, mean
+from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.results import done, finding, mean
+from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.diagnostics.templates import TEMPLATE
 from latentcert.closure.forest import norms
 from latentcert.numerics.spectrum import Matrix, Spectrum

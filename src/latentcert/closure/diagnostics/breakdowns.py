@@ -3,7 +3,8 @@
 import numpy as np
 import polars as pl
 
-from latentcert.closure.diagnostics.lab import Lab, done, figure, finding, required
+from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.results import done, figure, finding, required
 from latentcert.closure.evidence import pair_name, read_score
 from latentcert.schema.exhibits import Lines, Table
 from latentcert.work.contract import Explanation, NotApplicable

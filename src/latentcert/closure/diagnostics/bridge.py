@@ -6,7 +6,9 @@ from statistics import median
 import numpy as np
 
 from latentcert.closure.claims.composition import composition_checks
-from latentcert.closure.diagnostics.lab import Lab, Steps, done, finding, mean, required
+from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.results import done, finding, mean, required
+from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.maps import ActionMap
 from latentcert.schema.exhibits import Table

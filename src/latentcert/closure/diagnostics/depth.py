@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from latentcert.closure.diagnostics.lab import MOST_ROWS, Lab, Steps, done, figure, finding, mean, required
+from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
+from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
 from latentcert.closure.forest import Forest, Moves, lengths, norms, take
 from latentcert.closure.maps import ActionMap
 from latentcert.numerics.seeds import evenly_spaced

@@ -5,8 +5,10 @@ from statistics import median
 
 import numpy as np
 
-from latentcert.closure.diagnostics.lab import Lab, Steps, done, finding, mean, required
+from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.references import FOLDS, cross_fit
+from latentcert.closure.diagnostics.results import done, finding, mean, required
+from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.maps import ActionMap
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.schema.base import Floats

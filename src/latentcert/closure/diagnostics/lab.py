@@ -1,73 +1,26 @@
 """What every closure diagnostic works with."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from statistics import fmean
 
 import numpy as np
 import polars as pl
 
+from latentcert.closure.diagnostics.results import mean
+from latentcert.closure.diagnostics.steps import MOST_ROWS, ByAction, Steps
 from latentcert.closure.errors import Ruler
 from latentcert.closure.evidence import Trial
-from latentcert.closure.forest import Forest, Moves, lengths, norms, take
+from latentcert.closure.forest import Forest, Moves, lengths, norms
 from latentcert.closure.maps import ActionMap, MapFitter
 from latentcert.closure.scoring import Bench
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.numerics.seeds import evenly_spaced
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.certificate import Diagnostic, Finding
-from latentcert.schema.exhibits import Exhibit, Figure, Panel
-from latentcert.work.contract import Explanation, NotApplicable
-from latentcert.work.findings import Findings, measured
-
-MOST_ROWS = 2_000
-"""Of one action in one part. Diagnostics take an even sample of more."""
+from latentcert.schema.base import Floats
+from latentcert.work.contract import NotApplicable
+from latentcert.work.findings import Findings
 
 Predict = Callable[[Floats, Floats | None], Floats]
-
-
-@dataclass(frozen=True)
-class Steps:
-    """A sample of one action's steps, in memory."""
-
-    before: Floats
-    after: Floats
-    inputs: Floats | None
-    rows: Array
-    """(steps, 2): where they lie in their part."""
-
-    @classmethod
-    def of(cls, array: Array, moves: Moves, most: int = MOST_ROWS) -> "Steps":
-        moves = moves[evenly_spaced(len(moves), most)]
-        return cls(take(array, moves.source), take(array, moves.target), moves.all_inputs, moves.rows[:, [0, -1]])
-
-    @classmethod
-    def joined(cls, each: Sequence["Steps"]) -> "Steps":
-        inputs = [steps.inputs for steps in each if steps.inputs is not None]
-        before, after, rows = (np.concatenate([getattr(s, name) for s in each]) for name in ("before", "after", "rows"))
-        return cls(before, after, np.concatenate(inputs) if inputs else None, rows)
-
-    def __len__(self) -> int:
-        return len(self.before)
-
-    def __getitem__(self, which: slice | Array) -> "Steps":
-        return Steps(
-            self.before[which], self.after[which], None if self.inputs is None else self.inputs[which], self.rows[which]
-        )
-
-    @property
-    def moved(self) -> Floats:
-        return norms(self.after - self.before)
-
-    def stacked(self) -> tuple[Floats, Moves]:
-        """As an array of their own, with walks that point into it."""
-        rows = np.arange(2 * len(self)).reshape(2, -1).T
-        return np.vstack([self.before, self.after]), Moves(rows, None if self.inputs is None else self.inputs[:, None])
-
-
-ByAction = Mapping[str, Steps]
 
 
 class Lab(Bench):
@@ -172,35 +125,3 @@ class Lab(Bench):
     @property
     def maps(self) -> dict[str, ActionMap]:
         return {action: self.fit.map(action) for action in self.fit.scored}
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
-
-
-def required(value: float | None, lack: str = "No row moves enough to be scored.") -> float:
-    if value is None:
-        raise NotApplicable(lack)
-    return value
-
-
-def finding(weight: float, text: str, advice: str) -> Finding:
-    return Finding(weight=min(max(weight, 0.0), 1.0), text=text, advice=advice)
-
-
-def figure(name: str, title: str, caption: str, *panels: Panel) -> Figure:
-    return Figure(name=name, title=title, caption=caption, panels=list(panels))
-
-
-def done(
-    summary: str,
-    metrics: Mapping[str, float | None],
-    *exhibits: Exhibit,
-    findings: Sequence[Finding] = (),
-    label: str | None = None,
-) -> Explanation:
-    diagnostic = Diagnostic(
-        status="done", summary=summary, label=label, metrics=measured(metrics), findings=list(findings)
-    )
-    return Explanation(diagnostic, list(exhibits))

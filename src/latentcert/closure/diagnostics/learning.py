@@ -1,6 +1,7 @@
 """The learning curve: is a miss a lack of rows, or of structure? It uses `train` and `dev` alone."""
 
-from latentcert.closure.diagnostics.lab import Lab, done, figure, finding, mean, required
+from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.numerics.seeds import stream
 from latentcert.schema.exhibits import Gate, Lines
 from latentcert.work.contract import Explanation

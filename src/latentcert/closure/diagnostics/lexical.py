@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from latentcert.closure.diagnostics.lab import Lab, Steps, done, finding, mean
+from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.results import done, finding, mean
+from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.diagnostics.templates import steps_of
 from latentcert.closure.evidence import read_score
 from latentcert.closure.forest import Forest

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from latentcert.closure.diagnostics.lab import Lab, Predict, Steps, done, figure, finding, mean, required
+from latentcert.closure.diagnostics.lab import Lab, Predict
+from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
+from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.forest import norms
 from latentcert.numerics.charts import Chart
 from latentcert.numerics.seeds import stable_hash

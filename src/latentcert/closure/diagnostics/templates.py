@@ -1,6 +1,8 @@
 """Does a map belong to the action, or to the wording?"""
 
-from latentcert.closure.diagnostics.lab import ByAction, Lab, Steps, done, figure, finding, mean, required
+from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
+from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.forest import Forest
 from latentcert.closure.subject import Rewording
 from latentcert.work.contract import Explanation, NotApplicable

@@ -1,4 +1,4 @@
-"""The frozen response chart, and the compilers that enter it."""
+"""The frozen response chart, whole and on the bridge queries."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +10,6 @@ from latentcert.numerics.charts import Chart, Standardiser
 from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle, prefixed
-
-Branch = tuple[str, int]
-"""A modality, and the index of a panel."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,22 +76,6 @@ class Bridge:
         return np.concatenate(points), np.concatenate(off)
 
 
-@dataclass(frozen=True, eq=False)
-class Compiler:
-    """Kernel ridge with K(x, x') = 1 + xᵀx'/d, held in its primal form."""
-
-    standardiser: Standardiser
-    weights: Floats
-    """(1 + d, rank)"""
-
-    def __call__(self, evidence: Floats) -> Floats:
-        return kernel_features(self.standardiser(evidence)) @ self.weights
-
-
-def kernel_features(standardised: Floats) -> Floats:
-    return np.column_stack([np.ones(len(standardised)), standardised / np.sqrt(standardised.shape[1])])
-
-
 def chart_arrays(chart: ResponseChart) -> dict[str, Array]:
     pieces = {"standardiser": chart.standardiser, "basis": chart.basis, "chart": chart.chart}
     return {name: array for key, piece in pieces.items() for name, array in prefixed(key, vars(piece)).items()}
@@ -104,12 +85,3 @@ def stored_chart(fitted: Bundle) -> ResponseChart:
     return ResponseChart(
         Standardiser(**fitted.under("standardiser")), Chart(**fitted.under("basis")), Chart(**fitted.under("chart"))
     )
-
-
-def compiler_arrays(number: int, compiler: Compiler) -> dict[str, Array]:
-    return prefixed(f"compiler/{number}", vars(compiler.standardiser) | {"weights": compiler.weights})
-
-
-def stored_compiler(fitted: Bundle, number: int) -> Compiler:
-    arrays = fitted.under(f"compiler/{number}")
-    return Compiler(Standardiser(arrays["mean"], arrays["gain"]), arrays["weights"])

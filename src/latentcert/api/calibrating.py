@@ -1,16 +1,13 @@
-"""Calibrating and comparing finished runs. Their pages are written beside a run, never into it."""
+"""Calibrating a finished run. The page is written beside the run, never into it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from latentcert.api.certificate import load
 from latentcert.report.page import exhibit_page
 from latentcert.runs.calibration import Calibration, calibrate
-from latentcert.runs.comparison import Comparison, compare
-from latentcert.runs.folder import REPORT, require_outside_runs
+from latentcert.runs.folder import REPORT
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.exhibits import Exhibit, Figure, Lines, Table
-from latentcert.work.drawing import dots, series
+from latentcert.work.drawing import series
 from latentcert.work.storage import json_text, write_file
 from latentcert.work.tasks import Work
 
@@ -52,16 +49,3 @@ def calibrate_run(run: Path, trials: int | None, power_trials: int, work: Work) 
     write_file(folder / "calibration.json", json_text(calibration.model_dump(mode="json")))
     write_file(folder / REPORT, exhibit_page("Calibration", introduction, warnings, exhibits))
     return calibration, folder / REPORT
-
-
-def compare_runs(runs: Sequence[Path], page: Path) -> Comparison:
-    require_outside_runs(page)
-    short = len({run.resolve().name for run in runs}) == len(runs)
-    comparison = compare({run.resolve().name if short else str(run): (StoredRun(run), load(run)) for run in runs})
-    names = comparison.table.columns[1:]
-    numeric = [row for row in comparison.table.rows if not any(isinstance(value, str) for value in row[1:])]
-    panels = [dots(str(row[0]), names, {"run": [None if v is None else float(v) for v in row[1:]]}) for row in numeric]
-    exhibits: list[Exhibit] = [comparison.table, *([comparison.paired] if comparison.paired.rows else [])]
-    exhibits.append(Figure(name="metrics", title="Key figures", caption="One mark a run.", panels=[*panels]))
-    write_file(page, exhibit_page("Runs compared", f"{len(names)} runs, side by side.", comparison.warnings, exhibits))
-    return comparison
