@@ -35,7 +35,7 @@ FAULTS = {
     "substitution": {
         "same panel on both sides": ("substitution.agreement:distance_rows", "1 - panel", "panel"),
         "own entity among the wrong": ("substitution.agreement:_from_the_others", "(count - 1)", "count"),
-        "kernel without its 1/d": ("substitution.model:kernel_features", " / np.sqrt(standardised.shape[1])", ""),
+        "kernel without its 1/d": ("substitution.compilers:kernel_features", " / np.sqrt(standardised.shape[1])", ""),
         "sample SD": ("numerics.charts:Standardiser.of", "rows.std(axis=0)", "rows.std(axis=0, ddof=1)"),
         "error inside the chart alone": ("substitution.accuracy:Responses.errors", " + self.off_chart", ""),
     },

@@ -31,11 +31,7 @@ def run_demo(out: Path) -> tuple[list[Certificate], Path]:
     """The certificates, and the page that links their reports."""
     certificates = [run(preset, out / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()]
     links = [
-        (
-            f"{c.certificate}: {c.verdict}",
-            f"{c.path.name}/{REPORT}",
-            f"{c.title}. {c.claims[c.headline].reason}",
-        )
+        (f"{c.certificate}: {c.verdict}", f"{c.path.name}/{REPORT}", f"{c.title}. {c.claims[c.headline].reason}")
         for c in certificates
     ]
     page = out.absolute() / REPORT

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from latentcert.schema.claim import Check, Operator, Origin
 
@@ -51,3 +51,13 @@ def check(
 def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
     """A check that the data gives no way to compute."""
     return check(name, None, ">", 0.0, origin=origin, fails="", lacks=lacks, scope=scope)
+
+
+def all_pass(checks: Iterable[Check]) -> bool:
+    """A check that could not be computed has not passed."""
+    return all(made.passed for made in checks)
+
+
+def any_fail(checks: Iterable[Check]) -> bool:
+    """Nor has it failed."""
+    return any(made.passed is False for made in checks)

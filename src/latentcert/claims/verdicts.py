@@ -31,10 +31,7 @@ def weakest(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def decide(
-    rules: Sequence[Rule],
-    checks: Mapping[str, Sequence[Check]],
-    stages: Collection[str],
-    remarks: Mapping[str, str],
+    rules: Sequence[Rule], checks: Mapping[str, Sequence[Check]], stages: Collection[str], remarks: Mapping[str, str]
 ) -> dict[str, Claim]:
     """Every claim, given the checks made so far, the stages reached, and a remark to add to any reason."""
     development = [rule.name for rule in rules if rule.stage == DEVELOPMENT]

@@ -8,8 +8,7 @@ from typer import Argument, Option
 Study = Annotated[str, Argument(metavar="STUDY", help="A TOML file, or a preset's name.", show_default=False)]
 Run = Annotated[Path, Argument(metavar="RUN", help="A finished run folder.", show_default=False)]
 Changes = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change a dotted key of the study. Repeatable."),
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a dotted key of the study. Repeatable.")
 ]
 Follows = Annotated[Path | None, Option(metavar="RUN", help="An earlier run that this study builds on.")]
 Workers = Annotated[int, Option(min=1, metavar="N", help="Worker processes on this machine.")]

@@ -15,12 +15,16 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False)
 
 
+def _plain_lines(text: str) -> str:
+    return "\n".join(map(plain, text.split("\n")))
+
+
 def say(text: str) -> None:
-    print("\n".join(map(plain, text.split("\n"))))
+    print(_plain_lines(text))
 
 
 def warn(text: str) -> None:
-    print("\n".join(map(plain, text.split("\n"))), file=sys.stderr)
+    print(_plain_lines(text), file=sys.stderr)
 
 
 def say_json(value: object) -> None:

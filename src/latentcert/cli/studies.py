@@ -26,9 +26,7 @@ def _planned(study: str, changes: list[str] | None, work: "Work | None" = None) 
     return make_plan(draft, work or make_work()), draft
 
 
-def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] = Path("latentcert-demo"),
-) -> None:
+def demo(out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] = Path("latentcert-demo")) -> None:
     """Run one small built-in study of each certificate, offline."""
     from latentcert.api.demo import run_demo
 

@@ -6,10 +6,11 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from latentcert.closure.forest import Forest, take
+from latentcert.closure.forest import Forest, subforest, take
 from latentcert.closure.method import METHOD
-from latentcert.closure.parts import forest_part
+from latentcert.closure.parts import bare_forest, forest_part
 from latentcert.closure.settings import OpenedClosure
+from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
@@ -53,16 +54,15 @@ class _Pool:
                 take(forests[1].at(site), rows[rows >= boundary] - boundary),
             ]
         )
-        return cls(_subtable(table, kept), values, _FRESH_SPLITS[order[group[kept]] % len(_FRESH_SPLITS)])
+        return cls(subforest(table, rows), values, _FRESH_SPLITS[order[group[kept]] % len(_FRESH_SPLITS)])
 
     def judge(self, opened: OpenedClosure, trial: int) -> dict[str, Claim]:
         site = opened.fitted.facts["primary"]
         precision = {site: opened.parts["train"].facts["precision"][site]}
+        splits = {name: np.flatnonzero(self.split == name) for name in (*OPEN_PARTS, "test")}
         parts = {
-            name: forest_part(
-                _subtable(self.table, self.split == name), {site: self.values[self.split == name]}, precision
-            )
-            for name in (*OPEN_PARTS, "test")
+            name: forest_part(subforest(self.table, rows), {site: self.values[rows]}, precision)
+            for name, rows in splits.items()
         }
         if not all((parts[name].tables["observations"]["parent"] >= 0).any() for name in ("train", "test")):
             raise InputError(
@@ -78,17 +78,12 @@ class _Pool:
         return claims_of(METHOD, rehearse(METHOD, cell, parts, opened.work).earlier)
 
 
-def _subtable(table: pl.DataFrame, kept: Array) -> pl.DataFrame:
-    """Whole trees of a table, with their parents renumbered."""
-    renumbered = np.append(np.cumsum(kept) - 1, -1)
-    return table.filter(kept).with_columns(parent=renumbered[table["parent"].to_numpy()[kept]])
-
-
 def null_trial(opened: OpenedClosure, trial: int) -> bool | None:
     pool = _Pool.of(opened, trial)
+    forest = bare_forest(pool.table)
     actions = pool.table.select(pl.col("^action(_.*)?$"))
     rows = np.arange(actions.height)
-    steps = np.flatnonzero((pool.table["parent"] >= 0).to_numpy() & _ordinary(pool.table))
+    steps = np.flatnonzero((forest.parent >= 0) & forest.ordinary)
     if actions[steps].n_unique() < 2:
         raise InputError(
             "There is one action, so permuting action labels breaks nothing. Calibration needs two or more."
@@ -97,14 +92,10 @@ def null_trial(opened: OpenedClosure, trial: int) -> bool | None:
     return passed(replace(pool, table=pool.table.with_columns(actions[rows])).judge(opened, trial)["one_step"])
 
 
-def _ordinary(table: pl.DataFrame) -> Array:
-    return Forest(forest_part(table, {}, {}), False).ordinary
-
-
 def power_trial(opened: OpenedClosure, trial: int, noise: float) -> bool | None:
     pool, rng = _Pool.of(opened, trial), stream(opened.cell.seed, "calibration-power", trial)
     table = pool.table.select(pl.exclude("^state(_.*)?$"))
-    forest = Forest(forest_part(table, {}, {}), opened.cell.protocol.sources == "roots")
+    forest = bare_forest(table, opened.cell.protocol.sources == "roots")
     sources = np.unique(np.concatenate([moves.source for moves in forest.steps().values()]))
     spectrum = Spectrum.of(Matrix.of(pool.values, sources))
     if not spectrum.rank:
@@ -126,10 +117,8 @@ def _planted(forest: Forest, rank: int, rng: np.random.Generator) -> Floats:
     turns = np.linalg.qr(rng.standard_normal((action.max() + 1, rank, rank)))[0]
     shifts = np.zeros((len(forest), rank))
     if inputs is not None:
-        spread = np.maximum(np.nanstd(inputs, axis=0), 1e-300)
-        shifts = np.nan_to_num((inputs - np.nanmean(inputs, axis=0)) / spread) @ rng.standard_normal(
-            (inputs.shape[1], rank)
-        )
+        standardised = np.nan_to_num(Standardiser.of(inputs[forest.parent >= 0])(inputs))
+        shifts = standardised @ rng.standard_normal((inputs.shape[1], rank))
         # Shrunk so that the coordinates stay white along an episode.
         turns, shifts = np.sqrt(0.5) * turns, np.sqrt(0.5 / inputs.shape[1]) * shifts
     coordinates = rng.standard_normal((len(forest), rank))

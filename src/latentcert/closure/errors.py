@@ -11,6 +11,7 @@ from latentcert.closure.settings import ErrorKind
 from latentcert.numerics.inference import unit_means
 from latentcert.schema.base import Array, Floats
 
+ERROR_NAMES = {"relative": "relative error", "nrmse": "NRMSE"}
 STILL = 1e-6
 """A row that moves less than this share of the training RMS displacement has not moved."""
 

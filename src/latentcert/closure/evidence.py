@@ -25,6 +25,11 @@ def pair_name(word: Word) -> str:
     return " → ".join(word)
 
 
+def without_repeats(rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows that claims are judged on: those whose source is no known one."""
+    return rows.filter(~pl.col("repeat"))
+
+
 def as_columns(name: str, states: Array) -> Columns:
     """States, true or read, as columns `name_0`, `name_1`, … or, for labels, the one column `name`."""
     return {name: states} if states.ndim == 1 else {f"{name}_{k}": column for k, column in enumerate(states.T)}

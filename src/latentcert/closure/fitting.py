@@ -4,6 +4,7 @@ from statistics import fmean
 
 import polars as pl
 
+from latentcert.claims.checks import all_pass
 from latentcert.closure.claims.behaviour import best_scaffold
 from latentcert.closure.claims.causal import causal_checks, patch_rows
 from latentcert.closure.claims.state import probe_rows, state_checks
@@ -49,9 +50,9 @@ def _primary_site(
         checks, metrics = state_checks(cell, dev, probe_rows(dev, site, fitted, labels))
         if (score := metrics.get("probe.accuracy")) is not None:
             scores[site] = score
-        if all(made.passed for made in checks) and (rows := patch_rows(cell, dev, site, None, work)) is not None:
+        if all_pass(checks) and (rows := patch_rows(cell, dev, site, None, work)) is not None:
             patches[site] = rows
-            if all(made.passed for made in causal_checks(cell, rows)[0]):
+            if all_pass(causal_checks(cell, rows)[0]):
                 return site, patches
     if not scores:
         errors = {

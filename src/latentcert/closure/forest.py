@@ -98,10 +98,20 @@ class Forest:
 
     def states(self, labels: Sequence[str]) -> Array | None:
         """Each row's state: its index in `labels` (−1 if it is not there), or (rows, k) numbers."""
-        if not self.has("state"):
-            return self.numbers("state_")
-        codes = self.table["state"].replace_strict(labels, range(len(labels)), default=-1, return_dtype=pl.Int64)
+        return self.codes("state", labels) if self.has("state") else self.numbers("state_")
+
+    def codes(self, column: str, names: Sequence[str]) -> Array:
+        """Each row's value as its index in `names`, or −1."""
+        codes = self.table[column].replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
         return codes.to_numpy().astype(np.int64)
+
+    def depths(self, most: int) -> Array:
+        """How many actions lie between each row and its root, counted up to `most`."""
+        depths, above = np.zeros(len(self), np.int64), self.parent
+        for _ in range(most):
+            depths += above >= 0
+            above = np.where(above >= 0, self.parent[above], -1)
+        return depths
 
     def lineage(self, targets: Array, length: int) -> Array:
         """For each target that has `length` ancestors: (them, oldest first, and itself)."""
@@ -151,15 +161,21 @@ class Forest:
         return {word[0]: moves for word, moves in self.by_word(self.lineage(rows, 1)).items()}
 
 
+def subforest(table: pl.DataFrame, rows: Array) -> pl.DataFrame:
+    """Whole trees of a table, in the order of `rows`, with their parents renumbered."""
+    # The extra last entry keeps a root's −1 as it is.
+    renumbered = np.full(table.height + 1, -1)
+    renumbered[rows] = np.arange(len(rows))
+    return table[rows].with_columns(parent=renumbered[table["parent"].to_numpy()[rows]])
+
+
 def take(array: Array, rows: Array) -> Floats:
     return np.asarray(array[rows], np.float64)
 
 
 def displacements(array: Array, moves: Moves) -> Matrix:
     return Matrix(
-        len(moves),
-        array.shape[1],
-        lambda block: take(array, moves.target[block]) - array[moves.source[block]],
+        len(moves), array.shape[1], lambda block: take(array, moves.target[block]) - array[moves.source[block]]
     )
 
 

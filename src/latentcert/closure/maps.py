@@ -8,13 +8,12 @@ import numpy as np
 from latentcert.closure.errors import Ruler
 from latentcert.closure.forest import Moves, displacements, lengths, take
 from latentcert.closure.settings import ClosureProtocol
-from latentcert.numerics.ridge import Affine, Rank, Ridge, first_best
+from latentcert.numerics.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
 from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
-_PENALTY_WITHOUT_DEV = 1e-3
 _TRANSLATION_PENALTY = 1e-10
 
 
@@ -88,12 +87,7 @@ class MapFitter:
         return ActionMap(ridge.fit(penalty, rank), design, penalty, rank, len(train), dev_errors)
 
     def refit(
-        self,
-        train: Moves,
-        penalty: float,
-        rank: Rank,
-        order: Array | None = None,
-        weights: Floats | None = None,
+        self, train: Moves, penalty: float, rank: Rank, order: Array | None = None, weights: Floats | None = None
     ) -> ActionMap:
         """A map with given settings. `order` shuffles the displacements among the sources."""
         design, spectrum = self._basis(train, weights)
@@ -112,7 +106,7 @@ class MapFitter:
         return ActionMap(ridge.fit(_TRANSLATION_PENALTY), design, _TRANSLATION_PENALTY, None, len(train))
 
     def _without_dev(self) -> tuple[float, Rank]:
-        penalty = min(self._protocol.penalties, key=lambda p: abs(np.log(p / _PENALTY_WITHOUT_DEV)))
+        penalty = min(self._protocol.penalties, key=lambda p: abs(np.log(p / PENALTY_WITHOUT_DEV)))
         return penalty, self._protocol.rank_grid[-1]
 
     def _basis(self, train: Moves, weights: Floats | None = None) -> tuple[Design | None, Spectrum]:

@@ -2,7 +2,7 @@
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.closure.diagnostics import CHEAP, DIAGNOSTICS
-from latentcert.closure.exhibits import ERROR_NAMES
+from latentcert.closure.errors import ERROR_NAMES
 from latentcert.closure.fitting import fit
 from latentcert.closure.replication import summarise_replicates
 from latentcert.closure.scoring import score_development, score_test, step_losses
@@ -99,13 +99,8 @@ METHOD = Method(
     losses=step_losses,
     key_metrics=(
         *("probe.accuracy", "behaviour.accuracy", "causal.effect", "one_step.relative", "one_step.nrmse"),
-        *(
-            "composition.relative",
-            "composition.nrmse",
-            "composition.direct_gap",
-            "commutativity.auroc",
-            "inverse.error",
-        ),
+        *("composition.relative", "composition.nrmse", "composition.direct_gap"),
+        *("commutativity.auroc", "inverse.error"),
     ),
     summarise=summarise_replicates,
     describe=_describe,

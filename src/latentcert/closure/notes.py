@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from latentcert.claims.checks import all_pass
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureCell
@@ -55,15 +56,11 @@ def _simplest_family(cell: ClosureCell, fitted: Fitted) -> list[str]:
 
 def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str, str]:
     remarks = {}
-    if not all(made.passed for made in found.checks["state_available"]):
-        geometric = [name for name in _GEOMETRIC if all(made.passed for made in found.checks[name])]
+    if not all_pass(found.checks["state_available"]):
+        geometric = [name for name in _GEOMETRIC if all_pass(found.checks[name])]
         remarks = dict.fromkeys(geometric, "This is geometry only: the state is not shown to be in the representation.")
-    errors = [made for made in found.checks["one_step"] if made.name == "error" and made.passed]
-    if (
-        errors
-        and all(made.passed for made in found.checks["one_step"])
-        and not any(made.name == "beats_translation" for made in found.checks["one_step"])
-    ):
+    names = {made.name for made in found.checks["one_step"]}
+    if all_pass(found.checks["one_step"]) and "error" in names and "beats_translation" not in names:
         simplest = "The simplest family that meets the gate is a plain translation."
         remarks["one_step"] = f"{simplest} {remarks.get('one_step', '')}".strip()
     if isinstance(cell.subject, LanguageSubject) and fitted.primary == cell.subject.last_site:

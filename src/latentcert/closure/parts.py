@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
+from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
@@ -29,6 +30,11 @@ def forest_part(
         {"observations": observations},
         {"sites": list(sites), "precision": dict(precision), "model": model, **facts},
     )
+
+
+def bare_forest(observations: pl.DataFrame, roots_only: bool = False) -> Forest:
+    """The trees alone, for questions that need no representation."""
+    return Forest(forest_part(observations, {}, {}), roots_only)
 
 
 def require_site(protocol: ClosureProtocol, sites: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from latentcert.closure.diagnostics.across_sites import replicated_causal_depth
-from latentcert.schema.exhibits import Table
+from latentcert.schema.exhibits import Row, Table
 from latentcert.work.contract import Outcome, Summary
 
 _SHOWN = (
@@ -30,7 +30,7 @@ def summarise_replicates(outcomes: Sequence[Outcome]) -> Summary:
     if len(replicates) < 2:
         return summary
     shown = replicates if len(replicates) <= _MOST_COLUMNS else []
-    rows: list[list[str | int | float | None]] = []
+    rows: list[Row] = []
     for name in (pattern.format(error=first.protocol.error) for pattern in _SHOWN):
         if all(name in o.result.metrics for o in replicates):
             values = [o.result.metrics[name] for o in replicates]

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import polars as pl
 
+from latentcert.claims.checks import all_pass
 from latentcert.closure.algebra import Algebra
 from latentcert.closure.claims.behaviour import behaviour_checks
 from latentcert.closure.claims.causal import causal_checks, patch_rows
@@ -18,12 +19,13 @@ from latentcert.closure.claims.shared import Judged
 from latentcert.closure.claims.state import probe_rows, state_checks
 from latentcert.closure.endpoints import Endpoints, endpoints_for
 from latentcert.closure.evidence import Trial
-from latentcert.closure.exhibits import dev_exhibits, held_exhibits
+from latentcert.closure.figures import held_figures
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.fitting import forests
 from latentcert.closure.forest import Forest
 from latentcert.closure.notes import development_notes, held_notes, held_remarks
 from latentcert.closure.settings import OpenedClosure
+from latentcert.closure.tables import action_table, map_table
 from latentcert.work.findings import Findings
 
 
@@ -51,13 +53,7 @@ class Bench:
             endpoints_for(fit, test, self.opened.cell.subject) if site == self.fitted.primary else Endpoints(fit)
         )
         return Trial(
-            site,
-            fit,
-            endpoints,
-            self.algebra,
-            self.fitted.labels,
-            (self.parts["train"], self.parts["dev"]),
-            test,
+            site, fit, endpoints, self.algebra, self.fitted.labels, (self.parts["train"], self.parts["dev"]), test
         )
 
 
@@ -70,7 +66,7 @@ def score_development(opened: OpenedClosure) -> Findings:
         checks={"informative": checks},
         metrics=metrics
         | {"states": len(bench.fitted.labels) or None, "one_step.dev": fmean(errors) if errors else None},
-        exhibits=dev_exhibits(opened.cell, fit),
+        exhibits=map_table(opened.cell, fit),
         notes=development_notes(opened.cell, bench.fitted, bench.parts["train"]),
     )
 
@@ -87,7 +83,7 @@ def score_test(opened: OpenedClosure) -> Findings:
                 found.metrics |= {f"site.{site}.{name}": value for name, value in metrics.items()}
     found.checks["behaviour"], metrics = behaviour_checks(opened.cell, test)
     found.metrics |= metrics | test.bundle.facts.get("measures", {})
-    found.exhibits = held_exhibits(opened.cell, bench.fitted, found)
+    found.exhibits = held_figures(opened.cell, bench.fitted, found) + action_table(opened.cell, bench.fitted, found)
     found.remarks = held_remarks(opened.cell, bench.fitted, found)
     found.notes = held_notes(test, found)
     return found
@@ -112,7 +108,7 @@ def _judge_site(bench: Bench, site: str, found: Findings) -> dict[str, Judged]:
     found.arrays |= trial.endpoints.recordings()
 
     state = state_checks(cell, trial.held, probes, bench.parts["train"])
-    available = all(made.passed for made in state[0])
+    available = all_pass(state[0])
     return {
         "state_available": state,
         "causal_use": causal_checks(cell, patches),

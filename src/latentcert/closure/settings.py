@@ -24,13 +24,7 @@ class ClosureProtocol(ProtocolSettings):
     """With `roots`, only steps and paths that leave a root are fitted and scored."""
     penalties: Annotated[list[Positive], Field(min_length=1, max_length=64)] = list(PENALTIES)
     """Ridge penalties to choose among, as multiples of the sources' mean non-zero eigenvalue."""
-    ranks: Annotated[list[Count | Literal["full"]], Field(min_length=1, max_length=64)] = [
-        1,
-        4,
-        16,
-        64,
-        "full",
-    ]
+    ranks: Annotated[list[Count | Literal["full"]], Field(min_length=1, max_length=64)] = [1, 4, 16, 64, "full"]
     """Ranks to choose among."""
     commuting: list[Pair] | None = None
     """Exactly these pairs of actions commute. Default: what `state` implies on `train` and `dev`."""

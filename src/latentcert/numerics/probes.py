@@ -10,11 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from latentcert.numerics.ridge import PENALTIES, Affine, Ridge, first_best
+from latentcert.numerics.ridge import PENALTIES, PENALTY_WITHOUT_DEV, Affine, Ridge, first_best
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
-
-_PENALTY_WITHOUT_DEV = 1e-3
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def fit_probe(spectrum: Spectrum, truth: Array, dev: Matrix, dev_truth: Array) -
     """The probe with the best `dev` score, and its penalty. Of a tie, the most regularised."""
     at = _discriminants(spectrum, truth) if truth.ndim == 1 else _regressions(spectrum, truth)
     if probe_score(dev_truth, dev_truth) is None:
-        return at(_PENALTY_WITHOUT_DEV), _PENALTY_WITHOUT_DEV
+        return at(PENALTY_WITHOUT_DEV), PENALTY_WITHOUT_DEV
     penalties = PENALTIES[::-1]
     probes = [at(penalty) for penalty in penalties]
     blocks = [[probe(rows) for probe in probes] for rows in map(dev.read, dev.slices())]

@@ -15,6 +15,7 @@ from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Floats
 
 PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+PENALTY_WITHOUT_DEV = 1e-3
 Rank = int | None
 """None is full rank."""
 

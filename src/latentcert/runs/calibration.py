@@ -75,7 +75,7 @@ def _rate(outcomes: Sequence[bool | None]) -> dict[str, float]:
 
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, work: Work) -> Calibration:
     step, module = run.step(sealed=False), _trials_of(run.certificate)
-    task = Task("calibration-1", _run, partial(_key, run.frozen["digest"]), on_device=True)
+    task = Task("calibration-2", _run, partial(_key, run.frozen["digest"]), on_device=True)
 
     def rate(count: int, noise: float | None, label: str) -> dict[str, float]:
         return _rate(

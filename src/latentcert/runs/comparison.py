@@ -11,10 +11,8 @@ from latentcert.runs.stored import StoredRun
 from latentcert.schema.base import Json, Record
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.errors import InputError, listed
-from latentcert.schema.exhibits import Table
+from latentcert.schema.exhibits import Row, Table
 from latentcert.work.tasks import Work
-
-Row = list[str | int | float | None]
 
 
 class Comparison(Record):
@@ -48,9 +46,8 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
             paired.append([name, *_paired(shared)])
     caption = (
         f"Each run's loss minus that of {first_name}, on the test items that both have, averaged within units. "
-        "Lower is "
-        "better. The interval is a 95% bootstrap, and p is a two-sided sign-flip test. A sweep gives its first "
-        "primary cell."
+        "Lower is better. The interval is a 95% bootstrap, and p is a two-sided sign-flip test. "
+        "A sweep gives its first primary cell."
     )
     columns = ["run", "items", "units", "difference", "low", "high", "p"]
     return Comparison(

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from latentcert.runs.ledger import Entry, Ledger
+from latentcert.runs.ledger import Ledger
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, IntegrityError
 from latentcert.work.digests import bundle_digest, file_digest
@@ -31,14 +31,18 @@ class RunFolder:
         self.ledger = Ledger(path / LEDGER)
         self._verified: set[str] = set()
 
-    def keep(self, bundle: Bundle, shelf: str, event: str, cell: int, subject: str = "") -> Entry:
+    def keep(self, bundle: Bundle, shelf: str, event: str, cell: int, subject: str = "") -> None:
         """Store a bundle under its digest, so that cells with the same content share it, and record that."""
         digest = bundle_digest(bundle)
         place = f"{shelf}/{subject or event}-{digest[:16]}"
         if not (self.path / place).exists():
             save_bundle(bundle, self.path / place)
             self._verified.add(place)
-        return self.ledger.record(event, cell, subject, path=place, digest=digest)
+        self.ledger.record(event, cell, subject, path=place, digest=digest)
+
+    def digest_of(self, event: str, cell: int, subject: str = "") -> str | None:
+        entry = self.ledger.find(event, cell, subject)
+        return entry["data"]["digest"] if entry else None
 
     def place_of(self, event: str, cell: int, subject: str = "") -> Path | None:
         """Where a recorded bundle lies. One that an earlier process wrote is checked against its digest."""

@@ -39,9 +39,9 @@ class Ledger:
     def find(self, event: str, cell: int | None = None, subject: str = "") -> Entry | None:
         return self._known.get((event, cell, subject))
 
-    def record(self, event: str, cell: int | None = None, subject: str = "", **data: Json) -> Entry:
-        if earlier := self.find(event, cell, subject):
-            return earlier
+    def record(self, event: str, cell: int | None = None, subject: str = "", **data: Json) -> None:
+        if self.find(event, cell, subject):
+            return
         entry = self._chained({"time": now(), "event": event, "cell": cell, "subject": subject, "data": data})
         line = (json.dumps(entry) + "\n").encode()
         with self._path.open("ab") as file:
@@ -51,7 +51,6 @@ class Ledger:
             os.fsync(file.fileno())
         self._length += len(line)
         self._keep(entry)
-        return entry
 
     def _chained(self, body: Entry) -> Entry:
         body = body | {"previous": self.entries[-1]["hash"] if self.entries else None}

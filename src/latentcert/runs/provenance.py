@@ -50,15 +50,7 @@ def _code_commit() -> str | None:
     checkout = Path(__file__).parents[3]
     if (checkout / ".git").exists() and (checkout / "src" / "latentcert").is_dir():
         with suppress(OSError, subprocess.SubprocessError):
-            command = [
-                "git",
-                "--no-optional-locks",
-                "describe",
-                "--always",
-                "--dirty",
-                "--abbrev=40",
-                "--exclude=*",
-            ]
+            command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
     with suppress(metadata.PackageNotFoundError, KeyError, ValueError):
         origin = metadata.distribution("latentcert").read_text("direct_url.json") or "{}"

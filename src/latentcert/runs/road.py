@@ -83,8 +83,8 @@ class Road:
         for cell, bundle in zip(todo, loaded, strict=True):
             self._folder.keep(bundle, "data", "loaded", cell, part)
         for cell in cells:
-            planned, entry = self._plan.cells[cell], self._folder.ledger.record("loaded", cell, part)
-            if planned.inventory.part_digests.get(part) not in (None, entry["data"]["digest"]):
+            frozen = self._plan.cells[cell].inventory.part_digests.get(part)
+            if frozen not in (None, self._folder.digest_of("loaded", cell, part)):
                 raise IntegrityError(f"The {part} data changed after the freeze. Use a new --out folder.")
 
     def _score(self, cells: Sequence[int], stage: str) -> None:

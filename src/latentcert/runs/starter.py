@@ -23,10 +23,7 @@ def starter_text(preset: str) -> str:
         raise InputError(f'There is no preset "{preset}". {suggestion(preset, presets())}')
     text = presets()[preset]
     study = tomllib.loads(text)
-    method, source = (
-        find_method(study["certificate"]),
-        find_source(study["certificate"], study["source"]["kind"]),
-    )
+    method, source = find_method(study["certificate"]), find_source(study["certificate"], study["source"]["kind"])
     tables = {"source": source.settings_type, "protocol": method.protocol_type, "gates": method.gates_type}
     for name, model in tables.items():
         others = _commented(model, study.get(name, {}), source.protocol_defaults if name == "protocol" else {})

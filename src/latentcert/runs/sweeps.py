@@ -17,10 +17,7 @@ def sweep_cells(study: Study) -> list[dict[str, Json]]:
     """Each cell's values on the axes. Without a sweep there is one cell, with no axes."""
     tables = [dotted_keys(table) for table in study.sweep] or [{}]
     for key, values in (axis for table in tables for axis in table.items()):
-        if (key != "seed" and not key.startswith(_SWEPT_TABLES)) or key in (
-            "source.kind",
-            "protocol.diagnostics",
-        ):
+        if (key != "seed" and not key.startswith(_SWEPT_TABLES)) or key in ("source.kind", "protocol.diagnostics"):
             raise InputError(f'[[sweep]] cannot vary "{key}". Sweep seed, or a key of source, protocol or gates.')
         if not isinstance(values, list) or not values:
             raise InputError(f'[[sweep]] "{key}" is {values!r}. Give a list of one or more values.')

@@ -76,6 +76,9 @@ class Figure(Record):
     panels: list[Panel]
 
 
+Row = list[str | int | float | None]
+
+
 class Table(Record):
     """Rows under one title."""
 
@@ -85,7 +88,7 @@ class Table(Record):
     title: str
     caption: str = ""
     columns: list[str]
-    rows: list[list[str | int | float | None]]
+    rows: list[Row]
 
 
 Exhibit = Annotated[Figure | Table, Field(discriminator="kind")]

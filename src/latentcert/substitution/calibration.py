@@ -20,8 +20,7 @@ from latentcert.work.judging import claims_of, passed, rehearse
 NULL = "One modality's evidence is permuted among the entities. A pass is substitution SUPPORTED."
 POWER = (
     "The same entities get random coordinates in the run's own chart, seen by each modality along its own "
-    "leading axes, "
-    "plus noise as a share of the signal's RMS. A pass is substitution SUPPORTED."
+    "leading axes, plus noise as a share of the signal's RMS. A pass is substitution SUPPORTED."
 )
 NOISES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
 

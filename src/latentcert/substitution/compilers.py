@@ -8,6 +8,8 @@ from latentcert.numerics.charts import Standardiser
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle, prefixed
 
+RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
+
 Branch = tuple[str, int]
 """A modality, and the index of a panel."""
 
@@ -35,9 +37,6 @@ def compiler_arrays(number: int, compiler: Compiler) -> dict[str, Array]:
 def stored_compiler(fitted: Bundle, number: int) -> Compiler:
     arrays = fitted.under(f"compiler/{number}")
     return Compiler(Standardiser(arrays["mean"], arrays["gain"]), arrays["weights"])
-
-
-RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
 
 
 def fit_compiler(features: Floats, coordinates: Floats, groups: Array, ridge: float | str) -> tuple[Compiler, float]:

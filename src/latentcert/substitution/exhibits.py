@@ -9,7 +9,7 @@ import polars as pl
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
-from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Table
+from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Row, Table
 from latentcert.substitution.agreement import DISTANCES
 from latentcert.substitution.chart import Bridge
 from latentcert.substitution.compilers import Branch
@@ -74,7 +74,7 @@ def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Ma
 
 def distance_exhibits(rows: pl.DataFrame) -> list[Exhibit]:
     panels: list[Panel] = []
-    means: list[list[str | int | float | None]] = []
+    means: list[Row] = []
     for (a, b), pair in rows.partition_by("a", "b", as_dict=True).items():
         same, wrong, population = (float(pair[name].to_numpy().mean()) for name in DISTANCES)
         means.append([f"{a}, {b}", same, wrong, population, int((pair["same"] < pair["wrong"]).sum()), pair.height])

@@ -47,17 +47,15 @@ def _describe(cell: SubstitutionCell) -> str:
     return (
         f"We tested substitution with latentcert. The training entities' standardised {protocol.response} responses "
         f"gave a basis of rank at most {protocol.basis_rank} and a chart of rank at most {protocol.chart_rank}, "
-        "which were "
-        f"then frozen. For each modality and each of two disjoint panels ({len(protocol.panel_queries)} queries "
-        "in all), a "
-        f"linear-kernel ridge compiler (penalty {ridge}) was fitted from that evidence to the chart, with no matching "
-        "loss and no entity identifier. All figures were taken on the queries outside both panels. Every branch had "
-        f"to reach a development NMMSE under {gates.development_nmmse:g} before the test evidence was opened. "
-        "Agreement "
-        "required the same-entity distance between modalities to be under both the wrong-entity and the population "
-        "distances, and was recorded before the test responses were opened. Accuracy required every branch to have a "
-        f"test NMMSE under {gates.test_nmmse:g} and to beat the population's response (one-sided sign-flip test over "
-        f"groups, p ≤ {gates.alpha:g})."
+        "which were then frozen. For each modality and each of two disjoint panels "
+        f"({len(protocol.panel_queries)} queries in all), a linear-kernel ridge compiler (penalty {ridge}) was fitted "
+        "from that evidence to the chart, with no matching loss and no entity identifier. All figures were taken on "
+        "the queries outside both panels. Every branch had to reach a development NMMSE under "
+        f"{gates.development_nmmse:g} before the test evidence was opened. Agreement required the same-entity "
+        "distance between modalities to be under both the wrong-entity and the population distances, and was "
+        "recorded before the test responses were opened. Accuracy required every branch to have a test NMMSE under "
+        f"{gates.test_nmmse:g} and to beat the population's response (one-sided sign-flip test over groups, "
+        f"p ≤ {gates.alpha:g})."
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import untestable
+from latentcert.claims.checks import any_fail, untestable
 from latentcert.numerics.correlation import pearson
 from latentcert.schema.base import Floats
 from latentcert.substitution import exhibits
@@ -112,7 +112,7 @@ def score_responses(opened: OpenedSubstitution) -> Findings:
         )
 
     remarks = []
-    if any(made.passed is False for made in checks["within_category"]):
+    if any_fail(checks["within_category"]):
         remarks.append("The evidence is at the category level only: it does not tell entities of one category apart.")
     if cell.protocol.evidence_repeat == cell.protocol.response_repeat:
         remarks.append("Evidence and response come from one repeat, so they may share that recording's noise.")

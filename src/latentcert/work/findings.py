@@ -37,6 +37,11 @@ class Findings:
     """By claim: a sentence to add to its reason."""
     notes: list[str] = field(default_factory=list)
 
+    def values_of(self, claim: str, name: str) -> dict[str, float]:
+        """The values of a claim's checks of one name, by scope."""
+        named = (made for made in self.checks[claim] if made.name == name)
+        return {", ".join(made.scope.values()) or "all": made.value for made in named if made.value is not None}
+
     def to_bundle(self) -> Bundle:
         facts = {
             "checks": _CHECKS.dump_python(self.checks, mode="json"),

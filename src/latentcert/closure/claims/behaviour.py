@@ -42,10 +42,7 @@ def best_scaffold(dev: Forest) -> str | None:
 def _conditions(forest: Forest) -> pl.Series:
     if forest.has(_CONDITION):
         return forest.table[_CONDITION]
-    depth = np.zeros(len(forest), np.int64)
-    for length in range(1, len(_DEPTHS)):
-        depth[forest.lineage(np.arange(len(forest)), length)[:, -1]] = length
-    return pl.Series(_DEPTHS).gather(depth)
+    return pl.Series(_DEPTHS).gather(forest.depths(len(_DEPTHS) - 1))
 
 
 def behaviour_checks(cell: ClosureCell, held: Forest) -> Judged:

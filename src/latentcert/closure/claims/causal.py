@@ -41,10 +41,7 @@ def patch_rows(cell: ClosureCell, held: Forest, site: str, fit: SiteFit | None, 
     """The target-minus-source logit margin of each source prompt: as it is, and with each donor."""
     if not isinstance(cell.subject, LanguageSubject) or not held.has("answer") or not len(held):
         return None
-    known = held.bundle.facts["answers"]
-    answers = (
-        held.table["answer"].replace_strict(known, range(len(known)), default=-1, return_dtype=pl.Int64).to_numpy()
-    )
+    answers = held.codes("answer", held.bundle.facts["answers"])
     source, target, wrong = _matched(held, answers, cell.protocol.patch_pairs, cell.seed).T
     if not len(source):
         return None

@@ -9,7 +9,7 @@ import polars as pl
 
 from latentcert.claims.checks import check, untestable
 from latentcert.closure.claims.shared import Judged
-from latentcert.closure.evidence import Trial
+from latentcert.closure.evidence import Trial, without_repeats
 from latentcert.closure.forest import norms, take
 from latentcert.closure.settings import ClosureCell
 from latentcert.numerics.inference import auroc, bootstrap_interval, effect_size, rank_test_p, unit_means
@@ -28,7 +28,7 @@ def commutator_rows(cell: ClosureCell, trial: Trial, steps: pl.DataFrame) -> pl.
         if matched
         else list(itertools.combinations(trial.fit.scored, 2))
     )
-    sources = np.unique(trial.held.parent[steps.filter(~pl.col("repeat"))["row"].to_numpy()])
+    sources = np.unique(trial.held.parent[without_repeats(steps)["row"].to_numpy()])
     sources = sources[evenly_spaced(len(sources), _MOST_SOURCES)]
     if not pairs or not len(sources) or not all(trial.endpoints.knows(a) for pair in pairs for a in pair):
         return None

@@ -5,7 +5,7 @@ import polars as pl
 from latentcert.claims.checks import check, untestable
 from latentcert.closure.claims.shared import Judged, Metrics, guards
 from latentcert.closure.errors import Ruler
-from latentcert.closure.evidence import pair_name, read_score
+from latentcert.closure.evidence import pair_name, read_score, without_repeats
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.numerics.inference import bootstrap_interval, effect_size, sign_flip_p
@@ -16,7 +16,7 @@ _NEEDS_CALLABLE = "Predictions of observed walks cannot be run in another order.
 
 def composition_checks(cell: ClosureCell, fit: SiteFit, paths: pl.DataFrame, state_available: bool) -> Judged:
     ruler = fit.scales.ruler(cell.protocol.error)
-    rows = paths.filter(~pl.col("repeat"))
+    rows = without_repeats(paths)
     error = ruler.overall(rows, "map")
     if error is None:
         return [untestable("error", _why_no_error(paths, rows))], {}
@@ -54,10 +54,7 @@ def _direct(cell: ClosureCell, fit: SiteFit, ruler: Ruler, rows: pl.DataFrame) -
     paths = {pair_name(word): fitted.rows for word, fitted in fit.maps["direct"].items()}
     kept = [key for key in direct if paths[key] > fit.scales.source_rank or direct[key] <= composed[key]]
     gap = ruler.overall(rows.filter(pl.col("key").is_in(kept)), "direct_gap") if kept else None
-    metrics: Metrics = {
-        "composition.direct_gap": gap,
-        "composition.left_out.direct_pairs": len(composed) - len(kept),
-    }
+    metrics: Metrics = {"composition.direct_gap": gap, "composition.left_out.direct_pairs": len(composed) - len(kept)}
     if gap is None:
         return [], metrics
     fails = "The composed maps are far from a map fitted on the two actions directly"
@@ -101,12 +98,6 @@ def _overwriting(cell: ClosureCell, ruler: Ruler, rows: pl.DataFrame) -> Judged:
     cost = None if last is None else composed - last
     fails = "Where the last action overwrites the first, its map alone does better than composing both"
     made = check(
-        "overwrite_cost",
-        cost,
-        "<=",
-        cell.gates.overwrite_slack,
-        origin="ours",
-        fails=fails,
-        lacks=_NEEDS_CALLABLE,
+        "overwrite_cost", cost, "<=", cell.gates.overwrite_slack, origin="ours", fails=fails, lacks=_NEEDS_CALLABLE
     )
     return [made], {"composition.overwrite_cost": cost}

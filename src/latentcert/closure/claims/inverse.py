@@ -7,7 +7,7 @@ from latentcert.claims.checks import check, untestable
 from latentcert.closure.claims.behaviour import accuracy, answers
 from latentcert.closure.claims.shared import Judged, Metrics
 from latentcert.closure.endpoints import ROUND_TRIP
-from latentcert.closure.evidence import Columns, Trial
+from latentcert.closure.evidence import Columns, Trial, without_repeats
 from latentcert.closure.forest import Moves, Word, norms
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.base import Floats
@@ -32,7 +32,7 @@ def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffol
     inverses = _inverses(trial)
     if not inverses:
         return [untestable("round_trip", "No action is known to have an inverse. Name some in protocol.inverses.")], {}
-    rows = trips.filter(~pl.col("repeat"))
+    rows = without_repeats(trips)
     relative = trial.fit.scales.ruler("relative")
     errors = relative.by_key(rows, "map")
     checks = [

@@ -5,7 +5,7 @@ import polars as pl
 from latentcert.claims.checks import check, untestable
 from latentcert.closure.claims.shared import Judged, Metrics, guards
 from latentcert.closure.errors import Ruler
-from latentcert.closure.evidence import Trial
+from latentcert.closure.evidence import Trial, without_repeats
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.claim import Check
 from latentcert.work.controls import beats
@@ -21,7 +21,7 @@ _UNBEATEN = {
 def one_step_checks(cell: ClosureCell, trial: Trial, steps: pl.DataFrame, state_available: bool) -> Judged:
     fit = trial.fit
     ruler = fit.scales.ruler(cell.protocol.error)
-    rows = steps.filter(~pl.col("repeat"))
+    rows = without_repeats(steps)
     checks = [made for action in fit.scored for made in _action_checks(cell, ruler, action, steps.filter(key=action))]
     for action in trial.held.steps():
         if action not in fit.scored and action not in fit.left_out:
@@ -38,7 +38,7 @@ def one_step_checks(cell: ClosureCell, trial: Trial, steps: pl.DataFrame, state_
 
 
 def _action_checks(cell: ClosureCell, ruler: Ruler, action: str, steps: pl.DataFrame) -> list[Check]:
-    rows = steps.filter(~pl.col("repeat"))
+    rows = without_repeats(steps)
     gate, scope = cell.gates.one_step_error, {"action": action}
     error = ruler.overall(rows, "map")
     if error is None:

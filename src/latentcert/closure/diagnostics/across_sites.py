@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from latentcert.claims.checks import all_pass, any_fail
 from latentcert.closure.claims.causal import causal_checks
 from latentcert.closure.claims.composition import composition_checks
 from latentcert.closure.claims.state import state_checks
@@ -72,8 +73,8 @@ def site_statistics(lab: Lab) -> Explanation:
 
 
 def _is_causal(lab: Lab, site: str) -> bool | None:
-    passed = [made.passed for made in causal_checks(lab.cell, lab.found.tables.get(f"patches/{site}"))[0]]
-    return False if False in passed else None if None in passed else True
+    checks, _ = causal_checks(lab.cell, lab.found.tables.get(f"patches/{site}"))
+    return False if any_fail(checks) else all_pass(checks) or None
 
 
 def causal_depth(lab: Lab) -> Explanation:
@@ -122,8 +123,8 @@ def early_sites(lab: Lab) -> Explanation:
     verdicts = []
     for site in early:
         fit, tables = lab.fitted.sites[site], lab.found.tables
-        available = all(made.passed for made in state_checks(lab.cell, lab.test, tables.get(f"probe/{site}"))[0])
-        composes = all(made.passed for made in composition_checks(lab.cell, fit, tables[f"paths/{site}"], available)[0])
+        available = all_pass(state_checks(lab.cell, lab.test, tables.get(f"probe/{site}"))[0])
+        composes = all_pass(composition_checks(lab.cell, fit, tables[f"paths/{site}"], available)[0])
         worst, causal = lab.found.metrics.get(f"site.{site}.one_step.worst_action"), _is_causal(lab, site)
         verdicts.append(worst is not None and worst < lab.gate and not composes and not causal)
         metrics |= {

@@ -5,8 +5,8 @@ import polars as pl
 
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, figure, finding, required
-from latentcert.closure.evidence import pair_name, read_score
-from latentcert.schema.exhibits import Lines, Table
+from latentcert.closure.evidence import pair_name, read_score, without_repeats
+from latentcert.schema.exhibits import Lines, Row, Table
 from latentcert.work.contract import Explanation, NotApplicable
 from latentcert.work.drawing import dots, series
 
@@ -67,7 +67,7 @@ def quintiles(lab: Lab) -> Explanation:
 
 def strata(lab: Lab) -> Explanation:
     table, probes = lab.test.table, lab.found.tables.get(f"probe/{lab.site}")
-    steps = lab.found.tables[f"steps/{lab.site}"].filter(~pl.col("repeat"))
+    steps = without_repeats(lab.found.tables[f"steps/{lab.site}"])
     columns = {name: table[name] for name in table.columns if name.startswith("tag_") or name == "group"}
     columns["row"] = pl.Series(np.where(lab.test.parent < 0, "root", "after an action"))
     figures: dict[tuple[str, str], tuple[float | None, float | None]] = {}
@@ -87,7 +87,7 @@ def strata(lab: Lab) -> Explanation:
         )
         advice = "No map can carry a state that the site lacks. Try other sites, or a model that does the task."
         findings.append(finding(0.7 + 0.3 * (1 - lowest), text, advice))
-    rows: list[list[str | int | float | None]] = [[*key, *pair] for key, pair in figures.items()]
+    rows: list[Row] = [[*key, *pair] for key, pair in figures.items()]
     metrics = {
         f"{kind}.{n}.{v}": x
         for (n, v), pair in figures.items()
@@ -105,9 +105,9 @@ def families(lab: Lab) -> Explanation:
     family = lab.cell.protocol.families
     if not family:
         raise NotApplicable('No families are named. Give protocol.families, such as { fill_red = "fill" }.')
-    steps, paths = lab.evidence("steps"), lab.found.tables[f"paths/{lab.site}"].filter(~pl.col("repeat"))
+    steps, paths = lab.evidence("steps"), without_repeats(lab.found.tables[f"paths/{lab.site}"])
     metrics: dict[str, float | None] = {}
-    rows: list[list[str | int | float | None]] = []
+    rows: list[Row] = []
     for name in sorted({family.get(action, action) for action in lab.fit.scored}):
         members = [action for action in lab.fit.scored if family.get(action, action) == name]
         metrics[f"one_step.{name}"] = lab.ruler.overall(steps.filter(pl.col("key").is_in(members)), "map")

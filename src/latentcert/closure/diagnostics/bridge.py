@@ -5,13 +5,14 @@ from statistics import median
 
 import numpy as np
 
+from latentcert.claims.checks import all_pass
 from latentcert.closure.claims.composition import composition_checks
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.maps import ActionMap
-from latentcert.schema.exhibits import Table
+from latentcert.schema.exhibits import Row, Table
 from latentcert.work.contract import Explanation
 
 _MOST_ROWS = 20_000
@@ -32,9 +33,9 @@ def _composition(lab: Lab, maps: dict[str, ActionMap]) -> tuple[bool, dict[str, 
     """The study's own composition checks, with nothing changed but the one-step maps."""
     fit = replace(lab.fit, maps=lab.fit.maps | {"action": {(action,): fitted for action, fitted in maps.items()}})
     paths = replace(lab.trial(lab.site), fit=fit, endpoints=Endpoints(fit)).path_rows()
-    available = all(made.passed for made in lab.found.checks["state_available"])
+    available = all_pass(lab.found.checks["state_available"])
     checks, metrics = composition_checks(lab.cell, fit, paths, available)
-    return all(made.passed for made in checks), metrics
+    return all_pass(checks), metrics
 
 
 def refit_bridge(lab: Lab) -> Explanation:
@@ -75,7 +76,7 @@ def refit_bridge(lab: Lab) -> Explanation:
         findings.append(
             finding(0.45, text, "That is outcome-aware. Confirm it on new test rows, with more training rows.")
         )
-    rows: list[list[str | int | float | None]] = [
+    rows: list[Row] = [
         [
             name,
             one_step[name],

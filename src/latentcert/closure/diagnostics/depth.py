@@ -81,7 +81,7 @@ def teacher_forcing(lab: Lab) -> Explanation:
 
 def _from_depth(lab: Lab, forest: Forest, *depths: int) -> dict[str, Steps]:
     """The scored actions' steps whose source lies at one of these depths."""
-    depth = np.where(forest.parent < 0, 0, np.where(forest.parent[forest.parent] < 0, 1, 2))
+    depth = forest.depths(max(depths) + 1)
     walks = {a: moves[np.isin(depth[moves.source], depths)] for a, moves in forest.steps(anywhere=True).items()}
     return {a: Steps.of(forest.at(lab.site), moves) for a, moves in walks.items() if a in lab.fit.scored and len(moves)}
 

@@ -103,8 +103,8 @@ def entity_conditioning(lab: Lab) -> Explanation:
         )
     return done(
         f"Over {len(cells)} entities at equal rows, the error is {within:.3g} within one and {across:.3g} across "
-        "them. Maps lie "
-        f"{apart[0]:.3g} apart for one action on two entities, and {apart[1]:.3g} for two actions on one.",
+        f"them. Maps lie {apart[0]:.3g} apart for one action on two entities, "
+        f"and {apart[1]:.3g} for two actions on one.",
         {
             "within": within,
             "across": across,

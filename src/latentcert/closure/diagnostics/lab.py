@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from latentcert.claims.checks import any_fail
 from latentcert.closure.diagnostics.results import mean
 from latentcert.closure.diagnostics.steps import MOST_ROWS, ByAction, Steps
 from latentcert.closure.errors import Ruler
-from latentcert.closure.evidence import Trial
+from latentcert.closure.evidence import Trial, without_repeats
 from latentcert.closure.forest import Forest, Moves, lengths, norms
 from latentcert.closure.maps import ActionMap, MapFitter
 from latentcert.closure.scoring import Bench
@@ -62,11 +63,11 @@ class Lab(Bench):
         return super().trial(site)
 
     def failed(self, claim: str) -> bool:
-        return any(made.passed is False for made in self.found.checks[claim])
+        return any_fail(self.found.checks[claim])
 
     def evidence(self, name: str, site: str | None = None) -> pl.DataFrame:
         """The `steps` or `paths` that the claims were judged on."""
-        rows = self.found.tables[f"{name}/{site or self.site}"].filter(~pl.col("repeat"))
+        rows = without_repeats(self.found.tables[f"{name}/{site or self.site}"])
         if not rows.height or "map" not in rows.columns:
             raise NotApplicable(f"There are no new test {name} with a prediction.")
         return rows

@@ -9,7 +9,7 @@ from latentcert.closure.diagnostics.templates import steps_of
 from latentcert.closure.evidence import read_score
 from latentcert.closure.forest import Forest
 from latentcert.closure.subject import LanguageSubject, Rewording
-from latentcert.schema.exhibits import Table
+from latentcert.schema.exhibits import Row, Table
 from latentcert.work.contract import Explanation, NotApplicable
 
 _STRATUM, _CONFLICT = "tag_stratum", "conflict"
@@ -109,7 +109,7 @@ def lexical(lab: Lab) -> Explanation:
             )
         )
     columns = ["site", *(name.replace("_", " ") for name in figures[lab.site]), "label"]
-    rows: list[list[str | int | float | None]] = [[site, *each.values(), label(site)] for site, each in figures.items()]
+    rows: list[Row] = [[site, *each.values(), label(site)] for site, each in figures.items()]
     caption = "Gap columns give the one-step error with that many neutral tokens before the query."
     return done(
         summary,

@@ -9,7 +9,7 @@ from latentcert.closure.diagnostics.lab import Lab, Predict
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.forest import norms
-from latentcert.numerics.charts import Chart
+from latentcert.numerics.charts import Chart, Standardiser
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Array, Floats
 from latentcert.work.contract import Explanation
@@ -106,7 +106,7 @@ def _features(steps: Steps, most: int) -> Callable[[Floats, Floats | None], Floa
     def features(h: Floats, inputs: Floats | None) -> Floats:
         columns = [chart(h) / scale, np.zeros((len(h), 1))]
         if inputs is not None and steps.inputs is not None:
-            columns.append((inputs - steps.inputs.mean(axis=0)) / np.maximum(steps.inputs.std(axis=0), 1e-300))
+            columns.append(Standardiser.of(steps.inputs)(inputs))
         return np.hstack(columns)
 
     return features

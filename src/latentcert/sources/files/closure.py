@@ -68,9 +68,9 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         shape, table = stored.values.shape, self._observations
         if stored.values.dtype.kind != "f" or len(shape) != 2 or not 0 < shape[1] <= _WIDEST:
             raise InputError(
-                f"{stored.name} has shape {shape} and type {stored.values.dtype}. Give numbers as (observations, "
-                "width), "
-                f'at most {_WIDEST:,} wide, or pick one array of the file, as in "latents.npz:name".'
+                f"{stored.name} has shape {shape} and type {stored.values.dtype}. "
+                f"Give numbers as (observations, width), at most {_WIDEST:,} wide, "
+                'or pick one array of the file, as in "latents.npz:name".'
             )
         if shape[0] != table.rows.height:
             raise InputError(

@@ -65,9 +65,9 @@ class Episodes:
         actions = _numpy(actions, "actions")
         if actions.shape[:2] != (episodes, steps - 1) or steps < 2:
             raise InputError(
-                f"actions has shape {actions.shape}, and {steps} steps need {(episodes, steps - 1)}: one action "
-                "between "
-                "each two. Pass actions[:, :-1] if each is taken from its step, or actions[:, 1:] if it led to it."
+                f"actions has shape {actions.shape}, and {steps} steps need {(episodes, steps - 1)}: "
+                "one action between each two. "
+                "Pass actions[:, :-1] if each is taken from its step, or actions[:, 1:] if it led to it."
             )
         episode, step = np.indices(shape).reshape(2, -1)
         led_by = pl.Series(episode * (steps - 1) + step - 1).set(pl.Series(step == 0), None)

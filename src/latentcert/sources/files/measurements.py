@@ -91,8 +91,8 @@ def _from_table(table: Table) -> Measurements:
     if np.prod(shape, dtype=float) > _MOST_HOLES_PER_ROW * len(table):
         raise InputError(
             f"{table.name} has {len(table):,} rows for {shape[0]:,} entities, {shape[1]:,} queries and "
-            f"{shape[2]:,} repeats. "
-            "Every entity needs every query and repeat: check that those columns hold shared names."
+            f"{shape[2]:,} repeats. Every entity needs every query and repeat: "
+            "check that those columns hold shared names."
         )
     slots = np.ravel_multi_index([key.rank("dense").to_numpy() - 1 for key in keys], shape)
     if len(again := (~pl.Series(slots).is_first_distinct()).arg_true()):

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from latentcert.closure.forest import Forest
-from latentcert.closure.parts import forest_part
+from latentcert.closure.forest import subforest
+from latentcert.closure.parts import bare_forest
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError, suggestion
@@ -33,12 +33,7 @@ class Observations:
 
     @classmethod
     def read(
-        cls,
-        origin: object,
-        name: str,
-        seed: int,
-        columns: Mapping[str, str] | None = None,
-        prompts: bool = False,
+        cls, origin: object, name: str, seed: int, columns: Mapping[str, str] | None = None, prompts: bool = False
     ) -> Self:
         table = read_table(origin, name, expected=_COLUMNS, columns=columns or {})
         if not len(table):
@@ -67,12 +62,9 @@ class Observations:
 
     def part(self, split: str) -> tuple[pl.DataFrame, Array]:
         """The split's table, sorted by id so that the user's row order changes nothing, and those rows' numbers."""
-        rows = self.rows.with_row_index("original").filter(split=split).sort("id")
+        rows = self.rows.select("id", "split").with_row_index("original").filter(split=split).sort("id")
         original = rows["original"].to_numpy().astype(np.int64)
-        # The extra last entry keeps a root's −1 as it is.
-        renumbered = np.full(self.rows.height + 1, -1)
-        renumbered[original] = np.arange(len(original))
-        return rows.drop("original", "split").with_columns(parent=renumbered[rows["parent"].to_numpy()]), original
+        return subforest(self.rows.drop("split"), original), original
 
     def counts(self) -> dict[str, dict[str, int]]:
         counts = {}
@@ -89,9 +81,7 @@ class Observations:
     def require_fit(self, protocol: ClosureProtocol) -> None:
         """Refuse a table that cannot be fitted and tested, or that lacks what the protocol names."""
         for split, count in self.counts().items():
-            if split != "dev" and not (
-                count["steps"] and Forest(forest_part(self.part(split)[0], {}, {}), True).steps()
-            ):
+            if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
                 raise InputError(
                     f"{self.name} has no step in {split}: {self.rows['group'].n_unique()} groups are split whole. "
                     "Add more trees or groups with actions, or give a split column."
@@ -156,10 +146,7 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
                 "If they are numbers, rename the column action_0 to make the action continuous."
             )
         # A word that only roots have, such as "start", just marks them.
-        lacking, stray = (
-            actions.is_null().to_numpy(),
-            actions.is_in(real.implode()).fill_null(False).to_numpy(),
-        )
+        lacking, stray = actions.is_null().to_numpy(), actions.is_in(real.implode()).fill_null(False).to_numpy()
         columns = {"action": actions.set(pl.Series(is_root), None)}
     way = "The action is the one that led to its row"
     if len(rows := np.flatnonzero(stray & is_root)):

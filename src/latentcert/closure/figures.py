@@ -1,46 +1,23 @@
-"""The figures and tables of a closure report: each figure beside its gate and its controls."""
+"""The figures of a closure report: each beside its gate and its controls."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import polars as pl
 
 from latentcert.closure.claims.commutativity import by_pair
 from latentcert.closure.claims.one_step import CONTROLS
-from latentcert.closure.errors import Ruler
+from latentcert.closure.errors import ERROR_NAMES, Ruler
+from latentcert.closure.evidence import without_repeats
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.settings import ClosureCell
-from latentcert.closure.sites import SiteFit
-from latentcert.numerics.inference import benjamini_hochberg, bootstrap_interval, unit_means
-from latentcert.schema.exhibits import Exhibit, Figure, Grid, Panel, Table
+from latentcert.schema.exhibits import Exhibit, Figure, Grid, Panel
 from latentcert.work.drawing import dots
 from latentcert.work.findings import Findings
 
-ERROR_NAMES = {"relative": "relative error", "nrmse": "NRMSE"}
 
-
-def dev_exhibits(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
-    maps = {action: fit.map(action) for action in fit.scored}
-    return [
-        Table(
-            name="fitted-maps",
-            title="The fitted maps",
-            caption="Penalty and rank were chosen on dev, and each map was fitted on train alone.",
-            columns=[
-                "action",
-                "training steps",
-                "penalty",
-                "rank",
-                f"dev {ERROR_NAMES[cell.protocol.error]}",
-            ],
-            rows=[[a, m.rows, m.penalty, m.rank or "full", min(m.dev_errors, default=None)] for a, m in maps.items()],
-        )
-    ]
-
-
-def held_exhibits(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:
+def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:
     ruler = fitted.sites[fitted.primary].scales.ruler(cell.protocol.error)
-    steps = found.tables[f"steps/{fitted.primary}"].filter(~pl.col("repeat"))
+    steps = without_repeats(found.tables[f"steps/{fitted.primary}"])
     commutators = found.tables.get(f"commutators/{fitted.primary}")
     figures = [
         (
@@ -80,24 +57,12 @@ def held_exhibits(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Ex
             _sites(cell, fitted, found),
         ),
     ]
-    exhibits: list[Exhibit] = [
-        Figure(name=n, title=t, caption=c, panels=panels) for n, t, c, panels in figures if panels
-    ]
-    return exhibits + _action_table(cell, ruler, steps, found)
-
-
-def _checked(found: Findings, claim: str, name: str) -> dict[str, float | None]:
-    """The values of a claim's checks of one name, by scope."""
-    return {
-        ", ".join(c.scope.values()) or "all": c.value
-        for c in found.checks[claim]
-        if c.name == name and c.value is not None
-    }
+    return [Figure(name=n, title=t, caption=c, panels=panels) for n, t, c, panels in figures if panels]
 
 
 def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
     panels: list[Panel] = []
-    if scores := _checked(found, "state_available", "probe"):
+    if scores := found.values_of("state_available", "probe"):
         controls = [
             c.threshold
             for c in found.checks["state_available"]
@@ -105,7 +70,7 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
         ]
         series: dict[str, Sequence[float | None]] = {"probe": list(scores.values()), "permuted labels": controls}
         panels.append(dots("probe score", list(scores), series, cell.gates.probe, "Probe"))
-    if scores := _checked(found, "behaviour", "accuracy"):
+    if scores := found.values_of("behaviour", "accuracy"):
         panels.append(
             dots("accuracy", list(scores), {"model": list(scores.values())}, cell.gates.behaviour, "Behaviour")
         )
@@ -153,10 +118,7 @@ def _composition(cell: ClosureCell, found: Findings) -> list[Panel]:
         if (v := found.metrics.get(f"composition.control.{name}")) is not None
     }
     names = [*values, *others]
-    series = {
-        "on trial": [values.get(name) for name in names],
-        "control": [others.get(name) for name in names],
-    }
+    series = {"on trial": [values.get(name) for name in names], "control": [others.get(name) for name in names]}
     return [dots(ERROR_NAMES[kind], names, series, cell.gates.composition_error)]
 
 
@@ -178,19 +140,13 @@ def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
     panels: list[Panel] = [Grid(title="The maps", axis="commutator", rows=actions, columns=actions, values=sizes)]
     if any(value is not None for row in truth for value in row):
         panels.append(
-            Grid(
-                title="The world",
-                rows=actions,
-                columns=actions,
-                values=truth,
-                legend=["commute", "do not commute"],
-            )
+            Grid(title="The world", rows=actions, columns=actions, values=truth, legend=["commute", "do not commute"])
         )
     return panels
 
 
 def _inverse(cell: ClosureCell, found: Findings) -> list[Panel]:
-    errors = _checked(found, "inverse", "round_trip")
+    errors = found.values_of("inverse", "round_trip")
     series: dict[str, Sequence[float | None]] = {
         "round trip": list(errors.values()),
         "no way back": [1.0] * len(errors),
@@ -208,12 +164,7 @@ def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:
             gates.probe,
             {"all rows": "probe.accuracy", **strata, "permuted labels": "probe.control"},
         ),
-        (
-            "Patching",
-            "specific effect, logits",
-            gates.causal_effect,
-            {"target − wrong donor": "causal.effect"},
-        ),
+        ("Patching", "specific effect, logits", gates.causal_effect, {"target − wrong donor": "causal.effect"}),
         (
             "One step",
             ERROR_NAMES[kind],
@@ -242,30 +193,3 @@ def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:
         for title, axis, gate, series in panels
     ]
     return [panel for panel in drawn if panel.series]
-
-
-def _action_table(cell: ClosureCell, ruler: Ruler, steps: pl.DataFrame, found: Findings) -> list[Exhibit]:
-    errors = ruler.by_key(steps, "map")
-    p_values = {name: _checked(found, "one_step", f"beats_{name}") for name in ("identity", "random", "translation")}
-    adjusted = [benjamini_hochberg([each.get(action) for action in errors]) for each in p_values.values()]
-    rows: list[list[str | int | float | None]] = []
-    for index, (action, error) in enumerate(errors.items()):
-        own = steps.filter(key=action)
-        own = own.filter(ruler.counts(own["moved"].to_numpy()))
-        losses = unit_means(ruler.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy())
-        low, high = ruler.finish(np.array(bootstrap_interval(losses, cell.seed))).tolist()
-        rows.append([action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)])
-    caption = (
-        "The 95% interval is a percentile bootstrap over units. Each q is a sign-flip p against that control, adjusted "
-        "across actions by Benjamini–Hochberg; it is blank where the control is waived."
-    )
-    columns = [
-        "action",
-        "steps",
-        "units",
-        ERROR_NAMES[ruler.kind],
-        "low",
-        "high",
-        *(f"q {name}" for name in p_values),
-    ]
-    return [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)] if rows else []
