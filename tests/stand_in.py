@@ -64,7 +64,7 @@ class Tracker(AlchemySubject):
         drift = len(states) ** 3 * np.ones(4) + context + 0.01 * _noise(text, 4)
         return {"h1": drift, "h2": np.concatenate([np.eye(5)[states[-1]], context])}
 
-    def answer(self, texts, work):
+    def answer(self, texts, work, ids=None):
         rows = [self.represent(text) for text in texts]
         activations = {site: np.array([row[site] for row in rows], np.float32) for site in self.sites}
         return Reading(

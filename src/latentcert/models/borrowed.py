@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from latentcert.models.checkpoint import Address
+from latentcert.schema.errors import InputError
 from latentcert.work.digests import json_digest
 
 _NOT_CONTENT = ("_name_or_path", "transformers_version", "architectures")
+_SAMPLE_TOKENS = 8
 
 
 def _text_digest(value: Any) -> str:
@@ -39,13 +41,28 @@ def _tokenizer_content(tokenizer: Any) -> Any:
     return [rules, tokenizer.special_tokens_map, tokenizer.chat_template]
 
 
+def _is_hooked(module: torch.nn.Module) -> bool:
+    # Transformers leaves idle hooks of its own after a call with output_hidden_states.
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    foreign = [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")]
+    return bool(foreign) or "forward" in vars(module)
+
+
 class Borrowed:
     """The counterpart of a `Checkpoint`. The model keeps its own device and dtype."""
 
     revision = None
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer, self.config = model, tokenizer, model.config
+        config: Any = getattr(model, "config", None)
+        if not hasattr(config, "get_text_config") or config.is_encoder_decoder:
+            raise InputError(
+                f"The model is a {type(model).__name__}, not a Hugging Face causal language model. Load one with "
+                "AutoModelForCausalLM, or capture its activations yourself and give them as arrays."
+            )
+        if not hasattr(tokenizer, "special_tokens_map"):
+            raise InputError(f"The tokenizer is a {type(tokenizer).__name__}. Load one with AutoTokenizer.")
+        self.model, self.tokenizer, self.config = model, tokenizer, config
         self._stamp: list[tuple[int, int]] | None = None
         self._digests: dict[str, str] = {}
 
@@ -72,19 +89,30 @@ class Borrowed:
         return self._digests
 
     @property
+    def hooked(self) -> bool:
+        """Whether the user's own code runs inside the model. No hash can stand for that."""
+        return any(map(_is_hooked, self.model.modules()))
+
+    @property
     def address(self) -> Address:
-        digests = self.digests
-        return Address("", None, self.dtype, json_digest([digests["weights"], digests["config"]]))
+        content = [self.digests["weights"], self.digests["config"], None if self.hooked else self._sample_digest()]
+        return Address("", None, self.dtype, json_digest(content))
+
+    def _sample_digest(self) -> str:
+        """Of one small pass. It shows what the weights do not, such as an adapter that is switched off."""
+        ids = torch.arange(_SAMPLE_TOKENS, device=self.model.device)[None]
+        with evaluating(self.model):
+            return _tensor_digest(self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0])
 
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    """No dropout and no gradients. Each module gets its own mode back."""
+    """No dropout, no gradients and no caller's autocast. Each module gets its own mode back."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             yield
     finally:
         for module in training:

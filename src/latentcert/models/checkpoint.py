@@ -1,22 +1,19 @@
-"""A model's files: finding, hashing and loading them. No code of theirs runs, and nothing is unpickled."""
+"""Loading a model from its files. No code of theirs runs, and nothing but tensors is unpickled."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
 
+from latentcert.models.devices import out_of_memory
+from latentcert.models.model_files import content_digests, hub_folder, weight_files
 from latentcert.schema.errors import InputError, listed
-from latentcert.work.digests import file_digest, json_digest
-
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_DESCRIPTIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
-_TOKENIZER = ("tokenizer*", "vocab*", "merges*", "*_tokens*.json", "chat_template*", "*.model", "*.tiktoken")
+from latentcert.work.digests import json_digest
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,11 @@ def _loading(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if out_of_memory(error):
+            raise InputError(
+                f'model = "{name}" does not fit in memory. '
+                'Set dtype = "bfloat16", or use fewer workers or a larger device.'
+            ) from error
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f'model = "{name}" does not load ({type(error).__name__}: {reason}). Give a folder written by '
@@ -51,41 +53,10 @@ def _loading(name: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_WEIGHTS[0])) or sorted(folder.glob(_WEIGHTS[1]))
-
-
-def _locate(name: str, revision: str | None) -> Path:
-    """A cached copy is preferred, so that a run needs no network and its model does not move."""
-    for offline in (True, False):
-        for weights in _WEIGHTS:
-            with suppress(*([OSError] if offline else [])):
-                folder = huggingface_hub.snapshot_download(
-                    name,
-                    revision=revision,
-                    allow_patterns=[*_DESCRIPTIONS, weights],
-                    ignore_patterns=["*/*"],
-                    local_files_only=offline,
-                )
-                if _weight_files(Path(folder)):
-                    return Path(folder)
-    raise FileNotFoundError("it has no safetensors or PyTorch weights")
-
-
-@cache
-def _digest_at(path: Path, stamp: tuple[int, ...]) -> str:
-    return file_digest(path)
-
-
-def _files_digest(paths: list[Path]) -> str:
-    """A file is read once a process, and again only if it was written to."""
-    stats = {path: path.stat() for path in paths}
-    stamps = {path: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()}
-    return json_digest({path.name: _digest_at(path, stamp) for path, stamp in stamps.items()})
-
-
 class Checkpoint:
     """A model on disk. Only `load` reads the weights into memory."""
+
+    hooked = False
 
     def __init__(self, address: Address) -> None:
         name, folder = address.name, Path(address.name).expanduser()
@@ -96,9 +67,9 @@ class Checkpoint:
             elif folder.is_absolute() or name.startswith((".", "~")):
                 raise FileNotFoundError("there is no such folder")
             else:
-                self.folder = _locate(name, address.revision)
+                self.folder = hub_folder(name, address.revision)
                 self._address = replace(address, revision=self.folder.name)
-            if not _weight_files(self.folder):
+            if not weight_files(self.folder):
                 raise FileNotFoundError("the folder has no model.safetensors")
             self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         self.dtype = address.dtype
@@ -106,11 +77,7 @@ class Checkpoint:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        return {
-            "weights": _files_digest(_weight_files(self.folder)),
-            "config": _files_digest([self.folder / "config.json"]),
-            "tokenizer": _files_digest([path for pattern in _TOKENIZER for path in self.folder.glob(pattern)]),
-        }
+        return content_digests(self.folder)
 
     @property
     def address(self) -> Address:

@@ -1,8 +1,15 @@
-"""Where torch computes."""
+"""Where torch computes, and how a device says that it is full."""
 
 import torch
 
 from latentcert.schema.errors import InputError
+
+# Only a GPU's own allocator raises a type of its own. The CPU's and the libraries' errors are known by their text.
+_FULL = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "_ALLOC_FAILED")
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in str(error) for words in _FULL)
 
 
 def find_device(name: str) -> torch.device:

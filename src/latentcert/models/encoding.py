@@ -38,7 +38,13 @@ class Encoder:
 
     def _chat(self, text: str, **switches: bool) -> str:
         messages = [{"role": "user", "content": text}]
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(
+                f"This model's chat template fails on a single user's message ({error}). "
+                "Set chat_template = false, and write the template's text into the prompts."
+            ) from error
 
     def render(self, text: str) -> str:
         if not self.chat_template:

@@ -66,3 +66,7 @@ class Outputs:
 
         activations = {depth: missing(len(job), width) for depth in job.depths}
         return cls(activations, missing(*job.answers.shape), missing(len(job)))
+
+    @property
+    def finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in (*self.activations.values(), self.logits))

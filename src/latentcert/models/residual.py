@@ -84,10 +84,15 @@ def tapped_pass(
     with ExitStack() as hooks, suppress(_DeepEnough):
         for depth in depths:
             hooks.enter_context(_hook(blocks, depth, partial(visit, depth)))
-        logits = model(**inputs, return_dict=True).logits
+        logits = getattr(model(**inputs, return_dict=True), "logits", None)
     if visits != depths:
         raise InputError(
             f"{type(model).__name__} passed through blocks {visits}, not once through each of {depths}, so "
             "a site names no single vector. Capture its activations yourself, and give them as arrays."
+        )
+    if job.asks and (logits is None or logits.ndim != 3):
+        raise InputError(
+            f"{type(model).__name__} gives no logits for a next token, so it cannot answer. "
+            "Load it with AutoModelForCausalLM, or leave out the answer column."
         )
     return {depth: to_numpy(hidden) for depth, hidden in captured.items()}, logits

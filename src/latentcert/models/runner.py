@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from latentcert.models.borrowed import evaluating
+from latentcert.models.devices import out_of_memory
 from latentcert.models.job import Job, Outputs
 from latentcert.models.plain_pass import run_plain
 from latentcert.models.residual import text_blocks, to_numpy
@@ -26,11 +27,6 @@ _ANY_SIZE = 2**62
 
 class _CannotShare(Exception):
     """The fast path failed on this model, for the reason given."""
-
-
-def _out_of_memory(error: Exception) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error) for w in words)
 
 
 class Runner:
@@ -79,6 +75,9 @@ class Runner:
             raise
         except Exception as error:  # Each architecture refuses a tree mask in its own way.
             raise _CannotShare(f"the model refuses a tree mask ({type(error).__name__})") from error
+        if not outputs.finite:
+            # Such a value spreads through a mask to the whole pass, and would be blamed on the wrong prompt.
+            raise _CannotShare("sharing tokens gave a value that is not finite")
         # A job is checked only where it goes further than those before it.
         kind = (job.depths, job.patch_depth, job.asks, job.position)
         reach = np.stack([job.lengths, _displacements(trie, min(tokens, self._fits))])
@@ -105,7 +104,7 @@ class Runner:
             try:
                 return attempt(tokens)
             except (RuntimeError, MemoryError) as error:
-                if not _out_of_memory(error):
+                if not out_of_memory(error):
                     raise
                 if tokens == 1:
                     self._fits = _ANY_SIZE

@@ -73,10 +73,20 @@ def _device(work: Work) -> "torch.device":
 
 def _train(stretch: Stretch, work: Work) -> Bundle:
     device = _device(work)
+    from latentcert.models.devices import out_of_memory
     from latentcert.models.training import advance
 
     recipe, step = stretch.end.recipe, stretch.end.step
-    state = advance(recipe, stretch.state, range(stretch.start.step if stretch.start else 0, step), device)
+    try:
+        state = advance(recipe, stretch.state, range(stretch.start.step if stretch.start else 0, step), device)
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        # Cutting the batch here would tie the weights' rounding to the memory that happened to be free.
+        raise InputError(
+            f"Training {recipe.shape.parameters:,} parameters in batches of {recipe.batch:,} runs out of memory on "
+            f"{device}. Use fewer workers or a larger device, or lower source.batch or source.scale."
+        ) from error
     if not np.isfinite(state["weights"]).all():
         raise InputError(
             f"Training with seed {recipe.seed} diverged within {step * recipe.batch:,} examples. "

@@ -1,6 +1,6 @@
 """From a part's prompts to its representations and answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
@@ -9,6 +9,7 @@ from latentcert.closure.parts import closure_cost, forest_part
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.work.contract import Cost
+from latentcert.work.digests import fingerprint
 from latentcert.work.tasks import Work
 
 _FLOPS = 9e10
@@ -19,20 +20,30 @@ def read_prompts(subject: PromptSubject, table: pl.DataFrame, work: Work) -> Bun
     # In the order of their text, prompts that share a prefix are neighbours.
     order = table["text"].arg_sort().to_numpy()
     back = np.argsort(order)
-    reading = subject.answer(table["text"].gather(order).to_list(), work)
+    reading = subject.answer(table["text"].gather(order).to_list(), work, table["id"].gather(order).to_list())
+    answers, logits, notes = subject.answers, reading.logits[back], reading.notes
+    if len(answers) == 1:
+        # The only answer would be the likeliest whatever the model did.
+        notes = [*notes, f'Every answer is "{answers[0]}", so there was no choice to score. Give two or more.']
+        answers, logits = [], logits[:, :0]
     columns = {"final_token": pl.Series(reading.final_tokens, dtype=pl.String).gather(back)}
-    if subject.answers:
-        columns["model_answer"] = pl.Series(subject.answers).gather(reading.logits.argmax(axis=1)[back])
+    if answers:
+        columns["model_answer"] = pl.Series(answers).gather(logits.argmax(axis=1))
         columns["answer_mass"] = pl.Series(reading.answer_mass[back], dtype=pl.Float64).fill_nan(None)
     return forest_part(
         table.with_columns(**columns),
         {site: activations[back] for site, activations in reading.activations.items()},
         dict.fromkeys(reading.activations, reading.precision),
         model=f"sha256:{subject.weights_digest[:16]}",
-        arrays={"answer_logits": reading.logits[back]},
-        answers=subject.answers,
-        notes=reading.notes,
+        arrays={"answer_logits": logits},
+        answers=answers,
+        notes=notes,
     )
+
+
+def prompt_fingerprints(subject: PromptSubject, texts: Iterable[str]) -> list[int]:
+    weights = subject.weights_digest
+    return [fingerprint(f"{weights}|{text}") for text in texts]
 
 
 def prompts_cost(subject: PromptSubject, sample: Sequence[str], counts: dict[str, dict[str, int]]) -> Cost:

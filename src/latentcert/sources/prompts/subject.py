@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from latentcert.models.runner import Runner
 
 _DEFAULT_DEPTHS = (0.1, 0.43, 0.77, 1.0)
-_EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+# Activations are stored in float32, so a float64 model's are no finer.
+_EPSILON = {"float64": 2.0**-23, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _LENGTH_LIMITS = ("max_position_embeddings", "max_seq_len")
 _EMBEDDED_ROWS = 8192
 
@@ -107,6 +108,13 @@ class PromptSubject:
             **{library: metadata.version(library) for library in ("torch", "transformers", "tokenizers")},
         }
 
+    def notes(self) -> list[str]:
+        hooks = (
+            "The loaded model has hooks or a replaced forward method. They ran, but the study's digest does not "
+            "cover them: after changing one, use a new out folder."
+        )
+        return [hooks] if self._model.hooked else []
+
     def validate(self, texts: Sequence[str], ids: Sequence[object]) -> None:
         """Refuse what the model cannot read or answer, without loading its weights."""
         self._job(texts, self.sites, ids)
@@ -121,14 +129,14 @@ class PromptSubject:
             "width": self._config.hidden_size,
         }
 
-    def answer(self, texts: Sequence[str], work: Work) -> Reading:
-        job = self._job(texts, self.sites)
+    def answer(self, texts: Sequence[str], work: Work, ids: Sequence[object] | None = None) -> Reading:
+        job, place = self._job(texts, self.sites, ids), _places(texts, ids)
         activations = {site: np.empty((len(job), self._config.hidden_size), np.float32) for site in self.sites}
         logits, mass = np.empty(job.answers.shape, np.float32), np.empty(len(job), np.float32)
         reasons = set()
         for rows, result in self._map(job, shards(job.prompts), work, "Reading prompts"):
             for name, values in (activations | {"logits": logits}).items():
-                values[rows] = self._finite(result.arrays[name], name, texts, rows.start)
+                values[rows] = self._finite(result.arrays[name], name, place, rows.start)
             mass[rows] = result.arrays["mass"]
             reasons.add(result.facts["plain"])
         notes = [f"The plain forward pass was used, because {why}." for why in sorted(reasons - {None})]
@@ -144,7 +152,7 @@ class PromptSubject:
         cuts = shards(job.prompts, job.position, patched=True) if job.asks else []
         for rows, result in self._map(job, cuts, work, f"Patching {site}"):
             name = f"logits after a patch at {site}"
-            logits[rows] = self._finite(result.arrays["logits"], name, texts, rows.start)
+            logits[rows] = self._finite(result.arrays["logits"], name, _places(texts), rows.start)
         return logits
 
     def embed(self, texts: Sequence[str], last: int, work: Work) -> Array:
@@ -179,6 +187,13 @@ class PromptSubject:
         place = _places(texts, ids)
         prompts = self._prompts(texts, place)
         answers = self._encoder.answer_tokens(texts, prompts, self.answers, place)
+        size = getattr(self._config, "vocab_size", None) or np.inf
+        for row, prompt in enumerate(prompts):
+            if (token := answers[row].max(initial=prompt.max())) >= size:
+                raise InputError(
+                    f"{place(row)}: the tokenizer gives the token {token}, but the model knows only {size}. "
+                    "Use the tokenizer that the model was trained with."
+                )
         return Job(prompts, answers, self.settings.position, tuple(map(self._depth, sites)))
 
     def _map(
@@ -189,12 +204,13 @@ class PromptSubject:
         address, runner = self._model.address, self._own_runner
         items = [Shard(address, job.take(rows), self.settings.batch_size, runner) for rows in cuts]
         here = replace(work, workers=1, ray=None) if runner else work
-        return zip(cuts, here.map(EMBED if embed else FORWARD, items, label), strict=True)
+        task = EMBED if embed else FORWARD
+        return zip(cuts, here.map(replace(task, key=None) if self._model.hooked else task, items, label), strict=True)
 
-    def _finite(self, values: Array, name: str, texts: Sequence[str], start: int) -> Array:
+    def _finite(self, values: Array, name: str, place: Callable[[int], str], start: int) -> Array:
         offenders = np.flatnonzero(~np.isfinite(values).all(axis=1))
         if len(offenders):
             remedy = "Check the weights" if self._model.dtype == "float32" else 'Set dtype = "float32"'
-            place = _places(texts)(start + int(offenders[0]))
-            raise InputError(f"{place}: a value of {name} is not finite in {self._model.dtype}. {remedy}.")
+            row = start + int(offenders[0])
+            raise InputError(f"{place(row)}: a value of {name} is not finite in {self._model.dtype}. {remedy}.")
         return values
