@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from latentcert.schema.errors import InputError
 from latentcert.sources.reading import limits
+from latentcert.sources.reading.archives import seek_content
 
 FILE_BYTES = 2**28
 # A short silence packs a thousandfold and harms nobody.
 _RATIO_APPLIES_FROM_BYTES = 2**24
 _DEEPEST = 6
-_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class Entry(NamedTuple):
@@ -61,8 +61,7 @@ class Member:
                 f"is {limits.amount(allowed)}."
             )
         with Path(self.file).open("rb") as archive:
-            archive.seek(entry.offset)
-            archive.seek(sum(_LOCAL_HEADER.unpack(archive.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+            seek_content(archive, entry.offset)
             content = archive.read(entry.packed)
         if entry.deflated:
             # The directory may lie about the size, so unpacking stops just beyond it.

@@ -20,7 +20,9 @@ import numpy as np
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError, missing_extra
 from latentcert.sources.reading import limits
+from latentcert.sources.reading.archives import check_archive, seek_content
 from latentcert.sources.reading.in_memory import Raw, comes_from, from_memory
+from latentcert.sources.reading.widening import BFLOAT16_EPSILON, from_bfloat16, widened
 
 Loaders = dict[str, Callable[[], Raw]]
 UNNAMED = "latent"
@@ -36,7 +38,6 @@ _DAMAGE = (
     *(ValueError, TypeError, LookupError, EOFError, OSError, RuntimeError, OverflowError, SyntaxError),
     *(struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
-_ZIP_HEADER = struct.Struct("<4s22xHH")
 _UNCOMPRESSED = "Save it uncompressed, with numpy.savez."
 
 
@@ -107,7 +108,7 @@ def _load_npy(path: Path, size: int, name: str) -> Raw:
 
 def _open_npz(path: Path, size: int, name: str) -> Loaders:
     with zipfile.ZipFile(path) as archive:
-        limits.check_archive(archive, size, limits.ARRAYS_UNPACKED_BYTES, name, _UNCOMPRESSED)
+        check_archive(archive, size, limits.ARRAYS_UNPACKED_BYTES, name, _UNCOMPRESSED)
         members = {m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")}
     return {key: partial(_load_member, path, member, f"{name}:{key}") for key, member in members.items()}
 
@@ -118,11 +119,8 @@ def _load_member(path: Path, member: zipfile.ZipInfo, name: str) -> Raw:
         if member.compress_type != zipfile.ZIP_STORED:
             stream.seek(0)
             return np.lib.format.read_array(stream, allow_pickle=False), None
-        # The member's own header may be longer than its entry in the directory says.
         with path.open("rb") as whole:
-            whole.seek(member.header_offset)
-            _, name_bytes, extra_bytes = _ZIP_HEADER.unpack(whole.read(_ZIP_HEADER.size))
-            return _mapped(path, whole.tell() + name_bytes + extra_bytes + stream.tell(), *header), None
+            return _mapped(path, seek_content(whole, member.header_offset) + stream.tell(), *header), None
 
 
 def _open_safetensors(path: Path, size: int, name: str) -> Loaders:
@@ -150,10 +148,7 @@ def _load_safetensor(path: Path, entry: Any, start: int, size: int, name: str) -
         values = _mapped(path, start + begin, shape, dtype, "C")
         if stored != "BF16":
             return values, None
-        # A bfloat16 is the upper half of a float32.
-        bits = np.array(values, np.uint32)
-        bits <<= 16
-        return bits.view(np.float32), 2.0**-7
+        return widened(values, np.float32, name, from_bfloat16), BFLOAT16_EPSILON
 
 
 def _open_torch(path: Path, size: int, name: str) -> Loaders:
@@ -164,7 +159,7 @@ def _open_torch(path: Path, size: int, name: str) -> Loaders:
     zipped = zipfile.is_zipfile(path)
     if zipped:
         with zipfile.ZipFile(path) as archive:
-            limits.check_archive(archive, size, limits.ARRAYS_UNPACKED_BYTES, name, "Save it with torch.save.")
+            check_archive(archive, size, limits.ARRAYS_UNPACKED_BYTES, name, "Save it with torch.save.")
             # Mapping would take packed bytes for values.
             zipped = all(m.compress_type == zipfile.ZIP_STORED for m in archive.infolist())
     try:
@@ -176,8 +171,20 @@ def _open_torch(path: Path, size: int, name: str) -> Loaders:
             "Save a tensor or a dict of tensors with torch.save."
         ) from None
     if not isinstance(content, Mapping):
-        return {UNNAMED: partial(from_memory, content, name)}
-    return {key: partial(from_memory, value, f"{name}:{key}") for key, value in _leaves(content, name)}
+        return {UNNAMED: partial(_load_torch, content, size, name)}
+    return {key: partial(_load_torch, value, size, f"{name}:{key}") for key, value in _leaves(content, name)}
+
+
+def _load_torch(value: Any, size: int, name: str) -> Raw:
+    # An expanded tensor is saved as the few values that it repeats.
+    if comes_from(value, "torch", "Tensor") and str(value.layout) == "torch.strided":
+        unpacked = value.numel() * value.element_size()
+        if unpacked > size:
+            advice = "Save it after .contiguous()."
+            limits.check_unpacked(
+                unpacked, size, limits.ARRAYS_UNPACKED_BYTES, limits.RATIO_APPLIES_FROM_BYTES, name, advice
+            )
+    return from_memory(value, name)
 
 
 def _leaves(content: Mapping[Any, Any], name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -17,6 +17,7 @@ from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.reading.array_files import SUFFIXES, UNNAMED, Loaders, open_file
 from latentcert.sources.reading.in_memory import Raw, from_memory
 from latentcert.sources.reading.limits import first_line
+from latentcert.sources.reading.widening import widened
 
 # The colon must follow an extension, so that of a Windows drive never matches.
 _PICK = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))})):(.+)", re.IGNORECASE)
@@ -112,19 +113,14 @@ def _stored(values: Array, precision: float | None, name: str) -> StoredArray:
     kind = values.dtype.kind
     if kind in "UST":
         text = _decoded(values, name)
-        return StoredArray(_native(text) if kind == "U" else text, _FLOAT64_EPSILON, name)
+        return StoredArray(text.astype(text.dtype.newbyteorder("="), copy=False), _FLOAT64_EPSILON, name)
     if kind in "iub":
-        return StoredArray(np.array(values, np.float64), _FLOAT64_EPSILON, name)
+        return StoredArray(widened(values, np.float64, name), _FLOAT64_EPSILON, name)
     if kind != "f":
         raise InputError(f"{name} has the type {values.dtype}. Give real numbers, such as float32.")
     precision = max(precision or float(np.finfo(values.dtype).eps), _FLOAT64_EPSILON)
-    if values.itemsize not in (4, 8):
-        values = np.array(values, np.float32 if values.itemsize < 4 else np.float64)
-    return StoredArray(_native(values), precision, name)
-
-
-def _native(values: Array) -> Array:
-    return values if values.dtype.isnative else np.array(values, values.dtype.newbyteorder("="))
+    dtype = np.float32 if values.itemsize <= 4 else np.float64
+    return StoredArray(values if values.dtype == dtype else widened(values, dtype, name), precision, name)
 
 
 def _decoded(values: Array, name: str) -> Array:

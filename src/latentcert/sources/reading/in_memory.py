@@ -9,6 +9,7 @@ import polars as pl
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 from latentcert.sources.reading import limits
+from latentcert.sources.reading.widening import BFLOAT16_EPSILON, widened
 
 # An array, and the machine epsilon of its stored type where NumPy lacks that type.
 Raw = tuple[Array, float | None]
@@ -27,7 +28,8 @@ def from_tensor(tensor: Any, name: str) -> Raw:
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
         if tensor.is_floating_point() and tensor.element_size() < 4:
-            return tensor.float().numpy(), float(torch.finfo(tensor.dtype).eps)
+            values = widened(tensor, np.float32, name, lambda rows: rows.float().numpy())
+            return values, float(torch.finfo(tensor.dtype).eps)
         return tensor.numpy(force=True), None
     except (RuntimeError, TypeError) as error:
         raise InputError(
@@ -53,7 +55,7 @@ def from_memory(value: Any, name: str, depth: int = 0) -> Raw:
     except (ValueError, TypeError, RuntimeError):
         raise _uneven(name) from None
     if values.dtype.name == "bfloat16":
-        return values.astype(np.float32), 2.0**-7
+        return widened(values, np.float32, name), BFLOAT16_EPSILON
     return _from_objects(values, name, depth) if values.dtype.kind == "O" else (values, None)
 
 
@@ -72,7 +74,10 @@ def _from_objects(values: Array, name: str, depth: int) -> Raw:
                 f"{name} holds a {type(item).__name__} where a number should be. "
                 "Give a NumPy array, a tensor, a numeric frame or nested lists of numbers."
             )
-    return np.array(numbers, np.float64).reshape(values.shape), None
+    try:
+        return np.array(numbers, np.float64).reshape(values.shape), None
+    except OverflowError:
+        raise InputError(f"{name} holds a whole number too large for float64. Use smaller numbers.") from None
 
 
 def _from_frame(items: Any, name: str) -> Raw:

@@ -14,6 +14,7 @@ from latentcert.sources.reading.cells import blank, from_values
 from latentcert.sources.reading.delimited import read_delimited
 from latentcert.sources.reading.grid import Grid
 from latentcert.sources.reading.headers import Naming
+from latentcert.sources.reading.parquet import read_parquet
 from latentcert.sources.reading.records import read_json_lines, read_memory
 from latentcert.sources.reading.table import Table
 from latentcert.sources.reading.workbook import read_workbook
@@ -69,26 +70,12 @@ def _read_file(path: Path, name: str, naming: Naming) -> Grid:
     if suffix in _NO_TABLES:
         raise InputError(f"{name}: a {suffix} file is not read as a table. Use CSV, TSV, Parquet, JSON Lines or xlsx.")
     if suffix in (".parquet", ".pq"):
-        return _read_parquet(path, name)
+        return read_parquet(path, name)
     if suffix in (".xlsx", ".xlsm"):
         return read_workbook(path, name, naming)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return read_json_lines(path, name)
     return read_delimited(path, name, naming)
-
-
-def _read_parquet(path: Path, name: str) -> Grid:
-    try:
-        # Given an open file, polars cannot take its name for a pattern or an address.
-        with path.open("rb") as stream:
-            limits.check_columns(len(pl.read_parquet_schema(stream)), name)
-            stream.seek(0)
-            frame = pl.read_parquet(stream)
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-        raise InputError(
-            f"{name} cannot be read as Parquet ({limits.first_line(error)}). Copy or save it again."
-        ) from None
-    return Grid(frame.columns, frame.get_columns())
 
 
 def _simplified(cells: pl.Series) -> pl.Series:

@@ -12,6 +12,7 @@ import polars as pl
 
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.reading import limits
+from latentcert.sources.reading.archives import check_archive
 from latentcert.sources.reading.cells import as_text
 from latentcert.sources.reading.grid import Grid
 from latentcert.sources.reading.headers import Naming, normalise
@@ -24,7 +25,7 @@ def read_workbook(path: Path, name: str, naming: Naming) -> Grid:
     size = limits.check_file(path)
     try:
         with zipfile.ZipFile(path) as archive:
-            limits.check_archive(archive, size, limits.WORKBOOK_UNPACKED_BYTES, name, _ADVICE)
+            check_archive(archive, size, limits.WORKBOOK_UNPACKED_BYTES, name, _ADVICE)
             for member in archive.namelist():
                 if "worksheets/" in member:
                     _check_extent(archive, member, name)
