@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from latentcert.claims.drawing import series
 from latentcert.report.page import exhibit_page
 from latentcert.runs.calibration import Calibration, calibrate
 from latentcert.runs.folder import REPORT
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.exhibits import Exhibit, Figure, Lines, Table
-from latentcert.work.drawing import series
 from latentcert.work.storage import json_text, write_file
 from latentcert.work.tasks import Work
 

@@ -13,9 +13,9 @@ from latentcert.runs.studies import read_study
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import Unseal
+from latentcert.sources.base import IN_MEMORY
 from latentcert.sources.files.episodes import Episodes, is_episodes
 from latentcert.sources.files.predictor import with_tensors
-from latentcert.work.contract import IN_MEMORY
 from latentcert.work.folders import cache_folder
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from latentcert.api.certificate import load
+from latentcert.claims.drawing import dots
 from latentcert.report.page import exhibit_page
 from latentcert.runs.comparison import Comparison, compare
 from latentcert.runs.folder import require_outside_runs
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.exhibits import Exhibit, Figure
-from latentcert.work.drawing import dots
 from latentcert.work.storage import write_file
 
 

@@ -1,1 +1,1 @@
-"""From checks to verdicts."""
+"""What a stage finds, and the verdicts that follow from it."""

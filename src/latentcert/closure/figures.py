@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from latentcert.claims.drawing import dots
+from latentcert.claims.findings import Findings
 from latentcert.closure.claims.commutativity import by_pair
 from latentcert.closure.claims.one_step import CONTROLS
 from latentcert.closure.errors import ERROR_NAMES, Ruler
@@ -11,8 +13,6 @@ from latentcert.closure.evidence import without_repeats
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.exhibits import Exhibit, Figure, Grid, Panel
-from latentcert.work.drawing import dots
-from latentcert.work.findings import Findings
 
 
 def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:

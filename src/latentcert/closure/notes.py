@@ -3,12 +3,12 @@
 from statistics import fmean
 
 from latentcert.claims.checks import all_pass
+from latentcert.claims.findings import Findings
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.subject import LanguageSubject
 from latentcert.schema.errors import listed
-from latentcert.work.findings import Findings
 
 _SAFE_ROUNDING_RATIO = 20
 _GEOMETRIC = ("one_step", "composition", "commutativity", "inverse")

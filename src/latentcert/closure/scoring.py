@@ -7,6 +7,7 @@ from statistics import fmean
 import polars as pl
 
 from latentcert.claims.checks import all_pass
+from latentcert.claims.findings import Findings
 from latentcert.closure.algebra import Algebra
 from latentcert.closure.claims.behaviour import behaviour_checks
 from latentcert.closure.claims.causal import causal_checks, patch_rows
@@ -26,7 +27,6 @@ from latentcert.closure.forest import Forest
 from latentcert.closure.notes import development_notes, held_notes, held_remarks
 from latentcert.closure.settings import OpenedClosure
 from latentcert.closure.tables import action_table, map_table
-from latentcert.work.findings import Findings
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from latentcert.claims.findings import Findings
 from latentcert.closure.errors import ERROR_NAMES
 from latentcert.closure.evidence import without_repeats
 from latentcert.closure.fitted import Fitted
@@ -9,7 +10,6 @@ from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.numerics.inference import benjamini_hochberg, bootstrap_interval, unit_means
 from latentcert.schema.exhibits import Exhibit, Row, Table
-from latentcert.work.findings import Findings
 
 
 def map_table(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:

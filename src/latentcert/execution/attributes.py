@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
+from latentcert.claims.findings import Findings
 from latentcert.execution.evidence import patched
 from latentcert.execution.neural.frozen import Compilers
 from latentcert.execution.parts import attribute_names, attribute_values, evidence_of
@@ -12,7 +13,6 @@ from latentcert.numerics.probes import fit_probe, probe_score
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
-from latentcert.work.findings import Findings
 
 
 def _representations(fitted: Bundle, part: Bundle) -> dict[str, Floats]:

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
+from latentcert.claims.controls import beats
 from latentcert.execution.oracle import ratio
 from latentcert.execution.settings import ExecutionCell
 from latentcert.numerics.inference import unit_means
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
-from latentcert.work.controls import beats
 
 NUMBERED = 16
 _NO_PAIR = 'No two of these words are each other\'s reverse. Hold out such a pair, like "A B" and "B A".'

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from latentcert.claims.checks import finite
+from latentcert.claims.drawing import dots, series
 from latentcert.execution.parts import attribute_names
 from latentcert.execution.settings import ExecutionCell
 from latentcert.execution.words import Script, reverse_pairs
@@ -12,7 +13,6 @@ from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.exhibits import Exhibit, Figure, Gate, Lines, Panel, Table
-from latentcert.work.drawing import dots, series
 
 Metrics = Mapping[str, float | None]
 WORD_SETS = {"fit": "fitting words", "dev": "development words", "test": "test words"}

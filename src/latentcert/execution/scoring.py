@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from latentcert.claims.checks import untestable
+from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.execution import exhibits
 from latentcert.execution.attributes import attribute_findings
@@ -26,7 +27,6 @@ from latentcert.execution.oracle import oracle_checks, oracle_metrics, oracle_ro
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
 from latentcert.schema.bundle import Bundle, prefixed
-from latentcert.work.findings import Findings
 
 _BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "off_diagonal")
 _NO_COMPILERS = "No compiler was trained. Set protocol.compiler_updates above 0."

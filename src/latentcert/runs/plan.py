@@ -14,7 +14,8 @@ from latentcert.runs.validation import validated
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import SourceSettings, Study
-from latentcert.work.contract import IN_MEMORY, Cell, Inventory, Method, Source
+from latentcert.sources.base import IN_MEMORY, Inventory, Source
+from latentcert.work.contract import Cell, Method
 from latentcert.work.digests import json_digest
 from latentcert.work.tasks import Work
 

@@ -4,7 +4,8 @@ import pkgutil
 from typing import Any
 
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.work.contract import Method, Source
+from latentcert.sources.base import Source
+from latentcert.work.contract import Method
 
 SOURCES = {
     "closure": {

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.runs.folder import RunFolder
 from latentcert.runs.looks import record_look
@@ -13,7 +14,6 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.claim import Claim, Verdict
 from latentcert.schema.errors import IntegrityError
 from latentcert.work.contract import OPEN_PARTS
-from latentcert.work.findings import Findings
 from latentcert.work.judging import claims_of
 from latentcert.work.storage import load_facts
 from latentcert.work.tasks import Task, Work

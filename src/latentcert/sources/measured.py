@@ -12,9 +12,10 @@ from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed, suggestion
+from latentcert.sources.base import S, Source
 from latentcert.sources.entities import entity_counts, require_entities
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.contract import Cost, S, Source
+from latentcert.work.contract import Cost
 from latentcert.work.tasks import Work
 
 PARTS = {"train": "train", "dev": "dev", "test_evidence": "test", "test_responses": "test"}

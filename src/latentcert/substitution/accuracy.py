@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
+from latentcert.claims.controls import beats
 from latentcert.numerics.inference import matching_p, unit_means
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
 from latentcert.substitution.compilers import Branch
 from latentcert.substitution.settings import SubstitutionCell
-from latentcert.work.controls import beats
 
 _NO_VARIATION = "The measured responses do not differ from the population's. Check the response modality."
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
+from latentcert.claims.drawing import dots, series
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
@@ -14,7 +15,6 @@ from latentcert.substitution.agreement import DISTANCES
 from latentcert.substitution.chart import Bridge
 from latentcert.substitution.compilers import Branch
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
-from latentcert.work.drawing import dots, series
 
 _MOST_ENTITIES, _MOST_QUERIES, _MOST_POINTS = 30, 600, 256
 _SPECTRUM_FEATURES = 8

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import any_fail, untestable
+from latentcert.claims.findings import Findings
 from latentcert.numerics.correlation import pearson
 from latentcert.schema.base import Floats
 from latentcert.substitution import exhibits
@@ -13,7 +14,6 @@ from latentcert.substitution.chart import Bridge, stored_chart
 from latentcert.substitution.compilers import Branch, stored_compiler
 from latentcert.substitution.fitting import branches, evidence, own_coordinates
 from latentcert.substitution.settings import OpenedSubstitution
-from latentcert.work.findings import Findings
 
 
 def _bridge(opened: OpenedSubstitution) -> Bridge:

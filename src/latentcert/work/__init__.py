@@ -1,1 +1,1 @@
-"""The one `map`: its cache, its workers and its progress."""
+"""The one `map`, with its cache, workers and progress, and the shape of a certificate's work."""

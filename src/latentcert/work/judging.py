@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT, decide
 from latentcert.schema.claim import Claim, Verdict
 from latentcert.work.contract import OPEN_PARTS, Cell, G, Method, Opened, P, Parts
-from latentcert.work.findings import Findings
 from latentcert.work.tasks import Work
 
 

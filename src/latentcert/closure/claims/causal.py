@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
+from latentcert.claims.controls import beats
 from latentcert.closure.claims.shared import Judged, Metrics
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.forest import Forest, take
@@ -13,7 +14,6 @@ from latentcert.closure.subject import LanguageSubject
 from latentcert.numerics.inference import bootstrap_interval, sign_flip_p, unit_means
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array
-from latentcert.work.controls import beats
 from latentcert.work.tasks import Work
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
+from latentcert.claims.controls import beats
 from latentcert.closure.claims.shared import Judged
 from latentcert.closure.evidence import Trial, without_repeats
 from latentcert.closure.forest import norms, take
@@ -15,7 +16,6 @@ from latentcert.closure.settings import ClosureCell
 from latentcert.numerics.inference import auroc, bootstrap_interval, effect_size, rank_test_p, unit_means
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
-from latentcert.work.controls import beats
 
 _MOST_SOURCES = 2_000
 

@@ -3,13 +3,13 @@
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
+from latentcert.claims.controls import beats
 from latentcert.closure.claims.shared import Judged, Metrics, guards
 from latentcert.closure.errors import Ruler
 from latentcert.closure.evidence import pair_name, read_score, without_repeats
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.numerics.inference import bootstrap_interval, effect_size, sign_flip_p
-from latentcert.work.controls import beats
 
 _NEEDS_CALLABLE = "Predictions of observed walks cannot be run in another order. Give the predictor as a callable."
 

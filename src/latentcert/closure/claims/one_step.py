@@ -3,12 +3,12 @@
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
+from latentcert.claims.controls import beats
 from latentcert.closure.claims.shared import Judged, Metrics, guards
 from latentcert.closure.errors import Ruler
 from latentcert.closure.evidence import Trial, without_repeats
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.claim import Check
-from latentcert.work.controls import beats
 
 CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
 _UNBEATEN = {

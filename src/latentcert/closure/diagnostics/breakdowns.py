@@ -3,12 +3,12 @@
 import numpy as np
 import polars as pl
 
+from latentcert.claims.drawing import dots, series
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, figure, finding, required
 from latentcert.closure.evidence import pair_name, read_score, without_repeats
 from latentcert.schema.exhibits import Lines, Row, Table
 from latentcert.work.contract import Explanation, NotApplicable
-from latentcert.work.drawing import dots, series
 
 _MOST_STRATA = 24
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from latentcert.claims.drawing import series
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
@@ -13,7 +14,6 @@ from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.exhibits import Gate, Lines
 from latentcert.work.contract import Explanation, NotApplicable
-from latentcert.work.drawing import series
 
 _WORD_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import any_fail
+from latentcert.claims.findings import Findings
 from latentcert.closure.diagnostics.results import mean
 from latentcert.closure.diagnostics.steps import MOST_ROWS, ByAction, Steps
 from latentcert.closure.errors import Ruler
@@ -19,7 +20,6 @@ from latentcert.closure.sites import SiteFit
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.work.contract import NotApplicable
-from latentcert.work.findings import Findings
 
 Predict = Callable[[Floats, Floats | None], Floats]
 

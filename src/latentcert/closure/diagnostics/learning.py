@@ -1,11 +1,11 @@
 """The learning curve: is a miss a lack of rows, or of structure? It uses `train` and `dev` alone."""
 
+from latentcert.claims.drawing import series
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.numerics.seeds import stream
 from latentcert.schema.exhibits import Gate, Lines
 from latentcert.work.contract import Explanation
-from latentcert.work.drawing import series
 
 _HALVINGS = (8, 4, 2, 1)
 _MOST_ROWS = 8_000

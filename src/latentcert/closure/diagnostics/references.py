@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from latentcert.claims.drawing import dots
 from latentcert.closure.diagnostics.lab import Lab, Predict
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
@@ -13,7 +14,6 @@ from latentcert.numerics.charts import Chart, Standardiser
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Array, Floats
 from latentcert.work.contract import Explanation
-from latentcert.work.drawing import dots
 
 FOLDS = 5
 _NETWORK_WIDTH = 128

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
+from latentcert.claims.findings import measured
 from latentcert.schema.certificate import Diagnostic, Finding
 from latentcert.schema.exhibits import Exhibit, Figure, Panel
 from latentcert.work.contract import Explanation, NotApplicable
-from latentcert.work.findings import measured
 
 
 def mean(values: Iterable[float | None]) -> float | None:

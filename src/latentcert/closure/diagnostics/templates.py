@@ -1,12 +1,12 @@
 """Does a map belong to the action, or to the wording?"""
 
+from latentcert.claims.drawing import dots
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.forest import Forest
 from latentcert.closure.subject import Rewording
 from latentcert.work.contract import Explanation, NotApplicable
-from latentcert.work.drawing import dots
 
 TEMPLATE = "tag_template"
 _MOST_TEMPLATES = 12

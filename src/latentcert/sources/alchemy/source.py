@@ -13,12 +13,12 @@ from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.alchemy.prompts import WORLD, AlchemySettings, alchemy_part, alchemy_table, root_prompts
 from latentcert.sources.alchemy.wording import ANSWERS
+from latentcert.sources.base import Inventory, Source
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.prompts.reading import prompt_fingerprints, prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import Inventory, Source
 from latentcert.work.digests import fingerprint
 from latentcert.work.tasks import Work
 

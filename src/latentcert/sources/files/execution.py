@@ -16,12 +16,13 @@ from latentcert.execution.words import Script, adjacencies, reverse_pairs
 from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
+from latentcert.sources.base import Inventory, Source
 from latentcert.sources.entities import entity_counts, read_entities_table, require_entities, settle_entities
 from latentcert.sources.files.execution_subject import OwnExecutor
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.files.trajectories import Sequences, Trajectories
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import Inventory, Parts, Source
+from latentcert.work.contract import Parts
 from latentcert.work.digests import bundle_digest, row_fingerprints
 from latentcert.work.tasks import Work
 

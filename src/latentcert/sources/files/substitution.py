@@ -10,13 +10,13 @@ from pydantic import Field
 
 from latentcert.schema.base import Floats
 from latentcert.schema.errors import InputError, listed, suggestion
+from latentcert.sources.base import Inventory
 from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.files.measurements import Measurements, read_measurements
 from latentcert.sources.files.regressors import OwnRegressors
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.contract import Inventory
 from latentcert.work.digests import array_digest, bundle_digest, fingerprint, row_fingerprints
 from latentcert.work.tasks import Work
 

@@ -13,11 +13,12 @@ from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import Seed, SourceSettings
+from latentcert.sources.base import Inventory, Source
 from latentcert.sources.finite.stress import summarise_stress
 from latentcert.sources.finite.trees import grow_trees, with_algebra
 from latentcert.sources.finite.worlds import symmetric
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import Inventory, Outcome, Source, Summary
+from latentcert.work.contract import Outcome, Summary
 from latentcert.work.digests import fingerprint
 from latentcert.work.tasks import Work
 

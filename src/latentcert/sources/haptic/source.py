@@ -11,6 +11,7 @@ import polars as pl
 
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
+from latentcert.sources.base import Inventory
 from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.haptic.batches import CHECK, EXTRACT, Batch, Recording, hash_members, refuse
 from latentcert.sources.haptic.catalogue import Catalogue, read_catalogue
@@ -21,7 +22,6 @@ from latentcert.sources.haptic.settings import ScanSettings
 from latentcert.sources.measured import Layout
 from latentcert.sources.reading.table import Table
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.contract import Inventory
 from latentcert.work.digests import fingerprint, json_digest, table_digest
 from latentcert.work.tasks import Work
 

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
+from latentcert.sources.base import Inventory
 from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.haptic.batches import EXTRACT, Batch, Recording, content_digest, extract
 from latentcert.sources.haptic.grid import Condition, Scan, grid_layout
@@ -22,7 +23,6 @@ from latentcert.sources.haptic.scanned import Need, ScannedSource, recordings_of
 from latentcert.sources.haptic.settings import Amount, ScanSettings, SignalSettings
 from latentcert.sources.measured import Layout
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.contract import Inventory
 from latentcert.work.digests import fingerprint, json_digest
 from latentcert.work.storage import write_file
 from latentcert.work.tasks import Task, Work

@@ -14,6 +14,7 @@ from latentcert.models.training_tasks import Model, train, trained
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
+from latentcert.sources.base import Inventory, Source
 from latentcert.sources.finite.table_file import read_world
 from latentcert.sources.finite.trees import NO_ACTION, Trees, with_algebra
 from latentcert.sources.finite.worlds import WORLDS, World
@@ -23,7 +24,7 @@ from latentcert.sources.learned.forests import part_trees, start_states
 from latentcert.sources.learned.settings import LearnedSettings
 from latentcert.sources.learned.summary import summarise_training
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import Cost, Inventory, Outcome, Source, Summary
+from latentcert.work.contract import Cost, Outcome, Summary
 from latentcert.work.digests import array_digest, fingerprint, json_digest
 from latentcert.work.tasks import Work
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from latentcert.claims.drawing import series
 from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Table
 from latentcert.sources.learned.association import h5
 from latentcert.sources.learned.events import EVENTS, Trajectory, event, trajectories
 from latentcert.work.contract import Outcome, Summary
-from latentcert.work.drawing import series
 
 _STATES = ["sealed", "does not hold", "holds, and is lost later", "holds from here on"]
 _BEHAVIOUR = {

@@ -13,8 +13,8 @@ from latentcert.execution.words import Script
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
+from latentcert.sources.base import Inventory, S, Source
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import Inventory, S, Source
 from latentcert.work.digests import fingerprint
 from latentcert.work.tasks import Work
 

@@ -7,13 +7,13 @@ import numpy as np
 from latentcert.closure.parts import require_site
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.bundle import Bundle
+from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.prompts.reading import prompt_fingerprints, prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import IN_MEMORY, Inventory, Source
 from latentcert.work.digests import table_digest
 from latentcert.work.tasks import Work
 

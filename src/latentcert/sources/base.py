@@ -1,0 +1,88 @@
+"""What the road asks of a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from latentcert.schema.base import Array, Json
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.study import SourceSettings
+from latentcert.work.contract import Cost, Outcome, P, Parts, Summary
+from latentcert.work.tasks import Work
+
+IN_MEMORY = "memory:"
+
+S = TypeVar("S", bound=SourceSettings)
+
+
+@dataclass(frozen=True)
+class Inventory(Generic[P]):
+    """What a source can say without opening a part: hashes and counts."""
+
+    identity: Json
+    """Hashes of the inputs, or a generator's version. With the settings, it fixes the data."""
+    protocol: P
+    """The protocol, with whatever the data or the world settles filled in."""
+    counts: dict[str, dict[str, int]]
+    """Part → what it holds, such as `{"observations": 900}`."""
+    fingerprints: Array
+    """One uint64 for each test observation."""
+    cost: Cost
+    part_digests: dict[str, str] = field(default_factory=dict)
+    """Where they are known beforehand, each part's bundle digest. The road holds the source to them."""
+    provenance: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Source(ABC, Generic[S, P]):
+    """Data in parts. Only the road calls `load`, so a sealed part is not made or copied early."""
+
+    settings_type: ClassVar[type[SourceSettings]]
+    protocol_defaults: ClassVar[Mapping[str, Json]] = {}
+    """Protocol settings that suit this source. The study's own win."""
+    exportable: ClassVar[bool] = True
+    """False where the data already is the user's own files."""
+    generated: ClassVar[bool] = False
+    """Whether a part is quickly made from small settings, so that a sweep's workers may each make their own."""
+
+    def __init__(self, settings: S, protocol: P, seed: int, attachments: Mapping[str, Any]) -> None:
+        self.settings = settings
+        self.protocol = protocol
+        self.seed = seed
+        self.attachments = attachments
+
+    def locate(self, setting: str) -> tuple[Any, str]:
+        """The file or the object in memory that a path setting stands for, and its name for messages."""
+        if setting.startswith(IN_MEMORY) and (name := setting.removeprefix(IN_MEMORY)) in self.attachments:
+            return self.attachments[name], name
+        return Path(setting), Path(setting).name
+
+    @abstractmethod
+    def identity(self, work: Work) -> Inventory[P]:
+        """Check the inputs, and describe them. The road then sets `protocol` to the inventory's."""
+
+    @abstractmethod
+    def load(self, part: str, work: Work) -> Bundle:
+        """One part, as the certificate's dataset."""
+
+    def subject(self) -> Any:
+        return None
+
+    def export(self, folder: Path) -> dict[str, Json] | None:
+        """Write files that need no part loaded, and return their `[source]` table. None: export the parts."""
+        return None
+
+    @classmethod
+    def write(cls, parts: Parts, protocol: P, folder: Path) -> dict[str, Json]:
+        """For a `files` source: write parts as the files that it reads, and return their `[source]` table."""
+        raise NotImplementedError
+
+    @classmethod
+    def prepare(cls, sources: Sequence[Self], work: Work) -> None:
+        """Heavy work that several cells share, such as training. It touches no sealed row."""
+
+    @classmethod
+    def summarise(cls, outcomes: Sequence[Outcome]) -> Summary:
+        return Summary()
