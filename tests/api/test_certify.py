@@ -103,6 +103,15 @@ def test_continuous_actions_and_numeric_states():
     assert unrelated.claims["one_step"].verdict == "NOT_SUPPORTED"
 
 
+def test_an_action_component_that_never_varies_changes_no_verdict_and_breaks_no_diagnostic():
+    h, inputs, _ = bilinear(np.random.default_rng(0), 2)
+    padded = np.concatenate([inputs, np.full_like(inputs[..., :1], 0.1)], axis=-1)
+    certificate = certify_closure(h, actions=padded, states=h[..., :2], protocol={"diagnostics": ["references"]})
+    references = certificate.diagnostics["references"].metrics
+    assert certificate.verdict == "SUPPORTED"
+    assert references["affine"] < 1e-6 < references["rbf"] < 0.5
+
+
 def test_a_predictor_gets_twelve_components_in_their_own_order():
     h, inputs, step = bilinear(np.random.default_rng(0), 12)
     assert certify_closure(h, actions=inputs, predictor=step, **QUIET).metrics["one_step.relative"] < 1e-9
