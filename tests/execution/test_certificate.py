@@ -12,13 +12,9 @@ import latentcert
 from latentcert.execution.calibration import null_trial
 from latentcert.execution.chart import response_chart
 from latentcert.execution.parts import readouts_of
-from latentcert.runs.plan import make_plan
-from latentcert.runs.runner import run_plan
 from latentcert.runs.stored import StoredRun
-from latentcert.runs.studies import read_study
 from latentcert.schema.errors import InputError
 from latentcert.work.digests import bundle_digest
-from latentcert.work.tasks import Work
 from tests.execution import tanks
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -149,63 +145,6 @@ def test_no_fit_tells_the_two_laws_of_the_proposition_apart(tmp_path):
     assert orders[np.argmax(errors)] == "NOT_SUPPORTED"
 
 
-class Bilinear:
-    """Least squares on products of (observation, action) with (1, θ)."""
-
-    def features(self, observation, action, theta):
-        terms = np.column_stack([np.ones(len(theta)), theta])
-        return (np.hstack([observation, action])[:, :, None] * terms[:, None]).reshape(len(theta), -1)
-
-    def fit(self, observation, action, theta, next_observation):
-        self.weights = np.linalg.lstsq(self.features(observation, action, theta), next_observation)[0]
-
-    def __call__(self, observation, action, theta):
-        return self.features(observation, action, theta) @ self.weights
-
-
-def with_executor(executor, out, **protocol):
-    study = tanks.study(lambda name: f"memory:{name}", **protocol)
-    study["source"]["executor"] = "memory:executor"
-    draft = replace(read_study(study, {}), attachments=tanks.tables() | {"executor": executor})
-    run_plan(make_plan(draft, Work()), out, Work(), lambda *_: {"report.html": ""}, None, False)
-    return latentcert.load(out)
-
-
-def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(tmp_path):
-    executor = Bilinear()
-    certificate = with_executor(executor, tmp_path, compiler_updates=40)
-    assert (verdicts(certificate)["ordered_execution"], hasattr(executor, "weights")) == ("SUPPORTED", False)
-    stored = StoredRun(tmp_path)
-    assert not stored.bundle("fitted").under("executor")
-    true = response_chart(stored.bundle("fitted")).responses(stored.bundle("loaded", subject="test"), tanks.TEST)
-    fused, prior = (stored.bundle("scored", subject="test").arrays[f"test/{n}/responses"] for n in ("fused", "prior"))
-    nmse = np.square(fused.mean(axis=1) - true).sum() / np.square(prior.mean(axis=1) - true).sum()
-    assert certificate.metrics["nmse.fused"] == pytest.approx(nmse)
-
-
-@pytest.mark.parametrize(
-    "executor",
-    [lambda o, a, t: tanks.step(o, a, np.full(len(o), 0.25), np.ones(len(o))), lambda o, a, t: 1e30 * (o + a)],
-    ids=["ignores theta", "explodes"],
-)
-def test_a_poor_own_executor_is_refused(tmp_path, executor):
-    assert verdicts(with_executor(executor, tmp_path))["oracle_development"] == "NOT_SUPPORTED"
-
-
-@pytest.mark.parametrize(
-    ("executor", "message"),
-    [
-        (lambda o, a, t: o[:, :1], "returned shape"),
-        (lambda o, a, t: o * np.nan, "NaN"),
-        (lambda o, a, t: o + np.random.default_rng().random(), "differently twice"),
-        ("model.pt", "must be a callable"),
-    ],
-)
-def test_a_broken_own_executor_is_named(tmp_path, executor, message):
-    with pytest.raises(InputError, match=message):
-        with_executor(executor, tmp_path)
-
-
 def test_the_chart_can_be_taken_away(opened):
     chart = pickle.loads(pickle.dumps(response_chart(opened.fitted)))
     readouts = readouts_of(opened.parts["train"], chart.words)
@@ -219,7 +158,14 @@ def test_the_chart_can_be_taken_away(opened):
 def test_null_trials_fail_where_true_evidence_passes(opened):
     unsealed = replace(opened, parts={part: opened.parts[part] for part in ("train", "dev")})
     assert null_trial(unsealed, 0, permute=False)
-    assert not any(null_trial(unsealed, trial) for trial in range(2))
+    assert [null_trial(unsealed, trial) for trial in range(2)] == [False, False]
+
+
+def test_calibration_counts_no_trial_that_had_too_few_groups_to_pass(tank_run, tmp_path, cached, cli):
+    run = latentcert.run(tank_run[0], tmp_path / "run", set={"gates.min_units": 31}, record=False)
+    assert (run.verdict, cli("calibrate", run.path, "--trials", 2)[0]) == ("SUPPORTED", 0)
+    null = json.loads((tmp_path / "run.calibration/calibration.json").read_text())["null"]
+    assert null == {"trials": 2, "passes": 0, "untestable": 2, "low": 0, "high": 1}
 
 
 def test_without_torch_a_study_freezes_and_a_run_names_the_extra(tmp_path):

@@ -70,6 +70,13 @@ def test_a_bad_protocol_is_refused(tmp_path, protocol, message):
         plan(tmp_path, **protocol)
 
 
+def test_words_without_spaces_cannot_hide_a_seen_order(tmp_path):
+    made = MADE | {"trajectories": MADE["trajectories"].with_columns(pl.col("word").str.replace(" ", ""))}
+    words = {"fit_words": tanks.FIT, "dev_words": tanks.DEV, "test_words": tanks.TEST}
+    with pytest.raises(InputError, match="no order to test"):
+        plan(tmp_path, made, **{key: [word.replace(" ", "") for word in each] for key, each in words.items()})
+
+
 def test_order_blank_first_actions_and_unneeded_rows_leave_the_study_the_same(tmp_path):
     rows = put(pl.col("step") == 0, action_1=None)(MADE["trajectories"])
     needed = rows.filter((pl.col("entity") >= "120") | ~pl.col("word").is_in(tanks.TEST))

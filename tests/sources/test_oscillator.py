@@ -89,9 +89,10 @@ def test_the_export_gives_the_same_figures_with_any_number_of_workers(cli, tmp_p
     assert exported.metrics == built_in.metrics
 
 
-def test_primitives_without_spaces_are_refused(cli):
-    status, _, message = cli("check", "oscillator", "--set", 'protocol.test_words=["AB", "BA"]')
-    assert (status, '"AB"' in message) == (2, True)
+@pytest.mark.parametrize(("words", "said"), [('["AB", "BA"]', 'hold "AB"'), ('["A"]', "no order to test")])
+def test_test_words_need_two_primitives_with_a_space_between(cli, words, said):
+    status, _, message = cli("check", "oscillator", "--set", f"protocol.test_words={words}")
+    assert (status, said in message) == (2, True)
 
 
 def test_the_sweep_holds_the_registered_budget_and_rests_on_the_converged_cells():

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from latentcert.claims.checks import all_pass, any_fail
 from latentcert.execution.checks import Scores, fusion_checks
 from latentcert.execution.comparison import Comparison
 from latentcert.execution.fitting import fit_compilers
@@ -28,19 +29,27 @@ _CHOOSING_SHARE = 0.25
 
 
 @one_thread()
-def null_trial(opened: OpenedExecution, trial: int, *, permute: bool = True) -> bool:
+def null_trial(opened: OpenedExecution, trial: int, *, permute: bool = True) -> bool | None:
     """Whether `fusion_closure` passes with evidence permuted across entities, on `train` and `dev` split afresh.
 
     The chart, the executor and its table stay frozen, and the development words stand in for the test words.
     With `permute=False` the evidence stays true, which shows whether such a trial can pass at all.
+    None means that the split was too small to decide.
     """
     if not opened.fitted.facts["compilers"]:
         raise InputError(
             "This run trained no compilers, so there is no test to calibrate. "
             "Use one that passed its development claims, with protocol.compiler_updates above 0."
         )
+    if opened.fitted.facts["executor"] == "own":
+        raise InputError(
+            "This run judged your own executor, which a run folder does not hold, so no trial can execute a belief. "
+            "Calibrate a run of the same data with the built-in executor."
+        )
     cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, "null", trial) % 2**53)
     train, dev, held = _split_afresh(opened, stream(cell.seed, "null-split"), permute)
+    if held.tables["entities"]["group"].n_unique() < cell.gates.min_units:
+        return None
     script = script_of(opened.parts["dev"], cell.protocol.dev_words)
 
     # The claim is a conjunction, so its dearer checks are made only while none has failed.
@@ -50,9 +59,9 @@ def null_trial(opened: OpenedExecution, trial: int, *, permute: bool = True) -> 
         comparison = Comparison(cell, held, Performer(fitted, script, cell.subject))
         frames.append(comparison.rows(rows or comparison.beliefs))
         checks = fusion_checks(Scores(cell, held.facts["modalities"], pl.concat(frames), comparison.information()))
-        if any(made.passed is False for made in checks):
+        if any_fail(checks):
             return False
-    return all(made.passed for made in checks)
+    return all_pass(checks) or None
 
 
 def _split_afresh(opened: OpenedExecution, rng: np.random.Generator, permute: bool) -> list[Bundle]:

@@ -10,7 +10,6 @@ from latentcert.execution.settings import ExecutionProtocol
 from latentcert.execution.words import Script
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
-from latentcert.schema.errors import InputError, suggestion
 from latentcert.work.contract import Cost
 
 ATTRIBUTE = "attribute_"
@@ -81,18 +80,6 @@ def classes(rows: Array) -> Array:
     seen: dict[bytes, int] = {}
     # Adding zero turns −0 into 0.
     return np.array([seen.setdefault((row + 0.0).tobytes(), len(seen)) for row in rows], np.int64)
-
-
-def require_names(protocol: ExecutionProtocol, modalities: Sequence[str], attributes: Sequence[str]) -> None:
-    for modality in sorted(protocol.blind.keys() - set(modalities)):
-        raise InputError(f'protocol.blind names "{modality}", which is no modality. {suggestion(modality, modalities)}')
-    named = {"match_on": protocol.match_on, "blind": [name for names in protocol.blind.values() for name in names]}
-    for setting, names in named.items():
-        for name in sorted(set(names) - set(attributes)):
-            raise InputError(
-                f'protocol.{setting} names "{name}", and the entities have no column "{ATTRIBUTE}{name}". '
-                f"{suggestion(name, attributes)}"
-            )
 
 
 def execution_cost(protocol: ExecutionProtocol, entities: int, steps: int, modalities: int) -> Cost:

@@ -9,10 +9,11 @@ import polars as pl
 from pydantic import Field
 
 from latentcert.execution.chart import ResponseChart
-from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part, require_names, script_of
+from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part, script_of
 from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
 from latentcert.execution.subject import transitions
-from latentcert.execution.words import Script, adjacencies, reverse_pairs
+from latentcert.execution.validation import require_an_order, require_equal_readouts, require_names, require_new_actions
+from latentcert.execution.words import Script
 from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
@@ -102,27 +103,6 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
                     copies.append((other, name))
         return copies
 
-    def _require_new_test_words(self) -> None:
-        """`design` reads the words' names, so a name must not disguise an input that was fitted."""
-        protocol, test = self.protocol, self._script("test", self.protocol.test_words)
-        known = self._script("dev", protocol.words_of("dev"))
-        for word, actions in zip(test.words, test.actions, strict=True):
-            for other, others in zip(known.words, known.actions, strict=True):
-                openly = word == other or set(adjacencies(word)) & set(adjacencies(other))
-                if not openly and np.array_equal(actions, others[: len(actions)]):
-                    raise InputError(
-                        f'{self._trajectories.table.name}: the test word "{word}" has the actions that "{other}" '
-                        "begins with, so it tests nothing new. Correct its actions, or hold out another word."
-                    )
-        for script in (test, known):
-            lengths = dict(zip(script.words, script.readouts, strict=True))
-            for a, b in reverse_pairs(protocol.test_words if script is test else protocol.dev_words):
-                if lengths[a] != lengths[b]:
-                    raise InputError(
-                        f'{self._trajectories.table.name}: "{a}" has {lengths[a]} scored steps and its reverse "{b}" '
-                        f"has {lengths[b]}. Their readouts are subtracted, so score as many of each."
-                    )
-
     def load(self, part: str, work: Work) -> Bundle:
         read, words = self._trajectories, self._words(part)
         return execution_part(
@@ -158,7 +138,11 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         require_names(protocol, list(self._modalities), attribute_names(entities))
         for sequences in self._modalities.values():
             sequences.take(self._names(*SPLITS))
-        self._require_new_test_words()
+        test, table = self._script("test", protocol.test_words), self._trajectories.table.name
+        require_an_order(protocol)
+        require_new_actions(test, self._script("dev", protocol.words_of("dev")), table)
+        for held in (test, self._script("dev", protocol.dev_words)):
+            require_equal_readouts(held, table)
         unused = sorted(self._trajectories.words - {*protocol.words_of("dev"), *protocol.test_words})
         steps = sum(map(len, self._script("train", protocol.fit_words).actions))
         return Inventory(

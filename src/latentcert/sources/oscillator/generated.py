@@ -7,8 +7,9 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from latentcert.execution.parts import ATTRIBUTE, Names, attribute_names, execution_cost, execution_part, require_names
+from latentcert.execution.parts import ATTRIBUTE, Names, attribute_names, execution_cost, execution_part
 from latentcert.execution.settings import ExecutionProtocol
+from latentcert.execution.validation import require_an_order, require_names
 from latentcert.execution.words import Script
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
@@ -56,6 +57,7 @@ class Generated(Source[S, ExecutionProtocol]):
                 f"The protocol's words hold {listed(unknown)}, and this source's primitives are "
                 f'{listed(self.primitives)}. Put spaces between them, as in "A B".'
             )
+        require_an_order(protocol)
         require_names(protocol, list(self.names.features), attribute_names(entities["train"]))
         seen = [
             fingerprint(f"{self.law()}|{word}|" + "|".join(f"{value:.9g}" for value in row))
