@@ -11,13 +11,15 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+
+from benchmarks.timing import hardware, print_table
 
 _STEPS, _STATES, _ACTIONS, _BLOCK = 10, 12, 4, 2_000
 
@@ -83,30 +85,32 @@ def measure(folder: Path, *arguments: object) -> tuple[float, float]:
     return end.children_user + end.children_system - start.children_user - start.children_system, peak * 1024 / 1e9
 
 
-# Name → the certificate, the rows, their writer, and whether the run is audited. An audit's time grows as the square
-# of the width, so it is measured on narrow rows.
+# Name → the certificate, the rows, and their writer.
 STUDIES = {
-    "wide": ("closure", 2_000_000, "steps of width 512", partial(write_closure, width=512), False),
-    "narrow": ("closure", 1_000_000, "steps of width 32", partial(write_closure, width=32), True),
-    "entities": ("substitution", 50_000, "entities", write_substitution, True),
+    "wide": ("closure", 2_000_000, "steps of width 512", partial(write_closure, width=512)),
+    "narrow": ("closure", 1_000_000, "steps of width 32", partial(write_closure, width=32)),
+    "entities": ("substitution", 50_000, "entities", write_substitution),
 }
 
 
-def main(names: Sequence[str] = tuple(STUDIES)) -> None:
-    print("| Work | Rows | Seconds | Peak GB | Seconds for a tenth | Ratio |\n|---|---|---|---|---|---|")
-    for certificate, count, what, write, audited in map(STUDIES.__getitem__, names):
+def compare_sizes(names: Sequence[str]) -> Iterator[list[str]]:
+    for certificate, count, what, write in map(STUDIES.__getitem__, names):
         found: dict[str, list[tuple[float, float]]] = defaultdict(list)
         for size in (count // 10, count):
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)
                 arguments = (write(folder, size), "--out", folder / "run", "--require", certificate)
                 found[certificate].append(measure(folder, "run", *arguments))
-                if audited:
-                    found[f"audit of {certificate}"].append(measure(folder, "audit", folder / "run"))
+                found[f"audit of {certificate}"].append(measure(folder, "audit", folder / "run"))
         for work, ((small, _), (large, peak)) in found.items():
-            row = [work, f"{count:,} {what}", f"{large:.0f}", f"{peak:.2f}", f"{small:.1f}", f"{large / small:.1f}"]
-            print(f"| {' | '.join(row)} |", flush=True)
+            yield [work, f"{count:,} {what}", f"{large:.0f}", f"{peak:.2f}", f"{small:.1f}", f"{large / small:.1f}"]
+
+
+def main() -> None:
+    print(hardware("numpy", "polars"), end="\n\n")
+    header = ["Work", "Rows", "Seconds", "Peak GB", "Seconds for a tenth", "Ratio"]
+    print_table(header, compare_sizes(sys.argv[1:] or list(STUDIES)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or tuple(STUDIES))
+    main()
