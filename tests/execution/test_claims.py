@@ -5,7 +5,8 @@ import polars as pl
 import pytest
 
 from latentcert.claims.verdicts import decide
-from latentcert.execution.checks import Scores, fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
+from latentcert.execution.belief_scores import Scores
+from latentcert.execution.checks import fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
 from latentcert.execution.comparison import SCORES, donors
 from latentcert.execution.method import RULES
 from latentcert.execution.oracle import oracle_checks

@@ -3,8 +3,9 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import latentcert
-from latentcert.execution.chart import ResponseChart
-from latentcert.execution.design import design_checks, sensitivities
+from latentcert.execution.chart import ReadoutChart
+from latentcert.execution.design import design_checks
+from latentcert.execution.neighbours import sensitivities
 from latentcert.execution.parts import script_of
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
@@ -32,7 +33,7 @@ def world():
 def test_the_chart_and_the_commutator_are_those_of_the_paper(world):
     protocol, parts = world
     assert [part.tables["entities"].height for part in parts.values()] == [125, 64, 64]
-    chart = ResponseChart.of(parts["train"], protocol.fit_words, 3)
+    chart = ReadoutChart.of(parts["train"], protocol.fit_words, 3)
     assert (len(chart.chart.mean), round(chart.residual(parts["train"]), 6)) == (3060, 0.102265)
     true = chart.responses(parts["test"], protocol.test_words)
     commutators = script_of(parts["test"], protocol.test_words).commutators(true)

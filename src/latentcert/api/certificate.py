@@ -9,7 +9,7 @@ from pydantic import PrivateAttr, ValidationError
 
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.portable import Latents, Map
-from latentcert.execution.chart import ResponseChart, response_chart
+from latentcert.execution.chart import ReadoutChart, response_chart
 from latentcert.runs.folder import CERTIFICATE, LEDGER, REPORT, verify_files
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.certificate import CertificateRecord
@@ -55,7 +55,7 @@ class Certificate(CertificateRecord):
         array = StoredRun(self._path).bundle("loaded", cell, part).arrays[f"site/{site}"]
         return Latents(array, model=fitted.model, site=site)
 
-    def chart(self, cell: int | None = None) -> PortableChart | ResponseChart:
+    def chart(self, cell: int | None = None) -> PortableChart | ReadoutChart:
         """A substitution or execution run's chart. Call it on responses for coordinates; `decode` goes back."""
         if self.certificate == "closure":
             raise InputError("A closure run has no chart. Its fitted maps are in maps().")

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import all_pass, any_fail
-from latentcert.execution.checks import Scores, fusion_checks
+from latentcert.execution.belief_scores import Scores
+from latentcert.execution.checks import fusion_checks
 from latentcert.execution.comparison import Comparison
 from latentcert.execution.fitting import fit_compilers
 from latentcert.execution.neural.frozen import Performer

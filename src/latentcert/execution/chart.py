@@ -21,7 +21,7 @@ def invertible_standardiser(values: Floats) -> Standardiser:
 
 
 @dataclass(frozen=True, eq=False)
-class ResponseChart:
+class ReadoutChart:
     """Calling it maps readouts (..., scored steps, observables), in the user's units, to θ (..., rank).
 
     The readouts are those of `words`, end to end. Each coordinate has mean 0 and SD 1 over the training entities.
@@ -64,8 +64,7 @@ class ResponseChart:
     def decode(self, theta: Floats) -> Floats:
         """The readouts, in the user's units, that the chart gives a coordinate."""
         flat = self.chart.decode(np.asarray(theta) * self.scales)
-        steps = flat.reshape(*flat.shape[:-1], -1, len(self.standardiser.mean))
-        return steps / self.standardiser.gain + self.standardiser.mean
+        return self.standardiser.restore(flat.reshape(*flat.shape[:-1], -1, len(self.standardiser.mean)))
 
     def coordinates(self, part: Bundle) -> Floats:
         with threadpool_limits(1):
@@ -92,9 +91,13 @@ class ResponseChart:
         }
 
 
-def response_chart(fitted: Bundle) -> ResponseChart:
+ResponseChart = ReadoutChart
+"""The name by which charts that users have already pickled find their class."""
+
+
+def response_chart(fitted: Bundle) -> ReadoutChart:
     """A run's chart, as a frozen callable that needs neither torch nor the run folder."""
     readout, chart = ({k: np.array(v) for k, v in fitted.under(name).items()} for name in ("readout", "chart"))
-    return ResponseChart(
+    return ReadoutChart(
         tuple(fitted.facts["fit_words"]), Standardiser(**readout), Chart(chart["mean"], chart["axes"]), chart["scales"]
     )

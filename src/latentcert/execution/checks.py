@@ -1,17 +1,13 @@
-"""Checks 3 to 16, and the figures of table 4, from the evidence rows alone."""
+"""Checks 3 to 16, from the beliefs' scores alone."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
-import polars as pl
 
 from latentcert.claims.checks import check, untestable
 from latentcert.claims.controls import beats
-from latentcert.execution.oracle import ratio
-from latentcert.execution.settings import ExecutionCell
+from latentcert.execution.belief_scores import Scores
 from latentcert.numerics.inference import unit_means
-from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
 
 NUMBERED = 16
@@ -22,37 +18,18 @@ _NO_DONOR = (
 )
 
 
-@dataclass(frozen=True)
-class Scores:
-    """`rows` and `information` are as `Comparison` gives them. In each, every row lists the entities in one order."""
-
-    cell: ExecutionCell
-    modalities: Sequence[str]
-    rows: pl.DataFrame
-    information: pl.DataFrame
-
-    def of(self, row: str, score: str) -> Floats:
-        """One value an entity; NaN where there is none. The row `zero` predicts no effect of order."""
-        if row == "zero":
-            return self.information["commutator"].to_numpy()
-        values = self.rows.filter(row=row)[score].to_numpy()
-        return values if len(values) else np.full(self.information.height, np.nan)
-
-    def beats(self, number: int, name: str, ours: str, control: str, score: str, fails: str) -> Check:
-        advantages, scope = self.of(control, score) - self.of(ours, score), {"check": str(number)}
-        for row in (ours, control):
-            if row.startswith("modality."):
-                scope["modality"] = row.removeprefix("modality.")
-        known = ~np.isnan(advantages)
-        if score == "commutator_error" and not known.any():
-            return untestable(name, _NO_PAIR, scope)
-        units = unit_means(advantages[known], self.information["group"].rank("dense").to_numpy()[known])
-        if control == "wrong" and not known.all() and len(units) < self.cell.gates.min_units:
-            return untestable(name, _NO_DONOR, scope)
-        return beats(name, units, self.cell.gates, self.cell.seed, origin="paper", fails=fails, scope=scope)
-
-    def mean(self, name: str) -> float:
-        return float(self.information[name].to_numpy().mean())
+def _beats(scores: Scores, number: int, name: str, ours: str, control: str, score: str, fails: str) -> Check:
+    advantages, scope = scores.of(control, score) - scores.of(ours, score), {"check": str(number)}
+    for row in (ours, control):
+        if row.startswith("modality."):
+            scope["modality"] = row.removeprefix("modality.")
+    known = ~np.isnan(advantages)
+    if score == "commutator_error" and not known.any():
+        return untestable(name, _NO_PAIR, scope)
+    units = unit_means(advantages[known], scores.information["group"].rank("dense").to_numpy()[known])
+    if control == "wrong" and not known.all() and len(units) < scores.cell.gates.min_units:
+        return untestable(name, _NO_DONOR, scope)
+    return beats(name, units, scores.cell.gates, scores.cell.seed, origin="paper", fails=fails, scope=scope)
 
 
 def fusion_checks(scores: Scores) -> list[Check]:
@@ -66,12 +43,15 @@ def fusion_checks(scores: Scores) -> list[Check]:
     fused = "The fused belief predicts no better than one modality alone"
     return [
         *(
-            scores.beats(4 if i else 3, "modality_beats_prior", s, "prior", "energy", alone)
+            _beats(scores, 4 if i else 3, "modality_beats_prior", s, "prior", "energy", alone)
             for i, s in enumerate(singles)
         ),
-        *(scores.beats(5, "fused_beats_modality", "fused", single, "energy", fused) for single in singles),
-        *(scores.beats(n, f"fused_beats_{row}", "fused", row, "energy", why) for n, (row, why) in on_energy.items()),
-        *(scores.beats(9, "fused_mean_beats_modality", "fused", single, "squared_error", fused) for single in singles),
+        *(_beats(scores, 5, "fused_beats_modality", "fused", single, "energy", fused) for single in singles),
+        *(_beats(scores, n, f"fused_beats_{row}", "fused", row, "energy", why) for n, (row, why) in on_energy.items()),
+        *(
+            _beats(scores, 9, "fused_mean_beats_modality", "fused", single, "squared_error", fused)
+            for single in singles
+        ),
         check(
             "trace_falls",
             scores.mean("trace.fused"),
@@ -98,7 +78,7 @@ def order_checks(scores: Scores) -> list[Check]:
     controls = {12: ("zero", "assuming none"), 13: ("prior", "the prior"), 14: ("point", "point estimates")}
     fails = "The fused belief predicts the effect of order no better than"
     return [
-        scores.beats(number, f"commutator_beats_{row}", "fused", row, "commutator_error", f"{fails} {what}")
+        _beats(scores, number, f"commutator_beats_{row}", "fused", row, "commutator_error", f"{fails} {what}")
         for number, (row, what) in controls.items()
     ]
 
@@ -108,8 +88,9 @@ def off_diagonal_checks(scores: Scores, rank: int) -> list[Check]:
         return [untestable("beats_diagonal", "A chart of rank 1 has nothing off the diagonal. Raise its rank.")]
     fails = "A diagonal information matrix predicts {} as well as the full one"
     return [
-        scores.beats(15, "fused_beats_diagonal", "fused", "diagonal", "energy", fails.format("the responses")),
-        scores.beats(
+        _beats(scores, 15, "fused_beats_diagonal", "fused", "diagonal", "energy", fails.format("the responses")),
+        _beats(
+            scores,
             16,
             "commutator_beats_diagonal",
             "fused",
@@ -127,27 +108,3 @@ def passed_of_sixteen(checks: Iterable[Check]) -> int:
         if number := made.scope.get("check"):
             outcomes[number] = outcomes.get(number, True) and bool(made.passed)
     return sum(outcomes.values())
-
-
-def belief_metrics(scores: Scores) -> Mapping[str, float | None]:
-    metrics: dict[str, float | None] = {}
-    for row in scores.rows["row"].unique(maintain_order=True):
-        if not (known := ~np.isnan(scores.of(row, "energy"))).any():
-            continue
-        energy, error, commutator, prior, zero = (
-            float(scores.of(*which)[known].mean())
-            for which in (
-                (row, "energy"),
-                (row, "squared_error"),
-                (row, "commutator_error"),
-                ("prior", "squared_error"),
-                ("zero", "commutator_error"),
-            )
-        )
-        metrics |= {
-            f"energy.{row}": energy,
-            f"nmse.{row}": ratio(error, prior),
-            f"commutator.{row}": ratio(commutator**0.5, zero**0.5),
-        }
-    metrics |= {name: scores.mean(name) for name in scores.information.columns if name.startswith("trace.")}
-    return metrics | {"information.least": scores.information["least_information"].to_numpy().min()}

@@ -1,16 +1,14 @@
 """`design`: is the test a test? It reads the protocol, `train` and `dev`."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check
-from latentcert.execution.parts import attribute_names, attribute_values, classes
+from latentcert.execution.neighbours import neighbours
 from latentcert.execution.settings import ExecutionProtocol
 from latentcert.execution.words import adjacencies
-from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.claim import Check
 from latentcert.schema.errors import listed
@@ -58,20 +56,3 @@ def _blindness(protocol: ExecutionProtocol, *parts: Bundle) -> Iterator[Check]:
                 fails="The evidence changes with an attribute that protocol.blind says it cannot see",
                 lacks=f'No two entities differ in "{attribute}" alone. Add a pair, or drop it from protocol.blind.',
             )
-
-
-def neighbours(entities: pl.DataFrame, attribute: str) -> list[tuple[int, int]]:
-    """Pairs of rows that agree on every other attribute, and follow one another in this one."""
-    others = classes(attribute_values(entities, [name for name in attribute_names(entities) if name != attribute]))
-    values = attribute_values(entities, [attribute])[:, 0]
-    order = np.lexsort((values, others))
-    return [(a, b) for a, b in pairwise(order) if others[a] == others[b] and values[a] != values[b]]
-
-
-def sensitivities(entities: pl.DataFrame, responses: Floats) -> dict[str, float | None]:
-    """The RMS change in the response between neighbouring levels of each attribute."""
-    return {
-        f"sensitivity.{name}": float(np.sqrt(np.mean([np.square(responses[a] - responses[b]) for a, b in pairs])))
-        for name in attribute_names(entities)
-        if (pairs := neighbours(entities, name))
-    }

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from latentcert.claims.checks import all_pass
 from latentcert.execution.attributes import fit_probes
-from latentcert.execution.chart import ResponseChart, response_chart
+from latentcert.execution.chart import ReadoutChart, response_chart
 from latentcert.execution.design import design_checks
 from latentcert.execution.evidence import evidence_units, patched
 from latentcert.execution.neural.compiler_training import KINDS, courses, train_compilers
@@ -40,7 +41,7 @@ def joined(*bundles: Bundle) -> Bundle:
 def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
     find_device(work.device)
     protocol, train, dev = cell.protocol, parts["train"], parts["dev"]
-    chart = ResponseChart.of(train, protocol.fit_words, protocol.chart_rank)
+    chart = ReadoutChart.of(train, protocol.fit_words, protocol.chart_rank)
     facts: dict[str, Json] = {
         "fit_words": protocol.fit_words,
         "executor": "own" if cell.subject else protocol.executor,
@@ -62,7 +63,7 @@ def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
     fitted.facts["checkpoints"] = [[each.facts["updates"], e] for (each, _), e in zip(tried, errors, strict=True)]
 
     development = design_checks(protocol, train, dev) + oracle_checks(rows, cell.gates, "dev")
-    if not protocol.compiler_updates or not (cell.unseal == "always" or all(made.passed for made in development)):
+    if not protocol.compiler_updates or not (cell.unseal == "always" or all_pass(development)):
         return fitted
     fitted = fit_compilers((*KINDS, "direct"), with_table(fitted, train, cell, work), train, dev, cell, work)
     return joined(fitted, Bundle(fit_probes(fitted, train, dev)))

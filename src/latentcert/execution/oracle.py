@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check
-from latentcert.execution.chart import ResponseChart
+from latentcert.execution.chart import ReadoutChart
 from latentcert.execution.settings import ExecutionGates
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
@@ -24,7 +24,7 @@ def ratio(top: float, bottom: float) -> float | None:
     return top / bottom if bottom > 0 else None
 
 
-def oracle_rows(execute: Execute, chart: ResponseChart, part: Bundle, words: Sequence[str]) -> pl.DataFrame:
+def oracle_rows(execute: Execute, chart: ReadoutChart, part: Bundle, words: Sequence[str]) -> pl.DataFrame:
     """Each entity's squared error with its own θ, with θ = 0, and for the mean of the part's true responses."""
     true = chart.responses(part, words)
     executed = execute("oracle", np.vstack([chart.coordinates(part), np.zeros(chart.rank)]))

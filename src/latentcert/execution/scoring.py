@@ -9,18 +9,12 @@ from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.execution import exhibits
 from latentcert.execution.attributes import attribute_findings
+from latentcert.execution.belief_scores import Scores, belief_metrics
 from latentcert.execution.chart import response_chart
-from latentcert.execution.checks import (
-    NUMBERED,
-    Scores,
-    belief_metrics,
-    fusion_checks,
-    off_diagonal_checks,
-    order_checks,
-    passed_of_sixteen,
-)
+from latentcert.execution.checks import NUMBERED, fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
 from latentcert.execution.comparison import Comparison
-from latentcert.execution.design import design_checks, sensitivities
+from latentcert.execution.design import design_checks
+from latentcert.execution.neighbours import sensitivities
 from latentcert.execution.neural.frozen import Performer
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.oracle import oracle_checks, oracle_metrics, oracle_rows

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcert.execution.chart import ResponseChart
+from latentcert.execution.chart import ReadoutChart
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 
@@ -22,7 +22,7 @@ class Transitions(NamedTuple):
     next_observation: Floats
 
 
-def transitions(train: Bundle, chart: ResponseChart) -> Transitions:
+def transitions(train: Bundle, chart: ReadoutChart) -> Transitions:
     """Rows run over entities, then words, then steps."""
     observed = [train.arrays[f"observed/{word}"] for word in chart.words]
     before, after = (np.concatenate([each[:, cut] for each in observed], axis=1) for cut in (np.s_[:-1], np.s_[1:]))

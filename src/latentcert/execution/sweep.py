@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from latentcert.execution.exhibits import WORD_SETS, budget_lines
-from latentcert.schema.exhibits import Figure, Panel, Table
+from latentcert.schema.exhibits import Figure, Panel, Row, Table
 from latentcert.work.contract import Outcome, Summary
 
 _AXES = ("protocol.executor", "protocol.executor_updates", "protocol.compiler_updates")
@@ -20,7 +20,7 @@ def summarise(outcomes: Sequence[Outcome]) -> Summary:
     if len({(o.protocol.executor, o.protocol.executor_updates) for o in alike}) < 2:
         return summary
     panels: list[Panel] = []
-    rows: list[list[str | int | float | None]] = []
+    rows: list[Row] = []
     for executor in dict.fromkeys(outcome.protocol.executor for outcome in alike):
         cells = [outcome for outcome in alike if outcome.protocol.executor == executor]
         curves = _curves(cells)
@@ -64,11 +64,13 @@ def _crossing(summary: Summary, executor: str, words: str, curve: dict[int, floa
     after = min((updates for updates in curve if updates > (before or 0)), default=None)
     subject = f"On the {WORD_SETS[words]}, the {executor} executor"
     if after is None:
-        summary.notes.append(f"{subject} is still over the oracle gate at {before:,} updates, the largest budget.")
+        summary.notes.append(
+            f"{subject} is still over the oracle gate at {before:,} updates, the largest budget scored."
+        )
         return
     summary.metrics |= {f"crossing.{executor}.{words}.before": before, f"crossing.{executor}.{words}.after": after}
     summary.notes.append(
         f"{subject} crosses the oracle gate between {before:,} and {after:,} updates."
         if before
-        else f"{subject} is under the oracle gate from {after:,} updates, the smallest budget."
+        else f"{subject} is under the oracle gate from {after:,} updates, the smallest budget scored."
     )

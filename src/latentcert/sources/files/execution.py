@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.execution.chart import ResponseChart
-from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part, script_of
+from latentcert.execution.chart import ReadoutChart
+from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part
 from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
 from latentcert.execution.subject import transitions
 from latentcert.execution.validation import require_an_order, require_equal_readouts, require_names, require_new_actions
@@ -20,6 +20,7 @@ from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.entities import entity_counts, read_entities_table, require_entities, settle_entities
 from latentcert.sources.files.execution_subject import OwnExecutor
+from latentcert.sources.files.execution_writing import write_execution_files
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.files.trajectories import Sequences, Trajectories
 from latentcert.sources.splits import SPLITS
@@ -126,7 +127,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
                 f'Set protocol.executor = "step", and protocol.chart_rank to {HIGHEST_TABLE_RANK} or less.'
             )
         train = self.load("train", Work())
-        chart = ResponseChart.of(train, self.protocol.fit_words, self.protocol.chart_rank)
+        chart = ReadoutChart.of(train, self.protocol.fit_words, self.protocol.chart_rank)
         return OwnExecutor.of(self.locate(self.settings.executor)[0], transitions(train, chart))
 
     def subject(self) -> OwnExecutor | None:
@@ -157,36 +158,4 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
 
     @classmethod
     def write(cls, parts: Parts, protocol: ExecutionProtocol, folder: Path) -> dict[str, Json]:
-        """The trajectories go to Parquet, since they run to millions of rows."""
-        facts, bundles = parts["train"].facts, [parts[split] for split in SPLITS]
-        entities = [parts[split].tables["entities"].with_columns(split=pl.lit(split)) for split in SPLITS]
-        pl.concat(entities).write_csv(folder / "entities.csv")
-        frames = [_trajectory_rows(part, word) for part in bundles for word in part.facts["words"]]
-        pl.concat(frames).write_parquet(folder / "trajectories.parquet")
-        files = {}
-        for number, name in enumerate(facts["modalities"]):
-            files[name] = f"modality-{name if name.isascii() and name.isalnum() else number}.csv"
-            frames = [_long(part, part.arrays[f"evidence/{name}"], facts["features"][name]) for part in bundles]
-            pl.concat(frames).write_csv(folder / files[name])
-        return {
-            "kind": "files",
-            "trajectories": "trajectories.parquet",
-            "entities": "entities.csv",
-            "modalities": files,
-        }
-
-
-def _long(part: Bundle, values: Floats, columns: list[str]) -> pl.DataFrame:
-    """(entities, steps, columns) as one row a step."""
-    entities, steps, _ = values.shape
-    names = part.tables["entities"]["entity"].gather(np.repeat(np.arange(entities), steps))
-    keys = {"entity": names, "step": np.tile(np.arange(steps), entities)}
-    return pl.DataFrame(keys | dict(zip(columns, np.reshape(values, (entities * steps, -1)).T, strict=True)))
-
-
-def _trajectory_rows(part: Bundle, word: str) -> pl.DataFrame:
-    script, observed = script_of(part, [word]), part.arrays[f"observed/{word}"]
-    actions = np.tile(np.pad(script.actions[0], ((1, 0), (0, 0))), (len(observed), 1, 1))
-    rows = _long(part, np.concatenate([actions, observed], axis=2), part.facts["actions"] + part.facts["observables"])
-    scored = pl.Series("scored", np.tile(np.pad(script.scored[0], (1, 0)), len(observed)))
-    return rows.select("entity", pl.lit(word).alias("word"), "step", scored, pl.exclude("entity", "step"))
+        return write_execution_files(parts, folder)
