@@ -30,6 +30,20 @@ def test_no_difference_gives_one_and_full_separation_never_gives_zero():
     assert inference.sign_flip_p(np.ones(8), 0) == 1 / 256
 
 
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+@pytest.mark.parametrize("units", [10, 30])
+def test_a_value_that_is_not_finite_is_no_evidence(rng, broken, units):
+    clean = rng.standard_normal(units)
+    spoilt = np.append(clean[1:], broken)
+    found = [
+        inference.sign_flip_p(spoilt, 0),
+        inference.matching_p(spoilt[:, None], clean[:, None], np.zeros(units), 0),
+        inference.auroc(spoilt, clean),
+        inference.rank_test_p(spoilt, clean),
+    ]
+    assert np.isnan(found).all()
+
+
 def test_a_bootstrap_of_equal_values_has_no_width():
     assert inference.bootstrap_interval(np.full(12, 0.1), 0) == (0.1, 0.1)
 

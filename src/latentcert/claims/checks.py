@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from latentcert.schema.claim import Check, Operator, Origin
 
+NOT_FINITE = "The figure is not a finite number. Look for constant or extreme values in the data."
 _COMPARE: dict[Operator, Callable[[float, float], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -28,7 +29,7 @@ def check(
     *,
     origin: Origin,
     fails: str,
-    lacks: str = "The figure is not a finite number. Look for constant or extreme values in the data.",
+    lacks: str = NOT_FINITE,
     scope: Mapping[str, str] | None = None,
     prerequisite: bool = False,
 ) -> Check:

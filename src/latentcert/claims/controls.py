@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from latentcert.claims.checks import check
+from latentcert.claims.checks import NOT_FINITE, check
 from latentcert.numerics.inference import sign_flip_p
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check, Origin
@@ -21,6 +21,7 @@ def beats(
 ) -> Check:
     """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours."""
     units = len(advantages)
+    too_few = f"The test {name} has {units} independent units and needs {gates.min_units}. Hold out more."
     return check(
         name,
         sign_flip_p(advantages, seed) if units >= gates.min_units else None,
@@ -28,6 +29,6 @@ def beats(
         gates.alpha,
         origin=origin,
         fails=fails,
-        lacks=f"The test {name} has {units} independent units and needs {gates.min_units}. Hold out more.",
+        lacks=NOT_FINITE if units >= gates.min_units else too_few,
         scope=scope,
     )

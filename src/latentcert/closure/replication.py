@@ -24,14 +24,13 @@ _MOST_COLUMNS = 6
 
 
 def summarise_replicates(outcomes: Sequence[Outcome]) -> Summary:
-    first = next(outcome for outcome in outcomes if outcome.result.primary)
-    replicates = [o for o in outcomes if o.result.primary and o.condition == first.condition]
+    replicates = [outcome for outcome in outcomes if outcome.averaged]
     summary = Summary()
     if len(replicates) < 2:
         return summary
     shown = replicates if len(replicates) <= _MOST_COLUMNS else []
     rows: list[Row] = []
-    for name in (pattern.format(error=first.protocol.error) for pattern in _SHOWN):
+    for name in (pattern.format(error=replicates[0].protocol.error) for pattern in _SHOWN):
         if all(name in o.result.metrics for o in replicates):
             values = [o.result.metrics[name] for o in replicates]
             rows.append([name, fmean(values), stdev(values), *values[: len(shown)]])

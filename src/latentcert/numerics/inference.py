@@ -1,4 +1,7 @@
-"""Tests and intervals over independent units."""
+"""Tests and intervals over independent units.
+
+A test of values that are not all finite gives NaN. Left to comparisons, they would count as evidence.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +30,8 @@ def sign_flip_p(differences: Floats, seed: int, draws: int | None = None) -> flo
 
     A flip is a hit when the flipped differences sum to at most zero, which is when the mean does not fall.
     """
+    if not _all_finite(differences):
+        return math.nan
     count = len(differences)
     tie = _TIE * np.abs(differences).sum()
     if draws is None and count <= _EXACT_UNITS:
@@ -48,6 +53,8 @@ def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
 
     left, right (n, d); strata (n,) whole numbers. Squared distances differ among shuffles by inner products alone.
     """
+    if not _all_finite(left, right):
+        return math.nan
     order = np.argsort(strata, kind="stable")
     left, right, strata = left[order], right[order], strata[order]
     needed = np.sum(left * right) - _TIE * np.abs(left * right).sum()
@@ -56,6 +63,10 @@ def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
         shuffles = np.argsort(strata + rng.random((block.stop - block.start, len(left))), axis=1)
         hits += int(np.count_nonzero(np.einsum("nd,knd->k", left, right[shuffles]) >= needed))
     return (hits + 1) / (draws + 1)
+
+
+def _all_finite(*arrays: Floats) -> bool:
+    return all(np.isfinite(values).all() for values in arrays)
 
 
 def _draws(units: int) -> int:
@@ -98,6 +109,8 @@ def benjamini_hochberg(p_values: Sequence[float | None]) -> list[float | None]:
 
 def auroc(higher: Floats, lower: Floats) -> float:
     """The chance that a value of `higher` exceeds one of `lower`; a tie counts half."""
+    if not _all_finite(higher, lower):
+        return math.nan
     ordered = np.sort(lower)
     wins = np.searchsorted(ordered, higher, "left") + np.searchsorted(ordered, higher, "right")
     return float(wins.sum() / (2 * len(higher) * len(lower)))
@@ -107,6 +120,8 @@ def rank_test_p(higher: Floats, lower: Floats) -> float:
     """One-sided Mann–Whitney p: exact up to 2,500 comparisons, then by the normal approximation."""
     from scipy import stats  # It takes half a second to import.
 
+    if not _all_finite(higher, lower):
+        return math.nan
     method = "exact" if len(higher) * len(lower) <= _EXACT_RANK_PAIRS else "asymptotic"
     p = float(stats.mannwhitneyu(higher, lower, alternative="greater", method=method).pvalue)
     return p if math.isfinite(p) else 1.0

@@ -15,9 +15,10 @@ from latentcert.work.contract import Outcome
 def summarise(
     plan: Plan, road: Road, title: str, standing: Standing, provenance: dict[str, str]
 ) -> tuple[CertificateRecord, Dossier]:
-    outcomes = [_outcome(plan, road, index) for index in range(len(plan.cells))]
+    averaged = {plan.cells.index(cell) for cell in plan.replicates}
+    outcomes = [_outcome(plan, road, index, index in averaged) for index in range(len(plan.cells))]
     primary = [outcome for outcome in outcomes if outcome.result.primary]
-    replicates = [outcomes[plan.cells.index(cell)] for cell in plan.replicates]
+    replicates = [outcome for outcome in outcomes if outcome.averaged]
     spans = [type(plan.cells[0].source).summarise(outcomes), plan.method.summarise(outcomes)]
     shown = plan.cells.index(plan.first_primary)
     found = road.findings(shown).values()
@@ -65,7 +66,7 @@ _LOCAL_HASH = (
 )
 
 
-def _outcome(plan: Plan, road: Road, index: int) -> Outcome:
+def _outcome(plan: Plan, road: Road, index: int, averaged: bool) -> Outcome:
     planned = plan.cells[index]
     found = road.findings(index)
     result = CellResult(
@@ -85,6 +86,7 @@ def _outcome(plan: Plan, road: Road, index: int) -> Outcome:
         source=planned.source.settings,
         protocol=planned.cell.protocol,
         gates=planned.cell.gates,
+        averaged=averaged,
     )
 
 

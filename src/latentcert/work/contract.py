@@ -56,6 +56,8 @@ class Outcome:
     source: Any
     protocol: Any
     gates: Any
+    averaged: bool = False
+    """Whether it is one of the replicates that the run's metrics are means over."""
 
 
 @dataclass
