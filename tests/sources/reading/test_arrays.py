@@ -1,5 +1,6 @@
 import pickle
 import sys
+import tracemalloc
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save_file
 
 from latentcert.schema.errors import InputError
-from latentcert.sources.reading import limits
+from latentcert.sources.reading import limits, widening
 from latentcert.sources.reading.arrays import first_non_finite, read_arrays, sibling_names, split_pick
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3) / 4
@@ -57,8 +58,36 @@ def test_a_transposed_array_is_mapped_and_equal(tmp_path, file):
     assert values.tolist() == VALUES.T.tolist()
 
 
+@pytest.fixture
+def widening_on_disk(monkeypatch):
+    monkeypatch.setattr(widening, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("latentcert.schema.bundle._BLOCK_VALUES", 2**12)
+
+
+@pytest.mark.usefixtures("widening_on_disk")
+@pytest.mark.parametrize(("narrow", "wide"), [("f2", "f4"), (">f4", "f4"), ("i1", "f8")])
+def test_a_large_array_is_widened_outside_memory_and_leaves_no_file(tmp_path, home, narrow, wide):
+    values = np.random.default_rng(0).integers(-99, 99, (100, 5000)).astype(narrow).T
+    np.save(tmp_path / "a.npy", values)
+    tracemalloc.start()
+    stored = read_arrays(tmp_path / "a.npy", "a")["latent"].values
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < stored.nbytes / 4
+    assert list((home / "cache").iterdir()) == []
+    np.testing.assert_array_equal(stored, values.astype(wide), strict=True)
+
+
+@pytest.mark.usefixtures("widening_on_disk")
+def test_an_array_is_widened_in_memory_where_the_cache_cannot_be_written(home):
+    (home / "cache").touch()
+    assert read_arrays(VALUES.astype("f2"), "a")["latent"].values.tolist() == VALUES.tolist()
+
+
+@pytest.mark.parametrize("in_memory_bytes", [0, 99])
 @pytest.mark.parametrize("form", ["memory", "rows", "a.pt", "a.safetensors"])
-def test_large_bfloat16_values_stay_finite(tmp_path, monkeypatch, torch, form):
+def test_large_bfloat16_values_stay_finite(tmp_path, monkeypatch, torch, form, in_memory_bytes):
+    monkeypatch.setattr(widening, "IN_MEMORY_BYTES", in_memory_bytes)
     tensor = torch.tensor([[99840.0, -100352.0], [0.5, 1.0]], dtype=torch.bfloat16, requires_grad=True)
     origin = {"memory": tensor, "rows": list(tensor)}.get(form, tmp_path / form)
     if form == "a.pt":

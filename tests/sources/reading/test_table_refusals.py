@@ -3,6 +3,8 @@
 import re
 import zipfile
 
+import numpy as np
+import polars as pl
 import pytest
 import xlsxwriter
 
@@ -149,3 +151,12 @@ def test_a_workbook_that_unpacks_too_far(tmp_path, monkeypatch, limit, message):
         archive.writestr("xl/sharedStrings.xml", bytes(2**22))
     with refused(message):
         read_table(tmp_path / "t.xlsx", "t", expected=EXPECTED)
+
+
+def test_the_limit_on_a_parquet_files_cells_spares_real_measurements(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PARQUET_CELLS", 1000)
+    pl.DataFrame({"id": 0, "x": np.zeros(10**6)}).write_parquet(tmp_path / "same.parquet", row_group_size=10**6)
+    pl.DataFrame({"id": 0, "x": np.random.default_rng(0).random(10**4)}).write_parquet(tmp_path / "real.parquet")
+    assert len(read_table(tmp_path / "real.parquet", "t", expected=EXPECTED)) == 10**4
+    with refused("t has 1,000,000 rows and 2 columns; the limit"):
+        read_table(tmp_path / "same.parquet", "t", expected=EXPECTED)

@@ -17,7 +17,14 @@ def check_archive(archive: zipfile.ZipFile, size: int, limit_bytes: int, name: s
     if len(members) > limits.ARCHIVE_MEMBERS:
         raise InputError(f"{name} has {len(members):,} members; the limit is {limits.ARCHIVE_MEMBERS:,}. {advice}")
     unpacked = sum(member.file_size for member in members if member.compress_type != zipfile.ZIP_STORED)
-    limits.check_unpacked(unpacked, size, limit_bytes, limits.RATIO_APPLIES_FROM_BYTES, name, advice)
+    if unpacked > limit_bytes:
+        raise InputError(
+            f"{name} unpacks to {limits.amount(unpacked)}; the limit is {limits.amount(limit_bytes)}. {advice}"
+        )
+    if unpacked > max(limits.RATIO_APPLIES_FROM_BYTES, limits.PACKING_RATIO * size):
+        raise InputError(
+            f"{name} unpacks to {unpacked // size:,} times its size; the limit is {limits.PACKING_RATIO}. {advice}"
+        )
 
 
 def seek_content(archive: IO[bytes], header_offset: int) -> int:

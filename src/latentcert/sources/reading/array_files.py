@@ -1,15 +1,13 @@
 """The array formats. Each is opened as named loaders, so that only what is asked for is read."""
 
-import importlib
 import json
 import math
 import pickle
 import struct
 import tokenize
-import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,14 +16,13 @@ from typing import IO, Any, Literal
 import numpy as np
 
 from latentcert.schema.base import Array
-from latentcert.schema.errors import InputError, missing_extra
+from latentcert.schema.errors import InputError
 from latentcert.sources.reading import limits
 from latentcert.sources.reading.archives import check_archive, seek_content
-from latentcert.sources.reading.in_memory import Raw, comes_from, from_memory
+from latentcert.sources.reading.in_memory import UNNAMED, Loaders, Raw
+from latentcert.sources.reading.torch_files import open_torch
 from latentcert.sources.reading.widening import BFLOAT16_EPSILON, from_bfloat16, widened
 
-Loaders = dict[str, Callable[[], Raw]]
-UNNAMED = "latent"
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 
 _SAFETENSORS_TYPES = {
@@ -50,7 +47,7 @@ def open_file(path: Path, name: str) -> Loaders:
         if suffix == ".safetensors":
             return _open_safetensors(path, size, name)
         if suffix in (".pt", ".pth"):
-            return _open_torch(path, size, name)
+            return open_torch(path, size, name)
         with path.open("rb") as stream:
             start = stream.read(2)
         if start[:1] == pickle.PROTO:
@@ -148,51 +145,4 @@ def _load_safetensor(path: Path, entry: Any, start: int, size: int, name: str) -
         values = _mapped(path, start + begin, shape, dtype, "C")
         if stored != "BF16":
             return values, None
-        return widened(values, np.float32, name, from_bfloat16), BFLOAT16_EPSILON
-
-
-def _open_torch(path: Path, size: int, name: str) -> Loaders:
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        raise missing_extra("torch", f"Reading {name}") from None
-    zipped = zipfile.is_zipfile(path)
-    if zipped:
-        with zipfile.ZipFile(path) as archive:
-            check_archive(archive, size, limits.ARRAYS_UNPACKED_BYTES, name, "Save it with torch.save.")
-            # Mapping would take packed bytes for values.
-            zipped = all(m.compress_type == zipfile.ZIP_STORED for m in archive.infolist())
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{name} holds more than tensors, or is no torch file, and other objects are never unpickled. "
-            "Save a tensor or a dict of tensors with torch.save."
-        ) from None
-    if not isinstance(content, Mapping):
-        return {UNNAMED: partial(_load_torch, content, size, name)}
-    return {key: partial(_load_torch, value, size, f"{name}:{key}") for key, value in _leaves(content, name)}
-
-
-def _load_torch(value: Any, size: int, name: str) -> Raw:
-    # An expanded tensor is saved as the few values that it repeats.
-    if comes_from(value, "torch", "Tensor") and str(value.layout) == "torch.strided":
-        unpacked = value.numel() * value.element_size()
-        if unpacked > size:
-            advice = "Save it after .contiguous()."
-            limits.check_unpacked(
-                unpacked, size, limits.ARRAYS_UNPACKED_BYTES, limits.RATIO_APPLIES_FROM_BYTES, name, advice
-            )
-    return from_memory(value, name)
-
-
-def _leaves(content: Mapping[Any, Any], name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Tensors and lists under dotted keys. A checkpoint's epoch and other lone values are passed over."""
-    if depth > limits.NESTING:
-        raise InputError(f"{name}: the nesting passes the limit of {limits.NESTING}. Save a flat dict of tensors.")
-    for key, value in content.items():
-        if isinstance(value, Mapping):
-            yield from ((f"{key}.{inner}", leaf) for inner, leaf in _leaves(value, name, depth + 1))
-        elif isinstance(value, list | tuple) or comes_from(value, "torch", "Tensor"):
-            yield str(key), value
+        return widened(values, np.float32, from_bfloat16), BFLOAT16_EPSILON

@@ -14,8 +14,8 @@ import numpy as np
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import row_blocks
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.sources.reading.array_files import SUFFIXES, UNNAMED, Loaders, open_file
-from latentcert.sources.reading.in_memory import Raw, from_memory
+from latentcert.sources.reading.array_files import SUFFIXES, open_file
+from latentcert.sources.reading.in_memory import UNNAMED, Loaders, Raw, from_memory
 from latentcert.sources.reading.limits import first_line
 from latentcert.sources.reading.widening import widened
 
@@ -115,12 +115,12 @@ def _stored(values: Array, precision: float | None, name: str) -> StoredArray:
         text = _decoded(values, name)
         return StoredArray(text.astype(text.dtype.newbyteorder("="), copy=False), _FLOAT64_EPSILON, name)
     if kind in "iub":
-        return StoredArray(widened(values, np.float64, name), _FLOAT64_EPSILON, name)
+        return StoredArray(widened(values, np.float64), _FLOAT64_EPSILON, name)
     if kind != "f":
         raise InputError(f"{name} has the type {values.dtype}. Give real numbers, such as float32.")
     precision = max(precision or float(np.finfo(values.dtype).eps), _FLOAT64_EPSILON)
     dtype = np.float32 if values.itemsize <= 4 else np.float64
-    return StoredArray(values if values.dtype == dtype else widened(values, dtype, name), precision, name)
+    return StoredArray(values if values.dtype == dtype else widened(values, dtype), precision, name)
 
 
 def _decoded(values: Array, name: str) -> Array:

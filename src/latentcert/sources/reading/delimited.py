@@ -3,9 +3,7 @@
 import csv
 import io
 import itertools
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,25 +11,12 @@ import polars as pl
 
 from latentcert.schema.errors import InputError
 from latentcert.sources.reading import limits
+from latentcert.sources.reading.dialect import Dialect, find_dialect
 from latentcert.sources.reading.grid import Grid
 from latentcert.sources.reading.headers import Naming
 from latentcert.sources.reading.text import read_utf8
 
-_DELIMITERS = ",;\t|"
-_DECLARED = re.compile(r'"?sep=([\t -~])"?[,;\t]*\n', re.IGNORECASE)
-_HEAD_BYTES = 2**23
-_HEADER_LINES = 8
 _BATCH_CELLS = 2**20
-
-
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    padded: bool
-    """Spaces follow each delimiter, and are no part of the cell."""
-    headers: list[str]
-    header_line: int
-    body_line: int
 
 
 def read_delimited(path: Path, name: str, naming: Naming) -> Grid:
@@ -39,47 +24,10 @@ def read_delimited(path: Path, name: str, naming: Naming) -> Grid:
     # The csv module's own limit on a cell is process-wide, and too small for a long prompt.
     previous = csv.field_size_limit(limits.CELL_CHARACTERS)
     try:
-        layout = _find_layout(data, name, naming)
-        return _read_regular(data, layout) or _read_carefully(data, layout, name)
+        dialect = find_dialect(data, name, naming)
+        return _read_regular(data, dialect) or _read_carefully(data, dialect, name)
     finally:
         csv.field_size_limit(previous)
-
-
-def _find_layout(data: bytes, name: str, naming: Naming) -> _Layout:
-    head = itertools.islice(io.BytesIO(data[:_HEAD_BYTES]), limits.TITLE_ROWS + _HEADER_LINES)
-    lines = [line.decode(errors="replace") for line in head]
-    declared = _DECLARED.fullmatch(lines[0]) if lines else None
-
-    def best(delimiters: str) -> _Layout | None:
-        layouts = (
-            _layout_at(lines, index, delimiter)
-            for index in range(bool(declared), min(len(lines), limits.TITLE_ROWS + 1))
-            for delimiter in delimiters
-            if lines[index].strip()
-        )
-        return max(layouts, key=lambda layout: naming.likeness(layout.headers), default=None)
-
-    layout = best(declared[1] if declared else _DELIMITERS)
-    if layout is None:
-        raise InputError(f"{name} is empty. It needs a header and at least one row.")
-    if len(layout.headers) == 1 and not naming.matches(layout.headers):
-        spaced = best(" ")
-        if spaced and naming.matches(spaced.headers):
-            layout = spaced
-    limits.check_columns(len(layout.headers), name)
-    return layout
-
-
-def _layout_at(lines: list[str], index: int, delimiter: str) -> _Layout:
-    line = lines[index]
-    padded = delimiter == " " or 0 < line.count(delimiter) == line.count(delimiter + " ")
-    reader = csv.reader(lines[index : index + _HEADER_LINES], delimiter=delimiter, skipinitialspace=padded)
-    try:
-        headers = next(reader)
-    except csv.Error:
-        # This line is no header. If it is data, its fault is named when the rows are read.
-        headers = [""]
-    return _Layout(delimiter, padded, headers, index + 1, index + 1 + reader.line_num)
 
 
 def _offset(data: bytes, line: int) -> int:
@@ -87,18 +35,18 @@ def _offset(data: bytes, line: int) -> int:
     return sum(map(len, itertools.islice(stream, line - 1)))
 
 
-def _read_regular(data: bytes, layout: _Layout) -> Grid | None:
+def _read_regular(data: bytes, dialect: Dialect) -> Grid | None:
     """None unless the quoting is standard and every row is as long as the header."""
-    if layout.padded:
+    if dialect.padded:
         return None
-    data = data[_offset(data, layout.header_line) :]
+    data = data[_offset(data, dialect.header_line) :]
     quoted = b'"' in data
-    if quoted and not _quotes_are_standard(data, layout.delimiter):
+    if quoted and not _quotes_are_standard(data, dialect.delimiter):
         return None
-    width = len(layout.headers)
+    width = len(dialect.headers)
     schema = {f"column_{position + 1}": pl.String for position in range(width)}
     try:
-        frame = pl.read_csv(data, has_header=False, separator=layout.delimiter, schema=schema)
+        frame = pl.read_csv(data, has_header=False, separator=dialect.delimiter, schema=schema)
     except pl.exceptions.PolarsError:
         return None
 
@@ -108,13 +56,13 @@ def _read_regular(data: bytes, layout: _Layout) -> Grid | None:
     # Polars pads a short row without a word; the count of delimiters gives it away.
     tail = data[-4096:]
     empty_lines = max(len(tail) - len(tail.rstrip(b"\n")) - 1, 0)
-    delimiters = data.count(layout.delimiter.encode()) - (inside_cells(layout.delimiter).sum() if quoted else 0)
+    delimiters = data.count(dialect.delimiter.encode()) - (inside_cells(dialect.delimiter).sum() if quoted else 0)
     if delimiters != (width - 1) * (frame.height - empty_lines):
         return None
-    lines = layout.header_line + np.arange(1, frame.height)
+    lines = dialect.header_line + np.arange(1, frame.height)
     if quoted:
         lines += inside_cells("\n").cum_sum().to_numpy()[:-1]
-    return Grid(layout.headers, frame.slice(1).get_columns(), lines, layout.delimiter)
+    return Grid(dialect.headers, frame.slice(1).get_columns(), lines, dialect.delimiter)
 
 
 def _quotes_are_standard(data: bytes, delimiter: str) -> bool:
@@ -128,48 +76,48 @@ def _quotes_are_standard(data: bytes, delimiter: str) -> bool:
     return len(quotes) % 2 == 0 and bool(allowed[before].all() and allowed[after].all())
 
 
-def _read_carefully(data: bytes, layout: _Layout, name: str) -> Grid:
-    width = len(layout.headers)
+def _read_carefully(data: bytes, dialect: Dialect, name: str) -> Grid:
+    width = len(dialect.headers)
     schema = {str(position): pl.String for position in range(width)}
-    records = _even_records(data, layout, name)
+    records = _even_records(data, dialect, name)
     frames, lines = [pl.DataFrame(schema=schema)], []
     while batch := list(itertools.islice(records, max(1, _BATCH_CELLS // width))):
         lines += [line for line, _ in batch]
         frames.append(pl.DataFrame([row for _, row in batch], schema=schema, orient="row"))
-    return Grid(layout.headers, pl.concat(frames).get_columns(), np.array(lines, np.int64), layout.delimiter)
+    return Grid(dialect.headers, pl.concat(frames).get_columns(), np.array(lines, np.int64), dialect.delimiter)
 
 
-def _even_records(data: bytes, layout: _Layout, name: str) -> Iterator[tuple[int, list[str]]]:
+def _even_records(data: bytes, dialect: Dialect, name: str) -> Iterator[tuple[int, list[str]]]:
     """Rows as wide as the header. They may differ from it only by trailing delimiters."""
-    width = len(layout.headers)
-    named = max((position + 1 for position, header in enumerate(layout.headers) if header.strip()), default=1)
+    width = len(dialect.headers)
+    named = max((position + 1 for position, header in enumerate(dialect.headers) if header.strip()), default=1)
     shortest_open, longest = None, (0, 0)
-    for line, row in _records(data, layout, name):
+    for line, row in _records(data, dialect, name):
         if len(row) < named or (len(row) > width and "".join(row[width:]).strip()):
-            raise _ragged(name, line, len(row), named, layout.delimiter)
+            raise _ragged(name, line, len(row), named, dialect.delimiter)
         # Where the last column may be blank, a spare delimiter could as well have split a cell in two.
         if not row[named - 1].strip():
             shortest_open = min(len(row), shortest_open or len(row))
         if len(row) > longest[0]:
             longest = (len(row), line)
         if shortest_open and longest[0] > max(shortest_open, width):
-            raise _ragged(name, longest[1], longest[0], named, layout.delimiter)
+            raise _ragged(name, longest[1], longest[0], named, dialect.delimiter)
         yield line, row if len(row) == width else (row + [""] * width)[:width]
 
 
-def _records(data: bytes, layout: _Layout, name: str) -> Iterator[tuple[int, list[str]]]:
+def _records(data: bytes, dialect: Dialect, name: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the line on which it starts."""
     stream = io.BytesIO(data)
-    stream.seek(_offset(data, layout.body_line))
+    stream.seek(_offset(data, dialect.body_line))
     reader = csv.reader(
-        map(bytes.decode, stream), delimiter=layout.delimiter, skipinitialspace=layout.padded, strict=True
+        map(bytes.decode, stream), delimiter=dialect.delimiter, skipinitialspace=dialect.padded, strict=True
     )
-    line = layout.body_line
+    line = dialect.body_line
     try:
         for row in reader:
             if "".join(row).strip():
                 yield line, row
-            line = layout.body_line + reader.line_num
+            line = dialect.body_line + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
             raise InputError(

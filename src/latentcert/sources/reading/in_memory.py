@@ -1,6 +1,7 @@
 """NumPy arrays from tensors, frames and lists, without importing the libraries that made them."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from latentcert.sources.reading.widening import BFLOAT16_EPSILON, widened
 
 # An array, and the machine epsilon of its stored type where NumPy lacks that type.
 Raw = tuple[Array, float | None]
+Loaders = dict[str, Callable[[], Raw]]
+UNNAMED = "latent"
 
 
 def comes_from(value: object, library: str, *types: str) -> bool:
@@ -28,7 +31,7 @@ def from_tensor(tensor: Any, name: str) -> Raw:
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
         if tensor.is_floating_point() and tensor.element_size() < 4:
-            values = widened(tensor, np.float32, name, lambda rows: rows.float().numpy())
+            values = widened(tensor, np.float32, lambda rows: rows.float().numpy())
             return values, float(torch.finfo(tensor.dtype).eps)
         return tensor.numpy(force=True), None
     except (RuntimeError, TypeError) as error:
@@ -55,7 +58,7 @@ def from_memory(value: Any, name: str, depth: int = 0) -> Raw:
     except (ValueError, TypeError, RuntimeError):
         raise _uneven(name) from None
     if values.dtype.name == "bfloat16":
-        return widened(values, np.float32, name), BFLOAT16_EPSILON
+        return widened(values, np.float32), BFLOAT16_EPSILON
     return _from_objects(values, name, depth) if values.dtype.kind == "O" else (values, None)
 
 
@@ -74,10 +77,7 @@ def _from_objects(values: Array, name: str, depth: int) -> Raw:
                 f"{name} holds a {type(item).__name__} where a number should be. "
                 "Give a NumPy array, a tensor, a numeric frame or nested lists of numbers."
             )
-    try:
-        return np.array(numbers, np.float64).reshape(values.shape), None
-    except OverflowError:
-        raise InputError(f"{name} holds a whole number too large for float64. Use smaller numbers.") from None
+    return np.array(numbers, np.float64).reshape(values.shape), None
 
 
 def _from_frame(items: Any, name: str) -> Raw:

@@ -12,15 +12,13 @@ TITLE_ROWS = 50
 NESTING = 32
 WORKBOOK_UNPACKED_BYTES = 2 * 2**30
 SHEET_CELLS = 100_000_000
-PARQUET_UNPACKED_BYTES = 64 * 2**30
+PARQUET_CELLS = 2_000_000_000
 ARRAYS_UNPACKED_BYTES = 64 * 2**30
 ARRAY_HEADER_BYTES = 16 * 2**20
 ARCHIVE_MEMBERS = 100_000
 PACKING_RATIO = 500
 # A small array of zeros packs a thousandfold and harms nobody.
 RATIO_APPLIES_FROM_BYTES = 2**28
-# A real table of counters, or of prompts with one preamble, packs as well as zeros do.
-PARQUET_RATIO_APPLIES_FROM_BYTES = 2**30
 
 
 def amount(size: int) -> str:
@@ -52,17 +50,6 @@ def check_file(path: Path, limit_bytes: int | None = None, advice: str = "Is it 
 def check_columns(count: int, name: str) -> None:
     if count > COLUMNS:
         raise InputError(f"{name} has {count:,} columns; the limit is {COLUMNS:,}. Save the numbers as an array.")
-
-
-def check_unpacked(unpacked: int, size: int, limit_bytes: int, ratio_from_bytes: int, name: str, advice: str) -> None:
-    """Judges what a file of `size` bytes stands for."""
-    if unpacked > limit_bytes:
-        raise InputError(f"{name} unpacks to {amount(unpacked)}; the limit is {amount(limit_bytes)}. {advice}")
-    if unpacked > max(ratio_from_bytes, PACKING_RATIO * size):
-        raise InputError(
-            f"{name} unpacks to {amount(unpacked)}, {unpacked // size:,} times its size; "
-            f"the limit is {PACKING_RATIO} times. {advice}"
-        )
 
 
 def first_line(error: BaseException) -> str:

@@ -130,15 +130,8 @@ class Table:
         return self.cells.to_dict()
 
     @cached_property
-    def _decimal_marks(self) -> set[str]:
-        return numerals.decimal_marks(numerals.tidy(cells) for cells in self.cells if cells.dtype == pl.String)
-
-    @cached_property
-    def _points_are_decimal(self) -> bool:
-        """Whether 1.234 is beyond doubt: nothing suggests a country that writes a thousand so."""
-        if self.delimiter in ("", ","):
-            return True
-        return not any(cells.str.contains(",", literal=True).any() for cells in self.cells)
+    def _convention(self) -> numerals.Convention:
+        return numerals.Convention(self.cells, self.delimiter)
 
     def _column(self, column: str) -> pl.Series:
         self.require(column)
@@ -153,7 +146,7 @@ class Table:
             return cells.cast(pl.Float64)
         cells = as_text(cells)
         values = cells.cast(pl.Float64, strict=False)
-        if values.null_count() == cells.null_count() and self._points_are_decimal:
+        if values.null_count() == cells.null_count() and self._convention.points_are_decimal:
             return values
         cells = numerals.tidy(cells)
         values = numerals.parse(cells, "".join(m for m in ".," if self._means_thousand(column, cells, m)))
@@ -162,32 +155,18 @@ class Table:
         return values
 
     def _means_thousand(self, column: str, cells: pl.Series, mark: str) -> bool:
-        """Settles forms like 1,234 by the rest of the column, or else of the table, or else refuses."""
         doubtful = numerals.ambiguous(cells, mark)
         if not doubtful.any():
             return False
-        marks = numerals.decimal_marks([cells])
-        if len(marks) == 1 and numerals.groups_thousands(cells, mark):
-            return True
-        if marks:
-            decimal = marks == {mark}
-        elif mark == ".":
-            decimal = self._points_are_decimal or self._decimal_marks != {","}
-        elif self._decimal_marks:
-            decimal = self._decimal_marks == {","}
-        else:
-            # Semicolons come with decimal commas, but 999 beside 1,000 still looks like counting.
-            decimal = self.delimiter == ";" and not cells.str.contains(r"^[+-]?[0-9]{3}$").any()
-        if not decimal:
+        if (thousand := self._convention.means_thousand(cells, mark)) is None:
             shown = cells.filter(doubtful)[0]
-            whole, fraction = shown.replace(mark, ""), shown.replace(mark, ".")
             self._refuse(
                 column,
                 doubtful,
-                f"could mean {whole} or {fraction}. Save the table with decimal points throughout, "
-                "and without thousands separators.",
+                f"could mean {shown.replace(mark, '')} or {shown.replace(mark, '.')}. "
+                "Save the table with decimal points throughout, and without thousands separators.",
             )
-        return False
+        return thousand
 
     def _refuse(self, column: str, wrong: pl.Series | Array, complaint: str) -> NoReturn:
         indices = np.flatnonzero(np.asarray(wrong))

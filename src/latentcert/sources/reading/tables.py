@@ -19,19 +19,7 @@ from latentcert.sources.reading.records import read_json_lines, read_memory
 from latentcert.sources.reading.table import Table
 from latentcert.sources.reading.workbook import read_workbook
 
-_NO_TABLES = (
-    ".xls",
-    ".ods",
-    ".npy",
-    ".npz",
-    ".pt",
-    ".pth",
-    ".safetensors",
-    ".pkl",
-    ".gz",
-    ".zip",
-    ".feather",
-)
+_NO_TABLES = (".xls", ".ods", ".npy", ".npz", ".pt", ".pth", ".safetensors", ".pkl", ".gz", ".zip", ".feather")
 _TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
 
 

@@ -13,28 +13,20 @@ from numpy.typing import DTypeLike
 
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import row_blocks
-from latentcert.schema.errors import InputError
-from latentcert.sources.reading.limits import amount
 from latentcert.work.folders import cache_folder
 
 BFLOAT16_EPSILON = 2.0**-7
 IN_MEMORY_BYTES = 2**26
 
 
-def widened(values: Any, dtype: DTypeLike, name: str, convert: Callable[[Any], Array] = np.asarray) -> Array:
+def widened(values: Any, dtype: DTypeLike, convert: Callable[[Any], Array] = np.asarray) -> Array:
     """An array or a tensor in another type. `convert` gives any of its rows as NumPy can cast them."""
     size = math.prod(values.shape) * np.dtype(dtype).itemsize
     if size > IN_MEMORY_BYTES:
         # Where the disk is full or read-only, the memory may still do.
         with suppress(OSError):
             return _on_disk(values, dtype, size, convert)
-    try:
-        return np.asarray(convert(values), dtype)
-    except MemoryError:
-        raise InputError(
-            f"{name} is {amount(size)} as {np.dtype(dtype).name}, which fits neither in memory nor in "
-            f"{cache_folder()}. Make room there, or save it as float32 in an .npy file, which is read in place."
-        ) from None
+    return np.asarray(convert(values), dtype)
 
 
 def from_bfloat16(bits: Array) -> Array:
@@ -47,6 +39,7 @@ def _on_disk(values: Any, dtype: DTypeLike, size: int, convert: Callable[[Any], 
     # The system's temporary folder is often held in memory.
     folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
+    # The run itself will need as much again.
     if size > shutil.disk_usage(folder).free / 2:
         raise OSError("too little room")
     with tempfile.TemporaryFile(dir=folder) as file:
