@@ -11,6 +11,7 @@ import pytest
 from latentcert.runs.studies import read_study
 from latentcert.schema.errors import InputError
 from latentcert.sources.haptic.batches import Batch, extract, hash_members
+from latentcert.sources.haptic.decoding import read_log
 from latentcert.sources.haptic.members import Member
 from latentcert.sources.haptic.settings import SignalSettings
 from latentcert.sources.haptic.source import Haptic, HapticSettings
@@ -111,6 +112,17 @@ def test_scans_that_were_saved_again_read_the_same(root, save):
     after = planned(root, columns={"t": "time"})
     assert after.identity() != before.identity()
     assert_same(after.source.load("test_evidence", Work()).arrays, wanted)
+
+
+def test_reading_other_columns_of_the_logs_makes_another_study(original):
+    plain = planned(original).identity()
+    assert planned(original, columns={"X": "y", "Y": "x"}).identity() != plain
+    assert planned(original, columns={"Kind": "category"}).identity() == plain
+
+
+def test_a_log_with_the_data_sets_own_header_is_renamed_too():
+    log = read_log(b"time,X,Y\n0,1,2\n1,3,4\n", "a.csv", "XY", {"X": "y", "Y": "x"})
+    assert log.values.tolist() == [[2, 4], [1, 3]]
 
 
 def test_the_texture_list_gives_categories_and_may_name_surfaces_that_were_not_downloaded(root):

@@ -129,5 +129,5 @@ def _hash(members: Sequence[Member], work: Work) -> Bundle:
 
 
 _HASH = Task("haptic-hashes", _hash)
-CHECK = Task("haptic-checks-1", _check, Batch.key, pack=Batch.packed)
-EXTRACT = Task("haptic-features-1", extract, Batch.key, pack=Batch.packed)
+CHECK = Task("haptic-checks-2", _check, Batch.key, pack=Batch.packed)
+EXTRACT = Task("haptic-features-2", extract, Batch.key, pack=Batch.packed)

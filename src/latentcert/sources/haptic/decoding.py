@@ -14,11 +14,13 @@ import soundfile
 from latentcert.schema.base import Floats
 from latentcert.schema.errors import InputError
 from latentcert.sources.haptic.members import as_file
+from latentcert.sources.reading.headers import normalise
 from latentcert.sources.reading.limits import first_line
 from latentcert.sources.reading.tables import read_table
 
 SAMPLES = 2**24
 """The most that one scan may hold, or be resampled to."""
+_COLUMNS = {"time", "time_ns", "x", "y", "z"}
 _LARGEST = 1e30
 _UNKNOWN_LENGTH = 0xFFFFFFFF
 # Under this size, starting Polars takes longer than NumPy needs to finish.
@@ -33,10 +35,17 @@ class Log(NamedTuple):
     """(axes, samples)"""
 
 
+def log_renames(columns: Mapping[str, str]) -> dict[str, str]:
+    """Those of the user's names that decide what is read from a log."""
+    names = {normalise(theirs): normalise(ours) for theirs, ours in columns.items()}
+    return {theirs: ours for theirs, ours in names.items() if theirs != ours and ours in _COLUMNS}
+
+
 def read_log(content: bytes, name: str, axes: Sequence[str], columns: Mapping[str, str]) -> Log:
     quick = _plain_parquet if name.lower().endswith(".parquet") else _plain_csv
     try:
-        numbers = quick(content, name, axes)
+        # The quick readers take each header at its word.
+        numbers = quick(content, name, axes) if _COLUMNS.isdisjoint(log_renames(columns)) else None
     except InputError:
         raise
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError):

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory
 from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.haptic.batches import CHECK, EXTRACT, Batch, Recording, hash_members, refuse
 from latentcert.sources.haptic.catalogue import Catalogue, read_catalogue
+from latentcert.sources.haptic.decoding import log_renames
 from latentcert.sources.haptic.grid import Condition, Scan, grid_layout
 from latentcert.sources.haptic.members import as_file
 from latentcert.sources.haptic.scanned import Need, ScannedSource, recordings_of
@@ -104,8 +106,12 @@ class Haptic(ScannedSource[HapticSettings]):
         self._hash_and_check(needs, work)
         digests = {f"{sensor}/{scan.stem}": file.digest for (sensor, scan), file in self._hashed.items()}
         sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
+        identity: dict[str, Json] = {"recordings": json_digest(digests), "entities": table_digest(self.entities)}
+        # A log is hashed as a file, which does not show which of its columns were read.
+        if renames := log_renames(self.settings.columns):
+            identity["columns"] = json_digest(renames)
         return Inventory(
-            identity={"recordings": json_digest(digests), "entities": table_digest(self.entities)},
+            identity=identity,
             protocol=protocol,
             counts=counts,
             fingerprints=np.array([fingerprint(self._hashed[key].digest) for key in sealed], np.uint64),
