@@ -63,3 +63,10 @@ class TestInOneBrowser:
         assert not page.evaluate(shown)
         page.emulate_media(media="print")
         assert page.evaluate(shown)
+
+    def test_a_phone_gives_a_checks_note_the_whole_width(self, page, tmp_path):
+        content = report_files(samples.certificate(), samples.dossier(exhibits=[]))["report.html"]
+        page.set_viewport_size({"width": 400, "height": 800})
+        page.goto(saved(tmp_path, content).as_uri())
+        page.click("#claim-behaviour summary")
+        assert page.get_by_text("Add an answer column.").bounding_box()["width"] > 300

@@ -1,9 +1,11 @@
 import csv
 import io
+import re
 
 import pytest
 
-from latentcert.report.export import table_csv, table_latex
+from latentcert.report.latex import table_latex
+from latentcert.report.spreadsheet import table_csv
 from latentcert.schema.exhibits import Table
 
 
@@ -37,6 +39,8 @@ def test_csv_holds_no_formula_and_keeps_numbers(value, field):
         ("[/bold]", "{[}/bold{]}"),
         ("<a_b> & #1^~", r"$<$a\_b$>$ \& \#1\textasciicircum{}\textasciitilde{}"),
         ("λ ≤ 1\n\n", r"$\lambda$ $\leq$ 1  "),
+        ("φ₁ Ω", r"$\phi$$_1$ $\Omega$"),
+        ('--a "b" !`', r"-{}-a \texttt{\char34}b\texttt{\char34} !\textasciigrave{}"),
         (-1.5e-7, r"$-1.5 \times 10^{-7}$"),
         (123456, "$123456$"),
         (None, "--"),
@@ -50,4 +54,12 @@ def test_latex_is_escaped(value, cell):
 
 def test_latex_sets_numbers_right_and_lets_a_long_table_break():
     assert r"\begin{tabular}{lr}" in table_latex(table(["a", 1], columns="ab"))
-    assert r"\begin{longtable}{lr}" in table_latex(table(*[["a", 1]] * 100, columns="ab"))
+    text = table_latex(table(*[["a", row] for row in range(100)], columns="ab"))
+    assert r"\begin{longtable}" in text
+    assert re.findall(r"a & \$(\d+)\$", text) == [str(row) for row in range(100)]
+    assert text.count(r"\resizebox{\ifdim\width>\linewidth") == text.count(r"a & b \\") == 3
+
+
+def test_latex_keeps_a_value_apart_from_its_threshold():
+    text = table_latex(table([0.499996, 0.5], [0.123456, 0.5], columns=["value", "threshold"]))
+    assert "$0.499996$ & $0.5$ \\\\\n$0.1235$ & $0.5$" in text

@@ -2,9 +2,10 @@
 
 from itertools import chain
 
-from latentcert.report.export import table_csv, table_latex
 from latentcert.report.figures.svg import figure_svg
+from latentcert.report.latex import table_latex
 from latentcert.report.page import certificate_page, prepare
+from latentcert.report.spreadsheet import table_csv
 from latentcert.report.tables import derived_tables
 from latentcert.report.text import plain
 from latentcert.schema.certificate import CertificateRecord, Dossier

@@ -26,11 +26,11 @@ def number(value: float, digits: int = 3) -> str:
     return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", f"{value + 0.0:.{digits}g}")
 
 
-def digits_apart(first: float | None, second: float) -> int:
+def digits_apart(first: float | None, second: float, least: int = 3) -> int:
     """Figures needed for two numbers to look different: .49996 must not read as its gate of .5."""
     if first is None or first == second:
-        return 3
-    return next((digits for digits in range(3, 17) if number(first, digits) != number(second, digits)), 17)
+        return least
+    return next((digits for digits in range(least, 17) if number(first, digits) != number(second, digits)), 17)
 
 
 def cell_text(value: Cell) -> str:

@@ -14,7 +14,7 @@ class Term(NamedTuple):
 
 
 VERDICTS = {
-    Verdict.SUPPORTED: Term("Supported", "Every check passed.", "✓"),
+    Verdict.SUPPORTED: Term("Supported", "Every check that it rests on passed.", "✓"),
     Verdict.NOT_SUPPORTED: Term("Not supported", "At least one check failed.", "✗"),
     Verdict.UNTESTABLE: Term("Untestable", "These data cannot answer the question.", "?"),
     Verdict.NOT_TESTED: Term("Not tested", "A prerequisite was not met, or the test rows stayed sealed.", "○"),
