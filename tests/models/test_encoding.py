@@ -40,6 +40,19 @@ def test_the_thinking_mode_must_be_explicit_and_shows_in_the_final_token(model):
     assert_reads_as_reference(at_once, model, [f"{BEGIN}user: the jar\nassistant:\n<think></think>"], gap="")
 
 
+def test_a_chat_template_that_fails_is_an_input_error():
+    tokenizer = tiny_tokenizer(chat_template="{{ raise_exception('a system message comes first') }}")
+    with pytest.raises(InputError, match=r"system message comes first.*chat_template = false"):
+        Encoder(tokenizer, "", True, None, None)
+
+
+@pytest.mark.parametrize(("text", "answers"), [("a red", []), ("a", ["red"])])
+def test_a_token_that_the_model_lacks_is_refused(text, answers):
+    (red,) = tiny_tokenizer().encode(" red")
+    with pytest.raises(InputError, match=f'Row "x": the tokenizer gives the token {red}, but the model knows only'):
+        subject_of(tiny_model("llama", vocab_size=red), answers=answers).validate([text], ["x"])
+
+
 def test_answers_that_begin_alike_are_refused(model):
     with pytest.raises(InputError, match=r'Row "a".*"light blue" and "light red".* light'):
         subject_of(model, answers=["light blue", "light red"]).validate(["the jar is"], ["a"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from latentcert.models import runner
+from latentcert.models import runner, sharing
 from latentcert.models.trie import build_trie
 from latentcert.schema.errors import InputError
 from latentcert.work.tasks import Work
@@ -19,6 +19,12 @@ from tests.tiny_models import ARCHITECTURES, BLOCKS, WIDTH, tiny_model, tiny_tok
 SHARING = {"llama", "qwen3", "gpt2", "gemma2", "granite"}
 VECTORS = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH)).astype(np.float32)
 TOKENS = [np.array(tiny_tokenizer().encode(text)) for text in TEXTS]
+
+
+@pytest.fixture(autouse=True)
+def _hooks_only_watch(monkeypatch):
+    """The hooks here count tokens, and would otherwise send the model down the plain path."""
+    monkeypatch.setattr(sharing, "is_hooked", lambda _: False)
 
 
 def tokens_through(module):
@@ -74,6 +80,15 @@ def test_a_longer_prompt_is_checked_again(monkeypatch):
     assert "changed the results" in subject.answer(TEXTS[:1], Work()).notes[0]
 
 
+def test_a_value_that_is_not_finite_is_blamed_on_its_own_prompt_after_the_self_check_has_passed():
+    model = tiny_model("llama")
+    model.model.embed_tokens.weight.data[tiny_tokenizer().encode(" red")[0]] = torch.inf
+    subject = subject_of(model)
+    assert subject.answer([f"the {vessel} is blue" for vessel in ("jar", "cup", "bowl")], Work()).notes == []
+    with pytest.raises(InputError, match='Row "b": a value of h0 is not finite'):
+        subject.answer(["the blue", "the red"], Work(), ["a", "b"])
+
+
 def test_a_short_window_is_named_and_matters_only_to_longer_prompts():
     subject = subject_of(tiny_model("mistral"))
     assert "window of 4 tokens" in subject.answer(TEXTS, Work()).notes[0]
@@ -110,22 +125,27 @@ def test_without_answers_nothing_runs_past_the_deepest_site_or_the_position(site
     assert first[0] == len(build_trie([tokens[:-1] for tokens in TOKENS]))
 
 
-def run_short_of_memory(model, room, error):
+def run_short_of_memory(model, room, error, **settings):
     def allocate(_, args):
         if args[0].shape[:2].numel() > room:
             raise error
 
     blocks_of(model)[1].register_forward_pre_hook(allocate)
-    return subject_of(model).answer(TEXTS, Work())
+    return subject_of(model, **settings).answer(TEXTS, Work())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])
 @pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+    ("error", "batch_size"),
+    [
+        (torch.OutOfMemoryError("CUDA"), None),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), None),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), 64),
+    ],
 )
-def test_passes_shrink_until_they_fit_in_memory(architecture, error):
+def test_passes_shrink_until_they_fit_in_memory(architecture, error, batch_size):
     model = tiny_model(architecture)
-    reading = run_short_of_memory(model, max(map(len, TOKENS)), error)
+    reading = run_short_of_memory(model, max(map(len, TOKENS)), error, batch_size=batch_size)
     assert_reads_as_reference(reading, model, TEXTS)
     assert (reading.notes == []) == (architecture in SHARING)
 

@@ -13,7 +13,8 @@ from latentcert.schema.errors import InputError
 from latentcert.work.digests import json_digest
 
 _NOT_CONTENT = ("_name_or_path", "transformers_version", "architectures")
-_SAMPLE_TOKENS = 8
+_SAMPLE_TOKENS = 3
+"""So few that even a toy model has the tokens and the positions."""
 
 
 def _text_digest(value: Any) -> str:
@@ -41,11 +42,17 @@ def _tokenizer_content(tokenizer: Any) -> Any:
     return [rules, tokenizer.special_tokens_map, tokenizer.chat_template]
 
 
-def _is_hooked(module: torch.nn.Module) -> bool:
-    # Transformers leaves idle hooks of its own after a call with output_hidden_states.
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    foreign = [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")]
-    return bool(foreign) or "forward" in vars(module)
+def is_hooked(model: Any) -> bool:
+    """Whether the user's own code runs inside the model. No hash can stand for that."""
+    for module in model.modules():
+        # Transformers leaves idle hooks of its own after a call with output_hidden_states.
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if not str(getattr(hook, "__module__", "")).startswith("transformers."):
+                return True
+        # A device_map replaces `forward` too, but only to move tensors.
+        if "forward" in vars(module) and type(getattr(module, "_hf_hook", None)).__name__ != "AlignDevicesHook":
+            return True
+    return False
 
 
 class Borrowed:
@@ -90,8 +97,7 @@ class Borrowed:
 
     @property
     def hooked(self) -> bool:
-        """Whether the user's own code runs inside the model. No hash can stand for that."""
-        return any(map(_is_hooked, self.model.modules()))
+        return is_hooked(self.model)
 
     @property
     def address(self) -> Address:

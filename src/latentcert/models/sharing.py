@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from latentcert.models.borrowed import is_hooked
 from latentcert.models.job import Outputs
 from latentcert.schema.base import Array
 
@@ -35,6 +36,9 @@ def obstacle(model: Any, longest: int) -> str | None:
         return f"{config._attn_implementation} attention takes no tree mask"
     if not isinstance(model.get_output_embeddings(), nn.Linear):
         return "the model's head is not a linear layer"
+    if is_hooked(model):
+        # A hook that acts on "the last token" would meet one prompt's alone, and the self-check might sample that one.
+        return "the model has hooks or a replaced forward method"
     return None
 
 

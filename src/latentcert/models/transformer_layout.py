@@ -65,5 +65,5 @@ class Shape:
         return np.repeat([len(size) == 2 for size in sizes], [math.prod(size) for size in sizes])
 
     def tokens(self, starts: Array, words: Array) -> Array:
-        """starts (n,), words (n, length) → (n, 1 + length). Actions are numbered after the states."""
-        return np.column_stack([starts, np.where(words == PAD, PAD, words + self.states)]).astype(np.int64)
+        """starts (n,), words (n, length) → (n, 1 + length). Actions follow the states, and a negative one pads."""
+        return np.column_stack([starts, np.where(words < 0, PAD, words + self.states)]).astype(np.int64)

@@ -147,10 +147,6 @@ def alchemy_table(settings: AlchemySettings, seed: int, split: str, variant: str
     return pl.DataFrame(rows, schema=dict.fromkeys(_COLUMNS, pl.String), orient="row")
 
 
-def root_prompts(settings: AlchemySettings, seed: int, split: str) -> list[str]:
-    return [TEMPLATES[c.template].prompt(c.contents, [], c.queried) for c in _contexts(settings, seed, split)]
-
-
 def alchemy_part(settings: AlchemySettings, seed: int, split: str, variant: str = "") -> pl.DataFrame:
     table = alchemy_table(settings, seed, split, variant)
     return Observations.read(table, "Alchemy", seed, prompts=True).part(split)[0]

@@ -11,11 +11,11 @@ from latentcert.closure.parts import require_site
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
-from latentcert.sources.alchemy.prompts import WORLD, AlchemySettings, alchemy_part, alchemy_table, root_prompts
+from latentcert.sources.alchemy.prompts import WORLD, AlchemySettings, alchemy_part, alchemy_table
 from latentcert.sources.alchemy.wording import ANSWERS
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.files.observations import Observations
-from latentcert.sources.prompts.reading import prompt_fingerprints, prompts_cost, read_prompts
+from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.sources.splits import SPLITS
@@ -57,13 +57,11 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
         subject.validate(sample["text"].to_list(), sample["id"].to_list())
         counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
         items = [f"alchemy|{self.seed}|{index}|{subject.weights_digest}" for index in range(settings.test_contexts)]
-        # An exported table is known by its texts, and a look at either must count for the other.
-        told = prompt_fingerprints(subject, root_prompts(settings, self.seed, "test"))
         return Inventory(
             identity={"generator": _VERSION, "model": subject.identity()},
             protocol=self.protocol,
             counts=counts,
-            fingerprints=np.array([*map(fingerprint, items), *told], np.uint64),
+            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
             cost=prompts_cost(subject, sample["text"].to_list(), counts),
             provenance=subject.provenance(),
         )

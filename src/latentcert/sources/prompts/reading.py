@@ -1,6 +1,6 @@
 """From a part's prompts to its representations and answers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -9,7 +9,6 @@ from latentcert.closure.parts import closure_cost, forest_part
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.work.contract import Cost
-from latentcert.work.digests import fingerprint
 from latentcert.work.tasks import Work
 
 _FLOPS = 9e10
@@ -39,11 +38,6 @@ def read_prompts(subject: PromptSubject, table: pl.DataFrame, work: Work) -> Bun
         answers=answers,
         notes=notes,
     )
-
-
-def prompt_fingerprints(subject: PromptSubject, texts: Iterable[str]) -> list[int]:
-    weights = subject.weights_digest
-    return [fingerprint(f"{weights}|{text}") for text in texts]
 
 
 def prompts_cost(subject: PromptSubject, sample: Sequence[str], counts: dict[str, dict[str, int]]) -> Cost:

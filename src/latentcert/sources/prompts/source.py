@@ -10,11 +10,11 @@ from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.files.settings import TableSettings
-from latentcert.sources.prompts.reading import prompt_fingerprints, prompts_cost, read_prompts
+from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import table_digest
+from latentcert.work.digests import fingerprint, table_digest
 from latentcert.work.tasks import Work
 
 
@@ -54,7 +54,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
         require_site(self.protocol, subject.sites)
         subject.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
         parts = {split: table.part(split)[0] for split in SPLITS}
-        counts = table.counts()
+        weights, counts = subject.weights_digest, table.counts()
         return Inventory(
             identity={
                 "model": subject.identity(),
@@ -62,7 +62,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             },
             protocol=self.protocol,
             counts=counts,
-            fingerprints=np.array(prompt_fingerprints(subject, parts["test"]["text"]), np.uint64),
+            fingerprints=np.array([fingerprint(f"{weights}|{text}") for text in parts["test"]["text"]], np.uint64),
             cost=prompts_cost(subject, parts["train"]["text"].to_list(), counts),
             provenance=subject.provenance(),
             notes=subject.notes(),

@@ -1,6 +1,6 @@
 """A Hugging Face causal language model as a subject of closure. Torch is imported only on first use."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module, metadata
@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentcert.closure.subject import Reading
-from latentcert.models.encoding import Encoder
 from latentcert.models.job import Job
 from latentcert.models.trie import build_trie, shards
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, missing_extra
+from latentcert.sources.prompts.jobs import JobMaker, Place, places
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.work.tasks import Work
 
@@ -24,14 +24,12 @@ if TYPE_CHECKING:
     from latentcert.models.runner import Runner
 
 _DEFAULT_DEPTHS = (0.1, 0.43, 0.77, 1.0)
-# Activations are stored in float32, so a float64 model's are no finer.
-_EPSILON = {"float64": 2.0**-23, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-_LENGTH_LIMITS = ("max_position_embeddings", "max_seq_len")
+_EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _EMBEDDED_ROWS = 8192
-
-
-def _places(texts: Sequence[str], ids: Sequence[object] | None = None) -> Callable[[int], str]:
-    return lambda row: f"Prompt {row + 1} ({texts[row][-40:]!r})" if ids is None else f'Row "{ids[row]}"'
+_HOOKED = (
+    "The loaded model has hooks or a replaced forward method. They run, but the study's digest does not "
+    "cover them: after changing one, use a new out folder."
+)
 
 
 class PromptSubject:
@@ -64,9 +62,8 @@ class PromptSubject:
         return Runner(self._loaded[0]) if self._loaded else None
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        s = self.settings
-        return Encoder(self._model.tokenizer, s.prefix, s.chat_template, s.thinking, s.answer_prefix)
+    def _jobs(self) -> JobMaker:
+        return JobMaker(self.settings, self._model.tokenizer, self._config)
 
     @property
     def _config(self) -> Any:
@@ -109,19 +106,15 @@ class PromptSubject:
         }
 
     def notes(self) -> list[str]:
-        hooks = (
-            "The loaded model has hooks or a replaced forward method. They ran, but the study's digest does not "
-            "cover them: after changing one, use a new out folder."
-        )
-        return [hooks] if self._model.hooked else []
+        return [_HOOKED] if self._model.hooked else []
 
     def validate(self, texts: Sequence[str], ids: Sequence[object]) -> None:
         """Refuse what the model cannot read or answer, without loading its weights."""
-        self._job(texts, self.sites, ids)
+        self._capture(texts, places(texts, ids))
 
     def cost(self, texts: Sequence[str]) -> dict[str, int]:
         """Tokens to compute with and without sharing, and the model's size, without loading its weights."""
-        prompts = self._encoder.encode(texts)
+        prompts = self._jobs.encoder.encode(texts)
         return {
             "tokens": sum(map(len, prompts)),
             "trie_tokens": sum(len(build_trie(prompts[rows])) for rows in shards(prompts)),
@@ -130,7 +123,8 @@ class PromptSubject:
         }
 
     def answer(self, texts: Sequence[str], work: Work, ids: Sequence[object] | None = None) -> Reading:
-        job, place = self._job(texts, self.sites, ids), _places(texts, ids)
+        place = places(texts, ids)
+        job = self._capture(texts, place)
         activations = {site: np.empty((len(job), self._config.hidden_size), np.float32) for site in self.sites}
         logits, mass = np.empty(job.answers.shape, np.float32), np.empty(len(job), np.float32)
         reasons = set()
@@ -140,61 +134,35 @@ class PromptSubject:
             mass[rows] = result.arrays["mass"]
             reasons.add(result.facts["plain"])
         notes = [f"The plain forward pass was used, because {why}." for why in sorted(reasons - {None})]
-        final_tokens = self._encoder.final_tokens(job.prompts)
+        final_tokens = self._jobs.encoder.final_tokens(job.prompts)
         return Reading(activations, logits, mass, final_tokens, _EPSILON[self._model.dtype], notes)
 
     def patch(self, texts: Sequence[str], site: str, vectors: Array, work: Work) -> Array:
         depth, shape = self._depth(site), (len(texts), self._config.hidden_size)
         if vectors.shape != shape:
             raise InputError(f"The patch at {site} has shape {vectors.shape}. Give one a prompt: {shape}.")
-        job = replace(self._job(texts, []), patch_depth=depth, vectors=np.asarray(vectors, np.float32))
+        place = places(texts)
+        job = self._jobs.job(texts, self.answers, place)
+        job = replace(job, patch_depth=depth, vectors=np.asarray(vectors, np.float32))
         logits = np.empty(job.answers.shape, np.float32)
         cuts = shards(job.prompts, job.position, patched=True) if job.asks else []
         for rows, result in self._map(job, cuts, work, f"Patching {site}"):
             name = f"logits after a patch at {site}"
-            logits[rows] = self._finite(result.arrays["logits"], name, _places(texts), rows.start)
+            logits[rows] = self._finite(result.arrays["logits"], name, place, rows.start)
         return logits
 
     def embed(self, texts: Sequence[str], last: int, work: Work) -> Array:
         if last < 1:
             raise InputError(f"A prompt's last {last} tokens have no mean. Ask for at least one.")
-        tails = [prompt[-last:] for prompt in self._prompts(texts, _places(texts))]
+        tails = [prompt[-last:] for prompt in self._jobs.job(texts, [], places(texts)).prompts]
         job = Job(tails, np.empty((len(tails), 0), np.int64), -1)
         cuts = [slice(start, start + _EMBEDDED_ROWS) for start in range(0, len(job), _EMBEDDED_ROWS)]
         means = [part.arrays["means"] for _, part in self._map(job, cuts, work, "Embedding", embed=True)]
         return np.concatenate(means or [np.empty((0, self._config.hidden_size), np.float32)])
 
-    def _prompts(self, texts: Sequence[str], place: Callable[[int], str]) -> list[Array]:
-        for row, text in enumerate(texts):
-            if not text or text.isspace():
-                raise InputError(f"{place(row)}: the prompt is empty. Give it text, or remove the row.")
-        prompts, position = self._encoder.encode(texts), self.settings.position
-        limit = next(filter(None, (getattr(self._config, name, None) for name in _LENGTH_LIMITS)), 0)
-        for row, prompt in enumerate(prompts):
-            if 0 < limit < len(prompt):
-                raise InputError(
-                    f"{place(row)}: the prompt has {len(prompt)} tokens; the model reads at most {limit}. "
-                    "Shorten it or the prefix; nothing is truncated."
-                )
-            if not -len(prompt) <= position < len(prompt):
-                raise InputError(
-                    f"{place(row)}: position = {position} is outside the prompt's {len(prompt)} tokens. "
-                    "Choose one that every prompt has, such as -1 for the last."
-                )
-        return prompts
-
-    def _job(self, texts: Sequence[str], sites: list[str], ids: Sequence[object] | None = None) -> Job:
-        place = _places(texts, ids)
-        prompts = self._prompts(texts, place)
-        answers = self._encoder.answer_tokens(texts, prompts, self.answers, place)
-        size = getattr(self._config, "vocab_size", None) or np.inf
-        for row, prompt in enumerate(prompts):
-            if (token := answers[row].max(initial=prompt.max())) >= size:
-                raise InputError(
-                    f"{place(row)}: the tokenizer gives the token {token}, but the model knows only {size}. "
-                    "Use the tokenizer that the model was trained with."
-                )
-        return Job(prompts, answers, self.settings.position, tuple(map(self._depth, sites)))
+    def _capture(self, texts: Sequence[str], place: Place) -> Job:
+        depths = tuple(map(self._depth, self.sites))
+        return replace(self._jobs.job(texts, self.answers, place), depths=depths)
 
     def _map(
         self, job: Job, cuts: list[slice], work: Work, label: str, embed: bool = False
@@ -205,9 +173,11 @@ class PromptSubject:
         items = [Shard(address, job.take(rows), self.settings.batch_size, runner) for rows in cuts]
         here = replace(work, workers=1, ray=None) if runner else work
         task = EMBED if embed else FORWARD
-        return zip(cuts, here.map(replace(task, key=None) if self._model.hooked else task, items, label), strict=True)
+        if self._model.hooked:
+            task = replace(task, key=None)
+        return zip(cuts, here.map(task, items, label), strict=True)
 
-    def _finite(self, values: Array, name: str, place: Callable[[int], str], start: int) -> Array:
+    def _finite(self, values: Array, name: str, place: Place, start: int) -> Array:
         offenders = np.flatnonzero(~np.isfinite(values).all(axis=1))
         if len(offenders):
             remedy = "Check the weights" if self._model.dtype == "float32" else 'Set dtype = "float32"'

@@ -1,11 +1,14 @@
-"""Alchemy and users' prompts, through tiny random models."""
+"""Alchemy and its export, through tiny random models."""
 
+import json
 import re
+from dataclasses import replace
 
 import polars as pl
 import pytest
 
 import latentcert
+from latentcert.models.shard_tasks import FORWARD
 from latentcert.sources.alchemy.prompts import AlchemySettings, alchemy_table
 from latentcert.sources.alchemy.wording import ANSWERS, SETTERS
 from tests.tiny_models import save_tiny
@@ -42,17 +45,12 @@ def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatc
     for name in ("probe.accuracy", "causal.effect", "one_step.relative", "composition.relative", "commutativity.dz"):
         assert {f"site.h2.{name}", f"site.h4.{name}"} <= first.metrics.keys()
 
-    monkeypatch.setattr("latentcert.models.shard_tasks.FORWARD", _refusing())
+    refusing = replace(FORWARD, run=lambda *_: pytest.fail("the model ran again"))
+    monkeypatch.setattr("latentcert.models.shard_tasks.FORWARD", refusing)
     changes = {"gates.one_step_error": 0.3, "gates.behaviour": 0.5}
     assert latentcert.run("alchemy", tmp_path / "second", set=small | changes).metrics == first.metrics
-
-
-def _refusing():
-    from dataclasses import replace
-
-    from latentcert.models.shard_tasks import FORWARD
-
-    return replace(FORWARD, run=lambda *_: pytest.fail("the model ran again"))
+    (look,) = json.loads((tmp_path / "second/frozen.json").read_text())["earlier_looks"]
+    assert (look["digest"], look["shared"]) == (first.digest, small["source.test_contexts"])
 
 
 def test_the_exported_prompts_at_another_batch_size_give_the_same_verdicts(small, cli, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -163,6 +164,13 @@ def test_a_model_that_does_not_load_is_an_input_error(folder, tmp_path, damage, 
     damage(copy)
     with pytest.raises(InputError, match=f"does not load .*{reason}.*save_pretrained"):
         subject_at(copy).answer(TEXTS, Work())
+
+
+def test_a_model_too_large_to_load_says_so(tmp_path, monkeypatch):
+    subject = subject_at(save_tiny("llama", tmp_path, seed=7))
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", Mock(side_effect=MemoryError))
+    with pytest.raises(InputError, match="does not fit in memory"):
+        subject.answer(TEXTS, Work())
 
 
 def test_pytorch_weights_load_only_if_they_hold_nothing_but_tensors(folder, tmp_path):

@@ -4,28 +4,23 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
 from latentcert.models import training_tasks
+from latentcert.models.training import advance
 from latentcert.models.training_tasks import TRAIN, Stop, train, trained
+from latentcert.models.transformer import Transformer, read
 from latentcert.models.transformer_layout import PAD
 from latentcert.schema.errors import InputError
 from latentcert.sources.finite.worlds import WORLDS
 from latentcert.sources.learned.settings import LearnedSettings
 from latentcert.work.tasks import Work
 
-torch = pytest.importorskip("torch")
-from latentcert.models.training import advance  # noqa: E402
-from latentcert.models.transformer import Transformer, read  # noqa: E402
-
 SMALL = {"kind": "learned", "layers": 2, "width": 32, "batch": 160, "examples": 1600}
-
-
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
-def device(request):
-    return request.param
 
 
 def recipe(seed=0, **changes):
@@ -128,6 +123,12 @@ def test_workers_and_a_damaged_checkpoint_change_nothing(device):
     for plan in plans:
         expected = advance(plan, None, range(10), torch.device(device))["weights"]
         assert np.array_equal(trained(plan, 10, work).weights, expected)
+
+
+def test_a_batch_too_large_for_memory_is_an_input_error(monkeypatch):
+    monkeypatch.setattr(Transformer, "residuals", Mock(side_effect=torch.OutOfMemoryError("CUDA")))
+    with pytest.raises(InputError, match=r"batches of 160 runs out of memory on cpu.*lower source\.batch"):
+        trained(recipe(), 1, Work())
 
 
 def test_divergence_and_a_missing_device_are_input_errors():
