@@ -87,9 +87,13 @@ def _reproduction(summary: Summary, clean: Sequence[Outcome]) -> None:
     if pairs:
         summary.metrics["reproduction.agrees"] = fmean(
             all(a.claims[name].verdict == b.claims[name].verdict for name in a.claims)
-            and all(
-                abs(a.metrics[m] - b.metrics[m]) <= max(_TOLERANCE * abs(a.metrics[m]), _TOLERANCE_FLOOR)
-                for m in _REPRODUCED
-            )
+            and all(_agrees(a.metrics.get(name), b.metrics.get(name)) for name in _REPRODUCED)
             for a, b in pairs
         )
+
+
+def _agrees(first: float | None, other: float | None) -> bool:
+    """A study that names no inverses, or no commuting pairs, lacks that figure in both."""
+    if first is None or other is None:
+        return first is other
+    return abs(first - other) <= max(_TOLERANCE * abs(first), _TOLERANCE_FLOOR)

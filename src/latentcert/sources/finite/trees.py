@@ -10,9 +10,7 @@ import polars as pl
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Array
 from latentcert.sources.files.observations import Observations
-from latentcert.sources.finite.worlds import World
-
-NO_ACTION = -1
+from latentcert.sources.finite.worlds import NO_ACTION, World
 
 
 @dataclass(frozen=True)
@@ -27,16 +25,14 @@ class Trees:
     state: Array
 
 
-def grow_trees(world: World, starts: Array, names: Sequence[str], paths: int | None, rng: np.random.Generator) -> Trees:
-    """From each start: every action, and `paths` two-step paths (None: all). Start states are the groups."""
+def grow_trees(world: World, starts: Array, names: Sequence[str], paths: int, rng: np.random.Generator) -> Trees:
+    """From each start: every action, and at most `paths` two-step paths. Start states are the groups."""
     count = len(world.actions)
-    pairs = np.array(list(itertools.permutations(range(count), 2)), np.int64).reshape(-1, 2)
-    paths = min(paths or len(pairs), len(pairs))
-    # Shuffled decks of all pairs are dealt out in turn, so each pair is about as frequent.
-    deck = rng.permutation(len(pairs))
-    dealt = deck[np.arange(len(starts) * paths) % max(len(pairs), 1)].reshape(len(starts), paths)[
-        rng.permutation(len(starts))
-    ]
+    pairs = np.array(list(itertools.permutations(range(count), 2)), np.int64)
+    paths = min(paths, len(pairs))
+    # One shuffled deck of all pairs is dealt out again and again, so each pair is about as frequent.
+    hands = np.resize(rng.permutation(len(pairs)), (len(starts), paths))
+    dealt = hands[rng.permutation(len(starts))]
     short = np.column_stack([np.arange(NO_ACTION, count), np.full(count + 1, NO_ACTION)])
     word = np.concatenate([np.broadcast_to(short, (len(starts), count + 1, 2)), pairs[dealt]], axis=1).reshape(-1, 2)
     root = np.repeat(np.arange(len(starts)), count + 1 + paths)

@@ -12,6 +12,8 @@ from latentcert.schema.base import Array
 
 T = TypeVar("T")
 _MODULUS = 11
+NO_ACTION = -1
+"""Stands for an action's number where there is none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +42,14 @@ class World:
             if np.array_equal(self.table[self.table[:, a], b], self.table[self.table[:, b], a])
         ]
 
+    def undoing(self) -> Array:
+        """For each action, the number of the first that undoes it, or `NO_ACTION`."""
+        stay = np.arange(len(self.states))[:, None]
+        undoes = np.array([(self.table[ends] == stay).all(axis=0) for ends in self.table.T])
+        return np.where(undoes.any(axis=1), undoes.argmax(axis=1), NO_ACTION)
+
     def inverses(self) -> dict[str, str]:
-        stay = np.arange(len(self.states))
-        pairs = itertools.product(range(len(self.actions)), repeat=2)
-        found = [(a, b) for a, b in pairs if np.array_equal(self.table[self.table[:, a], b], stay)]
-        return {self.actions[a]: self.actions[b] for a, b in reversed(found)}
+        return {self.actions[a]: self.actions[b] for a, b in enumerate(self.undoing()) if b != NO_ACTION}
 
 
 @cache

@@ -8,10 +8,9 @@ from statistics import fmean
 import numpy as np
 import polars as pl
 
-from latentcert.models.transformer_layout import PAD
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array
-from latentcert.sources.finite.worlds import World
+from latentcert.sources.finite.worlds import NO_ACTION, World
 
 _MOST_PAIRS = 8_192
 _SEARCH_ROUNDS, _SEARCH_WIDTH = 32, 64
@@ -26,7 +25,7 @@ class Questions:
     """One row a word: `test`, `case`, `length`, `start`, `word` and `answer`."""
     starts: Array
     words: Array
-    """Filled out with `PAD`."""
+    """Filled out with `NO_ACTION`."""
 
 
 @lru_cache(maxsize=8)
@@ -52,7 +51,7 @@ def questions(world: World, seed: int, length: int, count: int) -> Questions:
                 "answer": world.after(start, words).astype(np.int64),
             }
             frames.append(pl.DataFrame(rows).with_columns(test=pl.lit(test), length=pl.lit(size, pl.Int64)))
-            padded.append(np.pad(words, ((0, 0), (0, longest - size)), constant_values=PAD))
+            padded.append(np.pad(words, ((0, 0), (0, longest - size)), constant_values=NO_ACTION))
             first += len(starts)
     table = pl.concat(frames)
     return Questions(table, table["start"].to_numpy(), np.concatenate(padded))
@@ -64,8 +63,8 @@ def _endpoints(world: World, length: int, count: int, rng: np.random.Generator) 
 
 def _loops(world: World, length: int, count: int, rng: np.random.Generator) -> Cases:
     """A word, and then its inverses from last to first."""
-    undo = inverse_numbers(world)
-    invertible = np.flatnonzero(undo != PAD)
+    undo = world.undoing()
+    invertible = np.flatnonzero(undo != NO_ACTION)
     count = count if len(invertible) else 0
     out = rng.choice(invertible, (count, 1, length // 2))
     return rng.integers(len(world.states), size=count), np.concatenate([out, undo[out[..., ::-1]]], axis=2)
@@ -93,12 +92,6 @@ def _pairs(world: World, length: int, count: int, rng: np.random.Generator) -> C
     apart = np.argwhere(world.table[world.table[:, a], b] != world.table[world.table[:, b], a])
     starts, pair = apart[np.sort(rng.permutation(len(apart))[:_MOST_PAIRS])].T
     return starts, np.stack([pairs[pair], pairs[pair, ::-1]], axis=1)
-
-
-def inverse_numbers(world: World) -> Array:
-    """For each action, the number of the one that undoes it, or `PAD`."""
-    inverses = world.inverses()
-    return np.array([world.actions.index(inverses[name]) if name in inverses else PAD for name in world.actions])
 
 
 def behaviour_measures(rows: pl.DataFrame, trained_length: int) -> dict[str, float]:

@@ -16,12 +16,20 @@ def _reaches(outcome: Outcome, metric: str, least: float) -> bool:
     return metric in outcome.result.metrics and outcome.result.metrics[metric] >= least
 
 
+def probed(outcome: Outcome) -> bool:
+    return _reaches(outcome, "probe.accuracy", outcome.source.event_probe)
+
+
 def eligible(outcome: Outcome) -> bool:
     settings: LearnedSettings = outcome.source
     lengths = ("", ".longer") if settings.needs_longer else ("",)
     tests = [f"learned.{test}{suffix}" for test in settings.event_tests for suffix in lengths]
     able = all(_reaches(outcome, test, settings.event_accuracy) for test in tests)
-    return able and _reaches(outcome, "probe.accuracy", settings.event_probe)
+    return able and probed(outcome)
+
+
+def charted(outcome: Outcome) -> bool:
+    return _reaches(outcome, "learned.chart", outcome.source.event_chart)
 
 
 def _closed(outcome: Outcome) -> bool:
@@ -36,10 +44,7 @@ EVENTS: dict[str, tuple[str, Callable[[Outcome], bool]]] = {
         "The model gets both orders of non-commuting actions right.",
         lambda outcome: _reaches(outcome, "learned.pairs", outcome.source.event_order),
     ),
-    "J": (
-        "One rigid chart identifies held states after zero, one and two actions.",
-        lambda outcome: _reaches(outcome, "learned.chart", outcome.source.event_chart),
-    ),
+    "J": ("One rigid chart identifies held states after zero, one and two actions.", charted),
     "K": ("E holds, and affine maps step and compose on held source states.", _closed),
 }
 

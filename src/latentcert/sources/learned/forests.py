@@ -9,9 +9,8 @@ import polars as pl
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array
 from latentcert.sources.files.observations import Observations, user_table
-from latentcert.sources.finite.trees import NO_ACTION, Trees, grow_trees
-from latentcert.sources.finite.worlds import World
-from latentcert.sources.learned.behaviour import inverse_numbers
+from latentcert.sources.finite.trees import Trees, grow_trees
+from latentcert.sources.finite.worlds import NO_ACTION, World
 
 
 def start_states(world: World, seed: int, part: str) -> Array:
@@ -33,7 +32,7 @@ def part_trees(world: World, seed: int, part: str, paths: int) -> tuple[Array, T
 
 def _with_round_trips(trees: Trees, world: World) -> Trees:
     """Add each action's undoing where a tree lacks it. `inverse` asks whether the model follows those words."""
-    undo = inverse_numbers(world)
+    undo = world.undoing()
     first, second = trees.word.T
     steps = np.flatnonzero((first != NO_ACTION) & (second == NO_ACTION) & (undo[first] != NO_ACTION))
     rows = user_table(trees.table, "train")

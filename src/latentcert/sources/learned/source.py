@@ -16,8 +16,8 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.finite.table_file import read_world
-from latentcert.sources.finite.trees import NO_ACTION, Trees, with_algebra
-from latentcert.sources.finite.worlds import WORLDS, World
+from latentcert.sources.finite.trees import Trees, with_algebra
+from latentcert.sources.finite.worlds import NO_ACTION, WORLDS, World
 from latentcert.sources.learned.behaviour import behaviour_measures, questions
 from latentcert.sources.learned.chart import chart_measures
 from latentcert.sources.learned.forests import part_trees, start_states

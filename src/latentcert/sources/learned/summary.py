@@ -6,7 +6,7 @@ from statistics import fmean
 from latentcert.claims.drawing import series
 from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Table
 from latentcert.sources.learned.association import h5
-from latentcert.sources.learned.events import EVENTS, Trajectory, event, trajectories
+from latentcert.sources.learned.events import EVENTS, Trajectory, charted, event, probed, trajectories
 from latentcert.work.contract import Outcome, Summary
 
 _STATES = ["sealed", "does not hold", "holds, and is lost later", "holds from here on"]
@@ -37,6 +37,11 @@ def summarise_training(outcomes: Sequence[Outcome]) -> Summary:
         )
     if sealed := sum(not outcome.result.unsealed for outcome in outcomes):
         summary.notes.append(f"{sealed} of {len(outcomes)} cells stayed sealed, and no event counts as true in those.")
+    if hollow := sum(charted(outcome) and not probed(outcome) for outcome in outcomes):
+        summary.notes.append(
+            f"In {hollow} of {len(outcomes)} cells J holds, but the probe does not read the state. J compares "
+            "centroids, and those can line up in a model that keeps only the start state."
+        )
     return summary
 
 

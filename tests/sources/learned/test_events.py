@@ -123,6 +123,12 @@ def test_a_code_for_the_start_state_shares_no_chart():
     assert chart_measures(code[start], start, depth, state, **split)["learned.chart.depth.2"] < 0.8
 
 
+def test_a_chart_that_the_probe_does_not_bear_out_gets_a_note():
+    assert summarise_training(course(0, BAD, GOOD, GOOD, GOOD)).notes == []
+    (note,) = summarise_training(course(0, BAD, BAD | {"learned.chart": 1.0}, GOOD, GOOD)).notes
+    assert note.startswith("In 1 of 4 cells J holds, but the probe does not")
+
+
 @pytest.mark.parametrize("name", ["s4", "z11"])
 def test_the_questions_are_what_their_tests_say(name):
     world = WORLDS[name]()

@@ -26,6 +26,13 @@ def test_the_carrier_is_exact_and_its_export_gives_the_same_figures(cli, tmp_pat
     assert latentcert.run(tmp_path / "files/study.toml", tmp_path / "exported").metrics == direct.metrics
 
 
+def test_embeddings_reproduce_each_other_in_a_study_that_names_no_inverses(cli, tmp_path):
+    changes = {"source.fold": 0, "source.tree_paths": 6, "protocol.diagnostics": [], "protocol.inverses": {}}
+    metrics = latentcert.run("carrier", tmp_path, set=changes).metrics
+    assert ("inverse.nrmse" in metrics, metrics["reproduction.agrees"]) == (False, 1)
+    assert cli("audit", tmp_path)[0] == 0
+
+
 def test_target_noise_gives_the_error_that_least_squares_predicts(tmp_path):
     metrics = latentcert.run("carrier", tmp_path, set=ONE_CELL | {"protocol.target_noise": 0.4}).metrics
     # ratio × √(parameters / rows); the held contexts lie inside the simplex, which lowers it a little.
