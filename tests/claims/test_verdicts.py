@@ -71,3 +71,7 @@ def test_the_papers_verdict_leaves_out_our_checks():
 
 def test_a_reason_gives_the_figure_and_the_gate():
     assert claims([PASS, FAIL])["a"].reason == "Too large (x is 2; needs < 1)."
+
+
+def test_a_reason_does_not_round_a_near_miss_to_its_gate():
+    assert claims([made(1.00004)])["a"].reason == "Too large (x is 1.00004; needs < 1)."

@@ -5,8 +5,8 @@ import sys
 import pytest
 from rich.console import Console
 
+from latentcert.numerics.digits import number
 from latentcert.report.terminal import plain, print_summary, print_table
-from latentcert.report.text import number
 from latentcert.schema.exhibits import Table
 from tests.report import samples
 

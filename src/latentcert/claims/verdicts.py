@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from latentcert.numerics.digits import digits_apart, number
 from latentcert.schema.claim import Check, Claim, Verdict
 
 DEVELOPMENT = "development"
@@ -128,5 +129,7 @@ def _failure(failed: Sequence[Check], total: int) -> str:
     first = failed[0]
     where = "".join(f", {key} {value}" for key, value in first.scope.items())
     count = f"; {len(failed)} of {total} checks fail" if len(failed) > 1 else ""
-    figure = f"{first.name} is {first.value:.3g}{where}; needs {first.op} {first.threshold:.3g}{count}"
+    digits = digits_apart(first.value, first.threshold)
+    value, threshold = (number(each or 0.0, digits) for each in (first.value, first.threshold))
+    figure = f"{first.name} is {value}{where}; needs {first.op} {threshold}{count}"
     return f"{first.note.rstrip('.')} ({figure})."

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 
-from latentcert.report.text import Cell, digits_apart, number, numeric_columns, plain
+from latentcert.numerics.digits import digits_apart, number
+from latentcert.report.text import Cell, numeric_columns, plain
 from latentcert.schema.exhibits import Row, Table
 
 # pdfLaTeX stops at these, which captions and names often hold.

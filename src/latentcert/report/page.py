@@ -8,6 +8,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from latentcert.numerics.digits import digits_apart, number
 from latentcert.report import reading, tables, text, wording
 from latentcert.report.figures.svg import Drawing, draw_panels
 from latentcert.schema.certificate import CertificateRecord, Dossier
@@ -51,6 +52,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(reading=reading, tables=tables, text=text, wording=wording)
+    environment.globals.update(number=number, digits_apart=digits_apart)
     return environment
 
 

@@ -6,8 +6,9 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from latentcert.numerics.digits import digits_apart, number
 from latentcert.report.reading import top_findings
-from latentcert.report.text import cell_text, digits_apart, number, numeric_columns, plain
+from latentcert.report.text import cell_text, numeric_columns, plain
 from latentcert.report.wording import HOLDOUTS, STANDINGS, VERDICTS, event_text
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.claim import Claim, Verdict

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from latentcert.report.text import number
+from latentcert.numerics.digits import number
 from latentcert.schema.certificate import Event, Standing
 from latentcert.schema.claim import Check, Verdict
 

@@ -2,11 +2,11 @@
 
 import math
 
+from latentcert.numerics.digits import number
 from latentcert.report.figures.lettering import LEADING, width_of, wrap
 from latentcert.report.figures.marks import gate_style, series_styles
 from latentcert.report.figures.scale import Scale, scale_for
 from latentcert.report.figures.sheet import BAND, EDGE, MUTED, RULE, WIDTH, Key, Sheet, Style
-from latentcert.report.text import number
 from latentcert.schema.exhibits import Dots, Lines
 
 RIGHT = WIDTH - 12

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import Colormap, ListedColormap, Normalize, to_rgb
 
+from latentcert.numerics.digits import digits_apart, number
 from latentcert.report.figures import marks
 from latentcert.report.figures.lettering import LEADING, width_of, wrap
 from latentcert.report.figures.sheet import EDGE, INK, MUTED, WIDTH, Key, Sheet
-from latentcert.report.text import digits_apart, number
 from latentcert.report.wording import VERDICTS
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Verdict

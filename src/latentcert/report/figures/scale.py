@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from matplotlib.ticker import MaxNLocator
 
-from latentcert.report.text import number
+from latentcert.numerics.digits import number
 
 _MARGIN = 0.06
 
