@@ -10,8 +10,10 @@ def _size(count: float) -> str:
 
 def cost_line(plan: Plan) -> str:
     costs = [cell.inventory.cost for cell in plan.cells]
+    sources = [cell.source for cell in plan.cells]
+    seconds = type(sources[0]).preparing_seconds(sources) + sum(cost.seconds for cost in costs)
     return (
         f"Expected on two cores, with nothing cached and diagnostics aside: about "
-        f"{duration(sum(cost.seconds for cost in costs))}, {_size(max(cost.memory_bytes for cost in costs))} of memory "
+        f"{duration(seconds)}, {_size(max(cost.memory_bytes for cost in costs))} of memory "
         f"a worker, and {_size(sum(cost.disk_bytes for cost in costs))} of disk."
     )

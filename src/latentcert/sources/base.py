@@ -84,5 +84,10 @@ class Source(ABC, Generic[S, P]):
         """Heavy work that several cells share, such as training. It touches no sealed row."""
 
     @classmethod
+    def preparing_seconds(cls, sources: Sequence[Self]) -> float:
+        """Roughly how long `prepare` takes on two cores. No cell's own cost includes it."""
+        return 0.0
+
+    @classmethod
     def summarise(cls, outcomes: Sequence[Outcome]) -> Summary:
         return Summary()

@@ -9,10 +9,13 @@ import pytest
 
 import latentcert
 from latentcert.models.transformer_layout import PAD
+from latentcert.runs.cost import cost_line
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
 from latentcert.sources.finite.table_file import read_world
 from latentcert.sources.finite.worlds import WORLDS
+from latentcert.sources.learned.source import Learned
+from latentcert.work.progress import duration
 from latentcert.work.tasks import Work
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -25,14 +28,24 @@ def checkpoints(*shares):
 
 
 @pytest.mark.parametrize(("preset", "cells", "primary"), [("learned-s5", 144, 6), ("learned-z11", 108, 9)])
-def test_the_paper_presets_have_the_papers_sizes_and_count_training_once(preset, cells, primary):
+def test_the_paper_presets_have_the_papers_sizes(preset, cells, primary):
     plan = make_plan(read_study(preset, {}), Work())
     assert (len(plan.cells), sum(cell.primary for cell in plan.cells)) == (cells, primary)
     sizes = {cell.source.settings.scale: cell.source.recipe.shape.parameters for cell in plan.cells}
     assert sizes == pytest.approx({"small": 3.2e6, "medium": 25.3e6, "large": 85.2e6}, rel=0.03)
     assert sum(cell.source.settings.step > 0 for cell in plan.cells) == cells - 9
-    costs = [cell.inventory.cost.seconds for cell in plan.cells if cell.source.settings.scale == "large"]
-    assert sum(cost > max(costs) / 100 for cost in costs) == 3
+
+
+def test_check_counts_training_once_as_far_as_the_last_checkpoint():
+    def training(*shares):
+        plan = make_plan(
+            read_study("learned-s4", {"primary": {}, "source.scale": "large"} | checkpoints(*shares)), Work()
+        )
+        seconds = Learned.preparing_seconds([cell.source for cell in plan.cells])
+        assert duration(seconds + sum(cell.inventory.cost.seconds for cell in plan.cells)) in cost_line(plan)
+        return seconds
+
+    assert training(0.5, 0.25) == training(0.5) == training(1.0) / 2 > 0
 
 
 @pytest.mark.parametrize("preset", ["learned-s5", "learned-z11"])

@@ -94,13 +94,11 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
         return notes
 
     def _cost(self, counts: Mapping[str, Mapping[str, int]]) -> Cost:
-        """A trajectory is trained once, so its final checkpoint alone is charged for that."""
         settings, recipe = self.settings, self.recipe
         parameters, scoring = recipe.shape.parameters, closure_cost(counts, [recipe.shape.width])
         asked = questions(self.world, self.seed, settings.length, settings.test_cases).table
         rows = sum(count["observations"] for count in counts.values())
         flops = 2.0 * parameters * (3 * rows + int(asked["length"].sum()) + asked.height)
-        flops += recipe.steps * recipe.step_flops if settings.checkpoint == 1 else 0.0
         return Cost(
             scoring.seconds + flops / _FLOPS_PER_SECOND,
             scoring.memory_bytes + 48.0 * parameters,
@@ -110,6 +108,13 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
     @classmethod
     def prepare(cls, sources: Sequence[Self], work: Work) -> None:
         train([(source.recipe, source.settings.step) for source in sources], work)
+
+    @classmethod
+    def preparing_seconds(cls, sources: Sequence[Self]) -> float:
+        """A trajectory is trained once, as far as its last checkpoint."""
+        in_order = sorted(sources, key=lambda source: source.settings.step)
+        flops = {source.recipe.digest: source.settings.step * source.recipe.step_flops for source in in_order}
+        return sum(flops.values()) / _FLOPS_PER_SECOND
 
     def load(self, part: str, work: Work) -> Bundle:
         model = trained(self.recipe, self.settings.step, work)
