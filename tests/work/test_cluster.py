@@ -226,6 +226,43 @@ def test_a_capture_gives_the_local_figures(cluster, tmp_path, monkeypatch, no_re
     assert len(shards) > len(set(shards)) == len({pid for _, pid, _ in shards})
 
 
+def test_training_runs_give_the_local_figures(cluster, tmp_path, monkeypatch, no_report):
+    from latentcert.models.training_tasks import TRAIN
+
+    sizes = {"source.examples": 64, "source.batch": 8, "source.layers": 1, "source.width": 24, "source.test_cases": 8}
+    sweep = {"sweep": [{"seed": [0, 1], "source.checkpoint": [0.5, 1.0]}], "source.tree_paths": 2}
+    study = sizes | sweep | {"protocol.diagnostics": []}
+    local = latentcert.run("learned-s4", tmp_path / "local", set=study, record=False)
+    meet = _meeting(tmp_path / "met")
+    waiting = replace(TRAIN, run=lambda stretch, work: meet(work) and TRAIN.run(stretch, work))
+    monkeypatch.setattr("latentcert.models.training_tasks.TRAIN", waiting)
+    monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
+    _assert_same(latentcert.run("learned-s4", tmp_path / "ray", set=study, record=False, ray=cluster.address), local)
+    assert {path.name for path in (tmp_path / "met").iterdir()} == set(NODES)
+
+
+def test_recordings_give_the_local_figures_on_nodes_that_read_no_file(cluster, cli, tmp_path, monkeypatch, no_report):
+    from latentcert.sources.haptic.batches import EXTRACT
+    from tests.sources.haptic.recordings import TINY
+
+    sizes = [f"--set=source.{key}={value}" for key, value in (TINY | {"surfaces": 40}).items()]
+    assert cli("export", "haptic-synthetic", tmp_path / "files", *sizes)[0] == 0
+    local = latentcert.run(tmp_path / "files", tmp_path / "local", record=False)
+    meet = _meeting(tmp_path / "met")
+
+    def extract(batch, work):
+        if meet(work) in NODES:
+            assert all(file.content for scan in batch.scans for file in scan)
+        return EXTRACT.run(batch, work)
+
+    monkeypatch.setattr("latentcert.sources.haptic.source.EXTRACT", replace(EXTRACT, run=extract))
+    monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
+    ours = latentcert.run(tmp_path / "files", tmp_path / "ray", record=False, ray=cluster.address)
+    _assert_same(ours, local)
+    assert ours.verdict == "SUPPORTED"
+    assert {path.name for path in (tmp_path / "met").iterdir()} == set(NODES)
+
+
 def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_report):
     from latentcert.audit import audit_run
     from latentcert.runs.steps import SCORE
