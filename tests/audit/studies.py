@@ -72,6 +72,14 @@ def sealed(out):
 
 
 @study
+def stratum_not_in_test(out):
+    data = hexagon()
+    split = pl.Series(["train"] * 36 + ["dev"] * 12 + ["test"] * 12).gather(data.tree)
+    table = data.table.with_columns(split=split, tag_batch=pl.Series(np.where(data.tree < 9, "early", "late")))
+    closure(out, replace(data, table=table), protocol={"strata": ["tag_batch"]})
+
+
+@study
 def stored_predictions(out):
     data = worlds.carried(*worlds.setters(3), rng(), trees=60, width=10, noise=0.05)
     guesses = data.latents + 0.02 * rng().standard_normal(data.latents.shape)

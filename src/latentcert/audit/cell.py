@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+import polars as pl
+
 from latentcert.audit.figures import Stage, agrees
 from latentcert.audit.findings import Findings
 from latentcert.audit.folder import Folder
@@ -49,7 +51,9 @@ class Cell:
     def about(self, event: str, subject: str = "") -> Findings:
         return self.findings.about(self.events[event, subject]["path"])
 
-    def check_parts(self, counts: Mapping[str, Mapping[str, int]], names: Mapping[str, Mapping[str, set[str]]]) -> None:
+    def check_parts(
+        self, counts: Mapping[str, Mapping[str, int]], names: Mapping[str, Mapping[str, pl.Series]]
+    ) -> None:
         """`names` gives, for each kind of thing that is held out whole, what each split holds."""
         with self.findings.verifying(
             "Parts that match their frozen counts and digests, in disjoint splits: {}.", len(counts)
@@ -62,12 +66,12 @@ class Cell:
                     same = self.events["loaded", part]["digest"] == self.identity["parts"][part]
                     here.require(same, f"is not the part {part} that frozen.json fixed")
             for what, splits in names.items():
-                seen: set[str] = set()
+                seen = pl.Series(dtype=pl.String)
                 for part, held in splits.items():
-                    if shared := held & seen:
-                        text = f'shares the {what} "{min(shared)}" with an earlier split ({len(shared)} in all)'
+                    if len(shared := held.filter(held.is_in(seen.implode())).unique().sort()):
+                        text = f'shares the {what} "{shared[0]}" with an earlier split ({len(shared)} in all)'
                         self.about("loaded", part).fault(text)
-                    seen |= held
+                    seen = pl.concat([seen, held])
         if not self.identity["parts"]:
             self.findings.on_trust("That the stored data came from its generator or model: the audit starts from it.")
 

@@ -89,6 +89,9 @@ class Stage:
         found = Expected(name, scope or {}, origin, finite(value), op, threshold, prerequisite)
         self.checks.setdefault(claim, []).append(found)
 
+    def passes(self, claim: str) -> bool:
+        return all(check.as_check().passed for check in self.checks[claim])
+
     def untestable(self, claim: str, name: str, scope: dict[str, str] | None = None, origin: Origin = "paper") -> None:
         """The check that stands in for an experiment which the data does not allow."""
         self.check(claim, name, None, ">", 0.0, origin, scope)

@@ -24,6 +24,12 @@ def codes(names: pl.Series) -> Array:
     return names.rank("dense").to_numpy().astype(np.int64) - 1
 
 
+def places(names: pl.Series, known: list[str]) -> Array:
+    """Each name's place among the known ones, or -1."""
+    numbers = {name: number for number, name in enumerate(known)}
+    return names.replace_strict(numbers, default=-1, return_dtype=pl.Int64).to_numpy()
+
+
 def means_within(values: Floats, units: Array) -> Floats:
     index = np.unique(units, return_inverse=True)[1]
     return np.bincount(index, values) / np.bincount(index)

@@ -7,9 +7,10 @@ from functools import cache
 import numpy as np
 from scipy import sparse
 
+from latentcert.audit.blocks import Tall, norms, rows_of
 from latentcert.audit.figures import Near
 from latentcert.audit.findings import Findings
-from latentcert.audit.ridge import Ridge, Source, Span, behaves_alike, rows_of
+from latentcert.audit.ridge import Ridge, Span, behaves_alike, disturbance
 from latentcert.schema.base import Array, Floats
 
 _PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -27,7 +28,7 @@ class Probe:
 
     def blur(self, points: Floats) -> Floats:
         """How far rounding, in the points or in the sums, could move each row's scores."""
-        size = np.linalg.norm(points, axis=1) + np.linalg.norm(self.centre)
+        size = norms(points) + np.linalg.norm(self.centre)
         return 1e-12 * (size * np.linalg.norm(self.weights, axis=0).max() + np.abs(self.bias).max())
 
     def read(self, points: Floats, claimed: Array | None = None) -> Array:
@@ -63,13 +64,10 @@ def read_rows(probe: Probe, site: Array, rows: Array, claimed: Array | None = No
 def _discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
     labels, index, counts = np.unique(states, return_inverse=True, return_counts=True)
     members = sparse.csc_array((1 / counts[index], (index, np.arange(len(index)))))
-    means = np.zeros((len(labels), len(span.values)))
-    for rows, block in span.source.blocks():
-        means += members[:, rows] @ span.coordinates(block)
+    means = span.total(lambda rows, coordinates: members[:, rows] @ coordinates)
     within = np.diag(span.values) - means.T @ (counts[:, None] * means)
     if span.trial:
-        noise = np.random.default_rng(span.trial).standard_normal(within.shape) / np.sqrt(8 * len(within) + 1)
-        within += 1e-15 * span.values.max(initial=0) * (noise + noise.T)
+        within += disturbance(span.values, span.trial)
     values, axes = np.linalg.eigh(within)
 
     def probe(penalty: float) -> Probe:
@@ -80,7 +78,7 @@ def _discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
 
 
 def _regression(span: Span, states: Floats) -> Callable[[float], Probe]:
-    ridge = Ridge(span, Source(len(states), states.shape[1], lambda rows: states[rows]))
+    ridge = Ridge(span, Tall(len(states), states.shape[1], lambda rows: states[rows]))
     return lambda penalty: Probe(span.mean, span.axes @ ridge.weights(penalty), ridge.intercept, None)
 
 
@@ -93,23 +91,27 @@ class Labelled:
     states: Array
 
 
-def _dev_range(probe: Probe, penalty: float, dev: Labelled) -> tuple[float, float] | None:
-    """The least and the most that the probe could score on dev, if near ties fell either way."""
-    site, rows, states = dev.site, dev.rows, dev.states
-    if not len(rows):
-        return None
-    if probe.labels is None:
-        found = score(states, read_rows(probe, site, rows))
-        doubt = 1e-9 + 1e-15 / penalty
-        return None if found is None else (found - doubt * (2 - found), found + doubt * (2 - found))
-    least = most = 0
-    for block, points in rows_of(site, rows).blocks(len(probe.bias)):
-        scores = probe.scores(points)
-        blur = probe.blur(points) + 1e-14 / penalty * np.abs(scores).max(axis=1)
-        tied = scores >= (scores.max(axis=1) - blur)[:, None]
-        right = (tied & (probe.labels == states[block, None])).any(axis=1)
-        least, most = least + np.sum(right & (tied.sum(axis=1) == 1)), most + np.sum(right)
-    return least / len(rows), most / len(rows)
+def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, float] | None]:
+    """For each penalty's probe, the least and the most that it could score on dev, if near ties fell either way."""
+    if not len(dev.rows):
+        return [None] * len(probes)
+    if dev.states.ndim > 1:
+        return [_r2_range(probe, penalty, dev) for penalty, probe in probes.items()]
+    counts = np.zeros((len(probes), 2))
+    for block, points in rows_of(dev.site, dev.rows).blocks(max(len(probe.bias) for probe in probes.values())):
+        for count, (penalty, probe) in zip(counts, probes.items(), strict=True):
+            scores = probe.scores(points)
+            blur = probe.blur(points) + 1e-14 / penalty * np.abs(scores).max(axis=1)
+            tied = scores >= (scores.max(axis=1) - blur)[:, None]
+            right = (tied & (probe.labels == dev.states[block, None])).any(axis=1)
+            count += np.sum(right & (tied.sum(axis=1) == 1)), np.sum(right)
+    return [(least, most) for least, most in counts / len(dev.rows)]
+
+
+def _r2_range(probe: Probe, penalty: float, dev: Labelled) -> tuple[float, float] | None:
+    found = score(dev.states, read_rows(probe, dev.site, dev.rows))
+    doubt = 1e-9 + 1e-15 / penalty
+    return None if found is None else (found - doubt * (2 - found), found + doubt * (2 - found))
 
 
 def _choices(ranges: list[tuple[float, float] | None]) -> list[float]:
@@ -126,7 +128,7 @@ def settle_probe(
 ) -> Probe:
     """The stored probe if it agrees with a refit, or else the refit. `penalty` is the stored one, if any is."""
     fit = cache(lambda trial: (_discriminant if states.ndim == 1 else _regression)(span(trial), states))
-    allowed = _choices([_dev_range(fit(0)(each), each, dev) for each in _PENALTIES])
+    allowed = _choices(_dev_ranges({each: fit(0)(each) for each in _PENALTIES}, dev))
     reach = np.sqrt(span(0).values.sum() / len(states)) or 1.0
     size = np.abs(states).max() if states.ndim > 1 else 0.0
 

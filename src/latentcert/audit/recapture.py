@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 from scipy.special import softmax
 
+from latentcert.audit.blocks import take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.forest import take
 from latentcert.audit.closure.maps import stored_map
 from latentcert.audit.digests import json_digest
 from latentcert.audit.findings import Findings

@@ -1,16 +1,15 @@
 """Ridge regression in row blocks, and how far rounding alone can move it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
+from latentcert.audit.blocks import Tall
 from latentcert.audit.findings import Findings
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import row_blocks
+from latentcert.schema.base import Floats
 
-Reader = Callable[[slice], Floats]
 Affine = Callable[[Floats], Floats]
 
 # A refit is repeated with its sums disturbed at the level of rounding, and with the manual's cut-offs times these.
@@ -18,41 +17,15 @@ Affine = Callable[[Floats], Floats]
 CUT_FACTORS = (1.0, 0.6, 1.6)
 _DISTURBANCE = 1e-15
 _MARGIN = 10.0
-
-
-@dataclass(frozen=True)
-class Source:
-    """A matrix that is read a block of rows at a time."""
-
-    rows: int
-    width: int
-    read: Reader
-
-    def blocks(self, beside: int = 0) -> Iterator[tuple[slice, Floats]]:
-        return ((rows, self.read(rows)) for rows in row_blocks(self.rows, max(self.width, beside)))
-
-    def mean(self) -> Floats:
-        # Summing departures from one row keeps a constant column exactly constant.
-        first = self.read(slice(0, 1))[0]
-        return first + sum((block - first).sum(axis=0) for _, block in self.blocks()) / self.rows
-
-    def mean_square(self, about: Floats | float = 0.0) -> float:
-        return float(sum(np.sum((block - about) ** 2) for _, block in self.blocks())) / self.rows
-
-
-def squares(rows: Floats) -> Floats:
-    return np.einsum("ij,ij->i", rows, rows)
-
-
-def rows_of(site: Array, rows: Array) -> Source:
-    return Source(len(rows), site.shape[1], lambda block: site[rows[block]].astype(np.float64))
+_FAINT = 1e-8
+"""An eigenvalue under this share of the largest marks nearly collinear data."""
 
 
 @dataclass(frozen=True)
 class Span:
     """The centred rows' eigenvectors whose eigenvalues count as non-zero."""
 
-    source: Source
+    data: Tall
     mean: Floats
     axes: Floats
     values: Floats
@@ -65,16 +38,31 @@ class Span:
     def coordinates(self, rows: Floats) -> Floats:
         return (rows - self.mean) @ self.axes
 
+    def total(self, term: Callable[[slice, Floats], Floats], beside: int = 0) -> Floats:
+        """The sum over blocks, in order, of a term that is some matrix times the block's coordinates."""
+        # Turning the sum saves turning every row, but would let the rounding of strong axes into faint ones.
+        turn_last = len(self.values) > self.data.width / 2 and self.values.min() > _FAINT * self.values.max()
+        blocks = self.data.blocks(beside)
+        if turn_last:
+            return sum(term(rows, block - self.mean) for rows, block in blocks) @ self.axes
+        return np.asarray(sum(term(rows, self.coordinates(block)) for rows, block in blocks))
 
-def spans(source: Source) -> Callable[[int], Span]:
+
+def disturbance(values: Floats, trial: int) -> Floats:
+    """Symmetric noise of the size of the rounding in a matrix with these eigenvalues."""
+    noise = np.random.default_rng(trial).standard_normal((len(values),) * 2) / np.sqrt(8 * max(len(values), 1))
+    return _DISTURBANCE * values.max(initial=0) * (noise + noise.T)
+
+
+def spans(data: Tall) -> Callable[[int], Span]:
     """The span in each trial. The sums are taken once."""
-    mean = source.mean()
-    if source.rows < source.width:
-        _, singular, right = np.linalg.svd(source.read(slice(0, source.rows)) - mean, full_matrices=False)
+    mean = data.mean()
+    if data.rows < data.width:
+        _, singular, right = np.linalg.svd(data.read(slice(0, data.rows)) - mean, full_matrices=False)
         values, axes = singular**2, right.T
     else:
-        gram = np.zeros((source.width, source.width))
-        for _, block in source.blocks():
+        gram = np.zeros((data.width, data.width))
+        for _, block in data.blocks():
             centred = block - mean
             gram += centred.T @ centred
         values, axes = np.linalg.eigh(gram)
@@ -83,11 +71,10 @@ def spans(source: Source) -> Callable[[int], Span]:
     def span(trial: int) -> Span:
         own_values, own_axes = values, axes
         if trial:
-            noise = np.random.default_rng(trial).standard_normal((len(values),) * 2) / np.sqrt(8 * len(values))
-            own_values, turn = np.linalg.eigh(np.diag(values) + _DISTURBANCE * values.max() * (noise + noise.T))
+            own_values, turn = np.linalg.eigh(np.diag(values) + disturbance(values, trial))
             own_axes = axes @ turn
         keep = own_values > 1e-14 * CUT_FACTORS[trial] * max(own_values.max(), 0)
-        return Span(source, mean, own_axes[:, keep], own_values[keep], trial)
+        return Span(data, mean, own_axes[:, keep], own_values[keep], trial)
 
     return span
 
@@ -95,17 +82,21 @@ def spans(source: Source) -> Callable[[int], Span]:
 class Ridge:
     """`targets` is read once, in order."""
 
-    def __init__(self, span: Span, targets: Source) -> None:
+    def __init__(self, span: Span, targets: Tall) -> None:
         self.span = span
-        self._cross = np.zeros((len(span.values), targets.width))
-        shift, total, drift = np.zeros(targets.width), np.zeros(targets.width), np.zeros(len(span.values))
-        for rows, block in span.source.blocks(targets.width):
-            wanted, coordinates = targets.read(rows), span.coordinates(block)
-            shift = shift if rows.start else wanted.mean(axis=0)
-            self._cross += coordinates.T @ (wanted - shift)
-            total += (wanted - shift).sum(axis=0)
-            drift += coordinates.sum(axis=0)
-        self._cross -= np.outer(drift, total / targets.rows)
+        shift, total = np.zeros(targets.width), np.zeros(targets.width)
+
+        def products(rows: slice, coordinates: Floats) -> Floats:
+            """With the targets less their first block's mean, and in the last line with a constant."""
+            wanted = targets.read(rows)
+            if not rows.start:
+                shift[:] = wanted.mean(axis=0)
+            wanted = wanted - shift
+            total[:] += wanted.sum(axis=0)
+            return np.vstack([wanted.T @ coordinates, coordinates.sum(axis=0)])
+
+        sums = span.total(products, targets.width)
+        self._cross = sums[:-1].T - np.outer(sums[-1], total / targets.rows)
         self.intercept: Floats = shift + total / targets.rows
         if span.trial and len(span.values):
             # Rows far from the origin are rounded at the size of their mean, not of their spread.
@@ -113,21 +104,28 @@ class Ridge:
             noise = np.random.default_rng(span.trial).standard_normal(self._cross.shape)
             self._cross += _DISTURBANCE * offset * np.linalg.norm(self._cross) * noise / np.sqrt(noise.size)
 
+    def _divisors(self, penalty: float) -> Floats:
+        return self.span.values + penalty * self.span.unit
+
     def weights(self, penalty: float) -> Floats:
         """From coordinates in the span."""
-        return self._cross / (self.span.values + penalty * self.span.unit)[:, None]
+        return self._cross / self._divisors(penalty)[:, None]
 
-    def outputs(self, weights: Floats, ranks: list[int | None]) -> list[Floats | None]:
-        """For each rank, the orthonormal rows that the outputs are projected on; None for full rank."""
-        cuts = [rank if rank is not None and rank < min(weights.shape) else None for rank in ranks]
+    def predict(self, coordinates: Floats, penalty: float) -> Floats:
+        """At full rank, without the intercept."""
+        return coordinates / self._divisors(penalty) @ self._cross
+
+    def outputs(self, penalty: float, ranks: list[int | None]) -> tuple[Floats, list[int | None]]:
+        """The outputs' leading axes as orthonormal columns, and how many each rank keeps; None if it is full."""
+        cuts = [rank if rank is not None and rank < min(self._cross.shape) else None for rank in ranks]
         if all(rank is None for rank in cuts):
-            return [None] * len(ranks)
-        fitted = np.sqrt(self.span.values)[:, None] * weights
+            return np.empty((len(self.intercept), 0)), cuts
+        fitted = np.sqrt(self.span.values)[:, None] * self.weights(penalty)
         energies, left = np.linalg.eigh(fitted @ fitted.T)
         energies, left = energies[::-1], left[:, ::-1]
         clear = np.flatnonzero(-np.diff(energies) > 1e-9 * CUT_FACTORS[self.span.trial] * max(energies[0], 0)) + 1
         kept = [None if rank is None else int(clear[clear <= rank].max(initial=0)) for rank in cuts]
-        return [None if k is None else left[:, :k].T @ fitted / np.sqrt(energies[:k, None]) for k in kept]
+        return np.linalg.qr(fitted.T @ left[:, : max(k or 0 for k in kept)])[0], kept
 
 
 def leeway(compute: Callable[[int], Floats]) -> Floats:
@@ -153,7 +151,7 @@ def behaves_alike(
             return 0.0
         return gap / scale if gap <= 1e-8 * scale + leeway(lambda trial: refit(trial)(points)).max() else np.inf
 
-    along = (span.axes * np.sqrt(span.values / span.source.rows)).T
+    along = (span.axes * np.sqrt(span.values / span.data.rows)).T
     gap = max(gap_on(np.vstack([np.zeros_like(span.mean), along])), gap_on(reach * np.eye(len(span.mean))))
     if 1e-4 < gap < np.inf:
         here.on_trust(

@@ -35,6 +35,7 @@ def decide(rules: Mapping[str, Rule], checks: Mapping[str, list[Check]], stages:
     development = [name for name, rule in rules.items() if rule.stage == DEVELOPMENT]
     only_ours = {name for name, own in checks.items() if own and all(check.origin == "ours" for check in own)}
     claims: dict[str, Decided] = {}
+    # A development claim may be listed after a claim that requires it.
     for name in dict.fromkeys([*development, *rules]):
         rule = rules[name]
         own = checks.get(name, [])

@@ -8,10 +8,11 @@ import numpy as np
 import polars as pl
 from scipy.stats import mannwhitneyu
 
+from latentcert.audit.blocks import norms, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.errors import Walked
-from latentcert.audit.closure.forest import spread_evenly, take
-from latentcert.audit.closure.rows import Rows
+from latentcert.audit.closure.forest import spread_evenly
+from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.inference import Paired
 from latentcert.audit.tables import settle_table
@@ -21,7 +22,7 @@ _CLAIM = "commutativity"
 Pair = tuple[str, str]
 
 
-def commutativity(stage: Stage, cell: Cell, rows: Rows, steps: Walked) -> None:
+def commutativity(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked) -> None:
     maps, triples = rows.site.maps, cell.protocol["matched_pairs"]
     if triples:
         triples = [triple for triple in triples if all(maps.get("action", action) for action in triple)]
@@ -53,18 +54,17 @@ def commutativity(stage: Stage, cell: Cell, rows: Rows, steps: Walked) -> None:
     stage.check(_CLAIM, "rank_test", p, "<", cell.gates["alpha"], "ours")
 
 
-def _table(rows: Rows, known: dict[Pair, bool | None], sources: Array) -> pl.DataFrame:
+def _table(rows: SiteRows, known: dict[Pair, bool | None], sources: Array) -> pl.DataFrame:
     h, maps, scales = take(rows.points, sources), rows.site.maps, rows.site.scales
     moved = cache(lambda action: maps.action(action)(h))
     found, slack = [np.zeros(0)], [np.zeros(0)]
     for number, (a, b) in enumerate(known):
         one, other = maps.action(b)(moved(a)), maps.action(a)(moved(b))
         composed, single = (
-            np.mean([np.linalg.norm(end - h, axis=1) for end in ends], axis=0)
-            for ends in ((one, other), (moved(a), moved(b)))
+            np.mean([norms(end - h) for end in ends], axis=0) for ends in ((one, other), (moved(a), moved(b)))
         )
         divisor = np.maximum(np.maximum(composed, single), scales.floor)
-        commutator = np.linalg.norm(one - other, axis=1) / divisor
+        commutator = norms(one - other) / divisor
         if rows.live:
             rows.here.on_trust("The live predictor's commutators: its outputs for them are not stored.")
             claimed = rows.stored("commutators", "commutator", slice(number * len(h), (number + 1) * len(h)))

@@ -32,17 +32,22 @@ class Dynamics:
         for control in filter(rows.has, controls):
             self.stage.measure(f"{claim}.control.{control}", rows.error(control))
 
+    def _guard(self, claim: str, name: str, ratio: float | None) -> None:
+        self.stage.check(claim, name, ratio, "<", self.gates["shared_ratio"], "ours")
+
     def _guards(self, claim: str, rows: Walked) -> None:
         if not len(rows):
             return
         if rows.has("shared"):
-            self.stage.measure(f"{claim}.shared_ratio", rows.shared_ratio())
-            self.stage.check(claim, "guard_shared", rows.shared_ratio(), "<", self.gates["shared_ratio"], "ours")
+            ratio = rows.ratio_to("shared")
+            self.stage.measure(f"{claim}.shared_ratio", ratio)
+            self._guard(claim, "guard_shared", ratio)
         self.stage.measure(f"{claim}.probe", rows.probe())
         if self.state_available:
             self.stage.check(claim, "guard_state", rows.probe(), ">=", self.gates["probe"], "ours")
 
     def one_step(self, steps: Walked, live: bool) -> None:
+        """`live` says that a callable predictor is on trial."""
         stage, kept = self.stage, steps.where(~steps["repeat"])
         by_action = kept.by_key()
         errors = {action: rows.error() for action, rows in by_action.items()}
@@ -54,9 +59,7 @@ class Dynamics:
         if "one_step" not in stage.checks:
             stage.untestable("one_step", "error")
         if live and len(kept) and kept.has("wrong_action"):
-            stage.check(
-                "one_step", "guard_action", kept.shared_ratio("wrong_action"), "<", self.gates["shared_ratio"], "ours"
-            )
+            self._guard("one_step", "guard_action", kept.ratio_to("wrong_action"))
         self._guards("one_step", kept)
         self._errors("one_step", kept, _STEP_CONTROLS)
         stage.measure("one_step.worst_action", max((e for e in errors.values() if e is not None), default=None))

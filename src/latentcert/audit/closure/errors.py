@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from latentcert.audit.closure.rows import states_in
+from latentcert.audit.closure.columns import states_in
 from latentcert.audit.closure.scales import Scales
 from latentcert.audit.figures import finite
 from latentcert.audit.inference import Paired, codes, means_within
@@ -72,12 +72,13 @@ class Walked:
         rows = self.counted()
         return Paired.of(rows._terms(control, self.kind), rows._terms("map", self.kind), rows[units])
 
-    def shared_ratio(self, control: str = "shared") -> float | None:
+    def ratio_to(self, control: str) -> float | None:
+        """A guard's figure: RMS distances within an action or pair, averaged across them."""
         if not len(self):
             return None
         keys = self["key"]
-        ours, shared = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", control))
-        return finite((ours + self.scales.floor) / (shared + self.scales.floor))
+        ours, theirs = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", control))
+        return finite((ours + self.scales.floor) / (theirs + self.scales.floor))
 
     def probe(self, column: str = "read") -> float | None:
         """The probe's score on predicted endpoints."""

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from latentcert.audit.inference import codes
+from latentcert.audit.inference import codes, places
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 
@@ -40,10 +40,6 @@ def joined(walks: list[Walks], length: int = 1) -> Walks:
     return Walks(np.concatenate([np.empty((0, length + 1), np.int64), *(each.rows for each in walks)]))
 
 
-def take(site: Array, rows: Array | slice) -> Floats:
-    return site[rows].astype(np.float64)
-
-
 def spread_evenly(count: int, most: int = 2000) -> Array:
     return np.arange(min(count, most)) * count // max(min(count, most), 1)
 
@@ -57,8 +53,7 @@ class Forest:
         self.numbers = self._numbers("state_")
         self.labels: Array | None = None
         if "state" in self.table.columns:
-            known = {label: number for number, label in enumerate(labels)}
-            self.labels = self.table["state"].replace_strict(known, default=-1, return_dtype=pl.Int64).to_numpy()
+            self.labels = places(self.table["state"], labels)
         self.action = self.text("action") if self.inputs is None else pl.repeat(CONTINUOUS, len(self.unit), eager=True)
         self.plain: Array = self.text("tag_scaffold").is_null().to_numpy()
 
@@ -105,8 +100,9 @@ class Forest:
 
     def by_word(self, walks: Walks) -> Iterator[tuple[Word, Walks]]:
         names = pl.DataFrame({str(n): self.action.gather(rows) for n, rows in enumerate(walks.rows.T[1:])})
-        for *word, places in names.with_row_index().group_by(names.columns).agg("index").sort(names.columns).rows():
-            yield tuple(word), walks[np.array(places)]
+        groups = names.with_row_index().group_by(names.columns).agg("index").sort(names.columns)
+        for word, members in zip(groups.drop("index").rows(), groups["index"], strict=True):
+            yield word, walks[members.to_numpy()]
 
     @cached_property
     def steps(self) -> dict[str, Walks]:

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 
 from latentcert.audit.cell import SHARED_GATES, Cell, Method, Outcome, Summary
 from latentcert.audit.closure.algebra import Algebra
-from latentcert.audit.closure.answers import behaviour, causal_use, choose_scaffold, state_available
+from latentcert.audit.closure.answers import behaviour, choose_scaffold
 from latentcert.audit.closure.carrier import carrier_summary
 from latentcert.audit.closure.commutators import commutativity
 from latentcert.audit.closure.dynamics import Dynamics
 from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.parts import read_parts
-from latentcert.audit.closure.primary import choose_primary, passes
-from latentcert.audit.closure.rows import Rows
+from latentcert.audit.closure.patches import causal_use
+from latentcert.audit.closure.primary import choose_primary
+from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.closure.site import Site, check_site
+from latentcert.audit.closure.state import state_available
 from latentcert.audit.figures import Stage
 from latentcert.audit.learned.events import learned_summary
 from latentcert.audit.learned.measures import measures
@@ -41,7 +43,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     algebra = Algebra(cell.protocol, [train, dev], len(labels))
     stage = Stage()
     for site in sites:
-        found = _sealed(cell, Rows(cell, site, parts, algebra, on_trial=site is primary), scaffold)
+        found = _sealed(cell, SiteRows(cell, site, parts, algebra, on_trial=site is primary), scaffold)
         if site is primary:
             stage.checks = found.checks
             stage.metrics |= found.metrics
@@ -66,14 +68,14 @@ def _development(cell: Cell, site: Site, states: int) -> Stage:
     return stage
 
 
-def _sealed(cell: Cell, rows: Rows, scaffold: str | None) -> Stage:
+def _sealed(cell: Cell, rows: SiteRows, scaffold: str | None) -> Stage:
     stage, site = Stage(), rows.site
     if rows.live:
         rows.here.on_trust("What the live predictor returned: it is scored as stored.")
     state_available(stage, cell, rows.test, rows.probe(), rows.parts["train"])
     patches = rows.evidence.tables.get(f"patches/{site.name}")
     causal_use(stage, cell, rows.test, patches, rows.here.about(f"site {site.name}"))
-    available, stored = passes(stage, "state_available"), rows.evidence.facts["checks"]
+    available, stored = stage.passes("state_available"), rows.evidence.facts["checks"]
     dynamics = Dynamics(stage, site, rows.parts["train"], rows.test, cell.gates, cell.seed, available, stored)
     steps, paths, trips = (
         Walked.of(table, site.scales, cell.protocol["error"])

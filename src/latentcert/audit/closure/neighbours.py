@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from latentcert.audit.closure.forest import take
-from latentcert.audit.ridge import rows_of
+from latentcert.audit.blocks import norms, rows_of, squares, take
+from latentcert.audit.closure.forest import spread_evenly
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
@@ -17,21 +17,44 @@ Pool = list[tuple[Array, Array]]
 def nearest(
     points: Floats, site: Array, rows: Array, units: tuple[Array, Array] | None = None, least: float = 0.0
 ) -> Floats:
-    """Each point's distance to the nearest of the rows; with the units of both, to the nearest in another unit."""
+    """Each point's distance to the nearest of the rows that is at least `least` away, or infinity if none is.
+
+    With the units of both, only rows in another unit count.
+    """
     centre = points.mean(axis=0)
-    centred, found = points - centre, np.full(len(points), np.inf)
+    centred, found, each = points - centre, np.full(len(points), np.inf), np.arange(len(points))
+    # A score is the squared distance less the point's own square.
+    doubled, own = -2 * centred, squares(centred)
     for block, others in rows_of(site, rows).blocks(len(points)):
         shifted = others - centre
-        scores = np.sum(shifted**2, axis=1) - 2 * centred @ shifted.T
+        scores = doubled @ shifted.T
+        scores += squares(shifted)
         if units is not None:
             scores[units[0][:, None] == units[1][block]] = np.inf
         if least:
-            scores[scores < least**2 - np.sum(centred**2, axis=1)[:, None]] = np.inf
+            scores[scores < (least**2 - own)[:, None]] = np.inf
         best = scores.argmin(axis=1)
-        # The expansion loses small distances, so the winner's is taken directly.
-        distances = np.linalg.norm(points - others[best], axis=1)
-        found = np.minimum(found, np.where(np.isfinite(scores[np.arange(len(best)), best]), distances, np.inf))
+        # The expansion loses small distances, so a winner that could be the nearest so far is measured directly.
+        doubt = 1e-10 * (own + squares(shifted)[best])
+        closer = np.flatnonzero(scores[each, best] + own - doubt < found**2)
+        found[closer] = np.minimum(found[closer], norms(points[closer] - others[best[closer]]))
     return found
+
+
+def repeat_radius(site: Array, sources: Array, unit: Array, displacement: float) -> float:
+    """`sources` are the distinct source rows of train's scored steps, and `unit` is by row."""
+    sample = sources[spread_evenly(len(sources))]
+    points, units = take(site, sample), (unit[sample], unit[sources])
+
+    def spacing(least: float) -> float:
+        """Zero, so that it replaces nothing, if a source has no such neighbour."""
+        gaps = nearest(points, site, sources, units, least)
+        return float(np.median(gaps)) if np.isfinite(gaps).all() else 0.0
+
+    usual, jitter = spacing(0.0), 0.03 * displacement
+    if usual < jitter and (between_clumps := spacing(jitter)) > 0.12 * displacement:
+        usual = between_clumps
+    return max(1e-6 * displacement, usual / 10)
 
 
 def _to_pool(site: Array, rows: Array, pool: Pool) -> Floats:
@@ -45,7 +68,8 @@ def _to_pool(site: Array, rows: Array, pool: Pool) -> Floats:
 
 def _fingerprints(site: Array, rows: Array) -> Array:
     # Python's hash of bytes is a keyed 64-bit one. Adding zero makes -0.0 and 0.0 the same bytes.
-    return np.array([hash(row.tobytes()) for _, block in rows_of(site, rows).blocks() for row in block + 0.0], np.int64)
+    hashes = (hash(row.tobytes()) for _, block in rows_of(site, rows).blocks() for row in block + 0.0)
+    return np.fromiter(hashes, np.int64, len(rows))
 
 
 def repeats(site: Array, rows: Array, pool: Pool, radius: float, claimed: Array, errors: Floats) -> tuple[Array, int]:

@@ -26,9 +26,7 @@ def read_parts(cell: Cell) -> tuple[dict[str, Forest], list[str]]:
         }
         for part, table in tables.items()
     }
-    cell.check_parts(
-        counts, {key: {part: set(table[key]) for part, table in tables.items()} for key in ("id", "group")}
-    )
+    cell.check_parts(counts, {key: {part: table[key] for part, table in tables.items()} for key in ("id", "group")})
     prompts = cell.identity["inputs"].get("prompts")
     for part, forest in parts.items():
         here, facts = cell.about("loaded", part), forest.bundle.facts

@@ -4,16 +4,13 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.answers import causal_use, state_available
+from latentcert.audit.closure.columns import as_frame
 from latentcert.audit.closure.forest import Forest
-from latentcert.audit.closure.rows import as_frame
+from latentcert.audit.closure.patches import causal_use
 from latentcert.audit.closure.site import Site
+from latentcert.audit.closure.state import state_available
 from latentcert.audit.figures import Stage
 from latentcert.audit.probes import read_rows
-
-
-def passes(stage: Stage, claim: str) -> bool:
-    return all(check.as_check().passed for check in stage.checks[claim])
 
 
 def choose_primary(cell: Cell, sites: list[Site], dev: Forest) -> list[str]:
@@ -29,10 +26,10 @@ def choose_primary(cell: Cell, sites: list[Site], dev: Forest) -> list[str]:
         reads = {kind: read_rows(probe, dev.site(site.name), rows) for kind, probe in site.probes.items()}
         columns = {"row": rows, "state": dev.states[rows], "read": reads["true"], "permuted_read": reads["permuted"]}
         state_available(stage, cell, dev, as_frame(columns))
-        if passes(stage, "state_available") and "answer_logits" in dev.bundle.arrays:
+        if stage.passes("state_available") and "answer_logits" in dev.bundle.arrays:
             patches: pl.DataFrame | None = cell.bundle("fitted").tables.get(f"patches/{site.name}")
             causal_use(stage, cell, dev, patches, cell.about("fitted").about(f"site {site.name}"))
-            if passes(stage, "causal_use"):
+            if stage.passes("causal_use"):
                 return [site.name]
         losses.append(-stage.metrics["probe.accuracy"] if "probe.accuracy" in stage.metrics else None)
     known = np.array([np.inf if loss is None else loss for loss in losses])

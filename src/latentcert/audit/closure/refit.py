@@ -1,17 +1,21 @@
 """Refits every map of a site, and compares each with the stored one by what it does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
+from latentcert.audit.blocks import rows_of
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.forest import Forest, Walks, Word, joined
-from latentcert.audit.closure.maps import Design, Grid, Map, Refit, design_for, stored_map, with_noise
+from latentcert.audit.closure.grid import Grid
+from latentcert.audit.closure.maps import Design, Map, stored_map
+from latentcert.audit.closure.regression import Regression, design_for, with_noise
 from latentcert.audit.closure.scales import Scales, displacements
 from latentcert.audit.findings import Fault, Findings, brief
 from latentcert.audit.inference import stream
-from latentcert.audit.ridge import behaves_alike, leeway, rows_of
+from latentcert.audit.ridge import Span, behaves_alike, leeway
 from latentcert.audit.tables import close
 from latentcert.schema.base import Floats, Json
 
@@ -48,9 +52,9 @@ class MapAudit:
     def run(self, scored: list[str], scaffold: str | None) -> Maps:
         train, dev = self.train, self.dev
         for action, walks in train.steps.items():
-            refit, penalty, rank = self._selected("action", (action,), walks, dev.steps_of([action]))
+            regression, penalty, rank = self._selected("action", (action,), walks, dev.steps_of([action]))
             if action in scored:
-                self._controls(action, walks, refit, penalty, rank)
+                self._controls(action, walks, regression, penalty, rank)
         if len(scored) > 1 or (scored and train.inputs is not None):
             self._selected("shared", (), train.steps_of(scored), dev.steps_of(scored))
         for word, walks in train.paths.items():
@@ -69,14 +73,16 @@ class MapAudit:
             raise Fault(about.prefix.removesuffix(": "), "is missing")
         return self.entries[kind, word], about
 
-    def _selected(self, kind: str, word: Word, walks: Walks, held: Walks) -> tuple[Refit, float, int | None]:
+    def _selected(self, kind: str, word: Word, walks: Walks, held: Walks) -> tuple[Regression, float, int | None]:
         entry, here = self._entry(kind, word)
         design = None if kind == "shared" else design_for(self.train, self.site, walks, with_state=True)
-        refit = Refit.of(self.train, self.site, walks, design)
+        regression = Regression.of(self.train, self.site, walks, design)
         ratio, clean = self.cell.protocol["target_noise"], displacements(self.site, walks)
         if ratio and self.train.inputs is None:
-            refit = Refit(refit.span, lambda span: with_noise(clean, span, ratio, self.cell.seed, "|".join(word)), None)
-        bounds = cache(lambda trial: self.grid.errors(refit, trial, held))
+            regression = Regression(
+                regression.span, lambda span: with_noise(clean, span, ratio, self.cell.seed, "|".join(word)), None
+            )
+        bounds = cache(lambda trial: self.grid.errors(regression, trial, held))
         errors, highest = bounds(0)
         choice, stored = (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
         lowest = errors.min(axis=0, initial=np.inf)
@@ -96,43 +102,53 @@ class MapAudit:
                 for text in found:
                     here.fault(text)
                 choice, stored = self.grid.choices(errors, 0.0)[0], lowest
-            self._settle(kind, word, refit, *choice)
+            self._settle_regression(kind, word, regression, *choice)
         if kind == "action" and stored.size:
             self.maps.dev_error[word[0]] = stored.min()
-        return refit, *choice
+        return regression, *choice
 
-    def _controls(self, action: str, walks: Walks, refit: Refit, penalty: float, rank: int | None) -> None:
+    def _controls(self, action: str, walks: Walks, regression: Regression, penalty: float, rank: int | None) -> None:
         shuffled = displacements(self.site, walks[stream(self.cell.seed, "random-map", action).permutation(len(walks))])
         entry, here = self._entry("random", (action,))
         with here.verifying(_MAPS):
             here.equal("the penalty and rank", (entry["penalty"], entry["rank"]), (penalty, rank))
-            self._settle("random", (action,), Refit(refit.span, lambda _: shuffled, refit.design), penalty, rank)
+            self._settle_regression(
+                "random", (action,), Regression(regression.span, lambda _: shuffled, regression.design), penalty, rank
+            )
         with here.verifying(_MAPS):
             design = design_for(self.train, self.site, walks, with_state=False)
             if design is None:
-                plain = Refit(refit.span, lambda _: displacements(self.site, walks), None)
-                self._settle("translation", (action,), plain, 1.0, 0)
+                mean, width = displacements(self.site, walks).mean(), self.site.shape[1]
+                shift = Map(np.zeros(width), np.empty((width, 0)), np.empty((0, width)), mean)
+                self._settle("translation", (action,), regression.span(0), lambda _: shift)
             else:
-                self._settle("translation", (action,), Refit.of(self.train, self.site, walks, design), 1e-10, None)
+                on_inputs = Regression.of(self.train, self.site, walks, design)
+                self._settle_regression("translation", (action,), on_inputs, 1e-10, None)
         mine, stored = rows_of(self.site, walks.end).mean(), self.arrays[self.facts["target_means"][action]]
         same = close(stored, mine, 1e-12 * (self.scales.norm + self.scales.displacement))
         self.here.require(same, f'the target mean of "{action}" is not that of train')
         self.maps.target_means[action] = stored if same else mine
 
-    def _settle(self, kind: str, word: Word, refit: Refit, penalty: float, rank: int | None) -> None:
+    def _settle_regression(
+        self, kind: str, word: Word, regression: Regression, penalty: float, rank: int | None
+    ) -> None:
+        self._settle(kind, word, regression.span(0), cache(partial(regression.map, penalty=penalty, rank=rank)))
+
+    def _settle(self, kind: str, word: Word, span: Span, mine: Callable[[int], Map]) -> None:
+        """`mine` gives the refitted map in each trial."""
         entry, here = self._entry(kind, word)
-        span = refit.span(0)
-        here.equal("the number of training rows", entry["rows"], span.source.rows)
-        stored = stored_map(entry, self.arrays)
-        mine = cache(lambda trial: refit.map(trial, penalty, rank))
+        here.equal("the number of training rows", entry["rows"], span.data.rows)
+        stored, design = stored_map(entry, self.arrays), mine(0).design
         size = self.scales.norm + self.scales.displacement
-        same = _same_design(stored.design, refit.design, size) and stored.centre.shape == span.mean.shape
-        reach = 1.0 if refit.design else self.scales.spread or size
+        same = _same_design(stored.design, design, size) and stored.centre.shape == span.mean.shape
+        reach = 1.0 if design else self.scales.spread or size
         same = same and behaves_alike(
             stored.displacement, lambda trial: mine(trial).displacement, span, reach, size, here
         )
         here.require(same, "does not behave as its refit on train does")
-        self.maps.by_name[kind, word] = stored if same else mine(0)
+        settled = stored if same else mine(0)
+        # Merging costs as much as applying the map to a row for each dimension, so it pays only on tall data.
+        self.maps.by_name[kind, word] = settled.merged() if span.data.rows > 4 * span.data.width else settled
 
 
 def _same_design(stored: Design | None, mine: Design | None, size: float) -> bool:

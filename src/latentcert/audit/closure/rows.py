@@ -6,43 +6,25 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from latentcert.audit.blocks import norms, small_blocks, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.algebra import Algebra
-from latentcert.audit.closure.forest import Forest, Walks, Word, take
+from latentcert.audit.closure.columns import Columns, as_frame, stacked
+from latentcert.audit.closure.forest import Forest, Walks, Word
 from latentcert.audit.closure.neighbours import repeats
 from latentcert.audit.closure.scales import reach
 from latentcert.audit.closure.site import Site
 from latentcert.audit.probes import read_rows
 from latentcert.audit.tables import settle_table
 from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import row_blocks
 
-Columns = dict[str, Array]
 Predict = Callable[[Walks, slice], dict[str, Floats]]
 """From walks, and their place in the table, to each contender's endpoints."""
 
 _READS = {"read": "map", "reversed_read": "reversed"}
 
 
-def states_in(table: pl.DataFrame, name: str) -> Array:
-    """A column of labels, or the numbered columns of numeric states."""
-    if name in table.columns:
-        return table[name].to_numpy()
-    return table.select(pl.col(rf"^{name}_\d+$")).to_numpy()
-
-
-def _stacked(pieces: list[Columns]) -> Columns:
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]} if pieces else {}
-
-
-def as_frame(columns: Columns) -> pl.DataFrame:
-    flat: Columns = {}
-    for name, values in columns.items():
-        flat |= {name: values} if values.ndim == 1 else {f"{name}_{n}": column for n, column in enumerate(values.T)}
-    return pl.DataFrame({name: values.tolist() if values.dtype == object else values for name, values in flat.items()})
-
-
-class Rows:
+class SiteRows:
     def __init__(self, cell: Cell, site: Site, parts: dict[str, Forest], algebra: Algebra, on_trial: bool) -> None:
         self.site, self.parts, self.algebra, self.test = site, parts, algebra, parts["test"]
         self.points = self.test.site(site.name)
@@ -63,7 +45,7 @@ class Rows:
         return table[column][rows].to_numpy()
 
     def _settle(self, kind: str, pieces: list[Columns]) -> pl.DataFrame:
-        mine = as_frame(_stacked(pieces))
+        mine = as_frame(stacked(pieces))
         slacks = {name: self._blur if "read_" in name else 1e-11 * self._size for name in mine.columns}
         return settle_table(f"{kind}/{self.site.name}", self.evidence.tables, mine, slacks, self.here)
 
@@ -88,18 +70,18 @@ class Rows:
         blocks: list[Columns] = []
         probe = self.site.probes.get("true") if kind != "round_trips" else None
         inputs = 1 if self.test.inputs is None else 1 + 2 * self.test.inputs.shape[1]
-        for rows in row_blocks(len(walks), max(4 * inputs * self.points.shape[1], len(probe.bias) if probe else 0)):
+        for rows in small_blocks(len(walks), max(inputs * self.points.shape[1], len(probe.bias) if probe else 0)):
             some, place = walks[rows], slice(start + rows.start, start + rows.stop)
             ends = predict(some, place)
             target = take(self.points, some.source if kind == "round_trips" else some.end)
-            found = {name: np.linalg.norm(end - target, axis=1) for name, end in ends.items()}
+            found = {name: norms(end - target) for name, end in ends.items()}
             if "direct" in ends and "map" in ends:
-                found["direct_gap"] = np.linalg.norm(ends["map"] - ends["direct"], axis=1)
+                found["direct_gap"] = norms(ends["map"] - ends["direct"])
             for column, name in _READS.items():
                 if probe and name in ends:
                     found[column] = probe.read(ends[name], self.stored(kind, column, place))
             blocks.append(found)
-        columns = _stacked(blocks)
+        columns = stacked(blocks)
         columns |= {"key": np.array([" → ".join(word)], object).repeat(len(walks)), "row": walks.end}
         columns |= {"unit": self.test.unit[walks.source], "moved": reach(self.points, walks)}
         columns["repeat"] = self.repeat[walks.rows[:, 1]]
@@ -148,7 +130,8 @@ class Rows:
         maps, h, both = self.site.maps, take(self.points, walks.source), self.test.inputs_of(walks)
         a, b = (maps.action(action) for action in word)
         u, v = (None, None) if both is None else np.hsplit(both, 2)
-        ends = {"map": b(a(h, u), v), "reversed": a(b(h, v), u), "last": b(h, v)}
+        last = b(h, v)
+        ends = {"map": b(a(h, u), v), "reversed": a(last, u), "last": last}
         if shared := maps.get("shared"):
             ends["shared"] = shared(shared(h))
         direct = maps.get("direct", *word)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcert.audit.closure.forest import Forest, Walks, joined, spread_evenly, take
-from latentcert.audit.closure.neighbours import nearest
+from latentcert.audit.blocks import Tall, norms, rows_of, take
+from latentcert.audit.closure.forest import Forest, Walks, joined
+from latentcert.audit.closure.neighbours import repeat_radius
 from latentcert.audit.figures import Near, agrees
 from latentcert.audit.findings import Findings
-from latentcert.audit.ridge import Source, rows_of, spans
+from latentcert.audit.ridge import CUT_FACTORS, spans
 from latentcert.schema.base import Array, Floats, Json
 
 
@@ -30,12 +31,12 @@ class Scales:
         return (lengths > 0) & (lengths >= self.floor)
 
 
-def displacements(site: Array, walks: Walks) -> Source:
-    return Source(len(walks), site.shape[1], lambda rows: take(site, walks.end[rows]) - take(site, walks.source[rows]))
+def displacements(site: Array, walks: Walks) -> Tall:
+    return Tall(len(walks), site.shape[1], lambda rows: take(site, walks.end[rows]) - take(site, walks.source[rows]))
 
 
 def lengths(site: Array, walks: Walks) -> Floats:
-    return np.concatenate([[], *(np.linalg.norm(block, axis=1) for _, block in displacements(site, walks).blocks())])
+    return np.concatenate([[], *(norms(block) for _, block in displacements(site, walks).blocks())])
 
 
 def reach(site: Array, walks: Walks) -> Floats:
@@ -65,16 +66,8 @@ def check_scales(train: Forest, name: str, stored: Json, here: Findings) -> tupl
     norm, spread = np.sqrt(sources.mean_square()), np.sqrt(sources.mean_square(span(0).mean))
     variance = ends.mean_square(ends.mean())
 
-    sample = rows[spread_evenly(len(rows))]
-
-    def spacing(least: float) -> float:
-        gaps = nearest(take(site, sample), site, rows, (train.unit[sample], train.unit[rows]), least)
-        return float(np.median(gaps)) if np.isfinite(gaps).all() else 0.0
-
-    usual = spacing(0.0)
-    between_clumps = spacing(0.03 * displacement) if usual < 0.03 * displacement else 0.0
-    radius = max(1e-6 * displacement, (between_clumps if between_clumps > 0.12 * displacement else usual) / 10)
-    ranks = [len(span(trial).values) for trial in range(3)]
+    radius = repeat_radius(site, rows, train.unit, displacement)
+    ranks = [len(span(trial).values) for trial in range(len(CUT_FACTORS))]
     blur = 1e-13 * norm
     mine = {
         "norm": norm,

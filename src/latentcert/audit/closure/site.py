@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentcert.audit.blocks import rows_of
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.forest import Forest
 from latentcert.audit.closure.refit import MapAudit, Maps
@@ -11,7 +12,7 @@ from latentcert.audit.closure.scales import Scales, check_scales
 from latentcert.audit.findings import Findings
 from latentcert.audit.inference import stream
 from latentcert.audit.probes import Labelled, Probe, settle_probe
-from latentcert.audit.ridge import rows_of, spans
+from latentcert.audit.ridge import spans
 
 
 @dataclass(frozen=True)

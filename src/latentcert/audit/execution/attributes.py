@@ -3,13 +3,14 @@
 import numpy as np
 import polars as pl
 
+from latentcert.audit.blocks import rows_of
 from latentcert.audit.cell import Cell
 from latentcert.audit.execution.design import PREFIX, attributes, neighbours
 from latentcert.audit.execution.networks import Network, patched
 from latentcert.audit.execution.trial import Trial
 from latentcert.audit.figures import Stage
 from latentcert.audit.probes import Labelled, Probe, score, settle_probe
-from latentcert.audit.ridge import rows_of, spans
+from latentcert.audit.ridge import spans
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 

@@ -1,38 +1,15 @@
-"""Refits what is closed-form in an execution fit, and gives responses and coordinates from it."""
+"""Refits what is closed-form in an execution fit, and checks its choice of a checkpoint."""
 
 import numpy as np
 
 from latentcert.audit.axes import check_axes, check_standardiser
 from latentcert.audit.cell import Cell
-from latentcert.audit.execution.networks import Network, program, rollout
+from latentcert.audit.execution.responses import readouts, responses
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.findings import Findings
 from latentcert.audit.tables import close
 from latentcert.schema.base import Floats
-from latentcert.schema.bundle import Bundle, row_blocks
-
-
-def _readouts(part: Bundle, words: list[str]) -> Floats:
-    pieces = [part.arrays[f"observed/{word}"][:, 1:][:, part.arrays[f"scored/{word}"]] for word in words]
-    return np.concatenate(pieces, axis=1).astype(np.float64)
-
-
-def responses(fitted: Bundle, part: Bundle, words: list[str]) -> Floats:
-    values = (_readouts(part, words) - fitted.arrays["readout/mean"]) * fitted.arrays["readout/gain"]
-    return values.reshape(len(values), -1)
-
-
-def coordinates(fitted: Bundle, part: Bundle) -> Floats:
-    centred = responses(fitted, part, fitted.facts["fit_words"]) - fitted.arrays["chart/mean"]
-    return centred @ fitted.arrays["chart/axes"] / fitted.arrays["chart/scales"]
-
-
-def execute(fitted: Bundle, part: Bundle, words: list[str], theta: Floats) -> Floats:
-    """The stored executor's responses, for coordinates on the last axis."""
-    network, run = Network(fitted, "executor"), rollout if fitted.facts["executor"] == "step" else program
-    flat = theta.reshape(-1, theta.shape[-1])
-    found = [run(network, fitted, part, words, flat[rows]) for rows in row_blocks(len(flat), 1024)]
-    return np.concatenate(found).reshape(*theta.shape[:-1], -1)
+from latentcert.schema.bundle import Bundle
 
 
 def check_fit(cell: Cell, stage: Stage) -> None:
@@ -50,7 +27,7 @@ def check_fit(cell: Cell, stage: Stage) -> None:
         }
         for fact, value in expected.items():
             here.equal(f"the fact {fact}", fitted.facts[fact], value)
-        check_standardiser("readout", np.concatenate(_readouts(train, words)), arrays, here, flat=1)
+        check_standardiser("readout", np.concatenate(readouts(train, words)), arrays, here, flat=1)
         profiles = responses(fitted, train, words)
         scores = check_axes("chart", profiles, protocol["chart_rank"], arrays, here)
         here.require(
@@ -101,20 +78,3 @@ def check_checkpoint(cell: Cell, stage: Stage) -> None:
     same = nmse is found if nmse is None or found is None else abs(nmse - found) <= 1e-6 * found
     here.require(same, f"the kept checkpoint's dev NMSE is {nmse}, recomputed as {found}")
     stage.measure("executor.updates", updates)
-
-
-def table_error(fitted: Bundle, train: Bundle) -> float:
-    arrays = fitted.under("table")
-    values, probes = arrays["values"].astype(np.float64), arrays["probes"]
-    size, low, high = len(values), arrays["low"], arrays["high"]
-    interpolated = []
-    for place in (probes.clip(low, high) - low) / (high - low) * (size - 1):
-        first = np.clip(np.floor(place).astype(int) - 1, 0, size - 4)
-        block = values[tuple(slice(start, start + 4) for start in first)]
-        for x in place - first:
-            lagrange = [np.prod([(x - m) / (k - m) for m in range(4) if m != k]) for k in range(4)]
-            block = np.tensordot(lagrange, block, 1)
-        interpolated.append(block)
-    true = execute(fitted, train, fitted.facts["fit_words"], probes)
-    missed = arrays["mean"] + np.array(interpolated) @ arrays["axes"].T - true
-    return Near(np.linalg.norm(missed) / np.linalg.norm(true - true.mean(axis=0)), 1e-9)

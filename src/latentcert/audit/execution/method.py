@@ -8,8 +8,9 @@ from latentcert.audit.cell import SHARED_GATES, Cell, Method, Outcome, Summary
 from latentcert.audit.execution.attributes import attribute_access, check_probes, sensitivity
 from latentcert.audit.execution.beliefs import beliefs
 from latentcert.audit.execution.design import design
-from latentcert.audit.execution.fit import check_checkpoint, check_fit, table_error
+from latentcert.audit.execution.fit import check_checkpoint, check_fit
 from latentcert.audit.execution.fusion import Fusion, checks_passed
+from latentcert.audit.execution.table import table_error
 from latentcert.audit.execution.trial import Trial, mse, oracle
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.ledger import DEVELOPMENT
@@ -24,7 +25,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     counts = {part: {"entities": table.height, "groups": table["group"].n_unique()} for part, table in entities.items()}
     cell.check_parts(
         {part: found | {"words": len(cell.bundle("loaded", part).under("observed"))} for part, found in counts.items()},
-        {column: {part: set(table[column]) for part, table in entities.items()} for column in ("entity", "group")},
+        {column: {part: table[column] for part, table in entities.items()} for column in ("entity", "group")},
     )
     fitted, development, dev = cell.bundle("fitted"), Stage(), Trial(cell, "dev")
     trained = bool(fitted.facts["compilers"])

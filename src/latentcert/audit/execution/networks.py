@@ -7,6 +7,12 @@ from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 
 
+def _silu(x: Floats) -> Floats:
+    # A rollout spends much of its time here, and `expit` is slower. An overflow gives the right limit, zero.
+    with np.errstate(over="ignore"):
+        return x / (1 + np.exp(-x))
+
+
 class Network:
     """The weights under one name in the fitted bundle."""
 
@@ -19,8 +25,7 @@ class Network:
     def mlp(self, x: Floats) -> Floats:
         hidden = x
         for layer in (1, 2):
-            hidden = self._layer(hidden, f"mlp/w{layer}", f"mlp/b{layer}")
-            hidden = hidden * expit(hidden)
+            hidden = _silu(self._layer(hidden, f"mlp/w{layer}", f"mlp/b{layer}"))
         return self._layer(hidden, "mlp/w3", "mlp/b3") + x @ self._weights["mlp/skip"].T
 
     def gru(self, name: str, sequences: Floats) -> Floats:
@@ -55,16 +60,24 @@ def program(network: Network, fitted: Bundle, part: Bundle, words: list[str], co
 
 
 def rollout(network: Network, fitted: Bundle, part: Bundle, words: list[str], theta: Floats) -> Floats:
-    """The step executor's responses."""
-    scale, readouts = fitted.arrays, []
+    """The step executor's responses. Words are run together for as long as their actions are the same."""
+    scale = fitted.arrays
+    actions = {word: (part.arrays[f"actions/{word}"] - scale["action/mean"]) * scale["action/gain"] for word in words}
+    readouts: dict[str, list[Floats]] = {word: [] for word in words}
     start = (scale["state/start"] - scale["state/mean"]) * scale["state/gain"]
-    for word in words:
-        state = np.tile(start, (len(theta), 1))
-        actions = (part.arrays[f"actions/{word}"] - scale["action/mean"]) * scale["action/gain"]
-        for action, scored in zip(actions, part.arrays[f"scored/{word}"], strict=True):
-            change = network.mlp(np.hstack([state, np.tile(action, (len(theta), 1)), theta]))
-            state = np.clip(state + scale["state/spread"] * change, -1e4, 1e4)
-            if scored:
-                observation = state / scale["state/gain"] + scale["state/mean"]
-                readouts.append((observation - scale["readout/mean"]) * scale["readout/gain"])
-    return np.hstack(readouts)
+    pending = [(0, np.tile(start, (len(theta), 1)), list(actions))]
+    while pending:
+        step, before, together = pending.pop()
+        by_action: dict[bytes, list[str]] = {}
+        for word in together:
+            if step < len(actions[word]):
+                by_action.setdefault(actions[word][step].tobytes(), []).append(word)
+        for alike in by_action.values():
+            change = network.mlp(np.hstack([before, actions[alike[0]][step][None].repeat(len(theta), axis=0), theta]))
+            state = np.clip(before + scale["state/spread"] * change, -1e4, 1e4)
+            for word in alike:
+                if part.arrays[f"scored/{word}"][step]:
+                    observation = state / scale["state/gain"] + scale["state/mean"]
+                    readouts[word].append((observation - scale["readout/mean"]) * scale["readout/gain"])
+            pending.append((step + 1, state, alike))
+    return np.hstack([readout for word in words for readout in readouts[word]])

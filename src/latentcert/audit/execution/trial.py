@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.execution.fit import coordinates, execute, responses
+from latentcert.audit.execution.responses import coordinates, execute, responses
 from latentcert.audit.figures import Stage
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.tables import close, settle_table

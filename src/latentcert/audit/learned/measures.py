@@ -6,8 +6,9 @@ import numpy as np
 import polars as pl
 from scipy.spatial.distance import cdist
 
+from latentcert.audit.blocks import take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.forest import Forest, take
+from latentcert.audit.closure.forest import Forest
 from latentcert.audit.figures import Near, Stage, compare_metrics
 from latentcert.audit.findings import Findings
 from latentcert.schema.base import Array, Floats, Json

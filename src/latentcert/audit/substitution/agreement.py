@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import polars as pl
 
+from latentcert.audit.blocks import squares
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.inference import codes, interval, means_within
@@ -23,16 +24,16 @@ def agreement(cell: Cell, fit: Fit, thetas: list[Floats]) -> tuple[Stage, pl.Dat
     entities = cell.bundle("loaded", "test_evidence").tables["entities"].select("entity", "category", "group")
     # Decoding is linear, so lengths on the bridge are lengths of a few numbers for each entity.
     metric = fit.decoder @ np.linalg.qr(fit.decoder.T)[0]
-    metric = metric / np.sqrt(_squares(fit.arrays["coordinates"] @ metric).mean())
+    metric = metric / np.sqrt(squares(fit.arrays["coordinates"] @ metric).mean())
     points = {(branch.modality, branch.panel): thetas[branch.number] @ metric for branch in fit.branches}
     pairs = list(itertools.combinations(sorted({branch.modality for branch in fit.branches}), 2))
     tables = []
     for a, b in pairs:
         crossings = [(points[a, panel], points[b, 1 - panel]) for panel in (0, 1)]
         columns = {
-            "same": np.mean([_squares(x - y) for x, y in crossings], axis=0),
+            "same": np.mean([squares(x - y) for x, y in crossings], axis=0),
             "wrong": np.mean([_to_others(*sides) for x, y in crossings for sides in ((x, y), (y, x))], axis=0),
-            "population": np.mean([_squares(x) for sides in crossings for x in sides], axis=0),
+            "population": np.mean([squares(x) for sides in crossings for x in sides], axis=0),
         }
         tables.append(entities.with_columns(a=pl.lit(a), b=pl.lit(b), **columns))
     mine = pl.concat(tables)
@@ -53,15 +54,11 @@ def agreement(cell: Cell, fit: Fit, thetas: list[Floats]) -> tuple[Stage, pl.Dat
     return stage, table
 
 
-def _squares(values: Floats) -> Floats:
-    return np.sum(values**2, axis=1)
-
-
 def _to_others(points: Floats, others: Floats) -> Floats:
     """Each point's mean squared distance to the other entities' points, without a table of all pairs."""
     count, centre = len(others), others.mean(axis=0)
-    to_all = count * _squares(points - centre) + _squares(others - centre).sum()
-    return (to_all - _squares(points - others)) / (count - 1) if count > 1 else np.full(count, np.nan)
+    to_all = count * squares(points - centre) + squares(others - centre).sum()
+    return (to_all - squares(points - others)) / (count - 1) if count > 1 else np.full(count, np.nan)
 
 
 def _measure(stage: Stage, prefix: str, rows: pl.DataFrame, seed: int) -> None:

@@ -20,7 +20,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     cell.check_parts(
         {part: {"entities": table.height, "groups": table["group"].n_unique()} for part, table in entities.items()},
         {
-            column: {part: set(table[column]) for part, table in entities.items() if part != _RESPONSES}
+            column: {part: table[column] for part, table in entities.items() if part != _RESPONSES}
             for column in ("entity", "group")
         },
     )

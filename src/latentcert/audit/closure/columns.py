@@ -1,0 +1,26 @@
+"""Between arrays and the columns of an evidence table, where a numeric state takes several."""
+
+import numpy as np
+import polars as pl
+
+from latentcert.schema.base import Array
+
+Columns = dict[str, Array]
+
+
+def states_in(table: pl.DataFrame, name: str) -> Array:
+    """A column of labels, or the numbered columns of numeric states."""
+    if name in table.columns:
+        return table[name].to_numpy()
+    return table.select(pl.col(rf"^{name}_\d+$")).to_numpy()
+
+
+def stacked(pieces: list[Columns]) -> Columns:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]} if pieces else {}
+
+
+def as_frame(columns: Columns) -> pl.DataFrame:
+    flat: Columns = {}
+    for name, values in columns.items():
+        flat |= {name: values} if values.ndim == 1 else {f"{name}_{n}": column for n, column in enumerate(values.T)}
+    return pl.DataFrame({name: values.tolist() if values.dtype == object else values for name, values in flat.items()})
