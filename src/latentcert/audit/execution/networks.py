@@ -7,12 +7,6 @@ from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 
 
-def _silu(x: Floats) -> Floats:
-    # A rollout spends much of its time here, and `expit` is slower. An overflow gives the right limit, zero.
-    with np.errstate(over="ignore"):
-        return x / (1 + np.exp(-x))
-
-
 class Network:
     """The weights under one name in the fitted bundle."""
 
@@ -25,7 +19,8 @@ class Network:
     def mlp(self, x: Floats) -> Floats:
         hidden = x
         for layer in (1, 2):
-            hidden = _silu(self._layer(hidden, f"mlp/w{layer}", f"mlp/b{layer}"))
+            hidden = self._layer(hidden, f"mlp/w{layer}", f"mlp/b{layer}")
+            hidden *= expit(hidden)
         return self._layer(hidden, "mlp/w3", "mlp/b3") + x @ self._weights["mlp/skip"].T
 
     def gru(self, name: str, sequences: Floats) -> Floats:
