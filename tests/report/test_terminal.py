@@ -6,7 +6,8 @@ import pytest
 from rich.console import Console
 
 from latentcert.numerics.digits import number
-from latentcert.report.terminal import plain, print_summary, print_table
+from latentcert.report.terminal import print_summary, print_table
+from latentcert.report.text import plain
 from latentcert.schema.exhibits import Table
 from tests.report import samples
 

@@ -9,6 +9,10 @@ from latentcert.runs.folder import REPORT
 from latentcert.schema.base import Json
 from latentcert.work.storage import write_file
 
+CAVEAT = (
+    "The execution study is cut to a small world and a short training, so expect it to miss some checks, and to show "
+    "how a certificate says no. The preset oscillator is the whole study."
+)
 _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
     "closure": ("carrier", {"source.embedding": 0, "source.fold": 0}),
     "substitution": (
@@ -35,8 +39,6 @@ def run_demo(out: Path) -> tuple[list[Certificate], Path]:
         for c in certificates
     ]
     page = out.absolute() / REPORT
-    write_file(
-        page,
-        exhibit_page("The latentcert demo", "One small study of each certificate, on synthetic data.", [], [], links),
-    )
+    about = f"One small study of each certificate, on synthetic data. {CAVEAT}"
+    write_file(page, exhibit_page("The latentcert demo", about, [], [], links))
     return certificates, page

@@ -28,7 +28,7 @@ def beats(
         "<=",
         gates.alpha,
         origin=origin,
-        fails=fails,
+        fails=f"{fails.rstrip('.')}, by the p-value of a sign-flip test",
         lacks=NOT_FINITE if units >= gates.min_units else too_few,
         scope=scope,
     )

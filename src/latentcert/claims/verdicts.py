@@ -128,7 +128,7 @@ def _joined(names: Sequence[str]) -> str:
 def _failure(failed: Sequence[Check], total: int) -> str:
     first = failed[0]
     where = "".join(f", {key} {value}" for key, value in first.scope.items())
-    count = f"; {len(failed)} of {total} checks fail" if len(failed) > 1 else ""
+    count = f"; {len(failed)} of this claim's {total} checks fail" if len(failed) > 1 else ""
     digits = digits_apart(first.value, first.threshold)
     value, threshold = (number(each or 0.0, digits) for each in (first.value, first.threshold))
     figure = f"{first.name} is {value}{where}; needs {first.op} {threshold}{count}"

@@ -5,7 +5,7 @@ import sys
 
 from rich.console import Console
 
-from latentcert.report.terminal import plain
+from latentcert.report.text import plain
 
 BAD_INPUT, REQUIREMENT_UNMET, INTEGRITY_FAILED, INTERRUPTED = 2, 3, 4, 130
 """Exit statuses."""

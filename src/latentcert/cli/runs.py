@@ -8,7 +8,8 @@ from typer import Argument, Exit, Option
 
 from latentcert.cli.options import AsJson, Device, Run, Workers
 from latentcert.cli.output import INTEGRITY_FAILED, console, say, say_json, warn
-from latentcert.report.terminal import plain, print_table
+from latentcert.report.terminal import print_table
+from latentcert.report.text import plain
 
 
 class Document(StrEnum):

@@ -28,12 +28,13 @@ def _planned(study: str, changes: list[str] | None, work: "Work | None" = None) 
 
 def demo(out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] = Path("latentcert-demo")) -> None:
     """Run one small built-in study of each certificate, offline."""
-    from latentcert.api.demo import run_demo
+    from latentcert.api.demo import CAVEAT, run_demo
 
     certificates, page = run_demo(out)
     for certificate in certificates:
         print_summary(certificate, console())
         say(f"Report: {certificate.report}\n")
+    say(f"{CAVEAT}\n")
     say(f"All reports: {page}")
 
 

@@ -8,6 +8,7 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.subject import LanguageSubject
+from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed
 
 _SAFE_ROUNDING_RATIO = 20
@@ -47,10 +48,8 @@ def _simplest_family(cell: ClosureCell, fitted: Fitted) -> list[str]:
     if errors and all(errors):
         for rank, column in zip(cell.protocol.ranks, zip(*errors, strict=True), strict=True):
             if max(column) < cell.gates.one_step_error:
-                return [
-                    f"On dev, the lowest rank at which every action meets the gate is {rank} (mean error "
-                    f"{fmean(column):.3g})."
-                ]
+                error = f"{fmean(column):.3g}" if fmean(column) >= TIED_ERROR else f"under {TIED_ERROR:g}"
+                return [f"On dev, the lowest rank at which every action meets the gate is {rank} (mean error {error})."]
     return []
 
 

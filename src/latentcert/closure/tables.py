@@ -18,7 +18,8 @@ def map_table(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
         Table(
             name="fitted-maps",
             title="The fitted maps",
-            caption="Penalty and rank were chosen on dev, and each map was fitted on train alone.",
+            caption="Penalty and rank were chosen on dev, and each map was fitted on train alone. "
+            "The search for them finds a dev error only to about 1e-7.",
             columns=["action", "training steps", "penalty", "rank", f"dev {ERROR_NAMES[cell.protocol.error]}"],
             rows=[[a, m.rows, m.penalty, m.rank or "full", min(m.dev_errors, default=None)] for a, m in maps.items()],
         )

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from latentcert.models.adam import adam_step
 from latentcert.models.training_recipe import Recipe
 from latentcert.models.transformer import Transformer
 from latentcert.schema.base import Array
 
 _STATE = ("weights", "momentum", "variance")
 _BETAS = (0.9, 0.98)
-_EPSILON = 1e-8
 _CPU_SHARD = 64
 
 
@@ -35,12 +35,9 @@ def advance(recipe: Recipe, state: Mapping[str, Array] | None, steps: range, dev
                 *(torch.split(torch.tensor(a, device=device), shard) for a in recipe.examples(step)), strict=True
             )
             gradient = reduce(Tensor.add_, each(partial(_gradient, recipe, weights), shards))
-            gradient /= torch.linalg.vector_norm(gradient).clamp(min=1.0)
-            momentum.lerp_(gradient, 1 - _BETAS[0])
-            variance.lerp_(gradient.square_(), 1 - _BETAS[1])
-            rate, (first_bias, second_bias) = recipe.rate(step), (1 - beta ** (step + 1) for beta in _BETAS)
+            rate = recipe.rate(step)
             weights.addcmul_(weights, decays, value=-rate * recipe.weight_decay)
-            weights.addcdiv_(momentum, (variance / second_bias).sqrt_().add_(_EPSILON), value=-rate / first_bias)
+            adam_step(weights, gradient, (momentum, variance), _BETAS, step + 1, rate)
     return {name: values.cpu().numpy() for name, values in zip(_STATE, (weights, momentum, variance), strict=True)}
 
 

@@ -20,7 +20,8 @@ Rank = int | None
 """None is full rank."""
 
 _TIED_VARIANCE = 1e-9
-_TIED_ERROR = 1e-6
+TIED_ERROR = 1e-6
+"""A grid's errors come from expanded squares, which keep only half their digits."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Ridge:
 
 def first_best(errors: Floats) -> tuple[int, ...]:
     """The index of the lowest error. Errors within 1e-6 of it tie, and the first of a tie wins."""
-    flat = int(np.argmax(errors.ravel() <= errors.min() + _TIED_ERROR))
+    flat = int(np.argmax(errors.ravel() <= errors.min() + TIED_ERROR))
     return tuple(int(i) for i in np.unravel_index(flat, errors.shape))
 
 

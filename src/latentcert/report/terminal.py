@@ -14,8 +14,6 @@ from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.claim import Claim, Verdict
 from latentcert.schema.exhibits import Table
 
-__all__ = ["plain", "print_summary", "print_table"]
-
 _STYLES = {
     Verdict.SUPPORTED: "bold green",
     Verdict.NOT_SUPPORTED: "bold red",

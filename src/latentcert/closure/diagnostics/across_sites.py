@@ -142,7 +142,7 @@ def early_sites(lab: Lab) -> Explanation:
     patched = all(metrics[f"{site}.causal"] is not None for site in early)
     summary = (
         f"At {names}, every action is under the one-step gate, yet the maps do not compose, and "
-        f"{'a patch has no effect' if patched else 'no patch could be tested'}."
+        f"{'no patch meets the causal gate' if patched else 'no patch could be tested'}."
     )
     advice = "Do not read a low early error as a mechanism."
     return done(summary, metrics, label="EARLY_LAYER_GEOMETRY_ONLY", findings=[finding(0.2, summary, advice)])

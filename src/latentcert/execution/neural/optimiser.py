@@ -1,4 +1,4 @@
-"""AdamW on one flat vector. It costs a few operations an update, and its whole state is three arrays."""
+"""Named weights as one flat vector under AdamW, so that an update costs a few operations."""
 
 from collections.abc import Mapping
 
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from latentcert.execution.neural.layers import tensor
+from latentcert.models.adam import adam_step
 from latentcert.schema.base import Array
 
-_FIRST, _SECOND, _EPSILON = 0.9, 0.999, 1e-8
-_LONGEST_GRADIENT = 1.0
+_BETAS = (0.9, 0.999)
 
 
 class AdamW:
@@ -29,12 +29,8 @@ class AdamW:
         return {name: weight.numpy().copy() for name, weight in self.named(flat.detach().cpu()).items()}
 
     def step(self, loss: Tensor, update: int, rate: float) -> None:
-        """`update` counts from 1. The gradient is clipped to length 1, and what is not finite in it is dropped."""
+        """`update` counts from 1. What is not finite in the gradient is dropped."""
         (gradient,) = torch.autograd.grad(loss, self.flat)
         with torch.no_grad():
-            gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
-            gradient = gradient / gradient.norm().clamp(min=_LONGEST_GRADIENT)
-            self.first.lerp_(gradient, 1 - _FIRST)
-            self.second.lerp_(gradient.square(), 1 - _SECOND)
-            scale = (self.second / (1 - _SECOND**update)).sqrt_().add_(_EPSILON)
-            self.flat.mul_(1 - rate * self._decay).addcdiv_(self.first, scale, value=-rate / (1 - _FIRST**update))
+            self.flat.mul_(1 - rate * self._decay)
+            adam_step(self.flat, gradient.nan_to_num(0.0, 0.0, 0.0), (self.first, self.second), _BETAS, update, rate)

@@ -128,7 +128,7 @@ class PromptSubject:
         activations = {site: np.empty((len(job), self._config.hidden_size), np.float32) for site in self.sites}
         logits, mass = np.empty(job.answers.shape, np.float32), np.empty(len(job), np.float32)
         reasons = set()
-        for rows, result in self._map(job, shards(job.prompts), work, "Reading prompts"):
+        for rows, result in self._map(job, shards(job.prompts), work, f"Reading {len(job):,} prompts"):
             for name, values in (activations | {"logits": logits}).items():
                 values[rows] = self._finite(result.arrays[name], name, place, rows.start)
             mass[rows] = result.arrays["mass"]
