@@ -99,7 +99,7 @@ def score_test(opened: OpenedExecution) -> Findings:
         found.checks |= {claim: [untestable("compilers", _NO_COMPILERS)] for claim in _BELIEF_CLAIMS}
     passed = passed_of_sixteen(made for stage in (earlier, found) for each in stage.checks.values() for made in each)
     found.metrics["checks.passed"] = passed
-    found.remarks["execution"] = f"In all, {passed} of the {NUMBERED} numbered checks pass."
+    found.remarks["execution"] = f"In all, {passed} of {NUMBERED} checks pass."
     return found
 
 
