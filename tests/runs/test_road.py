@@ -88,6 +88,9 @@ def test_every_cell_is_fitted_before_any_is_unsealed_and_the_weakest_decides(stu
     assert certificate.verdict == "NOT_SUPPORTED"
     controls = [certificate.cells[i].metrics["one_step.control.random"] for i in (0, 2)]
     assert certificate.metrics["one_step.control.random"] == pytest.approx(np.mean(controls))
+    exhibits = json.loads((certificate.path / "dossier.json").read_text())["exhibits"]
+    (replicates,) = (exhibit for exhibit in exhibits if exhibit["name"] == "replicates")
+    assert replicates["columns"][3:] == ["seed=0", "seed=1"]
 
     picked = latentcert.run(study, tmp_path / "picked", set={"primary": {"gates.one_step_error": 0.5}}, workers=2)
     assert picked.verdict == "SUPPORTED"
