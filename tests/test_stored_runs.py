@@ -1,6 +1,7 @@
 """Runs stored by earlier versions open whole. Never regenerate these folders; add new ones for a new format."""
 
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,17 @@ def test_a_stored_study_file_still_means_what_it_did(run):
     validated(find_source(study.certificate, study.source["kind"]).settings_type, study.source)
     assert validated(method.protocol_type, study.protocol).model_dump(mode="json").items() >= cell["protocol"].items()
     assert validated(method.gates_type, study.gates).model_dump().items() >= cell["gates"].items()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "substitution.portable:PortableChart",
+        "substitution.model:ResponseChart",
+        "execution.chart:ResponseChart",
+        "numerics.charts:Chart",
+        "numerics.charts:Standardiser",
+    ],
+)
+def test_a_class_that_pickled_charts_name_is_still_there(name):
+    assert isinstance(pkgutil.resolve_name(f"latentcert.{name}"), type)

@@ -15,7 +15,7 @@ from latentcert.runs.stored import StoredRun
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.claim import Verdict
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.substitution.chart import stored_chart
+from latentcert.substitution.model import stored_chart
 from latentcert.substitution.portable import PortableChart
 from latentcert.work.storage import read_json
 

@@ -12,8 +12,8 @@ from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle, prefixed
 from latentcert.schema.errors import InputError
-from latentcert.substitution.chart import stored_chart
 from latentcert.substitution.method import METHOD
+from latentcert.substitution.model import stored_chart
 from latentcert.substitution.settings import OpenedSubstitution
 from latentcert.work.judging import claims_of, passed, rehearse
 

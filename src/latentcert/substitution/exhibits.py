@@ -12,8 +12,8 @@ from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Row, Table
 from latentcert.substitution.agreement import DISTANCES
-from latentcert.substitution.chart import Bridge
 from latentcert.substitution.compilers import Branch
+from latentcert.substitution.model import Bridge
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
 
 _MOST_ENTITIES, _MOST_QUERIES, _MOST_POINTS = 30, 600, 256

@@ -3,8 +3,8 @@
 from latentcert.numerics.charts import Standardiser
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
-from latentcert.substitution.chart import ResponseChart, chart_arrays
 from latentcert.substitution.compilers import Branch, compiler_arrays, fit_compiler
+from latentcert.substitution.model import ResponseChart, chart_arrays
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
 from latentcert.substitution.subject import Regressors
 from latentcert.work.contract import Parts

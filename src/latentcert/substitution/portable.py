@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from latentcert.schema.base import Floats
 from latentcert.schema.errors import InputError
-from latentcert.substitution.chart import ResponseChart
+from latentcert.substitution.model import ResponseChart
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ from latentcert.schema.base import Floats
 from latentcert.substitution import exhibits
 from latentcert.substitution.accuracy import Responses, accuracy_checks, within_category_checks
 from latentcert.substitution.agreement import agreement_checks, distance_rows
-from latentcert.substitution.chart import Bridge, stored_chart
 from latentcert.substitution.compilers import Branch, stored_compiler
 from latentcert.substitution.fitting import branches, evidence, own_coordinates
+from latentcert.substitution.model import Bridge, stored_chart
 from latentcert.substitution.settings import OpenedSubstitution
 
 

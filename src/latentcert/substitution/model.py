@@ -1,4 +1,4 @@
-"""The frozen response chart, whole and on the bridge queries."""
+"""The frozen response chart, whole and on the bridge queries. Charts that users have pickled name this module."""
 
 from dataclasses import dataclass
 from functools import cached_property
