@@ -20,10 +20,10 @@ import transformers
 from transformer_lens.model_bridge import TransformerBridge
 
 from benchmarks.timing import Laps, hardware, print_race
-from latentcert.models.checkpoint import Address, Checkpoint
+from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
+from latentcert.builtin.alchemy.wording import ANSWERS
+from latentcert.models.language.checkpoint import Address, Checkpoint
 from latentcert.schema.base import Array
-from latentcert.sources.alchemy.prompts import AlchemySettings, alchemy_table
-from latentcert.sources.alchemy.wording import ANSWERS
 from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.work.tasks import Work
 

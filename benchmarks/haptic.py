@@ -26,12 +26,12 @@ import soundfile
 from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import Laps, hardware, print_table, times
+from latentcert.builtin.haptic.batches import CHECK, EXTRACT, Batch, hash_members, in_batches
+from latentcert.builtin.haptic.grid import MODALITIES, Condition, Scan
+from latentcert.builtin.haptic.members import Member
+from latentcert.builtin.haptic.rig import SUFFIXES, Rig
+from latentcert.builtin.haptic.settings import SignalSettings
 from latentcert.schema.base import Floats
-from latentcert.sources.haptic.batches import CHECK, EXTRACT, Batch, hash_members, in_batches
-from latentcert.sources.haptic.grid import MODALITIES, Condition, Scan
-from latentcert.sources.haptic.members import Member
-from latentcert.sources.haptic.rig import SUFFIXES, Rig
-from latentcert.sources.haptic.settings import SignalSettings
 from latentcert.work.tasks import Work
 
 Files = list[dict[str, Path]]

@@ -5,9 +5,9 @@ import zlib
 
 import numpy as np
 
+from latentcert.builtin.alchemy.source import AlchemySubject
+from latentcert.builtin.alchemy.wording import CONTAINERS, SCAFFOLDS
 from latentcert.closure.subject import Reading
-from latentcert.sources.alchemy.source import AlchemySubject
-from latentcert.sources.alchemy.wording import CONTAINERS, SCAFFOLDS
 
 _UNDOING = [re.escape(text).replace(r"\{container\}", r"\w+") for text in SCAFFOLDS.values()]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from latentcert.builtin.finite.worlds import World, symmetric
+from latentcert.method.judging import claims_of, rehearse
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import Draft
-from latentcert.sources.finite.worlds import World, symmetric
-from latentcert.work.judging import claims_of, rehearse
 from latentcert.work.tasks import Work
 
 

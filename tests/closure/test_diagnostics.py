@@ -9,7 +9,7 @@ import pytest
 import latentcert
 from latentcert.closure import diagnostics
 from latentcert.closure.diagnostics import DIAGNOSTICS
-from latentcert.models import shard_tasks
+from latentcert.models.language import shard_tasks
 from tests import stand_in, worlds
 from tests.tiny_models import save_tiny, tiny_tokenizer
 from tests.worlds import carried, judge
@@ -26,7 +26,7 @@ def diagnose(name, data, **protocol):
 @pytest.fixture
 def alchemy(tmp_path, monkeypatch):
     def run(model, wanted=(), **changes):
-        monkeypatch.setattr("latentcert.sources.alchemy.source.AlchemySubject", model)
+        monkeypatch.setattr("latentcert.builtin.alchemy.source.AlchemySubject", model)
         return latentcert.run(
             "alchemy", tmp_path / model.__name__, set=SIZES | {"protocol.diagnostics": list(wanted)} | changes
         )

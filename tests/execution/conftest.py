@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import latentcert
+from latentcert.method.contract import Opened
 from latentcert.runs.plan import make_plan
 from latentcert.runs.stored import StoredRun
 from latentcert.runs.studies import read_study
-from latentcert.work.contract import Opened
 from latentcert.work.tasks import Work
 from tests.execution import tanks
 

@@ -11,7 +11,7 @@ from latentcert.execution.comparison import SCORES, donors
 from latentcert.execution.method import RULES
 from latentcert.execution.oracle import oracle_checks
 from latentcert.execution.settings import ExecutionGates, ExecutionProtocol
-from latentcert.work.contract import Cell
+from latentcert.method.contract import Cell
 from tests.execution import tanks
 
 CELL = Cell(0, "if-ready", ExecutionProtocol(**tanks.PROTOCOL), ExecutionGates())

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from latentcert.models.borrowed import Borrowed
-from latentcert.models.runner import Runner
+from latentcert.models.language.borrowed import Borrowed
+from latentcert.models.language.runner import Runner
 from latentcert.schema.errors import InputError
 from latentcert.work.tasks import Work
 from tests.models.reference import TEXTS, assert_close, assert_reads_as_reference, blocks_of, reference, subject_of

@@ -1,6 +1,6 @@
 import pytest
 
-from latentcert.models.encoding import Encoder
+from latentcert.models.language.encoding import Encoder
 from latentcert.schema.errors import InputError
 from latentcert.work.tasks import Work
 from tests.models.reference import assert_reads_as_reference, subject_of

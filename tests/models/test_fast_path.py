@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from latentcert.models import runner, sharing
-from latentcert.models.trie import build_trie
+from latentcert.models.language import runner, sharing
+from latentcert.models.language.trie import build_trie
 from latentcert.schema.errors import InputError
 from latentcert.work.tasks import Work
 from tests.models.reference import (

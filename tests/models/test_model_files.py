@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from latentcert.models.model_files import hub_folder
+from latentcert.models.language.model_files import hub_folder
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 import torch
 
-from latentcert.models import training_tasks
-from latentcert.models.training import advance
-from latentcert.models.training_tasks import TRAIN, Stop, train, trained
-from latentcert.models.transformer import Transformer, read
-from latentcert.models.transformer_layout import PAD
+from latentcert.builtin.finite.worlds import WORLDS
+from latentcert.builtin.learned.settings import LearnedSettings
+from latentcert.models.transformer import tasks as training_tasks
+from latentcert.models.transformer.layout import PAD
+from latentcert.models.transformer.network import Transformer, read
+from latentcert.models.transformer.tasks import TRAIN, Stop, train, trained
+from latentcert.models.transformer.training import advance
 from latentcert.schema.errors import InputError
-from latentcert.sources.finite.worlds import WORLDS
-from latentcert.sources.learned.settings import LearnedSettings
 from latentcert.work.tasks import Work
 
 SMALL = {"kind": "learned", "layers": 2, "width": 32, "batch": 160, "examples": 1600}
@@ -89,9 +89,9 @@ def test_neither_pauses_nor_threads_change_a_bit(device):
 
 KILLED = f"""
 import os, signal, sys
-from latentcert.models import training_recipe, training_tasks
-from latentcert.sources.finite.worlds import WORLDS
-from latentcert.sources.learned.settings import LearnedSettings
+from latentcert.models.transformer import recipe as training_recipe, tasks as training_tasks
+from latentcert.builtin.finite.worlds import WORLDS
+from latentcert.builtin.learned.settings import LearnedSettings
 from latentcert.work.tasks import Work
 rate = training_recipe.Recipe.rate
 training_recipe.Recipe.rate = lambda self, step: os.kill(os.getpid(), signal.SIGKILL) if step == 7 else rate(self, step)
@@ -106,7 +106,7 @@ def test_killed_training_resumes_from_its_last_stop_to_the_same_weights(device, 
     plan, work, stretches = recipe(), Work(device=device), []
     monkeypatch.setattr(training_tasks, "_MOST_STEPS", 3)
     monkeypatch.setattr(
-        "latentcert.models.training.advance", lambda *given: stretches.append(given[2]) or advance(*given)
+        "latentcert.models.transformer.training.advance", lambda *given: stretches.append(given[2]) or advance(*given)
     )
     resumed = trained(plan, 10, work)
     assert stretches == [range(6, 9), range(9, 10)]

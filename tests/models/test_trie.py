@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentcert.models.trie import build_trie, shards
+from latentcert.models.language.trie import build_trie, shards
 
 PROMPTS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=2, max_size=6), min_size=1, max_size=12)
 

@@ -200,12 +200,12 @@ def test_a_task_that_kills_every_worker_stops_the_run(work, monkeypatch):
 
 
 def test_a_capture_gives_the_local_figures(cluster, tmp_path, monkeypatch, no_report):
-    from latentcert.models import shard_tasks
+    from latentcert.models.language import shard_tasks
     from tests.tiny_models import save_tiny
 
     sizes = {"source.train_contexts": 10, "source.dev_contexts": 2, "source.test_contexts": 8}
     study = {"source.model": str(save_tiny("llama", tmp_path / "model")), "protocol.patch_pairs": 8, **sizes}
-    monkeypatch.setattr("latentcert.models.trie._SHARD_TOKENS", (500, 1000))
+    monkeypatch.setattr("latentcert.models.language.trie._SHARD_TOKENS", (500, 1000))
     local = latentcert.run("alchemy", tmp_path / "local", set=study, record=False)
 
     forward, log, meet = shard_tasks.FORWARD, tmp_path / "log", _meeting(tmp_path / "met")
@@ -227,7 +227,7 @@ def test_a_capture_gives_the_local_figures(cluster, tmp_path, monkeypatch, no_re
 
 
 def test_training_runs_give_the_local_figures(cluster, tmp_path, monkeypatch, no_report):
-    from latentcert.models.training_tasks import TRAIN
+    from latentcert.models.transformer.tasks import TRAIN
 
     sizes = {"source.examples": 64, "source.batch": 8, "source.layers": 1, "source.width": 24, "source.test_cases": 8}
     sweep = {"sweep": [{"seed": [0, 1], "source.checkpoint": [0.5, 1.0]}], "source.tree_paths": 2}
@@ -235,15 +235,15 @@ def test_training_runs_give_the_local_figures(cluster, tmp_path, monkeypatch, no
     local = latentcert.run("learned-s4", tmp_path / "local", set=study, record=False)
     meet = _meeting(tmp_path / "met")
     waiting = replace(TRAIN, run=lambda stretch, work: meet(work) and TRAIN.run(stretch, work))
-    monkeypatch.setattr("latentcert.models.training_tasks.TRAIN", waiting)
+    monkeypatch.setattr("latentcert.models.transformer.tasks.TRAIN", waiting)
     monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
     _assert_same(latentcert.run("learned-s4", tmp_path / "ray", set=study, record=False, ray=cluster.address), local)
     assert {path.name for path in (tmp_path / "met").iterdir()} == set(NODES)
 
 
 def test_recordings_give_the_local_figures_on_nodes_that_read_no_file(cluster, cli, tmp_path, monkeypatch, no_report):
-    from latentcert.sources.haptic.batches import EXTRACT
-    from tests.sources.haptic.recordings import TINY
+    from latentcert.builtin.haptic.batches import EXTRACT
+    from tests.builtin.haptic.recordings import TINY
 
     sizes = [f"--set=source.{key}={value}" for key, value in (TINY | {"surfaces": 40}).items()]
     assert cli("export", "haptic-synthetic", tmp_path / "files", *sizes)[0] == 0
@@ -255,7 +255,7 @@ def test_recordings_give_the_local_figures_on_nodes_that_read_no_file(cluster, c
             assert all(file.content for scan in batch.scans for file in scan)
         return EXTRACT.run(batch, work)
 
-    monkeypatch.setattr("latentcert.sources.haptic.source.EXTRACT", replace(EXTRACT, run=extract))
+    monkeypatch.setattr("latentcert.builtin.haptic.source.EXTRACT", replace(EXTRACT, run=extract))
     monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
     ours = latentcert.run(tmp_path / "files", tmp_path / "ray", record=False, ray=cluster.address)
     _assert_same(ours, local)

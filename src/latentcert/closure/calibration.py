@@ -10,14 +10,14 @@ from latentcert.closure.forest import Forest, subforest, take
 from latentcert.closure.method import METHOD
 from latentcert.closure.parts import bare_forest, forest_part
 from latentcert.closure.settings import OpenedClosure
+from latentcert.method.contract import OPEN_PARTS
+from latentcert.method.judging import claims_of, passed, rehearse
 from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.claim import Claim, Verdict
 from latentcert.schema.errors import InputError
-from latentcert.work.contract import OPEN_PARTS
-from latentcert.work.judging import claims_of, passed, rehearse
 
 NULL = "Action labels are permuted among the steps. A pass is one_step SUPPORTED, which closure needs."
 POWER = (

@@ -12,9 +12,9 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit, fit_site
+from latentcert.method.contract import Parts
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import IntegrityError
-from latentcert.work.contract import Parts
 from latentcert.work.tasks import Work
 
 

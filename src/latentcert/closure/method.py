@@ -7,7 +7,7 @@ from latentcert.closure.fitting import fit
 from latentcert.closure.replication import summarise_replicates
 from latentcert.closure.scoring import score_development, score_test, step_losses
 from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
-from latentcert.work.contract import Method
+from latentcert.method.contract import Method
 
 RULES = (
     Rule(

@@ -6,10 +6,10 @@ import polars as pl
 
 from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.method.contract import Cost
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.work.contract import Cost
 
 
 def forest_part(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from latentcert.closure.diagnostics.across_sites import replicated_causal_depth
+from latentcert.method.contract import Outcome, Summary
 from latentcert.schema.exhibits import Row, Table
-from latentcert.work.contract import Outcome, Summary
 
 _SHOWN = (
     "probe.accuracy",

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from latentcert.method.contract import Cell, Opened
 from latentcert.numerics.ridge import PENALTIES, Rank
 from latentcert.schema.study import Count, GateSettings, Positive, ProtocolSettings, Share
-from latentcert.work.contract import Cell, Opened
 
 ErrorKind = Literal["relative", "nrmse"]
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]

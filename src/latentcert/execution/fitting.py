@@ -19,10 +19,10 @@ from latentcert.execution.neural.table import tabulate
 from latentcert.execution.oracle import oracle_checks, oracle_nmse, oracle_rows
 from latentcert.execution.parts import evidence_of, script_of
 from latentcert.execution.settings import ExecutionCell
+from latentcert.method.contract import Parts
 from latentcert.models.devices import find_device
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle, prefixed
-from latentcert.work.contract import Parts
 from latentcert.work.tasks import Work
 
 _EXECUTOR = ("readout/", "state/", "action/", "executor/")

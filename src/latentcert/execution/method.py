@@ -9,8 +9,8 @@ import polars as pl
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.execution.settings import ExecutionCell, ExecutionGates, ExecutionProtocol, OpenedExecution
 from latentcert.execution.sweep import summarise
+from latentcert.method.contract import Method
 from latentcert.schema.errors import missing_extra
-from latentcert.work.contract import Method
 
 _ORACLE = ("oracle_execution",)
 RULES = (

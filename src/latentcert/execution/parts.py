@@ -8,9 +8,9 @@ import polars as pl
 
 from latentcert.execution.settings import ExecutionProtocol
 from latentcert.execution.words import Script
+from latentcert.method.contract import Cost
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
-from latentcert.work.contract import Cost
 
 ATTRIBUTE = "attribute_"
 

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from latentcert.method.contract import Cell, Opened
 from latentcert.schema.study import GateSettings, Positive, ProtocolSettings, Share
-from latentcert.work.contract import Cell, Opened
 
 HIGHEST_TABLE_RANK = 7
 """Above it, a table of the executor cannot hold the four points an axis that a cubic needs."""

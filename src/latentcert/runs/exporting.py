@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from latentcert.method.contract import OPEN_PARTS
 from latentcert.runs.folder import require_outside_runs
 from latentcert.runs.keys import dotted_keys
 from latentcert.runs.looks import record_look
@@ -10,7 +11,6 @@ from latentcert.runs.registry import find_source
 from latentcert.runs.study_text import study_text
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError
-from latentcert.work.contract import OPEN_PARTS
 from latentcert.work.storage import published, write_file
 from latentcert.work.tasks import Work
 

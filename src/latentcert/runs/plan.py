@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from latentcert.method.contract import Cell, Method
 from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.runs.registry import find_method, find_source
 from latentcert.runs.studies import Draft
@@ -15,7 +16,6 @@ from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import SourceSettings, Study
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
-from latentcert.work.contract import Cell, Method
 from latentcert.work.digests import json_digest
 from latentcert.work.tasks import Work
 

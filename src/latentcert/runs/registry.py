@@ -3,27 +3,27 @@
 import pkgutil
 from typing import Any
 
+from latentcert.method.contract import Method
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.base import Source
-from latentcert.work.contract import Method
 
 SOURCES = {
     "closure": {
-        "files": "files.closure:ClosureFiles",
-        "prompts": "prompts.source:Prompts",
-        "alchemy": "alchemy.source:Alchemy",
-        "carrier": "finite.carrier:Carrier",
-        "learned": "learned.source:Learned",
+        "files": "sources.files.closure:ClosureFiles",
+        "prompts": "sources.prompts.source:Prompts",
+        "alchemy": "builtin.alchemy.source:Alchemy",
+        "carrier": "builtin.finite.carrier:Carrier",
+        "learned": "builtin.learned.source:Learned",
     },
     "substitution": {
-        "files": "files.substitution:SubstitutionFiles",
-        "haptic": "haptic.source:Haptic",
-        "haptic-synthetic": "haptic.synthetic:SyntheticHaptic",
+        "files": "sources.files.substitution:SubstitutionFiles",
+        "haptic": "builtin.haptic.source:Haptic",
+        "haptic-synthetic": "builtin.haptic.synthetic:SyntheticHaptic",
     },
     "execution": {
-        "files": "files.execution:ExecutionFiles",
-        "oscillator": "oscillator.source:Oscillator",
-        "proposition": "oscillator.proposition:Proposition",
+        "files": "sources.files.execution:ExecutionFiles",
+        "oscillator": "builtin.oscillator.source:Oscillator",
+        "proposition": "builtin.oscillator.proposition:Proposition",
     },
 }
 
@@ -40,4 +40,4 @@ def find_source(certificate: str, kind: object) -> type[Source[Any, Any]]:
         raise InputError(f'[source] has no kind. Add kind = "files", or one of: {", ".join(kinds)}.')
     if not isinstance(kind, str) or kind not in kinds:
         raise InputError(f'source.kind "{kind}" is no source of {certificate}. {suggestion(str(kind), kinds)}')
-    return pkgutil.resolve_name(f"latentcert.sources.{kinds[kind]}")
+    return pkgutil.resolve_name(f"latentcert.{kinds[kind]}")

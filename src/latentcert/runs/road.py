@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT
+from latentcert.method.contract import OPEN_PARTS
+from latentcert.method.judging import claims_of
 from latentcert.runs.folder import RunFolder
 from latentcert.runs.looks import record_look
 from latentcert.runs.plan import Plan
@@ -13,8 +15,6 @@ from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.claim import Claim, Verdict
 from latentcert.schema.errors import IntegrityError
-from latentcert.work.contract import OPEN_PARTS
-from latentcert.work.judging import claims_of
 from latentcert.work.storage import load_facts
 from latentcert.work.tasks import Task, Work
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from latentcert.claims.findings import EXHIBITS, Findings
+from latentcert.method.contract import Cell, Explanation, NotApplicable, Opened
 from latentcert.runs.registry import find_method
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import Diagnostic
 from latentcert.sources.base import Source
-from latentcert.work.contract import Cell, Explanation, NotApplicable, Opened
 from latentcert.work.storage import load_bundle
 from latentcert.work.tasks import Task, Work
 

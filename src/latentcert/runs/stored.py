@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from latentcert.claims.verdicts import DEVELOPMENT
+from latentcert.method.contract import OPEN_PARTS, Cell
 from latentcert.runs.folder import FROZEN, LEDGER, RunFolder, verify_files
 from latentcert.runs.freezing import read_frozen
 from latentcert.runs.registry import find_method
 from latentcert.runs.steps import Step
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
-from latentcert.work.contract import OPEN_PARTS, Cell
 from latentcert.work.storage import load_bundle
 
 

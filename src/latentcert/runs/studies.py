@@ -4,14 +4,14 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from latentcert import builtin
+from latentcert.readers.text import read_text
 from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.sources.reading.text import read_text
 
 _STUDY_BYTES = 2**22
 _DEEPEST = 16
@@ -32,8 +32,8 @@ class Draft:
 
 def presets() -> dict[str, str]:
     """The text of each preset, by name."""
-    files = resources.files("latentcert.runs").joinpath("presets").iterdir()
-    found = {f.name.removesuffix(".toml"): f.read_text("utf-8") for f in files if f.name.endswith(".toml")}
+    files = Path(builtin.__file__).parent.glob("*/presets/*.toml")
+    found = {file.stem: file.read_text("utf-8") for file in files}
     return dict(sorted(found.items()))
 
 

@@ -5,11 +5,11 @@ from statistics import fmean
 
 from latentcert.claims.findings import EXHIBITS, measured
 from latentcert.claims.verdicts import combine
+from latentcert.method.contract import Outcome
 from latentcert.runs.plan import Plan, PlannedCell
 from latentcert.runs.road import Road
 from latentcert.runs.sweeps import label
 from latentcert.schema.certificate import CellResult, CertificateRecord, Diagnostic, Dossier, GateChange, Standing
-from latentcert.work.contract import Outcome
 
 
 def summarise(

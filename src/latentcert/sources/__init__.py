@@ -1,1 +1,1 @@
-"""Where data comes from. A built-in world yields the same dataset as a user's files."""
+"""What users bring: files, prompts, episodes and environments."""

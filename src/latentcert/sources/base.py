@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from latentcert.method.contract import Cost, Outcome, P, Parts, Summary
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import SourceSettings
-from latentcert.work.contract import Cost, Outcome, P, Parts, Summary
 from latentcert.work.tasks import Work
 
 IN_MEMORY = "memory:"

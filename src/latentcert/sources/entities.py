@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import polars as pl
 
+from latentcert.readers.table import Table
+from latentcert.readers.tables import read_table
 from latentcert.schema.errors import InputError, listed
-from latentcert.sources.reading.table import Table
-from latentcert.sources.reading.tables import read_table
 from latentcert.sources.splits import assign_splits, read_splits, refuse_straddling
 
 _COLUMNS = ("entity", "category", "group", "split", "attribute_*")

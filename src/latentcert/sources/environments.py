@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 
 from latentcert.numerics.seeds import stable_hash
+from latentcert.readers.arrays import read_arrays
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 from latentcert.sources.files.episodes import described
-from latentcert.sources.reading.arrays import read_arrays
 
 _WIDEST_STATE = 64
 

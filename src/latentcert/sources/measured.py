@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from latentcert.method.contract import Cost
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
@@ -15,7 +16,6 @@ from latentcert.schema.errors import InputError, listed, suggestion
 from latentcert.sources.base import S, Source
 from latentcert.sources.entities import entity_counts, require_entities
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.contract import Cost
 from latentcert.work.tasks import Work
 
 PARTS = {"train": "train", "dev": "dev", "test_evidence": "test", "test_responses": "test"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import polars as pl
 
 from latentcert.numerics.seeds import stable_hash
+from latentcert.readers.table import Table
 from latentcert.schema.errors import InputError
-from latentcert.sources.reading.table import Table
 
 SPLITS = ("train", "dev", "test")
 _SPELLINGS = {

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from latentcert.method.judging import claims_of, passed, rehearse
 from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
@@ -15,7 +16,6 @@ from latentcert.schema.errors import InputError
 from latentcert.substitution.method import METHOD
 from latentcert.substitution.model import stored_chart
 from latentcert.substitution.settings import OpenedSubstitution
-from latentcert.work.judging import claims_of, passed, rehearse
 
 NULL = "One modality's evidence is permuted among the entities. A pass is substitution SUPPORTED."
 POWER = (

@@ -1,5 +1,6 @@
 """Fitting the chart, and then each compiler from its own evidence alone."""
 
+from latentcert.method.contract import Parts
 from latentcert.numerics.charts import Standardiser
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
@@ -7,7 +8,6 @@ from latentcert.substitution.compilers import Branch, compiler_arrays, fit_compi
 from latentcert.substitution.model import ResponseChart, chart_arrays
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
 from latentcert.substitution.subject import Regressors
-from latentcert.work.contract import Parts
 from latentcert.work.tasks import Work
 
 

@@ -1,10 +1,10 @@
 """The substitution certificate's claims, and how it travels the road."""
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
+from latentcert.method.contract import Method
 from latentcert.substitution.fitting import fit
 from latentcert.substitution.scoring import entity_losses, score_development, score_evidence, score_responses
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionGates, SubstitutionProtocol
-from latentcert.work.contract import Method
 
 RULES = (
     Rule(

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from latentcert.method.contract import Cell, Opened
 from latentcert.schema.study import Count, GateSettings, Positive, ProtocolSettings
-from latentcert.work.contract import Cell, Opened
 
 Panel = Annotated[list[str], Field(min_length=1)]
 Repeat = Annotated[int, Field(ge=0, le=2**31)]

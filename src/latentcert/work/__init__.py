@@ -1,1 +1,1 @@
-"""The one `map`, with its cache, workers and progress, and the shape of a certificate's work."""
+"""The one cached `map`, on this machine or on Ray."""

@@ -1,7 +1,7 @@
 import polars as pl
 
 import latentcert
-from latentcert.sources.alchemy.prompts import AlchemySettings, alchemy_table
+from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
 from latentcert.sources.splits import SPLITS
 from tests.tiny_models import tiny_model, tiny_tokenizer
 

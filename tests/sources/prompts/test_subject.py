@@ -11,9 +11,9 @@ import torch
 from pydantic import ValidationError
 
 from latentcert.closure.subject import LanguageSubject
-from latentcert.models import trie
-from latentcert.models.checkpoint import Checkpoint
-from latentcert.models.runner import Runner
+from latentcert.models.language import trie
+from latentcert.models.language.checkpoint import Checkpoint
+from latentcert.models.language.runner import Runner
 from latentcert.schema.errors import InputError
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.prompts.subject import PromptSubject

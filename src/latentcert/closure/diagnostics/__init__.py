@@ -15,7 +15,7 @@ from latentcert.closure.diagnostics import (
 )
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.settings import OpenedClosure
-from latentcert.work.contract import Explanation
+from latentcert.method.contract import Explanation
 
 _CHEAP = (
     breakdowns.strata,

@@ -13,11 +13,11 @@ from latentcert.closure.diagnostics.results import done, finding, mean
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.diagnostics.templates import TEMPLATE
 from latentcert.closure.forest import norms
+from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Floats
 from latentcert.schema.certificate import Diagnostic
 from latentcert.schema.exhibits import Table
-from latentcert.work.contract import Explanation, NotApplicable
 
 
 def _participation_ratio(rows: Floats) -> float | None:

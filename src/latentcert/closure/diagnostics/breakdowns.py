@@ -7,8 +7,8 @@ from latentcert.claims.drawing import dots, series
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, figure, finding, required
 from latentcert.closure.evidence import pair_name, read_score, without_repeats
+from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.schema.exhibits import Lines, Row, Table
-from latentcert.work.contract import Explanation, NotApplicable
 
 _MOST_STRATA = 24
 

@@ -12,8 +12,8 @@ from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.maps import ActionMap
+from latentcert.method.contract import Explanation
 from latentcert.schema.exhibits import Row, Table
-from latentcert.work.contract import Explanation
 
 _MOST_ROWS = 20_000
 _LEAST_GAIN = 0.01

@@ -10,10 +10,10 @@ from latentcert.closure.diagnostics.results import done, figure, finding, mean, 
 from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
 from latentcert.closure.forest import Forest, Moves, lengths, norms, take
 from latentcert.closure.maps import ActionMap
+from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.exhibits import Gate, Lines
-from latentcert.work.contract import Explanation, NotApplicable
 
 _WORD_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 

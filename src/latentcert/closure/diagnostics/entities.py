@@ -10,9 +10,9 @@ from latentcert.closure.diagnostics.references import FOLDS, cross_fit
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.maps import ActionMap
+from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.schema.base import Floats
-from latentcert.work.contract import Explanation, NotApplicable
 
 _ENTITIES, _LEAST_ENTITIES = 7, 4
 _ROWS, _LEAST_ROWS = 80, 10

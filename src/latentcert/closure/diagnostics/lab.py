@@ -17,9 +17,9 @@ from latentcert.closure.maps import ActionMap, MapFitter
 from latentcert.closure.scoring import Bench
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
+from latentcert.method.contract import NotApplicable
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
-from latentcert.work.contract import NotApplicable
 
 Predict = Callable[[Floats, Floats | None], Floats]
 

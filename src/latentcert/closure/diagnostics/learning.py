@@ -3,9 +3,9 @@
 from latentcert.claims.drawing import series
 from latentcert.closure.diagnostics.lab import Lab
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
+from latentcert.method.contract import Explanation
 from latentcert.numerics.seeds import stream
 from latentcert.schema.exhibits import Gate, Lines
-from latentcert.work.contract import Explanation
 
 _HALVINGS = (8, 4, 2, 1)
 _MOST_ROWS = 8_000

@@ -9,8 +9,8 @@ from latentcert.closure.diagnostics.templates import steps_of
 from latentcert.closure.evidence import read_score
 from latentcert.closure.forest import Forest
 from latentcert.closure.subject import LanguageSubject, Rewording
+from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.schema.exhibits import Row, Table
-from latentcert.work.contract import Explanation, NotApplicable
 
 _STRATUM, _CONFLICT = "tag_stratum", "conflict"
 _LAST_TOKENS = 16

@@ -10,10 +10,10 @@ from latentcert.closure.diagnostics.lab import Lab, Predict
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.forest import norms
+from latentcert.method.contract import Explanation
 from latentcert.numerics.charts import Chart, Standardiser
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Array, Floats
-from latentcert.work.contract import Explanation
 
 FOLDS = 5
 _NETWORK_WIDTH = 128

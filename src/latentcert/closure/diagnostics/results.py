@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from latentcert.claims.findings import measured
+from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.schema.certificate import Diagnostic, Finding
 from latentcert.schema.exhibits import Exhibit, Figure, Panel
-from latentcert.work.contract import Explanation, NotApplicable
 
 
 def mean(values: Iterable[float | None]) -> float | None:

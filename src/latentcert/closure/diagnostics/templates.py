@@ -6,7 +6,7 @@ from latentcert.closure.diagnostics.results import done, figure, finding, mean, 
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.forest import Forest
 from latentcert.closure.subject import Rewording
-from latentcert.work.contract import Explanation, NotApplicable
+from latentcert.method.contract import Explanation, NotApplicable
 
 TEMPLATE = "tag_template"
 _MOST_TEMPLATES = 12

@@ -12,6 +12,8 @@ from latentcert.closure.forest import Forest
 from latentcert.closure.parts import closure_cost, forest_part, require_site
 from latentcert.closure.portable import Latents
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.method.contract import Parts
+from latentcert.readers.arrays import StoredArray, first_non_finite, read_arrays
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError
@@ -19,9 +21,7 @@ from latentcert.sources.base import Inventory, Source
 from latentcert.sources.files.observations import Observations, user_table
 from latentcert.sources.files.predictor import Predictor
 from latentcert.sources.files.settings import TableSettings
-from latentcert.sources.reading.arrays import StoredArray, first_non_finite, read_arrays
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import Parts
 from latentcert.work.digests import bundle_digest, row_fingerprints
 from latentcert.work.tasks import Work
 

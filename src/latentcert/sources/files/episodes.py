@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from latentcert.readers.arrays import read_arrays
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
-from latentcert.sources.reading.arrays import read_arrays
 
 
 def is_episodes(value: object) -> bool:

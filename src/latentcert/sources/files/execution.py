@@ -14,6 +14,7 @@ from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
 from latentcert.execution.subject import transitions
 from latentcert.execution.validation import require_an_order, require_equal_readouts, require_names, require_new_actions
 from latentcert.execution.words import Script
+from latentcert.method.contract import Parts
 from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
@@ -24,7 +25,6 @@ from latentcert.sources.files.execution_writing import write_execution_files
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.files.trajectories import Sequences, Trajectories
 from latentcert.sources.splits import SPLITS
-from latentcert.work.contract import Parts
 from latentcert.work.digests import bundle_digest, row_fingerprints
 from latentcert.work.tasks import Work
 

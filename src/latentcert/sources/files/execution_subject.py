@@ -9,9 +9,9 @@ import numpy as np
 
 from latentcert.execution.subject import Transitions
 from latentcert.numerics.seeds import evenly_spaced
+from latentcert.readers.arrays import read_arrays
 from latentcert.schema.base import Floats
 from latentcert.schema.errors import InputError
-from latentcert.sources.reading.arrays import read_arrays
 from latentcert.work.digests import array_digest
 
 _PROBED_STEPS = 1_024

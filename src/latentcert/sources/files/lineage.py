@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
+from latentcert.readers.table import Table
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
-from latentcert.sources.reading.table import Table
 
 
 def read_lineage(table: Table) -> tuple[pl.Series, Array]:

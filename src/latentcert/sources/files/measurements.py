@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from latentcert.readers.array_files import SUFFIXES
+from latentcert.readers.arrays import read_arrays, sibling_names, split_pick
+from latentcert.readers.table import Table
+from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, listed
-from latentcert.sources.reading.array_files import SUFFIXES
-from latentcert.sources.reading.arrays import read_arrays, sibling_names, split_pick
-from latentcert.sources.reading.table import Table
-from latentcert.sources.reading.tables import read_table
 
 _KEYS = ("entity", "query", "repeat")
 _DESCRIPTIVE = ("category", "group", "split")

@@ -10,11 +10,11 @@ import polars as pl
 from latentcert.closure.forest import subforest
 from latentcert.closure.parts import bare_forest
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.readers.table import Table
+from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.files.lineage import find_roots, read_lineage
-from latentcert.sources.reading.table import Table
-from latentcert.sources.reading.tables import read_table
 from latentcert.sources.splits import SPLITS, assign_splits, read_splits, refuse_straddling
 
 _COLUMNS = (

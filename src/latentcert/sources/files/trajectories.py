@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from latentcert.readers.table import Table
+from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, listed, suggestion
 from latentcert.sources.files.measurements import feature_columns
-from latentcert.sources.reading.table import Table
-from latentcert.sources.reading.tables import read_table
 
 _KEYS = ("entity", "word", "step", "scored")
 _SAME_ACTION = 1e-6

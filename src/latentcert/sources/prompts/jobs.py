@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from latentcert.models.encoding import Encoder
-from latentcert.models.job import Job
+from latentcert.models.language.encoding import Encoder
+from latentcert.models.language.job import Job
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 from latentcert.sources.prompts.settings import ModelSettings

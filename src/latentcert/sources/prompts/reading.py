@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 
 from latentcert.closure.parts import closure_cost, forest_part
+from latentcert.method.contract import Cost
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.prompts.subject import PromptSubject
-from latentcert.work.contract import Cost
 from latentcert.work.tasks import Work
 
 _FLOPS = 9e10

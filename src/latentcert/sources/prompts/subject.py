@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentcert.closure.subject import Reading
-from latentcert.models.job import Job
-from latentcert.models.trie import build_trie, shards
+from latentcert.models.language.job import Job
+from latentcert.models.language.trie import build_trie, shards
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, missing_extra
@@ -19,9 +19,9 @@ from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.work.tasks import Work
 
 if TYPE_CHECKING:
-    from latentcert.models.borrowed import Borrowed
-    from latentcert.models.checkpoint import Checkpoint
-    from latentcert.models.runner import Runner
+    from latentcert.models.language.borrowed import Borrowed
+    from latentcert.models.language.checkpoint import Checkpoint
+    from latentcert.models.language.runner import Runner
 
 _DEFAULT_DEPTHS = (0.1, 0.43, 0.77, 1.0)
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -48,8 +48,8 @@ class PromptSubject:
             import_module("transformers")
         except ImportError as error:
             raise missing_extra("lm", "Running a language model") from error
-        from latentcert.models.borrowed import Borrowed
-        from latentcert.models.checkpoint import Address, Checkpoint
+        from latentcert.models.language.borrowed import Borrowed
+        from latentcert.models.language.checkpoint import Address, Checkpoint
 
         if self._loaded:
             return Borrowed(*self._loaded)
@@ -57,7 +57,7 @@ class PromptSubject:
 
     @cached_property
     def _own_runner(self) -> "Runner | None":
-        from latentcert.models.runner import Runner
+        from latentcert.models.language.runner import Runner
 
         return Runner(self._loaded[0]) if self._loaded else None
 
@@ -167,7 +167,7 @@ class PromptSubject:
     def _map(
         self, job: Job, cuts: list[slice], work: Work, label: str, embed: bool = False
     ) -> Iterator[tuple[slice, Bundle]]:
-        from latentcert.models.shard_tasks import EMBED, FORWARD, Shard
+        from latentcert.models.language.shard_tasks import EMBED, FORWARD, Shard
 
         address, runner = self._model.address, self._own_runner
         items = [Shard(address, job.take(rows), self.settings.batch_size, runner) for rows in cuts]

@@ -1,0 +1,77 @@
+"""Alchemy as a source: it generates a table of prompts, and a language model reads them."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from latentcert.builtin.alchemy.prompts import WORLD, AlchemySettings, alchemy_part, alchemy_table
+from latentcert.builtin.alchemy.wording import ANSWERS
+from latentcert.closure.parts import require_site
+from latentcert.closure.settings import ClosureProtocol
+from latentcert.schema.base import Json
+from latentcert.schema.bundle import Bundle
+from latentcert.sources.base import Inventory, Source
+from latentcert.sources.files.observations import Observations
+from latentcert.sources.prompts.reading import prompts_cost, read_prompts
+from latentcert.sources.prompts.settings import ModelSettings
+from latentcert.sources.prompts.subject import PromptSubject
+from latentcert.sources.splits import SPLITS
+from latentcert.work.digests import fingerprint
+from latentcert.work.tasks import Work
+
+_VERSION = 1
+"""Raise it when a prompt changes."""
+
+
+class AlchemySubject(PromptSubject):
+    def __init__(self, settings: AlchemySettings, seed: int) -> None:
+        super().__init__(settings, sorted(ANSWERS.values()))
+        self._told = (settings, seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._told
+
+    def reworded(self, part: str, variant: str, work: Work) -> Bundle:
+        return read_prompts(self, alchemy_part(*self._told, part, variant), work)
+
+
+class Alchemy(Source[AlchemySettings, ClosureProtocol]):
+    settings_type = AlchemySettings
+    protocol_defaults = WORLD
+
+    @cached_property
+    def _subject(self) -> AlchemySubject:
+        return AlchemySubject(self.settings, self.seed)
+
+    def subject(self) -> AlchemySubject:
+        return self._subject
+
+    def identity(self, work: Work) -> Inventory[ClosureProtocol]:
+        settings, subject = self.settings, self._subject
+        require_site(self.protocol, subject.sites)
+        sample = alchemy_table(settings.model_copy(update={"train_contexts": 8}), self.seed, "train")
+        Observations.read(sample, "Alchemy", self.seed).require_known(self.protocol)
+        subject.validate(sample["text"].to_list(), sample["id"].to_list())
+        counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
+        items = [f"alchemy|{self.seed}|{index}|{subject.weights_digest}" for index in range(settings.test_contexts)]
+        return Inventory(
+            identity={"generator": _VERSION, "model": subject.identity()},
+            protocol=self.protocol,
+            counts=counts,
+            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
+            cost=prompts_cost(subject, sample["text"].to_list(), counts),
+            provenance=subject.provenance(),
+        )
+
+    def load(self, part: str, work: Work) -> Bundle:
+        return read_prompts(self._subject, alchemy_part(self.settings, self.seed, part), work)
+
+    def export(self, folder: Path) -> dict[str, Json]:
+        pl.concat([alchemy_table(self.settings, self.seed, split) for split in SPLITS]).write_csv(
+            folder / "prompts.csv"
+        )
+        model = self.settings.model_dump(include=set(ModelSettings.model_fields), exclude_defaults=True)
+        return {"kind": "prompts", "observations": "prompts.csv", **model}

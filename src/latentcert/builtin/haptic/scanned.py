@@ -1,0 +1,94 @@
+"""What recorded and synthetic scans share: the panels, which scans a part needs, and gathering features."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from latentcert.builtin.haptic.batches import in_batches, refuse
+from latentcert.builtin.haptic.grid import MODALITIES, Condition, Scan, with_axis_panels
+from latentcert.builtin.haptic.settings import ScanSettings
+from latentcert.method.contract import Cost
+from latentcert.schema.base import Floats
+from latentcert.schema.bundle import Bundle
+from latentcert.sources.measured import PARTS, MeasuredSource, Request
+from latentcert.substitution.settings import SubstitutionProtocol
+from latentcert.work.tasks import Work
+
+S = TypeVar("S", bound=ScanSettings)
+
+
+class Need(NamedTuple):
+    """A task's worth of one surface's scans."""
+
+    modality: str
+    scans: Sequence[Scan]
+
+
+class ScannedSource(MeasuredSource[S]):
+    @property
+    @abstractmethod
+    def conditions(self) -> list[Condition]: ...
+
+    @abstractmethod
+    def extracted(self, needs: Sequence[Need], work: Work) -> Iterable[Bundle]:
+        """For each need, what `batches.extract` gives."""
+
+    def holds(self, modality: str, scan: Scan) -> bool:
+        """Whether a scan that the study can do without is there."""
+        return True
+
+    def settled(self) -> SubstitutionProtocol:
+        protocol = with_axis_panels(self.protocol, self.conditions, self.settings.reference)
+        return self.layout.settle(protocol, self.seed)
+
+    def needs_by_part(self, protocol: SubstitutionProtocol) -> dict[str, list[Need]]:
+        return {
+            part: self._needs(self.entities.filter(split=split)["entity"], self.layout.requests(part, protocol))
+            for part, split in PARTS.items()
+        }
+
+    def measure(self, entities: Sequence[str], requests: Sequence[Request], work: Work) -> list[Floats]:
+        needs, faults = self._needs(entities, requests), []
+        found: dict[tuple[str, Scan], Floats] = {}
+        for need, result in zip(needs, self.extracted(needs, work), strict=True):
+            rows = zip(need.scans, result.arrays["features"], strict=True)
+            found |= {(need.modality, scan): row for scan, row in rows}
+            faults += result.facts["faults"]
+        refuse(faults)
+        arrays = []
+        for request in requests:
+            absent = np.full(self.settings.width(request.modality), np.nan)
+            keys = [[(request.modality, scan) for scan in self._scans(name, request)] for name in entities]
+            arrays.append(np.array([[found.get(key, absent) for key in row] for row in keys]))
+        return arrays
+
+    def cost_with(self, seconds: float, disk_bytes: float = 0.0) -> Cost:
+        """Of fitting and scoring, and so much for the recordings."""
+        fitting = self.cost({modality: self.settings.width(modality) for modality in MODALITIES})
+        return Cost(fitting.seconds + seconds, fitting.memory_bytes, fitting.disk_bytes + disk_bytes)
+
+    def _needs(self, surfaces: Iterable[str], requests: Sequence[Request]) -> list[Need]:
+        needs = []
+        for surface in surfaces:
+            for request in requests:
+                scans = self._scans(surface, request)
+                if request.optional:
+                    scans = [scan for scan in scans if self.holds(request.modality, scan)]
+                needs += [Need(request.modality, batch) for batch in in_batches(scans)]
+        return needs
+
+    def _scans(self, surface: str, request: Request) -> list[Scan]:
+        return [Scan(surface, self._by_query[query], request.repeat) for query in request.queries]
+
+    @cached_property
+    def _by_query(self) -> dict[str, Condition]:
+        return {condition.query: condition for condition in self.conditions}
+
+
+def recordings_of(needs: Iterable[Need]) -> Iterator[tuple[str, Scan]]:
+    for need in needs:
+        for scan in need.scans:
+            yield need.modality, scan

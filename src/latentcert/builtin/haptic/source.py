@@ -1,0 +1,150 @@
+"""Recordings in the Cluster Haptic layout, from a folder or a zip."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from latentcert.builtin.haptic.batches import CHECK, EXTRACT, Batch, Recording, hash_members, refuse
+from latentcert.builtin.haptic.catalogue import Catalogue, read_catalogue
+from latentcert.builtin.haptic.decoding import log_renames
+from latentcert.builtin.haptic.grid import Condition, Scan, grid_layout
+from latentcert.builtin.haptic.members import as_file
+from latentcert.builtin.haptic.scanned import Need, ScannedSource, recordings_of
+from latentcert.builtin.haptic.settings import ScanSettings
+from latentcert.readers.table import Table
+from latentcert.schema.base import Json
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError, listed
+from latentcert.sources.base import Inventory
+from latentcert.sources.entities import read_entities_table, settle_entities
+from latentcert.sources.measured import Layout
+from latentcert.substitution.settings import SubstitutionProtocol
+from latentcert.work.digests import fingerprint, json_digest, table_digest
+from latentcert.work.tasks import Work
+
+_SECONDS_A_RECORDING = 0.01
+_HOW_TO_GET = (
+    "Download the Cluster Haptic Texture Dataset, version 5 (15 GB), from "
+    "https://doi.org/10.6084/m9.figshare.29438288.v5 and add --set source.path=THE_ZIP_OR_FOLDER. "
+    "The preset haptic-synthetic needs no download."
+)
+
+
+class HapticSettings(ScanSettings):
+    """Scans of surfaces by a machine that logs position, acceleration and sound."""
+
+    paths = ("path", "entities")
+    incidental = ("columns",)
+
+    path: str | None = None
+    """The folder or the zip that holds `sensor_data`."""
+    entities: str | None = None
+    """A table with `entity` and any of `category`, `group`, `split`. Default: the data's texture list."""
+    audio_folder: str = "audio"
+    """The folder with the sound: `audio` is noise-cancelled, `raw_audio` is not."""
+    columns: dict[str, str] = {}
+    """Your column names → ours, such as `{ "t" = "time" }`."""
+
+
+class Haptic(ScannedSource[HapticSettings]):
+    settings_type = HapticSettings
+    exportable = False
+    _hashed: dict[tuple[str, Scan], Recording]
+
+    @cached_property
+    def _catalogue(self) -> Catalogue:
+        if self.settings.path is None:
+            raise InputError(f"source.path is not set. {_HOW_TO_GET}")
+        if not (path := Path(self.settings.path)).exists():
+            raise InputError(f"source.path is {path}, but nothing is there. Check the path. {_HOW_TO_GET}")
+        return read_catalogue(path, self.settings.audio_folder)
+
+    @cached_property
+    def _recorded(self) -> set[Scan]:
+        """Any one file is a scan's witness, so that the lack of its others is noticed."""
+        return set(chain(*self._catalogue.files.values()))
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        return sorted({scan.condition for scan in self._recorded})
+
+    @cached_property
+    def layout(self) -> Layout:
+        return grid_layout(self.conditions, {scan.repeat for scan in self._recorded})
+
+    @cached_property
+    def _table(self) -> Table | None:
+        columns = {"texture_id": "entity", **self.settings.columns}
+        if self.settings.entities is not None:
+            return read_entities_table(*self.locate(self.settings.entities), columns)
+        if member := self._catalogue.texture_list:
+            with as_file(member.read(), member.name) as path:
+                return read_entities_table(path, member.name, columns)
+        return None
+
+    @cached_property
+    def entities(self) -> pl.DataFrame:
+        table, surfaces = self._table, {scan.surface for scan in self._recorded}
+        if table is not None and self.settings.entities is None:
+            # The data set's own list names every surface, however few of them were downloaded.
+            kept = table.text("entity").is_in(surfaces).fill_null(False)
+            table = replace(table, cells=table.cells.filter(kept), rows=table.rows[kept.to_numpy()])
+        return settle_entities(table, surfaces, self.seed, self.settings.shares)
+
+    def holds(self, modality: str, scan: Scan) -> bool:
+        return scan in self._catalogue.files[modality] and scan in self._catalogue.files["position"]
+
+    def identity(self, work: Work) -> Inventory[SubstitutionProtocol]:
+        protocol, counts = self.settled(), self.counts()
+        parts = self.needs_by_part(protocol)
+        needs = list(chain(*parts.values()))
+        self._hash_and_check(needs, work)
+        digests = {f"{sensor}/{scan.stem}": file.digest for (sensor, scan), file in self._hashed.items()}
+        sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
+        identity: dict[str, Json] = {"recordings": json_digest(digests), "entities": table_digest(self.entities)}
+        # A log is hashed as a file, which does not show which of its columns were read.
+        if renames := log_renames(self.settings.columns):
+            identity["columns"] = json_digest(renames)
+        return Inventory(
+            identity=identity,
+            protocol=protocol,
+            counts=counts,
+            fingerprints=np.array([fingerprint(self._hashed[key].digest) for key in sealed], np.uint64),
+            cost=self.cost_with(_SECONDS_A_RECORDING * sum(len(need.scans) for need in needs)),
+            notes=self._notes(),
+        )
+
+    def extracted(self, needs: Sequence[Need], work: Work) -> Iterable[Bundle]:
+        return work.map(EXTRACT, [self._batch(need) for need in needs], "Extracting features")
+
+    def _hash_and_check(self, needs: Sequence[Need], work: Work) -> None:
+        """Sealed recordings are checked too: a fault found after the unsealing would cost the first look."""
+        files, folders = self._catalogue.files, {"audio": self.settings.audio_folder}
+        wanted = sorted({(s, scan) for modality, scan in recordings_of(needs) for s in (modality, "position")})
+        faults = [f"{folders.get(s, s)}/{scan.stem} is missing." for s, scan in wanted if scan not in files[s]]
+        members = {(sensor, scan): files[sensor][scan] for sensor, scan in wanted if scan in files[sensor]}
+        hashed, unreadable = hash_members(list(members.values()), work)
+        self._hashed = {key: hashed[member] for key, member in members.items() if member in hashed}
+        checks = work.map(CHECK, [self._batch(need) for need in needs], "Checking recordings")
+        refuse(faults + unreadable + [fault for check in checks for fault in check.facts["faults"]])
+
+    def _batch(self, need: Need) -> Batch:
+        pairs = [[self._hashed.get((sensor, scan)) for sensor in ("position", need.modality)] for scan in need.scans]
+        whole = [(position, recording) for position, recording in pairs if position and recording]
+        return Batch(need.modality, whole, self.settings, self.settings.columns)
+
+    def _notes(self) -> list[str]:
+        if self._table is None:
+            return [
+                "The recordings have no texture list, so the split is not balanced by category. "
+                "Give the categories in source.entities."
+            ]
+        unrecorded = sorted(set(self._table.text("entity").drop_nulls()) - set(self.entities["entity"]))
+        if unrecorded:
+            return [f"{self._table.name} lists {listed(unrecorded)}, of which there is no recording."]
+        return []

@@ -1,0 +1,1 @@
+"""What a certificate fills in, and judging one in memory."""

@@ -1,0 +1,1 @@
+"""Capture and patching of Hugging Face language models."""

@@ -1,0 +1,124 @@
+"""Runs jobs on one loaded model: by the fast path where it proves equal, in passes that fit in memory."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from latentcert.models.devices import out_of_memory
+from latentcert.models.language.borrowed import evaluating
+from latentcert.models.language.job import Job, Outputs
+from latentcert.models.language.plain_pass import run_plain
+from latentcert.models.language.residual import text_blocks, to_numpy
+from latentcert.models.language.sharing import disagreement, obstacle, tolerance
+from latentcert.models.language.trie import Trie, build_trie
+from latentcert.models.language.trie_pass import run_trie, runs
+from latentcert.schema.base import Array
+from latentcert.schema.errors import InputError
+
+# Tokens in one pass. Attention over a run of the trie grows with its square, which a CPU feels first.
+_TRIE_TOKENS = {"cpu": 256, "other": 2048}
+_PLAIN_TOKENS = {"cpu": 2048, "other": 16384}
+_ANY_SIZE = 2**62
+
+
+class _CannotShare(Exception):
+    """The fast path failed on this model, for the reason given."""
+
+
+class Runner:
+    def __init__(self, model: Any) -> None:
+        self.model, self.blocks = model, text_blocks(model)
+        self._kind = "cpu" if model.device.type == "cpu" else "other"
+        self._fits = _ANY_SIZE
+        self._failure: str | None = None
+        self._checked: dict[object, Array] = {}
+        """For each kind of job, the greatest length and displacement at which the fast path was equal."""
+
+    def run(self, job: Job, batch_size: int | None = None) -> tuple[Outputs, str | None]:
+        """The outputs, and the reason if they come from the plain forward pass."""
+        with evaluating(self.model):
+            reason = obstacle(self.model, job.lengths.max()) or self._failure
+            if reason is None:
+                try:
+                    return self._fast(job, batch_size), None
+                except _CannotShare as failure:
+                    reason = str(failure)
+                outputs = self._plain(job, batch_size)
+                # Only now is it clear that the fault lay with the fast path.
+                self._failure = reason
+                return outputs, reason
+            return self._plain(job, batch_size), reason
+
+    def embed(self, prompts: list[Array]) -> Array:
+        """(n, width): the mean input embedding of each prompt."""
+        table = self.model.get_input_embeddings()
+        with evaluating(self.model):
+            ids = (torch.tensor(prompt, device=table.weight.device).long() for prompt in prompts)
+            return to_numpy(torch.stack([table(row).float().mean(0) for row in ids]))
+
+    def _plain(self, job: Job, batch_size: int | None) -> Outputs:
+        longest = int(job.lengths.max())
+        tokens = batch_size * longest if batch_size else _PLAIN_TOKENS[self._kind]
+        return self._backing_off(partial(run_plain, self.model, self.blocks, job), tokens)
+
+    def _fast(self, job: Job, batch_size: int | None) -> Outputs:
+        short = self._shortened(job)
+        trie = build_trie(short.prompts, short.position, patched=job.vectors is not None)
+        tokens = batch_size * -(-len(trie) // len(job)) if batch_size else _TRIE_TOKENS[self._kind]
+        try:
+            outputs = self._backing_off(partial(run_trie, self.model, self.blocks, short, trie), tokens)
+        except InputError:
+            raise
+        except Exception as error:  # Each architecture refuses a tree mask in its own way.
+            raise _CannotShare(f"the model refuses a tree mask ({type(error).__name__})") from error
+        if not outputs.finite:
+            # Such a value spreads through a mask to the whole pass, and would be blamed on the wrong prompt.
+            raise _CannotShare("sharing tokens gave a value that is not finite")
+        # A job is checked only where it goes further than those before it.
+        kind = (job.depths, job.patch_depth, job.asks, job.position)
+        reach = np.stack([job.lengths, _displacements(trie, min(tokens, self._fits))])
+        checked = self._checked.get(kind, np.array([-1, -1]))
+        rows = np.unique(reach.argmax(1)[reach.max(1) > checked])
+        if len(rows):
+            plain = self._plain(job.take(rows), None)
+            if disagreement(outputs, rows, plain) > tolerance(self.model.dtype):
+                raise _CannotShare("sharing tokens changed the results for a sample of prompts")
+        self._checked[kind] = np.maximum(checked, reach.max(1))
+        return outputs
+
+    def _shortened(self, job: Job) -> Job:
+        """The job without the tokens that its outputs cannot depend on."""
+        if not job.asks and job.position != -1:
+            return replace(job, prompts=[prompt[: job.position + 1] for prompt in job.prompts], position=-1)
+        if job.patch_depth == len(self.blocks) and job.position == -1 and not job.depths:
+            return replace(job, prompts=[prompt[-1:] for prompt in job.prompts])
+        return job
+
+    def _backing_off(self, attempt: Callable[[int], Outputs], tokens: int) -> Outputs:
+        while True:
+            tokens = min(tokens, self._fits)
+            try:
+                return attempt(tokens)
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                if tokens == 1:
+                    self._fits = _ANY_SIZE
+                    raise InputError(
+                        f"The model runs out of memory on {self.model.device} with a single prompt. "
+                        'Set dtype = "bfloat16", or use fewer workers, shorter prompts or a larger device.'
+                    ) from error
+            # Only out here are the failed pass's tensors free.
+            self._fits = tokens // 2
+            torch.cuda.empty_cache()
+
+
+def _displacements(trie: Trie, tokens_a_pass: int) -> Array:
+    """How many tokens of other prompts precede each prompt's last one in its pass: what a mask must hide."""
+    starts = np.array([nodes[0] for nodes in runs(trie, tokens_a_pass)])
+    start = starts[np.searchsorted(starts, trie.final, side="right") - 1]
+    return trie.final - start + trie.depth[start] - trie.depth[trie.final]

@@ -1,0 +1,1 @@
+"""The small transformers that the learned worlds train."""
