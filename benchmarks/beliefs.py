@@ -22,7 +22,7 @@ from latentcert.execution.parts import evidence_of
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
 from latentcert.schema.bundle import Bundle
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 TARGET_RATIO, TARGET_ERROR = 15, 0.005
 
@@ -47,13 +47,13 @@ def main() -> None:
     parser.add_argument("--executor-updates", type=int, default=30_000)
     options = parser.parse_args()
 
-    work = Work(progress=True)
+    scheduler = Scheduler(progress=True)
     study = read_study("oscillator", {"protocol.executor_updates": options.executor_updates})
-    planned = make_plan(study, work).first_primary
-    cell, parts = planned.cell, {part: planned.source.load(part, work) for part in ("train", "dev")}
+    planned = make_plan(study, scheduler).first_primary
+    cell, parts = planned.cell, {part: planned.source.load(part, scheduler) for part in ("train", "dev")}
     train = parts["train"]
-    plain = fit(replace(cell, protocol=cell.protocol.model_copy(update={"compiler_updates": 0})), parts, work)
-    tabled, chart = with_table(plain, train, cell, work), response_chart(plain)
+    plain = fit(replace(cell, protocol=cell.protocol.model_copy(update={"compiler_updates": 0})), parts, scheduler)
+    tabled, chart = with_table(plain, train, cell, scheduler), response_chart(plain)
     table = tabled.facts["table"]
     print(f"Synthetic oscillator, one thread. The table has {table['size']} points an axis.")
     print(f"Table error: {table['error']:.3%} (target: at most {TARGET_ERROR:.1%})")

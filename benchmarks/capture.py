@@ -24,8 +24,8 @@ from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
 from latentcert.builtin.alchemy.wording import ANSWERS
 from latentcert.models.language.checkpoint import Address, Checkpoint
 from latentcert.schema.base import Array
-from latentcert.sources.prompts.subject import PromptSubject
-from latentcert.work.tasks import Work
+from latentcert.sources.prompts.model import PromptModel
+from latentcert.work.scheduler import Scheduler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEPTHS = (3, 13, 23, 30)
@@ -88,9 +88,9 @@ def peer(read: Reader, tokenizer: Any, texts: Sequence[str], batch_tokens: int) 
     return torch.stack([found[row] for row in range(len(prompts))]).numpy()
 
 
-def ours(subject: PromptSubject, texts: Sequence[str]) -> Array:
+def ours(live_model: PromptModel, texts: Sequence[str]) -> Array:
     with tempfile.TemporaryDirectory() as cache:
-        reading = subject.answer(texts, Work(cache=Path(cache)))
+        reading = live_model.answer(texts, Scheduler(cache=Path(cache)))
     assert not reading.notes, reading.notes
     return np.stack(list(reading.activations.values()), 1)
 
@@ -103,9 +103,9 @@ def few_shot_prefix(settings: AlchemySettings) -> str:
 
 def race(settings: AlchemySettings, peers: dict[str, Callable[[Sequence[str]], Array]], rounds: int) -> None:
     texts = alchemy_table(settings, 0, "train")["text"].to_list()
-    subject = PromptSubject(settings, list(ANSWERS.values()))
+    live_model = PromptModel(settings, list(ANSWERS.values()))
     whole = [settings.prefix + text for text in texts]
-    contenders = {OURS: partial(ours, subject, texts)} | {name: partial(run, whole) for name, run in peers.items()}
+    contenders = {OURS: partial(ours, live_model, texts)} | {name: partial(run, whole) for name, run in peers.items()}
     contenders[OURS]()
     for run in peers.values():
         run(whole[:1])
@@ -115,7 +115,7 @@ def race(settings: AlchemySettings, peers: dict[str, Callable[[Sequence[str]], A
         distances = np.linalg.norm([found[name] - found[OURS] for name in peers], axis=-1)
         worst = max(worst, (distances / np.linalg.norm(found[OURS], axis=-1)).max())
     assert worst < 1e-4, worst
-    cost = subject.cost(texts)
+    cost = live_model.cost(texts)
     limit, least = cost["tokens"] / cost["trie_tokens"], min(laps.ratio(name, OURS)[0] for name in peers)
     print(
         f"{len(texts)} prompts {f'after {SHOTS} solved examples' if settings.prefix else 'with no prefix'}; "

@@ -32,7 +32,7 @@ from latentcert.builtin.haptic.members import Member
 from latentcert.builtin.haptic.rig import SUFFIXES, Rig
 from latentcert.builtin.haptic.settings import SignalSettings
 from latentcert.schema.base import Floats
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 Files = list[dict[str, Path]]
 PEER = "pandas and SciPy"
@@ -83,42 +83,42 @@ def plain_features(files: dict[str, Path]) -> Floats:
     return np.log10(np.concatenate([*spectra, bands]))
 
 
-def checked(files: Files, work: Work) -> list[Batch]:
+def checked(files: Files, scheduler: Scheduler) -> list[Batch]:
     """What a study does before it is frozen: hash and check every file."""
     members = [{sensor: Member(path.name, str(path)) for sensor, path in scan.items()} for scan in files]
-    hashed, faults = hash_members([member for scan in members for member in scan.values()], work)
+    hashed, faults = hash_members([member for scan in members for member in scan.values()], scheduler)
     batches = [
         Batch(modality, [(hashed[scan["position"]], hashed[scan[modality]]) for scan in few], SignalSettings())
         for modality in MODALITIES
         for few in in_batches(members)
     ]
-    faults += [fault for check in work.map(CHECK, batches, "") for fault in check.facts["faults"]]
+    faults += [fault for check in scheduler.map(CHECK, batches, "") for fault in check.facts["faults"]]
     assert not faults, faults
     return batches
 
 
-def extracted(batches: list[Batch], work: Work) -> Floats:
+def extracted(batches: list[Batch], scheduler: Scheduler) -> Floats:
     """This includes verifying each file's hash, and writing the cache."""
-    blocks = [result.arrays["features"] for result in work.map(EXTRACT, batches, "")]
+    blocks = [result.arrays["features"] for result in scheduler.map(EXTRACT, batches, "")]
     return np.hstack([np.vstack(blocks[: len(blocks) // 2]), np.vstack(blocks[len(blocks) // 2 :])])
 
 
 def one_round(files: Files, laps: Laps) -> None:
     """Each step, from an empty cache."""
     with tempfile.TemporaryDirectory() as cache, threadpool_limits(1):
-        work = Work(cache=Path(cache))
+        scheduler = Scheduler(cache=Path(cache))
         theirs = laps.time(PEER, lambda: np.array([plain_features(scan) for scan in files]))
-        batches = laps.time("hash and check", lambda: checked(files, work))
-        ours = laps.time("extract", lambda: extracted(batches, work))
-        laps.time("run again", lambda: extracted(checked(files, work), work))
+        batches = laps.time("hash and check", lambda: checked(files, scheduler))
+        ours = laps.time("extract", lambda: extracted(batches, scheduler))
+        laps.time("run again", lambda: extracted(checked(files, scheduler), scheduler))
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6)
 
 
 def peak_mib(files: Files) -> float:
     """Of this process, after it has checked and extracted the files."""
     with tempfile.TemporaryDirectory() as cache, threadpool_limits(1):
-        work = Work(cache=Path(cache))
-        extracted(checked(files, work), work)
+        scheduler = Scheduler(cache=Path(cache))
+        extracted(checked(files, scheduler), scheduler)
     if sys.platform == "linux":
         # Here getrusage carries over the peak of the parent process.
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10

@@ -5,9 +5,9 @@ import zlib
 
 import numpy as np
 
-from latentcert.builtin.alchemy.source import AlchemySubject
+from latentcert.builtin.alchemy.source import AlchemyModel
 from latentcert.builtin.alchemy.wording import CONTAINERS, SCAFFOLDS
-from latentcert.closure.subject import Reading
+from latentcert.closure.live_model import Reading
 
 _UNDOING = [re.escape(text).replace(r"\{container\}", r"\w+") for text in SCAFFOLDS.values()]
 
@@ -20,7 +20,7 @@ def _noise(text, width):
     return np.random.default_rng(zlib.crc32(text.encode())).standard_normal(width)
 
 
-class Tracker(AlchemySubject):
+class Tracker(AlchemyModel):
     """h2 holds the queried container's state, the one before it, and a context, so every map is exact.
 
     h1 knows only how many actions there were, so it has geometry and nothing else.
@@ -64,7 +64,7 @@ class Tracker(AlchemySubject):
         drift = len(states) ** 3 * np.ones(4) + context + 0.01 * _noise(text, 4)
         return {"h1": drift, "h2": np.concatenate([np.eye(5)[states[-1]], context])}
 
-    def answer(self, texts, work, ids=None):
+    def answer(self, texts, scheduler, ids=None):
         rows = [self.represent(text) for text in texts]
         activations = {site: np.array([row[site] for row in rows], np.float32) for site in self.sites}
         return Reading(
@@ -76,12 +76,12 @@ class Tracker(AlchemySubject):
             [],
         )
 
-    def patch(self, texts, site, vectors, work):
-        return 5 * vectors[:, :5] if site == "h2" else self.answer(texts, work).logits
+    def patch(self, texts, site, vectors, scheduler):
+        return 5 * vectors[:, :5] if site == "h2" else self.answer(texts, scheduler).logits
 
-    def embed(self, texts, last, work):
+    def embed(self, texts, last, scheduler):
         if self.lexical_embeddings:
-            return self.answer(texts, work).activations["h2"]
+            return self.answer(texts, scheduler).activations["h2"]
         return np.array([_noise(text, 8) for text in texts])
 
 

@@ -11,7 +11,7 @@ from latentcert.builtin.finite.worlds import World, symmetric
 from latentcert.method.judging import claims_of, rehearse
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import Draft
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -124,17 +124,17 @@ def with_no_op():
     return World(world.states, (*world.actions, "wait"), table), code
 
 
-def judge(data, seed=0, subject=None, gates=None, **protocol):
-    """The claims and metrics, by the road's own steps but with no folder and no report."""
+def judge(data, seed=0, live_model=None, gates=None, **protocol):
+    """The claims and metrics, by the pipeline's own steps but with no folder and no report."""
     source = {"kind": "files", "observations": "memory:table", "representations": "memory:latents"}
-    source |= {"predictor": "memory:predictor"} if subject else {}
+    source |= {"predictor": "memory:predictor"} if live_model else {}
     document = {"certificate": "closure", "seed": seed, "source": source, "protocol": protocol, "gates": gates or {}}
-    attachments = {"table": data.table, "latents": data.latents, "predictor": subject}
-    work = Work()
-    plan = make_plan(Draft(document, "test", (Path(),), attachments), work)
+    attachments = {"table": data.table, "latents": data.latents, "predictor": live_model}
+    scheduler = Scheduler()
+    plan = make_plan(Draft(document, "test", (Path(),), attachments), scheduler)
     (planned,) = plan.cells
-    parts = {name: _loaded(planned.source.load(name, work)) for name in ("train", "dev", "test")}
-    opened = rehearse(plan.method, planned.cell, parts, work)
+    parts = {name: _loaded(planned.source.load(name, scheduler)) for name in ("train", "dev", "test")}
+    opened = rehearse(plan.method, planned.cell, parts, scheduler)
     metrics = {name: value for found in opened.earlier.values() for name, value in found.metrics.items()}
     return claims_of(plan.method, opened.earlier), metrics, opened
 

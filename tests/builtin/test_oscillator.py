@@ -10,7 +10,7 @@ from latentcert.execution.neighbours import sensitivities
 from latentcert.execution.parts import script_of
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SMALL = {
@@ -26,8 +26,8 @@ SMALL = {
 
 @pytest.fixture(scope="module")
 def world():
-    source = make_plan(read_study("oscillator", {}), Work()).first_primary.source
-    return source.protocol, {part: source.load(part, Work()) for part in ("train", "dev", "test")}
+    source = make_plan(read_study("oscillator", {}), Scheduler()).first_primary.source
+    return source.protocol, {part: source.load(part, Scheduler()) for part in ("train", "dev", "test")}
 
 
 def test_the_chart_and_the_commutator_are_those_of_the_paper(world):
@@ -97,7 +97,7 @@ def test_test_words_need_two_primitives_with_a_space_between(cli, words, said):
 
 
 def test_the_sweep_holds_the_registered_budget_and_rests_on_the_converged_cells():
-    cells = make_plan(read_study("oscillator-sweep", {}), Work()).cells
+    cells = make_plan(read_study("oscillator-sweep", {}), Scheduler()).cells
     budgets = [(cell.cell.protocol.executor, cell.cell.protocol.executor_updates) for cell in cells]
     assert budgets.count(("step", 1200)) == budgets.count(("program", 30_000)) == 3
     assert [budget for budget, cell in zip(budgets, cells, strict=True) if cell.primary] == [("step", 30_000)] * 3

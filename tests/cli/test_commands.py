@@ -44,7 +44,7 @@ def test_an_interrupt_exits_130(cli, data, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("latentcert.runs.road.Road.travel", interrupt)
+    monkeypatch.setattr("latentcert.runs.pipeline.Pipeline.run", interrupt)
     assert cli("run", data.write(tmp_path), "--out", tmp_path / "run")[0] == 130
 
 

@@ -26,7 +26,7 @@ def diagnose(name, data, **protocol):
 @pytest.fixture
 def alchemy(tmp_path, monkeypatch):
     def run(model, wanted=(), **changes):
-        monkeypatch.setattr("latentcert.builtin.alchemy.source.AlchemySubject", model)
+        monkeypatch.setattr("latentcert.builtin.alchemy.source.AlchemyModel", model)
         return latentcert.run(
             "alchemy", tmp_path / model.__name__, set=SIZES | {"protocol.diagnostics": list(wanted)} | changes
         )
@@ -79,8 +79,8 @@ def test_the_opposite_labels_of_sites_and_words(alchemy):
         def represent(self, text):
             return dict.fromkeys(self.sites, super().represent(text)["h2"])
 
-        def patch(self, texts, site, vectors, work):
-            return super().patch(texts, "h2" if self._told[1] else site, vectors, work)
+        def patch(self, texts, site, vectors, scheduler):
+            return super().patch(texts, "h2" if self._told[1] else site, vectors, scheduler)
 
     found = alchemy(Fickle, ["lexical", "early_sites", "causal_depth"], sweep=[{"seed": [0, 1]}]).diagnostics
     assert [d.label for d in found.values()] == [
@@ -216,9 +216,9 @@ def test_the_papers_preset_runs_on_a_tiny_qwen3_and_diagnostics_capture_only_new
     changes = {"source.model": str(model), "source.gap_share": 0.1, "protocol.patch_pairs": 8, "seed": 0} | sizes
     read = []
 
-    def counting(shard, work, real=shard_tasks.FORWARD.run):
+    def counting(shard, scheduler, real=shard_tasks.FORWARD.run):
         read.extend(prompt.tobytes() for prompt in shard.job.prompts)
-        return real(shard, work)
+        return real(shard, scheduler)
 
     monkeypatch.setattr(shard_tasks, "FORWARD", replace(shard_tasks.FORWARD, run=counting))
     first = latentcert.run("alchemy-paper", tmp_path / "first", set=changes | {"protocol.diagnostics": []})

@@ -8,7 +8,7 @@ from latentcert.method.contract import Opened
 from latentcert.runs.plan import make_plan
 from latentcert.runs.stored import StoredRun
 from latentcert.runs.studies import read_study
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 from tests.execution import tanks
 
 
@@ -28,6 +28,6 @@ def tank_run(tmp_path_factory):
 @pytest.fixture
 def opened(tank_run):
     study, certificate, _ = tank_run
-    stored, cell = StoredRun(certificate.path), make_plan(read_study(study, {}), Work()).first_primary.cell
+    stored, cell = StoredRun(certificate.path), make_plan(read_study(study, {}), Scheduler()).first_primary.cell
     parts = {part: stored.bundle("loaded", subject=part) for part in ("train", "dev", "test")}
-    return Opened(cell, parts, stored.bundle("fitted"), {}, Work())
+    return Opened(cell, parts, stored.bundle("fitted"), {}, Scheduler())

@@ -6,7 +6,7 @@ import pytest
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 from tests.execution import tanks
 
 MADE = tanks.tables()
@@ -15,7 +15,7 @@ ROW = RUN & (pl.col("step") == 2)
 
 
 def plan(folder, made=MADE, **protocol):
-    return make_plan(read_study(tanks.write(folder, made, **protocol), {}), Work())
+    return make_plan(read_study(tanks.write(folder, made, **protocol), {}), Scheduler())
 
 
 def put(where, **values):
@@ -90,6 +90,6 @@ def test_order_blank_first_actions_and_unneeded_rows_leave_the_study_the_same(tm
 
 def test_the_open_parts_hold_no_test_word_and_no_test_entity(tmp_path):
     source = plan(tmp_path).first_primary.source
-    for part in (source.load(name, Work()) for name in ("train", "dev")):
+    for part in (source.load(name, Scheduler()) for name in ("train", "dev")):
         assert part.tables["entities"]["entity"].max() < "120"
         assert not [name for name in part.arrays if name.partition("/")[2] in tanks.TEST]

@@ -19,7 +19,7 @@ from latentcert.execution.parts import evidence_of, script_of
 from latentcert.execution.words import Script
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 from tests.execution import tanks
 
 
@@ -98,7 +98,7 @@ def test_a_resumed_checkpoint_is_the_one_trained_straight_through(opened, tmp_pa
     def last(count, folder):
         cell = changed(opened.cell, executor=executor, executor_updates=90, executor_checkpoints=count)
         lesson = lesson_of(opened.parts["train"], opened.fitted, cell.protocol, 0)
-        return dict(checkpoints(lesson, Work(device=device, cache=tmp_path / folder)))
+        return dict(checkpoints(lesson, Scheduler(device=device, cache=tmp_path / folder)))
 
     straight, resumed = last(1, "a"), last(3, "b")
     assert list(resumed) == [30, 60, 90]
@@ -141,7 +141,7 @@ def test_the_loss_and_its_gradient_through_the_table_are_those_through_rollouts(
 
 def test_an_inaccurate_table_gives_way_to_rollouts(opened, device, caplog):
     cell = changed(opened.cell, executor_updates=20, compiler_updates=2, table_error=0.0)
-    fitted = fit(replace(cell, unseal="always"), opened.parts, Work(device=device))
+    fitted = fit(replace(cell, unseal="always"), opened.parts, Scheduler(device=device))
     assert (fitted.facts["table"]["used"], fitted.facts["table"]["size"] > 5) == (False, True)
     assert "executor/mlp/w1" in instrument(fitted, opened.parts["train"]).arrays
     assert len(fitted.facts["compilers"]) == 10
@@ -150,7 +150,7 @@ def test_an_inaccurate_table_gives_way_to_rollouts(opened, device, caplog):
 
 def test_a_chart_of_high_rank_is_not_tabulated(opened):
     through = instrument(opened.fitted, opened.parts["train"])
-    assert tabulate(through, np.zeros((9, 6)), 0.005, 0, None, Work()).facts["used"] is False
+    assert tabulate(through, np.zeros((9, 6)), 0.005, 0, None, Scheduler()).facts["used"] is False
 
 
 def test_long_evidence_is_read_in_patches_and_a_shared_feature_is_zero():
@@ -166,4 +166,4 @@ def test_long_evidence_is_read_in_patches_and_a_shared_feature_is_zero():
 
 def test_an_absent_device_is_named(opened):
     with pytest.raises(InputError, match='"cuda:99"'):
-        fit(opened.cell, opened.parts, Work(device="cuda:99"))
+        fit(opened.cell, opened.parts, Scheduler(device="cuda:99"))

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.sources.prompts.subject import PromptSubject
 from tests.tiny_models import BLOCKS, tiny_tokenizer
 
 ANSWERS = ["blue", "green", "red"]
@@ -17,9 +17,9 @@ TEXTS = [
 ] + ["the jar", "the jar is red", "the jar is red"]
 
 
-def subject_of(model, tokenizer=None, answers=ANSWERS, **settings):
+def model_of(model, tokenizer=None, answers=ANSWERS, **settings):
     settings = ModelSettings(**{"model": "tiny", "sites": SITES} | settings)
-    return PromptSubject(settings, answers, (model, tokenizer or tiny_tokenizer()))
+    return PromptModel(settings, answers, (model, tokenizer or tiny_tokenizer()))
 
 
 def blocks_of(model):

@@ -8,18 +8,18 @@ import transformers
 from latentcert.models.language.borrowed import Borrowed
 from latentcert.models.language.runner import Runner
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
-from tests.models.reference import TEXTS, assert_close, assert_reads_as_reference, blocks_of, reference, subject_of
+from latentcert.work.scheduler import Scheduler
+from tests.models.reference import TEXTS, assert_close, assert_reads_as_reference, blocks_of, model_of, reference
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 
 def test_an_unchanged_model_is_captured_once(monkeypatch):
     model = tiny_model("llama")
-    first = subject_of(model).answer(TEXTS, Work())
+    first = model_of(model).answer(TEXTS, Scheduler())
     model(torch.tensor([[3, 4]]), output_hidden_states=True)
     monkeypatch.delattr(Runner, "run")
-    again = subject_of(model)
-    assert np.array_equal(again.answer(TEXTS, Work()).logits, first.logits)
+    again = model_of(model)
+    assert np.array_equal(again.answer(TEXTS, Scheduler()).logits, first.logits)
     assert again.notes() == []
 
 
@@ -38,7 +38,7 @@ def test_an_adapter_that_is_switched_off_misses_the_cache():
     model = tiny_model("llama")
     adapter = blocks_of(model)[1].mlp = Switchable(blocks_of(model)[1].mlp)
     for adapter.on in (True, False):
-        assert_reads_as_reference(subject_of(model).answer(TEXTS, Work()), model, TEXTS)
+        assert_reads_as_reference(model_of(model).answer(TEXTS, Scheduler()), model, TEXTS)
 
 
 def test_a_toy_model_of_three_tokens_and_positions_has_an_address():
@@ -64,23 +64,23 @@ def test_steering_the_last_token_reaches_every_prompt_and_is_never_cached(by):
     else:
         block.forward = lambda *args, **kwargs: steer(forward(*args, **kwargs))
     for strength in (1.0, -1.0):  # noqa: B007
-        assert_reads_as_reference(subject_of(model).answer(texts, Work()), model, texts)
-    assert "use a new out folder" in subject_of(model).notes()[0]
+        assert_reads_as_reference(model_of(model).answer(texts, Scheduler()), model, texts)
+    assert "use a new out folder" in model_of(model).notes()[0]
 
 
 def test_a_callers_autocast_does_not_reach_the_model():
     model = tiny_model("llama")
     with torch.autocast("cpu", torch.bfloat16):
-        reading = subject_of(model).answer(TEXTS, Work())
+        reading = model_of(model).answer(TEXTS, Scheduler())
     assert_reads_as_reference(reading, model, TEXTS)
 
 
 def test_a_model_without_a_head_is_captured_but_cannot_answer():
     model = tiny_model("llama")
-    reading = subject_of(model.model, answers=[]).answer(TEXTS, Work())
+    reading = model_of(model.model, answers=[]).answer(TEXTS, Scheduler())
     assert_close(reading.activations["h2"], reference(model, TEXTS)[0][:, 2])
     with pytest.raises(InputError, match="LlamaModel gives no logits for a next token"):
-        subject_of(model.model).answer(TEXTS, Work())
+        model_of(model.model).answer(TEXTS, Scheduler())
 
 
 def test_what_is_no_causal_model_or_no_tokenizer_is_refused():
@@ -89,6 +89,6 @@ def test_what_is_no_causal_model_or_no_tokenizer_is_refused():
         bart = transformers.BartForConditionalGeneration(transformers.BartConfig(encoder_layers=1, decoder_layers=1))
     for model in (torch.nn.Linear(2, 2), bart):
         with pytest.raises(InputError, match=f"{type(model).__name__}, not a Hugging Face causal language model"):
-            subject_of(model).identity()
+            model_of(model).identity()
     with pytest.raises(InputError, match="The tokenizer is a str"):
-        subject_of(tiny_model("llama"), "gpt2").identity()
+        model_of(tiny_model("llama"), "gpt2").identity()

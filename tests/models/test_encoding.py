@@ -2,8 +2,8 @@ import pytest
 
 from latentcert.models.language.encoding import Encoder
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
-from tests.models.reference import assert_reads_as_reference, subject_of
+from latentcert.work.scheduler import Scheduler
+from tests.models.reference import assert_reads_as_reference, model_of
 from tests.tiny_models import BEGIN, END, LIMIT, tiny_model, tiny_tokenizer
 
 CHAT = "{{ bos_token }}user: {{ messages[0].content }}{{ '\\nassistant:\\n' }}"
@@ -26,7 +26,7 @@ def test_a_prompt_has_exactly_one_beginning_token_and_no_end_token(text, chat):
 def test_the_thinking_mode_must_be_explicit_and_shows_in_the_final_token(model):
     def read(template=THINKING, **mode):
         tokenizer = tiny_tokenizer(chat_template=template)
-        return subject_of(model, tokenizer, chat_template=True, **mode).answer(["the jar"], Work())
+        return model_of(model, tokenizer, chat_template=True, **mode).answer(["the jar"], Scheduler())
 
     with pytest.raises(InputError, match="Set thinking = false"):
         read()
@@ -50,12 +50,12 @@ def test_a_chat_template_that_fails_is_an_input_error():
 def test_a_token_that_the_model_lacks_is_refused(text, answers):
     (red,) = tiny_tokenizer().encode(" red")
     with pytest.raises(InputError, match=f'Row "x": the tokenizer gives the token {red}, but the model knows only'):
-        subject_of(tiny_model("llama", vocab_size=red), answers=answers).validate([text], ["x"])
+        model_of(tiny_model("llama", vocab_size=red), answers=answers).validate([text], ["x"])
 
 
 def test_answers_that_begin_alike_are_refused(model):
     with pytest.raises(InputError, match=r'Row "a".*"light blue" and "light red".* light'):
-        subject_of(model, answers=["light blue", "light red"]).validate(["the jar is"], ["a"])
+        model_of(model, answers=["light blue", "light red"]).validate(["the jar is"], ["a"])
 
 
 def test_an_answer_takes_the_token_that_follows_its_own_prompt():
@@ -67,21 +67,21 @@ def test_an_answer_takes_the_token_that_follows_its_own_prompt():
 
 def test_an_answer_that_merges_with_its_prompt_is_refused(model):
     with pytest.raises(InputError, match=r'Row "b".*without a space'):
-        subject_of(model).validate(["the jar is", "the jar is "], ["a", "b"])
+        model_of(model).validate(["the jar is", "the jar is "], ["a", "b"])
 
 
 def test_the_prefix_and_the_answer_prefix_are_used(model):
-    reading = subject_of(model, prefix="the cup is red. ", answer_prefix="").answer(["jar:"], Work())
+    reading = model_of(model, prefix="the cup is red. ", answer_prefix="").answer(["jar:"], Scheduler())
     assert_reads_as_reference(reading, model, ["the cup is red. jar:"], gap="")
 
 
 def test_a_prompt_one_token_over_the_limit_is_refused(model):
     with pytest.raises(InputError, match=rf'Row "over".* {LIMIT + 1} tokens.* {LIMIT}\.'):
-        subject_of(model).validate([" red" * LIMIT, " red" * (LIMIT + 1)], ["full", "over"])
+        model_of(model).validate([" red" * LIMIT, " red" * (LIMIT + 1)], ["full", "over"])
 
 
 def test_an_empty_prompt_and_a_position_outside_one_are_refused(model):
     with pytest.raises(InputError, match='Row "b": the prompt is empty'):
-        subject_of(model, prefix="the").validate(["jar", ""], ["a", "b"])
+        model_of(model, prefix="the").validate(["jar", ""], ["a", "b"])
     with pytest.raises(InputError, match='Row "b": position = -2'):
-        subject_of(model, position=-2).validate(["the jar", "the"], ["a", "b"])
+        model_of(model, position=-2).validate(["the jar", "the"], ["a", "b"])

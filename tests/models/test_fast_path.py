@@ -5,14 +5,14 @@ import torch
 from latentcert.models.language import runner, sharing
 from latentcert.models.language.trie import build_trie
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 from tests.models.reference import (
     TEXTS,
     assert_close,
     assert_reads_as_reference,
     blocks_of,
+    model_of,
     reference,
-    subject_of,
 )
 from tests.tiny_models import ARCHITECTURES, BLOCKS, WIDTH, tiny_model, tiny_tokenizer
 
@@ -37,9 +37,9 @@ def tokens_through(module):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_capture_and_patch_equal_the_plain_forward_pass(architecture, device):
     model = tiny_model(architecture).to(device)
-    subject = subject_of(model, position=-2, batch_size=4)
-    patched = subject.patch(TEXTS, "h2", VECTORS, Work())
-    reading = subject.answer(TEXTS, Work())
+    live_model = model_of(model, position=-2, batch_size=4)
+    patched = live_model.patch(TEXTS, "h2", VECTORS, Scheduler())
+    reading = live_model.answer(TEXTS, Scheduler())
     assert_reads_as_reference(reading, model, TEXTS, -2)
     assert_close(patched, reference(model, TEXTS, -2, 2, VECTORS)[1])
     # A patch that had fallen back would have taken the later capture with it.
@@ -49,15 +49,15 @@ def test_capture_and_patch_equal_the_plain_forward_pass(architecture, device):
 @pytest.mark.parametrize(("position", "depth"), [(-1, 0), (-1, 3), (-1, BLOCKS), (1, 1), (1, BLOCKS)])
 def test_a_patch_is_right_at_any_token_and_depth(position, depth, device):
     model = tiny_model("gpt2").to(device)
-    subject = subject_of(model, position=position)
-    patched = subject.patch(TEXTS, f"h{depth}", VECTORS, Work())
+    live_model = model_of(model, position=position)
+    patched = live_model.patch(TEXTS, f"h{depth}", VECTORS, Scheduler())
     assert_close(patched, reference(model, TEXTS, position, depth, VECTORS)[1])
-    assert subject.answer(TEXTS, Work()).notes == []
+    assert live_model.answer(TEXTS, Scheduler()).notes == []
 
 
 def test_eager_attention_shares_tokens_too(device):
     model = tiny_model("llama", attention="eager").to(device)
-    reading = subject_of(model).answer(TEXTS, Work())
+    reading = model_of(model).answer(TEXTS, Scheduler())
     assert reading.notes == []
     assert_reads_as_reference(reading, model, TEXTS)
 
@@ -66,40 +66,40 @@ def test_eager_attention_shares_tokens_too(device):
 def test_the_self_check_alone_catches_windows_and_recurrent_state(architecture, device, monkeypatch):
     monkeypatch.setattr(runner, "obstacle", lambda *_: None)
     model = tiny_model(architecture).to(device)
-    reading = subject_of(model).answer(TEXTS, Work())
+    reading = model_of(model).answer(TEXTS, Scheduler())
     assert "plain forward pass" in reading.notes[0]
     assert_reads_as_reference(reading, model, TEXTS)
-    patched = subject_of(model).patch(TEXTS, "h1", VECTORS, Work())
+    patched = model_of(model).patch(TEXTS, "h1", VECTORS, Scheduler())
     assert_close(patched, reference(model, TEXTS, -1, 1, VECTORS)[1])
 
 
 def test_a_longer_prompt_is_checked_again(monkeypatch):
     monkeypatch.setattr(runner, "obstacle", lambda *_: None)
-    subject = subject_of(tiny_model("mistral"))
-    assert subject.answer(["the jar is", "the cup is"], Work()).notes == []
-    assert "changed the results" in subject.answer(TEXTS[:1], Work()).notes[0]
+    live_model = model_of(tiny_model("mistral"))
+    assert live_model.answer(["the jar is", "the cup is"], Scheduler()).notes == []
+    assert "changed the results" in live_model.answer(TEXTS[:1], Scheduler()).notes[0]
 
 
 def test_a_value_that_is_not_finite_is_blamed_on_its_own_prompt_after_the_self_check_has_passed():
     model = tiny_model("llama")
     model.model.embed_tokens.weight.data[tiny_tokenizer().encode(" red")[0]] = torch.inf
-    subject = subject_of(model)
-    assert subject.answer([f"the {vessel} is blue" for vessel in ("jar", "cup", "bowl")], Work()).notes == []
+    live_model = model_of(model)
+    assert live_model.answer([f"the {vessel} is blue" for vessel in ("jar", "cup", "bowl")], Scheduler()).notes == []
     with pytest.raises(InputError, match='Row "b": a value of h0 is not finite'):
-        subject.answer(["the blue", "the red"], Work(), ["a", "b"])
+        live_model.answer(["the blue", "the red"], Scheduler(), ["a", "b"])
 
 
 def test_a_short_window_is_named_and_matters_only_to_longer_prompts():
-    subject = subject_of(tiny_model("mistral"))
-    assert "window of 4 tokens" in subject.answer(TEXTS, Work()).notes[0]
-    assert subject.answer(["the jar is red", "the jar is blue"], Work()).notes == []
+    live_model = model_of(tiny_model("mistral"))
+    assert "window of 4 tokens" in live_model.answer(TEXTS, Scheduler()).notes[0]
+    assert live_model.answer(["the jar is red", "the jar is blue"], Scheduler()).notes == []
 
 
 def test_each_distinct_beginning_is_computed_once():
     model = tiny_model("llama")
     first, head = tokens_through(blocks_of(model)[0]), tokens_through(model.lm_head)
     last_mlp = tokens_through(blocks_of(model)[-1].mlp.down_proj)
-    reading = subject_of(model, batch_size=2).answer(TEXTS, Work())
+    reading = model_of(model, batch_size=2).answer(TEXTS, Scheduler())
     beginnings = len({tuple(tokens[: size + 1]) for tokens in TOKENS for size in range(len(tokens))})
     assert len(head) > 2
     assert beginnings < sum(first) <= beginnings + 2 * max(map(len, TOKENS))
@@ -110,7 +110,7 @@ def test_each_distinct_beginning_is_computed_once():
 def test_a_repeated_prompt_costs_one_token_a_donor():
     model = tiny_model("llama")
     counts = tokens_through(blocks_of(model)[0])
-    subject_of(model).patch([TEXTS[4]] * len(VECTORS), "h2", VECTORS, Work())
+    model_of(model).patch([TEXTS[4]] * len(VECTORS), "h2", VECTORS, Scheduler())
     assert counts[0] == len(TOKENS[4]) - 1 + len(VECTORS)
 
 
@@ -119,7 +119,7 @@ def test_without_answers_nothing_runs_past_the_deepest_site_or_the_position(site
     model = tiny_model("llama").to(device)
     want = reference(model, TEXTS, -2)[0][:, int(site[1:])]
     first, third = tokens_through(model.model.embed_tokens), tokens_through(blocks_of(model)[2])
-    reading = subject_of(model, answers=[], sites=[site], position=-2).answer(TEXTS, Work())
+    reading = model_of(model, answers=[], sites=[site], position=-2).answer(TEXTS, Scheduler())
     assert_close(reading.activations[site], want)
     assert (reading.logits.shape, reading.notes, third) == ((len(TEXTS), 0), [], [])
     assert first[0] == len(build_trie([tokens[:-1] for tokens in TOKENS]))
@@ -131,7 +131,7 @@ def run_short_of_memory(model, room, error, **settings):
             raise error
 
     blocks_of(model)[1].register_forward_pre_hook(allocate)
-    return subject_of(model, **settings).answer(TEXTS, Work())
+    return model_of(model, **settings).answer(TEXTS, Scheduler())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])

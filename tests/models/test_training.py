@@ -18,7 +18,7 @@ from latentcert.models.transformer.network import Transformer, read
 from latentcert.models.transformer.tasks import TRAIN, Stop, train, trained
 from latentcert.models.transformer.training import advance
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 SMALL = {"kind": "learned", "layers": 2, "width": 32, "batch": 160, "examples": 1600}
 
@@ -92,7 +92,7 @@ import os, signal, sys
 from latentcert.models.transformer import recipe as training_recipe, tasks as training_tasks
 from latentcert.builtin.finite.worlds import WORLDS
 from latentcert.builtin.learned.settings import LearnedSettings
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Work
 rate = training_recipe.Recipe.rate
 training_recipe.Recipe.rate = lambda self, step: os.kill(os.getpid(), signal.SIGKILL) if step == 7 else rate(self, step)
 training_tasks._MOST_STEPS = 3
@@ -103,36 +103,36 @@ training_tasks.train([(LearnedSettings(**{SMALL}).recipe(WORLDS["s4"](), 0), 10)
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_killed_training_resumes_from_its_last_stop_to_the_same_weights(device, monkeypatch):
     assert subprocess.run([sys.executable, "-c", KILLED, device], check=False).returncode == -signal.SIGKILL
-    plan, work, stretches = recipe(), Work(device=device), []
+    plan, scheduler, stretches = recipe(), Scheduler(device=device), []
     monkeypatch.setattr(training_tasks, "_MOST_STEPS", 3)
     monkeypatch.setattr(
         "latentcert.models.transformer.training.advance", lambda *given: stretches.append(given[2]) or advance(*given)
     )
-    resumed = trained(plan, 10, work)
+    resumed = trained(plan, 10, scheduler)
     assert stretches == [range(6, 9), range(9, 10)]
     assert np.array_equal(resumed.weights, advance(plan, None, range(10), torch.device(device))["weights"])
-    assert [path.name for path in (work.cache / TRAIN.name).iterdir()] == [Stop(plan, 10, checkpoint=True).entry]
+    assert [path.name for path in (scheduler.cache / TRAIN.name).iterdir()] == [Stop(plan, 10, checkpoint=True).entry]
 
 
 def test_workers_and_a_damaged_checkpoint_change_nothing(device):
-    plans, work = [recipe(0), recipe(1)], Work(workers=2, device=device)
-    train([(plan, step) for plan in plans for step in (0, 4)], work)
-    for file in (work.cache / TRAIN.name / Stop(plans[0], 4, checkpoint=True).entry).glob("*.safetensors"):
+    plans, scheduler = [recipe(0), recipe(1)], Scheduler(workers=2, device=device)
+    train([(plan, step) for plan in plans for step in (0, 4)], scheduler)
+    for file in (scheduler.cache / TRAIN.name / Stop(plans[0], 4, checkpoint=True).entry).glob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:-8] + bytes(range(8)))
-    train([(plan, step) for plan in plans for step in (0, 4, 10)], work)
+    train([(plan, step) for plan in plans for step in (0, 4, 10)], scheduler)
     for plan in plans:
         expected = advance(plan, None, range(10), torch.device(device))["weights"]
-        assert np.array_equal(trained(plan, 10, work).weights, expected)
+        assert np.array_equal(trained(plan, 10, scheduler).weights, expected)
 
 
 def test_a_batch_too_large_for_memory_is_an_input_error(monkeypatch):
     monkeypatch.setattr(Transformer, "residuals", Mock(side_effect=torch.OutOfMemoryError("CUDA")))
     with pytest.raises(InputError, match=r"batches of 160 runs out of memory on cpu.*lower source\.batch"):
-        trained(recipe(), 1, Work())
+        trained(recipe(), 1, Scheduler())
 
 
 def test_divergence_and_a_missing_device_are_input_errors():
     with pytest.raises(InputError, match=r"diverged.*Lower source\.learning_rate"):
-        trained(recipe(learning_rate=1.0, weight_decay=100.0, batch=2, examples=80), 40, Work())
+        trained(recipe(learning_rate=1.0, weight_decay=100.0, batch=2, examples=80), 40, Scheduler())
     with pytest.raises(InputError, match='"cuda:99" is not available'):
-        trained(recipe(), 1, Work(device="cuda:99"))
+        trained(recipe(), 1, Scheduler(device="cuda:99"))

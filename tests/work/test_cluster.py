@@ -18,7 +18,7 @@ import threadpoolctl
 import latentcert
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 from tests.work.loopback_cluster import CONFINED, NODES, loopback_cluster
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason='needs the "ray" extra')
@@ -57,8 +57,8 @@ def cluster(head):
 
 
 @pytest.fixture
-def work(cluster):
-    return Work(ray=cluster.address)
+def scheduler(cluster):
+    return Scheduler(ray=cluster.address)
 
 
 def _meeting(folder):
@@ -66,8 +66,8 @@ def _meeting(folder):
     folder.mkdir()
 
     # Whatever a worker runs is defined inside a function, so that it travels as code.
-    def meet(work):
-        node, deadline = work.cache.parent.name, time.monotonic() + 120
+    def meet(scheduler):
+        node, deadline = scheduler.cache.parent.name, time.monotonic() + 120
         if node in NODES:
             (folder / node).touch()
             while len(list(folder.iterdir())) < len(NODES) and time.monotonic() < deadline:
@@ -90,7 +90,7 @@ def _assert_same(ours, local):
 def test_a_malformed_address_is_refused(ray, address):
     ray.shutdown()
     with pytest.raises(InputError, match="is not the address of a Ray cluster"):
-        Work(ray=address).one(Task("none", lambda *_: Bundle()), 0, "")
+        Scheduler(ray=address).one(Task("none", lambda *_: Bundle()), 0, "")
 
 
 @pytest.mark.parametrize("listens", [False, True])
@@ -118,85 +118,87 @@ def test_an_address_with_no_cluster_is_refused(ray, cli, tmp_path, listens):
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(InputError, match=r"\.\[ray\]"):
-        Work(ray="127.0.0.1:1").one(Task("none", lambda *_: Bundle()), 0, "")
+        Scheduler(ray="127.0.0.1:1").one(Task("none", lambda *_: Bundle()), 0, "")
 
 
 def test_a_connection_of_the_users_is_used_and_left_open(ray, cluster):
     ray.shutdown()
     ray.init(cluster.address)
     kept = ray.put("mine")
-    pids = Work(ray="auto").map(Task("pid", lambda *_: Bundle(facts={"pid": os.getpid()})), [0, 1], "")
+    pids = Scheduler(ray="auto").map(Task("pid", lambda *_: Bundle(facts={"pid": os.getpid()})), [0, 1], "")
     assert {result.facts["pid"] for result in pids} <= {process.pid for process in cluster.processes()}
     assert ray.get(kept) == "mine"
     ray.shutdown()
 
 
-def test_both_nodes_work_and_the_driver_caches_their_results_in_order(work, tmp_path):
+def test_both_nodes_work_and_the_driver_caches_their_results_in_order(scheduler, tmp_path):
     meet, packed, results = _meeting(tmp_path / "met"), [], []
 
-    def describe(item, work):
+    def describe(item, scheduler):
         threads = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()] + [pl.thread_pool_size()]
-        facts = {"node": meet(work), "threads": max(threads), "cache": work.cache.is_dir()}
+        facts = {"node": meet(scheduler), "threads": max(threads), "cache": scheduler.cache.is_dir()}
         return Bundle({"item": np.array([item])}, facts=facts)
 
     task = Task("describe-1", describe, key=lambda item: item, pack=lambda item: packed.append(item) or item)
-    for result in work.map(task, range(12), ""):
+    for result in scheduler.map(task, range(12), ""):
         assert len(packed) <= len(results) + 4
         results.append(result)
     assert [result.arrays["item"][0] for result in results] == packed == list(range(12))
     assert {result.facts["node"] for result in results} == set(NODES)
     assert {(result.facts["threads"], result.facts["cache"]) for result in results} == {(1, True)}
-    assert [result.facts for result in work.map(task, range(12), "")] == [result.facts for result in results]
+    assert [result.facts for result in scheduler.map(task, range(12), "")] == [result.facts for result in results]
     assert len(packed) == 12
 
 
-def test_the_cluster_stays_on_loopback(work, cluster):
-    list(work.map(Task("none", lambda *_: Bundle()), [0, 1], ""))
+def test_the_cluster_stays_on_loopback(scheduler, cluster):
+    list(scheduler.map(Task("none", lambda *_: Bundle()), [0, 1], ""))
     ends = [
         end.ip for p in cluster.processes() for link in p.net_connections() for end in (link.laddr, link.raddr) if end
     ]
     assert {ip.removeprefix("::ffff:") for ip in ends} == {"127.0.0.1"}
 
 
-def test_only_a_task_on_the_device_takes_a_gpu_and_its_worker_is_kept(work):
-    def describe(item, work):
+def test_only_a_task_on_the_device_takes_a_gpu_and_its_worker_is_kept(scheduler):
+    def describe(item, scheduler):
         import ray
 
-        return Bundle(facts={"gpus": len(ray.get_gpu_ids()), "device": work.device, "pid": os.getpid()})
+        return Bundle(facts={"gpus": len(ray.get_gpu_ids()), "device": scheduler.device, "pid": os.getpid()})
 
-    on_gpu, task = replace(work, device="cuda:3"), Task("gpu", describe, on_device=True)
+    on_gpu, task = replace(scheduler, device="cuda:3"), Task("gpu", describe, on_device=True)
     first, second = (on_gpu.one(task, item, "").facts for item in range(2))
     assert first == second
     assert (first["gpus"], first["device"]) == (1, "cuda")
-    for results in (work.map(task, [0, 1], ""), on_gpu.map(replace(task, on_device=False), [0, 1], "")):
+    for results in (scheduler.map(task, [0, 1], ""), on_gpu.map(replace(task, on_device=False), [0, 1], "")):
         assert [result.facts["gpus"] for result in results] == [0, 0]
 
 
-def test_a_workers_error_arrives_as_itself(work):
-    def refuse(error, work):
+def test_a_workers_error_arrives_as_itself(scheduler):
+    def refuse(error, scheduler):
         raise error
 
     with pytest.raises(InputError) as caught:
-        list(work.map(Task("refuse", refuse), [InputError("Row 3 is empty."), InputError("Later.")], ""))
+        list(scheduler.map(Task("refuse", refuse), [InputError("Row 3 is empty."), InputError("Later.")], ""))
     assert (type(caught.value), str(caught.value)) == (InputError, "Row 3 is empty.")
     with pytest.raises(KeyError, match="in refuse"):
-        list(work.map(Task("refuse", refuse), [KeyError(), KeyError()], ""))
+        list(scheduler.map(Task("refuse", refuse), [KeyError(), KeyError()], ""))
 
 
-def test_a_node_must_have_the_same_code(work, monkeypatch, tmp_path):
+def test_a_node_must_have_the_same_code(scheduler, monkeypatch, tmp_path):
     (tmp_path / "only_here.py").write_text("def run(item, work): ...")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(InputError, match="No module named 'only_here'"):
-        list(work.map(Task("absent", __import__("only_here").run), [0, 1], ""))
+        list(scheduler.map(Task("absent", __import__("only_here").run), [0, 1], ""))
     monkeypatch.setattr("latentcert.work.cluster._version", lambda: "0.0.0")
     with pytest.raises(InputError, match="Install one version everywhere"):
-        list(work.map(Task("none", lambda *_: Bundle()), [0, 1], ""))
+        list(scheduler.map(Task("none", lambda *_: Bundle()), [0, 1], ""))
 
 
-def test_a_task_that_kills_every_worker_stops_the_run(work, monkeypatch):
+def test_a_task_that_kills_every_worker_stops_the_run(scheduler, monkeypatch):
     monkeypatch.setattr("latentcert.work.cluster._RETRIES", 0)
     with pytest.raises(ChildProcessError, match="lost a task"):
-        list(work.map(Task("fatal", lambda fatal, work: os._exit(1) if fatal else Bundle()), [True, False], ""))
+        list(
+            scheduler.map(Task("fatal", lambda fatal, scheduler: os._exit(1) if fatal else Bundle()), [True, False], "")
+        )
 
 
 def test_a_capture_gives_the_local_figures(cluster, tmp_path, monkeypatch, no_report):
@@ -210,8 +212,8 @@ def test_a_capture_gives_the_local_figures(cluster, tmp_path, monkeypatch, no_re
 
     forward, log, meet = shard_tasks.FORWARD, tmp_path / "log", _meeting(tmp_path / "met")
 
-    def logged(shard, work):
-        node, result = meet(work), forward.run(shard, work)
+    def logged(shard, scheduler):
+        node, result = meet(scheduler), forward.run(shard, scheduler)
         (runner,) = shard_tasks._kept.values()
         with log.open("a") as file:
             print(node, os.getpid(), vars(runner).setdefault("mark", os.urandom(8).hex()), file=file)
@@ -234,7 +236,7 @@ def test_training_runs_give_the_local_figures(cluster, tmp_path, monkeypatch, no
     study = sizes | sweep | {"protocol.diagnostics": []}
     local = latentcert.run("learned-s4", tmp_path / "local", set=study, record=False)
     meet = _meeting(tmp_path / "met")
-    waiting = replace(TRAIN, run=lambda stretch, work: meet(work) and TRAIN.run(stretch, work))
+    waiting = replace(TRAIN, run=lambda stretch, scheduler: meet(scheduler) and TRAIN.run(stretch, scheduler))
     monkeypatch.setattr("latentcert.models.transformer.tasks.TRAIN", waiting)
     monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
     _assert_same(latentcert.run("learned-s4", tmp_path / "ray", set=study, record=False, ray=cluster.address), local)
@@ -250,10 +252,10 @@ def test_recordings_give_the_local_figures_on_nodes_that_read_no_file(cluster, c
     local = latentcert.run(tmp_path / "files", tmp_path / "local", record=False)
     meet = _meeting(tmp_path / "met")
 
-    def extract(batch, work):
-        if meet(work) in NODES:
+    def extract(batch, scheduler):
+        if meet(scheduler) in NODES:
             assert all(file.content for scan in batch.scans for file in scan)
-        return EXTRACT.run(batch, work)
+        return EXTRACT.run(batch, scheduler)
 
     monkeypatch.setattr("latentcert.builtin.haptic.source.EXTRACT", replace(EXTRACT, run=extract))
     monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
@@ -270,16 +272,16 @@ def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_
     local = latentcert.run("carrier", tmp_path / "local", set=SWEEP, record=False)
     log, meet = tmp_path / "log", _meeting(tmp_path / "met")
 
-    def score(step, work):
+    def score(step, scheduler):
         assert not any(isinstance(part, Path) for part in step.parts.values())
-        node = work.cache.parent.name
+        node = scheduler.cache.parent.name
         with log.open("a") as file:
             print(node, step.names[0], file=file)
         if step.names == ("test",):
-            meet(work)
+            meet(scheduler)
             if node == "second":
                 time.sleep(120)  # Until it is killed.
-        return SCORE.run(step, work)
+        return SCORE.run(step, scheduler)
 
     def kill():
         while not over.wait(0.05):
@@ -287,7 +289,7 @@ def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_
                 return cluster.second_node("kill")
         return None
 
-    monkeypatch.setattr("latentcert.runs.road.SCORE", replace(SCORE, run=score))
+    monkeypatch.setattr("latentcert.runs.pipeline.SCORE", replace(SCORE, run=score))
     over, killer = threading.Event(), threading.Thread(target=kill)
     killer.start()
     try:

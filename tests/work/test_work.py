@@ -6,7 +6,7 @@ import threadpoolctl
 from latentcert.schema.bundle import Bundle
 from latentcert.work import storage
 from latentcert.work.digests import bundle_digest, file_digest
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 
 @pytest.mark.parametrize("own_file_bytes", [0, 2**30])
@@ -42,16 +42,16 @@ def test_the_digest_tells_where_one_cell_ends():
 
 def test_a_result_is_computed_once_unless_its_copy_is_damaged():
     calls = []
-    task = Task("square-1", lambda n, work: calls.append(n) or Bundle({"y": np.array([n * n])}), key=lambda n: n)
-    work = Work()
+    task = Task("square-1", lambda n, scheduler: calls.append(n) or Bundle({"y": np.array([n * n])}), key=lambda n: n)
+    scheduler = Scheduler()
 
     def squares(items):
-        return [int(result.arrays["y"][0]) for result in work.map(task, items, "")]
+        return [int(result.arrays["y"][0]) for result in scheduler.map(task, items, "")]
 
     assert squares([2, 3, 2]) == [4, 9, 4]
     assert squares([3, 4]) == [9, 16]
     assert calls == [2, 3, 4]
-    for file in work.cache.rglob("*.safetensors"):
+    for file in scheduler.cache.rglob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:-1] + b"\x07")
     assert squares([3]) == [9]
 
@@ -60,11 +60,11 @@ def test_threads_are_limited_inside_each_worker(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "64")
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "64")
 
-    def threads(item, work):
+    def threads(item, scheduler):
         import os
 
         pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
         return Bundle(facts={"most": max([*pools, int(os.environ["OMP_NUM_THREADS"])]), "cores": os.cpu_count()})
 
-    for result in Work(workers=2).map(Task("threads", threads), [0, 1], ""):
+    for result in Scheduler(workers=2).map(Task("threads", threads), [0, 1], ""):
         assert result.facts["most"] <= max(1, result.facts["cores"] // 2)

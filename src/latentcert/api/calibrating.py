@@ -8,8 +8,8 @@ from latentcert.runs.calibration import Calibration, calibrate
 from latentcert.runs.folder import REPORT
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.exhibits import Exhibit, Figure, Lines, Table
+from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import json_text, write_file
-from latentcert.work.tasks import Work
 
 
 def calibration_table(calibration: Calibration) -> Table:
@@ -23,8 +23,8 @@ def calibration_table(calibration: Calibration) -> Table:
     )
 
 
-def calibrate_run(run: Path, trials: int | None, power_trials: int, work: Work) -> tuple[Calibration, Path]:
-    calibration = calibrate(StoredRun(run), trials, power_trials, work)
+def calibrate_run(run: Path, trials: int | None, power_trials: int, scheduler: Scheduler) -> tuple[Calibration, Path]:
+    calibration = calibrate(StoredRun(run), trials, power_trials, scheduler)
     exhibits: list[Exhibit] = [calibration_table(calibration)]
     if points := calibration.power:
         noises = [point.noise for point in points]

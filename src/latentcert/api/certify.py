@@ -1,4 +1,4 @@
-"""Certificates for arrays, tables and models in memory. They travel the same road as a study file."""
+"""Certificates for arrays, tables and models in memory. They take the same pipeline as a study file."""
 
 import os
 import secrets
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 from latentcert.api.certificate import Certificate
-from latentcert.api.running import PathLike, make_work, run_planned
+from latentcert.api.running import PathLike, make_scheduler, run_planned
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
 from latentcert.schema.base import Json
@@ -146,6 +146,10 @@ def _certify(
     study = {key: value for key, value in options.items() if key in ("title", "seed", "unseal", "protocol", "gates")}
     draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
     draft = replace(draft, name=f"certify_{certificate}", attachments=attachments)
-    work = make_work(options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", True))
+    scheduler = make_scheduler(
+        options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", True)
+    )
     out = options.get("out") or cache_folder() / "runs" / f"{certificate}-{secrets.token_hex(4)}"
-    return run_planned(make_plan(draft, work), draft, out, options.get("follows"), options.get("record", True), work)
+    return run_planned(
+        make_plan(draft, scheduler), draft, out, options.get("follows"), options.get("record", True), scheduler
+    )

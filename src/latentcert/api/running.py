@@ -13,7 +13,7 @@ from latentcert.runs.studies import Draft, read_study
 from latentcert.schema.errors import InputError
 from latentcert.work.connection import connect
 from latentcert.work.digests import json_digest
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 PathLike = str | os.PathLike[str]
 
@@ -39,23 +39,23 @@ def run(
     record: whether to consult and extend the record of opened holdouts.
     workers, device, ray: where the work is done. They never change the study's identity.
     """
-    work = make_work(workers, device, ray, progress)
+    scheduler = make_scheduler(workers, device, ray, progress)
     draft = read_study(study, set or {})
-    return run_planned(make_plan(draft, work), draft, out, follows, record, work)
+    return run_planned(make_plan(draft, scheduler), draft, out, follows, record, scheduler)
 
 
-def make_work(workers: int = 1, device: str = "cpu", ray: str | None = None, progress: bool = True) -> Work:
+def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None, progress: bool = True) -> Scheduler:
     if workers < 1:
         raise InputError(f"workers is {workers}. Give 1 or more.")
     if not re.fullmatch(r"[a-z]+(:[0-9]+)?", device):
         raise InputError(f'The device is "{device}". Give one such as cpu, cuda, cuda:1 or mps.')
     if ray:
         connect(ray)  # A wrong address is better heard of now than after the data is loaded.
-    return Work(workers, device, ray, progress)
+    return Scheduler(workers, device, ray, progress)
 
 
 def run_planned(
-    plan: Plan, draft: Draft, out: PathLike | None, follows: PathLike | None, record: bool, work: Work
+    plan: Plan, draft: Draft, out: PathLike | None, follows: PathLike | None, record: bool, scheduler: Scheduler
 ) -> Certificate:
     from latentcert.report.files import report_files  # Only a run pays for importing matplotlib.
 
@@ -63,5 +63,5 @@ def run_planned(
         stem = re.sub(r"[^\w-]+", "-", draft.name.removeprefix("preset ").removesuffix(".toml"))
         variant = json_digest([plan.digest, plan.study.title, plan.diagnostics, record, follows is not None])
         out = Path("runs", f"{stem}-{variant[:8]}")
-    run_plan(plan, Path(out), work, report_files, Path(follows) if follows else None, record)
+    run_plan(plan, Path(out), scheduler, report_files, Path(follows) if follows else None, record)
     return load(out)

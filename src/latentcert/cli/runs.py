@@ -50,9 +50,9 @@ def calibrate(
 ) -> None:
     """Measure the test's false-pass rate and power on data shaped like this run's."""
     from latentcert.api.calibrating import calibrate_run, calibration_table
-    from latentcert.api.running import make_work
+    from latentcert.api.running import make_scheduler
 
-    calibration, page = calibrate_run(run, trials, power_trials, make_work(workers, device))
+    calibration, page = calibrate_run(run, trials, power_trials, make_scheduler(workers, device))
     if as_json:
         say_json(calibration.model_dump(mode="json"))
     else:

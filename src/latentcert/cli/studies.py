@@ -14,16 +14,16 @@ from latentcert.schema.exhibits import Table
 if TYPE_CHECKING:
     from latentcert.runs.plan import Plan
     from latentcert.runs.studies import Draft
-    from latentcert.work.tasks import Work
+    from latentcert.work.scheduler import Scheduler
 
 
-def _planned(study: str, changes: list[str] | None, work: "Work | None" = None) -> tuple["Plan", "Draft"]:
-    from latentcert.api.running import make_work
+def _planned(study: str, changes: list[str] | None, scheduler: "Scheduler | None" = None) -> tuple["Plan", "Draft"]:
+    from latentcert.api.running import make_scheduler
     from latentcert.runs.plan import make_plan
     from latentcert.runs.studies import parse_changes, read_study
 
     draft = read_study(study, parse_changes(changes or []))
-    return make_plan(draft, work or make_work()), draft
+    return make_plan(draft, scheduler or make_scheduler()), draft
 
 
 def demo(out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] = Path("latentcert-demo")) -> None:
@@ -103,14 +103,14 @@ def run(
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to work on.")] = None,
 ) -> None:
     """Freeze if needed, fit, unseal, score, decide and write the report. Run again, it resumes."""
-    from latentcert.api.running import make_work, run_planned
+    from latentcert.api.running import make_scheduler, run_planned
 
-    work = make_work(workers, device, ray)
-    plan, draft = _planned(study, changes, work)
+    scheduler = make_scheduler(workers, device, ray)
+    plan, draft = _planned(study, changes, scheduler)
     claims = [rule.name for rule in plan.method.rules]
     for name in (name for name in require or [] if name not in claims):
         raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
-    certificate = run_planned(plan, draft, out, follows, not no_record, work)
+    certificate = run_planned(plan, draft, out, follows, not no_record, scheduler)
     if as_json:
         say_json(certificate.model_dump(mode="json"))
     else:
@@ -127,7 +127,7 @@ def export(
     changes: Changes = None,
 ) -> None:
     """Write a built-in source's data as user files, with a study.toml that reads them."""
-    from latentcert.api.running import make_work
+    from latentcert.api.running import make_scheduler
     from latentcert.runs.exporting import export_plan
 
-    say(f"Wrote {export_plan(_planned(study, changes)[0], folder, make_work())}")
+    say(f"Wrote {export_plan(_planned(study, changes)[0], folder, make_scheduler())}")

@@ -21,7 +21,7 @@ from latentcert.schema.errors import InputError
 
 NULL = "Action labels are permuted among the steps. A pass is one_step SUPPORTED, which closure needs."
 POWER = (
-    "The same trees carry an exact system with the sources' own spectrum, plus isotropic noise as a share of its RMS. "
+    "The same trees carry an exact system with the starts' own spectrum, plus isotropic noise as a share of its RMS. "
     "A pass is one_step and, where there are paths, composition SUPPORTED."
 )
 NOISES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.6, 0.9)
@@ -75,7 +75,7 @@ class _Pool:
             seed=stable_hash(opened.cell.seed, trial) % 2**32,
             protocol=opened.cell.protocol.model_copy(update=unknown),
         )
-        return claims_of(METHOD, rehearse(METHOD, cell, parts, opened.work).earlier)
+        return claims_of(METHOD, rehearse(METHOD, cell, parts, opened.scheduler).earlier)
 
 
 def null_trial(opened: OpenedClosure, trial: int) -> bool | None:
@@ -96,11 +96,11 @@ def power_trial(opened: OpenedClosure, trial: int, noise: float) -> bool | None:
     pool, rng = _Pool.of(opened, trial), stream(opened.cell.seed, "calibration-power", trial)
     table = pool.table.select(pl.exclude("^state(_.*)?$"))
     forest = bare_forest(table, opened.cell.protocol.sources == "roots")
-    sources = np.unique(np.concatenate([moves.source for moves in forest.steps().values()]))
-    spectrum = Spectrum.of(Matrix.of(pool.values, sources))
+    starts = np.unique(np.concatenate([moves.start for moves in forest.steps().values()]))
+    spectrum = Spectrum.of(Matrix.of(pool.values, starts))
     if not spectrum.rank:
         return False
-    exact = _planted(forest, spectrum.rank, rng) * np.sqrt(spectrum.values / len(sources)) @ spectrum.axes.T
+    exact = _planted(forest, spectrum.rank, rng) * np.sqrt(spectrum.values / len(starts)) @ spectrum.axes.T
     values = spectrum.mean + exact + noise * np.sqrt(np.square(exact).mean()) * rng.standard_normal(exact.shape)
     claims = replace(pool, table=table, values=values).judge(opened, trial)
     return passed(claims["one_step"]) and (not forest.paths() or claims["composition"].verdict == Verdict.SUPPORTED)

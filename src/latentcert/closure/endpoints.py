@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from latentcert.closure.forest import Forest, Moves, Word, take
+from latentcert.closure.live_model import Dynamics
 from latentcert.closure.sites import SiteFit
-from latentcert.closure.subject import Dynamics
 from latentcert.schema.base import Floats
 
 ROUND_TRIP = "round_trip"
@@ -55,8 +55,8 @@ class Endpoints:
         return {f"predicted/{use}": np.concatenate(blocks) for use, blocks in self.recorded.items()}
 
 
-def endpoints_for(fit: SiteFit, forest: Forest, subject: object) -> Endpoints:
+def endpoints_for(fit: SiteFit, forest: Forest, live_model: object) -> Endpoints:
     """What is on trial at the primary site."""
-    if isinstance(subject, Dynamics):
-        return Endpoints(fit, dynamics=subject)
+    if isinstance(live_model, Dynamics):
+        return Endpoints(fit, dynamics=live_model)
     return Endpoints(fit, stored=forest if _STORED[1] in forest.bundle.arrays else None)

@@ -26,7 +26,7 @@ def pair_name(word: Word) -> str:
 
 
 def without_repeats(rows: pl.DataFrame) -> pl.DataFrame:
-    """The rows that claims are judged on: those whose source is no known one."""
+    """The rows that claims are judged on: those whose start is no known one."""
     return rows.filter(~pl.col("repeat"))
 
 
@@ -49,7 +49,7 @@ def read_score(rows: pl.DataFrame, name: str) -> float | None:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SiteEvaluation:
     """One site's predictions, against one part."""
 
     site: str
@@ -58,7 +58,7 @@ class Trial:
     algebra: Algebra
     labels: list[str]
     known: tuple[Forest, ...]
-    """The parts that a source must not repeat."""
+    """The parts that a start must not repeat."""
     held: Forest
 
     @property
@@ -71,17 +71,17 @@ class Trial:
 
     @cached_property
     def repeats(self) -> Array:
-        """For each row: whether the step that led to it starts from a known source of that action."""
+        """For each row: whether the step that led to it begins at a known start of that action."""
         repeats = np.zeros(len(self.held), bool)
         searched: dict[bytes, Array] = {}
         for forest in self.known:
             for action, moves in self.held.steps().items():
                 if action in self.fit.scored and (known := forest.steps().get(action)):
-                    key = moves.source.tobytes() + b"|" + known.source.tobytes()
+                    key = moves.start.tobytes() + b"|" + known.start.tobytes()
                     if key not in searched:
-                        sources = Matrix.of(self.array, moves.source)
+                        starts = Matrix.of(self.array, moves.start)
                         searched[key] = has_neighbour(
-                            sources, forest.at(self.site), known.source, self.fit.scales.repeat_radius
+                            starts, forest.at(self.site), known.start, self.fit.scales.repeat_radius
                         )
                     repeats[moves.target] |= searched[key]
             searched.clear()
@@ -96,7 +96,7 @@ class Trial:
     def rows(
         self, walks: Mapping[Word, Moves], columns: Callable[[Word, Moves, Floats, Floats], Columns]
     ) -> pl.DataFrame:
-        """One row a walk of scored actions. `columns` gets a block of walks, their sources and their ends."""
+        """One row a walk of scored actions. `columns` gets a block of walks, their starts and their ends."""
         frames = [pl.DataFrame(schema=_EMPTY)]
         for word, every in walks.items():
             if not all(action in self.fit.scored for action in word):
@@ -106,12 +106,12 @@ class Trial:
                 moves = every[block]
                 shared = {
                     "row": moves.target.astype(np.int64),
-                    "unit": self.held.units[moves.source],
+                    "unit": self.held.units[moves.start],
                     "moved": lengths(self.array, moves),
                     "repeat": self.repeats[moves.rows[:, 1]],
                     **({} if self.states is None else as_columns("state", self.states[moves.target])),
                 }
-                made = columns(word, moves, take(self.array, moves.source), take(self.array, moves.target))
+                made = columns(word, moves, take(self.array, moves.start), take(self.array, moves.target))
                 frames.append(pl.DataFrame(shared | made).with_columns(key=pl.lit(pair_name(word))))
         return pl.concat(frames, how="diagonal")
 
@@ -140,13 +140,13 @@ class Trial:
             ends["fitted"] = fit.map(action)(h, u)
         columns = _distances(ends, natural) | self._read("read", ends["map"])
         if self.states is not None and self.states.ndim == 1 and u is None:
-            columns["seen"] = np.isin(self.states[moves.source], self._trained_states[action])
+            columns["seen"] = np.isin(self.states[moves.start], self._trained_states[action])
         return columns
 
     @cached_property
     def _trained_states(self) -> dict[str, Array]:
         states = self.known[0].states(self.labels)
-        return {} if states is None else {a: np.unique(states[m.source]) for a, m in self.known[0].steps().items()}
+        return {} if states is None else {a: np.unique(states[m.start]) for a, m in self.known[0].steps().items()}
 
     def _path_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
         (a, b), fit, inputs = word, self.fit, moves.inputs
@@ -165,7 +165,7 @@ class Trial:
             ends["direct"] = direct(h, moves.all_inputs)
             columns |= _distances({"direct_gap": composed}, ends["direct"])
         labelled = None if self.states is None or self.states.ndim > 1 else self.states
-        starts, stops = (None, None) if labelled is None else (labelled[moves.source], labelled[moves.target])
+        starts, stops = (None, None) if labelled is None else (labelled[moves.start], labelled[moves.target])
         matters = self.algebra.order_matters(a, b, starts, stops, len(moves))
         first, second = sorted(fit.scored.index(action) for action in word)
         return {

@@ -8,15 +8,15 @@ from latentcert.claims.drawing import dots
 from latentcert.claims.findings import Findings
 from latentcert.closure.claims.commutativity import by_pair
 from latentcert.closure.claims.one_step import CONTROLS
-from latentcert.closure.errors import ERROR_NAMES, Ruler
 from latentcert.closure.evidence import without_repeats
 from latentcert.closure.fitted import Fitted
+from latentcert.closure.metrics import ERROR_NAMES, ErrorMetric
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.exhibits import Exhibit, Figure, Grid, Panel
 
 
 def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:
-    ruler = fitted.sites[fitted.primary].scales.ruler(cell.protocol.error)
+    metric = fitted.sites[fitted.primary].scales.metric(cell.protocol.error)
     steps = without_repeats(found.tables[f"steps/{fitted.primary}"])
     commutators = found.tables.get(f"commutators/{fitted.primary}")
     figures = [
@@ -29,8 +29,8 @@ def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exh
         (
             "one-step",
             "One step",
-            "Each action's map against its controls, on unseen sources. Lower is better.",
-            _one_step(cell, ruler, steps),
+            "Each action's map against its controls, on unseen starts. Lower is better.",
+            _one_step(cell, metric, steps),
         ),
         (
             "composition",
@@ -89,11 +89,11 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
     return panels
 
 
-def _one_step(cell: ClosureCell, ruler: Ruler, steps: pl.DataFrame) -> list[Panel]:
-    errors = {name: ruler.by_key(steps, name) for name in ("map", *CONTROLS)}
+def _one_step(cell: ClosureCell, metric: ErrorMetric, steps: pl.DataFrame) -> list[Panel]:
+    errors = {name: metric.by_key(steps, name) for name in ("map", *CONTROLS)}
     actions = list(errors["map"])
     series = {name.replace("_", " "): [each.get(action) for action in actions] for name, each in errors.items()}
-    return [dots(ERROR_NAMES[ruler.kind], actions, series, cell.gates.one_step_error)] if actions else []
+    return [dots(ERROR_NAMES[metric.kind], actions, series, cell.gates.one_step_error)] if actions else []
 
 
 def _composition(cell: ClosureCell, found: Findings) -> list[Panel]:
@@ -151,7 +151,7 @@ def _inverse(cell: ClosureCell, found: Findings) -> list[Panel]:
         "round trip": list(errors.values()),
         "no way back": [1.0] * len(errors),
     }
-    return [dots("distance from the source", list(errors), series, cell.gates.inverse_error)] if errors else []
+    return [dots("distance from the start", list(errors), series, cell.gates.inverse_error)] if errors else []
 
 
 def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:

@@ -31,15 +31,15 @@ class Fitted:
     """By site: the patches on `dev` that chose the primary site."""
 
     def to_bundle(self) -> Bundle:
-        shelf = _Shelf()
+        table = _ArrayTable()
         facts = {
             "primary": self.primary,
             "labels": self.labels,
             "scaffold": self.scaffold,
             "model": self.model,
-            "sites": {site: _site_facts(fit, shelf) for site, fit in self.sites.items()},
+            "sites": {site: _site_facts(fit, table) for site, fit in self.sites.items()},
         }
-        return Bundle(shelf.arrays, {f"patches/{site}": rows for site, rows in self.dev_patches.items()}, facts)
+        return Bundle(table.arrays, {f"patches/{site}": rows for site, rows in self.dev_patches.items()}, facts)
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> Self:
@@ -54,7 +54,7 @@ class Fitted:
         )
 
 
-class _Shelf:
+class _ArrayTable:
     """Numbers arrays as they come. Maps that share a decomposition store its axes once."""
 
     def __init__(self) -> None:
@@ -73,12 +73,12 @@ class _Shelf:
         return {name: None if array is None else self.put(array) for name, array in values.items()}
 
 
-def _site_facts(fit: SiteFit, shelf: _Shelf) -> dict[str, Json]:
+def _site_facts(fit: SiteFit, table: _ArrayTable) -> dict[str, Json]:
     return {
         "scales": asdict(fit.scales),
         "left_out": fit.left_out,
-        "target_means": {action: shelf.put(mean) for action, mean in fit.target_means.items()},
-        "probes": {name: shelf.put_fields(probe) for name, probe in fit.probes.items()},
+        "target_means": {action: table.put(mean) for action, mean in fit.target_means.items()},
+        "probes": {name: table.put_fields(probe) for name, probe in fit.probes.items()},
         "probe_penalties": fit.probe_penalties,
         "maps": [
             {
@@ -88,8 +88,8 @@ def _site_facts(fit: SiteFit, shelf: _Shelf) -> dict[str, Json]:
                 "rank": fitted.rank,
                 "rows": fitted.rows,
                 "dev_errors": fitted.dev_errors,
-                "displacement": shelf.put_fields(fitted.displacement),
-                "design": shelf.put_fields(fitted.design),
+                "displacement": table.put_fields(fitted.displacement),
+                "design": table.put_fields(fitted.design),
             }
             for kind, maps in fit.maps.items()
             for word, fitted in maps.items()

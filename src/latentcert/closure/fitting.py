@@ -15,7 +15,7 @@ from latentcert.closure.sites import SiteFit, fit_site
 from latentcert.method.contract import Parts
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import IntegrityError
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 def forests(cell: ClosureCell, parts: Parts) -> dict[str, Forest]:
@@ -27,20 +27,21 @@ def forests(cell: ClosureCell, parts: Parts) -> dict[str, Forest]:
     return {name: Forest(part, cell.protocol.sources == "roots") for name, part in parts.items()}
 
 
-def fit(cell: ClosureCell, parts: Parts, work: Work) -> Bundle:
+def fit(cell: ClosureCell, parts: Parts, scheduler: Scheduler) -> Bundle:
     opened = forests(cell, parts)
     train, dev = opened["train"], opened["dev"]
     labels = sorted({*train.table["state"].unique(), *dev.table["state"].unique()}) if train.has("state") else []
     scaffold = best_scaffold(dev if len(dev) else train)
     sites = {
-        site: fit_site(cell, train, dev, site, labels, scaffold) for site in work.counting(train.sites, "Fitting sites")
+        site: fit_site(cell, train, dev, site, labels, scaffold)
+        for site in scheduler.counting(train.sites, "Fitting sites")
     }
-    primary, patches = _primary_site(cell, dev, sites, labels, work)
+    primary, patches = _primary_site(cell, dev, sites, labels, scheduler)
     return Fitted(primary, sites, labels, scaffold, train.bundle.facts["model"], patches).to_bundle()
 
 
 def _primary_site(
-    cell: ClosureCell, dev: Forest, sites: dict[str, SiteFit], labels: list[str], work: Work
+    cell: ClosureCell, dev: Forest, sites: dict[str, SiteFit], labels: list[str], scheduler: Scheduler
 ) -> tuple[str, dict[str, pl.DataFrame]]:
     """The earliest site that holds the state and is used; else the best probe; else the best maps."""
     if cell.protocol.site or len(sites) == 1:
@@ -50,7 +51,7 @@ def _primary_site(
         checks, metrics = state_checks(cell, dev, probe_rows(dev, site, fitted, labels))
         if (score := metrics.get("probe.accuracy")) is not None:
             scores[site] = score
-        if all_pass(checks) and (rows := patch_rows(cell, dev, site, None, work)) is not None:
+        if all_pass(checks) and (rows := patch_rows(cell, dev, site, None, scheduler)) is not None:
             patches[site] = rows
             if all_pass(causal_checks(cell, rows)[0]):
                 return site, patches

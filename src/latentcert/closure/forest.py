@@ -25,7 +25,7 @@ class Moves:
     """Walks of one length down the forest, as row numbers."""
 
     rows: Array
-    """(walks, length + 1): each walk's source, then the row after each of its actions."""
+    """(walks, length + 1): each walk's start, then the row after each of its actions."""
     inputs: Floats | None = None
     """(walks, length, components), for continuous actions."""
 
@@ -41,7 +41,7 @@ class Moves:
         return cls(np.concatenate([moves.rows for moves in each]), np.concatenate(inputs) if inputs else None)
 
     @property
-    def source(self) -> Array:
+    def start(self) -> Array:
         return self.rows[:, 0]
 
     @property
@@ -175,7 +175,7 @@ def take(array: Array, rows: Array) -> Floats:
 
 def displacements(array: Array, moves: Moves) -> Matrix:
     return Matrix(
-        len(moves), array.shape[1], lambda block: take(array, moves.target[block]) - array[moves.source[block]]
+        len(moves), array.shape[1], lambda block: take(array, moves.target[block]) - array[moves.start[block]]
     )
 
 

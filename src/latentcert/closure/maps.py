@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from latentcert.closure.errors import Ruler
 from latentcert.closure.forest import Moves, displacements, lengths, take
+from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.numerics.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
 from latentcert.numerics.seeds import stream
@@ -19,18 +19,18 @@ _TRANSLATION_PENALTY = 1e-10
 
 @dataclass(frozen=True)
 class Design:
-    """The features [z, v, v₁z, …, v_k z] of a standardised source z and a standardised action v."""
+    """The features [z, v, v₁z, …, v_k z] of a standardised start z and a standardised action v."""
 
     state_mean: Floats
     state_scale: Floats
-    """One number for all coordinates. Zero leaves the source out, as a translation does."""
+    """One number for all coordinates. Zero leaves the start out, as a translation does."""
     input_mean: Floats
     input_scale: Floats
 
     @classmethod
-    def of(cls, sources: Matrix, inputs: Floats, with_state: bool) -> Self:
-        mean = sources.mean()
-        scale = np.sqrt(sources.scatter(mean) / sources.width) if with_state else 0.0
+    def of(cls, starts: Matrix, inputs: Floats, with_state: bool) -> Self:
+        mean = starts.mean()
+        scale = np.sqrt(starts.scatter(mean) / starts.width) if with_state else 0.0
         spread = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1.0)
         return cls(mean, np.array([scale]), inputs.mean(axis=0), spread)
 
@@ -62,16 +62,16 @@ Sample = tuple[Array, Moves]
 
 
 class MapFitter:
-    """Fits maps on one site's training rows. Walks that share their sources share one decomposition."""
+    """Fits maps on one site's training rows. Walks that share their starts share one decomposition."""
 
-    def __init__(self, array: Array, protocol: ClosureProtocol, ruler: Ruler, seed: int) -> None:
-        self._array, self._protocol, self._ruler, self._seed = array, protocol, ruler, seed
+    def __init__(self, array: Array, protocol: ClosureProtocol, metric: ErrorMetric, seed: int) -> None:
+        self._array, self._protocol, self._ruler, self._seed = array, protocol, metric, seed
         self._spectra: dict[bytes, Spectrum] = {}
 
-    def spectrum(self, sources: Array) -> Spectrum:
-        key = sources.tobytes()
+    def spectrum(self, starts: Array) -> Spectrum:
+        key = starts.tobytes()
         if key not in self._spectra:
-            self._spectra[key] = Spectrum.of(Matrix.of(self._array, sources))
+            self._spectra[key] = Spectrum.of(Matrix.of(self._array, starts))
         return self._spectra[key]
 
     def select(self, train: Moves, dev: Sample | None, name: str = "", blind: bool = False) -> ActionMap:
@@ -89,7 +89,7 @@ class MapFitter:
     def refit(
         self, train: Moves, penalty: float, rank: Rank, order: Array | None = None, weights: Floats | None = None
     ) -> ActionMap:
-        """A map with given settings. `order` shuffles the displacements among the sources."""
+        """A map with given settings. `order` shuffles the displacements among the starts."""
         design, spectrum = self._basis(train, weights)
         targets = displacements(self._array, train if order is None else train[order])
         return ActionMap(Ridge(spectrum, targets).fit(penalty, rank), design, penalty, rank, len(train))
@@ -101,7 +101,7 @@ class MapFitter:
             width = moved.width
             constant = Affine(np.zeros(width), np.zeros((width, 0)), np.zeros((0, width)), moved.mean())
             return ActionMap(constant, rank=0, rows=len(train))
-        design = Design.of(Matrix.of(self._array, train.source), inputs, with_state=False)
+        design = Design.of(Matrix.of(self._array, train.start), inputs, with_state=False)
         ridge = Ridge(Spectrum.of(Matrix.of(design(inputs, inputs))), moved)
         return ActionMap(ridge.fit(_TRANSLATION_PENALTY), design, _TRANSLATION_PENALTY, None, len(train))
 
@@ -110,12 +110,12 @@ class MapFitter:
         return penalty, self._protocol.rank_grid[-1]
 
     def _basis(self, train: Moves, weights: Floats | None = None) -> tuple[Design | None, Spectrum]:
-        sources = Matrix.of(self._array, train.source)
+        starts = Matrix.of(self._array, train.start)
         if (inputs := train.all_inputs) is None:
-            return None, self.spectrum(train.source) if weights is None else Spectrum.of(sources, weights)
-        design = Design.of(sources, inputs, with_state=True)
-        width = design(sources.read(slice(0, 1)), inputs[:1]).shape[1]
-        features = Matrix(len(train), width, lambda block: design(sources.read(block), inputs[block]))
+            return None, self.spectrum(train.start) if weights is None else Spectrum.of(starts, weights)
+        design = Design.of(starts, inputs, with_state=True)
+        width = design(starts.read(slice(0, 1)), inputs[:1]).shape[1]
+        features = Matrix(len(train), width, lambda block: design(starts.read(block), inputs[block]))
         return design, Spectrum.of(features, weights)
 
     def _noisy(self, targets: Matrix, spectrum: Spectrum, name: str, design: Design | None) -> Matrix:
@@ -140,7 +140,7 @@ class MapFitter:
         moves, moved = moves[kept], moved[kept]
         total = np.zeros((len(self._protocol.penalties), len(self._protocol.ranks)))
         for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
-            h, inputs = take(array, moves.source[block]), moves[block].all_inputs
+            h, inputs = take(array, moves.start[block]), moves[block].all_inputs
             squares = ridge.squared_errors(
                 h if design is None or inputs is None else design(h, inputs),
                 take(array, moves.target[block]) - h,

@@ -1,9 +1,9 @@
-"""The closure certificate's claims, and how it travels the road."""
+"""The closure certificate's claims, fit and stages."""
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.closure.diagnostics import CHEAP, DIAGNOSTICS
-from latentcert.closure.errors import ERROR_NAMES
 from latentcert.closure.fitting import fit
+from latentcert.closure.metrics import ERROR_NAMES
 from latentcert.closure.replication import summarise_replicates
 from latentcert.closure.scoring import score_development, score_test, step_losses
 from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
@@ -13,7 +13,7 @@ RULES = (
     Rule(
         "informative",
         "Does the representation vary, and move, by more than rounding?",
-        "Sources vary, and steps move them, by more than the rounding noise.",
+        "Starts vary, and steps move them, by more than the rounding noise.",
         DEVELOPMENT,
     ),
     Rule(
@@ -36,8 +36,8 @@ RULES = (
     ),
     Rule(
         "one_step",
-        "Does each action's map carry unseen sources to their natural endpoints?",
-        "Every action's map meets the gate on unseen sources, and beats its controls.",
+        "Does each action's map carry unseen starts to their natural endpoints?",
+        "Every action's map meets the gate on unseen starts, and beats its controls.",
         "test",
     ),
     Rule(
@@ -55,14 +55,14 @@ RULES = (
     Rule(
         "inverse",
         "Does the inverse action's map lead back?",
-        "Each round trip ends near its source.",
+        "Each round trip ends near its start.",
         "test",
         requires=("one_step",),
     ),
     Rule(
         "closure",
         "Do actions act on this representation as reusable maps?",
-        "The state can be read, each action's map transfers to unseen sources, and the maps compose.",
+        "The state can be read, each action's map transfers to unseen starts, and the maps compose.",
         "test",
         parts=("state_available", "one_step", "composition"),
     ),
@@ -82,8 +82,8 @@ def _describe(cell: ClosureCell) -> str:
         f"Composition required an error under {gates.composition_error:g} on two-step paths, a gap under "
         f"{gates.direct_gap:g} to a directly fitted map, and beating the reversed order where order matters. Both "
         f"required an RMS error under {gates.shared_ratio:g} of an action-blind map's, and a linear probe score of at "
-        f"least {gates.probe:g} on predicted endpoints where the state was decodable. Test sources that repeated a "
-        "training or development source were left out."
+        f"least {gates.probe:g} on predicted endpoints where the state was decodable. Test starts that repeated a "
+        "training or development start were left out."
     )
 
 
@@ -107,7 +107,7 @@ METHOD = Method(
     limits=(
         "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
         "other families of maps or other sites.",
-        "It speaks of one and two steps, from sources like those held out, and not of longer words.",
+        "It speaks of one and two steps, from starts like those held out, and not of longer words.",
         "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
         "that the model takes by itself.",
     ),

@@ -6,8 +6,8 @@ from latentcert.claims.checks import all_pass
 from latentcert.claims.findings import Findings
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.forest import Forest
+from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
-from latentcert.closure.subject import LanguageSubject
 from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed
 
@@ -34,7 +34,7 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
         notes.append("Without state labels, a code for the last action alone would pass the geometric claims too.")
     if fitted.labels and len(fitted.labels) <= fit.scales.source_rank + 1:
         notes.append(
-            f"There are {len(fitted.labels)} states and the sources have rank {fit.scales.source_rank}, so an affine "
+            f"There are {len(fitted.labels)} states and the starts have rank {fit.scales.source_rank}, so an affine "
             "map has room to be a look-up table of states."
         )
     if fitted.scaffold:
@@ -62,7 +62,7 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
     if all_pass(found.checks["one_step"]) and "error" in names and "beats_translation" not in names:
         simplest = "The simplest family that meets the gate is a plain translation."
         remarks["one_step"] = f"{simplest} {remarks.get('one_step', '')}".strip()
-    if isinstance(cell.subject, LanguageSubject) and fitted.primary == cell.subject.last_site:
+    if isinstance(cell.live_model, LiveLanguageModel) and fitted.primary == cell.live_model.last_site:
         remarks["causal_use"] = "At the last block this is a tautology: nothing but the read-out follows the patch."
     return remarks
 
@@ -70,7 +70,7 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
 def held_notes(test: Forest, found: Findings) -> list[str]:
     notes = list(test.bundle.facts.get("notes", []))
     if repeats := found.metrics.get("one_step.left_out.repeats"):
-        notes.append(f"{repeats:,.0f} test steps repeat a train or dev source. They and their paths are left out.")
+        notes.append(f"{repeats:,.0f} test steps repeat a train or dev start. They and their paths are left out.")
     if found.metrics.get("one_step.control.fitted") is not None:
         notes.append(
             "The claims are about your own predictor; the fitted maps are the control named fitted. "

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from latentcert.closure.errors import STILL, Ruler
+from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.settings import ErrorKind
 from latentcert.numerics.neighbours import median_spacing
 from latentcert.schema.base import Array
@@ -16,34 +16,34 @@ class Scales:
     """Of a site's training rows."""
 
     norm: float
-    """The RMS length of the sources."""
+    """The RMS length of the starts."""
     spread: float
     """Their RMS distance from their mean."""
     displacement: float
     """The RMS length of a step."""
     rounding: float
-    """The error that the dtype alone can put in a source."""
+    """The error that the dtype alone can put in a start."""
     variance: float
     """Of the scored actions' targets, summed over coordinates."""
     repeat_radius: float
     source_rank: int
 
-    def ruler(self, kind: ErrorKind) -> Ruler:
-        return Ruler.of(kind, self.displacement, self.variance)
+    def metric(self, kind: ErrorKind) -> ErrorMetric:
+        return ErrorMetric.of(kind, self.displacement, self.variance)
 
 
-def repeat_radius(array: Array, sources: Array, units: Array, displacement: float) -> float:
-    """How near a known source a test source must lie to count as the same one."""
-    return max(_REPEAT_SHARE * _spacing(array, sources, units, displacement), STILL * displacement)
+def repeat_radius(array: Array, starts: Array, units: Array, displacement: float) -> float:
+    """How near a known start a test start must lie to count as the same one."""
+    return max(_REPEAT_SHARE * _spacing(array, starts, units, displacement), STILL * displacement)
 
 
-def _spacing(array: Array, sources: Array, units: Array, displacement: float) -> float:
-    """How far apart different sources lie.
+def _spacing(array: Array, starts: Array, units: Array, displacement: float) -> float:
+    """How far apart different starts lie.
 
     Near copies inside `train` would shrink that to their jitter, and hide the same copies in `test`. They show as
-    tight clumps with a gap around them, which sources that are merely dense do not have.
+    tight clumps with a gap around them, which starts that are merely dense do not have.
     """
-    spacing, clump = median_spacing(array, sources, units), _COPY_SHARE * displacement
-    if spacing < clump and (apart := median_spacing(array, sources, units, clump)) > _COPY_GAP * clump:
+    spacing, clump = median_spacing(array, starts, units), _COPY_SHARE * displacement
+    if spacing < clump and (apart := median_spacing(array, starts, units, clump)) > _COPY_GAP * clump:
         return apart
     return spacing

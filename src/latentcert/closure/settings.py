@@ -23,7 +23,7 @@ class ClosureProtocol(ProtocolSettings):
     sources: Literal["all", "roots"] = "all"
     """With `roots`, only steps and paths that leave a root are fitted and scored."""
     penalties: Annotated[list[Positive], Field(min_length=1, max_length=64)] = list(PENALTIES)
-    """Ridge penalties to choose among, as multiples of the sources' mean non-zero eigenvalue."""
+    """Ridge penalties to choose among, as multiples of the starts' mean non-zero eigenvalue."""
     ranks: Annotated[list[Count | Literal["full"]], Field(min_length=1, max_length=64)] = [1, 4, 16, 64, "full"]
     """Ranks to choose among."""
     commuting: list[Pair] | None = None
@@ -39,7 +39,7 @@ class ClosureProtocol(ProtocolSettings):
     patch_pairs: Count = 160
     """The most matched pairs of prompts to patch, in each split."""
     target_noise: Annotated[float, Field(ge=0)] = 0.0
-    """Noise added to the training targets inside the sources' chart, as a share of the chart's RMS."""
+    """Noise added to the training targets inside the starts' chart, as a share of the chart's RMS."""
 
     @property
     def rank_grid(self) -> list[Rank]:

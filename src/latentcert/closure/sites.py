@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcert.closure.errors import STILL, Ruler
 from latentcert.closure.forest import Forest, Moves, Word, lengths
 from latentcert.closure.maps import ActionMap, MapFitter, Sample
+from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.scales import Scales, repeat_radius
 from latentcert.closure.settings import ClosureCell
 from latentcert.numerics.probes import Probe, fit_probe
@@ -47,20 +47,20 @@ def fit_site(
     scored = {action: moves for action, moves in steps.items() if action not in left_out}
     pooled = Moves.joined(list((scored or steps).values()))
     targets = Matrix.of(array, pooled.target)
-    ruler = Ruler.of(cell.protocol.error, displacement, targets.scatter(targets.mean()))
+    metric = ErrorMetric.of(cell.protocol.error, displacement, targets.scatter(targets.mean()))
 
-    fitter = MapFitter(array, cell.protocol, ruler, cell.seed)
-    sources = np.unique(pooled.source)
-    spectrum = fitter.spectrum(sources)
-    spread = float(np.sqrt(spectrum.values.sum() / len(sources)))
+    fitter = MapFitter(array, cell.protocol, metric, cell.seed)
+    starts = np.unique(pooled.start)
+    spectrum = fitter.spectrum(starts)
+    spread = float(np.sqrt(spectrum.values.sum() / len(starts)))
     norm = float(np.hypot(spread, np.linalg.norm(spectrum.mean)))
     scales = Scales(
         norm=norm,
         spread=spread,
         displacement=displacement,
         rounding=train.bundle.facts["precision"][site] / 2 * norm,
-        variance=ruler.variance,
-        repeat_radius=repeat_radius(array, sources, train.units[sources], displacement),
+        variance=metric.variance,
+        repeat_radius=repeat_radius(array, starts, train.units[starts], displacement),
         source_rank=spectrum.rank,
     )
     probes = _probes(cell, train, dev, site, labels)
@@ -78,7 +78,7 @@ def _left_out(train: Forest, labels: list[str], moved: dict[str, Floats], floor:
     states = train.states(labels)
     reasons = {}
     for action, moves in train.steps().items():
-        if states is not None and np.array_equal(states[moves.source], states[moves.target]):
+        if states is not None and np.array_equal(states[moves.start], states[moves.target]):
             reasons[action] = "never changes the state"
         elif not np.any((moved[action] >= floor) & (moved[action] > 0)):
             reasons[action] = "moves no training row"

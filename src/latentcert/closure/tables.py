@@ -3,9 +3,9 @@
 import numpy as np
 
 from latentcert.claims.findings import Findings
-from latentcert.closure.errors import ERROR_NAMES
 from latentcert.closure.evidence import without_repeats
 from latentcert.closure.fitted import Fitted
+from latentcert.closure.metrics import ERROR_NAMES
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.numerics.inference import benjamini_hochberg, bootstrap_interval, unit_means
@@ -27,21 +27,21 @@ def map_table(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
 
 
 def action_table(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:
-    ruler = fitted.sites[fitted.primary].scales.ruler(cell.protocol.error)
+    metric = fitted.sites[fitted.primary].scales.metric(cell.protocol.error)
     steps = without_repeats(found.tables[f"steps/{fitted.primary}"])
-    errors = ruler.by_key(steps, "map")
+    errors = metric.by_key(steps, "map")
     p_values = {name: found.values_of("one_step", f"beats_{name}") for name in ("identity", "random", "translation")}
     adjusted = [benjamini_hochberg([each.get(action) for action in errors]) for each in p_values.values()]
     rows: list[Row] = []
     for index, (action, error) in enumerate(errors.items()):
         own = steps.filter(key=action)
-        own = own.filter(ruler.counts(own["moved"].to_numpy()))
-        losses = unit_means(ruler.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy())
-        low, high = ruler.finish(np.array(bootstrap_interval(losses, cell.seed))).tolist()
+        own = own.filter(metric.counts(own["moved"].to_numpy()))
+        losses = unit_means(metric.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy())
+        low, high = metric.finish(np.array(bootstrap_interval(losses, cell.seed))).tolist()
         rows.append([action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)])
     caption = (
         "The 95% interval is a percentile bootstrap over units. Each q is a sign-flip p against that control, adjusted "
         "across actions by Benjamini–Hochberg; it is blank where the control is waived."
     )
-    columns = ["action", "steps", "units", ERROR_NAMES[ruler.kind], "low", "high", *(f"q {name}" for name in p_values)]
+    columns = ["action", "steps", "units", ERROR_NAMES[metric.kind], "low", "high", *(f"q {name}" for name in p_values)]
     return [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)] if rows else []

@@ -56,8 +56,8 @@ def null_trial(opened: OpenedExecution, trial: int, *, permute: bool = True) -> 
     # The claim is a conjunction, so its dearer checks are made only while none has failed.
     fitted, frames = opened.fitted, []
     for kind, rows in (("full", []), (None, ["wrong"]), ("point", ["point"])):
-        fitted = fit_compilers([kind], fitted, train, dev, cell, opened.work) if kind else fitted
-        comparison = Comparison(cell, held, Performer(fitted, script, cell.subject))
+        fitted = fit_compilers([kind], fitted, train, dev, cell, opened.scheduler) if kind else fitted
+        comparison = Comparison(cell, held, Performer(fitted, script, cell.live_model))
         frames.append(comparison.rows(rows or comparison.beliefs))
         checks = fusion_checks(Scores(cell, held.facts["modalities"], pl.concat(frames), comparison.information()))
         if any_fail(checks):

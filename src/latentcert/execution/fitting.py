@@ -23,7 +23,7 @@ from latentcert.method.contract import Parts
 from latentcert.models.devices import find_device
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle, prefixed
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _EXECUTOR = ("readout/", "state/", "action/", "executor/")
 _INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank")
@@ -38,13 +38,13 @@ def joined(*bundles: Bundle) -> Bundle:
 
 
 @one_thread()
-def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
-    find_device(work.device)
+def fit(cell: ExecutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
+    find_device(scheduler.device)
     protocol, train, dev = cell.protocol, parts["train"], parts["dev"]
     chart = ReadoutChart.of(train, protocol.fit_words, protocol.chart_rank)
     facts: dict[str, Json] = {
         "fit_words": protocol.fit_words,
-        "executor": "own" if cell.subject else protocol.executor,
+        "executor": "own" if cell.live_model else protocol.executor,
         "primitives": protocol.primitives,
         "readout": max(script_of(train, protocol.fit_words).readouts),
         "rank": chart.rank,
@@ -53,11 +53,11 @@ def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
     frame = Bundle(chart.arrays(), facts=facts)
     frame.arrays.update(units(train, frame))
 
-    trained = [(0, {})] if cell.subject else checkpoints(lesson_of(train, frame, protocol, cell.seed), work)
+    trained = [(0, {})] if cell.live_model else checkpoints(lesson_of(train, frame, protocol, cell.seed), scheduler)
     script, tried = script_of(dev, protocol.dev_words), []
     for updates, weights in trained:
         fitted = joined(frame, Bundle(prefixed("executor", weights), facts={"updates": updates}))
-        tried.append((fitted, oracle_rows(Performer(fitted, script, cell.subject), chart, dev, protocol.dev_words)))
+        tried.append((fitted, oracle_rows(Performer(fitted, script, cell.live_model), chart, dev, protocol.dev_words)))
     errors = [oracle_nmse(rows) for _, rows in tried]
     fitted, rows = tried[int(np.argmin([math.inf if error is None else error for error in errors]))]
     fitted.facts["checkpoints"] = [[each.facts["updates"], e] for (each, _), e in zip(tried, errors, strict=True)]
@@ -65,13 +65,13 @@ def fit(cell: ExecutionCell, parts: Parts, work: Work) -> Bundle:
     development = design_checks(protocol, train, dev) + oracle_checks(rows, cell.gates, "dev")
     if not protocol.compiler_updates or not (cell.unseal == "always" or all_pass(development)):
         return fitted
-    fitted = fit_compilers((*KINDS, "direct"), with_table(fitted, train, cell, work), train, dev, cell, work)
+    fitted = fit_compilers((*KINDS, "direct"), with_table(fitted, train, cell, scheduler), train, dev, cell, scheduler)
     return joined(fitted, Bundle(fit_probes(fitted, train, dev)))
 
 
-def with_table(fitted: Bundle, train: Bundle, cell: ExecutionCell, work: Work) -> Bundle:
+def with_table(fitted: Bundle, train: Bundle, cell: ExecutionCell, scheduler: Scheduler) -> Bundle:
     theta = response_chart(fitted).coordinates(train)
-    table = tabulate(instrument(fitted, train), theta, cell.protocol.table_error, cell.seed, cell.subject, work)
+    table = tabulate(instrument(fitted, train), theta, cell.protocol.table_error, cell.seed, cell.live_model, scheduler)
     if not table.facts["used"]:
         _log.warning(
             "No table of the executor is accurate enough, so compilers train through rollouts, which can take hours. "
@@ -91,7 +91,7 @@ def instrument(fitted: Bundle, train: Bundle) -> Bundle:
 
 
 def fit_compilers(
-    kinds: Sequence[str], fitted: Bundle, train: Bundle, dev: Bundle, cell: ExecutionCell, work: Work
+    kinds: Sequence[str], fitted: Bundle, train: Bundle, dev: Bundle, cell: ExecutionCell, scheduler: Scheduler
 ) -> Bundle:
     """The fitted bundle, with compilers of these kinds trained on `train` and chosen on `dev`."""
     chart, fitted = response_chart(fitted), joined(fitted, Bundle(evidence_units(evidence_of(train))))
@@ -100,5 +100,5 @@ def fit_compilers(
         for split, part in (("train", train), ("dev", dev))
     }
     return joined(
-        fitted, train_compilers(courses(kinds, instrument(fitted, train), splits, cell.protocol, cell.seed), work)
+        fitted, train_compilers(courses(kinds, instrument(fitted, train), splits, cell.protocol, cell.seed), scheduler)
     )

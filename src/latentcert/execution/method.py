@@ -1,4 +1,4 @@
-"""The execution certificate's claims, and how it travels the road."""
+"""The execution certificate's claims, fit and stages."""
 
 import pkgutil
 from collections.abc import Callable
@@ -94,7 +94,7 @@ def _describe(cell: ExecutionCell) -> str:
     return (
         f"We tested ordered execution with latentcert. The training entities' readouts of {len(protocol.fit_words)} "
         f"fitting words gave a chart of rank at most {protocol.chart_rank}. "
-        f"{'Our own executor was checked' if cell.subject else trained} on {len(protocol.dev_words)} development "
+        f"{'Our own executor was checked' if cell.live_model else trained} on {len(protocol.dev_words)} development "
         f"words, and frozen. Given exact coordinates, it had to reach an NMSE under {gates.oracle_nmse:g}, against "
         "both its own prediction at the chart's centre and the entity-blind mean, on those words and on "
         f"{len(protocol.test_words)} sealed words of unseen entities. "

@@ -28,7 +28,7 @@ _ROLLOUTS = "Compilers trained through rollouts, which is slow:"
 
 
 def _oracle(opened: OpenedExecution, part: Bundle, name: str, words: Sequence[str], found: Findings) -> Performer:
-    perform = Performer(opened.fitted, script_of(part, words), opened.cell.subject)
+    perform = Performer(opened.fitted, script_of(part, words), opened.cell.live_model)
     rows = found.tables[f"oracle_{name}"] = oracle_rows(perform, response_chart(opened.fitted), part, words)
     found.metrics |= oracle_metrics(rows, name)
     found.arrays |= prefixed(name, perform.record)

@@ -1,4 +1,4 @@
-"""What the road asks of a certificate, and the work that it hands one."""
+"""What the pipeline asks of a certificate, and the work that it hands one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import CellResult, Diagnostic, Event
 from latentcert.schema.exhibits import Exhibit
 from latentcert.schema.study import GateSettings, ProtocolSettings, Unseal
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 OPEN_PARTS = ("train", "dev")
 
@@ -30,7 +30,7 @@ class Cell(Generic[P, G]):
     unseal: Unseal
     protocol: P
     gates: G
-    subject: Any = None
+    live_model: Any = None
     """A live model or predictor, where the source has one."""
 
 
@@ -93,7 +93,7 @@ class Opened(Generic[P, G]):
     fitted: Bundle
     earlier: Mapping[str, Findings]
     """What each earlier stage found."""
-    work: Work
+    scheduler: Scheduler
 
 
 def _no_summary(outcomes: Sequence[Outcome]) -> Summary:
@@ -110,7 +110,7 @@ class Method(Generic[P, G]):
     """The last is the headline."""
     sealed: tuple[str, ...]
     """The sealed parts, in the order in which they are opened."""
-    fit: Callable[[Cell[P, G], Parts, Work], Bundle]
+    fit: Callable[[Cell[P, G], Parts, Scheduler], Bundle]
     """It is handed `train` and `dev` alone."""
     stages: Mapping[str, Callable[[Opened[P, G]], Findings]]
     """How to score `development`, and each sealed part."""

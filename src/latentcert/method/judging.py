@@ -6,7 +6,7 @@ from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT, decide
 from latentcert.method.contract import OPEN_PARTS, Cell, G, Method, Opened, P, Parts
 from latentcert.schema.claim import Claim, Verdict
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, Claim]:
@@ -15,11 +15,11 @@ def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, 
     return decide(method.rules, checks, found, remarks)
 
 
-def rehearse(method: Method[P, G], cell: Cell[P, G], parts: Parts, work: Work) -> Opened[P, G]:
+def rehearse(method: Method[P, G], cell: Cell[P, G], parts: Parts, scheduler: Scheduler) -> Opened[P, G]:
     """Fit and score every stage with no folder and no seal. It is for made-up splits, never for a holdout."""
-    fitted = method.fit(cell, {name: parts[name] for name in OPEN_PARTS}, work)
+    fitted = method.fit(cell, {name: parts[name] for name in OPEN_PARTS}, scheduler)
     found: dict[str, Findings] = {}
-    opened = Opened(cell, parts, fitted, found, work)
+    opened = Opened(cell, parts, fitted, found, scheduler)
     for stage in (DEVELOPMENT, *method.sealed):
         found[stage] = method.stages[stage](opened)
     return opened

@@ -1,1 +1,1 @@
-"""The road that every certificate travels: freeze, fit, unseal, score, decide, store."""
+"""The pipeline of every certificate: freeze, fit, unseal, score, decide, store."""

@@ -14,7 +14,7 @@ from latentcert.runs.steps import Step
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.base import Record
 from latentcert.schema.bundle import Bundle
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 
 class Rate(Record):
@@ -50,8 +50,8 @@ def _trials_of(certificate: str) -> ModuleType:
     return importlib.import_module(f"latentcert.{certificate}.calibration")
 
 
-def _run(trial: _Trial, work: Work) -> Bundle:
-    module, opened = _trials_of(trial.step.certificate), trial.step.opened(replace(work, progress=False))
+def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
+    module, opened = _trials_of(trial.step.certificate), trial.step.opened(replace(scheduler, progress=False))
     if trial.noise is None:
         return Bundle(facts={"passed": module.null_trial(opened, trial.number)})
     return Bundle(facts={"passed": module.power_trial(opened, trial.number, trial.noise)})
@@ -73,13 +73,16 @@ def _rate(outcomes: Sequence[bool | None]) -> dict[str, float]:
     }
 
 
-def calibrate(run: StoredRun, trials: int | None, power_trials: int, work: Work) -> Calibration:
+def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
     step, module = run.step(sealed=False), _trials_of(run.certificate)
     task = Task("calibration-2", _run, partial(_key, run.frozen["digest"]), on_device=True)
 
     def rate(count: int, noise: float | None, label: str) -> dict[str, float]:
         return _rate(
-            [result.facts["passed"] for result in work.map(task, [_Trial(step, n, noise) for n in range(count)], label)]
+            [
+                result.facts["passed"]
+                for result in scheduler.map(task, [_Trial(step, n, noise) for n in range(count)], label)
+            ]
         )
 
     noises = getattr(module, "NOISES", ()) if power_trials else ()

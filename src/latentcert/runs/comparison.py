@@ -12,7 +12,7 @@ from latentcert.schema.base import Json, Record
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.errors import InputError, listed
 from latentcert.schema.exhibits import Row, Table
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 class Comparison(Record):
@@ -59,7 +59,7 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
 
 def _losses(run: StoredRun) -> pl.DataFrame | None:
     method, step = find_method(run.certificate), run.step(sealed=True)
-    return method.losses(step.opened(Work())) if method.losses and method.sealed[-1] in step.earlier else None
+    return method.losses(step.opened(Scheduler())) if method.losses and method.sealed[-1] in step.earlier else None
 
 
 def _paired(shared: pl.DataFrame) -> Sequence[int | float]:

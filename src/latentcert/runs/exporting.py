@@ -11,11 +11,11 @@ from latentcert.runs.registry import find_source
 from latentcert.runs.study_text import study_text
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError
+from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import published, write_file
-from latentcert.work.tasks import Work
 
 
-def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
+def export_plan(plan: Plan, folder: Path, scheduler: Scheduler) -> Path:
     """Export the cells that a run's metrics describe, and return the new study file."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Export to a new or empty folder.")
@@ -24,7 +24,7 @@ def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
     require_outside_runs(folder)
     with published(folder.absolute()) as draft:
         first, *others = [
-            _export_cell(plan, planned, draft, f"cell-{number + 1}" if number else "", work)
+            _export_cell(plan, planned, draft, f"cell-{number + 1}" if number else "", scheduler)
             for number, planned in enumerate(plan.replicates)
         ]
         document = plan.study.model_dump(include={"format", "certificate", "title", "unseal"}) | first
@@ -36,14 +36,14 @@ def export_plan(plan: Plan, folder: Path, work: Work) -> Path:
     return folder / "study.toml"
 
 
-def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, work: Work) -> dict[str, Json]:
+def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, scheduler: Scheduler) -> dict[str, Json]:
     source = planned.source
     (folder / inside).mkdir(exist_ok=True)
     record_look(plan.digest, plan.study.title, [planned.inventory.fingerprints])
     table = source.export(folder / inside)
     if table is None:
-        type(source).prepare([source], work)
-        parts = {part: source.load(part, work) for part in (*OPEN_PARTS, *plan.method.sealed)}
+        type(source).prepare([source], scheduler)
+        parts = {part: source.load(part, scheduler) for part in (*OPEN_PARTS, *plan.method.sealed)}
         table = find_source(plan.study.certificate, "files").write(parts, planned.cell.protocol, folder / inside)
     for key in find_source(plan.study.certificate, table["kind"]).settings_type.paths if inside else ():
         if isinstance(table.get(key), dict):

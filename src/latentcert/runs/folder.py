@@ -31,10 +31,10 @@ class RunFolder:
         self.ledger = Ledger(path / LEDGER)
         self._verified: set[str] = set()
 
-    def keep(self, bundle: Bundle, shelf: str, event: str, cell: int, subject: str = "") -> None:
+    def keep(self, bundle: Bundle, subfolder: str, event: str, cell: int, subject: str = "") -> None:
         """Store a bundle under its digest, so that cells with the same content share it, and record that."""
         digest = bundle_digest(bundle)
-        place = f"{shelf}/{subject or event}-{digest[:16]}"
+        place = f"{subfolder}/{subject or event}-{digest[:16]}"
         if not (self.path / place).exists():
             save_bundle(bundle, self.path / place)
             self._verified.add(place)
@@ -67,9 +67,9 @@ class RunFolder:
     def close(self) -> None:
         """Write the manifest, and then `SUCCESS`."""
         kept = {entry["data"].get("path") for entry in self.ledger.entries}
-        for shelf in {place.partition("/")[0] for place in kept if place}:
-            for bundle in (self.path / shelf).iterdir():
-                if f"{shelf}/{bundle.name}" not in kept:  # Stored just before a crash, and never recorded.
+        for subfolder in {place.partition("/")[0] for place in kept if place}:
+            for bundle in (self.path / subfolder).iterdir():
+                if f"{subfolder}/{bundle.name}" not in kept:  # Stored just before a crash, and never recorded.
                     shutil.rmtree(bundle)
         files = sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
         lines = [f"{file_digest(self.path / name)}  {name}\n" for name in files if name not in (MANIFEST, LOCK)]

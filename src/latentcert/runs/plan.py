@@ -17,7 +17,7 @@ from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import SourceSettings, Study
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.work.digests import json_digest
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class Plan:
         return [cell for cell in self.cells if cell.primary and self.condition(cell) == first]
 
 
-def make_plan(draft: Draft, work: Work) -> Plan:
+def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
     """Check the study and its inputs. Nothing is fitted, opened or written."""
     try:
         study = validated(Study, draft.document)
@@ -95,9 +95,9 @@ def make_plan(draft: Draft, work: Work) -> Plan:
         raise InputError(f"{draft.name}: {error}") from None
     cells = []
     for settings, is_primary, (source, cell) in zip(axes, primary, drafts, strict=True):
-        inventory = source.identity(work)
+        inventory = source.inventory(scheduler)
         source.protocol = inventory.protocol
-        settled = Cell(cell.seed, cell.unseal, inventory.protocol, cell.gates, source.subject())
+        settled = Cell(cell.seed, cell.unseal, inventory.protocol, cell.gates, source.live_model())
         cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
     return Plan(study, method, cells, diagnostics)
 

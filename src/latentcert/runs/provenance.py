@@ -13,12 +13,12 @@ from pathlib import Path
 from latentcert.runs.ledger import now
 from latentcert.runs.plan import Plan
 from latentcert.work.progress import duration
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _PACKAGES = ("latentcert", "numpy", "scipy", "polars", "torch", "transformers", "ray")
 
 
-def provenance(plan: Plan, work: Work, frozen_at: str, started: float) -> dict[str, str]:
+def provenance(plan: Plan, scheduler: Scheduler, frozen_at: str, started: float) -> dict[str, str]:
     """`started` is this process's `time.monotonic()` when the run began or resumed."""
     lines = {"python": platform.python_version()}
     for package in _PACKAGES:
@@ -29,8 +29,8 @@ def provenance(plan: Plan, work: Work, frozen_at: str, started: float) -> dict[s
     lines |= {
         "system": platform.platform(),
         "hardware": f"{platform.machine()}, {os.cpu_count()} cores",
-        "device": work.device,
-        "workers": "a Ray cluster" if work.ray else str(work.workers),
+        "device": scheduler.device,
+        "workers": "a Ray cluster" if scheduler.ray else str(scheduler.workers),
         "frozen": frozen_at,
         "finished": now(),
         "time since the last start": duration(time.monotonic() - started),

@@ -8,15 +8,15 @@ from pathlib import Path
 from latentcert.runs.folder import CERTIFICATE, DOSSIER, PROVENANCE, RunFolder, is_finished
 from latentcert.runs.freezing import Frozen, freeze, same_study
 from latentcert.runs.locking import writing
+from latentcert.runs.pipeline import Pipeline
 from latentcert.runs.plan import Plan
 from latentcert.runs.provenance import provenance
-from latentcert.runs.road import Road
 from latentcert.runs.summary import summarise
 from latentcert.schema.base import Json
 from latentcert.schema.certificate import CertificateRecord, Dossier, Standing
 from latentcert.work.digests import file_digest
+from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import json_text, write_file
-from latentcert.work.tasks import Work
 
 Render = Callable[[CertificateRecord, Dossier], Mapping[str, str]]
 """The report's files, by their paths in the run folder."""
@@ -32,17 +32,19 @@ def freeze_plan(plan: Plan, out: Path, follows: Path | None) -> Frozen:
         return freeze(plan, folder, follows, record=True)
 
 
-def run_plan(plan: Plan, out: Path, work: Work, render: Render, follows: Path | None, record: bool) -> None:
+def run_plan(plan: Plan, out: Path, scheduler: Scheduler, render: Render, follows: Path | None, record: bool) -> None:
     """Start or resume the run. A finished run is left exactly as it is."""
     started = time.monotonic()
     if not is_finished(out):
         with writing(out) as folder:
             if not is_finished(out):
                 frozen = freeze(plan, folder, follows, record)
-                road = Road(plan, folder, work, record)
-                road.travel(frozen["diagnostics"])
+                pipeline = Pipeline(plan, folder, scheduler, record)
+                pipeline.run(frozen["diagnostics"])
                 if not folder.ledger.find("finished"):
-                    _finish(plan, folder, road, frozen, provenance(plan, work, frozen["time"], started), render)
+                    _finish(
+                        plan, folder, pipeline, frozen, provenance(plan, scheduler, frozen["time"], started), render
+                    )
                 folder.close()
     frozen = same_study(plan, out, follows)
     if (frozen["diagnostics"], frozen["study"]["title"]) != (plan.diagnostics, plan.study.title):
@@ -53,10 +55,12 @@ def run_plan(plan: Plan, out: Path, work: Work, render: Render, follows: Path | 
         )
 
 
-def _finish(plan: Plan, folder: RunFolder, road: Road, frozen: Frozen, lines: dict[str, str], render: Render) -> None:
+def _finish(
+    plan: Plan, folder: RunFolder, pipeline: Pipeline, frozen: Frozen, lines: dict[str, str], render: Render
+) -> None:
     openings = [entry["data"] for entry in folder.ledger.entries if entry["event"] == "unsealed"]
     standing: Standing = frozen["standing"] if all(opening["recorded"] for opening in openings) else "unrecorded"
-    record, dossier = summarise(plan, road, frozen["study"]["title"], standing, lines)
+    record, dossier = summarise(plan, pipeline, frozen["study"]["title"], standing, lines)
     files = {
         CERTIFICATE: json_text(record.model_dump(mode="json")),
         DOSSIER: json_text(dossier.model_dump(mode="json")),

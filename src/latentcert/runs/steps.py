@@ -11,8 +11,8 @@ from latentcert.runs.registry import find_method
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import Diagnostic
 from latentcert.sources.base import Source
+from latentcert.work.scheduler import Scheduler, Task
 from latentcert.work.storage import load_bundle
-from latentcert.work.tasks import Task, Work
 
 Stored = Path | Bundle
 
@@ -42,27 +42,27 @@ class Step:
         fitted = _open(self.fitted) if self.fitted else None
         return replace(self, parts=_open_all(self.parts), fitted=fitted, earlier=_open_all(self.earlier))
 
-    def opened(self, work: Work) -> Opened[Any, Any]:
+    def opened(self, scheduler: Scheduler) -> Opened[Any, Any]:
         earlier = {stage: Findings.from_bundle(bundle) for stage, bundle in _open_all(self.earlier).items()}
-        return Opened(self.cell, _open_all(self.parts), _open(self.fitted or Bundle()), earlier, work)
+        return Opened(self.cell, _open_all(self.parts), _open(self.fitted or Bundle()), earlier, scheduler)
 
 
-def _load(item: tuple[Source[Any, Any], str], work: Work) -> Bundle:
+def _load(item: tuple[Source[Any, Any], str], scheduler: Scheduler) -> Bundle:
     source, part = item
-    return source.load(part, work)
+    return source.load(part, scheduler)
 
 
-def _fit(step: Step, work: Work) -> Bundle:
-    return find_method(step.certificate).fit(step.cell, _open_all(step.parts), work)
+def _fit(step: Step, scheduler: Scheduler) -> Bundle:
+    return find_method(step.certificate).fit(step.cell, _open_all(step.parts), scheduler)
 
 
-def _score(step: Step, work: Work) -> Bundle:
+def _score(step: Step, scheduler: Scheduler) -> Bundle:
     (stage,) = step.names
-    return find_method(step.certificate).stages[stage](step.opened(work)).to_bundle()
+    return find_method(step.certificate).stages[stage](step.opened(scheduler)).to_bundle()
 
 
-def _diagnose(step: Step, work: Work) -> Bundle:
-    opened = step.opened(work)
+def _diagnose(step: Step, scheduler: Scheduler) -> Bundle:
+    opened = step.opened(scheduler)
     facts = {}
     for name in step.names:
         try:

@@ -6,22 +6,22 @@ from statistics import fmean
 from latentcert.claims.findings import EXHIBITS, measured
 from latentcert.claims.verdicts import combine
 from latentcert.method.contract import Outcome
+from latentcert.runs.pipeline import Pipeline
 from latentcert.runs.plan import Plan, PlannedCell
-from latentcert.runs.road import Road
 from latentcert.runs.sweeps import label
 from latentcert.schema.certificate import CellResult, CertificateRecord, Diagnostic, Dossier, GateChange, Standing
 
 
 def summarise(
-    plan: Plan, road: Road, title: str, standing: Standing, provenance: dict[str, str]
+    plan: Plan, pipeline: Pipeline, title: str, standing: Standing, provenance: dict[str, str]
 ) -> tuple[CertificateRecord, Dossier]:
     averaged = {plan.cells.index(cell) for cell in plan.replicates}
-    outcomes = [_outcome(plan, road, index, index in averaged) for index in range(len(plan.cells))]
+    outcomes = [_outcome(plan, pipeline, index, index in averaged) for index in range(len(plan.cells))]
     primary = [outcome for outcome in outcomes if outcome.result.primary]
     replicates = [outcome for outcome in outcomes if outcome.averaged]
     spans = [type(plan.cells[0].source).summarise(outcomes), plan.method.summarise(outcomes)]
     shown = plan.cells.index(plan.first_primary)
-    found = road.findings(shown).values()
+    found = pipeline.findings(shown).values()
 
     notes = [note for cell in plan.cells for note in cell.inventory.notes]
     notes += [note for stage in found for note in stage.notes] + [note for span in spans for note in span.notes]
@@ -53,7 +53,7 @@ def summarise(
         limits=[*plan.method.limits, _LOCAL_HASH],
         exhibits=list({(exhibit.kind, exhibit.name): exhibit for exhibit in exhibits}.values()),
         diagnostic_exhibits={
-            name: EXHIBITS.validate_python(entry["exhibits"]) for name, entry in road.diagnosed(shown).items()
+            name: EXHIBITS.validate_python(entry["exhibits"]) for name, entry in pipeline.diagnosed(shown).items()
         },
         provenance=provenance,
     )
@@ -66,16 +66,16 @@ _LOCAL_HASH = (
 )
 
 
-def _outcome(plan: Plan, road: Road, index: int, averaged: bool) -> Outcome:
+def _outcome(plan: Plan, pipeline: Pipeline, index: int, averaged: bool) -> Outcome:
     planned = plan.cells[index]
-    found = road.findings(index)
+    found = pipeline.findings(index)
     result = CellResult(
         settings=planned.settings,
         primary=planned.primary,
         unsealed=len(found) > 1,
-        claims=road.claims(index),
+        claims=pipeline.claims(index),
         metrics=measured({name: value for stage in found.values() for name, value in stage.metrics.items()}),
-        diagnostics={name: entry["diagnostic"] for name, entry in road.diagnosed(index).items()},
+        diagnostics={name: entry["diagnostic"] for name, entry in pipeline.diagnosed(index).items()},
     )
     repeats = plan.study.replicates
     return Outcome(

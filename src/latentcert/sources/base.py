@@ -1,4 +1,4 @@
-"""What the road asks of a source."""
+"""What the pipeline asks of a source."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from latentcert.method.contract import Cost, Outcome, P, Parts, Summary
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import SourceSettings
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 IN_MEMORY = "memory:"
 
@@ -31,13 +31,13 @@ class Inventory(Generic[P]):
     """One uint64 for each test observation."""
     cost: Cost
     part_digests: dict[str, str] = field(default_factory=dict)
-    """Where they are known beforehand, each part's bundle digest. The road holds the source to them."""
+    """Where they are known beforehand, each part's bundle digest. The pipeline holds the source to them."""
     provenance: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
 class Source(ABC, Generic[S, P]):
-    """Data in parts. Only the road calls `load`, so a sealed part is not made or copied early."""
+    """Data in parts. Only the pipeline calls `load`, so a sealed part is not made or copied early."""
 
     settings_type: ClassVar[type[SourceSettings]]
     protocol_defaults: ClassVar[Mapping[str, Json]] = {}
@@ -60,14 +60,14 @@ class Source(ABC, Generic[S, P]):
         return Path(setting), Path(setting).name
 
     @abstractmethod
-    def identity(self, work: Work) -> Inventory[P]:
-        """Check the inputs, and describe them. The road then sets `protocol` to the inventory's."""
+    def inventory(self, scheduler: Scheduler) -> Inventory[P]:
+        """Check the inputs, and describe them. The pipeline then sets `protocol` to the inventory's."""
 
     @abstractmethod
-    def load(self, part: str, work: Work) -> Bundle:
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
         """One part, as the certificate's dataset."""
 
-    def subject(self) -> Any:
+    def live_model(self) -> Any:
         return None
 
     def export(self, folder: Path) -> dict[str, Json] | None:
@@ -80,7 +80,7 @@ class Source(ABC, Generic[S, P]):
         raise NotImplementedError
 
     @classmethod
-    def prepare(cls, sources: Sequence[Self], work: Work) -> None:
+    def prepare(cls, sources: Sequence[Self], scheduler: Scheduler) -> None:
         """Heavy work that several cells share, such as training. It touches no sealed row."""
 
     @classmethod

@@ -16,7 +16,7 @@ from latentcert.schema.errors import InputError, listed, suggestion
 from latentcert.sources.base import S, Source
 from latentcert.sources.entities import entity_counts, require_entities
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 PARTS = {"train": "train", "dev": "dev", "test_evidence": "test", "test_responses": "test"}
 """Each part's split."""
@@ -114,13 +114,13 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         """As `settle_entities` gives them."""
 
     @abstractmethod
-    def measure(self, entities: Sequence[str], requests: Sequence[Request], work: Work) -> list[Floats]:
+    def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
         """For each request, (entities, queries, features). Nothing else may be read."""
 
-    def load(self, part: str, work: Work) -> Bundle:
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
         rows = self.entities.filter(split=PARTS[part]).select("entity", "category", "group")
         requests = self.layout.requests(part, self.protocol)
-        measured = self.measure(rows["entity"].to_list(), requests, work)
+        measured = self.measure(rows["entity"].to_list(), requests, scheduler)
         arrays = {
             request.name: np.asarray(array, np.float64) for request, array in zip(requests, measured, strict=True)
         }

@@ -65,7 +65,7 @@ class _Pool:
                 arrays | {"responses": responses}, {"entities": self.entities.filter(rows)}, opened.parts["train"].facts
             )
         cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, trial) % 2**32)
-        return passed(claims_of(METHOD, rehearse(METHOD, cell, parts, opened.work).earlier)["substitution"])
+        return passed(claims_of(METHOD, rehearse(METHOD, cell, parts, opened.scheduler).earlier)["substitution"])
 
 
 def null_trial(opened: OpenedSubstitution, trial: int) -> bool | None:

@@ -5,10 +5,10 @@ from latentcert.numerics.charts import Standardiser
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.substitution.compilers import Branch, compiler_arrays, fit_compiler
+from latentcert.substitution.live_model import Regressors
 from latentcert.substitution.model import ResponseChart, chart_arrays
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
-from latentcert.substitution.subject import Regressors
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 def branches(part: Bundle) -> list[Branch]:
@@ -23,7 +23,7 @@ def evidence(part: Bundle, protocol: SubstitutionProtocol, branch: Branch) -> Fl
     return (measured[:, first:] if panel else measured[:, :first]).reshape(len(measured), -1)
 
 
-def fit(cell: SubstitutionCell, parts: Parts, work: Work) -> Bundle:
+def fit(cell: SubstitutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
     train, protocol = parts["train"], cell.protocol
     chart, coordinates = ResponseChart.of(train.arrays["responses"], protocol.basis_rank, protocol.chart_rank)
     groups = train.tables["entities"]["group"].rank("dense").to_numpy()
@@ -33,7 +33,7 @@ def fit(cell: SubstitutionCell, parts: Parts, work: Work) -> Bundle:
         features = evidence(train, protocol, branch)
         compiler, ridge = fit_compiler(features, coordinates, groups, protocol.ridge)
         arrays |= compiler_arrays(number, compiler)
-        own = isinstance(cell.subject, Regressors) and cell.subject.covers(branch[0])
+        own = isinstance(cell.live_model, Regressors) and cell.live_model.covers(branch[0])
         compilers.append({"modality": branch[0], "panel": branch[1], "ridge": ridge, "own": own})
         if own:
             arrays[f"own/{number}/dev"] = own_coordinates(cell, train, parts["dev"], branch, coordinates)
@@ -44,4 +44,4 @@ def own_coordinates(cell: SubstitutionCell, train: Bundle, held: Bundle, branch:
     """What the user's regressor, fitted on `train` alone, makes of a part's evidence."""
     standardiser = Standardiser.of(features := evidence(train, cell.protocol, branch))
     new = standardiser(evidence(held, cell.protocol, branch))
-    return cell.subject.predict(branch[0], standardiser(features), coordinates, new, cell.seed)
+    return cell.live_model.predict(branch[0], standardiser(features), coordinates, new, cell.seed)

@@ -1,4 +1,4 @@
-"""The substitution certificate's claims, and how it travels the road."""
+"""The substitution certificate's claims, fit and stages."""
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.method.contract import Method

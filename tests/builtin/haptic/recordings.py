@@ -9,25 +9,25 @@ import soundfile
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
 from latentcert.sources.measured import PARTS
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 # Four queries: three on the axes, and one bridge.
 TINY = {"surfaces": 10, "directions": [0, 90], "speeds": [40, 60], "forces": [500], "path_mm": 12.0}
 SIGNAL = {"window_mm": 4.0, "hop_mm": 2.0}
 
 
-def plan_of(source, work=None, **protocol):
+def plan_of(source, scheduler=None, **protocol):
     study = {"certificate": "substitution", "source": source, "protocol": protocol}
-    return make_plan(read_study(study, {}), work or Work())
+    return make_plan(read_study(study, {}), scheduler or Scheduler())
 
 
-def planned(path, work=None, **settings):
+def planned(path, scheduler=None, **settings):
     """The one cell of a study of the recordings at `path`."""
-    return plan_of({"kind": "haptic", "path": str(path), **SIGNAL, **settings}, work).cells[0]
+    return plan_of({"kind": "haptic", "path": str(path), **SIGNAL, **settings}, scheduler).cells[0]
 
 
-def features(cell, work=None):
-    parts = {part: cell.source.load(part, work or Work()) for part in PARTS}
+def features(cell, scheduler=None):
+    parts = {part: cell.source.load(part, scheduler or Scheduler()) for part in PARTS}
     return {f"{part}/{name}": array for part, bundle in parts.items() for name, array in bundle.arrays.items()}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from latentcert.builtin.haptic import scans
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 from tests.builtin.haptic.recordings import SIGNAL, features, file_of, first_of, mirror_file, plan_of, planned, zipped
 
 
@@ -97,7 +97,7 @@ def test_features_survive_a_fault_and_mending_a_file_redoes_only_its_batch(root,
     reduced.clear()
     assert features(planned(root, audio_bands=8))["dev/evidence/audio"].shape[-1] == 8
     assert not reduced
-    planned(root, spatial_bins=8).source.load("dev", Work())
+    planned(root, spatial_bins=8).source.load("dev", Scheduler())
     assert reduced
 
 
@@ -110,7 +110,7 @@ def test_a_sealed_scan_is_reduced_only_when_its_part_is_loaded(original, reduced
         return {name[-5] for name in reduced if name.removeprefix("accel/").split("_")[0] in test}
 
     for part, repeats in [("train", ""), ("dev", ""), ("test_evidence", "0"), ("test_responses", "01")]:
-        cell.source.load(part, Work())
+        cell.source.load(part, Scheduler())
         assert sealed_repeats() == set(repeats)
     assert len(set(cell.inventory.fingerprints)) == len(test) * (3 * 2 + 1)
 
@@ -119,13 +119,13 @@ def test_a_file_that_changes_after_the_freeze_is_refused(root):
     cell = planned(root)
     shutil.copy(file_of(root, "accel", first_of(cell, "dev")), file_of(root, "accel", first_of(cell, "test")))
     with pytest.raises(InputError, match="changed during the run"):
-        cell.source.load("test_evidence", Work())
+        cell.source.load("test_evidence", Scheduler())
     assert len(set(cell.inventory.fingerprints) - set(planned(root).inventory.fingerprints)) == 1
 
 
 def test_a_scan_that_only_the_noise_ceiling_uses_may_be_absent(root):
     file_of(root, "accel", first_of(planned(root), "dev"), "90_60_500_0").unlink()
-    repeated = planned(root).source.load("dev", Work()).arrays["repeated"]
+    repeated = planned(root).source.load("dev", Scheduler()).arrays["repeated"]
     assert np.isnan(repeated).all(axis=(1, 2)).tolist() == [True, False]
 
 

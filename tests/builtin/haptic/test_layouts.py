@@ -16,7 +16,7 @@ from latentcert.builtin.haptic.source import Haptic, HapticSettings
 from latentcert.runs.studies import read_study
 from latentcert.schema.errors import InputError
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 from tests.builtin.haptic.recordings import SIGNAL, features, file_of, first_of, mirrored, planned, zipped
 
 
@@ -59,7 +59,7 @@ def test_the_papers_surfaces_split_80_19_19_by_category(tmp_path, shared_data):
 
 def test_a_zip_with_no_surface_folders_is_the_same_study_as_the_folder(original, expected, tmp_path):
     flat = zipped(original, tmp_path / "all.zip", lambda name: "v5/data/" + re.sub(r"/[0-9]+/", "/", name))
-    cell, folder = planned(flat), planned(original, Work(cache=tmp_path / "apart"))
+    cell, folder = planned(flat), planned(original, Scheduler(cache=tmp_path / "apart"))
     assert cell.identity() == folder.identity()
     assert cell.inventory.fingerprints.tolist() == folder.inventory.fingerprints.tolist()
     assert_same(features(cell), expected)
@@ -70,16 +70,16 @@ def test_parquet_and_flac_give_the_same_features(original, expected, tmp_path):
 
 
 def test_two_workers_give_the_same_features(original, expected):
-    work = Work(workers=2)
-    assert_same(features(planned(original, work), work), expected)
+    scheduler = Scheduler(workers=2)
+    assert_same(features(planned(original, scheduler), scheduler), expected)
 
 
 def test_a_packed_batch_needs_no_files(root):
     members = [Member("scan.csv", str(file_of(root, sensor, "0"))) for sensor in ("position", "accel")]
-    batch = Batch("accel", [tuple(hash_members(members, Work())[0].values())], SignalSettings(**SIGNAL))
-    here, packed = extract(batch, Work()), pickle.dumps(batch.packed())
+    batch = Batch("accel", [tuple(hash_members(members, Scheduler())[0].values())], SignalSettings(**SIGNAL))
+    here, packed = extract(batch, Scheduler()), pickle.dumps(batch.packed())
     shutil.rmtree(root)
-    assert np.array_equal(extract(pickle.loads(packed), Work()).arrays["features"], here.arrays["features"])
+    assert np.array_equal(extract(pickle.loads(packed), Scheduler()).arrays["features"], here.arrays["features"])
 
 
 def test_stray_members_of_a_zip_are_ignored_and_nothing_is_unpacked(original, tmp_path):
@@ -105,13 +105,13 @@ def test_stray_members_of_a_zip_are_ignored_and_nothing_is_unpacked(original, tm
 )
 def test_scans_that_were_saved_again_read_the_same(root, save):
     before = planned(root)
-    wanted = before.source.load("test_evidence", Work()).arrays
+    wanted = before.source.load("test_evidence", Scheduler()).arrays
     for sensor in ("accel", "position"):
         file = file_of(root, sensor, first_of(before, "test"))
         save(pd.read_csv(file), file)
     after = planned(root, columns={"t": "time"})
     assert after.identity() != before.identity()
-    assert_same(after.source.load("test_evidence", Work()).arrays, wanted)
+    assert_same(after.source.load("test_evidence", Scheduler()).arrays, wanted)
 
 
 def test_reading_other_columns_of_the_logs_makes_another_study(original):

@@ -16,7 +16,7 @@ from latentcert.builtin.haptic.settings import SignalSettings
 from latentcert.builtin.haptic.spectra import spatial_frequencies, welch
 from latentcert.builtin.haptic.stroke import find_stroke
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 PAPER, RIG = SignalSettings(), Rig(seed=0, path_mm=90.0)
 CYCLES = spatial_frequencies(PAPER)
@@ -99,8 +99,8 @@ def test_welch_equals_scipys(window, hop):
 
 
 def test_the_whole_pipeline_equals_one_written_with_pandas_and_scipy(tmp_path):
-    files, work = benchmark.write_scans(tmp_path, 7), Work()
-    ours = benchmark.extracted(benchmark.checked(files, work), work)
+    files, scheduler = benchmark.write_scans(tmp_path, 7), Scheduler()
+    ours = benchmark.extracted(benchmark.checked(files, scheduler), scheduler)
     assert ours.shape == (7, 192 + 32)
     np.testing.assert_allclose(ours, [benchmark.plain_features(scan) for scan in files], rtol=0, atol=1e-6)
 

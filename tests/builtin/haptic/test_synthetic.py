@@ -46,5 +46,5 @@ def test_the_preset_has_enough_test_surfaces_and_its_seed_makes_them_new():
     source = {"kind": "haptic-synthetic"}
     cell = plan_of(source).cells[0]
     assert cell.inventory.counts["test_evidence"]["groups"] >= cell.cell.gates.min_units
-    other = type(cell.source)(cell.source.settings, cell.cell.protocol, 1, {}).identity(None)
+    other = type(cell.source)(cell.source.settings, cell.cell.protocol, 1, {}).inventory(None)
     assert not set(cell.inventory.fingerprints) & set(other.fingerprints)

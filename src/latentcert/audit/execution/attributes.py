@@ -7,7 +7,7 @@ from latentcert.audit.blocks import rows_of
 from latentcert.audit.cell import Cell
 from latentcert.audit.execution.design import PREFIX, attributes, neighbours
 from latentcert.audit.execution.networks import Network, patched
-from latentcert.audit.execution.trial import Trial
+from latentcert.audit.execution.performance import Performance
 from latentcert.audit.figures import Stage
 from latentcert.audit.probes import Labelled, Probe, score, settle_probe
 from latentcert.audit.ridge import spans
@@ -46,33 +46,35 @@ def check_probes(cell: Cell) -> Probes:
     return probes
 
 
-def attribute_access(trial: Trial, probes: Probes, stage: Stage) -> None:
+def attribute_access(performance: Performance, probes: Probes, stage: Stage) -> None:
     if not probes:
         stage.untestable("attribute_access", "attribute_r2", origin="ours")
         return
-    names = [f"modality.{name}" for name in trial.part.facts["modalities"]] + ["together"]
-    states = _representations(trial.fitted, trial.part)
+    names = [f"modality.{name}" for name in performance.part.facts["modalities"]] + ["together"]
+    states = _representations(performance.fitted, performance.part)
     mine = pl.concat(
-        trial.entities.select("entity").with_columns(
+        performance.entities.select("entity").with_columns(
             representation=pl.lit(names[number]),
             attribute=pl.lit(attribute),
-            true=_values(trial.part, attribute)[:, 0],
+            true=_values(performance.part, attribute)[:, 0],
             read=probe.read(states[number])[:, 0],
         )
         for (number, attribute), probe in probes.items()
     )
     blur = np.concatenate([probe.blur(states[number]) for (number, _), probe in probes.items()])
-    for rows in trial.settle("probes", mine, read=blur).partition_by("representation", "attribute"):
+    for rows in performance.settle("probes", mine, read=blur).partition_by("representation", "attribute"):
         name, attribute = rows.select("representation", "attribute").row(0)
         r2 = score(rows.select("true").to_numpy(), rows.select("read").to_numpy())
         stage.measure(f"probe.{name}.{attribute}", r2)
         if name == "together":
-            gate = trial.cell.gates["attribute_r2"]
+            gate = performance.cell.gates["attribute_r2"]
             stage.check("attribute_access", "attribute_r2", r2, ">=", gate, "ours", {"attribute": attribute})
 
 
-def sensitivity(trial: Trial, stage: Stage) -> None:
-    for attribute in attributes(trial.entities):
-        lower, upper = neighbours(trial.entities, attribute)
+def sensitivity(performance: Performance, stage: Stage) -> None:
+    for attribute in attributes(performance.entities):
+        lower, upper = neighbours(performance.entities, attribute)
         if len(lower):
-            stage.measure(f"sensitivity.{attribute}", np.sqrt(np.mean((trial.true[lower] - trial.true[upper]) ** 2)))
+            stage.measure(
+                f"sensitivity.{attribute}", np.sqrt(np.mean((performance.true[lower] - performance.true[upper]) ** 2))
+            )

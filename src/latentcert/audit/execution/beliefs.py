@@ -7,7 +7,7 @@ import polars as pl
 
 from latentcert.audit.execution.design import PREFIX
 from latentcert.audit.execution.networks import Network, patched, program
-from latentcert.audit.execution.trial import Trial, mse
+from latentcert.audit.execution.performance import Performance, mse
 from latentcert.audit.inference import stream
 from latentcert.schema.base import Array, Floats
 
@@ -44,23 +44,25 @@ def _nodes(factors: list[Factor]) -> Floats:
     return (mean + np.linalg.cholesky(covariance) @ _corners(covariance.shape[1]).T).transpose(0, 2, 1)
 
 
-def _scores(trial: Trial, executed: Floats) -> Floats:
+def _scores(performance: Performance, executed: Floats) -> Floats:
     """From (entities or 1, nodes, D) to the three scores by entity, NaN where there is none."""
-    true, nodes = trial.true, executed.transpose(1, 0, 2)
+    true, nodes = performance.true, executed.transpose(1, 0, 2)
     miss = np.mean([np.linalg.norm(node - true, axis=1) for node in nodes], axis=0)
     width = np.mean([np.linalg.norm(executed - node[:, None], axis=2).mean(axis=1) for node in nodes], axis=0)
     error = executed.mean(axis=1) - true
-    commutators = trial.commutators(error)
+    commutators = performance.commutators(error)
     ordered = np.full(len(true), np.nan) if commutators is None else mse(commutators)
     return np.array([(miss - width / 2) / np.sqrt(true.shape[1]), mse(error), ordered])
 
 
-def _donors(trial: Trial, modality: str) -> Array:
+def _donors(performance: Performance, modality: str) -> Array:
     """Each entity's wrong donor, or -1."""
-    entities, evidence = trial.entities, trial.part.arrays[f"evidence/{modality}"]
+    entities, evidence = performance.entities, performance.part.arrays[f"evidence/{modality}"]
     count, groups = entities.height, entities["group"].to_list()
-    draws = stream(trial.cell.seed, "wrong", modality).random(count)
-    matched = entities.select(pl.repeat(0, count), *(PREFIX + name for name in trial.cell.protocol["match_on"] or []))
+    draws = stream(performance.cell.seed, "wrong", modality).random(count)
+    matched = entities.select(
+        pl.repeat(0, count), *(PREFIX + name for name in performance.cell.protocol["match_on"] or [])
+    )
     alike = np.unique(evidence.reshape(count, -1), axis=0, return_inverse=True)[1].ravel().tolist()
     pools: dict[object, list[int]] = {}
     for entity, values in enumerate(matched.rows()):
@@ -80,19 +82,21 @@ def _donors(trial: Trial, modality: str) -> Array:
     return donors
 
 
-def _wrong(trial: Trial, full: list[Factor]) -> Floats:
+def _wrong(performance: Performance, full: list[Factor]) -> Floats:
     found = []
-    for number, name in enumerate(trial.part.facts["modalities"]):
-        donors = _donors(trial, name)
+    for number, name in enumerate(performance.part.facts["modalities"]):
+        donors = _donors(performance, name)
         swapped = [*full[:number], (full[number][0][donors], full[number][1][donors]), *full[number + 1 :]]
-        found.append(np.where(donors >= 0, _scores(trial, trial.execute(f"wrong.{name}", _nodes(swapped))), np.nan))
+        found.append(
+            np.where(donors >= 0, _scores(performance, performance.execute(f"wrong.{name}", _nodes(swapped))), np.nan)
+        )
     return np.nansum(found, axis=0) / np.isfinite(found).sum(axis=0)
 
 
-def beliefs(trial: Trial) -> tuple[pl.DataFrame, pl.DataFrame]:
+def beliefs(performance: Performance) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The tables `beliefs` and `information`."""
-    fitted, rank, names = trial.fitted, trial.fitted.facts["rank"], trial.part.facts["modalities"]
-    evidence = [patched(trial.part.arrays[f"evidence/{name}"], fitted, n) for n, name in enumerate(names)]
+    fitted, rank, names = performance.fitted, performance.fitted.facts["rank"], performance.part.facts["modalities"]
+    evidence = [patched(performance.part.arrays[f"evidence/{name}"], fitted, n) for n, name in enumerate(names)]
 
     def compiled(kind: str) -> list[Floats]:
         networks = [Network(fitted, f"{kind}/{number}") for number in range(len(names))]
@@ -102,19 +106,24 @@ def beliefs(trial: Trial) -> tuple[pl.DataFrame, pl.DataFrame]:
     sets = {f"modality.{name}": [factor] for name, factor in zip(names, full, strict=True)} | {"fused": full}
     nodes = {"prior": _corners(rank)[None]} | {row: _nodes(factors) for row, factors in sets.items()}
     nodes |= {"diagonal": _nodes(diagonal), "point": np.mean(compiled("point"), axis=0)[:, None]}
-    scores = {row: _scores(trial, trial.execute(row, theta)) for row, theta in nodes.items()}
-    scores["wrong"] = _wrong(trial, full)
+    scores = {row: _scores(performance, performance.execute(row, theta)) for row, theta in nodes.items()}
+    scores["wrong"] = _wrong(performance, full)
     direct = Network(fitted, "direct")
     summary = np.hstack([direct.gru(f"gru{number}", x) for number, x in enumerate(evidence)])
-    scores["direct"] = _scores(trial, program(direct, fitted, trial.part, trial.words, summary)[:, None])
+    scores["direct"] = _scores(
+        performance, program(direct, fitted, performance.part, performance.words, summary)[:, None]
+    )
     rows = [
-        trial.frame(dict(zip(SCORES, each, strict=True))).with_columns(row=pl.lit(row)) for row, each in scores.items()
+        performance.frame(dict(zip(SCORES, each, strict=True))).with_columns(row=pl.lit(row))
+        for row, each in scores.items()
     ]
 
     columns = {f"trace.{row}": np.trace(_covariance(factors), axis1=1, axis2=2) for row, factors in sets.items()}
     eigenvalues = np.linalg.eigvalsh(np.sum([information for _, information in full], axis=0))
-    true = trial.commutators(trial.true)
+    true = performance.commutators(performance.true)
     columns["least_information"] = eigenvalues[:, 0]
-    columns["commutator"] = np.full(len(trial.true), np.nan) if true is None else mse(true)
-    information = trial.settle("information", trial.frame(columns), least_information=1e-13 * eigenvalues[:, -1])
-    return trial.settle("beliefs", pl.concat(rows)), information
+    columns["commutator"] = np.full(len(performance.true), np.nan) if true is None else mse(true)
+    information = performance.settle(
+        "information", performance.frame(columns), least_information=1e-13 * eigenvalues[:, -1]
+    )
+    return performance.settle("beliefs", pl.concat(rows)), information

@@ -3,18 +3,18 @@
 import numpy as np
 import polars as pl
 
-from latentcert.audit.execution.trial import Trial, ratio
+from latentcert.audit.execution.performance import Performance, ratio
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.inference import Paired, codes
 from latentcert.schema.base import Floats
 
 
 class Fusion:
-    def __init__(self, trial: Trial, beliefs: pl.DataFrame, information: pl.DataFrame) -> None:
-        self.trial, self.information = trial, information
+    def __init__(self, performance: Performance, beliefs: pl.DataFrame, information: pl.DataFrame) -> None:
+        self.performance, self.information = performance, information
         self.rows = {table["row"][0]: table for table in beliefs.partition_by("row")}
         self.rows["zero"] = information.select(commutator_error="commutator")
-        self.modalities = trial.part.facts["modalities"]
+        self.modalities = performance.part.facts["modalities"]
 
     def _column(self, row: str, score: str) -> Floats:
         return self.rows[row][score].cast(pl.Float64).to_numpy()
@@ -38,7 +38,7 @@ class Fusion:
         return dict(sorted(found.metrics.items()))
 
     def check(self, stage: Stage) -> None:
-        cell, figures, groups = self.trial.cell, self.figures(), codes(self.trial.entities["group"])
+        cell, figures, groups = self.performance.cell, self.figures(), codes(self.performance.entities["group"])
         gates = cell.gates
 
         def beats(claim: str, name: str, number: int, row: str, control: str, score: str, **scope: str) -> None:
@@ -66,7 +66,7 @@ class Fusion:
         stage.check(claim, "full_rank", least, ">", gates["information_floor"], scope={"check": "11"})
         for number, control in enumerate(("zero", "prior", "point"), 12):
             beats("ordered_execution", f"commutator_beats_{control}", number, "fused", control, "commutator_error")
-        if self.trial.fitted.facts["rank"] == 1:
+        if self.performance.fitted.facts["rank"] == 1:
             stage.untestable("off_diagonal", "beats_diagonal")
         else:
             beats("off_diagonal", "fused_beats_diagonal", 15, "fused", "diagonal", "energy")

@@ -10,8 +10,8 @@ from latentcert.audit.execution.beliefs import beliefs
 from latentcert.audit.execution.design import design
 from latentcert.audit.execution.fit import check_checkpoint, check_fit
 from latentcert.audit.execution.fusion import Fusion, checks_passed
+from latentcert.audit.execution.performance import Performance, mse, oracle
 from latentcert.audit.execution.table import table_error
-from latentcert.audit.execution.trial import Trial, mse, oracle
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.verdicts import Rule
@@ -27,11 +27,11 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
         {part: found | {"words": len(cell.bundle("loaded", part).under("observed"))} for part, found in counts.items()},
         {column: {part: table[column] for part, table in entities.items()} for column in ("entity", "group")},
     )
-    fitted, development, dev = cell.bundle("fitted"), Stage(), Trial(cell, "dev")
+    fitted, development, dev = cell.bundle("fitted"), Stage(), Performance(cell, "dev")
     trained = bool(fitted.facts["compilers"])
     check_fit(cell, development)
     design(cell, development)
-    oracle(Trial(cell, "fit"), development)
+    oracle(Performance(cell, "fit"), development)
     oracle(dev, development)
     check_checkpoint(cell, development)
     probes = check_probes(cell) if trained else {}
@@ -46,7 +46,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
         return
     yield DEVELOPMENT, development
 
-    stage, test = Stage(), Trial(cell, _TEST)
+    stage, test = Stage(), Performance(cell, _TEST)
     oracle(test, stage)
     sensitivity(test, stage)
     if (commutators := test.commutators(test.true)) is not None:

@@ -15,18 +15,18 @@ from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.files.observations import Observations
+from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprint
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
 """Raise it when a prompt changes."""
 
 
-class AlchemySubject(PromptSubject):
+class AlchemyModel(PromptModel):
     def __init__(self, settings: AlchemySettings, seed: int) -> None:
         super().__init__(settings, sorted(ANSWERS.values()))
         self._told = (settings, seed)
@@ -34,8 +34,8 @@ class AlchemySubject(PromptSubject):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._told
 
-    def reworded(self, part: str, variant: str, work: Work) -> Bundle:
-        return read_prompts(self, alchemy_part(*self._told, part, variant), work)
+    def reworded(self, part: str, variant: str, scheduler: Scheduler) -> Bundle:
+        return read_prompts(self, alchemy_part(*self._told, part, variant), scheduler)
 
 
 class Alchemy(Source[AlchemySettings, ClosureProtocol]):
@@ -43,31 +43,31 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
     protocol_defaults = WORLD
 
     @cached_property
-    def _subject(self) -> AlchemySubject:
-        return AlchemySubject(self.settings, self.seed)
+    def _live_model(self) -> AlchemyModel:
+        return AlchemyModel(self.settings, self.seed)
 
-    def subject(self) -> AlchemySubject:
-        return self._subject
+    def live_model(self) -> AlchemyModel:
+        return self._live_model
 
-    def identity(self, work: Work) -> Inventory[ClosureProtocol]:
-        settings, subject = self.settings, self._subject
-        require_site(self.protocol, subject.sites)
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
+        settings, live_model = self.settings, self._live_model
+        require_site(self.protocol, live_model.sites)
         sample = alchemy_table(settings.model_copy(update={"train_contexts": 8}), self.seed, "train")
         Observations.read(sample, "Alchemy", self.seed).require_known(self.protocol)
-        subject.validate(sample["text"].to_list(), sample["id"].to_list())
+        live_model.validate(sample["text"].to_list(), sample["id"].to_list())
         counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
-        items = [f"alchemy|{self.seed}|{index}|{subject.weights_digest}" for index in range(settings.test_contexts)]
+        items = [f"alchemy|{self.seed}|{index}|{live_model.weights_digest}" for index in range(settings.test_contexts)]
         return Inventory(
-            identity={"generator": _VERSION, "model": subject.identity()},
+            identity={"generator": _VERSION, "model": live_model.identity()},
             protocol=self.protocol,
             counts=counts,
             fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
-            cost=prompts_cost(subject, sample["text"].to_list(), counts),
-            provenance=subject.provenance(),
+            cost=prompts_cost(live_model, sample["text"].to_list(), counts),
+            provenance=live_model.provenance(),
         )
 
-    def load(self, part: str, work: Work) -> Bundle:
-        return read_prompts(self._subject, alchemy_part(self.settings, self.seed, part), work)
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        return read_prompts(self._live_model, alchemy_part(self.settings, self.seed, part), scheduler)
 
     def export(self, folder: Path) -> dict[str, Json]:
         pl.concat([alchemy_table(self.settings, self.seed, split) for split in SPLITS]).write_csv(

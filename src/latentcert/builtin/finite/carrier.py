@@ -20,7 +20,7 @@ from latentcert.schema.study import Seed, SourceSettings
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprint
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
 _SITE = "carrier"
@@ -69,7 +69,7 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
             return vertices
         return stream(self.seed, "carrier-contexts").dirichlet(np.ones(_TRAIN_CONTEXTS), _HELD_CONTEXTS) @ vertices
 
-    def identity(self, work: Work) -> Inventory[ClosureProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         require_site(self.protocol, [_SITE])
         world, settings = symmetric(_ITEMS), self.settings
         tree = 1 + len(world.actions) + settings.tree_paths
@@ -89,7 +89,7 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
             notes=["The data is synthetic: it calibrates the test, and says nothing of any learned model."],
         )
 
-    def load(self, part: str, work: Work) -> Bundle:
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
         world, contexts = symmetric(_ITEMS), self._contexts(part)
         starts = np.repeat(self._states(part), len(contexts))
         names = [f"{world.states[state]}-{index % len(contexts)}" for index, state in enumerate(starts)]

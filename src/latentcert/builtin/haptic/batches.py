@@ -16,7 +16,7 @@ from latentcert.builtin.haptic.stroke import find_stroke
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 T = TypeVar("T")
 # Enough to outweigh a task's cost in the cache, and few enough that mending a file redoes little.
@@ -81,11 +81,11 @@ def in_batches(items: Sequence[T], size: int = BATCH_SCANS) -> list[Sequence[T]]
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def hash_members(members: Sequence[Member], work: Work) -> tuple[dict[Member, Recording], list[str]]:
+def hash_members(members: Sequence[Member], scheduler: Scheduler) -> tuple[dict[Member, Recording], list[str]]:
     """Those that can be read, and the faults of the rest."""
     batches, faults = in_batches(members, _HASH_FILES), []
     hashed: dict[Member, Recording] = {}
-    results = replace(work, ray=None).map(_HASH, batches, "Hashing recordings")
+    results = replace(scheduler, ray=None).map(_HASH, batches, "Hashing recordings")
     for batch, result in zip(batches, results, strict=True):
         digests = zip(batch, result.facts["digests"], strict=True)
         hashed |= {member: Recording(member, digest) for member, digest in digests if digest}
@@ -103,7 +103,7 @@ def refuse(faults: Iterable[str]) -> None:
         )
 
 
-def extract(batch: Batch, work: Work) -> Bundle:
+def extract(batch: Batch, scheduler: Scheduler) -> Bundle:
     features, faults = np.full((len(batch.scans), batch.settings.width(batch.modality)), np.nan), []
     for row, cut in enumerate(batch.cuts(whole=False)):
         if isinstance(cut, InputError):
@@ -113,11 +113,11 @@ def extract(batch: Batch, work: Work) -> Bundle:
     return Bundle({"features": features}, facts={"faults": faults})
 
 
-def _check(batch: Batch, work: Work) -> Bundle:
+def _check(batch: Batch, scheduler: Scheduler) -> Bundle:
     return Bundle(facts={"faults": [str(cut) for cut in batch.cuts(whole=True) if isinstance(cut, InputError)]})
 
 
-def _hash(members: Sequence[Member], work: Work) -> Bundle:
+def _hash(members: Sequence[Member], scheduler: Scheduler) -> Bundle:
     digests, faults = [], []
     for member in members:
         try:

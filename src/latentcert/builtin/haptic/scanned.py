@@ -15,7 +15,7 @@ from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.measured import PARTS, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 S = TypeVar("S", bound=ScanSettings)
 
@@ -33,7 +33,7 @@ class ScannedSource(MeasuredSource[S]):
     def conditions(self) -> list[Condition]: ...
 
     @abstractmethod
-    def extracted(self, needs: Sequence[Need], work: Work) -> Iterable[Bundle]:
+    def extracted(self, needs: Sequence[Need], scheduler: Scheduler) -> Iterable[Bundle]:
         """For each need, what `batches.extract` gives."""
 
     def holds(self, modality: str, scan: Scan) -> bool:
@@ -50,10 +50,10 @@ class ScannedSource(MeasuredSource[S]):
             for part, split in PARTS.items()
         }
 
-    def measure(self, entities: Sequence[str], requests: Sequence[Request], work: Work) -> list[Floats]:
+    def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
         needs, faults = self._needs(entities, requests), []
         found: dict[tuple[str, Scan], Floats] = {}
-        for need, result in zip(needs, self.extracted(needs, work), strict=True):
+        for need, result in zip(needs, self.extracted(needs, scheduler), strict=True):
             rows = zip(need.scans, result.arrays["features"], strict=True)
             found |= {(need.modality, scan): row for scan, row in rows}
             faults += result.facts["faults"]

@@ -25,7 +25,7 @@ from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.measured import Layout
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.work.digests import fingerprint, json_digest, table_digest
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _SECONDS_A_RECORDING = 0.01
 _HOW_TO_GET = (
@@ -99,11 +99,11 @@ class Haptic(ScannedSource[HapticSettings]):
     def holds(self, modality: str, scan: Scan) -> bool:
         return scan in self._catalogue.files[modality] and scan in self._catalogue.files["position"]
 
-    def identity(self, work: Work) -> Inventory[SubstitutionProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         protocol, counts = self.settled(), self.counts()
         parts = self.needs_by_part(protocol)
         needs = list(chain(*parts.values()))
-        self._hash_and_check(needs, work)
+        self._hash_and_check(needs, scheduler)
         digests = {f"{sensor}/{scan.stem}": file.digest for (sensor, scan), file in self._hashed.items()}
         sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
         identity: dict[str, Json] = {"recordings": json_digest(digests), "entities": table_digest(self.entities)}
@@ -119,18 +119,18 @@ class Haptic(ScannedSource[HapticSettings]):
             notes=self._notes(),
         )
 
-    def extracted(self, needs: Sequence[Need], work: Work) -> Iterable[Bundle]:
-        return work.map(EXTRACT, [self._batch(need) for need in needs], "Extracting features")
+    def extracted(self, needs: Sequence[Need], scheduler: Scheduler) -> Iterable[Bundle]:
+        return scheduler.map(EXTRACT, [self._batch(need) for need in needs], "Extracting features")
 
-    def _hash_and_check(self, needs: Sequence[Need], work: Work) -> None:
+    def _hash_and_check(self, needs: Sequence[Need], scheduler: Scheduler) -> None:
         """Sealed recordings are checked too: a fault found after the unsealing would cost the first look."""
         files, folders = self._catalogue.files, {"audio": self.settings.audio_folder}
         wanted = sorted({(s, scan) for modality, scan in recordings_of(needs) for s in (modality, "position")})
         faults = [f"{folders.get(s, s)}/{scan.stem} is missing." for s, scan in wanted if scan not in files[s]]
         members = {(sensor, scan): files[sensor][scan] for sensor, scan in wanted if scan in files[sensor]}
-        hashed, unreadable = hash_members(list(members.values()), work)
+        hashed, unreadable = hash_members(list(members.values()), scheduler)
         self._hashed = {key: hashed[member] for key, member in members.items() if member in hashed}
-        checks = work.map(CHECK, [self._batch(need) for need in needs], "Checking recordings")
+        checks = scheduler.map(CHECK, [self._batch(need) for need in needs], "Checking recordings")
         refuse(faults + unreadable + [fault for check in checks for fault in check.facts["faults"]])
 
     def _batch(self, need: Need) -> Batch:

@@ -24,8 +24,8 @@ from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.measured import Layout
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.work.digests import fingerprint, json_digest
+from latentcert.work.scheduler import Scheduler, Task
 from latentcert.work.storage import write_file
-from latentcert.work.tasks import Task, Work
 
 _REPEATS = (0, 1)
 _SECONDS_A_SAMPLE, _BYTES_A_SAMPLE = 1.5e-6, 30
@@ -63,16 +63,16 @@ class _Order:
         stems = [scan.stem for scan in scans]
         return [EXTRACT.name, _name(self.rig), modality, stems, self.settings.deciding(modality)]
 
-    def run(self, work: Work) -> Bundle:
+    def run(self, scheduler: Scheduler) -> Bundle:
         def recorded(sensor: str, scan: Scan) -> Recording:
-            path = _place(work.cache / "haptic-synthetic-files" / _name(self.rig), sensor, scan)
+            path = _place(scheduler.cache / "haptic-synthetic-files" / _name(self.rig), sensor, scan)
             content = self.rig.record(sensor, scan)
             write_file(path, content)
             return Recording(Member(f"{sensor}/{path.name}", str(path)), content_digest(content))
 
         modality, scans = self.need
         files = [(recorded("position", scan), recorded(modality, scan)) for scan in scans]
-        return extract(Batch(modality, files, self.settings), work)
+        return extract(Batch(modality, files, self.settings), scheduler)
 
 
 _RECORD = Task("haptic-synthetic-1", _Order.run, _Order.key)
@@ -100,7 +100,7 @@ class SyntheticHaptic(ScannedSource[SyntheticSettings]):
         rows = pl.DataFrame({"entity": names, "category": [f"synthetic-{int(n) % CATEGORIES}" for n in names]})
         return settle_entities(read_entities_table(rows, "the surfaces", {}), names, self.seed, self.settings.shares)
 
-    def identity(self, work: Work) -> Inventory[SubstitutionProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         protocol, counts = self.settled(), self.counts()
         parts = self.needs_by_part(protocol)
         sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
@@ -118,9 +118,9 @@ class SyntheticHaptic(ScannedSource[SyntheticSettings]):
             notes=["The recordings are synthetic: they exercise the pipeline, and say nothing of real sensors."],
         )
 
-    def extracted(self, needs: Sequence[Need], work: Work) -> Iterable[Bundle]:
+    def extracted(self, needs: Sequence[Need], scheduler: Scheduler) -> Iterable[Bundle]:
         orders = [_Order(self._rig, need, self.settings) for need in needs]
-        return work.map(_RECORD, orders, "Recording synthetic scans")
+        return scheduler.map(_RECORD, orders, "Recording synthetic scans")
 
     def export(self, folder: Path) -> dict[str, Json]:
         """The whole grid, so that the exported study can choose other panels or repeats."""

@@ -26,7 +26,7 @@ from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import array_digest, fingerprint, json_digest
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
 # One core trains the tiny model at 2.5e10, and a second does not quite double that.
@@ -59,7 +59,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
     def _trees(self, part: str) -> tuple[Array, Trees]:
         return part_trees(self.world, self.seed, part, self.settings.tree_paths)
 
-    def identity(self, work: Work) -> Inventory[ClosureProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         world, settings, shape = self.world, self.settings, self.recipe.shape
         require_site(self.protocol, [f"h{depth}" for depth in range(shape.layers + 1)])
         for key, (value, why) in _REQUIRED.items():
@@ -106,8 +106,8 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
         )
 
     @classmethod
-    def prepare(cls, sources: Sequence[Self], work: Work) -> None:
-        train([(source.recipe, source.settings.step) for source in sources], work)
+    def prepare(cls, sources: Sequence[Self], scheduler: Scheduler) -> None:
+        train([(source.recipe, source.settings.step) for source in sources], scheduler)
 
     @classmethod
     def preparing_seconds(cls, sources: Sequence[Self]) -> float:
@@ -116,27 +116,27 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
         flops = {source.recipe.digest: source.settings.step * source.recipe.step_flops for source in in_order}
         return sum(flops.values()) / _FLOPS_PER_SECOND
 
-    def load(self, part: str, work: Work) -> Bundle:
-        model = trained(self.recipe, self.settings.step, work)
-        read, site = self._read(model, part, work), self._site
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        model = trained(self.recipe, self.settings.step, scheduler)
+        read, site = self._read(model, part, scheduler), self._site
         table = self._trees(part)[1].table.with_columns(
             answer=pl.col("state"), model_answer=pl.Series(self.world.states).gather(read["answers"])
         )
         bundle = forest_part(table, {site: read["site"]}, {site: float(np.finfo(np.float32).eps)}, model.digest)
-        return self._with_tests(bundle, model, work) if part == "test" else bundle
+        return self._with_tests(bundle, model, scheduler) if part == "test" else bundle
 
-    def _read(self, model: Model, part: str, work: Work) -> dict[str, Array]:
+    def _read(self, model: Model, part: str, scheduler: Scheduler) -> dict[str, Array]:
         starts, trees = self._trees(part)
-        return model.read(model.shape.tokens(starts, trees.word), int(self._site.removeprefix("h")), work)
+        return model.read(model.shape.tokens(starts, trees.word), int(self._site.removeprefix("h")), scheduler)
 
-    def _with_tests(self, part: Bundle, model: Model, work: Work) -> Bundle:
+    def _with_tests(self, part: Bundle, model: Model, scheduler: Scheduler) -> Bundle:
         world, settings = self.world, self.settings
         asked = questions(world, self.seed, settings.length, settings.test_cases)
-        answers = model.read(model.shape.tokens(asked.starts, asked.words), None, work)["answers"]
+        answers = model.read(model.shape.tokens(asked.starts, asked.words), None, scheduler)["answers"]
         rows = asked.table.with_columns(model_answer=answers)
         starts, trees = zip(*map(self._trees, SPLITS), strict=True)
         chart = chart_measures(
-            site=np.concatenate([self._read(model, each, work)["site"] for each in SPLITS]),
+            site=np.concatenate([self._read(model, each, scheduler)["site"] for each in SPLITS]),
             start=np.concatenate(starts),
             depth=np.concatenate([(each.word != NO_ACTION).sum(axis=1) for each in trees]),
             state=np.concatenate([each.state for each in trees]),

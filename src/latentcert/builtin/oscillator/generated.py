@@ -17,7 +17,7 @@ from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory, S, Source
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprint
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 class Generated(Source[S, ExecutionProtocol]):
@@ -50,7 +50,7 @@ class Generated(Source[S, ExecutionProtocol]):
         attributes = {ATTRIBUTE + name: column for name, column in zip(levels, values, strict=True)}
         return pl.DataFrame({"entity": names, "group": names, **attributes})
 
-    def identity(self, work: Work) -> Inventory[ExecutionProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
         protocol, entities = self.protocol, {split: self.entities(split) for split in SPLITS}
         if unknown := sorted(set(protocol.primitives) - set(self.primitives)):
             raise InputError(
@@ -78,7 +78,7 @@ class Generated(Source[S, ExecutionProtocol]):
         """Training entities perform the development words too, so that `calibrate` can hold any of them out."""
         return self.protocol.words_of("test" if split == "test" else "dev")
 
-    def load(self, part: str, work: Work) -> Bundle:
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
         entities, words = self.entities(part), self._words(part)
         attributes = {name: entities[ATTRIBUTE + name].to_numpy() for name in attribute_names(entities)}
         actions, scored = zip(*map(self.perform, words), strict=True)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
-from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics
 from latentcert.closure.forest import SCAFFOLD, Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.base import Array
@@ -45,7 +45,7 @@ def _conditions(forest: Forest) -> pl.Series:
     return pl.Series(_DEPTHS).gather(forest.depths(len(_DEPTHS) - 1))
 
 
-def behaviour_checks(cell: ClosureCell, held: Forest) -> Judged:
+def behaviour_checks(cell: ClosureCell, held: Forest) -> ChecksAndMetrics:
     if not answers(held) or not held.table["answer"].count():
         lacks = "No model was asked. Use prompts with an answer column, or add answer and model_answer columns."
         return [untestable("accuracy", lacks)], {}

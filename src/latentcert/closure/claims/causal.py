@@ -5,75 +5,77 @@ import polars as pl
 
 from latentcert.claims.checks import check, untestable
 from latentcert.claims.controls import beats
-from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.forest import Forest, take
+from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
-from latentcert.closure.subject import LanguageSubject
 from latentcert.numerics.inference import bootstrap_interval, sign_flip_p, unit_means
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
-    """(pairs, 3) rows of source, target and wrong-state donor, spread evenly over the units."""
+    """(pairs, 3) rows of start, target and wrong-state donor, spread evenly over the units."""
     steps = np.concatenate([np.empty((0, 2), np.int64), *(moves.rows for moves in forest.steps().values())])
     steps = steps[(answers[steps] >= 0).all(axis=1) & (answers[steps[:, 0]] != answers[steps[:, 1]])]
     rng = stream(seed, "patch-pairs")
     steps = steps[rng.permutation(len(steps))]
     turn = pl.DataFrame({"unit": forest.units[steps[:, 0]]}).select(pl.int_range(pl.len()).over("unit")).to_series()
     triples = []
-    for source, target in sorted(map(tuple, steps[np.argsort(turn.to_numpy(), kind="stable")[:count]])):
+    for start, target in sorted(map(tuple, steps[np.argsort(turn.to_numpy(), kind="stable")[:count]])):
         other = forest.ordinary & (answers >= 0) & (answers != answers[target])
-        other[source] = False
-        third = other & (answers != answers[source])
+        other[start] = False
+        third = other & (answers != answers[start])
         # A sibling differs from the target by its action alone, so it is the closest match.
-        for donors in (third & (forest.parent == source), third, other):
+        for donors in (third & (forest.parent == start), third, other):
             if donors.any():
-                triples.append((source, target, rng.choice(np.flatnonzero(donors))))
+                triples.append((start, target, rng.choice(np.flatnonzero(donors))))
                 break
     return np.array(triples, np.int64).reshape(-1, 3)
 
 
-def patch_rows(cell: ClosureCell, held: Forest, site: str, fit: SiteFit | None, work: Work) -> pl.DataFrame | None:
-    """The target-minus-source logit margin of each source prompt: as it is, and with each donor."""
-    if not isinstance(cell.subject, LanguageSubject) or not held.has("answer") or not len(held):
+def patch_rows(
+    cell: ClosureCell, held: Forest, site: str, fit: SiteFit | None, scheduler: Scheduler
+) -> pl.DataFrame | None:
+    """The target-minus-start logit margin of each start prompt: as it is, and with each donor."""
+    if not isinstance(cell.live_model, LiveLanguageModel) or not held.has("answer") or not len(held):
         return None
     answers = held.codes("answer", held.bundle.facts["answers"])
-    source, target, wrong = _matched(held, answers, cell.protocol.patch_pairs, cell.seed).T
-    if not len(source):
+    start, target, wrong = _matched(held, answers, cell.protocol.patch_pairs, cell.seed).T
+    if not len(start):
         return None
     array = held.at(site)
     donors = {"target": take(array, target), "wrong": take(array, wrong)}
     if fit is not None:
-        donors |= _predicted_donors(held, array, fit, source, target)
-    texts = held.table["text"].gather(np.repeat(source, len(donors))).to_list()
+        donors |= _predicted_donors(held, array, fit, start, target)
+    texts = held.table["text"].gather(np.repeat(start, len(donors))).to_list()
     vectors = np.stack(list(donors.values()), axis=1).reshape(len(texts), -1).astype(np.float32)
-    patched = cell.subject.patch(texts, site, vectors, work).reshape(len(source), len(donors), -1)
-    logits = {"unpatched": held.bundle.arrays["answer_logits"][source]} | dict(
+    patched = cell.live_model.patch(texts, site, vectors, scheduler).reshape(len(start), len(donors), -1)
+    logits = {"unpatched": held.bundle.arrays["answer_logits"][start]} | dict(
         zip(donors, patched.swapaxes(0, 1), strict=True)
     )
-    pair = np.arange(len(source))
+    pair = np.arange(len(start))
     return pl.DataFrame(
-        {"source_row": source, "target_row": target, "wrong_row": wrong, "unit": held.units[source]}
-        | {name: z[pair, answers[target]].astype(np.float64) - z[pair, answers[source]] for name, z in logits.items()}
+        {"source_row": start, "target_row": target, "wrong_row": wrong, "unit": held.units[start]}
+        | {name: z[pair, answers[target]].astype(np.float64) - z[pair, answers[start]] for name, z in logits.items()}
     )
 
 
-def _predicted_donors(held: Forest, array: Array, fit: SiteFit, source: Array, target: Array) -> dict[str, Array]:
-    """A_a(h) and the translation. An action that has no such map leaves its source as it is."""
-    donors = {"map": take(array, source), "translation": take(array, source)}
-    for (action,), moves in held.by_word(np.column_stack([source, target])).items():
+def _predicted_donors(held: Forest, array: Array, fit: SiteFit, start: Array, target: Array) -> dict[str, Array]:
+    """A_a(h) and the translation. An action that has no such map leaves its start as it is."""
+    donors = {"map": take(array, start), "translation": take(array, start)}
+    for (action,), moves in held.by_word(np.column_stack([start, target])).items():
         if action in fit.scored:
             where = np.isin(target, moves.target)
-            donors["map"][where] = Endpoints(fit).observed(take(array, moves.source), (action,), moves)
-            donors["translation"][where] = fit.map(action, "translation")(take(array, moves.source), moves.input(0))
+            donors["map"][where] = Endpoints(fit).observed(take(array, moves.start), (action,), moves)
+            donors["translation"][where] = fit.map(action, "translation")(take(array, moves.start), moves.input(0))
     return donors
 
 
-def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Judged:
+def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetrics:
     if rows is None:
         lacks = 'Patching needs a live model: use kind = "prompts", with answers that the actions change.'
         return [untestable("effect", lacks)], {}

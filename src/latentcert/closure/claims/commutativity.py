@@ -9,8 +9,8 @@ import polars as pl
 
 from latentcert.claims.checks import check, untestable
 from latentcert.claims.controls import beats
-from latentcert.closure.claims.shared import Judged
-from latentcert.closure.evidence import Trial, without_repeats
+from latentcert.closure.claims.shared import ChecksAndMetrics
+from latentcert.closure.evidence import SiteEvaluation, without_repeats
 from latentcert.closure.forest import norms, take
 from latentcert.closure.settings import ClosureCell
 from latentcert.numerics.inference import auroc, bootstrap_interval, effect_size, rank_test_p, unit_means
@@ -20,19 +20,19 @@ from latentcert.schema.base import Floats
 _MOST_SOURCES = 2_000
 
 
-def commutator_rows(cell: ClosureCell, trial: Trial, steps: pl.DataFrame) -> pl.DataFrame | None:
-    """Each pair's commutator at each new test source."""
+def commutator_rows(cell: ClosureCell, evaluation: SiteEvaluation, steps: pl.DataFrame) -> pl.DataFrame | None:
+    """Each pair's commutator at each new test start."""
     matched = cell.protocol.matched_pairs
     pairs = (
         list(dict.fromkeys((a, other) for a, *others in matched for other in others))
         if matched
-        else list(itertools.combinations(trial.fit.scored, 2))
+        else list(itertools.combinations(evaluation.fit.scored, 2))
     )
-    sources = np.unique(trial.held.parent[without_repeats(steps)["row"].to_numpy()])
-    sources = sources[evenly_spaced(len(sources), _MOST_SOURCES)]
-    if not pairs or not len(sources) or not all(trial.endpoints.knows(a) for pair in pairs for a in pair):
+    starts = np.unique(evaluation.held.parent[without_repeats(steps)["row"].to_numpy()])
+    starts = starts[evenly_spaced(len(starts), _MOST_SOURCES)]
+    if not pairs or not len(starts) or not all(evaluation.endpoints.knows(a) for pair in pairs for a in pair):
         return None
-    h, after = take(trial.array, sources), trial.endpoints.after
+    h, after = take(evaluation.array, starts), evaluation.endpoints.after
     single = {action: after(h, (action,)) for action in sorted({a for pair in pairs for a in pair})}
     frames = []
     for a, b in pairs:
@@ -42,10 +42,10 @@ def commutator_rows(cell: ClosureCell, trial: Trial, steps: pl.DataFrame) -> pl.
         one, other = np.asarray(after(first, (b,))), np.asarray(after(second, (a,)))
         # Two actions that undo each other end where they began, which would leave nothing to divide by.
         size = np.maximum(norms(one - h) + norms(other - h), norms(first - h) + norms(second - h)) / 2
-        commutator = norms(one - other) / np.maximum(size, max(trial.fit.scales.ruler("relative").floor, 1e-300))
-        frame = pl.DataFrame({"row": sources, "unit": trial.held.units[sources], "commutator": commutator})
+        commutator = norms(one - other) / np.maximum(size, max(evaluation.fit.scales.metric("relative").floor, 1e-300))
+        frame = pl.DataFrame({"row": starts, "unit": evaluation.held.units[starts], "commutator": commutator})
         frames.append(
-            frame.with_columns(a=pl.lit(a), b=pl.lit(b), commute=pl.lit(trial.algebra.commute(a, b), pl.Boolean))
+            frame.with_columns(a=pl.lit(a), b=pl.lit(b), commute=pl.lit(evaluation.algebra.commute(a, b), pl.Boolean))
         )
     return pl.concat(frames)
 
@@ -54,9 +54,9 @@ def by_pair(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.group_by("a", "b", "commute", maintain_order=True).agg(pl.col("commutator").mean())
 
 
-def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Judged:
+def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetrics:
     if rows is None:
-        lacks = "It needs two or more discrete actions whose maps can be applied in any order, and new test sources."
+        lacks = "It needs two or more discrete actions whose maps can be applied in any order, and new test starts."
         return [untestable("auroc", lacks)], {}
     if cell.protocol.matched_pairs:
         return _matched_checks(cell, rows, cell.protocol.matched_pairs)
@@ -85,11 +85,11 @@ def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Judged
     ], metrics
 
 
-def _matched_checks(cell: ClosureCell, rows: pl.DataFrame, triples: Sequence[Sequence[str]]) -> Judged:
+def _matched_checks(cell: ClosureCell, rows: pl.DataFrame, triples: Sequence[Sequence[str]]) -> ChecksAndMetrics:
     groups = rows.partition_by("a", "b", as_dict=True)
 
     def commutators(position: int) -> Floats:
-        """(triples, sources)"""
+        """(triples, starts)"""
         return np.stack([groups[triple[0], triple[position]]["commutator"].to_numpy() for triple in triples])
 
     apart, together = commutators(1), commutators(2)

@@ -5,35 +5,41 @@ import polars as pl
 
 from latentcert.claims.checks import check, untestable
 from latentcert.closure.claims.behaviour import accuracy, answers
-from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics
 from latentcert.closure.endpoints import ROUND_TRIP
-from latentcert.closure.evidence import Columns, Trial, without_repeats
+from latentcert.closure.evidence import Columns, SiteEvaluation, without_repeats
 from latentcert.closure.forest import Moves, Word, norms
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.base import Floats
 
 
-def _inverses(trial: Trial) -> dict[str, str]:
-    return {a: b for a, b in trial.algebra.inverses(trial.fit.scored).items() if a not in trial.fit.left_out}
+def _inverses(evaluation: SiteEvaluation) -> dict[str, str]:
+    return {
+        a: b for a, b in evaluation.algebra.inverses(evaluation.fit.scored).items() if a not in evaluation.fit.left_out
+    }
 
 
-def round_trip_rows(trial: Trial) -> pl.DataFrame:
-    """For each step of an action with an inverse, how far the round trip ends from its source."""
-    inverses = {a: b for a, b in _inverses(trial).items() if trial.endpoints.knows(b, ("undo", "action"))}
+def round_trip_rows(evaluation: SiteEvaluation) -> pl.DataFrame:
+    """For each step of an action with an inverse, how far the round trip ends from its start."""
+    inverses = {a: b for a, b in _inverses(evaluation).items() if evaluation.endpoints.knows(b, ("undo", "action"))}
 
     def columns(word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
-        back = trial.endpoints.after(h, (word[0], inverses[word[0]]), use=ROUND_TRIP)
+        back = evaluation.endpoints.after(h, (word[0], inverses[word[0]]), use=ROUND_TRIP)
         return {} if back is None else {"map": norms(back - h)}
 
-    return trial.rows({word: moves for word, moves in trial.held.walks(1).items() if word[0] in inverses}, columns)
+    return evaluation.rows(
+        {word: moves for word, moves in evaluation.held.walks(1).items() if word[0] in inverses}, columns
+    )
 
 
-def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffold: str | None) -> Judged:
-    inverses = _inverses(trial)
+def inverse_checks(
+    cell: ClosureCell, evaluation: SiteEvaluation, trips: pl.DataFrame, scaffold: str | None
+) -> ChecksAndMetrics:
+    inverses = _inverses(evaluation)
     if not inverses:
         return [untestable("round_trip", "No action is known to have an inverse. Name some in protocol.inverses.")], {}
     rows = without_repeats(trips)
-    relative = trial.fit.scales.ruler("relative")
+    relative = evaluation.fit.scales.metric("relative")
     errors = relative.by_key(rows, "map")
     checks = [
         check(
@@ -43,7 +49,7 @@ def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffol
             cell.gates.inverse_error,
             origin="paper",
             scope={"action": action},
-            fails="An action's map and then its inverse's do not lead back to the source",
+            fails="An action's map and then its inverse's do not lead back to the start",
             lacks=(
                 f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.'
             ),
@@ -52,16 +58,16 @@ def inverse_checks(cell: ClosureCell, trial: Trial, trips: pl.DataFrame, scaffol
     ]
     metrics: Metrics = {
         "inverse.error": relative.overall(rows, "map"),
-        "inverse.nrmse": trial.fit.scales.ruler("nrmse").overall(rows, "map"),
+        "inverse.nrmse": evaluation.fit.scales.metric("nrmse").overall(rows, "map"),
     }
-    if answers(trial.held):
+    if answers(evaluation.held):
         undone = (
-            trial.held.undoing(scaffold).values()
+            evaluation.held.undoing(scaffold).values()
             if scaffold
-            else (moves for (a, b), moves in trial.held.walks(2, anywhere=True).items() if inverses.get(a) == b)
+            else (moves for (a, b), moves in evaluation.held.walks(2, anywhere=True).items() if inverses.get(a) == b)
         )
         score = metrics["inverse.behaviour"] = accuracy(
-            trial.held, np.concatenate([np.empty(0, np.int64), *(m.target for m in undone)])
+            evaluation.held, np.concatenate([np.empty(0, np.int64), *(m.target for m in undone)])
         )
         checks.append(
             check(

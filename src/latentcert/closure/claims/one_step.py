@@ -1,12 +1,12 @@
-"""`one_step`: does each action's map carry unseen sources to their natural endpoints?"""
+"""`one_step`: does each action's map carry unseen starts to their natural endpoints?"""
 
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
 from latentcert.claims.controls import beats
-from latentcert.closure.claims.shared import Judged, Metrics, guards
-from latentcert.closure.errors import Ruler
-from latentcert.closure.evidence import Trial, without_repeats
+from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics, guards
+from latentcert.closure.evidence import SiteEvaluation, without_repeats
+from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.claim import Check
 
@@ -18,45 +18,47 @@ _UNBEATEN = {
 }
 
 
-def one_step_checks(cell: ClosureCell, trial: Trial, steps: pl.DataFrame, state_available: bool) -> Judged:
-    fit = trial.fit
-    ruler = fit.scales.ruler(cell.protocol.error)
+def one_step_checks(
+    cell: ClosureCell, evaluation: SiteEvaluation, steps: pl.DataFrame, state_available: bool
+) -> ChecksAndMetrics:
+    fit = evaluation.fit
+    metric = fit.scales.metric(cell.protocol.error)
     rows = without_repeats(steps)
-    checks = [made for action in fit.scored for made in _action_checks(cell, ruler, action, steps.filter(key=action))]
-    for action in trial.held.steps():
+    checks = [made for action in fit.scored for made in _action_checks(cell, metric, action, steps.filter(key=action))]
+    for action in evaluation.held.steps():
         if action not in fit.scored and action not in fit.left_out:
             lacks = f'The action "{action}" has no training step, so it has no map. Put some in train.'
             checks.append(untestable("error", lacks, {"action": action}))
     if not fit.scored:
         checks.append(untestable("error", "No action both changes the state and moves the representation."))
-    guard_checks, metrics = guards(cell.gates, ruler, rows, state_available and rows.height > 0, "one_step")
+    guard_checks, metrics = guards(cell.gates, metric, rows, state_available and rows.height > 0, "one_step")
     # A curved predictor can beat the affine action-blind map while it ignores the action.
-    if trial.endpoints.dynamics is not None and (ratio := ruler.rms_ratio(rows, "wrong_action")) is not None:
+    if evaluation.endpoints.dynamics is not None and (ratio := metric.rms_ratio(rows, "wrong_action")) is not None:
         fails = "The predictor does about as well when it is told the wrong action, so it follows a drift"
         checks.append(check("guard_action", ratio, "<", cell.gates.shared_ratio, origin="ours", fails=fails))
-    return checks + guard_checks, metrics | _metrics(trial, ruler, steps, rows)
+    return checks + guard_checks, metrics | _metrics(evaluation, metric, steps, rows)
 
 
-def _action_checks(cell: ClosureCell, ruler: Ruler, action: str, steps: pl.DataFrame) -> list[Check]:
+def _action_checks(cell: ClosureCell, metric: ErrorMetric, action: str, steps: pl.DataFrame) -> list[Check]:
     rows = without_repeats(steps)
     gate, scope = cell.gates.one_step_error, {"action": action}
-    error = ruler.overall(rows, "map")
+    error = metric.overall(rows, "map")
     if error is None:
         lacks = (
-            f'Every test source of "{action}" repeats a train or dev source, or does not move. Hold out new ones.'
+            f'Every test start of "{action}" repeats a train or dev start, or does not move. Hold out new ones.'
             if steps.height
             else f'The action "{action}" has no test step. Hold some out.'
         )
         return [untestable("error", lacks, scope)]
-    translation = ruler.overall(rows, "translation")
+    translation = metric.overall(rows, "translation")
     waived = translation is not None and translation < gate
-    fails = "An action's map lands too far from the natural endpoints of unseen sources"
+    fails = "An action's map lands too far from the natural endpoints of unseen starts"
     return [
         check("error", error, "<", gate, origin="paper", scope=scope, fails=fails),
         *(
             beats(
                 f"beats_{name}",
-                ruler.advantages(rows, name),
+                metric.advantages(rows, name),
                 cell.gates,
                 cell.seed,
                 origin="paper",
@@ -69,19 +71,19 @@ def _action_checks(cell: ClosureCell, ruler: Ruler, action: str, steps: pl.DataF
     ]
 
 
-def _metrics(trial: Trial, ruler: Ruler, steps: pl.DataFrame, rows: pl.DataFrame) -> Metrics:
-    relative = trial.fit.scales.ruler("relative")
+def _metrics(evaluation: SiteEvaluation, metric: ErrorMetric, steps: pl.DataFrame, rows: pl.DataFrame) -> Metrics:
+    relative = evaluation.fit.scales.metric("relative")
     metrics: Metrics = {
         "one_step.relative": relative.overall(rows, "map"),
-        "one_step.nrmse": trial.fit.scales.ruler("nrmse").overall(rows, "map"),
-        "one_step.worst_action": max(ruler.by_key(rows, "map").values(), default=None),
-        **{f"one_step.control.{name}": ruler.overall(rows, name) for name in CONTROLS},
+        "one_step.nrmse": evaluation.fit.scales.metric("nrmse").overall(rows, "map"),
+        "one_step.worst_action": max(metric.by_key(rows, "map").values(), default=None),
+        **{f"one_step.control.{name}": metric.overall(rows, name) for name in CONTROLS},
         "one_step.steps": rows.height,
         "one_step.left_out.repeats": steps.height - rows.height,
         "one_step.left_out.still": int((~relative.counts(rows["moved"].to_numpy())).sum()),
-        "one_step.left_out.actions": len(trial.fit.left_out),
+        "one_step.left_out.actions": len(evaluation.fit.left_out),
     }
     if "seen" in rows.columns and rows.height:
         metrics["one_step.seen_share"] = float(rows["seen"].to_numpy().mean())
-        metrics["one_step.unseen_error"] = ruler.overall(rows.filter(~pl.col("seen")), "map")
+        metrics["one_step.unseen_error"] = metric.overall(rows.filter(~pl.col("seen")), "map")
     return metrics

@@ -3,19 +3,21 @@
 import polars as pl
 
 from latentcert.claims.checks import check
-from latentcert.closure.errors import Ruler
 from latentcert.closure.evidence import read_score
+from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.settings import ClosureGates
 from latentcert.schema.claim import Check
 
 Metrics = dict[str, float | None]
-Judged = tuple[list[Check], Metrics]
+ChecksAndMetrics = tuple[list[Check], Metrics]
 
 
-def guards(gates: ClosureGates, ruler: Ruler, rows: pl.DataFrame, state_available: bool, prefix: str) -> Judged:
+def guards(
+    gates: ClosureGates, metric: ErrorMetric, rows: pl.DataFrame, state_available: bool, prefix: str
+) -> ChecksAndMetrics:
     """A: the maps know which action was taken. B: they land in the right state."""
     checks = []
-    ratio, score = ruler.rms_ratio(rows, "shared"), read_score(rows, "read")
+    ratio, score = metric.rms_ratio(rows, "shared"), read_score(rows, "read")
     if ratio is not None:
         fails = "One map that is blind to the action does about as well, so the maps follow a drift, not the actions"
         checks.append(check("guard_shared", ratio, "<", gates.shared_ratio, origin="ours", fails=fails))

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import check, untestable
-from latentcert.closure.claims.shared import Judged, Metrics
+from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics
 from latentcert.closure.evidence import as_columns, read_score
 from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureCell
@@ -30,7 +30,9 @@ def probe_rows(held: Forest, site: str, fit: SiteFit, labels: list[str]) -> pl.D
     )
 
 
-def state_checks(cell: ClosureCell, held: Forest, rows: pl.DataFrame | None, train: Forest | None = None) -> Judged:
+def state_checks(
+    cell: ClosureCell, held: Forest, rows: pl.DataFrame | None, train: Forest | None = None
+) -> ChecksAndMetrics:
     """With `train`, each of its strata must be among the held rows too, so that leaving one out gains nothing."""
     if rows is None:
         return [untestable("probe", "There are no state labels. Add a state column, or state_* columns.")], {}

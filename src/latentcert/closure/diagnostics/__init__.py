@@ -13,7 +13,7 @@ from latentcert.closure.diagnostics import (
     references,
     templates,
 )
-from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.settings import OpenedClosure
 from latentcert.method.contract import Explanation
 
@@ -42,9 +42,9 @@ _DEAR = (
 )
 
 
-def _in_a_lab(diagnostic: Callable[[Lab], Explanation]) -> Callable[[OpenedClosure], Explanation]:
-    return lambda opened: diagnostic(Lab(opened))
+def _in_context(diagnostic: Callable[[DiagnosticContext], Explanation]) -> Callable[[OpenedClosure], Explanation]:
+    return lambda opened: diagnostic(DiagnosticContext(opened))
 
 
-DIAGNOSTICS = {diagnostic.__name__: _in_a_lab(diagnostic) for diagnostic in (*_CHEAP, *_DEAR)}
+DIAGNOSTICS = {diagnostic.__name__: _in_context(diagnostic) for diagnostic in (*_CHEAP, *_DEAR)}
 CHEAP = tuple(diagnostic.__name__ for diagnostic in _CHEAP)

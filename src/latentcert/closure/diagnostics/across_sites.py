@@ -8,7 +8,7 @@ from latentcert.claims.checks import all_pass, any_fail
 from latentcert.closure.claims.causal import causal_checks
 from latentcert.closure.claims.composition import composition_checks
 from latentcert.closure.claims.state import state_checks
-from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, finding, mean
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.diagnostics.templates import TEMPLATE
@@ -33,11 +33,11 @@ def _normalised(parts: ByAction) -> ByAction:
     return {action: Steps(unit(s.before), unit(s.after), s.inputs, s.rows) for action, s in parts.items()}
 
 
-def site_statistics(lab: Lab) -> Explanation:
-    train = lab.parts["train"]
+def site_statistics(context: DiagnosticContext) -> Explanation:
+    train = context.parts["train"]
     statistics = {}
-    for site, fit in lab.fitted.sites.items():
-        parts = [lab.steps(part, site) for part in ("train", "dev", "test")]
+    for site, fit in context.fitted.sites.items():
+        parts = [context.steps(part, site) for part in ("train", "dev", "test")]
         steps = Steps.joined(list(parts[0].values()))
         steps = steps[np.unique(steps.rows[:, 0], return_index=True)[1]]
         tags = (
@@ -52,15 +52,15 @@ def site_statistics(lab: Lab) -> Explanation:
             "participation_within_template": mean(
                 _participation_ratio(steps.before[tags == tag]) for tag in np.unique(tags)
             ),
-            "normalised_error": mean(lab.fresh_errors(*map(_normalised, parts)).values()),
+            "normalised_error": mean(context.fresh_errors(*map(_normalised, parts)).values()),
         }
-    columns = ["site", *(name.replace("_", " ") for name in statistics[lab.site])]
+    columns = ["site", *(name.replace("_", " ") for name in statistics[context.site])]
     caption = (
         "Norms are RMS over training rows. The last column refits the maps after scaling every row to unit length."
     )
     return done(
-        f"At {lab.site}, sources have an RMS norm of {lab.fit.scales.norm:.3g}, and steps of "
-        f"{lab.fit.scales.displacement:.3g}.",
+        f"At {context.site}, starts have an RMS norm of {context.fit.scales.norm:.3g}, and steps of "
+        f"{context.fit.scales.displacement:.3g}.",
         {f"{site}.{name}": value for site, each in statistics.items() for name, value in each.items()},
         Table(
             name="site-statistics",
@@ -72,17 +72,17 @@ def site_statistics(lab: Lab) -> Explanation:
     )
 
 
-def _is_causal(lab: Lab, site: str) -> bool | None:
-    checks, _ = causal_checks(lab.cell, lab.found.tables.get(f"patches/{site}"))
+def _is_causal(context: DiagnosticContext, site: str) -> bool | None:
+    checks, _ = causal_checks(context.cell, context.found.tables.get(f"patches/{site}"))
     return False if any_fail(checks) else all_pass(checks) or None
 
 
-def causal_depth(lab: Lab) -> Explanation:
-    outcomes = {site: _is_causal(lab, site) for site in lab.fitted.sites}
+def causal_depth(context: DiagnosticContext) -> Explanation:
+    outcomes = {site: _is_causal(context, site) for site in context.fitted.sites}
     if len(outcomes) < 2 or None in outcomes.values():
         raise NotApplicable("It needs patches at two or more sites, over enough units.")
     figures = {
-        site: [lab.found.metrics[f"site.{site}.causal.{n}"] for n in ("effect", "effect.low", "effect.high", "p")]
+        site: [context.found.metrics[f"site.{site}.causal.{n}"] for n in ("effect", "effect.low", "effect.high", "p")]
         for site in outcomes
     }
     used = [site for site, causal in outcomes.items() if causal]
@@ -115,18 +115,18 @@ def replicated_causal_depth(each: Sequence[Diagnostic]) -> Diagnostic:
     )
 
 
-def early_sites(lab: Lab) -> Explanation:
-    early = list(lab.fitted.sites)[: len(lab.fitted.sites) // 2]
+def early_sites(context: DiagnosticContext) -> Explanation:
+    early = list(context.fitted.sites)[: len(context.fitted.sites) // 2]
     if not early:
         raise NotApplicable("It needs two or more sites.")
     metrics: dict[str, float | None] = {}
     verdicts = []
     for site in early:
-        fit, tables = lab.fitted.sites[site], lab.found.tables
-        available = all_pass(state_checks(lab.cell, lab.test, tables.get(f"probe/{site}"))[0])
-        composes = all_pass(composition_checks(lab.cell, fit, tables[f"paths/{site}"], available)[0])
-        worst, causal = lab.found.metrics.get(f"site.{site}.one_step.worst_action"), _is_causal(lab, site)
-        verdicts.append(worst is not None and worst < lab.gate and not composes and not causal)
+        fit, tables = context.fitted.sites[site], context.found.tables
+        available = all_pass(state_checks(context.cell, context.test, tables.get(f"probe/{site}"))[0])
+        composes = all_pass(composition_checks(context.cell, fit, tables[f"paths/{site}"], available)[0])
+        worst, causal = context.found.metrics.get(f"site.{site}.one_step.worst_action"), _is_causal(context, site)
+        verdicts.append(worst is not None and worst < context.gate and not composes and not causal)
         metrics |= {
             f"{site}.worst_action": worst,
             f"{site}.composes": float(composes),

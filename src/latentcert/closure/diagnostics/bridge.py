@@ -7,7 +7,7 @@ import numpy as np
 
 from latentcert.claims.checks import all_pass
 from latentcert.closure.claims.composition import composition_checks
-from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.endpoints import Endpoints
@@ -19,27 +19,29 @@ _MOST_ROWS = 20_000
 _LEAST_GAIN = 0.01
 
 
-def _refit(lab: Lab, action: str, steps: Steps, weighted: bool) -> ActionMap:
+def _refit(context: DiagnosticContext, action: str, steps: Steps, weighted: bool) -> ActionMap:
     array, moves = steps.stacked()
     weights = None
     if weighted:
-        moving = lab.fit.scales.ruler("relative").counts(steps.moved)
+        moving = context.fit.scales.metric("relative").counts(steps.moved)
         # A row that does not move has no relative error, so it must not get a boundless weight.
         weights = 1 / np.square(np.where(moving, steps.moved, np.median(steps.moved[moving])))
-    return lab.fitter(array).refit(moves, lab.fit.map(action).penalty or 0.0, None, weights=weights)
+    return context.fitter(array).refit(moves, context.fit.map(action).penalty or 0.0, None, weights=weights)
 
 
-def _composition(lab: Lab, maps: dict[str, ActionMap]) -> tuple[bool, dict[str, float | None]]:
+def _composition(context: DiagnosticContext, maps: dict[str, ActionMap]) -> tuple[bool, dict[str, float | None]]:
     """The study's own composition checks, with nothing changed but the one-step maps."""
-    fit = replace(lab.fit, maps=lab.fit.maps | {"action": {(action,): fitted for action, fitted in maps.items()}})
-    paths = replace(lab.trial(lab.site), fit=fit, endpoints=Endpoints(fit)).path_rows()
-    available = all_pass(lab.found.checks["state_available"])
-    checks, metrics = composition_checks(lab.cell, fit, paths, available)
+    fit = replace(
+        context.fit, maps=context.fit.maps | {"action": {(action,): fitted for action, fitted in maps.items()}}
+    )
+    paths = replace(context.evaluation(context.site), fit=fit, endpoints=Endpoints(fit)).path_rows()
+    available = all_pass(context.found.checks["state_available"])
+    checks, metrics = composition_checks(context.cell, fit, paths, available)
     return all_pass(checks), metrics
 
 
-def refit_bridge(lab: Lab) -> Explanation:
-    train, dev, test = (lab.steps(part, most=_MOST_ROWS) for part in ("train", "dev", "test"))
+def refit_bridge(context: DiagnosticContext) -> Explanation:
+    train, dev, test = (context.steps(part, most=_MOST_ROWS) for part in ("train", "dev", "test"))
     wider = {
         action: Steps.joined([steps, *([dev[action]] if action in dev else [])]) for action, steps in train.items()
     }
@@ -49,13 +51,13 @@ def refit_bridge(lab: Lab) -> Explanation:
         "train_plus_dev": (wider, False),
         "both": (wider, True),
     }
-    variants = {"selected": lab.maps} | {
-        name: {action: _refit(lab, action, steps, weighted) for action, steps in rows.items()}
+    variants = {"selected": context.maps} | {
+        name: {action: _refit(context, action, steps, weighted) for action, steps in rows.items()}
         for name, (rows, weighted) in refits.items()
     }
-    errors = {name: lab.errors(maps, test) for name, maps in variants.items()}
+    errors = {name: context.errors(maps, test) for name, maps in variants.items()}
     one_step = {name: required(mean(each.values())) for name, each in errors.items()}
-    composed = {name: _composition(lab, maps) for name, maps in variants.items()}
+    composed = {name: _composition(context, maps) for name, maps in variants.items()}
 
     def gain(before: str, after: str) -> float:
         return median(errors[before][action] - errors[after][action] for action in errors[before])
@@ -67,8 +69,8 @@ def refit_bridge(lab: Lab) -> Explanation:
         "A_REFIT_COMPOSES" if composing else "METRIC_ALIGNED_COMPOSITION_NOT_SUPPORTED",
     )
     findings = []
-    passing = [name for name in refits if max(errors[name].values()) < lab.gate]
-    if passing and max(errors["selected"].values()) >= lab.gate:
+    passing = [name for name in refits if max(errors[name].values()) < context.gate]
+    if passing and max(errors["selected"].values()) >= context.gate:
         text = (
             f"The refit named {passing[0]} would meet the one-step gate ({one_step[passing[0]]:.3g}, against "
             f"{one_step['selected']:.3g})."
@@ -80,7 +82,7 @@ def refit_bridge(lab: Lab) -> Explanation:
         [
             name,
             one_step[name],
-            figures.get(f"composition.{lab.ruler.kind}"),
+            figures.get(f"composition.{context.metric.kind}"),
             figures.get("composition.direct_gap"),
             "yes" if passes else "no",
         ]
@@ -91,7 +93,7 @@ def refit_bridge(lab: Lab) -> Explanation:
         f"{len(composing)} of {len(refits)} refits pass composition.",
         {f"one_step.{name}": error for name, error in one_step.items()}
         | {
-            f"composition.{name}": figures.get(f"composition.{lab.ruler.kind}")
+            f"composition.{name}": figures.get(f"composition.{context.metric.kind}")
             for name, (_, figures) in composed.items()
         }
         | {"gain.weighting": weighting, "gain.train_plus_dev": widening},

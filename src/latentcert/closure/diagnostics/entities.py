@@ -5,7 +5,7 @@ from statistics import median
 
 import numpy as np
 
-from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.references import FOLDS, cross_fit
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
@@ -22,66 +22,68 @@ Cells = dict[str, dict[str, Steps]]
 """Entity → action → the same number of steps."""
 
 
-def _cells(lab: Lab) -> Cells:
+def _cells(context: DiagnosticContext) -> Cells:
     cells: Cells = {}
     for part in ("train", "dev", "test"):
-        for action, steps in lab.steps(part).items():
-            groups = lab.parts[part].table["group"].gather(steps.rows[:, 0]).to_numpy()
+        for action, steps in context.steps(part).items():
+            groups = context.parts[part].table["group"].gather(steps.rows[:, 0]).to_numpy()
             for group in np.unique(groups):
                 cells.setdefault(group, {})[action] = steps[groups == group]
-    sizes = {name: min(len(own.get(action, ())) for action in lab.fit.scored) for name, own in cells.items()}
+    sizes = {name: min(len(own.get(action, ())) for action in context.fit.scored) for name, own in cells.items()}
     names = sorted(
-        (name for name in cells if sizes[name] >= _LEAST_ROWS), key=lambda n: stable_hash(lab.cell.seed, "entity", n)
+        (name for name in cells if sizes[name] >= _LEAST_ROWS),
+        key=lambda n: stable_hash(context.cell.seed, "entity", n),
     )[:_ENTITIES]
-    if len(names) < _LEAST_ENTITIES or len(lab.fit.scored) < 2:
+    if len(names) < _LEAST_ENTITIES or len(context.fit.scored) < 2:
         raise NotApplicable(
             f"It needs two or more discrete actions, and {_LEAST_ENTITIES} groups with {_LEAST_ROWS} steps of each."
         )
     rows = min(_ROWS, *(sizes[name] for name in names)) // FOLDS * FOLDS
     return {
         name: {
-            a: s[stream(lab.cell.seed, "entity-rows", name).permutation(len(s))[:rows]] for a, s in cells[name].items()
+            a: s[stream(context.cell.seed, "entity-rows", name).permutation(len(s))[:rows]]
+            for a, s in cells[name].items()
         }
         for name in names
     }
 
 
-def _across(lab: Lab, cells: Cells, start: int) -> float | None:
+def _across(context: DiagnosticContext, cells: Cells, start: int) -> float | None:
     """Fit on all but three entities, select on one and hold out two, with the rows that one fold has."""
     *fitting, chooser, first, second = (cells[name] for name in np.roll(list(cells), start))
     errors: list[float] = []
-    for action in lab.fit.scored:
+    for action in context.fit.scored:
         fold = len(chooser[action]) // FOLDS
         pooled = Steps.joined([own[action] for own in fitting])
         in_turn = np.arange(len(pooled)).reshape(len(fitting), -1).T.ravel()
-        fitted = lab.select(pooled[in_turn[: (FOLDS - 2) * fold]], chooser[action][:fold])
-        errors += lab.errors({action: fitted}, {action: Steps.joined([first[action], second[action]])}).values()
+        fitted = context.select(pooled[in_turn[: (FOLDS - 2) * fold]], chooser[action][:fold])
+        errors += context.errors({action: fitted}, {action: Steps.joined([first[action], second[action]])}).values()
     return mean(errors)
 
 
 def _distance(one: ActionMap, other: ActionMap, centre: Floats, spread: float) -> float:
-    """Between the matrices in the Frobenius norm, and between the displacements of the mean source."""
+    """Between the matrices in the Frobenius norm, and between the displacements of the mean start."""
     left = np.hstack([one.displacement.left, -other.displacement.left])
     right = np.vstack([one.displacement.right, other.displacement.right])
     matrices = max(float(np.sum(left.T @ left * (right @ right.T))), 0.0)
     return float(np.sqrt(matrices + np.square((one(centre) - other(centre)) / spread).sum()))
 
 
-def entity_conditioning(lab: Lab) -> Explanation:
-    cells = _cells(lab)
+def entity_conditioning(context: DiagnosticContext) -> Explanation:
+    cells = _cells(context)
     within = required(
-        mean(cross_fit(lab, steps, np.arange(len(steps))) for own in cells.values() for steps in own.values())
+        mean(cross_fit(context, steps, np.arange(len(steps))) for own in cells.values() for steps in own.values())
     )
-    across = required(mean(_across(lab, cells, start) for start in range(len(cells))))
+    across = required(mean(_across(context, cells, start) for start in range(len(cells))))
     maps = {}
     for name, own in cells.items():
         for action, steps in own.items():
             array, moves = steps.stacked()
-            maps[name, action] = lab.fitter(array).refit(moves, lab.fit.map(action).penalty or 0.0, None)
+            maps[name, action] = context.fitter(array).refit(moves, context.fit.map(action).penalty or 0.0, None)
     centre = np.mean([fitted.displacement.centre for fitted in maps.values()], axis=0)
     apart = [
         median(
-            _distance(maps[a], maps[b], centre, lab.fit.scales.spread)
+            _distance(maps[a], maps[b], centre, context.fit.scales.spread)
             for a, b in itertools.combinations(maps, 2)
             if a[same] == b[same]
         )
@@ -91,7 +93,7 @@ def entity_conditioning(lab: Lab) -> Explanation:
     ratio = (within + 1e-6) / (across + 1e-6)
     dominant = ratio > _RATIO and apart[0] < apart[1]
     findings = []
-    if ratio <= _RATIO and across >= lab.gate:
+    if ratio <= _RATIO and across >= context.gate:
         text = (
             f"Maps fitted within an entity reach {within:.3g}, and across entities {across:.3g}: they depend on "
             "the entity."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from latentcert.claims.drawing import dots
-from latentcert.closure.diagnostics.lab import Lab, Predict
+from latentcert.closure.diagnostics.context import DiagnosticContext, Predict
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.forest import norms
@@ -28,29 +28,31 @@ _NAMES = {
 }
 
 
-def references(lab: Lab) -> Explanation:
-    train, dev, test = (lab.steps(part) for part in ("train", "dev", "test"))
+def references(context: DiagnosticContext) -> Explanation:
+    train, dev, test = (context.steps(part) for part in ("train", "dev", "test"))
 
     def on_test(candidates: Callable[[Steps], Iterable[Predict]]) -> float | None:
         def best(action: str) -> Predict:
             held = {action: dev.get(action) or train[action]}
-            return min(candidates(train[action]), key=lambda each: lab.errors({action: each}, held).get(action, 0.0))
+            return min(
+                candidates(train[action]), key=lambda each: context.errors({action: each}, held).get(action, 0.0)
+            )
 
-        return mean(lab.errors({action: best(action) for action in test}, test).values())
+        return mean(context.errors({action: best(action) for action in test}, test).values())
 
-    affine = required(mean(lab.errors(lab.maps, test).values()))
+    affine = required(mean(context.errors(context.maps, test).values()))
     errors = {
         "affine": affine,
-        "mlp": on_test(lambda steps: _networks(steps, lab.cell.seed)),
+        "mlp": on_test(lambda steps: _networks(steps, context.cell.seed)),
         "rbf": on_test(_kernels),
-        "cross_fit": mean(cross_fit(lab, steps, lab.test.units[steps.rows[:, 0]]) for steps in test.values()),
-        "gated_bank": _gated_bank(lab, train, dev, test),
+        "cross_fit": mean(cross_fit(context, steps, context.test.units[steps.rows[:, 0]]) for steps in test.values()),
+        "gated_bank": _gated_bank(context, train, dev, test),
         "ceiling": mean(
-            lab.errors({action: lab.select(steps, steps) for action, steps in test.items()}, test).values()
+            context.errors({action: context.select(steps, steps) for action, steps in test.items()}, test).values()
         ),
     }
     findings = []
-    if lab.failed("one_step"):
+    if context.failed("one_step"):
         curved = min(error for error in (errors["mlp"], errors["rbf"], affine) if error is not None)
         if curved < 0.8 * affine:
             text = (
@@ -79,13 +81,13 @@ def references(lab: Lab) -> Explanation:
             "references",
             "References",
             caption,
-            dots("one-step error", list(shown), {"error": list(shown.values())}, lab.gate),
+            dots("one-step error", list(shown), {"error": list(shown.values())}, context.gate),
         ),
         findings=findings,
     )
 
 
-def cross_fit(lab: Lab, steps: Steps, units: Array) -> float | None:
+def cross_fit(context: DiagnosticContext, steps: Steps, units: Array) -> float | None:
     """Five folds of whole units: three fit, the next selects, and the last is scored."""
     distinct, index = np.unique(units, return_inverse=True)
     if len(distinct) < FOLDS:
@@ -93,13 +95,13 @@ def cross_fit(lab: Lab, steps: Steps, units: Array) -> float | None:
     folds, distances = index % FOLDS, np.empty(len(steps))
     for fold in range(FOLDS):
         held, chooses = folds == fold, folds == (fold + 1) % FOLDS
-        fitted = lab.select(steps[~held & ~chooses], steps[chooses])
+        fitted = context.select(steps[~held & ~chooses], steps[chooses])
         distances[held] = norms(fitted(steps[held].before, steps[held].inputs) - steps[held].after)
-    return lab.ruler.error(distances, steps.moved)
+    return context.metric.error(distances, steps.moved)
 
 
 def _features(steps: Steps, most: int) -> Callable[[Floats, Floats | None], Floats]:
-    """The sources' leading coordinates at unit RMS, beside any standardised action components."""
+    """The starts' leading coordinates at unit RMS, beside any standardised action components."""
     chart = Chart.of(steps.before, most)
     scale = np.sqrt(np.square(chart(steps.before)).sum() / max(chart(steps.before).size, 1)) or 1.0
 
@@ -159,9 +161,9 @@ def _kernels(steps: Steps) -> Iterable[Predict]:
             yield predict
 
 
-def _gated_bank(lab: Lab, *parts: dict[str, Steps]) -> float | None:
-    """One map for each action and true source state. A state with too few rows falls back on the action's map."""
-    states = [lab.parts[name].states(lab.fitted.labels) for name in ("train", "dev", "test")]
+def _gated_bank(context: DiagnosticContext, *parts: dict[str, Steps]) -> float | None:
+    """One map for each action and true start state. A state with too few rows falls back on the action's map."""
+    states = [context.parts[name].states(context.fitted.labels) for name in ("train", "dev", "test")]
     if any(each is None or each.ndim > 1 for each in states):
         return None
     errors = []
@@ -171,10 +173,10 @@ def _gated_bank(lab: Lab, *parts: dict[str, Steps]) -> float | None:
             np.empty(0) if s is None or each is None else each[s.rows[:, 0]]
             for s, each in zip(samples, states, strict=True)
         ]
-        ends = lab.fit.map(action)(test.before, test.inputs)
+        ends = context.fit.map(action)(test.before, test.inputs)
         for state in np.unique(labels[2]):
             train, dev, held = (None if s is None else s[own == state] for s, own in zip(samples, labels, strict=True))
             if train and held and len(train) >= _LEAST_BANK_ROWS:
-                ends[labels[2] == state] = lab.select(train, dev)(held.before, held.inputs)
-        errors.append(lab.ruler.error(norms(ends - test.after), test.moved))
+                ends[labels[2] == state] = context.select(train, dev)(held.before, held.inputs)
+        errors.append(context.metric.error(norms(ends - test.after), test.moved))
     return mean(errors)

@@ -26,7 +26,7 @@ class Steps:
     @classmethod
     def of(cls, array: Array, moves: Moves, most: int = MOST_ROWS) -> "Steps":
         moves = moves[evenly_spaced(len(moves), most)]
-        return cls(take(array, moves.source), take(array, moves.target), moves.all_inputs, moves.rows[:, [0, -1]])
+        return cls(take(array, moves.start), take(array, moves.target), moves.all_inputs, moves.rows[:, [0, -1]])
 
     @classmethod
     def joined(cls, each: Sequence["Steps"]) -> "Steps":

@@ -1,46 +1,46 @@
 """Does a map belong to the action, or to the wording?"""
 
 from latentcert.claims.drawing import dots
-from latentcert.closure.diagnostics.lab import Lab
+from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.forest import Forest
-from latentcert.closure.subject import Rewording
+from latentcert.closure.live_model import Rewording
 from latentcert.method.contract import Explanation, NotApplicable
 
 TEMPLATE = "tag_template"
 _MOST_TEMPLATES = 12
 
 
-def steps_of(lab: Lab, forest: Forest, site: str) -> dict[str, Steps]:
+def steps_of(context: DiagnosticContext, forest: Forest, site: str) -> dict[str, Steps]:
     """The scored actions' steps in a forest that the claims never saw."""
-    return {a: Steps.of(forest.at(site), moves) for a, moves in forest.steps().items() if a in lab.fit.scored}
+    return {a: Steps.of(forest.at(site), moves) for a, moves in forest.steps().items() if a in context.fit.scored}
 
 
-def _templates(lab: Lab) -> list[str]:
-    names = lab.test.table[TEMPLATE].drop_nulls().unique().sort().to_list() if lab.test.has(TEMPLATE) else []
+def _templates(context: DiagnosticContext) -> list[str]:
+    names = context.test.table[TEMPLATE].drop_nulls().unique().sort().to_list() if context.test.has(TEMPLATE) else []
     return names[:_MOST_TEMPLATES] if len(names) > 1 else []
 
 
-def _worded(lab: Lab, part: str, template: str, inside: bool = True) -> ByAction:
-    tags = lab.parts[part].table[TEMPLATE].eq_missing(template).to_numpy()
-    return {action: steps[tags[steps.rows[:, 1]] == inside] for action, steps in lab.steps(part).items()}
+def _worded(context: DiagnosticContext, part: str, template: str, inside: bool = True) -> ByAction:
+    tags = context.parts[part].table[TEMPLATE].eq_missing(template).to_numpy()
+    return {action: steps[tags[steps.rows[:, 1]] == inside] for action, steps in context.steps(part).items()}
 
 
-def held_template(lab: Lab) -> Explanation:
-    usual = required(mean(lab.errors(lab.maps, lab.steps("test")).values()))
+def held_template(context: DiagnosticContext) -> Explanation:
+    usual = required(mean(context.errors(context.maps, context.steps("test")).values()))
     errors = {}
-    if isinstance(subject := lab.cell.subject, Rewording):
-        held = Forest(subject.reworded("test", "held_template", lab.opened.work), lab.test.roots_only)
-        errors["new_template"] = mean(lab.errors(lab.maps, steps_of(lab, held, lab.site)).values())
-    for name in _templates(lab):
-        maps = lab.select_each(_worded(lab, "train", name, False), _worded(lab, "dev", name, False))
-        errors[f"without.{name}"] = mean(lab.errors(maps, _worded(lab, "test", name)).values())
+    if isinstance(live_model := context.cell.live_model, Rewording):
+        held = Forest(live_model.reworded("test", "held_template", context.opened.scheduler), context.test.roots_only)
+        errors["new_template"] = mean(context.errors(context.maps, steps_of(context, held, context.site)).values())
+    for name in _templates(context):
+        maps = context.select_each(_worded(context, "train", name, False), _worded(context, "dev", name, False))
+        errors[f"without.{name}"] = mean(context.errors(maps, _worded(context, "test", name)).values())
     worst = required(
         max(filter(None, errors.values()), default=None), f"It needs a {TEMPLATE} column with two or more values."
     )
     findings = []
-    if worst >= max(lab.gate, 1.25 * usual):
+    if worst >= max(context.gate, 1.25 * usual):
         text = (
             f"The maps depend on the wording: the error rises from {usual:.3g} to {worst:.3g} on a template that "
             "they never saw."
@@ -49,7 +49,7 @@ def held_template(lab: Lab) -> Explanation:
             finding(0.5 * (1 - usual / worst), text, "Fit on more templates, and hold templates out as groups.")
         )
     shown = {"fitted templates": usual} | errors
-    panel = dots("one-step error", list(shown), {"map": list(shown.values())}, lab.gate)
+    panel = dots("one-step error", list(shown), {"map": list(shown.values())}, context.gate)
     return done(
         f"The one-step error is {usual:.3g} on the fitted templates, and up to {worst:.3g} on a held one.",
         {"fitted_templates": usual} | errors,
@@ -63,18 +63,20 @@ def held_template(lab: Lab) -> Explanation:
     )
 
 
-def template_translation(lab: Lab) -> Explanation:
-    if not (names := _templates(lab)):
+def template_translation(context: DiagnosticContext) -> Explanation:
+    if not (names := _templates(context)):
         raise NotApplicable(f"It needs a {TEMPLATE} column with two or more values.")
     errors: list[float] = []
     for name in names:
-        stacked = {action: steps.stacked() for action, steps in _worded(lab, "train", name).items() if len(steps)}
-        shifts = {action: lab.fitter(array).translation(moves) for action, (array, moves) in stacked.items()}
-        errors += lab.errors(shifts, _worded(lab, "test", name)).values()
+        stacked = {action: steps.stacked() for action, steps in _worded(context, "train", name).items() if len(steps)}
+        shifts = {action: context.fitter(array).translation(moves) for action, (array, moves) in stacked.items()}
+        errors += context.errors(shifts, _worded(context, "test", name)).values()
     shifted = required(mean(errors), "No template of the test rows is in the training rows.")
-    usual = required(mean(lab.errors(lab.maps, lab.steps("test")).values()))
+    usual = required(mean(context.errors(context.maps, context.steps("test")).values()))
     findings = []
-    if usual < lab.gate and shifted < lab.gate <= (lab.found.metrics.get("one_step.control.translation") or 0.0):
+    if usual < context.gate and shifted < context.gate <= (
+        context.found.metrics.get("one_step.control.translation") or 0.0
+    ):
         text = f"One fixed shift for each action and template reaches {shifted:.3g}, against {usual:.3g} for the maps."
         findings.append(
             finding(

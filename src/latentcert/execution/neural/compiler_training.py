@@ -21,7 +21,7 @@ from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle, prefixed
 from latentcert.work.digests import bundle_digest
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 KINDS = ("full", "diagonal", "point")
 _BATCH, _DIRECT_BATCH = 128, 32
@@ -126,12 +126,12 @@ def beginning(course: Course) -> tuple[dict[str, Array], int, np.random.Generato
 
 
 @one_thread()
-def _train(course: Course, work: Work) -> Bundle:
+def _train(course: Course, scheduler: Scheduler) -> Bundle:
     """Of ten evenly spaced checkpoints, the one with the least loss on the development entities' fitting words."""
-    loss_of = partial(_direct_loss if course.kind == "direct" else belief_loss, course, device=work.device)
+    loss_of = partial(_direct_loss if course.kind == "direct" else belief_loss, course, device=scheduler.device)
     (loss, count), (dev_loss, dev_count) = loss_of("train"), loss_of("dev")
     weights, batch, rng = beginning(course)
-    adam, best = AdamW(weights, work.device), (math.inf, 0, weights)
+    adam, best = AdamW(weights, scheduler.device), (math.inf, 0, weights)
     stops = {max(1, course.updates * number // _CHECKPOINTS) for number in range(1, _CHECKPOINTS + 1)}
     for update in range(1, course.updates + 1):
         chosen = np.arange(count) if count <= batch else np.sort(rng.choice(count, batch, replace=False))
@@ -183,10 +183,10 @@ def courses(
             yield name, Course(kind, instrument, Bundle(arrays), *settings)
 
 
-def train_compilers(named: Iterator[tuple[str, Course]], work: Work) -> Bundle:
+def train_compilers(named: Iterator[tuple[str, Course]], scheduler: Scheduler) -> Bundle:
     names, items = zip(*named, strict=True)
     trained = Bundle(facts={"compilers": {}})
-    for name, result in zip(names, work.map(_TRAIN, items, "Training the compilers"), strict=True):
+    for name, result in zip(names, scheduler.map(_TRAIN, items, "Training the compilers"), strict=True):
         trained.arrays.update(prefixed(name, result.arrays))
         trained.facts["compilers"][name] = result.facts["updates"]
     return trained

@@ -14,17 +14,17 @@ from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 from latentcert.execution.chart import invertible_standardiser, response_chart
+from latentcert.execution.live_model import transitions
 from latentcert.execution.neural.executors import WordReader
 from latentcert.execution.neural.layers import STATE, Weights, mlp, new_gru, new_mlp, one_thread, tensor
 from latentcert.execution.neural.optimiser import AdamW
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import ExecutionProtocol
-from latentcert.execution.subject import transitions
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, prefixed
 from latentcert.work.digests import bundle_digest
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 _EARLY_STOPS, _STOP_EVERY = (100, 300, 600, 1_200), 3_000
 _WARM_UP = 100
@@ -103,11 +103,11 @@ def _network(lesson: Lesson, device: str) -> tuple[dict[str, Array], Callable[[W
 
 
 @one_thread()
-def _train(stretch: _Stretch, work: Work) -> Bundle:
+def _train(stretch: _Stretch, scheduler: Scheduler) -> Bundle:
     lesson, protocol = stretch.lesson, stretch.lesson.protocol
-    weights, forward, batch = _network(lesson, work.device)
-    inputs, targets = (tensor(lesson.examples.arrays[name], work.device) for name in ("inputs", "targets"))
-    adam = AdamW(weights, work.device, protocol.executor_decay)
+    weights, forward, batch = _network(lesson, scheduler.device)
+    inputs, targets = (tensor(lesson.examples.arrays[name], scheduler.device) for name in ("inputs", "targets"))
+    adam = AdamW(weights, scheduler.device, protocol.executor_decay)
     average = adam.flat.detach().clone()
     state = {"flat": adam.flat.detach(), "first": adam.first, "second": adam.second, "average": average}
     done = stretch.earlier.facts["updates"] if stretch.earlier else 0
@@ -117,7 +117,7 @@ def _train(stretch: _Stretch, work: Work) -> Bundle:
         block, place = divmod(update - 1, _DRAWN_TOGETHER)
         if place == 0 or update == done + 1:
             drawn = stream(lesson.seed, "executor-batches", block).integers(len(inputs), size=(_DRAWN_TOGETHER, batch))
-            rows = torch.from_numpy(drawn).to(work.device)
+            rows = torch.from_numpy(drawn).to(scheduler.device)
             x, y = inputs[rows], targets[rows]
         loss = smooth_l1_loss(forward(adam.named(adam.flat), x[place]), y[place], beta=_HUBER)
         adam.step(loss, update, protocol.executor_rate * min(1.0, update / _WARM_UP))
@@ -129,14 +129,14 @@ def _train(stretch: _Stretch, work: Work) -> Bundle:
 _TRAIN = Task[_Stretch]("executor-2", _train, key=lambda s: [s.lesson.key, s.updates], on_device=True)
 
 
-def checkpoints(lesson: Lesson, work: Work) -> Iterator[tuple[int, dict[str, Array]]]:
+def checkpoints(lesson: Lesson, scheduler: Scheduler) -> Iterator[tuple[int, dict[str, Array]]]:
     """The checkpoints that `dev` chooses among: each one's updates and weights."""
     budget, count = lesson.protocol.executor_updates, lesson.protocol.executor_checkpoints
     wanted = {max(1, budget * number // count) for number in range(1, count + 1)}
     stops = wanted | {stop for stop in (*_EARLY_STOPS, *range(_STOP_EVERY, budget, _STOP_EVERY)) if stop < budget}
     earlier = None
-    quiet = Work(device=work.device, cache=work.cache, ray=work.ray)
-    for stop in work.counting(sorted(stops), "Training the executor"):
+    quiet = Scheduler(device=scheduler.device, cache=scheduler.cache, ray=scheduler.ray)
+    for stop in scheduler.counting(sorted(stops), "Training the executor"):
         earlier = quiet.one(_TRAIN, _Stretch(lesson, earlier, stop), "Training the executor")
         if stop in wanted:
             yield stop, earlier.under("executor")

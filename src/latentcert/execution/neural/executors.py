@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentcert.execution.live_model import OwnStep
 from latentcert.execution.neural.layers import Weights, gru, mlp, tensor, tensors
-from latentcert.execution.subject import OwnStep
 from latentcert.execution.words import Script
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from latentcert.execution.live_model import OwnStep
 from latentcert.execution.neural.beliefs import standard_nodes
 from latentcert.execution.neural.executors import Executor, executor_of, run
 from latentcert.execution.neural.layers import one_thread, tensor
 from latentcert.execution.parts import script_of
-from latentcert.execution.subject import OwnStep
 from latentcert.numerics.charts import Chart
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.work.digests import array_digest, bundle_digest
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 _SIZES, _LEAST_SIZE, _MOST_POINTS = (11, 21, 31), 9, 30_000
 _MARGIN, _JITTER, _SAMPLES = 0.75, 0.25, 256
@@ -71,13 +71,13 @@ class _Request:
 
 
 @one_thread()
-def _tabulate(request: _Request, work: Work) -> Bundle:
+def _tabulate(request: _Request, scheduler: Scheduler) -> Bundle:
     theta, instrument = request.theta, request.instrument
     rank, script = theta.shape[1], script_of(instrument, instrument.facts["fit_words"])
     most = max(size for size in range(1, _SIZES[-1] + 1) if size**rank <= _MOST_POINTS)
     if most < _LEAST_SIZE and request.own is None:
         return Bundle(facts={"used": False, "error": None, "size": None})
-    device, dtype = ("cpu", torch.float64) if request.own else (work.device, torch.float32)
+    device, dtype = ("cpu", torch.float64) if request.own else (scheduler.device, torch.float32)
     fast = executor_of(instrument, script, request.own, device, dtype)
 
     rng = stream(request.seed, "table")
@@ -121,8 +121,10 @@ _TABULATE = Task[_Request](
 )
 
 
-def tabulate(instrument: Bundle, theta: Floats, tolerance: float, seed: int, own: OwnStep | None, work: Work) -> Bundle:
+def tabulate(
+    instrument: Bundle, theta: Floats, tolerance: float, seed: int, own: OwnStep | None, scheduler: Scheduler
+) -> Bundle:
     """The smallest table that is within `tolerance` near the training coordinates `theta`, or else the best tried."""
     request = _Request(instrument, theta, tolerance, seed, own)
     # A function has no content to key a cache by.
-    return _tabulate(request, work) if own else work.one(_TABULATE, request, "Tabulating the executor")
+    return _tabulate(request, scheduler) if own else scheduler.one(_TABULATE, request, "Tabulating the executor")

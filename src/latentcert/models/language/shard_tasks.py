@@ -9,7 +9,7 @@ from latentcert.models.language.runner import Runner
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 _kept: dict[tuple[str, str, str], Runner] = {}
 
@@ -23,13 +23,13 @@ class Shard:
     """Set for a model that the user has loaded, whose shards never leave this process."""
 
 
-def _runner(shard: Shard, work: Work) -> Runner:
+def _runner(shard: Shard, scheduler: Scheduler) -> Runner:
     if shard.runner is not None:
         return shard.runner
     address = shard.address
-    key = (address.digest, address.dtype, work.device)
+    key = (address.digest, address.dtype, scheduler.device)
     if key not in _kept:
-        device, checkpoint = find_device(work.device), Checkpoint(address)
+        device, checkpoint = find_device(scheduler.device), Checkpoint(address)
         if checkpoint.address.digest != address.digest:
             raise InputError(
                 f'model = "{address.name}" is not the model that this run began with. '
@@ -44,14 +44,14 @@ def _key(shard: Shard) -> Json:
     return {"model": shard.address.digest, "dtype": shard.address.dtype, **shard.job.key()}
 
 
-def _forward(shard: Shard, work: Work) -> Bundle:
-    outputs, reason = _runner(shard, work).run(shard.job, shard.batch_size)
+def _forward(shard: Shard, scheduler: Scheduler) -> Bundle:
+    outputs, reason = _runner(shard, scheduler).run(shard.job, shard.batch_size)
     sites = {f"h{depth}": values for depth, values in outputs.activations.items()}
     return Bundle({**sites, "logits": outputs.logits, "mass": outputs.mass}, facts={"plain": reason})
 
 
-def _embed(shard: Shard, work: Work) -> Bundle:
-    return Bundle({"means": _runner(shard, work).embed(list(shard.job.prompts))})
+def _embed(shard: Shard, scheduler: Scheduler) -> Bundle:
+    return Bundle({"means": _runner(shard, scheduler).embed(list(shard.job.prompts))})
 
 
 FORWARD = Task("language-forward-1", _forward, _key, on_device=True)

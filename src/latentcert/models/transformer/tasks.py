@@ -16,7 +16,7 @@ from latentcert.schema.errors import InputError, missing_extra
 from latentcert.work.cache import Cache
 from latentcert.work.digests import array_digest, json_digest
 from latentcert.work.progress import progress
-from latentcert.work.tasks import Task, Work
+from latentcert.work.scheduler import Scheduler, Task
 
 if TYPE_CHECKING:
     import torch
@@ -57,22 +57,22 @@ class Model:
     weights: Array
     digest: str
 
-    def read(self, tokens: Array, depth: int | None, work: Work) -> dict[str, Array]:
-        return replace(work, progress=False).one(READ, (self, tokens, depth), "Reading the model").arrays
+    def read(self, tokens: Array, depth: int | None, scheduler: Scheduler) -> dict[str, Array]:
+        return replace(scheduler, progress=False).one(READ, (self, tokens, depth), "Reading the model").arrays
 
 
-def _device(work: Work) -> "torch.device":
+def _device(scheduler: Scheduler) -> "torch.device":
     try:
         importlib.import_module("torch")
     except ImportError as error:
         raise missing_extra("torch", "Training a transformer") from error
     from latentcert.models.devices import find_device
 
-    return find_device(work.device)
+    return find_device(scheduler.device)
 
 
-def _train(stretch: Stretch, work: Work) -> Bundle:
-    device = _device(work)
+def _train(stretch: Stretch, scheduler: Scheduler) -> Bundle:
+    device = _device(scheduler)
     from latentcert.models.devices import out_of_memory
     from latentcert.models.transformer.training import advance
 
@@ -95,8 +95,8 @@ def _train(stretch: Stretch, work: Work) -> Bundle:
     return Bundle(state, facts={"weights": array_digest(state["weights"])})
 
 
-def _read(item: tuple[Model, Array, int | None], work: Work) -> Bundle:
-    device = _device(work)
+def _read(item: tuple[Model, Array, int | None], scheduler: Scheduler) -> Bundle:
+    device = _device(scheduler)
     from latentcert.models.transformer.network import read
 
     model, tokens, depth = item
@@ -117,15 +117,15 @@ def stretch_steps(recipe: Recipe, device: str) -> int:
     return max(1, min(_MOST_STEPS, int(budget / recipe.step_flops)))
 
 
-def train(checkpoints: Iterable[tuple[Recipe, int]], work: Work) -> None:
+def train(checkpoints: Iterable[tuple[Recipe, int]], scheduler: Scheduler) -> None:
     """Bring each recipe's state at each step into the cache. Trajectories advance side by side."""
     wanted: dict[str, tuple[Recipe, set[int]]] = {}
     for recipe, step in checkpoints:
         wanted.setdefault(recipe.digest, (recipe, set()))[1].add(step)
-    routes = [_route(recipe, steps, work.device) for recipe, steps in wanted.values()]
-    cache, quiet = Cache(work.cache / TRAIN.name), replace(work, progress=False)
+    routes = [_route(recipe, steps, scheduler.device) for recipe, steps in wanted.values()]
+    cache, quiet = Cache(scheduler.cache / TRAIN.name), replace(scheduler, progress=False)
     total = sum(len(_ahead(route, cache)) for route in routes)
-    with progress("Training", total, work.progress and total > 0) as advance:
+    with progress("Training", total, scheduler.progress and total > 0) as advance:
         while stretches := [stretch for route in routes if (stretch := _next_stretch(route, cache))]:
             for stretch, _ in zip(stretches, quiet.map(TRAIN, stretches, "Training"), strict=True):
                 if stretch.start and not stretch.start.checkpoint:
@@ -133,11 +133,11 @@ def train(checkpoints: Iterable[tuple[Recipe, int]], work: Work) -> None:
                 advance()
 
 
-def trained(recipe: Recipe, step: int, work: Work) -> Model:
+def trained(recipe: Recipe, step: int, scheduler: Scheduler) -> Model:
     """The model at a step, trained now if the cache lacks it."""
-    cache, entry = Cache(work.cache / TRAIN.name), Stop(recipe, step, checkpoint=True).entry
+    cache, entry = Cache(scheduler.cache / TRAIN.name), Stop(recipe, step, checkpoint=True).entry
     while (state := cache.get(entry)) is None:
-        train([(recipe, step)], work)
+        train([(recipe, step)], scheduler)
     return Model(recipe.shape, state.arrays["weights"], state.facts["weights"])
 
 

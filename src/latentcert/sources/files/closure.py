@@ -23,7 +23,7 @@ from latentcert.sources.files.predictor import Predictor
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import bundle_digest, row_fingerprints
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _WIDEST = 2**20
 
@@ -116,7 +116,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             arrays[f"predicted/{use}"] = Rows(stored.values, np.where(needed, original, original[needed][0]))
         return arrays
 
-    def subject(self) -> Predictor | None:
+    def live_model(self) -> Predictor | None:
         if self.settings.predictor is None:
             return None
         function, _ = self.locate(self.settings.predictor)
@@ -127,7 +127,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             )
         return Predictor(function, self._sites[self._primary].values.dtype)
 
-    def identity(self, work: Work) -> Inventory[ClosureProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         self._observations.require_fit(self.protocol)
         require_site(self.protocol, list(self._sites))
         settings = self.settings
@@ -135,22 +135,22 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             settings.two_step_predictions and not settings.predictions
         ):
             raise InputError("Give either a predictor, or predictions with or without two_step_predictions.")
-        predictor = self.subject()
+        predictor = self.live_model()
         own = predictor is not None or settings.predictions is not None
         counts = self._observations.counts()
         test = self._observations.part("test")[1]
         return Inventory(
             identity={
-                "predictor": predictor and predictor.digest(Forest(self.load("train", work), False), self._primary)
+                "predictor": predictor and predictor.digest(Forest(self.load("train", scheduler), False), self._primary)
             },
             protocol=self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol,
             counts=counts,
             fingerprints=np.concatenate([row_fingerprints(Rows(site.values, test)) for site in self._sites.values()]),
             cost=closure_cost(counts, [site.values.shape[1] for site in self._sites.values()]),
-            part_digests={split: bundle_digest(self.load(split, work)) for split in SPLITS},
+            part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
         )
 
-    def load(self, part: str, work: Work) -> Bundle:
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
         table, original = self._observations.part(part)
         origin, _ = self.locate(self.settings.representations)
         return forest_part(

@@ -9,9 +9,9 @@ import polars as pl
 from pydantic import Field
 
 from latentcert.execution.chart import ReadoutChart
+from latentcert.execution.live_model import transitions
 from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part
 from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
-from latentcert.execution.subject import transitions
 from latentcert.execution.validation import require_an_order, require_equal_readouts, require_names, require_new_actions
 from latentcert.execution.words import Script
 from latentcert.method.contract import Parts
@@ -20,13 +20,13 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.entities import entity_counts, read_entities_table, require_entities, settle_entities
-from latentcert.sources.files.execution_subject import OwnExecutor
 from latentcert.sources.files.execution_writing import write_execution_files
+from latentcert.sources.files.executor import OwnExecutor
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.files.trajectories import Sequences, Trajectories
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import bundle_digest, row_fingerprints
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 class ExecutionFilesSettings(TableSettings):
@@ -104,7 +104,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
                     copies.append((other, name))
         return copies
 
-    def load(self, part: str, work: Work) -> Bundle:
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
         read, words = self._trajectories, self._words(part)
         return execution_part(
             self._entities.filter(split=part),
@@ -126,14 +126,14 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
                 "Your own executor stands in for the step executor, and compilers train through a table of it. "
                 f'Set protocol.executor = "step", and protocol.chart_rank to {HIGHEST_TABLE_RANK} or less.'
             )
-        train = self.load("train", Work())
+        train = self.load("train", Scheduler())
         chart = ReadoutChart.of(train, self.protocol.fit_words, self.protocol.chart_rank)
         return OwnExecutor.of(self.locate(self.settings.executor)[0], transitions(train, chart))
 
-    def subject(self) -> OwnExecutor | None:
+    def live_model(self) -> OwnExecutor | None:
         return self._own
 
-    def identity(self, work: Work) -> Inventory[ExecutionProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
         protocol, entities = self.protocol, self._entities
         require_entities(entities, {"train": 3, "dev": 2, "test": 2})
         require_names(protocol, list(self._modalities), attribute_names(entities))
@@ -152,7 +152,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             counts={part: entity_counts(entities, part) | {"words": len(self._words(part))} for part in SPLITS},
             fingerprints=np.concatenate([row_fingerprints(self._observed("test", w)) for w in self._words("test")]),
             cost=execution_cost(protocol, entities.height, steps, len(self._modalities)),
-            part_digests={part: bundle_digest(self.load(part, work)) for part in SPLITS},
+            part_digests={part: bundle_digest(self.load(part, scheduler)) for part in SPLITS},
             notes=[f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else [],
         )
 

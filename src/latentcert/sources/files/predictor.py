@@ -61,6 +61,6 @@ class Predictor:
         for action, every in train.steps().items():
             moves = every[evenly_spaced(len(every), _PROBED_STEPS)]
             inputs = moves.input(0)
-            ends = self.step(take(train.at(site), moves.source), action if inputs is None else inputs)
+            ends = self.step(take(train.at(site), moves.start), action if inputs is None else inputs)
             digests[action] = array_digest(ends.astype(np.float32))
         return json_digest(digests)

@@ -18,7 +18,7 @@ from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.work.digests import array_digest, bundle_digest, fingerprint, row_fingerprints
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 _HOLES_SHOWN = 50
 
@@ -82,7 +82,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
             )
         return self._listed.filter(~pl.col("entity").is_in([name for name, _ in self._holes]))
 
-    def measure(self, entities: Sequence[str], requests: Sequence[Request], work: Work) -> list[Floats]:
+    def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
         for request in requests:
             measured = self._modalities[request.modality]
             if request.repeat not in measured.repeats:
@@ -92,7 +92,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
                 )
         return [self._modalities[r.modality].take(entities, r.queries, r.repeat) for r in requests]
 
-    def subject(self) -> OwnRegressors | None:
+    def live_model(self) -> OwnRegressors | None:
         for name in self.settings.compilers.keys() - self.settings.modalities.keys():
             raise InputError(
                 f'A compiler is given for "{name}", which is no modality. {suggestion(name, self.settings.modalities)}'
@@ -124,10 +124,10 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
                         "Remove it; a row number or an id is the usual cause."
                     )
 
-    def identity(self, work: Work) -> Inventory[SubstitutionProtocol]:
+    def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         self.protocol = self.layout.settle(self.protocol, self.seed)
-        counts, own = self.counts(), self.subject()
-        parts = {part: self.load(part, work) for part in PARTS}
+        counts, own = self.counts(), self.live_model()
+        parts = {part: self.load(part, scheduler) for part in PARTS}
         self._refuse_copies()
         test = self.entities.filter(split="test")["entity"].to_list()
         seen = [m.take(test, self.layout.queries, r) for m in self._modalities.values() for r in m.repeats]

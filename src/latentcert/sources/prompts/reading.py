@@ -8,19 +8,19 @@ import polars as pl
 from latentcert.closure.parts import closure_cost, forest_part
 from latentcert.method.contract import Cost
 from latentcert.schema.bundle import Bundle
-from latentcert.sources.prompts.subject import PromptSubject
-from latentcert.work.tasks import Work
+from latentcert.sources.prompts.model import PromptModel
+from latentcert.work.scheduler import Scheduler
 
 _FLOPS = 9e10
 """Sustained by a small model in float32 on two cores."""
 
 
-def read_prompts(subject: PromptSubject, table: pl.DataFrame, work: Work) -> Bundle:
+def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Scheduler) -> Bundle:
     # In the order of their text, prompts that share a prefix are neighbours.
     order = table["text"].arg_sort().to_numpy()
     back = np.argsort(order)
-    reading = subject.answer(table["text"].gather(order).to_list(), work, table["id"].gather(order).to_list())
-    answers, logits, notes = subject.answers, reading.logits[back], reading.notes
+    reading = live_model.answer(table["text"].gather(order).to_list(), scheduler, table["id"].gather(order).to_list())
+    answers, logits, notes = live_model.answers, reading.logits[back], reading.notes
     if len(answers) == 1:
         # The only answer would be the likeliest whatever the model did.
         notes = [*notes, f'Every answer is "{answers[0]}", so there was no choice to score. Give two or more.']
@@ -33,20 +33,20 @@ def read_prompts(subject: PromptSubject, table: pl.DataFrame, work: Work) -> Bun
         table.with_columns(**columns),
         {site: activations[back] for site, activations in reading.activations.items()},
         dict.fromkeys(reading.activations, reading.precision),
-        model=f"sha256:{subject.weights_digest[:16]}",
+        model=f"sha256:{live_model.weights_digest[:16]}",
         arrays={"answer_logits": logits},
         answers=answers,
         notes=notes,
     )
 
 
-def prompts_cost(subject: PromptSubject, sample: Sequence[str], counts: dict[str, dict[str, int]]) -> Cost:
+def prompts_cost(live_model: PromptModel, sample: Sequence[str], counts: dict[str, dict[str, int]]) -> Cost:
     """Scaled up from a sample of whole trees. Patching is taken as a quarter more."""
-    size = subject.cost(sorted(sample))
+    size = live_model.cost(sorted(sample))
     rows = sum(count["observations"] for count in counts.values())
     tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
-    maps = closure_cost(counts, [size["width"]] * len(subject.sites))
-    cached = 4.0 * rows * size["width"] * len(subject.sites)
+    maps = closure_cost(counts, [size["width"]] * len(live_model.sites))
+    cached = 4.0 * rows * size["width"] * len(live_model.sites)
     return Cost(
         maps.seconds + 2 * size["parameters"] * tokens / _FLOPS,
         maps.memory_bytes + 5.0 * size["parameters"] + cached,

@@ -10,12 +10,12 @@ from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.sources.prompts.subject import PromptSubject
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprint, table_digest
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 class PromptsSettings(ModelSettings, TableSettings):
@@ -39,34 +39,34 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
         )
 
     @cached_property
-    def _subject(self) -> PromptSubject:
+    def _live_model(self) -> PromptModel:
         rows = self._observations.rows
         answers = rows["answer"].drop_nulls().unique().sort().to_list() if "answer" in rows.columns else []
         loaded = self.locate(self.settings.model)[0] if self.settings.model.startswith(IN_MEMORY) else None
-        return PromptSubject(self.settings, answers, loaded if isinstance(loaded, tuple) else None)
+        return PromptModel(self.settings, answers, loaded if isinstance(loaded, tuple) else None)
 
-    def subject(self) -> PromptSubject:
-        return self._subject
+    def live_model(self) -> PromptModel:
+        return self._live_model
 
-    def identity(self, work: Work) -> Inventory[ClosureProtocol]:
-        table, subject = self._observations, self._subject
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
+        table, live_model = self._observations, self._live_model
         table.require_fit(self.protocol)
-        require_site(self.protocol, subject.sites)
-        subject.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
+        require_site(self.protocol, live_model.sites)
+        live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
         parts = {split: table.part(split)[0] for split in SPLITS}
-        weights, counts = subject.weights_digest, table.counts()
+        weights, counts = live_model.weights_digest, table.counts()
         return Inventory(
             identity={
-                "model": subject.identity(),
+                "model": live_model.identity(),
                 "prompts": {split: table_digest(rows) for split, rows in parts.items()},
             },
             protocol=self.protocol,
             counts=counts,
             fingerprints=np.array([fingerprint(f"{weights}|{text}") for text in parts["test"]["text"]], np.uint64),
-            cost=prompts_cost(subject, parts["train"]["text"].to_list(), counts),
-            provenance=subject.provenance(),
-            notes=subject.notes(),
+            cost=prompts_cost(live_model, parts["train"]["text"].to_list(), counts),
+            provenance=live_model.provenance(),
+            notes=live_model.notes(),
         )
 
-    def load(self, part: str, work: Work) -> Bundle:
-        return read_prompts(self._subject, self._observations.part(part)[0], work)
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        return read_prompts(self._live_model, self._observations.part(part)[0], scheduler)

@@ -10,16 +10,16 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from latentcert.closure.subject import LanguageSubject
+from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.models.language import trie
 from latentcert.models.language.checkpoint import Checkpoint
 from latentcert.models.language.runner import Runner
 from latentcert.schema.errors import InputError
+from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.sources.prompts.subject import PromptSubject
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 from tests.models.conftest import device as device
-from tests.models.reference import ANSWERS, TEXTS, assert_close, assert_reads_as_reference, subject_of
+from tests.models.reference import ANSWERS, TEXTS, assert_close, assert_reads_as_reference, model_of
 from tests.tiny_models import WIDTH, save_tiny, tiny_model, tiny_multimodal, tiny_tokenizer
 
 
@@ -33,63 +33,63 @@ def small_shards(monkeypatch):
     monkeypatch.setattr(trie, "_SHARD_TOKENS", (10, 20))
 
 
-def subject_at(folder, **settings):
-    return PromptSubject(ModelSettings(model=str(folder), **settings), ANSWERS)
+def model_at(folder, **settings):
+    return PromptModel(ModelSettings(model=str(folder), **settings), ANSWERS)
 
 
 def test_a_saved_model_reads_as_it_did_and_its_subject_stays_small(folder, device):
-    subject = subject_at(folder)
-    assert isinstance(subject, LanguageSubject)
-    assert_reads_as_reference(subject.answer(TEXTS, Work(device=device)), tiny_model("llama").to(device), TEXTS)
-    assert len(pickle.dumps(subject)) < 2000
-    assert pickle.loads(pickle.dumps(subject)).identity() == subject.identity()
+    live_model = model_at(folder)
+    assert isinstance(live_model, LiveLanguageModel)
+    assert_reads_as_reference(live_model.answer(TEXTS, Scheduler(device=device)), tiny_model("llama").to(device), TEXTS)
+    assert len(pickle.dumps(live_model)) < 2000
+    assert pickle.loads(pickle.dumps(live_model)).identity() == live_model.identity()
 
 
 def test_a_saved_multimodal_model_loads(tmp_path):
     model = tiny_multimodal()
     model.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    assert_reads_as_reference(subject_at(tmp_path).answer(TEXTS, Work()), model, TEXTS)
+    assert_reads_as_reference(model_at(tmp_path).answer(TEXTS, Scheduler()), model, TEXTS)
 
 
 def test_workers_give_what_one_process_does(folder, small_shards):
-    assert_reads_as_reference(subject_at(folder).answer(TEXTS, Work(workers=2)), tiny_model("llama"), TEXTS)
+    assert_reads_as_reference(model_at(folder).answer(TEXTS, Scheduler(workers=2)), tiny_model("llama"), TEXTS)
 
 
 def test_default_sites_span_the_model_and_named_ones_are_ordered(tmp_path):
     save_tiny("gpt2", tmp_path, n_layer=30)
-    assert subject_at(tmp_path).sites == ["h3", "h13", "h23", "h30"]
-    assert subject_at(tmp_path, sites=["h10", "h2", "h0", "h2"]).sites == ["h0", "h2", "h10"]
+    assert model_at(tmp_path).sites == ["h3", "h13", "h23", "h30"]
+    assert model_at(tmp_path, sites=["h10", "h2", "h0", "h2"]).sites == ["h0", "h2", "h10"]
     with pytest.raises(InputError, match=r'no site "h31".*"h30"'):
-        subject_at(tmp_path, sites=["h31"]).validate(TEXTS, range(len(TEXTS)))
+        model_at(tmp_path, sites=["h31"]).validate(TEXTS, range(len(TEXTS)))
 
 
 def test_identity_follows_content_and_not_place_or_batch_size(folder, tmp_path):
-    identity = subject_at(folder).identity()
+    identity = model_at(folder).identity()
     copy = shutil.copytree(folder, tmp_path / "copy")
-    assert json.loads(json.dumps(subject_at(copy, batch_size=3).identity())) == identity
+    assert json.loads(json.dumps(model_at(copy, batch_size=3).identity())) == identity
     for change in ({"dtype": "bfloat16"}, {"prefix": "a"}, {"position": -2}, {"answer_prefix": ""}):
-        assert subject_at(folder, **change).identity() != identity
+        assert model_at(folder, **change).identity() != identity
     tiny_tokenizer(chat_template="{{ messages }}").save_pretrained(copy)
-    assert subject_at(copy).identity()["tokenizer"] != identity["tokenizer"]
+    assert model_at(copy).identity()["tokenizer"] != identity["tokenizer"]
 
 
 def test_new_weights_at_the_same_path_miss_the_cache(tmp_path):
     digests = set()
     for seed in (0, 1):
-        subject = subject_at(save_tiny("llama", tmp_path, seed))
-        assert_reads_as_reference(subject.answer(TEXTS, Work()), tiny_model("llama", seed), TEXTS)
-        digests.add(subject.weights_digest)
+        live_model = model_at(save_tiny("llama", tmp_path, seed))
+        assert_reads_as_reference(live_model.answer(TEXTS, Scheduler()), tiny_model("llama", seed), TEXTS)
+        digests.add(live_model.weights_digest)
     assert len(digests) == 2
 
 
 def test_a_loaded_model_that_is_trained_further_misses_the_cache():
     model = tiny_model("llama")
-    subject = subject_of(model)
-    subject.answer(TEXTS, Work())
-    assert subject.identity() == subject_of(tiny_model("llama")).identity()
+    live_model = model_of(model)
+    live_model.answer(TEXTS, Scheduler())
+    assert live_model.identity() == model_of(tiny_model("llama")).identity()
     model.load_state_dict(tiny_model("llama", seed=1).state_dict())
-    assert_reads_as_reference(subject.answer(TEXTS, Work()), model, TEXTS)
+    assert_reads_as_reference(live_model.answer(TEXTS, Scheduler()), model, TEXTS)
 
 
 def test_a_resume_at_another_batch_size_computes_only_the_rest(folder, small_shards, monkeypatch):
@@ -103,8 +103,8 @@ def test_a_resume_at_another_batch_size_computes_only_the_rest(folder, small_sha
 
     monkeypatch.setattr(Runner, "run", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
-        subject_at(folder, batch_size=1).answer(TEXTS, Work())
-    reading = subject_at(folder, batch_size=64).answer(TEXTS, Work())
+        model_at(folder, batch_size=1).answer(TEXTS, Scheduler())
+    reading = model_at(folder, batch_size=64).answer(TEXTS, Scheduler())
     assert sum(done) == len(TEXTS)
     assert reading.precision == np.finfo(np.float32).eps
     assert_reads_as_reference(reading, tiny_model("llama"), TEXTS)
@@ -112,35 +112,35 @@ def test_a_resume_at_another_batch_size_computes_only_the_rest(folder, small_sha
 
 def test_checking_and_costing_load_no_weights(folder, monkeypatch):
     monkeypatch.delattr(Checkpoint, "load")
-    subject, texts = subject_at(folder), ["the jar is", "the jar is red and"]
-    subject.validate(texts, ["a", "b"])
+    live_model, texts = model_at(folder), ["the jar is", "the jar is red and"]
+    live_model.validate(texts, ["a", "b"])
     parameters = tiny_model("llama").num_parameters()
-    assert subject.cost(texts) == {"tokens": 8, "trie_tokens": 5, "parameters": parameters, "width": WIDTH}
-    assert subject.provenance()["torch"] == torch.__version__
+    assert live_model.cost(texts) == {"tokens": 8, "trie_tokens": 5, "parameters": parameters, "width": WIDTH}
+    assert live_model.provenance()["torch"] == torch.__version__
 
 
 def test_embed_is_the_mean_of_the_last_input_embeddings(folder, device):
     table, texts = tiny_model("llama").model.embed_tokens.weight.detach().numpy(), [TEXTS[2], "the jar"]
     want = np.stack([table[tiny_tokenizer().encode(text)[-3:]].mean(0) for text in texts])
-    assert_close(subject_at(folder).embed(texts, 3, Work(device=device)), want)
+    assert_close(model_at(folder).embed(texts, 3, Scheduler(device=device)), want)
 
 
 def test_no_prompts_give_empty_arrays(folder):
-    subject = subject_at(folder)
-    assert subject.answer([], Work()).logits.shape == (0, 3)
-    assert subject.patch([], "h1", np.empty((0, WIDTH)), Work()).shape == (0, 3)
-    assert subject.embed([], 2, Work()).shape == (0, WIDTH)
+    live_model = model_at(folder)
+    assert live_model.answer([], Scheduler()).logits.shape == (0, 3)
+    assert live_model.patch([], "h1", np.empty((0, WIDTH)), Scheduler()).shape == (0, 3)
+    assert live_model.embed([], 2, Scheduler()).shape == (0, WIDTH)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99"])
 def test_a_bad_device_is_an_input_error(folder, name):
     with pytest.raises(InputError, match=f'"{name}" is not available here. Use cpu'):
-        subject_at(folder).answer(TEXTS, Work(device=name))
+        model_at(folder).answer(TEXTS, Scheduler(device=name))
 
 
 def test_a_patch_of_the_wrong_width_is_refused(folder):
     with pytest.raises(InputError, match=r"shape \(1, 5\)"):
-        subject_at(folder).patch(TEXTS[:1], "h1", np.zeros((1, 5)), Work())
+        model_at(folder).patch(TEXTS[:1], "h1", np.zeros((1, 5)), Scheduler())
 
 
 def edit_config(folder, **changes):
@@ -163,24 +163,24 @@ def test_a_model_that_does_not_load_is_an_input_error(folder, tmp_path, damage, 
     copy = shutil.copytree(folder, tmp_path / "copy")
     damage(copy)
     with pytest.raises(InputError, match=f"does not load .*{reason}.*save_pretrained"):
-        subject_at(copy).answer(TEXTS, Work())
+        model_at(copy).answer(TEXTS, Scheduler())
 
 
 def test_a_model_too_large_to_load_says_so(tmp_path, monkeypatch):
-    subject = subject_at(save_tiny("llama", tmp_path, seed=7))
+    live_model = model_at(save_tiny("llama", tmp_path, seed=7))
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", Mock(side_effect=MemoryError))
     with pytest.raises(InputError, match="does not fit in memory"):
-        subject.answer(TEXTS, Work())
+        live_model.answer(TEXTS, Scheduler())
 
 
 def test_pytorch_weights_load_only_if_they_hold_nothing_but_tensors(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
     model = tiny_model("llama")
     torch.save(model.state_dict(), copy / "pytorch_model.bin")
-    assert_reads_as_reference(subject_at(copy).answer(TEXTS, Work()), model, TEXTS)
+    assert_reads_as_reference(model_at(copy).answer(TEXTS, Scheduler()), model, TEXTS)
     torch.save({**model.state_dict(), "extra": tmp_path}, copy / "pytorch_model.bin")
     with pytest.raises(InputError, match="UnpicklingError"):
-        subject_at(copy).answer(TEXTS, Work())
+        model_at(copy).answer(TEXTS, Scheduler())
 
 
 @pytest.mark.parametrize("bad", [{"sites": []}, {"sites": ["layer4"]}, {"batch_size": 0}, {"thinking": True}])
@@ -192,8 +192,8 @@ def test_bad_settings_are_refused(bad):
 def test_without_torch_the_subject_imports_and_names_the_extra():
     script = (
         "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
-        "from latentcert.sources.prompts.subject import ModelSettings, PromptSubject\n"
-        "PromptSubject(ModelSettings(model='tiny'), []).sites"
+        "from latentcert.sources.prompts.model import ModelSettings, PromptModel\n"
+        "PromptModel(ModelSettings(model='tiny'), []).sites"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert 'InputError: Running a language model needs the "lm" extra' in result.stderr

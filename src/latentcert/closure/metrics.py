@@ -17,7 +17,7 @@ STILL = 1e-6
 
 
 @dataclass(frozen=True)
-class Ruler:
+class ErrorMetric:
     """One error at one site. Evidence rows have `key` (an action or a pair), `unit`, `moved` and distances."""
 
     kind: ErrorKind
@@ -69,7 +69,7 @@ class Ruler:
 
     def rms_ratio(self, rows: pl.DataFrame, control: str) -> float | None:
         """The map's RMS distance over a control's. The floor keeps two rounding errors from having a ratio."""
-        rms = Ruler("nrmse", self.floor, 1.0)
+        rms = ErrorMetric("nrmse", self.floor, 1.0)
         ours, theirs = rms.overall(rows, "map"), rms.overall(rows, control)
         if ours is None or theirs is None or theirs + self.floor == 0:
             return None

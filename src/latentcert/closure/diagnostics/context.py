@@ -10,11 +10,11 @@ from latentcert.claims.checks import any_fail
 from latentcert.claims.findings import Findings
 from latentcert.closure.diagnostics.results import mean
 from latentcert.closure.diagnostics.steps import MOST_ROWS, ByAction, Steps
-from latentcert.closure.errors import Ruler
-from latentcert.closure.evidence import Trial, without_repeats
+from latentcert.closure.evidence import SiteEvaluation, without_repeats
 from latentcert.closure.forest import Forest, Moves, lengths, norms
 from latentcert.closure.maps import ActionMap, MapFitter
-from latentcert.closure.scoring import Bench
+from latentcert.closure.metrics import ErrorMetric
+from latentcert.closure.scoring import ScoringContext
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.method.contract import NotApplicable
@@ -24,7 +24,7 @@ from latentcert.schema.base import Floats
 Predict = Callable[[Floats, Floats | None], Floats]
 
 
-class Lab(Bench):
+class DiagnosticContext(ScoringContext):
     @property
     def cell(self) -> ClosureCell:
         return self.opened.cell
@@ -40,8 +40,8 @@ class Lab(Bench):
         return self.fitted.sites[self.site]
 
     @cached_property
-    def ruler(self) -> Ruler:
-        return self.fit.scales.ruler(self.cell.protocol.error)
+    def metric(self) -> ErrorMetric:
+        return self.fit.scales.metric(self.cell.protocol.error)
 
     @property
     def gate(self) -> float:
@@ -58,9 +58,9 @@ class Lab(Bench):
         _ = self.found
         return self.parts["test"]
 
-    def trial(self, site: str) -> Trial:
+    def evaluation(self, site: str) -> SiteEvaluation:
         _ = self.found
-        return super().trial(site)
+        return super().evaluation(site)
 
     def failed(self, claim: str) -> bool:
         return any_fail(self.found.checks[claim])
@@ -73,7 +73,7 @@ class Lab(Bench):
         return rows
 
     def steps(self, part: str, site: str | None = None, most: int = MOST_ROWS) -> dict[str, Steps]:
-        """Each scored action's steps; in `test`, those that repeat no known source."""
+        """Each scored action's steps; in `test`, those that repeat no known start."""
         forest = self.test if part == "test" else self.parts[part]
         walks = {action: moves for action, moves in forest.steps().items() if action in self.fit.scored}
         if part == "test":
@@ -86,21 +86,23 @@ class Lab(Bench):
         kept = {word: moves[np.isin(moves.target, new)] for word, moves in self.test.paths().items()}
         return {word: moves[evenly_spaced(len(moves), MOST_ROWS)] for word, moves in kept.items() if len(moves)}
 
-    def fitter(self, array: Floats, ruler: Ruler | None = None) -> MapFitter:
+    def fitter(self, array: Floats, metric: ErrorMetric | None = None) -> MapFitter:
         clean = self.cell.protocol.model_copy(update={"target_noise": 0.0})
-        return MapFitter(array, clean, ruler or self.ruler, self.cell.seed)
+        return MapFitter(array, clean, metric or self.metric, self.cell.seed)
 
-    def select(self, train: Steps, dev: Steps | None, ruler: Ruler | None = None) -> ActionMap:
+    def select(self, train: Steps, dev: Steps | None, metric: ErrorMetric | None = None) -> ActionMap:
         """A map by the study's own protocol."""
         array, moves = train.stacked()
-        return self.fitter(array, ruler).select(moves, dev.stacked() if dev else None)
+        return self.fitter(array, metric).select(moves, dev.stacked() if dev else None)
 
-    def select_each(self, train: ByAction, dev: ByAction, ruler: Ruler | None = None) -> dict[str, ActionMap]:
-        return {action: self.select(steps, dev.get(action), ruler) for action, steps in train.items() if len(steps)}
+    def select_each(self, train: ByAction, dev: ByAction, metric: ErrorMetric | None = None) -> dict[str, ActionMap]:
+        return {action: self.select(steps, dev.get(action), metric) for action, steps in train.items() if len(steps)}
 
-    def errors(self, maps: Mapping[str, Predict], held: ByAction, ruler: Ruler | None = None) -> dict[str, float]:
+    def errors(
+        self, maps: Mapping[str, Predict], held: ByAction, metric: ErrorMetric | None = None
+    ) -> dict[str, float]:
         errors = {
-            action: (ruler or self.ruler).error(norms(maps[action](s.before, s.inputs) - s.after), s.moved)
+            action: (metric or self.metric).error(norms(maps[action](s.before, s.inputs) - s.after), s.moved)
             for action, s in held.items()
             if action in maps and len(s)
         }
@@ -109,16 +111,16 @@ class Lab(Bench):
     def fresh_errors(self, train: ByAction, dev: ByAction, held: ByAction) -> dict[str, float]:
         """The whole one-step protocol on another representation, which has its own scales."""
         pooled = Steps.joined(list(train.values()))
-        ruler = Ruler.of(
-            self.ruler.kind, float(np.sqrt(np.square(pooled.moved).mean())), float(pooled.after.var(axis=0).sum())
+        metric = ErrorMetric.of(
+            self.metric.kind, float(np.sqrt(np.square(pooled.moved).mean())), float(pooled.after.var(axis=0).sum())
         )
-        return self.errors(self.select_each(train, dev, ruler), held, ruler)
+        return self.errors(self.select_each(train, dev, metric), held, metric)
 
     def path_error(self, predict: Callable[[tuple[str, ...], Moves], Floats | None]) -> float | None:
         array = self.test.at(self.site)
         ends = ((moves, predict(word, moves)) for word, moves in self.paths().items())
         return mean(
-            self.ruler.error(norms(end - array[moves.target]), lengths(array, moves))
+            self.metric.error(norms(end - array[moves.target]), lengths(array, moves))
             for moves, end in ends
             if end is not None
         )

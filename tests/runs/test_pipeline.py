@@ -103,8 +103,8 @@ def test_every_cell_is_fitted_before_any_is_unsealed_and_the_weakest_decides(stu
 def test_data_that_changes_after_the_freeze_is_refused(study, tmp_path, monkeypatch):
     original = ClosureFiles.load
 
-    def altered(self, part, work):
-        bundle = original(self, part, work)
+    def altered(self, part, scheduler):
+        bundle = original(self, part, scheduler)
         if (tmp_path / "run/frozen.json").exists():
             bundle.facts["precision"] = {"latent": 0.5}
         return bundle

@@ -15,22 +15,22 @@ from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.claim import Claim, Verdict
 from latentcert.schema.errors import IntegrityError
+from latentcert.work.scheduler import Scheduler, Task
 from latentcert.work.storage import load_facts
-from latentcert.work.tasks import Task, Work
 
 
-class Road:
+class Pipeline:
     """Every move is recorded in the ledger, and one that is already recorded is not made again."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, work: Work, record: bool) -> None:
-        self._plan, self._folder, self._work, self._record = plan, folder, work, record
+    def __init__(self, plan: Plan, folder: RunFolder, scheduler: Scheduler, record: bool) -> None:
+        self._plan, self._folder, self._scheduler, self._record = plan, folder, scheduler, record
         self._stages = (DEVELOPMENT, *plan.method.sealed)
 
-    def travel(self, diagnostics: Sequence[str]) -> None:
+    def run(self, diagnostics: Sequence[str]) -> None:
         cells = list(range(len(self._plan.cells)))
         unfitted = [self._plan.cells[i].source for i in cells if not self._folder.ledger.find("fitted", i)]
         if unfitted:
-            type(unfitted[0]).prepare(unfitted, self._work)
+            type(unfitted[0]).prepare(unfitted, self._scheduler)
         for part in OPEN_PARTS:
             self._load(cells, part)
         self._do(FIT, cells, "fitted", "fitted", "Fitting")
@@ -77,9 +77,13 @@ class Road:
         sources = [self._plan.cells[cell].source for cell in todo]
         if len(sources) > 1 and sources[0].generated:
             # On this machine alone: what `prepare` made lies in its cache.
-            loaded = replace(self._work, ray=None).map(LOAD, [(source, part) for source in sources], f"Loading {part}")
+            loaded = replace(self._scheduler, ray=None).map(
+                LOAD, [(source, part) for source in sources], f"Loading {part}"
+            )
         else:
-            loaded = (source.load(part, self._work) for source in self._work.counting(sources, f"Loading {part}"))
+            loaded = (
+                source.load(part, self._scheduler) for source in self._scheduler.counting(sources, f"Loading {part}")
+            )
         for cell, bundle in zip(todo, loaded, strict=True):
             self._folder.keep(bundle, "data", "loaded", cell, part)
         for cell in cells:
@@ -98,7 +102,7 @@ class Road:
         self,
         task: Task[Step],
         cells: Sequence[int],
-        shelf: str,
+        subfolder: str,
         event: str,
         label: str,
         subject: str = "",
@@ -116,5 +120,5 @@ class Road:
             )
             for cell in todo
         ]
-        for cell, result in zip(todo, self._work.map(task, steps, label), strict=True):
-            self._folder.keep(result, shelf, event, cell, subject)
+        for cell, result in zip(todo, self._scheduler.map(task, steps, label), strict=True):
+            self._folder.keep(result, subfolder, event, cell, subject)

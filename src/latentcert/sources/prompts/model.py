@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latentcert.closure.subject import Reading
+from latentcert.closure.live_model import Reading
 from latentcert.models.language.job import Job
 from latentcert.models.language.trie import build_trie, shards
 from latentcert.schema.base import Array, Json
@@ -16,7 +16,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, missing_extra
 from latentcert.sources.prompts.jobs import JobMaker, Place, places
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from latentcert.models.language.borrowed import Borrowed
@@ -32,7 +32,7 @@ _HOOKED = (
 )
 
 
-class PromptSubject:
+class PromptModel:
     """Captures, asks and patches. `loaded` is a (model, tokenizer) to use in place of `settings.model`."""
 
     def __init__(self, settings: ModelSettings, answers: Sequence[str], loaded: tuple[Any, Any] | None = None) -> None:
@@ -122,13 +122,13 @@ class PromptSubject:
             "width": self._config.hidden_size,
         }
 
-    def answer(self, texts: Sequence[str], work: Work, ids: Sequence[object] | None = None) -> Reading:
+    def answer(self, texts: Sequence[str], scheduler: Scheduler, ids: Sequence[object] | None = None) -> Reading:
         place = places(texts, ids)
         job = self._capture(texts, place)
         activations = {site: np.empty((len(job), self._config.hidden_size), np.float32) for site in self.sites}
         logits, mass = np.empty(job.answers.shape, np.float32), np.empty(len(job), np.float32)
         reasons = set()
-        for rows, result in self._map(job, shards(job.prompts), work, f"Reading {len(job):,} prompts"):
+        for rows, result in self._map(job, shards(job.prompts), scheduler, f"Reading {len(job):,} prompts"):
             for name, values in (activations | {"logits": logits}).items():
                 values[rows] = self._finite(result.arrays[name], name, place, rows.start)
             mass[rows] = result.arrays["mass"]
@@ -137,7 +137,7 @@ class PromptSubject:
         final_tokens = self._jobs.encoder.final_tokens(job.prompts)
         return Reading(activations, logits, mass, final_tokens, _EPSILON[self._model.dtype], notes)
 
-    def patch(self, texts: Sequence[str], site: str, vectors: Array, work: Work) -> Array:
+    def patch(self, texts: Sequence[str], site: str, vectors: Array, scheduler: Scheduler) -> Array:
         depth, shape = self._depth(site), (len(texts), self._config.hidden_size)
         if vectors.shape != shape:
             raise InputError(f"The patch at {site} has shape {vectors.shape}. Give one a prompt: {shape}.")
@@ -146,18 +146,18 @@ class PromptSubject:
         job = replace(job, patch_depth=depth, vectors=np.asarray(vectors, np.float32))
         logits = np.empty(job.answers.shape, np.float32)
         cuts = shards(job.prompts, job.position, patched=True) if job.asks else []
-        for rows, result in self._map(job, cuts, work, f"Patching {site}"):
+        for rows, result in self._map(job, cuts, scheduler, f"Patching {site}"):
             name = f"logits after a patch at {site}"
             logits[rows] = self._finite(result.arrays["logits"], name, place, rows.start)
         return logits
 
-    def embed(self, texts: Sequence[str], last: int, work: Work) -> Array:
+    def embed(self, texts: Sequence[str], last: int, scheduler: Scheduler) -> Array:
         if last < 1:
             raise InputError(f"A prompt's last {last} tokens have no mean. Ask for at least one.")
         tails = [prompt[-last:] for prompt in self._jobs.job(texts, [], places(texts)).prompts]
         job = Job(tails, np.empty((len(tails), 0), np.int64), -1)
         cuts = [slice(start, start + _EMBEDDED_ROWS) for start in range(0, len(job), _EMBEDDED_ROWS)]
-        means = [part.arrays["means"] for _, part in self._map(job, cuts, work, "Embedding", embed=True)]
+        means = [part.arrays["means"] for _, part in self._map(job, cuts, scheduler, "Embedding", embed=True)]
         return np.concatenate(means or [np.empty((0, self._config.hidden_size), np.float32)])
 
     def _capture(self, texts: Sequence[str], place: Place) -> Job:
@@ -165,13 +165,13 @@ class PromptSubject:
         return replace(self._jobs.job(texts, self.answers, place), depths=depths)
 
     def _map(
-        self, job: Job, cuts: list[slice], work: Work, label: str, embed: bool = False
+        self, job: Job, cuts: list[slice], scheduler: Scheduler, label: str, embed: bool = False
     ) -> Iterator[tuple[slice, Bundle]]:
         from latentcert.models.language.shard_tasks import EMBED, FORWARD, Shard
 
         address, runner = self._model.address, self._own_runner
         items = [Shard(address, job.take(rows), self.settings.batch_size, runner) for rows in cuts]
-        here = replace(work, workers=1, ray=None) if runner else work
+        here = replace(scheduler, workers=1, ray=None) if runner else scheduler
         task = EMBED if embed else FORWARD
         if self._model.hooked:
             task = replace(task, key=None)

@@ -22,7 +22,7 @@ def ratio(numerator: float, denominator: float) -> float | None:
     return numerator / denominator if denominator > 0 else None
 
 
-class Trial:
+class Performance:
     def __init__(self, cell: Cell, name: str) -> None:
         """`name` is `fit`, `dev` or `test`: the list of words."""
         part, stage = ("test", "test") if name == "test" else ("dev", DEVELOPMENT)
@@ -58,16 +58,18 @@ class Trial:
         return settle_table(name, self.evidence.tables, mine, slack | wider, self.here)
 
 
-def oracle(trial: Trial, stage: Stage) -> None:
-    theta = coordinates(trial.fitted, trial.part)
-    predicted = trial.execute("oracle", np.vstack([theta, np.zeros(theta.shape[1])]))
-    guesses = {"oracle": predicted[:-1], "centre": predicted[-1], "blind": trial.true.mean(axis=0)}
-    table = trial.settle(f"oracle_{trial.name}", trial.frame({key: mse(x - trial.true) for key, x in guesses.items()}))
+def oracle(performance: Performance, stage: Stage) -> None:
+    theta = coordinates(performance.fitted, performance.part)
+    predicted = performance.execute("oracle", np.vstack([theta, np.zeros(theta.shape[1])]))
+    guesses = {"oracle": predicted[:-1], "centre": predicted[-1], "blind": performance.true.mean(axis=0)}
+    table = performance.settle(
+        f"oracle_{performance.name}", performance.frame({key: mse(x - performance.true) for key, x in guesses.items()})
+    )
     error, centre, blind = (table[key].to_numpy().mean() for key in guesses)
     for key, control in (("centre", centre), ("blind", blind), ("nmse", min(centre, blind))):
-        stage.measure(f"oracle.{key}.{trial.name}", ratio(error, control))
-    if trial.name != "fit":
-        claim, number = ("oracle_development", "1") if trial.name == "dev" else ("oracle_execution", "2")
-        gate = trial.cell.gates["oracle_nmse"]
+        stage.measure(f"oracle.{key}.{performance.name}", ratio(error, control))
+    if performance.name != "fit":
+        claim, number = ("oracle_development", "1") if performance.name == "dev" else ("oracle_execution", "2")
+        gate = performance.cell.gates["oracle_nmse"]
         stage.check(claim, "nmse_against_mean", ratio(error, blind), "<", gate, "ours", {"check": number})
         stage.check(claim, "nmse_against_centre", ratio(error, centre), "<", gate, "paper", {"check": number})

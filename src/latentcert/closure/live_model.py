@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
-from latentcert.work.tasks import Work
+from latentcert.work.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,20 @@ class Reading:
 
 
 @runtime_checkable
-class LanguageSubject(Protocol):
+class LiveLanguageModel(Protocol):
     """A model that reads text."""
 
     @property
     def last_site(self) -> str:
         """The site after the last block, where a patch decides the answer by construction."""
 
-    def answer(self, texts: Sequence[str], work: Work) -> Reading:
+    def answer(self, texts: Sequence[str], scheduler: Scheduler) -> Reading:
         """Read each prompt."""
 
-    def patch(self, texts: Sequence[str], site: str, vectors: Array, work: Work) -> Array:
+    def patch(self, texts: Sequence[str], site: str, vectors: Array, scheduler: Scheduler) -> Array:
         """Answer logits (n, k), with prompt i's residual at `site` replaced by `vectors[i]`."""
 
-    def embed(self, texts: Sequence[str], last: int, work: Work) -> Array:
+    def embed(self, texts: Sequence[str], last: int, scheduler: Scheduler) -> Array:
         """(n, width): the mean of each prompt's `last` static input embeddings."""
 
 
@@ -57,5 +57,5 @@ class Dynamics(Protocol):
 class Rewording(Protocol):
     """A source of prompts that can tell the same contexts in other words, for diagnostics."""
 
-    def reworded(self, part: str, variant: str, work: Work) -> Bundle:
+    def reworded(self, part: str, variant: str, scheduler: Scheduler) -> Bundle:
         """An opened part's roots and single steps, as `held_template`, or as `gap_<tokens>`."""

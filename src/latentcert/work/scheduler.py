@@ -26,17 +26,17 @@ class Task(Generic[T]):
 
     name: str
     """Its folder in the cache. End it with a number, and raise that when its results would change."""
-    run: Callable[[T, "Work"], Bundle]
+    run: Callable[[T, "Scheduler"], Bundle]
     key: Callable[[T], Json] | None = None
     """Everything that the result depends on, by content. None: the caller stores the result itself."""
     on_device: bool = False
-    """Whether it computes on `Work.device`, so that a cluster must give it a GPU."""
+    """Whether it computes on `Scheduler.device`, so that a cluster must give it a GPU."""
     pack: Callable[[T], T] | None = None
     """Makes an item whole in itself, before it goes to another machine."""
 
 
 @dataclass(frozen=True)
-class Work:
+class Scheduler:
     """How tasks are run. None of this is part of a study's identity."""
 
     workers: int = 1
@@ -86,15 +86,15 @@ class Work:
         return run_locally(partial(_run, task, replace(self, workers=1, progress=False)), items, self.workers)
 
 
-def _run(task: Task[T], work: Work, item: T) -> Bundle:
-    return task.run(item, work)
+def _run(task: Task[T], scheduler: Scheduler, item: T) -> Bundle:
+    return task.run(item, scheduler)
 
 
 def _run_on_node(task: Task[T], device: str, item: T) -> Bundle:
     # The cache is the node's own. Ray shows a worker only its own GPU, so an index would miss it.
-    work = Work(device=device.partition(":")[0])
-    work.cache.mkdir(parents=True, exist_ok=True)
-    return task.run(item, work)
+    scheduler = Scheduler(device=device.partition(":")[0])
+    scheduler.cache.mkdir(parents=True, exist_ok=True)
+    return task.run(item, scheduler)
 
 
 def _first_uncached(keys: list[str | None], cache: Cache) -> set[int]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from latentcert.execution.subject import Transitions
+from latentcert.execution.live_model import Transitions
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.readers.arrays import read_arrays
 from latentcert.schema.base import Floats
