@@ -19,7 +19,9 @@ RUNS = [Path(__file__).parent / "fixtures" / "format-1" / name for name in ("clo
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
 def test_a_stored_run_loads_and_passes_its_audit(run):
     certificate, audit = latentcert.load(run), audit_run(run)
-    assert certificate.model_dump(mode="json") == json.loads((run / "certificate.json").read_bytes())
+    assert certificate.model_dump(mode="json") == {"method_version": 1, "caveats": {}} | json.loads(
+        (run / "certificate.json").read_bytes()
+    )
     assert audit.faults == []
     assert audit.recomputed == pytest.approx(certificate.metrics, rel=1e-6, abs=1e-7)
     assert callable(certificate.maps()["turn"] if run.name == "closure" else certificate.chart())
@@ -29,7 +31,7 @@ def test_a_stored_run_loads_and_passes_its_audit(run):
 def test_a_stored_study_file_still_means_what_it_did(run):
     study = validated(Study, read_study(run, {}).document)
     method, (cell,) = (
-        find_method(study.certificate),
+        find_method(study.certificate, 1),
         json.loads((run / "frozen.json").read_bytes())["identity"]["cells"],
     )
     validated(find_source(study.certificate, study.source["kind"]).settings_type, study.source)

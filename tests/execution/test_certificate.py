@@ -11,6 +11,7 @@ import pytest
 import latentcert
 from latentcert.execution.calibration import null_trial
 from latentcert.execution.chart import response_chart
+from latentcert.execution.method import VERSIONS
 from latentcert.execution.parts import readouts_of
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.errors import InputError
@@ -157,8 +158,8 @@ def test_the_chart_can_be_taken_away(opened):
 
 def test_null_trials_fail_where_true_evidence_passes(opened):
     unsealed = replace(opened, parts={part: opened.parts[part] for part in ("train", "dev")})
-    assert null_trial(unsealed, 0, permute=False)
-    assert [null_trial(unsealed, trial) for trial in range(2)] == [False, False]
+    assert null_trial(VERSIONS[2], unsealed, 0, permute=False)
+    assert [null_trial(VERSIONS[2], unsealed, trial) for trial in range(2)] == [False, False]
 
 
 def test_calibration_counts_no_trial_that_had_too_few_groups_to_pass(tank_run, tmp_path, cached, cli):

@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 from latentcert.api.certificate import Certificate
-from latentcert.api.running import PathLike, make_scheduler, run_planned
-from latentcert.runs.plan import make_plan
+from latentcert.api.running import PathLike, make_scheduler, run_draft
 from latentcert.runs.studies import read_study
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.schema.study import Unseal
+from latentcert.schema.study import Study, Unseal
 from latentcert.sources.base import IN_MEMORY
 from latentcert.sources.files.episodes import Episodes, is_episodes
 from latentcert.sources.files.predictor import with_tensors
@@ -20,8 +19,9 @@ from latentcert.work.folders import cache_folder
 
 
 class Options(TypedDict, total=False):
-    """What every `certify_*` function takes. The first six are as in a study file, and the rest as in `run`."""
+    """What every `certify_*` function takes. The first seven are as in a study file, and the rest as in `run`."""
 
+    method_version: int
     title: str
     seed: int
     unseal: Unseal
@@ -143,13 +143,11 @@ def _certify(
         if not isinstance(each, Mapping):
             raise InputError(f'{key} must be a dictionary by name, such as {{"audio": ..., "touch": ...}}.')
         source[key] = {str(name): setting(f"{key}[{name}]", value) for name, value in each.items()}
-    study = {key: value for key, value in options.items() if key in ("title", "seed", "unseal", "protocol", "gates")}
+    study = {key: value for key, value in options.items() if key in Study.model_fields}
     draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
     draft = replace(draft, name=f"certify_{certificate}", attachments=attachments)
     scheduler = make_scheduler(
         options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", True)
     )
     out = options.get("out") or cache_folder() / "runs" / f"{certificate}-{secrets.token_hex(4)}"
-    return run_planned(
-        make_plan(draft, scheduler), draft, out, options.get("follows"), options.get("record", True), scheduler
-    )
+    return run_draft(draft, out, options.get("follows"), options.get("record", True), scheduler)

@@ -2,17 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from latentcert.api.certificate import Certificate, load
-from latentcert.runs.plan import Plan, make_plan
 from latentcert.runs.runner import run_plan
 from latentcert.runs.studies import Draft, read_study
-from latentcert.schema.errors import InputError
+from latentcert.runs.versions import plan_and_folder, plan_for
+from latentcert.schema.errors import InputError, suggestion
 from latentcert.work.connection import connect
-from latentcert.work.digests import json_digest
 from latentcert.work.scheduler import Scheduler
 
 PathLike = str | os.PathLike[str]
@@ -40,8 +39,7 @@ def run(
     workers, device, ray: where the work is done. They never change the study's identity.
     """
     scheduler = make_scheduler(workers, device, ray, progress)
-    draft = read_study(study, set or {})
-    return run_planned(make_plan(draft, scheduler), draft, out, follows, record, scheduler)
+    return run_draft(read_study(study, set or {}), out, follows, record, scheduler)
 
 
 def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None, progress: bool = True) -> Scheduler:
@@ -54,14 +52,24 @@ def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None
     return Scheduler(workers, device, ray, progress)
 
 
-def run_planned(
-    plan: Plan, draft: Draft, out: PathLike | None, follows: PathLike | None, record: bool, scheduler: Scheduler
+def run_draft(
+    draft: Draft,
+    out: PathLike | None,
+    follows: PathLike | None,
+    record: bool,
+    scheduler: Scheduler,
+    required: Sequence[str] = (),
 ) -> Certificate:
+    """`required` names claims that the study must have, so that a misspelt one costs no look."""
     from latentcert.report.files import report_files  # Only a run pays for importing matplotlib.
 
     if out is None:
-        stem = re.sub(r"[^\w-]+", "-", draft.name.removeprefix("preset ").removesuffix(".toml"))
-        variant = json_digest([plan.digest, plan.study.title, plan.diagnostics, record, follows is not None])
-        out = Path("runs", f"{stem}-{variant[:8]}")
-    run_plan(plan, Path(out), scheduler, report_files, Path(follows) if follows else None, record)
-    return load(out)
+        plan, folder = plan_and_folder(draft, scheduler, record, follows is not None)
+    else:
+        folder = Path(out)
+        plan = plan_for(draft, folder, scheduler)
+    claims = [rule.name for rule in plan.method.rules]
+    for name in (name for name in required if name not in claims):
+        raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
+    run_plan(plan, folder, scheduler, report_files, Path(follows) if follows else None, record)
+    return load(folder)

@@ -10,6 +10,7 @@ from latentcert.audit.cell import Method, Outcome
 from latentcert.audit.figures import Near, compare_metrics, slack_of
 from latentcert.audit.findings import Fault, Findings
 from latentcert.audit.folder import Folder
+from latentcert.audit.frozen import method_version
 from latentcert.audit.verdicts import Decided, weakest
 from latentcert.schema.base import Json
 from latentcert.schema.certificate import CertificateRecord, Diagnostic
@@ -58,6 +59,7 @@ def check_certificate(
 
     with findings.verifying("The certificate's digest, standing and changed gates follow from the frozen study."):
         here.equal("the kind of certificate", record.certificate, frozen["identity"]["certificate"])
+        here.equal("the method version", record.method_version, method_version(frozen))
         here.equal("the digest", record.digest, frozen["digest"])
         here.equal("the headline", record.headline, list(method.rules)[-1])
         here.equal("the standing", record.standing, standing)

@@ -27,10 +27,15 @@ def check_digest(frozen: Json, posted: str | None, findings: Findings) -> str:
     return digest
 
 
+def method_version(frozen: Json) -> int:
+    return frozen["identity"].get("method_version", 1)
+
+
 def check_study(folder: Folder, frozen: Json, findings: Findings) -> None:
     here, study, identity = findings.about(FROZEN), frozen["study"], frozen["identity"]
     with findings.verifying("The study as written, and its sweep, agree with the identity."):
         here.equal("the format", frozen["format"], 1)
+        here.equal("the study's method_version", study.get("method_version", 1), method_version(frozen))
         for key in ("certificate", "unseal", "replicates"):
             here.equal(f"the study's {key}", study[key], identity[key])
         _check_sweep(frozen, here)

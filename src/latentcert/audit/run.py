@@ -18,7 +18,7 @@ from latentcert.audit.closure.method import CLOSURE
 from latentcert.audit.execution.method import EXECUTION
 from latentcert.audit.findings import Audit, Fault, Findings, brief
 from latentcert.audit.folder import MANIFEST, Folder
-from latentcert.audit.frozen import FROZEN, check_digest, check_study, expected_standing
+from latentcert.audit.frozen import FROZEN, check_digest, check_study, expected_standing, method_version
 from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, read_ledger
 from latentcert.audit.recapture import has_model, run_again
 from latentcert.audit.stages import audit_cell
@@ -51,14 +51,18 @@ def audit_run(
         kind = frozen["identity"]["certificate"]
         if kind not in _METHODS:
             raise Fault(FROZEN, f"the certificate {brief(kind)} is not one that this version can audit")
+        version = method_version(frozen)
+        if version not in _METHODS[kind]:
+            raise Fault(FROZEN, f"method version {brief(version)} is not one that this latentcert can audit")
+        method = _METHODS[kind][version]
         check_study(folder, frozen, findings)
         with findings.guard(STATEMENT):
             check_statement(folder, found, findings)
         with findings.guard(LEDGER):
             ledger = read_ledger(folder, len(frozen["identity"]["cells"]), findings)
-            check_order(ledger, frozen, _METHODS[kind].sealed, findings)
+            check_order(ledger, frozen, method.sealed, findings)
             check_contents(ledger, folder, findings)
-            recomputed = _recompute(folder, frozen, ledger, _METHODS[kind], findings)
+            recomputed = _recompute(folder, frozen, ledger, method, findings)
             cells = list(_cells(folder, frozen, ledger, findings))
             if recapture:
                 with findings.guard("the stored prompts and patches"):

@@ -8,22 +8,25 @@ from typer import Argument, Exit, Option
 from latentcert.cli.options import AsJson, Changes, Device, Follows, Study, Workers
 from latentcert.cli.output import REQUIREMENT_UNMET, console, say, say_json, warn
 from latentcert.report.terminal import print_summary, print_table
-from latentcert.schema.errors import InputError, suggestion
+from latentcert.schema.errors import InputError
 from latentcert.schema.exhibits import Table
 
 if TYPE_CHECKING:
     from latentcert.runs.plan import Plan
     from latentcert.runs.studies import Draft
-    from latentcert.work.scheduler import Scheduler
 
 
-def _planned(study: str, changes: list[str] | None, scheduler: "Scheduler | None" = None) -> tuple["Plan", "Draft"]:
-    from latentcert.api.running import make_scheduler
-    from latentcert.runs.plan import make_plan
+def _draft(study: str, changes: list[str] | None) -> "Draft":
     from latentcert.runs.studies import parse_changes, read_study
 
-    draft = read_study(study, parse_changes(changes or []))
-    return make_plan(draft, scheduler or make_scheduler()), draft
+    return read_study(study, parse_changes(changes or []))
+
+
+def _planned(study: str, changes: list[str] | None, out: Path | None = None) -> "Plan":
+    from latentcert.api.running import make_scheduler
+    from latentcert.runs.versions import plan_for
+
+    return plan_for(_draft(study, changes), out, make_scheduler())
 
 
 def demo(out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] = Path("latentcert-demo")) -> None:
@@ -61,7 +64,7 @@ def check(study: Study, changes: Changes = None) -> None:
     """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
     from latentcert.runs.cost import cost_line
 
-    plan, _ = _planned(study, changes)
+    plan = _planned(study, changes)
     counts = plan.first_primary.inventory.counts
     kinds = list(dict.fromkeys(kind for held in counts.values() for kind in held))
     rows = [[part, *(held.get(kind) for kind in kinds)] for part, held in counts.items()]
@@ -70,6 +73,7 @@ def check(study: Study, changes: Changes = None) -> None:
     for note in dict.fromkeys(note for cell in plan.cells for note in cell.inventory.notes):
         say(note)
     say(cost_line(plan))
+    say(f"Method version: {plan.version}")
     say(f"Digest: {plan.digest}")
 
 
@@ -83,7 +87,7 @@ def freeze(
     from latentcert.runs.folder import PREREGISTRATION
     from latentcert.runs.runner import freeze_plan
 
-    frozen = freeze_plan(_planned(study, changes)[0], out, follows)
+    frozen = freeze_plan(_planned(study, changes, out), out, follows)
     warn(f"Frozen, with the standing {frozen['standing']}. Post {out / PREREGISTRATION} on a registry. The digest:")
     say(frozen["digest"])
 
@@ -103,14 +107,10 @@ def run(
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to work on.")] = None,
 ) -> None:
     """Freeze if needed, fit, unseal, score, decide and write the report. Run again, it resumes."""
-    from latentcert.api.running import make_scheduler, run_planned
+    from latentcert.api.running import make_scheduler, run_draft
 
     scheduler = make_scheduler(workers, device, ray)
-    plan, draft = _planned(study, changes, scheduler)
-    claims = [rule.name for rule in plan.method.rules]
-    for name in (name for name in require or [] if name not in claims):
-        raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
-    certificate = run_planned(plan, draft, out, follows, not no_record, scheduler)
+    certificate = run_draft(_draft(study, changes), out, follows, not no_record, scheduler, require or ())
     if as_json:
         say_json(certificate.model_dump(mode="json"))
     else:
@@ -130,4 +130,4 @@ def export(
     from latentcert.api.running import make_scheduler
     from latentcert.runs.exporting import export_plan
 
-    say(f"Wrote {export_plan(_planned(study, changes)[0], folder, make_scheduler())}")
+    say(f"Wrote {export_plan(_planned(study, changes), folder, make_scheduler())}")

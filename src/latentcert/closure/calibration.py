@@ -1,16 +1,15 @@
 """Trials for `calibrate`, on a run's own `train` and `dev` trees at its primary site, split afresh."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from latentcert.closure.forest import Forest, subforest, take
-from latentcert.closure.method import METHOD
 from latentcert.closure.parts import bare_forest, forest_part
 from latentcert.closure.settings import OpenedClosure
-from latentcert.method.contract import OPEN_PARTS
+from latentcert.method.contract import OPEN_PARTS, Method
 from latentcert.method.judging import claims_of, passed, rehearse
 from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
@@ -56,7 +55,7 @@ class _Pool:
         )
         return cls(subforest(table, rows), values, _FRESH_SPLITS[order[group[kept]] % len(_FRESH_SPLITS)])
 
-    def judge(self, opened: OpenedClosure, trial: int) -> dict[str, Claim]:
+    def judge(self, method: Method[Any, Any], opened: OpenedClosure, trial: int) -> dict[str, Claim]:
         site = opened.fitted.facts["primary"]
         precision = {site: opened.parts["train"].facts["precision"][site]}
         splits = {name: np.flatnonzero(self.split == name) for name in (*OPEN_PARTS, "test")}
@@ -75,10 +74,10 @@ class _Pool:
             seed=stable_hash(opened.cell.seed, trial) % 2**32,
             protocol=opened.cell.protocol.model_copy(update=unknown),
         )
-        return claims_of(METHOD, rehearse(METHOD, cell, parts, opened.scheduler).earlier)
+        return claims_of(method, rehearse(method, cell, parts, opened.scheduler).earlier)
 
 
-def null_trial(opened: OpenedClosure, trial: int) -> bool | None:
+def null_trial(method: Method[Any, Any], opened: OpenedClosure, trial: int) -> bool | None:
     pool = _Pool.of(opened, trial)
     forest = bare_forest(pool.table)
     actions = pool.table.select(pl.col("^action(_.*)?$"))
@@ -89,10 +88,10 @@ def null_trial(opened: OpenedClosure, trial: int) -> bool | None:
             "There is one action, so permuting action labels breaks nothing. Calibration needs two or more."
         )
     rows[steps] = stream(opened.cell.seed, "calibration-null", trial).permutation(steps)
-    return passed(replace(pool, table=pool.table.with_columns(actions[rows])).judge(opened, trial)["one_step"])
+    return passed(replace(pool, table=pool.table.with_columns(actions[rows])).judge(method, opened, trial)["one_step"])
 
 
-def power_trial(opened: OpenedClosure, trial: int, noise: float) -> bool | None:
+def power_trial(method: Method[Any, Any], opened: OpenedClosure, trial: int, noise: float) -> bool | None:
     pool, rng = _Pool.of(opened, trial), stream(opened.cell.seed, "calibration-power", trial)
     table = pool.table.select(pl.exclude("^state(_.*)?$"))
     forest = bare_forest(table, opened.cell.protocol.sources == "roots")
@@ -102,7 +101,7 @@ def power_trial(opened: OpenedClosure, trial: int, noise: float) -> bool | None:
         return False
     exact = _planted(forest, spectrum.rank, rng) * np.sqrt(spectrum.values / len(starts)) @ spectrum.axes.T
     values = spectrum.mean + exact + noise * np.sqrt(np.square(exact).mean()) * rng.standard_normal(exact.shape)
-    claims = replace(pool, table=table, values=values).judge(opened, trial)
+    claims = replace(pool, table=table, values=values).judge(method, opened, trial)
     return passed(claims["one_step"]) and (not forest.paths() or claims["composition"].verdict == Verdict.SUPPORTED)
 
 

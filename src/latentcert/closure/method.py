@@ -87,7 +87,7 @@ def _describe(cell: ClosureCell) -> str:
     )
 
 
-METHOD = Method(
+_FIRST = Method(
     protocol_type=ClosureProtocol,
     gates_type=ClosureGates,
     rules=RULES,
@@ -112,3 +112,5 @@ METHOD = Method(
         "that the model takes by itself.",
     ),
 )
+
+VERSIONS = {1: _FIRST, 2: _FIRST}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,6 +16,7 @@ from latentcert.execution.neural.frozen import Performer
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
+from latentcert.method.contract import Method
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
@@ -30,7 +32,7 @@ _CHOOSING_SHARE = 0.25
 
 
 @one_thread()
-def null_trial(opened: OpenedExecution, trial: int, *, permute: bool = True) -> bool | None:
+def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *, permute: bool = True) -> bool | None:
     """Whether `fusion_closure` passes with evidence permuted across entities, on `train` and `dev` split afresh.
 
     The chart, the executor and its table stay frozen, and the development words stand in for the test words.

@@ -110,7 +110,7 @@ def _energy_scores(opened: OpenedExecution) -> pl.DataFrame:
     return rows.filter(row="fused").select(item="entity", unit="group", loss="energy")
 
 
-METHOD = Method(
+_FIRST = Method(
     protocol_type=ExecutionProtocol,
     gates_type=ExecutionGates,
     rules=RULES,
@@ -128,3 +128,5 @@ METHOD = Method(
     losses=_energy_scores,
     key_metrics=("oracle.nmse.dev", "oracle.nmse.test", "energy.*", "nmse.fused", "commutator.fused", "checks.passed"),
 )
+
+VERSIONS = {1: _FIRST, 2: _FIRST}

@@ -102,7 +102,7 @@ def _no_summary(outcomes: Sequence[Outcome]) -> Summary:
 
 @dataclass(frozen=True)
 class Method(Generic[P, G]):
-    """A certificate."""
+    """One version of a certificate's rules. Its module's `VERSIONS` lists them by number."""
 
     protocol_type: type[P]
     gates_type: type[G]

@@ -53,8 +53,8 @@ def _trials_of(certificate: str) -> ModuleType:
 def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
     module, opened = _trials_of(trial.step.certificate), trial.step.opened(replace(scheduler, progress=False))
     if trial.noise is None:
-        return Bundle(facts={"passed": module.null_trial(opened, trial.number)})
-    return Bundle(facts={"passed": module.power_trial(opened, trial.number, trial.noise)})
+        return Bundle(facts={"passed": module.null_trial(trial.step.method, opened, trial.number)})
+    return Bundle(facts={"passed": module.power_trial(trial.step.method, opened, trial.number, trial.noise)})
 
 
 def _key(digest: str, trial: _Trial) -> list[str | float | None]:

@@ -26,12 +26,15 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
     records = [record for _, record in runs.values()]
     if len(kinds := sorted({record.certificate for record in records})) > 1:
         raise InputError(f"The runs are of different certificates: {listed(kinds)}. Compare those of one kind.")
-    patterns = find_method(kinds[0]).key_metrics
+    patterns = find_method(kinds[0], max(record.method_version for record in records)).key_metrics
     metrics = [
         name for p in patterns for name in dict.fromkeys(n for r in records for n in r.metrics if fnmatchcase(n, p))
     ]
     rows: list[Row] = [["standing", *(record.standing for record in records)]]
-    rows += [[name, *(record.claims[name].verdict.value for record in records)] for name in records[0].claims]
+    rows += [
+        [name, *(record.claims[name].verdict.value if name in record.claims else "" for record in records)]
+        for name in dict.fromkeys(name for record in records for name in record.claims)
+    ]
     rows += [[name, *(record.metrics.get(name) for record in records)] for name in metrics]
 
     (first_name, (first, _)), *others = runs.items()
@@ -58,7 +61,8 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
 
 
 def _losses(run: StoredRun) -> pl.DataFrame | None:
-    method, step = find_method(run.certificate), run.step(sealed=True)
+    step = run.step(sealed=True)
+    method = step.method
     return method.losses(step.opened(Scheduler())) if method.losses and method.sealed[-1] in step.earlier else None
 
 
@@ -75,8 +79,10 @@ def _differences(one: StoredRun, other: StoredRun) -> list[str]:
     found = [
         f"their {table}: {listed(keys, 10)}"
         for table in ("gates", "protocol")
-        if (keys := [key for key in ours[table] if ours[table][key] != theirs[table].get(key)])
+        if (keys := [key for key in ours[table] if theirs[table].get(key, ours[table][key]) != ours[table][key]])
     ]
+    if one.version != other.version:
+        found.insert(0, f"their method versions, {one.version} and {other.version}, so other rules gave their verdicts")
 
     def data(cell: dict[str, Json]) -> Json:
         return cell["parts"] or [cell["inputs"], cell["source"], cell["seed"]]

@@ -27,7 +27,8 @@ def export_plan(plan: Plan, folder: Path, scheduler: Scheduler) -> Path:
             _export_cell(plan, planned, draft, f"cell-{number + 1}" if number else "", scheduler)
             for number, planned in enumerate(plan.replicates)
         ]
-        document = plan.study.model_dump(include={"format", "certificate", "title", "unseal"}) | first
+        document = plan.study.model_dump(include={"format", "certificate", "title", "unseal"})
+        document |= {"method_version": plan.version} | first
         if others:
             cells = [dotted_keys(cell) for cell in (first, *others)]
             axes = [key for key in cells[0] if any(cell[key] != cells[0][key] for cell in cells)]
@@ -53,6 +54,6 @@ def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, sc
     return {
         "seed": planned.cell.seed,
         "source": table,
-        "protocol": planned.cell.protocol.model_dump(mode="json"),
-        "gates": planned.cell.gates.model_dump(mode="json", exclude_defaults=True),
+        "protocol": planned.cell.protocol.as_of(plan.version),
+        "gates": planned.cell.gates.as_of(plan.version, exclude_defaults=True),
     }

@@ -46,12 +46,18 @@ def read_frozen(run: Path) -> Frozen:
     return frozen
 
 
+def frozen_version(frozen: Frozen) -> int:
+    return frozen["identity"].get("method_version", 1)
+
+
 def same_study(plan: Plan, run: Path, follows: Path | None) -> Frozen:
     """The folder's frozen study, provided that it is the plan's."""
     frozen = read_frozen(run)
     if frozen["digest"] != plan.digest:
+        same_rules = frozen_version(frozen) == plan.version
+        what = _difference(frozen["identity"], plan.identity, "study") if same_rules else "method_version"
         raise IntegrityError(
-            f"{run} holds a different study: {_difference(frozen['identity'], plan.identity, 'study')} differs. "
+            f"{run} holds a different study: {what} differs. "
             f"Use a new --out folder, with --follows {run} if this study builds on it."
         )
     if follows and read_frozen(follows)["digest"] != frozen["follows"]:

@@ -112,6 +112,7 @@ class Pipeline:
         steps = [
             Step(
                 self._plan.study.certificate,
+                self._plan.version,
                 self._plan.cells[cell].cell,
                 self._folder.places("loaded", cell, (*OPEN_PARTS, *self._plan.method.sealed)),
                 self._folder.place_of("fitted", cell),

@@ -8,7 +8,7 @@ from typing import Any
 
 from latentcert.method.contract import Cell, Method
 from latentcert.runs.keys import dotted_keys, set_key
-from latentcert.runs.registry import find_method, find_source
+from latentcert.runs.registry import find_method, find_source, newest_version
 from latentcert.runs.studies import Draft
 from latentcert.runs.sweeps import label, sweep_cells
 from latentcert.runs.validation import validated
@@ -29,15 +29,15 @@ class PlannedCell:
     inventory: Inventory[Any]
     cell: Cell[Any, Any]
 
-    def identity(self) -> dict[str, Json]:
+    def identity(self, version: int) -> dict[str, Json]:
         """All that can change this cell's claims."""
         source: SourceSettings = self.source.settings
         return {
             "seed": self.cell.seed,
             "primary": self.primary,
-            "source": source.model_dump(mode="json", exclude={*source.paths, *source.hub_names, *source.incidental}),
-            "protocol": self.cell.protocol.model_dump(mode="json", exclude={"diagnostics"}),
-            "gates": self.cell.gates.model_dump(mode="json"),
+            "source": source.as_of(version, *source.paths, *source.hub_names, *source.incidental),
+            "protocol": self.cell.protocol.as_of(version, "diagnostics"),
+            "gates": self.cell.gates.as_of(version),
             "inputs": self.inventory.identity,
             "parts": self.inventory.part_digests,
             "counts": self.inventory.counts,
@@ -47,6 +47,7 @@ class PlannedCell:
 @dataclass(frozen=True)
 class Plan:
     study: Study
+    version: int
     method: Method[Any, Any]
     cells: list[PlannedCell]
     diagnostics: list[str]
@@ -55,10 +56,12 @@ class Plan:
     def identity(self) -> dict[str, Json]:
         return {
             "format": self.study.format,
+            # The digests of version 1 were fixed before there were versions.
+            **({"method_version": self.version} if self.version > 1 else {}),
             "certificate": self.study.certificate,
             "unseal": self.study.unseal,
             "replicates": self.study.replicates,
-            "cells": [cell.identity() for cell in self.cells],
+            "cells": [cell.identity(self.version) for cell in self.cells],
         }
 
     @cached_property
@@ -84,9 +87,10 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
     """Check the study and its inputs. Nothing is fitted, opened or written."""
     try:
         study = validated(Study, draft.document)
-        method = find_method(study.certificate)
+        version = study.method_version or newest_version(study.certificate)
+        method = find_method(study.certificate, version)
         axes = sweep_cells(study)
-        drafts = [_settle(draft, method, settings) for settings in axes]
+        drafts = [_settle(draft, version, settings) for settings in axes]
         primary = [_is_primary(study, cell, source) for source, cell in drafts]
         if not any(primary):
             raise InputError(f"[primary] ({label(study.primary)}) matches no cell. Use values that the sweep has.")
@@ -99,20 +103,25 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         source.protocol = inventory.protocol
         settled = Cell(cell.seed, cell.unseal, inventory.protocol, cell.gates, source.live_model())
         cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
-    return Plan(study, method, cells, diagnostics)
+    return Plan(study, version, method, cells, diagnostics)
 
 
-def _settle(
-    draft: Draft, method: Method[Any, Any], settings: dict[str, Json]
-) -> tuple[Source[Any, Any], Cell[Any, Any]]:
+def _settle(draft: Draft, version: int, settings: dict[str, Json]) -> tuple[Source[Any, Any], Cell[Any, Any]]:
     document = copy.deepcopy({key: value for key, value in draft.document.items() if key != "sweep"})
     for key, value in settings.items():
         set_key(document, key, value)
     study = validated(Study, document)
-    kind = find_source(study.certificate, study.source.get("kind"))
+    method, kind = find_method(study.certificate, version), find_source(study.certificate, study.source.get("kind"))
     source = _with_paths_found(validated(kind.settings_type, study.source, "source"), draft.folders)
     protocol = validated(method.protocol_type, {**kind.protocol_defaults, **study.protocol}, "protocol")
     gates = validated(method.gates_type, study.gates, "gates")
+    for name, table in (("source", source), ("protocol", protocol), ("gates", gates)):
+        for key, since in table.later_than(version).items():
+            if key in getattr(study, name):
+                raise InputError(
+                    f'"{name}.{key}" needs method_version {since}, and this study or its run folder has {version}. '
+                    f"Remove the setting, or set method_version = {since} and use a new run folder."
+                )
     return kind(source, protocol, study.seed, draft.attachments), Cell(study.seed, study.unseal, protocol, gates)
 
 

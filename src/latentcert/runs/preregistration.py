@@ -27,6 +27,7 @@ def preregistration(plan: Plan, frozen: dict[str, Json]) -> str:
         f"Preregistration of a {plan.study.certificate} study": [
             *([f"Title: {study['title']}"] if study["title"] else []),
             f"Digest: {frozen['digest']}",
+            f"Method version: {plan.version}",
             f"Frozen: {frozen['time']}, by the author's clock",
             f"Standing: {frozen['standing']}. {_STANDINGS[frozen['standing']]}",
         ],

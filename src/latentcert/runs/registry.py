@@ -1,6 +1,7 @@
 """Every certificate and source, by name. Each is imported only when a study uses it."""
 
 import pkgutil
+from collections.abc import Mapping
 from typing import Any
 
 from latentcert.method.contract import Method
@@ -28,10 +29,23 @@ SOURCES = {
 }
 
 
-def find_method(certificate: str) -> Method[Any, Any]:
+def method_versions(certificate: str) -> Mapping[int, Method[Any, Any]]:
     if certificate not in SOURCES:
         raise InputError(f'unknown certificate "{certificate}". {suggestion(certificate, SOURCES)}')
-    return pkgutil.resolve_name(f"latentcert.{certificate}.method:METHOD")
+    return pkgutil.resolve_name(f"latentcert.{certificate}.method:VERSIONS")
+
+
+def newest_version(certificate: str) -> int:
+    return max(method_versions(certificate))
+
+
+def find_method(certificate: str, version: int) -> Method[Any, Any]:
+    if version not in (versions := method_versions(certificate)):
+        raise InputError(
+            f"method_version is {version}, and this latentcert has {' and '.join(map(str, versions))} for "
+            f"{certificate}. Choose one of those, or upgrade latentcert."
+        )
+    return versions[version]
 
 
 def find_source(certificate: str, kind: object) -> type[Source[Any, Any]]:

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from latentcert.runs.registry import SOURCES, find_method, find_source
+from latentcert.runs.registry import SOURCES, find_method, find_source, newest_version
 from latentcert.schema.base import Json
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.study import Study
@@ -19,7 +19,7 @@ def study_schema() -> dict[str, Json]:
     """The certificate picks the `protocol` and `gates` tables, and with `source.kind` the `source` table."""
     tables: list[tuple[dict[str, Json], str, type[BaseModel]]] = []
     for certificate, kinds in SOURCES.items():
-        method, chosen = find_method(certificate), {"certificate": {"const": certificate}}
+        method, chosen = find_method(certificate, newest_version(certificate)), {"certificate": {"const": certificate}}
         tables += [(chosen, "protocol", method.protocol_type), (chosen, "gates", method.gates_type)]
         for kind in kinds:
             source = {"source": {"properties": {"kind": {"const": kind}}}}

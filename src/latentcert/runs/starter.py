@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import tomlkit
 from pydantic import BaseModel
 
-from latentcert.runs.registry import find_method, find_source
+from latentcert.runs.registry import find_method, find_source, newest_version
 from latentcert.runs.studies import presets
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
@@ -23,7 +23,9 @@ def starter_text(preset: str) -> str:
         raise InputError(f'There is no preset "{preset}". {suggestion(preset, presets())}')
     text = presets()[preset]
     study = tomllib.loads(text)
-    method, source = find_method(study["certificate"]), find_source(study["certificate"], study["source"]["kind"])
+    certificate, version = study["certificate"], newest_version(study["certificate"])
+    method, source = find_method(certificate, version), find_source(certificate, study["source"]["kind"])
+    text = text.replace("\nformat = 1\n", f"\nformat = 1\n# method_version = {version}\n")
     tables = {"source": source.settings_type, "protocol": method.protocol_type, "gates": method.gates_type}
     for name, model in tables.items():
         others = _commented(model, study.get(name, {}), source.protocol_defaults if name == "protocol" else {})

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from latentcert.claims.findings import EXHIBITS, Findings
-from latentcert.method.contract import Cell, Explanation, NotApplicable, Opened
+from latentcert.method.contract import Cell, Explanation, Method, NotApplicable, Opened
 from latentcert.runs.registry import find_method
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import Diagnostic
@@ -30,12 +30,17 @@ class Step:
     """It names the bundles that the step may read, and it is handed no others."""
 
     certificate: str
+    version: int
     cell: Cell[Any, Any]
     parts: Mapping[str, Stored]
     fitted: Stored | None = None
     earlier: Mapping[str, Stored] = field(default_factory=dict)
     names: tuple[str, ...] = ()
     """The stage to score, or the diagnostics to run."""
+
+    @property
+    def method(self) -> Method[Any, Any]:
+        return find_method(self.certificate, self.version)
 
     def packed(self) -> Self:
         """The step with its bundles in hand, for a worker that cannot see the run folder."""
@@ -53,12 +58,12 @@ def _load(item: tuple[Source[Any, Any], str], scheduler: Scheduler) -> Bundle:
 
 
 def _fit(step: Step, scheduler: Scheduler) -> Bundle:
-    return find_method(step.certificate).fit(step.cell, _open_all(step.parts), scheduler)
+    return step.method.fit(step.cell, _open_all(step.parts), scheduler)
 
 
 def _score(step: Step, scheduler: Scheduler) -> Bundle:
     (stage,) = step.names
-    return find_method(step.certificate).stages[stage](step.opened(scheduler)).to_bundle()
+    return step.method.stages[stage](step.opened(scheduler)).to_bundle()
 
 
 def _diagnose(step: Step, scheduler: Scheduler) -> Bundle:
@@ -66,7 +71,7 @@ def _diagnose(step: Step, scheduler: Scheduler) -> Bundle:
     facts = {}
     for name in step.names:
         try:
-            found = find_method(step.certificate).diagnostics[name](opened)
+            found = step.method.diagnostics[name](opened)
         except NotApplicable as lack:
             found = Explanation(Diagnostic(status="not_applicable", summary=str(lack)))
         except OSError:

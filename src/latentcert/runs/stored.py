@@ -5,7 +5,7 @@ from pathlib import Path
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.method.contract import OPEN_PARTS, Cell
 from latentcert.runs.folder import FROZEN, LEDGER, RunFolder, verify_files
-from latentcert.runs.freezing import read_frozen
+from latentcert.runs.freezing import frozen_version, read_frozen
 from latentcert.runs.registry import find_method
 from latentcert.runs.steps import Step
 from latentcert.schema.bundle import Bundle
@@ -18,6 +18,7 @@ class StoredRun:
         verify_files(path, FROZEN, LEDGER)
         self.path = path
         self.frozen = read_frozen(path)
+        self.version = frozen_version(self.frozen)
         self._folder = RunFolder(path)
         self.cells = self.frozen["identity"]["cells"]
         self.first_primary = next(index for index, cell in enumerate(self.cells) if cell["primary"])
@@ -28,12 +29,13 @@ class StoredRun:
 
     def step(self, sealed: bool) -> Step:
         """The first primary cell, as a task's item. Unless `sealed`, it holds nothing of the test rows."""
-        method, index = find_method(self.certificate), self.first_primary
+        method, index = find_method(self.certificate, self.version), self.first_primary
         frozen = self.cells[index]
         protocol, gates = method.protocol_type(**frozen["protocol"]), method.gates_type(**frozen["gates"])
         stages = method.sealed if sealed else ()
         return Step(
             self.certificate,
+            self.version,
             Cell(frozen["seed"], self.frozen["identity"]["unseal"], protocol, gates),
             self._folder.places("loaded", index, (*OPEN_PARTS, *stages)),
             self._folder.place_of("fitted", index),

@@ -9,6 +9,7 @@ from typing import Any
 
 from latentcert import builtin
 from latentcert.readers.text import read_text
+from latentcert.runs.folder import STUDY
 from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
@@ -28,6 +29,8 @@ class Draft:
     """Where its relative paths are looked for, in order."""
     attachments: Mapping[str, Any] = field(default_factory=dict)
     """Objects in memory that stand in for files."""
+    run_folder: Path | None = None
+    """Where a `study.toml` lies, since it may be a frozen run's own."""
 
 
 def presets() -> dict[str, str]:
@@ -39,24 +42,26 @@ def presets() -> dict[str, str]:
 
 def read_study(study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapping[str, Json]) -> Draft:
     folders: tuple[Path, ...] = (Path.cwd(),)
+    run_folder = None
     if isinstance(study, Mapping):
         name, document = "the study", _plain(study)
     elif not Path(study).is_file() and str(study) in presets():
         name, document = f"preset {study}", tomllib.loads(presets()[str(study)])
     else:
-        path = Path(study) / "study.toml" if Path(study).is_dir() else Path(study)
+        path = Path(study) / STUDY if Path(study).is_dir() else Path(study)
         if not path.is_file():
             raise InputError(f'"{study}" is no study file and no preset. {suggestion(str(study), presets())}')
         name, document = path.name, _parse(read_text(path, _STUDY_BYTES), path.name)
         # A path typed on the command line may be relative to where it was typed.
         typed = any(key.startswith("source") for key in changes)
         folders = (path.absolute().parent, *(folders if typed else ()))
+        run_folder = path.parent if path.name == STUDY else None
     _refuse_deep(document, name)
     _refuse_deep(dict(changes), "--set")
     for key, value in changes.items():
         set_key(document, key, _plain(value))
         _pin_axis(document, key, _plain(value))
-    return Draft(document, name, folders)
+    return Draft(document, name, folders, run_folder=run_folder)
 
 
 def parse_changes(assignments: Iterable[str]) -> dict[str, Json]:

@@ -28,6 +28,7 @@ def summarise(
     if len(plan.cells) > 1:
         notes.append(_scope_note(outcomes, primary, replicates))
     record = CertificateRecord(
+        method_version=plan.version,
         certificate=plan.study.certificate,
         title=title,
         digest=plan.digest,

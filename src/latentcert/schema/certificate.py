@@ -81,6 +81,8 @@ class CertificateRecord(Record):
 
     format: Literal[1] = 1
     """The version of this layout."""
+    method_version: int = 1
+    """Which rules gave the verdicts."""
     certificate: str
     """`closure`, `substitution` or `execution`."""
     title: str
@@ -89,6 +91,8 @@ class CertificateRecord(Record):
     """SHA-256 of the frozen study and its inputs."""
     headline: str
     """The claim that answers the certificate's question."""
+    caveats: dict[str, str] = Field(default_factory=dict)
+    """By code: what a reader of the headline alone would wrongly conclude. A caveat never changes a verdict."""
     standing: Standing
     """Whether the test rows were new to this user when the study was frozen."""
     unsealed: bool

@@ -18,6 +18,8 @@ class Study(Settings):
 
     format: Literal[1] = 1
     """The version of the study file's layout."""
+    method_version: Count | None = None
+    """Which rules judge the study. Default: the newest, or that of a run folder which is already frozen."""
     certificate: str
     """`closure`, `substitution` or `execution`."""
     title: str = ""

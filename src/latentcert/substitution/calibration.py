@@ -1,11 +1,12 @@
 """Trials for `calibrate`, on a run's own `train` and `dev` entities, split afresh."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
+from latentcert.method.contract import Method
 from latentcert.method.judging import claims_of, passed, rehearse
 from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
@@ -13,7 +14,6 @@ from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle, prefixed
 from latentcert.schema.errors import InputError
-from latentcert.substitution.method import METHOD
 from latentcert.substitution.model import stored_chart
 from latentcert.substitution.settings import OpenedSubstitution
 
@@ -48,7 +48,7 @@ class _Pool:
         responses = np.concatenate([train.arrays["responses"], held])
         return cls(entities, evidence, responses, bridge, np.arange(entities.height) < entities.height - len(held))
 
-    def judge(self, opened: OpenedSubstitution, trial: int) -> bool | None:
+    def judge(self, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> bool | None:
         group = self.entities["group"].rank("dense").to_numpy()
         order = stream(opened.cell.seed, "calibration-split", trial).permutation(np.unique(group))
         fitting = order[np.isin(order, group[self.trained])][: len(order) * 3 // 5]
@@ -65,17 +65,17 @@ class _Pool:
                 arrays | {"responses": responses}, {"entities": self.entities.filter(rows)}, opened.parts["train"].facts
             )
         cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, trial) % 2**32)
-        return passed(claims_of(METHOD, rehearse(METHOD, cell, parts, opened.scheduler).earlier)["substitution"])
+        return passed(claims_of(method, rehearse(method, cell, parts, opened.scheduler).earlier)["substitution"])
 
 
-def null_trial(opened: OpenedSubstitution, trial: int) -> bool | None:
+def null_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> bool | None:
     pool = _Pool.of(opened)
     modality = list(pool.evidence)[trial % len(pool.evidence)]
     shuffled = stream(opened.cell.seed, "calibration-null", trial).permutation(pool.evidence[modality])
-    return replace(pool, evidence=pool.evidence | {modality: shuffled}).judge(opened, trial)
+    return replace(pool, evidence=pool.evidence | {modality: shuffled}).judge(method, opened, trial)
 
 
-def power_trial(opened: OpenedSubstitution, trial: int, noise: float) -> bool | None:
+def power_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int, noise: float) -> bool | None:
     pool, rng = _Pool.of(opened), stream(opened.cell.seed, "calibration-power", trial)
     chart, spread = stored_chart(opened.fitted), opened.fitted.arrays["coordinates"].std(axis=0)
     white = rng.standard_normal((pool.entities.height, len(spread)))
@@ -93,5 +93,5 @@ def power_trial(opened: OpenedSubstitution, trial: int, noise: float) -> bool | 
 
     evidence = {modality: seen(own) for modality, own in pool.evidence.items()}
     return replace(pool, evidence=evidence, responses=noisy(chart.decode(white * spread, len(pool.bridge)))).judge(
-        opened, trial
+        method, opened, trial
     )

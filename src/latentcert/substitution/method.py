@@ -59,7 +59,7 @@ def _describe(cell: SubstitutionCell) -> str:
     )
 
 
-METHOD = Method(
+_FIRST = Method(
     protocol_type=SubstitutionProtocol,
     gates_type=SubstitutionGates,
     rules=RULES,
@@ -76,3 +76,5 @@ METHOD = Method(
         "Knowing only an entity's category can pass the headline; within_category tells that case apart.",
     ),
 )
+
+VERSIONS = {1: _FIRST, 2: _FIRST}

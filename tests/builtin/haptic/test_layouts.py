@@ -60,7 +60,7 @@ def test_the_papers_surfaces_split_80_19_19_by_category(tmp_path, shared_data):
 def test_a_zip_with_no_surface_folders_is_the_same_study_as_the_folder(original, expected, tmp_path):
     flat = zipped(original, tmp_path / "all.zip", lambda name: "v5/data/" + re.sub(r"/[0-9]+/", "/", name))
     cell, folder = planned(flat), planned(original, Scheduler(cache=tmp_path / "apart"))
-    assert cell.identity() == folder.identity()
+    assert cell.identity(2) == folder.identity(2)
     assert cell.inventory.fingerprints.tolist() == folder.inventory.fingerprints.tolist()
     assert_same(features(cell), expected)
 
@@ -90,7 +90,7 @@ def test_stray_members_of_a_zip_are_ignored_and_nothing_is_unpacked(original, tm
             archive.writestr(zipfile.ZipInfo(name), "not a recording")
         archive.writestr("any name/sensor_data/accel/0/._0_0_40_500_0.csv", "a resource fork")
         archive.writestr("any name/images/zeros.bin", bytes(2**25))
-    assert planned(path).identity() == planned(original).identity()
+    assert planned(path).identity(2) == planned(original).identity(2)
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -110,14 +110,14 @@ def test_scans_that_were_saved_again_read_the_same(root, save):
         file = file_of(root, sensor, first_of(before, "test"))
         save(pd.read_csv(file), file)
     after = planned(root, columns={"t": "time"})
-    assert after.identity() != before.identity()
+    assert after.identity(2) != before.identity(2)
     assert_same(after.source.load("test_evidence", Scheduler()).arrays, wanted)
 
 
 def test_reading_other_columns_of_the_logs_makes_another_study(original):
-    plain = planned(original).identity()
-    assert planned(original, columns={"X": "y", "Y": "x"}).identity() != plain
-    assert planned(original, columns={"Kind": "category"}).identity() == plain
+    plain = planned(original).identity(2)
+    assert planned(original, columns={"X": "y", "Y": "x"}).identity(2) != plain
+    assert planned(original, columns={"Kind": "category"}).identity(2) == plain
 
 
 def test_a_log_with_the_data_sets_own_header_is_renamed_too():

@@ -95,7 +95,7 @@ def _summary(cells: list[Outcome]) -> Summary:
 
 _SEALED_CLAIMS = ("state_available", "behaviour", "causal_use", "one_step", "composition", "commutativity")
 
-CLOSURE = Method(
+_FIRST = Method(
     rules={
         "informative": Rule(DEVELOPMENT),
         **dict.fromkeys(_SEALED_CLAIMS, Rule(_TEST)),
@@ -110,3 +110,6 @@ CLOSURE = Method(
     stages=_stages,
     summary=_summary,
 )
+
+CLOSURE = {1: _FIRST, 2: _FIRST}
+"""By method version."""

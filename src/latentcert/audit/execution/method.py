@@ -89,7 +89,7 @@ def _summary(cells: list[Outcome]) -> Summary:
     return Summary(found.metrics)
 
 
-EXECUTION = Method(
+_FIRST = Method(
     rules={
         "design": Rule(DEVELOPMENT),
         "attribute_access": Rule(_TEST),
@@ -103,3 +103,6 @@ EXECUTION = Method(
     stages=_stages,
     summary=_summary,
 )
+
+EXECUTION = {1: _FIRST, 2: _FIRST}
+"""By method version."""

@@ -47,7 +47,7 @@ def _thetas(cell: Cell, fit: Fit, part: str, holder: Bundle, split: str) -> list
     ]
 
 
-SUBSTITUTION = Method(
+_FIRST = Method(
     rules={
         "development": Rule(DEVELOPMENT),
         "agreement": Rule(_EVIDENCE),
@@ -59,3 +59,6 @@ SUBSTITUTION = Method(
     gates=SHARED_GATES | {"development_nmmse": 1.0, "test_nmmse": 1.0, "agreement_ratio": 1.0},
     stages=_stages,
 )
+
+SUBSTITUTION = {1: _FIRST, 2: _FIRST}
+"""By method version."""
