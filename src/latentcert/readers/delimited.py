@@ -19,8 +19,8 @@ from latentcert.schema.errors import InputError
 _BATCH_CELLS = 2**20
 
 
-def read_delimited(path: Path, name: str, naming: Naming) -> Grid:
-    data = read_utf8(path, limits.TABLE_BYTES, "Save it as Parquet.").removesuffix(b"\x1a")
+def read_delimited(path: Path, name: str, naming: Naming, encoding: str | None) -> Grid:
+    data = read_utf8(path, limits.TABLE_BYTES, "Save it as Parquet.", encoding).removesuffix(b"\x1a")
     # The csv module's own limit on a cell is process-wide, and too small for a long prompt.
     previous = csv.field_size_limit(limits.CELL_CHARACTERS)
     try:

@@ -22,9 +22,9 @@ from latentcert.schema.errors import InputError
 _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
 
 
-def read_json_lines(path: Path, name: str) -> Grid:
+def read_json_lines(path: Path, name: str, encoding: str | None) -> Grid:
     """Python parses each line, since a reader with typed columns would round long ids or guess a type."""
-    data = read_utf8(path, limits.TABLE_BYTES, "Save it as Parquet.")
+    data = read_utf8(path, limits.TABLE_BYTES, "Save it as Parquet.", encoding)
     lines: list[int] = []
 
     def records() -> Iterable[Any]:

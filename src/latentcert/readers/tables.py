@@ -24,16 +24,21 @@ _TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
 
 
 def read_table(
-    origin: object, name: str, *, expected: Collection[str], columns: Mapping[str, str] = MappingProxyType({})
+    origin: object,
+    name: str,
+    *,
+    expected: Collection[str],
+    columns: Mapping[str, str] = MappingProxyType({}),
+    encoding: str | None = None,
 ) -> Table:
     """The table at a path or in memory, which messages call `name`.
 
     `expected` holds our column names, plain or as a pattern like "action_*", and finds the header.
-    `columns` maps the user's names to ours.
+    `columns` maps the user's names to ours. `encoding` is that of a text file, where the user names one.
     """
     naming = Naming(expected, columns)
     if isinstance(origin, str | os.PathLike):
-        grid = _read_file(Path(origin), name, naming)
+        grid = _read_file(Path(origin), name, naming, encoding)
     else:
         grid = read_memory(origin, name, naming)
     cells = naming.apply([_simplified(column) for column in grid.columns], grid.headers, name)
@@ -52,7 +57,7 @@ def read_table(
     return table
 
 
-def _read_file(path: Path, name: str, naming: Naming) -> Grid:
+def _read_file(path: Path, name: str, naming: Naming, encoding: str | None) -> Grid:
     limits.check_file(path)
     suffix = path.suffix.lower()
     if suffix in _NO_TABLES:
@@ -62,8 +67,8 @@ def _read_file(path: Path, name: str, naming: Naming) -> Grid:
     if suffix in (".xlsx", ".xlsm"):
         return read_workbook(path, name, naming)
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return read_json_lines(path, name)
-    return read_delimited(path, name, naming)
+        return read_json_lines(path, name, encoding)
+    return read_delimited(path, name, naming, encoding)
 
 
 def _simplified(cells: pl.Series) -> pl.Series:

@@ -4,6 +4,9 @@ import codecs
 import re
 from pathlib import Path
 
+from charset_normalizer.constant import IANA_SUPPORTED
+from charset_normalizer.utils import iana_name
+
 from latentcert.readers.limits import check_file
 from latentcert.schema.errors import InputError
 
@@ -18,17 +21,30 @@ _MARKS = (
 _UTF8_LETTER = re.compile(rb"[\xc3-\xc5\xce-\xd1][\x80-\xbf]|[\xe2-\xe9][\x80-\xbf]{2}")
 
 
+def codec_name(encoding: str) -> str:
+    """The one name, of the many that Python takes, by which charset_normalizer knows a text encoding."""
+    try:
+        name = iana_name(codecs.lookup(encoding).name.removesuffix("-sig"), strict=False)
+    except (LookupError, ValueError):
+        name = ""
+    if name not in IANA_SUPPORTED:
+        raise ValueError(f'"{encoding}" is not a known encoding. Give a name such as "windows-1251" or "shift-jis"')
+    return name
+
+
 def read_text(path: Path, limit_bytes: int) -> str:
     """The file's text, with no byte-order mark and with every line ended by a line feed."""
     return read_utf8(path, limit_bytes).decode()
 
 
-def read_utf8(path: Path, limit_bytes: int, advice: str = "Is it the right file?") -> bytes:
+def read_utf8(
+    path: Path, limit_bytes: int, advice: str = "Is it the right file?", encoding: str | None = None
+) -> bytes:
     """As `read_text`, but as UTF-8, so that a large plain file is never copied."""
     check_file(path, limit_bytes, advice)
     data = path.read_bytes()
     if not data.isascii() or b"\0" in data:
-        data = _decode(data, path.name).lstrip("\ufeff").encode()
+        data = _decode(data, path.name, encoding).lstrip("\ufeff").encode()
     if b"\0" in data:
         raise InputError(f"{path.name} is not a text file. Check its extension, or save it as UTF-8 text.")
     if b"\r" in data:
@@ -37,8 +53,10 @@ def read_utf8(path: Path, limit_bytes: int, advice: str = "Is it the right file?
     return data
 
 
-def _decode(data: bytes, name: str) -> str:
-    declared = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _bare_utf16(data)
+def _decode(data: bytes, name: str, given: str | None) -> str:
+    declared = (
+        given or next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _bare_utf16(data)
+    )
     try:
         return data.decode(declared or "utf-8")
     except UnicodeDecodeError as error:

@@ -12,8 +12,8 @@ from latentcert.sources.splits import assign_splits, read_splits, refuse_straddl
 _COLUMNS = ("entity", "category", "group", "split", "attribute_*")
 
 
-def read_entities_table(origin: object, name: str, columns: Mapping[str, str]) -> Table:
-    return read_table(origin, name, expected=_COLUMNS, columns=columns)
+def read_entities_table(origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Table:
+    return read_table(origin, name, expected=_COLUMNS, columns=columns, encoding=encoding)
 
 
 def settle_entities(

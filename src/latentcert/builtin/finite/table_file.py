@@ -15,9 +15,9 @@ _COLUMNS = ("state", "action", "next_state")
 _SIZES = {"states": (6, 4_096), "actions": (2, 64)}
 
 
-def read_world(origin: object, name: str, columns: Mapping[str, str]) -> World:
+def read_world(origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> World:
     """States and actions are sorted by name, so that the order of the rows changes nothing."""
-    table = read_table(origin, name, expected=_COLUMNS, columns=columns)
+    table = read_table(origin, name, expected=_COLUMNS, columns=columns, encoding=encoding)
     table.require(*_COLUMNS)
     _, action, _ = (table.text(column, required=True) for column in _COLUMNS)
     state, target = table.ids("state", "next_state")

@@ -47,11 +47,13 @@ class Batch:
     """Each scan's position log, and its recording in this modality."""
     settings: SignalSettings
     columns: Mapping[str, str] = field(default_factory=dict)
+    encoding: str | None = None
 
     def key(self) -> Json:
         # The names count because the faults quote them.
         files = [[file.member.name, file.digest] for scan in self.scans for file in scan]
-        return [self.modality, files, self.settings.deciding(self.modality), dict(self.columns)]
+        key = [self.modality, files, self.settings.deciding(self.modality), dict(self.columns)]
+        return [*key, self.encoding] if self.encoding else key
 
     def packed(self) -> "Batch":
         scans = [(replace(a, content=a.read()), replace(b, content=b.read())) for a, b in self.scans]
@@ -63,10 +65,10 @@ class Batch:
         for position, recording in self.scans:
             places, content, name = position.read(), recording.read(), recording.member.name
             try:
-                log = in_order(read_log(places, position.member.name, "XY", self.columns), settings.max_gap_s)
-                stroke = find_stroke(log, settings.central_share)
+                log = read_log(places, position.member.name, "XY", self.columns, self.encoding)
+                stroke = find_stroke(in_order(log, settings.max_gap_s), settings.central_share)
                 if self.modality == "accel":
-                    yield cut_accel(content, name, stroke, settings, self.columns, whole)
+                    yield cut_accel(content, name, stroke, settings, self.columns, whole, self.encoding)
                 else:
                     yield cut_audio(content, name, stroke, settings)
             except InputError as fault:

@@ -41,7 +41,9 @@ def log_renames(columns: Mapping[str, str]) -> dict[str, str]:
     return {theirs: ours for theirs, ours in names.items() if theirs != ours and ours in _COLUMNS}
 
 
-def read_log(content: bytes, name: str, axes: Sequence[str], columns: Mapping[str, str]) -> Log:
+def read_log(
+    content: bytes, name: str, axes: Sequence[str], columns: Mapping[str, str], encoding: str | None = None
+) -> Log:
     quick = _plain_parquet if name.lower().endswith(".parquet") else _plain_csv
     try:
         # The quick readers take each header at its word.
@@ -52,7 +54,7 @@ def read_log(content: bytes, name: str, axes: Sequence[str], columns: Mapping[st
         numbers = None
     if numbers is None or not np.isfinite(numbers).all():
         # The general reader copes with a file that was saved again, and names the row of any fault.
-        numbers = _any_table(content, name, [axis.lower() for axis in axes], columns)
+        numbers = _any_table(content, name, [axis.lower() for axis in axes], columns, encoding)
     if numbers.shape[1] < 2:
         raise InputError(f"{name} has fewer than two rows.")
     if (largest := max(numbers.max(), -numbers.min())) > _LARGEST:
@@ -104,9 +106,11 @@ def _plain_parquet(content: bytes, name: str, axes: Sequence[str]) -> Floats | N
     return numbers
 
 
-def _any_table(content: bytes, name: str, axes: Sequence[str], columns: Mapping[str, str]) -> Floats:
+def _any_table(
+    content: bytes, name: str, axes: Sequence[str], columns: Mapping[str, str], encoding: str | None = None
+) -> Floats:
     with as_file(content, name) as path:
-        table = read_table(path, name, expected=("time", "time_ns", *axes), columns=columns)
+        table = read_table(path, name, expected=("time", "time_ns", *axes), columns=columns, encoding=encoding)
     clock, per_second = ("time_ns", 1e9) if table.has("time_ns") else ("time", 1.0)
     numbers = table.numbers([clock, *axes]).T
     numbers[0] /= per_second

@@ -50,7 +50,13 @@ class AudioCut:
 
 
 def cut_accel(
-    content: bytes, name: str, stroke: Stroke, settings: AccelSettings, columns: Mapping[str, str], whole: bool
+    content: bytes,
+    name: str,
+    stroke: Stroke,
+    settings: AccelSettings,
+    columns: Mapping[str, str],
+    whole: bool,
+    encoding: str | None = None,
 ) -> AccelCut:
     """Unless `whole`, the file has been checked before, and rows far from the stretch are not parsed."""
     if not whole:
@@ -58,7 +64,7 @@ def cut_accel(
         spanned_mm = stroke.central_mm + HOP_SLACK * settings.hop_mm
         half = spanned_mm / stroke.speed / 2 + REACH / settings.rate_hz + settings.max_gap_s
         content = rows_between(content, "XYZ", stroke.middle - half, stroke.middle + half)
-    log = in_order(read_log(content, name, "XYZ", columns), settings.max_gap_s)
+    log = in_order(read_log(content, name, "XYZ", columns, encoding), settings.max_gap_s)
     stroke.require_whole(log.times[-1])
     hops = math.floor((stroke.central_mm - settings.window_mm) / settings.hop_mm + HOP_SLACK)
     if hops < 0:

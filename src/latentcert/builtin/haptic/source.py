@@ -22,6 +22,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory
 from latentcert.sources.entities import read_entities_table, settle_entities
+from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.measured import Layout
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.work.digests import fingerprint, json_digest, table_digest
@@ -35,11 +36,10 @@ _HOW_TO_GET = (
 )
 
 
-class HapticSettings(ScanSettings):
+class HapticSettings(ScanSettings, TableSettings):
     """Scans of surfaces by a machine that logs position, acceleration and sound."""
 
     paths = ("path", "entities")
-    incidental = ("columns",)
 
     path: str | None = None
     """The folder or the zip that holds `sensor_data`."""
@@ -47,8 +47,6 @@ class HapticSettings(ScanSettings):
     """A table with `entity` and any of `category`, `group`, `split`. Default: the data's texture list."""
     audio_folder: str = "audio"
     """The folder with the sound: `audio` is noise-cancelled, `raw_audio` is not."""
-    columns: dict[str, str] = {}
-    """Your column names → ours, such as `{ "t" = "time" }`."""
 
 
 class Haptic(ScannedSource[HapticSettings]):
@@ -81,10 +79,10 @@ class Haptic(ScannedSource[HapticSettings]):
     def _table(self) -> Table | None:
         columns = {"texture_id": "entity", **self.settings.columns}
         if self.settings.entities is not None:
-            return read_entities_table(*self.locate(self.settings.entities), columns)
+            return read_entities_table(*self.locate(self.settings.entities), columns, self.settings.encoding)
         if member := self._catalogue.texture_list:
             with as_file(member.read(), member.name) as path:
-                return read_entities_table(path, member.name, columns)
+                return read_entities_table(path, member.name, columns, self.settings.encoding)
         return None
 
     @cached_property
@@ -136,7 +134,7 @@ class Haptic(ScannedSource[HapticSettings]):
     def _batch(self, need: Need) -> Batch:
         pairs = [[self._hashed.get((sensor, scan)) for sensor in ("position", need.modality)] for scan in need.scans]
         whole = [(position, recording) for position, recording in pairs if position and recording]
-        return Batch(need.modality, whole, self.settings, self.settings.columns)
+        return Batch(need.modality, whole, self.settings, self.settings.columns, self.settings.encoding)
 
     def _notes(self) -> list[str]:
         if self._table is None:

@@ -51,7 +51,9 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
 
     @cached_property
     def _observations(self) -> Observations:
-        return Observations.read(*self.locate(self.settings.observations), self.seed, self.settings.columns)
+        return Observations.read(
+            *self.locate(self.settings.observations), self.seed, self.settings.columns, self.settings.encoding
+        )
 
     @cached_property
     def _sites(self) -> dict[str, StoredArray]:

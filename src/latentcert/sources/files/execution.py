@@ -50,17 +50,26 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
 
     @cached_property
     def _trajectories(self) -> Trajectories:
-        return Trajectories.read(*self.locate(self.settings.trajectories), self.settings.columns)
+        return Trajectories.read(
+            *self.locate(self.settings.trajectories), self.settings.columns, self.settings.encoding
+        )
 
     @cached_property
     def _modalities(self) -> dict[str, Sequences]:
         given = sorted(self.settings.modalities.items())
-        return {name: Sequences.read(*self.locate(setting), self.settings.columns) for name, setting in given}
+        return {
+            name: Sequences.read(*self.locate(setting), self.settings.columns, self.settings.encoding)
+            for name, setting in given
+        }
 
     @cached_property
     def _entities(self) -> pl.DataFrame:
         setting = self.settings.entities
-        table = read_entities_table(*self.locate(setting), self.settings.columns) if setting else None
+        table = (
+            read_entities_table(*self.locate(setting), self.settings.columns, self.settings.encoding)
+            if setting
+            else None
+        )
         return settle_entities(table, self._trajectories.entities, self.seed)
 
     def _names(self, *splits: str) -> list[str]:

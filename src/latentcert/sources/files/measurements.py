@@ -64,14 +64,16 @@ def _positions(wanted: Sequence[str], known: Sequence[str]) -> Array:
     return np.array([index.get(name, -1) for name in wanted], np.int64)
 
 
-def read_measurements(origin: object, name: str, columns: Mapping[str, str]) -> Measurements:
+def read_measurements(
+    origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None
+) -> Measurements:
     if isinstance(origin, Path):
         is_array = split_pick(origin)[0].suffix.lower() in SUFFIXES
     else:
         is_array = getattr(origin, "ndim", 0) > 2 or (isinstance(origin, Mapping) and "queries" in origin)
     if is_array:
         return _from_array(origin, name)
-    return _from_table(read_table(origin, name, expected=_KEYS, columns=columns))
+    return _from_table(read_table(origin, name, expected=_KEYS, columns=columns, encoding=encoding))
 
 
 def feature_columns(table: Table, keys: Sequence[str]) -> list[str]:

@@ -33,9 +33,15 @@ class Observations:
 
     @classmethod
     def read(
-        cls, origin: object, name: str, seed: int, columns: Mapping[str, str] | None = None, prompts: bool = False
+        cls,
+        origin: object,
+        name: str,
+        seed: int,
+        columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        prompts: bool = False,
     ) -> Self:
-        table = read_table(origin, name, expected=_COLUMNS, columns=columns or {})
+        table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
         if not len(table):
             raise InputError(f"{name} has no rows. Give one row for each observation.")
         ids, parent = read_lineage(table)

@@ -1,14 +1,19 @@
 """What the `[source]` tables of users' files share."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from pydantic import AfterValidator
+
+from latentcert.readers.text import codec_name
 from latentcert.schema.study import SourceSettings
 
 
 class TableSettings(SourceSettings):
     """A source that reads tables."""
 
-    incidental: ClassVar[tuple[str, ...]] = ("columns",)
+    incidental: ClassVar[tuple[str, ...]] = ("columns", "encoding")
 
     columns: dict[str, str] = {}
     """Your column names → ours, such as `{ "Subject ID" = "entity" }`."""
+    encoding: Annotated[str, AfterValidator(codec_name)] | None = None
+    """Of every text table, such as `windows-1251`. Default: UTF-8, UTF-16, UTF-32 or Windows-1252, as each fits."""

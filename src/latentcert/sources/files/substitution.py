@@ -45,7 +45,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:
         return {
-            name: read_measurements(*self.locate(setting), self.settings.columns)
+            name: read_measurements(*self.locate(setting), self.settings.columns, self.settings.encoding)
             for name, setting in self.settings.modalities.items()
         }
 
@@ -60,7 +60,11 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     @cached_property
     def _listed(self) -> pl.DataFrame:
         setting = self.settings.entities
-        table = read_entities_table(*self.locate(setting), self.settings.columns) if setting else None
+        table = (
+            read_entities_table(*self.locate(setting), self.settings.columns, self.settings.encoding)
+            if setting
+            else None
+        )
         return settle_entities(table, {name for m in self._modalities.values() for name in m.entities}, self.seed)
 
     @cached_property

@@ -47,8 +47,8 @@ class Trajectories:
     scored: Array
 
     @classmethod
-    def read(cls, origin: object, name: str, columns: Mapping[str, str]) -> Self:
-        table = read_table(origin, name, expected=(*_KEYS, "action", "action_*"), columns=columns)
+    def read(cls, origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Self:
+        table = read_table(origin, name, expected=(*_KEYS, "action", "action_*"), columns=columns, encoding=encoding)
         table.require(*_KEYS)
         plain = ["action"] if table.has("action") and table.is_numeric("action") else []
         if not (action_names := table.starting("action_") or plain):
@@ -130,8 +130,8 @@ class Sequences:
     values: Floats
 
     @classmethod
-    def read(cls, origin: object, name: str, columns: Mapping[str, str]) -> Self:
-        table = read_table(origin, name, expected=("entity", "step"), columns=columns)
+    def read(cls, origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Self:
+        table = read_table(origin, name, expected=("entity", "step"), columns=columns, encoding=encoding)
         table.require("entity", "step")
         features, steps = _features(table, ["entity", "step"]), table.integers("step")
         runs = _runs(table, {"entity": table.text("entity", required=True)}, steps)

@@ -23,7 +23,7 @@ class PromptsSettings(ModelSettings, TableSettings):
 
     paths = ("observations",)
     hub_names = ("model",)
-    incidental = ("columns", "revision", "batch_size")
+    incidental = (*TableSettings.incidental, "revision", "batch_size")
 
     observations: str
     """A table with one row for each prompt: its `text`, and optionally the right `answer`."""
@@ -35,7 +35,11 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
     @cached_property
     def _observations(self) -> Observations:
         return Observations.read(
-            *self.locate(self.settings.observations), self.seed, self.settings.columns, prompts=True
+            *self.locate(self.settings.observations),
+            self.seed,
+            self.settings.columns,
+            self.settings.encoding,
+            prompts=True,
         )
 
     @cached_property
