@@ -35,7 +35,7 @@ def read(folder, content, name="t.csv"):
         ("t.csv", 'id,x\na,"1\nb,2\n', "row 2: a cell opens with a quotation mark"),
         ("t.csv", "id,x,X \na,1,2\n", '"x" and "X " both mean "x"'),
         ("t.csv", "id,,x\na,5,2\n", 'column 2 holds "5" but has no header'),
-        ("t.csv", "id,x\né,1\n".encode() + b"\xe9,2\n", "line 3: the byte 0xE9"),
+        ("t.csv", b"id,x\na,1\n\x81,2\n", "line 3: the text is not in utf_8 or"),
         ("t.csv", b"PK\x03\x04\x14\0\0\0\x08\0\x81", "is not a text file"),
         ("t.csv", "id,x\na,1\nTotal,1\n", 'row 3: "Total" looks like a row of sums'),
         ("t.jsonl", '{"id": 1}\n{"id": \n', "row 2 is not valid JSON"),

@@ -1,24 +1,16 @@
 """Text files, however an editor or a spreadsheet encoded them."""
 
 import codecs
-import re
 from pathlib import Path
 
+from charset_normalizer import from_bytes
 from charset_normalizer.constant import IANA_SUPPORTED
 from charset_normalizer.utils import iana_name
 
 from latentcert.readers.limits import check_file
 from latentcert.schema.errors import InputError
 
-# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_UTF8_LETTER = re.compile(rb"[\xc3-\xc5\xce-\xd1][\x80-\xbf]|[\xe2-\xe9][\x80-\xbf]{2}")
+_USUAL = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def codec_name(encoding: str) -> str:
@@ -43,39 +35,41 @@ def read_utf8(
     """As `read_text`, but as UTF-8, so that a large plain file is never copied."""
     check_file(path, limit_bytes, advice)
     data = path.read_bytes()
-    if not data.isascii() or b"\0" in data:
-        data = _decode(data, path.name, encoding).lstrip("\ufeff").encode()
+    if encoding or not data.isascii() or b"\0" in data:
+        known = encoding or _bare_utf16(data)
+        data = _as_utf8(data, path.name, [known] if known else _USUAL)
     if b"\0" in data:
-        raise InputError(f"{path.name} is not a text file. Check its extension, or save it as UTF-8 text.")
+        raise _not_text(path.name)
     if b"\r" in data:
         # Python's csv module writes two returns on Windows unless told not to.
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return data
 
 
-def _decode(data: bytes, name: str, given: str | None) -> str:
-    declared = (
-        given or next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _bare_utf16(data)
-    )
-    try:
-        return data.decode(declared or "utf-8")
-    except UnicodeDecodeError as error:
-        fault = error.start
-    # Reading a partly UTF-8 file as Windows-1252 would silently garble its names.
-    if declared is None and (b"\0" in data or not _UTF8_LETTER.search(data)):
-        try:
-            return data.decode("latin-1" if b"\0" in data else "cp1252")
-        except UnicodeDecodeError as error:
-            fault = error.start
-    line = data.count(b"\n", 0, fault) + 1
+def _as_utf8(data: bytes, name: str, encodings: list[str]) -> bytes:
+    # With no sample to judge, a byte-order mark decides, and else UTF-8 comes first. Judged by how much it looks
+    # like prose, a table loses: "±0.1" in UTF-8 is read as "Â±0.1", and "¡sí!" in Windows-1252 is refused.
+    match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False).best()
+    if match is not None:
+        return str(match).lstrip("\ufeff").encode()
+    if b"\0" in data:
+        raise _not_text(name)
+    line = data.decode(encodings[0], "replace").partition("\ufffd")[0].count("\n") + 1
     raise InputError(
-        f"{name}, line {line}: the byte 0x{data[fault]:02X} does not fit the encoding of the rest. "
-        "Save the file as UTF-8."
+        f"{name}, line {line}: the text is not in {' or '.join(encodings)}. "
+        "Save the file as UTF-8 or, if it is a table, give its encoding in source.encoding."
+    )
+
+
+def _not_text(name: str) -> InputError:
+    return InputError(
+        f"{name} is not a text file, or not in the encoding that was expected. "
+        "Check its extension and source.encoding, or save it as UTF-8 text."
     )
 
 
 def _bare_utf16(data: bytes) -> str | None:
-    """Without a mark, UTF-16 shows as a zero in every other byte."""
+    """Without a mark, UTF-16 shows as a zero in every other byte. The library takes that for valid UTF-8."""
     even, odd = data[0:2000:2], data[1:2000:2]
     for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
         if high.count(0) > len(high) / 2 and low.count(0) <= len(low) / 20:
