@@ -4,11 +4,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
 
 _QUIET_SECONDS = 2.0
 _LOG_SECONDS = 15.0
 _BAR_SECONDS = 0.1
-_BAR_WIDTH = 24
 
 
 def duration(seconds: float) -> str:
@@ -19,33 +22,54 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 172_800 else f"{seconds / 86_400:.0f} days"
 
 
+@cache
+def _bars() -> Progress:
+    """One display for all loops, so that an inner loop's bar stands under the outer one's."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[status]}"),
+        console=Console(stderr=True, force_jupyter=False),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+
 @contextmanager
 def progress(label: str, total: int, shown: bool) -> Iterator[Callable[[], None]]:
     """Yield a function to call after each item. Work that ends within two seconds prints nothing."""
-    start = time.monotonic()
-    due = start + _QUIET_SECONDS
-    terminal = sys.stderr.isatty()
-    done = 0
+    if not shown:
+        yield lambda: None
+        return
+    bars, start = _bars(), time.monotonic()
+    # FORCE_COLOR makes rich take a log for a terminal.
+    terminal = sys.stderr.isatty() and bars.console.is_interactive
+    bar = bars.add_task(label, total=total, visible=False, status="")
+    done, due = 0, start + _QUIET_SECONDS
 
     def advance() -> None:
         nonlocal done, due
         done += 1
         now = time.monotonic()
-        if not shown or now < due or done >= total:
+        if now < due or done >= total:
             return
         status = f"{done}/{total}, about {duration((now - start) / done * (total - done))} left"
         if terminal:
-            bar = ("█" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, "·")
-            print(f"\r{label} {bar} {status}\x1b[K", end="", file=sys.stderr, flush=True)
+            bars.update(bar, completed=done, visible=True, status=status, refresh=bars.live.is_started)
+            bars.start()
         else:
-            print(f"{label}: {status}", file=sys.stderr, flush=True)
+            bars.console.out(f"{label}: {status}", highlight=False)
         due = now + (_BAR_SECONDS if terminal else _LOG_SECONDS)
 
     try:
         yield advance
     finally:
-        if shown and terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-    elapsed = time.monotonic() - start
-    if shown and elapsed >= _QUIET_SECONDS:
-        print(f"{label}: done in {duration(elapsed)}", file=sys.stderr, flush=True)
+        bars.remove_task(bar)
+        if any(task.visible for task in bars.tasks):
+            bars.refresh()
+        elif bars.live.is_started:
+            bars.stop()
+    if (elapsed := time.monotonic() - start) >= _QUIET_SECONDS:
+        bars.console.out(f"{label}: done in {duration(elapsed)}", highlight=False)
