@@ -1,8 +1,6 @@
 """Runs stored by earlier versions open whole. Never regenerate these folders; add new ones for a new format."""
 
 import json
-import pkgutil
-from pathlib import Path
 
 import pytest
 
@@ -12,11 +10,13 @@ from latentcert.runs.registry import find_method, find_source
 from latentcert.runs.studies import read_study
 from latentcert.runs.validation import validated
 from latentcert.schema.study import Study
+from tests.stored.cases import FIXTURES, folders
 
-RUNS = [Path(__file__).parent / "fixtures" / "format-1" / name for name in ("closure", "substitution", "execution")]
+RUNS = [pytest.param(FIXTURES / name, id=name) for name in ("closure", "substitution", "execution")]
+RUNS += folders("finished")
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+@pytest.mark.parametrize("run", RUNS)
 def test_a_stored_run_loads_and_passes_its_audit(run):
     certificate, audit = latentcert.load(run), audit_run(run)
     assert certificate.model_dump(mode="json") == {"method_version": 1, "caveats": {}} | json.loads(
@@ -24,10 +24,11 @@ def test_a_stored_run_loads_and_passes_its_audit(run):
     )
     assert audit.faults == []
     assert audit.recomputed == pytest.approx(certificate.metrics, rel=1e-6, abs=1e-7)
-    assert callable(certificate.maps()["turn"] if run.name == "closure" else certificate.chart())
+    fitted = list(certificate.maps().values()) if certificate.certificate == "closure" else [certificate.chart()]
+    assert fitted and all(map(callable, fitted))
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+@pytest.mark.parametrize("run", RUNS)
 def test_a_stored_study_file_still_means_what_it_did(run):
     study = validated(Study, read_study(run, {}).document)
     method, (cell,) = (
@@ -37,17 +38,3 @@ def test_a_stored_study_file_still_means_what_it_did(run):
     validated(find_source(study.certificate, study.source["kind"]).settings_type, study.source)
     assert validated(method.protocol_type, study.protocol).model_dump(mode="json").items() >= cell["protocol"].items()
     assert validated(method.gates_type, study.gates).model_dump().items() >= cell["gates"].items()
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "substitution.portable:PortableChart",
-        "substitution.model:ResponseChart",
-        "execution.chart:ResponseChart",
-        "numerics.charts:Chart",
-        "numerics.charts:Standardiser",
-    ],
-)
-def test_a_class_that_pickled_charts_name_is_still_there(name):
-    assert isinstance(pkgutil.resolve_name(f"latentcert.{name}"), type)
