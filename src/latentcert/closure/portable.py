@@ -1,6 +1,7 @@
 """Fitted maps as a user takes them away: frozen callables that know where they came from."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +25,10 @@ class Latents(np.ndarray[Any, Any]):
 
     def __array_finalize__(self, parent: Any) -> None:
         self.model, self.site = getattr(parent, "model", None), getattr(parent, "site", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An array's own pickle holds its values alone.
+        return partial(type(self), model=self.model, site=self.site), (np.asarray(self),)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
