@@ -8,7 +8,6 @@ from safetensors.numpy import load_file, save_file
 
 from latentcert.audit import audit_run
 from latentcert.audit.digests import bundle_digest, json_digest
-from latentcert.audit.findings import Findings
 from latentcert.audit.folder import Folder
 from latentcert.audit.store import read_bundle
 
@@ -18,7 +17,9 @@ def sha256(path):
 
 
 def files(run):
-    return sorted(path.relative_to(run).as_posix() for path in run.rglob("*") if path.is_file())
+    """Those that a hash vouches for."""
+    found = (path for path in run.rglob("*") if path.is_file() and path.name != ".gitattributes")
+    return sorted(path.relative_to(run).as_posix() for path in found)
 
 
 def edit_json(path, change):
@@ -80,7 +81,7 @@ def write_ledger(run, lines):
 def rewrite_all(run, lines=None):
     """Makes the statement, the bundles' digests, the ledger and the manifest match whatever the run now holds."""
     edit(run / "statement.intoto.json", ["predicate"], json.loads((run / "certificate.json").read_text()))
-    lines, folder = lines or ledger(run), Folder(run, Findings())
+    lines, folder = lines or ledger(run), Folder(run)
     for data in (line["data"] for line in lines):
         if "path" in data:
             data["digest"] = bundle_digest(read_bundle(folder, data["path"]))

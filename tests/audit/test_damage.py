@@ -23,13 +23,26 @@ def test_changing_or_deleting_any_one_file_is_caught_by_name(copy):
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "data/more/.hidden", ".lock"])
-def test_an_added_file_is_caught_even_if_the_manifest_lists_it(copy, name):
+def test_an_added_file_is_listed_as_ignored_even_if_the_manifest_has_it(copy, name):
     run = copy("sealed")
     (run / name).parent.mkdir(exist_ok=True)
     (run / name).write_text("x")
-    assert caught(run, name, "not listed")
+    assert (audit_run(run).faults, audit_run(run).ignored) == ([], [name])
     rewrite_manifest(run)
-    assert caught(run, name, "not accounted for")
+    (run / name).write_text("changed")
+    assert (audit_run(run).faults, audit_run(run).ignored) == ([], [name])
+    (run / name).unlink()
+    assert (audit_run(run).faults, audit_run(run).ignored) == ([], [])
+
+
+def test_a_file_of_the_run_that_the_manifest_leaves_out_is_a_fault(copy):
+    run = copy("sealed")
+    content = (run / "figures/one.svg").read_bytes()
+    (run / "figures/one.svg").unlink()
+    rewrite_manifest(run)
+    assert caught(run, "figures/one.svg", "missing")
+    (run / "figures/one.svg").write_bytes(content)
+    assert caught(run, "figures/one.svg", "not listed")
 
 
 def test_an_empty_lock_means_nothing(copy):

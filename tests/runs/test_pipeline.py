@@ -27,7 +27,7 @@ def test_a_run_folder_is_closed_by_a_manifest_that_sha256sum_accepts(study, tmp_
     present = {
         path.relative_to(tmp_path / "moved").as_posix() for path in (tmp_path / "moved").rglob("*") if path.is_file()
     }
-    assert present - listed == {"SUCCESS", "manifest-sha256.txt"}
+    assert present - listed == {"SUCCESS", "manifest-sha256.txt", ".gitattributes"}
     if shutil.which("sha256sum"):
         subprocess.run(["sha256sum", "--quiet", "-c", "manifest-sha256.txt"], cwd=tmp_path / "moved", check=True)
 

@@ -1,15 +1,22 @@
 """Calibrating a finished run. The page is written beside the run, never into it."""
 
+import re
 from pathlib import Path
 
+from latentcert.api.pages import require_page_or_nothing, require_replaceable
 from latentcert.claims.drawing import series
 from latentcert.report.page import exhibit_page
 from latentcert.runs.calibration import Calibration, calibrate
 from latentcert.runs.folder import REPORT
 from latentcert.runs.stored import StoredRun
+from latentcert.schema.errors import InputError
 from latentcert.schema.exhibits import Exhibit, Figure, Lines, Table
 from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import json_text, write_file
+
+_TITLE = "Calibration"
+_RATES = "calibration.json"
+_RATES_OPENING = re.compile(rb'\{\s+"digest": "[0-9a-f]{64}",\s.*"null": \{\s+"trials":', re.DOTALL)
 
 
 def calibration_table(calibration: Calibration) -> Table:
@@ -24,7 +31,12 @@ def calibration_table(calibration: Calibration) -> Table:
 
 
 def calibrate_run(run: Path, trials: int | None, power_trials: int, scheduler: Scheduler) -> tuple[Calibration, Path]:
-    calibration = calibrate(StoredRun(run), trials, power_trials, scheduler)
+    stored, folder = StoredRun(run), run.resolve().with_name(f"{run.resolve().name}.calibration")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and the calibration goes in a folder of that name. Move it.")
+    require_replaceable(folder / _RATES, "calibration", lambda opening: bool(_RATES_OPENING.match(opening)))
+    require_page_or_nothing(folder / REPORT, _TITLE)
+    calibration = calibrate(stored, trials, power_trials, scheduler)
     exhibits: list[Exhibit] = [calibration_table(calibration)]
     if points := calibration.power:
         noises = [point.noise for point in points]
@@ -42,10 +54,9 @@ def calibrate_run(run: Path, trials: int | None, power_trials: int, scheduler: S
     warnings = []
     if any(rate.untestable for rate in (calibration.null, *points)):
         warnings.append("Some fresh splits had too few units to decide. Those trials are left out of the intervals.")
-    folder = run.resolve().with_name(f"{run.resolve().name}.calibration")
     introduction = (
         f"How often the test passes data shaped like that of {run.resolve().name}, from its train and dev rows alone."
     )
-    write_file(folder / "calibration.json", json_text(calibration.model_dump(mode="json")))
-    write_file(folder / REPORT, exhibit_page("Calibration", introduction, warnings, exhibits))
+    write_file(folder / _RATES, json_text(calibration.model_dump(mode="json")))
+    write_file(folder / REPORT, exhibit_page(_TITLE, introduction, warnings, exhibits))
     return calibration, folder / REPORT

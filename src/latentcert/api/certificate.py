@@ -17,6 +17,7 @@ from latentcert.schema.claim import Verdict
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.substitution.model import stored_chart
 from latentcert.substitution.portable import PortableChart
+from latentcert.work.folders import user_path
 from latentcert.work.storage import read_json
 
 
@@ -91,7 +92,7 @@ class Certificate(CertificateRecord):
 
 def load(run: str | os.PathLike[str]) -> Certificate:
     """The certificate of a finished run folder."""
-    path = Path(run).absolute()
+    path = user_path(run).absolute()
     verify_files(path, CERTIFICATE, LEDGER)
     stored: Any = read_json(path / CERTIFICATE)
     try:

@@ -15,7 +15,7 @@ from latentcert.schema.study import Study, Unseal
 from latentcert.sources.base import IN_MEMORY
 from latentcert.sources.files.episodes import Episodes, is_episodes
 from latentcert.sources.files.predictor import with_tensors
-from latentcert.work.folders import cache_folder
+from latentcert.work.folders import cache_folder, user_path
 
 
 class Options(TypedDict, total=False):
@@ -150,4 +150,5 @@ def _certify(
         options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", True)
     )
     out = options.get("out") or cache_folder() / "runs" / f"{certificate}-{secrets.token_hex(4)}"
-    return run_draft(draft, out, options.get("follows"), options.get("record", True), scheduler)
+    follows = user_path(followed) if (followed := options.get("follows")) else None
+    return run_draft(draft, user_path(out), follows, options.get("record", True), scheduler)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from latentcert.api.certificate import Certificate
+from latentcert.api.pages import require_page_or_nothing
 from latentcert.api.running import run
 from latentcert.report.page import exhibit_page
 from latentcert.runs.folder import REPORT
@@ -13,6 +14,7 @@ CAVEAT = (
     "The execution study is cut to a small world and a short training, so expect it to miss some checks, and to show "
     "how a certificate says no. The preset oscillator is the whole study."
 )
+_TITLE = "The latentcert demo"
 _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
     "closure": ("carrier", {"source.embedding": 0, "source.fold": 0}),
     "substitution": (
@@ -33,12 +35,15 @@ _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
 
 def run_demo(out: Path) -> tuple[list[Certificate], Path]:
     """The certificates, and the page that links their reports."""
-    certificates = [run(preset, out / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()]
+    page = out.absolute() / REPORT
+    require_page_or_nothing(page, _TITLE)
+    certificates = [
+        run(preset, page.parent / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()
+    ]
     links = [
         (f"{c.certificate}: {c.verdict}", f"{c.path.name}/{REPORT}", f"{c.title}. {c.claims[c.headline].reason}")
         for c in certificates
     ]
-    page = out.absolute() / REPORT
     about = f"One small study of each certificate, on synthetic data. {CAVEAT}"
-    write_file(page, exhibit_page("The latentcert demo", about, [], [], links))
+    write_file(page, exhibit_page(_TITLE, about, [], [], links))
     return certificates, page

@@ -12,6 +12,7 @@ from latentcert.runs.studies import Draft, read_study
 from latentcert.runs.versions import plan_and_folder, plan_for
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.work.connection import connect
+from latentcert.work.folders import user_path
 from latentcert.work.scheduler import Scheduler
 
 PathLike = str | os.PathLike[str]
@@ -39,7 +40,8 @@ def run(
     workers, device, ray: where the work is done. They never change the study's identity.
     """
     scheduler = make_scheduler(workers, device, ray, progress)
-    return run_draft(read_study(study, set or {}), out, follows, record, scheduler)
+    folder, followed = None if out is None else user_path(out), user_path(follows) if follows else None
+    return run_draft(read_study(study, set or {}), folder, followed, record, scheduler)
 
 
 def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None, progress: bool = True) -> Scheduler:
@@ -54,8 +56,8 @@ def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None
 
 def run_draft(
     draft: Draft,
-    out: PathLike | None,
-    follows: PathLike | None,
+    out: Path | None,
+    follows: Path | None,
     record: bool,
     scheduler: Scheduler,
     required: Sequence[str] = (),
@@ -66,10 +68,9 @@ def run_draft(
     if out is None:
         plan, folder = plan_and_folder(draft, scheduler, record, follows is not None)
     else:
-        folder = Path(out)
-        plan = plan_for(draft, folder, scheduler)
+        plan, folder = plan_for(draft, out, scheduler), out
     claims = [rule.name for rule in plan.method.rules]
     for name in (name for name in required if name not in claims):
         raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
-    run_plan(plan, folder, scheduler, report_files, Path(follows) if follows else None, record)
+    run_plan(plan, folder, scheduler, report_files, follows, record)
     return load(folder)

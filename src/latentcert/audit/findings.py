@@ -28,6 +28,8 @@ class Audit(Record):
     """What is wrong, each with its file."""
     recomputed: dict[str, float]
     """The auditor's own figures, keyed like the certificate's `metrics`."""
+    ignored: list[str]
+    """Files in the folder that the ledger does not name. They are no part of the run, and nothing vouches for them."""
 
 
 class Fault(Exception):
@@ -88,7 +90,7 @@ class Findings:
         except (Exception, pl.exceptions.PanicException) as error:
             self.about(place).fault(f"is malformed ({type(error).__name__}: {str(error)[:200]})")
 
-    def close(self, digest: str, recomputed: dict[str, float]) -> Audit:
+    def close(self, digest: str, recomputed: dict[str, float], ignored: list[str]) -> Audit:
         faults = list(dict.fromkeys(self.faults))
         if len(faults) > _MOST_FAULTS:
             faults[_MOST_FAULTS:] = [f"And {len(faults) - _MOST_FAULTS} more faults."]
@@ -97,9 +99,15 @@ class Findings:
             digest=digest,
             verified=[sentence.replace("{}", f"{count:,}") for sentence, count in self.tally.items()],
             not_verified=list(self.trusted),
-            faults=[fault.encode(errors="backslashreplace").decode() for fault in faults],
+            faults=list(map(_encodable, faults)),
             recomputed={name: float(value) for name, value in recomputed.items()},
+            ignored=list(map(_encodable, ignored)),
         )
+
+
+def _encodable(text: str) -> str:
+    """A file's name need not be valid Unicode."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def brief(value: object) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from latentcert.audit.digests import bundle_digest, json_digest
 from latentcert.audit.findings import Fault, Findings
-from latentcert.audit.folder import MANIFEST, SUCCESS, Folder, parse_json
+from latentcert.audit.folder import Folder, parse_json
 from latentcert.audit.store import bundle_files, read_bundle
 from latentcert.schema.base import Json
 
@@ -79,11 +79,21 @@ def check_order(ledger: Ledger, frozen: Json, sealed: tuple[str, ...], findings:
         here.require(not late, "a part was unsealed before every cell was fitted and decided")
 
 
+def own_files(folder: Folder) -> set[str] | None:
+    """The files that the ledger names, itself included. None if it is too damaged to say; later checks tell why."""
+    own = {LEDGER, *_FROZEN_FILES, *_FINISHED_FILES}
+    try:
+        for line in folder.text(LEDGER).removesuffix("\n").split("\n"):
+            data = parse_json(line, LEDGER)["data"]
+            own.update(data.get("files", {}).keys(), bundle_files(folder, data["path"]) if "path" in data else ())
+    except (Fault, OSError, KeyError, TypeError, AttributeError):
+        return None
+    return own
+
+
 def check_contents(ledger: Ledger, folder: Folder, findings: Findings) -> None:
-    known = {LEDGER, MANIFEST, SUCCESS}
     for line, needed in ((ledger.lines[0], _FROZEN_FILES), (ledger.lines[-1], _FINISHED_FILES)):
         files = line["data"].get("files", {})
-        known.update(files)
         for name in dict.fromkeys([*needed, *files]):
             with findings.guard(name):
                 same = folder.sha256(name) == files.get(name)
@@ -91,8 +101,5 @@ def check_contents(ledger: Ledger, folder: Folder, findings: Findings) -> None:
     bundles = {(line["data"]["path"], line["data"]["digest"]) for line in ledger.lines if "path" in line["data"]}
     for path, digest in sorted(bundles):
         with findings.guard(path), findings.verifying("Bundles that match their digests in the ledger: {}."):
-            known.update(bundle_files(folder, path))
             same = bundle_digest(read_bundle(folder, path)) == digest
             findings.about(path).require(same, f"differs from its digest in {LEDGER}")
-    for name in sorted(folder.files.keys() - known):
-        findings.about(name).fault(f"is not accounted for by {LEDGER}")

@@ -1,5 +1,6 @@
 """Runs a sample of the stored prompts and patches through the model again."""
 
+import os
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,7 +43,8 @@ def run_again(cells: list[Cell], frozen: Json, count: int, name: str | None, dev
     for members in by_model.values():
         source = cell_study(frozen["study"], frozen["settings"][members[0].number])["source"]
         settings = members[0].identity["inputs"]["model"]
-        model = PlainModel(name or source["model"], source.get("revision"), settings, device)
+        address = os.path.expanduser(name or source["model"])  # noqa: PTH111 (a hub name is no path)
+        model = PlainModel(address, source.get("revision"), settings, device)
         parts = {cell.events["loaded", part]["path"]: (cell, part) for cell in members for part in cell.parts}
         sizes = [_observations(*each).height for each in parts.values()]
         for place, row in _sample(sizes, count, random):

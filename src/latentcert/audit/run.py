@@ -1,5 +1,6 @@
 """The audit of a run, from its manifest to its certificate."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from latentcert.audit.execution.method import EXECUTION
 from latentcert.audit.findings import Audit, Fault, Findings, brief
 from latentcert.audit.folder import MANIFEST, Folder
 from latentcert.audit.frozen import FROZEN, check_digest, check_study, expected_standing, method_version
-from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, read_ledger
+from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, own_files, read_ledger
 from latentcert.audit.recapture import has_model, run_again
 from latentcert.audit.stages import audit_cell
 from latentcert.audit.substitution.method import SUBSTITUTION
@@ -40,10 +41,15 @@ def audit_run(
     if recapture < 0:
         raise InputError(f"The number of prompts to recapture is {recapture}. Give 0 or more.")
     findings = Findings()
-    folder = Folder(Path(run), findings)
+    folder = Folder(Path(os.path.expanduser(run)))  # noqa: PTH111 (Path.expanduser raises on a name such as ~old)
+    own = own_files(folder)
+    ignored = folder.others(own) if own else []
+    if not folder.check_line_ends(own, findings):
+        findings.on_trust("Everything else: with converted line ends, no hash can match.")
+        return findings.close("", {}, ignored)
     found, recomputed = "", {}
     with findings.guard(MANIFEST):
-        folder.check_manifest(findings)
+        folder.check_manifest(own, findings)
     # Undefined figures, such as 0/0, are carried as NaN and end as checks that cannot be computed.
     with findings.guard(FROZEN), np.errstate(all="ignore"):
         frozen = folder.json(FROZEN)
@@ -73,7 +79,7 @@ def audit_run(
     findings.on_trust(
         "The wording of reasons and notes, and the report with its figures and tables: only their hashes."
     )
-    return findings.close(found, recomputed)
+    return findings.close(found, recomputed, ignored)
 
 
 def _cells(folder: Folder, frozen: Json, ledger: Ledger, findings: Findings) -> Iterator[Cell]:

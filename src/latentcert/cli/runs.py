@@ -10,6 +10,9 @@ from latentcert.cli.options import AsJson, Device, Run, Workers
 from latentcert.cli.output import INTEGRITY_FAILED, console, say, say_json, warn
 from latentcert.report.terminal import print_table
 from latentcert.report.text import plain
+from latentcert.work.folders import user_path
+
+_IGNORED_SHOWN = 20
 
 
 class Document(StrEnum):
@@ -32,7 +35,12 @@ def audit(
     if as_json:
         say_json(found.model_dump(mode="json"))
     else:
-        for title, lines in (("Verified", found.verified), ("Not verified", found.not_verified)):
+        sections = {"Verified": found.verified, "Not verified": found.not_verified}
+        if found.ignored:
+            more = len(found.ignored) - _IGNORED_SHOWN
+            rest = [f"And {more:,} more, which --json lists."] if more > 0 else []
+            sections["Ignored, as no part of the run"] = [*found.ignored[:_IGNORED_SHOWN], *rest]
+        for title, lines in sections.items():
             say("\n".join([f"{title}:", *(f"  - {plain(line)}" for line in lines)]))
     if not found.passed:
         warn("\n".join(["The audit FAILED:", *(f"  - {plain(fault)}" for fault in found.faults)]))
@@ -61,8 +69,10 @@ def calibrate(
 
 
 def compare(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Finished run folders.", show_default=False)],
-    out: Annotated[Path, Option(metavar="PAGE", help="The page to write.")] = Path("comparison.html"),
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN...", parser=user_path, help="Finished run folders.", show_default=False)
+    ],
+    out: Annotated[Path, Option(metavar="PAGE", parser=user_path, help="The page to write.")] = Path("comparison.html"),
     as_json: AsJson = False,
 ) -> None:
     """Set runs side by side, with paired differences from the first where they share test items."""

@@ -1,5 +1,6 @@
 """The commands that take a study. Each imports what it needs when it runs, so that help is instant."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,7 @@ from latentcert.cli.output import REQUIREMENT_UNMET, console, say, say_json, war
 from latentcert.report.terminal import print_summary, print_table
 from latentcert.schema.errors import InputError
 from latentcert.schema.exhibits import Table
+from latentcert.work.folders import user_path
 
 if TYPE_CHECKING:
     from latentcert.runs.plan import Plan
@@ -29,7 +31,9 @@ def _planned(study: str, changes: list[str] | None, out: Path | None = None) -> 
     return plan_for(_draft(study, changes), out, make_scheduler())
 
 
-def demo(out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] = Path("latentcert-demo")) -> None:
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", parser=user_path, help="Where the runs go.")] = Path("latentcert-demo"),
+) -> None:
     """Run one small built-in study of each certificate, offline."""
     from latentcert.api.demo import CAVEAT, run_demo
 
@@ -43,7 +47,7 @@ def demo(out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")] 
 
 def init(
     preset: Annotated[str | None, Argument(help="Leave it out to list the presets.", show_default=False)] = None,
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where study.toml goes.")] = Path(),
+    folder: Annotated[Path, Argument(metavar="[DIR]", parser=user_path, help="Where study.toml goes.")] = Path(),
 ) -> None:
     """Write a commented study.toml from a preset."""
     from latentcert.runs.starter import preset_summaries, starter_text
@@ -54,7 +58,7 @@ def init(
             say(f"{name:18}{summary}")
         return
     text, path = starter_text(preset), folder / "study.toml"
-    if path.exists():
+    if os.path.lexists(path):
         raise InputError(f"{path} already exists. Move it, or name another folder.")
     write_file(path, text)
     say(f"Wrote {path}. Next: latentcert check {path}")
@@ -79,7 +83,7 @@ def check(study: Study, changes: Changes = None) -> None:
 
 def freeze(
     study: Study,
-    out: Annotated[Path, Option(metavar="RUN", help="The run folder.", show_default=False)],
+    out: Annotated[Path, Option(metavar="RUN", parser=user_path, help="The run folder.", show_default=False)],
     changes: Changes = None,
     follows: Follows = None,
 ) -> None:
@@ -94,7 +98,9 @@ def freeze(
 
 def run(
     study: Study,
-    out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. Default: one under ./runs.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", parser=user_path, help="The run folder. Default: one under ./runs.")
+    ] = None,
     changes: Changes = None,
     follows: Follows = None,
     as_json: AsJson = False,
@@ -123,7 +129,9 @@ def run(
 
 def export(
     study: Study,
-    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
+    folder: Annotated[
+        Path, Argument(metavar="DIR", parser=user_path, help="A new or empty folder.", show_default=False)
+    ],
     changes: Changes = None,
 ) -> None:
     """Write a built-in source's data as user files, with a study.toml that reads them."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from latentcert.method.contract import OPEN_PARTS
-from latentcert.runs.folder import require_outside_runs
+from latentcert.runs.folder import STUDY, require_outside_runs
 from latentcert.runs.keys import dotted_keys
 from latentcert.runs.looks import record_look
 from latentcert.runs.plan import Plan, PlannedCell
@@ -17,12 +17,11 @@ from latentcert.work.storage import published, write_file
 
 def export_plan(plan: Plan, folder: Path, scheduler: Scheduler) -> Path:
     """Export the cells that a run's metrics describe, and return the new study file."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not empty. Export to a new or empty folder.")
+    _require_empty(folder)
     if not plan.first_primary.source.exportable:
         raise InputError("This study already reads files, so there is nothing to export. Copy them instead.")
     require_outside_runs(folder)
-    with published(folder.absolute()) as draft:
+    with published(folder.resolve(), STUDY) as draft:
         first, *others = [
             _export_cell(plan, planned, draft, f"cell-{number + 1}" if number else "", scheduler)
             for number, planned in enumerate(plan.replicates)
@@ -33,8 +32,15 @@ def export_plan(plan: Plan, folder: Path, scheduler: Scheduler) -> Path:
             cells = [dotted_keys(cell) for cell in (first, *others)]
             axes = [key for key in cells[0] if any(cell[key] != cells[0][key] for cell in cells)]
             document |= {"replicates": axes, "sweep": [{key: [cell[key]] for key in axes} for cell in cells]}
-        write_file(draft / "study.toml", study_text(document))
-    return folder / "study.toml"
+        write_file(draft / STUDY, study_text(document))
+        _require_empty(folder)  # Making the data may have taken hours.
+    return folder / STUDY
+
+
+def _require_empty(folder: Path) -> None:
+    """An export writes no hidden file, so none is in its way."""
+    if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
+        raise InputError(f"{folder} is not empty. Export to a new or empty folder.")
 
 
 def _export_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, scheduler: Scheduler) -> dict[str, Json]:

@@ -1,8 +1,17 @@
 """Freezing: fixing the study, its gates, its splits and its inputs before anything is fitted."""
 
+import os
 from pathlib import Path
 
-from latentcert.runs.folder import FROZEN, PREREGISTRATION, STUDY, RunFolder
+from latentcert.runs.folder import (
+    FROZEN,
+    GIT_ATTRIBUTES,
+    NO_CONVERSION,
+    PREREGISTRATION,
+    STUDY,
+    RunFolder,
+    require_unchanged,
+)
 from latentcert.runs.ledger import now
 from latentcert.runs.looks import earlier_looks
 from latentcert.runs.plan import Plan
@@ -10,7 +19,6 @@ from latentcert.runs.preregistration import preregistration
 from latentcert.runs.study_text import study_text, written_out
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, IntegrityError
-from latentcert.work.digests import file_digest
 from latentcert.work.storage import json_text, read_json, write_file
 
 Frozen = dict[str, Json]
@@ -23,13 +31,13 @@ def freeze(plan: Plan, folder: RunFolder, follows: Path | None, record: bool) ->
     frozen = same_study(plan, folder.path, follows)
     if entry := folder.ledger.find("frozen"):
         for name, digest in entry["data"]["files"].items():
-            if not (folder.path / name).is_file() or file_digest(folder.path / name) != digest:
-                raise IntegrityError(f"{folder.path / name} changed after the freeze. Use a new --out folder.")
+            require_unchanged(folder.path / name, digest, "changed after the freeze. Use a new --out folder.")
     else:
-        write_file(folder.path / STUDY, study_text(frozen["study"]))
-        write_file(folder.path / PREREGISTRATION, preregistration(plan, frozen))
-        files = {name: file_digest(folder.path / name) for name in (FROZEN, STUDY, PREREGISTRATION)}
-        folder.ledger.record("frozen", digest=plan.digest, standing=frozen["standing"], files=files)
+        files = {STUDY: study_text(frozen["study"]), PREREGISTRATION: preregistration(plan, frozen)}
+        folder.add("frozen", files, also=[FROZEN], digest=plan.digest, standing=frozen["standing"])
+    # It stays out of the ledger and the manifest, since uploads and copies often drop hidden files.
+    if not os.path.lexists(folder.path / GIT_ATTRIBUTES):
+        write_file(folder.path / GIT_ATTRIBUTES, f"{NO_CONVERSION}\n")
     for look in frozen["earlier_looks"]:
         folder.ledger.record("earlier_look", subject=look["digest"], **look)
     return frozen

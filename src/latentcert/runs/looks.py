@@ -1,5 +1,6 @@
 """The user's record of opened holdouts, which decides a study's standing."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,8 @@ from latentcert.schema.errors import IntegrityError
 from latentcert.work.digests import array_digest
 from latentcert.work.folders import data_folder
 from latentcert.work.storage import load_bundle, save_bundle
+
+_LOOK = re.compile(r"[0-9a-f]{64}-[0-9a-f]{12}")
 
 
 def record_look(digest: str, title: str, fingerprints: Sequence[Array]) -> None:
@@ -25,8 +28,8 @@ def earlier_looks(digest: str, fingerprints: Sequence[Array]) -> list[dict[str, 
     """Each different study that has opened any of these observations, with how many."""
     ours = np.unique(np.concatenate(fingerprints))
     looks = {}
-    for folder in sorted((data_folder() / "looks").glob("[0-9a-f]*")):
-        if folder.name.startswith(digest):
+    for folder in sorted((data_folder() / "looks").glob("*")):
+        if folder.name.startswith(digest) or not _LOOK.fullmatch(folder.name):
             continue
         try:
             look = load_bundle(folder)

@@ -17,6 +17,7 @@ from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import SourceSettings, Study
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.work.digests import json_digest
+from latentcert.work.folders import user_path
 from latentcert.work.scheduler import Scheduler
 
 
@@ -131,7 +132,7 @@ def _with_paths_found(settings: SourceSettings, folders: tuple[Path, ...]) -> So
             return {name: find(inner, otherwise) for name, inner in value.items()}
         if not isinstance(value, str) or value.startswith(IN_MEMORY):
             return value
-        path = Path(value).expanduser() if value.startswith("~/") else Path(value)
+        path = user_path(value)
         for folder in folders:
             file = folder / path
             if file.exists() or (":" in file.name and (file.parent / file.name.partition(":")[0]).is_file()):

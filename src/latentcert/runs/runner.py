@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from latentcert.runs.folder import CERTIFICATE, DOSSIER, PROVENANCE, RunFolder, is_finished
+from latentcert.runs.folder import CERTIFICATE, DOSSIER, PROVENANCE, STATEMENT, RunFolder, is_finished
 from latentcert.runs.freezing import Frozen, freeze, same_study
 from latentcert.runs.locking import writing
 from latentcert.runs.pipeline import Pipeline
@@ -14,14 +14,12 @@ from latentcert.runs.provenance import provenance
 from latentcert.runs.summary import summarise
 from latentcert.schema.base import Json
 from latentcert.schema.certificate import CertificateRecord, Dossier, Standing
-from latentcert.work.digests import file_digest
 from latentcert.work.scheduler import Scheduler
-from latentcert.work.storage import json_text, write_file
+from latentcert.work.storage import json_text
 
 Render = Callable[[CertificateRecord, Dossier], Mapping[str, str]]
 """The report's files, by their paths in the run folder."""
 
-STATEMENT = "statement.intoto.json"
 _log = logging.getLogger("latentcert")
 
 
@@ -39,6 +37,7 @@ def run_plan(plan: Plan, out: Path, scheduler: Scheduler, render: Render, follow
         with writing(out) as folder:
             if not is_finished(out):
                 frozen = freeze(plan, folder, follows, record)
+                folder.require_room()
                 pipeline = Pipeline(plan, folder, scheduler, record)
                 pipeline.run(frozen["diagnostics"])
                 if not folder.ledger.find("finished"):
@@ -68,9 +67,7 @@ def _finish(
         STATEMENT: json_text(_statement(record)),
         **render(record, dossier),
     }
-    for name, content in files.items():
-        write_file(folder.path / name, content)
-    folder.ledger.record("finished", files={name: file_digest(folder.path / name) for name in files})
+    folder.add("finished", files)
 
 
 def _statement(record: CertificateRecord) -> Json:

@@ -13,6 +13,7 @@ from latentcert.runs.folder import STUDY
 from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
+from latentcert.work.folders import user_path
 
 _STUDY_BYTES = 2**22
 _DEEPEST = 16
@@ -45,10 +46,11 @@ def read_study(study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapp
     run_folder = None
     if isinstance(study, Mapping):
         name, document = "the study", _plain(study)
-    elif not Path(study).is_file() and str(study) in presets():
+    elif not user_path(study).is_file() and str(study) in presets():
         name, document = f"preset {study}", tomllib.loads(presets()[str(study)])
     else:
-        path = Path(study) / STUDY if Path(study).is_dir() else Path(study)
+        path = user_path(study)
+        path = path / STUDY if path.is_dir() else path
         if not path.is_file():
             raise InputError(f'"{study}" is no study file and no preset. {suggestion(str(study), presets())}')
         name, document = path.name, _parse(read_text(path, _STUDY_BYTES), path.name)

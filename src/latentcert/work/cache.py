@@ -1,12 +1,12 @@
 """Results of tasks, kept by the digest of what went into them."""
 
-import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from latentcert.schema.bundle import Bundle
 from latentcert.work.digests import bundle_digest
-from latentcert.work.storage import load_bundle, save_bundle
+from latentcert.work.storage import holds_bundle, load_bundle, remove_bundle, save_bundle
 
 _SEAL = "cached_digest"
 
@@ -16,7 +16,7 @@ class Cache:
     folder: Path
 
     def has(self, key: str) -> bool:
-        return (self.folder / key).is_dir()
+        return holds_bundle(self.folder / key)
 
     def get(self, key: str) -> Bundle | None:
         """The stored result. A damaged one is removed and counts as absent."""
@@ -28,8 +28,12 @@ class Cache:
                 return bundle
         except Exception:  # Each file format has its own error for a file cut short.
             pass
-        shutil.rmtree(self.folder / key, ignore_errors=True)
+        self.remove(key)
         return None
+
+    def remove(self, key: str) -> None:
+        with suppress(OSError):
+            remove_bundle(self.folder / key)
 
     def put(self, key: str, bundle: Bundle) -> None:
         sealed = Bundle(bundle.arrays, bundle.tables, {**bundle.facts, _SEAL: bundle_digest(bundle)})

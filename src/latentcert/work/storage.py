@@ -3,10 +3,11 @@
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,19 +17,35 @@ import safetensors.numpy
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows, row_blocks
 
-DRAFT_PREFIX = ".draft-"
 _OWN_FILE_BYTES = 2**23
 _INDEX = "bundle.json"
 _PACKED = "arrays.safetensors"
+_BUNDLE_FILE = re.compile(r"bundle\.json|arrays\.safetensors|array-\d+\.npy|table-\d+\.parquet")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
 
 
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex}")
+def _draft_in(folder: Path) -> Path:
+    return folder / f".draft-{uuid.uuid4().hex}"
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed writers left in a folder that nobody else is writing."""
+    for entry in list(folder.glob(".draft-*")):
+        if _DRAFT.fullmatch(entry.name):
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def write_file(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
+    draft = _draft_in(path.parent)
     try:
         with draft.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -48,17 +65,25 @@ def read_json(path: Path) -> Json:
 
 
 @contextmanager
-def published(folder: Path) -> Iterator[Path]:
-    """Yield a draft folder that becomes `folder` on success. If another writer got there first, it wins."""
-    draft = _draft_of(folder)
+def published(folder: Path, last: str) -> Iterator[Path]:
+    """Yield a draft folder whose files become those of `folder` on success.
+
+    A folder that exists keeps its other files, and is whole once it has `last`. The first writer of that wins.
+    """
+    draft = _draft_in(folder if folder.is_dir() else folder.parent)
     draft.mkdir(parents=True)
     try:
         yield draft
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():
-                raise
+        if not folder.is_dir():
+            try:
+                draft.rename(folder)
+                return
+            except OSError:
+                if not folder.is_dir():
+                    raise
+        if not (folder / last).exists():
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
+                entry.replace(folder / entry.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -74,7 +99,7 @@ def write_array(path: Path, array: Array | Rows) -> None:
 
 def save_bundle(bundle: Bundle, folder: Path) -> None:
     """Files are numbered, because names may be a user's text. `bundle.json` says which is which."""
-    with published(folder) as draft:
+    with published(folder, _INDEX) as draft:
         arrays: dict[str, str] = {}
         packed: dict[str, Array] = {}
         for number, (name, array) in enumerate(bundle.arrays.items()):
@@ -93,6 +118,23 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
                 bundle.tables[name].write_parquet(stream)
         index = {"arrays": arrays, "tables": tables, "facts": bundle.facts}
         (draft / _INDEX).write_bytes(json_text(index).encode())
+
+
+def holds_bundle(folder: Path) -> bool:
+    return (folder / _INDEX).is_file()
+
+
+def bundle_files(folder: Path) -> set[str]:
+    index = read_json(folder / _INDEX)
+    return {_INDEX, *index["arrays"].values(), *index["tables"].values()}
+
+
+def remove_bundle(folder: Path) -> None:
+    """Its files are known by their names, since the index may be damaged. Any others stay."""
+    for file in list(folder.glob("*")):
+        if _BUNDLE_FILE.fullmatch(file.name):
+            file.unlink(missing_ok=True)
+    remove_if_empty(folder)
 
 
 def load_facts(folder: Path) -> dict[str, Json]:
