@@ -22,6 +22,7 @@ from latentcert.schema.errors import InputError, IntegrityError
 from latentcert.work.storage import json_text, read_json, write_file
 
 Frozen = dict[str, Json]
+_INPUT = "the input data"
 
 
 def freeze(plan: Plan, folder: RunFolder, follows: Path | None, record: bool) -> Frozen:
@@ -64,6 +65,8 @@ def same_study(plan: Plan, run: Path, follows: Path | None) -> Frozen:
     if frozen["digest"] != plan.digest:
         same_rules = frozen_version(frozen) == plan.version
         what = _difference(frozen["identity"], plan.identity, "study") if same_rules else "method_version"
+        if what == _INPUT and (own := plan.first_primary.source.own_code) and plan.first_primary.cell.live_model:
+            what = f"the {own.name} or {_INPUT}"
         raise IntegrityError(
             f"{run} holds a different study: {what} differs. "
             f"Use a new --out folder, with --follows {run} if this study builds on it."
@@ -100,4 +103,4 @@ def _difference(old: Json, new: Json, name: str) -> str:
         for key in old | new:
             if old.get(key) != new.get(key):
                 return _difference(old.get(key), new.get(key), key if name == "study" else f"{name}.{key}")
-    return "the input data" if name in ("inputs", "parts") else name
+    return _INPUT if name in ("inputs", "parts") else name

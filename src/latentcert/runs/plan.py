@@ -1,7 +1,7 @@
 """A study made definite: every cell's settings, with all defaults, and the hashes of its inputs."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,7 @@ class Plan:
 
 
 def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
-    """Check the study and its inputs. Nothing is fitted, opened or written."""
+    """Check the study and its inputs. Nothing is opened or written, and only a user's own code is fitted."""
     try:
         study = validated(Study, draft.document)
         version = study.method_version or newest_version(study.certificate)
@@ -103,6 +103,8 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         inventory = source.inventory(scheduler)
         source.protocol = inventory.protocol
         settled = Cell(cell.seed, cell.unseal, inventory.protocol, cell.gates, source.live_model())
+        if version > 1 and (answers := source.sampled_answers(settled, scheduler)):
+            inventory = replace(inventory, identity=inventory.identity | {"answers": answers})
         cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
     return Plan(study, version, method, cells, diagnostics)
 

@@ -5,12 +5,22 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from latentcert.runs.folder import CERTIFICATE, DOSSIER, PROVENANCE, STATEMENT, RunFolder, is_finished
+from latentcert.runs.folder import (
+    CERTIFICATE,
+    DOSSIER,
+    LEDGER,
+    PROVENANCE,
+    STATEMENT,
+    RunFolder,
+    is_finished,
+    verify_files,
+)
 from latentcert.runs.freezing import Frozen, freeze, same_study
 from latentcert.runs.locking import writing
 from latentcert.runs.pipeline import Pipeline
 from latentcert.runs.plan import Plan
 from latentcert.runs.provenance import provenance
+from latentcert.runs.replay import require_same_code
 from latentcert.runs.summary import summarise
 from latentcert.schema.base import Json
 from latentcert.schema.certificate import CertificateRecord, Dossier, Standing
@@ -33,11 +43,16 @@ def freeze_plan(plan: Plan, out: Path, follows: Path | None) -> Frozen:
 def run_plan(plan: Plan, out: Path, scheduler: Scheduler, render: Render, follows: Path | None, record: bool) -> None:
     """Start or resume the run. A finished run is left exactly as it is."""
     started = time.monotonic()
-    if not is_finished(out):
+    if is_finished(out):
+        same_study(plan, out, follows)
+        verify_files(out, LEDGER)
+        require_same_code(plan, RunFolder(out), scheduler)
+    else:
         with writing(out) as folder:
             if not is_finished(out):
                 frozen = freeze(plan, folder, follows, record)
                 folder.require_room()
+                require_same_code(plan, folder, scheduler)
                 pipeline = Pipeline(plan, folder, scheduler, record)
                 pipeline.run(frozen["diagnostics"])
                 if not folder.ledger.find("finished"):

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from latentcert.method.contract import Cost, Outcome, P, Parts, Summary
+from latentcert.method.contract import Cell, Cost, Outcome, P, Parts, Summary
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import SourceSettings
 from latentcert.work.scheduler import Scheduler
 
 IN_MEMORY = "memory:"
+FITTED = "fitted"
 
 S = TypeVar("S", bound=SourceSettings)
 
@@ -36,6 +37,15 @@ class Inventory(Generic[P]):
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class OwnCode:
+    """A user's function that a source puts on trial as its live model."""
+
+    name: str
+    answers: Mapping[str, str]
+    """`FITTED`, or a stage → the pattern of the names of the arrays in which it stores the function's answers."""
+
+
 class Source(ABC, Generic[S, P]):
     """Data in parts. Only the pipeline calls `load`, so a sealed part is not made or copied early."""
 
@@ -46,6 +56,7 @@ class Source(ABC, Generic[S, P]):
     """False where the data already is the user's own files."""
     generated: ClassVar[bool] = False
     """Whether a part is quickly made from small settings, so that a sweep's workers may each make their own."""
+    own_code: ClassVar[OwnCode | None] = None
 
     def __init__(self, settings: S, protocol: P, seed: int, attachments: Mapping[str, Any]) -> None:
         self.settings = settings
@@ -68,6 +79,10 @@ class Source(ABC, Generic[S, P]):
         """One part, as the certificate's dataset."""
 
     def live_model(self) -> Any:
+        return None
+
+    def sampled_answers(self, cell: Cell[P, Any], scheduler: Scheduler) -> str | None:
+        """A digest of what the user's code does, where the inventory lacks one. Method version 1 never asks."""
         return None
 
     def export(self, folder: Path) -> dict[str, Json] | None:

@@ -17,7 +17,7 @@ from latentcert.readers.arrays import StoredArray, first_non_finite, read_arrays
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError
-from latentcert.sources.base import Inventory, Source
+from latentcert.sources.base import Inventory, OwnCode, Source
 from latentcert.sources.files.observations import Observations, user_table
 from latentcert.sources.files.predictor import Predictor
 from latentcert.sources.files.settings import TableSettings
@@ -48,6 +48,7 @@ class ClosureFilesSettings(TableSettings):
 class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
     settings_type = ClosureFilesSettings
     exportable = False
+    own_code = OwnCode("predictor", {"test": "predicted/*"})
 
     @cached_property
     def _observations(self) -> Observations:

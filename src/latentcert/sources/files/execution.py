@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
+from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.execution.chart import ReadoutChart
 from latentcert.execution.live_model import transitions
 from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part
@@ -18,7 +19,7 @@ from latentcert.method.contract import Parts
 from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
-from latentcert.sources.base import Inventory, Source
+from latentcert.sources.base import Inventory, OwnCode, Source
 from latentcert.sources.entities import entity_counts, read_entities_table, require_entities, settle_entities
 from latentcert.sources.files.execution_writing import write_execution_files
 from latentcert.sources.files.executor import OwnExecutor
@@ -47,6 +48,7 @@ class ExecutionFilesSettings(TableSettings):
 class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     settings_type = ExecutionFilesSettings
     exportable = False
+    own_code = OwnCode("executor", {DEVELOPMENT: "*/responses", "test": "*/responses"})
 
     @cached_property
     def _trajectories(self) -> Trajectories:

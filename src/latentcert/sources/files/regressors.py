@@ -9,7 +9,12 @@ import numpy as np
 
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Floats
+from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
+from latentcert.substitution.fitting import own_coordinates
+from latentcert.substitution.model import ResponseChart
+from latentcert.substitution.settings import SubstitutionCell
+from latentcert.work.digests import array_digest, json_digest
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,23 @@ class OwnRegressors:
                 f'The compiler of "{modality}" predicted a value that is not finite. Try another regressor.'
             )
         return predicted
+
+
+def answers_digest(cell: SubstitutionCell, train: Bundle, dev: Bundle) -> str | None:
+    """Parameters do not show the code in a regressor, so it is also known by its first coordinate of `dev`.
+
+    One that answers differently each time cannot be known so.
+    """
+    _, coordinates = ResponseChart.of(train.arrays["responses"], cell.protocol.basis_rank, cell.protocol.chart_rank)
+    target = coordinates[:, :1]
+    digests = {}
+    for modality in cell.live_model.by_modality:
+        twice = [own_coordinates(cell, train, dev, (modality, 0), target) / target.std(axis=0) for _ in range(2)]
+        # Rounding drops the last digits, which differ between machines, and adding zero drops the sign of −0.
+        first, second = (array_digest(answers.round(5) + 0.0) for answers in twice)
+        if first == second:
+            digests[modality] = first
+    return json_digest(digests) if digests else None
 
 
 def _described(value: Any) -> Any:

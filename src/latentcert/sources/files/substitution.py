@@ -10,13 +10,13 @@ from pydantic import Field
 
 from latentcert.schema.base import Floats
 from latentcert.schema.errors import InputError, listed, suggestion
-from latentcert.sources.base import Inventory
+from latentcert.sources.base import FITTED, Inventory, OwnCode
 from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.files.measurements import Measurements, read_measurements
-from latentcert.sources.files.regressors import OwnRegressors
+from latentcert.sources.files.regressors import OwnRegressors, answers_digest
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
-from latentcert.substitution.settings import SubstitutionProtocol
+from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
 from latentcert.work.digests import array_digest, bundle_digest, fingerprint, row_fingerprints
 from latentcert.work.scheduler import Scheduler
 
@@ -41,6 +41,7 @@ class SubstitutionFilesSettings(TableSettings):
 class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     settings_type = SubstitutionFilesSettings
     exportable = False
+    own_code = OwnCode("compiler", {FITTED: "own/*", "test_evidence": "own/*"})
 
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:
@@ -103,6 +104,11 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
             )
         regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
         return OwnRegressors(regressors) if regressors else None
+
+    def sampled_answers(self, cell: SubstitutionCell, scheduler: Scheduler) -> str | None:
+        if cell.live_model is None:
+            return None
+        return answers_digest(cell, self.load("train", scheduler), self.load("dev", scheduler))
 
     def _refuse_copies(self) -> None:
         """An entity that copies one in another split, or a feature that two sensors share, would pass by itself."""
