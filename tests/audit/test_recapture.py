@@ -35,6 +35,13 @@ def test_another_model(built, tmp_path):
     assert caught(built("prompts"), "differs from the model's", recapture=1, model=str(save_tiny("llama", tmp_path, 1)))
 
 
+def test_a_tilde_in_the_models_folder_is_the_home_folder(built, tmp_path, monkeypatch):
+    run, folder = built("prompts"), save_tiny("llama", tmp_path, 1)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder.parent))
+    assert caught(run, "differs from the model's", recapture=1, model=f"~/{folder.name}")
+
+
 def test_a_model_that_cannot_be_loaded_is_no_fault_of_the_run(built, tmp_path):
     with pytest.raises(InputError, match="could not load"):
         audit_run(built("prompts"), recapture=1, model=str(tmp_path))
