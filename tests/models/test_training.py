@@ -92,11 +92,11 @@ import os, signal, sys
 from latentcert.models.transformer import recipe as training_recipe, tasks as training_tasks
 from latentcert.builtin.finite.worlds import WORLDS
 from latentcert.builtin.learned.settings import LearnedSettings
-from latentcert.work.scheduler import Work
+from latentcert.work.scheduler import Scheduler
 rate = training_recipe.Recipe.rate
 training_recipe.Recipe.rate = lambda self, step: os.kill(os.getpid(), signal.SIGKILL) if step == 7 else rate(self, step)
 training_tasks._MOST_STEPS = 3
-training_tasks.train([(LearnedSettings(**{SMALL}).recipe(WORLDS["s4"](), 0), 10)], Work(device=sys.argv[1]))
+training_tasks.train([(LearnedSettings(**{SMALL}).recipe(WORLDS["s4"](), 0), 10)], Scheduler(device=sys.argv[1]))
 """
 
 

@@ -1,5 +1,6 @@
 """Freezing: fixing the study, its gates, its splits and its inputs before anything is fitted."""
 
+import operator
 import os
 from pathlib import Path
 
@@ -49,8 +50,13 @@ def read_frozen(run: Path) -> Frozen:
         raise InputError(f"{run} holds no run. Name a folder that `latentcert run` or `freeze` wrote.")
     try:
         frozen = read_json(run / FROZEN)
-        _ = frozen["digest"], frozen["identity"]["cells"], frozen["study"]["title"]
-    except (ValueError, KeyError, TypeError):
+        _ = (
+            frozen["digest"],
+            frozen["identity"]["cells"],
+            frozen["study"]["title"],
+            operator.index(frozen_version(frozen)),
+        )
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise IntegrityError(f"{run / FROZEN} is damaged. Restore it, or use a new --out folder.") from None
     return frozen
 

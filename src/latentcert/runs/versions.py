@@ -3,11 +3,13 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from latentcert.runs.folder import FROZEN
 from latentcert.runs.freezing import frozen_version, read_frozen
 from latentcert.runs.plan import Plan, make_plan
+from latentcert.runs.registry import SOURCES, newest_version
 from latentcert.runs.studies import Draft
 from latentcert.schema.errors import InputError, IntegrityError
 from latentcert.work.digests import json_digest
@@ -17,25 +19,36 @@ _DEFAULT_RUNS = Path("runs")
 
 
 def plan_for(draft: Draft, out: Path | None, scheduler: Scheduler) -> Plan:
-    """The plan under the version of `out`, or else of the run folder that the study file was taken from."""
-    frozen = [folder for folder in (out, draft.run_folder) if folder and (folder / FROZEN).is_file()]
-    return make_plan(_under(draft, frozen_version(read_frozen(frozen[0]))) if frozen else draft, scheduler)
+    return make_plan(_under(draft, _version(draft, out)), scheduler)
+
+
+def _version(draft: Draft, out: Path | None) -> int | None:
+    """That of `out`, or else of the run folder that the study file was taken from, or else the newest."""
+    for folder in (out, draft.run_folder):
+        if folder and (folder / FROZEN).is_file():
+            return frozen_version(read_frozen(folder))
+    certificate = draft.document.get("certificate")
+    return newest_version(certificate) if isinstance(certificate, str) and certificate in SOURCES else None
 
 
 def plan_and_folder(draft: Draft, scheduler: Scheduler, record: bool, follows: bool) -> tuple[Plan, Path]:
     """For a run with no `out`. The folder is named by the digest, so a stored one is sought under each version."""
     stem = re.sub(r"[^\w-]+", "-", draft.name.removeprefix("preset ").removesuffix(".toml"))
 
+    @cache
+    def planned(version: int | None) -> Plan:
+        return make_plan(_under(draft, version), scheduler)
+
     def folder(plan: Plan) -> Path:
         variant = json_digest([plan.digest, plan.study.title, plan.diagnostics, record, follows])
         return _DEFAULT_RUNS / f"{stem}-{variant[:8]}"
 
-    plan = plan_for(draft, None, scheduler)
-    if not folder(plan).exists() and plan.study.method_version is None:
-        for version in sorted(_stored_versions(stem) - {plan.version}, reverse=True):
+    if draft.document.get("method_version") is None:
+        for version in sorted(_stored_versions(stem), reverse=True):
             with suppress(InputError):  # A study that this version refuses has no run under it.
-                if folder(earlier := make_plan(_under(draft, version), scheduler)).exists():
-                    return earlier, folder(earlier)
+                if folder(plan := planned(version)).exists():
+                    return plan, folder(plan)
+    plan = planned(_version(draft, None))
     return plan, folder(plan)
 
 
@@ -47,6 +60,6 @@ def _stored_versions(stem: str) -> set[int]:
     return versions
 
 
-def _under(draft: Draft, version: int) -> Draft:
+def _under(draft: Draft, version: int | None) -> Draft:
     named = draft.document.get("method_version")
     return replace(draft, document=draft.document | {"method_version": version if named is None else named})

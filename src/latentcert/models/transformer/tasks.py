@@ -1,7 +1,6 @@
 """Training and reading the small transformer as cached tasks. Torch is imported only when one runs."""
 
 import importlib
-import shutil
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -129,7 +128,7 @@ def train(checkpoints: Iterable[tuple[Recipe, int]], scheduler: Scheduler) -> No
         while stretches := [stretch for route in routes if (stretch := _next_stretch(route, cache))]:
             for stretch, _ in zip(stretches, quiet.map(TRAIN, stretches, "Training"), strict=True):
                 if stretch.start and not stretch.start.checkpoint:
-                    shutil.rmtree(cache.folder / stretch.start.entry, ignore_errors=True)
+                    cache.remove(stretch.start.entry)
                 advance()
 
 
