@@ -6,6 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 
 from latentcert.schema.claim import Check, Operator, Origin
 
+Interval = tuple[float, float] | None
+Metrics = dict[str, float | None]
+ChecksAndMetrics = tuple[list[Check], Metrics]
+
 NOT_FINITE = "The figure is not a finite number. Look for constant or extreme values in the data."
 _COMPARE: dict[Operator, Callable[[float, float], bool]] = {
     "<": operator.lt,
@@ -32,6 +36,7 @@ def check(
     lacks: str = NOT_FINITE,
     scope: Mapping[str, str] | None = None,
     prerequisite: bool = False,
+    interval: Interval = None,
 ) -> Check:
     """`value op threshold`. `fails` says what a failure means; `lacks`, what to do where there is no value."""
     value, threshold = finite(value), finite(threshold)
@@ -41,6 +46,7 @@ def check(
         scope=dict(scope or {}),
         origin=origin,
         value=None if passed is None else value,
+        interval=None if passed is None else interval,
         op=op,
         threshold=threshold or 0.0,
         passed=passed,
@@ -52,6 +58,10 @@ def check(
 def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
     """A check that the data gives no way to compute."""
     return check(name, None, ">", 0.0, origin=origin, fails="", lacks=lacks, scope=scope)
+
+
+def joined(*parts: ChecksAndMetrics) -> ChecksAndMetrics:
+    return [made for checks, _ in parts for made in checks], {n: v for _, metrics in parts for n, v in metrics.items()}
 
 
 def all_pass(checks: Iterable[Check]) -> bool:

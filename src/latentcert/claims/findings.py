@@ -36,6 +36,8 @@ class Findings:
     remarks: dict[str, str] = field(default_factory=dict)
     """By claim: a sentence to add to its reason."""
     notes: list[str] = field(default_factory=list)
+    caveats: dict[str, str] = field(default_factory=dict)
+    """By code: what a reader of the headline alone would wrongly conclude."""
 
     def values_of(self, claim: str, name: str) -> dict[str, float]:
         """The values of a claim's checks of one name, by scope."""
@@ -49,6 +51,7 @@ class Findings:
             "exhibits": EXHIBITS.dump_python(self.exhibits, mode="json"),
             "remarks": self.remarks,
             "notes": self.notes,
+            "caveats": self.caveats,
         }
         return Bundle(self.arrays, self.tables, facts)
 
@@ -63,4 +66,5 @@ class Findings:
             exhibits=EXHIBITS.validate_python(facts["exhibits"]),
             remarks=facts["remarks"],
             notes=facts["notes"],
+            caveats=facts.get("caveats", {}),
         )

@@ -4,7 +4,7 @@ A test of values that are not all finite gives NaN. Left to comparisons, they wo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from scipy import special
@@ -75,17 +75,38 @@ def _draws(units: int) -> int:
 
 def bootstrap_interval(values: Floats, seed: int) -> tuple[float, float]:
     """The percentile 95% interval of the mean."""
-    count = len(values)
-    draws = 2_000 if count <= _MANY_UNITS else 500
-    rng = stream(seed, "bootstrap")
     # About the first value, so that equal values give exactly that value.
     shifted = values - values[0]
-    means = [
-        shifted[(rng.random((block.stop - block.start, count)) * count).astype(np.int64)].mean(axis=1)
-        for block in row_blocks(draws, count)
-    ]
+    means = [shifted[drawn].mean(axis=1) for drawn in _resamples(len(values), 1, seed)]
     low, high = np.percentile(np.concatenate(means), [2.5, 97.5]) + values[0]
     return float(low), float(high)
+
+
+def figure_interval(
+    figure: Callable[..., Floats], terms: Sequence[Array], units: Array, seed: int
+) -> tuple[float, float] | None:
+    """The percentile 95% interval of `figure(*sums)`, each sum being that of a term over the rows of resampled units.
+
+    Resamples that give no finite figure are left out. None with under two units, or where none is left.
+    """
+    _, index = np.unique(units, return_inverse=True)
+    if not index.any():
+        return None
+    sums = [np.bincount(index, term) for term in terms]
+    with np.errstate(all="ignore"):
+        blocks = _resamples(len(sums[0]), len(terms), seed)
+        figures = np.concatenate([figure(*(each[drawn].sum(axis=1) for each in sums)) for drawn in blocks])
+    if not len(figures := figures[np.isfinite(figures)]):
+        return None
+    low, high = np.percentile(figures, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def _resamples(count: int, width: int, seed: int) -> Iterator[Array]:
+    """Blocks of (draws, count) indices."""
+    rng = stream(seed, "bootstrap")
+    for block in row_blocks(2_000 if count <= _MANY_UNITS else 500, count * width):
+        yield (rng.random((block.stop - block.start, count)) * count).astype(np.int64)
 
 
 def effect_size(differences: Floats) -> float | None:

@@ -49,7 +49,7 @@ def probe_score(read: Array, truth: Array) -> float | None:
 
 def fit_probe(spectrum: Spectrum, truth: Array, dev: Matrix, dev_truth: Array) -> tuple[Probe, float]:
     """The probe with the best `dev` score, and its penalty. Of a tie, the most regularised."""
-    at = _discriminants(spectrum, truth) if truth.ndim == 1 else _regressions(spectrum, truth)
+    at = discriminants(spectrum, truth) if truth.ndim == 1 else regressions(spectrum, truth)
     if probe_score(dev_truth, dev_truth) is None:
         return at(PENALTY_WITHOUT_DEV), PENALTY_WITHOUT_DEV
     penalties = PENALTIES[::-1]
@@ -60,7 +60,8 @@ def fit_probe(spectrum: Spectrum, truth: Array, dev: Matrix, dev_truth: Array) -
     return probes[best], penalties[best]
 
 
-def _regressions(spectrum: Spectrum, truth: Floats) -> Callable[[float], Probe]:
+def regressions(spectrum: Spectrum, truth: Floats) -> Callable[[float], Probe]:
+    """The probe of numbers (n, k) at any penalty."""
     ridge = Ridge(spectrum, Matrix.of(truth))
 
     def at(penalty: float) -> Probe:
@@ -70,7 +71,8 @@ def _regressions(spectrum: Spectrum, truth: Floats) -> Callable[[float], Probe]:
     return at
 
 
-def _discriminants(spectrum: Spectrum, truth: Array) -> Callable[[float], Probe]:
+def discriminants(spectrum: Spectrum, truth: Array) -> Callable[[float], Probe]:
+    """The probe of labels (n,) at any penalty."""
     labels, index = np.unique(truth, return_inverse=True)
     counts = np.bincount(index)
     sums = np.zeros((len(labels), spectrum.rows.width))

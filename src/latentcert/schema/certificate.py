@@ -70,6 +70,8 @@ class CellResult(Record):
     """Whether its test rows were opened."""
     claims: dict[str, Claim]
     """Its claims."""
+    caveats: dict[str, str] = Field(default_factory=dict)
+    """The caveats of its headline."""
     metrics: dict[str, float]
     """Its figures."""
     diagnostics: dict[str, Diagnostic] = Field(default_factory=dict)

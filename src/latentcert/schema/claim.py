@@ -31,6 +31,8 @@ class Check(Record):
     """Whether a paper states this check, or we added it."""
     value: float | None
     """The figure; null where it cannot be computed."""
+    interval: tuple[float, float] | None = None
+    """The figure's 95% bootstrap interval over units, where the method gives one."""
     op: Operator
     """The check passes when `value op threshold`."""
     threshold: float

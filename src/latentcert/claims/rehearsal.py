@@ -1,0 +1,39 @@
+"""Exploring: what the sealed claims would be, were `dev` the holdout. It decides nothing, and is all named `dev.*`."""
+
+from collections.abc import Sequence
+
+from latentcert.claims.findings import Findings
+from latentcert.claims.verdicts import DEVELOPMENT, Rule, decide
+from latentcert.schema.bundle import prefixed
+from latentcert.schema.claim import Verdict
+from latentcert.schema.exhibits import Table
+
+_CAUTION = "The fits were chosen on dev, so these figures flatter them a little. They are no verdict."
+
+
+def with_rehearsal(development: Findings, rehearsed: Findings, rules: Sequence[Rule]) -> Findings:
+    stages = {rule.stage for rule in rules}
+    claims = decide(rules, development.checks | rehearsed.checks, stages, rehearsed.remarks)
+    sealed = {rule.name: claims[rule.name] for rule in rules if rule.stage != DEVELOPMENT}
+    metrics = rehearsed.metrics | {name: float(claim.verdict == Verdict.SUPPORTED) for name, claim in sealed.items()}
+    table = Table(
+        name="rehearsal",
+        title="The claims, rehearsed on dev",
+        caption=f'{_CAUTION} Where a reason says "test", read "dev".',
+        columns=["claim", "on dev", "reason"],
+        rows=[[name, str(claim.verdict), claim.reason] for name, claim in sealed.items()],
+    )
+    shown = [e.model_copy(update={"name": f"dev-{e.name}", "title": f"On dev: {e.title}"}) for e in rehearsed.exhibits]
+    headline = claims[rules[-1].name]
+    return Findings(
+        checks=development.checks,
+        metrics=development.metrics | {f"dev.{name}": value for name, value in metrics.items()},
+        tables=development.tables | {f"dev/{name}": rows for name, rows in rehearsed.tables.items()},
+        arrays=development.arrays | prefixed("dev", rehearsed.arrays),
+        exhibits=[table, *development.exhibits, *shown],
+        remarks=development.remarks,
+        notes=[
+            f"Rehearsed on dev, {rules[-1].name} would be {headline.verdict}. {headline.reason} {_CAUTION}",
+            *development.notes,
+        ],
+    )

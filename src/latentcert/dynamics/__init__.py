@@ -1,0 +1,1 @@
+"""What the certificates of trajectories share: the state, its reader, and the checks of change, effect and overlap."""

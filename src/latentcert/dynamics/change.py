@@ -1,0 +1,125 @@
+"""Change: does each variable move, in the predictions, as it does in the world?
+
+captured = (L_blind − L_predicted) / (L_blind − L_true). A perfect model scores 1, and one that leaves the variable
+alone 0 or less, however slowly the variable moves and however small a part of the representation it is.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentcert.claims.checks import Interval, check, untestable
+from latentcert.dynamics.gates import StateGates
+from latentcert.dynamics.state import State, Variable
+from latentcert.numerics.inference import figure_interval, sign_flip_p, unit_means
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.claim import Check
+
+_LEAST_DIVISOR, _LARGEST_RATIO = 1e-12, 1e6
+
+
+def bounded_ratio(above: Floats, below: Floats, rows: Floats) -> Floats:
+    """A ratio of sums over `rows` rows. A divisor that is nothing, or less, gives a huge figure and no NaN."""
+    return np.clip(above / np.maximum(below, _LEAST_DIVISOR * rows), -_LARGEST_RATIO, _LARGEST_RATIO)
+
+
+def overall_ratio(terms: list[Floats]) -> float:
+    return float(bounded_ratio(*np.sum(terms, axis=1)))
+
+
+@dataclass(frozen=True)
+class Walks:
+    """The states of some held walks, true and as the reader has them."""
+
+    start: Floats
+    end: Floats
+    read_start: Floats
+    read_end: Floats
+    read_predicted: Floats
+    units: Array
+
+
+@dataclass(frozen=True)
+class Change:
+    """Of one variable."""
+
+    variable: Variable
+    units: int
+    """In how many it changes."""
+    moves: bool = False
+    """Whether the units are enough, and show the change significantly."""
+    shown: float = 0.0
+    """The share of the true change that reading the true endpoint shows."""
+    captured: float | None = None
+    interval: Interval = None
+
+
+def changes(state: State, walks: Walks, gates: StateGates, seed: int) -> list[Change]:
+    found = []
+    for variable, *columns in state.each(
+        walks.start, walks.end, walks.read_start, walks.read_end, walks.read_predicted
+    ):
+        known = variable.known(columns[1])
+        found.append(_change(variable, [column[known] for column in columns], walks.units[known], gates, seed))
+    return found
+
+
+def _change(variable: Variable, columns: list[Floats], units: Array, gates: StateGates, seed: int) -> Change:
+    start, end, read_start, read_end, read_predicted = columns
+    if not (count := len(np.unique(units[variable.differs(start, end)]))):
+        return Change(variable, 0)
+    constant = variable.loss(variable.commonest, end)
+    blind = min(variable.loss(read_start, end), constant, key=np.sum)
+    true, predicted = (blind - variable.loss(read, end) for read in (read_end, read_predicted))
+    terms = [predicted, true, np.ones(len(end))]
+    whole = min(variable.loss(start, end).sum(), constant.sum())
+    return Change(
+        variable,
+        count,
+        moves=count >= gates.min_units and sign_flip_p(unit_means(true, units), seed) <= gates.alpha,
+        # A variable that always ends on its commonest value leaves nothing to show.
+        shown=float(true.sum() / whole) if whole > 0 else 1.0,
+        captured=overall_ratio(terms) if true.sum() > 0 else None,
+        interval=figure_interval(bounded_ratio, terms, units, seed),
+    )
+
+
+def change_checks(name: str, state: State, found: list[Change], gates: StateGates) -> list[Check]:
+    """A variable that cannot be gated stops a pass too, unless it is only noise or is predicted well."""
+    checks = []
+    for change in (change for change in found if change.units):
+        scope, called = state.scope(change.variable), state.called(change.variable)
+        shown = change.shown >= gates.shown_change
+        if change.variable.accumulates and not shown:
+            lacks = (
+                f"The true representations show only {max(change.shown, 0):.0%} of the change in {called}, so no "
+                "prediction of them can be held to it. Use longer steps, or a representation that follows it."
+            )
+            checks.append(untestable(name, lacks, scope, "ours"))
+        elif change.moves:
+            fails = f"The predictions do not change {called} as the world does"
+            checks.append(
+                check(
+                    name,
+                    change.captured,
+                    ">=",
+                    gates.captured,
+                    origin="ours",
+                    scope=scope,
+                    fails=fails,
+                    interval=change.interval,
+                )
+            )
+        elif shown and change.captured is not None and change.captured < gates.captured:
+            lacks = (
+                f"The predictions seem to miss the change in {called}, and the {change.units} test units in which it "
+                "changes cannot settle that. Hold out more."
+            )
+            checks.append(untestable(name, lacks, scope, "ours"))
+    if not checks:
+        lacks = (
+            f"No variable of the state is seen to change, by more than noise, in {gates.min_units} or more test units. "
+            "Hold out more, or use longer steps."
+        )
+        checks.append(untestable(name, lacks, origin="ours"))
+    return checks

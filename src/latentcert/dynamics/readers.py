@@ -1,0 +1,78 @@
+"""Linear readers of a state, fitted on true training representations. Each variable has a penalty of its own."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentcert.dynamics.state import State
+from latentcert.numerics.probes import Probe, discriminants, regressions
+from latentcert.numerics.ridge import PENALTIES, PENALTY_WITHOUT_DEV
+from latentcert.numerics.spectrum import Matrix, Spectrum
+from latentcert.schema.base import Floats
+
+_PENALTIES = PENALTIES[::-1]
+_LARGEST_LOSS = 4.0
+_TIE, _ROUNDING = 1e-6, 1e-12
+
+Labelled = tuple[Matrix, Floats]
+"""Representations, and the states that should be read from them."""
+
+
+def read_state(state: State, probe: Probe, h: Floats) -> Floats:
+    """The probe has one score for each number, and one for each value of each label, in the variables' order."""
+    scores = np.split(probe(h), np.cumsum(_widths(state))[:-1], axis=1)
+    return np.column_stack(
+        [s[:, 0] if v.labels is None else s.argmax(axis=1) for v, s in zip(state, scores, strict=True)]
+    ).astype(np.float64)
+
+
+def _widths(state: State) -> list[int]:
+    return [len(variable.labels) if variable.labels else 1 for variable in state]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """One probe of the whole state for each penalty, from the largest down."""
+
+    state: State
+    probes: list[Probe]
+
+    @classmethod
+    def of(cls, state: State, spectrum: Spectrum, truth: Floats) -> "Candidates":
+        numeric = [index for index, variable in enumerate(state) if variable.labels is None]
+        numbers = regressions(spectrum, truth[:, numeric]) if numeric else None
+        labels = {i: discriminants(spectrum, truth[:, i]) for i in range(len(state)) if i not in numeric}
+        probes = []
+        for penalty in _PENALTIES:
+            parts = {index: (at(penalty)) for index, at in labels.items()}
+            if numbers:
+                fit = numbers(penalty)
+                parts |= {i: Probe(fit.centre, fit.weights[:, [k]], fit.bias[[k]], None) for k, i in enumerate(numeric)}
+            ordered = [parts[index] for index in range(len(state))]
+            weights, bias = np.hstack([p.weights for p in ordered]), np.concatenate([p.bias for p in ordered])
+            probes.append(Probe(spectrum.mean, weights, bias, None))
+        return cls(state, probes)
+
+    def losses(self, samples: Iterable[Labelled]) -> Floats:
+        """(penalties, variables): sums over the rows. The cap keeps a few wild predictions from choosing for all."""
+        total = np.zeros((len(self.probes), len(self.state)))
+        for rows, truth in samples:
+            for block in rows.slices():
+                h = rows.read(block)
+                for sums, probe in zip(total, self.probes, strict=True):
+                    losses = self.state.losses(read_state(self.state, probe, h), truth[block])
+                    sums += np.minimum(losses, _LARGEST_LOSS).sum(axis=0)
+        return total
+
+    def best(self, samples: Sequence[Labelled]) -> tuple[Probe, list[float]]:
+        """The probe with the least loss on each variable, and its penalties. Of a tie, the most regularised."""
+        chosen = np.full(len(self.state), _PENALTIES.index(PENALTY_WITHOUT_DEV))
+        if count := sum(rows.rows for rows, _ in samples):
+            losses = self.losses(samples) / count
+            chosen = np.argmax(losses <= losses.min(axis=0) * (1 + _TIE) + _ROUNDING, axis=0)
+        weights, bias = np.empty_like(self.probes[0].weights), np.empty_like(self.probes[0].bias)
+        for index, probe in enumerate(self.probes):
+            columns = np.repeat(chosen, _widths(self.state)) == index
+            weights[:, columns], bias[columns] = probe.weights[:, columns], probe.bias[columns]
+        return Probe(self.probes[0].centre, weights, bias, None), [_PENALTIES[index] for index in chosen]

@@ -1,0 +1,133 @@
+"""A state: a list of variables, each a number or a label, as the training rows show them.
+
+States, true or read, are arrays (rows, variables). A number is standardised. A label is its place among those of the
+training rows, or `UNSEEN`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from latentcert.schema.base import Array, Floats, Json
+
+UNSEEN = -1
+_STILL, _ROUNDING = 1e-6, 1e-12
+# Over two steps, the mean squared change of a random walk doubles, and that of measurement noise stays as it is.
+_ACCUMULATES = 1.5
+
+
+def state_columns(table: pl.DataFrame) -> list[str]:
+    return ["state"] if "state" in table.columns else sorted(n for n in table.columns if n.startswith("state_"))
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    labels: list[str] | None = None
+    """Sorted. None for a number."""
+    commonest: int = 0
+    """The best guess with nothing to go on: a label's place, or a number's mean, which is zero."""
+    mean: float = 0.0
+    scale: float = 1.0
+    changes: bool = False
+    """Whether any training step changes it."""
+    accumulates: bool = True
+    """Whether its changes add up from step to step, as noise in its measurement does not."""
+
+    @classmethod
+    def of(cls, column: pl.Series) -> Self:
+        if column.dtype == pl.String:
+            counts = column.rename("label").value_counts().sort("label")
+            return cls(column.name, counts["label"].to_list(), int(counts["count"].to_numpy().argmax()))
+        values = column.to_numpy()
+        mean, spread = float(values.mean()), float(values.std())
+        return cls(column.name, mean=mean, scale=spread if spread > _ROUNDING * abs(mean) else max(abs(mean), 1.0))
+
+    def encode(self, column: pl.Series) -> Floats:
+        if self.labels is None:
+            return (column.to_numpy() - self.mean) / self.scale
+        places = column.replace_strict(self.labels, range(len(self.labels)), default=UNSEEN, return_dtype=pl.Int64)
+        return places.to_numpy().astype(np.float64)
+
+    def known(self, values: Floats) -> Array:
+        return np.ones(len(values), bool) if self.labels is None else values != UNSEEN
+
+    def loss(self, one: Floats | float, other: Floats) -> Floats:
+        """The squared distance between standardised numbers, or between one-hot labels."""
+        return np.square(one - other) if self.labels is None else 2.0 * np.not_equal(one, other)
+
+    def differs(self, one: Floats, other: Floats) -> Array:
+        return self.loss(one, other) > _STILL**2
+
+
+@dataclass(frozen=True)
+class State:
+    variables: tuple[Variable, ...]
+
+    @classmethod
+    def of(cls, table: pl.DataFrame, rows: Array, steps: Array, double_steps: Array) -> Self | None:
+        """From the training `rows`. The walks of one and of two steps are row numbers, from start to end."""
+        variables = []
+        for name in state_columns(table):
+            variable = Variable.of(table[name].gather(rows))
+            values = variable.encode(table[name])
+            one, two = ((values[walks[:, 0]], values[walks[:, -1]]) for walks in (steps, double_steps))
+            grows = not len(double_steps) or variable.loss(*two).mean() >= _ACCUMULATES * variable.loss(*one).mean()
+            variables.append(replace(variable, changes=bool(variable.differs(*one).any()), accumulates=bool(grows)))
+        return cls(tuple(variables)) if variables else None
+
+    @classmethod
+    def from_facts(cls, facts: list[dict[str, Json]]) -> Self:
+        return cls(tuple(Variable(**each) for each in facts))
+
+    def to_facts(self) -> list[dict[str, Json]]:
+        return [asdict(variable) for variable in self.variables]
+
+    def __iter__(self) -> Iterator[Variable]:
+        return iter(self.variables)
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    def encode(self, table: pl.DataFrame) -> Floats:
+        return np.column_stack([variable.encode(table[variable.name]) for variable in self])
+
+    def each(self, *states: Floats) -> Iterator[tuple[Any, ...]]:
+        """Each variable, with its column of each array."""
+        return ((variable, *(values[:, index] for values in states)) for index, variable in enumerate(self))
+
+    def losses(self, one: Floats, other: Floats) -> Floats:
+        return np.column_stack([variable.loss(a, b) for variable, a, b in self.each(one, other)])
+
+    def changing(self, starts: Floats, ends: Floats) -> Array:
+        """Which variables change in training or in these steps. If none does, all stand in."""
+        changes = np.array([v.changes or v.differs(a, b).any() for v, a, b in self.each(starts, ends)])
+        return changes | ~changes.any()
+
+    def scope(self, variable: Variable) -> dict[str, str]:
+        return {"variable": variable.name} if len(self) > 1 else {}
+
+    def called(self, variable: Variable) -> str:
+        return f'"{variable.name}"' if len(self) > 1 else "the state"
+
+    def features(self, states: Floats, most_labels: int) -> Floats:
+        """Numbers as they are, and one-hot labels. A variable with more labels than `most_labels` is left out."""
+        columns = [
+            values[:, None] if variable.labels is None else values[:, None] == np.arange(len(variable.labels))
+            for variable, values in self.each(states)
+            if len(variable.labels or ()) <= most_labels
+        ]
+        return np.hstack([np.empty((len(states), 0)), *columns])
+
+    def as_columns(self, name: str, states: Floats) -> dict[str, Array]:
+        """For a table of evidence: `name_0`, `name_1`, …, with whole numbers for labels."""
+        return {
+            f"{name}_{index}": values if variable.labels is None else values.astype(np.int64)
+            for index, (variable, values) in enumerate(self.each(states))
+        }
+
+    def from_columns(self, name: str, rows: pl.DataFrame) -> Floats:
+        return rows.select(pl.col(f"{name}_{index}").cast(pl.Float64) for index in range(len(self))).to_numpy()
