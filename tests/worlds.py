@@ -124,11 +124,12 @@ def with_no_op():
     return World(world.states, (*world.actions, "wait"), table), code
 
 
-def judge(data, seed=0, live_model=None, gates=None, **protocol):
+def judge(data, seed=0, live_model=None, gates=None, version=None, **protocol):
     """The claims and metrics, by the pipeline's own steps but with no folder and no report."""
     source = {"kind": "files", "observations": "memory:table", "representations": "memory:latents"}
     source |= {"predictor": "memory:predictor"} if live_model else {}
     document = {"certificate": "closure", "seed": seed, "source": source, "protocol": protocol, "gates": gates or {}}
+    document |= {"method_version": version}
     attachments = {"table": data.table, "latents": data.latents, "predictor": live_model}
     scheduler = Scheduler()
     plan = make_plan(Draft(document, "test", (Path(),), attachments), scheduler)

@@ -19,9 +19,10 @@ RUNS += folders("finished")
 @pytest.mark.parametrize("run", RUNS)
 def test_a_stored_run_loads_and_passes_its_audit(run):
     certificate, audit = latentcert.load(run), audit_run(run)
-    assert certificate.model_dump(mode="json") == {"method_version": 1, "caveats": {}} | json.loads(
+    assert certificate.model_dump(mode="json", exclude_unset=True) == json.loads(
         (run / "certificate.json").read_bytes()
     )
+    assert (certificate.method_version, certificate.caveats) == (1, {})
     assert audit.faults == []
     assert audit.recomputed == pytest.approx(certificate.metrics, rel=1e-6, abs=1e-7)
     fitted = list(certificate.maps().values()) if certificate.certificate == "closure" else [certificate.chart()]

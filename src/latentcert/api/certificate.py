@@ -10,6 +10,7 @@ from pydantic import PrivateAttr, ValidationError
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.portable import Latents, Map
 from latentcert.execution.chart import ReadoutChart, response_chart
+from latentcert.report.wording import caveat_text
 from latentcert.runs.folder import CERTIFICATE, LEDGER, REPORT, verify_files
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.certificate import CertificateRecord
@@ -77,12 +78,16 @@ class Certificate(CertificateRecord):
             raise InputError(f'The run has no site "{site}". {suggestion(site, fitted.sites)}')
         return site or fitted.primary
 
+    def _caveat_lines(self) -> list[str]:
+        return [caveat_text(code, text) for code, text in self.caveats.items()]
+
     def __repr__(self) -> str:
-        return f"<Certificate: {self.headline} is {self.verdict}. {self.claims[self.headline].reason}>"
+        about = [self.claims[self.headline].reason, *self._caveat_lines()]
+        return f"<Certificate: {self.headline} is {self.verdict}. {' '.join(about)}>"
 
     def __str__(self) -> str:
         lines = [f"{name}: {claim.verdict}. {claim.reason}" for name, claim in self.claims.items()]
-        return "\n".join([*lines, f"Report: {self.report}"])
+        return "\n".join([*lines, *self._caveat_lines(), f"Report: {self.report}"])
 
     def _repr_html_(self) -> str:
         # A frame keeps the report's styles out of the notebook.

@@ -1,11 +1,13 @@
 """One small built-in study of each certificate, offline."""
 
+from itertools import starmap
 from pathlib import Path
 
 from latentcert.api.certificate import Certificate
 from latentcert.api.pages import require_page_or_nothing
 from latentcert.api.running import run
 from latentcert.report.page import exhibit_page
+from latentcert.report.wording import caveat_text
 from latentcert.runs.folder import REPORT
 from latentcert.schema.base import Json
 from latentcert.work.storage import write_file
@@ -41,7 +43,11 @@ def run_demo(out: Path) -> tuple[list[Certificate], Path]:
         run(preset, page.parent / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()
     ]
     links = [
-        (f"{c.certificate}: {c.verdict}", f"{c.path.name}/{REPORT}", f"{c.title}. {c.claims[c.headline].reason}")
+        (
+            f"{c.certificate}: {c.verdict}",
+            f"{c.path.name}/{REPORT}",
+            " ".join([f"{c.title}.", c.claims[c.headline].reason, *starmap(caveat_text, c.caveats.items())]),
+        )
         for c in certificates
     ]
     about = f"One small study of each certificate, on synthetic data. {CAVEAT}"

@@ -1,13 +1,13 @@
 """Where a word of actions is predicted to end: by the fitted maps, or by a user's own predictor."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from latentcert.closure.forest import Forest, Moves, Word, take
 from latentcert.closure.live_model import Dynamics
 from latentcert.closure.sites import SiteFit
-from latentcert.schema.base import Floats
+from latentcert.schema.base import Array, Floats
 
 ROUND_TRIP = "round_trip"
 _STORED = {1: "predicted/one_step", 2: "predicted/two_step"}
@@ -44,6 +44,17 @@ class Endpoints:
             self.recorded.setdefault(use, []).append(h)
         return h
 
+    def step_each(self, h: Floats, forest: Forest, rows: Array, use: str | None = None) -> Floats:
+        """One step from each of `h`, by the action that led to that row of the forest. Stored predictions cannot be
+        made again, so the fitted maps stand in for them.
+        """
+        ends, callable_ = np.empty_like(h), replace(self, stored=None)
+        for word, moves in forest.by_word(np.column_stack([np.arange(len(rows)), rows])).items():
+            ends[moves.start] = callable_.after(h[moves.start], word, moves.inputs)
+        if self.dynamics is not None and use:
+            self.recorded.setdefault(use, []).append(ends)
+        return ends
+
     def observed(self, h: Floats, word: Word, moves: Moves, use: str | None = None) -> Floats | None:
         """The predicted ends of observed walks."""
         if self.stored is None:
@@ -52,7 +63,7 @@ class Endpoints:
         return None if predictions is None else take(predictions, moves.target)
 
     def recordings(self) -> dict[str, Floats]:
-        return {f"predicted/{use}": np.concatenate(blocks) for use, blocks in self.recorded.items()}
+        return {use: np.concatenate(blocks) for use, blocks in self.recorded.items()}
 
 
 def endpoints_for(fit: SiteFit, forest: Forest, live_model: object) -> Endpoints:

@@ -1,16 +1,22 @@
 """Per-row evidence: how far each prediction and each control lands from the natural endpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 import polars as pl
 
+from latentcert.claims.checks import Interval
 from latentcert.closure.algebra import Algebra
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.forest import Forest, Moves, Word, lengths, norms, take
+from latentcert.closure.metrics import ErrorMetric
+from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.state import State
+from latentcert.numerics.inference import figure_interval
 from latentcert.numerics.neighbours import has_neighbour
 from latentcert.numerics.probes import probe_score
 from latentcert.numerics.spectrum import Matrix
@@ -18,6 +24,7 @@ from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
 Columns = dict[str, Array]
+_READ_BY = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"}
 _EMPTY = {"key": pl.String, "row": pl.Int64, "unit": pl.Int64, "moved": pl.Float64, "repeat": pl.Boolean}
 
 
@@ -30,22 +37,16 @@ def without_repeats(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.filter(~pl.col("repeat"))
 
 
-def as_columns(name: str, states: Array) -> Columns:
-    """States, true or read, as columns `name_0`, `name_1`, … or, for labels, the one column `name`."""
-    return {name: states} if states.ndim == 1 else {f"{name}_{k}": column for k, column in enumerate(states.T)}
-
-
 def read_score(rows: pl.DataFrame, name: str) -> float | None:
-    """The probe's score, from the columns that `as_columns` made for it and for `state`."""
-
-    def states(prefix: str) -> Array | None:
-        if prefix in rows.columns:
-            return rows[prefix].to_numpy()
-        columns = rows.select(pl.col(rf"^{prefix}_\d+$"))
-        return columns.to_numpy() if columns.width else None
-
-    read, truth = states(name), states("state")
-    return None if read is None or truth is None else probe_score(read, truth)
+    """The probe's score, as a mean over variables, from the columns that `as_columns` made for it and for `state`."""
+    read, truth = (rows.select(pl.col(rf"^{prefix}(_\d+)?$")) for prefix in (name, "state"))
+    if not read.width or not truth.width:
+        return None
+    if not any(kind.is_integer() for kind in truth.dtypes):
+        return probe_score(read.to_numpy(), truth.to_numpy())
+    shaped = ([c.to_numpy() if c.dtype.is_integer() else c.to_numpy()[:, None] for c in each] for each in (read, truth))
+    scores = [score for pair in zip(*shaped, strict=True) if (score := probe_score(*pair)) is not None]
+    return fmean(scores) if scores else None
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class SiteEvaluation:
         return self.held.states(self.labels)
 
     @cached_property
+    def truth(self) -> Array | None:
+        return self.fit.truth(self.held, self.labels)
+
+    @cached_property
     def repeats(self) -> Array:
         """For each row: whether the step that led to it begins at a known start of that action."""
         repeats = np.zeros(len(self.held), bool)
@@ -86,6 +91,17 @@ class SiteEvaluation:
                     repeats[moves.target] |= searched[key]
             searched.clear()
         return repeats
+
+    def probe_rows(self) -> pl.DataFrame | None:
+        """What each probe reads from each natural representation. None without states."""
+        if self.truth is None:
+            return None
+        rows = np.flatnonzero(self.held.ordinary)
+        natural, columns = Matrix.of(self.array, rows), self.fit.as_columns("state", self.truth[rows])
+        for probe in self.fit.probes:
+            blocks = [self.fit.read(natural.read(block), probe) for block in natural.slices()]
+            columns |= self.fit.as_columns(_READ_BY[probe], np.concatenate([self.truth[:0], *blocks]))
+        return pl.DataFrame({"row": rows} | columns)
 
     def step_rows(self) -> pl.DataFrame:
         return self.rows(self.held.walks(1), self._step_columns)
@@ -107,16 +123,16 @@ class SiteEvaluation:
                 shared = {
                     "row": moves.target.astype(np.int64),
                     "unit": self.held.units[moves.start],
-                    "moved": lengths(self.array, moves),
+                    "moved": self.fit.scales.metric("relative").divisors(lengths(self.array, moves), word),
                     "repeat": self.repeats[moves.rows[:, 1]],
-                    **({} if self.states is None else as_columns("state", self.states[moves.target])),
+                    **({} if self.truth is None else self.fit.as_columns("state", self.truth[moves.target])),
                 }
                 made = columns(word, moves, take(self.array, moves.start), take(self.array, moves.target))
                 frames.append(pl.DataFrame(shared | made).with_columns(key=pl.lit(pair_name(word))))
         return pl.concat(frames, how="diagonal")
 
     def _read(self, name: str, ends: Floats | None) -> Columns:
-        return {} if ends is None or not self.fit.probes else as_columns(name, self.fit.probes["true"](ends))
+        return {} if ends is None or not self.fit.probes else self.fit.as_columns(name, self.fit.read(ends))
 
     def _step_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
         (action,), fit, u = word, self.fit, moves.input(0)
@@ -177,6 +193,45 @@ class SiteEvaluation:
             "overwrites": np.full(len(moves), self.algebra.overwrites(a, b)),
             "unordered": np.full(len(moves), first * len(fit.scored) + second),
         }
+
+
+@dataclass(frozen=True)
+class SiteEvidence:
+    """One site's tables of evidence, from which its claims are checked."""
+
+    cell: ClosureCell
+    evaluation: SiteEvaluation
+    tables: Mapping[str, pl.DataFrame]
+    intervals: bool
+    """Whether gated figures get one."""
+
+    @property
+    def fit(self) -> SiteFit:
+        return self.evaluation.fit
+
+    @cached_property
+    def metric(self) -> ErrorMetric:
+        return self.fit.scales.metric(self.cell.protocol.error)
+
+    @property
+    def state(self) -> State:
+        """Only where each variable is read singly."""
+        assert self.fit.state is not None
+        return self.fit.state
+
+    @property
+    def truth(self) -> Floats:
+        assert self.evaluation.truth is not None
+        return self.evaluation.truth
+
+    def kept(self, table: str) -> pl.DataFrame:
+        return without_repeats(self.tables[table])
+
+    def interval(self, figure: Callable[..., Floats], terms: Sequence[Array], rows: pl.DataFrame) -> Interval:
+        return figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed) if self.intervals else None
+
+    def error_interval(self, rows: pl.DataFrame, column: str = "map", metric: ErrorMetric | None = None) -> Interval:
+        return self.interval(np.divide, (metric or self.metric).terms(rows, column), rows)
 
 
 def _distances(ends: Mapping[str, Floats | None], natural: Floats | None) -> Columns:

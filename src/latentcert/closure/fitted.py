@@ -9,10 +9,11 @@ from latentcert.closure.forest import Word
 from latentcert.closure.maps import ActionMap, Design
 from latentcert.closure.scales import Scales
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.state import State
 from latentcert.numerics.probes import Probe
 from latentcert.numerics.ridge import Affine
 from latentcert.schema.base import Array, Json
-from latentcert.schema.bundle import Bundle
+from latentcert.schema.bundle import Bundle, prefixed
 
 _KINDS = ("action", "random", "translation", "shared", "direct", "undo")
 
@@ -29,6 +30,8 @@ class Fitted:
     """What made the representations, where that is known."""
     dev_patches: dict[str, pl.DataFrame]
     """By site: the patches on `dev` that chose the primary site."""
+    dev_predictions: dict[str, Array]
+    """What a live predictor made of the `dev` walks that chose the reader."""
 
     def to_bundle(self) -> Bundle:
         table = _ArrayTable()
@@ -39,7 +42,11 @@ class Fitted:
             "model": self.model,
             "sites": {site: _site_facts(fit, table) for site, fit in self.sites.items()},
         }
-        return Bundle(table.arrays, {f"patches/{site}": rows for site, rows in self.dev_patches.items()}, facts)
+        return Bundle(
+            table.arrays | prefixed("predicted", self.dev_predictions),
+            {f"patches/{site}": rows for site, rows in self.dev_patches.items()},
+            facts,
+        )
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> Self:
@@ -51,6 +58,7 @@ class Fitted:
             facts["scaffold"],
             facts["model"],
             {name.removeprefix("patches/"): rows for name, rows in bundle.tables.items()},
+            bundle.under("predicted"),
         )
 
 
@@ -80,6 +88,7 @@ def _site_facts(fit: SiteFit, table: _ArrayTable) -> dict[str, Json]:
         "target_means": {action: table.put(mean) for action, mean in fit.target_means.items()},
         "probes": {name: table.put_fields(probe) for name, probe in fit.probes.items()},
         "probe_penalties": fit.probe_penalties,
+        **({"state": fit.state.to_facts()} if fit.state else {}),
         "maps": [
             {
                 "kind": kind,
@@ -115,4 +124,5 @@ def _site_fit(facts: dict[str, Json], arrays: dict[str, Array]) -> SiteFit:
         fetched(facts["target_means"]),
         {name: Probe(**fetched(names)) for name, names in facts["probes"].items()},
         facts["probe_penalties"],
+        State.from_facts(facts["state"]) if "state" in facts else None,
     )

@@ -5,14 +5,18 @@ from statistics import fmean
 import polars as pl
 
 from latentcert.claims.checks import all_pass
+from latentcert.closure.algebra import Algebra
 from latentcert.closure.claims.behaviour import best_scaffold
 from latentcert.closure.claims.causal import causal_checks, patch_rows
-from latentcert.closure.claims.state import probe_rows, state_checks
+from latentcert.closure.endpoints import Endpoints, endpoints_for
+from latentcert.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.closure.fitted import Fitted
-from latentcert.closure.forest import Forest
+from latentcert.closure.forest import MOST_STATES, Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit, fit_site
+from latentcert.closure.versions.first import FirstRules
 from latentcert.method.contract import Parts
+from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import IntegrityError
 from latentcert.work.scheduler import Scheduler
@@ -27,28 +31,47 @@ def forests(cell: ClosureCell, parts: Parts) -> dict[str, Forest]:
     return {name: Forest(part, cell.protocol.sources == "roots") for name, part in parts.items()}
 
 
-def fit(cell: ClosureCell, parts: Parts, scheduler: Scheduler) -> Bundle:
+def fit(rules: FirstRules, cell: ClosureCell, parts: Parts, scheduler: Scheduler) -> Bundle:
     opened = forests(cell, parts)
     train, dev = opened["train"], opened["dev"]
-    labels = sorted({*train.table["state"].unique(), *dev.table["state"].unique()}) if train.has("state") else []
-    scaffold = best_scaffold(dev if len(dev) else train)
-    sites = {
-        site: fit_site(cell, train, dev, site, labels, scaffold)
-        for site in scheduler.counting(train.sites, "Fitting sites")
-    }
-    primary, patches = _primary_site(cell, dev, sites, labels, scheduler)
-    return Fitted(primary, sites, labels, scaffold, train.bundle.facts["model"], patches).to_bundle()
+    labels, scaffold = _labels(train, dev), best_scaffold(dev if len(dev) else train)
+    sites: dict[str, SiteFit] = {}
+    predictions: dict[str, Array] = {}
+    for site in scheduler.counting(train.sites, "Fitting sites"):
+        maps = fit_site(cell, train, dev, site, scaffold, rules.least_share(cell.gates))
+        # A user's predictor always comes with its site named.
+        endpoints = endpoints_for(maps, dev, cell.live_model) if site == cell.protocol.site else Endpoints(maps)
+        sites[site] = rules.with_probes(endpoints, train, dev, site, labels, cell.seed)
+        predictions |= endpoints.recordings()
+    primary, patches = _primary_site(rules, cell, train, dev, sites, labels, scheduler)
+    return Fitted(primary, sites, labels, scaffold, train.bundle.facts["model"], patches, predictions).to_bundle()
+
+
+def _labels(train: Forest, dev: Forest) -> list[str]:
+    """Tuples of several labels may be too many for a table of transitions, and then hardly any recurs."""
+    if train.label is None or dev.label is None:
+        return []
+    labels = sorted({*train.label.unique(), *dev.label.unique()})
+    return labels if len(labels) <= MOST_STATES else []
 
 
 def _primary_site(
-    cell: ClosureCell, dev: Forest, sites: dict[str, SiteFit], labels: list[str], scheduler: Scheduler
+    rules: FirstRules,
+    cell: ClosureCell,
+    train: Forest,
+    dev: Forest,
+    sites: dict[str, SiteFit],
+    labels: list[str],
+    scheduler: Scheduler,
 ) -> tuple[str, dict[str, pl.DataFrame]]:
     """The earliest site that holds the state and is used; else the best probe; else the best maps."""
     if cell.protocol.site or len(sites) == 1:
         return cell.protocol.site or next(iter(sites)), {}
     patches, scores = {}, {}
     for site, fitted in sites.items():
-        checks, metrics = state_checks(cell, dev, probe_rows(dev, site, fitted, labels))
+        evaluation = SiteEvaluation(site, fitted, Endpoints(fitted), Algebra(cell.protocol, {}), labels, (train,), dev)
+        tables = {} if (probed := evaluation.probe_rows()) is None else {"probe": probed}
+        checks, metrics = rules.state_available(SiteEvidence(cell, evaluation, tables, False), every_stratum=False)
         if (score := metrics.get("probe.accuracy")) is not None:
             scores[site] = score
         if all_pass(checks) and (rows := patch_rows(cell, dev, site, None, scheduler)) is not None:

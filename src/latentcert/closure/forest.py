@@ -1,6 +1,6 @@
 """The closure dataset: observations that form a forest, with a representation at each site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from latentcert.dynamics.state import state_columns
 from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
@@ -16,6 +17,9 @@ CONTINUOUS = "all"
 """The one key under which steps with continuous actions are pooled."""
 SCAFFOLD = "tag_scaffold"
 """Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
+
+MOST_STATES = 20_000
+_BETWEEN_LABELS = "\x1f"
 
 Word = tuple[str, ...]
 
@@ -96,14 +100,27 @@ class Forest:
         """Which rows are not prompts that undo an action."""
         return self.table[SCAFFOLD].is_null().to_numpy() if self.has(SCAFFOLD) else np.ones(len(self), bool)
 
+    @cached_property
+    def label(self) -> pl.Series | None:
+        """Each row's state as one label, where all its variables are labels."""
+        states = self.table.select(state_columns(self.table))
+        if set(states.dtypes) != {pl.String}:
+            return None
+        return states.select(pl.concat_str(pl.all(), separator=_BETWEEN_LABELS)).to_series()
+
     def states(self, labels: Sequence[str]) -> Array | None:
-        """Each row's state: its index in `labels` (−1 if it is not there), or (rows, k) numbers."""
-        return self.codes("state", labels) if self.has("state") else self.numbers("state_")
+        """Each row's label as its index in `labels`, or −1; or (rows, k) where the state is all numbers."""
+        if self.label is not None:
+            return _codes(self.label, labels) if labels else None
+        return None if pl.String in self.table.select(state_columns(self.table)).dtypes else self.numbers("state_")
+
+    def keeps_state(self, moves: Moves) -> bool:
+        """Whether there is a state, and none of these walks changes it."""
+        states = self.table.select(state_columns(self.table))
+        return states.width > 0 and states[moves.start].equals(states[moves.target])
 
     def codes(self, column: str, names: Sequence[str]) -> Array:
-        """Each row's value as its index in `names`, or −1."""
-        codes = self.table[column].replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
-        return codes.to_numpy().astype(np.int64)
+        return _codes(self.table[column], names)
 
     def depths(self, most: int) -> Array:
         """How many actions lie between each row and its root, counted up to `most`."""
@@ -161,6 +178,17 @@ class Forest:
         return {word[0]: moves for word, moves in self.by_word(self.lineage(rows, 1)).items()}
 
 
+def _codes(values: pl.Series, names: Sequence[str]) -> Array:
+    """Each value's index in `names`, or −1."""
+    codes = values.replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
+    return codes.to_numpy().astype(np.int64)
+
+
+def all_rows(walks: Iterable[Moves], length: int) -> Array:
+    """(walks, length + 1), in the order given."""
+    return np.concatenate([np.empty((0, length + 1), np.int64), *(moves.rows for moves in walks)])
+
+
 def subforest(table: pl.DataFrame, rows: Array) -> pl.DataFrame:
     """Whole trees of a table, in the order of `rows`, with their parents renumbered."""
     # The extra last entry keeps a root's −1 as it is.
@@ -187,6 +215,10 @@ def lengths(array: Array, moves: Moves) -> Floats:
         for block in matrix.slices():
             longest[block] = np.maximum(longest[block], norms(matrix.read(block)))
     return longest
+
+
+def rms(values: Floats) -> float:
+    return float(np.sqrt(np.square(values).mean()))
 
 
 def norms(vectors: Floats) -> Floats:

@@ -6,7 +6,12 @@ from typing import Protocol, runtime_checkable
 
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError
 from latentcert.work.scheduler import Scheduler
+
+
+class NotFinite(InputError):
+    """A predictor returned NaN or infinity."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from latentcert.closure.forest import Moves, displacements, lengths, take
+from latentcert.closure.forest import Moves, displacements, lengths, rms, take
 from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.numerics.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
@@ -65,7 +65,7 @@ class MapFitter:
     """Fits maps on one site's training rows. Walks that share their starts share one decomposition."""
 
     def __init__(self, array: Array, protocol: ClosureProtocol, metric: ErrorMetric, seed: int) -> None:
-        self._array, self._protocol, self._ruler, self._seed = array, protocol, metric, seed
+        self._array, self._protocol, self._metric, self._seed = array, protocol, metric, seed
         self._spectra: dict[bytes, Spectrum] = {}
 
     def spectrum(self, starts: Array) -> Spectrum:
@@ -78,7 +78,7 @@ class MapFitter:
         """The map whose penalty and rank do best on `dev`. `blind` hides continuous actions from it."""
         design, spectrum = self._basis(Moves(train.rows) if blind else train)
         ridge = Ridge(spectrum, self._noisy(displacements(self._array, train), spectrum, name, design))
-        grid = self._grid(ridge, design, dev) if dev else None
+        grid = self._grid(ridge, design, dev, train) if dev else None
         penalty, rank = self._without_dev()
         if grid is not None:
             best = first_best(grid)
@@ -130,14 +130,15 @@ class MapFitter:
 
         return Matrix(targets.rows, targets.width, read)
 
-    def _grid(self, ridge: Ridge, design: Design | None, dev: Sample) -> Floats | None:
+    def _grid(self, ridge: Ridge, design: Design | None, dev: Sample, train: Moves) -> Floats | None:
         """The `dev` error of every penalty and rank."""
         array, moves = dev
         moved = lengths(array, moves)
-        kept = self._ruler.counts(moved)
+        kept = self._metric.counts(moved)
         if not kept.any():
             return None
-        moves, moved = moves[kept], moved[kept]
+        size = rms(lengths(self._array, train)) if self._metric.least_share else 0.0
+        moves, moved = moves[kept], self._metric.divisors(moved[kept], size=size)
         total = np.zeros((len(self._protocol.penalties), len(self._protocol.ranks)))
         for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
             h, inputs = take(array, moves.start[block]), moves[block].all_inputs
@@ -147,5 +148,5 @@ class MapFitter:
                 self._protocol.penalties,
                 self._protocol.rank_grid,
             )
-            total += self._ruler.losses(np.sqrt(squares), moved[block]).sum(axis=-1)
-        return self._ruler.finish(total / len(moves))
+            total += self._metric.losses(np.sqrt(squares), moved[block]).sum(axis=-1)
+        return self._metric.finish(total / len(moves))

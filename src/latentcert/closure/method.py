@@ -1,13 +1,29 @@
 """The closure certificate's claims, fit and stages."""
 
-from latentcert.claims.verdicts import DEVELOPMENT, Rule
-from latentcert.closure.diagnostics import CHEAP, DIAGNOSTICS
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from latentcert.claims.findings import Findings
+from latentcert.claims.rehearsal import with_rehearsal
+from latentcert.claims.verdicts import DEVELOPMENT, Rule, decide
+from latentcert.closure.caveats import add_caveats
+from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose
+from latentcert.closure.diagnostics.context import DiagnosticContext
+from latentcert.closure.diagnostics.true_state import true_state
 from latentcert.closure.fitting import fit
+from latentcert.closure.live_model import Dynamics
 from latentcert.closure.metrics import ERROR_NAMES
 from latentcert.closure.replication import summarise_replicates
-from latentcert.closure.scoring import score_development, score_test, step_losses
-from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
+from latentcert.closure.scoring import ScoringContext, score_development, score_held, step_losses, stored_evidence
+from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol, OpenedClosure
+from latentcert.closure.versions.first import FirstRules
+from latentcert.closure.versions.second import SecondRules
 from latentcert.method.contract import Method
+
+C = TypeVar("C")
+R = TypeVar("R")
 
 RULES = (
     Rule(
@@ -69,48 +85,105 @@ RULES = (
 )
 
 
-def _describe(cell: ClosureCell) -> str:
+def _opening(cell: ClosureCell, version: int) -> str:
     protocol, gates = cell.protocol, cell.gates
+    own = " A predictor of our own was judged in place of these maps." if isinstance(cell.live_model, Dynamics) else ""
     return (
-        "We tested closure with latentcert. For each action, an affine map of the representation was fitted by "
-        "reduced-rank ridge regression on the displacements of the training rows"
+        f"We tested closure with latentcert (method version {version}). For each action, an affine map of the "
+        "representation was fitted by reduced-rank ridge regression on the displacements of the training rows"
         f"{', from roots only' if protocol.sources == 'roots' else ''}, with its penalty and rank chosen on a "
-        "development split. Splits, gates and input hashes were frozen before the test rows were opened. "
+        f"development split.{own} Splits, gates and input hashes were frozen before the test rows were opened. "
+        "Test starts that repeated a training or development start were left out. "
         f"One step required a {ERROR_NAMES[protocol.error]} under {gates.one_step_error:g} for every action, and "
         f"beating the identity, random and translation controls (one-sided sign-flip tests over at least "
         f"{gates.min_units} units, p ≤ {gates.alpha:g}; the last two waived where a translation met the gate). "
-        f"Composition required an error under {gates.composition_error:g} on two-step paths, a gap under "
-        f"{gates.direct_gap:g} to a directly fitted map, and beating the reversed order where order matters. Both "
-        f"required an RMS error under {gates.shared_ratio:g} of an action-blind map's, and a linear probe score of at "
-        f"least {gates.probe:g} on predicted endpoints where the state was decodable. Test starts that repeated a "
-        "training or development start were left out."
+        f"Composition required an error under {gates.composition_error:g} on two-step paths, and beating the reversed "
+        "order where order matters."
     )
 
 
-_FIRST = Method(
-    protocol_type=ClosureProtocol,
-    gates_type=ClosureGates,
-    rules=RULES,
-    sealed=("test",),
-    fit=fit,
-    stages={DEVELOPMENT: score_development, "test": score_test},
-    diagnostics=DIAGNOSTICS,
-    cheap=CHEAP,
-    losses=step_losses,
-    key_metrics=(
-        *("probe.accuracy", "behaviour.accuracy", "causal.effect", "one_step.relative", "one_step.nrmse"),
-        *("composition.relative", "composition.nrmse", "composition.direct_gap"),
-        *("commutativity.auroc", "inverse.error"),
-    ),
-    summarise=summarise_replicates,
-    describe=_describe,
-    limits=(
-        "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
-        "other families of maps or other sites.",
-        "It speaks of one and two steps, from starts like those held out, and not of longer words.",
-        "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
-        "that the model takes by itself.",
-    ),
-)
+def _describe_first(cell: ClosureCell) -> str:
+    gates = cell.gates
+    return (
+        f"{_opening(cell, 1)} It also required a gap under {gates.direct_gap:g} to a directly fitted map. Both "
+        f"required an RMS error under {gates.shared_ratio:g} of an action-blind map's, and a linear probe score of at "
+        f"least {gates.probe:g} on predicted endpoints where the state was decodable."
+    )
 
-VERSIONS = {1: _FIRST, 2: _FIRST}
+
+def _describe_second(cell: ClosureCell) -> str:
+    gates = cell.gates
+    return (
+        f"{_opening(cell, 2)} Fitted maps also needed a gap under {gates.direct_gap:g} to a directly fitted map. "
+        f"Every changing variable of the state had to be read by a linear probe with a score of at least "
+        f"{gates.probe:g}, from natural and from predicted endpoints, and the predictions had to capture at least "
+        f"{gates.captured:g} of its change over one and two steps. Against actions matched on the true state, the 95% "
+        f"bootstrap interval of the real effect over the predicted one had to lie within {gates.effect_low:g} to "
+        f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state."
+    )
+
+
+def _method(
+    rules: FirstRules,
+    stages: Mapping[str, Callable[[ScoringContext], Findings]],
+    diagnostics: Sequence[Diagnose],
+    describe: Callable[[ClosureCell], str],
+) -> Method[ClosureProtocol, ClosureGates]:
+    """`diagnostics` are the cheap ones."""
+
+    def given(context: Callable[[FirstRules, OpenedClosure], C], use: Callable[[C], R]) -> Callable[[OpenedClosure], R]:
+        return lambda opened: use(context(rules, opened))
+
+    return Method(
+        protocol_type=ClosureProtocol,
+        gates_type=ClosureGates,
+        rules=RULES,
+        sealed=("test",),
+        fit=partial(fit, rules),
+        stages={name: given(ScoringContext, stage) for name, stage in stages.items()},
+        diagnostics={each.__name__: given(DiagnosticContext, each) for each in (*diagnostics, *DEAR)},
+        cheap=tuple(each.__name__ for each in diagnostics),
+        losses=given(ScoringContext, step_losses),
+        key_metrics=(
+            *("probe.accuracy", "behaviour.accuracy", "causal.effect", "one_step.relative", "one_step.nrmse"),
+            *("one_step.captured", "one_step.effect", "composition.relative", "composition.nrmse"),
+            *("composition.captured", "composition.direct_gap", "commutativity.auroc", "inverse.error"),
+        ),
+        summarise=summarise_replicates,
+        describe=describe,
+        limits=(
+            "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
+            "other families of maps or other sites.",
+            "It speaks of one and two steps, from starts like those held out, and not of longer words.",
+            "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
+            "that the model takes by itself.",
+        ),
+    )
+
+
+def _development_with_rehearsal(context: ScoringContext) -> Findings:
+    found = score_development(context)
+    if context.opened.cell.unseal != "never" or not context.parts["dev"].steps():
+        return found
+    return with_rehearsal(found, score_held(replace(context, held="dev")), RULES)
+
+
+def _test_with_caveats(context: ScoringContext) -> Findings:
+    found, development = score_held(context), context.opened.earlier[DEVELOPMENT]
+    claims = decide(RULES, development.checks | found.checks, (DEVELOPMENT, "test"), {})
+    add_caveats(stored_evidence(context, found, context.fitted.primary), claims, found)
+    return found
+
+
+VERSIONS = {
+    1: _method(FirstRules(), {DEVELOPMENT: score_development, "test": score_held}, CHEAP, _describe_first),
+    2: replace(
+        _method(
+            SecondRules(),
+            {DEVELOPMENT: _development_with_rehearsal, "test": _test_with_caveats},
+            (true_state, *CHEAP),
+            _describe_second,
+        ),
+        reads=frozenset({"dev_predictions", "label_variables"}),
+    ),
+}

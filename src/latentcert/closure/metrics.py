@@ -1,8 +1,8 @@
 """The two errors, from distances to the natural endpoint."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Self
 
 import numpy as np
 import polars as pl
@@ -24,11 +24,15 @@ class ErrorMetric:
     floor: float
     variance: float
     """Of all training targets, summed over coordinates."""
+    least_share: float = 0.0
+    """A step that moves counts as at least this share of its action's RMS training step."""
+    step_sizes: Mapping[str, float] = field(default_factory=dict)
+    """Those RMS steps, by action."""
 
-    @classmethod
-    def of(cls, kind: ErrorKind, displacement: float, variance: float) -> Self:
-        """`displacement` is the RMS length of a training step."""
-        return cls(kind, STILL * displacement, variance)
+    def divisors(self, moved: Floats, word: Sequence[str] = (), size: float = 0.0) -> Floats:
+        """Lengths as a relative error divides by them, so that a step which does nothing is not noise over noise."""
+        least = self.least_share * max([size, *(self.step_sizes.get(action, 0.0) for action in word)])
+        return np.where((moved >= self.floor) & (moved > 0), np.maximum(moved, least), moved)
 
     def counts(self, moved: Floats) -> Array:
         """Which rows the error is taken over."""
@@ -43,8 +47,8 @@ class ErrorMetric:
     def finish(self, mean_loss: Floats) -> Floats:
         return mean_loss if self.kind == "relative" else np.sqrt(mean_loss)
 
-    def error(self, distances: Floats, moved: Floats) -> float | None:
-        kept = self.counts(moved)
+    def error(self, distances: Floats, moved: Floats, word: Sequence[str] = ()) -> float | None:
+        kept, moved = self.counts(moved), self.divisors(moved, word)
         return float(self.finish(self.losses(distances[kept], moved[kept]).mean())) if kept.any() else None
 
     def by_key(self, rows: pl.DataFrame, column: str) -> dict[str, float]:
@@ -60,6 +64,22 @@ class ErrorMetric:
         errors = self.by_key(rows, column)
         return fmean(errors.values()) if errors else None
 
+    def terms(self, rows: pl.DataFrame, column: str) -> tuple[Floats, Floats]:
+        """Two terms a row, whose sums' ratio is `overall`: in a resample too, but for a root taken to first order."""
+        kept, key = self.counts(rows["moved"].to_numpy()), rows["key"].rank("dense").to_numpy()
+        losses, weights = np.zeros(rows.height), np.zeros(rows.height)
+        losses[kept] = self.losses(rows[column].to_numpy()[kept], rows["moved"].to_numpy()[kept])
+        weights[kept] = 1 / np.bincount(key, kept)[key[kept]]
+        if self.kind == "nrmse":
+            errors = np.sqrt(np.bincount(key, losses * weights))[key]
+            losses = (np.divide(losses, errors, out=np.zeros(rows.height), where=errors > 0) + errors) / 2
+        return losses * weights, weights
+
+    @property
+    def rms(self) -> "ErrorMetric":
+        """The plain RMS distance."""
+        return ErrorMetric("nrmse", self.floor, 1.0)
+
     def advantages(self, rows: pl.DataFrame, control: str, unit: str = "unit") -> Floats:
         """For each unit, the control's mean loss minus the map's."""
         rows = rows.filter(self.counts(rows["moved"].to_numpy()))
@@ -69,8 +89,7 @@ class ErrorMetric:
 
     def rms_ratio(self, rows: pl.DataFrame, control: str) -> float | None:
         """The map's RMS distance over a control's. The floor keeps two rounding errors from having a ratio."""
-        rms = ErrorMetric("nrmse", self.floor, 1.0)
-        ours, theirs = rms.overall(rows, "map"), rms.overall(rows, control)
+        ours, theirs = self.rms.overall(rows, "map"), self.rms.overall(rows, control)
         if ours is None or theirs is None or theirs + self.floor == 0:
             return None
         return (ours + self.floor) / (theirs + self.floor)

@@ -8,6 +8,7 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.forest import Forest
 from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
+from latentcert.dynamics.state import State
 from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed
 
@@ -32,6 +33,8 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
         notes.append(f"Not scored, because each {reason}: {listed(actions)}.")
     if not fit.probes:
         notes.append("Without state labels, a code for the last action alone would pass the geometric claims too.")
+    if fit.state and len(fit.state) > 1:
+        notes.append(_variables(fit.state))
     if fitted.labels and len(fitted.labels) <= fit.scales.source_rank + 1:
         notes.append(
             f"There are {len(fitted.labels)} states and the starts have rank {fit.scales.source_rank}, so an affine "
@@ -40,6 +43,15 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
     if fitted.scaffold:
         notes.append(f'The wording of inverse prompts, chosen on dev, is "{fitted.scaffold}".')
     return notes + _simplest_family(cell, fitted)
+
+
+def _variables(state: State) -> str:
+    kinds = {
+        "read as numbers": [v.name for v in state if v.labels is None],
+        "read as labels": [v.name for v in state if v.labels is not None],
+        "never changed by a training step": [v.name for v in state if not v.changes],
+    }
+    return f"The state's variables, {'; '.join(f'{kind}: {listed(names)}' for kind, names in kinds.items() if names)}."
 
 
 def _simplest_family(cell: ClosureCell, fitted: Fitted) -> list[str]:
@@ -67,20 +79,21 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
     return remarks
 
 
-def held_notes(test: Forest, found: Findings) -> list[str]:
+def held_notes(test: Forest, found: Findings, stored_note: str) -> list[str]:
     notes = list(test.bundle.facts.get("notes", []))
     if repeats := found.metrics.get("one_step.left_out.repeats"):
         notes.append(f"{repeats:,.0f} test steps repeat a train or dev start. They and their paths are left out.")
+    if unseen := found.metrics.get("probe.left_out.unseen"):
+        notes.append(
+            f"{unseen:,.0f} test rows have a label that no training row has. The state's checks leave them out."
+        )
     if found.metrics.get("one_step.control.fitted") is not None:
         notes.append(
             "The claims are about your own predictor; the fitted maps are the control named fitted. "
             "latentcert cannot tell whether that predictor was trained on the test rows."
         )
     if test.bundle.under("predicted"):
-        notes.append(
-            "Stored predictions cannot be made again under the wrong action, so a nonlinear predictor that ignores the "
-            "action could pass. Give it as a callable to test that."
-        )
+        notes.append(stored_note)
     if test.has("final_token"):
         notes.append(f"The prompts end with the token {listed(test.table['final_token'].unique().sort().to_list())}.")
     return notes

@@ -1,6 +1,6 @@
 """The sizes of a site's training rows, against which errors, rounding and repeats are measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.settings import ErrorKind
@@ -27,9 +27,12 @@ class Scales:
     """Of the scored actions' targets, summed over coordinates."""
     repeat_radius: float
     source_rank: int
+    least_share: float = 0.0
+    step_sizes: dict[str, float] = field(default_factory=dict)
+    """As in `ErrorMetric`."""
 
     def metric(self, kind: ErrorKind) -> ErrorMetric:
-        return ErrorMetric.of(kind, self.displacement, self.variance)
+        return ErrorMetric(kind, STILL * self.displacement, self.variance, self.least_share, self.step_sizes)
 
 
 def repeat_radius(array: Array, starts: Array, units: Array, displacement: float) -> float:

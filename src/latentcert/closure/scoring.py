@@ -1,25 +1,22 @@
 """The two stages of a closure study: development, and the test rows."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
 import polars as pl
 
-from latentcert.claims.checks import all_pass
+from latentcert.claims.checks import ChecksAndMetrics, all_pass
 from latentcert.claims.findings import Findings
 from latentcert.closure.algebra import Algebra
 from latentcert.closure.claims.behaviour import behaviour_checks
 from latentcert.closure.claims.causal import causal_checks, patch_rows
 from latentcert.closure.claims.commutativity import commutativity_checks, commutator_rows
-from latentcert.closure.claims.composition import composition_checks
 from latentcert.closure.claims.informative import informative_checks
 from latentcert.closure.claims.inverse import inverse_checks, round_trip_rows
-from latentcert.closure.claims.one_step import one_step_checks
-from latentcert.closure.claims.shared import ChecksAndMetrics
-from latentcert.closure.claims.state import probe_rows, state_checks
 from latentcert.closure.endpoints import Endpoints, endpoints_for
-from latentcert.closure.evidence import SiteEvaluation
+from latentcert.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.closure.figures import held_figures
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.fitting import forests
@@ -27,13 +24,19 @@ from latentcert.closure.forest import Forest
 from latentcert.closure.notes import development_notes, held_notes, held_remarks
 from latentcert.closure.settings import OpenedClosure
 from latentcert.closure.tables import action_table, map_table
+from latentcert.closure.versions.first import FirstRules
+from latentcert.method.contract import OPEN_PARTS
+from latentcert.schema.bundle import prefixed
 
 
 @dataclass(frozen=True)
 class ScoringContext:
     """An opened cell, in closure's own types."""
 
+    rules: FirstRules
     opened: OpenedClosure
+    held: str = "test"
+    """The part on trial. It is `dev` in a rehearsal."""
 
     @cached_property
     def fitted(self) -> Fitted:
@@ -48,17 +51,18 @@ class ScoringContext:
         return Algebra.implied(self.opened.cell.protocol, [self.parts["train"], self.parts["dev"]], self.fitted.labels)
 
     def evaluation(self, site: str) -> SiteEvaluation:
-        fit, test = self.fitted.sites[site], self.parts["test"]
-        endpoints = (
-            endpoints_for(fit, test, self.opened.cell.live_model) if site == self.fitted.primary else Endpoints(fit)
-        )
-        return SiteEvaluation(
-            site, fit, endpoints, self.algebra, self.fitted.labels, (self.parts["train"], self.parts["dev"]), test
-        )
+        fit, held, primary = self.fitted.sites[site], self.parts[self.held], site == self.fitted.primary
+        endpoints = endpoints_for(fit, held, self.opened.cell.live_model) if primary else Endpoints(fit)
+        known = tuple(self.parts[name] for name in OPEN_PARTS if name != self.held)
+        return SiteEvaluation(site, fit, endpoints, self.algebra, self.fitted.labels, known, held)
+
+    def site_evidence(self, evaluation: SiteEvaluation, tables: Mapping[str, pl.DataFrame | None]) -> SiteEvidence:
+        present = {name: rows for name, rows in tables.items() if rows is not None}
+        return SiteEvidence(self.opened.cell, evaluation, present, self.rules.intervals)
 
 
-def score_development(opened: OpenedClosure) -> Findings:
-    context = ScoringContext(opened)
+def score_development(context: ScoringContext) -> Findings:
+    opened = context.opened
     fit = context.fitted.sites[context.fitted.primary]
     checks, metrics = informative_checks(opened.cell, fit.scales)
     errors = [min(fit.map(action).dev_errors) for action in fit.scored if fit.map(action).dev_errors]
@@ -71,9 +75,9 @@ def score_development(opened: OpenedClosure) -> Findings:
     )
 
 
-def score_test(opened: OpenedClosure) -> Findings:
-    context, found = ScoringContext(opened), Findings()
-    test, sites = context.parts["test"], context.fitted.sites
+def score_held(context: ScoringContext) -> Findings:
+    opened, found = context.opened, Findings()
+    test, sites = context.parts[context.held], context.fitted.sites
     for site in opened.scheduler.counting(list(sites), "Scoring sites"):
         for claim, (checks, metrics) in _judge_site(context, site, found).items():
             if site == context.fitted.primary:
@@ -85,43 +89,47 @@ def score_test(opened: OpenedClosure) -> Findings:
     found.metrics |= metrics | test.bundle.facts.get("measures", {})
     found.exhibits = held_figures(opened.cell, context.fitted, found) + action_table(opened.cell, context.fitted, found)
     found.remarks = held_remarks(opened.cell, context.fitted, found)
-    found.notes = held_notes(test, found)
+    found.notes = held_notes(test, found, context.rules.stored_note)
     return found
 
 
 def _judge_site(context: ScoringContext, site: str, found: Findings) -> dict[str, ChecksAndMetrics]:
     """One site's checks and figures. Its evidence goes into `found`."""
-    cell, evaluation = context.opened.cell, context.evaluation(site)
-    probes = probe_rows(evaluation.held, site, evaluation.fit, evaluation.labels)
-    steps, paths, trips = evaluation.step_rows(), evaluation.path_rows(), round_trip_rows(evaluation)
-    commutators = commutator_rows(cell, evaluation, steps)
-    patches = patch_rows(cell, evaluation.held, site, evaluation.fit, context.opened.scheduler)
-    evidence = {
-        "probe": probes,
+    cell, rules, evaluation = context.opened.cell, context.rules, context.evaluation(site)
+    steps = evaluation.step_rows()
+    tables = {
+        "probe": evaluation.probe_rows(),
         "steps": steps,
-        "paths": paths,
-        "round_trips": trips,
-        "commutators": commutators,
-        "patches": patches,
+        "paths": evaluation.path_rows(),
+        "round_trips": round_trip_rows(evaluation),
+        "commutators": commutator_rows(cell, evaluation, steps),
+        "patches": patch_rows(cell, evaluation.held, site, evaluation.fit, context.opened.scheduler),
     }
-    found.tables |= {f"{name}/{site}": rows for name, rows in evidence.items() if rows is not None}
-    found.arrays |= evaluation.endpoints.recordings()
-
-    state = state_checks(cell, evaluation.held, probes, context.parts["train"])
+    tables |= rules.further_tables(context.site_evidence(evaluation, tables))
+    evidence = context.site_evidence(evaluation, tables)
+    found.tables |= {f"{name}/{site}": rows for name, rows in evidence.tables.items()}
+    found.arrays |= prefixed("predicted", evaluation.endpoints.recordings())
+    state = rules.state_available(evidence)
     available = all_pass(state[0])
     return {
         "state_available": state,
-        "causal_use": causal_checks(cell, patches),
-        "one_step": one_step_checks(cell, evaluation, steps, available),
-        "composition": composition_checks(cell, evaluation.fit, paths, available),
-        "commutativity": commutativity_checks(cell, commutators),
-        "inverse": inverse_checks(cell, evaluation, trips, context.fitted.scaffold),
+        "causal_use": causal_checks(cell, tables["patches"]),
+        "one_step": rules.one_step(evidence, available),
+        "composition": rules.composition(evidence, available),
+        "commutativity": commutativity_checks(cell, tables["commutators"]),
+        "inverse": inverse_checks(evidence, context.fitted.scaffold),
     }
 
 
-def step_losses(opened: OpenedClosure) -> pl.DataFrame:
+def stored_evidence(context: ScoringContext, found: Findings, site: str) -> SiteEvidence:
+    """One site's evidence, from findings that were scored earlier."""
+    named = {name.partition("/"): rows for name, rows in found.tables.items()}
+    return context.site_evidence(context.evaluation(site), {n: rows for (n, _, s), rows in named.items() if s == site})
+
+
+def step_losses(context: ScoringContext) -> pl.DataFrame:
     """Each kept test step's relative error, named by all that says which step it is."""
-    context = ScoringContext(opened)
+    opened = context.opened
     metric, table = context.fitted.sites[context.fitted.primary].scales.metric("relative"), context.parts["test"].table
     steps = opened.earlier["test"].tables[f"steps/{context.fitted.primary}"]
     steps = steps.filter(~steps["repeat"].to_numpy() & metric.counts(steps["moved"].to_numpy()))

@@ -4,9 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from latentcert.dynamics.gates import StateGates
 from latentcert.method.contract import Cell, Opened
 from latentcert.numerics.ridge import PENALTIES, Rank
-from latentcert.schema.study import Count, GateSettings, Positive, ProtocolSettings, Share
+from latentcert.schema.base import Since
+from latentcert.schema.study import Count, Positive, ProtocolSettings, Share
 
 ErrorKind = Literal["relative", "nrmse"]
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
@@ -46,19 +48,19 @@ class ClosureProtocol(ProtocolSettings):
         return [None if rank == "full" else rank for rank in self.ranks]
 
 
-class ClosureGates(GateSettings):
+class ClosureGates(StateGates):
     """The thresholds of the closure claims."""
 
     rounding_ratio: Positive = 1.0
     """Spread and displacement must exceed this many times the rounding noise."""
-    probe: float = 0.80
-    """The probe's least score, on natural and on predicted endpoints."""
     behaviour: Share = 0.80
     """The model's least accuracy in each condition."""
     causal_effect: float = 0.1
     """The least specific effect of a patch, in logits."""
     one_step_error: Positive = 0.50
     """Each action's error must be under this."""
+    least_step: Annotated[Share, Since(2)] = 0.10
+    """A relative error divides by at least this share of the action's RMS training step."""
     shared_ratio: Positive = 0.75
     """The maps' RMS error must be under this share of one action-blind map's."""
     composition_error: Positive = 0.50

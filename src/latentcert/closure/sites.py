@@ -1,18 +1,23 @@
-"""Fitting everything that one site needs: its scales, maps, controls and probes."""
+"""What is fitted at one site, and the fitting of its scales, maps and controls."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from latentcert.closure.forest import Forest, Moves, Word, lengths
+from latentcert.closure.forest import Forest, Moves, Word, lengths, rms
 from latentcert.closure.maps import ActionMap, MapFitter, Sample
 from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.scales import Scales, repeat_radius
 from latentcert.closure.settings import ClosureCell
-from latentcert.numerics.probes import Probe, fit_probe
+from latentcert.dynamics.readers import read_state
+from latentcert.dynamics.state import State
+from latentcert.numerics.probes import Probe
 from latentcert.numerics.seeds import stream
-from latentcert.numerics.spectrum import Matrix, Spectrum
-from latentcert.schema.base import Floats
+from latentcert.numerics.spectrum import Matrix
+from latentcert.schema.base import Array, Floats
+
+MOTIONLESS = "moves no training row"
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,11 @@ class SiteFit:
     """By kind: `action`, `random`, `translation`, `shared` (the empty word), `direct`, `undo`."""
     target_means: dict[str, Floats]
     """Of each scored action, in sorted order."""
-    probes: dict[str, Probe]
-    """`true` and `permuted`, where there are states."""
-    probe_penalties: dict[str, float]
+    probes: dict[str, Probe] = field(default_factory=dict)
+    """Where there are states: `true` and `permuted`, and perhaps a `reader` of predictions."""
+    probe_penalties: dict[str, float | list[float]] = field(default_factory=dict)
+    state: State | None = None
+    """Where the probes read each variable singly."""
 
     @property
     def scored(self) -> list[str]:
@@ -35,19 +42,34 @@ class SiteFit:
     def map(self, action: str, kind: str = "action") -> ActionMap:
         return self.maps[kind][action,]
 
+    def truth(self, forest: Forest, labels: Sequence[str]) -> Array | None:
+        """Each row's state, as the probes give it."""
+        return self.state.encode(forest.table) if self.state else forest.states(labels)
+
+    def read(self, h: Floats, probe: str | None = None) -> Array:
+        """By default, with the probe that reads predictions."""
+        chosen = self.probes[probe or ("reader" if "reader" in self.probes else "true")]
+        return read_state(self.state, chosen, h) if self.state else chosen(h)
+
+    def as_columns(self, name: str, states: Array) -> dict[str, Array]:
+        """States, true or read, as columns `name_0`, `name_1`, … or, for pooled labels, the one column `name`."""
+        if self.state:
+            return self.state.as_columns(name, states)
+        return {name: states} if states.ndim == 1 else {f"{name}_{k}": column for k, column in enumerate(states.T)}
+
 
 def fit_site(
-    cell: ClosureCell, train: Forest, dev: Forest, site: str, labels: list[str], scaffold: str | None
+    cell: ClosureCell, train: Forest, dev: Forest, site: str, scaffold: str | None, least_share: float
 ) -> SiteFit:
     array = train.at(site)
     steps = train.steps()
     moved = {action: lengths(array, moves) for action, moves in steps.items()}
-    displacement = float(np.sqrt(np.square(np.concatenate(list(moved.values()))).mean()))
-    left_out = _left_out(train, labels, moved, STILL * displacement)
+    displacement = rms(np.concatenate(list(moved.values())))
+    left_out = _left_out(train, moved, STILL * displacement)
     scored = {action: moves for action, moves in steps.items() if action not in left_out}
     pooled = Moves.joined(list((scored or steps).values()))
     targets = Matrix.of(array, pooled.target)
-    metric = ErrorMetric.of(cell.protocol.error, displacement, targets.scatter(targets.mean()))
+    metric = ErrorMetric(cell.protocol.error, STILL * displacement, targets.scatter(targets.mean()), least_share)
 
     fitter = MapFitter(array, cell.protocol, metric, cell.seed)
     starts = np.unique(pooled.start)
@@ -62,26 +84,24 @@ def fit_site(
         variance=metric.variance,
         repeat_radius=repeat_radius(array, starts, train.units[starts], displacement),
         source_rank=spectrum.rank,
+        least_share=least_share,
+        step_sizes={action: rms(each) for action, each in moved.items()},
     )
-    probes = _probes(cell, train, dev, site, labels)
     return SiteFit(
         scales,
         left_out,
         _maps(cell, fitter, train, dev, site, scored, scaffold),
         {action: Matrix.of(array, moves.target).mean() for action, moves in scored.items()},
-        {name: probe for name, (probe, _) in probes.items()},
-        {name: penalty for name, (_, penalty) in probes.items()},
     )
 
 
-def _left_out(train: Forest, labels: list[str], moved: dict[str, Floats], floor: float) -> dict[str, str]:
-    states = train.states(labels)
+def _left_out(train: Forest, moved: dict[str, Floats], floor: float) -> dict[str, str]:
     reasons = {}
     for action, moves in train.steps().items():
-        if states is not None and np.array_equal(states[moves.start], states[moves.target]):
+        if train.keeps_state(moves):
             reasons[action] = "never changes the state"
         elif not np.any((moved[action] >= floor) & (moved[action] > 0)):
-            reasons[action] = "moves no training row"
+            reasons[action] = MOTIONLESS
     return reasons
 
 
@@ -119,19 +139,3 @@ def _maps(
         for action, moves in train.undoing(scaffold).items()
     }
     return maps
-
-
-def _probes(
-    cell: ClosureCell, train: Forest, dev: Forest, site: str, labels: list[str]
-) -> dict[str, tuple[Probe, float]]:
-    states, dev_states = train.states(labels), dev.states(labels)
-    if states is None or dev_states is None:
-        return {}
-    rows, dev_rows = np.flatnonzero(train.ordinary), np.flatnonzero(dev.ordinary)
-    spectrum = Spectrum.of(Matrix.of(train.at(site), rows))
-    truths = {
-        "true": states[rows],
-        "permuted": states[rows][stream(cell.seed, "permuted-labels").permutation(len(rows))],
-    }
-    held = Matrix.of(dev.at(site), dev_rows)
-    return {name: fit_probe(spectrum, truth, held, dev_states[dev_rows]) for name, truth in truths.items()}

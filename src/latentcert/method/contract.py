@@ -126,3 +126,5 @@ class Method(Generic[P, G]):
     """For comparing runs: each test `item`, its `unit` and its `loss`. An item has one name in every run."""
     key_metrics: tuple[str, ...] = ()
     """Patterns of the metrics that a comparison shows."""
+    reads: frozenset[str] = frozenset()
+    """What it takes from a source that an earlier version does not, such as `dev_predictions`."""

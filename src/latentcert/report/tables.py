@@ -1,7 +1,7 @@
 """The certificate's own content, as tables."""
 
 from latentcert.report.text import Cell, setting_cell
-from latentcert.report.wording import scope_text
+from latentcert.report.wording import caveat_text, scope_text
 from latentcert.schema.certificate import CellResult, CertificateRecord
 from latentcert.schema.exhibits import Table
 
@@ -18,6 +18,7 @@ def sweep_claims(cells: list[CellResult]) -> list[str]:
 
 
 def _claims(certificate: CertificateRecord) -> Table:
+    caveats = [caveat_text(code, text) for code, text in certificate.caveats.items()]
     return Table(
         name="claims",
         title="Claims",
@@ -29,7 +30,7 @@ def _claims(certificate: CertificateRecord) -> Table:
                 str(claim.paper_verdict),
                 ", ".join(claim.requires),
                 claim.question,
-                claim.reason,
+                " ".join([claim.reason, *(caveats if name == certificate.headline else ())]),
             ]
             for name, claim in certificate.claims.items()
         ],
@@ -41,8 +42,17 @@ def _checks(certificate: CertificateRecord) -> Table:
     for name, claim in certificate.claims.items():
         for check in claim.checks:
             where = [name, check.name, scope_text(check), check.origin]
-            rows.append([*where, check.value, check.op, check.threshold, _ANSWERS[check.passed]])
-    columns = ["claim", "check", "scope", "origin", "value", "op", "threshold", "passed"]
+            rows.append(
+                [
+                    *where,
+                    check.value,
+                    check.op,
+                    check.threshold,
+                    _ANSWERS[check.passed],
+                    *(check.interval or (None, None)),
+                ]
+            )
+    columns = ["claim", "check", "scope", "origin", "value", "op", "threshold", "passed", "low", "high"]
     return Table(name="checks", title="Checks", columns=columns, rows=rows)
 
 

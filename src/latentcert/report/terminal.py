@@ -85,6 +85,10 @@ def print_summary(certificate: CertificateRecord, console: Console) -> None:
         [
             [Text("Verdict"), _verdict(console, headline.verdict)],
             [Text("Reason"), _text(console, headline.reason)],
+            *(
+                [Text("Caveat", "bold yellow"), _text(console, f"{code}. {text}")]
+                for code, text in certificate.caveats.items()
+            ),
             [Text("Standing"), _text(console, f"{certificate.standing}. {standing.meaning}")],
             [Text("Holdout"), _text(console, f"{holdout.word}. {holdout.meaning}")],
         ],

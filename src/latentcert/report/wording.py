@@ -45,3 +45,7 @@ def event_text(event: Event) -> str:
     if event.status == "RIGHT_CENSORED":
         return "Right-censored: not reached by every replicate within the budget"
     return "Observed" if event.time is None else f"Observed by {number(event.time)} training examples"
+
+
+def caveat_text(code: str, text: str) -> str:
+    return f"Caveat ({code}): {text}"

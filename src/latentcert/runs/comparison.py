@@ -35,6 +35,8 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
         [name, *(record.claims[name].verdict.value if name in record.claims else "" for record in records)]
         for name in dict.fromkeys(name for record in records for name in record.claims)
     ]
+    if any(record.caveats for record in records):
+        rows.append(["caveats", *(", ".join(record.caveats) or "none" for record in records)])
     rows += [[name, *(record.metrics.get(name) for record in records)] for name in metrics]
 
     (first_name, (first, _)), *others = runs.items()
@@ -47,6 +49,8 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
             warnings.append(f"{name} and {first_name} share no opened test item, so they have no paired difference.")
         else:
             paired.append([name, *_paired(shared)])
+    for name, (_, record) in runs.items():
+        warnings += [f"{name} has the caveat {code}. {text}" for code, text in record.caveats.items()]
     caption = (
         f"Each run's loss minus that of {first_name}, on the test items that both have, averaged within units. "
         "Lower is better. The interval is a 95% bootstrap, and p is a two-sided sign-flip test. "

@@ -92,7 +92,7 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         method = find_method(study.certificate, version)
         axes = sweep_cells(study)
         drafts = [_settle(draft, version, settings) for settings in axes]
-        primary = [_is_primary(study, cell, source) for source, cell in drafts]
+        primary = [_is_primary(study, version, cell, source) for source, cell in drafts]
         if not any(primary):
             raise InputError(f"[primary] ({label(study.primary)}) matches no cell. Use values that the sweep has.")
         diagnostics = _diagnostics(method, drafts[0][1].protocol.diagnostics)
@@ -100,10 +100,11 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         raise InputError(f"{draft.name}: {error}") from None
     cells = []
     for settings, is_primary, (source, cell) in zip(axes, primary, drafts, strict=True):
+        source.reads = method.reads
         inventory = source.inventory(scheduler)
         source.protocol = inventory.protocol
         settled = Cell(cell.seed, cell.unseal, inventory.protocol, cell.gates, source.live_model())
-        if version > 1 and (answers := source.sampled_answers(settled, scheduler)):
+        if "sampled_answers" in method.reads and (answers := source.sampled_answers(settled, scheduler)):
             inventory = replace(inventory, identity=inventory.identity | {"answers": answers})
         cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
     return Plan(study, version, method, cells, diagnostics)
@@ -147,9 +148,9 @@ def _with_paths_found(settings: SourceSettings, folders: tuple[Path, ...]) -> So
     )
 
 
-def _is_primary(study: Study, cell: Cell[Any, Any], source: Source[Any, Any]) -> bool:
+def _is_primary(study: Study, version: int, cell: Cell[Any, Any], source: Source[Any, Any]) -> bool:
     tables = {"source": source.settings, "protocol": cell.protocol, "gates": cell.gates}
-    values = dotted_keys({"seed": cell.seed} | {name: table.model_dump() for name, table in tables.items()})
+    values = dotted_keys({"seed": cell.seed} | {name: table.as_of(version) for name, table in tables.items()})
     wanted = dotted_keys(study.primary)
     for key in [*wanted, *study.replicates]:
         if key not in values:

@@ -10,6 +10,7 @@ from latentcert.runs.pipeline import Pipeline
 from latentcert.runs.plan import Plan, PlannedCell
 from latentcert.runs.sweeps import label
 from latentcert.schema.certificate import CellResult, CertificateRecord, Diagnostic, Dossier, GateChange, Standing
+from latentcert.schema.claim import Verdict
 
 
 def summarise(
@@ -27,18 +28,22 @@ def summarise(
     notes += [note for stage in found for note in stage.notes] + [note for span in spans for note in span.notes]
     if len(plan.cells) > 1:
         notes.append(_scope_note(outcomes, primary, replicates))
+    claims = {
+        rule.name: combine([(label(o.result.settings), o.result.claims[rule.name]) for o in primary])
+        for rule in plan.method.rules
+    }
+    headline = plan.method.rules[-1].name
+    caveats = _caveats(primary, headline, claims[headline].verdict)
     record = CertificateRecord(
         method_version=plan.version,
         certificate=plan.study.certificate,
         title=title,
         digest=plan.digest,
-        headline=plan.method.rules[-1].name,
+        headline=headline,
         standing=standing,
         unsealed=any(outcome.result.unsealed for outcome in outcomes),
-        claims={
-            rule.name: combine([(label(o.result.settings), o.result.claims[rule.name]) for o in primary])
-            for rule in plan.method.rules
-        },
+        claims=claims,
+        caveats=caveats,
         metrics=_mean([outcome.result.metrics for outcome in replicates])
         | measured({name: value for span in spans for name, value in span.metrics.items()}),
         gates_changed={name: change for cell in plan.cells for name, change in _changed_gates(cell).items()},
@@ -50,7 +55,7 @@ def summarise(
     )
     exhibits = [e for span in spans for e in span.exhibits] + [e for stage in found for e in stage.exhibits]
     dossier = Dossier(
-        methods=plan.method.describe(plan.first_primary.cell),
+        methods=" ".join([plan.method.describe(plan.first_primary.cell), *(f"Caveat: {c}" for c in caveats.values())]),
         limits=[*plan.method.limits, _LOCAL_HASH],
         exhibits=list({(exhibit.kind, exhibit.name): exhibit for exhibit in exhibits}.values()),
         diagnostic_exhibits={
@@ -75,6 +80,7 @@ def _outcome(plan: Plan, pipeline: Pipeline, index: int, averaged: bool) -> Outc
         primary=planned.primary,
         unsealed=len(found) > 1,
         claims=pipeline.claims(index),
+        caveats={code: text for stage in found.values() for code, text in stage.caveats.items()},
         metrics=measured({name: value for stage in found.values() for name, value in stage.metrics.items()}),
         diagnostics={name: entry["diagnostic"] for name, entry in pipeline.diagnosed(index).items()},
     )
@@ -89,6 +95,15 @@ def _outcome(plan: Plan, pipeline: Pipeline, index: int, averaged: bool) -> Outc
         gates=planned.cell.gates,
         averaged=averaged,
     )
+
+
+def _caveats(primary: Sequence[Outcome], headline: str, verdict: Verdict) -> dict[str, str]:
+    """Those of the cells whose verdict the certificate has."""
+    caveats: dict[str, str] = {}
+    for cell in (outcome.result for outcome in primary if outcome.result.claims[headline].verdict == verdict):
+        where = f" ({label(cell.settings)})" if len(primary) > 1 else ""
+        caveats |= {code: f"{text[:-1]}{where}." for code, text in cell.caveats.items() if code not in caveats}
+    return caveats
 
 
 def _mean(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:

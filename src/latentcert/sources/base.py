@@ -1,7 +1,7 @@
 """What the pipeline asks of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -63,6 +63,8 @@ class Source(ABC, Generic[S, P]):
         self.protocol = protocol
         self.seed = seed
         self.attachments = attachments
+        self.reads: Collection[str] = ()
+        """The method's `reads`."""
 
     def locate(self, setting: str) -> tuple[Any, str]:
         """The file or the object in memory that a path setting stands for, and its name for messages."""
@@ -82,7 +84,7 @@ class Source(ABC, Generic[S, P]):
         return None
 
     def sampled_answers(self, cell: Cell[P, Any], scheduler: Scheduler) -> str | None:
-        """A digest of what the user's code does, where the inventory lacks one. Method version 1 never asks."""
+        """A digest of what the user's code does, where the inventory lacks one."""
         return None
 
     def export(self, folder: Path) -> dict[str, Json] | None:

@@ -1,5 +1,7 @@
 """The substitution certificate's claims, fit and stages."""
 
+from dataclasses import replace
+
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.method.contract import Method
 from latentcert.substitution.fitting import fit
@@ -77,4 +79,4 @@ _FIRST = Method(
     ),
 )
 
-VERSIONS = {1: _FIRST, 2: _FIRST}
+VERSIONS = {1: _FIRST, 2: replace(_FIRST, reads=frozenset({"sampled_answers"}))}

@@ -3,8 +3,7 @@
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import check, untestable
-from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics
+from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
 from latentcert.closure.forest import SCAFFOLD, Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.base import Array

@@ -3,11 +3,10 @@
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import check, untestable
+from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
 from latentcert.claims.controls import beats
-from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics
 from latentcert.closure.endpoints import Endpoints
-from latentcert.closure.forest import Forest, take
+from latentcert.closure.forest import Forest, all_rows, take
 from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
@@ -19,7 +18,7 @@ from latentcert.work.scheduler import Scheduler
 
 def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
     """(pairs, 3) rows of start, target and wrong-state donor, spread evenly over the units."""
-    steps = np.concatenate([np.empty((0, 2), np.int64), *(moves.rows for moves in forest.steps().values())])
+    steps = all_rows(forest.steps().values(), 1)
     steps = steps[(answers[steps] >= 0).all(axis=1) & (answers[steps[:, 0]] != answers[steps[:, 1]])]
     rng = stream(seed, "patch-pairs")
     steps = steps[rng.permutation(len(steps))]

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import check, untestable
+from latentcert.claims.checks import ChecksAndMetrics, check, untestable
 from latentcert.claims.controls import beats
-from latentcert.closure.claims.shared import ChecksAndMetrics
 from latentcert.closure.evidence import SiteEvaluation, without_repeats
 from latentcert.closure.forest import norms, take
 from latentcert.closure.settings import ClosureCell

@@ -1,27 +1,47 @@
 """`composition`: do two maps, applied in turn, land where the two actions do?"""
 
+from collections.abc import Callable
+
+import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import check, untestable
+from latentcert.claims.checks import ChecksAndMetrics, Interval, Metrics, check, untestable
 from latentcert.claims.controls import beats
-from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics, guards
-from latentcert.closure.evidence import pair_name, read_score, without_repeats
-from latentcert.closure.metrics import ErrorMetric
-from latentcert.closure.settings import ClosureCell
-from latentcert.closure.sites import SiteFit
+from latentcert.closure.claims.state import gated_variables
+from latentcert.closure.evidence import SiteEvidence, pair_name, read_score
+from latentcert.dynamics.change import bounded_ratio, overall_ratio
 from latentcert.numerics.inference import bootstrap_interval, effect_size, sign_flip_p
+from latentcert.schema.base import Floats
+
+OrderGain = Callable[[SiteEvidence, pl.DataFrame], tuple[float | None, Interval]]
 
 _NEEDS_CALLABLE = "Predictions of observed walks cannot be run in another order. Give the predictor as a callable."
 
 
-def composition_checks(cell: ClosureCell, fit: SiteFit, paths: pl.DataFrame, state_available: bool) -> ChecksAndMetrics:
-    metric = fit.scales.metric(cell.protocol.error)
-    rows = without_repeats(paths)
+def composition_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
+    """The error alone. Where it has no metrics, there is nothing else to check."""
+    cell, fit, metric, paths, rows = (
+        evidence.cell,
+        evidence.fit,
+        evidence.metric,
+        evidence.tables["paths"],
+        evidence.kept("paths"),
+    )
     error = metric.overall(rows, "map")
     if error is None:
         return [untestable("error", _why_no_error(paths, rows))], {}
     fails = "Two maps applied in turn land too far from the natural two-step endpoint"
-    checks = [check("error", error, "<", cell.gates.composition_error, origin="paper", fails=fails)]
+    checks = [
+        check(
+            "error",
+            error,
+            "<",
+            cell.gates.composition_error,
+            origin="paper",
+            fails=fails,
+            interval=evidence.error_interval(rows),
+        )
+    ]
     metrics: Metrics = {
         "composition.relative": fit.scales.metric("relative").overall(rows, "map"),
         "composition.nrmse": fit.scales.metric("nrmse").overall(rows, "map"),
@@ -29,14 +49,6 @@ def composition_checks(cell: ClosureCell, fit: SiteFit, paths: pl.DataFrame, sta
     }
     for name in ("direct", "reversed", "last", "shared", "fitted"):
         metrics[f"composition.control.{name}"] = metric.overall(rows, name)
-    for more_checks, more_metrics in (
-        _direct(cell, fit, metric, rows),
-        _order(cell, metric, rows, state_available),
-        _overwriting(cell, metric, rows.filter("overwrites")),
-        guards(cell.gates, metric, rows, state_available, "composition"),
-    ):
-        checks += more_checks
-        metrics |= more_metrics
     return checks, metrics
 
 
@@ -48,30 +60,58 @@ def _why_no_error(paths: pl.DataFrame, rows: pl.DataFrame) -> str:
     return "Every two-step test path begins at a train or dev start, or does not move. Hold out new starts."
 
 
-def _direct(cell: ClosureCell, fit: SiteFit, metric: ErrorMetric, rows: pl.DataFrame) -> ChecksAndMetrics:
+def direct_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
     """A direct map that has too few paths to be determined, and is the less accurate, is no yardstick."""
+    fit, metric, rows = evidence.fit, evidence.metric, evidence.kept("paths")
     composed, direct = metric.by_key(rows, "map"), metric.by_key(rows, "direct")
     paths = {pair_name(word): fitted.rows for word, fitted in fit.maps["direct"].items()}
     kept = [key for key in direct if paths[key] > fit.scales.source_rank or direct[key] <= composed[key]]
-    gap = metric.overall(rows.filter(pl.col("key").is_in(kept)), "direct_gap") if kept else None
+    rows = rows.filter(pl.col("key").is_in(kept))
+    gap = metric.overall(rows, "direct_gap") if kept else None
     metrics: Metrics = {"composition.direct_gap": gap, "composition.left_out.direct_pairs": len(composed) - len(kept)}
     if gap is None:
         return [], metrics
     fails = "The composed maps are far from a map fitted on the two actions directly"
-    return [check("direct_gap", gap, "<", cell.gates.direct_gap, origin="paper", fails=fails)], metrics
+    gate, interval = evidence.cell.gates.direct_gap, evidence.error_interval(rows, "direct_gap")
+    return [check("direct_gap", gap, "<", gate, origin="paper", fails=fails, interval=interval)], metrics
 
 
-def _order(cell: ClosureCell, metric: ErrorMetric, rows: pl.DataFrame, state_available: bool) -> ChecksAndMetrics:
+def pooled_order_gain(evidence: SiteEvidence, rows: pl.DataFrame) -> tuple[float | None, Interval]:
+    right, wrong = read_score(rows, "read"), read_score(rows, "reversed_read")
+    return None if right is None or wrong is None else right - wrong, None
+
+
+def variable_order_gain(evidence: SiteEvidence, rows: pl.DataFrame) -> tuple[float | None, Interval]:
+    """Labels count as right only all together, since the order of two actions may matter to just one of them.
+
+    With numbers it is the share of the reversed order's loss that is avoided: a slow state has a high R² either way.
+    """
+    if (state := evidence.fit.state) is None:
+        return None, None
+    truth, gated = state.from_columns("state", rows), gated_variables(evidence)
+    right, wrong = (state.losses(state.from_columns(n, rows), truth)[:, gated] for n in ("read", "reversed_read"))
+    if all(variable.labels is not None for variable in state):
+        terms: list[Floats] = [np.subtract(wrong.any(axis=1), right.any(axis=1), dtype=float), np.ones(rows.height)]
+    else:
+        terms = [(wrong - right).sum(axis=1), wrong.sum(axis=1)]
+    terms.append(np.ones(rows.height))
+    return overall_ratio(terms), evidence.interval(bounded_ratio, terms, rows)
+
+
+def order_checks(
+    evidence: SiteEvidence, state_available: bool, order_gain: OrderGain, least_units: int
+) -> ChecksAndMetrics:
+    """They gate where order matters on paths of at least `least_units` units."""
+    cell, metric, rows = evidence.cell, evidence.metric, evidence.kept("paths")
     rows = rows.filter(metric.counts(rows["moved"].to_numpy()))
-    gated = bool(rows["order_matters"].any())
+    gated = rows.filter("order_matters")["unit"].n_unique() >= least_units
     if "reversed" not in rows.columns:
         return [untestable("beats_reversed", _NEEDS_CALLABLE)] if gated else [], {}
     # Where no order is known to matter, the figures are reported over all paths and gate nothing.
     rows = rows.filter("order_matters") if gated else rows
     unit = "unordered" if rows["unordered"].n_unique() >= cell.gates.min_units else "unit"
     advantages = metric.advantages(rows, "reversed", unit)
-    right, wrong = read_score(rows, "read"), read_score(rows, "reversed_read")
-    gain = None if right is None or wrong is None else right - wrong
+    gain, interval = order_gain(evidence, rows)
     metrics: Metrics = {
         "composition.order_advantage": (metric.overall(rows, "reversed") or 0.0) - (metric.overall(rows, "map") or 0.0),
         "composition.order_p": sign_flip_p(advantages, cell.seed),
@@ -87,17 +127,38 @@ def _order(cell: ClosureCell, metric: ErrorMetric, rows: pl.DataFrame, state_ava
     checks = [beats("beats_reversed", advantages, cell.gates, cell.seed, origin="paper", fails=fails)]
     if state_available:
         fails = "The probe reads the end state about as well from the reversed order"
-        checks.append(check("order_probe_gain", gain, ">=", cell.gates.order_probe_gain, origin="paper", fails=fails))
+        checks.append(
+            check(
+                "order_probe_gain",
+                gain,
+                ">=",
+                cell.gates.order_probe_gain,
+                origin="paper",
+                fails=fails,
+                interval=interval,
+            )
+        )
     return checks, metrics
 
 
-def _overwriting(cell: ClosureCell, metric: ErrorMetric, rows: pl.DataFrame) -> ChecksAndMetrics:
+def overwrite_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
+    cell, metric, rows = evidence.cell, evidence.metric, evidence.kept("paths").filter("overwrites")
     composed, last = metric.overall(rows, "map"), metric.overall(rows, "last")
     if composed is None:
         return [], {}
-    cost = None if last is None else composed - last
+    cost, interval = None, None
+    if last is not None:
+        (ours, weights), (alone, _) = metric.terms(rows, "map"), metric.terms(rows, "last")
+        cost, interval = composed - last, evidence.interval(np.divide, [ours - alone, weights], rows)
     fails = "Where the last action overwrites the first, its map alone does better than composing both"
     made = check(
-        "overwrite_cost", cost, "<=", cell.gates.overwrite_slack, origin="ours", fails=fails, lacks=_NEEDS_CALLABLE
+        "overwrite_cost",
+        cost,
+        "<=",
+        cell.gates.overwrite_slack,
+        origin="ours",
+        fails=fails,
+        lacks=_NEEDS_CALLABLE,
+        interval=interval,
     )
     return [made], {"composition.overwrite_cost": cost}

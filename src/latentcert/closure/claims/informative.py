@@ -1,7 +1,6 @@
 """`informative`: does the representation vary, and move, by more than rounding?"""
 
-from latentcert.claims.checks import check
-from latentcert.closure.claims.shared import ChecksAndMetrics
+from latentcert.claims.checks import ChecksAndMetrics, check
 from latentcert.closure.scales import Scales
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.claim import Check

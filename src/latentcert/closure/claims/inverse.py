@@ -3,13 +3,11 @@
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import check, untestable
+from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
 from latentcert.closure.claims.behaviour import accuracy, answers
-from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics
 from latentcert.closure.endpoints import ROUND_TRIP
-from latentcert.closure.evidence import Columns, SiteEvaluation, without_repeats
+from latentcert.closure.evidence import Columns, SiteEvaluation, SiteEvidence
 from latentcert.closure.forest import Moves, Word, norms
-from latentcert.closure.settings import ClosureCell
 from latentcert.schema.base import Floats
 
 
@@ -32,13 +30,12 @@ def round_trip_rows(evaluation: SiteEvaluation) -> pl.DataFrame:
     )
 
 
-def inverse_checks(
-    cell: ClosureCell, evaluation: SiteEvaluation, trips: pl.DataFrame, scaffold: str | None
-) -> ChecksAndMetrics:
+def inverse_checks(evidence: SiteEvidence, scaffold: str | None) -> ChecksAndMetrics:
+    cell, evaluation = evidence.cell, evidence.evaluation
     inverses = _inverses(evaluation)
     if not inverses:
         return [untestable("round_trip", "No action is known to have an inverse. Name some in protocol.inverses.")], {}
-    rows = without_repeats(trips)
+    rows = evidence.kept("round_trips")
     relative = evaluation.fit.scales.metric("relative")
     errors = relative.by_key(rows, "map")
     checks = [
@@ -49,6 +46,7 @@ def inverse_checks(
             cell.gates.inverse_error,
             origin="paper",
             scope={"action": action},
+            interval=evidence.error_interval(rows.filter(key=action), "map", relative) if action in errors else None,
             fails="An action's map and then its inverse's do not lead back to the start",
             lacks=(
                 f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.'

@@ -2,12 +2,10 @@
 
 import polars as pl
 
-from latentcert.claims.checks import check, untestable
+from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
 from latentcert.claims.controls import beats
-from latentcert.closure.claims.shared import ChecksAndMetrics, Metrics, guards
-from latentcert.closure.evidence import SiteEvaluation, without_repeats
+from latentcert.closure.evidence import SiteEvaluation, SiteEvidence, without_repeats
 from latentcert.closure.metrics import ErrorMetric
-from latentcert.closure.settings import ClosureCell
 from latentcert.schema.claim import Check
 
 CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
@@ -18,29 +16,21 @@ _UNBEATEN = {
 }
 
 
-def one_step_checks(
-    cell: ClosureCell, evaluation: SiteEvaluation, steps: pl.DataFrame, state_available: bool
-) -> ChecksAndMetrics:
-    fit = evaluation.fit
-    metric = fit.scales.metric(cell.protocol.error)
-    rows = without_repeats(steps)
-    checks = [made for action in fit.scored for made in _action_checks(cell, metric, action, steps.filter(key=action))]
+def one_step_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
+    """All but the guards."""
+    evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.tables["steps"]
+    checks = [made for action in fit.scored for made in _action_checks(evidence, action, steps.filter(key=action))]
     for action in evaluation.held.steps():
         if action not in fit.scored and action not in fit.left_out:
             lacks = f'The action "{action}" has no training step, so it has no map. Put some in train.'
             checks.append(untestable("error", lacks, {"action": action}))
     if not fit.scored:
         checks.append(untestable("error", "No action both changes the state and moves the representation."))
-    guard_checks, metrics = guards(cell.gates, metric, rows, state_available and rows.height > 0, "one_step")
-    # A curved predictor can beat the affine action-blind map while it ignores the action.
-    if evaluation.endpoints.dynamics is not None and (ratio := metric.rms_ratio(rows, "wrong_action")) is not None:
-        fails = "The predictor does about as well when it is told the wrong action, so it follows a drift"
-        checks.append(check("guard_action", ratio, "<", cell.gates.shared_ratio, origin="ours", fails=fails))
-    return checks + guard_checks, metrics | _metrics(evaluation, metric, steps, rows)
+    return checks, _metrics(evaluation, evidence.metric, steps, evidence.kept("steps"))
 
 
-def _action_checks(cell: ClosureCell, metric: ErrorMetric, action: str, steps: pl.DataFrame) -> list[Check]:
-    rows = without_repeats(steps)
+def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> list[Check]:
+    cell, metric, rows = evidence.cell, evidence.metric, without_repeats(steps)
     gate, scope = cell.gates.one_step_error, {"action": action}
     error = metric.overall(rows, "map")
     if error is None:
@@ -54,7 +44,9 @@ def _action_checks(cell: ClosureCell, metric: ErrorMetric, action: str, steps: p
     waived = translation is not None and translation < gate
     fails = "An action's map lands too far from the natural endpoints of unseen starts"
     return [
-        check("error", error, "<", gate, origin="paper", scope=scope, fails=fails),
+        check(
+            "error", error, "<", gate, origin="paper", scope=scope, fails=fails, interval=evidence.error_interval(rows)
+        ),
         *(
             beats(
                 f"beats_{name}",

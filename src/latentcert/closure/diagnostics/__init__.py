@@ -14,10 +14,11 @@ from latentcert.closure.diagnostics import (
     templates,
 )
 from latentcert.closure.diagnostics.context import DiagnosticContext
-from latentcert.closure.settings import OpenedClosure
 from latentcert.method.contract import Explanation
 
-_CHEAP = (
+Diagnose = Callable[[DiagnosticContext], Explanation]
+
+CHEAP: tuple[Diagnose, ...] = (
     breakdowns.strata,
     breakdowns.thresholds,
     breakdowns.quintiles,
@@ -29,7 +30,7 @@ _CHEAP = (
     across_sites.causal_depth,
     across_sites.early_sites,
 )
-_DEAR = (
+DEAR: tuple[Diagnose, ...] = (
     references.references,
     templates.held_template,
     templates.template_translation,
@@ -40,11 +41,3 @@ _DEAR = (
     lexical.lexical,
     bridge.refit_bridge,
 )
-
-
-def _in_context(diagnostic: Callable[[DiagnosticContext], Explanation]) -> Callable[[OpenedClosure], Explanation]:
-    return lambda opened: diagnostic(DiagnosticContext(opened))
-
-
-DIAGNOSTICS = {diagnostic.__name__: _in_context(diagnostic) for diagnostic in (*_CHEAP, *_DEAR)}
-CHEAP = tuple(diagnostic.__name__ for diagnostic in _CHEAP)

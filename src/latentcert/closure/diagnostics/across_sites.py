@@ -6,13 +6,12 @@ import numpy as np
 
 from latentcert.claims.checks import all_pass, any_fail
 from latentcert.closure.claims.causal import causal_checks
-from latentcert.closure.claims.composition import composition_checks
-from latentcert.closure.claims.state import state_checks
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, finding, mean
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.diagnostics.templates import TEMPLATE
 from latentcert.closure.forest import norms
+from latentcert.closure.scoring import stored_evidence
 from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Floats
@@ -122,9 +121,9 @@ def early_sites(context: DiagnosticContext) -> Explanation:
     metrics: dict[str, float | None] = {}
     verdicts = []
     for site in early:
-        fit, tables = context.fitted.sites[site], context.found.tables
-        available = all_pass(state_checks(context.cell, context.test, tables.get(f"probe/{site}"))[0])
-        composes = all_pass(composition_checks(context.cell, fit, tables[f"paths/{site}"], available)[0])
+        evidence = stored_evidence(context, context.found, site)
+        available = all_pass(context.rules.state_available(evidence, every_stratum=False)[0])
+        composes = all_pass(context.rules.composition(evidence, available)[0])
         worst, causal = context.found.metrics.get(f"site.{site}.one_step.worst_action"), _is_causal(context, site)
         verdicts.append(worst is not None and worst < context.gate and not composes and not causal)
         metrics |= {

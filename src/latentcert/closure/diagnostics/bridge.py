@@ -6,12 +6,12 @@ from statistics import median
 import numpy as np
 
 from latentcert.claims.checks import all_pass
-from latentcert.closure.claims.composition import composition_checks
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.maps import ActionMap
+from latentcert.closure.scoring import stored_evidence
 from latentcert.method.contract import Explanation
 from latentcert.schema.exhibits import Row, Table
 
@@ -34,9 +34,10 @@ def _composition(context: DiagnosticContext, maps: dict[str, ActionMap]) -> tupl
     fit = replace(
         context.fit, maps=context.fit.maps | {"action": {(action,): fitted for action, fitted in maps.items()}}
     )
-    paths = replace(context.evaluation(context.site), fit=fit, endpoints=Endpoints(fit)).path_rows()
-    available = all_pass(context.found.checks["state_available"])
-    checks, metrics = composition_checks(context.cell, fit, paths, available)
+    stored = stored_evidence(context, context.found, context.site)
+    evaluation = replace(stored.evaluation, fit=fit, endpoints=Endpoints(fit))
+    evidence = replace(stored, evaluation=evaluation, tables={**stored.tables, "paths": evaluation.path_rows()})
+    checks, metrics = context.rules.composition(evidence, all_pass(context.found.checks["state_available"]))
     return all_pass(checks), metrics
 
 

@@ -1,6 +1,7 @@
 """What every closure diagnostic works with."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +12,9 @@ from latentcert.claims.findings import Findings
 from latentcert.closure.diagnostics.results import mean
 from latentcert.closure.diagnostics.steps import MOST_ROWS, ByAction, Steps
 from latentcert.closure.evidence import SiteEvaluation, without_repeats
-from latentcert.closure.forest import Forest, Moves, lengths, norms
+from latentcert.closure.forest import Forest, Moves, lengths, norms, rms
 from latentcert.closure.maps import ActionMap, MapFitter
-from latentcert.closure.metrics import ErrorMetric
+from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.scoring import ScoringContext
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
@@ -102,26 +103,33 @@ class DiagnosticContext(ScoringContext):
         self, maps: Mapping[str, Predict], held: ByAction, metric: ErrorMetric | None = None
     ) -> dict[str, float]:
         errors = {
-            action: (metric or self.metric).error(norms(maps[action](s.before, s.inputs) - s.after), s.moved)
+            action: (metric or self.metric).error(norms(maps[action](s.before, s.inputs) - s.after), s.moved, (action,))
             for action, s in held.items()
             if action in maps and len(s)
         }
         return {action: error for action, error in errors.items() if error is not None}
 
+    def fresh_metric(self, train: ByAction) -> ErrorMetric:
+        """The study's error, on the scales of another representation."""
+        pooled = Steps.joined(list(train.values()))
+        return replace(
+            self.metric,
+            floor=STILL * rms(pooled.moved),
+            variance=float(pooled.after.var(axis=0).sum()),
+            step_sizes={action: rms(steps.moved) for action, steps in train.items() if len(steps)},
+        )
+
     def fresh_errors(self, train: ByAction, dev: ByAction, held: ByAction) -> dict[str, float]:
         """The whole one-step protocol on another representation, which has its own scales."""
-        pooled = Steps.joined(list(train.values()))
-        metric = ErrorMetric.of(
-            self.metric.kind, float(np.sqrt(np.square(pooled.moved).mean())), float(pooled.after.var(axis=0).sum())
-        )
+        metric = self.fresh_metric(train)
         return self.errors(self.select_each(train, dev, metric), held, metric)
 
     def path_error(self, predict: Callable[[tuple[str, ...], Moves], Floats | None]) -> float | None:
         array = self.test.at(self.site)
-        ends = ((moves, predict(word, moves)) for word, moves in self.paths().items())
+        ends = ((word, moves, predict(word, moves)) for word, moves in self.paths().items())
         return mean(
-            self.metric.error(norms(end - array[moves.target]), lengths(array, moves))
-            for moves, end in ends
+            self.metric.error(norms(end - array[moves.target]), lengths(array, moves), word)
+            for word, moves, end in ends
             if end is not None
         )
 

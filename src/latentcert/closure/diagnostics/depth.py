@@ -4,18 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from latentcert.claims.checks import finite
 from latentcert.claims.drawing import series
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
-from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
-from latentcert.closure.forest import Forest, Moves, lengths, norms, take
+from latentcert.closure.diagnostics.steps import Steps
+from latentcert.closure.forest import Forest, Moves, take
+from latentcert.closure.long_words import LENGTHS, word_rows
 from latentcert.closure.maps import ActionMap
 from latentcert.method.contract import Explanation, NotApplicable
-from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.exhibits import Gate, Lines
-
-_WORD_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 def seen_sources(context: DiagnosticContext) -> Explanation:
@@ -129,20 +128,13 @@ def both_depths(context: DiagnosticContext) -> Explanation:
 
 
 def word_length(context: DiagnosticContext) -> Explanation:
-    evaluation, errors = context.evaluation(context.site), {}
-    test, new = context.test, context.evidence("steps")["row"].to_numpy()
-    for length in _WORD_LENGTHS:
-        rows = test.lineage(evenly_spaced(len(test), 50 * MOST_ROWS), length)
-        rows = rows[np.isin(rows[:, 1], new) & test.ordinary[rows].all(axis=1)]
-        distances, moved = [], []
-        for word, moves in test.by_word(rows[evenly_spaced(len(rows), MOST_ROWS)]).items():
-            if set(word) <= set(context.fit.scored):
-                ends = evaluation.endpoints.observed(take(evaluation.array, moves.start), word, moves)
-                if ends is not None:
-                    distances.append(norms(ends - evaluation.array[moves.target]))
-                    moved.append(lengths(evaluation.array, moves))
-        if distances and (error := context.metric.error(np.concatenate(distances), np.concatenate(moved))) is not None:
-            errors[length] = error
+    evaluation, kept = context.evaluation(context.site), context.evidence("steps")["row"].to_numpy()
+    errors: dict[int, float] = {}
+    for length in LENGTHS:
+        if (rows := word_rows(evaluation, kept, length)) is not None:
+            with np.errstate(over="ignore"):
+                error = finite(context.metric.error(rows["map"].to_numpy(), rows["moved"].to_numpy()))
+            errors |= {} if error is None else {length: error}
     if len(errors) < 2:
         raise NotApplicable("It needs test walks of two or more steps.")
     gates = [Gate(label="gate", value=context.cell.gates.composition_error)]

@@ -72,7 +72,7 @@ def _distance(one: ActionMap, other: ActionMap, centre: Floats, spread: float) -
 def entity_conditioning(context: DiagnosticContext) -> Explanation:
     cells = _cells(context)
     within = required(
-        mean(cross_fit(context, steps, np.arange(len(steps))) for own in cells.values() for steps in own.values())
+        mean(cross_fit(context, a, steps, np.arange(len(steps))) for own in cells.values() for a, steps in own.items())
     )
     across = required(mean(_across(context, cells, start) for start in range(len(cells))))
     maps = {}

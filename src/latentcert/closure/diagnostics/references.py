@@ -45,7 +45,9 @@ def references(context: DiagnosticContext) -> Explanation:
         "affine": affine,
         "mlp": on_test(lambda steps: _networks(steps, context.cell.seed)),
         "rbf": on_test(_kernels),
-        "cross_fit": mean(cross_fit(context, steps, context.test.units[steps.rows[:, 0]]) for steps in test.values()),
+        "cross_fit": mean(
+            cross_fit(context, action, steps, context.test.units[steps.rows[:, 0]]) for action, steps in test.items()
+        ),
         "gated_bank": _gated_bank(context, train, dev, test),
         "ceiling": mean(
             context.errors({action: context.select(steps, steps) for action, steps in test.items()}, test).values()
@@ -87,7 +89,7 @@ def references(context: DiagnosticContext) -> Explanation:
     )
 
 
-def cross_fit(context: DiagnosticContext, steps: Steps, units: Array) -> float | None:
+def cross_fit(context: DiagnosticContext, action: str, steps: Steps, units: Array) -> float | None:
     """Five folds of whole units: three fit, the next selects, and the last is scored."""
     distinct, index = np.unique(units, return_inverse=True)
     if len(distinct) < FOLDS:
@@ -97,7 +99,7 @@ def cross_fit(context: DiagnosticContext, steps: Steps, units: Array) -> float |
         held, chooses = folds == fold, folds == (fold + 1) % FOLDS
         fitted = context.select(steps[~held & ~chooses], steps[chooses])
         distances[held] = norms(fitted(steps[held].before, steps[held].inputs) - steps[held].after)
-    return context.metric.error(distances, steps.moved)
+    return context.metric.error(distances, steps.moved, (action,))
 
 
 def _features(steps: Steps, most: int) -> Callable[[Floats, Floats | None], Floats]:
@@ -178,5 +180,5 @@ def _gated_bank(context: DiagnosticContext, *parts: dict[str, Steps]) -> float |
             train, dev, held = (None if s is None else s[own == state] for s, own in zip(samples, labels, strict=True))
             if train and held and len(train) >= _LEAST_BANK_ROWS:
                 ends[labels[2] == state] = context.select(train, dev)(held.before, held.inputs)
-        errors.append(context.metric.error(norms(ends - test.after), test.moved))
+        errors.append(context.metric.error(norms(ends - test.after), test.moved, (action,)))
     return mean(errors)

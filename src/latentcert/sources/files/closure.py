@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.closure.forest import Forest
 from latentcert.closure.parts import closure_cost, forest_part, require_site
 from latentcert.closure.portable import Latents
@@ -15,7 +16,7 @@ from latentcert.closure.settings import ClosureProtocol
 from latentcert.method.contract import Parts
 from latentcert.readers.arrays import StoredArray, first_non_finite, read_arrays
 from latentcert.schema.base import Array, Json
-from latentcert.schema.bundle import Bundle, Rows
+from latentcert.schema.bundle import Bundle, Rows, row_blocks
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, OwnCode, Source
 from latentcert.sources.files.observations import Observations, user_table
@@ -26,6 +27,10 @@ from latentcert.work.digests import bundle_digest, row_fingerprints
 from latentcert.work.scheduler import Scheduler
 
 _WIDEST = 2**20
+_NO_DEV_PREDICTIONS = (
+    "The stored predictions do not cover the dev rows, so whatever is chosen or rehearsed on dev uses the fitted maps "
+    "in their place. Fill them in to explore your own."
+)
 
 
 class ClosureFilesSettings(TableSettings):
@@ -48,7 +53,7 @@ class ClosureFilesSettings(TableSettings):
 class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
     settings_type = ClosureFilesSettings
     exportable = False
-    own_code = OwnCode("predictor", {"test": "predicted/*"})
+    own_code = OwnCode("predictor", {DEVELOPMENT: "dev/predicted/*", "test": "predicted/*"})
 
     @cached_property
     def _observations(self) -> Observations:
@@ -119,6 +124,18 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             arrays[f"predicted/{use}"] = Rows(stored.values, np.where(needed, original, original[needed][0]))
         return arrays
 
+    @cached_property
+    def _dev_predictions(self) -> dict[str, Rows]:
+        """Only those of `test` are required, so these may have been left as NaN or zeros."""
+        if "dev_predictions" not in self.reads:
+            return {}
+        try:
+            arrays = self._predictions(*self._observations.part("dev"))
+        except InputError:  # A fault of the whole array is raised again for `test`.
+            return {}
+        filled = all(any(rows[block].any() for block in row_blocks(*rows.shape)) for rows in arrays.values())
+        return arrays if filled else {}
+
     def live_model(self) -> Predictor | None:
         if self.settings.predictor is None:
             return None
@@ -131,7 +148,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         return Predictor(function, self._sites[self._primary].values.dtype)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
-        self._observations.require_fit(self.protocol)
+        self._observations.require_fit(self.protocol, self.reads)
         require_site(self.protocol, list(self._sites))
         settings = self.settings
         if (settings.predictor and settings.predictions) or (
@@ -141,6 +158,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         predictor = self.live_model()
         own = predictor is not None or settings.predictions is not None
         counts = self._observations.counts()
+        lacking = settings.predictions and "dev_predictions" in self.reads and not self._dev_predictions
         test = self._observations.part("test")[1]
         return Inventory(
             identity={
@@ -151,6 +169,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             fingerprints=np.concatenate([row_fingerprints(Rows(site.values, test)) for site in self._sites.values()]),
             cost=closure_cost(counts, [site.values.shape[1] for site in self._sites.values()]),
             part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
+            notes=[_NO_DEV_PREDICTIONS] if lacking else [],
         )
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
@@ -161,7 +180,7 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             {site: Rows(stored.values, original) for site, stored in self._sites.items()},
             {site: stored.precision for site, stored in self._sites.items()},
             origin.model if isinstance(origin, Latents) else None,
-            self._predictions(table, original) if part == "test" else None,
+            self._predictions(table, original) if part == "test" else self._dev_predictions if part == "dev" else None,
         )
 
     @classmethod

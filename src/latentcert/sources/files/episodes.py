@@ -23,6 +23,9 @@ def described(name: str, values: Array) -> dict[str, pl.Series]:
     try:
         numbers = values.reshape(len(values), -1).astype(np.float64)
     except ValueError:
+        if name == "state" and values.dtype.kind in "USTO":
+            columns = values.reshape(len(values), -1).T
+            return {f"state_{index}": described(name, column)[name] for index, column in enumerate(columns)}
         raise InputError(f"{name}s with several components must be numbers. Join labels into one text.") from None
     return {f"{name}_{index}": pl.Series(column) for index, column in enumerate(numbers.T)}
 

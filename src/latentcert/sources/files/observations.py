@@ -1,13 +1,13 @@
 """A table of observations, checked and cut into the parts of a closure dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import polars as pl
 
-from latentcert.closure.forest import subforest
+from latentcert.closure.forest import MOST_STATES, subforest
 from latentcert.closure.parts import bare_forest
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.readers.table import Table
@@ -22,7 +22,6 @@ _COLUMNS = (
     *("group", "unit", "split", "tag_*", "text", "answer", "model_answer"),
 )
 MOST_ACTIONS = 256
-MOST_STATES = 20_000
 
 
 @dataclass(frozen=True)
@@ -84,8 +83,14 @@ class Observations:
             }
         return counts
 
-    def require_fit(self, protocol: ClosureProtocol) -> None:
+    def require_fit(self, protocol: ClosureProtocol, reads: Collection[str]) -> None:
         """Refuse a table that cannot be fitted and tested, or that lacks what the protocol names."""
+        labels = [c.name for c in self.rows.select(pl.col("^state_.*$")) if c.dtype == pl.String]
+        if labels and "label_variables" not in reads:
+            raise InputError(
+                f'{self.name}: the column "{labels[0]}" holds text, and method version 1 takes one label or else '
+                "numbers. Correct it, or use method_version = 2 in a new run folder."
+            )
         for split, count in self.counts().items():
             if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
                 raise InputError(
@@ -142,7 +147,9 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
         numbers = table.numbers(components, finite=False)
         lacking, stray = np.isnan(numbers).any(axis=1), np.nan_to_num(numbers).any(axis=1)
         numbers[is_root] = np.nan
-        columns = {name: values.fill_nan(None) for name, values in _components("action_", components, numbers).items()}
+        columns = _renumbered(
+            "action_", {n: pl.Series(v).fill_nan(None) for n, v in zip(components, numbers.T, strict=True)}
+        )
     else:
         actions = table.text("action")
         real = actions.filter(~is_root).drop_nulls().unique()
@@ -165,21 +172,35 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
     return columns
 
 
-def _components(prefix: str, names: list[str], numbers: Array) -> dict[str, pl.Series]:
+def _renumbered(prefix: str, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
     """Parts take components in the sorted order of their names, so x2 and x10 are renumbered to keep theirs."""
-    if names != sorted(names):
-        names = [f"{prefix}{index:0{len(str(len(names)))}d}" for index in range(len(names))]
-    return {name: pl.Series(values) for name, values in zip(names, numbers.T, strict=True)}
+    if list(columns) == sorted(columns):
+        return columns
+    return {f"{prefix}{index:0{len(str(len(columns)))}d}": values for index, values in enumerate(columns.values())}
 
 
 def _states(table: Table) -> dict[str, pl.Series]:
-    if not table.has("state"):
-        components = table.starting("state_")
-        return _components("state_", components, table.numbers(components))
-    states = table.text("state", required=True)
+    if table.has("state"):
+        return {"state": _labels(table, "state")}
+    names = table.starting("state_")
+    numeric = [name for name in names if not _holds_labels(table, name)]
+    numbers = dict(zip(numeric, table.numbers(numeric).T, strict=True))
+    return _renumbered("state_", {n: pl.Series(numbers[n]) if n in numbers else _labels(table, n) for n in names})
+
+
+def _holds_labels(table: Table, column: str) -> bool:
+    """Numbers with units, such as "0.12 rad", are no labels. They are left for the reader of numbers to refuse."""
+    cells = table.cells[column]
+    if cells.dtype != pl.String or table.is_numeric(column):
+        return False
+    return cells.str.contains(r"^\W*\d*[.,]\d").sum() <= len(cells) / 2
+
+
+def _labels(table: Table, column: str) -> pl.Series:
+    states = table.text(column, required=True)
     if (count := states.n_unique()) > MOST_STATES:
         raise InputError(
             f"{table.name} has {count:,} different states; the limit is {MOST_STATES:,}. "
             "If they are numbers, rename the column state_0 to make the state numeric."
         )
-    return {"state": states}
+    return states

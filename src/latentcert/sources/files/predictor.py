@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from latentcert.closure.forest import Forest, take
+from latentcert.closure.live_model import NotFinite
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.readers.arrays import read_arrays
 from latentcert.schema.base import Array, Floats
@@ -52,7 +53,7 @@ class Predictor:
                 f"The predictor returned shape {stored.values.shape} for {h.shape}. Return one row for each."
             )
         if not np.isfinite(stored.values).all():
-            raise InputError("The predictor returned a value that is not finite. Check it on these representations.")
+            raise NotFinite("The predictor returned a value that is not finite. Check it on these representations.")
         return np.array(stored.values, np.float64)
 
     def digest(self, train: Forest, site: str) -> str:

@@ -54,7 +54,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         table, live_model = self._observations, self._live_model
-        table.require_fit(self.protocol)
+        table.require_fit(self.protocol, self.reads)
         require_site(self.protocol, live_model.sites)
         live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
         parts = {split: table.part(split)[0] for split in SPLITS}

@@ -1,0 +1,73 @@
+"""What a reader of closure's headline alone would wrongly conclude."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from latentcert.claims.caveats import borderline
+from latentcert.claims.findings import Findings
+from latentcert.closure.claims.state import gated_variables
+from latentcert.closure.evidence import SiteEvidence
+from latentcert.closure.forest import Forest
+from latentcert.closure.long_words import LENGTHS, word_rows
+from latentcert.schema.claim import Claim, Verdict
+
+_NAMED_SHARE = 0.95
+
+
+def add_caveats(evidence: SiteEvidence, claims: Mapping[str, Claim], found: Findings) -> None:
+    """With the figures and evidence that they rest on."""
+    found.caveats |= borderline(claims)
+    share = found.metrics["last_action.accuracy"] = _named_by_last_action(evidence)
+    if share is not None and share >= _NAMED_SHARE:
+        found.caveats["last_action"] = (
+            f"The last action alone names the state in {share:.0%} of the test rows, so a model that only copies it "
+            "would pass: this is no evidence that a state is tracked."
+        )
+    if claims["closure"].verdict != Verdict.SUPPORTED:
+        return
+    if claims["behaviour"].verdict == Verdict.NOT_SUPPORTED:
+        worst = min(found.values_of("behaviour", "accuracy").values())
+        found.caveats["behaviour"] = (
+            f"The model itself gets as few as {worst:.0%} of its answers right, so the maps describe its "
+            "representation and do not show that it can do the task."
+        )
+    if length := _first_miss(evidence, found):
+        found.caveats["diverges"] = (
+            f"The error passes its gate by {length} steps in a row, so what holds for two steps does not hold for "
+            "long rollouts."
+        )
+
+
+def _named_by_last_action(evidence: SiteEvidence) -> float | None:
+    """The share of test rows whose changing variables are those that their action most often leads to in training."""
+    train, held = evidence.evaluation.known[0], evidence.evaluation.held
+    if not evidence.fit.state or held.inputs is not None:
+        return None
+    names = [v.name for v, gated in zip(evidence.state, gated_variables(evidence), strict=True) if gated]
+
+    def outcomes(forest: Forest) -> pl.DataFrame:
+        return forest.table.filter(forest.ordinary & (forest.parent >= 0)).select("action", *names)
+
+    counted = (
+        outcomes(train).group_by("action", *names).len().sort("len", *names, descending=[True] + [False] * len(names))
+    )
+    rows = outcomes(held)
+    named = rows.join(counted.unique("action", keep="first"), on=["action", *names], how="semi")
+    return named.height / rows.height if rows.height else None
+
+
+def _first_miss(evidence: SiteEvidence, found: Findings) -> int | None:
+    kept, tables = evidence.kept("steps")["row"].to_numpy(), []
+    for length in LENGTHS[2:]:
+        if (rows := word_rows(evidence.evaluation, kept, length)) is None:
+            break
+        tables.append(rows)
+        found.tables[f"words/{evidence.evaluation.site}"] = pl.concat(tables)
+        with np.errstate(over="ignore"):
+            error = evidence.metric.error(rows["map"].to_numpy(), rows["moved"].to_numpy())
+        found.metrics[f"word_error.{length}"] = error
+        if error is not None and error >= evidence.cell.gates.composition_error:
+            return length
+    return None

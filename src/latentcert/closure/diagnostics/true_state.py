@@ -1,0 +1,69 @@
+"""The reference `true_state`: the same maps and errors, with the true state in the representation's place."""
+
+import numpy as np
+
+from latentcert.closure.diagnostics.context import DiagnosticContext
+from latentcert.closure.diagnostics.results import done, finding, mean, required
+from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
+from latentcert.closure.forest import Forest, Moves, all_rows, lengths, norms
+from latentcert.dynamics.state import State
+from latentcert.method.contract import Explanation, NotApplicable
+from latentcert.numerics.seeds import evenly_spaced
+from latentcert.schema.base import Array, Floats
+
+_MOST_COLUMNS = 512
+
+
+def _features(state: State, forest: Forest, rows: Array) -> Floats:
+    return state.features(state.encode(forest.table[rows]), _MOST_COLUMNS)
+
+
+def _steps(context: DiagnosticContext, state: State, forest: Forest) -> dict[str, Steps]:
+    sampled = {a: m[evenly_spaced(len(m), MOST_ROWS)] for a, m in forest.steps().items() if a in context.fit.scored}
+    return {
+        action: Steps(_features(state, forest, m.start), _features(state, forest, m.target), m.all_inputs, m.rows)
+        for action, m in sampled.items()
+    }
+
+
+def true_state(context: DiagnosticContext) -> Explanation:
+    state, gates = context.fit.state, context.cell.gates
+    if state is None or sum(len(variable.labels or "1") for variable in state) > _MOST_COLUMNS:
+        raise NotApplicable(f"It needs a state of at most {_MOST_COLUMNS} numbers and labels.")
+    part = "test" if "test" in context.parts else "dev"
+    forest, train = context.parts[part], _steps(context, state, context.parts["train"])
+    metric = context.fresh_metric(train)
+    maps = context.select_each(train, _steps(context, state, context.parts["dev"]), metric)
+    errors = context.errors(maps, _steps(context, state, forest), metric)
+    worst = required(max(errors.values(), default=None), f"No {part} step changes the state.")
+
+    rows = all_rows((moves for word, moves in forest.paths().items() if set(word) <= set(maps)), 2)
+    composed = []
+    for (a, b), moves in forest.by_word(rows[evenly_spaced(len(rows), MOST_ROWS)]).items():
+        array, walks = _features(state, forest, moves.rows.ravel()), Moves(np.arange(moves.rows.size).reshape(-1, 3))
+        ends = maps[b](maps[a](array[walks.start], moves.input(0)), moves.input(1))
+        composed.append(metric.error(norms(ends - array[walks.target]), lengths(array, walks), (a, b)))
+    two_steps = mean(composed)
+
+    fails = worst >= gates.one_step_error or (two_steps or 0.0) >= gates.composition_error
+    figures = f"an error of {worst:.3g} for the worst action" + (
+        f", and {two_steps:.3g} over two steps" if two_steps else ""
+    )
+    findings = []
+    fitted_maps_fail = (
+        part == "test"
+        and not context.evaluation(context.site).endpoints.own
+        and (context.failed("one_step") or context.failed("composition"))
+    )
+    if fails and fitted_maps_fail:
+        text = (
+            f"The world is not affine in the true state, or not decided by it: maps of that state have {figures}. "
+            "So this verdict alone is no fault of the representation."
+        )
+        findings.append(finding(1.0, text, "Certify a predictor of your own, or add what the state leaves out."))
+    return done(
+        f"On the true state itself, affine maps have {figures}, on {part}.",
+        {"one_step": mean(errors.values()), "worst_action": worst, "composition": two_steps},
+        findings=findings,
+        label="WORLD_NOT_AFFINE" if fails else "WORLD_AFFINE",
+    )
