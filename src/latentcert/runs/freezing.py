@@ -83,7 +83,7 @@ def same_study(plan: Plan, run: Path, follows: Path | None) -> Frozen:
 
 
 def _frozen(plan: Plan, follows: Path | None, record: bool) -> Frozen:
-    looks = earlier_looks(plan.digest, [cell.inventory.fingerprints for cell in plan.cells]) if record else []
+    looks = earlier_looks(plan.digest, [cell.inventory for cell in plan.cells]) if record else []
     followed = read_frozen(follows) if follows else None
     if followed and all(look["digest"] != followed["digest"] for look in looks):
         looks.append({"digest": followed["digest"], "title": followed["study"]["title"], "time": followed["time"]})

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from latentcert.runs.ledger import now
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import IntegrityError
+from latentcert.sources.base import Coincidences, Inventory
 from latentcert.work.digests import array_digest
 from latentcert.work.folders import data_folder
 from latentcert.work.storage import load_bundle, save_bundle
@@ -24,9 +26,10 @@ def record_look(digest: str, title: str, fingerprints: Sequence[Array]) -> None:
         save_bundle(Bundle({"seen": seen}, facts={"digest": digest, "title": title, "time": now()}), folder)
 
 
-def earlier_looks(digest: str, fingerprints: Sequence[Array]) -> list[dict[str, Json]]:
-    """Each different study that has opened any of these observations, with how many."""
-    ours = np.unique(np.concatenate(fingerprints))
+def earlier_looks(digest: str, inventories: Sequence[Inventory[Any]]) -> list[dict[str, Json]]:
+    """Each different study that has opened these test observations, with how many fingerprints it shares."""
+    ours = np.unique(np.concatenate([inventory.fingerprints for inventory in inventories]))
+    coincidences = [each for inventory in inventories for each in inventory.coincidences]
     looks = {}
     for folder in sorted((data_folder() / "looks").glob("*")):
         if folder.name.startswith(digest) or not _LOOK.fullmatch(folder.name):
@@ -38,6 +41,16 @@ def earlier_looks(digest: str, fingerprints: Sequence[Array]) -> list[dict[str, 
                 f"{folder}: this record of an earlier look cannot be read ({error}). "
                 "Restore or delete it, or run with --no-record."
             ) from None
-        if shared := len(np.intersect1d(ours, look.arrays["seen"], assume_unique=True)):
-            looks[look.facts["digest"]] = look.facts | {"shared": shared}
+        shared = np.intersect1d(ours, look.arrays["seen"], assume_unique=True)
+        if _beyond_chance(shared, coincidences):
+            looks[look.facts["digest"]] = look.facts | {"shared": len(shared)}
     return list(looks.values())
+
+
+def _beyond_chance(shared: Array, coincidences: Sequence[Coincidences]) -> bool:
+    unexplained = np.ones(len(shared), bool)
+    for each in coincidences:
+        if (among := np.isin(shared, each.fingerprints)).sum() >= each.needed:
+            return True
+        unexplained &= ~among
+    return bool(unexplained.any())

@@ -19,6 +19,14 @@ S = TypeVar("S", bound=SourceSettings)
 
 
 @dataclass(frozen=True)
+class Coincidences:
+    """Fingerprints that fresh data may share by chance, so that they show a look only together."""
+
+    fingerprints: Array
+    needed: int
+
+
+@dataclass(frozen=True)
 class Inventory(Generic[P]):
     """What a source can say without opening a part: hashes and counts."""
 
@@ -29,12 +37,14 @@ class Inventory(Generic[P]):
     counts: dict[str, dict[str, int]]
     """Part → what it holds, such as `{"observations": 900}`."""
     fingerprints: Array
-    """One uint64 for each test observation."""
+    """The uint64 by which the test observations are known in the record of looks."""
     cost: Cost
     part_digests: dict[str, str] = field(default_factory=dict)
     """Where they are known beforehand, each part's bundle digest. The pipeline holds the source to them."""
     provenance: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    coincidences: Sequence[Coincidences] = ()
+    """Those of the fingerprints that are no evidence singly."""
 
 
 @dataclass(frozen=True)

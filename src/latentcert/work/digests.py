@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,28 @@ def fingerprint(content: bytes | str) -> int:
     """64 bits that stand for one observation in the record of looks."""
     data = content.encode() if isinstance(content, str) else content
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def fingerprints(texts: Iterable[str]) -> Array:
+    return np.fromiter(map(fingerprint, texts), np.uint64)
+
+
+def mixed(keys: Array) -> Array:
+    """SplitMix64's finaliser: a one-to-one scrambling of uint64, after which sums of keys do not collide."""
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
+
+
+def row_keys(array: Array) -> Array:
+    """Like `row_fingerprints` and far quicker, but with other values. The record of looks holds both kinds."""
+    width = math.prod(array.shape[1:])
+    keys, weights = np.empty(len(array), np.uint64), mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    for block in row_blocks(len(array), width):
+        with np.errstate(over="ignore"):
+            rows = np.asarray(array[block], np.float32) + np.float32(0)  # Adding zero drops the sign of −0.
+        keys[block] = np.einsum("ij,j->i", rows.reshape(len(rows), width).view(np.uint32), weights)
+    return mixed(keys)
 
 
 def row_fingerprints(array: Array | Rows) -> Array:

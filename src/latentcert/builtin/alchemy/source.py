@@ -4,7 +4,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from latentcert.builtin.alchemy.prompts import WORLD, AlchemySettings, alchemy_part, alchemy_table
@@ -15,11 +14,12 @@ from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.files.observations import Observations
+from latentcert.sources.fingerprints import ANY_MODEL
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import fingerprint
+from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
@@ -56,12 +56,15 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
         Observations.read(sample, "Alchemy", self.seed).require_known(self.protocol)
         live_model.validate(sample["text"].to_list(), sample["id"].to_list())
         counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
-        items = [f"alchemy|{self.seed}|{index}|{live_model.weights_digest}" for index in range(settings.test_contexts)]
+        readers = (live_model.weights_digest, ANY_MODEL)
+        items = (
+            f"alchemy|{self.seed}|{index}|{reader}" for index in range(settings.test_contexts) for reader in readers
+        )
         return Inventory(
             identity={"generator": _VERSION, "model": live_model.identity()},
             protocol=self.protocol,
             counts=counts,
-            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
+            fingerprints=fingerprints(items),
             cost=prompts_cost(live_model, sample["text"].to_list(), counts),
             provenance=live_model.provenance(),
         )

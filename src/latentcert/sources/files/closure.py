@@ -22,8 +22,10 @@ from latentcert.sources.base import Inventory, OwnCode, Source
 from latentcert.sources.files.observations import Observations, user_table
 from latentcert.sources.files.predictor import Predictor
 from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.files.tree_fingerprints import tree_fingerprints
+from latentcert.sources.fingerprints import site_fingerprints
 from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import bundle_digest, row_fingerprints
+from latentcert.work.digests import bundle_digest
 from latentcert.work.scheduler import Scheduler
 
 _WIDEST = 2**20
@@ -159,14 +161,17 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
         own = predictor is not None or settings.predictions is not None
         counts = self._observations.counts()
         lacking = settings.predictions and "dev_predictions" in self.reads and not self._dev_predictions
-        test = self._observations.part("test")[1]
+        rows = self._observations.rows
+        groups, test = rows["group"].rank("dense").to_numpy(), (rows["split"] == "test").to_numpy()
+        seen, coincidences = site_fingerprints((site.values for site in self._sites.values()), groups, test)
         return Inventory(
             identity={
                 "predictor": predictor and predictor.digest(Forest(self.load("train", scheduler), False), self._primary)
             },
             protocol=self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol,
             counts=counts,
-            fingerprints=np.concatenate([row_fingerprints(Rows(site.values, test)) for site in self._sites.values()]),
+            fingerprints=np.concatenate([seen, tree_fingerprints(rows, groups, test)]),
+            coincidences=coincidences,
             cost=closure_cost(counts, [site.values.shape[1] for site in self._sites.values()]),
             part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
             notes=[_NO_DEV_PREDICTIONS] if lacking else [],

@@ -15,7 +15,7 @@ from latentcert.execution.parts import Names, attribute_names, execution_cost, e
 from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
 from latentcert.execution.validation import require_an_order, require_equal_readouts, require_names, require_new_actions
 from latentcert.execution.words import Script
-from latentcert.method.contract import Parts
+from latentcert.method.contract import OPEN_PARTS, Parts
 from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
@@ -25,6 +25,7 @@ from latentcert.sources.files.execution_writing import write_execution_files
 from latentcert.sources.files.executor import OwnExecutor
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.files.trajectories import Sequences, Trajectories
+from latentcert.sources.fingerprints import name_fingerprints, unshared
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import bundle_digest, row_fingerprints
 from latentcert.work.scheduler import Scheduler
@@ -115,6 +116,14 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
                     copies.append((other, name))
         return copies
 
+    def _fingerprints(self) -> Array:
+        prints = [name_fingerprints(self._names("test"), self._words("test"))]
+        for word in self._words("test"):
+            test = self._observed("test", word)
+            others = [self._observed(part, word) for part in OPEN_PARTS if (part, word) in self._rows]
+            prints.append(row_fingerprints(test)[unshared(test, np.concatenate([test[:0], *others]))])
+        return np.concatenate(prints)
+
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         read, words = self._trajectories, self._words(part)
         return execution_part(
@@ -161,7 +170,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             identity={"executor": self._own and self._own.digest},
             protocol=protocol,
             counts={part: entity_counts(entities, part) | {"words": len(self._words(part))} for part in SPLITS},
-            fingerprints=np.concatenate([row_fingerprints(self._observed("test", w)) for w in self._words("test")]),
+            fingerprints=self._fingerprints(),
             cost=execution_cost(protocol, entities.height, steps, len(self._modalities)),
             part_digests={part: bundle_digest(self.load(part, scheduler)) for part in SPLITS},
             notes=[f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else [],

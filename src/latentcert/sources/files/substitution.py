@@ -8,16 +8,17 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.schema.base import Floats
+from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, listed, suggestion
 from latentcert.sources.base import FITTED, Inventory, OwnCode
 from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.files.measurements import Measurements, read_measurements
 from latentcert.sources.files.regressors import OwnRegressors, answers_digest
 from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.fingerprints import name_fingerprints, unshared
 from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
-from latentcert.work.digests import array_digest, bundle_digest, fingerprint, row_fingerprints
+from latentcert.work.digests import array_digest, bundle_digest, fingerprints, row_fingerprints
 from latentcert.work.scheduler import Scheduler
 
 _HOLES_SHOWN = 50
@@ -134,22 +135,30 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
                         "Remove it; a row number or an id is the usual cause."
                     )
 
+    def _fingerprints(self, test: Sequence[str]) -> Array:
+        queries, others = self.layout.queries, sorted(set(self.entities["entity"]) - set(test))
+        named = fingerprints(f"{entity}|{query}" for entity in test for query in queries)
+        prints = [name_fingerprints(test, queries)]
+        for measured in self._modalities.values():
+            for repeat in measured.repeats:
+                seen, known = (measured.take(entities, queries, repeat) for entities in (test, others))
+                singly, known_singly = (values.reshape(-1, values.shape[2]) for values in (seen, known))
+                # With a few features, different measurements are often equal, so the names count too.
+                prints.append((row_fingerprints(singly) ^ named)[unshared(singly, known_singly)])
+                prints.append(row_fingerprints(seen)[unshared(seen, known)])
+        return np.concatenate(prints)
+
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         self.protocol = self.layout.settle(self.protocol, self.seed)
         counts, own = self.counts(), self.live_model()
         parts = {part: self.load(part, scheduler) for part in PARTS}
         self._refuse_copies()
-        test = self.entities.filter(split="test")["entity"].to_list()
-        seen = [m.take(test, self.layout.queries, r) for m in self._modalities.values() for r in m.repeats]
-        # With a few features, different measurements are often equal, so the names count too.
-        named = np.array([fingerprint(f"{e}|{q}") for e in test for q in self.layout.queries], np.uint64)
-        singly = [row_fingerprints(values.reshape(-1, values.shape[2])) ^ named for values in seen]
         dropped = sorted({name for name, _ in self._holes})
         return Inventory(
             identity={"compilers": own and own.identity()},
             protocol=self.protocol,
             counts=counts,
-            fingerprints=np.concatenate([*singly, *map(row_fingerprints, seen)]),
+            fingerprints=self._fingerprints(self.entities.filter(split="test")["entity"].to_list()),
             cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
             part_digests={name: bundle_digest(part) for name, part in parts.items()},
             notes=[f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}."]

@@ -2,19 +2,18 @@
 
 from functools import cached_property
 
-import numpy as np
-
 from latentcert.closure.parts import require_site
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.fingerprints import ANY_MODEL
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import fingerprint, table_digest
+from latentcert.work.digests import fingerprints, table_digest
 from latentcert.work.scheduler import Scheduler
 
 
@@ -59,6 +58,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
         live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
         parts = {split: table.part(split)[0] for split in SPLITS}
         weights, counts = live_model.weights_digest, table.counts()
+        unseen = set(parts["test"]["text"]).difference(parts["train"]["text"], parts["dev"]["text"])
         return Inventory(
             identity={
                 "model": live_model.identity(),
@@ -66,7 +66,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             },
             protocol=self.protocol,
             counts=counts,
-            fingerprints=np.array([fingerprint(f"{weights}|{text}") for text in parts["test"]["text"]], np.uint64),
+            fingerprints=fingerprints(f"{reader}|{text}" for text in unseen for reader in (weights, ANY_MODEL)),
             cost=prompts_cost(live_model, parts["train"]["text"].to_list(), counts),
             provenance=live_model.provenance(),
             notes=live_model.notes(),
