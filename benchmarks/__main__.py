@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-NAMES = ("capture", "maps", "workers", "haptic", "beliefs", "tall")
+NAMES = ("capture", "maps", "workers", "haptic", "beliefs", "tall", "verdicts")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from latentcert.api.drafts import closure_draft
 from latentcert.builtin.finite.worlds import World, symmetric
 from latentcert.method.judging import claims_of, rehearse
 from latentcert.runs.plan import make_plan
@@ -131,8 +132,17 @@ def judge(data, seed=0, live_model=None, gates=None, version=None, **protocol):
     document = {"certificate": "closure", "seed": seed, "source": source, "protocol": protocol, "gates": gates or {}}
     document |= {"method_version": version}
     attachments = {"table": data.table, "latents": data.latents, "predictor": live_model}
+    return judge_draft(Draft(document, "test", (Path(),), attachments))
+
+
+def judge_closure(arguments, **options):
+    """The same, from the arguments of `certify_closure`."""
+    return judge_draft(closure_draft(options, **arguments))
+
+
+def judge_draft(draft):
     scheduler = Scheduler()
-    plan = make_plan(Draft(document, "test", (Path(),), attachments), scheduler)
+    plan = make_plan(draft, scheduler)
     (planned,) = plan.cells
     parts = {name: _loaded(planned.source.load(name, scheduler)) for name in ("train", "dev", "test")}
     opened = rehearse(plan.method, planned.cell, parts, scheduler)

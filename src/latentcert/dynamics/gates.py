@@ -15,7 +15,7 @@ class StateGates(GateSettings):
     """For a label, the least share of the commonest label's mistakes that the probe must avoid."""
     unseen_labels: Annotated[Share, Since(2)] = 0.20
     """The largest share of test rows that may have a label which no training row has."""
-    shown_change: Annotated[float, Since(2)] = 0.25
+    shown_change: Annotated[float, Since(2)] = 0.50
     """The least share of a variable's change that the true representations must show."""
     captured: Annotated[float, Since(2)] = 0.50
     """The least share of that change which the predictions must capture."""
