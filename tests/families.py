@@ -190,6 +190,61 @@ def icy_cursor(rng):
     return episodes(places, keys, places)
 
 
+def _swing(x, torques):
+    pairs = _spin(x.reshape(len(x), -1, 2), 0.5) * 0.98
+    pairs[..., 1] += 0.15 * torques
+    return pairs.reshape(x.shape)
+
+
+def joints(rng, felt):
+    """Three joints swing by themselves, each with a motor. The predictor multiplies the torques by `felt`."""
+    torques = rng.standard_normal((120, 13, 3))
+    states = play(_swing, 1.5 * rng.standard_normal((120, 6)), torques)
+    return episodes(states, torques, states, predictor=lambda x, torque: _swing(x, torque * felt))
+
+
+def _coast(x, force):
+    return np.hstack([x[:, :2] + 0.3 * x[:, 2:], 0.6 * x[:, 2:] + force])
+
+
+def coasting(rng):
+    """The state is a position alone, on which a force shows only a step later."""
+    forces = rng.standard_normal((120, 13, 2))
+    frames = play(_coast, rng.standard_normal((120, 4)), forces)
+    return episodes(embed(rng, frames), forces, frames[..., :2])
+
+
+def passenger(rng):
+    """The logged steering copies a velocity that the state omits, and does nothing. The predictor credits it."""
+
+    def step(x, velocity):
+        return np.hstack([x[:, :2] + 0.4 * velocity, _spin(x[:, 2:], 0.2)])
+
+    frames = play(lambda x, _: step(x, x[:, 2:]), rng.standard_normal((120, 4)) * [4, 4, 1, 1], np.zeros((120, 13)))
+    return episodes(
+        frames, frames[:, :-1, 2:] + 0.2 * rng.standard_normal((120, 13, 2)), frames[..., :2], predictor=step
+    )
+
+
+def boxed_cursor(rng, stops):
+    """A cursor in a box, beside a context. The predictor may go through the walls."""
+
+    def step(x, key, wall=2):
+        return np.hstack([np.clip(x[:, :3] + DIRECTIONS[key], -wall, wall), x[:, 3:]])
+
+    keys = rng.integers(6, size=(120, 13))
+    frames = play(step, np.hstack([rng.integers(-2, 3, (120, 3)), rng.standard_normal((120, 2))]), keys)
+    return episodes(frames, keys, frames[..., :3], predictor=partial(step, wall=2 if stops else np.inf))
+
+
+def resting_cursor(rng):
+    """A seventh key does nothing, and both the latent and the measured state jitter."""
+    keys = rng.integers(7, size=(120, 13))
+    moves = np.vstack([DIRECTIONS, np.zeros(3)])
+    places = play(lambda x, key: x + 0.4 * moves[key], rng.standard_normal((120, 3)), keys)
+    return episodes(embed(rng, places, noise=0.006), keys, places + 0.002 * rng.standard_normal(places.shape))
+
+
 @dataclass(frozen=True)
 class Family:
     """Whether each certificate should be SUPPORTED. None where it is not asked."""
@@ -225,6 +280,13 @@ FAMILIES = {
     "wheel in noise": Family(partial(wheel, noise=0.04), False, True),
     "wheel with a flickering column": Family(partial(wheel, flicker=1), False, True),
     "swelling predictor": Family(swelling, True, False),
+    "joints simulator": Family(partial(joints, felt=[1, 1, 1]), True, True),
+    "joints, one motor ignored": Family(partial(joints, felt=[1, 1, 0]), False, False),
+    "coasting": Family(coasting, True, True),
+    "passenger": Family(passenger, False, False),
+    "cursor in a box": Family(partial(boxed_cursor, stops=True), True, True),
+    "cursor through walls": Family(partial(boxed_cursor, stops=False), False, None),
+    "cursor that rests": Family(resting_cursor, True, True),
     "latch": Family(latch, True, True),
     "dials": Family(dials, True, None),
     "dials as one label": Family(partial(dials, as_one=True), False, None),

@@ -84,7 +84,7 @@ def test_a_planted_fault_is_caught(certificate, fault, tmp_path, monkeypatch):
 
 
 def test_one_test_row_in_a_fit_is_caught(tmp_path, monkeypatch, cli):
-    from latentcert.closure.forest import Forest
+    from latentcert.dynamics.forest import Forest
 
     data = worlds.carried(*worlds.dihedral(), np.random.default_rng(0), trees=50, width=12, noise=0.15)
     honest = Forest.at

@@ -63,7 +63,8 @@ def test_every_gated_figure_of_the_headline_lies_in_its_interval(error):
     claims, _, _ = judge(data, error=error)
     checks = [made for part in claims["closure"].parts for made in claims[part].checks]
     assert {made.name for made in checks if made.interval is None} <= {
-        *("probe_over_permuted", "beats_identity", "beats_random", "beats_translation", "beats_reversed")
+        *("probe_over_permuted", "beats_identity", "beats_random", "beats_translation", "beats_reversed"),
+        "guard_missed",
     }
     assert all(made.interval[0] - 1e-9 <= made.value <= made.interval[1] + 1e-9 for made in checks if made.interval)
     assert not any(made.interval for claim in judge(data, version=1)[0].values() for made in claim.checks)

@@ -24,6 +24,9 @@ STOPPED_BY = {
     "exploring policy, no force": ("one_step", None, "guard_effect"),
     "fixed policy, no force": ("one_step", None, "guard_effect"),
     "tanks with white noise": ("one_step", None, "guard_effect"),
+    "joints, one motor ignored": ("one_step", "NOT_SUPPORTED", "guard_missed"),
+    "passenger": ("one_step", "NOT_SUPPORTED", "guard_missed"),
+    "cursor through walls": ("one_step", "NOT_SUPPORTED", "error"),
     "dials as one label": ("state_available", "UNTESTABLE", "probe"),
 }
 

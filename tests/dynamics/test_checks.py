@@ -15,6 +15,7 @@ from latentcert.dynamics.change import Walks, change_checks, changes
 from latentcert.dynamics.effect import Effects, advantages, effect_checks
 from latentcert.dynamics.gates import StateGates
 from latentcert.dynamics.matching import Starts, match
+from latentcert.dynamics.missed import Responses, missed_checks
 from latentcert.dynamics.readers import Candidates, read_state
 from latentcert.dynamics.state import UNSEEN, State, Variable
 from latentcert.numerics.inference import figure_interval
@@ -46,9 +47,11 @@ def test_variables_are_told_apart_by_how_they_change():
         }
     )
     rows = np.arange(3000)
-    state = State.of(table, rows, np.column_stack([rows[:-1], rows[1:]]), np.column_stack([rows[:-2], rows[2:]]))
-    assert [(v.changes, v.accumulates) for v in state][:2] == [(True, True), (True, False)]
-    assert not state.variables[2].changes
+    state = State.of(
+        table, rows, np.column_stack([rows[:-1], rows[1:]]), np.column_stack([rows[:-2], rows[1:-1], rows[2:]])
+    )
+    assert [v.lasting for v in state][:2] == pytest.approx([1, 0], abs=0.05)
+    assert [v.changes for v in state] == [True, True, False, True]
     assert (state.variables[3].labels, state.variables[3].commonest) == (["off", "on"], 0)
     assert state.encode(table.head(1).with_columns(state_d=pl.lit("new")))[0, 3] == UNSEEN
 
@@ -149,6 +152,23 @@ def test_the_effect_passes_fails_or_asks_for_more(real, felt, noise, overlap, pa
     terms = (advantages(NUMBER, ours, theirs, at)[:, 0] for at in (truth, ours))
     checks, _ = effect_checks("effect", Effects(*terms, unexplained, np.arange(1000) % 40), GATES, 0)
     assert outcomes(checks) == passed
+
+
+@pytest.mark.parametrize(("felt", "missed"), [(1, 0), (0.75, 0.25), (0, 1), (-1, 2), (4, 0.75)])
+def test_the_missed_effect_is_the_share_of_one_components_slope_that_the_model_lacks(felt, missed):
+    rng = np.random.default_rng(0)
+    start, actions = rng.standard_normal((20_000, 1)), rng.standard_normal((20_000, 2))
+    end, predicted = (0.9 * start + actions @ [[1], [gain]] for gain in (1, felt))
+    responses = Responses(actions, start, end + 0.1 * rng.standard_normal(end.shape), predicted, np.arange(20_000) % 50)
+    (made,), _ = missed_checks("missed", NUMBER, [responses], ["first", "second"], GATES)
+    assert made.value == pytest.approx(missed, abs=0.06)
+    assert made.passed or '"second"' in made.note
+
+
+def test_noise_alone_shows_no_missed_effect():
+    start, end, predicted, actions = np.random.default_rng(0).standard_normal((4, 200, 1))
+    responses = Responses(actions, start, end, predicted, np.arange(200) % 10)
+    assert missed_checks("missed", NUMBER, [responses], ["only"], GATES)[1] == {"missed": 0}
 
 
 def test_an_interval_of_a_ratio_agrees_with_scipys_bootstrap_over_units():

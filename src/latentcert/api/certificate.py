@@ -86,8 +86,15 @@ class Certificate(CertificateRecord):
         return f"<Certificate: {self.headline} is {self.verdict}. {' '.join(about)}>"
 
     def __str__(self) -> str:
-        lines = [f"{name}: {claim.verdict}. {claim.reason}" for name, claim in self.claims.items()]
-        return "\n".join([*lines, *self._caveat_lines(), f"Report: {self.report}"])
+        lines = []
+        for name, claim in self.claims.items():
+            on_dev = {0.0: " Rehearsed on dev, it would not pass.", 1.0: " Rehearsed on dev, it would pass."}
+            lines.append(
+                f"{name}: {claim.verdict}. {claim.reason}{on_dev.get(self.metrics.get(f'dev.{name}', -1), '')}"
+            )
+        return "\n".join(
+            [*lines, *self._caveat_lines(), f"Method version: {self.method_version}", f"Report: {self.report}"]
+        )
 
     def _repr_html_(self) -> str:
         # A frame keeps the report's styles out of the notebook.

@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.forest import Forest
 from latentcert.schema.base import Array
 
 UNKNOWN = -1

@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from latentcert.closure.forest import Forest, subforest, take
 from latentcert.closure.parts import bare_forest, forest_part
 from latentcert.closure.settings import OpenedClosure
+from latentcert.dynamics.forest import Forest, subforest, take
 from latentcert.method.contract import OPEN_PARTS, Method
 from latentcert.method.judging import claims_of, passed, rehearse
 from latentcert.numerics.charts import Standardiser

@@ -9,8 +9,8 @@ from latentcert.claims.caveats import borderline
 from latentcert.claims.findings import Findings
 from latentcert.closure.claims.state import gated_variables
 from latentcert.closure.evidence import SiteEvidence
-from latentcert.closure.forest import Forest
 from latentcert.closure.long_words import LENGTHS, word_rows
+from latentcert.dynamics.forest import Forest
 from latentcert.schema.claim import Claim, Verdict
 
 _NAMED_SHARE = 0.95
@@ -35,7 +35,7 @@ def add_caveats(evidence: SiteEvidence, claims: Mapping[str, Claim], found: Find
         )
     if length := _first_miss(evidence, found):
         found.caveats["diverges"] = (
-            f"The error passes its gate by {length} steps in a row, so what holds for two steps does not hold for "
+            f"After {length} steps in a row the error is over its gate, so what holds for two steps does not hold for "
             "long rollouts."
         )
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from latentcert.closure.forest import Forest, Moves, Word, take
 from latentcert.closure.live_model import Dynamics
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.forest import Forest, Moves, Word, take
 from latentcert.schema.base import Array, Floats
 
 ROUND_TRIP = "round_trip"

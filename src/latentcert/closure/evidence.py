@@ -11,10 +11,10 @@ import polars as pl
 from latentcert.claims.checks import Interval
 from latentcert.closure.algebra import Algebra
 from latentcert.closure.endpoints import Endpoints
-from latentcert.closure.forest import Forest, Moves, Word, lengths, norms, take
 from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.forest import Forest, Moves, Word, lengths, norms, take
 from latentcert.dynamics.state import State
 from latentcert.numerics.inference import figure_interval
 from latentcert.numerics.neighbours import has_neighbour
@@ -223,6 +223,11 @@ class SiteEvidence:
     def truth(self) -> Floats:
         assert self.evaluation.truth is not None
         return self.evaluation.truth
+
+    def natural_readings(self, rows: Array) -> Floats:
+        """What the reader makes of these rows' own representations."""
+        probed = self.tables["probe"]
+        return self.state.from_columns("reader_read", probed[np.searchsorted(probed["row"].to_numpy(), rows)])
 
     def kept(self, table: str) -> pl.DataFrame:
         return without_repeats(self.tables[table])

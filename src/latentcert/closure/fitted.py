@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import polars as pl
 
-from latentcert.closure.forest import Word
 from latentcert.closure.maps import ActionMap, Design
 from latentcert.closure.scales import Scales
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.forest import Word
 from latentcert.dynamics.state import State
 from latentcert.numerics.probes import Probe
 from latentcert.numerics.ridge import Affine

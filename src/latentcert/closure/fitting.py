@@ -11,10 +11,10 @@ from latentcert.closure.claims.causal import causal_checks, patch_rows
 from latentcert.closure.endpoints import Endpoints, endpoints_for
 from latentcert.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.closure.fitted import Fitted
-from latentcert.closure.forest import MOST_STATES, Forest
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit, fit_site
 from latentcert.closure.versions.first import FirstRules
+from latentcert.dynamics.forest import MOST_STATES, Forest
 from latentcert.method.contract import Parts
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
@@ -35,10 +35,11 @@ def fit(rules: FirstRules, cell: ClosureCell, parts: Parts, scheduler: Scheduler
     opened = forests(cell, parts)
     train, dev = opened["train"], opened["dev"]
     labels, scaffold = _labels(train, dev), best_scaffold(dev if len(dev) else train)
+    idle = rules.idle_actions(train)
     sites: dict[str, SiteFit] = {}
     predictions: dict[str, Array] = {}
     for site in scheduler.counting(train.sites, "Fitting sites"):
-        maps = fit_site(cell, train, dev, site, scaffold, rules.least_share(cell.gates))
+        maps = fit_site(cell, train, dev, site, scaffold, rules.least_share(cell.gates), idle)
         # A user's predictor always comes with its site named.
         endpoints = endpoints_for(maps, dev, cell.live_model) if site == cell.protocol.site else Endpoints(maps)
         sites[site] = rules.with_probes(endpoints, train, dev, site, labels, cell.seed)

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from latentcert.closure.evidence import SiteEvaluation
-from latentcert.closure.forest import Moves, lengths, norms, take
 from latentcert.closure.live_model import NotFinite
+from latentcert.dynamics.forest import Moves, lengths, norms, take
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from latentcert.closure.forest import Moves, displacements, lengths, rms, take
 from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.forest import Moves, displacements, lengths, rms, take
 from latentcert.numerics.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
 from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
@@ -133,12 +133,12 @@ class MapFitter:
     def _grid(self, ridge: Ridge, design: Design | None, dev: Sample, train: Moves) -> Floats | None:
         """The `dev` error of every penalty and rank."""
         array, moves = dev
-        moved = lengths(array, moves)
+        size = rms(lengths(self._array, train)) if self._metric.least_share else 0.0
+        moved = self._metric.divisors(lengths(array, moves), size=size)
         kept = self._metric.counts(moved)
         if not kept.any():
             return None
-        size = rms(lengths(self._array, train)) if self._metric.least_share else 0.0
-        moves, moved = moves[kept], self._metric.divisors(moved[kept], size=size)
+        moves, moved = moves[kept], moved[kept]
         total = np.zeros((len(self._protocol.penalties), len(self._protocol.ranks)))
         for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
             h, inputs = take(array, moves.start[block]), moves[block].all_inputs

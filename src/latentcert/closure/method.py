@@ -13,7 +13,6 @@ from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.true_state import true_state
 from latentcert.closure.fitting import fit
-from latentcert.closure.live_model import Dynamics
 from latentcert.closure.metrics import ERROR_NAMES
 from latentcert.closure.replication import summarise_replicates
 from latentcert.closure.scoring import ScoringContext, score_development, score_held, step_losses, stored_evidence
@@ -87,12 +86,11 @@ RULES = (
 
 def _opening(cell: ClosureCell, version: int) -> str:
     protocol, gates = cell.protocol, cell.gates
-    own = " A predictor of our own was judged in place of these maps." if isinstance(cell.live_model, Dynamics) else ""
     return (
         f"We tested closure with latentcert (method version {version}). For each action, an affine map of the "
         "representation was fitted by reduced-rank ridge regression on the displacements of the training rows"
         f"{', from roots only' if protocol.sources == 'roots' else ''}, with its penalty and rank chosen on a "
-        f"development split.{own} Splits, gates and input hashes were frozen before the test rows were opened. "
+        f"development split. Splits, gates and input hashes were frozen before the test rows were opened. "
         "Test starts that repeated a training or development start were left out. "
         f"One step required a {ERROR_NAMES[protocol.error]} under {gates.one_step_error:g} for every action, and "
         f"beating the identity, random and translation controls (one-sided sign-flip tests over at least "
@@ -119,7 +117,8 @@ def _describe_second(cell: ClosureCell) -> str:
         f"{gates.probe:g}, from natural and from predicted endpoints, and the predictions had to capture at least "
         f"{gates.captured:g} of its change over one and two steps. Against actions matched on the true state, the 95% "
         f"bootstrap interval of the real effect over the predicted one had to lie within {gates.effect_low:g} to "
-        f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state."
+        f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state. "
+        f"No single action's effect could be shown to be missed by {gates.missed_effect:g} of its size or more."
     )
 
 
@@ -155,6 +154,8 @@ def _method(
             "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
             "other families of maps or other sites.",
             "It speaks of one and two steps, from starts like those held out, and not of longer words.",
+            "It takes the logged actions as causes. Whatever drove both an action and its outcome, and is in neither "
+            "the state nor the representation, passes as the action's effect. Random actions rule that out.",
             "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
             "that the model takes by itself.",
         ),

@@ -25,14 +25,14 @@ class ErrorMetric:
     variance: float
     """Of all training targets, summed over coordinates."""
     least_share: float = 0.0
-    """A step that moves counts as at least this share of its action's RMS training step."""
+    """A step counts as at least this share of its action's RMS training step."""
     step_sizes: Mapping[str, float] = field(default_factory=dict)
     """Those RMS steps, by action."""
 
     def divisors(self, moved: Floats, word: Sequence[str] = (), size: float = 0.0) -> Floats:
         """Lengths as a relative error divides by them, so that a step which does nothing is not noise over noise."""
         least = self.least_share * max([size, *(self.step_sizes.get(action, 0.0) for action in word)])
-        return np.where((moved >= self.floor) & (moved > 0), np.maximum(moved, least), moved)
+        return np.maximum(moved, least)
 
     def counts(self, moved: Floats) -> Array:
         """Which rows the error is taken over."""
@@ -48,7 +48,8 @@ class ErrorMetric:
         return mean_loss if self.kind == "relative" else np.sqrt(mean_loss)
 
     def error(self, distances: Floats, moved: Floats, word: Sequence[str] = ()) -> float | None:
-        kept, moved = self.counts(moved), self.divisors(moved, word)
+        moved = self.divisors(moved, word)
+        kept = self.counts(moved)
         return float(self.finish(self.losses(distances[kept], moved[kept]).mean())) if kept.any() else None
 
     def by_key(self, rows: pl.DataFrame, column: str) -> dict[str, float]:

@@ -5,9 +5,9 @@ from statistics import fmean
 from latentcert.claims.checks import all_pass
 from latentcert.claims.findings import Findings
 from latentcert.closure.fitted import Fitted
-from latentcert.closure.forest import Forest
 from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
+from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.state import State
 from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from latentcert.closure.forest import Forest
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.forest import Forest
 from latentcert.method.contract import Cost
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows

@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from latentcert.closure.endpoints import Endpoints
-from latentcert.closure.forest import Forest, all_rows, take
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.forest import Forest, all_rows, take
 from latentcert.dynamics.readers import Candidates, Labelled
-from latentcert.dynamics.state import State
 from latentcert.numerics.probes import fit_probe
 from latentcert.numerics.seeds import evenly_spaced, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
@@ -41,8 +40,7 @@ def with_pooled_probes(fit: SiteFit, train: Forest, dev: Forest, site: str, labe
 def with_variable_probes(endpoints: Endpoints, train: Forest, dev: Forest, site: str, seed: int) -> SiteFit:
     """`endpoints` predicts the `dev` walks, by which the reader is chosen."""
     rows, dev_rows = np.flatnonzero(train.ordinary), np.flatnonzero(dev.ordinary)
-    walks = (all_rows(train.walks(length, anywhere=True).values(), length) for length in (1, 2))
-    if (state := State.of(train.table, rows, *walks)) is None:
+    if (state := train.fitted_state(rows)) is None:
         return endpoints.fit
     spectrum, dev_states = Spectrum.of(Matrix.of(train.at(site), rows)), state.encode(dev.table)
     truths = _true_and_permuted(state.encode(train.table)[rows], seed)

@@ -20,11 +20,11 @@ from latentcert.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.closure.figures import held_figures
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.fitting import forests
-from latentcert.closure.forest import Forest
 from latentcert.closure.notes import development_notes, held_notes, held_remarks
 from latentcert.closure.settings import OpenedClosure
 from latentcert.closure.tables import action_table, map_table
 from latentcert.closure.versions.first import FirstRules
+from latentcert.dynamics.forest import Forest
 from latentcert.method.contract import OPEN_PARTS
 from latentcert.schema.bundle import prefixed
 

@@ -1,15 +1,15 @@
 """What is fitted at one site, and the fitting of its scales, maps and controls."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from latentcert.closure.forest import Forest, Moves, Word, lengths, rms
 from latentcert.closure.maps import ActionMap, MapFitter, Sample
 from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.scales import Scales, repeat_radius
 from latentcert.closure.settings import ClosureCell
+from latentcert.dynamics.forest import Forest, Moves, Word, lengths, rms
 from latentcert.dynamics.readers import read_state
 from latentcert.dynamics.state import State
 from latentcert.numerics.probes import Probe
@@ -59,13 +59,19 @@ class SiteFit:
 
 
 def fit_site(
-    cell: ClosureCell, train: Forest, dev: Forest, site: str, scaffold: str | None, least_share: float
+    cell: ClosureCell,
+    train: Forest,
+    dev: Forest,
+    site: str,
+    scaffold: str | None,
+    least_share: float,
+    idle: Collection[str],
 ) -> SiteFit:
     array = train.at(site)
     steps = train.steps()
     moved = {action: lengths(array, moves) for action, moves in steps.items()}
     displacement = rms(np.concatenate(list(moved.values())))
-    left_out = _left_out(train, moved, STILL * displacement)
+    left_out = _left_out(idle, moved, STILL * displacement)
     scored = {action: moves for action, moves in steps.items() if action not in left_out}
     pooled = Moves.joined(list((scored or steps).values()))
     targets = Matrix.of(array, pooled.target)
@@ -95,10 +101,10 @@ def fit_site(
     )
 
 
-def _left_out(train: Forest, moved: dict[str, Floats], floor: float) -> dict[str, str]:
+def _left_out(idle: Collection[str], moved: dict[str, Floats], floor: float) -> dict[str, str]:
     reasons = {}
-    for action, moves in train.steps().items():
-        if train.keeps_state(moves):
+    for action in moved:
+        if action in idle:
             reasons[action] = "never changes the state"
         elif not np.any((moved[action] >= floor) & (moved[action] > 0)):
             reasons[action] = MOTIONLESS

@@ -80,10 +80,16 @@ def availability_checks(
         gate = partial(check, origin="ours" if stratum else "paper", scope=scope, lacks=lacks)
         where = " in one stratum" if stratum else ""
         interval = score_interval(variable, read, truth, rows.units, seed)
+        hint = "" if variable.labels else "; if it is an angle, give its cosine and sine instead"
         chance = f"The probe reads {called}{where} no better than one fitted on permuted labels"
         checks += [
             gate(
-                "probe", ours, ">=", gates.probe, fails=f"A linear probe cannot read {called}{where}", interval=interval
+                "probe",
+                ours,
+                ">=",
+                gates.probe,
+                fails=f"A linear probe cannot read {called}{where}{hint}",
+                interval=interval,
             ),
             gate("probe_over_permuted", ours, ">", control, fails=chance),
         ]

@@ -15,6 +15,7 @@ from latentcert.numerics.inference import figure_interval, sign_flip_p, unit_mea
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.claim import Check
 
+_LEAST_LASTING = 0.1
 _LEAST_DIVISOR, _LARGEST_RATIO = 1e-12, 1e6
 
 
@@ -89,8 +90,7 @@ def change_checks(name: str, state: State, found: list[Change], gates: StateGate
     checks = []
     for change in (change for change in found if change.units):
         scope, called = state.scope(change.variable), state.called(change.variable)
-        shown = change.shown >= gates.shown_change
-        if change.variable.accumulates and not shown:
+        if (lasting := change.variable.lasting) >= _LEAST_LASTING and change.shown < gates.shown_change * lasting:
             lacks = (
                 f"The true representations show only {max(change.shown, 0):.0%} of the change in {called}, so no "
                 "prediction of them can be held to it. Use longer steps, or a representation that follows it."
@@ -110,7 +110,7 @@ def change_checks(name: str, state: State, found: list[Change], gates: StateGate
                     interval=change.interval,
                 )
             )
-        elif shown and change.captured is not None and change.captured < gates.captured:
+        elif change.shown >= gates.shown_change and change.captured is not None and change.captured < gates.captured:
             lacks = (
                 f"The predictions seem to miss the change in {called}, and the {change.units} test units in which it "
                 "changes cannot settle that. Hold out more."

@@ -23,5 +23,7 @@ class StateGates(GateSettings):
     """The actions' real effect over the predicted one must be at least this."""
     effect_high: Annotated[Positive, Since(2)] = 2.0
     """And at most this."""
+    missed_effect: Annotated[Positive, Since(2)] = 0.50
+    """The share of any one action's effect that the predictions miss must not be shown to reach this."""
     overlap: Annotated[Share, Since(2)] = 0.10
     """The least share of the actions' variance that the state must leave unexplained."""

@@ -14,6 +14,7 @@ from latentcert.schema.bundle import row_blocks
 
 MOST_STARTS = 10_000
 """Of either side. More are sampled evenly."""
+GUESSES = ("mean", "ridge", "neighbours")
 _NEIGHBOURS = 5
 _TIE = 1e-9
 _MOST_LABELS = 256

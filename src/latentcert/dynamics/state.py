@@ -15,8 +15,6 @@ from latentcert.schema.base import Array, Floats, Json
 
 UNSEEN = -1
 _STILL, _ROUNDING = 1e-6, 1e-12
-# Over two steps, the mean squared change of a random walk doubles, and that of measurement noise stays as it is.
-_ACCUMULATES = 1.5
 
 
 def state_columns(table: pl.DataFrame) -> list[str]:
@@ -34,8 +32,8 @@ class Variable:
     scale: float = 1.0
     changes: bool = False
     """Whether any training step changes it."""
-    accumulates: bool = True
-    """Whether its changes add up from step to step, as noise in its measurement does not."""
+    lasting: float = 1.0
+    """The share of its mean squared step that adds up over steps: 1 for a random walk, 0 for noise in measuring."""
 
     @classmethod
     def of(cls, column: pl.Series) -> Self:
@@ -68,15 +66,18 @@ class State:
     variables: tuple[Variable, ...]
 
     @classmethod
-    def of(cls, table: pl.DataFrame, rows: Array, steps: Array, double_steps: Array) -> Self | None:
-        """From the training `rows`. The walks of one and of two steps are row numbers, from start to end."""
+    def of(cls, table: pl.DataFrame, rows: Array, steps: Array, longer: Array) -> Self | None:
+        """From the training `rows`. `steps`, and the `longer` walks of one length, are row numbers."""
         variables = []
         for name in state_columns(table):
             variable = Variable.of(table[name].gather(rows))
             values = variable.encode(table[name])
-            one, two = ((values[walks[:, 0]], values[walks[:, -1]]) for walks in (steps, double_steps))
-            grows = not len(double_steps) or variable.loss(*two).mean() >= _ACCUMULATES * variable.loss(*one).mean()
-            variables.append(replace(variable, changes=bool(variable.differs(*one).any()), accumulates=bool(grows)))
+            one, several = ((values[walks[:, 0]], values[walks[:, -1]]) for walks in (steps, longer))
+            variable = replace(variable, changes=bool(variable.differs(*one).any()))
+            if variable.changes and len(longer):
+                growth = (variable.loss(*several).mean() / variable.loss(*one).mean() - 1) / (longer.shape[1] - 2)
+                variable = replace(variable, lasting=float(np.clip(growth, 0, 1)))
+            variables.append(variable)
         return cls(tuple(variables)) if variables else None
 
     @classmethod

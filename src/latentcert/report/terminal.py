@@ -89,6 +89,7 @@ def print_summary(certificate: CertificateRecord, console: Console) -> None:
                 [Text("Caveat", "bold yellow"), _text(console, f"{code}. {text}")]
                 for code, text in certificate.caveats.items()
             ),
+            [Text("Method"), Text(f"Version {certificate.method_version}")],
             [Text("Standing"), _text(console, f"{certificate.standing}. {standing.meaning}")],
             [Text("Holdout"), _text(console, f"{holdout.word}. {holdout.meaning}")],
         ],

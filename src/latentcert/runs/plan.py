@@ -73,6 +73,11 @@ class Plan:
     def first_primary(self) -> PlannedCell:
         return next(cell for cell in self.cells if cell.primary)
 
+    @property
+    def methods(self) -> str:
+        first = self.first_primary
+        return f"{self.method.describe(first.cell)} {first.inventory.methods}".strip()
+
     def condition(self, cell: PlannedCell) -> dict[str, Json]:
         """A cell's values on the axes that are not replicates."""
         return {key: value for key, value in cell.settings.items() if key not in self.study.replicates}

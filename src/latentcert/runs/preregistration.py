@@ -32,7 +32,7 @@ def preregistration(plan: Plan, frozen: dict[str, Json]) -> str:
             f"Standing: {frozen['standing']}. {_STANDINGS[frozen['standing']]}",
         ],
         "Claims (the last is the headline)": [f"- {rule.name}: {rule.question}" for rule in plan.method.rules],
-        "Method": textwrap.wrap(plan.method.describe(first.cell), 100),
+        "Method": textwrap.wrap(plan.methods, 100),
         f"Data (the first primary cell of {len(plan.cells)})" if len(plan.cells) > 1 else "Data": counts,
         "Settings": [study_text(public).strip()],
         "Checking the result": [

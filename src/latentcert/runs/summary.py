@@ -55,7 +55,7 @@ def summarise(
     )
     exhibits = [e for span in spans for e in span.exhibits] + [e for stage in found for e in stage.exhibits]
     dossier = Dossier(
-        methods=" ".join([plan.method.describe(plan.first_primary.cell), *(f"Caveat: {c}" for c in caveats.values())]),
+        methods=" ".join([plan.methods, *(f"Caveat: {c}" for c in caveats.values())]),
         limits=[*plan.method.limits, _LOCAL_HASH],
         exhibits=list({(exhibit.kind, exhibit.name): exhibit for exhibit in exhibits}.values()),
         diagnostic_exhibits={

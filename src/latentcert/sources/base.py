@@ -43,6 +43,8 @@ class Inventory(Generic[P]):
     """Where they are known beforehand, each part's bundle digest. The pipeline holds the source to them."""
     provenance: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    methods: str = ""
+    """What to add to the methods paragraph, such as that the user's own model was judged."""
     coincidences: Sequence[Coincidences] = ()
     """Those of the fingerprints that are no evidence singly."""
 

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
-from latentcert.closure.forest import SCAFFOLD, Forest
 from latentcert.closure.settings import ClosureCell
+from latentcert.dynamics.forest import SCAFFOLD, Forest
 from latentcert.schema.base import Array
 
 _CONDITION = "tag_condition"

@@ -6,10 +6,10 @@ import polars as pl
 from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
 from latentcert.claims.controls import beats
 from latentcert.closure.endpoints import Endpoints
-from latentcert.closure.forest import Forest, all_rows, take
 from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.forest import Forest, all_rows, take
 from latentcert.numerics.inference import bootstrap_interval, sign_flip_p, unit_means
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array

@@ -10,8 +10,8 @@ import polars as pl
 from latentcert.claims.checks import ChecksAndMetrics, check, untestable
 from latentcert.claims.controls import beats
 from latentcert.closure.evidence import SiteEvaluation, without_repeats
-from latentcert.closure.forest import norms, take
 from latentcert.closure.settings import ClosureCell
+from latentcert.dynamics.forest import norms, take
 from latentcert.numerics.inference import auroc, bootstrap_interval, effect_size, rank_test_p, unit_means
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats

@@ -1,77 +1,133 @@
-"""`guard_effect`: each test start is predicted again, with an action that was taken from a like state in training."""
+"""The guards of the actions' effect. Each test start is predicted again, with an action taken from a like state."""
+
+from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import ChecksAndMetrics, untestable
 from latentcert.closure.evidence import SiteEvidence
-from latentcert.closure.forest import Forest, all_rows, take
+from latentcert.dynamics.actions import ActionCode
 from latentcert.dynamics.change import Change
 from latentcert.dynamics.effect import Effects, advantages, effect_checks
-from latentcert.dynamics.matching import MOST_STARTS, Starts, match
-from latentcert.numerics.charts import Standardiser
+from latentcert.dynamics.forest import Forest, all_rows, take
+from latentcert.dynamics.matching import GUESSES, MOST_STARTS, Starts, match
+from latentcert.dynamics.missed import Responses, missed_checks, surprises
 from latentcert.numerics.seeds import evenly_spaced
+from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
 _NAME = "guard_effect"
-_GUESSES = ("mean", "ridge", "neighbours")
+_NEGLIGIBLE = 0.05
 
 
-def effect_rows(evidence: SiteEvidence) -> pl.DataFrame | None:
-    """None where there is no state, no kept step, or no other action to match."""
+def _pool(evidence: SiteEvidence) -> Array:
+    train = evidence.evaluation.known[0]
+    steps = all_rows((train.steps()[action] for action in evidence.fit.scored), 1)
+    return steps[evenly_spaced(len(steps), MOST_STARTS)]
+
+
+def effect_tables(evidence: SiteEvidence) -> dict[str, pl.DataFrame | None]:
+    """There are none where there is no state, no kept step, or no other action to match."""
     evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.kept("steps")
     if not fit.state or not steps.height or not fit.maps["shared"]:
-        return None
-    state, train, held, endpoints = fit.state, evaluation.known[0], evaluation.held, evaluation.endpoints
-    steps = steps[evenly_spaced(steps.height, MOST_STARTS)]
-    pool = all_rows((train.steps()[action] for action in fit.scored), 1)
-    pool, ends = pool[evenly_spaced(len(pool), MOST_STARTS)], steps["row"].to_numpy()
-    starts = held.parent[ends]
-
-    def actions(forest: Forest, rows: Array) -> Floats:
-        if forest.inputs is None or train.inputs is None:
-            return np.eye(len(fit.scored))[forest.codes("action", fit.scored)[rows]]
-        return Standardiser.of(train.inputs[pool[:, 1]])(forest.inputs[rows])
-
-    def reading(forest: Forest, rows: Array, use: str | None = None) -> Floats:
-        blocks = row_blocks(len(starts), evaluation.array.shape[1] * (1 + actions(forest, rows[:1]).shape[1]))
-        return np.vstack(
-            [fit.read(endpoints.step_each(take(evaluation.array, starts[b]), forest, rows[b], use)) for b in blocks]
-        )
-
-    known = Starts(state.encode(train.table[pool[:, 0]]), actions(train, pool[:, 1]))
-    matching = match(state, known, Starts(evidence.truth[starts], actions(held, ends)), evidence.cell.seed)
-    matched = pool[matching.matched, 1]
-    own = state.from_columns("read", steps) if endpoints.stored is None else reading(held, ends)
-    return pl.DataFrame(
+        return {}
+    state, train, held, pool = fit.state, evaluation.known[0], evaluation.held, _pool(evidence)
+    steps, code = steps[evenly_spaced(steps.height, MOST_STARTS)], ActionCode.of(train, pool[:, 1])
+    ends = steps["row"].to_numpy()
+    starts, taken, actions = held.parent[ends], code(train, pool[:, 1]), code(held, ends)
+    known = Starts(state.encode(train.table[pool[:, 0]]), taken)
+    matching = match(state, known, Starts(evidence.truth[starts], actions), evidence.cell.seed)
+    matched, read = pool[matching.matched, 1], state.from_columns("read", steps)
+    unforetold = surprises(
+        Matrix.of(train.at(evaluation.site), pool[:, 0]), taken, Matrix.of(evaluation.array, starts), actions
+    )
+    rows = pl.DataFrame(
         {"row": ends, "unit": steps["unit"], "matched_row": matched}
         | matching.unexplained
-        | state.as_columns("state", evidence.truth[ends])
-        | state.as_columns("read", state.from_columns("read", steps))
-        | state.as_columns("own_read", own)
-        | state.as_columns("matched_read", reading(train, matched, "matched"))
-    )
-
-
-def effect_guards(evidence: SiteEvidence, found: list[Change]) -> ChecksAndMetrics:
-    if (rows := evidence.tables.get("effects")) is None:
-        return [], {}
-    state, cell, moving = evidence.state, evidence.cell, np.array([change.moves for change in found])
-    truth, read, own, matched = (state.from_columns(n, rows) for n in ("state", "read", "own_read", "matched_read"))
-    counted = moving & np.column_stack([variable.known(values) for variable, values in state.each(truth)])
-
-    def judged(predicted: Floats) -> ChecksAndMetrics:
-        real, expected = ((advantages(state, own, matched, end) * counted).sum(axis=1) for end in (truth, predicted))
-        effects = Effects(real, expected, {name: rows[name].to_numpy() for name in _GUESSES}, rows["unit"].to_numpy())
-        checks, metrics = effect_checks(_NAME, effects if moving.any() else None, cell.gates, cell.seed)
-        return checks, {f"one_step.{name}": value for name, value in metrics.items()}
-
-    checks, metrics = judged(read)
-    if evidence.evaluation.endpoints.stored is not None and len(checks) > 1 and not judged(own)[0][0].passed:
-        lacks = (
-            "Stored predictions cannot be made again under another action, and the fitted maps find no effect of the "
-            "actions to compare them with. Give the predictor as a callable."
+        | {f"surprise_{index}": column for index, column in enumerate(unforetold.T)}
+        | state.as_columns("read", read)
+        | state.as_columns(
+            "own_read", read if evaluation.endpoints.stored is None else _reading(evidence, starts, (held, ends))
         )
-        checks = [untestable(_NAME, lacks, origin="ours")]
-    return checks, metrics
+        | state.as_columns("matched_read", _reading(evidence, starts, (train, matched), use="matched"))
+    )
+    return {"effects": rows, "later_effects": _later_rows(evidence, rows)}
+
+
+def _reading(evidence: SiteEvidence, starts: Array, *actions: tuple[Forest, Array], use: str | None = None) -> Floats:
+    """The reader's word on where each start ends, under the actions that led to some rows of some forests."""
+    array, endpoints, inputs = evidence.evaluation.array, evidence.evaluation.endpoints, evidence.evaluation.held.inputs
+    readings = []
+    for block in row_blocks(len(starts), array.shape[1] * (1 if inputs is None else 1 + inputs.shape[1])):
+        h = take(array, starts[block])
+        for index, (forest, rows) in enumerate(actions, start=1):
+            h = endpoints.step_each(h, forest, rows[block], use if index == len(actions) else None)
+        readings.append(evidence.fit.read(h))
+    return np.vstack(readings)
+
+
+def _later_rows(evidence: SiteEvidence, first: pl.DataFrame) -> pl.DataFrame | None:
+    """One step on, along each step's first path, for an action that shows in the state only then."""
+    evaluation, state, paths = evidence.evaluation, evidence.state, evidence.kept("paths")
+    if evaluation.endpoints.stored is not None or not paths.height:
+        return None
+    held, ends = evaluation.held, paths["row"].to_numpy()
+    following = paths.select(pl.col(r"^read_\d+$"), end="row", row=held.parent[ends]).unique("row", keep="first")
+    rows = first.select(pl.exclude(r"^.*read_\d+$")).join(following, on="row", maintain_order="left")
+    if not rows.height:
+        return None
+    matched, ends = (evaluation.known[0], rows["matched_row"].to_numpy()), rows["end"].to_numpy()
+    other = _reading(evidence, held.parent[rows["row"].to_numpy()], matched, (held, ends), use="matched_later")
+    own = state.as_columns("own_read", state.from_columns("read", rows))
+    return rows.drop("end").with_columns(row=ends, **own, **state.as_columns("matched_read", other))
+
+
+def _effects(evidence: SiteEvidence, rows: pl.DataFrame, found: list[Change], at: str = "read") -> Effects | None:
+    state, moving = evidence.state, np.array([change.moves for change in found])
+    truth = evidence.truth[rows["row"].to_numpy()]
+    own, matched, predicted = (state.from_columns(name, rows) for name in ("own_read", "matched_read", at))
+    counted = moving & np.column_stack([variable.known(values) for variable, values in state.each(truth)])
+    real, expected = ((advantages(state, own, matched, end) * counted).sum(axis=1) for end in (truth, predicted))
+    unexplained = {name: evidence.tables["effects"][name].to_numpy() for name in GUESSES}
+    return Effects(real, expected, unexplained, rows["unit"].to_numpy()) if moving.any() else None
+
+
+def effect_guards(
+    evidence: SiteEvidence, found: Mapping[str, list[Change]]
+) -> tuple[ChecksAndMetrics, ChecksAndMetrics]:
+    """`guard_effect`, and `guard_missed`. `found` has the changes of each claim's walks."""
+    if (first := evidence.tables.get("effects")) is None:
+        return ([], {}), ([], {})
+    cell, judged, effects = evidence.cell, [first], _effects(evidence, first, found["one_step"])
+    if (second := evidence.tables.get("later_effects")) is not None:
+        later = _effects(evidence, second, found["composition"])
+        if effects and later and effects.predicted.mean() < _NEGLIGIBLE * later.predicted.mean():
+            judged, effects = [first, second], later
+    checks, metrics = effect_checks(_NAME, effects, cell.gates, cell.seed)
+    if evidence.evaluation.endpoints.stored is not None and len(checks) > 1:
+        of_maps = _effects(evidence, first, found["one_step"], "own_read")
+        if not effect_checks(_NAME, of_maps, cell.gates, cell.seed)[0][0].passed:
+            lacks = (
+                "Stored predictions cannot be made again under another action, and the fitted maps find no effect of "
+                "the actions to compare them with. Give the predictor as a callable."
+            )
+            checks = [untestable(_NAME, lacks, origin="ours")]
+    missed, more = _missed_guard(evidence, judged)
+    metrics |= {"effect.steps": len(judged) if effects else None}
+    return (checks, {f"one_step.{name}": value for name, value in (metrics | more).items()}), (missed, {})
+
+
+def _missed_guard(evidence: SiteEvidence, tables: list[pl.DataFrame]) -> ChecksAndMetrics:
+    held, gates, steps = evidence.evaluation.held, evidence.cell.gates, []
+    for length, rows in enumerate(tables, start=1):
+        walks = held.lineage(rows["row"].to_numpy(), length)
+        start, end = evidence.natural_readings(walks[:, 0]), evidence.natural_readings(walks[:, -1])
+        unforetold = rows.select(pl.col("^surprise_.*$")).to_numpy()
+        steps.append(
+            Responses(unforetold, start, end, evidence.state.from_columns("read", rows), rows["unit"].to_numpy())
+        )
+    code = ActionCode.of(evidence.evaluation.known[0], _pool(evidence)[:, 1])
+    actions = code.judged(held, tables[0]["row"].to_numpy(), gates.min_units)
+    return missed_checks("guard_missed", evidence.state, steps, actions, gates)

@@ -1,7 +1,5 @@
 """The guards, which stop a drift, or a code for the last action, from passing as dynamics."""
 
-import numpy as np
-
 from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
 from latentcert.closure.claims.state import gated_variables
 from latentcert.closure.evidence import SiteEvidence, read_score
@@ -71,11 +69,10 @@ def variable_state_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetric
 
 
 def walk_changes(evidence: SiteEvidence, claim: str) -> list[Change]:
-    state, rows, probed = evidence.state, evidence.kept(TABLES[claim]), evidence.tables["probe"]
+    state, rows = evidence.state, evidence.kept(TABLES[claim])
     ends = rows["row"].to_numpy()
     starts = evidence.evaluation.held.lineage(ends, 1 if claim == "one_step" else 2)[:, 0]
-    natural = state.from_columns("reader_read", probed)
-    read_start, read_end = (natural[np.searchsorted(probed["row"].to_numpy(), each)] for each in (starts, ends))
+    read_start, read_end = evidence.natural_readings(starts), evidence.natural_readings(ends)
     predicted, units = state.from_columns("read", rows), rows["unit"].to_numpy()
     walks = Walks(evidence.truth[starts], evidence.truth[ends], read_start, read_end, predicted, units)
     return changes(state, walks, evidence.cell.gates, evidence.cell.seed)

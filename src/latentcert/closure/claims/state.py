@@ -7,7 +7,6 @@ import polars as pl
 
 from latentcert.claims.checks import ChecksAndMetrics, check, untestable
 from latentcert.closure.evidence import SiteEvidence, read_score
-from latentcert.closure.forest import all_rows
 from latentcert.dynamics.availability import Readings, availability_checks
 from latentcert.schema.base import Array
 
@@ -55,5 +54,5 @@ def variable_probe_checks(evidence: SiteEvidence, rows: pl.DataFrame, stratum: S
 
 
 def gated_variables(evidence: SiteEvidence) -> Array:
-    steps = all_rows(evidence.evaluation.held.steps(anywhere=True).values(), 1)
+    steps = evidence.evaluation.held.ordinary_walks(1)
     return evidence.state.changing(evidence.truth[steps[:, 0]], evidence.truth[steps[:, 1]])

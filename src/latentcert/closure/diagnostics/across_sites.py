@@ -10,8 +10,8 @@ from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, finding, mean
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.diagnostics.templates import TEMPLATE
-from latentcert.closure.forest import norms
 from latentcert.closure.scoring import stored_evidence
+from latentcert.dynamics.forest import norms
 from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Floats

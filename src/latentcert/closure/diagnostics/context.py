@@ -12,12 +12,12 @@ from latentcert.claims.findings import Findings
 from latentcert.closure.diagnostics.results import mean
 from latentcert.closure.diagnostics.steps import MOST_ROWS, ByAction, Steps
 from latentcert.closure.evidence import SiteEvaluation, without_repeats
-from latentcert.closure.forest import Forest, Moves, lengths, norms, rms
 from latentcert.closure.maps import ActionMap, MapFitter
 from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.scoring import ScoringContext
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.forest import Forest, Moves, lengths, norms, rms
 from latentcert.method.contract import NotApplicable
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats

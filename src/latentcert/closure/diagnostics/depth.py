@@ -9,9 +9,9 @@ from latentcert.claims.drawing import series
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
-from latentcert.closure.forest import Forest, Moves, take
 from latentcert.closure.long_words import LENGTHS, word_rows
 from latentcert.closure.maps import ActionMap
+from latentcert.dynamics.forest import Forest, Moves, take
 from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.schema.base import Floats
 from latentcert.schema.exhibits import Gate, Lines

@@ -7,8 +7,8 @@ from latentcert.closure.diagnostics.results import done, finding, mean
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.diagnostics.templates import steps_of
 from latentcert.closure.evidence import read_score
-from latentcert.closure.forest import Forest
 from latentcert.closure.live_model import LiveLanguageModel, Rewording
+from latentcert.dynamics.forest import Forest
 from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.schema.exhibits import Row, Table
 

@@ -9,7 +9,7 @@ from latentcert.claims.drawing import dots
 from latentcert.closure.diagnostics.context import DiagnosticContext, Predict
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
-from latentcert.closure.forest import norms
+from latentcert.dynamics.forest import norms
 from latentcert.method.contract import Explanation
 from latentcert.numerics.charts import Chart, Standardiser
 from latentcert.numerics.seeds import stable_hash

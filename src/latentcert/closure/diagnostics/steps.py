@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcert.closure.forest import Moves, norms, take
+from latentcert.dynamics.forest import Moves, norms, take
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 

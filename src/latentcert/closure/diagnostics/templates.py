@@ -4,8 +4,8 @@ from latentcert.claims.drawing import dots
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import ByAction, Steps
-from latentcert.closure.forest import Forest
 from latentcert.closure.live_model import Rewording
+from latentcert.dynamics.forest import Forest
 from latentcert.method.contract import Explanation, NotApplicable
 
 TEMPLATE = "tag_template"

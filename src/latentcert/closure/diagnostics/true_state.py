@@ -5,7 +5,7 @@ import numpy as np
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
-from latentcert.closure.forest import Forest, Moves, all_rows, lengths, norms
+from latentcert.dynamics.forest import Forest, Moves, all_rows, lengths, norms
 from latentcert.dynamics.state import State
 from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.numerics.seeds import evenly_spaced
@@ -57,8 +57,8 @@ def true_state(context: DiagnosticContext) -> Explanation:
     )
     if fails and fitted_maps_fail:
         text = (
-            f"The world is not affine in the true state, or not decided by it: maps of that state have {figures}. "
-            "So this verdict alone is no fault of the representation."
+            f"The world is not affine in the true state, or that state is noisy or incomplete: maps of it have "
+            f"{figures}. So this verdict alone is no fault of the representation."
         )
         findings.append(finding(1.0, text, "Certify a predictor of your own, or add what the state leaves out."))
     return done(

@@ -15,10 +15,10 @@ from latentcert.closure.claims.one_step import one_step_checks
 from latentcert.closure.claims.state import Stratum, pooled_probe_checks, state_checks
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.evidence import SiteEvidence
-from latentcert.closure.forest import Forest
 from latentcert.closure.probes import with_pooled_probes
 from latentcert.closure.settings import ClosureGates
 from latentcert.closure.sites import SiteFit
+from latentcert.dynamics.forest import Forest
 
 
 class FirstRules:
@@ -30,6 +30,9 @@ class FirstRules:
 
     def least_share(self, gates: ClosureGates) -> float:
         return 0.0
+
+    def idle_actions(self, train: Forest) -> list[str]:
+        return [action for action, moves in train.steps().items() if train.keeps_state(moves)]
 
     def with_probes(
         self, endpoints: Endpoints, train: Forest, dev: Forest, site: str, labels: list[str], seed: int

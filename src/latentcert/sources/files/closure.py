@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.closure.forest import Forest
 from latentcert.closure.parts import closure_cost, forest_part, require_site
 from latentcert.closure.portable import Latents
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.forest import Forest
 from latentcert.method.contract import Parts
 from latentcert.readers.arrays import StoredArray, first_non_finite, read_arrays
 from latentcert.schema.base import Array, Json
@@ -175,6 +175,9 @@ class ClosureFiles(Source[ClosureFilesSettings, ClosureProtocol]):
             cost=closure_cost(counts, [site.values.shape[1] for site in self._sites.values()]),
             part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
             notes=[_NO_DEV_PREDICTIONS] if lacking else [],
+            methods=f"{'A predictor' if predictor else 'Stored predictions'} of our own stood in for the maps."
+            if own
+            else "",
         )
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from latentcert.closure.forest import MOST_STATES, subforest
 from latentcert.closure.parts import bare_forest
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.forest import MOST_STATES, subforest
 from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from latentcert.closure.forest import Forest, take
 from latentcert.closure.live_model import NotFinite
+from latentcert.dynamics.forest import Forest, take
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.readers.arrays import read_arrays
 from latentcert.schema.base import Array, Floats

@@ -1,4 +1,4 @@
-"""The closure dataset: observations that form a forest, with a representation at each site."""
+"""The dataset of trajectories: observations that form a forest, with a representation at each site."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from latentcert.dynamics.state import state_columns
+from latentcert.dynamics.state import State, state_columns
 from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
@@ -18,6 +18,7 @@ CONTINUOUS = "all"
 SCAFFOLD = "tag_scaffold"
 """Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
 
+_LASTING_STEPS = 4
 MOST_STATES = 20_000
 _BETWEEN_LABELS = "\x1f"
 
@@ -70,6 +71,7 @@ class Forest:
         self.table = bundle.tables["observations"]
         self.sites: list[str] = bundle.facts["sites"]
         self.parent: Array = self.table["parent"].to_numpy()
+        self._action_codes: dict[tuple[str, ...], Array] = {}
         self._walks: dict[tuple[int, bool], dict[Word, Moves]] = {}
 
     def __len__(self) -> int:
@@ -119,6 +121,23 @@ class Forest:
         states = self.table.select(state_columns(self.table))
         return states.width > 0 and states[moves.start].equals(states[moves.target])
 
+    def action_codes(self, names: tuple[str, ...]) -> Array:
+        """`codes` of the discrete actions, kept because they are asked for batch after batch."""
+        if names not in self._action_codes:
+            self._action_codes[names] = self.codes("action", names)
+        return self._action_codes[names]
+
+    def fitted_state(self, rows: Array) -> State | None:
+        """The variables, as these rows and all the walks of this forest show them."""
+        steps = self.ordinary_walks(1)
+        longer = next((walks for n in range(_LASTING_STEPS, 1, -1) if len(walks := self.ordinary_walks(n))), steps[:0])
+        return State.of(self.table, rows, steps, longer)
+
+    def ordinary_walks(self, length: int) -> Array:
+        """(walks, length + 1), from any depth, in the order of their last rows."""
+        rows = self.lineage(np.flatnonzero(self.ordinary), length)
+        return rows[self.ordinary[rows].all(axis=1)]
+
     def codes(self, column: str, names: Sequence[str]) -> Array:
         return _codes(self.table[column], names)
 
@@ -142,8 +161,7 @@ class Forest:
         """The walks of this length by their actions, in sorted order. `anywhere` lifts `roots_only`."""
         from_roots = self.roots_only and not anywhere
         if (length, from_roots) not in self._walks:
-            rows = self.lineage(np.flatnonzero(self.ordinary), length)
-            rows = rows[self.ordinary[rows].all(axis=1)]
+            rows = self.ordinary_walks(length)
             self._walks[length, from_roots] = self.by_word(rows[self.parent[rows[:, 0]] < 0] if from_roots else rows)
         return self._walks[length, from_roots]
 
