@@ -3,13 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-lowest lint bench
 
 demo: $(READY)
 	@$(BIN)/latentcert demo
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+# The core alone, with each of its dependencies at the lower bound in pyproject.toml. Tests of an extra are skipped.
+# Old libraries use what their own newer dependencies deprecate, which is no fault of ours.
+test-lowest: .venv-lowest/ready
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q -W ignore::DeprecationWarning
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,6 +30,13 @@ bench: .venv-peers/ready
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q torch==2.13.0
 	.venv-peers/bin/pip install -q -e ".[lm]" -r benchmarks/peers.txt
+	touch $@
+
+.venv-lowest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+		< pyproject.toml | sed 's/>=/==/' > .venv-lowest/bounds.txt
+	.venv-lowest/bin/pip install -q -e ".[dev]" -r .venv-lowest/bounds.txt
 	touch $@
 
 # Torch goes first and alone, so that pip has no reason to look at any other build of it.

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,13 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# These test an extra throughout. Any other test that needs one says so with `pytest.importorskip`.
+NEEDING = {
+    "torch": [f"execution/test_{name}.py" for name in ("certificate", "claims", "networks", "scores")],
+    "transformers": ["models", "sources/prompts", "audit/test_recapture.py"],
+}
+collect_ignore = [path for module, paths in NEEDING.items() if not find_spec(module) for path in paths]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,21 +1,26 @@
 """The examples, at a small size. The pretrained models' places are taken by tiny random ones."""
 
 import pytest
-import transformers
 
-from examples import digits, pendulum, rooms, two_sensors
-from tests.tiny_models import save_tiny
+from examples import two_sensors
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def test_a_trained_world_model_earns_one_step_and_an_untrained_one_does_not():
+    pytest.importorskip("torch")
+    pytest.importorskip("gymnasium")
+    from examples import pendulum
+
     untrained, trained = pendulum.main(updates=1500, episodes=60)
     assert (untrained.claims["one_step"].verdict, trained.claims["one_step"].verdict) == ("NOT_SUPPORTED", "SUPPORTED")
     assert untrained.metrics["one_step.control.fitted"] < untrained.metrics["one_step.relative"]
 
 
 def test_poses_of_digits(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from examples import digits
+
     config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=56)
     transformers.Dinov2Model(config).save_pretrained(tmp_path)
     certificate = digits.main(tmp_path, digits=40)
@@ -24,6 +29,10 @@ def test_poses_of_digits(tmp_path):
 
 
 def test_rooms_on_a_loaded_model(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    from examples import rooms
+    from tests.tiny_models import save_tiny
+
     monkeypatch.setattr(rooms, "ROOMS", ["jar", "cup", "bowl", "flask"])  # Words that the tiny tokenizer has.
     certificate = rooms.main(save_tiny("gpt2", tmp_path), adjectives=["old"])
     assert certificate.claims["behaviour"].verdict == "NOT_SUPPORTED"

@@ -2,6 +2,10 @@
 
 from functools import cache
 
+import pytest
+
+pytest.importorskip("transformers")
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers

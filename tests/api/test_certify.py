@@ -2,11 +2,9 @@
 
 import html
 
-import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.svm import SVR
@@ -48,8 +46,10 @@ def test_pandas_polars_torch_and_files_give_one_certificate(tmp_path):
     data = worlds.carried(*worlds.dihedral(), np.random.default_rng(0), trees=50, width=12, noise=0.05)
     from_files = latentcert.run(data.write(tmp_path), tmp_path / "run")
     frame = pd.DataFrame(data.table.to_dict(as_series=False))
-    for table, latents in ((data.table, data.latents), (frame, torch.tensor(data.latents, requires_grad=True))):
-        assert certify_closure(table, latents).model_dump() == from_files.model_dump()
+    for table in (data.table, frame):
+        assert certify_closure(table, data.latents).model_dump() == from_files.model_dump()
+    tensor = pytest.importorskip("torch").tensor(data.latents, requires_grad=True)
+    assert certify_closure(frame, tensor).model_dump() == from_files.model_dump()
 
 
 def test_maps_can_be_taken_away_composed_and_applied(turning):
@@ -135,7 +135,7 @@ def test_a_wrong_call_says_what_to_do(turning, arguments, message):
 
 
 def test_a_forest_from_an_environment_keeps_each_action_with_the_step_it_led_to():
-    env = gymnasium.make("FrozenLake-v1", is_slippery=False)
+    env = pytest.importorskip("gymnasium").make("FrozenLake-v1", is_slippery=False)
     table, latents = latentcert.collect_forest(env, lambda seen: np.eye(16)[seen], episodes=20, steps=6)
     assert latents.argmax(axis=1).tolist() == table["state"].cast(int).to_list()
     for before, after in zip(table.iter_rows(named=True), table[1:].iter_rows(named=True), strict=False):

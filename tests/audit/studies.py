@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
+import pytest
 from sklearn.linear_model import Ridge
 
 import latentcert
@@ -114,6 +115,7 @@ def carrier_sweep(out):
 
 @study
 def learned(out):
+    pytest.importorskip("torch")
     path = out.with_suffix(".toml")
     path.write_text(
         'certificate = "closure"\n[protocol]\nsources = "roots"\nerror = "nrmse"\ndiagnostics = []\n'
@@ -164,6 +166,7 @@ def category_only(out):
 
 
 def execution(out, protocol=None, **options):
+    pytest.importorskip("torch")
     made = tanks.tables()
     modalities, protocol = {name: made[name] for name in ("drip", "hum")}, tanks.PROTOCOL | QUICK | (protocol or {})
     options |= {"protocol": protocol, "unseal": "always"}

@@ -9,9 +9,7 @@ import pytest
 import latentcert
 from latentcert.closure import diagnostics
 from latentcert.closure.diagnostics import DIAGNOSTICS
-from latentcert.models.language import shard_tasks
 from tests import stand_in, worlds
-from tests.tiny_models import save_tiny, tiny_tokenizer
 from tests.worlds import carried, judge
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -210,6 +208,10 @@ def test_a_diagnostic_that_fails_or_does_not_apply_changes_no_claim(tmp_path, mo
 
 
 def test_the_papers_preset_runs_on_a_tiny_qwen3_and_diagnostics_capture_only_new_prompts(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    from latentcert.models.language import shard_tasks
+    from tests.tiny_models import save_tiny, tiny_tokenizer
+
     model = save_tiny("qwen3", tmp_path / "qwen3", num_hidden_layers=36, max_position_embeddings=1024)
     tiny_tokenizer(chat_template=THINKING).save_pretrained(model)
     sizes = {"source.train_contexts": 40, "source.dev_contexts": 10, "source.test_contexts": 20, "source.fit_paths": 2}

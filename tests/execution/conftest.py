@@ -1,7 +1,6 @@
 import os
 
 import pytest
-import torch
 
 import latentcert
 from latentcert.method.contract import Opened
@@ -12,14 +11,10 @@ from latentcert.work.scheduler import Scheduler
 from tests.execution import tanks
 
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(scope="session")
 def tank_run(tmp_path_factory):
     """The study of the tanks, its certificate, and the home that holds its cache."""
+    pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("tanks")
     study = tanks.write(folder / "files", tanks.tables())
     return study, latentcert.run(study, folder / "run", record=False), os.environ["LATENTCERT_HOME"]

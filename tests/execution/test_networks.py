@@ -21,6 +21,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.work.scheduler import Scheduler
 from tests.execution import tanks
+from tests.models.conftest import device as device
 
 
 def changed(cell, **protocol):

@@ -15,7 +15,6 @@ from latentcert.work.digests import row_fingerprints
 from latentcert.work.scheduler import Scheduler
 from tests import sensors, worlds
 from tests.execution import tanks
-from tests.tiny_models import save_tiny
 
 MOVES = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1]])
 
@@ -114,6 +113,8 @@ def test_a_record_of_test_rows_alone_is_still_matched(closure, world):
 
 
 def test_prompts_are_known_whatever_the_model_unless_training_has_them(tmp_path):
+    from tests.tiny_models import save_tiny
+
     models = [str(save_tiny("llama", tmp_path / f"model-{seed}", seed)) for seed in (0, 1)]
     sizes = {"train_contexts": 8, "dev_contexts": 2, "test_contexts": 2}
 

@@ -26,6 +26,8 @@ def copied(folder, place):
 
 
 def run(case, out, **options):
+    if case in _TORCH_CASES:
+        pytest.importorskip("torch")
     inputs = FIXTURES / case / "inputs"
     if (inputs / "study.toml").exists():
         return latentcert.run(inputs / "study.toml", out, **options)

@@ -10,14 +10,14 @@ import pytest
 import latentcert
 from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
 from latentcert.builtin.alchemy.wording import ANSWERS, SETTERS
-from latentcert.models.language.shard_tasks import FORWARD
-from tests.tiny_models import save_tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
+    from tests.tiny_models import save_tiny
+
     model = save_tiny("llama", tmp_path_factory.mktemp("llama"))
     sizes = {"source.train_contexts": 10, "source.dev_contexts": 2, "source.test_contexts": 8}
     return {"source.model": str(model), "source.sites": ["h2", "h4"], "protocol.patch_pairs": 8, **sizes}
@@ -39,6 +39,8 @@ def test_prompts_tell_the_truth_and_hold_containers_out():
 
 
 def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatch):
+    from latentcert.models.language.shard_tasks import FORWARD
+
     first = latentcert.run("alchemy", tmp_path / "first", set=small)
     assert first.verdict == "NOT_SUPPORTED"
     assert first.claims["inverse"].verdict == "NOT_TESTED"
@@ -67,6 +69,8 @@ def test_the_exported_prompts_at_another_batch_size_give_the_same_verdicts(small
 
 
 def test_a_model_that_does_not_load_leaves_nothing(small, cli, tmp_path):
+    from tests.tiny_models import save_tiny
+
     broken = save_tiny("llama", tmp_path / "broken")
     weights = broken / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
