@@ -31,6 +31,8 @@ WESTERN = {
 OTHERS = {
     "scripts": "identifier,name\n1,дуб\n2,橡木\n3,بلوط\n4,Łódź\n",
     "emoji": "identifier,name\n1,👍🏽\n2,∑\n",
+    "zeros where UTF-16 of the other order has them": "id\n" + "가글一\u3000" * 100,
+    "zeros where UTF-16 has them, in UTF-32": "id\n" + "\U0002000b" * 100,
     "garbled already": "id\nÃ©\nâ€™\n",
 }
 MARKED = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")

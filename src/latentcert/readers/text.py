@@ -70,6 +70,8 @@ def _not_text(name: str) -> InputError:
 
 def _bare_utf16(data: bytes) -> str | None:
     """Without a mark, UTF-16 shows as a zero in every other byte. The library takes that for valid UTF-8."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return None
     even, odd = data[0:2000:2], data[1:2000:2]
     for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
         if high.count(0) > len(high) / 2 and low.count(0) <= len(low) / 20:
