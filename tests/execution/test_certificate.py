@@ -158,15 +158,15 @@ def test_the_chart_can_be_taken_away(opened):
 
 def test_null_trials_fail_where_true_evidence_passes(opened):
     unsealed = replace(opened, parts={part: opened.parts[part] for part in ("train", "dev")})
-    assert null_trial(VERSIONS[2], unsealed, 0, permute=False)
-    assert [null_trial(VERSIONS[2], unsealed, trial) for trial in range(2)] == [False, False]
+    assert null_trial(VERSIONS[2], unsealed, 0, permute=False) == "passed"
+    assert [null_trial(VERSIONS[2], unsealed, trial) for trial in range(2)] == ["failed", "failed"]
 
 
 def test_calibration_counts_no_trial_that_had_too_few_groups_to_pass(tank_run, tmp_path, cached, cli):
     run = latentcert.run(tank_run[0], tmp_path / "run", set={"gates.min_units": 31}, record=False)
     assert (run.verdict, cli("calibrate", run.path, "--trials", 2)[0]) == ("SUPPORTED", 0)
     null = json.loads((tmp_path / "run.calibration/calibration.json").read_text())["null"]
-    assert null == {"trials": 2, "passes": 0, "untestable": 2, "low": 0, "high": 1}
+    assert null == {"trials": 2, "passes": 0, "untestable": 2, "undecided": 0, "low": 0, "high": 1}
 
 
 def test_without_torch_a_study_freezes_and_a_run_names_the_extra(tmp_path):

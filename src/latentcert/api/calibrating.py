@@ -6,7 +6,7 @@ from pathlib import Path
 from latentcert.api.pages import require_page_or_nothing, require_replaceable
 from latentcert.claims.drawing import series
 from latentcert.report.page import exhibit_page
-from latentcert.runs.calibration import Calibration, calibrate
+from latentcert.runs.calibration import Calibration, Rate, calibrate
 from latentcert.runs.folder import REPORT
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.errors import InputError
@@ -20,14 +20,44 @@ _RATES_OPENING = re.compile(rb'\{\s+"digest": "[0-9a-f]{64}",\s.*"null": \{\s+"t
 
 
 def calibration_table(calibration: Calibration) -> Table:
-    rates = {"null": calibration.null} | {f"noise {point.noise:g}": point for point in calibration.power}
+    rates: dict[str, Rate] = {f"null: {name}": rate for name, rate in calibration.nulls.items()}
+    for point in calibration.power:
+        rates[f"noise {point.noise:g}" + (" (the run's own)" if point.noise == calibration.own_noise else "")] = point
+    methods = [f"Null {name}: {rate.method}" for name, rate in calibration.nulls.items()]
+    if calibration.power:
+        methods.append(f"Power: {calibration.methods['power']}")
     return Table(
         name="calibration",
         title="Passes",
-        caption=" ".join(f"{name.capitalize()}: {text}" for name, text in calibration.methods.items()),
-        columns=["trial", "passes", "of", "untestable", "95% low", "95% high"],
-        rows=[[name, r.passes, r.trials, r.untestable, r.low, r.high] for name, r in rates.items()],
+        caption=" ".join(methods),
+        columns=["trial", "passes", "of", "undecided", "too small", "95% low", "95% high"],
+        rows=[[name, r.passes, r.trials, r.undecided, r.untestable, r.low, r.high] for name, r in rates.items()],
     )
+
+
+def calibration_notes(calibration: Calibration) -> list[str]:
+    rates, notes = [*calibration.nulls.values(), *calibration.power], []
+    if any(rate.undecided for rate in rates):
+        notes.append("An undecided trial is UNTESTABLE because the method could not tell. It counts as not passing.")
+    if any(rate.untestable for rate in rates):
+        notes.append("Some fresh splits had too few units to pass. Those trials are left out of the intervals.")
+    if calibration.power and calibration.own_noise is None:
+        notes.append("The run's own noise is not shown: it has no dev error, or one above any that noise alone gives.")
+    return notes
+
+
+def _power_figure(calibration: Calibration) -> Figure:
+    points, noises = calibration.power, [point.noise for point in calibration.power]
+    shares = [p.passes / (p.trials - p.untestable) if p.trials > p.untestable else None for p in points]
+    curves = [
+        series("passes", shares, noises),
+        series("95% low", [point.low for point in points], noises, "control"),
+        series("95% high", [point.high for point in points], noises, "control"),
+    ]
+    if (own := calibration.own_noise) is not None:
+        curves.append(series("the run's own noise", [0.0, 1.0], [own, own], "truth"))
+    panel = Lines(x_axis="noise, as a share of the signal", axis="share of trials that pass", series=curves)
+    return Figure(name="power", title="Power", caption=calibration.methods["power"], panels=[panel])
 
 
 def calibrate_run(run: Path, trials: int | None, power_trials: int, scheduler: Scheduler) -> tuple[Calibration, Path]:
@@ -38,25 +68,11 @@ def calibrate_run(run: Path, trials: int | None, power_trials: int, scheduler: S
     require_page_or_nothing(folder / REPORT, _TITLE)
     calibration = calibrate(stored, trials, power_trials, scheduler)
     exhibits: list[Exhibit] = [calibration_table(calibration)]
-    if points := calibration.power:
-        noises = [point.noise for point in points]
-        curves = [
-            series(
-                "passes",
-                [p.passes / (p.trials - p.untestable) if p.trials > p.untestable else None for p in points],
-                noises,
-            ),
-            series("95% low", [point.low for point in points], noises, "control"),
-            series("95% high", [point.high for point in points], noises, "control"),
-        ]
-        panel = Lines(x_axis="noise, as a share of the signal", axis="share of trials that pass", series=curves)
-        exhibits.append(Figure(name="power", title="Power", caption=calibration.methods["power"], panels=[panel]))
-    warnings = []
-    if any(rate.untestable for rate in (calibration.null, *points)):
-        warnings.append("Some fresh splits had too few units to decide. Those trials are left out of the intervals.")
+    if calibration.power:
+        exhibits.append(_power_figure(calibration))
     introduction = (
         f"How often the test passes data shaped like that of {run.resolve().name}, from its train and dev rows alone."
     )
     write_file(folder / _RATES, json_text(calibration.model_dump(mode="json")))
-    write_file(folder / REPORT, exhibit_page(_TITLE, introduction, warnings, exhibits))
+    write_file(folder / REPORT, exhibit_page(_TITLE, introduction, calibration_notes(calibration), exhibits))
     return calibration, folder / REPORT

@@ -50,14 +50,14 @@ def audit(
 
 def calibrate(
     run: Run,
-    trials: Annotated[int | None, Option(min=1, help="Null trials. Default: 100, or 20 for execution.")] = None,
+    trials: Annotated[int | None, Option(min=1, help="Trials of each null. Default: 100, or 20 for execution.")] = None,
     power_trials: Annotated[int, Option(min=0, help="Trials at each level of noise.")] = 20,
     workers: Workers = 1,
     device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Measure the test's false-pass rate and power on data shaped like this run's."""
-    from latentcert.api.calibrating import calibrate_run, calibration_table
+    from latentcert.api.calibrating import calibrate_run, calibration_notes, calibration_table
     from latentcert.api.running import make_scheduler
 
     calibration, page = calibrate_run(run, trials, power_trials, make_scheduler(workers, device))
@@ -65,6 +65,8 @@ def calibrate(
         say_json(calibration.model_dump(mode="json"))
     else:
         print_table(calibration_table(calibration), console())
+        for note in calibration_notes(calibration):
+            say(note)
     (warn if as_json else say)(f"Report: {page}")
 
 

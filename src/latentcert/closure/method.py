@@ -8,6 +8,7 @@ from typing import TypeVar
 from latentcert.claims.findings import Findings
 from latentcert.claims.rehearsal import with_rehearsal
 from latentcert.claims.verdicts import DEVELOPMENT, Rule, decide
+from latentcert.closure.calibration import TRIALS
 from latentcert.closure.caveats import add_caveats
 from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose
 from latentcert.closure.diagnostics.context import DiagnosticContext
@@ -149,6 +150,7 @@ def _method(
             *("composition.captured", "composition.direct_gap", "commutativity.auroc", "inverse.error"),
         ),
         summarise=summarise_replicates,
+        trials=TRIALS,
         describe=describe,
         limits=(
             "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "

@@ -6,7 +6,7 @@ import numpy as np
 
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.sites import SiteFit
-from latentcert.dynamics.forest import Forest, all_rows, take
+from latentcert.dynamics.forest import Forest, Moves, Word, all_rows, take
 from latentcert.dynamics.readers import Candidates, Labelled
 from latentcert.numerics.probes import fit_probe
 from latentcert.numerics.seeds import evenly_spaced, stream
@@ -58,10 +58,9 @@ def with_variable_probes(endpoints: Endpoints, train: Forest, dev: Forest, site:
 
 def _true_and_predicted(endpoints: Endpoints, dev: Forest, site: str, states: Floats) -> list[Labelled]:
     """A barely regularised probe would misread a good prediction that lies slightly off the data."""
-    samples, array, scored = [], dev.at(site), set(endpoints.fit.scored)
+    samples, array = [], dev.at(site)
     for length, use, walks in ((1, "one_step", dev.walks(1)), (2, "two_step", dev.paths())):
-        rows = all_rows((moves for word, moves in walks.items() if set(word) <= scored), length)
-        sample = dev.by_word(rows[evenly_spaced(len(rows), _MOST_WALKS)])
+        sample = sampled_walks(endpoints.fit, dev, walks, length)
         ends = [endpoints.observed(take(array, moves.start), word, moves, use) for word, moves in sample.items()]
         if predicted := [end for end in ends if end is not None]:
             targets = all_rows(sample.values(), length)[:, -1]
@@ -70,3 +69,10 @@ def _true_and_predicted(endpoints: Endpoints, dev: Forest, site: str, states: Fl
                 (Matrix.of(np.vstack(predicted)), states[targets]),
             ]
     return samples
+
+
+def sampled_walks(fit: SiteFit, forest: Forest, walks: dict[Word, Moves], length: int) -> dict[Word, Moves]:
+    """Those of the scored actions, thinned. A live predictor's answers on `dev` are recorded in this order."""
+    scored = set(fit.scored)
+    rows = all_rows((moves for word, moves in walks.items() if set(word) <= scored), length)
+    return forest.by_word(rows[evenly_spaced(len(rows), _MOST_WALKS)])

@@ -16,28 +16,22 @@ from latentcert.execution.neural.frozen import Performer
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
-from latentcert.method.contract import Method
+from latentcert.method.contract import Method, TrialResult
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 
-NULL = (
-    "Evidence is permuted across entities and the compilers are trained again, with the executor frozen and the "
-    "development words as test words. A pass is fusion_closure's checks all passing."
-)
-TRIALS = 20
 _BY_ENTITY = ("observed/", "evidence/")
 _CHOOSING_SHARE = 0.25
 
 
 @one_thread()
-def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *, permute: bool = True) -> bool | None:
+def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *, permute: bool = True) -> TrialResult:
     """Whether `fusion_closure` passes with evidence permuted across entities, on `train` and `dev` split afresh.
 
     The chart, the executor and its table stay frozen, and the development words stand in for the test words.
     With `permute=False` the evidence stays true, which shows whether such a trial can pass at all.
-    None means that the split was too small to decide.
     """
     if not opened.fitted.facts["compilers"]:
         raise InputError(
@@ -52,7 +46,7 @@ def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *,
     cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, "null", trial) % 2**53)
     train, dev, held = _split_afresh(opened, stream(cell.seed, "null-split"), permute)
     if held.tables["entities"]["group"].n_unique() < cell.gates.min_units:
-        return None
+        return TrialResult.TOO_SMALL
     script = script_of(opened.parts["dev"], cell.protocol.dev_words)
 
     # The claim is a conjunction, so its dearer checks are made only while none has failed.
@@ -63,8 +57,8 @@ def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *,
         frames.append(comparison.rows(rows or comparison.beliefs))
         checks = fusion_checks(Scores(cell, held.facts["modalities"], pl.concat(frames), comparison.information()))
         if any_fail(checks):
-            return False
-    return all_pass(checks) or None
+            return TrialResult.FAILED
+    return TrialResult.PASSED if all_pass(checks) else TrialResult.UNDECIDED
 
 
 def _split_afresh(opened: OpenedExecution, rng: np.random.Generator, permute: bool) -> list[Bundle]:

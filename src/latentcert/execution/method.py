@@ -9,7 +9,7 @@ import polars as pl
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.execution.settings import ExecutionCell, ExecutionGates, ExecutionProtocol, OpenedExecution
 from latentcert.execution.sweep import summarise
-from latentcert.method.contract import Method
+from latentcert.method.contract import Method, Null, Trials
 from latentcert.schema.errors import missing_extra
 
 _ORACLE = ("oracle_execution",)
@@ -110,6 +110,12 @@ def _energy_scores(opened: OpenedExecution) -> pl.DataFrame:
     return rows.filter(row="fused").select(item="entity", unit="group", loss="energy")
 
 
+_PERMUTED = Null(
+    "permuted",
+    "Evidence is permuted across entities and the compilers are trained again, with the executor frozen and the "
+    "development words as test words. A pass is fusion_closure's checks all passing.",
+    _with_torch("calibration:null_trial"),
+)
 _FIRST = Method(
     protocol_type=ExecutionProtocol,
     gates_type=ExecutionGates,
@@ -126,6 +132,7 @@ _FIRST = Method(
     ),
     summarise=summarise,
     losses=_energy_scores,
+    trials=Trials((_PERMUTED,), count=20),
     key_metrics=("oracle.nmse.dev", "oracle.nmse.test", "energy.*", "nmse.fused", "commutator.fused", "checks.passed"),
 )
 

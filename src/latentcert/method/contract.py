@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
 import polars as pl
@@ -96,6 +97,48 @@ class Opened(Generic[P, G]):
     scheduler: Scheduler
 
 
+class TrialResult(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    UNDECIDED = "undecided"
+    """The method could not tell, so the trial did not pass."""
+    TOO_SMALL = "too small"
+    """The fresh split had too few units to pass, which says nothing of the method."""
+
+
+@dataclass(frozen=True)
+class Null:
+    """A way to remake a run's `train` and `dev` without the link that the certificate claims."""
+
+    name: str
+    description: str
+    trial: Callable[["Method[Any, Any]", Opened[Any, Any], int], TrialResult]
+    """It is given the trial's number."""
+    applies: Callable[[Opened[Any, Any]], bool] = lambda opened: True
+
+
+@dataclass(frozen=True)
+class Power:
+    """A way to plant an exact system in a run's `train` and `dev`."""
+
+    description: str
+    trial: Callable[["Method[Any, Any]", Opened[Any, Any], int, float], TrialResult]
+    """It is given the trial's number and the noise."""
+    noises: Callable[["Method[Any, Any]", Opened[Any, Any]], tuple[Sequence[float], float | None]]
+    """The levels to try, and the run's own, where that can be estimated."""
+
+
+@dataclass(frozen=True)
+class Trials:
+    """What `calibrate` runs."""
+
+    nulls: tuple[Null, ...]
+    """The first breaks every link, and always applies. The others keep a confound."""
+    power: Power | None = None
+    count: int = 100
+    """The default number of trials of each null."""
+
+
 def _no_summary(outcomes: Sequence[Outcome]) -> Summary:
     return Summary()
 
@@ -126,5 +169,6 @@ class Method(Generic[P, G]):
     """For comparing runs: each test `item`, its `unit` and its `loss`. An item has one name in every run."""
     key_metrics: tuple[str, ...] = ()
     """Patterns of the metrics that a comparison shows."""
+    trials: Trials | None = None
     reads: frozenset[str] = frozenset()
     """What it takes from a source that an earlier version does not, such as `dev_predictions`."""

@@ -1,12 +1,14 @@
 """From a cell's findings to its claims, and a whole cell in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from latentcert.claims.findings import Findings
-from latentcert.claims.verdicts import DEVELOPMENT, decide
-from latentcert.method.contract import OPEN_PARTS, Cell, G, Method, Opened, P, Parts
+from latentcert.claims.verdicts import DEVELOPMENT, decide, weakest
+from latentcert.method.contract import OPEN_PARTS, Cell, G, Method, Opened, P, Parts, TrialResult
 from latentcert.schema.claim import Claim, Verdict
 from latentcert.work.scheduler import Scheduler
+
+_LOG_RANGE, _HALVINGS = 12.0, 9
 
 
 def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, Claim]:
@@ -25,6 +27,22 @@ def rehearse(method: Method[P, G], cell: Cell[P, G], parts: Parts, scheduler: Sc
     return opened
 
 
-def passed(claim: Claim) -> bool | None:
-    """For a trial: None where the claim was untestable, since that says nothing of the test's error rates."""
-    return None if claim.verdict == Verdict.UNTESTABLE else claim.verdict == Verdict.SUPPORTED
+def trial_result(claims: Sequence[Claim], units: int, min_units: int) -> TrialResult:
+    """Of a trial that passes if all these claims do, and whose fresh test split has so many units."""
+    verdict = weakest(claim.verdict for claim in claims)
+    if verdict == Verdict.SUPPORTED:
+        return TrialResult.PASSED
+    if units < min_units:
+        return TrialResult.TOO_SMALL
+    return TrialResult.UNDECIDED if verdict == Verdict.UNTESTABLE else TrialResult.FAILED
+
+
+def matching_noise(error: Callable[[float], float | None], own: float | None, most: float) -> float | None:
+    """The noise, up to `most`, at which a planted system's error is the run's own. To two digits, by bisection."""
+    if own is None or (error(most) or 0.0) < own:
+        return None
+    low, high = -_LOG_RANGE, 0.0
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (error(most * 2**middle) or 0.0) < own else (low, middle)
+    return 0.0 if low == -_LOG_RANGE else float(f"{most * 2**low:.2g}")

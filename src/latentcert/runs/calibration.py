@@ -1,19 +1,16 @@
-"""How often the test passes data like a run's own: with the link broken, and with an exact one planted.
+"""How often the test passes data like a run's own: with the link broken, and with an exact one planted."""
 
-A certificate's `calibration` module gives `null_trial` and `NULL`, and perhaps `power_trial`, `POWER` and `NOISES`.
-"""
-
-import importlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from types import ModuleType
+from typing import Any
 
+from latentcert.method.contract import Opened, Power, TrialResult, Trials
 from latentcert.numerics.inference import binomial_interval
 from latentcert.runs.steps import Step
 from latentcert.runs.stored import StoredRun
-from latentcert.schema.base import Record
+from latentcert.schema.base import Json, Record
 from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError
 from latentcert.work.scheduler import Scheduler, Task
 
 
@@ -25,6 +22,12 @@ class Rate(Record):
     low: float
     high: float
     """The Clopper–Pearson 95% interval of the rate of passes."""
+    undecided: int
+    """Trials in which the method could not tell. They did not pass, and the interval counts them."""
+
+
+class NullRate(Rate):
+    method: str
 
 
 class PowerPoint(Rate):
@@ -35,63 +38,90 @@ class Calibration(Record):
     digest: str
     """Of the run's study."""
     null: Rate
+    """The first of `nulls`, which breaks every link."""
+    nulls: dict[str, NullRate]
     power: list[PowerPoint]
+    own_noise: float | None
+    """The run's own level of noise, which is one of the points of `power`."""
     methods: dict[str, str]
 
 
 @dataclass(frozen=True)
 class _Trial:
     step: Step
-    number: int
-    noise: float | None
+    number: int = 0
+    null: str | None = None
+    noise: float = 0.0
+    """For a trial of power, which names no null."""
+
+    def opened(self, scheduler: Scheduler) -> Opened[Any, Any]:
+        return self.step.opened(replace(scheduler, progress=False))
 
 
-def _trials_of(certificate: str) -> ModuleType:
-    return importlib.import_module(f"latentcert.{certificate}.calibration")
+def _declared(step: Step) -> Trials:
+    if step.method.trials is None:
+        raise InputError(f"The {step.certificate} certificate has no trials, so its runs cannot be calibrated.")
+    return step.method.trials
+
+
+def _power(step: Step) -> Power:
+    power = _declared(step).power
+    assert power is not None
+    return power
 
 
 def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
-    module, opened = _trials_of(trial.step.certificate), trial.step.opened(replace(scheduler, progress=False))
-    if trial.noise is None:
-        return Bundle(facts={"passed": module.null_trial(trial.step.method, opened, trial.number)})
-    return Bundle(facts={"passed": module.power_trial(trial.step.method, opened, trial.number, trial.noise)})
+    given = trial.step.method, trial.opened(scheduler), trial.number
+    if trial.null is None:
+        return Bundle(facts={"result": _power(trial.step).trial(*given, trial.noise).value})
+    (null,) = (null for null in _declared(trial.step).nulls if null.name == trial.null)
+    return Bundle(facts={"result": null.trial(*given).value})
 
 
-def _key(digest: str, trial: _Trial) -> list[str | float | None]:
-    return [digest, trial.number, trial.noise]
+def _find_noises(trial: _Trial, scheduler: Scheduler) -> Bundle:
+    levels, own = _power(trial.step).noises(trial.step.method, trial.opened(scheduler))
+    return Bundle(facts={"levels": sorted({*levels} if own is None else {*levels, own}), "own": own})
 
 
-def _rate(outcomes: Sequence[bool | None]) -> dict[str, float]:
-    decided = [outcome for outcome in outcomes if outcome is not None]
-    low, high = binomial_interval(sum(decided), len(decided))
-    return {
-        "trials": len(outcomes),
-        "passes": sum(decided),
-        "untestable": len(outcomes) - len(decided),
-        "low": low,
-        "high": high,
-    }
+def _key(digest: str, trial: _Trial) -> list[Json]:
+    return [digest, trial.number, trial.null, trial.noise]
+
+
+def _rate(results: list[str]) -> dict[str, Any]:
+    passes, too_small = results.count(TrialResult.PASSED), results.count(TrialResult.TOO_SMALL)
+    low, high = binomial_interval(passes, len(results) - too_small)
+    counts = {"passes": passes, "untestable": too_small, "undecided": results.count(TrialResult.UNDECIDED)}
+    return {"trials": len(results), "low": low, "high": high} | counts
 
 
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
-    step, module = run.step(sealed=False), _trials_of(run.certificate)
-    task = Task("calibration-2", _run, partial(_key, run.frozen["digest"]), on_device=True)
+    step, key = run.step(sealed=False), partial(_key, run.frozen["digest"])
+    declared, opened = _declared(step), step.opened(scheduler)
+    task = Task("calibration-3", _run, key, on_device=True)
 
-    def rate(count: int, noise: float | None, label: str) -> dict[str, float]:
-        return _rate(
-            [
-                result.facts["passed"]
-                for result in scheduler.map(task, [_Trial(step, n, noise) for n in range(count)], label)
-            ]
-        )
+    def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:
+        done = scheduler.map(task, [_Trial(step, number, null, noise) for number in range(count)], label)
+        return _rate([each.facts["result"] for each in done])
 
-    noises = getattr(module, "NOISES", ()) if power_trials else ()
+    nulls = {
+        null.name: NullRate(**rate(trials or declared.count, f"Null: {null.name}", null.name), method=null.description)
+        for null in declared.nulls
+        if null.applies(opened)
+    }
+    first = nulls[declared.nulls[0].name]
+    methods, points, own_noise = {"null": first.method}, [], None
+    if declared.power and power_trials:
+        (found,) = scheduler.map(Task("calibration-noises-1", _find_noises, key), [_Trial(step)], "Estimating noise")
+        methods["power"], own_noise = declared.power.description, found.facts["own"]
+        points = [
+            PowerPoint(**rate(power_trials, f"Power at {noise:g}", noise=noise), noise=noise)
+            for noise in found.facts["levels"]
+        ]
     return Calibration(
         digest=run.frozen["digest"],
-        null=Rate.model_validate(rate(trials or getattr(module, "TRIALS", 100), None, "Null trials")),
-        power=[
-            PowerPoint.model_validate(rate(power_trials, noise, f"Power at {noise:g}") | {"noise": noise})
-            for noise in noises
-        ],
-        methods={"null": module.NULL} | ({"power": module.POWER} if noises else {}),
+        null=Rate(**first.model_dump(exclude={"method"})),
+        nulls=nulls,
+        power=points,
+        own_noise=own_noise,
+        methods=methods,
     )

@@ -1,13 +1,16 @@
 """Trials for `calibrate`, on a run's own `train` and `dev` entities, split afresh."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
-from latentcert.method.contract import Method
-from latentcert.method.judging import claims_of, passed, rehearse
+from latentcert.claims.verdicts import DEVELOPMENT
+from latentcert.method.contract import OPEN_PARTS, Method, Null, Power, TrialResult, Trials
+from latentcert.method.judging import claims_of, matching_noise, rehearse, trial_result
 from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
@@ -17,12 +20,7 @@ from latentcert.schema.errors import InputError
 from latentcert.substitution.model import stored_chart
 from latentcert.substitution.settings import OpenedSubstitution
 
-NULL = "One modality's evidence is permuted among the entities. A pass is substitution SUPPORTED."
-POWER = (
-    "The same entities get random coordinates in the run's own chart, seen by each modality along its own "
-    "leading axes, plus noise as a share of the signal's RMS. A pass is substitution SUPPORTED."
-)
-NOISES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
+_NOISES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class _Pool:
         responses = np.concatenate([train.arrays["responses"], held])
         return cls(entities, evidence, responses, bridge, np.arange(entities.height) < entities.height - len(held))
 
-    def judge(self, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> bool | None:
+    def rehearsed(self, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> OpenedSubstitution:
         group = self.entities["group"].rank("dense").to_numpy()
         order = stream(opened.cell.seed, "calibration-split", trial).permutation(np.unique(group))
         fitting = order[np.isin(order, group[self.trained])][: len(order) * 3 // 5]
@@ -65,17 +63,43 @@ class _Pool:
                 arrays | {"responses": responses}, {"entities": self.entities.filter(rows)}, opened.parts["train"].facts
             )
         cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, trial) % 2**32)
-        return passed(claims_of(method, rehearse(method, cell, parts, opened.scheduler).earlier)["substitution"])
+        return rehearse(method, cell, parts, opened.scheduler)
+
+    def judge(self, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
+        rehearsed = self.rehearsed(method, opened, trial)
+        groups = rehearsed.parts["test_responses"].tables["entities"]["group"].n_unique()
+        return trial_result([claims_of(method, rehearsed.earlier)["substitution"]], groups, opened.cell.gates.min_units)
 
 
-def null_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> bool | None:
-    pool = _Pool.of(opened)
+def _strata(opened: OpenedSubstitution, column: str) -> Array:
+    """Each open entity's category or group, numbered. Those that are alone in theirs are put together."""
+    names = pl.concat([opened.parts[part].tables["entities"][column] for part in OPEN_PARTS])
+    return np.where(names.is_duplicated(), names.rank("dense").fill_null(0), 0)
+
+
+def _has_strata(column: str, opened: OpenedSubstitution) -> bool:
+    return len(np.unique(_strata(opened, column))) > 1
+
+
+def _exchanged(strata: Array, rng: np.random.Generator) -> Array:
+    """For each entity, another of its stratum. A plain permutation of small strata would leave many in place."""
+    donors = np.arange(len(strata))
+    for stratum in np.unique(strata):
+        members = rng.permutation(np.flatnonzero(strata == stratum))
+        donors[members] = np.roll(members, 1)
+    return donors
+
+
+def _null_trial(within: str | None, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
+    pool, rng = _Pool.of(opened), stream(opened.cell.seed, "calibration-null", trial)
     modality = list(pool.evidence)[trial % len(pool.evidence)]
-    shuffled = stream(opened.cell.seed, "calibration-null", trial).permutation(pool.evidence[modality])
-    return replace(pool, evidence=pool.evidence | {modality: shuffled}).judge(method, opened, trial)
+    donors = _exchanged(_strata(opened, within), rng) if within else rng.permutation(pool.entities.height)
+    return replace(pool, evidence=pool.evidence | {modality: pool.evidence[modality][donors]}).judge(
+        method, opened, trial
+    )
 
 
-def power_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int, noise: float) -> bool | None:
+def _planted(opened: OpenedSubstitution, trial: int, noise: float) -> _Pool:
     pool, rng = _Pool.of(opened), stream(opened.cell.seed, "calibration-power", trial)
     chart, spread = stored_chart(opened.fitted), opened.fitted.arrays["coordinates"].std(axis=0)
     white = rng.standard_normal((pool.entities.height, len(spread)))
@@ -92,6 +116,51 @@ def power_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int
         )
 
     evidence = {modality: seen(own) for modality, own in pool.evidence.items()}
-    return replace(pool, evidence=evidence, responses=noisy(chart.decode(white * spread, len(pool.bridge)))).judge(
-        method, opened, trial
+    return replace(pool, evidence=evidence, responses=noisy(chart.decode(white * spread, len(pool.bridge))))
+
+
+def _power_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int, noise: float) -> TrialResult:
+    return _planted(opened, trial, noise).judge(method, opened, trial)
+
+
+def _dev_nmmse(opened: OpenedSubstitution) -> float | None:
+    values = [made.value for made in opened.earlier[DEVELOPMENT].checks["development"] if made.value is not None]
+    return fmean(values) if values else None
+
+
+def _noises(method: Method[Any, Any], opened: OpenedSubstitution) -> tuple[tuple[float, ...], float | None]:
+    def error(noise: float) -> float | None:
+        return _dev_nmmse(_planted(opened, 0, noise).rehearsed(method, opened, 0))
+
+    return _NOISES, matching_noise(error, _dev_nmmse(opened), _NOISES[-1])
+
+
+def _null_within(column: str) -> Null:
+    return Null(
+        f"within_{column}",
+        f"One modality's evidence is exchanged among the entities of each {column}, so it tells the {column} and no "
+        f"more. A pass is substitution SUPPORTED. That is no error of the test: it shows that knowing the {column} is "
+        f"enough for the headline, which then says nothing of the entities within one.",
+        partial(_null_trial, column),
+        partial(_has_strata, column),
     )
+
+
+TRIALS = Trials(
+    nulls=(
+        Null(
+            "permuted",
+            "One modality's evidence is permuted among the entities. A pass is substitution SUPPORTED.",
+            partial(_null_trial, None),
+        ),
+        _null_within("category"),
+        _null_within("group"),
+    ),
+    power=Power(
+        "The same entities get random coordinates in the run's own chart, seen by each modality along its own "
+        "leading axes, plus noise as a share of the signal's RMS. A pass is substitution SUPPORTED. "
+        "At the run's own noise, the mean dev NMMSE is the run's.",
+        _power_trial,
+        _noises,
+    ),
+)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.method.contract import Method
+from latentcert.substitution.calibration import TRIALS
 from latentcert.substitution.fitting import fit
 from latentcert.substitution.scoring import entity_losses, score_development, score_evidence, score_responses
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionGates, SubstitutionProtocol
@@ -69,6 +70,7 @@ _FIRST = Method(
     fit=fit,
     stages={DEVELOPMENT: score_development, "test_evidence": score_evidence, "test_responses": score_responses},
     losses=entity_losses,
+    trials=TRIALS,
     key_metrics=("nmmse.*", "distance.same", "distance.wrong", "distance.population"),
     describe=_describe,
     limits=(
