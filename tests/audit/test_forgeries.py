@@ -91,7 +91,7 @@ def first(column, change):
         ("noisy", "test", "steps/latent", first("repeat", lambda repeat: ~repeat)),
         ("noisy", "test", "steps/latent", lambda table: table[1:]),
         ("noisy", "test", "paths/latent", lambda table: table.with_columns(map="reversed", reversed="map")),
-        ("noisy", "test", "probe/latent", first("permuted_read", lambda read: read + 1)),
+        ("noisy", "test", "probe/latent", first("permuted_read_0", lambda read: read + 1)),
         ("noisy", "test", "commutators/latent", first("commutator", nudge)),
         ("two_sensors", "test_evidence", "distances", first("wrong", nudge)),
         ("step_executor", "test", "beliefs", first("energy", nudge)),
@@ -141,7 +141,7 @@ def test_a_map_that_rounding_leaves_open_is_said_to_be(copy):
     [
         (["maps", 0, "penalty"], 10.0, "dev selects"),
         (["maps", 0, "dev_errors", 0], nudge, "dev errors"),
-        (["probe_penalties", "true"], 1e-10, "dev selects"),
+        (["probe_penalties", "true", 0], 1e-10, "dev selects"),
         (["scales", "variance"], nudge, "variance"),
         (["left_out"], {"flip": "awkward"}, "left out"),
     ],

@@ -84,6 +84,7 @@ class Outcome:
     identity: dict[str, Json]
     opened: bool
     claims: dict[str, Decided]
+    caveats: set[str]
     metrics: dict[str, float]
     """Recomputed."""
     stored: dict[str, float]

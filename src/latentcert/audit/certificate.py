@@ -57,11 +57,12 @@ def check_certificate(
         first = error.errors()[0]
         raise Fault(CERTIFICATE, f"{'.'.join(map(str, first['loc']))} is malformed ({first['msg']})") from None
 
+    headline = list(method.rules)[-1]
     with findings.verifying("The certificate's digest, standing and changed gates follow from the frozen study."):
         here.equal("the kind of certificate", record.certificate, frozen["identity"]["certificate"])
         here.equal("the method version", record.method_version, method_version(frozen))
         here.equal("the digest", record.digest, frozen["digest"])
-        here.equal("the headline", record.headline, list(method.rules)[-1])
+        here.equal("the headline", record.headline, headline)
         here.equal("the standing", record.standing, standing)
         here.equal("unsealed", record.unsealed, any(cell.opened for cell in cells))
         _check_gates(record, method, cells, here)
@@ -69,6 +70,8 @@ def check_certificate(
     primary = [cell for cell in cells if cell.identity["primary"]]
     joined = {name: _join([cell.claims[name] for cell in primary]) for name in method.rules}
     _check_claims(record.claims, joined, here, several=len(primary) > 1)
+    alike = [cell for cell in primary if cell.claims[headline].verdict == joined[headline].verdict]
+    _check_caveats(record.caveats, {code for cell in alike for code in cell.caveats}, here)
     carried = mean_metrics([cell.stored for cell in headline_cells(cells, frozen["identity"]["replicates"])])
     _check_metrics(record.metrics, recomputed, carried, here)
 
@@ -87,6 +90,7 @@ def check_certificate(
                 about.equal("primary", stored.primary, cell.identity["primary"])
                 about.equal("unsealed", stored.unsealed, cell.opened)
                 _check_claims(stored.claims, cell.claims, about)
+                _check_caveats(stored.caveats, cell.caveats, about)
                 _check_metrics(stored.metrics, cell.metrics, cell.stored, about)
                 _check_diagnostics(stored.diagnostics, cell, about)
     if not swept:
@@ -135,6 +139,12 @@ def _check_claims(stored: dict[str, Claim], mine: dict[str, Decided], here: Find
                     if wrong := [key for key, value in content(due).items() if found[key] != value]:
                         here.fault(f"check {due.name} {due.scope} of {name} differs in its {', '.join(wrong)}")
                         break
+
+
+def _check_caveats(stored: dict[str, str], mine: set[str], here: Findings) -> None:
+    if here.equal("the list of caveats", sorted(stored), sorted(mine)) and mine:
+        here.verified("Caveats that follow from the figures: {}.", len(mine))
+        here.on_trust("The wording of the caveats.")
 
 
 def _check_metrics(stored: dict[str, float], mine: dict[str, float], carried: dict[str, float], here: Findings) -> None:

@@ -25,6 +25,9 @@ class Near(float):
         return self
 
 
+Interval = tuple[float, float]
+
+
 def slack_of(value: float) -> float:
     return _RELATIVE * abs(value) + getattr(value, "slack", 0.0)
 
@@ -56,18 +59,42 @@ class Expected:
     op: Operator
     threshold: float
     prerequisite: bool
+    interval: Interval | None
+
+    @property
+    def at_its_gate(self) -> bool:
+        """Whether rounding could decide it."""
+        gate = self.threshold
+        return self.value is not None and abs(self.value - gate) <= slack_of(self.value) + getattr(gate, "slack", 0.0)
 
     def as_check(self) -> Check:
         passed = None if self.value is None else bool(_OPERATORS[self.op](self.value, self.threshold))
         return Check(**vars(self), passed=passed)
 
 
+@dataclass(frozen=True)
+class Claimed:
+    """What the evidence says. It only settles what hinges on rounding."""
+
+    checks: Mapping[str, list[Json]] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    def passed(self, claim: str, check: Expected) -> bool:
+        for stored in self.checks.get(claim, []):
+            if (stored["name"], stored["scope"]) == (check.name, check.scope):
+                return bool(stored["passed"])
+        # A rehearsal stores no checks, only whether each claim held.
+        return bool(self.metrics.get(claim, check.as_check().passed))
+
+
 @dataclass
 class Stage:
-    """The checks, by claim, and the metrics of one stage of one cell."""
+    """The checks, by claim, the metrics and the caveats of one stage of one cell."""
 
     checks: dict[str, list[Expected]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    caveats: set[str] = field(default_factory=set)
+    claimed: Claimed = field(default_factory=Claimed)
 
     def measure(self, name: str, value: float | None) -> None:
         if value is not None and math.isfinite(value):
@@ -83,14 +110,24 @@ class Stage:
         origin: Origin = "paper",
         scope: dict[str, str] | None = None,
         prerequisite: bool = False,
+        interval: Interval | None = None,
     ) -> None:
         if threshold is None or not math.isfinite(threshold):
             value, threshold = None, 0.0
-        found = Expected(name, scope or {}, origin, finite(value), op, threshold, prerequisite)
+        found = Expected(name, scope or {}, origin, finite(value), op, threshold, prerequisite, interval)
         self.checks.setdefault(claim, []).append(found)
 
-    def passes(self, claim: str) -> bool:
-        return all(check.as_check().passed for check in self.checks[claim])
+    def outcomes(self, claim: str) -> list[Check]:
+        return [
+            check.as_check().model_copy(update={"passed": self.claimed.passed(claim, check)})
+            if check.at_its_gate
+            else check.as_check()
+            for check in self.checks.get(claim, [])
+        ]
+
+    def passes(self, claim: str, name: str | None = None) -> bool:
+        """Whether the claim has checks, of that name if one is given, and all of them pass."""
+        return {check.passed for check in self.outcomes(claim) if name in (None, check.name)} == {True}
 
     def untestable(self, claim: str, name: str, scope: dict[str, str] | None = None, origin: Origin = "paper") -> None:
         """The check that stands in for an experiment which the data does not allow."""
@@ -109,6 +146,10 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
             about.fault("is not one that the method makes, or is given twice")
             continue
         about.require(agrees(check.value, expected.value), f"is {check.value}, recomputed as {expected.value}")
+        about.require(
+            all(map(agrees, check.interval or (None, None), expected.interval or (None, None))),
+            f"has the interval {check.interval}, recomputed as {expected.interval}",
+        )
         # A gate is copied, never computed, unless it is a figure itself.
         measured = isinstance(expected.threshold, Near)
         about.require(

@@ -1,6 +1,7 @@
 """The shared statistics: streams, units, the sign-flip test, intervals and effect sizes."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -103,13 +104,16 @@ def _few_subsets(seed: int, count: int) -> Floats:
     return (stream(seed, "sign-flip").random((draws_for(count), count)) < 0.5).astype(np.float64)
 
 
+def resamples(units: int, seed: int) -> Iterator[Array]:
+    """Blocks of the bootstrap's draws, one line of units each."""
+    random = stream(seed, "bootstrap")
+    for rows in row_blocks(2000 if units <= _MANY_UNITS else 500, units):
+        yield (units * random.random((rows.stop - rows.start, units))).astype(np.int64)
+
+
 def interval(values: Floats, seed: int, slack: float = 0.0) -> dict[str, float]:
     """The bootstrap bounds of the mean, as `low` and `high`."""
-    count, random = len(values), stream(seed, "bootstrap")
-    means = [
-        values[(count * random.random((rows.stop - rows.start, count))).astype(np.int64)].mean(axis=1)
-        for rows in row_blocks(2000 if count <= _MANY_UNITS else 500, count)
-    ]
+    means = [values[drawn].mean(axis=1) for drawn in resamples(len(values), seed)]
     low, high = np.percentile(np.concatenate(means), [2.5, 97.5])
     slack += 1e-14 * np.abs(values).max()
     return {"low": Near(low, slack), "high": Near(high, slack)}

@@ -13,7 +13,7 @@ from latentcert.audit.findings import Findings
 from latentcert.audit.ridge import Ridge, Span, behaves_alike, disturbance
 from latentcert.schema.base import Array, Floats
 
-_PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ class Probe:
 
     def read(self, points: Floats, claimed: Array | None = None) -> Array:
         """A claimed label stands where it ties with the best up to rounding."""
-        scores = self.scores(points)
+        return self.decode(self.scores(points), points, claimed)
+
+    def decode(self, scores: Floats, points: Floats, claimed: Array | None) -> Array:
         if self.labels is None:
             return scores
         best = self.labels[scores.argmax(axis=1)]
@@ -61,7 +63,7 @@ def read_rows(probe: Probe, site: Array, rows: Array, claimed: Array | None = No
     return np.concatenate(reads)
 
 
-def _discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
+def discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
     labels, index, counts = np.unique(states, return_inverse=True, return_counts=True)
     members = sparse.csc_array((1 / counts[index], (index, np.arange(len(index)))))
     means = span.total(lambda rows, coordinates: members[:, rows] @ coordinates)
@@ -91,6 +93,15 @@ class Labelled:
     states: Array
 
 
+def hits(probe: Probe, penalty: float, points: Floats, labels: Array) -> Array:
+    """The fewest and the most labels that a refit could read right, if near ties fell either way."""
+    scores = probe.scores(points)
+    blur = probe.blur(points) + 1e-14 / penalty * np.abs(scores).max(axis=1)
+    tied = scores >= (scores.max(axis=1) - blur)[:, None]
+    right = (tied & (probe.labels == labels[:, None])).any(axis=1)
+    return np.array([np.sum(right & (tied.sum(axis=1) == 1)), np.sum(right)])
+
+
 def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, float] | None]:
     """For each penalty's probe, the least and the most that it could score on dev, if near ties fell either way."""
     if not len(dev.rows):
@@ -100,11 +111,7 @@ def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, 
     counts = np.zeros((len(probes), 2))
     for block, points in rows_of(dev.site, dev.rows).blocks(max(len(probe.bias) for probe in probes.values())):
         for count, (penalty, probe) in zip(counts, probes.items(), strict=True):
-            scores = probe.scores(points)
-            blur = probe.blur(points) + 1e-14 / penalty * np.abs(scores).max(axis=1)
-            tied = scores >= (scores.max(axis=1) - blur)[:, None]
-            right = (tied & (probe.labels == dev.states[block, None])).any(axis=1)
-            count += np.sum(right & (tied.sum(axis=1) == 1)), np.sum(right)
+            count += hits(probe, penalty, points, dev.states[block])
     return [(least, most) for least, most in counts / len(dev.rows)]
 
 
@@ -120,15 +127,15 @@ def _choices(ranges: list[tuple[float, float] | None]) -> list[float]:
         return [1e-3]
     low, high = np.array(known).T
     certain, possible = np.flatnonzero(low >= high.max() - 1e-6), np.flatnonzero(high >= low.max() - 1e-6)
-    return [_PENALTIES[place] for place in possible[possible >= certain.max(initial=0)]]
+    return [PENALTIES[place] for place in possible[possible >= certain.max(initial=0)]]
 
 
 def settle_probe(
     stored: Probe, penalty: float | None, span: Callable[[int], Span], states: Array, dev: Labelled, here: Findings
 ) -> Probe:
     """The stored probe if it agrees with a refit, or else the refit. `penalty` is the stored one, if any is."""
-    fit = cache(lambda trial: (_discriminant if states.ndim == 1 else _regression)(span(trial), states))
-    allowed = _choices(_dev_ranges({each: fit(0)(each) for each in _PENALTIES}, dev))
+    fit = cache(lambda trial: (discriminant if states.ndim == 1 else _regression)(span(trial), states))
+    allowed = _choices(_dev_ranges({each: fit(0)(each) for each in PENALTIES}, dev))
     reach = np.sqrt(span(0).values.sum() / len(states)) or 1.0
     size = np.abs(states).max() if states.ndim > 1 else 0.0
 

@@ -84,11 +84,12 @@ class Ridge:
 
     def __init__(self, span: Span, targets: Tall) -> None:
         self.span = span
-        shift, total = np.zeros(targets.width), np.zeros(targets.width)
+        shift, total, squared = np.zeros(targets.width), np.zeros(targets.width), np.zeros(1)
 
         def products(rows: slice, coordinates: Floats) -> Floats:
             """With the targets less their first block's mean, and in the last line with a constant."""
             wanted = targets.read(rows)
+            squared[:] += np.vdot(wanted, wanted)
             if not rows.start:
                 shift[:] = wanted.mean(axis=0)
             wanted = wanted - shift
@@ -103,6 +104,10 @@ class Ridge:
             offset = np.linalg.norm(span.mean) * np.sqrt(targets.rows / span.values.max())
             noise = np.random.default_rng(span.trial).standard_normal(self._cross.shape)
             self._cross += _DISTURBANCE * offset * np.linalg.norm(self._cross) * noise / np.sqrt(noise.size)
+            if span.data.rows <= span.data.width:
+                # A fit from the rows' own inner products mixes each faint axis with the one that centring empties.
+                mixed = _DISTURBANCE * span.values.max() / np.sqrt(span.values)
+                self._cross += mixed[:, None] * noise * np.sqrt(squared[0] / noise.size)
 
     def _divisors(self, penalty: float) -> Floats:
         return self.span.values + penalty * self.span.unit
@@ -126,6 +131,19 @@ class Ridge:
         clear = np.flatnonzero(-np.diff(energies) > 1e-9 * CUT_FACTORS[self.span.trial] * max(energies[0], 0)) + 1
         kept = [None if rank is None else int(clear[clear <= rank].max(initial=0)) for rank in cuts]
         return np.linalg.qr(fitted.T @ left[:, : max(k or 0 for k in kept)])[0], kept
+
+
+def predictions(inputs: Tall, targets: Floats, others: Tall, penalty: float) -> Callable[[int], Floats]:
+    """In each trial, what a regression of the targets on the inputs gives for other inputs."""
+    span = spans(inputs)
+
+    @cache
+    def predict(trial: int) -> Floats:
+        ridge = Ridge(span(trial), Tall(len(targets), targets.shape[1], targets.__getitem__))
+        blocks = [ridge.predict(ridge.span.coordinates(block), penalty) for _, block in others.blocks()]
+        return np.vstack(blocks) + ridge.intercept
+
+    return predict
 
 
 def leeway(compute: Callable[[int], Floats]) -> Floats:

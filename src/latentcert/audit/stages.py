@@ -3,7 +3,7 @@
 from latentcert.audit.cell import Cell, Method, Outcome
 from latentcert.audit.figures import compare_metrics, settle_checks
 from latentcert.audit.ledger import DEVELOPMENT, LEDGER
-from latentcert.audit.verdicts import decide
+from latentcert.audit.verdicts import borderline, decide
 from latentcert.schema.base import Json
 from latentcert.schema.claim import Check, Verdict
 
@@ -12,15 +12,19 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
     checks: dict[str, list[Check]] = {}
     metrics: dict[str, float] = {}
     stored: dict[str, float] = {}
+    caveats: set[str] = set()
     scored = []
     for name, stage in method.stages(cell):
         facts, here = cell.bundle("scored", name).facts, cell.about("scored", name)
         for claim in dict.fromkeys([*stage.checks, *facts["checks"]]):
             checks[claim] = settle_checks(claim, facts["checks"].get(claim, []), stage.checks.get(claim, []), here)
         compare_metrics(facts["metrics"], stage.metrics, here)
+        scored.append(name)
+        earned = stage.caveats | ({"borderline"} if borderline(decide(method.rules, checks, scored)) else set())
+        here.equal("the list of caveats", sorted(facts.get("caveats", {})), sorted(earned - caveats))
+        caveats |= earned
         metrics |= stage.metrics
         stored |= facts["metrics"]
-        scored.append(name)
     claims = decide(method.rules, checks, scored)
 
     here = cell.findings.about(f"{LEDGER}: cell {cell.number}")
@@ -38,4 +42,4 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
 
     diagnosed = cell.bundle("diagnosed").facts if ("diagnosed", "") in cell.events else {}
     diagnostics = {name: entry["diagnostic"] for name, entry in diagnosed.items()}
-    return Outcome(settings, cell.identity, opened, claims, metrics, stored, diagnostics)
+    return Outcome(settings, cell.identity, opened, claims, caveats, metrics, stored, diagnostics)

@@ -56,6 +56,20 @@ def decide(rules: Mapping[str, Rule], checks: Mapping[str, list[Check]], stages:
     return {name: claims[name] for name in rules}
 
 
+def borderline(claims: Mapping[str, Decided]) -> bool:
+    """Whether the headline, which is the last claim, earns that caveat."""
+    *_, headline = claims.values()
+    checks = [check for part in headline.parts for check in claims[part].checks]
+
+    def straddles(check: Check) -> bool:
+        return check.interval is not None and check.interval[0] <= check.threshold <= check.interval[1]
+
+    if headline.verdict == Verdict.SUPPORTED:
+        return any(map(straddles, checks))
+    failed = [check for check in checks if check.passed is False]
+    return headline.verdict == Verdict.NOT_SUPPORTED and bool(failed) and all(map(straddles, failed))
+
+
 def _verdict(opened: bool, required: list[Verdict], parts: list[Verdict], checks: list[Check]) -> Verdict:
     failed = [check for check in checks if check.passed is False]
     if not opened or set(required) - {Verdict.SUPPORTED} or any(check.prerequisite for check in failed):

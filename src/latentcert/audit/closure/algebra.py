@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from latentcert.audit.closure.forest import Forest
+from latentcert.audit.forest import Forest
 from latentcert.schema.base import Array, Json
 
 

@@ -11,11 +11,10 @@ from scipy.stats import mannwhitneyu
 from latentcert.audit.blocks import norms, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.errors import Walked
-from latentcert.audit.closure.forest import spread_evenly
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.figures import Near, Stage
+from latentcert.audit.forest import spread_evenly
 from latentcert.audit.inference import Paired
-from latentcert.audit.tables import settle_table
 from latentcert.schema.base import Array, Floats
 
 _CLAIM = "commutativity"
@@ -30,14 +29,14 @@ def commutativity(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked) -> No
         known: dict[Pair, bool | None] = dict(pairs)
     else:
         known = {pair: rows.algebra.commute(*pair) for pair in itertools.combinations(rows.site.scored, 2)}
-    sources = np.unique(rows.test.parent[steps["row"][~steps["repeat"]].astype(np.int64)])
+    sources = np.unique(rows.part.parent[steps.kept["row"].astype(np.int64)])
     sources = sources[spread_evenly(len(sources))]
     if not rows.algebra.discrete or not len(sources) or (rows.own and not rows.live):
         known = {}
     table = _table(rows, known, sources)
     values = dict(zip(known, table["commutator"].to_numpy().reshape(len(known), -1), strict=True)) if known else {}
     if triples and values:
-        _matched(stage, cell, [(values[a, b], values[a, c]) for a, b, c in triples], rows.test.unit[sources])
+        _matched(stage, cell, [(values[a, b], values[a, c]) for a, b, c in triples], rows.part.unit[sources])
         return
     apart, together = (
         np.array([values[pair].mean() for pair in known if known[pair] is kind]) for kind in (False, True)
@@ -78,10 +77,10 @@ def _table(rows: SiteRows, known: dict[Pair, bool | None], sources: Array) -> pl
     )
     mine = pairs[np.arange(len(known)).repeat(len(h))].with_columns(
         row=np.tile(sources, len(known)),
-        unit=np.tile(rows.test.unit[sources], len(known)),
+        unit=np.tile(rows.part.unit[sources], len(known)),
         commutator=np.concatenate(found),
     )
-    return settle_table(f"commutators/{rows.site.name}", rows.evidence.tables, mine, np.concatenate(slack), rows.here)
+    return rows.settle("commutators", mine, np.concatenate(slack))
 
 
 def _ranking(stage: Stage, apart: Floats, together: Floats) -> tuple[float, float]:

@@ -1,30 +1,64 @@
 """The claims `one_step`, `composition` and `inverse`, from their rows."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
+from latentcert.audit.cell import Cell
 from latentcert.audit.closure.errors import Walked
-from latentcert.audit.closure.forest import Forest
-from latentcert.audit.closure.site import Site
-from latentcert.audit.figures import Near, Stage, difference
-from latentcert.schema.base import Json
+from latentcert.audit.closure.rows import SiteRows
+from latentcert.audit.figures import Interval, Near, Stage, difference
 
 _STEP_CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
 _PATH_CONTROLS = ("reversed", "last", "shared", "fitted")
 
 
-@dataclass(frozen=True)
-class Dynamics:
-    stage: Stage
-    site: Site
-    train: Forest
-    test: Forest
-    gates: dict[str, Json]
-    seed: int
-    state_available: bool
-    stored: Json
-    """The evidence's checks by claim. They only settle what hinges on rounding."""
+class Dynamics(ABC):
+    """What the method versions share. `probe` is the site's table of that name."""
+
+    def __init__(self, stage: Stage, cell: Cell, rows: SiteRows, probe: pl.DataFrame) -> None:
+        self.stage, self.rows, self.probe, self.gates, self.seed = stage, rows, probe, cell.gates, cell.seed
+        self.site, self.train, self.test = rows.site, rows.train, rows.part
+        self.cell = cell
+        self.steps, self.paths, self._trips = (
+            Walked.of(table, self.site.scales, cell.protocol["error"])
+            for table in (rows.steps(), rows.paths(), rows.round_trips())
+        )
+        self.state_available = stage.passes("state_available")
+
+    @abstractmethod
+    def _guards(self, claim: str, rows: Walked) -> None:
+        """Of at least one kept row."""
+
+    @abstractmethod
+    def _interval(self, rows: Walked, kind: str, column: str, less: str | None = None) -> Interval | None:
+        """Of an error, or of the difference of two."""
+
+    @abstractmethod
+    def _gap_gates(self) -> bool: ...
+
+    @abstractmethod
+    def _order_gates(self, ordered: Walked) -> bool:
+        """Given the counted paths on which order matters."""
+
+    @abstractmethod
+    def _order_gain(self, rows: Walked) -> tuple[float | None, Interval | None]: ...
+
+    def _ratios(self, claim: str, rows: Walked) -> dict[str, str]:
+        """The guards that are a ratio to a control, each with its control."""
+        controls = {"guard_action": "wrong_action"} if self.rows.live else {}
+        if rows.has("shared"):
+            self.stage.measure(f"{claim}.shared_ratio", rows.ratio_to("shared"))
+        return {name: control for name, control in (controls | {"guard_shared": "shared"}).items() if rows.has(control)}
+
+    def _error(
+        self, claim: str, name: str, rows: Walked, kind: str, gate: str, scope: dict[str, str] | None = None
+    ) -> None:
+        error = rows.error(kind=kind)
+        interval = None if error is None else self._interval(rows, kind, "map")
+        self.stage.check(claim, name, error, "<", self.gates[gate], scope=scope, interval=interval)
 
     def _errors(self, claim: str, rows: Walked, controls: tuple[str, ...]) -> None:
         for kind in ("relative", "nrmse"):
@@ -32,23 +66,8 @@ class Dynamics:
         for control in filter(rows.has, controls):
             self.stage.measure(f"{claim}.control.{control}", rows.error(control))
 
-    def _guard(self, claim: str, name: str, ratio: float | None) -> None:
-        self.stage.check(claim, name, ratio, "<", self.gates["shared_ratio"], "ours")
-
-    def _guards(self, claim: str, rows: Walked) -> None:
-        if not len(rows):
-            return
-        if rows.has("shared"):
-            ratio = rows.ratio_to("shared")
-            self.stage.measure(f"{claim}.shared_ratio", ratio)
-            self._guard(claim, "guard_shared", ratio)
-        self.stage.measure(f"{claim}.probe", rows.probe())
-        if self.state_available:
-            self.stage.check(claim, "guard_state", rows.probe(), ">=", self.gates["probe"], "ours")
-
-    def one_step(self, steps: Walked, live: bool) -> None:
-        """`live` says that a callable predictor is on trial."""
-        stage, kept = self.stage, steps.where(~steps["repeat"])
+    def one_step(self) -> None:
+        stage, kept = self.stage, self.steps.kept
         by_action = kept.by_key()
         errors = {action: rows.error() for action, rows in by_action.items()}
         for action in [*self.site.scored, *(action for action in self.test.steps if action not in self.train.steps)]:
@@ -58,13 +77,12 @@ class Dynamics:
                 self._action(action, by_action[action])
         if "one_step" not in stage.checks:
             stage.untestable("one_step", "error")
-        if live and len(kept) and kept.has("wrong_action"):
-            self._guard("one_step", "guard_action", kept.ratio_to("wrong_action"))
-        self._guards("one_step", kept)
+        if len(kept):
+            self._guards("one_step", kept)
         self._errors("one_step", kept, _STEP_CONTROLS)
         stage.measure("one_step.worst_action", max((e for e in errors.values() if e is not None), default=None))
         stage.measure("one_step.steps", len(kept))
-        stage.measure("one_step.left_out.repeats", len(steps) - len(kept))
+        stage.measure("one_step.left_out.repeats", len(self.steps) - len(kept))
         stage.measure("one_step.left_out.still", len(kept) - len(kept.moving))
         stage.measure("one_step.left_out.actions", len(self.train.steps) - len(self.site.scored))
         if len(kept) and kept.has("seen"):
@@ -73,37 +91,39 @@ class Dynamics:
 
     def _action(self, action: str, rows: Walked) -> None:
         gate, scope = self.gates["one_step_error"], {"action": action}
-        self.stage.check("one_step", "error", rows.error(), "<", gate, scope=scope)
+        self._error("one_step", "error", rows, rows.kind, "one_step_error", scope)
         translation = rows.error("translation")
         waived = translation is not None and translation < gate
         if translation is not None and abs(translation - gate) <= 1e-12 * gate:
-            made = [(check["name"], check["scope"]) for check in self.stored.get("one_step", [])]
+            made = [(check["name"], check["scope"]) for check in self.stage.claimed.checks.get("one_step", [])]
             waived = ("beats_random", scope) not in made
         for control in ("identity",) if waived else ("identity", "random", "translation"):
             p = rows.advantage(control).p(self.seed, self.gates["min_units"])
             self.stage.check("one_step", f"beats_{control}", p, "<=", self.gates["alpha"], scope=scope)
 
-    def composition(self, paths: Walked) -> None:
-        stage, kept = self.stage, paths.where(~paths["repeat"])
+    def composition(self) -> None:
+        stage, kept = self.stage, self.paths.kept
         if kept.error() is None:
             stage.untestable("composition", "error")
             return
-        stage.check("composition", "error", kept.error(), "<", self.gates["composition_error"])
+        self._error("composition", "error", kept, kept.kind, "composition_error")
         self._errors("composition", kept, _PATH_CONTROLS)
         stage.measure("composition.paths", len(kept))
         self._direct(kept)
         self._order(kept.counted())
-        overwritten = kept.where(kept["overwrites"]).counted()
-        if len(overwritten):
+        overwritten = kept.where(kept["overwrites"])
+        if len(overwritten.counted()):
             cost = difference(overwritten.error(), overwritten.error("last"))
             stage.measure("composition.overwrite_cost", cost)
-            stage.check("composition", "overwrite_cost", cost, "<=", self.gates["overwrite_slack"], "ours")
+            interval = None if cost is None else self._interval(overwritten, kept.kind, "map", "last")
+            gate = self.gates["overwrite_slack"]
+            stage.check("composition", "overwrite_cost", cost, "<=", gate, "ours", interval=interval)
         self._guards("composition", kept)
 
     def _direct(self, kept: Walked) -> None:
         self.stage.measure("composition.control.direct", kept.where(np.isfinite(kept["direct"])).error("direct"))
         fitted_on = {" → ".join(word): len(walks) for word, walks in self.train.paths.items()}
-        gaps, left_out, doubtful = [], 0, []
+        gaps, left_out, doubtful = {}, 0, []
         for key, rows in kept.by_key().items():
             direct, ours, gap = rows.error("direct"), rows.error(), rows.error("direct_gap")
             if ours is None:
@@ -117,16 +137,19 @@ class Dynamics:
             if underfitted and direct > ours:
                 left_out += 1
             else:
-                gaps.append(gap)
+                gaps[kept.keys.index(key)] = gap
         self.stage.measure("composition.left_out.direct_pairs", Near(left_out, len(doubtful)))
         if gaps:
-            gap = Near(np.mean(gaps), np.ptp(gaps + doubtful) * min(1, len(doubtful) / len(gaps)))
+            values = list(gaps.values())
+            gap = Near(np.mean(values), np.ptp(values + doubtful) * min(1, len(doubtful) / len(gaps)))
             self.stage.measure("composition.direct_gap", gap)
-            self.stage.check("composition", "direct_gap", gap, "<", self.gates["direct_gap"])
+            if self._gap_gates():
+                interval = self._interval(kept.where(np.isin(kept["key"], list(gaps))), kept.kind, "direct_gap")
+                self.stage.check("composition", "direct_gap", gap, "<", self.gates["direct_gap"], interval=interval)
 
     def _order(self, counted: Walked) -> None:
         stage, gates = self.stage, self.gates
-        gated = bool(counted["order_matters"].any())
+        gated = self._order_gates(counted.where(counted["order_matters"]))
         if not counted.has("reversed"):
             if gated:
                 stage.untestable("composition", "beats_reversed")
@@ -135,7 +158,7 @@ class Dynamics:
         advantage = rows.advantage(
             "reversed", "unordered" if len(set(rows["unordered"])) >= gates["min_units"] else "unit"
         )
-        gain = difference(rows.probe(), rows.probe("reversed_read"))
+        gain, interval = self._order_gain(rows) if rows.has("read") else (None, None)
         stage.measure("composition.order_advantage", difference(rows.error("reversed"), rows.error()))
         stage.measure("composition.order_p", advantage.p(self.seed))
         stage.measure("composition.order_dz", advantage.dz())
@@ -147,18 +170,18 @@ class Dynamics:
             p = advantage.p(self.seed, gates["min_units"])
             stage.check("composition", "beats_reversed", p, "<=", gates["alpha"])
             if self.state_available:
-                stage.check("composition", "order_probe_gain", gain, ">=", gates["order_probe_gain"])
+                stage.check("composition", "order_probe_gain", gain, ">=", gates["order_probe_gain"], interval=interval)
 
-    def inverse(self, trips: Walked, inverses: dict[str, str], scaffold: str | None) -> None:
-        stage, test = self.stage, self.test
+    def inverse(self, scaffold: str | None) -> None:
+        stage, test, inverses = self.stage, self.test, self.rows.inverses()
         if not inverses:
             stage.untestable("inverse", "round_trip")
             return
-        kept = trips.where(~trips["repeat"])
+        kept = self._trips.kept
         by_action = kept.by_key()
         for action in inverses:
-            error = by_action[action].error(kind="relative") if action in by_action else None
-            stage.check("inverse", "round_trip", error, "<", self.gates["inverse_error"], scope={"action": action})
+            walked = by_action.get(action, replace(kept, columns={}))
+            self._error("inverse", "round_trip", walked, "relative", "inverse_error", {"action": action})
         stage.measure("inverse.error", kept.error(kind="relative"))
         stage.measure("inverse.nrmse", kept.error(kind="nrmse"))
         if not test.has_answers:

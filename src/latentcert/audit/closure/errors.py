@@ -6,11 +6,10 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from latentcert.audit.closure.columns import states_in
 from latentcert.audit.closure.scales import Scales
+from latentcert.audit.columns import states_in
 from latentcert.audit.figures import finite
 from latentcert.audit.inference import Paired, codes, means_within
-from latentcert.audit.probes import score
 from latentcert.schema.base import Array, Floats
 
 
@@ -19,7 +18,7 @@ class Walked:
     """Rows of a table of steps, paths or round trips."""
 
     columns: dict[str, Array]
-    """Numeric states are matrices, and `key` holds places in `keys`."""
+    """States in numbered columns are matrices, and `key` holds places in `keys`."""
     keys: list[str]
     scales: Scales
     kind: str
@@ -51,11 +50,18 @@ class Walked:
         return {self.keys[key]: self.where(rows) for key, rows in zip(keys, np.split(order, starts)[1:], strict=True)}
 
     @cached_property
+    def kept(self) -> "Walked":
+        return self.where(~self["repeat"])
+
+    @cached_property
     def moving(self) -> "Walked":
         return self.where(self.scales.moves(self["moved"]))
 
     def counted(self, kind: str | None = None) -> "Walked":
         return self.moving if (kind or self.kind) == "relative" else self
+
+    def counts(self, kind: str) -> Array:
+        return self.scales.moves(self["moved"]) | (kind != "relative")
 
     def _terms(self, column: str, kind: str) -> Floats:
         return self[column] / self["moved"] if kind == "relative" else self[column] ** 2 / self.scales.variance
@@ -68,6 +74,17 @@ class Walked:
         means = means_within(rows._terms(column, kind), rows["key"])
         return finite(float(np.mean(means if kind == "relative" else np.sqrt(means))))
 
+    def summands(self, column: str, kind: str, counts: Array) -> Floats:
+        """Two columns, the ratio of whose sums is the error over the rows that count. `rms` is a guard's kind."""
+        rows, found = self.where(counts), np.zeros((len(self), 2))
+        key = np.unique(rows["key"], return_inverse=True)[1]
+        terms = rows[column] ** 2 if kind == "rms" else rows._terms(column, kind)
+        if kind != "relative":
+            root = np.sqrt(means_within(terms, key))[key]
+            terms = np.where(root > 0, (terms / root + root) / 2, 0.0)
+        found[counts] = np.column_stack([terms, np.ones(len(terms))]) / np.bincount(key)[key, None]
+        return found
+
     def advantage(self, control: str, units: str = "unit") -> Paired:
         rows = self.counted()
         return Paired.of(rows._terms(control, self.kind), rows._terms("map", self.kind), rows[units])
@@ -79,7 +96,3 @@ class Walked:
         keys = self["key"]
         ours, theirs = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", control))
         return finite((ours + self.scales.floor) / (theirs + self.scales.floor))
-
-    def probe(self, column: str = "read") -> float | None:
-        """The probe's score on predicted endpoints."""
-        return score(self["state"], self[column]) if self.has(column) else None

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentcert.audit.blocks import squares
-from latentcert.audit.closure.forest import Forest, Walks
 from latentcert.audit.closure.regression import Regression, features
-from latentcert.audit.closure.scales import Scales, displacements, reach
+from latentcert.audit.closure.scales import Scales, displacements
+from latentcert.audit.forest import Forest, Walks
 from latentcert.schema.base import Array, Floats
 
 _CANCELLED = 1e-4
@@ -24,11 +24,11 @@ class Grid:
     dev: Forest
     site: Array
 
-    def errors(self, regression: Regression, trial: int, walks: Walks) -> Floats:
+    def errors(self, regression: Regression, trial: int, walks: Walks, step_size: float = 0.0) -> Floats:
         """Two tables by penalty and rank, empty where no row can be scored: the errors, and the most that they
         could be if each squared distance came from inner products, and so were good only to rounding.
         """
-        divisors = reach(self.site, walks)
+        divisors = self.scales.divisors(self.site, walks, step_size)
         if self.relative:
             moves = self.scales.moves(divisors)
             walks, divisors = walks[moves], divisors[moves]

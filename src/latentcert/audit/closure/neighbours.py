@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentcert.audit.blocks import norms, rows_of, squares, take
-from latentcert.audit.closure.forest import spread_evenly
+from latentcert.audit.forest import spread_evenly
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 

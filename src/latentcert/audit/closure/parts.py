@@ -4,18 +4,21 @@ import numpy as np
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.answers import check_answers
-from latentcert.audit.closure.forest import Forest
 from latentcert.audit.digests import table_digest
+from latentcert.audit.forest import Forest, state_labels
 
 _FROM_THE_MODEL = ("final_token", "model_answer", "answer_mass")
+_MOST_TUPLES = 20_000
 
 
 def read_parts(cell: Cell) -> tuple[dict[str, Forest], list[str]]:
     """The parts, and the state labels of train and dev."""
     bundles = {part: cell.bundle("loaded", part) for part in cell.parts}
     tables = {part: bundle.tables["observations"] for part, bundle in bundles.items()}
-    known = [tables[part]["state"].drop_nulls() for part in ("train", "dev") if "state" in tables[part].columns]
-    labels = sorted({label for column in known for label in column.unique()})
+    known = [state_labels(tables[part]) for part in ("train", "dev")]
+    labels = sorted({label for column in known if column is not None for label in column.drop_nulls().unique()})
+    if len(labels) > _MOST_TUPLES and "state" not in tables["train"].columns:
+        labels = []
     parts = {part: Forest(bundle, labels, cell.protocol["sources"] == "roots") for part, bundle in bundles.items()}
     counts = {
         part: {

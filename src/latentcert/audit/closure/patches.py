@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.forest import Forest, joined
 from latentcert.audit.figures import Stage
 from latentcert.audit.findings import Findings
+from latentcert.audit.forest import Forest, joined
 from latentcert.audit.inference import Paired, places
 from latentcert.audit.tables import close
 

@@ -4,13 +4,12 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.columns import as_frame
-from latentcert.audit.closure.forest import Forest
 from latentcert.audit.closure.patches import causal_use
 from latentcert.audit.closure.site import Site
-from latentcert.audit.closure.state import state_available
+from latentcert.audit.closure.strata import state_available
+from latentcert.audit.columns import as_frame
 from latentcert.audit.figures import Stage
-from latentcert.audit.probes import read_rows
+from latentcert.audit.forest import Forest
 
 
 def choose_primary(cell: Cell, sites: list[Site], dev: Forest) -> list[str]:
@@ -19,13 +18,11 @@ def choose_primary(cell: Cell, sites: list[Site], dev: Forest) -> list[str]:
         return [cell.protocol["site"] or sites[0].name]
     losses = []
     for site in sites:
-        if dev.states is None:
+        if site.readout is None:
             losses.append(site.dev_error())
             continue
-        rows, stage = np.flatnonzero(dev.plain), Stage()
-        reads = {kind: read_rows(probe, dev.site(site.name), rows) for kind, probe in site.probes.items()}
-        columns = {"row": rows, "state": dev.states[rows], "read": reads["true"], "permuted_read": reads["permuted"]}
-        state_available(stage, cell, dev, as_frame(columns))
+        stage = Stage()
+        state_available(stage, cell, site.readout, dev, as_frame(site.readout.columns(dev, site.name)))
         if stage.passes("state_available") and "answer_logits" in dev.bundle.arrays:
             patches: pl.DataFrame | None = cell.bundle("fitted").tables.get(f"patches/{site.name}")
             causal_use(stage, cell, dev, patches, cell.about("fitted").about(f"site {site.name}"))

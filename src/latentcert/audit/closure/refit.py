@@ -6,18 +6,18 @@ from functools import cache, partial
 
 import numpy as np
 
-from latentcert.audit.blocks import rows_of
+from latentcert.audit.blocks import rows_of, take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.forest import Forest, Walks, Word, joined
 from latentcert.audit.closure.grid import Grid
 from latentcert.audit.closure.maps import Design, Map, stored_map
 from latentcert.audit.closure.regression import Regression, design_for, with_noise
 from latentcert.audit.closure.scales import Scales, displacements
 from latentcert.audit.findings import Fault, Findings, brief
+from latentcert.audit.forest import Forest, Walks, Word, joined
 from latentcert.audit.inference import stream
 from latentcert.audit.ridge import Span, behaves_alike, leeway
 from latentcert.audit.tables import close
-from latentcert.schema.base import Floats, Json
+from latentcert.schema.base import Array, Floats, Json
 
 _MAPS = "Maps refitted from train, with their selection on dev: {}."
 
@@ -36,6 +36,21 @@ class Maps:
 
     def action(self, name: str) -> Map:
         return self.by_name["action", (name,)]
+
+    def apply(self, points: Floats, part: Forest, rows: Array) -> Floats:
+        """To each point, the action that led to its row of the part."""
+        ends = np.empty_like(points)
+        for name in (actions := part.action.gather(rows)).unique():
+            chosen = (actions == name).to_numpy()
+            ends[chosen] = self.action(name)(points[chosen], None if part.inputs is None else part.inputs[rows[chosen]])
+        return ends
+
+    def follow(self, part: Forest, site: str, walks: Walks) -> Floats:
+        """The walks' predicted endpoints, in a closed loop."""
+        points = take(part.site(site), walks.source)
+        for rows in walks.rows.T[1:]:
+            points = self.apply(points, part, rows)
+        return points
 
 
 class MapAudit:
@@ -82,7 +97,8 @@ class MapAudit:
             regression = Regression(
                 regression.span, lambda span: with_noise(clean, span, ratio, self.cell.seed, "|".join(word)), None
             )
-        bounds = cache(lambda trial: self.grid.errors(regression, trial, held))
+        step_size = np.sqrt(np.mean(self.scales.divisors(self.site, walks, 0) ** 2)) if self.scales.least_share else 0.0
+        bounds = cache(lambda trial: self.grid.errors(regression, trial, held, step_size))
         errors, highest = bounds(0)
         choice, stored = (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
         lowest = errors.min(axis=0, initial=np.inf)

@@ -1,6 +1,8 @@
-"""Recomputes a site's rows of test evidence: the probe, steps, paths and round trips."""
+"""Recomputes a site's rows of evidence: the probe, steps, paths and round trips."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,67 +11,95 @@ import polars as pl
 from latentcert.audit.blocks import norms, small_blocks, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.algebra import Algebra
-from latentcert.audit.closure.columns import Columns, as_frame, stacked
-from latentcert.audit.closure.forest import Forest, Walks, Word
 from latentcert.audit.closure.neighbours import repeats
-from latentcert.audit.closure.scales import reach
-from latentcert.audit.closure.site import Site
-from latentcert.audit.probes import read_rows
-from latentcert.audit.tables import settle_table
+from latentcert.audit.closure.site import Site, has_live_predictor
+from latentcert.audit.columns import Columns, as_frame, stacked, states_in
+from latentcert.audit.findings import Findings
+from latentcert.audit.forest import Forest, Walks, Word
+from latentcert.audit.tables import Slack, settle_table
 from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import Bundle
 
 Predict = Callable[[Walks, slice], dict[str, Floats]]
 """From walks, and their place in the table, to each contender's endpoints."""
 
 _READS = {"read": "map", "reversed_read": "reversed"}
+_OF_THE_STATE = re.compile(r"(read|state)_\d+$")
+
+
+@dataclass(frozen=True)
+class Held:
+    """A part that is scored, and where its evidence is."""
+
+    part: Forest
+    known: list[Forest]
+    """The parts whose starts it must not repeat, `train` first."""
+    evidence: Bundle
+    here: Findings
+    prefix: str = ""
+    """Of the names of its tables and arrays."""
 
 
 class SiteRows:
-    def __init__(self, cell: Cell, site: Site, parts: dict[str, Forest], algebra: Algebra, on_trial: bool) -> None:
-        self.site, self.parts, self.algebra, self.test = site, parts, algebra, parts["test"]
-        self.points = self.test.site(site.name)
-        self.evidence, self.here = cell.bundle("scored", "test"), cell.about("scored", "test")
-        self.live = on_trial and cell.identity["inputs"].get("predictor") is not None
-        self.given = self.test.bundle.under("predicted") if on_trial else {}
+    def __init__(self, cell: Cell, site: Site, held: Held, algebra: Algebra, on_trial: bool) -> None:
+        self.site, self.held, self.algebra, self.here = site, held, algebra, held.here
+        self.part, self.train, self.points = held.part, held.known[0], held.part.site(site.name)
+        self.live = on_trial and has_live_predictor(cell)
+        self.given = self.part.bundle.under("predicted") if on_trial else {}
         self.own = self.live or bool(self.given)
         self.repeat = np.zeros(len(self.points), bool)
         """By the row that a step ends on."""
-        self._size = site.scales.norm + site.scales.displacement
-        self._blur = 0.0
+        self.size = site.scales.norm + site.scales.displacement
+        self._states = site.readout.states(self.part) if site.readout else None
+
+    def _name(self, kind: str) -> str:
+        return f"{self.held.prefix}{kind}/{self.site.name}"
+
+    def table(self, kind: str) -> pl.DataFrame | None:
+        return self.held.evidence.tables.get(self._name(kind))
+
+    def returned(self, name: str) -> Array:
+        """What the live predictor gave."""
+        return self.held.evidence.arrays[f"{self.held.prefix}predicted/{name}"]
 
     def stored(self, kind: str, column: str, rows: slice) -> Array | None:
         """What the evidence claims, for use where rounding leaves a choice."""
-        table = self.evidence.tables.get(f"{kind}/{self.site.name}")
-        if table is None or column not in table.columns or table.height < rows.stop:
+        table = self.table(kind)
+        if table is None or not {column, f"{column}_0"} & set(table.columns) or table.height < rows.stop:
             return None
-        return table[column][rows].to_numpy()
+        return states_in(table[rows], column)
+
+    def settle(self, kind: str, mine: pl.DataFrame, slack: Slack | Mapping[str, Slack]) -> pl.DataFrame:
+        return settle_table(self._name(kind), self.held.evidence.tables, mine, slack, self.here)
+
+    def slacks(self, mine: pl.DataFrame) -> dict[str, Slack]:
+        readout = self.site.readout
+        return {
+            name: readout.slack(name, self.size) if readout and _OF_THE_STATE.search(name) else 1e-11 * self.size
+            for name in mine.columns
+        }
 
     def _settle(self, kind: str, pieces: list[Columns]) -> pl.DataFrame:
         mine = as_frame(stacked(pieces))
-        slacks = {name: self._blur if "read_" in name else 1e-11 * self._size for name in mine.columns}
-        return settle_table(f"{kind}/{self.site.name}", self.evidence.tables, mine, slacks, self.here)
+        return self.settle(kind, mine, self.slacks(mine))
 
     def probe(self) -> pl.DataFrame:
-        if self.test.states is None:
+        if self.site.readout is None:
             return pl.DataFrame()
-        rows = np.flatnonzero(self.test.plain)
-        columns = {"row": rows, "state": self.test.states[rows]}
-        for column, kind in (("read", "true"), ("permuted_read", "permuted")):
-            probe = self.site.probes[kind]
-            columns[column] = read_rows(probe, self.points, rows, self.stored("probe", column, slice(0, len(rows))))
-            self._blur = max(self._blur, probe.blur(np.full((1, 1), 10 * self._size))[0])
-        return self._settle("probe", [columns])
+        claimed = partial(self.stored, "probe", rows=slice(0, int(self.part.plain.sum())))
+        return self._settle("probe", [self.site.readout.columns(self.part, self.site.name, claimed)])
 
     def _predicted(self, walks: Walks, place: slice, **names: str) -> dict[str, Floats]:
         """The user's own predictions, for those columns that have any."""
-        given, rows = (self.evidence.under("predicted"), place) if self.live else (self.given, walks.end)
-        return {column: take(given[name], rows) for column, name in names.items() if self.live or name in given}
+        if self.live:
+            return {column: take(self.returned(name), place) for column, name in names.items()}
+        return {column: take(self.given[name], walks.end) for column, name in names.items() if name in self.given}
 
     def _score(self, kind: str, word: Word, walks: Walks, start: int, predict: Predict) -> Columns:
         """The columns that the tables of walks share."""
         blocks: list[Columns] = []
-        probe = self.site.probes.get("true") if kind != "round_trips" else None
-        inputs = 1 if self.test.inputs is None else 1 + 2 * self.test.inputs.shape[1]
+        probe = self.site.readout.reader if self.site.readout and kind != "round_trips" else None
+        inputs = 1 if self.part.inputs is None else 1 + 2 * self.part.inputs.shape[1]
         for rows in small_blocks(len(walks), max(inputs * self.points.shape[1], len(probe.bias) if probe else 0)):
             some, place = walks[rows], slice(start + rows.start, start + rows.stop)
             ends = predict(some, place)
@@ -83,13 +113,14 @@ class SiteRows:
             blocks.append(found)
         columns = stacked(blocks)
         columns |= {"key": np.array([" → ".join(word)], object).repeat(len(walks)), "row": walks.end}
-        columns |= {"unit": self.test.unit[walks.source], "moved": reach(self.points, walks)}
+        columns["unit"] = self.part.unit[walks.source]
+        columns["moved"] = self.site.scales.divisors(self.points, walks, self.site.scales.largest_step(word))
         columns["repeat"] = self.repeat[walks.rows[:, 1]]
-        return columns if self.test.states is None else columns | {"state": self.test.states[walks.end]}
+        return columns if self._states is None else columns | {"state": self._states[walks.end]}
 
     def _one_step(self, action: str, walks: Walks, place: slice) -> dict[str, Floats]:
         maps, scored = self.site.maps, self.site.scored
-        h, v, ours = take(self.points, walks.source), self.test.inputs_of(walks), maps.action(action)
+        h, v, ours = take(self.points, walks.source), self.part.inputs_of(walks), maps.action(action)
         ends = {"map": ours(h, v), "identity": h, "target_mean": maps.target_means[action]}
         for kind, word in (("random", [action]), ("translation", [action]), ("shared", [])):
             if control := maps.get(kind, *word):
@@ -106,13 +137,12 @@ class SiteRows:
         return ends
 
     def steps(self) -> pl.DataFrame:
-        pieces, start, train = [], 0, self.parts["train"]
+        pieces, start, train = [], 0, self.train
         for action in self.site.scored:
-            if not (walks := self.test.steps.get(action)):
+            if not (walks := self.part.steps.get(action)):
                 continue
             columns = self._score("steps", (action,), walks, start, partial(self._one_step, action))
-            known = [self.parts[part] for part in ("train", "dev")]
-            pool = [(part.site(self.site.name), part.steps_of([action]).source) for part in known]
+            pool = [(part.site(self.site.name), part.steps_of([action]).source) for part in self.held.known]
             claimed = self.stored("steps", "repeat", slice(start, start + len(walks)))
             claimed = np.zeros(len(walks), bool) if claimed is None else claimed.astype(bool)
             radius = self.site.scales.repeat_radius
@@ -120,14 +150,14 @@ class SiteRows:
             self.repeat[walks.end] = columns["repeat"]
             if unchecked:
                 self.here.on_trust("Near repeats among more than 20,000 sources: a sample was checked, worst first.")
-            if self.test.labels is not None and train.labels is not None and train.inputs is None:
-                columns["seen"] = np.isin(self.test.labels[walks.source], train.labels[train.steps[action].source])
+            if self.part.labels is not None and train.labels is not None and train.inputs is None:
+                columns["seen"] = np.isin(self.part.labels[walks.source], train.labels[train.steps[action].source])
             pieces.append(columns)
             start += len(walks)
         return self._settle("steps", pieces)
 
     def _two_steps(self, word: Word, walks: Walks, place: slice) -> dict[str, Floats]:
-        maps, h, both = self.site.maps, take(self.points, walks.source), self.test.inputs_of(walks)
+        maps, h, both = self.site.maps, take(self.points, walks.source), self.part.inputs_of(walks)
         a, b = (maps.action(action) for action in word)
         u, v = (None, None) if both is None else np.hsplit(both, 2)
         last = b(h, v)
@@ -144,8 +174,8 @@ class SiteRows:
 
     def paths(self) -> pl.DataFrame:
         pieces, start, scored = [], 0, self.site.scored
-        labels = np.full(len(self.points), -1) if self.test.labels is None else self.test.labels
-        for word, walks in self.test.paths.items():
+        labels = np.full(len(self.points), -1) if self.part.labels is None else self.part.labels
+        for word, walks in self.part.paths.items():
             if set(word) <= set(scored):
                 a, b = word
                 first, second = sorted(map(scored.index, word))
@@ -172,7 +202,7 @@ class SiteRows:
     def round_trips(self) -> pl.DataFrame:
         pieces, start = [], 0
         for action, inverse in self.inverses().items():
-            if walks := self.test.steps.get(action):
+            if walks := self.part.steps.get(action):
                 predict = partial(self._round_trip, action, inverse)
                 pieces.append(self._score("round_trips", (action,), walks, start, predict))
                 start += len(walks)

@@ -1,18 +1,28 @@
 """One site's fit, once it has been checked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from latentcert.audit.blocks import rows_of
+from latentcert.audit.blocks import Tall, take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.forest import Forest
 from latentcert.audit.closure.refit import MapAudit, Maps
 from latentcert.audit.closure.scales import Scales, check_scales
 from latentcert.audit.findings import Findings
-from latentcert.audit.inference import stream
-from latentcert.audit.probes import Labelled, Probe, settle_probe
-from latentcert.audit.ridge import spans
+from latentcert.audit.forest import Forest, Walks, spread_evenly
+from latentcert.audit.state.readout import Readout, Sample
+from latentcert.schema.base import Json
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """What a method version decides of a site's fit."""
+
+    probes: Callable[[Cell, str, Json, Forest, Forest, Findings], Readout]
+    """Checks those of the site with that name and facts, from `train` and `dev`."""
+    changes_state: Callable[[Forest, Walks], bool]
+    least_share: Callable[[Cell], float] = lambda _: 0.0
 
 
 @dataclass(frozen=True)
@@ -20,32 +30,50 @@ class Site:
     name: str
     scales: Scales
     scored: list[str]
+    hidden: list[str]
+    """The actions that change the state, and never move."""
     maps: Maps
-    probes: dict[str, Probe]
+    readout: Readout | None
+    """None without a state."""
 
     def dev_error(self) -> float | None:
         errors = [self.maps.dev_error[action] for action in self.scored if action in self.maps.dev_error]
         return float(np.mean(errors)) if errors else None
 
 
-def check_site(cell: Cell, name: str, train: Forest, dev: Forest, scaffold: str | None) -> Site:
-    here = cell.about("fitted").about(f"site {name}")
-    scales, scored = check_scales(train, name, cell.bundle("fitted").facts["sites"][name], here)
+def has_live_predictor(cell: Cell) -> bool:
+    return cell.identity["inputs"].get("predictor") is not None
+
+
+def check_site(cell: Cell, name: str, train: Forest, dev: Forest, scaffold: str | None, fitting: Fitting) -> Site:
+    here, facts = cell.about("fitted").about(f"site {name}"), cell.bundle("fitted").facts["sites"][name]
+    stateless = not train.variables.width
+    acting = [action for action, steps in train.steps.items() if stateless or fitting.changes_state(train, steps)]
+    scales, scored = check_scales(train, name, facts, acting, fitting.least_share(cell), here)
     maps = MapAudit(cell, name, train, dev, scales, here).run(scored, scaffold)
-    return Site(name, scales, scored, maps, _probes(cell, name, train, dev, here))
-
-
-def _probes(cell: Cell, name: str, train: Forest, dev: Forest, here: Findings) -> dict[str, Probe]:
-    fitted = cell.bundle("fitted")
-    facts, rows = fitted.facts["sites"][name], np.flatnonzero(train.plain)
-    if train.states is None or dev.states is None:
+    if stateless:
         here.require(not facts["probes"], "holds probes, though there is no state to read")
-        return {}
-    span = spans(rows_of(train.site(name), rows))
-    order = stream(cell.seed, "permuted-labels").permutation(len(rows))
-    held, probes = Labelled(dev.site(name), np.flatnonzero(dev.plain), dev.states[dev.plain]), {}
-    for kind, states in (("true", train.states[rows]), ("permuted", train.states[rows[order]])):
-        stored = Probe(**{key: array and fitted.arrays[array] for key, array in facts["probes"][kind].items()})
-        penalty = facts["probe_penalties"][kind]
-        probes[kind] = settle_probe(stored, penalty, span, states, held, here.about(f"the {kind} probe"))
-    return probes
+        return Site(name, scales, scored, [], maps, None)
+    hidden = [action for action in acting if action not in scored]
+    return Site(name, scales, scored, hidden, maps, fitting.probes(cell, name, facts, train, dev, here))
+
+
+def reader_sample(cell: Cell, site: Site, dev: Forest, on_trial: bool) -> Sample:
+    """The true and the predicted endpoints of at most 4,000 walks."""
+    stored, points = dev.bundle.under("predicted") if on_trial else {}, dev.site(site.name)
+    ends, predicted = [np.zeros(0, np.int64)], []
+    for name, every in (("one_step", dev.steps_of(site.scored)), ("two_step", dev.paths_of(site.scored))):
+        walks = every[spread_evenly(len(every))]
+        if not len(walks) or (stored and name not in stored):
+            continue
+        if on_trial and has_live_predictor(cell):
+            here, returned = cell.about("fitted"), cell.bundle("fitted").arrays[f"predicted/{name}"]
+            here.on_trust("What the live predictor returned: it is scored as stored.")
+            here.equal(f"the number of rows of predicted/{name}", len(returned), len(walks))
+            predicted.append(take(returned, np.arange(len(walks))))
+        else:
+            predicted.append(take(stored[name], walks.end) if stored else site.maps.follow(dev, site.name, walks))
+        ends.append(walks.end)
+    rows = np.concatenate(ends)
+    pooled = np.vstack([take(points, rows), *predicted])
+    return Sample(Tall(len(pooled), points.shape[1], pooled.__getitem__), np.tile(rows, 2))

@@ -8,9 +8,9 @@ from scipy.spatial.distance import cdist
 
 from latentcert.audit.blocks import take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.forest import Forest
 from latentcert.audit.figures import Near, Stage, compare_metrics
 from latentcert.audit.findings import Findings
+from latentcert.audit.forest import Forest
 from latentcert.schema.base import Array, Floats, Json
 
 _SHAPES = {"tiny": (4, 64, 4), "small": (4, 256, 4), "medium": (8, 512, 8), "large": (12, 768, 12)}

@@ -29,6 +29,10 @@ class Walks:
     def end(self) -> Array:
         return self.rows[:, -1]
 
+    @property
+    def length(self) -> int:
+        return self.rows.shape[1] - 1
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -44,16 +48,28 @@ def spread_evenly(count: int, most: int = 2000) -> Array:
     return np.arange(min(count, most)) * count // max(min(count, most), 1)
 
 
+def state_columns(table: pl.DataFrame) -> pl.DataFrame:
+    names = ["state"] if "state" in table.columns else sorted(n for n in table.columns if n.startswith("state_"))
+    return table.select(names)
+
+
+def state_labels(table: pl.DataFrame) -> pl.Series | None:
+    """Each row's state as one text, where all its variables are labels."""
+    columns = state_columns(table)
+    if not columns.width or any(dtype.is_numeric() for dtype in columns.dtypes):
+        return None
+    return columns.select(pl.concat_str(pl.all(), separator="\x1f")).to_series()
+
+
 class Forest:
     def __init__(self, bundle: Bundle, labels: list[str], roots_only: bool) -> None:
         self.bundle, self.table, self.roots_only = bundle, bundle.tables["observations"], roots_only
         self.parent: Array = self.table["parent"].to_numpy()
         self.unit = codes(self.table["unit"]) + 1
         self.inputs = self._numbers("action_")
-        self.numbers = self._numbers("state_")
-        self.labels: Array | None = None
-        if "state" in self.table.columns:
-            self.labels = places(self.table["state"], labels)
+        self.variables = state_columns(self.table)
+        names = state_labels(self.table)
+        self.labels = places(names, labels) if labels and names is not None else None
         self.action = self.text("action") if self.inputs is None else pl.repeat(CONTINUOUS, len(self.unit), eager=True)
         self.plain: Array = self.text("tag_scaffold").is_null().to_numpy()
 
@@ -69,9 +85,10 @@ class Forest:
     def site(self, name: str) -> Array:
         return self.bundle.arrays[f"site/{name}"]
 
-    @property
+    @cached_property
     def states(self) -> Array | None:
-        return self.numbers if self.labels is None else self.labels
+        """As one label, or as numbers in their own units."""
+        return self._numbers("state_") if self.labels is None else self.labels
 
     def inputs_of(self, walks: Walks) -> Floats | None:
         """For continuous actions, each walk's vectors side by side."""
@@ -89,8 +106,8 @@ class Forest:
             raise ValueError("the observations' parents form a cycle")
         return depth
 
-    def walks(self, length: int, roots_only: bool) -> Walks:
-        rows = [np.flatnonzero(self.plain)]
+    def walks(self, length: int, roots_only: bool, ends: Array | None = None) -> Walks:
+        rows = [np.flatnonzero(self.plain) if ends is None else ends[self.plain[ends]]]
         for _ in range(length):
             above = self.parent[rows[0]]
             keep = (above >= 0) & self.plain[above]
@@ -117,6 +134,9 @@ class Forest:
 
     def steps_of(self, actions: list[str]) -> Walks:
         return joined([self.steps[action] for action in actions if action in self.steps])
+
+    def paths_of(self, actions: list[str]) -> Walks:
+        return joined([walks for word, walks in self.paths.items() if set(word) <= set(actions)], 2)
 
     def undoings(self, scaffold: str | None) -> dict[str, Walks]:
         rows = np.flatnonzero(self.in_scaffold(scaffold) & (self.parent >= 0))

@@ -1,4 +1,4 @@
-"""Between arrays and the columns of an evidence table, where a numeric state takes several."""
+"""Between arrays and the columns of an evidence table, where a state may take several."""
 
 import numpy as np
 import polars as pl
@@ -9,10 +9,11 @@ Columns = dict[str, Array]
 
 
 def states_in(table: pl.DataFrame, name: str) -> Array:
-    """A column of labels, or the numbered columns of numeric states."""
+    """A column of labels, or the numbered columns of a state's variables."""
     if name in table.columns:
         return table[name].to_numpy()
-    return table.select(pl.col(rf"^{name}_\d+$")).to_numpy()
+    count = table.select(pl.col(rf"^{name}_\d+$")).width
+    return table.select(f"{name}_{number}" for number in range(count)).to_numpy()
 
 
 def stacked(pieces: list[Columns]) -> Columns:

@@ -1,0 +1,1 @@
+"""The checks on the state, for any certificate that predicts it."""

@@ -1,0 +1,108 @@
+"""The probes and the checks of `state_available` where each variable is read and gated apart."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import polars as pl
+
+from latentcert.audit.blocks import rows_of
+from latentcert.audit.cell import Cell
+from latentcert.audit.columns import states_in
+from latentcert.audit.figures import Stage, agrees
+from latentcert.audit.findings import Findings
+from latentcert.audit.forest import Forest
+from latentcert.audit.inference import stream
+from latentcert.audit.probes import Probe
+from latentcert.audit.ratios import ratio
+from latentcert.audit.ridge import spans
+from latentcert.audit.state.readers import Reader, Refit
+from latentcert.audit.state.readout import CLAIM, Readout, Sample
+from latentcert.audit.state.variables import check_variables, gated, scope_of, state_matrix
+from latentcert.schema.base import Array, Floats, Json
+from latentcert.schema.claim import Origin
+
+
+class ByVariable(Readout):
+    def __init__(self, cell: Cell, site: str, facts: Json, train: Forest, dev: Forest, here: Findings) -> None:
+        """`facts` has the stored `state`, `probes` and `probe_penalties`."""
+        self._cell, self._facts, self._dev, self._here = cell, facts, dev, here
+        self.variables = check_variables(train, self._facts["state"], here)
+        self.gated = cache(lambda part: gated(self.variables, part))
+        self.probes, self._readers = {}, list[Reader]()
+        rows, held = np.flatnonzero(train.plain), np.flatnonzero(dev.plain)
+        span, states = spans(rows_of(train.site(site), rows)), self.states(train)[rows]
+        order = stream(cell.seed, "permuted-labels").permutation(len(rows))
+        self._refit, sample = Refit(self.variables, span, states), Sample(rows_of(dev.site(site), held), held)
+        self._settle("true", self._refit, sample)
+        self._settle("permuted", Refit(self.variables, span, states[order]), sample)
+
+    def _settle(self, kind: str, refit: Refit, sample: Sample) -> None:
+        arrays, entry = self._cell.bundle("fitted").arrays, self._facts["probes"][kind]
+        stored = Reader(arrays[entry["centre"]], arrays[entry["weights"]], arrays[entry["bias"]], None, self.variables)
+        about = self._here.about("the reader" if kind == "reader" else f"the {kind} probe")
+        about.equal("its labels", entry["labels"], None)
+        states = self.states(self._dev)[sample.rows]
+        self._readers.append(refit.settle(stored, self._facts["probe_penalties"][kind], sample.points, states, about))
+        self.probes[kind] = self._readers[-1]
+
+    @property
+    def reader(self) -> Probe:
+        return self.probes["reader"]
+
+    def check_reader(self, sample: Callable[[], Sample]) -> None:
+        self._settle("reader", self._refit, sample())
+
+    def states(self, part: Forest) -> Floats:
+        return state_matrix(self.variables, part)
+
+    def slack(self, column: str, size: float) -> float:
+        name, _, place = column.rpartition("_")
+        if name == "state" or self.variables[int(place)].labels:
+            return 1e-12
+        return max(reader.parts[int(place)].blur(np.full((1, 1), 10 * size))[0] for reader in self._readers)
+
+    def judge(
+        self, stage: Stage, part: Forest, rows: pl.DataFrame, origin: Origin, scope: dict[str, str]
+    ) -> float | None:
+        gates, seed, units = self._cell.gates, self._cell.seed, part.unit[rows["row"].to_numpy()]
+        state, read, permuted = (states_in(rows, name) for name in ("state", "read", "permuted_read"))
+        scores, unseen = [], []
+        for place in self.gated(part):
+            variable, own, true = self.variables[place], scope | scope_of(self.variables, place), state[:, place]
+            unseen.append(np.sum(~variable.seen(true)))
+            if unseen[-1] / len(true) > gates["unseen_labels"]:
+                stage.untestable(CLAIM, "probe", own, "ours")
+                continue
+            score, control = (variable.score(true, each[:, place], units) for each in (read, permuted))
+            value = score.value()
+            interval = None if value is None else score.interval(seed)
+            stage.check(CLAIM, "probe", value, ">=", gates["probe"], origin, own, interval=interval)
+            stage.check(CLAIM, "probe_over_permuted", value, ">", control.value(), origin, own)
+            if value is not None:
+                scores.append((value, control.value()))
+            if not scope and variable.labels:
+                self._gain(stage, true, read[:, place], units, own)
+        if not scope:
+            for place, variable in enumerate(self.variables if len(self.variables) > 1 else ()):
+                stage.measure(f"probe.{variable.name}", variable.score(state[:, place], read[:, place], units).value())
+            stage.measure("probe.left_out.unseen", max(unseen))
+            stage.measure("probe.control", _control(scores, stage.claimed.metrics.get("probe.control")))
+        return min((value for value, _ in scores), default=None)
+
+    def _gain(self, stage: Stage, true: Floats, read: Floats, units: Array, scope: dict[str, str]) -> None:
+        seen = true >= 0
+        common = 1.0 * (true == np.bincount(true[seen].astype(np.int64), minlength=1).argmax())
+        gain = ratio((true == read) - common, seen - common, units)
+        interval = None if gain.value() is None else gain.interval(self._cell.seed)
+        gate = self._cell.gates["probe_gain"]
+        stage.check(CLAIM, "probe_gain", gain.value(), ">=", gate, "ours", scope, interval=interval)
+
+
+def _control(scores: list[tuple[float, float | None]], claimed: float | None) -> float | None:
+    """That of the lowest score. An R² that is lowest but for rounding may have been taken for it."""
+    if not scores:
+        return None
+    lowest, control = min(scores, key=lambda pair: pair[0])
+    tied = [other for value, other in scores if abs(value - lowest) <= 1e-13]
+    return next((other for other in tied if agrees(claimed, other)), control)

@@ -1,0 +1,58 @@
+"""How much of each variable's change the representation shows, and the predictions capture."""
+
+import numpy as np
+
+from latentcert.audit.cell import Cell
+from latentcert.audit.figures import Stage
+from latentcert.audit.inference import Paired
+from latentcert.audit.ratios import ROUNDING, bounded_ratio
+from latentcert.audit.state.variables import SAME, Variable, scope_of
+from latentcert.schema.base import Array, Floats
+
+_NAME = "guard_change"
+_LEAST_LASTING = 0.1
+
+
+class Change:
+    def __init__(self, variable: Variable, states: Floats, readings: Floats, predicted: Floats, units: Array) -> None:
+        """`states` and the reader's `readings` have two columns, for each walk's start and its end."""
+        end, seen = states[:, 1], variable.seen(states[:, 1])
+        still, blind, true, ours, common = (
+            seen * variable.loss(end, each) for each in (states[:, 0], *readings.T, predicted, variable.commonest)
+        )
+        blind = blind if blind.sum() <= common.sum() else common
+        least = min(still.sum(), common.sum())
+        self.variable, self._blind, self._true, self._units = variable, blind, true, units
+        self.differing = len(np.unique(units[still > SAME]))
+        """In how many units."""
+        self.shown = (blind.sum() - true.sum()) / least if least else 1.0
+        self.ratio = bounded_ratio(*(each[seen] for each in (blind - ours, blind - true, blind + true + ours, units)))
+        self.captured = self.ratio.value() if blind.sum() > true.sum() else None
+
+    def moves(self, cell: Cell, claimed: bool) -> bool:
+        """The claim stands where rounding could have decided it."""
+        least, alpha = cell.gates["min_units"], cell.gates["alpha"]
+        p = Paired.of(self._blind, self._true, self._units).p(cell.seed, least) if self.differing >= least else None
+        if p is None:
+            return False
+        faint = 0 < np.abs(self._blind - self._true).sum() <= ROUNDING * self._blind.sum()
+        return claimed if faint or abs(p - alpha) < getattr(p, "slack", 0.0) else bool(p <= alpha)
+
+
+def guard_change(stage: Stage, cell: Cell, claim: str, changes: list[Change], moving: list[int]) -> None:
+    """`changes` has one for each variable, and `moving` the places of those that move."""
+    variables, before = [change.variable for change in changes], len(stage.checks.get(claim, []))
+    shown, gate = cell.gates["shown_change"], cell.gates["captured"]
+    for place, change in enumerate(changes):
+        if not change.differing:
+            continue
+        scope, lasting = scope_of(variables, place), change.variable.lasting
+        if lasting >= _LEAST_LASTING and change.shown < shown * lasting:
+            stage.untestable(claim, _NAME, scope, "ours")
+        elif place in moving:
+            interval = None if change.captured is None else change.ratio.interval(cell.seed)
+            stage.check(claim, _NAME, change.captured, ">=", gate, "ours", scope, interval=interval)
+        elif change.shown >= shown and change.captured is not None and change.captured < gate:
+            stage.untestable(claim, _NAME, scope, "ours")
+    if len(stage.checks.get(claim, [])) == before:
+        stage.untestable(claim, _NAME, origin="ours")
