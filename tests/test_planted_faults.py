@@ -38,7 +38,43 @@ FAULTS = {
         "backward sign-flip": ("numerics.inference:sign_flip_p", "sums <= tie", "sums >= -tie"),
         "rows as units": ("closure.metrics:ErrorMetric.advantages", "rows[unit]", 'rows["row"]'),
         "probe without its bias": ("numerics.probes:Probe.__call__", "+ self.bias", "+ 9 * self.bias[::-1]"),
+        "rarest outcome of an action": ("closure.caveats:_named_by_last_action", "[True]", "[False]"),
         "strongest part": ("claims.verdicts:weakest", "return min(", "return max("),
+    },
+    "state": {
+        "one gate for all variables": ("dynamics.state:State.changing", "changes | ~changes.any()", "changes | True"),
+        "gain over the rarest label": ("dynamics.availability:_gain", ".argmax()", ".argmin()"),
+        "unseen labels as misses": ("dynamics.availability:score", "read[known] == truth[known]", "read == truth"),
+        "reader blind to predictions": ("closure.probes:_true_and_predicted", "return samples", "return []"),
+        "blind guess at its worst": ("dynamics.change:_change", "blind = min(", "blind = max("),
+        "change against a perfect reader": ("dynamics.change:_change", "(read_end, read_p", "(end, read_p"),
+        "nothing is shown": ("dynamics.change:_change", "true.sum() / whole", "0.1 * true.sum() / whole"),
+        "lasting share": ("dynamics.state:State.of", "longer.shape[1] - 2", "longer.shape[1] + 2"),
+        "effect upside down": (
+            "dynamics.effect:effect_checks",
+            "[effects.real, effects.predicted,",
+            "[effects.predicted, effects.real,",
+        ),
+        "effect by its estimate": (
+            "dynamics.effect:effect_checks",
+            "low, high = interval or (None, None)",
+            "low = high = effect",
+        ),
+        "farther neighbours": ("dynamics.matching:_neighbours", "min(_NEIGHBOURS,", "min(50,"),
+        "overlap by the worse guess": ("dynamics.effect:effect_checks", "left = min(", "left = max("),
+        "missed effect without its margin": ("dynamics.missed:_missed", " - margin, 0)", ", 0)"),
+        "policy left in the surprises": ("dynamics.missed:surprises", "held_actions - np", "held_actions - 0 * np"),
+        "waiver without an effect": ("closure.versions.second:SecondRules.guards", "not waived", "waived"),
+        "no least step": ("closure.metrics:ErrorMetric.divisors", "np.maximum(moved, least)", "moved"),
+        "gap that gates a predictor": ("closure.versions.second:SecondRules.direct", "not evidence", "evidence"),
+        "narrow intervals": ("numerics.inference:figure_interval", "[2.5, 97.5]", "[5, 95]"),
+        "last action always": ("closure.caveats:add_caveats", "share >= _NAMED_SHARE", "True"),
+        "borderline always": (
+            "claims.caveats:_is_close",
+            " and made.interval[0] <= made.threshold <= made.interval[1]",
+            "",
+        ),
+        "diverges when it does not": ("closure.caveats:_first_miss", "error >= ev", "error < ev"),
     },
     "substitution": {
         "same panel on both sides": ("substitution.agreement:distance_rows", "1 - panel", "panel"),
@@ -62,8 +98,42 @@ def plant(monkeypatch, target, old, new):
     monkeypatch.setattr(function, "__code__", getattr(faulty, "__func__", faulty).__code__)
 
 
+def lamp_and_cursor(rng):
+    """Numbers and labels, a constant, a policy, a step that does nothing, and a predictor that falls a little short."""
+    moves = np.array([[0.4, 0], [0, 0.4], [-0.3, -0.3], [0, 0]])
+    x, frames, keys = np.column_stack([rng.standard_normal((60, 2)), np.zeros(60)]), [], []
+
+    def step(x, key, felt=1.0):
+        return np.column_stack([x[:, :2] + felt * moves[key], np.where(key == 3, 1, np.where(key == 0, 0, x[:, 2]))])
+
+    for _ in range(12):
+        frames.append(x)
+        keys.append(np.where(rng.random(60) < 0.3, 2 * (x[:, 0] > 0), rng.integers(4, size=60)))
+        x = step(x, keys[-1])
+    states, keys = np.stack(frames, axis=1), np.stack(keys[:-1], axis=1)
+    lamp = np.where(states[..., 2] > 0, "lit", "dark").astype(object)
+    lamp[np.arange(60), -1] = [f"broken {episode}" if episode % 10 == 4 else "lit" for episode in range(60)]
+    episode, time = np.divmod(np.arange(60 * 12), 12)
+    table = {
+        "id": [f"{e:02}/{t:02}" for e, t in zip(episode, time, strict=True)],
+        "parent": [f"{e:02}/{t - 1:02}" if t else None for e, t in zip(episode, time, strict=True)],
+        "action": [str(keys[e, t - 1]) if t else None for e, t in zip(episode, time, strict=True)],
+        "split": np.array(["train", "train", "train", "dev", "test"])[episode % 5],
+        "state_x": states[..., 0].ravel(),
+        "state_y": states[..., 1].ravel(),
+        "state_lamp": lamp.ravel().astype(str),
+        "state_mass": rng.standard_normal(60)[episode],
+    }
+    latents = states.reshape(-1, 3) + 0.005 * rng.standard_normal((60 * 12, 3))
+    return table, latents, lambda h, key: step(h, np.full(len(h), int(key)), felt=0.85)
+
+
 def run(certificate, folder):
     rng = np.random.default_rng(0)
+    if certificate == "state":
+        table, latents, predictor = lamp_and_cursor(rng)
+        options = {"predictor": predictor, "protocol": {"diagnostics": []}, "out": folder / "run"}
+        return latentcert.certify_closure(table, latents, **options).path
     if certificate == "substitution":
         return latentcert.run(sensors.write(folder / "files", sensors.shared_latent(rng)), folder / "run").path
     data = worlds.carried(*worlds.dihedral(), rng, trees=50, width=12, noise=0.15)
