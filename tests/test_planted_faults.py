@@ -32,7 +32,7 @@ FAULTS = {
         ),
         "unscaled penalty": ("numerics.ridge:Ridge._shrinkage", "penalty * self.spectrum.scale", "penalty"),
         "worst of the grid": ("closure.maps:MapFitter.select", "first_best(grid)", "first_best(-grid)"),
-        "selection on train": ("closure.maps:MapFitter.select", "design, dev)", "design, (self._array, train))"),
+        "selection on train": ("closure.maps:MapFitter.select", "design, dev,", "design, (self._array, train),"),
         "unshuffled random map": ("closure.maps:MapFitter.refit", "train[order]", "train"),
         "unsquared NRMSE": ("closure.metrics:ErrorMetric.finish", "np.sqrt(mean_loss)", "mean_loss"),
         "backward sign-flip": ("numerics.inference:sign_flip_p", "sums <= tie", "sums >= -tie"),

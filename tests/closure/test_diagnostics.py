@@ -7,12 +7,12 @@ import polars as pl
 import pytest
 
 import latentcert
-from latentcert.closure import diagnostics
-from latentcert.closure.diagnostics import DIAGNOSTICS
+from latentcert.closure.method import VERSIONS
 from tests import stand_in, worlds
 from tests.worlds import carried, judge
 
 pytestmark = pytest.mark.usefixtures("no_report")
+DIAGNOSTICS = VERSIONS[2].diagnostics
 THINKING = "{{ messages[0].content }}\n{% if enable_thinking is false %}<think></think>\n{% endif %}"
 SIZES = {"source.train_contexts": 60, "source.dev_contexts": 15, "source.test_contexts": 20, "source.gap_share": 1.0}
 
@@ -190,7 +190,7 @@ def test_templates_in_a_users_own_files():
 def test_a_diagnostic_that_fails_or_does_not_apply_changes_no_claim(tmp_path, monkeypatch):
     study = carried(*worlds.dihedral(), np.random.default_rng(0), trees=50, width=12).write(tmp_path / "study")
     bare = latentcert.run(study, tmp_path / "bare", set={"protocol.diagnostics": []})
-    monkeypatch.setitem(diagnostics.DIAGNOSTICS, "quintiles", lambda opened: 1 / 0)
+    monkeypatch.setitem(DIAGNOSTICS, "quintiles", lambda opened: 1 / 0)
     full = latentcert.run(study, tmp_path / "full", set={"protocol.diagnostics": "all"})
     assert (full.claims, full.metrics, list(full.diagnostics)) == (bare.claims, bare.metrics, list(DIAGNOSTICS))
     assert [(n, d.summary) for n, d in full.diagnostics.items() if d.status == "failed"] == [
@@ -202,6 +202,7 @@ def test_a_diagnostic_that_fails_or_does_not_apply_changes_no_claim(tmp_path, mo
     )
     sealed = latentcert.run(study, tmp_path / "sealed", set={"protocol.diagnostics": "all", "unseal": "never"})
     assert [name for name, d in sealed.diagnostics.items() if d.status != "not_applicable"] == [
+        "true_state",
         "quintiles",
         "learning_curve",
     ]

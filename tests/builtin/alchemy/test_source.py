@@ -52,7 +52,8 @@ def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatc
     changes = {"gates.one_step_error": 0.3, "gates.behaviour": 0.5}
     assert latentcert.run("alchemy", tmp_path / "second", set=small | changes).metrics == first.metrics
     (look,) = json.loads((tmp_path / "second/frozen.json").read_text())["earlier_looks"]
-    assert (look["digest"], look["shared"]) == (first.digest, small["source.test_contexts"])
+    # Each context has a fingerprint for these weights, and one for any model.
+    assert (look["digest"], look["shared"]) == (first.digest, 2 * small["source.test_contexts"])
 
 
 def test_the_exported_prompts_at_another_batch_size_give_the_same_verdicts(small, cli, tmp_path, monkeypatch):
