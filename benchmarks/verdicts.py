@@ -9,9 +9,9 @@ from joblib import Parallel, delayed
 from benchmarks.timing import print_table
 from latentcert.numerics.inference import binomial_interval
 from tests.families import FAMILIES
-from tests.worlds import judge_closure
+from tests.worlds import judge_closure, judge_rollout
 
-JUDGES = {"closure": judge_closure}
+JUDGES = {"closure": judge_closure, "rollout": judge_rollout}
 NULL_TRIALS, POWER_SEEDS = 1_000, 20
 # The tests use the seeds under this, and the rules were written with those in view.
 FIRST_SEED = 1_000

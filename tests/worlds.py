@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from latentcert.api.drafts import closure_draft
+from latentcert.api.drafts import closure_draft, rollout_draft
 from latentcert.builtin.finite.worlds import World, symmetric
 from latentcert.method.judging import claims_of, rehearse
 from latentcert.runs.plan import make_plan
@@ -140,15 +140,15 @@ def judge_closure(arguments, **options):
     return judge_draft(closure_draft(options, **arguments))
 
 
+def judge_rollout(arguments, **options):
+    return judge_draft(rollout_draft(options, **arguments))
+
+
 def judge_draft(draft):
     scheduler = Scheduler()
     plan = make_plan(draft, scheduler)
     (planned,) = plan.cells
-    parts = {name: _loaded(planned.source.load(name, scheduler)) for name in ("train", "dev", "test")}
+    parts = {name: planned.source.load(name, scheduler).in_memory() for name in ("train", "dev", "test")}
     opened = rehearse(plan.method, planned.cell, parts, scheduler)
     metrics = {name: value for found in opened.earlier.values() for name, value in found.metrics.items()}
     return claims_of(plan.method, opened.earlier), metrics, opened
-
-
-def _loaded(bundle):
-    return replace(bundle, arrays={name: array[:] for name, array in bundle.arrays.items()})

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from latentcert.api.certificate import Certificate, load
-    from latentcert.api.certify import certify_closure, certify_execution, certify_substitution
+    from latentcert.api.certify import certify_closure, certify_execution, certify_rollout, certify_substitution
     from latentcert.api.running import run
+    from latentcert.api.scores import score_closure, score_rollout
     from latentcert.closure.portable import Latents
     from latentcert.schema.errors import InputError, IntegrityError
     from latentcert.sources.environments import collect_forest
@@ -21,10 +22,13 @@ __all__ = [
     "Latents",
     "certify_closure",
     "certify_execution",
+    "certify_rollout",
     "certify_substitution",
     "collect_forest",
     "load",
     "run",
+    "score_closure",
+    "score_rollout",
 ]
 
 # Each is imported on first use, so that `latentcert --help` and the auditor start quickly.
@@ -35,10 +39,13 @@ _HOMES = {
     "Latents": "closure.portable",
     "certify_closure": "api.certify",
     "certify_execution": "api.certify",
+    "certify_rollout": "api.certify",
     "certify_substitution": "api.certify",
     "collect_forest": "sources.environments",
     "load": "api.certificate",
     "run": "api.running",
+    "score_closure": "api.scores",
+    "score_rollout": "api.scores",
 }
 
 

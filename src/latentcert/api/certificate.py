@@ -61,6 +61,8 @@ class Certificate(CertificateRecord):
         """A substitution or execution run's chart. Call it on responses for coordinates; `decode` goes back."""
         if self.certificate == "closure":
             raise InputError("A closure run has no chart. Its fitted maps are in maps().")
+        if self.certificate == "rollout":
+            raise InputError("A rollout run has no chart. Only substitution and execution runs do.")
         run = StoredRun(self._path)
         if self.certificate == "execution":
             return response_chart(run.bundle("fitted", cell))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from latentcert.api.certificate import Certificate
-from latentcert.api.drafts import Options, closure_draft, draft_of
+from latentcert.api.drafts import Options, closure_draft, draft_of, rollout_draft
 from latentcert.api.running import make_scheduler, run_draft
 from latentcert.runs.studies import Draft
 from latentcert.work.folders import cache_folder, user_path
@@ -44,6 +44,45 @@ def certify_closure(
         two_step_predictions=two_step_predictions,
         model=model,
         tokenizer=tokenizer,
+    )
+    return _certify(draft, options)
+
+
+def certify_rollout(
+    observations: Any = None,
+    representations: Any = None,
+    *,
+    actions: Any = None,
+    states: Any = None,
+    model: Callable[[Any, Any], Any] | None = None,
+    predictor: Callable[[Any, Any], Any] | None = None,
+    readout: Callable[[Any], Any] | None = None,
+    history: int | None = None,
+    horizon: int | None = None,
+    samples: int | None = None,
+    **options: Unpack[Options],
+) -> Certificate:
+    """For how many steps does a world model move the state as the world does, because of the actions?
+
+    The data is as for `certify_closure`. `model(context, actions)` gets `context` (n, history, *latent shape) and
+    `actions` (n, history − 1 + k, ...), those between the context's frames and then the k to come, and returns
+    (n, k, *latent shape). Or give a Markov `predictor(h, action)`. With neither, linear dynamics are fitted.
+
+    readout: from latents to states, in place of the linear probe.
+    history, horizon, samples: frames seen (1), steps predicted (10), and rollouts averaged from each start (1).
+    """
+    draft = rollout_draft(
+        options,
+        observations,
+        representations,
+        actions=actions,
+        states=states,
+        model=model,
+        predictor=predictor,
+        readout=readout,
+        history=history,
+        horizon=horizon,
+        samples=samples,
     )
     return _certify(draft, options)
 

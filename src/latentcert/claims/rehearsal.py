@@ -5,15 +5,21 @@ from collections.abc import Sequence
 from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT, Rule, decide
 from latentcert.schema.bundle import prefixed
-from latentcert.schema.claim import Verdict
+from latentcert.schema.claim import Claim, Verdict
 from latentcert.schema.exhibits import Table
 
 _CAUTION = "The fits were chosen on dev, so these figures flatter them a little. They are no verdict."
 
 
-def with_rehearsal(development: Findings, rehearsed: Findings, rules: Sequence[Rule]) -> Findings:
-    stages = {rule.stage for rule in rules}
-    claims = decide(rules, development.checks | rehearsed.checks, stages, rehearsed.remarks)
+def decide_all(rules: Sequence[Rule], development: Findings, held: Findings) -> dict[str, Claim]:
+    """The claims of a certificate with one sealed part, of which `held` has the findings."""
+    return decide(rules, development.checks | held.checks, {rule.stage for rule in rules}, held.remarks)
+
+
+def with_rehearsal(development: Findings, rehearsed: Findings | None, rules: Sequence[Rule]) -> Findings:
+    if rehearsed is None:
+        return development
+    claims = decide_all(rules, development, rehearsed)
     sealed = {rule.name: claims[rule.name] for rule in rules if rule.stage != DEVELOPMENT}
     metrics = rehearsed.metrics | {name: float(claim.verdict == Verdict.SUPPORTED) for name, claim in sealed.items()}
     table = Table(

@@ -9,7 +9,6 @@ import numpy as np
 from latentcert.closure.endpoints import endpoints_for
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.fitting import forests
-from latentcert.closure.parts import bare_forest, forest_part
 from latentcert.closure.probes import sampled_walks
 from latentcert.closure.settings import ClosureCell, OpenedClosure
 from latentcert.closure.sites import SiteFit, fit_site
@@ -20,6 +19,7 @@ from latentcert.dynamics.nulls import (
     with_permuted_actions,
     with_remembered_actions,
 )
+from latentcert.dynamics.parts import bare_forest, forest_part
 from latentcert.dynamics.planted import PlantedSystem
 from latentcert.dynamics.pool import Pool
 from latentcert.dynamics.state import state_columns

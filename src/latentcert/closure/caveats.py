@@ -10,21 +10,16 @@ from latentcert.claims.findings import Findings
 from latentcert.closure.claims.state import gated_variables
 from latentcert.closure.evidence import SiteEvidence
 from latentcert.closure.long_words import LENGTHS, word_rows
-from latentcert.dynamics.forest import Forest
+from latentcert.dynamics.last_action import add_last_action
 from latentcert.schema.claim import Claim, Verdict
-
-_NAMED_SHARE = 0.95
 
 
 def add_caveats(evidence: SiteEvidence, claims: Mapping[str, Claim], found: Findings) -> None:
     """With the figures and evidence that they rest on."""
     found.caveats |= borderline(claims)
-    share = found.metrics["last_action.accuracy"] = _named_by_last_action(evidence)
-    if share is not None and share >= _NAMED_SHARE:
-        found.caveats["last_action"] = (
-            f"The last action alone names the state in {share:.0%} of the test rows, so a model that only copies it "
-            "would pass: this is no evidence that a state is tracked."
-        )
+    if evidence.fit.state:
+        train, held = evidence.evaluation.known[0], evidence.evaluation.held
+        add_last_action(evidence.state, gated_variables(evidence), train, held, found)
     if claims["closure"].verdict != Verdict.SUPPORTED:
         return
     if claims["behaviour"].verdict == Verdict.NOT_SUPPORTED:
@@ -38,24 +33,6 @@ def add_caveats(evidence: SiteEvidence, claims: Mapping[str, Claim], found: Find
             f"After {length} steps in a row the error is over its gate, so what holds for two steps does not hold for "
             "long rollouts."
         )
-
-
-def _named_by_last_action(evidence: SiteEvidence) -> float | None:
-    """The share of test rows whose changing variables are those that their action most often leads to in training."""
-    train, held = evidence.evaluation.known[0], evidence.evaluation.held
-    if not evidence.fit.state or held.inputs is not None:
-        return None
-    names = [v.name for v, gated in zip(evidence.state, gated_variables(evidence), strict=True) if gated]
-
-    def outcomes(forest: Forest) -> pl.DataFrame:
-        return forest.table.filter(forest.ordinary & (forest.parent >= 0)).select("action", *names)
-
-    counted = (
-        outcomes(train).group_by("action", *names).len().sort("len", *names, descending=[True] + [False] * len(names))
-    )
-    rows = outcomes(held)
-    named = rows.join(counted.unique("action", keep="first"), on=["action", *names], how="semi")
-    return named.height / rows.height if rows.height else None
 
 
 def _first_miss(evidence: SiteEvidence, found: Findings) -> int | None:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import TypeVar
 
 from latentcert.claims.findings import Findings
-from latentcert.claims.rehearsal import with_rehearsal
-from latentcert.claims.verdicts import DEVELOPMENT, Rule, decide
+from latentcert.claims.rehearsal import decide_all, with_rehearsal
+from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.closure.calibration import TRIALS
 from latentcert.closure.caveats import add_caveats
 from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose
@@ -20,24 +20,16 @@ from latentcert.closure.scoring import ScoringContext, score_development, score_
 from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol, OpenedClosure
 from latentcert.closure.versions.first import FirstRules
 from latentcert.closure.versions.second import SecondRules
+from latentcert.dynamics.availability import STATE_AVAILABLE
+from latentcert.dynamics.informative import INFORMATIVE
 from latentcert.method.contract import Method
 
 C = TypeVar("C")
 R = TypeVar("R")
 
 RULES = (
-    Rule(
-        "informative",
-        "Does the representation vary, and move, by more than rounding?",
-        "Starts vary, and steps move them, by more than the rounding noise.",
-        DEVELOPMENT,
-    ),
-    Rule(
-        "state_available",
-        "Can a linear probe read the state?",
-        "A linear probe reads the state from unseen rows.",
-        "test",
-    ),
+    INFORMATIVE,
+    STATE_AVAILABLE,
     Rule(
         "behaviour",
         "Does the model itself give the right answers?",
@@ -143,6 +135,7 @@ def _method(
         stages={name: given(ScoringContext, stage) for name, stage in stages.items()},
         diagnostics={each.__name__: given(DiagnosticContext, each) for each in (*diagnostics, *DEAR)},
         cheap=tuple(each.__name__ for each in diagnostics),
+        rehearsal=given(ScoringContext, _score_dev),
         losses=given(ScoringContext, step_losses),
         key_metrics=(
             *("probe.accuracy", "behaviour.accuracy", "causal.effect", "one_step.relative", "one_step.nrmse"),
@@ -164,16 +157,18 @@ def _method(
     )
 
 
+def _score_dev(context: ScoringContext) -> Findings | None:
+    return score_held(replace(context, held="dev")) if context.parts["dev"].steps() else None
+
+
 def _development_with_rehearsal(context: ScoringContext) -> Findings:
-    found = score_development(context)
-    if context.opened.cell.unseal != "never" or not context.parts["dev"].steps():
-        return found
-    return with_rehearsal(found, score_held(replace(context, held="dev")), RULES)
+    exploring = context.opened.cell.unseal == "never"
+    return with_rehearsal(score_development(context), _score_dev(context) if exploring else None, RULES)
 
 
 def _test_with_caveats(context: ScoringContext) -> Findings:
     found, development = score_held(context), context.opened.earlier[DEVELOPMENT]
-    claims = decide(RULES, development.checks | found.checks, (DEVELOPMENT, "test"), {})
+    claims = decide_all(RULES, development, found)
     add_caveats(stored_evidence(context, found, context.fitted.primary), claims, found)
     return found
 

@@ -8,7 +8,6 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
 from latentcert.dynamics.forest import Forest
-from latentcert.dynamics.state import State
 from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed
 
@@ -34,7 +33,7 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
     if not fit.probes:
         notes.append("Without state labels, a code for the last action alone would pass the geometric claims too.")
     if fit.state and len(fit.state) > 1:
-        notes.append(_variables(fit.state))
+        notes.append(fit.state.described())
     if fitted.labels and len(fitted.labels) <= fit.scales.source_rank + 1:
         notes.append(
             f"There are {len(fitted.labels)} states and the starts have rank {fit.scales.source_rank}, so an affine "
@@ -43,15 +42,6 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
     if fitted.scaffold:
         notes.append(f'The wording of inverse prompts, chosen on dev, is "{fitted.scaffold}".')
     return notes + _simplest_family(cell, fitted)
-
-
-def _variables(state: State) -> str:
-    kinds = {
-        "read as numbers": [v.name for v in state if v.labels is None],
-        "read as labels": [v.name for v in state if v.labels is not None],
-        "never changed by a training step": [v.name for v in state if not v.changes],
-    }
-    return f"The state's variables, {'; '.join(f'{kind}: {listed(names)}' for kind, names in kinds.items() if names)}."
 
 
 def _simplest_family(cell: ClosureCell, fitted: Fitted) -> list[str]:

@@ -7,17 +7,13 @@ import numpy as np
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.sites import SiteFit
 from latentcert.dynamics.forest import Forest, Moves, Word, all_rows, take
-from latentcert.dynamics.readers import Candidates, Labelled
+from latentcert.dynamics.readers import Labelled, fit_probes, true_and_permuted
 from latentcert.numerics.probes import fit_probe
-from latentcert.numerics.seeds import evenly_spaced, stream
+from latentcert.numerics.seeds import evenly_spaced
 from latentcert.numerics.spectrum import Matrix, Spectrum
-from latentcert.schema.base import Array, Floats
+from latentcert.schema.base import Floats
 
 _MOST_WALKS = 2_000
-
-
-def _true_and_permuted(states: Array, seed: int) -> dict[str, Array]:
-    return {"true": states, "permuted": states[stream(seed, "permuted-labels").permutation(len(states))]}
 
 
 def with_pooled_probes(fit: SiteFit, train: Forest, dev: Forest, site: str, labels: list[str], seed: int) -> SiteFit:
@@ -28,7 +24,7 @@ def with_pooled_probes(fit: SiteFit, train: Forest, dev: Forest, site: str, labe
     spectrum, held = Spectrum.of(Matrix.of(train.at(site), rows)), Matrix.of(dev.at(site), dev_rows)
     probes = {
         name: fit_probe(spectrum, truth, held, dev_states[dev_rows])
-        for name, truth in _true_and_permuted(states[rows], seed).items()
+        for name, truth in true_and_permuted(states[rows], seed).items()
     }
     return replace(
         fit,
@@ -42,12 +38,10 @@ def with_variable_probes(endpoints: Endpoints, train: Forest, dev: Forest, site:
     rows, dev_rows = np.flatnonzero(train.ordinary), np.flatnonzero(dev.ordinary)
     if (state := train.fitted_state(rows)) is None:
         return endpoints.fit
-    spectrum, dev_states = Spectrum.of(Matrix.of(train.at(site), rows)), state.encode(dev.table)
-    truths = _true_and_permuted(state.encode(train.table)[rows], seed)
-    candidates = {name: Candidates.of(state, spectrum, truth) for name, truth in truths.items()}
-    natural = [(Matrix.of(dev.at(site), dev_rows), dev_states[dev_rows])]
-    chosen = {name: each.best(natural) for name, each in candidates.items()}
-    chosen["reader"] = candidates["true"].best(_true_and_predicted(endpoints, dev, site, dev_states))
+    truth, dev_states = state.encode(train.table)[rows], state.encode(dev.table)
+    natural = Matrix.of(dev.at(site), dev_rows), dev_states[dev_rows]
+    candidates, chosen = fit_probes(state, Matrix.of(train.at(site), rows), truth, natural, seed)
+    chosen["reader"] = candidates.best(_true_and_predicted(endpoints, dev, site, dev_states))
     return replace(
         endpoints.fit,
         probes={name: probe for name, (probe, _) in chosen.items()},

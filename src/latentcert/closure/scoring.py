@@ -13,7 +13,6 @@ from latentcert.closure.algebra import Algebra
 from latentcert.closure.claims.behaviour import behaviour_checks
 from latentcert.closure.claims.causal import causal_checks, patch_rows
 from latentcert.closure.claims.commutativity import commutativity_checks, commutator_rows
-from latentcert.closure.claims.informative import informative_checks
 from latentcert.closure.claims.inverse import inverse_checks, round_trip_rows
 from latentcert.closure.endpoints import Endpoints, endpoints_for
 from latentcert.closure.evidence import SiteEvaluation, SiteEvidence
@@ -25,6 +24,7 @@ from latentcert.closure.settings import OpenedClosure
 from latentcert.closure.tables import action_table, map_table
 from latentcert.closure.versions.first import FirstRules
 from latentcert.dynamics.forest import Forest
+from latentcert.dynamics.informative import informative_checks
 from latentcert.method.contract import OPEN_PARTS
 from latentcert.schema.bundle import prefixed
 
@@ -64,11 +64,14 @@ class ScoringContext:
 def score_development(context: ScoringContext) -> Findings:
     opened = context.opened
     fit = context.fitted.sites[context.fitted.primary]
-    checks, metrics = informative_checks(opened.cell, fit.scales)
+    checks, metrics = informative_checks(
+        opened.cell.gates, fit.scales.spread, fit.scales.displacement, fit.scales.rounding
+    )
     errors = [min(fit.map(action).dev_errors) for action in fit.scored if fit.map(action).dev_errors]
     return Findings(
         checks={"informative": checks},
-        metrics=metrics
+        metrics={"chart.rank": fit.scales.source_rank}
+        | metrics
         | {"states": len(context.fitted.labels) or None, "one_step.dev": fmean(errors) if errors else None},
         exhibits=map_table(opened.cell, fit),
         notes=development_notes(opened.cell, context.fitted, context.parts["train"]),

@@ -51,8 +51,6 @@ class ClosureProtocol(ProtocolSettings):
 class ClosureGates(StateGates):
     """The thresholds of the closure claims."""
 
-    rounding_ratio: Positive = 1.0
-    """Spread and displacement must exceed this many times the rounding noise."""
     behaviour: Share = 0.80
     """The model's least accuracy in each condition."""
     causal_effect: float = 0.1

@@ -7,12 +7,20 @@ from functools import partial
 import numpy as np
 
 from latentcert.claims.checks import ChecksAndMetrics, Interval, Metrics, check, untestable
+from latentcert.claims.verdicts import Rule
 from latentcert.dynamics.gates import StateGates
 from latentcert.dynamics.state import State, Variable
 from latentcert.numerics.inference import figure_interval
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.claim import Check
 
+STATE_AVAILABLE = Rule(
+    "state_available",
+    "Can a linear probe read the state?",
+    "A linear probe reads the state from unseen rows.",
+    "test",
+)
+NO_STATE = "There are no state labels. Add a state column, or state_* columns."
 _CONSTANT = 1e-12
 
 

@@ -55,17 +55,21 @@ class Change:
     interval: Interval = None
 
 
-def changes(state: State, walks: Walks, gates: StateGates, seed: int) -> list[Change]:
+def changes(state: State, walks: Walks, gates: StateGates, seed: int, intervals: bool = True) -> list[Change]:
     found = []
     for variable, *columns in state.each(
         walks.start, walks.end, walks.read_start, walks.read_end, walks.read_predicted
     ):
         known = variable.known(columns[1])
-        found.append(_change(variable, [column[known] for column in columns], walks.units[known], gates, seed))
+        found.append(
+            _change(variable, [column[known] for column in columns], walks.units[known], gates, seed, intervals)
+        )
     return found
 
 
-def _change(variable: Variable, columns: list[Floats], units: Array, gates: StateGates, seed: int) -> Change:
+def _change(
+    variable: Variable, columns: list[Floats], units: Array, gates: StateGates, seed: int, interval: bool
+) -> Change:
     start, end, read_start, read_end, read_predicted = columns
     if not (count := len(np.unique(units[variable.differs(start, end)]))):
         return Change(variable, 0)
@@ -81,7 +85,7 @@ def _change(variable: Variable, columns: list[Floats], units: Array, gates: Stat
         # A variable that always ends on its commonest value leaves nothing to show.
         shown=float(true.sum() / whole) if whole > 0 else 1.0,
         captured=overall_ratio(terms) if true.sum() > 0 else None,
-        interval=figure_interval(bounded_ratio, terms, units, seed),
+        interval=figure_interval(bounded_ratio, terms, units, seed) if interval else None,
     )
 
 

@@ -133,6 +133,11 @@ class Forest:
         longer = next((walks for n in range(_LASTING_STEPS, 1, -1) if len(walks := self.ordinary_walks(n))), steps[:0])
         return State.of(self.table, rows, steps, longer)
 
+    def gated_variables(self, state: State, truth: Floats) -> Array:
+        """Of a held part, whose rows have the states `truth`."""
+        steps = self.ordinary_walks(1)
+        return state.changing(truth[steps[:, 0]], truth[steps[:, 1]])
+
     def ordinary_walks(self, length: int) -> Array:
         """(walks, length + 1), from any depth, in the order of their last rows."""
         rows = self.lineage(np.flatnonzero(self.ordinary), length)

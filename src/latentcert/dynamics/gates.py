@@ -9,6 +9,8 @@ from latentcert.schema.study import GateSettings, Positive, Share
 class StateGates(GateSettings):
     """Each holds for every variable of the state singly, but for those of the actions' effect."""
 
+    rounding_ratio: Positive = 1.0
+    """Spread and displacement must exceed this many times the rounding noise."""
     probe: float = 0.80
     """The probe's least score, on natural and on predicted endpoints."""
     probe_gain: Annotated[float, Since(2)] = 0.50

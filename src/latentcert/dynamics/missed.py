@@ -20,6 +20,7 @@ from latentcert.schema.base import Array, Floats
 
 _MOST_LABELS = 64
 _LEAST_SHARE = 0.25
+_STARTS_A_FEATURE = 4
 _NOTHING = 1e-6
 
 
@@ -27,6 +28,14 @@ def surprises(train: Matrix, train_actions: Floats, held: Matrix, held_actions: 
     """What the representation does not foretell of each held action, so that a policy confounds nothing."""
     policy = Ridge(Spectrum.of(train), Matrix.of(train_actions)).fit(PENALTY_WITHOUT_DEV)
     return held_actions - np.vstack([policy(held.read(block)) for block in held.slices()])
+
+
+def apart_from_start(state: State, surprises: Floats, start: Floats) -> Floats:
+    """Less their chance agreement with the held starts, whose drift over many steps would swamp an action's effect."""
+    features = np.column_stack([np.ones(len(start)), state.features(start, _MOST_LABELS)])
+    if len(start) < _STARTS_A_FEATURE * features.shape[1]:
+        return surprises
+    return surprises - features @ np.linalg.lstsq(features, surprises, rcond=_NOTHING)[0]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """Linear readers of a state, fitted on true training representations. Each variable has a penalty of its own."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from latentcert.dynamics.state import State
 from latentcert.numerics.probes import Probe, discriminants, regressions
 from latentcert.numerics.ridge import PENALTIES, PENALTY_WITHOUT_DEV
+from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
-from latentcert.schema.base import Floats
+from latentcert.schema.base import Array, Floats
 
 _PENALTIES = PENALTIES[::-1]
 _LARGEST_LOSS = 4.0
@@ -17,6 +18,8 @@ _TIE, _ROUNDING = 1e-6, 1e-12
 
 Labelled = tuple[Matrix, Floats]
 """Representations, and the states that should be read from them."""
+Chosen = dict[str, tuple[Probe, list[float]]]
+"""Probes by name, each with its variables' penalties."""
 
 
 def read_state(state: State, probe: Probe, h: Floats) -> Floats:
@@ -25,6 +28,17 @@ def read_state(state: State, probe: Probe, h: Floats) -> Floats:
     return np.column_stack(
         [s[:, 0] if v.labels is None else s.argmax(axis=1) for v, s in zip(state, scores, strict=True)]
     ).astype(np.float64)
+
+
+def fit_probes(state: State, rows: Matrix, truth: Floats, dev: Labelled, seed: int) -> tuple["Candidates", Chosen]:
+    """The probes `true` and `permuted`, and the former's candidates, among which a reader is chosen."""
+    spectrum = Spectrum.of(rows)
+    candidates = {name: Candidates.of(state, spectrum, each) for name, each in true_and_permuted(truth, seed).items()}
+    return candidates["true"], {name: each.best([dev]) for name, each in candidates.items()}
+
+
+def true_and_permuted(states: Array, seed: int) -> dict[str, Array]:
+    return {"true": states, "permuted": states[stream(seed, "permuted-labels").permutation(len(states))]}
 
 
 def _widths(state: State) -> list[int]:
@@ -53,6 +67,23 @@ class Candidates:
             weights, bias = np.hstack([p.weights for p in ordered]), np.concatenate([p.bias for p in ordered])
             probes.append(Probe(spectrum.mean, weights, bias, None))
         return cls(state, probes)
+
+    def unshrunk(self, rows: Matrix, truth: Floats) -> "Candidates":
+        """Each number's reading is stretched until the truth has slope 1 on it, over the rows that it was fitted on.
+
+        A penalty then only turns the reading away from faint directions, and cannot hide predictions that grow.
+        """
+        numeric = np.array([variable.labels is None for variable in self.state])
+        columns = np.repeat(numeric, _widths(self.state))
+        weights = np.stack([probe.weights[:, columns] for probe in self.probes])
+        together, alone = np.zeros((2, len(weights), numeric.sum()))
+        for block in rows.slices():
+            read = (rows.read(block) - self.probes[0].centre) @ weights
+            together, alone = together + (read * truth[block][:, numeric]).sum(axis=1), alone + np.square(read).sum(1)
+        slopes = np.ones((len(weights), len(columns)))
+        slopes[:, columns] = np.divide(together, alone, out=np.ones_like(alone), where=alone > _ROUNDING * rows.rows)
+        stretched = [replace(p, weights=p.weights * slope) for p, slope in zip(self.probes, slopes, strict=True)]
+        return replace(self, probes=stretched)
 
     def losses(self, samples: Iterable[Labelled]) -> Floats:
         """(penalties, variables): sums over the rows. The cap keeps a few wild predictions from choosing for all."""

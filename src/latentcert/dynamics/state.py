@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.schema.base import Array, Floats, Json
+from latentcert.schema.errors import listed
 
 UNSEEN = -1
 _STILL, _ROUNDING = 1e-6, 1e-12
@@ -113,6 +114,16 @@ class State:
 
     def called(self, variable: Variable) -> str:
         return f'"{variable.name}"' if len(self) > 1 else "the state"
+
+    def described(self) -> str:
+        kinds = {
+            "read as numbers": [v.name for v in self if v.labels is None],
+            "read as labels": [v.name for v in self if v.labels is not None],
+            "never changed by a training step": [v.name for v in self if not v.changes],
+        }
+        return (
+            f"The state's variables, {'; '.join(f'{kind}: {listed(names)}' for kind, names in kinds.items() if names)}."
+        )
 
     def features(self, states: Floats, most_labels: int) -> Floats:
         """Numbers as they are, and one-hot labels. A variable with more labels than `most_labels` is left out."""

@@ -165,6 +165,8 @@ class Method(Generic[P, G]):
     cheap: tuple[str, ...] = ()
     """The diagnostics that run by default."""
     summarise: Callable[[Sequence[Outcome]], Summary] = _no_summary
+    rehearsal: Callable[[Opened[P, G]], Findings | None] | None = None
+    """Scores `dev` as if it were the sealed part. It gives None where `dev` has nothing to score."""
     losses: Callable[[Opened[P, G]], pl.DataFrame] | None = None
     """For comparing runs: each test `item`, its `unit` and its `loss`. An item has one name in every run."""
     key_metrics: tuple[str, ...] = ()

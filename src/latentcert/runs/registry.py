@@ -16,6 +16,7 @@ SOURCES = {
         "carrier": "builtin.finite.carrier:Carrier",
         "learned": "builtin.learned.source:Learned",
     },
+    "rollout": {"files": "sources.files.rollout:RolloutFiles", "pendulum": "builtin.pendulum.source:Pendulum"},
     "substitution": {
         "files": "sources.files.substitution:SubstitutionFiles",
         "haptic": "builtin.haptic.source:Haptic",

@@ -1,7 +1,7 @@
 """The one shape in which data, fits and evidence travel and are stored."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,9 @@ class Bundle:
     arrays: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, pl.DataFrame] = field(default_factory=dict)
     facts: dict[str, Json] = field(default_factory=dict)
+
+    def in_memory(self) -> "Bundle":
+        return replace(self, arrays={n: a[:] if isinstance(a, Rows) else a for n, a in self.arrays.items()})
 
     def under(self, prefix: str) -> dict[str, Array]:
         """The arrays named `prefix/...`, without the prefix."""

@@ -86,7 +86,7 @@ class CertificateRecord(Record):
     method_version: int = 1
     """Which rules gave the verdicts."""
     certificate: str
-    """`closure`, `substitution` or `execution`."""
+    """`closure`, `rollout`, `substitution` or `execution`."""
     title: str
     """The study's title."""
     digest: str

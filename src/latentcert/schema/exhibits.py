@@ -46,6 +46,8 @@ class Lines(Record):
     axis: str
     series: list[Series]
     gates: list[Gate] = Field(default_factory=list)
+    marks: list[Gate] = Field(default_factory=list)
+    """Places on the horizontal axis."""
     log_x: bool = False
     log: bool = False
 

@@ -21,7 +21,7 @@ class Study(Settings):
     method_version: Count | None = None
     """Which rules judge the study. Default: the newest, or that of a run folder which is already frozen."""
     certificate: str
-    """`closure`, `substitution` or `execution`."""
+    """`closure`, `rollout`, `substitution` or `execution`."""
     title: str = ""
     """Shown at the top of the report."""
     seed: Seed = 0

@@ -8,8 +8,8 @@ import polars as pl
 
 from latentcert.builtin.alchemy.prompts import WORLD, AlchemySettings, alchemy_part, alchemy_table
 from latentcert.builtin.alchemy.wording import ANSWERS
-from latentcert.closure.parts import require_site
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.parts import require_site
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import Inventory, Source
@@ -51,7 +51,7 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         settings, live_model = self.settings, self._live_model
-        require_site(self.protocol, live_model.sites)
+        require_site(self.protocol.site, live_model.sites)
         sample = alchemy_table(settings.model_copy(update={"train_contexts": 8}), self.seed, "train")
         Observations.read(sample, "Alchemy", self.seed).require_known(self.protocol)
         live_model.validate(sample["text"].to_list(), sample["id"].to_list())

@@ -10,8 +10,9 @@ from pydantic import Field
 from latentcert.builtin.finite.stress import summarise_stress
 from latentcert.builtin.finite.trees import grow_trees, with_algebra
 from latentcert.builtin.finite.worlds import symmetric
-from latentcert.closure.parts import closure_cost, forest_part, require_site
+from latentcert.closure.cost import closure_cost
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.parts import forest_part, require_site
 from latentcert.method.contract import Outcome, Summary
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
@@ -70,7 +71,7 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
         return stream(self.seed, "carrier-contexts").dirichlet(np.ones(_TRAIN_CONTEXTS), _HELD_CONTEXTS) @ vertices
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
-        require_site(self.protocol, [_SITE])
+        require_site(self.protocol.site, [_SITE])
         world, settings = symmetric(_ITEMS), self.settings
         tree = 1 + len(world.actions) + settings.tree_paths
         counts = {}

@@ -15,8 +15,9 @@ from latentcert.builtin.learned.chart import chart_measures
 from latentcert.builtin.learned.forests import part_trees, start_states
 from latentcert.builtin.learned.settings import LearnedSettings
 from latentcert.builtin.learned.summary import summarise_training
-from latentcert.closure.parts import closure_cost, forest_part, require_site
+from latentcert.closure.cost import closure_cost
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.parts import forest_part, require_site
 from latentcert.method.contract import Cost, Outcome, Summary
 from latentcert.models.transformer.recipe import Recipe
 from latentcert.models.transformer.tasks import Model, train, trained
@@ -61,7 +62,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         world, settings, shape = self.world, self.settings, self.recipe.shape
-        require_site(self.protocol, [f"h{depth}" for depth in range(shape.layers + 1)])
+        require_site(self.protocol.site, [f"h{depth}" for depth in range(shape.layers + 1)])
         for key, (value, why) in _REQUIRED.items():
             if (given := getattr(self.protocol, key)) != value:
                 raise InputError(f'protocol.{key} is "{given}", but in a learned world {why}. Use "{value}".')

@@ -7,7 +7,7 @@ import polars as pl
 
 from latentcert.claims.checks import ChecksAndMetrics, check, untestable
 from latentcert.closure.evidence import SiteEvidence, read_score
-from latentcert.dynamics.availability import Readings, availability_checks
+from latentcert.dynamics.availability import NO_STATE, Readings, availability_checks
 from latentcert.schema.base import Array
 
 Stratum = dict[str, str] | None
@@ -17,7 +17,7 @@ ProbeChecks = Callable[[SiteEvidence, pl.DataFrame, Stratum], ChecksAndMetrics]
 def state_checks(evidence: SiteEvidence, probe_checks: ProbeChecks, every_stratum: bool) -> ChecksAndMetrics:
     """With `every_stratum`, each of `train` must be among the held rows too, so that leaving one out gains nothing."""
     if (rows := evidence.tables.get("probe")) is None:
-        return [untestable("probe", "There are no state labels. Add a state column, or state_* columns.")], {}
+        return [untestable("probe", NO_STATE)], {}
     held, train = evidence.evaluation.held, evidence.evaluation.known[0]
     checks, metrics = probe_checks(evidence, rows, None)
     for column in evidence.cell.protocol.strata:
@@ -54,5 +54,4 @@ def variable_probe_checks(evidence: SiteEvidence, rows: pl.DataFrame, stratum: S
 
 
 def gated_variables(evidence: SiteEvidence) -> Array:
-    steps = evidence.evaluation.held.ordinary_walks(1)
-    return evidence.state.changing(evidence.truth[steps[:, 0]], evidence.truth[steps[:, 1]])
+    return evidence.evaluation.held.gated_variables(evidence.state, evidence.truth)

@@ -17,7 +17,7 @@ _MARKERS_ON_A_LINE = 16
 
 def _keys(panel: Dots | Lines, styles: list[Style]) -> list[Key]:
     keys = [Key(one.name, style) for one, style in zip(panel.series, styles, strict=True) if one.name]
-    for index, gate in enumerate(panel.gates):
+    for index, gate in enumerate([*panel.gates, *(panel.marks if isinstance(panel, Lines) else ())]):
         stated = any(character.isdigit() for character in gate.label)
         keys.append(Key(gate.label if stated else f"{gate.label} ({number(gate.value)})", gate_style(index)))
     return keys
@@ -109,6 +109,8 @@ def draw_lines(sheet: Sheet, panel: Lines) -> None:
     axes.axhline(scale.limits[0], color=MUTED, linewidth=0.7, clip_on=False)
     for index, gate in enumerate(panel.gates):
         axes.axhline(scale.place(gate.value), **gate_style(index))
+    for index, mark in enumerate(panel.marks, start=len(panel.gates)):
+        axes.axvline(across.place(mark.value), **gate_style(index))
     for one, xs, style in zip(panel.series, positions, styles, strict=True):
         points = list(zip(xs, one.values, strict=False))
         marked = _marked([value for _, value in points])

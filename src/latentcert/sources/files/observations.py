@@ -1,4 +1,4 @@
-"""A table of observations, checked and cut into the parts of a closure dataset."""
+"""A table of observations, checked and cut into the parts of a dataset of trajectories."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from latentcert.closure.parts import bare_forest
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.forest import MOST_STATES, subforest
+from latentcert.dynamics.parts import bare_forest
 from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array
@@ -91,13 +91,16 @@ class Observations:
                 f'{self.name}: the column "{labels[0]}" holds text, and method version 1 takes one label or else '
                 "numbers. Correct it, or use method_version = 2 in a new run folder."
             )
+        self.require_steps()
+        self.require_known(protocol)
+
+    def require_steps(self) -> None:
         for split, count in self.counts().items():
             if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
                 raise InputError(
                     f"{self.name} has no step in {split}: {self.rows['group'].n_unique()} groups are split whole. "
                     "Add more trees or groups with actions, or give a split column."
                 )
-        self.require_known(protocol)
 
     def require_known(self, protocol: ClosureProtocol) -> None:
         tags = [name for name in self.rows.columns if name.startswith("tag_")]

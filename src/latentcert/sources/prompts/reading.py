@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from latentcert.closure.parts import closure_cost, forest_part
+from latentcert.closure.cost import closure_cost
+from latentcert.dynamics.parts import forest_part
 from latentcert.method.contract import Cost
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.prompts.model import PromptModel

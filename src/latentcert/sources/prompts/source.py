@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
-from latentcert.closure.parts import require_site
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.parts import require_site
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.sources.files.observations import Observations
@@ -54,7 +54,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         table, live_model = self._observations, self._live_model
         table.require_fit(self.protocol, self.reads)
-        require_site(self.protocol, live_model.sites)
+        require_site(self.protocol.site, live_model.sites)
         live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
         parts = {split: table.part(split)[0] for split in SPLITS}
         weights, counts = live_model.weights_digest, table.counts()

@@ -1,0 +1,1 @@
+"""A synthetic pendulum, for the rollout certificate."""

@@ -1,0 +1,14 @@
+"""What a rollout study is expected to cost, the user's own model aside."""
+
+from collections.abc import Mapping, Sequence
+
+from latentcert.method.contract import Cost
+from latentcert.rollout.settings import RolloutProtocol
+
+
+def rollout_cost(protocol: RolloutProtocol, counts: Mapping[str, Mapping[str, int]], widths: Sequence[int]) -> Cost:
+    """The constants were measured on two cores."""
+    rows = sum(count["observations"] for count in counts.values())
+    predicted = (2 * min(counts["test"]["observations"], 10_000) + 4_096) * protocol.horizon * protocol.samples
+    seconds = 2.0 + sum(rows * (2e-5 + 6e-8 * width) for width in widths) + predicted * (5e-6 + 2e-8 * max(widths))
+    return Cost(seconds, 6e8 + 500.0 * rows + 16e3 * max(widths), rows * (60.0 + 4 * sum(widths)) + 200.0 * predicted)

@@ -1,0 +1,82 @@
+"""Fitting a site's coordinates, linear dynamics, probes and reader."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from latentcert.dynamics.actions import ActionCode
+from latentcert.dynamics.availability import score
+from latentcert.dynamics.forest import Forest, Moves, lengths, rms
+from latentcert.dynamics.readers import Candidates, Labelled, fit_probes, read_state
+from latentcert.method.contract import Parts
+from latentcert.numerics.spectrum import Matrix
+from latentcert.rollout.fitted import Fitted
+from latentcert.rollout.frames import Coordinates, Frames
+from latentcert.rollout.linear import LinearDynamics, Steps
+from latentcert.rollout.live_model import OwnModels
+from latentcert.rollout.predicting import Predictor, windows_of
+from latentcert.rollout.settings import RolloutCell
+from latentcert.rollout.windows import start_windows, windows
+from latentcert.schema.bundle import Bundle
+from latentcert.work.scheduler import Scheduler
+
+_READER_STARTS = 500
+
+
+def fit(cell: RolloutCell, parts: Parts, scheduler: Scheduler) -> Bundle:
+    train, dev = Forest(parts["train"], False), Forest(parts["dev"], False)
+    sites = [cell.protocol.site] if cell.protocol.site else train.sites
+    fits = (fit_site(cell, train, dev, site) for site in scheduler.counting(sites, "Fitting sites"))
+    return max(fits, key=lambda each: each[1])[0].to_bundle()
+
+
+def fit_site(cell: RolloutCell, train: Forest, dev: Forest, site: str) -> tuple[Fitted, float]:
+    """With the lowest `dev` score of the probe on a variable that changes, by which a site is chosen."""
+    history, frames = cell.protocol.history, Frames.of(train.at(site), cell.protocol.history)
+    seen, steps = ([windows(forest, history + more) for forest in (train, dev)] for more in (0, 1))
+    at = [Coordinates(frames, f.at(site), *rows) for f, *rows in zip((train, dev), seen, steps, strict=True)]
+    code = ActionCode.of(train, steps[0][:, -1])
+    dynamics = LinearDynamics.fit(code, Steps(train, at[0], steps[0]), Steps(dev, at[1], steps[1]))
+    state = train.fitted_state(seen[0][:, -1])
+    fitted = Fitted(site, _sizes(train, site, Moves(steps[0][:, -2:])), frames, code, dynamics, state, {})
+    if state is None:
+        return fitted, 0.0
+    truth, held = (state.encode(f.table)[rows[:, -1]] for f, rows in zip((train, dev), seen, strict=True))
+    natural = at[1].side_by_side(seen[1])
+    fitting = at[0].side_by_side(seen[0])
+    candidates, probes = fit_probes(state, fitting, truth, (natural, held), cell.seed)
+    read = np.vstack([held[:0], *(read_state(state, probes["true"][0], natural.read(b)) for b in natural.slices())])
+    scores = [score(variable, *columns) for variable, *columns in state.each(read, held) if variable.changes]
+    lowest = min((each for each in scores if each is not None), default=0.0)
+    return _with_reader(cell, replace(fitted, probes=probes), dev, candidates.unshrunk(fitting, truth)), lowest
+
+
+def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
+    starts = Matrix.of(train.at(site), np.unique(steps.start))
+    mean = starts.mean()
+    spread = float(np.sqrt(starts.scatter(mean)))
+    rounding = train.bundle.facts["precision"][site] / 2 * float(np.hypot(spread, np.linalg.norm(mean)))
+    return {"spread": spread, "displacement": rms(lengths(train.at(site), steps)), "rounding": rounding}
+
+
+def _with_reader(cell: RolloutCell, fitted: Fitted, dev: Forest, candidates: Candidates) -> Fitted:
+    """It is chosen on the true and the predicted windows at the first and the last step."""
+    own, history, horizon = cell.live_model or OwnModels(), cell.protocol.history, cell.protocol.horizon
+    starts = start_windows(dev, history, horizon, _READER_STARTS)
+    if own.readout or not len(starts):
+        return replace(fitted, probes=fitted.probes | {"reader": fitted.probes["true"]})
+    predictor, states = Predictor(cell, fitted, own, dev, starts), candidates.state.encode(dev.table)
+    predicted = np.concatenate(
+        [
+            windows_of(predictor.coordinates[starts[batch, :history]], predictor.predict(starts[batch]).frames.mean(0))[
+                :, [0, -1]
+            ]
+            for batch in predictor.batches()
+        ]
+    )
+    samples: list[Labelled] = []
+    for index, step in enumerate((1, horizon)):
+        true, truth = starts[:, step : step + history], states[starts[:, step + history - 1]]
+        samples += [(predictor.coordinates.side_by_side(true), truth), (Matrix.of(predicted[:, index]), truth)]
+    probes = fitted.probes | {"reader": candidates.best(samples)}
+    return replace(fitted, probes=probes, dev_predictions={"windows": predicted} if own.model else {})

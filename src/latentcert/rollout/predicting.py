@@ -1,0 +1,144 @@
+"""Rolling a model out from held starts, a batch at a time, and reading the state from what it predicts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from scipy import stats
+
+from latentcert.dynamics.forest import Forest
+from latentcert.dynamics.readers import read_state
+from latentcert.dynamics.state import State, Variable
+from latentcert.numerics.seeds import stable_hash
+from latentcert.rollout.fitted import Fitted
+from latentcert.rollout.frames import Coordinates
+from latentcert.rollout.live_model import OwnModels
+from latentcert.rollout.settings import RolloutCell
+from latentcert.rollout.windows import actions_at
+from latentcert.schema.base import Array, Floats
+from latentcert.schema.errors import InputError
+
+_BATCH_VALUES, _LARGEST_BATCH = 2**23, 512
+_LARGEST_VALUE = 1e100
+_WILD_NUMBER, _WILD_LABEL = 1e6, -2.0
+"""What is read from a frame that has diverged: far from any truth."""
+
+Plan = tuple[Forest, Array]
+"""A forest, and (starts, horizon) rows of it: the actions that led to those rows are the ones to take."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    frames: Floats
+    """(samples, starts, horizon, components). Zero from where a rollout diverged."""
+    diverged: Array
+    """(starts, horizon): whether any sample had by then."""
+    readings: Floats | None
+    """(starts, horizon, variables)"""
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """What is on trial, at the starts `windows` of one part."""
+
+    cell: RolloutCell
+    fitted: Fitted
+    own: OwnModels
+    held: Forest
+    windows: Array
+
+    @cached_property
+    def coordinates(self) -> Coordinates:
+        return Coordinates(self.fitted.frames, self.held.at(self.fitted.site), self.windows)
+
+    def batches(self, count: int | None = None) -> Iterator[slice]:
+        """Their size follows from the study alone, since a stochastic model's draws depend on it."""
+        count = len(self.windows) if count is None else count
+        values = self.windows.shape[1] * self.held.at(self.fitted.site).shape[1]
+        size = int(np.clip(_BATCH_VALUES // values, 1, _LARGEST_BATCH))
+        return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+    def predict(self, windows: Array, plan: Plan | None = None, read: bool = True) -> Prediction:
+        """By default, under the windows' own actions. The random numbers depend on the windows, not on the plan."""
+        history, read = self.cell.protocol.history, read and "reader" in self.fitted.probes
+        context, plan = self.coordinates[windows[:, :history]], plan or (self.held, windows[:, history:])
+        samples, readings, diverged = [], [], np.zeros(plan[1].shape, bool)
+        for sample in range(self.cell.protocol.samples if self.own.model else 1):
+            with np.errstate(all="ignore"):
+                rolled = self._roll(windows, context, plan, sample)
+                lost = np.logical_or.accumulate(~(np.abs(rolled).max(axis=2) < np.float64(_LARGEST_VALUE)), axis=1)
+            rolled[lost], diverged = 0, diverged | lost
+            samples.append(self.fitted.frames(rolled) if self.own.model else rolled)
+            if read and self.own.readout:
+                readings.append(self.read_out(rolled if self.own.model else self.fitted.frames.decode(rolled)))
+            elif read:
+                readings.append(self.read(windows_of(context, samples[-1])))
+        return Prediction(np.stack(samples), diverged, _agreed(self._state, readings, diverged) if read else None)
+
+    def _roll(self, windows: Array, context: Floats, plan: Plan, sample: int) -> Array:
+        history = self.cell.protocol.history
+        past = (self.held, windows[:, 1:history])
+        if self.own.model is None:
+            return self.fitted.dynamics.roll(context, np.concatenate([self.fitted.code(*p) for p in (past, plan)], 1))
+        actions = np.concatenate([actions_at(*each) for each in (past, plan)], axis=1)
+        seed = stable_hash(self.cell.seed, "rollout", windows[0, -1], sample) % 2**32
+        return self.own.model(self.held.at(self.fitted.site)[windows[:, :history]], actions, seed)
+
+    @property
+    def _state(self) -> State:
+        assert self.fitted.state is not None
+        return self.fitted.state
+
+    def read(self, windows: Floats, probe: str = "reader") -> Floats:
+        """(..., history × components) → (..., variables)"""
+        states = read_state(self._state, self.fitted.probes[probe][0], windows.reshape(-1, windows.shape[-1]))
+        return states.reshape(*windows.shape[:-1], -1)
+
+    def read_out(self, frames: Array) -> Floats:
+        """(..., width) → (..., variables), by the user's readout."""
+        assert self.own.readout is not None
+        values, state = self.own.readout(frames.reshape(-1, frames.shape[-1])), self._state
+        if values.shape[1] != len(state):
+            raise InputError(
+                f"The readout gave {values.shape[1]} values a frame, and the state has {len(state)} variables. "
+                "Return the states as you gave them: for a label, the label itself and not its scores."
+            )
+        states = np.column_stack([_encoded(variable, column) for variable, column in state.each(values)])
+        return states.reshape(*frames.shape[:-1], -1)
+
+    def read_true(self, windows: Array, probe: str = "reader") -> Floats:
+        """The states at the last frames of (n, history) true windows."""
+        if self.own.readout is None or probe == "permuted":
+            rows = self.coordinates.side_by_side(windows)
+            return np.vstack([self.read(rows.read(block), probe) for block in rows.slices()])
+        array = self.held.at(self.fitted.site)
+        return np.vstack([self.read_out(array[windows[batch, -1]]) for batch in self.batches(len(windows))])
+
+
+def windows_of(context: Floats, predicted: Floats) -> Floats:
+    """(n, horizon, history × components): at each step, the last frames, true or predicted."""
+    frames, history = np.concatenate([context, predicted], axis=1), context.shape[1]
+    return np.concatenate([frames[:, first : first + predicted.shape[1]] for first in range(1, history + 1)], axis=2)
+
+
+def _encoded(variable: Variable, values: Array) -> Floats:
+    if variable.labels is not None:
+        names = [str(int(v) if isinstance(v, float) and v.is_integer() else v).strip() for v in values.tolist()]
+        return variable.encode(pl.Series(names, dtype=pl.String))
+    try:
+        numbers = variable.encode(pl.Series(values.astype(np.float64)))
+    except ValueError:
+        raise InputError(f'The readout gave text for "{variable.name}", which is a number. Return numbers.') from None
+    return np.clip(np.nan_to_num(numbers, nan=_WILD_NUMBER), -_WILD_NUMBER, _WILD_NUMBER)
+
+
+def _agreed(state: State, samples: list[Floats], diverged: Array) -> Floats:
+    """The mean of a number, and the commonest of a label."""
+    stacked, is_label = np.stack(samples), np.array([variable.labels is not None for variable in state])
+    readings = np.clip(stacked.mean(axis=0), -_WILD_NUMBER, _WILD_NUMBER)
+    if len(samples) > 1 and is_label.any():
+        readings[..., is_label] = stats.mode(stacked[..., is_label], axis=0).mode
+    readings[diverged] = np.where(is_label, _WILD_LABEL, _WILD_NUMBER)
+    return readings

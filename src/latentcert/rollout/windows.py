@@ -1,0 +1,78 @@
+"""Windows: runs of consecutive frames, as row numbers from the oldest to the newest."""
+
+import numpy as np
+
+from latentcert.dynamics.forest import Forest
+from latentcert.dynamics.matching import MOST_STARTS
+from latentcert.numerics.seeds import evenly_spaced
+from latentcert.rollout.settings import RolloutProtocol
+from latentcert.schema.base import Array
+from latentcert.schema.errors import InputError
+from latentcert.work.digests import mixed, row_keys
+
+_STARTS_A_TREE = 64
+_MOST_WINDOWS = 50_000
+
+
+def roots_and_depths(parent: Array) -> tuple[Array, Array]:
+    """Every pass doubles the generations climbed, so a long episode takes few."""
+    above, depths = np.where(parent < 0, np.arange(len(parent)), parent), (parent >= 0).astype(np.int64)
+    while (parent[above] >= 0).any():
+        above, depths = above[above], depths + depths[above]
+    return above, depths
+
+
+def _last_rows(forest: Forest, frames: int) -> tuple[Array, Array]:
+    """Where windows of this many frames end, by tree and then by time; and those rows' roots."""
+    roots, depths = roots_and_depths(forest.parent)
+    order = np.lexsort((depths, roots))
+    order = order[depths[order] >= frames - 1]
+    return order, roots[order]
+
+
+def windows(forest: Forest, frames: int, most: int = _MOST_WINDOWS) -> Array:
+    """(windows, frames): an even sample of them all."""
+    ends, _ = _last_rows(forest, frames)
+    return forest.lineage(ends[evenly_spaced(len(ends), most)], frames - 1)
+
+
+def start_windows(forest: Forest, history: int, horizon: int, most: int = MOST_STARTS) -> Array:
+    """(starts, history + horizon). A long episode gives no more than 64, so that it does not outweigh the others."""
+    ends, roots = _last_rows(forest, history + horizon)
+    trees = np.split(ends, np.flatnonzero(np.diff(roots)) + 1)
+    ends = np.concatenate([tree[evenly_spaced(len(tree), _STARTS_A_TREE)] for tree in trees])
+    return forest.lineage(ends[evenly_spaced(len(ends), most)], history + horizon - 1)
+
+
+def require_starts(forest: Forest, protocol: RolloutProtocol, name: str) -> None:
+    needed, longest = protocol.history + protocol.horizon, int(roots_and_depths(forest.parent)[1].max()) + 1
+    if longest < needed:
+        raise InputError(
+            f"A history of {protocol.history} and a horizon of {protocol.horizon} need episodes of {needed} frames, "
+            f"and the longest of {name} has {longest}. Lower their sum to {longest}, or record longer ones."
+        )
+
+
+def repeats(train: Forest, held: Forest, site: str, starts: Array, history: int) -> Array:
+    """Which held starts have exactly the frames and actions of a training window. A real rig retraces its path."""
+    names = () if train.inputs is not None else tuple(train.table["action"].drop_nulls().unique().sort())
+
+    def keys(forest: Forest, ends: Array) -> Array:
+        frames = row_keys(forest.at(site))
+        actions = forest.action_codes(names).astype(np.uint64) if forest.inputs is None else row_keys(forest.inputs)
+        found = np.zeros(len(ends), np.uint64)
+        for place in reversed(range(starts.shape[1])):
+            found = mixed(
+                mixed(found + actions[ends] * np.uint64(place > 0)) + frames[ends] * np.uint64(place < history)
+            )
+            ends = forest.parent[ends]
+        return found
+
+    return np.isin(keys(held, starts[:, -1]), keys(train, _last_rows(train, starts.shape[1])[0]))
+
+
+def actions_at(forest: Forest, rows: Array) -> Array:
+    """The actions that led to these rows: names in their shape, or numbers with an axis of components."""
+    if forest.inputs is not None:
+        return forest.inputs[rows]
+    return forest.table["action"].gather(rows.ravel()).to_numpy().reshape(rows.shape)

@@ -1,0 +1,114 @@
+"""A rollout dataset from closure's files, with a user's own model."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from latentcert.claims.verdicts import DEVELOPMENT
+from latentcert.dynamics.forest import SCAFFOLD, Forest
+from latentcert.dynamics.parts import bare_forest, require_site
+from latentcert.dynamics.state import state_columns
+from latentcert.rollout.cost import rollout_cost
+from latentcert.rollout.live_model import OwnModels
+from latentcert.rollout.settings import RolloutProtocol
+from latentcert.rollout.windows import actions_at, require_starts, start_windows
+from latentcert.schema.base import Array
+from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError
+from latentcert.sources.base import FITTED, Inventory, OwnCode
+from latentcert.sources.files.calling import Layout
+from latentcert.sources.files.forests import ForestFiles, ForestSettings
+from latentcert.sources.files.predictor import Predictor
+from latentcert.sources.files.world_model import MarkovModel, Readout, WorldModel
+from latentcert.work.digests import array_digest, json_digest
+from latentcert.work.scheduler import Scheduler
+
+_PROBED_STARTS = 16
+_ONLY_IN_PYTHON = "certify_rollout can pass. A study file never names code to run."
+_UNSEEDED = (
+    "The model answers differently when called again with the same seed, so it keeps a state or a generator of its "
+    "own. Its noise then counts as an effect that the world lacks. Draw from NumPy's or torch's global generator."
+)
+
+
+class RolloutFilesSettings(ForestSettings):
+    """A table of observations, and their representations."""
+
+    paths = ("observations", "representations", "model", "predictor", "readout")
+
+    model: str | None = None
+    """Your own `model(context, actions)`. Only `certify_rollout` can give one."""
+    predictor: str | None = None
+    """A Markov `predictor(h, action)` in its place, likewise."""
+    readout: str | None = None
+    """Your own `readout(latents)` in place of the probe, likewise."""
+
+
+class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
+    settings_type = RolloutFilesSettings
+    own_code = OwnCode(
+        "model or readout", {FITTED: "predicted/*", DEVELOPMENT: "dev/predicted/*", "test": "predicted/*"}
+    )
+
+    def live_model(self) -> OwnModels | None:
+        model, predictor, readout = (
+            self._callable(getattr(self.settings, name), name, _ONLY_IN_PYTHON)
+            for name in ("model", "predictor", "readout")
+        )
+        if model is not None and predictor is not None:
+            raise InputError("Give either a model or a predictor, and not both.")
+        if model is None and predictor is None and readout is None:
+            return None
+        layout = Layout.of(self._given_sites[self._own_site(self.protocol.site)].values)
+        markov = None if predictor is None else MarkovModel(Predictor(predictor, layout))
+        return OwnModels(
+            markov if model is None else WorldModel(model, layout),
+            None if readout is None else Readout(readout, layout),
+        )
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
+        observations, protocol = self._observations, self.protocol
+        observations.require_steps()
+        for split in ("train", "test"):
+            require_starts(bare_forest(observations.part(split)[0]), protocol, f"{split} in {observations.name}")
+        require_site(protocol.site, list(self._sites))
+        own = self.live_model() or OwnModels()
+        if own.readout and not state_columns(observations.rows):
+            raise InputError("A readout needs the true states to be compared with. Give them, or leave it out.")
+        answers: dict[str, str | None] = {"model": None, "readout": None}
+        notes = []
+        if own.model or own.readout:
+            site = self._own_site(protocol.site)
+            protocol, train = protocol.model_copy(update={"site": site}), Forest(self.load("train", scheduler), False)
+            made, again = (_answers(own, train, site, protocol) for _ in range(2))
+            answers |= {name: _digest(values) for name, values in made.items()}
+            notes = [_UNSEEDED] if own.model and not _alike(made["model"], again["model"]) else []
+        return replace(self._inventory(scheduler, answers, protocol, partial(rollout_cost, protocol)), notes=notes)
+
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        table, original = self._observations.part(part)
+        return self._part(table.drop(SCAFFOLD, strict=False), original)
+
+
+def _answers(own: OwnModels, train: Forest, site: str, protocol: RolloutProtocol) -> dict[str, Array]:
+    """A function has no content to hash, so it is known by what it makes of some training windows."""
+    rows = start_windows(train, protocol.history, protocol.horizon, _PROBED_STARTS)
+    context = rows[:, : protocol.history]
+    frames = train.at(site)[context]
+    with np.errstate(all="ignore"):
+        made = {"model": own.model(frames, actions_at(train, rows[:, 1:]), 0)} if own.model else {}
+    return made | ({"readout": own.readout(frames[:, -1])} if own.readout else {})
+
+
+def _digest(values: Array) -> str:
+    if values.dtype.kind != "f":
+        return json_digest(values.astype(str).tolist())
+    with np.errstate(over="ignore"):
+        return array_digest(np.nan_to_num(values.astype(np.float32)))
+
+
+def _alike(first: Array, second: Array) -> bool:
+    """A GPU's sums may differ in their last bits."""
+    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return np.allclose(first, second, rtol=0, atol=1e-3 * largest, equal_nan=True)
