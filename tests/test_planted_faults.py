@@ -38,7 +38,7 @@ FAULTS = {
         "backward sign-flip": ("numerics.inference:sign_flip_p", "sums <= tie", "sums >= -tie"),
         "rows as units": ("closure.metrics:ErrorMetric.advantages", "rows[unit]", 'rows["row"]'),
         "probe without its bias": ("numerics.probes:Probe.__call__", "+ self.bias", "+ 9 * self.bias[::-1]"),
-        "rarest outcome of an action": ("closure.caveats:_named_by_last_action", "[True]", "[False]"),
+        "rarest outcome of an action": ("dynamics.last_action:add_last_action", "sort(-pl", "sort(pl"),
         "strongest part": ("claims.verdicts:weakest", "return min(", "return max("),
     },
     "state": {
@@ -68,7 +68,7 @@ FAULTS = {
         "no least step": ("closure.metrics:ErrorMetric.divisors", "np.maximum(moved, least)", "moved"),
         "gap that gates a predictor": ("closure.versions.second:SecondRules.direct", "not evidence", "evidence"),
         "narrow intervals": ("numerics.inference:figure_interval", "[2.5, 97.5]", "[5, 95]"),
-        "last action always": ("closure.caveats:add_caveats", "share >= _NAMED_SHARE", "True"),
+        "last action always": ("dynamics.last_action:add_last_action", "share >= _NAMED_SHARE", "True"),
         "borderline always": (
             "claims.caveats:_is_close",
             " and made.interval[0] <= made.threshold <= made.interval[1]",

@@ -2,6 +2,7 @@
 
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.method.contract import Method
+from latentcert.rollout.calibration import TRIALS
 from latentcert.rollout.diagnostics import fitted, true_state
 from latentcert.rollout.fitting import fit
 from latentcert.rollout.scoring import RULES, score_dev, score_development, score_test, start_losses
@@ -38,6 +39,7 @@ _SECOND = Method(
     cheap=("fitted", "true_state"),
     losses=start_losses,
     key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed"),
+    trials=TRIALS,
     reads=frozenset({"label_variables"}),
     describe=_describe,
     limits=(
