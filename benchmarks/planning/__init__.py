@@ -1,0 +1,1 @@
+"""Does the rollout certificate tell which world models can plan? All tasks are synthetic."""
