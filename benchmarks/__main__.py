@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-NAMES = ("capture", "maps", "workers", "haptic", "beliefs", "tall", "verdicts")
+NAMES = ("capture", "maps", "workers", "haptic", "beliefs", "tall", "rollout", "verdicts", "planning")
 
 
 def main() -> None:

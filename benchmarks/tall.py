@@ -4,22 +4,17 @@ Each run and each audit is a process of its own, on synthetic files. Its memory 
 resident pages, which leaves out mapped files; Linux alone reports that.
 """
 
-import os
-import re
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from benchmarks.timing import hardware, print_table
+from benchmarks.timing import hardware, measure, print_table
 
 _STEPS, _STATES, _ACTIONS, _BLOCK = 10, 12, 4, 2_000
 
@@ -68,23 +63,6 @@ def _study(folder: Path, certificate: str, source: str) -> Path:
     return folder / "study.toml"
 
 
-def measure(folder: Path, *arguments: object) -> tuple[float, float]:
-    """Seconds of processor time with one BLAS thread, and peak gigabytes."""
-    command = [sys.executable, "-m", "latentcert", *map(str, arguments)]
-    environment = os.environ | {"LATENTCERT_HOME": str(folder / "home"), "OMP_NUM_THREADS": "1"}
-    start, peak = os.times(), 0
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment)
-    while process.poll() is None:
-        with suppress(OSError):
-            resident = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            peak = max(peak, int(resident[1]) if resident else 0)
-        time.sleep(0.02)
-    if process.returncode:
-        raise SystemExit(f"{' '.join(command)} ended with status {process.returncode}")
-    end = os.times()
-    return end.children_user + end.children_system - start.children_user - start.children_system, peak * 1024 / 1e9
-
-
 # Name → the certificate, the rows, and their writer.
 STUDIES = {
     "wide": ("closure", 2_000_000, "steps of width 512", partial(write_closure, width=512)),
@@ -100,8 +78,8 @@ def compare_sizes(names: Sequence[str]) -> Iterator[list[str]]:
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)
                 arguments = (write(folder, size), "--out", folder / "run", "--require", certificate)
-                found[certificate].append(measure(folder, "run", *arguments))
-                found[f"audit of {certificate}"].append(measure(folder, "audit", folder / "run"))
+                found[certificate].append(measure(folder, "-m", "latentcert", "run", *arguments))
+                found[f"audit of {certificate}"].append(measure(folder, "-m", "latentcert", "audit", folder / "run"))
         for work, ((small, _), (large, peak)) in found.items():
             yield [work, f"{count:,} {what}", f"{large:.0f}", f"{peak:.2f}", f"{small:.1f}", f"{large / small:.1f}"]
 

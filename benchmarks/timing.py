@@ -2,10 +2,14 @@
 
 import os
 import platform
+import re
 import resource
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -44,6 +48,23 @@ class Laps:
     def ratio(self, peer: str, *ours: str) -> Floats:
         """How many times as long the peer takes as our steps together: the median over rounds."""
         return np.median(np.array(self.spent[peer]) / np.sum([self.spent[name] for name in ours], axis=0), axis=0)
+
+
+def measure(folder: Path, *arguments: object) -> tuple[float, float]:
+    """Of Python with these arguments: seconds of processor time with one BLAS thread, and peak anonymous gigabytes."""
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | {"LATENTCERT_HOME": str(folder / "home"), "OMP_NUM_THREADS": "1"}
+    start, peak = os.times(), 0
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment, cwd=folder)
+    while process.poll() is None:
+        with suppress(OSError):
+            resident = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak = max(peak, int(resident[1]) if resident else 0)
+        time.sleep(0.02)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} ended with status {process.returncode}")
+    end = os.times()
+    return end.children_user + end.children_system - start.children_user - start.children_system, peak * 1024 / 1e9
 
 
 def times(ratio: Floats) -> str:

@@ -182,11 +182,11 @@ def dials(rng, as_one=False):
     return episodes(latents, keys, marks @ 3 ** np.arange(8) if as_one else np.array(["low", "mid", "high"])[marks])
 
 
-def icy_cursor(rng):
-    """The latent is the state, and one move in twelve goes astray."""
-    keys = rng.integers(6, size=(120, 13))
+def icy_cursor(rng, count=400):
+    """The latent is the state, and one move in twelve goes astray. Such rare, large errors take many episodes."""
+    keys = rng.integers(6, size=(count, 13))
     made = np.where(rng.random(keys.shape) < 1 / 12, rng.integers(6, size=keys.shape), keys)
-    places = play(lambda x, key: x + DIRECTIONS[key], 4 * rng.standard_normal((120, 3)), made)
+    places = play(lambda x, key: x + DIRECTIONS[key], 4 * rng.standard_normal((count, 3)), made)
     return episodes(places, keys, places)
 
 

@@ -1,8 +1,10 @@
 """The examples, at a small size. The pretrained models' places are taken by tiny random ones."""
 
+from importlib import import_module
+
 import pytest
 
-from examples import two_sensors
+from examples import qube, two_sensors
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -41,3 +43,32 @@ def test_rooms_on_a_loaded_model(tmp_path, monkeypatch):
 
 def test_two_sensors_from_csv_files(tmp_path):
     assert two_sensors.main(tmp_path).verdict == "SUPPORTED"
+
+
+@pytest.mark.parametrize(("name", "updates"), [("jepa", 500), ("recurrent", 400), ("tdmpc", 600)])
+def test_a_world_model_passes_rollout_only_when_trained_with_its_actions(name, updates):
+    pytest.importorskip("torch")
+    certificates = import_module(f"examples.{name}").main(updates, episodes=100)
+    assert {way: certificate.verdict for way, certificate in certificates.items()} == {
+        "untrained": "NOT_SUPPORTED",
+        "blind to actions": "NOT_SUPPORTED",
+        "trained": "SUPPORTED",
+    }
+    assert certificates["blind to actions"].metrics["effect"] == 0
+
+
+def test_scores_rise_over_a_training_loop():
+    pytest.importorskip("torch")
+    from examples import training_loop
+
+    first, *_, last = training_loop.main(epochs=4, updates_an_epoch=150, every=1, episodes=80)
+    assert (last["rollout"], last["reach"]) == ("SUPPORTED", 10)
+    assert last["captured"] > first["captured"]
+    assert last["one_step.relative"] < first["one_step.relative"]
+
+
+def test_the_measured_pendulum_holds_for_ten_steps_and_only_with_its_real_input(shared_data):
+    ten, twenty, noise = qube.main(shared_data / "qube")
+    assert (ten.verdict, twenty.verdict, noise.verdict) == ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE")
+    assert 10 <= twenty.metrics["reach"] < 20
+    assert ten.metrics["overlap"] == pytest.approx(0.25, abs=0.03)

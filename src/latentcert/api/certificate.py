@@ -47,15 +47,17 @@ class Certificate(CertificateRecord):
         The defaults are the primary site and the first primary cell.
         """
         fitted = self._closure_fit(cell)
-        site = self._site(fitted, site)
+        site = self._site(site, list(fitted.sites)) or fitted.primary
         return {word[0]: Map(word, fitted.model, site, (m,)) for word, m in fitted.sites[site].maps["action"].items()}
 
     def latents(self, part: str = "train", site: str | None = None, cell: int | None = None) -> Latents:
-        """A closure run's representations of an opened part, sorted by id, with their origin."""
-        fitted = self._closure_fit(cell)
-        site = self._site(fitted, site)
-        array = StoredRun(self._path).bundle("loaded", cell, part).arrays[f"site/{site}"]
-        return Latents(array, model=fitted.model, site=site)
+        """A closure or rollout run's representations of an opened part, sorted by id, with their origin."""
+        if self.certificate not in ("closure", "rollout"):
+            raise InputError(f"Only closure and rollout runs have latents; this is a {self.certificate} run.")
+        run = StoredRun(self._path)
+        fitted, loaded = run.bundle("fitted", cell).facts, run.bundle("loaded", cell, part)
+        site = self._site(site, loaded.facts["sites"]) or fitted.get("primary") or fitted["site"]
+        return Latents(loaded.arrays[f"site/{site}"], model=loaded.facts["model"], site=site)
 
     def chart(self, cell: int | None = None) -> PortableChart | ReadoutChart:
         """A substitution or execution run's chart. Call it on responses for coordinates; `decode` goes back."""
@@ -71,14 +73,14 @@ class Certificate(CertificateRecord):
 
     def _closure_fit(self, cell: int | None) -> Fitted:
         if self.certificate != "closure":
-            raise InputError(f"Only a closure run has maps and latents; this is a {self.certificate} run.")
+            raise InputError(f"Only a closure run has maps; this is a {self.certificate} run.")
         return Fitted.from_bundle(StoredRun(self._path).bundle("fitted", cell))
 
     @staticmethod
-    def _site(fitted: Fitted, site: str | None) -> str:
-        if site is not None and site not in fitted.sites:
-            raise InputError(f'The run has no site "{site}". {suggestion(site, fitted.sites)}')
-        return site or fitted.primary
+    def _site(site: str | None, sites: list[str]) -> str | None:
+        if site is not None and site not in sites:
+            raise InputError(f'The run has no site "{site}". {suggestion(site, sites)}')
+        return site
 
     def _caveat_lines(self) -> list[str]:
         return [caveat_text(code, text) for code, text in self.caveats.items()]
