@@ -17,7 +17,13 @@ from benchmarks.planning.tasks import HORIZON, TASKS, UNSEEN, Task
 from benchmarks.timing import hardware, print_table
 
 _EPISODES = 200
-_COSTS = {"state": "the task's own, on the state that a linear probe reads", "latent": "the distance in the latent"}
+_COSTS = {"latent": "the distance in the latent", "state": "the task's own, on the state that a linear probe reads"}
+_SUPPORTED = pl.col("verdict") == "SUPPORTED"
+_READINGS = {
+    "SUPPORTED": _SUPPORTED,
+    "and not borderline": _SUPPORTED & ~pl.col("borderline"),
+    "and captured ≥ .7": _SUPPORTED & (pl.col("captured") >= 0.7),
+}
 # Each figure, signed so that more should be better.
 _FIGURES = {
     "captured": 1,
@@ -68,6 +74,7 @@ def trial(name: str, number: int) -> dict[str, Any]:
         )
     metrics = certificate.metrics | {"training loss": loss}
     found = {"task": name, **vars(recipe), "verdict": str(certificate.verdict), **plan(task, model)}
+    found["borderline"] = "borderline" in certificate.caveats
     return found | {figure: metrics.get(figure) for figure in _FIGURES}
 
 
@@ -76,20 +83,21 @@ def share(of: pl.Series) -> str:
 
 
 def report(models: pl.DataFrame, cost: str) -> None:
-    models = models.with_columns(relative=pl.col(cost) / pl.col("simulator"), passes=pl.col("verdict") == "SUPPORTED")
+    models = models.with_columns(relative=pl.col(cost) / pl.col("simulator"))
     tasks = {name: rows for (name,), rows in models.group_by("task", maintain_order=True)}
-    groups = tasks | {"all": models}
     print(f"The planner's cost is {_COSTS[cost]}. The unseen task is {UNSEEN}.\n")
     print_table(
-        ["Task", "SUPPORTED that reach 70%", "Reaching 90% that are SUPPORTED", "Under 50% that are SUPPORTED"],
+        ["Passes", "Task", "Passes that reach 70%", "Reaching 90% that pass", "Under 50% that pass"],
         (
             [
+                reading,
                 name,
-                share(rows.filter("passes")["relative"] >= 0.7),
-                share(rows.filter(pl.col("relative") >= 0.9)["passes"]),
-                share(rows.filter(pl.col("relative") < 0.5)["passes"]),
+                share(rows.filter(passes)["relative"] >= 0.7),
+                share(rows.filter(pl.col("relative") >= 0.9).select(passes).to_series()),
+                share(rows.filter(pl.col("relative") < 0.5).select(passes).to_series()),
             ]
-            for name, rows in groups.items()
+            for reading, passes in _READINGS.items()
+            for name, rows in (tasks | {"all": models}).items()
         ),
     )
 

@@ -17,12 +17,16 @@ def success(
     step: Callable[[Tensor, Tensor], Tensor],
     cost: Callable[[Tensor, Tensor], Tensor],
 ) -> float:
-    """The share of goals reached. `encode` takes true states, and `cost` the encoded end and the encoded goal."""
+    """The share of goals reached at any time in twice the steps that they need.
+
+    `encode` takes true states, and `cost` the encoded end and the encoded goal.
+    """
     torch.manual_seed(0)
     states, goals = task.problems(_PROBLEMS)
-    wanted = encode(goals)[:, None]
-    mean = torch.zeros(len(states), 1, HORIZON, task.policy(states).shape[-1])
-    while mean.shape[2]:
+    wanted, reached = encode(goals)[:, None], torch.zeros(len(goals), dtype=torch.bool)
+    for time in range(0, 2 * HORIZON, _REPLAN_EVERY):
+        if time % HORIZON == 0:
+            mean = torch.zeros(len(states), 1, HORIZON, task.policy(states).shape[-1])
         start, spread = encode(states)[:, None].expand(-1, _CANDIDATES, -1), torch.full_like(mean, 0.6)
         for _ in range(_ROUNDS):
             plans = (mean + spread * torch.randn(len(states), _CANDIDATES, *mean.shape[2:])).clamp(-1, 1)
@@ -34,8 +38,9 @@ def success(
             mean, spread = elites.mean(1, keepdim=True), elites.std(1, keepdim=True)
         for action in mean[:, 0, :_REPLAN_EVERY].unbind(1):
             states = task.step(states, action)
+            reached |= task.distance(states, goals) < task.tolerance
         mean = mean[:, :, _REPLAN_EVERY:]
-    return (task.distance(states, goals) < task.tolerance).float().mean().item()
+    return reached.float().mean().item()
 
 
 def references(task: Task) -> dict[str, float]:
