@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import polars as pl
-from scipy import stats
 
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.readers import read_state
@@ -139,6 +138,8 @@ def _agreed(state: State, samples: list[Floats], diverged: Array) -> Floats:
     stacked, is_label = np.stack(samples), np.array([variable.labels is not None for variable in state])
     readings = np.clip(stacked.mean(axis=0), -_WILD_NUMBER, _WILD_NUMBER)
     if len(samples) > 1 and is_label.any():
+        from scipy import stats  # It takes a second to import, and every study loads this module.
+
         readings[..., is_label] = stats.mode(stacked[..., is_label], axis=0).mode
     readings[diverged] = np.where(is_label, _WILD_LABEL, _WILD_NUMBER)
     return readings
