@@ -8,12 +8,12 @@ from scipy.spatial.distance import cdist
 
 from latentcert.audit.blocks import rows_of
 from latentcert.audit.closure.grid import Grid
-from latentcert.audit.closure.maps import Map
 from latentcert.audit.closure.neighbours import nearest
 from latentcert.audit.closure.regression import Regression
 from latentcert.audit.closure.scales import Scales
 from latentcert.audit.execution.networks import Network, rollout
 from latentcert.audit.forest import Walks
+from latentcert.audit.maps import Map
 from latentcert.audit.ridge import Ridge, spans
 from latentcert.schema.bundle import Bundle
 

@@ -51,6 +51,10 @@ class Findings:
     def about(self, place: str) -> "Findings":
         return replace(self, prefix=f"{self.prefix}{place}: ")
 
+    def uncounted(self) -> "Findings":
+        """For what is verified again elsewhere."""
+        return replace(self, tally=Counter())
+
     def fault(self, text: str) -> None:
         self.faults.append(self.prefix + text)
 
@@ -82,13 +86,23 @@ class Findings:
     def guard(self, place: str) -> Iterator[None]:
         """A run may be malformed in any way, so whatever goes wrong in reading one is a fault."""
         try:
-            yield
-        except InputError:
-            raise
+            with self.about(place).reading():
+                yield
         except Fault as fault:
             self.faults.append(str(fault))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Whatever goes wrong ends the present step, as a fault of this file."""
+        try:
+            yield
+        except (InputError, Fault):
+            raise
         except (Exception, pl.exceptions.PanicException) as error:
-            self.about(place).fault(f"is malformed ({type(error).__name__}: {str(error)[:200]})")
+            raise self.fatal(f"is malformed ({type(error).__name__}: {str(error)[:200]})") from None
+
+    def fatal(self, text: str) -> Fault:
+        return Fault(self.prefix.removesuffix(": "), text)
 
     def close(self, digest: str, recomputed: dict[str, float], ignored: list[str]) -> Audit:
         faults = list(dict.fromkeys(self.faults))

@@ -106,6 +106,14 @@ class Forest:
             raise ValueError("the observations' parents form a cycle")
         return depth
 
+    @cached_property
+    def root(self) -> Array:
+        """The row of each row's root."""
+        above = np.where(self.parent < 0, np.arange(len(self.parent)), self.parent)
+        for _ in range(int(self.depth.max(initial=0)).bit_length()):
+            above = above[above]
+        return above
+
     def walks(self, length: int, roots_only: bool, ends: Array | None = None) -> Walks:
         rows = [np.flatnonzero(self.plain) if ends is None else ends[self.plain[ends]]]
         for _ in range(length):

@@ -56,10 +56,10 @@ def score(states: Array, reads: Array) -> float | None:
     return Near(1 - missed.mean(), 1e-12) if varies.any() else None
 
 
-def read_rows(probe: Probe, site: Array, rows: Array, claimed: Array | None = None) -> Array:
-    reads = [probe.read(np.empty((0, site.shape[1])))]
-    for block, points in rows_of(site, rows).blocks(len(probe.bias)):
-        reads.append(probe.read(points, None if claimed is None else claimed[block]))
+def read_points(probe: Probe, points: Tall, claimed: Array | None = None) -> Array:
+    reads = [probe.read(np.empty((0, points.width)))]
+    for rows, block in points.blocks(len(probe.bias)):
+        reads.append(probe.read(block, None if claimed is None else claimed[rows]))
     return np.concatenate(reads)
 
 
@@ -116,7 +116,7 @@ def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, 
 
 
 def _r2_range(probe: Probe, penalty: float, dev: Labelled) -> tuple[float, float] | None:
-    found = score(dev.states, read_rows(probe, dev.site, dev.rows))
+    found = score(dev.states, read_points(probe, rows_of(dev.site, dev.rows)))
     doubt = 1e-9 + 1e-15 / penalty
     return None if found is None else (found - doubt * (2 - found), found + doubt * (2 - found))
 

@@ -9,10 +9,10 @@ from scipy.special import softmax
 
 from latentcert.audit.blocks import take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.maps import stored_map
 from latentcert.audit.digests import json_digest
 from latentcert.audit.findings import Findings
 from latentcert.audit.frozen import cell_study
+from latentcert.audit.maps import stored_map
 from latentcert.schema.base import Floats, Json
 from latentcert.schema.errors import missing_extra
 

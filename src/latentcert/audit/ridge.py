@@ -8,7 +8,7 @@ import numpy as np
 
 from latentcert.audit.blocks import Tall
 from latentcert.audit.findings import Findings
-from latentcert.schema.base import Floats
+from latentcert.schema.base import Array, Floats
 
 Affine = Callable[[Floats], Floats]
 
@@ -116,6 +116,12 @@ class Ridge:
         """From coordinates in the span."""
         return self._cross / self._divisors(penalty)[:, None]
 
+    def slopes(self, penalty: float) -> Floats:
+        """Of each target on its fitted values, or 1 where those hardly vary."""
+        weights = self.weights(penalty)
+        fitted = self.span.values @ weights**2
+        return np.where(fitted > 1e-12 * self.span.data.rows, np.sum(weights * self._cross, axis=0) / fitted, 1.0)
+
     def predict(self, coordinates: Floats, penalty: float) -> Floats:
         """At full rank, without the intercept."""
         return coordinates / self._divisors(penalty) @ self._cross
@@ -144,6 +150,14 @@ def predictions(inputs: Tall, targets: Floats, others: Tall, penalty: float) -> 
         return np.vstack(blocks) + ridge.intercept
 
     return predict
+
+
+def first_lowest(errors: Floats, slack: Floats | float) -> Array:
+    """The places that could be the first within 1e-6 of the lowest error, if each were off by its slack."""
+    low, high = errors - slack, errors + slack
+    certain = np.flatnonzero(high <= low.min() + 1e-6)
+    possible = np.flatnonzero(low <= high.min() + 1e-6)
+    return possible[possible <= certain.min(initial=len(low))]
 
 
 def leeway(compute: Callable[[int], Floats]) -> Floats:

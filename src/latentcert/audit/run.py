@@ -22,12 +22,13 @@ from latentcert.audit.folder import MANIFEST, Folder
 from latentcert.audit.frozen import FROZEN, check_digest, check_study, expected_standing, method_version
 from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, own_files, read_ledger
 from latentcert.audit.recapture import has_model, run_again
+from latentcert.audit.rollout.method import ROLLOUT
 from latentcert.audit.stages import audit_cell
 from latentcert.audit.substitution.method import SUBSTITUTION
 from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError
 
-_METHODS = {"closure": CLOSURE, "substitution": SUBSTITUTION, "execution": EXECUTION}
+_METHODS = {"closure": CLOSURE, "rollout": ROLLOUT, "substitution": SUBSTITUTION, "execution": EXECUTION}
 
 
 def audit_run(

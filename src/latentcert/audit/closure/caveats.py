@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-import polars as pl
 
 from latentcert.audit.blocks import norms, small_blocks, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.columns import Columns, as_frame, stacked
 from latentcert.audit.figures import Stage
-from latentcert.audit.forest import Forest, Walks, spread_evenly
+from latentcert.audit.forest import Walks, spread_evenly
 from latentcert.audit.state.by_variable import ByVariable
+from latentcert.audit.state.last_action import last_action
 from latentcert.audit.verdicts import Decided
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Verdict
@@ -22,30 +22,16 @@ _LENGTHS = (3, 4, 6, 8, 12, 16)
 
 def caveats(stage: Stage, cell: Cell, rows: SiteRows, claims: Mapping[str, Decided]) -> None:
     if isinstance(rows.site.readout, ByVariable) and rows.algebra.discrete:
-        stage.measure("last_action.accuracy", _last_action(rows.site.readout, rows.train, rows.part))
+        stage.caveats = last_action(stage, rows.site.readout, rows.train, rows.part)
     supported = claims["closure"].verdict == Verdict.SUPPORTED
     errors = _word_errors(cell, rows, _LENGTHS if supported and not rows.given else ())
     for length, error in errors.items():
         stage.measure(f"word_error.{length}", error)
     due = {
-        "last_action": stage.metrics.get("last_action.accuracy", 0) >= 0.95,
         "behaviour": supported and claims["behaviour"].verdict == Verdict.NOT_SUPPORTED,
         "diverges": not all(error < cell.gates["composition_error"] for error in errors.values()),
     }
-    stage.caveats = {code for code, holds in due.items() if holds}
-
-
-def _last_action(readout: ByVariable, train: Forest, test: Forest) -> float | None:
-    def outcomes(part: Forest) -> pl.DataFrame:
-        rows = part.walks(1, roots_only=False).end
-        return as_frame({"state": readout.states(part)[rows][:, readout.gated(test)] + 0.0}).with_columns(
-            action=part.action.gather(rows)
-        )
-
-    known, held = outcomes(train), outcomes(test)
-    counted = known.group_by(known.columns).len().sort(-pl.col("len").cast(pl.Int64), *known.columns)
-    usual = counted.unique("action", keep="first")
-    return held.join(usual, on=held.columns, how="semi").height / held.height if held.height else None
+    stage.caveats |= {code for code, holds in due.items() if holds}
 
 
 def _word_errors(cell: Cell, rows: SiteRows, lengths: tuple[int, ...]) -> dict[int, float]:

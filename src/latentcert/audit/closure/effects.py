@@ -3,13 +3,14 @@
 import numpy as np
 import polars as pl
 
-from latentcert.audit.blocks import small_blocks, take
+from latentcert.audit.blocks import rows_of, small_blocks, take
 from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.columns import Columns, as_frame, stacked
 from latentcert.audit.forest import Walks, spread_evenly
+from latentcert.audit.state.actions import OneHot, Standardised
 from latentcert.audit.state.by_variable import ByVariable
-from latentcert.audit.state.overlap import MOST_STARTS, Matching, Starts
+from latentcert.audit.state.overlap import MOST_STARTS, Matching
 from latentcert.audit.tables import Slack
 from latentcert.schema.base import Array
 
@@ -23,11 +24,15 @@ def effects_tables(rows: SiteRows, readout: ByVariable, steps: Walked, seed: int
     chosen = np.flatnonzero(~steps["repeat"])[spread_evenly(len(steps.kept), MOST_STARTS)]
     held, pool = part.steps_of(scored)[chosen], rows.train.steps_of(scored)
     pool = pool[spread_evenly(len(pool), MOST_STARTS)]
-    matching = Matching(readout.variables, Starts(part, held), Starts(rows.train, pool), scored, seed)
+    train, site = rows.train, rows.site.name
+    coding = OneHot(scored) if train.inputs is None else Standardised.by(train.inputs[pool.end])
+    states = readout.states(part)[held.source], readout.states(train)[pool.source]
+    matching = Matching(readout.variables, states, (coding(part, held.end), coding(train, pool.end)), seed)
     shared, slacks = matching.distances()
     claimed = rows.stored("effects", "surprise", slice(0, len(held)))
-    shared["surprise"], slack = matching.surprises(rows.site.name, claimed)
-    shared |= {"unit": part.unit[held.source], "matched_row": matching.matched}
+    sources = rows_of(part.site(site), held.source), rows_of(train.site(site), pool.source)
+    shared["surprise"], slack = matching.surprises(*sources, claimed)
+    shared |= {"unit": part.unit[held.source], "matched_row": pool.end[matching.matched]}
 
     def settle(starts: Array, walks: Walks, places: Array) -> pl.DataFrame:
         columns = {name: values[starts] for name, values in shared.items()} | {"row": walks.end}

@@ -6,8 +6,10 @@ import numpy as np
 
 from latentcert.audit.blocks import squares
 from latentcert.audit.closure.regression import Regression, features
-from latentcert.audit.closure.scales import Scales, displacements
+from latentcert.audit.closure.scales import Scales
 from latentcert.audit.forest import Forest, Walks
+from latentcert.audit.informative import displacements
+from latentcert.audit.ridge import first_lowest
 from latentcert.schema.base import Array, Floats
 
 _CANCELLED = 1e-4
@@ -51,10 +53,7 @@ class Grid:
         """Every choice that the rule could make if each error were off by its slack."""
         if not errors.size:
             return [(min(self.penalties, key=lambda penalty: abs(np.log(penalty) - np.log(1e-3))), self.ranks[-1])]
-        low, high = (errors - slack).ravel(), (errors + slack).ravel()
-        certain = np.flatnonzero(high <= low.min() + 1e-6)
-        possible = np.flatnonzero(low <= high.min() + 1e-6)
-        places = possible[possible <= certain.min(initial=len(low))]
+        places = first_lowest(errors.ravel(), np.ravel(slack))
         return [(self.penalties[place // len(self.ranks)], self.ranks[place % len(self.ranks)]) for place in places]
 
 

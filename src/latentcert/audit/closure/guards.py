@@ -15,11 +15,11 @@ from latentcert.audit.figures import Interval, Stage
 from latentcert.audit.inference import places
 from latentcert.audit.ratios import ROUNDING, Summed, bounded_ratio, ratio
 from latentcert.audit.state.by_variable import ByVariable
-from latentcert.audit.state.change import Change, guard_change
+from latentcert.audit.state.change import Change, guard_change, measure_captured, moving_places
 from latentcert.audit.state.effect import Contrast, guard_effect
 from latentcert.audit.state.missed import Surprised, missed, taken_widely
 from latentcert.audit.state.overlap import overlap
-from latentcert.audit.state.variables import Variable, scope_of
+from latentcert.audit.state.variables import scope_of
 from latentcert.schema.base import Array, Floats
 
 _DELAYED = 0.05
@@ -79,20 +79,13 @@ class ByChange(Dynamics):
             Change(variable, states[..., place], readings[..., place], rows["read"][:, place], rows["unit"])
             for place, variable in enumerate(self._variables)
         ]
-        claimed = [self._captured(claim, variable) in self.stage.claimed.metrics for variable in self._variables]
-        return changes, [place for place, change in enumerate(changes) if change.moves(self.cell, claimed[place])]
-
-    def _captured(self, claim: str, variable: Variable) -> str:
-        return f"{claim}.captured.{variable.name}" if len(self._variables) > 1 else f"{claim}.captured"
+        return changes, moving_places(self.stage, self.cell, f"{claim}.captured", changes)
 
     def _change(self, claim: str) -> None:
         stage, (changes, moving) = self.stage, self._changed(claim)
-        captured = {self._captured(claim, changes[place].variable): changes[place].captured for place in moving}
-        lowest = min((value for value in captured.values() if value is not None), default=None)
-        for name, value in (captured | {f"{claim}.captured": lowest}).items():
-            stage.measure(name, value)
+        measure_captured(stage, f"{claim}.captured", changes, moving)
         if self.state_available:
-            guard_change(stage, self.cell, claim, changes, moving)
+            guard_change(stage, self.cell, claim, "guard_change", changes, moving)
             for action in self.site.hidden if claim == "one_step" else ():
                 stage.untestable(claim, "guard_change", {"action": action}, "ours")
 
@@ -124,7 +117,7 @@ class ByChange(Dynamics):
                 fitted = chosen.effect(chosen.own).interval(self.seed)
                 interval = interval if fitted and fitted[0] >= gates["effect_low"] else None
         if self.state_available:
-            guard_effect(stage, self.cell, "one_step", interval)
+            guard_effect(stage, self.cell, "one_step", "guard_effect", interval)
         self._missed(judged)
 
     def _missed(self, tables: dict[str, pl.DataFrame]) -> None:

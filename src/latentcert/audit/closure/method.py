@@ -15,28 +15,28 @@ from latentcert.audit.closure.guards import ByChange
 from latentcert.audit.closure.parts import read_parts
 from latentcert.audit.closure.patches import causal_use
 from latentcert.audit.closure.primary import choose_primary
-from latentcert.audit.closure.rows import Held, SiteRows
+from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.closure.scales import changes_beyond_jitter
 from latentcert.audit.closure.site import Fitting, Site, check_site, reader_sample
 from latentcert.audit.closure.strata import state_available
 from latentcert.audit.closure.whole_state import ByLevel, WholeState, changes_at_all
 from latentcert.audit.figures import Claimed, Stage
 from latentcert.audit.forest import Forest
+from latentcert.audit.held import TEST, Held, add_rehearsal, decide_opened, refuse_other_metrics, under
+from latentcert.audit.informative import INFORMATIVE_GATES, informative
 from latentcert.audit.learned.events import learned_summary
 from latentcert.audit.learned.measures import measures
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.gates import STATE_GATES
-from latentcert.audit.verdicts import Decided, Rule, decide
-from latentcert.schema.claim import Verdict
+from latentcert.audit.verdicts import Decided, Rule
 
-_TEST = "test"
 _SEALED_CLAIMS = ("state_available", "behaviour", "causal_use", "one_step", "composition", "commutativity")
 _RULES = {
     "informative": Rule(DEVELOPMENT),
-    **dict.fromkeys(_SEALED_CLAIMS, Rule(_TEST)),
-    "inverse": Rule(_TEST, after=("one_step",)),
-    "closure": Rule(_TEST, parts=("state_available", "one_step", "composition")),
+    **dict.fromkeys(_SEALED_CLAIMS, Rule(TEST)),
+    "inverse": Rule(TEST, after=("one_step",)),
+    "closure": Rule(TEST, parts=("state_available", "one_step", "composition")),
 }
 
 
@@ -66,21 +66,15 @@ def _stages(version: _Version, cell: Cell) -> Iterator[tuple[str, Stage]]:
     fit = _check_fit(version, cell, train, dev, labels)
     development = _development(cell, fit.primary, len(labels))
     if version.rehearses and cell.unseal == "never" and dev.steps:
-        held = Held(dev, [train], cell.bundle("scored", DEVELOPMENT), cell.about("scored", DEVELOPMENT), "dev/")
-        stage, _ = _score(version, cell, fit, held, _under("dev.", held.evidence.facts["metrics"]))
-        for name, claim in _decide(development, stage).items():
-            if _RULES[name].stage == _TEST:
-                stage.measure(name, float(claim.verdict == Verdict.SUPPORTED))
-        development.metrics |= {f"dev.{name}": value for name, value in stage.metrics.items()}
+        add_rehearsal(_RULES, development, _score(version, cell, fit, Held.rehearsal(cell, parts))[0])
     yield _complete(version, cell, DEVELOPMENT, development)
-    if _TEST not in parts:
+    if TEST not in parts:
         return
-    held = Held(parts[_TEST], [train, dev], cell.bundle("scored", _TEST), cell.about("scored", _TEST))
-    stage, rows = _score(version, cell, fit, held, held.evidence.facts["metrics"])
-    version.caveats(stage, cell, rows, _decide(development, stage))
+    stage, rows = _score(version, cell, fit, Held.test(cell, parts))
+    version.caveats(stage, cell, rows, decide_opened(_RULES, development, stage))
     if cell.identity["source"]["kind"] == "learned":
         stage.metrics |= measures(cell, parts)
-    yield _complete(version, cell, _TEST, stage)
+    yield _complete(version, cell, TEST, stage)
 
 
 def _check_fit(version: _Version, cell: Cell, train: Forest, dev: Forest, labels: list[str]) -> _Fit:
@@ -100,15 +94,13 @@ def _check_fit(version: _Version, cell: Cell, train: Forest, dev: Forest, labels
     return _Fit(sites, primary, scaffold, Algebra(cell.protocol, [train, dev], len(labels)))
 
 
-def _score(
-    version: _Version, cell: Cell, fit: _Fit, held: Held, claimed: Mapping[str, float]
-) -> tuple[Stage, SiteRows]:
-    """The sealed claims on a held part, and the primary site's rows. `claimed` are its stored metrics."""
+def _score(version: _Version, cell: Cell, fit: _Fit, held: Held) -> tuple[Stage, SiteRows]:
+    """The sealed claims on a held part, and the primary site's rows."""
     scored, by_site = {}, dict[str, float]()
     for site in fit.sites:
         on_trial = site is fit.primary
-        told = Claimed(held.evidence.facts["checks"], claimed)
-        found = Stage(claimed=told if on_trial else Claimed(metrics=_under(f"site.{site.name}.", claimed)))
+        told = held.claimed if on_trial else Claimed(metrics=under(f"site.{site.name}.", held.claimed.metrics))
+        found = Stage(claimed=told)
         rows = SiteRows(cell, site, held, fit.algebra, on_trial)
         _sealed(found, version, cell, rows, fit.scaffold)
         scored[site.name] = found, rows
@@ -120,31 +112,16 @@ def _score(
     return stage, rows
 
 
-def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
-    return {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
-
-
-def _decide(*stages: Stage) -> dict[str, Decided]:
-    checks = {claim: stage.outcomes(claim) for stage in stages for claim in stage.checks}
-    return decide(_RULES, checks, (DEVELOPMENT, _TEST))
-
-
 def _complete(version: _Version, cell: Cell, name: str, stage: Stage) -> tuple[str, Stage]:
     if version.refuses_other_metrics:
-        given = {metric for part in cell.parts for metric in cell.bundle("loaded", part).facts.get("measures", {})}
-        for metric in sorted(cell.bundle("scored", name).facts["metrics"].keys() - stage.metrics.keys() - given):
-            cell.about("scored", name).fault(f"metric {metric} is not one that the method gives here")
+        refuse_other_metrics(cell, name, stage)
     return name, stage
 
 
 def _development(cell: Cell, site: Site, states: int) -> Stage:
-    stage, scales = Stage(), site.scales
-    for name, length in (("spread", scales.spread), ("displacement", scales.displacement)):
-        ratio = min(length / scales.rounding, 1e18) if scales.norm and length else 0.0
-        stage.check("informative", f"{name}_over_rounding", ratio, ">", cell.gates["rounding_ratio"], "ours")
+    scales = site.scales
+    stage = informative(cell, scales.norm, scales.spread, scales.displacement, scales.rounding)
     stage.measure("chart.rank", scales.source_rank)
-    stage.measure("displacement.rms", scales.displacement)
-    stage.measure("displacement.rounding", scales.rounding)
     stage.measure("states", states or None)
     stage.measure("one_step.dev", site.dev_error())
     return stage
@@ -170,9 +147,10 @@ def _summary(cells: list[Outcome]) -> Summary:
 
 _FIRST = Method(
     rules=_RULES,
-    sealed=(_TEST,),
+    sealed=(TEST,),
     gates=SHARED_GATES
-    | {"rounding_ratio": 1.0, "probe": 0.8, "behaviour": 0.8, "causal_effect": 0.1, "one_step_error": 0.5}
+    | INFORMATIVE_GATES
+    | {"probe": 0.8, "behaviour": 0.8, "causal_effect": 0.1, "one_step_error": 0.5}
     | {"shared_ratio": 0.75, "composition_error": 0.5, "direct_gap": 0.5, "order_probe_gain": 0.2}
     | {"overwrite_slack": 0.01, "commutator_auroc": 0.8, "commutator_effect": 0.5, "inverse_error": 0.5},
     stages=partial(_stages, _Version(Fitting(WholeState, changes_at_all), ByLevel)),
@@ -185,7 +163,7 @@ _SECOND = replace(
     stages=partial(
         _stages,
         _Version(
-            Fitting(ByVariable, changes_beyond_jitter, lambda cell: cell.gates["least_step"]),
+            Fitting(ByVariable.of_rows, changes_beyond_jitter, lambda cell: cell.gates["least_step"]),
             ByChange,
             caveats=caveats,
             rehearses=True,

@@ -9,12 +9,13 @@ import numpy as np
 from latentcert.audit.blocks import rows_of, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.grid import Grid
-from latentcert.audit.closure.maps import Design, Map, stored_map
 from latentcert.audit.closure.regression import Regression, design_for, with_noise
-from latentcert.audit.closure.scales import Scales, displacements
-from latentcert.audit.findings import Fault, Findings, brief
+from latentcert.audit.closure.scales import Scales
+from latentcert.audit.findings import Findings, brief
 from latentcert.audit.forest import Forest, Walks, Word, joined
 from latentcert.audit.inference import stream
+from latentcert.audit.informative import displacements
+from latentcert.audit.maps import Design, Map, stored_map
 from latentcert.audit.ridge import Span, behaves_alike, leeway
 from latentcert.audit.tables import close
 from latentcert.schema.base import Array, Floats, Json
@@ -85,7 +86,7 @@ class MapAudit:
     def _entry(self, kind: str, word: Word) -> tuple[Json, Findings]:
         about = self.here.about(f"the {kind} map {list(word)}")
         if (kind, word) not in self.entries:
-            raise Fault(about.prefix.removesuffix(": "), "is missing")
+            raise about.fatal("is missing")
         return self.entries[kind, word], about
 
     def _selected(self, kind: str, word: Word, walks: Walks, held: Walks) -> tuple[Regression, float, int | None]:

@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 
 from latentcert.audit.blocks import Tall, rows_of, take
-from latentcert.audit.closure.maps import Design, Map
-from latentcert.audit.closure.scales import displacements
 from latentcert.audit.forest import Forest, Walks
 from latentcert.audit.inference import stream
+from latentcert.audit.informative import displacements
+from latentcert.audit.maps import Design, Map
 from latentcert.audit.ridge import Ridge, Span, spans
 from latentcert.schema.base import Array, Floats
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,31 +12,17 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.closure.algebra import Algebra
 from latentcert.audit.closure.neighbours import repeats
 from latentcert.audit.closure.site import Site, has_live_predictor
-from latentcert.audit.columns import Columns, as_frame, stacked, states_in
-from latentcert.audit.findings import Findings
-from latentcert.audit.forest import Forest, Walks, Word
-from latentcert.audit.tables import Slack, settle_table
+from latentcert.audit.columns import Columns, as_frame, stacked
+from latentcert.audit.forest import Walks, Word
+from latentcert.audit.held import Held
+from latentcert.audit.tables import Slack
 from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
 
 Predict = Callable[[Walks, slice], dict[str, Floats]]
 """From walks, and their place in the table, to each contender's endpoints."""
 
 _READS = {"read": "map", "reversed_read": "reversed"}
 _OF_THE_STATE = re.compile(r"(read|state)_\d+$")
-
-
-@dataclass(frozen=True)
-class Held:
-    """A part that is scored, and where its evidence is."""
-
-    part: Forest
-    known: list[Forest]
-    """The parts whose starts it must not repeat, `train` first."""
-    evidence: Bundle
-    here: Findings
-    prefix: str = ""
-    """Of the names of its tables and arrays."""
 
 
 class SiteRows:
@@ -53,24 +38,20 @@ class SiteRows:
         self._states = site.readout.states(self.part) if site.readout else None
 
     def _name(self, kind: str) -> str:
-        return f"{self.held.prefix}{kind}/{self.site.name}"
+        return f"{kind}/{self.site.name}"
 
     def table(self, kind: str) -> pl.DataFrame | None:
-        return self.held.evidence.tables.get(self._name(kind))
+        return self.held.table(self._name(kind))
 
     def returned(self, name: str) -> Array:
         """What the live predictor gave."""
         return self.held.evidence.arrays[f"{self.held.prefix}predicted/{name}"]
 
     def stored(self, kind: str, column: str, rows: slice) -> Array | None:
-        """What the evidence claims, for use where rounding leaves a choice."""
-        table = self.table(kind)
-        if table is None or not {column, f"{column}_0"} & set(table.columns) or table.height < rows.stop:
-            return None
-        return states_in(table[rows], column)
+        return self.held.stored(self._name(kind), column, rows)
 
     def settle(self, kind: str, mine: pl.DataFrame, slack: Slack | Mapping[str, Slack]) -> pl.DataFrame:
-        return settle_table(self._name(kind), self.held.evidence.tables, mine, slack, self.here)
+        return self.held.settle(self._name(kind), mine, slack)
 
     def slacks(self, mine: pl.DataFrame) -> dict[str, Slack]:
         readout = self.site.readout

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from latentcert.audit.blocks import Tall, norms, rows_of, take
+from latentcert.audit.blocks import rows_of
 from latentcert.audit.closure.neighbours import repeat_radius
 from latentcert.audit.figures import Near, agrees
 from latentcert.audit.findings import Findings, brief
 from latentcert.audit.forest import Forest, Walks, joined
+from latentcert.audit.informative import lengths
 from latentcert.audit.ridge import CUT_FACTORS, spans
 from latentcert.schema.base import Array, Floats, Json
 
@@ -43,14 +44,6 @@ class Scales:
         if walks.length > 1:
             found = np.maximum(found, lengths(site, Walks(walks.rows[:, :2])))
         return np.maximum(found, self.least_share * step_size)
-
-
-def displacements(site: Array, walks: Walks) -> Tall:
-    return Tall(len(walks), site.shape[1], lambda rows: take(site, walks.end[rows]) - take(site, walks.source[rows]))
-
-
-def lengths(site: Array, walks: Walks) -> Floats:
-    return np.concatenate([[], *(norms(block) for _, block in displacements(site, walks).blocks())])
 
 
 def changes_beyond_jitter(train: Forest, steps: Walks) -> bool:

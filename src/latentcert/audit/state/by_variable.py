@@ -13,7 +13,6 @@ from latentcert.audit.figures import Stage, agrees
 from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest
 from latentcert.audit.inference import stream
-from latentcert.audit.probes import Probe
 from latentcert.audit.ratios import ratio
 from latentcert.audit.ridge import spans
 from latentcert.audit.state.readers import Reader, Refit
@@ -24,18 +23,29 @@ from latentcert.schema.claim import Origin
 
 
 class ByVariable(Readout):
-    def __init__(self, cell: Cell, site: str, facts: Json, train: Forest, dev: Forest, here: Findings) -> None:
-        """`facts` has the stored `state`, `probes` and `probe_penalties`."""
+    def __init__(
+        self, cell: Cell, facts: Json, train: Forest, dev: Forest, fitted_on: Sample, chosen_on: Sample, here: Findings
+    ) -> None:
+        """`facts` has the stored `state`, `probes` and `probe_penalties`. The samples are of `train` and `dev`."""
         self._cell, self._facts, self._dev, self._here = cell, facts, dev, here
-        self.variables = check_variables(train, self._facts["state"], here)
+        self.variables = check_variables(train, fitted_on.rows, self._facts["state"], here)
         self.gated = cache(lambda part: gated(self.variables, part))
-        self.probes, self._readers = {}, list[Reader]()
-        rows, held = np.flatnonzero(train.plain), np.flatnonzero(dev.plain)
-        span, states = spans(rows_of(train.site(site), rows)), self.states(train)[rows]
-        order = stream(cell.seed, "permuted-labels").permutation(len(rows))
-        self._refit, sample = Refit(self.variables, span, states), Sample(rows_of(dev.site(site), held), held)
-        self._settle("true", self._refit, sample)
-        self._settle("permuted", Refit(self.variables, span, states[order]), sample)
+        self.probes, self.readers = {}, dict[str, Reader]()
+        span, states = spans(fitted_on.points), self.states(train)[fitted_on.rows]
+        order = stream(cell.seed, "permuted-labels").permutation(len(states))
+        self._refit = Refit(self.variables, span, states)
+        self._settle("true", self._refit, chosen_on)
+        self._settle("permuted", Refit(self.variables, span, states[order]), chosen_on)
+
+    @classmethod
+    def of_rows(cls, cell: Cell, site: str, facts: Json, train: Forest, dev: Forest, here: Findings) -> "ByVariable":
+        """Where each row of a site is read by itself."""
+
+        def sample(part: Forest) -> Sample:
+            rows = np.flatnonzero(part.plain)
+            return Sample(rows_of(part.site(site), rows), rows)
+
+        return cls(cell, facts, train, dev, sample(train), sample(dev), here)
 
     def _settle(self, kind: str, refit: Refit, sample: Sample) -> None:
         arrays, entry = self._cell.bundle("fitted").arrays, self._facts["probes"][kind]
@@ -43,15 +53,15 @@ class ByVariable(Readout):
         about = self._here.about("the reader" if kind == "reader" else f"the {kind} probe")
         about.equal("its labels", entry["labels"], None)
         states = self.states(self._dev)[sample.rows]
-        self._readers.append(refit.settle(stored, self._facts["probe_penalties"][kind], sample.points, states, about))
-        self.probes[kind] = self._readers[-1]
+        found = refit.settle(stored, self._facts["probe_penalties"][kind], sample.points, states, about)
+        self.probes[kind] = self.readers[kind] = found
 
     @property
-    def reader(self) -> Probe:
-        return self.probes["reader"]
+    def reader(self) -> Reader:
+        return self.readers["reader"]
 
-    def check_reader(self, sample: Callable[[], Sample]) -> None:
-        self._settle("reader", self._refit, sample())
+    def check_reader(self, sample: Callable[[], Sample], unshrunk: bool = False) -> None:
+        self._settle("reader", self._refit.unshrunk() if unshrunk else self._refit, sample())
 
     def states(self, part: Forest) -> Floats:
         return state_matrix(self.variables, part)
@@ -60,7 +70,7 @@ class ByVariable(Readout):
         name, _, place = column.rpartition("_")
         if name == "state" or self.variables[int(place)].labels:
             return 1e-12
-        return max(reader.parts[int(place)].blur(np.full((1, 1), 10 * size))[0] for reader in self._readers)
+        return max(reader.parts[int(place)].blur(np.full((1, 1), 10 * size))[0] for reader in self.readers.values())
 
     def judge(
         self, stage: Stage, part: Forest, rows: pl.DataFrame, origin: Origin, scope: dict[str, str]

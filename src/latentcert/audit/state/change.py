@@ -9,7 +9,6 @@ from latentcert.audit.ratios import ROUNDING, bounded_ratio
 from latentcert.audit.state.variables import SAME, Variable, scope_of
 from latentcert.schema.base import Array, Floats
 
-_NAME = "guard_change"
 _LEAST_LASTING = 0.1
 
 
@@ -39,20 +38,46 @@ class Change:
         return claimed if faint or abs(p - alpha) < getattr(p, "slack", 0.0) else bool(p <= alpha)
 
 
-def guard_change(stage: Stage, cell: Cell, claim: str, changes: list[Change], moving: list[int]) -> None:
+def guard_change(
+    stage: Stage,
+    cell: Cell,
+    claim: str,
+    name: str,
+    changes: list[Change],
+    moving: list[int],
+    scope: dict[str, str] | None = None,
+    intervals: bool = True,
+) -> None:
     """`changes` has one for each variable, and `moving` the places of those that move."""
     variables, before = [change.variable for change in changes], len(stage.checks.get(claim, []))
     shown, gate = cell.gates["shown_change"], cell.gates["captured"]
     for place, change in enumerate(changes):
         if not change.differing:
             continue
-        scope, lasting = scope_of(variables, place), change.variable.lasting
+        own, lasting = scope_of(variables, place) | (scope or {}), change.variable.lasting
         if lasting >= _LEAST_LASTING and change.shown < shown * lasting:
-            stage.untestable(claim, _NAME, scope, "ours")
+            stage.untestable(claim, name, own, "ours")
         elif place in moving:
-            interval = None if change.captured is None else change.ratio.interval(cell.seed)
-            stage.check(claim, _NAME, change.captured, ">=", gate, "ours", scope, interval=interval)
+            interval = change.ratio.interval(cell.seed) if intervals and change.captured is not None else None
+            stage.check(claim, name, change.captured, ">=", gate, "ours", own, interval=interval)
         elif change.shown >= shown and change.captured is not None and change.captured < gate:
-            stage.untestable(claim, _NAME, scope, "ours")
+            stage.untestable(claim, name, own, "ours")
     if len(stage.checks.get(claim, [])) == before:
-        stage.untestable(claim, _NAME, origin="ours")
+        stage.untestable(claim, name, scope, "ours")
+
+
+def _metric(metric: str, changes: list[Change], place: int) -> str:
+    return f"{metric}.{changes[place].variable.name}" if len(changes) > 1 else metric
+
+
+def moving_places(stage: Stage, cell: Cell, metric: str, changes: list[Change]) -> list[int]:
+    """Those of the variables that move. The evidence claims that one does by giving its `metric`."""
+    claimed = stage.claimed.metrics
+    return [place for place, each in enumerate(changes) if each.moves(cell, _metric(metric, changes, place) in claimed)]
+
+
+def measure_captured(stage: Stage, metric: str, changes: list[Change], moving: list[int]) -> None:
+    captured = {_metric(metric, changes, place): changes[place].captured for place in moving}
+    lowest = min((value for value in captured.values() if value is not None), default=None)
+    for name, value in (captured | {metric: lowest}).items():
+        stage.measure(name, value)

@@ -11,8 +11,6 @@ from latentcert.audit.state.variables import Variable
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.claim import Operator
 
-_NAME = "guard_effect"
-
 
 @dataclass(frozen=True)
 class Contrast:
@@ -44,14 +42,23 @@ class Contrast:
 
     def effect(self, reading: Floats) -> Summed:
         """With the advantage at that reading as its divisor."""
+        return bounded_ratio(*self._terms(reading), self.units)
+
+    def _terms(self, reading: Floats) -> tuple[Floats, Floats, Floats]:
         (real, one), (predicted, other) = self._advantage(self.states), self._advantage(reading)
-        return bounded_ratio(real, predicted, one + other, self.units)
+        return real, predicted, one + other
+
+    @staticmethod
+    def summed(steps: list["Contrast"]) -> Summed:
+        """The effect over several steps from the same starts."""
+        real, predicted, size = np.sum([step._terms(step.own) for step in steps], axis=0)
+        return bounded_ratio(real, predicted, size, steps[0].units)
 
 
-def guard_effect(stage: Stage, cell: Cell, claim: str, interval: Interval | None) -> None:
+def guard_effect(stage: Stage, cell: Cell, claim: str, name: str, interval: Interval | None) -> None:
     """Without an interval, the stand-in."""
     if interval is None:
-        stage.untestable(claim, _NAME, origin="ours")
+        stage.untestable(claim, name, origin="ours")
         return
     (low, high), least, most = interval, cell.gates["effect_low"], cell.gates["effect_high"]
     bounds: tuple[tuple[str, float | None, Operator, float], ...] = (
@@ -59,4 +66,4 @@ def guard_effect(stage: Stage, cell: Cell, claim: str, interval: Interval | None
         ("upper", high if high <= most else low if low > most else None, "<=", most),
     )
     for bound, end, op, gate in bounds:
-        stage.check(claim, _NAME, end, op, gate, "ours", {"bound": bound}, interval=None if end is None else interval)
+        stage.check(claim, name, end, op, gate, "ours", {"bound": bound}, interval=None if end is None else interval)

@@ -12,7 +12,7 @@ from latentcert.audit.ratios import ROUNDING
 from latentcert.audit.state.variables import Variable, as_numbers
 from latentcert.schema.base import Array, Floats
 
-_MOST_LABELS = 64
+MOST_LABELS = 64
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Surprised:
 
 def taken_widely(actions: Array, units: Array, count: int, cell: Cell) -> Array:
     """For each of `count` discrete actions, whether enough units take it to be judged."""
-    taken = np.unique(np.column_stack([actions, units]), axis=0)[:, 0]
+    taken = np.unique(np.column_stack([actions, units])[actions >= 0], axis=0)[:, 0]
     return np.bincount(taken, minlength=count) >= cell.gates["min_units"]
 
 
@@ -48,7 +48,7 @@ def missed(variables: list[Variable], steps: list[Surprised], judged: Array | No
 def _misses(variables: list[Variable], step: Surprised, columns: Floats, level: float) -> Floats:
     """Three rows: each column's miss, its size, and how far rounding could move either."""
     start, true, predicted = (
-        as_numbers(variables, each, _MOST_LABELS) for each in (step.start, step.true, step.predicted)
+        as_numbers(variables, each, MOST_LABELS) for each in (step.start, step.true, step.predicted)
     )
     found, (rows, width) = np.zeros((3, columns.shape[1])), start.shape
     if not width:

@@ -1,18 +1,16 @@
 """How far a start decides its action, and which other action is matched with it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 from scipy.spatial.distance import cdist
 
-from latentcert.audit.blocks import Tall, norms, rows_of, small_blocks, squares
+from latentcert.audit.blocks import Tall, norms, small_blocks, squares
 from latentcert.audit.columns import Columns
-from latentcert.audit.forest import Forest, Walks
-from latentcert.audit.inference import places, stream
+from latentcert.audit.inference import stream
 from latentcert.audit.ridge import leeway, predictions
-from latentcert.audit.state.variables import Variable, as_numbers, state_matrix
+from latentcert.audit.state.variables import Variable, as_numbers
 from latentcert.audit.tables import close
 from latentcert.schema.base import Array, Floats
 
@@ -20,27 +18,14 @@ MOST_STARTS = 10_000
 _NEIGHBOURS, _MOST_LABELS, _PENALTY = 5, 256, 1e-3
 
 
-@dataclass(frozen=True)
-class Starts:
-    """Walks of a part, of which only the first step counts."""
-
-    part: Forest
-    walks: Walks
-
-    @property
-    def first(self) -> Array:
-        return self.walks.rows[:, 1]
-
-
 class Matching:
-    def __init__(self, variables: list[Variable], held: Starts, pool: Starts, names: list[str], seed: int) -> None:
-        """`names` are the discrete actions, in their one-hot order."""
-        self._variables, self._held, self._pool = variables, held, pool
-        self._states = [state_matrix(variables, each.part)[each.walks.source] for each in (held, pool)]
-        self._own, self._known = _coded(held, pool, names)
-        self._near, drawn = self._neighbours(stream(seed, "matched-actions").random(len(held.walks)))
-        self.matched: Array = pool.first[drawn]
-        """For each held start, the row of the pool's part that the matched action led to."""
+    def __init__(
+        self, variables: list[Variable], states: tuple[Floats, Floats], actions: tuple[Floats, Floats], seed: int
+    ) -> None:
+        """`states` and the coded `actions` are those of the held starts, and those of the pool."""
+        self._variables, self._states, (self._own, self._known) = variables, states, actions
+        self._near, self.matched = self._neighbours(stream(seed, "matched-actions").random(len(self._own)))
+        """For each held start, the place in the pool of the start whose action is matched with it."""
 
     def _neighbours(self, draws: Floats) -> tuple[Floats, Array]:
         """For each start, its neighbours' mean action, and the place in the pool of the one that is drawn."""
@@ -78,22 +63,12 @@ class Matching:
         slack, doubt = 1e-11 * (1 + squares(self._own)), norms(leeway(ridge))
         return found, dict.fromkeys(found, slack) | {"ridge": slack + doubt * (2 * np.sqrt(found["ridge"]) + doubt)}
 
-    def surprises(self, site: str, claimed: Array | None) -> tuple[Floats, float]:
+    def surprises(self, held: Tall, pool: Tall, claimed: Array | None) -> tuple[Floats, float]:
         """With their slack. Further trials, which are dear on a wide site, are made only if the claim needs them."""
-        held, pool = (rows_of(each.part.site(site), each.walks.source) for each in (self._held, self._pool))
         guess = predictions(pool, self._known, held, _PENALTY)
         found = self._own - guess(0)
         slack = 1e-10 * (1 + np.abs(guess(0)).max())
         return found, slack if claimed is None or close(claimed, found, slack) else slack + leeway(guess).max()
-
-
-def _coded(held: Starts, pool: Starts, names: list[str]) -> tuple[Floats, Floats]:
-    if held.part.inputs is None or pool.part.inputs is None:
-        own, known = (np.eye(len(names))[places(each.part.action.gather(each.first), names)] for each in (held, pool))
-        return own, known
-    own, known = held.part.inputs[held.first], pool.part.inputs[pool.first]
-    mean, gain = known.mean(axis=0), np.where(np.ptp(known, axis=0) > 0, 1 / known.std(axis=0), 0.0)
-    return (own - mean) * gain, (known - mean) * gain
 
 
 def overlap(distances: pl.DataFrame) -> float:

@@ -1,6 +1,7 @@
 """Refits the linear readers of a state's variables, each with its own penalty."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -54,11 +55,19 @@ class Refit:
         targets = Tall(len(states), len(self.numbers), lambda rows: states[rows][:, self.numbers])
         self._ridge = cache(lambda trial: Ridge(span(trial), targets))
         self._discriminant = cache(lambda trial, place: discriminant(span(trial), states[:, place]))
+        self._unshrunk = False
+
+    def unshrunk(self) -> "Refit":
+        """With each number's weights stretched to undo, over the training rows, what its penalty shrank."""
+        other = copy(self)
+        other._unshrunk = True
+        return other
 
     def _of_numbers(self, trial: int, penalties: Floats) -> Probe:
         ridge, weights = self._ridge(trial), np.empty((len(self.span(trial).values), len(penalties)))
         for penalty in set(penalties):
-            weights[:, penalties == penalty] = ridge.weights(penalty)[:, penalties == penalty]
+            found = ridge.weights(penalty) * (ridge.slopes(penalty) if self._unshrunk else 1.0)
+            weights[:, penalties == penalty] = found[:, penalties == penalty]
         return Probe(ridge.span.mean, ridge.span.axes @ weights, ridge.intercept, None)
 
     def reader(self, trial: int, penalties: list[float]) -> Reader:
@@ -89,6 +98,11 @@ class Refit:
                         right = hits(part, penalty, block, states[rows, place])
                         found[:, number, place] += 2 * (len(block) - right[::-1])
         return found / points.rows
+
+    def selected(self, points: Tall, states: Floats) -> Reader:
+        """With the penalties that this sample chooses."""
+        allowed = _choices(*self._losses(points, states, 0)) if points.rows else [[1e-3]] * len(self.variables)
+        return self.reader(0, [choices[-1] for choices in allowed])
 
     def _penalties(self, stored: list[float], points: Tall, states: Floats, here: Findings) -> list[float]:
         """The stored ones where the rule could have chosen them."""

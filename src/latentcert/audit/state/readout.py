@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from latentcert.audit.blocks import Tall
+from latentcert.audit.blocks import Tall, rows_of
 from latentcert.audit.columns import Columns
 from latentcert.audit.figures import Stage
 from latentcert.audit.forest import Forest
-from latentcert.audit.probes import Probe, read_rows
+from latentcert.audit.probes import Probe, read_points
 from latentcert.schema.base import Array
 from latentcert.schema.claim import Origin
 
@@ -21,7 +21,7 @@ _COLUMNS = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"
 
 @dataclass(frozen=True)
 class Sample:
-    """Points, and the row of `dev` whose state each should be read as."""
+    """Points, and the row of their part whose state each should be read as."""
 
     points: Tall
     rows: Array
@@ -60,5 +60,5 @@ class Readout(ABC):
         rows = np.flatnonzero(part.plain)
         found = {"row": rows, "state": self.states(part)[rows]}
         for kind, probe in self.probes.items():
-            found[_COLUMNS[kind]] = read_rows(probe, part.site(site), rows, claimed(_COLUMNS[kind]))
+            found[_COLUMNS[kind]] = read_points(probe, rows_of(part.site(site), rows), claimed(_COLUMNS[kind]))
         return found

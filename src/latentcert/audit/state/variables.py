@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.figures import Near, agrees
-from latentcert.audit.findings import Fault, Findings
+from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest, Walks
 from latentcert.audit.inference import places
 from latentcert.audit.ratios import ROUNDING, Summed, ratio
@@ -90,16 +90,17 @@ def scope_of(variables: list[Variable], place: int) -> dict[str, str]:
     return {"variable": variables[place].name} if len(variables) > 1 else {}
 
 
-def check_variables(train: Forest, stored: list[Json], here: Findings) -> list[Variable]:
+def check_variables(train: Forest, rows: Array, stored: list[Json], here: Findings) -> list[Variable]:
+    """`rows` are those that give the variables their values."""
     if not here.equal("the list of variables", [entry["name"] for entry in stored], train.variables.columns):
-        raise Fault(here.prefix.removesuffix(": "), "its probes cannot be checked without their variables")
+        raise here.fatal("its probes cannot be checked without their variables")
     steps = train.walks(1, roots_only=False)
     longest = next(filter(len, (train.walks(length, roots_only=False) for length in (4, 3, 2))), None)
     found = []
     for column, entry in zip(train.variables, stored, strict=True):
         about = here.about(f"the variable {column.name}")
         with about.verifying("Variables of the state that were described afresh from train: {}."):
-            variable = _coding(column.filter(train.plain), entry)
+            variable = _coding(column.gather(rows), entry)
             values = variable.values(train)
             one = variable.across(values, steps)
             if (one > SAME).any():
