@@ -16,7 +16,7 @@ _MOST_CHOSEN, _RIVALS = 256, 15
 _TIE = 1 + 1e-9
 
 
-def choices_table(rows: Rows) -> pl.DataFrame:
+def choices_table(rows: Rows, steps: pl.DataFrame) -> pl.DataFrame:
     chosen = spread_evenly(len(rows.kept), _MOST_CHOSEN)
     starts, count = rows.kept[chosen], len(chosen) * rows.horizon
     draws = stream(rows.cell.seed, "rival-actions").random((len(chosen), _RIVALS))
@@ -26,9 +26,9 @@ def choices_table(rows: Rows) -> pl.DataFrame:
     parted = np.logical_or.accumulate(differs, axis=2)
     claimed = rows.taken(_NAME, "choice", count).reshape(-1, rows.horizon)
     if has_model(rows.cell):
-        # Only the number of rivals is known, among which the credit may have been shared.
-        every = np.ones(claimed.shape, bool)
-        found = _settled(claimed, np.zeros(claimed.shape), every, 1 * every, 1 + parted.sum(axis=1), every)
+        # All that is known is which starts diverged, and among how many rivals the credit may have been shared.
+        whole = ~steps["diverged"].to_numpy().reshape(-1, rows.horizon)[chosen]
+        found = _settled(claimed, np.zeros(claimed.shape), whole, 1, 1 + parted.sum(axis=1), True)
     else:
         blocks = rows.blocks(len(starts), 1 + _RIVALS)
         found = np.vstack([_credit(rows, starts[each], rivals[each], parted[each], claimed[each]) for each in blocks])
@@ -38,7 +38,7 @@ def choices_table(rows: Rows) -> pl.DataFrame:
 
 def _credit(rows: Rows, starts: Walks, rivals: Array, parted: Array, claimed: Floats) -> Floats:
     own = rows.roll(starts)
-    other = rows.roll(Walks(starts.rows.repeat(_RIVALS, axis=0)), Walks(np.vstack(list(rivals))))
+    other = rows.roll(Walks(starts.rows.repeat(_RIVALS, axis=0)), Walks(rivals.reshape(-1, starts.length + 1)))
     true = rows.frames[starts.rows[:, rows.history :]]
     ours = squared_distances(own.frames, true, own.drift + rows.blur)
     theirs = squared_distances(other.frames, true.repeat(_RIVALS, axis=0), other.drift + rows.blur)
@@ -56,7 +56,9 @@ def _credit(rows: Rows, starts: Walks, rivals: Array, parted: Array, claimed: Fl
     return _settled(claimed, wins / sharing, may_win, fewest, most, ~must_win)
 
 
-def _settled(claimed: Floats, mine: Floats, may_win: Array, fewest: Array, most: Array, may_lose: Array) -> Floats:
+def _settled(
+    claimed: Floats, mine: Floats, may_win: Array, fewest: Array | int, most: Array, may_lose: Array | bool
+) -> Floats:
     """The claimed credit where it is possible: none, or a win that is shared among `fewest` to `most`."""
     sharing = np.round(1 / claimed)
     won = may_win & (fewest <= sharing) & (sharing <= most) & (np.abs(claimed * sharing - 1) <= 1e-12)

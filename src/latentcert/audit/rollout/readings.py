@@ -51,12 +51,13 @@ def read_samples(reader: Reader, samples: Floats, drift: Floats, diverged: Array
     """One reading for each predicted window, of which `samples` has several draws."""
     each = [read(reader, points, drift, claimed) for points in samples]
     values, slack = np.array([one.values for one in each]), np.array([one.slack for one in each])
-    slack[np.abs(values) - slack > _LARGEST] = 0
     numeric = _numeric(reader.variables)
     votes = np.sum([values == one for one in values], axis=0)
     commonest = np.where(votes == votes.max(axis=0), values, np.inf).min(axis=0)
-    found = np.where(numeric, values.clip(-_LARGEST, _LARGEST).mean(axis=0), commonest)
-    return Bounded(with_lost(reader.variables, found, diverged), slack.mean(axis=0) * ~diverged[:, None])
+    mean, doubt = values.mean(axis=0), slack.mean(axis=0)
+    doubt[diverged[:, None] | (np.abs(mean) - doubt > _LARGEST)] = 0
+    found = np.where(numeric, mean.clip(-_LARGEST, _LARGEST), commonest)
+    return Bounded(with_lost(reader.variables, found, diverged), doubt)
 
 
 def with_lost(variables: list[Variable], readings: Floats, diverged: Array) -> Floats:

@@ -122,6 +122,9 @@ def _stored_frames(rows: Rows, diverged: Array) -> Floats:
     shape = (rows.cell.protocol["samples"], *diverged.shape, rows.frames.width)
     if samples is None or samples.shape != shape or not np.isfinite(samples).all():
         raise here.fatal(f"does not hold {name}, finite and of the shape {shape}")
-    zeroed = (samples == 0).all(axis=3).any(axis=0)
+    # It is the model's whole frame that counts as zero.
+    projection = rows.fit.projection
+    zero = 0.0 if projection is None else -projection.mean @ projection.axes
+    zeroed = (np.abs(samples - zero) <= rows.blur).all(axis=3).any(axis=0)
     here.require(zeroed[diverged].all(), f"{name} is not zero where a rollout is said to have diverged")
     return samples.astype(np.float64)
