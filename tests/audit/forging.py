@@ -63,6 +63,15 @@ def edit_table(folder, name, change):
     change(pl.read_parquet(path.read_bytes())).write_parquet(path)
 
 
+def nudge(value):
+    return value * (1 + 1e-4)
+
+
+def first(column, change):
+    value = pl.when(pl.int_range(pl.len()) == 0).then(change(pl.col(column))).otherwise(column)
+    return lambda table: table.with_columns(value.alias(column))
+
+
 def rewrite_manifest(run):
     names = [name for name in files(run) if name not in ("SUCCESS", "manifest-sha256.txt")]
     (run / "manifest-sha256.txt").write_text("".join(f"{sha256(run / name)}  {name}\n" for name in names))

@@ -12,14 +12,12 @@ from tests.audit.forging import (
     edit_array,
     edit_table,
     facts,
+    first,
     ledger,
+    nudge,
     rewrite_all,
     rewrite_manifest,
 )
-
-
-def nudge(value):
-    return value * (1 + 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -77,11 +75,6 @@ def test_changed_evidence(copy, keys, new, word):
     edit(evidence / "bundle.json", ["facts", *keys], new)
     rewrite_all(run)
     assert caught(run, evidence.name, word)
-
-
-def first(column, change):
-    value = pl.when(pl.int_range(pl.len()) == 0).then(change(pl.col(column))).otherwise(column)
-    return lambda table: table.with_columns(value.alias(column))
 
 
 @pytest.mark.parametrize(

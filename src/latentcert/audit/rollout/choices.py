@@ -16,7 +16,7 @@ _MOST_CHOSEN, _RIVALS = 256, 15
 _TIE = 1 + 1e-9
 
 
-def choices_table(rows: Rows, steps: pl.DataFrame) -> pl.DataFrame:
+def choices_table(rows: Rows) -> pl.DataFrame:
     chosen = spread_evenly(len(rows.kept), _MOST_CHOSEN)
     starts, count = rows.kept[chosen], len(chosen) * rows.horizon
     draws = stream(rows.cell.seed, "rival-actions").random((len(chosen), _RIVALS))
@@ -26,9 +26,8 @@ def choices_table(rows: Rows, steps: pl.DataFrame) -> pl.DataFrame:
     parted = np.logical_or.accumulate(differs, axis=2)
     claimed = rows.taken(_NAME, "choice", count).reshape(-1, rows.horizon)
     if has_model(rows.cell):
-        # All that is known is which starts diverged, and among how many rivals the credit may have been shared.
-        whole = ~steps["diverged"].to_numpy().reshape(-1, rows.horizon)[chosen]
-        found = _settled(claimed, np.zeros(claimed.shape), whole, 1, 1 + parted.sum(axis=1), True)
+        # The chosen starts are rolled out afresh, so all that is known is how many rivals could share the credit.
+        found = _settled(claimed, np.zeros(claimed.shape), True, 1, 1 + parted.sum(axis=1), True)
     else:
         blocks = rows.blocks(len(starts), 1 + _RIVALS)
         found = np.vstack([_credit(rows, starts[each], rivals[each], parted[each], claimed[each]) for each in blocks])
@@ -57,7 +56,7 @@ def _credit(rows: Rows, starts: Walks, rivals: Array, parted: Array, claimed: Fl
 
 
 def _settled(
-    claimed: Floats, mine: Floats, may_win: Array, fewest: Array | int, most: Array, may_lose: Array | bool
+    claimed: Floats, mine: Floats, may_win: Array | bool, fewest: Array | int, most: Array, may_lose: Array | bool
 ) -> Floats:
     """The claimed credit where it is possible: none, or a win that is shared among `fewest` to `most`."""
     sharing = np.round(1 / claimed)

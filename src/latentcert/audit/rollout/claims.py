@@ -34,7 +34,7 @@ def score(rows: Rows) -> Stage:
     if len(rows.kept):
         starts, matched = rows.starts()
         steps = steps_table(rows, matched)
-        _latent(stage, steps, choices_table(rows, steps))
+        _latent(stage, steps, choices_table(rows))
         if probes:
             judged = _Judged(stage, rows, probes, starts, steps.partition_by("step"))
             judged.effect(judged.change())
