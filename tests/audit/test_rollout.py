@@ -176,6 +176,7 @@ def test_it_says_what_it_took_as_stored(fresh, name, trusted):
         ("continuous", "actions/gain", nudge, "actions/gain"),
         ("discrete", "probe/reader/weights", nudge, "the reader"),
         ("labels", "probe/true/weights", nudge, "the true probe"),
+        ("labels", "probe/reader/bias", lambda bias: bias[:-1], "the reader"),
         ("sampled", "probe/permuted/weights", nudge, "the permuted probe"),
         ("sampled", "predicted/windows", nudge, "predicted/windows"),
         ("wide", "frames/axes", lambda axes: np.ascontiguousarray(axes[:, ::-1]), "frames/axes"),

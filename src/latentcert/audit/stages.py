@@ -16,9 +16,11 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
     scored = []
     for name, stage in method.stages(cell):
         facts, here = cell.bundle("scored", name).facts, cell.about("scored", name)
-        for claim in dict.fromkeys([*stage.checks, *facts["checks"]]):
-            checks[claim] = settle_checks(claim, facts["checks"].get(claim, []), stage.checks.get(claim, []), here)
-        compare_metrics(facts["metrics"], stage.metrics, here)
+        with here.reading():
+            for claim in dict.fromkeys([*stage.checks, *facts["checks"]]):
+                theirs = facts["checks"].get(claim, [])
+                checks[claim] = settle_checks(claim, theirs, stage.checks.get(claim, []), here)
+            compare_metrics(facts["metrics"], stage.metrics, here)
         scored.append(name)
         earned = stage.caveats | ({"borderline"} if borderline(decide(method.rules, checks, scored)) else set())
         here.equal("the list of caveats", sorted(facts.get("caveats", {})), sorted(earned - caveats))

@@ -143,7 +143,8 @@ class Refit:
         groups = [([place], 0.0) for place, each in enumerate(self.variables) if each.width > 1]
         groups += [(self.numbers, 1.0)] * bool(self.numbers)
         if chosen == penalties and here.require(
-            stored.weights.shape == mine(0).weights.shape and all(alike(*group) for group in groups),
+            (stored.weights.shape, stored.bias.shape) == (mine(0).weights.shape, mine(0).bias.shape)
+            and all(alike(*group) for group in groups),
             "does not behave as its refit on train does",
         ):
             here.verified("Probes refitted from train, with their selection on dev: {}.")
