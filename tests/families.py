@@ -214,7 +214,7 @@ def coasting(rng):
     return episodes(embed(rng, frames), forces, frames[..., :2])
 
 
-def passenger(rng):
+def passenger(rng, noise=0.2):
     """The logged steering copies a velocity that the state omits, and does nothing. The predictor credits it."""
 
     def step(x, velocity):
@@ -222,7 +222,7 @@ def passenger(rng):
 
     frames = play(lambda x, _: step(x, x[:, 2:]), rng.standard_normal((120, 4)) * [4, 4, 1, 1], np.zeros((120, 13)))
     return episodes(
-        frames, frames[:, :-1, 2:] + 0.2 * rng.standard_normal((120, 13, 2)), frames[..., :2], predictor=step
+        frames, frames[:, :-1, 2:] + noise * rng.standard_normal((120, 13, 2)), frames[..., :2], predictor=step
     )
 
 
@@ -243,6 +243,30 @@ def resting_cursor(rng):
     moves = np.vstack([DIRECTIONS, np.zeros(3)])
     places = play(lambda x, key: x + 0.4 * moves[key], rng.standard_normal((120, 3)), keys)
     return episodes(embed(rng, places, noise=0.006), keys, places + 0.002 * rng.standard_normal(places.shape))
+
+
+def careless(rng, fault):
+    """The double well's simulator as a model of whole rollouts, with a fault that its last step hardly shows."""
+
+    def model(context, pushes):
+        felt = {"first push only": [1] + [0] * 9, "last push reversed": [1] * 9 + [-1], "detour": [1] * 10}[fault]
+        pushes = pushes * np.array(felt)[:, None]
+        frames = play(partial(_oscillate, substeps=1), context[:, -1], pushes)[:, 1:]
+        return frames + (fault == "detour") * (np.arange(10) < 9)[:, None]
+
+    return double_well(rng) | {"predictor": None, "model": model}
+
+
+def cursor_and_goal(rng, kept=1.0, jitter=0.0):
+    """A goal stays where it is, and may be measured with a jitter. The predictor keeps only a share of it each step."""
+
+    def step(x, key, kept=kept):
+        return np.hstack([x[:, :3] + 0.3 * DIRECTIONS[key], kept * x[:, 3:]])
+
+    keys = rng.integers(6, size=(120, 13))
+    frames = play(partial(step, kept=1.0), rng.standard_normal((120, 5)), keys)
+    measured = frames + jitter * rng.standard_normal(frames.shape) * (np.arange(5) >= 3)
+    return episodes(frames + 0.005 * rng.standard_normal(frames.shape), keys, measured, predictor=step)
 
 
 @dataclass(frozen=True)
@@ -284,6 +308,12 @@ FAMILIES = {
     "joints, one motor ignored": Family(partial(joints, felt=[1, 1, 0]), False, False),
     "coasting": Family(coasting, True, True),
     "passenger": Family(passenger, False, False),
+    "passenger, exactly": Family(partial(passenger, noise=0.0), False, False),
+    "model that feels its first push only": Family(partial(careless, fault="first push only"), None, False),
+    "model that reverses its last push": Family(partial(careless, fault="last push reversed"), None, False),
+    "model that makes a detour": Family(partial(careless, fault="detour"), None, False),
+    "goal measured with a jitter": Family(partial(cursor_and_goal, jitter=1e-4), True, True),
+    "goal that the model forgets": Family(partial(cursor_and_goal, kept=0.7), False, False),
     "cursor in a box": Family(partial(boxed_cursor, stops=True), True, True),
     "cursor through walls": Family(partial(boxed_cursor, stops=False), False, None),
     "cursor that rests": Family(resting_cursor, True, True),

@@ -22,6 +22,12 @@ STOPPED_BY = {
     "double well, thrice the push": ("action_effect", "effect"),
     "fixed policy, no force": ("action_effect", "effect"),
     "tanks with white noise": ("action_effect", "effect"),
+    "model that feels its first push only": ("action_effect", "missed_step"),
+    "model that reverses its last push": ("action_effect", "missed_step"),
+    "model that makes a detour": ("state_change", "throughout"),
+    "goal that the model forgets": ("state_change", "kept"),
+    "passenger": ("action_effect", "missed_step"),
+    "passenger, exactly": ("action_effect", "effect"),
     "joints, one motor ignored": ("action_effect", "missed"),
 }
 

@@ -73,7 +73,6 @@ def availability_checks(
             metrics[f"probe.{variable.name}"] = ours
         if not is_gated:
             continue
-        figures += [] if ours is None else [(ours, control)]
         scope, called = {**(stratum or {}), **state.scope(variable)}, state.called(variable)
         unseen = ~variable.known(truth)
         metrics["probe.left_out.unseen"] = max(metrics.get("probe.left_out.unseen") or 0, int(unseen.sum()))
@@ -84,6 +83,7 @@ def availability_checks(
             )
             checks.append(untestable("probe", lacks, scope, "ours"))
             continue
+        figures += [] if ours is None else [(ours, control)]
         lacks = f"{called[0].upper()}{called[1:]} does not vary on the test rows. Hold out more states."
         gate = partial(check, origin="ours" if stratum else "paper", scope=scope, lacks=lacks)
         where = " in one stratum" if stratum else ""

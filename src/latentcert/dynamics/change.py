@@ -4,7 +4,7 @@ captured = (L_blind − L_predicted) / (L_blind − L_true). A perfect model sco
 alone 0 or less, however slowly the variable moves and however small a part of the representation it is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -46,13 +46,15 @@ class Change:
 
     variable: Variable
     units: int
-    """In how many it changes."""
+    """In how many it changes. None, if its change is only noise."""
     moves: bool = False
     """Whether the units are enough, and show the change significantly."""
     shown: float = 0.0
     """The share of the true change that reading the true endpoint shows."""
     captured: float | None = None
     interval: Interval = None
+    gains: Floats | None = field(default=None, compare=False)
+    """(2, walks whose end is known): what the predicted and the true endpoint each take off the blind loss."""
 
 
 def changes(state: State, walks: Walks, gates: StateGates, seed: int, intervals: bool = True) -> list[Change]:
@@ -78,6 +80,10 @@ def _change(
     true, predicted = (blind - variable.loss(read, end) for read in (read_end, read_predicted))
     terms = [predicted, true, np.ones(len(end))]
     whole = min(variable.loss(start, end).sum(), constant.sum())
+    # A change that does not last, and that the true representations hardly show, is noise in measuring a constant.
+    misread = variable.loss(read_end, end).sum()
+    if variable.lasting < _LEAST_LASTING and true.sum() < gates.shown_change * max(whole, misread):
+        return Change(variable, 0)
     return Change(
         variable,
         count,
@@ -86,10 +92,11 @@ def _change(
         shown=float(true.sum() / whole) if whole > 0 else 1.0,
         captured=overall_ratio(terms) if true.sum() > 0 else None,
         interval=figure_interval(bounded_ratio, terms, units, seed) if interval else None,
+        gains=np.stack([predicted, true]),
     )
 
 
-def change_checks(name: str, state: State, found: list[Change], gates: StateGates) -> list[Check]:
+def change_checks(name: str, state: State, found: list[Change], gates: StateGates, advice: str = "") -> list[Check]:
     """A variable that cannot be gated stops a pass too, unless it is only noise or is predicted well."""
     checks = []
     for change in (change for change in found if change.units):
@@ -123,7 +130,7 @@ def change_checks(name: str, state: State, found: list[Change], gates: StateGate
     if not checks:
         lacks = (
             f"No variable of the state is seen to change, by more than noise, in {gates.min_units} or more test units. "
-            "Hold out more, or use longer steps."
+            + (advice or "Hold out more, or use longer steps.")
         )
         checks.append(untestable(name, lacks, origin="ours"))
     return checks

@@ -17,6 +17,9 @@ from latentcert.dynamics.state import State
 from latentcert.numerics.inference import figure_interval
 from latentcert.schema.base import Array, Floats
 
+_OF_OVERLAP = 0.1
+"""A representation may hold its past actions, and smooth actions are mostly foretold by those."""
+
 
 def advantages(state: State, own: Floats, matched: Floats, target: Floats) -> Floats:
     """(rows, variables): how much nearer `target` the own action's reading lies than the matched action's."""
@@ -32,7 +35,9 @@ class Effects:
     predicted: Floats
     """The advantage at the predicted state."""
     unexplained: Mapping[str, Floats]
-    """As in `Matching`."""
+    """As in `Matching`, and each of those rows' `unit`."""
+    surprises: Floats
+    """(starts, columns): what the representation does not foretell of each action."""
     units: Array
 
 
@@ -49,10 +54,21 @@ def effect_checks(name: str, effects: Effects | None, gates: StateGates, seed: i
     left = min(effects.unexplained["ridge"], effects.unexplained["neighbours"], key=np.sum)
     overlap = float(left.sum() / spread.sum()) if spread.sum() > 0 else 0.0
     metrics: Metrics = {"effect": effect, "effect.low": low, "effect.high": high, "overlap": overlap}
-    if overlap < gates.overlap:
+    unforetold = float(effects.surprises.var(axis=0).sum() / spread.mean()) if spread.sum() > 0 else 0.0
+    metrics["unforetold"] = unforetold
+    # Neighbours guess wrongly near a fixed policy's thresholds, and a few such rows must not pass for exploration.
+    bounds = figure_interval(np.divide, [left, spread], effects.unexplained["unit"], seed)
+    least = metrics["overlap.low"] = min(overlap, bounds[0]) if bounds else overlap
+    if least < gates.overlap:
         lacks = (
-            f"The state decides {1 - overlap:.0%} of the action, so nothing shows what another action would have done. "
-            "Record some random actions."
+            f"The state may decide {1 - least:.0%} of the action, so nothing shows what another action would have "
+            "done. Record some random actions."
+        )
+        return [untestable(name, lacks, origin="ours")], metrics
+    if unforetold < _OF_OVERLAP * gates.overlap:
+        lacks = (
+            f"The representation foretells {1 - unforetold:.1%} of the action, so what it holds may be the cause in "
+            "the action's place. Record some random actions, or use longer steps."
         )
         return [untestable(name, lacks, origin="ours")], metrics
     if low is None or high is None or len(np.unique(effects.units)) < gates.min_units:

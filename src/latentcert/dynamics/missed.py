@@ -42,31 +42,37 @@ def apart_from_start(state: State, surprises: Floats, start: Floats) -> Floats:
 class Responses:
     """Held starts, and what the reader makes of them some steps on."""
 
+    actions: Sequence[str | None]
+    """The name of each column of the surprises, or None for one that is too rare to judge."""
     surprises: Floats
-    """(starts, actions or components), of the first action."""
+    """(starts, actions or components), of the action that is taken from the start."""
     start: Floats
     end: Floats
     predicted: Floats
     units: Array
+    predicted_start: Floats | None = None
+    """Where the model stood at the start, if that lies within a rollout."""
 
 
-def missed_checks(
-    name: str, state: State, steps: Sequence[Responses], actions: Sequence[str | None], gates: StateGates
-) -> ChecksAndMetrics:
-    """`actions` names each column of the surprises, or is None for one that is too rare to judge."""
-    judged = [(at, column) for at in steps for column, action in enumerate(actions) if action is not None]
+def missed_checks(name: str, state: State, steps: Sequence[Responses], gates: StateGates) -> ChecksAndMetrics:
+    judged = [(at, column) for at in steps for column, action in enumerate(at.actions) if action is not None]
     judged = [(at, column) for at, column in judged if len(np.unique(at.units)) >= gates.min_units]
     if not judged:
         return [], {}
     missed, sizes = np.transpose([_missed(state, at, column, gates.alpha / len(judged)) for at, column in judged])
     shares = missed / np.maximum(sizes, max(_LEAST_SHARE * sizes.max(), _NOTHING))
-    fails = f'The predictions get the effect of "{actions[judged[shares.argmax()][1]]}" wrong'
-    return [check(name, shares.max(), "<", gates.missed_effect, origin="ours", fails=fails)], {"missed": shares.max()}
+    worst, column = judged[shares.argmax()]
+    fails = f'The predictions get the effect of "{worst.actions[column]}" wrong'
+    return [check(name, shares.max(), "<", gates.missed_effect, origin="ours", fails=fails)], {
+        name.removeprefix("guard_"): shares.max()
+    }
 
 
 def _missed(state: State, at: Responses, column: int, alpha: float) -> tuple[float, float]:
     """The least size that the slope of the mistakes can have, and the larger of the real and the predicted slope's."""
     start, end, predicted = (state.features(states, _MOST_LABELS) for states in (at.start, at.end, at.predicted))
+    if at.predicted_start is not None:
+        predicted = predicted + start - state.features(at.predicted_start, _MOST_LABELS)
     z = at.surprises[:, column] - at.surprises[:, column].mean()
     if (scatter := z @ z) <= _NOTHING**2 * len(z) or not start.size:
         return 0.0, 0.0

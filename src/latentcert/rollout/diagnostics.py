@@ -9,10 +9,10 @@ from latentcert.claims.findings import measured
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.parts import forest_part
 from latentcert.method.contract import Explanation, NotApplicable
-from latentcert.rollout.claims import Rollouts
 from latentcert.rollout.evidence import Evaluation
 from latentcert.rollout.fitting import fit_site
 from latentcert.rollout.live_model import OwnModels
+from latentcert.rollout.rollouts import Rollouts
 from latentcert.rollout.scoring import evaluation_of
 from latentcert.rollout.settings import OpenedRollout
 from latentcert.schema.certificate import Diagnostic, Finding

@@ -73,7 +73,7 @@ class Evaluation:
         )
 
     def start_rows(self) -> pl.DataFrame:
-        """Each start's reading, and with a state its matched training start and what its window does not foretell."""
+        """Each start's reading, and with a state its matched training start."""
         state, code, history = self.fitted.state, self.fitted.code, self.history
         starts = self.windows[:, history - 1]
         rows = pl.DataFrame({"row": starts, "unit": self.held.units[starts]})
@@ -82,24 +82,27 @@ class Evaluation:
         taken, actions = code(self.train, self.pool[:, history]), code(self.held, self.windows[:, history])
         known = Starts(state.encode(self.train.table[self.pool[:, history - 1]]), taken)
         matched = match(state, known, Starts(self.truth[starts], actions), self.cell.seed).matched
-        seen = self.pool[:, :history]
-        frames = Coordinates(self.fitted.frames, self.train.at(self.fitted.site), seen).side_by_side(seen)
-        unforetold = surprises(
-            frames, taken, self.predictor.coordinates.side_by_side(self.windows[:, :history]), actions
-        )
         return rows.with_columns(
             matched_row=self.pool[matched, -1],
-            **{f"surprise_{index}": column for index, column in enumerate(unforetold.T)},
             **state.as_columns("state", self.truth[starts]),
             **state.as_columns("true_read", self.predictor.read_true(self.windows[:, :history])),
         )
+
+    def surprise_columns(self) -> pl.DataFrame:
+        """For each start and step: what the true window before it does not foretell of the action that led to it."""
+        code, history, seen = self.fitted.code, self.history, self.pool[:, : self.history]
+        frames = Coordinates(self.fitted.frames, self.train.at(self.fitted.site), seen).side_by_side(seen)
+        ends, index = np.unique(self.windows[:, history:], return_inverse=True)
+        before = self.predictor.coordinates.side_by_side(self.held.lineage(ends, history)[:, :-1])
+        unforetold = surprises(frames, code(self.train, self.pool[:, history]), before, code(self.held, ends))
+        return pl.DataFrame({f"surprise_{n}": column[index.ravel()] for n, column in enumerate(unforetold.T)})
 
     def overlap_rows(self, state: State) -> pl.DataFrame:
         """Each action against the state at its own step: further on, a fixed policy would look random."""
         known, held = (windows(forest, 2, MOST_STARTS) for forest in (self.train, self.held))
         train = Starts(state.encode(self.train.table[known[:, 0]]), self.fitted.code(self.train, known[:, 1]))
         matching = match(state, train, Starts(self.truth[held[:, 0]], self.fitted.code(self.held, held[:, 1])), 0)
-        return pl.DataFrame({"row": held[:, 1]} | matching.unexplained)
+        return pl.DataFrame({"row": held[:, 1], "unit": self.held.units[held[:, 1]]} | matching.unexplained)
 
     def step_rows(self, matched_rows: Array | None = None) -> tuple[pl.DataFrame, Floats]:
         """One row for each start and step; and for the audit, the frames predicted from some of the starts."""

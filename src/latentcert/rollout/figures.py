@@ -5,7 +5,7 @@ import numpy as np
 from latentcert.claims.checks import Metrics
 from latentcert.claims.drawing import series
 from latentcert.dynamics.state import Variable
-from latentcert.rollout.claims import Rollouts
+from latentcert.rollout.rollouts import Rollouts
 from latentcert.rollout.settings import RolloutCell
 from latentcert.schema.base import Floats
 from latentcert.schema.exhibits import Exhibit, Figure, Gate, Lines, Panel

@@ -19,7 +19,8 @@ def _describe(cell: RolloutCell) -> str:
         f"starts in held-out episodes, with a history of {protocol.history}{sampled}, and the state was read by "
         f"{reader}. Splits, gates and input hashes were frozen before the test episodes were opened. Every changing "
         f"variable had to be read from true representations with a score of at least {gates.probe:g}, and at the last "
-        f"step the rollouts had to capture at least {gates.captured:g} of the change in every variable that moved. "
+        f"step the rollouts had to capture at least {gates.captured:g} of the change in every variable that moved, "
+        "and as much over all the steps together. "
         "Against actions matched on the true state, the 95% bootstrap interval of the real effect over the predicted "
         f"one had to lie within {gates.effect_low:g} to {gates.effect_high:g}, with at least {gates.overlap:g} of the "
         "actions' variance unexplained by the state. No single action's effect could be shown to be missed by "
@@ -38,7 +39,7 @@ _SECOND = Method(
     diagnostics={"fitted": fitted, "true_state": true_state},
     cheap=("fitted", "true_state"),
     losses=start_losses,
-    key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed"),
+    key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
     trials=TRIALS,
     reads=frozenset({"label_variables"}),
     describe=_describe,

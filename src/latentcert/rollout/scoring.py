@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.caveats import borderline
-from latentcert.claims.checks import ChecksAndMetrics, untestable
+from latentcert.claims.checks import ChecksAndMetrics, any_fail, untestable
 from latentcert.claims.findings import Findings
 from latentcert.claims.rehearsal import decide_all, with_rehearsal
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
@@ -12,22 +12,25 @@ from latentcert.dynamics.availability import NO_STATE, STATE_AVAILABLE, Readings
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.informative import INFORMATIVE, informative_checks
 from latentcert.dynamics.last_action import add_last_action
-from latentcert.rollout.claims import Rollouts, action_effect, first_failure, latent_metrics, state_change
+from latentcert.rollout.action_effect import action_effect
 from latentcert.rollout.evidence import Evaluation
 from latentcert.rollout.figures import latent_figure, state_figures
 from latentcert.rollout.fitted import Fitted
 from latentcert.rollout.live_model import OwnModels
+from latentcert.rollout.rollouts import Rollouts, latent_metrics
 from latentcert.rollout.settings import OpenedRollout
+from latentcert.rollout.state_change import first_failure, state_change
 from latentcert.rollout.windows import start_windows
 from latentcert.schema.errors import listed
 
+_ALL_REPEATS = "Every test start repeats a training one. Hold out new episodes, or use a longer horizon."
 RULES = (
     INFORMATIVE,
     STATE_AVAILABLE,
     Rule(
         "state_change",
-        "At the horizon, has every variable changed as it does in the world?",
-        "At the horizon, the rollouts capture the change in every variable that moves.",
+        "At the horizon and on the way, has every variable changed as it does in the world?",
+        "The rollouts capture the change in every variable that moves, and keep those that do not.",
         "test",
     ),
     Rule(
@@ -96,7 +99,7 @@ def _score_held(evaluation: Evaluation) -> Findings:
     found = Findings(metrics={"starts": kept, "left_out.repeats": repeats})
     if repeats:
         found.notes.append(f"{repeats:,} test starts repeat a training window's frames and actions, and are left out.")
-    lacks = NO_STATE if state is None else "Every test start repeats a training one. Hold out new episodes."
+    lacks = NO_STATE if state is None else _ALL_REPEATS
     judged: dict[str, ChecksAndMetrics] = {
         "state_available": _state_available(evaluation, found),
         "state_change": ([untestable("change", lacks, origin="ours")], {}),
@@ -105,6 +108,7 @@ def _score_held(evaluation: Evaluation) -> Findings:
     if kept:
         starts = found.tables["starts"] = evaluation.start_rows()
         steps, frames = evaluation.step_rows(starts["matched_row"].to_numpy() if state else None)
+        steps = steps.hstack(evaluation.surprise_columns()) if state else steps
         found.tables |= {"steps": steps, "choices": evaluation.choice_rows()}
         found.arrays |= {"predicted/frames": frames} if evaluation.own.model else {}
         found.metrics |= latent_metrics(steps, found.tables["choices"])
@@ -125,9 +129,18 @@ def _state_available(evaluation: Evaluation, found: Findings) -> ChecksAndMetric
     found.tables["probe"] = rows
     truth, read, permuted = (state.from_columns(name, rows) for name in ("state", "read", "permuted_read"))
     gated = evaluation.held.gated_variables(state, evaluation.truth)
-    return availability_checks(
-        state, gated, Readings(truth, read, permuted, rows["unit"].to_numpy()), cell.gates, cell.seed
-    )
+    readings = Readings(truth, read, permuted, rows["unit"].to_numpy())
+    checks, metrics = availability_checks(state, gated, readings, cell.gates, cell.seed)
+    if evaluation.own.readout and any_fail(checks):
+        found.remarks["state_available"] = "Your readout stood in for the probe: check its units and its order."
+    unread = [
+        v.name
+        for v, g in zip(state, gated, strict=True)
+        if not g and (metrics[f"probe.{v.name}"] or 1) < cell.gates.probe
+    ]
+    if unread:
+        found.notes.append(f"No claim is about {listed(unread)}: it never changes, and cannot be read.")
+    return checks, metrics
 
 
 def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -> dict[str, ChecksAndMetrics]:
@@ -138,13 +151,17 @@ def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -
         taken = held.table["action"].gather(evaluation.windows[:, history:].ravel()).unique().sort()
         if unknown := [action for action in taken if action not in code.names]:
             lacks = f"There is no training step of {listed(unknown)}, so the dynamics lack it. Put some in train."
-            checks = [untestable("change", lacks)]
+            checks, metrics = [untestable("change", lacks)], {}
     diverged = rollouts.steps.filter("diverged")["step"].to_numpy()
-    remarks = [first_failure(rollouts)] if any(made.passed is False for made in checks) else []
+    fails = any(made.passed is False for made in checks if made.name == "change")
+    remarks = [first_failure(rollouts) if fails else f"The horizon is {evaluation.cell.protocol.horizon}."]
     remarks += [f"The model diverges to NaN or infinity from step {diverged.min()}."] if len(diverged) else []
     found.remarks |= dict.fromkeys(("state_change", "rollout"), " ".join(remarks).strip())
     found.exhibits += state_figures(rollouts, held.table["id"].gather(rollouts.starts["row"]).to_list())
-    actions = code.judged(held, evaluation.windows[:, history], evaluation.cell.gates.min_units)
+
+    def actions(step: int) -> list[str | None]:
+        return code.judged(held, evaluation.windows[:, history + step - 1], evaluation.cell.gates.min_units)
+
     return {"state_change": (checks, metrics), "action_effect": action_effect(rollouts, overlap, actions)}
 
 
@@ -157,7 +174,7 @@ def start_losses(opened: OpenedRollout) -> pl.DataFrame:
     )
     if state is None or "steps" not in tables:
         return pl.DataFrame(schema={"item": pl.String, "unit": pl.String, "loss": pl.Float64})
-    last = tables["steps"].filter(step=opened.cell.protocol.horizon)
+    last = tables["steps"].filter(step=(horizon := opened.cell.protocol.horizon))
     losses = state.losses(state.from_columns("read", last), state.from_columns("state", last))
-    naming = pl.concat_str(pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
+    naming = pl.concat_str(pl.lit(horizon), pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
     return table[last["row"]].select("unit", item=naming, loss=np.mean(losses, axis=1))

@@ -90,8 +90,9 @@ def _effects(evidence: SiteEvidence, rows: pl.DataFrame, found: list[Change], at
     own, matched, predicted = (state.from_columns(name, rows) for name in ("own_read", "matched_read", at))
     counted = moving & np.column_stack([variable.known(values) for variable, values in state.each(truth)])
     real, expected = ((advantages(state, own, matched, end) * counted).sum(axis=1) for end in (truth, predicted))
-    unexplained = {name: evidence.tables["effects"][name].to_numpy() for name in GUESSES}
-    return Effects(real, expected, unexplained, rows["unit"].to_numpy()) if moving.any() else None
+    unexplained = {name: evidence.tables["effects"][name].to_numpy() for name in (*GUESSES, "unit")}
+    unforetold = evidence.tables["effects"].select(pl.col("^surprise_.*$")).to_numpy()
+    return Effects(real, expected, unexplained, unforetold, rows["unit"].to_numpy()) if moving.any() else None
 
 
 def effect_guards(
@@ -121,13 +122,15 @@ def effect_guards(
 
 def _missed_guard(evidence: SiteEvidence, tables: list[pl.DataFrame]) -> ChecksAndMetrics:
     held, gates, steps = evidence.evaluation.held, evidence.cell.gates, []
+    code = ActionCode.of(evidence.evaluation.known[0], _pool(evidence)[:, 1])
+    actions = code.judged(held, tables[0]["row"].to_numpy(), gates.min_units)
     for length, rows in enumerate(tables, start=1):
         walks = held.lineage(rows["row"].to_numpy(), length)
         start, end = evidence.natural_readings(walks[:, 0]), evidence.natural_readings(walks[:, -1])
         unforetold = rows.select(pl.col("^surprise_.*$")).to_numpy()
         steps.append(
-            Responses(unforetold, start, end, evidence.state.from_columns("read", rows), rows["unit"].to_numpy())
+            Responses(
+                actions, unforetold, start, end, evidence.state.from_columns("read", rows), rows["unit"].to_numpy()
+            )
         )
-    code = ActionCode.of(evidence.evaluation.known[0], _pool(evidence)[:, 1])
-    actions = code.judged(held, tables[0]["row"].to_numpy(), gates.min_units)
-    return missed_checks("guard_missed", evidence.state, steps, actions, gates)
+    return missed_checks("guard_missed", evidence.state, steps, gates)

@@ -26,6 +26,7 @@ from latentcert.work.scheduler import Scheduler
 
 _PROBED_STARTS = 16
 _ONLY_IN_PYTHON = "certify_rollout can pass. A study file never names code to run."
+_ONE_SAMPLE = "The model is random, and one sample's noise counts against it. Average several, as with samples=8."
 _UNSEEDED = (
     "The model answers differently when called again with the same seed, so it keeps a state or a generator of its "
     "own. Its noise then counts as an effect that the world lacks. Draw from NumPy's or torch's global generator."
@@ -83,7 +84,10 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             protocol, train = protocol.model_copy(update={"site": site}), Forest(self.load("train", scheduler), False)
             made, again = (_answers(own, train, site, protocol) for _ in range(2))
             answers |= {name: _digest(values) for name, values in made.items()}
-            notes = [_UNSEEDED] if own.model and not _alike(made["model"], again["model"]) else []
+            if own.model and not _alike(made["model"], again["model"]):
+                notes = [_UNSEEDED]
+            elif own.model and protocol.samples == 1:
+                notes = [] if _alike(made["model"], _answers(own, train, site, protocol, 1)["model"]) else [_ONE_SAMPLE]
         return replace(self._inventory(scheduler, answers, protocol, partial(rollout_cost, protocol)), notes=notes)
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
@@ -91,13 +95,13 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         return self._part(table.drop(SCAFFOLD, strict=False), original)
 
 
-def _answers(own: OwnModels, train: Forest, site: str, protocol: RolloutProtocol) -> dict[str, Array]:
+def _answers(own: OwnModels, train: Forest, site: str, protocol: RolloutProtocol, seed: int = 0) -> dict[str, Array]:
     """A function has no content to hash, so it is known by what it makes of some training windows."""
     rows = start_windows(train, protocol.history, protocol.horizon, _PROBED_STARTS)
     context = rows[:, : protocol.history]
     frames = train.at(site)[context]
     with np.errstate(all="ignore"):
-        made = {"model": own.model(frames, actions_at(train, rows[:, 1:]), 0)} if own.model else {}
+        made = {"model": own.model(frames, actions_at(train, rows[:, 1:]), seed)} if own.model else {}
     return made | ({"readout": own.readout(frames[:, -1])} if own.readout else {})
 
 

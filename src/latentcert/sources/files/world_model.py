@@ -24,7 +24,11 @@ class WorldModel:
         steps = actions.shape[1] - frames.shape[1] + 1
         with seeded(seed):
             given = np.array(actions, self.layout.dtype if actions.dtype.kind == "f" else None)
-            result = self.function(self.layout.given(frames), given)
+            try:
+                result = self.function(context := self.layout.given(frames), given)
+            except Exception as error:
+                error.add_note(f"The call was model(context, actions), of shapes {context.shape} and {given.shape}.")
+                raise
         advice = (
             f"Of the {actions.shape[1]} actions, {frames.shape[1] - 1} lie between the context's frames. "
             f"Return one frame for each of the other {steps}, and not the context."

@@ -1,4 +1,4 @@
-"""The checks of the rollout claims, from evidence rows."""
+"""What the evidence rows say of the rollouts, step by step."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,11 +6,8 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import ChecksAndMetrics, Metrics, all_pass, joined
+from latentcert.claims.checks import Metrics, all_pass
 from latentcert.dynamics.change import Change, Walks, change_checks, changes
-from latentcert.dynamics.effect import Effects, advantages, effect_checks
-from latentcert.dynamics.matching import GUESSES
-from latentcert.dynamics.missed import Responses, apart_from_start, missed_checks
 from latentcert.dynamics.state import State
 from latentcert.rollout.settings import RolloutCell
 from latentcert.schema.base import Array, Floats
@@ -48,7 +45,13 @@ class Rollouts:
     @cached_property
     def change_checks(self) -> list[list[Check]]:
         """At each step."""
-        return [change_checks("change", self.state, found, self.cell.gates) for found in self.changes]
+        count, gates = len(np.unique(self.units)), self.cell.gates
+        advice = (
+            f"There are {count}: hold out more, which takes about {5 * gates.min_units} episodes in all."
+            if count < gates.min_units
+            else "Try another horizon, or hold out more."
+        )
+        return [change_checks("change", self.state, found, gates, advice) for found in self.changes]
 
     @property
     def reach(self) -> int:
@@ -69,53 +72,6 @@ class Rollouts:
         return moves[:, None] & np.column_stack(known).reshape(self.starts.height, -1, len(self.state)).swapaxes(0, 1)
 
 
-def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
-    horizon = rollouts.cell.protocol.horizon
-    metrics: Metrics = {"reach": rollouts.reach}
-    for step in range(1, horizon + 1):
-        captured = rollouts.captured(step)
-        metrics[f"captured.{step}"] = min(captured.values(), default=None)
-        if len(rollouts.state) > 1:
-            metrics |= {f"captured.{step}.{name}": value for name, value in captured.items()}
-    metrics["captured"] = metrics[f"captured.{horizon}"]
-    # The worst comes first, since a reason names the first check that fails.
-    checks = sorted(rollouts.change_checks[-1], key=lambda made: np.inf if made.value is None else made.value)
-    return [made.model_copy(update={"scope": made.scope | {"step": str(horizon)}}) for made in checks], metrics
-
-
-def first_failure(rollouts: Rollouts) -> str:
-    """Where a rollout that does not hold to the horizon gives way."""
-    reach = rollouts.reach
-    failures = ((step, each) for step, each in enumerate(rollouts.change_checks, start=1) if step > reach)
-    for step, checks in failures:
-        if failed := [made for made in checks if made.passed is False]:
-            worst = min(failed, key=lambda made: made.value or 0.0)
-            name = f'"{worst.scope["variable"]}"' if worst.scope else "The state"
-            return f"{name} first fails at step {step}, and the reach is {reach} step{'s' * (reach != 1)}."
-    return ""
-
-
-def action_effect(rollouts: Rollouts, overlap: pl.DataFrame, actions: list[str | None]) -> ChecksAndMetrics:
-    state, gates = rollouts.state, rollouts.cell.gates
-    truth, true, own, matched = map(rollouts.by_step, ("state", "true_read", "read", "matched_read"))
-
-    def summed(targets: Floats) -> Floats:
-        each = np.stack([advantages(state, *step) for step in zip(own, matched, targets, strict=True)])
-        return (each * rollouts.counted).sum(axis=(0, 2))
-
-    effects = Effects(summed(truth), summed(own), {name: overlap[name].to_numpy() for name in GUESSES}, rollouts.units)
-    start, unforetold = (
-        state.from_columns("true_read", rollouts.starts),
-        rollouts.starts.select("^surprise_.*$").to_numpy(),
-    )
-    unforetold = apart_from_start(state, unforetold, start)
-    responses = [Responses(unforetold, start, end, read, rollouts.units) for end, read in zip(true, own, strict=True)]
-    return joined(
-        effect_checks("effect", effects if rollouts.counted.any() else None, gates, rollouts.cell.seed),
-        missed_checks("missed", state, responses, actions, gates),
-    )
-
-
 def latent_metrics(steps: pl.DataFrame, choices: pl.DataFrame) -> Metrics:
     """They gate nothing, and need no state."""
     horizon = int(steps["step"].to_numpy().max())
@@ -129,4 +85,4 @@ def latent_metrics(steps: pl.DataFrame, choices: pl.DataFrame) -> Metrics:
         )
         metrics[f"choice.{index + 1}"] = choice[:, index].mean()
         metrics[f"diverged.{index + 1}"] = lost.mean() if lost.any() else None
-    return metrics
+    return metrics | {"choice": metrics[f"choice.{horizon}"]}

@@ -1,0 +1,85 @@
+"""The checks of `state_change`: at the horizon, on the way to it, and of the variables that stay."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from latentcert.claims.checks import ChecksAndMetrics, Metrics, check
+from latentcert.dynamics.change import bounded_ratio, overall_ratio
+from latentcert.dynamics.state import Variable
+from latentcert.numerics.inference import figure_interval
+from latentcert.rollout.rollouts import Rollouts
+from latentcert.schema.base import Floats
+from latentcert.schema.claim import Check
+
+_CONSTANT = 1e-12
+
+
+def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
+    horizon = rollouts.cell.protocol.horizon
+    metrics: Metrics = {"reach": rollouts.reach}
+    for step in range(1, horizon + 1):
+        captured = rollouts.captured(step)
+        metrics[f"captured.{step}"] = min(captured.values(), default=None)
+        if len(rollouts.state) > 1:
+            metrics |= {f"captured.{step}.{name}": value for name, value in captured.items()}
+    metrics["captured"] = metrics[f"captured.{horizon}"]
+    # The worst comes first, since a reason names the first check that fails.
+    checks = sorted(rollouts.change_checks[-1], key=lambda made: np.inf if made.value is None else made.value)
+    checks = [made.model_copy(update={"scope": made.scope | {"step": str(horizon)}}) for made in checks]
+    for name, fails, ratios in (
+        ("throughout", "On the way to the horizon, the predictions do not change {} as the world does", _throughout),
+        ("kept", "The world leaves {} about where it was, and the predictions lose it", _kept),
+    ):
+        made = [_share_check(rollouts, name, fails, *each) for each in ratios(rollouts)]
+        checks, metrics[name] = checks + made, min((each.value or 0.0 for each in made), default=None)
+    return checks, metrics
+
+
+def _share_check(rollouts: Rollouts, name: str, fails: str, variable: Variable, gains: Floats) -> Check:
+    """`gains` is (2, starts): those of the predictions, and of the true frames."""
+    state, terms = rollouts.state, [*gains, np.ones(gains.shape[1])]
+    return check(
+        name,
+        overall_ratio(terms),
+        ">=",
+        rollouts.cell.gates.captured,
+        origin="ours",
+        scope=state.scope(variable),
+        fails=fails.format(state.called(variable)),
+        interval=figure_interval(bounded_ratio, terms, rollouts.units, rollouts.cell.seed),
+    )
+
+
+def _throughout(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
+    """Change, summed over the steps at which a variable moves. A model may be right at the horizon alone."""
+    for index, variable in enumerate(rollouts.state):
+        if rollouts.counted[:-1, :, index].any():
+            gains = np.zeros((2, len(rollouts.units)))
+            for found, counted in zip(rollouts.changes, rollouts.counted[..., index], strict=True):
+                if found[index].moves and (own := found[index].gains) is not None:
+                    gains[:, counted] += own
+            yield variable, gains
+
+
+def _kept(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
+    """A variable that does not move, such as a goal, must still be there at the horizon, if true frames show it."""
+    ends = rollouts.state.each(*(rollouts.by_step(name)[-1] for name in ("state", "read", "true_read")))
+    for change, (variable, truth, *readings) in zip(rollouts.changes[-1], ends, strict=True):
+        known = variable.known(truth)
+        blind = variable.loss(variable.commonest, truth) * known
+        gains = np.stack([blind - variable.loss(read, truth) * known for read in readings])
+        if not change.moves and blind.mean() > _CONSTANT and gains[1].sum() >= rollouts.cell.gates.probe * blind.sum():
+            yield variable, gains
+
+
+def first_failure(rollouts: Rollouts) -> str:
+    """Where a rollout that does not hold to the horizon gives way."""
+    reach = rollouts.reach
+    failures = ((step, each) for step, each in enumerate(rollouts.change_checks, start=1) if step > reach)
+    for step, checks in failures:
+        if failed := [made for made in checks if made.passed is False]:
+            worst = min(failed, key=lambda made: made.value or 0.0)
+            name = f'"{worst.scope["variable"]}"' if worst.scope else "The state"
+            return f"{name} first fails at step {step}, and the reach is {reach} step{'s' * (reach != 1)}."
+    return ""
