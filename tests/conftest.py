@@ -12,7 +12,7 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 # These test an extra throughout. Any other test that needs one says so with `pytest.importorskip`.
 NEEDING = {
-    "torch": [f"execution/test_{name}.py" for name in ("certificate", "claims", "networks", "scores")],
+    "torch": [f"execution/test_{name}.py" for name in ("certificate", "claims", "networks", "own_executor", "scores")],
     "transformers": ["models", "sources/prompts", "audit/test_recapture.py"],
 }
 collect_ignore = [path for module, paths in NEEDING.items() if not find_spec(module) for path in paths]

@@ -10,6 +10,7 @@ import pytest
 import latentcert
 from latentcert.audit import audit_run
 from tests import sensors, worlds
+from tests.families import cursor_and_goal
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -76,6 +77,27 @@ FAULTS = {
         ),
         "diverges when it does not": ("closure.caveats:_first_miss", "error >= ev", "error < ev"),
     },
+    "rollout": {
+        "dynamics that forget a frame": (
+            "rollout.linear:LinearDynamics.roll",
+            "following[rows] +=",
+            "following[rows] =",
+        ),
+        "shrunken reader": ("dynamics.readers:Candidates.unshrunk", "p.weights * slope", "p.weights * slope * 0.9"),
+        "own actions as matched ones": ("rollout.evidence:Evaluation.step_rows", "(self.train, plans[batch])", "None"),
+        "reach past a failure": ("rollout.rollouts:Rollouts.reach", "if any(passes) else 0", "+ 1"),
+        "first step left out": (
+            "rollout.state_change:_throughout",
+            "gains[:, counted] += own",
+            "gains[:, counted] = own",
+        ),
+        "kept against a perfect reader": ("rollout.state_change:_kept", '"read", "true_read")', '"read", "state")'),
+        "first action alone": ("rollout.action_effect:action_effect", "in judged", "in judged[:1]"),
+        "later actions from the true state": ("dynamics.missed:_missed", "at.predicted_start is not None", "False"),
+        "overlap by its estimate": ("dynamics.effect:effect_checks", "min(overlap, bounds[0])", "overlap"),
+        "nothing foretold": ("dynamics.effect:effect_checks", "/ spread.mean())", "/ spread.mean() + 0.1)"),
+        "jitter as change": ("dynamics.change:_change", "variable.lasting < _LEAST_LASTING", "False"),
+    },
     "substitution": {
         "same panel on both sides": ("substitution.agreement:distance_rows", "1 - panel", "panel"),
         "own entity among the wrong": ("substitution.agreement:_from_the_others", "(count - 1)", "count"),
@@ -134,6 +156,10 @@ def run(certificate, folder):
         table, latents, predictor = lamp_and_cursor(rng)
         options = {"predictor": predictor, "protocol": {"diagnostics": []}, "out": folder / "run"}
         return latentcert.certify_closure(table, latents, **options).path
+    if certificate == "rollout":
+        data = cursor_and_goal(rng, kept=0.99, jitter=0.01)
+        data["predictor"] = lambda h, key, step=data["predictor"]: 0.97 * step(h, key)
+        return latentcert.certify_rollout(**data, horizon=4, protocol={"diagnostics": []}, out=folder / "run").path
     if certificate == "substitution":
         return latentcert.run(sensors.write(folder / "files", sensors.shared_latent(rng)), folder / "run").path
     data = worlds.carried(*worlds.dihedral(), rng, trees=50, width=12, noise=0.15)

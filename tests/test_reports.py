@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
+import pytest
 
 import latentcert
 from latentcert.audit import audit_run
@@ -15,11 +16,12 @@ AWKWARD = ["<script>alert(1)</script>", "[/bold]", "$\\frac$", "=1+1"]
 
 
 def test_the_demo_ends_with_a_page_that_links_a_sound_report_of_each_certificate(cli, tmp_path, home):
+    pytest.importorskip("torch")
     status, printed, _ = cli("demo", "--out", tmp_path)
     assert (status, printed.split()[-1]) == (0, str(tmp_path / "report.html"))
     assert not (home / "data").exists()
     assert_page_is_sound(tmp_path / "report.html")
-    for name in ("closure", "substitution", "execution"):
+    for name in ("closure", "rollout", "substitution", "execution"):
         assert f'href="{name}/report.html"' in (tmp_path / "report.html").read_text()
         assert latentcert.load(tmp_path / name).standing == "unrecorded"
         assert audit_run(tmp_path / name).faults == []

@@ -65,6 +65,7 @@ def test_the_elastic_swing_follows_the_differential_equation():
 
 
 def test_a_seen_adjacency_fails_design_naming_both_words(tmp_path):
+    pytest.importorskip("torch")
     certificate = latentcert.run("oscillator", tmp_path, set=SMALL | {"protocol.fit_words": ["A", "C", "C A B"]})
     design = certificate.claims["design"]
     assert (design.verdict, certificate.verdict, certificate.unsealed) == ("NOT_SUPPORTED", "NOT_TESTED", False)
@@ -72,6 +73,7 @@ def test_a_seen_adjacency_fails_design_naming_both_words(tmp_path):
 
 
 def test_a_refused_study_never_simulates_a_test_word(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
     simulated, simulate = [], physics.simulate
     monkeypatch.setattr(physics, "simulate", lambda m, u, *rest: simulated.append(set(u)) or simulate(m, u, *rest))
     assert latentcert.run("oscillator", tmp_path, set=SMALL).claims["oracle_development"].verdict == "NOT_SUPPORTED"
@@ -80,6 +82,7 @@ def test_a_refused_study_never_simulates_a_test_word(tmp_path, monkeypatch):
 
 
 def test_the_export_gives_the_same_figures_with_any_number_of_workers(cli, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
     changes = SMALL | {"unseal": "always"}
     options = [text for key, value in changes.items() for text in ("--set", f"{key}={value}")]
     assert cli("export", "oscillator", tmp_path / "files", *options)[0] == 0

@@ -50,7 +50,7 @@ def test_a_bootstrap_of_equal_values_has_no_width():
 
 def test_the_bootstrap_agrees_with_scipy(rng):
     values = rng.standard_normal(200)
-    outside = stats.bootstrap((values,), np.mean, method="percentile", rng=rng).confidence_interval
+    outside = stats.bootstrap((values,), np.mean, method="percentile", random_state=rng).confidence_interval
     assert inference.bootstrap_interval(values, 0) == pytest.approx(tuple(outside), abs=0.02)
 
 
