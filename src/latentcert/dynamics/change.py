@@ -80,9 +80,9 @@ def _change(
     true, predicted = (blind - variable.loss(read, end) for read in (read_end, read_predicted))
     terms = [predicted, true, np.ones(len(end))]
     whole = min(variable.loss(start, end).sum(), constant.sum())
-    # A change that does not last, and that the true representations hardly show, is noise in measuring a constant.
+    # A change that does not last, and that the true representations hardly show or read, is only noise.
     misread = variable.loss(read_end, end).sum()
-    if variable.lasting < _LEAST_LASTING and true.sum() < gates.shown_change * max(whole, misread):
+    if variable.lasting < _LEAST_LASTING and not true.sum() >= gates.shown_change * whole >= misread:
         return Change(variable, 0)
     return Change(
         variable,
