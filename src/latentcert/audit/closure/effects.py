@@ -10,7 +10,7 @@ from latentcert.audit.columns import Columns, as_frame, stacked
 from latentcert.audit.forest import Walks, spread_evenly
 from latentcert.audit.state.actions import OneHot, Standardised
 from latentcert.audit.state.by_variable import ByVariable
-from latentcert.audit.state.overlap import MOST_STARTS, Matching
+from latentcert.audit.state.overlap import MOST_STARTS, Matching, surprises
 from latentcert.audit.tables import Slack
 from latentcert.schema.base import Array
 
@@ -27,11 +27,12 @@ def effects_tables(rows: SiteRows, readout: ByVariable, steps: Walked, seed: int
     train, site = rows.train, rows.site.name
     coding = OneHot(scored) if train.inputs is None else Standardised.by(train.inputs[pool.end])
     states = readout.states(part)[held.source], readout.states(train)[pool.source]
-    matching = Matching(readout.variables, states, (coding(part, held.end), coding(train, pool.end)), seed)
+    actions = coding(part, held.end), coding(train, pool.end)
+    matching = Matching(readout.variables, states, actions, seed)
     shared, slacks = matching.distances()
     claimed = rows.stored("effects", "surprise", slice(0, len(held)))
     sources = rows_of(part.site(site), held.source), rows_of(train.site(site), pool.source)
-    shared["surprise"], slack = matching.surprises(*sources, claimed)
+    shared["surprise"], slack = surprises(sources, actions, claimed)
     shared |= {"unit": part.unit[held.source], "matched_row": pool.end[matching.matched]}
 
     def settle(starts: Array, walks: Walks, places: Array) -> pl.DataFrame:

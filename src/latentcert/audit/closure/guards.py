@@ -18,7 +18,7 @@ from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.change import Change, guard_change, measure_captured, moving_places
 from latentcert.audit.state.effect import Contrast, guard_effect
 from latentcert.audit.state.missed import Surprised, missed, taken_widely
-from latentcert.audit.state.overlap import overlap
+from latentcert.audit.state.overlap import actions_are_free, overlap_figures
 from latentcert.audit.state.variables import scope_of
 from latentcert.schema.base import Array, Floats
 
@@ -76,7 +76,7 @@ class ByChange(Dynamics):
         rows = (self.steps if claim == "one_step" else self.paths).kept
         states, readings = (self._at(column, self._ends(claim, rows["row"])) for column in ("state", "reader_read"))
         changes = [
-            Change(variable, states[..., place], readings[..., place], rows["read"][:, place], rows["unit"])
+            Change(variable, states[..., place], readings[..., place], rows["read"][:, place], rows["unit"], self.cell)
             for place, variable in enumerate(self._variables)
         ]
         return changes, moving_places(self.stage, self.cell, f"{claim}.captured", changes)
@@ -105,13 +105,15 @@ class ByChange(Dynamics):
                 if later.moving and first.predicted() < _DELAYED * later.predicted():
                     chosen, judged = later, tables
             effect = chosen.effect(states_in(list(judged.values())[-1], "read"))
-            share, interval = overlap(tables["one_step"]), effect.interval(self.seed)
+            interval = effect.interval(self.seed)
+            figures = overlap_figures(tables["one_step"], states_in(tables["one_step"], "surprise"), self.seed)
             stage.measure("one_step.effect", effect.value())
             stage.measure("one_step.effect.steps", len(judged))
-            stage.measure("one_step.overlap", share)
+            for name, figure in figures.items():
+                stage.measure(f"one_step.{name}", figure)
             for bound, value in zip(("low", "high"), interval or (), strict=False):
                 stage.measure(f"one_step.effect.{bound}", value)
-            if share < gates["overlap"] or len(np.unique(chosen.units)) < gates["min_units"]:
+            if not actions_are_free(figures, self.cell) or len(np.unique(chosen.units)) < gates["min_units"]:
                 interval = None
             elif self.rows.given:
                 fitted = chosen.effect(chosen.own).interval(self.seed)
@@ -121,17 +123,17 @@ class ByChange(Dynamics):
         self._missed(judged)
 
     def _missed(self, tables: dict[str, pl.DataFrame]) -> None:
-        walks = []
-        for claim, table in tables.items():
-            ends, units = self._ends(claim, table["row"].to_numpy()), table["unit"].to_numpy()
-            start, end = self._at("reader_read", ends.T)
-            walks.append(Surprised(states_in(table, "surprise"), start, end, states_in(table, "read"), units))
-        judged = None
+        judged: Array | slice = slice(None)
         if self.test.inputs is None:
             first = tables["one_step"]
             taken = places(self.test.action.gather(first["row"]), self.site.scored)
             judged = taken_widely(taken, first["unit"].to_numpy(), len(self.site.scored), self.cell)
-        value = missed(self._variables, walks, judged, self.cell)
+        walks = []
+        for claim, table in tables.items():
+            ends, units = self._ends(claim, table["row"].to_numpy()), table["unit"].to_numpy()
+            (start, end), read = self._at("reader_read", ends.T), states_in(table, "read")
+            walks.append(Surprised(states_in(table, "surprise")[:, judged], (start, end), (start, read), units))
+        value = missed(self._variables, walks, self.cell)
         self.stage.measure("one_step.missed", value)
         if self.state_available and value is not None:
             self.stage.check("one_step", "guard_missed", value, "<", self.gates["missed_effect"], "ours")

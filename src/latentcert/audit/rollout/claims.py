@@ -7,6 +7,8 @@ import polars as pl
 
 from latentcert.audit.columns import states_in
 from latentcert.audit.figures import Near, Stage, slack_of
+from latentcert.audit.forest import spread_evenly
+from latentcert.audit.ratios import Summed
 from latentcert.audit.rollout.choices import choices_table
 from latentcert.audit.rollout.fit import has_model
 from latentcert.audit.rollout.rows import Rows
@@ -16,13 +18,14 @@ from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.change import Change, guard_change, measure_captured, moving_places
 from latentcert.audit.state.effect import Contrast, guard_effect
 from latentcert.audit.state.missed import MOST_LABELS, Surprised, missed, taken_widely
-from latentcert.audit.state.overlap import overlap
-from latentcert.audit.state.variables import as_numbers
+from latentcert.audit.state.overlap import actions_are_free, overlap_figures
+from latentcert.audit.state.variables import as_numbers, scope_of
 from latentcert.schema.base import Floats
 
 AVAILABLE, CHANGE, EFFECT = "state_available", "state_change", "action_effect"
 _STAND_INS = {AVAILABLE: "probe", CHANGE: "change", EFFECT: "effect"}
 _TABLES = ("probe", "starts", "steps", "overlap", "choices")
+_MOST_STEPS = 16
 
 
 def score(rows: Rows) -> Stage:
@@ -56,6 +59,7 @@ def _latent(stage: Stage, steps: pl.DataFrame, choices: pl.DataFrame) -> None:
         elif staying.any():
             stage.measure(f"latent_error.{step}", np.sqrt(error.sum() / staying.sum()))
         stage.measure(f"choice.{step}", choices.filter(step=step)["choice"].to_numpy().mean())
+    stage.measure("choice", stage.metrics.get(f"choice.{steps['step'][-1]}"))
 
 
 @dataclass(frozen=True)
@@ -75,25 +79,43 @@ class _Judged:
         )
         read, units = states_in(step, "read"), self.starts["unit"].to_numpy()
         return [
-            Change(variable, states[..., place], readings[..., place], read[:, place], units)
+            Change(variable, states[..., place], readings[..., place], read[:, place], units, self.rows.cell)
             for place, variable in enumerate(self.probes.variables)
         ]
 
     def change(self) -> list[list[int]]:
         """Gives, for each step, the places of the variables that move."""
-        stage, cell, moving, passes = self.stage, self.rows.cell, [], []
-        for number, step in enumerate(self.steps, 1):
-            changes, alone = self._changes(step), Stage()
-            moving.append(moving_places(stage, cell, f"captured.{number}", changes))
-            measure_captured(stage, f"captured.{number}", changes, moving[-1])
-            guard_change(alone, cell, CHANGE, "change", changes, moving[-1], intervals=False)
+        stage, cell, changes = self.stage, self.rows.cell, [self._changes(step) for step in self.steps]
+        moving = [moving_places(stage, cell, f"captured.{number}", each) for number, each in enumerate(changes, 1)]
+        if not self._lacks_a_map():
+            self._reach(changes, moving)
+            guard_change(stage, cell, CHANGE, "change", changes[-1], moving[-1], {"step": str(len(changes))})
+            places = range(len(self.probes.variables))
+            self._captures("throughout", {place: _throughout(place, changes, moving) for place in places})
+            self._captures(
+                "kept", {place: changes[-1][place].kept(cell) for place in places if place not in moving[-1]}
+            )
+        return moving
+
+    def _reach(self, changes: list[list[Change]], moving: list[list[int]]) -> None:
+        stage, passes = self.stage, []
+        for number, step in enumerate(zip(changes, moving, strict=True), 1):
+            measure_captured(stage, f"captured.{number}", *step)
+            guard_change(alone := Stage(), self.rows.cell, CHANGE, "change", *step, intervals=False)
             passes.append(alone.passes(CHANGE))
         first = passes.index(True) if any(passes) else None
         stage.measure("reach", 0 if first is None else [*passes, False].index(False, first))
         stage.measure("captured", stage.metrics.get(f"captured.{len(passes)}"))
-        if not self._lacks_a_map():
-            guard_change(stage, cell, CHANGE, "change", changes, moving[-1], {"step": str(len(passes))})
-        return moving
+
+    def _captures(self, name: str, ratios: dict[int, Summed | None]) -> None:
+        """The checks of that name, from the ratios of the variables that have one, and their metric."""
+        cell, values = self.rows.cell, []
+        for place, ratio in ratios.items():
+            if ratio and (value := ratio.value()) is not None:
+                scope, interval = scope_of(self.probes.variables, place), ratio.interval(cell.seed)
+                self.stage.check(CHANGE, name, value, ">=", cell.gates["captured"], "ours", scope, interval=interval)
+                values.append(value)
+        self.stage.measure(name, min(values, default=None))
 
     def _lacks_a_map(self) -> bool:
         rows, coding = self.rows, self.rows.fit.linear.coding
@@ -103,7 +125,7 @@ class _Judged:
 
     def effect(self, moving: list[list[int]]) -> None:
         stage, cell, units, interval = self.stage, self.rows.cell, self.starts["unit"].to_numpy(), None
-        share = overlap(self.rows.overlap(self.probes))
+        figures = overlap_figures(self.rows.overlap(self.probes), states_in(self.steps[0], "surprise"), cell.seed)
         if any(moving):
             readings = ([states_in(step, name) for name in ("state", "read", "matched_read")] for step in self.steps)
             effect = Contrast.summed(
@@ -114,28 +136,52 @@ class _Judged:
             )
             interval = effect.interval(cell.seed)
             stage.measure("effect", effect.value())
-            stage.measure("overlap", share)
+            for name, figure in figures.items():
+                stage.measure(name, figure)
             for bound, value in zip(("low", "high"), interval or (), strict=False):
                 stage.measure(f"effect.{bound}", value)
-        testable = share >= cell.gates["overlap"] and len(np.unique(units)) >= cell.gates["min_units"]
+        testable = actions_are_free(figures, cell) and len(np.unique(units)) >= cell.gates["min_units"]
         guard_effect(stage, cell, EFFECT, "effect", interval if testable else None)
 
     def missed(self) -> None:
-        rows, variables, units = self.rows, self.probes.variables, self.starts["unit"].to_numpy()
-        start, coding, judged = states_in(self.starts, "true_read"), rows.fit.linear.coding, None
-        surprises = _unexplained(states_in(self.starts, "surprise"), as_numbers(variables, start, MOST_LABELS))
-        if isinstance(coding, OneHot):
-            first = coding.places(rows.part, rows.kept.rows[:, rows.history])
-            judged = taken_widely(first, units, len(coding.names), rows.cell)
-        steps = [
-            Surprised(surprises, start, states_in(step, "true_read"), states_in(step, "read"), units)
-            for step in self.steps
-        ]
-        if (value := missed(variables, steps, judged, rows.cell)) is not None:
-            # The fit that the surprises lose may have a condition number of 1e6.
-            value = Near(value, slack_of(value) + 1e-9)
-            self.stage.measure("missed", value)
-            self.stage.check(EFFECT, "missed", value, "<", rows.cell.gates["missed_effect"], "ours")
+        cell, horizon, units = self.rows.cell, self.rows.horizon, self.starts["unit"].to_numpy()
+        true = [states_in(table, "true_read") for table in (self.starts, *self.steps)]
+        read = [true[0], *(states_in(table, "read") for table in self.steps)]
+        # For each step whose action is judged, the last step at which it is.
+        spans = {
+            "missed": {1: horizon},
+            "missed_step": {step: min(step + 1, horizon) for step in horizon - spread_evenly(horizon, _MOST_STEPS)},
+        }
+        for name, span in spans.items():
+            steps = []
+            for step, last in span.items():
+                columns = self._surprises(step, true[step - 1])
+                steps += [
+                    Surprised(columns, (true[step - 1], true[end]), (read[step - 1], read[end]), units)
+                    for end in range(step, last + 1)
+                ]
+            if (value := missed(self.probes.variables, steps, cell)) is not None:
+                # The fit that the surprises lose may have a condition number of 1e6.
+                value = Near(value, slack_of(value) + 1e-9)
+                self.stage.measure(name, value)
+                self.stage.check(EFFECT, name, value, "<", cell.gates["missed_effect"], "ours")
+
+    def _surprises(self, step: int, before: Floats) -> Floats:
+        """The judged columns of the action that leads to that step, less their fit on the true readings before it."""
+        rows, coding = self.rows, self.rows.fit.linear.coding
+        readings = as_numbers(self.probes.variables, before, MOST_LABELS)
+        found = _unexplained(states_in(self.steps[step - 1], "surprise"), readings)
+        if not isinstance(coding, OneHot):
+            return found
+        taken = coding.places(rows.part, rows.kept.rows[:, rows.history + step - 1])
+        return found[:, taken_widely(taken, self.starts["unit"].to_numpy(), len(coding.names), rows.cell)]
+
+
+def _throughout(place: int, changes: list[list[Change]], moving: list[list[int]]) -> Summed | None:
+    """None for a variable that moves at no step before the horizon."""
+    if not any(place in places for places in moving[:-1]):
+        return None
+    return Change.summed([step[place] for step, places in zip(changes, moving, strict=True) if place in places])
 
 
 def _unexplained(surprises: Floats, readings: Floats) -> Floats:

@@ -69,5 +69,5 @@ def possible(variables: list[Variable], readings: Floats, predicted: bool) -> bo
     numeric = _numeric(variables)
     numbers, labels = readings[:, numeric], readings[:, ~numeric]
     counts = [each.width for each in variables if each.labels]
-    known = (labels == labels.round()) & (labels >= _LOST_LABEL) & (labels < counts)
-    return bool(known.all() and np.all(np.abs(numbers) <= _LARGEST if predicted else np.isfinite(numbers)))
+    known = (labels == labels.round()) & (labels >= (_LOST_LABEL if predicted else -1)) & (labels < counts)
+    return bool(known.all() and np.all(np.abs(numbers) <= _LARGEST))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
+from numpy.lib.stride_tricks import sliding_window_view
 
 from latentcert.audit.blocks import small_blocks
 from latentcert.audit.cell import Cell
@@ -17,7 +18,7 @@ from latentcert.audit.rollout.linear import Rolled
 from latentcert.audit.rollout.readings import Bounded, possible, read
 from latentcert.audit.rollout.windows import repeats, starts, windows
 from latentcert.audit.state.by_variable import ByVariable
-from latentcert.audit.state.overlap import MOST_STARTS, Matching
+from latentcert.audit.state.overlap import MOST_STARTS, Matching, surprises
 from latentcert.schema.base import Array, Floats
 
 Table = dict[str, Array | Bounded]
@@ -97,7 +98,16 @@ class Rows:
     def overlap(self, probes: ByVariable) -> pl.DataFrame:
         held, pool = (windows(part, 2, MOST_STARTS) for part in (self.part, self.train))
         found, slack = self._matching(probes, held.rows, pool.rows).distances()
-        return self.settle("overlap", {"row": held.end} | {name: Bounded(found[name], slack[name]) for name in found})
+        columns: Table = {"row": held.end, "unit": self.part.unit[held.source]}
+        return self.settle("overlap", columns | {name: Bounded(found[name], slack[name]) for name in found})
+
+    def surprises(self) -> Bounded:
+        """Of each kept start's actions to come, by start and then step."""
+        coding, history = self.fit.linear.coding, self.history
+        before = sliding_window_view(self.kept.rows[:, :-1], history, axis=1).reshape(-1, history)
+        points = self.frames.windows(before), self.fit.known.windows(self.pool.rows[:, :history])
+        actions = coding(self.part, self.kept.rows[:, history:].ravel()), coding(self.train, self.pool.rows[:, history])
+        return Bounded.within(*surprises(points, actions, self.held.stored("steps", "surprise", slice(0, len(before)))))
 
     def starts(self) -> tuple[pl.DataFrame, Walks | None]:
         """Also gives each start's matched one, where there is a state."""
@@ -107,15 +117,9 @@ class Rows:
             return self.settle("starts", columns), None
         first = slice(self.history - 1, self.history + 1)
         matching = self._matching(probes, self.kept.rows[:, first], self.pool.rows[:, first])
-        surprises, slack = matching.surprises(
-            self.frames.windows(contexts),
-            self.fit.known.windows(self.pool.rows[:, : self.history]),
-            self.held.stored("starts", "surprise", slice(0, len(contexts))),
-        )
         matched = self.pool[matching.matched]
         columns |= {
             "matched_row": matched.end,
-            "surprise": Bounded.within(surprises, slack),
             "state": self.states(probes, contexts[:, -1]),
             "true_read": self.read(probes, "reader", "starts", "true_read", contexts),
         }

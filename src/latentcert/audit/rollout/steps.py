@@ -30,6 +30,7 @@ def steps_table(rows: Rows, matched: Walks | None) -> pl.DataFrame:
         columns |= {
             "state": rows.states(probes, ends),
             "true_read": rows.read(probes, "reader", _NAME, "true_read", true),
+            "surprise": rows.surprises(),
         }
     return rows.settle(_NAME, columns | (_of_the_model(rows) if has_model(rows.cell) else _of_the_maps(rows, matched)))
 

@@ -5,7 +5,7 @@ import numpy as np
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Stage
 from latentcert.audit.inference import Paired
-from latentcert.audit.ratios import ROUNDING, bounded_ratio
+from latentcert.audit.ratios import ROUNDING, Summed, bounded_ratio
 from latentcert.audit.state.variables import SAME, Variable, scope_of
 from latentcert.schema.base import Array, Floats
 
@@ -13,20 +13,41 @@ _LEAST_LASTING = 0.1
 
 
 class Change:
-    def __init__(self, variable: Variable, states: Floats, readings: Floats, predicted: Floats, units: Array) -> None:
+    def __init__(
+        self, variable: Variable, states: Floats, readings: Floats, predicted: Floats, units: Array, cell: Cell
+    ) -> None:
         """`states` and the reader's `readings` have two columns, for each walk's start and its end."""
         end, seen = states[:, 1], variable.seen(states[:, 1])
         still, blind, true, ours, common = (
             seen * variable.loss(end, each) for each in (states[:, 0], *readings.T, predicted, variable.commonest)
         )
         blind = blind if blind.sum() <= common.sum() else common
-        least = min(still.sum(), common.sum())
-        self.variable, self._blind, self._true, self._units = variable, blind, true, units
-        self.differing = len(np.unique(units[still > SAME]))
+        least, visible = min(still.sum(), common.sum()), blind.sum() - true.sum()
+        self.variable, self._units = variable, units
+        self._blind, self._true, self._ours, self._common = blind, true, ours, common
+        faint = visible < cell.gates["shown_change"] * max(least, true.sum())
+        only_noise = variable.lasting < _LEAST_LASTING and faint
+        self.differing = 0 if only_noise else len(np.unique(units[still > SAME]))
         """In how many units."""
-        self.shown = (blind.sum() - true.sum()) / least if least else 1.0
-        self.ratio = bounded_ratio(*(each[seen] for each in (blind - ours, blind - true, blind + true + ours, units)))
-        self.captured = self.ratio.value() if blind.sum() > true.sum() else None
+        self.shown = visible / least if least else 1.0
+        self.ratio = bounded_ratio(*(each[seen] for each in (*self._terms(blind), units)))
+        self.captured = self.ratio.value() if visible > 0 else None
+
+    def _terms(self, baseline: Floats) -> tuple[Floats, Floats, Floats]:
+        return baseline - self._ours, baseline - self._true, baseline + self._true + self._ours
+
+    @staticmethod
+    def summed(steps: list["Change"]) -> Summed:
+        """What is captured of one variable over several steps from the same starts."""
+        predicted, true, size = np.sum([step._terms(step._blind) for step in steps], axis=0)
+        return bounded_ratio(predicted, true, size, steps[0]._units)
+
+    def kept(self, cell: Cell) -> Summed | None:
+        """How much of the variable's level the predictions hold. None where the true frames do not show it."""
+        constant = self._common.sum()
+        if constant <= SAME * len(self._units) or constant - self._true.sum() < cell.gates["probe"] * constant:
+            return None
+        return bounded_ratio(*self._terms(self._common), self._units)
 
     def moves(self, cell: Cell, claimed: bool) -> bool:
         """The claim stands where rounding could have decided it."""

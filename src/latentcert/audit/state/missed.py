@@ -17,12 +17,12 @@ MOST_LABELS = 64
 
 @dataclass(frozen=True)
 class Surprised:
-    """Held starts at one step: their actions' surprises, and the reader's readings."""
+    """Held starts at one step: the judged columns of their actions' surprises, and the reader's readings."""
 
     surprises: Floats
-    start: Floats
-    true: Floats
-    predicted: Floats
+    true: tuple[Floats, Floats]
+    """Before the action, and at the step."""
+    predicted: tuple[Floats, Floats]
     units: Array
 
 
@@ -32,31 +32,31 @@ def taken_widely(actions: Array, units: Array, count: int, cell: Cell) -> Array:
     return np.bincount(taken, minlength=count) >= cell.gates["min_units"]
 
 
-def missed(variables: list[Variable], steps: list[Surprised], judged: Array | None, cell: Cell) -> float | None:
-    """`judged` picks columns of the surprises; by default, all. None where there is no column."""
+def missed(variables: list[Variable], steps: list[Surprised], cell: Cell) -> float | None:
+    """None where there is no column."""
     steps = [step for step in steps if len(np.unique(step.units)) >= cell.gates["min_units"]]
-    columns = [step.surprises if judged is None else step.surprises[:, judged] for step in steps]
-    count = sum(each.shape[1] for each in columns)
+    count = sum(step.surprises.shape[1] for step in steps)
     if not count:
         return None
     level = cell.gates["alpha"] / (2 * count)
-    miss, size, doubt = np.hstack([_misses(variables, *each, level) for each in zip(steps, columns, strict=True)])
+    miss, size, doubt = np.hstack([_misses(variables, step, level) for step in steps])
     divisor = np.maximum(size, max(size.max() / 4, 1e-6))
     return Near(np.max(miss / divisor), np.max(doubt * (1 + miss / divisor) / divisor))
 
 
-def _misses(variables: list[Variable], step: Surprised, columns: Floats, level: float) -> Floats:
+def _misses(variables: list[Variable], step: Surprised, level: float) -> Floats:
     """Three rows: each column's miss, its size, and how far rounding could move either."""
-    start, true, predicted = (
-        as_numbers(variables, each, MOST_LABELS) for each in (step.start, step.true, step.predicted)
+    start, true, origin, predicted = (
+        as_numbers(variables, each, MOST_LABELS) for each in (*step.true, *step.predicted)
     )
+    columns = step.surprises
     found, (rows, width) = np.zeros((3, columns.shape[1])), start.shape
     if not width:
         return found
     index = np.unique(step.units, return_inverse=True)[1]
-    units, reach = index.max() + 1, norms(start) + norms(true) + norms(predicted)
+    units, reach = index.max() + 1, sum(map(norms, (start, true, origin, predicted)))
     t = stats.t.isf(level / width, units - 1)
-    real, foreseen, mistakes = true - start, predicted - start, true - predicted
+    real, foreseen, mistakes = true - start, predicted - origin, (true - predicted) - (start - origin)
     for number, z in enumerate((columns - columns.mean(axis=0)).T):
         if (total := z @ z) <= 1e-12 * rows:
             continue

@@ -7,8 +7,10 @@ import polars as pl
 from scipy.spatial.distance import cdist
 
 from latentcert.audit.blocks import Tall, norms, small_blocks, squares
+from latentcert.audit.cell import Cell
 from latentcert.audit.columns import Columns
 from latentcert.audit.inference import stream
+from latentcert.audit.ratios import ratio
 from latentcert.audit.ridge import leeway, predictions
 from latentcert.audit.state.variables import Variable, as_numbers
 from latentcert.audit.tables import close
@@ -63,14 +65,29 @@ class Matching:
         slack, doubt = 1e-11 * (1 + squares(self._own)), norms(leeway(ridge))
         return found, dict.fromkeys(found, slack) | {"ridge": slack + doubt * (2 * np.sqrt(found["ridge"]) + doubt)}
 
-    def surprises(self, held: Tall, pool: Tall, claimed: Array | None) -> tuple[Floats, float]:
-        """With their slack. Further trials, which are dear on a wide site, are made only if the claim needs them."""
-        guess = predictions(pool, self._known, held, _PENALTY)
-        found = self._own - guess(0)
-        slack = 1e-10 * (1 + np.abs(guess(0)).max())
-        return found, slack if claimed is None or close(claimed, found, slack) else slack + leeway(guess).max()
+
+def surprises(points: tuple[Tall, Tall], actions: tuple[Floats, Floats], claimed: Array | None) -> tuple[Floats, float]:
+    """Those of the held actions, with their slack. Each pair is of the held starts, and of the pool."""
+    (held, pool), (own, known) = points, actions
+    guess = predictions(pool, known, held, _PENALTY)
+    found = own - guess(0)
+    slack = 1e-10 * (1 + np.abs(guess(0)).max())
+    # Further trials are dear on a wide site, so they are made only if the claim needs them.
+    return found, slack if claimed is None or close(claimed, found, slack) else slack + leeway(guess).max()
 
 
-def overlap(distances: pl.DataFrame) -> float:
-    mean, ridge, neighbours = (distances[name].to_numpy().sum() for name in ("mean", "ridge", "neighbours"))
-    return min(ridge, neighbours) / mean if mean else 0.0
+def overlap_figures(distances: pl.DataFrame, surprises: Floats, seed: int) -> dict[str, float]:
+    """By the names of their metrics."""
+    mean, ridge, neighbours = (distances[name].to_numpy() for name in ("mean", "ridge", "neighbours"))
+    if not mean.any():
+        return {"overlap": 0.0, "overlap.low": 0.0, "unforetold": 0.0}
+    guess = min(ridge, neighbours, key=np.sum)
+    share, interval = guess.sum() / mean.sum(), ratio(guess, mean, distances["unit"].to_numpy()).interval(seed)
+    low = min(share, interval[0]) if interval else share
+    return {"overlap": share, "overlap.low": low, "unforetold": surprises.var(axis=0).sum() / mean.mean()}
+
+
+def actions_are_free(figures: dict[str, float], cell: Cell) -> bool:
+    """Whether neither the state nor the representation decides them."""
+    gate = cell.gates["overlap"]
+    return figures["overlap.low"] >= gate and figures["unforetold"] >= gate / 10
