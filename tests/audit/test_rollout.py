@@ -85,6 +85,14 @@ def only_repeats(rng):
     return families.episodes(np.eye(2)[keys], keys[:, 1:], LETTERS[keys], horizon=2)
 
 
+def long(rng):
+    """More steps than `missed_step` judges, with a motor that the predictor ignores."""
+    torques = rng.standard_normal((60, 22, 3))
+    data = families.joints(rng, felt=[1, 1, 0])
+    states = families.play(families.joints(rng, felt=1)["predictor"], data["states"][:60, 0], torques)
+    return data | families.episodes(states, torques, states, horizon=20)
+
+
 STUDIES = {
     "discrete": cursor,
     "continuous": lambda rng: families.coasting(rng) | {"history": 3, "horizon": 3},
@@ -97,6 +105,8 @@ STUDIES = {
     "sites": sites,
     "unseen_action": unseen_action,
     "only_repeats": only_repeats,
+    "forgetful": lambda rng: families.cursor_and_goal(rng, kept=0.5) | {"horizon": 3},
+    "long": long,
     "sealed": lambda rng: cursor(rng) | {"unseal": "never"},
 }
 
@@ -136,6 +146,8 @@ def certificate(run):
         ("sites", "SUPPORTED", "reach"),
         ("unseen_action", "UNTESTABLE", "starts"),
         ("only_repeats", "UNTESTABLE", "last_action.accuracy"),
+        ("forgetful", "NOT_SUPPORTED", "kept"),
+        ("long", "NOT_SUPPORTED", "missed_step"),
         ("sealed", "NOT_TESTED", "dev.rollout"),
     ],
 )
@@ -217,10 +229,12 @@ def test_a_changed_choice(fresh, name, keys, new, word):
         ("continuous", "steps", first("matched_read_1", nudge)),
         ("labels", "steps", first("read_0", lambda label: (label + 1) % 5)),
         ("discrete", "starts", first("matched_row", lambda row: row + 1)),
-        ("discrete", "starts", first("surprise_0", nudge)),
+        ("discrete", "steps", first("surprise_0", nudge)),
+        ("continuous", "steps", lambda table: table.with_columns(pl.col("surprise_1").first().over("start"))),
         ("labels", "starts", lambda table: table[1:]),
         ("discrete", "probe", first("read_0", nudge)),
         ("discrete", "overlap", first("neighbours", nudge)),
+        ("discrete", "overlap", first("unit", lambda unit: unit + 1)),
         ("discrete", "choices", first("choice", lambda choice: choice / 2)),
         ("deaf", "steps", first("read_0", nudge)),
         ("deaf", "choices", first("choice", lambda _: 0.9)),
@@ -252,6 +266,11 @@ def test_changed_frames_of_a_model(fresh):
         ("sampled", "reach", 3.0),
         ("sampled", "latent_error.1", 0.1),
         ("deaf", "effect", 1.0),
+        ("discrete", "choice", nudge),
+        ("discrete", "throughout", nudge),
+        ("forgetful", "kept", nudge),
+        ("long", "missed_step", nudge),
+        ("unseen_action", "reach", 10.0),
         ("labels", "left_out.repeats", 0.0),
         ("sealed", "dev.rollout", 0.0),
     ],
@@ -280,11 +299,34 @@ def test_a_changed_certificate(fresh, name, keys, new, word):
     assert caught(run, "certificate.json", word)
 
 
-def test_a_dropped_check(fresh):
-    run = fresh("deaf")
-    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "checks", "action_effect"], lambda checks: checks[1:])
+@pytest.mark.parametrize(
+    ("name", "claim", "check", "change", "word"),
+    [
+        ("deaf", "action_effect", "effect", None, "is missing"),
+        ("long", "action_effect", "missed_step", None, "is missing"),
+        ("long", "action_effect", "missed_step", {"value": 0.1, "passed": True}, "is 0.1, recomputed"),
+        ("discrete", "state_change", "throughout", None, "is missing"),
+        ("discrete", "state_change", "throughout", {"interval": [0.9, 1.0]}, "has the interval"),
+        ("forgetful", "state_change", "kept", None, "is missing"),
+        ("forgetful", "state_change", "kept", {"value": 0.9, "passed": True}, "is 0.9, recomputed"),
+    ],
+)
+def test_a_dropped_or_changed_check(fresh, name, claim, check, change, word):
+    def forged(checks):
+        others = [each for each in checks if each["name"] != check]
+        return others + [each | change for each in checks if change and each["name"] == check]
+
+    run = fresh(name)
+    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "checks", claim], forged)
     rewrite_all(run)
-    assert caught(run, "evidence/", "of action_effect is missing")
+    assert caught(run, "evidence/", f"check {check} ", f"of {claim}", word)
+
+
+def test_a_readout_is_clipped_on_true_frames_too(fresh):
+    run = fresh("readout")
+    edit_table(bundle(run, "scored", "test"), "steps", first("true_read_0", lambda _: 2e6))
+    rewrite_all(run)
+    assert caught(run, "table steps", "true_read do not hold readings")
 
 
 @pytest.mark.parametrize(
