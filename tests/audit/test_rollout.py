@@ -87,7 +87,7 @@ def only_repeats(rng):
 
 def long(rng):
     """More steps than `missed_step` judges, with a motor that the predictor ignores."""
-    torques = rng.standard_normal((60, 22, 3))
+    torques = rng.standard_normal((60, 30, 3))
     data = families.joints(rng, felt=[1, 1, 0])
     states = families.play(families.joints(rng, felt=1)["predictor"], data["states"][:60, 0], torques)
     return data | families.episodes(states, torques, states, horizon=20)
