@@ -10,7 +10,7 @@ import pytest
 import latentcert
 from latentcert.audit import audit_run
 from tests import sensors, worlds
-from tests.families import cursor_and_goal
+from tests.families import cursor_and_goal, joints, wheel
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -78,25 +78,29 @@ FAULTS = {
         "diverges when it does not": ("closure.caveats:_first_miss", "error >= ev", "error < ev"),
     },
     "rollout": {
-        "dynamics that forget a frame": (
-            "rollout.linear:LinearDynamics.roll",
-            "following[rows] +=",
-            "following[rows] =",
-        ),
         "shrunken reader": ("dynamics.readers:Candidates.unshrunk", "p.weights * slope", "p.weights * slope * 0.9"),
-        "own actions as matched ones": ("rollout.evidence:Evaluation.step_rows", "(self.train, plans[batch])", "None"),
-        "reach past a failure": ("rollout.rollouts:Rollouts.reach", "if any(passes) else 0", "+ 1"),
         "first step left out": (
             "rollout.state_change:_throughout",
             "gains[:, counted] += own",
             "gains[:, counted] = own",
         ),
         "kept against a perfect reader": ("rollout.state_change:_kept", '"read", "true_read")', '"read", "state")'),
-        "first action alone": ("rollout.action_effect:action_effect", "in judged", "in judged[:1]"),
-        "later actions from the true state": ("dynamics.missed:_missed", "at.predicted_start is not None", "False"),
         "overlap by its estimate": ("dynamics.effect:effect_checks", "min(overlap, bounds[0])", "overlap"),
         "nothing foretold": ("dynamics.effect:effect_checks", "/ spread.mean())", "/ spread.mean() + 0.1)"),
         "jitter as change": ("dynamics.change:_change", "variable.lasting < _LEAST_LASTING", "False"),
+    },
+    "linear rollout": {
+        "dynamics that forget a frame": (
+            "rollout.linear:LinearDynamics.roll",
+            "following[rows] +=",
+            "following[rows] =",
+        ),
+        "own actions as matched ones": ("rollout.evidence:Evaluation.step_rows", "(self.train, plans[batch])", "None"),
+        "reach past a failure": ("rollout.rollouts:Rollouts.reach.fget", "if any(passes) else 0", "+ 1"),
+    },
+    "careless rollout": {
+        "first action alone": ("rollout.action_effect:action_effect", "in judged", "in judged[:1]"),
+        "later actions from the true state": ("dynamics.missed:_missed", "at.predicted_start is not None", "False"),
     },
     "substitution": {
         "same panel on both sides": ("substitution.agreement:distance_rows", "1 - panel", "panel"),
@@ -156,9 +160,12 @@ def run(certificate, folder):
         table, latents, predictor = lamp_and_cursor(rng)
         options = {"predictor": predictor, "protocol": {"diagnostics": []}, "out": folder / "run"}
         return latentcert.certify_closure(table, latents, **options).path
-    if certificate == "rollout":
-        data = cursor_and_goal(rng, kept=0.99, jitter=0.01)
-        data["predictor"] = lambda h, key, step=data["predictor"]: 0.97 * step(h, key)
+    if certificate.endswith("rollout"):
+        data = {
+            "rollout": cursor_and_goal(rng, kept=0.97, jitter=1e-4),
+            "linear rollout": wheel(rng) | {"history": 2},
+            "careless rollout": joints(rng, felt=[1, 0.8, 0.3]),
+        }[certificate]
         return latentcert.certify_rollout(**data, horizon=4, protocol={"diagnostics": []}, out=folder / "run").path
     if certificate == "substitution":
         return latentcert.run(sensors.write(folder / "files", sensors.shared_latent(rng)), folder / "run").path
