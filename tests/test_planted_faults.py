@@ -120,7 +120,7 @@ def plant(monkeypatch, target, old, new):
     assert old in source
     made = {}
     exec("from __future__ import annotations\n" + source.replace(old, new), function.__globals__, made)
-    faulty = made[function.__name__]
+    faulty = getattr(made[function.__name__], "fget", made[function.__name__])
     monkeypatch.setattr(function, "__code__", getattr(faulty, "__func__", faulty).__code__)
 
 

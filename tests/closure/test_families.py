@@ -68,6 +68,12 @@ def test_the_effect_is_the_real_force_over_the_one_that_the_model_feels(felt, ef
     assert metrics["one_step.effect"] == pytest.approx(effect, rel=0.15)
 
 
+def test_a_blind_encoder_does_not_pass_where_the_test_episodes_happen_to_flatter_it():
+    # In these, the paddle touches the block so often that reading the one shows over half of the other's change.
+    claims, _, _ = judged("encoder blind to the block", seed=1033)
+    assert claims["closure"].verdict == "UNTESTABLE"
+
+
 def test_stored_predictions_of_an_effect_too_faint_for_affine_maps_ask_for_the_callable():
     claims, _, _ = judge_closure(double_well(np.random.default_rng(0), stored=True))
     assert (claims["closure"].verdict, "callable" in claims["closure"].reason) == ("UNTESTABLE", True)

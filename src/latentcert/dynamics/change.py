@@ -50,7 +50,7 @@ class Change:
     moves: bool = False
     """Whether the units are enough, and show the change significantly."""
     shown: float = 0.0
-    """The share of the true change that reading the true endpoint shows."""
+    """The share of the true change that reading the true endpoint shows. Where it moves, the least that it may be."""
     captured: float | None = None
     interval: Interval = None
     gains: Floats | None = field(default=None, compare=False)
@@ -79,17 +79,23 @@ def _change(
     blind = min(variable.loss(read_start, end), constant, key=np.sum)
     true, predicted = (blind - variable.loss(read, end) for read in (read_end, read_predicted))
     terms = [predicted, true, np.ones(len(end))]
-    whole = min(variable.loss(start, end).sum(), constant.sum())
+    still = min(variable.loss(start, end), constant, key=np.sum)
+    whole = still.sum()
     # A change that does not last, and that the true representations hardly show or read, is only noise.
     misread = variable.loss(read_end, end).sum()
     if variable.lasting < _LEAST_LASTING and not true.sum() >= gates.shown_change * whole >= misread:
         return Change(variable, 0)
+    moves = count >= gates.min_units and sign_flip_p(unit_means(true, units), seed) <= gates.alpha
+    # A variable that always ends on its commonest value leaves nothing to show.
+    shown = float(true.sum() / whole) if whole > 0 else 1.0
+    # A blind encoder shows some change through whatever moves with the variable, and by luck enough of it.
+    if moves and whole > 0 and (bounds := figure_interval(bounded_ratio, [true, still, terms[2]], units, seed)):
+        shown = min(shown, bounds[0])
     return Change(
         variable,
         count,
-        moves=count >= gates.min_units and sign_flip_p(unit_means(true, units), seed) <= gates.alpha,
-        # A variable that always ends on its commonest value leaves nothing to show.
-        shown=float(true.sum() / whole) if whole > 0 else 1.0,
+        moves=moves,
+        shown=shown,
         captured=overall_ratio(terms) if true.sum() > 0 else None,
         interval=figure_interval(bounded_ratio, terms, units, seed) if interval else None,
         gains=np.stack([predicted, true]),
@@ -103,8 +109,8 @@ def change_checks(name: str, state: State, found: list[Change], gates: StateGate
         scope, called = state.scope(change.variable), state.called(change.variable)
         if (lasting := change.variable.lasting) >= _LEAST_LASTING and change.shown < gates.shown_change * lasting:
             lacks = (
-                f"The true representations show only {max(change.shown, 0):.0%} of the change in {called}, so no "
-                "prediction of them can be held to it. Use longer steps, or a representation that follows it."
+                f"The true representations may show as little as {max(change.shown, 0):.0%} of the change in {called}, "
+                "so no prediction of them can be held to it. Use longer steps, or a representation that follows it."
             )
             checks.append(untestable(name, lacks, scope, "ours"))
         elif change.moves:
