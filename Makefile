@@ -29,7 +29,7 @@ bench: .venv-peers/ready
 .venv-peers/ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q torch==2.13.0
-	.venv-peers/bin/pip install -q -e ".[lm]" -r benchmarks/peers.txt
+	.venv-peers/bin/pip install -q -e ".[lm,hdf5]" -r benchmarks/peers.txt
 	touch $@
 
 .venv-lowest/ready: pyproject.toml
@@ -43,5 +43,5 @@ bench: .venv-peers/ready
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -c constraints.txt
-	$(BIN)/pip install -q -e ".[lm,gym,ray,dev]" -c constraints.txt
+	$(BIN)/pip install -q -e ".[lm,gym,hdf5,ray,dev]" minari -c constraints.txt
 	touch $@

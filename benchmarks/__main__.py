@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-NAMES = ("capture", "maps", "workers", "haptic", "beliefs", "tall", "rollout", "verdicts", "planning")
+NAMES = ("capture", "maps", "workers", "haptic", "beliefs", "tall", "rollout", "episodes", "verdicts", "planning")
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from latentcert.builtin.finite.worlds import World, symmetric
 from latentcert.method.judging import claims_of, rehearse
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import Draft
+from latentcert.sources.episodes.framing import Framing, Ragged
 from latentcert.work.scheduler import Scheduler
 
 
@@ -123,6 +124,13 @@ def with_no_op():
     world, code = dihedral()
     table = np.column_stack([world.table, np.arange(len(world.states))])
     return World(world.states, (*world.actions, "wait"), table), code
+
+
+def as_table(latents, actions, states):
+    """(episode, step, ...) arrays as a table of observations, and its representations."""
+    framing = Framing.of_lengths(np.full(len(latents), latents.shape[1]))
+    given = (None if values is None else Ragged.of(values, "values", flat=False) for values in (actions, states))
+    return framing.table(*given, None)[0], latents.reshape(-1, *latents.shape[2:])
 
 
 def judge(data, seed=0, live_model=None, gates=None, version=None, **protocol):

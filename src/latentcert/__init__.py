@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from latentcert.api.scores import score_closure, score_rollout
     from latentcert.closure.portable import Latents
     from latentcert.schema.errors import InputError, IntegrityError
-    from latentcert.sources.environments import collect_forest
+    from latentcert.sources.episodes.datasets import read_episodes
+    from latentcert.sources.episodes.environments import collect_forest
 
 __all__ = [
     "Certificate",
@@ -26,6 +27,7 @@ __all__ = [
     "certify_substitution",
     "collect_forest",
     "load",
+    "read_episodes",
     "run",
     "score_closure",
     "score_rollout",
@@ -41,8 +43,9 @@ _HOMES = {
     "certify_execution": "api.certify",
     "certify_rollout": "api.certify",
     "certify_substitution": "api.certify",
-    "collect_forest": "sources.environments",
+    "collect_forest": "sources.episodes.environments",
     "load": "api.certificate",
+    "read_episodes": "sources.episodes.datasets",
     "run": "api.running",
     "score_closure": "api.scores",
     "score_rollout": "api.scores",

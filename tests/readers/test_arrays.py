@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save_file
 
-from latentcert.readers import limits, widening
+from latentcert.readers import limits, spool
 from latentcert.readers.arrays import first_non_finite, read_arrays, sibling_names, split_pick
 from latentcert.schema.errors import InputError
 
@@ -60,7 +60,7 @@ def test_a_transposed_array_is_mapped_and_equal(tmp_path, file):
 
 @pytest.fixture
 def widening_on_disk(monkeypatch):
-    monkeypatch.setattr(widening, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr("latentcert.schema.bundle._BLOCK_VALUES", 2**12)
 
 
@@ -87,7 +87,7 @@ def test_an_array_is_widened_in_memory_where_the_cache_cannot_be_written(home):
 @pytest.mark.parametrize("in_memory_bytes", [0, 99])
 @pytest.mark.parametrize("form", ["memory", "rows", "a.pt", "a.safetensors"])
 def test_large_bfloat16_values_stay_finite(tmp_path, monkeypatch, torch, form, in_memory_bytes):
-    monkeypatch.setattr(widening, "IN_MEMORY_BYTES", in_memory_bytes)
+    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", in_memory_bytes)
     tensor = torch.tensor([[99840.0, -100352.0], [0.5, 1.0]], dtype=torch.bfloat16, requires_grad=True)
     origin = {"memory": tensor, "rows": list(tensor)}.get(form, tmp_path / form)
     if form == "a.pt":

@@ -9,12 +9,12 @@ from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
 from latentcert.runs.looks import earlier_looks, record_look
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
-from latentcert.sources.files.episodes import Episodes
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import row_fingerprints
 from latentcert.work.scheduler import Scheduler
 from tests import sensors, worlds
 from tests.execution import tanks
+from tests.worlds import as_table
 
 MOVES = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1]])
 
@@ -45,8 +45,7 @@ def closure(tmp_path_factory):
     def write(states, actions, encoder=0, seed=0, with_states=True, edit=lambda table, h: (table, h)):
         folder = tmp_path_factory.mktemp("study")
         h = np.tanh(states @ np.random.default_rng(encoder).normal(size=(2, 6)) / 9)
-        episodes = Episodes.of(h, actions, states if with_states else None)
-        table, h = edit(episodes.table, episodes.representations)
+        table, h = edit(*as_table(h, actions, states if with_states else None))
         table.write_parquet(folder / "rows.parquet")
         np.save(folder / "h.npy", h)
         source = {

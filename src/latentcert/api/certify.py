@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from latentcert.api.certificate import Certificate
-from latentcert.api.drafts import Options, closure_draft, draft_of, rollout_draft
+from latentcert.api.drafts import EpisodeOptions, Options, closure_draft, draft_of, rollout_draft
 from latentcert.api.running import make_scheduler, run_draft
 from latentcert.runs.studies import Draft
 from latentcert.work.folders import cache_folder, user_path
@@ -22,7 +22,7 @@ def certify_closure(
     two_step_predictions: Any = None,
     model: Any = None,
     tokenizer: Any = None,
-    **options: Unpack[Options],
+    **options: Unpack[EpisodeOptions],
 ) -> Certificate:
     """Are actions reusable maps on a representation?
 
@@ -30,6 +30,10 @@ def certify_closure(
     give trajectories: `representations` (episode, step, width), `actions` (episode, step − 1) and optionally `states`
     (episode, step); a last axis of components, or a float dtype, makes either numeric. Or give a table of prompts
     and a `model`: a hub name, a folder, or a loaded Hugging Face model with its `tokenizer`.
+
+    Trajectories may also be lists of episodes, padded with their `lengths`, or flat with each row's `episode`. With one
+    action for each frame, `action_timing` says if it is taken "from" that frame or led "to" it. `stride` keeps every
+    so-many-th frame, and `blocks` cuts a few long recordings into so many episodes.
 
     `predictor(h, action)`, or its stored `predictions`, is judged in place of the fitted maps.
     """
@@ -60,7 +64,7 @@ def certify_rollout(
     history: int | None = None,
     horizon: int | None = None,
     samples: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[EpisodeOptions],
 ) -> Certificate:
     """For how many steps does a world model move the state as the world does, because of the actions?
 

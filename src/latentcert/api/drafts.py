@@ -1,9 +1,12 @@
 """From arrays, tables and models in memory to a study, which then takes the same pipeline as a study file."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypedDict
+
+import numpy as np
 
 from latentcert.api.running import PathLike
 from latentcert.runs.studies import Draft, read_study
@@ -11,8 +14,9 @@ from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import Study, Unseal
 from latentcert.sources.base import IN_MEMORY
+from latentcert.sources.episodes.framing import is_listed
 from latentcert.sources.files.calling import with_tensors
-from latentcert.sources.files.episodes import Episodes, is_episodes, table_actions
+from latentcert.sources.files.observations import Timing
 
 
 class Options(TypedDict, total=False):
@@ -33,8 +37,18 @@ class Options(TypedDict, total=False):
     progress: bool
 
 
+class EpisodeOptions(Options, total=False):
+    """What the functions that take trajectories take besides. See `EpisodeSettings`."""
+
+    lengths: Any
+    episode: Any
+    action_timing: Timing
+    stride: int
+    blocks: int
+
+
 def closure_draft(
-    options: Options,
+    options: EpisodeOptions,
     observations: Any = None,
     representations: Any = None,
     *,
@@ -46,31 +60,31 @@ def closure_draft(
     model: Any = None,
     tokenizer: Any = None,
 ) -> Draft:
-    observations, representations, episodes = _trajectories(observations, representations, actions, states)
-    if predictor is not None:
-        predictor = with_tensors(predictor, representations)
-    if episodes is not None:
-        predictions, two_step_predictions = episodes.rows(predictions, 1), episodes.rows(two_step_predictions, 2)
-        predictor = predictor and episodes.in_own_terms(predictor)
-    if observations is None or (representations is None) == (model is None):
+    inputs, others = _trajectories(closure_draft, options, observations, representations, actions, states)
+    if model is not None and actions is not None:
+        raise InputError("Closure's model is a language model, for prompts. Give a model of dynamics as predictor.")
+    if (inputs["representations"] is None) == (model is None) or (model is not None and observations is None):
         raise InputError("Give observations with either representations or a model, or give trajectories and actions.")
     if model is not None and not isinstance(model, str | os.PathLike):
         if tokenizer is None:
             raise InputError("A loaded model needs its tokenizer. Pass tokenizer=...")
         model = (model, tokenizer)
-    inputs = {
-        "observations": observations,
-        "representations": representations,
+    if predictor is not None:
+        # A dictionary or an even list of tensors that is given as `representations` has always meant NumPy arrays.
+        ragged = is_listed(representations) and len({len(episode) for episode in representations}) > 1
+        like = _first(inputs["representations"]) if representations is None or ragged else representations
+        predictor = with_tensors(predictor, like)
+    inputs |= {
         "model": model,
         "predictor": predictor,
         "predictions": predictions,
         "two_step_predictions": two_step_predictions,
     }
-    return draft_of("closure", "files" if model is None else "prompts", inputs, {}, options)
+    return draft_of("closure", "files" if model is None else "prompts", inputs, {}, others)
 
 
 def rollout_draft(
-    options: Options,
+    options: EpisodeOptions,
     observations: Any = None,
     representations: Any = None,
     *,
@@ -83,41 +97,57 @@ def rollout_draft(
     horizon: int | None = None,
     samples: int | None = None,
 ) -> Draft:
-    observations, representations, episodes = _trajectories(observations, representations, actions, states)
-    if observations is None or representations is None:
+    inputs, others = _trajectories(rollout_draft, options, observations, representations, actions, states)
+    if inputs["representations"] is None:
         raise InputError("Give trajectories with their actions, or a table of observations and its representations.")
-    own = {}
     for name, function in (("model", model), ("predictor", predictor), ("readout", readout)):
         if function is not None and not callable(function):
             raise InputError(f"{name} is a {type(function).__name__}. Give a function, or a torch module.")
-        own[name] = None if function is None else with_tensors(function, representations)
-    if (own_model := own["model"]) is not None:
-        own_actions = episodes.own_actions if episodes else table_actions
-        own["model"] = lambda context, taken: own_model(context, own_actions(taken))
-    if own["predictor"] is not None and episodes:
-        own["predictor"] = episodes.in_own_terms(own["predictor"])
-    protocol = dict(options.get("protocol", {}))
-    for name, value in (("history", history), ("horizon", horizon), ("samples", samples)):
-        if value is not None and protocol.setdefault(name, value) != value:
-            raise InputError(f"{name} is {value}, and protocol gives it as {protocol[name]}. Give it once.")
-    inputs = {"observations": observations, "representations": representations, **own}
-    return draft_of("rollout", "files", inputs, {}, options | {"protocol": protocol})
+        inputs[name] = None if function is None else with_tensors(function, _first(inputs["representations"]))
+    protocol = _merged(others, "protocol", {"history": history, "horizon": horizon, "samples": samples})
+    return draft_of("rollout", "files", inputs, {}, others | {"protocol": protocol})
 
 
 def _trajectories(
-    observations: Any, representations: Any, actions: Any, states: Any
-) -> tuple[Any, Any, Episodes | None]:
-    """A table and its representations, from either form of input."""
-    if representations is None and is_episodes(observations):
+    draft: Callable[..., Draft],
+    options: EpisodeOptions,
+    observations: Any,
+    representations: Any,
+    actions: Any,
+    states: Any,
+) -> tuple[dict[str, Any], Options]:
+    """The inputs of either form, a table or arrays; and the options, with those of episodes moved into `source`."""
+    if representations is None and (actions is not None or getattr(observations, "ndim", 0) > 2):
         observations, representations = None, observations
-    if observations is None and representations is not None:
-        episodes = Episodes.of(representations, actions, states)
-        return episodes.table, episodes.representations, episodes
-    if actions is not None or states is not None:
+    others: Any = dict(options)
+    for name in others.keys() - EpisodeOptions.__annotations__.keys():
+        known = [*list(inspect.signature(draft).parameters)[1:], *EpisodeOptions.__annotations__]
         raise InputError(
-            "actions and states go with (episode, step, width) trajectories. Put them in the table instead."
+            f'There is no argument "{name}". Settings go in source=, protocol= or gates=. {suggestion(name, known)}'
         )
-    return observations, representations, None
+    inputs = {"observations": observations, "representations": representations, "actions": actions, "states": states}
+    inputs |= {name: others.pop(name, None) for name in ("lengths", "episode")}
+    settings = {name: others.pop(name, None) for name in ("action_timing", "stride", "blocks")}
+    return inputs, others | {"source": _merged(others, "source", settings)}
+
+
+def _merged(options: Mapping[str, Any], table: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A table of settings, with those that were given as arguments of their own."""
+    if not isinstance(given := options.get(table, {}), Mapping):
+        raise InputError(f"{table} must be a dictionary of settings.")
+    settings = dict(given)
+    for name, value in arguments.items():
+        value = value.item() if isinstance(value, np.generic) else value
+        if value is not None and settings.setdefault(name, value) != value:
+            raise InputError(f"{name} is {value}, and {table} gives it as {settings[name]}. Give it once.")
+    return settings
+
+
+def _first(representations: Any) -> Any:
+    """The first array among sites and episodes."""
+    if isinstance(representations, dict):
+        representations = next(iter(representations.values()), None)
+    return representations[0] if is_listed(representations) else representations
 
 
 def draft_of(

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
 
-from latentcert.api.drafts import Options, closure_draft, rollout_draft
+from latentcert.api.drafts import EpisodeOptions, closure_draft, rollout_draft
 from latentcert.api.running import make_scheduler
 from latentcert.claims.findings import measured
 from latentcert.claims.rehearsal import decide_all
@@ -51,7 +51,7 @@ def _score(draft_of: Callable[..., Draft], observations: Any, representations: A
     for name in (name for name in _OF_A_RUN if arguments.get(name) is not None):
         raise InputError(f'A score writes nothing, so it takes no "{name}". Leave it out, or certify instead.')
     inputs = {name: arguments.pop(name) for name in draft_of.__kwdefaults__ or () if name in arguments}
-    options = cast(Options, arguments | {"unseal": "always"})
+    options = cast(EpisodeOptions, arguments | {"unseal": "always"})
     scheduler = make_scheduler(
         options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", False)
     )

@@ -10,7 +10,7 @@ from latentcert.claims.rehearsal import decide_all, with_rehearsal
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.closure.calibration import TRIALS
 from latentcert.closure.caveats import add_caveats
-from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose
+from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose, alignment
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.true_state import true_state
 from latentcert.closure.fitting import fit
@@ -179,7 +179,7 @@ VERSIONS = {
         _method(
             SecondRules(),
             {DEVELOPMENT: _development_with_rehearsal, "test": _test_with_caveats},
-            (true_state, *CHEAP),
+            (alignment, true_state, *CHEAP),
             _describe_second,
         ),
         reads=frozenset({"dev_predictions", "label_variables"}),

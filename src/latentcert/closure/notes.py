@@ -32,8 +32,7 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
         notes.append(f"Not scored, because each {reason}: {listed(actions)}.")
     if not fit.probes:
         notes.append("Without state labels, a code for the last action alone would pass the geometric claims too.")
-    if fit.state and len(fit.state) > 1:
-        notes.append(fit.state.described())
+    notes += fit.state.notes() if fit.state else []
     if fitted.labels and len(fitted.labels) <= fit.scales.source_rank + 1:
         notes.append(
             f"There are {len(fitted.labels)} states and the starts have rank {fit.scales.source_rank}, so an affine "

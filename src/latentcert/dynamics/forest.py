@@ -212,6 +212,14 @@ def all_rows(walks: Iterable[Moves], length: int) -> Array:
     return np.concatenate([np.empty((0, length + 1), np.int64), *(moves.rows for moves in walks)])
 
 
+def roots_and_depths(parent: Array) -> tuple[Array, Array]:
+    """Every pass doubles the generations climbed, so a long episode takes few."""
+    above, depths = np.where(parent < 0, np.arange(len(parent)), parent), (parent >= 0).astype(np.int64)
+    while (parent[above] >= 0).any():
+        above, depths = above[above], depths + depths[above]
+    return above, depths
+
+
 def subforest(table: pl.DataFrame, rows: Array) -> pl.DataFrame:
     """Whole trees of a table, in the order of `rows`, with their parents renumbered."""
     # The extra last entry keeps a root's −1 as it is.

@@ -115,15 +115,9 @@ class State:
     def called(self, variable: Variable) -> str:
         return f'"{variable.name}"' if len(self) > 1 else "the state"
 
-    def described(self) -> str:
-        kinds = {
-            "read as numbers": [v.name for v in self if v.labels is None],
-            "read as labels": [v.name for v in self if v.labels is not None],
-            "never changed by a training step": [v.name for v in self if not v.changes],
-        }
-        return (
-            f"The state's variables, {'; '.join(f'{kind}: {listed(names)}' for kind, names in kinds.items() if names)}."
-        )
+    def notes(self) -> list[str]:
+        still = [variable.name for variable in self if not variable.changes]
+        return [f"No training step changes {listed(still)}."] if still and len(self) > 1 else []
 
     def features(self, states: Floats, most_labels: int) -> Floats:
         """Numbers as they are, and one-hot labels. A variable with more labels than `most_labels` is left out."""

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -136,4 +137,4 @@ _FIRST = Method(
     key_metrics=("oracle.nmse.dev", "oracle.nmse.test", "energy.*", "nmse.fused", "commutator.fused", "checks.passed"),
 )
 
-VERSIONS = {1: _FIRST, 2: _FIRST}
+VERSIONS = {1: _FIRST, 2: replace(_FIRST, reads=frozenset({"plain_features"}))}

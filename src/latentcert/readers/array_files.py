@@ -15,7 +15,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 
-from latentcert.readers import limits
+from latentcert.readers import hdf5, limits
 from latentcert.readers.archives import check_archive, seek_content
 from latentcert.readers.in_memory import UNNAMED, Loaders, Raw
 from latentcert.readers.torch_files import open_torch
@@ -23,7 +23,7 @@ from latentcert.readers.widening import BFLOAT16_EPSILON, from_bfloat16, widened
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 
-SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", *hdf5.SUFFIXES)
 
 _SAFETENSORS_TYPES = {
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -42,7 +42,9 @@ def open_file(path: Path, name: str) -> Loaders:
     size = limits.check_file(path)
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise InputError(f"{name} is not an array file. Save it as .npy, .npz, .safetensors or .pt.")
+        raise InputError(f"{name} is not an array file. Save it as .npy, .npz, .safetensors, .pt or .h5.")
+    if suffix in hdf5.SUFFIXES:
+        return hdf5.open_arrays(path, name)
     with _reading(name):
         if suffix == ".safetensors":
             return _open_safetensors(path, size, name)

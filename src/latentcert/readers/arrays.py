@@ -17,7 +17,7 @@ from latentcert.readers.limits import first_line
 from latentcert.readers.widening import widened
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import row_blocks
-from latentcert.schema.errors import InputError, suggestion
+from latentcert.schema.errors import InputError, listed, suggestion
 
 # The colon must follow an extension, so that of a Windows drive never matches.
 _PICK = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))})):(.+)", re.IGNORECASE)
@@ -47,6 +47,16 @@ def read_arrays(origin: object, name: str) -> dict[str, StoredArray]:
     if list(loaders) in ([UNNAMED], ["arr_0"]):
         return {UNNAMED: _stored(*next(iter(loaders.values()))(), name)}
     return {key: _stored(*load(), f"{name}:{key}") for key, load in loaders.items()}
+
+
+def read_as_stored(path: Path, name: str) -> Array:
+    """The one array at a path, in its own type, for where whole numbers are labels."""
+    loaders, picked, name = _open(path, name)
+    if picked is not None and picked not in loaders:
+        raise InputError(f'{name} has no array "{picked}". {suggestion(picked, loaders)}')
+    if picked is None and len(loaders) != 1:
+        raise InputError(f'{name} holds {listed(list(loaders)) or "no array"}. Pick one, as in "{name}:key".')
+    return loaders[picked or next(iter(loaders))]()[0]
 
 
 def sibling_names(origin: object, key: str) -> list[str] | None:

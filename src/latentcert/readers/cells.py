@@ -51,11 +51,17 @@ def from_array(values: np.ndarray[Any, Any]) -> pl.Series:
     return pl.Series(values=values.astype(np.float64 if unusual else values.dtype.newbyteorder("=")))
 
 
+def is_missing(value: object) -> bool:
+    """None, NaN, or the blank of pandas or of a masked array."""
+    blanks = ("NoneType", "NAType", "NaTType", "MaskedConstant")
+    return type(value).__name__ in blanks or (isinstance(value, float) and math.isnan(value))
+
+
 def _written(value: object) -> str | None:
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+    if is_missing(value):
         return None
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return None if math.isnan(value) else repr(value).removesuffix(".0")
+        return repr(value).removesuffix(".0")
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

@@ -10,6 +10,8 @@ from latentcert.readers.cells import blank
 from latentcert.readers.limits import check_columns
 from latentcert.schema.errors import InputError
 
+IGNORED = "(ignored)"
+"""A column that is renamed to this is dropped."""
 _PANDAS_UNNAMED = re.compile(r"unnamed:_\d+(\.\d+)?")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -18,6 +20,12 @@ def normalise(header: str) -> str:
     """Lower case, with underscores for spaces and hyphens. NumPy starts a header with "#"."""
     bare = unicodedata.normalize("NFC", header).strip().lstrip("\ufeff").removeprefix("# ")
     return "_".join(bare.lower().split()).replace("-", "_")
+
+
+def is_saved_index(header: str) -> bool:
+    """What pandas and polars call the row numbers of a frame that was saved with them."""
+    name = normalise(header)
+    return name in ("", "unnamed:_0") or bool(_PANDAS_INDEX.fullmatch(name)) or name.startswith("unnamed:_0.")
 
 
 class Naming:
@@ -51,7 +59,7 @@ class Naming:
         written: dict[str, str] = {}
         for position, (header, cells) in enumerate(zip(headers, columns, strict=True), start=1):
             ours = self.ours(header)
-            if _PANDAS_INDEX.fullmatch(ours):
+            if ours == IGNORED or _PANDAS_INDEX.fullmatch(ours):
                 continue
             if not ours or _PANDAS_UNNAMED.fullmatch(ours):
                 if kept and not (empty := blank(cells)).all():

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.readers import limits
+from latentcert.readers.headers import is_saved_index
 from latentcert.readers.widening import BFLOAT16_EPSILON, widened
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
@@ -45,6 +46,8 @@ def from_memory(value: Any, name: str, depth: int = 0) -> Raw:
         raise InputError(f"{name}: the nesting passes the limit of {limits.NESTING}. Give a NumPy array.")
     if comes_from(value, "torch", "Tensor"):
         return from_tensor(value, name)
+    if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
+        return value.toarray(), None
     if isinstance(value, pl.DataFrame):
         return _from_frame({column.name: column for column in value}.items(), name)
     if comes_from(value, "pandas", "DataFrame"):
@@ -83,6 +86,8 @@ def _from_objects(values: Array, name: str, depth: int) -> Raw:
 def _from_frame(items: Any, name: str) -> Raw:
     columns = []
     for label, column in items:
+        if is_saved_index(str(label)):
+            continue
         values, precision = from_memory(column, f'{name}: the column "{label}"')
         if values.dtype.kind not in "iufb":
             raise InputError(f'{name}: the column "{label}" is not numeric. Pass only the numeric columns.')

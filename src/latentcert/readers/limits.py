@@ -16,6 +16,10 @@ PARQUET_CELLS = 2_000_000_000
 ARRAYS_UNPACKED_BYTES = 64 * 2**30
 ARRAY_HEADER_BYTES = 16 * 2**20
 ARCHIVE_MEMBERS = 100_000
+HDF5_LINKS = 5_000_000
+BATCH_BYTES = 2**30
+"""Of what cannot be read in parts: an HDF5 chunk, or one observation."""
+METADATA_BYTES = 2**28
 PACKING_RATIO = 500
 # A small array of zeros packs a thousandfold and harms nobody.
 RATIO_APPLIES_FROM_BYTES = 2**28

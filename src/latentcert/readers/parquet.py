@@ -15,7 +15,7 @@ def read_parquet(path: Path, name: str) -> Grid:
         # Given an open file, polars cannot take its name for a pattern or an address.
         with path.open("rb") as stream:
             scan = pl.scan_parquet(stream)
-            _check_extent(scan.select(pl.len()).collect().item(), len(scan.collect_schema()), size, name)
+            check_extent(scan.select(pl.len()).collect().item(), len(scan.collect_schema()), size, name)
             frame = scan.collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(
@@ -24,7 +24,7 @@ def read_parquet(path: Path, name: str) -> Grid:
     return Grid(frame.columns, frame.get_columns())
 
 
-def _check_extent(rows: int, columns: int, size: int, name: str) -> None:
+def check_extent(rows: int, columns: int, size: int, name: str) -> None:
     """The limit grows with the file, so that a large table of real measurements is never refused."""
     limits.check_columns(columns, name)
     allowed = max(limits.PARQUET_CELLS, limits.PACKING_RATIO * size)

@@ -42,7 +42,7 @@ class Table:
 
     def starting(self, prefix: str) -> list[str]:
         """The columns with this prefix in natural order, x2 before x10, wherever they stand in the file."""
-        return sorted((column for column in self.columns if column.startswith(prefix)), key=_natural)
+        return sorted((column for column in self.columns if column.startswith(prefix)), key=natural)
 
     def require(self, *columns: str) -> None:
         for column in columns:
@@ -192,6 +192,6 @@ def _among(cells: pl.Series, others: pl.Series) -> pl.Series:
     return cells.is_in(others.drop_nulls().implode()).fill_null(False)
 
 
-def _natural(column: str) -> tuple[list[str | int], str]:
+def natural(column: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", column)
     return [int(part) if position % 2 else part for position, part in enumerate(parts)], column

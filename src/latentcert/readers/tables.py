@@ -8,7 +8,7 @@ from types import MappingProxyType
 import numpy as np
 import polars as pl
 
-from latentcert.readers import limits
+from latentcert.readers import hdf5, limits
 from latentcert.readers.cells import blank, from_values
 from latentcert.readers.delimited import read_delimited
 from latentcert.readers.grid import Grid
@@ -19,7 +19,20 @@ from latentcert.readers.table import Table
 from latentcert.readers.workbook import read_workbook
 from latentcert.schema.errors import InputError
 
-_NO_TABLES = (".xls", ".ods", ".npy", ".npz", ".pt", ".pth", ".safetensors", ".pkl", ".gz", ".zip", ".feather")
+_NO_TABLES = (
+    ".xls",
+    ".ods",
+    ".npy",
+    ".npz",
+    ".pt",
+    ".pth",
+    ".safetensors",
+    ".pkl",
+    ".gz",
+    ".zip",
+    ".feather",
+    *hdf5.SUFFIXES,
+)
 _TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
 
 

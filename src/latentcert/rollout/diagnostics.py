@@ -1,4 +1,4 @@
-"""Two references that say why a verdict fell as it did: linear dynamics of the representation, and of the state."""
+"""Why a verdict fell as it did: the actions' alignment, and linear dynamics of the representation and the state."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import polars as pl
 
 from latentcert.claims.checks import all_pass, any_fail
 from latentcert.claims.findings import measured
+from latentcert.dynamics.alignment import alignment as action_alignment
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.parts import forest_part
 from latentcert.method.contract import Explanation, NotApplicable
@@ -46,6 +47,10 @@ def _rolled(evaluation: Evaluation, subject: str) -> tuple[Rollouts, Diagnostic]
 
 def _change_failed(opened: OpenedRollout) -> bool:
     return "test" in opened.earlier and any_fail(opened.earlier["test"].checks["state_change"])
+
+
+def alignment(opened: OpenedRollout) -> Explanation:
+    return action_alignment(opened, opened.fitted.facts["site"], ["state_change", "action_effect"])
 
 
 def fitted(opened: OpenedRollout) -> Explanation:

@@ -3,7 +3,7 @@
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.method.contract import Method
 from latentcert.rollout.calibration import TRIALS
-from latentcert.rollout.diagnostics import fitted, true_state
+from latentcert.rollout.diagnostics import alignment, fitted, true_state
 from latentcert.rollout.fitting import fit
 from latentcert.rollout.scoring import RULES, score_dev, score_development, score_test, start_losses
 from latentcert.rollout.settings import RolloutCell, RolloutGates, RolloutProtocol
@@ -36,8 +36,8 @@ _SECOND = Method(
     fit=fit,
     stages={DEVELOPMENT: score_development, "test": score_test},
     rehearsal=score_dev,
-    diagnostics={"fitted": fitted, "true_state": true_state},
-    cheap=("fitted", "true_state"),
+    diagnostics={"alignment": alignment, "fitted": fitted, "true_state": true_state},
+    cheap=("alignment", "fitted", "true_state"),
     losses=start_losses,
     key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
     trials=TRIALS,

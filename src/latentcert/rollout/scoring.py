@@ -74,7 +74,7 @@ def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
     )
     if fitted.frames.axes is not None:
         notes.append(f"Frames are read, fitted and compared in their {fitted.frames.axes.shape[1]} leading components.")
-    return notes + ([fitted.state.described()] if fitted.state and len(fitted.state) > 1 else [])
+    return notes + (fitted.state.notes() if fitted.state else [])
 
 
 def score_dev(opened: OpenedRollout) -> Findings | None:

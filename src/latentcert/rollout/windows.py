@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentcert.dynamics.forest import Forest
+from latentcert.dynamics.forest import Forest, roots_and_depths
 from latentcert.dynamics.matching import MOST_STARTS
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.rollout.settings import RolloutProtocol
@@ -12,14 +12,6 @@ from latentcert.work.digests import mixed, row_keys
 
 _STARTS_A_TREE = 64
 _MOST_WINDOWS = 50_000
-
-
-def roots_and_depths(parent: Array) -> tuple[Array, Array]:
-    """Every pass doubles the generations climbed, so a long episode takes few."""
-    above, depths = np.where(parent < 0, np.arange(len(parent)), parent), (parent >= 0).astype(np.int64)
-    while (parent[above] >= 0).any():
-        above, depths = above[above], depths + depths[above]
-    return above, depths
 
 
 def _last_rows(forest: Forest, frames: int) -> tuple[Array, Array]:

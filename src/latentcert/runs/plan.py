@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from latentcert.method.contract import Cell, Method
+from latentcert.readers.arrays import split_pick
 from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.runs.registry import find_method, find_source, newest_version
 from latentcert.runs.studies import Draft
@@ -143,7 +144,7 @@ def _with_paths_found(settings: SourceSettings, folders: tuple[Path, ...]) -> So
         path = user_path(value)
         for folder in folders:
             file = folder / path
-            if file.exists() or (":" in file.name and (file.parent / file.name.partition(":")[0]).is_file()):
+            if split_pick(file)[0].exists():
                 return str(file)
         return str(otherwise / path) if otherwise else value
 

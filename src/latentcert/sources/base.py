@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from latentcert.method.contract import Cell, Cost, Outcome, P, Parts, Summary
+from latentcert.readers.arrays import split_pick
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import SourceSettings
@@ -82,7 +83,8 @@ class Source(ABC, Generic[S, P]):
         """The file or the object in memory that a path setting stands for, and its name for messages."""
         if setting.startswith(IN_MEMORY) and (name := setting.removeprefix(IN_MEMORY)) in self.attachments:
             return self.attachments[name], name
-        return Path(setting), Path(setting).name
+        file, key = split_pick(Path(setting))
+        return Path(setting), ":".join([file.name, *([key] if key else [])])
 
     @abstractmethod
     def inventory(self, scheduler: Scheduler) -> Inventory[P]:

@@ -47,13 +47,13 @@ def seen_again(held_by: Array) -> Array:
     return (held_by > 1) & (held_by <= _FEW)
 
 
-def site_fingerprints(sites: Iterable[Array], groups: Array, test: Array) -> tuple[Array, list[Coincidences]]:
+def site_fingerprints(sites: Iterable[Rows], groups: Array, test: Array) -> tuple[Array, list[Coincidences]]:
     """Of the test rows that are in no other split, and those of them that fresh data may hold too."""
     prints, coincidences = [], []
     for values in sites:
         keys = row_keys(values)
         own = test & (holders(keys, test) == 1) & pl.Series(keys).is_first_distinct().to_numpy()
-        prints.append(row_fingerprints(Rows(values, np.flatnonzero(own))))
+        prints.append(row_fingerprints(Rows(values.array, values.index[own])))
         if (again := seen_again(holders(keys, groups))).any():
             # Pairs of groups within this data far outnumber the pairs between two test splits of its size.
             by_chance = _LEAST_TOGETHER + len(np.unique(keys[again & test]))

@@ -8,7 +8,7 @@ from latentcert.numerics.seeds import stable_hash
 from latentcert.readers.table import Table
 from latentcert.schema.errors import InputError
 
-SPLITS = ("train", "dev", "test")
+SPLITS, SHARES = ("train", "dev", "test"), (60, 20, 20)
 _SPELLINGS = {
     "training": "train",
     "development": "dev",
@@ -20,7 +20,7 @@ _SPELLINGS = {
 
 
 def assign_splits(
-    groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int] = (60, 20, 20)
+    groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int] = SHARES
 ) -> pl.Series:
     """Each row's split. A group goes whole, in the order of its hash, and each category gets its shares."""
     rows = pl.DataFrame({"group": groups}).with_columns(category=pl.lit("") if categories is None else categories)

@@ -81,4 +81,4 @@ _FIRST = Method(
     ),
 )
 
-VERSIONS = {1: _FIRST, 2: replace(_FIRST, reads=frozenset({"sampled_answers"}))}
+VERSIONS = {1: _FIRST, 2: replace(_FIRST, reads=frozenset({"sampled_answers", "plain_features"}))}

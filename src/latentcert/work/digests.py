@@ -81,7 +81,7 @@ def mixed(keys: Array) -> Array:
     return keys ^ (keys >> np.uint64(31))
 
 
-def row_keys(array: Array) -> Array:
+def row_keys(array: Array | Rows) -> Array:
     """Like `row_fingerprints` and far quicker, but with other values. The record of looks holds both kinds."""
     width = math.prod(array.shape[1:])
     keys, weights = np.empty(len(array), np.uint64), mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)

@@ -13,7 +13,7 @@ from latentcert.dynamics.parts import require_site
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import Inventory, Source
-from latentcert.sources.files.observations import Observations
+from latentcert.sources.files.observations import Observations, require_known
 from latentcert.sources.fingerprints import ANY_MODEL
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
@@ -53,7 +53,7 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
         settings, live_model = self.settings, self._live_model
         require_site(self.protocol.site, live_model.sites)
         sample = alchemy_table(settings.model_copy(update={"train_contexts": 8}), self.seed, "train")
-        Observations.read(sample, "Alchemy", self.seed).require_known(self.protocol)
+        require_known(Observations.read(sample, "Alchemy", self.seed).rows, "Alchemy", self.protocol)
         live_model.validate(sample["text"].to_list(), sample["id"].to_list())
         counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
         readers = (live_model.weights_digest, ANY_MODEL)

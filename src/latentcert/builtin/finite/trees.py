@@ -10,7 +10,7 @@ import polars as pl
 from latentcert.builtin.finite.worlds import NO_ACTION, World
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Array
-from latentcert.sources.files.observations import Observations
+from latentcert.sources.files.observations import Observations, require_known
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,5 @@ def with_algebra(protocol: ClosureProtocol, world: World) -> ClosureProtocol:
     """The protocol, told which actions commute and invert, unless the study says so itself."""
     known = {"commuting": world.commuting(), "inverses": dict(sorted(world.inverses().items()))}
     settled = protocol.model_copy(update={key: value for key, value in known.items() if getattr(protocol, key) is None})
-    actions = pl.DataFrame({"action": world.actions})
-    Observations("the world", actions).require_known(settled)
+    require_known(pl.DataFrame({"action": world.actions}), "the world", settled)
     return settled

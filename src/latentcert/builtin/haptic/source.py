@@ -77,7 +77,7 @@ class Haptic(ScannedSource[HapticSettings]):
 
     @cached_property
     def _table(self) -> Table | None:
-        columns = {"texture_id": "entity", **self.settings.columns}
+        columns = {"texture_id": "entity", **self.settings.renamed}
         if self.settings.entities is not None:
             return read_entities_table(*self.locate(self.settings.entities), columns, self.settings.encoding)
         if member := self._catalogue.texture_list:
@@ -106,7 +106,7 @@ class Haptic(ScannedSource[HapticSettings]):
         sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
         identity: dict[str, Json] = {"recordings": json_digest(digests), "entities": table_digest(self.entities)}
         # A log is hashed as a file, which does not show which of its columns were read.
-        if renames := log_renames(self.settings.columns):
+        if renames := log_renames(self.settings.renamed):
             identity["columns"] = json_digest(renames)
         return Inventory(
             identity=identity,
@@ -134,7 +134,7 @@ class Haptic(ScannedSource[HapticSettings]):
     def _batch(self, need: Need) -> Batch:
         pairs = [[self._hashed.get((sensor, scan)) for sensor in ("position", need.modality)] for scan in need.scans]
         whole = [(position, recording) for position, recording in pairs if position and recording]
-        return Batch(need.modality, whole, self.settings, self.settings.columns, self.settings.encoding)
+        return Batch(need.modality, whole, self.settings, self.settings.renamed, self.settings.encoding)
 
     def _notes(self) -> list[str]:
         if self._table is None:

@@ -47,7 +47,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
     def world(self) -> World:
         if self.settings.table is None:
             return WORLDS[self.settings.world]()
-        return read_world(*self.locate(self.settings.table), self.settings.columns, self.settings.encoding)
+        return read_world(*self.locate(self.settings.table), self.settings.renamed, self.settings.encoding)
 
     @cached_property
     def recipe(self) -> Recipe:

@@ -14,7 +14,13 @@ from latentcert.closure.diagnostics import (
     templates,
 )
 from latentcert.closure.diagnostics.context import DiagnosticContext
+from latentcert.dynamics.alignment import alignment as action_alignment
 from latentcert.method.contract import Explanation
+
+
+def alignment(context: DiagnosticContext) -> Explanation:
+    return action_alignment(context.opened, context.site, ["one_step"])
+
 
 Diagnose = Callable[[DiagnosticContext], Explanation]
 

@@ -13,26 +13,33 @@ from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.parts import require_site
 from latentcert.method.contract import OPEN_PARTS, Parts
-from latentcert.readers.arrays import read_arrays
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows, row_blocks
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, OwnCode
-from latentcert.sources.files.calling import Layout
-from latentcert.sources.files.forests import ForestFiles, ForestSettings, flattened
+from latentcert.sources.episodes.doubts import refuse_predictions_of_the_next
+from latentcert.sources.episodes.reading import Placed
+from latentcert.sources.episodes.settings import EpisodeSettings
+from latentcert.sources.episodes.values import OwnActions
+from latentcert.sources.files.forests import ForestFiles
 from latentcert.sources.files.predictor import Predictor
 from latentcert.work.scheduler import Scheduler
 
+_ALIKE = "The predictor answers alike for every action."
+_AS_TEXT = (
+    ' With a table, closure hands it each action as text, such as "{0}", so a test like action == 1 never holds. '
+    "Convert it first, as with int(action)."
+)
 _NO_DEV_PREDICTIONS = (
     "The stored predictions do not cover the dev rows, so whatever is chosen or rehearsed on dev uses the fitted maps "
     "in their place. Fill them in to explore your own."
 )
 
 
-class ClosureFilesSettings(ForestSettings):
+class ClosureFilesSettings(EpisodeSettings):
     """A table of observations, and their representations."""
 
-    paths = ("observations", "representations", "predictions", "two_step_predictions", "predictor")
+    paths = (*EpisodeSettings.paths, "predictions", "two_step_predictions", "predictor")
 
     predictions: str | None = None
     """Your own model's prediction of each row from its parent. It is judged in place of the fitted maps."""
@@ -50,28 +57,50 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
     def _primary(self) -> str:
         return self._own_site(self.protocol.site)
 
+    @cached_property
+    def _stored(self) -> dict[str, Placed]:
+        """The predictions, by their use."""
+        settings, site, stored = self.settings, self._given_sites, {}
+        for ahead, use, setting in (
+            (1, "one_step", settings.predictions),
+            (2, "two_step", settings.two_step_predictions),
+        ):
+            if setting is None:
+                continue
+            if settings.stride > 1:
+                raise InputError(
+                    "Stored predictions cannot be given a stride. Give a predictor, or thin all the arrays."
+                )
+            stored[use] = placed = self._episodes.predictions(*self.locate(setting), ahead)
+            shape, needed = placed.stored.values.shape, site[self._primary].stored.values.shape
+            if shape[1:] != needed[1:] or placed.stored.values.dtype.kind != "f":
+                raise InputError(
+                    f"{placed.stored.name} must be one array of the representations' shape: each row is {needed[1:]}, "
+                    f"and it has {shape[1:]}."
+                )
+        return stored
+
     def _predictions(self, table: pl.DataFrame, original: Array) -> dict[str, Rows]:
         """Rows with no parent, or no grandparent, may hold anything: they stand in for nothing."""
         parent = table["parent"].to_numpy()
-        given = {
-            "one_step": (self.settings.predictions, parent >= 0),
-            "two_step": (self.settings.two_step_predictions, (parent >= 0) & (parent[parent] >= 0)),
+        needs = {"one_step": parent >= 0, "two_step": (parent >= 0) & (parent[parent] >= 0)}
+        return {
+            f"predicted/{use}": self._finite_rows(placed, np.where(needs[use], original, original[needs[use]][0]))
+            for use, placed in self._stored.items()
+            if needs[use].any()
         }
-        arrays = {}
-        for use, (setting, needed) in given.items():
-            if setting is None or not needed.any():
-                continue
-            stored, *others = read_arrays(*self.locate(setting)).values()
-            shape = self._given_sites[self._primary].values.shape
-            if others or stored.values.shape != shape:
-                raise InputError(
-                    f"{stored.name} must be one array of the representations' shape, {shape}; "
-                    f"it has {stored.values.shape}."
-                )
-            stored = flattened(stored)
-            self._require_finite(stored, original[needed])
-            arrays[f"predicted/{use}"] = Rows(stored.values, np.where(needed, original, original[needed][0]))
-        return arrays
+
+    def _refuse_predictions_of_the_next(self) -> None:
+        placed = self._stored.get("one_step")
+        if placed is None or self.settings.action_timing or not placed.each_frame:
+            return
+        site, rows = self._given_sites[self._primary], self._observations.rows
+        if len(placed.stored.values) == len(site.stored.values):
+            frames, parent = site.rows[self._observations.places], rows["parent"].to_numpy()
+            steps = np.column_stack([frames[parent], frames])[parent >= 0]
+            refuse_predictions_of_the_next(
+                placed.stored, site.stored.values, steps, frames[placed.rows[self._observations.places] < 0]
+            )
 
     @cached_property
     def _dev_predictions(self) -> dict[str, Rows]:
@@ -89,7 +118,8 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         advice = "certify_closure can pass. In a study file, give its outputs as source.predictions."
         if (function := self._callable(self.settings.predictor, "predictor", advice)) is None:
             return None
-        return Predictor(function, Layout.of(self._given_sites[self._primary].values))
+        actions = self._episodes.actions or OwnActions(joined_as_floats=True)
+        return Predictor(actions.for_predictor(function), self._layout(self._primary))
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         self._observations.require_fit(self.protocol, self.reads)
@@ -99,15 +129,22 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
             settings.two_step_predictions and not settings.predictions
         ):
             raise InputError("Give either a predictor, or predictions with or without two_step_predictions.")
+        self._refuse_predictions_of_the_next()
         predictor = self.live_model()
         own = predictor is not None or settings.predictions is not None
         lacking = settings.predictions and "dev_predictions" in self.reads and not self._dev_predictions
-        digest = predictor and predictor.digest(Forest(self.load("train", scheduler), False), self._primary)
+        digest, notes = None, [_NO_DEV_PREDICTIONS] if lacking else []
+        if predictor is not None:
+            train = Forest(self.load("train", scheduler), False)
+            digest = predictor.digest(train, self._primary)
+            if predictor.ignores_labels(train, self._primary):
+                notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
+        inventory = self._inventory(scheduler, {"predictor": digest}, protocol, closure_cost)
         return replace(
-            self._inventory(scheduler, {"predictor": digest}, protocol, closure_cost),
-            notes=[_NO_DEV_PREDICTIONS] if lacking else [],
+            inventory,
+            notes=[*inventory.notes, *notes],
             methods=f"{whose} of our own stood in for the maps." if own else "",
         )
 

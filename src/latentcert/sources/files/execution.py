@@ -54,14 +54,14 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     @cached_property
     def _trajectories(self) -> Trajectories:
         return Trajectories.read(
-            *self.locate(self.settings.trajectories), self.settings.columns, self.settings.encoding
+            *self.locate(self.settings.trajectories), self.settings.renamed, self.settings.encoding
         )
 
     @cached_property
     def _modalities(self) -> dict[str, Sequences]:
         given = sorted(self.settings.modalities.items())
         return {
-            name: Sequences.read(*self.locate(setting), self.settings.columns, self.settings.encoding)
+            name: Sequences.read(*self.locate(setting), self.settings.renamed, self.settings.encoding)
             for name, setting in given
         }
 
@@ -69,7 +69,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     def _entities(self) -> pl.DataFrame:
         setting = self.settings.entities
         table = (
-            read_entities_table(*self.locate(setting), self.settings.columns, self.settings.encoding)
+            read_entities_table(*self.locate(setting), self.settings.renamed, self.settings.encoding)
             if setting
             else None
         )
@@ -155,6 +155,8 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
         protocol, entities = self.protocol, self._entities
+        tables: list[Trajectories | Sequences] = [self._trajectories, *self._modalities.values()]
+        notes = [note for each in tables for note in each.notes("plain_features" in self.reads)]
         require_entities(entities, {"train": 3, "dev": 2, "test": 2})
         require_names(protocol, list(self._modalities), attribute_names(entities))
         for sequences in self._modalities.values():
@@ -165,6 +167,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         for held in (test, self._script("dev", protocol.dev_words)):
             require_equal_readouts(held, table)
         unused = sorted(self._trajectories.words - {*protocol.words_of("dev"), *protocol.test_words})
+        notes += [f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else []
         steps = sum(map(len, self._script("train", protocol.fit_words).actions))
         return Inventory(
             identity={"executor": self._own and self._own.digest},
@@ -173,7 +176,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             fingerprints=self._fingerprints(),
             cost=execution_cost(protocol, entities.height, steps, len(self._modalities)),
             part_digests={part: bundle_digest(self.load(part, scheduler)) for part in SPLITS},
-            notes=[f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else [],
+            notes=notes,
         )
 
     @classmethod

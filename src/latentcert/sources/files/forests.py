@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,14 +13,17 @@ import polars as pl
 from latentcert.closure.portable import Latents
 from latentcert.dynamics.parts import forest_part
 from latentcert.method.contract import Cost, P, Parts
-from latentcert.readers.arrays import StoredArray, first_non_finite, read_arrays
+from latentcert.readers.arrays import first_non_finite
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
+from latentcert.sources.episodes.reading import Episodes, Placed, read_trajectories
+from latentcert.sources.episodes.settings import EpisodeSettings
+from latentcert.sources.files.calling import Layout
 from latentcert.sources.files.observations import Observations, user_table
-from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.files.tree_fingerprints import tree_fingerprints
+from latentcert.sources.files.understood import understood
 from latentcert.sources.fingerprints import site_fingerprints
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import bundle_digest
@@ -30,70 +32,68 @@ from latentcert.work.scheduler import Scheduler
 _WIDEST = 2**20
 
 
-class ForestSettings(TableSettings):
-    observations: str
-    """A table with one row for each observation."""
-    representations: str
-    """(observations, width), in the table's row order. More axes are flattened. Each array in the file is a site."""
+F = TypeVar("F", bound=EpisodeSettings)
 
 
-F = TypeVar("F", bound=ForestSettings)
-
-
-def flattened(stored: StoredArray) -> StoredArray:
-    return replace(stored, values=stored.values.reshape(len(stored.values), -1))
+def flat_rows(placed: Placed, rows: Array) -> Rows:
+    """Those of these rows of the table as it was given."""
+    values = placed.stored.values
+    return Rows(values.reshape(len(values), -1), placed.rows[rows])
 
 
 class ForestFiles(Source[F, P]):
     exportable = False
 
     @cached_property
+    def _episodes(self) -> Episodes:
+        return read_trajectories(self.settings, self.locate, self.seed)
+
+    @property
     def _observations(self) -> Observations:
-        return Observations.read(
-            *self.locate(self.settings.observations), self.seed, self.settings.columns, self.settings.encoding
-        )
+        return self._episodes.observations
 
     @cached_property
-    def _given_sites(self) -> dict[str, StoredArray]:
+    def _given_sites(self) -> dict[str, Placed]:
         """In the user's shape."""
-        origin, name = self.locate(self.settings.representations)
-        sites = read_arrays(origin, name)
+        origin, sites = self.locate(self.settings.representations)[0], self._episodes.sites
         if isinstance(origin, Latents) and origin.site:
             sites = dict(zip([origin.site], sites.values(), strict=True))
-        for stored in sites.values():
-            self._require_rows(stored)
+        for stored in (placed.stored for placed in sites.values()):
+            shape = stored.values.shape
+            if stored.values.dtype.kind != "f" or len(shape) < 2 or not 0 < math.prod(shape[1:]) <= _WIDEST:
+                raise InputError(
+                    f"{stored.name} has shape {shape} and type {stored.values.dtype}. "
+                    f"Give numbers as (observations, width), at most {_WIDEST:,} wide, "
+                    'or pick one array of the file, as in "latents.npz:name".'
+                )
         depth = {site: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", site))] for site in sites}
         return {site: sites[site] for site in sorted(sites, key=depth.__getitem__)}
 
     @cached_property
-    def _sites(self) -> dict[str, StoredArray]:
-        sites = {site: flattened(stored) for site, stored in self._given_sites.items()}
-        for stored in sites.values():
-            self._require_finite(stored, np.arange(len(stored.values)))
-        return sites
+    def _sites(self) -> dict[str, Rows]:
+        """With a row for each observation."""
+        rows = np.arange(self._observations.rows.height)
+        return {site: self._finite_rows(placed, rows) for site, placed in self._given_sites.items()}
 
-    def _require_rows(self, stored: StoredArray) -> None:
-        shape, table = stored.values.shape, self._observations
-        if stored.values.dtype.kind != "f" or len(shape) < 2 or not 0 < math.prod(shape[1:]) <= _WIDEST:
-            raise InputError(
-                f"{stored.name} has shape {shape} and type {stored.values.dtype}. "
-                f"Give numbers as (observations, width), at most {_WIDEST:,} wide, "
-                'or pick one array of the file, as in "latents.npz:name".'
-            )
-        if shape[0] != table.rows.height:
-            raise InputError(
-                f"{stored.name} has {shape[0]:,} rows, and {table.name} has {table.rows.height:,}. "
-                "Give one row of the array for each row of the table, in the same order."
-            )
-
-    def _require_finite(self, stored: StoredArray, rows: Array) -> None:
-        values: Any = Rows(stored.values, rows)
+    def _finite_rows(self, placed: Placed, rows: Array) -> Rows:
+        values: Any = flat_rows(placed, self._observations.places[rows])
         if place := first_non_finite(values):
-            row = int(rows[place[0]])
+            row, padded = int(values.index[place[0]]), self.settings.observations is None and not self.settings.lengths
             raise InputError(
-                f'{stored.name}, row {row} (id "{self._observations.rows["id"][row]}"), column {place[1]}: '
-                f"the value is {stored.values[row, place[1]]}. Give finite numbers under 1e100, or remove that tree."
+                f'{placed.stored.name}, row {row} (id "{self._observations.rows["id"][int(rows[place[0]])]}"), column '
+                f"{place[1]}: the value is {values.array[row, place[1]]}. Give finite numbers under 1e100, or remove "
+                f"that tree.{' If it is padding, give lengths.' * padded}"
             )
+        return values
+
+    def _layout(self, site: str) -> Layout:
+        return Layout.of(self._given_sites[site].stored.values)
+
+    @property
+    def _labels(self) -> list[str]:
+        """Of the discrete actions."""
+        rows = self._observations.rows
+        return rows["action"].drop_nulls().unique().sort().to_list() if "action" in rows.columns else []
 
     def _own_site(self, named: str | None) -> str:
         """The site that a user's own code is for."""
@@ -116,14 +116,15 @@ class ForestFiles(Source[F, P]):
     ) -> Inventory[P]:
         rows, counts = self._observations.rows, self._observations.counts()
         groups, test = rows["group"].rank("dense").to_numpy(), (rows["split"] == "test").to_numpy()
-        seen, coincidences = site_fingerprints((site.values for site in self._sites.values()), groups, test)
+        seen, coincidences = site_fingerprints(self._sites.values(), groups, test)
         return Inventory(
             identity=identity,
             protocol=protocol,
             counts=counts,
             fingerprints=np.concatenate([seen, tree_fingerprints(rows, groups, test)]),
             coincidences=coincidences,
-            cost=cost(counts, [site.values.shape[1] for site in self._sites.values()]),
+            cost=cost(counts, [site.shape[1] for site in self._sites.values()]),
+            notes=[*understood(self._observations), *self._episodes.notes],
             part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
         )
 
@@ -131,8 +132,8 @@ class ForestFiles(Source[F, P]):
         origin, _ = self.locate(self.settings.representations)
         return forest_part(
             table,
-            {site: Rows(stored.values, original) for site, stored in self._sites.items()},
-            {site: stored.precision for site, stored in self._sites.items()},
+            {site: Rows(rows.array, rows.index[original]) for site, rows in self._sites.items()},
+            {site: placed.stored.precision for site, placed in self._given_sites.items()},
             origin.model if isinstance(origin, Latents) else None,
             arrays,
         )

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from latentcert.readers.datasets.base import runs_of
 from latentcert.readers.table import Table
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
@@ -27,8 +28,12 @@ def read_lineage(table: Table) -> tuple[pl.Series, Array]:
 
 
 def _from_episodes(table: Table) -> tuple[pl.Series, Array]:
-    table.require("episode", "step")
-    episodes, steps = table.text("episode", required=True), table.integers("step")
+    episodes = table.text("episode", required=True)
+    if table.has("step"):
+        steps = table.integers("step")
+    else:
+        counts = runs_of(episodes.to_numpy(), table.place)[1]
+        steps = np.arange(len(table)) - np.repeat(np.cumsum(counts) - counts, counts)
     ids = episodes + "/" + pl.Series(steps).cast(pl.String)
     _refuse_repeats(table, ids, "episode and step")
     codes = episodes.rank("dense").to_numpy()

@@ -17,6 +17,11 @@ from latentcert.schema.errors import InputError, listed
 _KEYS = ("entity", "query", "repeat")
 _DESCRIPTIVE = ("category", "group", "split")
 _MOST_HOLES_PER_ROW = 20
+_NUMBER = r"[-+−]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
+_MEASURED = (
+    rf"^(?:{_NUMBER}\s*[^\d\s.,:/-]\D{{0,12}}\d?|\(?{_NUMBER}\s*[-+]\s*{_NUMBER}[ij]\)?|[\[(]\s*{_NUMBER}.*[\])])$"
+)
+"""A number with a unit, a complex number, or a list of numbers."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Measurements:
 
     def feature(self, column: int) -> str:
         return f'the column "{feature_columns(self.places[0], _KEYS)[column]}"' if self.places else f"feature {column}"
+
+    def notes(self, strict: bool) -> list[str]:
+        table = self.places[0] if self.places else None
+        return [] if table is None else passed_over(table, _KEYS, feature_columns(table, _KEYS), strict)
 
     def take(self, entities: Sequence[str], queries: Sequence[str], repeat: int) -> Floats:
         rows, columns = _positions(entities, self.entities), _positions(queries, self.queries)
@@ -77,11 +86,34 @@ def read_measurements(
 
 
 def feature_columns(table: Table, keys: Sequence[str]) -> list[str]:
-    """The numeric columns other than the keys. A column of remarks is passed over."""
+    """The numeric columns other than the keys."""
     features = [c for c in table.starting("") if c not in (*keys, *_DESCRIPTIVE) and table.is_numeric(c)]
     if not features:
         raise InputError(f"{table.name} has no numeric column beside {listed(list(keys))}. Add the features.")
     return features
+
+
+def passed_over(table: Table, keys: Sequence[str], features: Sequence[str], strict: bool) -> list[str]:
+    """A note that names the columns which are neither. If `strict`, one that looks like a measurement is refused."""
+    used = {*keys, *features}
+    others = [column for column in table.columns if column not in used]
+    for column in (column for column in others if strict and column not in _DESCRIPTIVE):
+        cells = table.cells[column]
+        if cells.dtype == pl.String:
+            # A label such as "10 Hz" goes with its entity or its query, and a measurement does not.
+            named = any(
+                table.cells.n_unique([key, column]) == table.cells.n_unique([key]) for key in keys if table.has(key)
+            )
+            found = cells.str.strip_chars().str.contains(_MEASURED).fill_null(False)
+            what = f'holds "{cells.filter(found)[0][:40]}"' if found.sum() > len(cells) / 2 and not named else ""
+        else:
+            what = "holds lists or objects" if cells.dtype.is_nested() else ""
+        if what:
+            raise InputError(
+                f'{table.name}: the column "{column}" {what}, and a feature must be one real number with no unit. '
+                f'Give each number a column of its own, or leave it out with the setting ignore = ["{column}"].'
+            )
+    return [f"In {table.name}, these columns were passed over: {listed(others, len(others))}."] if others else []
 
 
 def _from_table(table: Table) -> Measurements:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,7 @@ from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError, suggestion
+from latentcert.sources.episodes.values import MOST_ACTIONS
 from latentcert.sources.files.lineage import find_roots, read_lineage
 from latentcert.sources.splits import SPLITS, assign_splits, read_splits, refuse_straddling
 
@@ -21,7 +22,13 @@ _COLUMNS = (
     *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*"),
     *("group", "unit", "split", "tag_*", "text", "answer", "model_answer"),
 )
-MOST_ACTIONS = 256
+_FEW_GROUPS = 10
+
+Timing = Literal["from", "to"]
+TIMINGS = (
+    'Set action_timing="from" if each is taken from its frame, as in most logs, or action_timing="to" if it led to it.'
+)
+BLOCKS = "To cut a few long recordings into episodes in time order, set blocks, such as blocks=100."
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,13 @@ class Observations:
     name: str
     rows: pl.DataFrame
     """In the user's order. `parent` is a row number, or −1."""
+    trees: pl.Series
+    """The name of each row's episode or tree."""
+    places: Array
+    """Each row's place in the table as it was given, some of whose rows a stride or a gap may leave out."""
+    used: list[str]
+    """The table's columns that were read."""
+    passed_over: list[str]
 
     @classmethod
     def read(
@@ -39,6 +53,7 @@ class Observations:
         columns: Mapping[str, str] | None = None,
         encoding: str | None = None,
         prompts: bool = False,
+        timing: Timing | None = None,
     ) -> Self:
         table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
         if not len(table):
@@ -55,7 +70,7 @@ class Observations:
         rows = {
             "id": ids,
             "parent": parent,
-            **_actions(table, parent),
+            **_actions(table, parent, timing),
             **_states(table),
             "group": group,
             "unit": _per_tree(table, "unit", table.text("unit"), root) if table.has("unit") else group,
@@ -63,7 +78,16 @@ class Observations:
             **{c: table.text(c) for c in (*table.starting("tag_"), "answer", "model_answer") if table.has(c)},
             **({"text": table.text("text", required=True, verbatim=True)} if prompts else {}),
         }
-        return cls(name, pl.DataFrame(rows))
+        known = {*rows, *(("id", "parent") if table.has("parent") else ("episode", "step"))}
+        known -= set() if table.has("parent") else {"id"}
+        prefixes = tuple(f"{kind}_" for kind in ("action", "state") if kind not in rows)
+        used = [column for column in table.columns if column in known or column.startswith(prefixes)]
+        others = [column for column in table.columns if column not in known and not column.startswith(prefixes)]
+        return cls(name, pl.DataFrame(rows), tree, np.arange(len(table)), used, others)
+
+    @property
+    def branches(self) -> bool:
+        return self.rows.filter(pl.col("parent") >= 0)["parent"].is_duplicated().any()
 
     def part(self, split: str) -> tuple[pl.DataFrame, Array]:
         """The split's table, sorted by id so that the user's row order changes nothing, and those rows' numbers."""
@@ -92,35 +116,40 @@ class Observations:
                 "numbers. Correct it, or use method_version = 2 in a new run folder."
             )
         self.require_steps()
-        self.require_known(protocol)
+        require_known(self.rows, self.name, protocol)
 
     def require_steps(self) -> None:
         for split, count in self.counts().items():
             if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
+                groups = self.rows["group"].n_unique()
                 raise InputError(
-                    f"{self.name} has no step in {split}: {self.rows['group'].n_unique()} groups are split whole. "
-                    "Add more trees or groups with actions, or give a split column."
+                    f"There is no step in {split}, since the {groups} group{'s' * (groups > 1)} of {self.name} "
+                    f"{'are' if groups > 1 else 'is'} held out whole. Add more episodes or groups with actions. "
+                    + (
+                        BLOCKS
+                        if groups < _FEW_GROUPS and "text" not in self.rows.columns
+                        else "Or give a split column."
+                    )
                 )
 
-    def require_known(self, protocol: ClosureProtocol) -> None:
-        tags = [name for name in self.rows.columns if name.startswith("tag_")]
-        for column in protocol.strata:
-            if column not in tags:
-                raise InputError(
-                    f'protocol.strata names "{column}", no tag_* column of {self.name}. {suggestion(column, tags)}'
-                )
-        actions = set(self.rows["action"].drop_nulls().unique()) if "action" in self.rows.columns else set()
-        named = {
-            "commuting": protocol.commuting or [],
-            "matched_pairs": protocol.matched_pairs or [],
-            "inverses": (protocol.inverses or {}).items(),
-            "families": [protocol.families],
-        }
-        for key, groups in named.items():
-            for action in (action for group in groups for action in group if action not in actions):
-                raise InputError(
-                    f'protocol.{key} names "{action}", no action of {self.name}. {suggestion(action, actions)}'
-                )
+
+def require_known(rows: pl.DataFrame, table: str, protocol: ClosureProtocol) -> None:
+    tags = [name for name in rows.columns if name.startswith("tag_")]
+    for column in protocol.strata:
+        if column not in tags:
+            raise InputError(
+                f'protocol.strata names "{column}", no tag_* column of {table}. {suggestion(column, tags)}'
+            )
+    actions = set(rows["action"].drop_nulls().unique()) if "action" in rows.columns else set()
+    named = {
+        "commuting": protocol.commuting or [],
+        "matched_pairs": protocol.matched_pairs or [],
+        "inverses": (protocol.inverses or {}).items(),
+        "families": [protocol.families],
+    }
+    for key, groups in named.items():
+        for action in (action for group in groups for action in group if action not in actions):
+            raise InputError(f'protocol.{key} names "{action}", no action of {table}. {suggestion(action, actions)}')
 
 
 def user_table(part: pl.DataFrame, split: str) -> pl.DataFrame:
@@ -139,22 +168,36 @@ def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.S
         raise InputError(
             f'{table.place(row)}: the {column} is "{values[row]}", but that of its tree\'s root '
             f'({table.place(root[row])}) is "{inherited[row]}". Give a whole tree one {column}.'
+            + (f" {BLOCKS}" if column == "split" and table.has("episode") else "")
         )
     return inherited
 
 
-def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
-    is_root = parent < 0
-    components = table.starting("action_")
+def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl.Series]:
+    is_root, components = parent < 0, table.starting("action_")
+
+    def leading(filled: Array) -> Array:
+        """For each row, that of the action which led to it. Where no root has one, they already stand there."""
+        if timing != "from" or not filled[is_root].any():
+            return np.arange(len(parent))
+        if len(forks := (pl.Series(parent).is_duplicated() & pl.Series(~is_root)).arg_true()):
+            raise InputError(
+                f'{table.place(parent[forks[0]])} has several children, so its one action cannot be taken "from" it. '
+                "Give each row the action that led to it, and leave action_timing out."
+            )
+        return np.where(is_root, np.arange(len(parent)), parent)
+
     if components and not table.has("action"):
         numbers = table.numbers(components, finite=False)
+        numbers = numbers[own := leading(np.isfinite(numbers).sum(axis=1) > 0)]
         lacking, stray = np.isnan(numbers).any(axis=1), np.nan_to_num(numbers).any(axis=1)
         numbers[is_root] = np.nan
-        columns = _renumbered(
+        columns = renumbered(
             "action_", {n: pl.Series(v).fill_nan(None) for n, v in zip(components, numbers.T, strict=True)}
         )
     else:
         actions = table.text("action")
+        actions = actions.gather(own := leading(actions.is_not_null().to_numpy()))
         real = actions.filter(~is_root).drop_nulls().unique()
         if len(real) > MOST_ACTIONS:
             raise InputError(
@@ -164,18 +207,21 @@ def _actions(table: Table, parent: Array) -> dict[str, pl.Series]:
         # A word that only roots have, such as "start", just marks them.
         lacking, stray = actions.is_null().to_numpy(), actions.is_in(real.implode()).fill_null(False).to_numpy()
         columns = {"action": actions.set(pl.Series(is_root), None)}
-    way = "The action is the one that led to its row"
-    if len(rows := np.flatnonzero(stray & is_root)):
+    if timing is None and len(rows := np.flatnonzero(stray & is_root)):
         raise InputError(
-            f"{table.place(rows[0])}: a root has an action. {way}: leave it empty for a root, "
-            "and if yours is the action taken next, move the column down one row."
+            f"{table.place(rows[0])}: a root has an action, so there is one for each frame. {TIMINGS} "
+            "Or give each row the action that led to it, and leave a root's empty."
         )
     if len(rows := np.flatnonzero(lacking & ~is_root)):
-        raise InputError(f"{table.place(rows[0])}: the action is empty or not finite. {way}: fill it in.")
+        way = "is taken from" if timing == "from" else "led to"
+        raise InputError(
+            f"{table.place(own[rows[0]])}: the action is empty or not finite. It is the one that {way} its row: "
+            "fill it in."
+        )
     return columns
 
 
-def _renumbered(prefix: str, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
+def renumbered(prefix: str, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
     """Parts take components in the sorted order of their names, so x2 and x10 are renumbered to keep theirs."""
     if list(columns) == sorted(columns):
         return columns
@@ -188,7 +234,7 @@ def _states(table: Table) -> dict[str, pl.Series]:
     names = table.starting("state_")
     numeric = [name for name in names if not _holds_labels(table, name)]
     numbers = dict(zip(numeric, table.numbers(numeric).T, strict=True))
-    return _renumbered("state_", {n: pl.Series(numbers[n]) if n in numbers else _labels(table, n) for n in names})
+    return renumbered("state_", {n: pl.Series(numbers[n]) if n in numbers else _labels(table, n) for n in names})
 
 
 def _holds_labels(table: Table, column: str) -> bool:

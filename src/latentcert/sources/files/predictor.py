@@ -10,7 +10,7 @@ from latentcert.closure.live_model import NotFinite
 from latentcert.dynamics.forest import Forest, take
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
-from latentcert.sources.files.calling import Layout
+from latentcert.sources.files.calling import Layout, seeded
 from latentcert.work.digests import array_digest, json_digest
 
 _PROBED_STEPS = 64
@@ -32,6 +32,15 @@ class Predictor:
         if not np.isfinite(result := self(h, action)).all():
             raise NotFinite("The predictor returned a value that is not finite. Check it on these representations.")
         return np.array(result, np.float64)
+
+    def ignores_labels(self, train: Forest, site: str) -> bool:
+        """Whether there are several discrete actions, and it makes the same of them all."""
+        h, actions = take(train.at(site), evenly_spaced(len(train), _PROBED_STEPS)), list(train.steps())
+        if len(actions) < 2:
+            return False
+        with seeded(0):
+            first = np.array(self(h, actions[0]))
+            return all(np.array_equal(first, self(h, action)) for action in actions[1:])
 
     def digest(self, train: Forest, site: str) -> str:
         """A function has no content to hash, so it is known by what it makes of some training steps."""

@@ -17,8 +17,9 @@ from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import FITTED, Inventory, OwnCode
-from latentcert.sources.files.calling import Layout
-from latentcert.sources.files.forests import ForestFiles, ForestSettings
+from latentcert.sources.episodes.settings import EpisodeSettings
+from latentcert.sources.episodes.values import OwnActions
+from latentcert.sources.files.forests import ForestFiles
 from latentcert.sources.files.predictor import Predictor
 from latentcert.sources.files.world_model import MarkovModel, Readout, WorldModel
 from latentcert.work.digests import array_digest, json_digest
@@ -33,10 +34,10 @@ _UNSEEDED = (
 )
 
 
-class RolloutFilesSettings(ForestSettings):
+class RolloutFilesSettings(EpisodeSettings):
     """A table of observations, and their representations."""
 
-    paths = ("observations", "representations", "model", "predictor", "readout")
+    paths = (*EpisodeSettings.paths, "model", "predictor", "readout")
 
     model: str | None = None
     """Your own `model(context, actions)`. Only `certify_rollout` can give one."""
@@ -61,10 +62,11 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             raise InputError("Give either a model or a predictor, and not both.")
         if model is None and predictor is None and readout is None:
             return None
-        layout = Layout.of(self._given_sites[self._own_site(self.protocol.site)].values)
-        markov = None if predictor is None else MarkovModel(Predictor(predictor, layout))
+        layout = self._layout(self._own_site(self.protocol.site))
+        actions = self._episodes.actions or OwnActions.of_labels(self._labels)
+        markov = None if predictor is None else MarkovModel(Predictor(actions.for_predictor(predictor), layout))
         return OwnModels(
-            markov if model is None else WorldModel(model, layout),
+            markov if model is None else WorldModel(actions.for_model(model), layout),
             None if readout is None else Readout(readout, layout),
         )
 
@@ -88,7 +90,8 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
                 notes = [_UNSEEDED]
             elif own.model and protocol.samples == 1:
                 notes = [] if _alike(made["model"], _answers(own, train, site, protocol, 1)["model"]) else [_ONE_SAMPLE]
-        return replace(self._inventory(scheduler, answers, protocol, partial(rollout_cost, protocol)), notes=notes)
+        inventory = self._inventory(scheduler, answers, protocol, partial(rollout_cost, protocol))
+        return replace(inventory, notes=[*inventory.notes, *notes])
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         table, original = self._observations.part(part)

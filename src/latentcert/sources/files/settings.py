@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator
 
+from latentcert.readers.headers import IGNORED
 from latentcert.readers.text import codec_name
 from latentcert.schema.study import SourceSettings
 
@@ -11,9 +12,15 @@ from latentcert.schema.study import SourceSettings
 class TableSettings(SourceSettings):
     """A source that reads tables."""
 
-    incidental: ClassVar[tuple[str, ...]] = ("columns", "encoding")
+    incidental: ClassVar[tuple[str, ...]] = ("columns", "ignore", "encoding")
 
     columns: dict[str, str] = {}
     """Your column names → ours, such as `{ "Subject ID" = "entity" }`."""
+    ignore: list[str] = []
+    """Columns to leave out, in every table."""
     encoding: Annotated[str, AfterValidator(codec_name)] | None = None
     """Of every text table, such as `windows-1251`. Default: UTF-8, UTF-16, UTF-32 or Windows-1252, as each fits."""
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        return self.columns | dict.fromkeys(self.ignore, IGNORED)

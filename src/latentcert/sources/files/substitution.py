@@ -47,7 +47,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:
         return {
-            name: read_measurements(*self.locate(setting), self.settings.columns, self.settings.encoding)
+            name: read_measurements(*self.locate(setting), self.settings.renamed, self.settings.encoding)
             for name, setting in self.settings.modalities.items()
         }
 
@@ -63,7 +63,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     def _listed(self) -> pl.DataFrame:
         setting = self.settings.entities
         table = (
-            read_entities_table(*self.locate(setting), self.settings.columns, self.settings.encoding)
+            read_entities_table(*self.locate(setting), self.settings.renamed, self.settings.encoding)
             if setting
             else None
         )
@@ -149,11 +149,15 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return np.concatenate(prints)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
+        notes = [note for each in self._modalities.values() for note in each.notes("plain_features" in self.reads)]
         self.protocol = self.layout.settle(self.protocol, self.seed)
         counts, own = self.counts(), self.live_model()
         parts = {part: self.load(part, scheduler) for part in PARTS}
         self._refuse_copies()
         dropped = sorted({name for name, _ in self._holes})
+        notes += (
+            [f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}."] if dropped else []
+        )
         return Inventory(
             identity={"compilers": own and own.identity()},
             protocol=self.protocol,
@@ -161,7 +165,5 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
             fingerprints=self._fingerprints(self.entities.filter(split="test")["entity"].to_list()),
             cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
             part_digests={name: bundle_digest(part) for name, part in parts.items()},
-            notes=[f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}."]
-            if dropped
-            else [],
+            notes=notes,
         )

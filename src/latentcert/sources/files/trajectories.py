@@ -11,7 +11,7 @@ from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, listed, suggestion
-from latentcert.sources.files.measurements import feature_columns
+from latentcert.sources.files.measurements import feature_columns, passed_over
 
 _KEYS = ("entity", "word", "step", "scored")
 _SAME_ACTION = 1e-6
@@ -73,6 +73,9 @@ class Trajectories:
         return cls(
             table, observables, action_names, runs, table.numbers(observables), actions, table.booleans("scored")
         )
+
+    def notes(self, strict: bool) -> list[str]:
+        return passed_over(self.table, _KEYS, [*self.action_names, *self.observables], strict)
 
     @property
     def entities(self) -> set[str]:
@@ -136,6 +139,9 @@ class Sequences:
         features, steps = _features(table, ["entity", "step"]), table.integers("step")
         runs = _runs(table, {"entity": table.text("entity", required=True)}, steps)
         return cls(table, features, runs, steps, table.numbers(features))
+
+    def notes(self, strict: bool) -> list[str]:
+        return passed_over(self.table, ("entity", "step"), self.features, strict)
 
     def take(self, entities: Sequence[str]) -> Floats:
         """(entities, steps, features)"""

@@ -8,6 +8,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.files.understood import understood
 from latentcert.sources.fingerprints import ANY_MODEL
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
@@ -36,7 +37,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
         return Observations.read(
             *self.locate(self.settings.observations),
             self.seed,
-            self.settings.columns,
+            self.settings.renamed,
             self.settings.encoding,
             prompts=True,
         )
@@ -69,7 +70,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             fingerprints=fingerprints(f"{reader}|{text}" for text in unseen for reader in (weights, ANY_MODEL)),
             cost=prompts_cost(live_model, parts["train"]["text"].to_list(), counts),
             provenance=live_model.provenance(),
-            notes=live_model.notes(),
+            notes=[*understood(table), *live_model.notes()],
         )
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:

@@ -1,0 +1,1 @@
+"""Episodes as people store them, all read into one type: `Episodes`."""
