@@ -14,7 +14,7 @@ from tests.worlds import judge_closure, judge_rollout
 JUDGES = {"closure": judge_closure, "rollout": judge_rollout}
 NULL_TRIALS, POWER_SEEDS = 1_000, 20
 # The tests use the seeds under this, and the rules were written with those in view.
-FIRST_SEED = 1_000
+FIRST_SEED = 2_000
 
 
 def verdict(certificate: str, name: str, seed: int) -> str:
