@@ -16,7 +16,6 @@ from tests.audit.forging import bundle, caught, edit, facts, nudge, rewrite_all
 PREFIX = {"closure": "one_step.", "rollout": ""}
 CHANGE = {"closure": ("one_step", "guard_change"), "rollout": ("state_change", "change")}
 EFFECT = {"closure": ("one_step", "guard_effect"), "rollout": ("action_effect", "effect")}
-pytestmark = pytest.mark.parametrize("kind", PREFIX)
 
 
 def strange_weather(rng):
@@ -43,6 +42,11 @@ STUDIES = {
     "foretold": partial(families.passenger, noise=0.0),
     "weather": strange_weather,
 }
+
+
+@pytest.fixture(params=list(PREFIX))
+def kind(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +85,13 @@ def test_a_change_that_is_only_noise_has_no_check(fresh, kind):
     added = stored[0] | {"scope": stored[0]["scope"] | {"variable": "state_3"}}
     forge(run, ["checks", claim], lambda checks: [*checks, added])
     assert caught(run, "state_3", "is not one that the method makes")
+
+
+def test_a_change_that_is_shown_by_luck_has_a_stand_in(tmp_path):
+    """The block's *shown* is over its gate, and the low end of its interval is under it."""
+    run, study = tmp_path / "run", families.FAMILIES["encoder blind to the block"].make(np.random.default_rng(1033))
+    latentcert.certify_closure(**study, out=run, seed=1033, protocol={"diagnostics": []})
+    assert audit_run(run).faults == []
 
 
 @pytest.mark.parametrize(

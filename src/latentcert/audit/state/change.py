@@ -22,19 +22,27 @@ class Change:
             seen * variable.loss(end, each) for each in (states[:, 0], *readings.T, predicted, variable.commonest)
         )
         blind = blind if blind.sum() <= common.sum() else common
-        least, visible = min(still.sum(), common.sum()), blind.sum() - true.sum()
+        unmoved = still if still.sum() <= common.sum() else common
+        least, visible = unmoved.sum(), blind.sum() - true.sum()
         self.variable, self._units = variable, units
         self._blind, self._true, self._ours, self._common = blind, true, ours, common
-        faint = visible < cell.gates["shown_change"] * max(least, true.sum())
-        only_noise = variable.lasting < _LEAST_LASTING and faint
+        bar = cell.gates["shown_change"] * least
+        only_noise = variable.lasting < _LEAST_LASTING and (visible < bar or true.sum() > bar)
         self.differing = 0 if only_noise else len(np.unique(units[still > SAME]))
         """In how many units."""
         self.shown = visible / least if least else 1.0
+        terms = (blind - true, unmoved, blind + true + unmoved, units)
+        self._shown_ratio = bounded_ratio(*(each[seen] for each in terms)) if least else None
         self.ratio = bounded_ratio(*(each[seen] for each in (*self._terms(blind), units)))
         self.captured = self.ratio.value() if visible > 0 else None
 
     def _terms(self, baseline: Floats) -> tuple[Floats, Floats, Floats]:
         return baseline - self._ours, baseline - self._true, baseline + self._true + self._ours
+
+    def surely_shown(self, seed: int) -> float:
+        """The lower of *shown* and the low end of its interval, if it has one."""
+        interval = self._shown_ratio.interval(seed) if self._shown_ratio else None
+        return min(self.shown, interval[0]) if interval else self.shown
 
     @staticmethod
     def summed(steps: list["Change"]) -> Summed:
@@ -69,19 +77,23 @@ def guard_change(
     scope: dict[str, str] | None = None,
     intervals: bool = True,
 ) -> None:
-    """`changes` has one for each variable, and `moving` the places of those that move."""
+    """`changes` has one for each variable, and `moving` the places of those that move.
+
+    `intervals` is about those that the checks carry. That of *shown* decides a check, so it is always taken.
+    """
     variables, before = [change.variable for change in changes], len(stage.checks.get(claim, []))
-    shown, gate = cell.gates["shown_change"], cell.gates["captured"]
+    least_shown, gate = cell.gates["shown_change"], cell.gates["captured"]
     for place, change in enumerate(changes):
         if not change.differing:
             continue
         own, lasting = scope_of(variables, place) | (scope or {}), change.variable.lasting
-        if lasting >= _LEAST_LASTING and change.shown < shown * lasting:
+        shown = change.surely_shown(cell.seed) if place in moving else change.shown
+        if lasting >= _LEAST_LASTING and shown < least_shown * lasting:
             stage.untestable(claim, name, own, "ours")
         elif place in moving:
             interval = change.ratio.interval(cell.seed) if intervals and change.captured is not None else None
             stage.check(claim, name, change.captured, ">=", gate, "ours", own, interval=interval)
-        elif change.shown >= shown and change.captured is not None and change.captured < gate:
+        elif shown >= least_shown and change.captured is not None and change.captured < gate:
             stage.untestable(claim, name, own, "ours")
     if len(stage.checks.get(claim, [])) == before:
         stage.untestable(claim, name, scope, "ours")
