@@ -29,7 +29,9 @@ def as_numpy(value: Any, name: str) -> Array:
         raise InputError(f"{name} is a dictionary. Join its parts into one array, with a last axis of components.")
     try:
         if hasattr(value, "detach"):
-            return (value.double() if value.is_floating_point() else value).detach().cpu().numpy()
+            # Some devices have no float64, so the values leave theirs first.
+            value = value.detach().cpu()
+            return (value.double() if value.is_floating_point() else value).numpy()
         return (
             value if np.ma.isMaskedArray(value) else np.asarray(value.toarray() if hasattr(value, "toarray") else value)
         )
