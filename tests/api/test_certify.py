@@ -120,8 +120,8 @@ def test_a_predictor_gets_twelve_components_in_their_own_order():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda h, a: {"actions": np.zeros((100, 6), int)}, r"actions\[:, :-1\]"),
-        (lambda h, a: {}, "with actions"),
+        (lambda h, a: {"actions": np.zeros((100, 6), int)}, "action_timing"),
+        (lambda h, a: {}, "Give the trajectories' actions"),
         (lambda h, a: {"actions": a, "states": a}, r"states has shape \(100, 5\)"),
         (lambda h, a: {"actions": a, "predictor": lambda x, _: x[:, :2]}, "The predictor returned shape"),
         (lambda h, a: {"actions": a, "predictor": lambda x, _: x * np.nan}, "not finite"),

@@ -228,6 +228,7 @@ def test_the_papers_preset_runs_on_a_tiny_qwen3_and_diagnostics_capture_only_new
     before, read[:] = set(read), []
     second = latentcert.run("alchemy-paper", tmp_path / "second", set=changes, follows=first.path)
     assert (len(read), before & set(read)) == (6 * (20 + 2 * (4 + 1 + 2)), set())
-    assert {d.status for d in second.diagnostics.values()} == {"done"}
+    # No Alchemy prompt has three actions in a row.
+    assert [name for name, d in second.diagnostics.items() if d.status != "done"] == ["alignment"]
     assert (second.claims, second.standing) == (first.claims, "outcome_aware")
     assert pl.read_parquet(next(second.path.glob("data/test-*/*.parquet")))["final_token"].n_unique() == 1

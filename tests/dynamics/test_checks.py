@@ -149,8 +149,9 @@ def test_the_effect_passes_fails_or_asks_for_more(real, felt, noise, overlap, pa
     own, other, drift, unexpected = np.random.default_rng(1).standard_normal((4, 1000, 1))
     truth, ours, theirs = 9 * drift + real * own + noise * unexpected, 9 * drift + felt * own, 9 * drift + felt * other
     unexplained = {"mean": np.ones(1000), "ridge": np.ones(1000), "neighbours": np.full(1000, overlap)}
+    units = np.arange(1000) % 40
     terms = (advantages(NUMBER, ours, theirs, at)[:, 0] for at in (truth, ours))
-    checks, _ = effect_checks("effect", Effects(*terms, unexplained, np.arange(1000) % 40), GATES, 0)
+    checks, _ = effect_checks("effect", Effects(*terms, unexplained | {"unit": units}, own, units), GATES, 0)
     assert outcomes(checks) == passed
 
 
@@ -159,16 +160,17 @@ def test_the_missed_effect_is_the_share_of_one_components_slope_that_the_model_l
     rng = np.random.default_rng(0)
     start, actions = rng.standard_normal((20_000, 1)), rng.standard_normal((20_000, 2))
     end, predicted = (0.9 * start + actions @ [[1], [gain]] for gain in (1, felt))
-    responses = Responses(actions, start, end + 0.1 * rng.standard_normal(end.shape), predicted, np.arange(20_000) % 50)
-    (made,), _ = missed_checks("missed", NUMBER, [responses], ["first", "second"], GATES)
+    end += 0.1 * rng.standard_normal(end.shape)
+    responses = Responses(["first", "second"], actions, start, end, predicted, np.arange(20_000) % 50)
+    (made,), _ = missed_checks("missed", NUMBER, [responses], GATES)
     assert made.value == pytest.approx(missed, abs=0.06)
     assert made.passed or '"second"' in made.note
 
 
 def test_noise_alone_shows_no_missed_effect():
     start, end, predicted, actions = np.random.default_rng(0).standard_normal((4, 200, 1))
-    responses = Responses(actions, start, end, predicted, np.arange(200) % 10)
-    assert missed_checks("missed", NUMBER, [responses], ["only"], GATES)[1] == {"missed": 0}
+    responses = Responses(["only"], actions, start, end, predicted, np.arange(200) % 10)
+    assert missed_checks("missed", NUMBER, [responses], GATES)[1] == {"missed": 0}
 
 
 def test_an_interval_of_a_ratio_agrees_with_scipys_bootstrap_over_units():

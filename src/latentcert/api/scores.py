@@ -26,6 +26,8 @@ class Score:
 
     metrics: dict[str, float]
     claims: dict[str, Claim]
+    notes: list[str]
+    """How the input was understood, and any sign that it was stored otherwise."""
 
     @property
     def verdict(self) -> Verdict:
@@ -65,4 +67,5 @@ def _score(draft_of: Callable[..., Draft], observations: Any, representations: A
         held = method.rehearsal(replace(opened, earlier={DEVELOPMENT: development})) if method.rehearsal else None
     if held is None:
         raise InputError("A score is measured on dev, which has nothing to predict. Put more or longer episodes in it.")
-    return Score(measured(development.metrics | held.metrics), decide_all(method.rules, development, held))
+    claims, notes = decide_all(method.rules, development, held), [*planned.inventory.notes, *development.notes]
+    return Score(measured(development.metrics | held.metrics), claims, notes)

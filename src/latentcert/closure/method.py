@@ -182,6 +182,6 @@ VERSIONS = {
             (alignment, true_state, *CHEAP),
             _describe_second,
         ),
-        reads=frozenset({"dev_predictions", "label_variables"}),
+        reads=frozenset({"dev_predictions", "label_variables", "sites_unlike_state"}),
     ),
 }

@@ -41,7 +41,7 @@ _SECOND = Method(
     losses=start_losses,
     key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
     trials=TRIALS,
-    reads=frozenset({"label_variables"}),
+    reads=frozenset({"label_variables", "sites_unlike_state"}),
     describe=_describe,
     limits=(
         "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "

@@ -76,11 +76,14 @@ ODD = np.arange(len(LAST)) % 2 == 1
     "bounds",
     [
         {"terminals": LAST & ODD, "timeouts": (LAST & ~ODD)[:, None].astype(np.float32)},
+        {"terminated": LAST & ODD, "truncated": LAST & ~ODD},
+        {"dones": LAST & ODD, "infos/TimeLimit.truncated": LAST & ~ODD},
+        {"done": LAST & ODD, "is_first": np.roll(LAST, 1)},
         {"ep_len": LENGTHS, "ep_offset": LENGTHS.cumsum() - LENGTHS},
         {"episode_ends": LENGTHS.cumsum()},
         {"episode_index": np.repeat(np.arange(len(H)), LENGTHS)},
     ],
-    ids=["D4RL", "stable-worldmodel", "ends", "ids"],
+    ids=["D4RL", "Gymnasium", "time limits in infos", "first steps", "stable-worldmodel", "ends", "ids"],
 )
 def test_a_flat_hdf5_file_is_the_same_study_as_its_arrays(h5py, tmp_path, bounds, expected):
     assert digest(*read_episodes(flat_file(h5py, tmp_path / "flat.h5", **bounds), **KEYS)) == expected

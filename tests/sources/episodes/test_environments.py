@@ -96,7 +96,7 @@ def test_mixed_tuples_patch_tokens_and_sites_are_read():
 
     table, latents = collected(Dial(spaces.Discrete(4), lambda held: (held["at"], 3)), encoder, state=lambda o: o[0])
     assert {site: values.shape for site, values in latents.items()} == {"tokens": (540, 2, 2), "mean": (540, 2)}
-    assert latentcert.score_closure(table, latents).verdict == "SUPPORTED"
+    assert latentcert.score_closure(table, latents, protocol={"site": "tokens"}).verdict == "SUPPORTED"
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,24 @@ REFUSALS = {
         'episode, row 1400: the episode "0" returns',
     ),
     "flat arrays of unequal length": (lambda d: flat(d) | {"states": flat(d)["states"][1:]}, "Give it 1,680 rows"),
+    "flat lengths that count actions": (
+        lambda d: flat(d) | {"episode": None, "lengths": [13] * 120},
+        "lengths sum to 1,560, and representations has 1,680 rows",
+    ),
+    "ids for stacked arrays": (lambda d: {"episode": np.arange(120)}, "read as a single frame"),
+    "a list of paths": (lambda d: {"representations": ["a.npy", "b.npy"]}, "a list of their arrays"),
+    "the state among the sites": (
+        lambda d: {"representations": {"latents": d["representations"], "truth": d["states"].astype(np.float32)}},
+        '"truth" is the true state itself',
+    ),
+    "filler for the first prediction from a frame": (
+        lambda d: {
+            "actions": np.pad(d["actions"], ((0, 0), (0, 1))),
+            "predictions": np.pad(d["representations"][:, 1:], ((0, 0), (1, 0), (0, 0))),
+            "action_timing": "from",
+        },
+        "first row is a filler",
+    ),
     "a stride past the episodes": (lambda d: {"stride": 14}, "longest episode has 13 steps"),
     "too many blocks": (lambda d: {"blocks": 1500}, "leaves no step"),
     "no such timing": (lambda d: {"action_timing": "next"}, "'from' or 'to'"),
@@ -82,6 +100,39 @@ def test_it_is_refused_with_its_place_and_the_way_out(name, data):
     change, message = REFUSALS[name]
     with pytest.raises(InputError, match=message):
         plan_of(data | change(data))
+
+
+def test_the_state_may_be_a_site_where_the_study_names_the_one_to_test(data):
+    sites = {"latents": data["representations"], "truth": data["states"]}
+    score = latentcert.score_closure(**data | {"representations": sites}, protocol={"site": "latents"})
+    assert score.metrics["one_step.relative"] == latentcert.score_closure(**data).metrics["one_step.relative"]
+    assert score.notes[0].startswith("Read 120 episodes of 14 frames")
+
+
+def test_a_null_in_a_row_that_is_not_read_leaves_labels_as_labels(data):
+    taken = [action for episode in data["actions"].tolist() for action in (*episode, None)]
+    for actions in (taken, pl.Series(taken), pytest.importorskip("pandas").Series(taken, dtype="Int64")):
+        assert plan_of(flat(data) | {"actions": actions, "action_timing": "from"}).digest == plan_of(data).digest
+
+
+def test_a_table_says_in_which_order_it_hands_over_components_and_that_fractions_were_read_as_labels(data):
+    table, latents = as_table(data["representations"], data["states"][:, 1:], data["states"][..., 0].round(1) + 0.05)
+    table = table.rename({"action_0": "action_x", "action_1": "action_grip", "state_0": "state"})
+    said = notes({"observations": table, "representations": latents})
+    assert 'in the order of their names and not the table\'s: "action_grip", "action_x"' in said
+    assert 'The column "state" holds fractions' in said
+
+
+def test_boolean_actions_in_a_table_reach_a_world_model_as_booleans(data):
+    table, latents = as_table(data["representations"], data["actions"] > 1, data["states"])
+    seen = set()
+
+    def model(context, actions):
+        seen.add(actions.dtype.kind)
+        return np.repeat(context, actions.shape[1], axis=1)
+
+    latentcert.score_rollout(table, latents, model=model, horizon=2)
+    assert seen == {"b"}
 
 
 def test_a_mistyped_argument_is_matched_to_the_nearest(data):

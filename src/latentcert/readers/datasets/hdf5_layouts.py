@@ -15,8 +15,11 @@ from latentcert.schema.errors import InputError, listed
 _LENGTHS = ("ep_len", "episode_lengths", "lengths")
 _ENDS = ("episode_ends", "meta/episode_ends")
 _IDS = ("episode_index", "episode_idx", "ep_idx", "episode_id", "episode")
-_TERMINATED, _TRUNCATED = ("terminals", "terminations"), ("timeouts", "truncations", "dones", "done", "is_last")
-_BOUNDS = (*_LENGTHS, *_ENDS, *_IDS, *_TERMINATED, *_TRUNCATED)
+_TERMINATED = ("terminals", "terminal", "terminations", "terminated", "is_terminal")
+_TRUNCATED = ("timeouts", "timeout", "truncations", "truncated", "infos/TimeLimit.truncated")
+_LAST = ("dones", "done", "is_last")
+_FIRST = ("is_first", "episode_starts", "episode_start")
+_BOUNDS = (*_LENGTHS, *_ENDS, *_IDS, *_TERMINATED, *_TRUNCATED, *_LAST, *_FIRST)
 _JPEG = b"\xff\xd8\xff\xe0"
 _log = logging.getLogger("latentcert")
 
@@ -104,7 +107,9 @@ class _Flat(Dataset):
             _log.warning(
                 "%s has no timeouts. An episode that ran out of time is taken to go on into the next.", self.name
             )
-        last = np.any(list(flags.values()), axis=0)
+        elif set(keys) <= set(_TRUNCATED):
+            _log.warning("%s has no terminals. An episode that ended early is taken to go on into the next.", self.name)
+        last = np.any([np.roll(each, -1) if key in _FIRST else each for key, each in flags.items()], axis=0)
         last[-1:] = True
         return np.diff(np.flatnonzero(last) + 1, prepend=0)
 

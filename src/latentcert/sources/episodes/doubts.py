@@ -1,10 +1,14 @@
 """Signs that arrays were stored otherwise than they were read."""
 
+from collections.abc import Mapping
+
 import numpy as np
+import polars as pl
 
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.readers.arrays import StoredArray
 from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import Rows
 from latentcert.schema.errors import InputError
 from latentcert.sources.episodes.framing import Framing
 
@@ -48,6 +52,36 @@ def layout_notes(framing: Framing, values: Array, rows: Array, padding_known: bo
 
 def _is_blank(frames: Floats) -> Array:
     return (frames == (frames[:, :1] if frames.shape[1] > 1 else 0)).all(axis=1)
+
+
+def refuse_state_as_site(sites: Mapping[str, Rows], table: pl.DataFrame) -> None:
+    """A whole log given as the representations has the true state among its arrays, and that would win the choice."""
+    rows = evenly_spaced(table.height, 200)
+    states = table[rows].select(pl.col("^state(_.*)?$").cast(pl.Float64, strict=False)).to_numpy().T
+    for name, site in sites.items():
+        if 0 < len(states) == site.shape[1] and all(
+            np.isclose(column, states, rtol=1e-3, atol=1e-6).all(axis=1).any() for column in site[rows].T
+        ):
+            raise InputError(
+                f'The representations have several arrays, and "{name}" is the true state itself, so it would be '
+                'chosen as the site. Pick the representation, as in "file.npz:latents", or name it in protocol.site.'
+            )
+
+
+def refuse_filled_roots(stored: StoredArray, frames: Array, first_steps: Array) -> None:
+    """Under action_timing="from", a root's row predicts the next frame. One filler in all says that it does not."""
+
+    def fillers(rows: Array) -> Array:
+        """Whether they are blanks, and whether they are copies of their frames."""
+        values = _flat(stored.values, rows)
+        return np.array([_is_blank(values).all(), np.array_equal(values, _flat(frames, rows))])
+
+    roots, seconds = _sample(first_steps, frames).T
+    if (fillers(roots) & ~fillers(seconds)).any():
+        raise InputError(
+            f'{stored.name}: under action_timing="from", row t predicts frame t + 1, but each episode\'s first row is '
+            "a filler. If row t predicts frame t, leave those first rows out."
+        )
 
 
 def refuse_predictions_of_the_next(stored: StoredArray, frames: Array, steps: Array, roots: Array) -> None:

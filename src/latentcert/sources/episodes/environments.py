@@ -56,7 +56,14 @@ def collect_forest(
             lengths.append(len(seen))
             yield seen
 
-    latents, values = encoded(encoder, played()), as_numpy(actions, "the actions")
+    def encode(seen: Array) -> Any:
+        try:
+            return encoder(seen)
+        except TypeError as error:
+            error.add_note("The encoder gets a NumPy array. Wrap a torch module: lambda x: module(torch.as_tensor(x)).")
+            raise
+
+    latents, values = encoded(encode, played()), as_numpy(actions, "the actions")
     if choices is not None:
         values = discrete_actions(values, choices)
     elif hasattr(env.action_space, "low"):

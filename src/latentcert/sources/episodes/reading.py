@@ -127,15 +127,27 @@ def _sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ragged]
         next(iter(given.values())),
         None if settings.lengths is None else _lengths(*locate(settings.lengths)),
     )
+    if first.values.dtype.kind != "f":
+        raise InputError(f"{first.name} holds text. Give numbers; for a file an episode, give a list of their arrays.")
     rows, whole = len(first.values), isinstance(first, StoredArray)
     if settings.episode is not None:
         framing = Framing.of_ids(*locate(settings.episode))
     elif whole and lengths is not None and rows == lengths.sum() != len(lengths):
         framing, lengths = Framing.of_lengths(lengths, flat=True), None
     elif whole and first.values.ndim < 3:
+        if lengths is not None and len(lengths) > 1:
+            raise InputError(
+                f"lengths sum to {lengths.sum():,}, and {first.name} has {rows:,} rows. Give each episode's number of "
+                "frames: not of its actions, and not where it ends."
+            )
         framing = Framing.of_lengths(np.array([rows]), flat=True)
     else:
         framing = Framing.of_lengths(np.full(rows, first.values.shape[1]) if whole else first.counts)
+    if not framing.frames.max(initial=0) > 1:
+        raise InputError(
+            f"{first.name}: each of the {len(framing.frames):,} episodes was read as a single frame. An episode's "
+            "first axis is its steps, and episode= is only for flat arrays, with an id in each row."
+        )
     sites = {
         site: Ragged.of(each.values, each.name, framing.flat, each.precision) if isinstance(each, StoredArray) else each
         for site, each in given.items()

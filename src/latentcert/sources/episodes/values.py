@@ -32,6 +32,9 @@ def as_numpy(value: Any, name: str) -> Array:
             # Some devices have no float64, so the values leave theirs first.
             value = value.detach().cpu()
             return (value.double() if value.is_floating_point() else value).numpy()
+        if hasattr(value, "to_list") and "int" in str(value.dtype).lower() and np.asarray(value).dtype.kind == "f":
+            # A column of whole numbers with a null would turn into floats, and so from labels into numbers.
+            return np.array(value.to_list(), object)
         return (
             value if np.ma.isMaskedArray(value) else np.asarray(value.toarray() if hasattr(value, "toarray") else value)
         )
@@ -58,7 +61,9 @@ def complete(values: Array, name: str, place: Callable[[int], str]) -> Array:
             f"{name}, {place(row)}: the value is masked, None or not finite. Fill it in, or end the episode before it. "
             "If it is padding, give lengths."
         )
-    return plain
+    # Objects that are all numbers were so only for a None beside them.
+    is_numeric = plain.dtype.kind == "O" and all(isinstance(item, int | float | np.number) for item in plain.flat)
+    return np.array(plain.tolist()) if is_numeric else plain
 
 
 def label(value: object) -> str:
@@ -116,6 +121,8 @@ class OwnActions:
     @classmethod
     def of_labels(cls, names: Collection[str]) -> Self:
         """A table's labels are text. Where all are whole numbers they become such, to index an embedding."""
+        if {name.lower() for name in names} <= {"true", "false"}:
+            return cls({name: name.lower() == "true" for name in names})
         return cls({name: int(name) for name in names} if all(map(_WHOLE.fullmatch, names)) else {})
 
     def _value(self, name: str) -> Any:

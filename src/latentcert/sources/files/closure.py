@@ -17,7 +17,7 @@ from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows, row_blocks
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, OwnCode
-from latentcert.sources.episodes.doubts import refuse_predictions_of_the_next
+from latentcert.sources.episodes.doubts import refuse_filled_roots, refuse_predictions_of_the_next
 from latentcert.sources.episodes.reading import Placed
 from latentcert.sources.episodes.settings import EpisodeSettings
 from latentcert.sources.episodes.values import OwnActions
@@ -90,17 +90,19 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
             if needs[use].any()
         }
 
-    def _refuse_predictions_of_the_next(self) -> None:
+    def _refuse_shifted_predictions(self) -> None:
         placed = self._stored.get("one_step")
-        if placed is None or self.settings.action_timing or not placed.each_frame:
+        if placed is None or self.settings.action_timing == "to" or not placed.each_frame:
             return
         site, rows = self._given_sites[self._primary], self._observations.rows
         if len(placed.stored.values) == len(site.stored.values):
             frames, parent = site.rows[self._observations.places], rows["parent"].to_numpy()
             steps = np.column_stack([frames[parent], frames])[parent >= 0]
-            refuse_predictions_of_the_next(
-                placed.stored, site.stored.values, steps, frames[placed.rows[self._observations.places] < 0]
-            )
+            unled = placed.rows[self._observations.places] < 0
+            if self.settings.action_timing is None:
+                refuse_predictions_of_the_next(placed.stored, site.stored.values, steps, frames[unled])
+            else:
+                refuse_filled_roots(placed.stored, site.stored.values, steps[unled[parent[parent >= 0]]])
 
     @cached_property
     def _dev_predictions(self) -> dict[str, Rows]:
@@ -129,7 +131,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
             settings.two_step_predictions and not settings.predictions
         ):
             raise InputError("Give either a predictor, or predictions with or without two_step_predictions.")
-        self._refuse_predictions_of_the_next()
+        self._refuse_shifted_predictions()
         predictor = self.live_model()
         own = predictor is not None or settings.predictions is not None
         lacking = settings.predictions and "dev_predictions" in self.reads and not self._dev_predictions
@@ -141,7 +143,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
                 notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
-        inventory = self._inventory(scheduler, {"predictor": digest}, protocol, closure_cost)
+        inventory = self._inventory(scheduler, {"predictor": digest}, protocol, protocol.site, closure_cost)
         return replace(
             inventory,
             notes=[*inventory.notes, *notes],

@@ -18,6 +18,7 @@ from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
+from latentcert.sources.episodes.doubts import refuse_state_as_site
 from latentcert.sources.episodes.reading import Episodes, Placed, read_trajectories
 from latentcert.sources.episodes.settings import EpisodeSettings
 from latentcert.sources.files.calling import Layout
@@ -112,9 +113,13 @@ class ForestFiles(Source[F, P]):
         scheduler: Scheduler,
         identity: Json,
         protocol: P,
+        site: str | None,
         cost: Callable[[Mapping[str, Mapping[str, int]], Sequence[int]], Cost],
     ) -> Inventory[P]:
+        """`site` is the one that the protocol names."""
         rows, counts = self._observations.rows, self._observations.counts()
+        if "sites_unlike_state" in self.reads and site is None and len(self._sites) > 1:
+            refuse_state_as_site(self._sites, rows)
         groups, test = rows["group"].rank("dense").to_numpy(), (rows["split"] == "test").to_numpy()
         seen, coincidences = site_fingerprints(self._sites.values(), groups, test)
         return Inventory(

@@ -90,7 +90,7 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
                 notes = [_UNSEEDED]
             elif own.model and protocol.samples == 1:
                 notes = [] if _alike(made["model"], _answers(own, train, site, protocol, 1)["model"]) else [_ONE_SAMPLE]
-        inventory = self._inventory(scheduler, answers, protocol, partial(rollout_cost, protocol))
+        inventory = self._inventory(scheduler, answers, protocol, protocol.site, partial(rollout_cost, protocol))
         return replace(inventory, notes=[*inventory.notes, *notes])
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from latentcert.readers.table import natural
 from latentcert.schema.errors import listed
 from latentcert.sources.files.observations import BLOCKS, Observations
 
@@ -15,7 +16,7 @@ def understood(observations: Observations) -> list[str]:
     kinds = ("tree", "rows") if observations.branches else ("episode", "frames")
     span = f"{sizes.min():,}" + (f" to {sizes.max():,}" if np.ptp(sizes) else "")
     read = f"Read {len(sizes):,} {kinds[0]}{'s' * (len(sizes) > 1)} of {span} {kinds[1]}, {rows.height:,} in all."
-    notes = [" ".join([read, _actions(rows), _state(rows)])]
+    notes = [" ".join([read, _actions(rows, observations.used), _state(rows)])]
     if observations.used:
         others = listed(observations.passed_over, len(observations.passed_over)) or "none"
         notes.append(f"Columns used: {listed(observations.used, 3 * _SHOWN)}. Passed over: {others}.")
@@ -26,17 +27,24 @@ def understood(observations: Observations) -> list[str]:
                 f"The {kind}s are all whole numbers, and were read as numbers, with an order and a scale. If they are "
                 f'labels, give them {way}, or in a table as the column "{kind}".'
             )
+        if kind in rows.columns and rows[kind].str.contains(r"^-?\d*\.\d*[1-9]").any():
+            notes.append(
+                f'The column "{kind}" holds fractions, and was read as labels. To read numbers, name it "{kind}_0".'
+            )
     if np.median(sizes) >= _LONG_EPISODE and rows.filter(split="test")["unit"].n_unique() < _FEW_UNITS:
         notes.append(f"Test has under {_FEW_UNITS} independent episodes, which is too few for most checks. {BLOCKS}")
     return notes
 
 
-def _actions(rows: pl.DataFrame) -> str:
+def _actions(rows: pl.DataFrame, used: list[str]) -> str:
     if "action" in rows.columns:
         labels = rows["action"].drop_nulls().unique().sort().to_list()
         return f"The actions are {len(labels)} label{'s' * (len(labels) != 1)}: {listed(labels, _SHOWN)}."
     count = rows.select(pl.col("^action_.*$")).width
-    return f"The actions are numbers, with {count} component{'s' * (count > 1)}."
+    given = [name for name in used if name.startswith("action_")]
+    order = sorted(given, key=natural)
+    taken = "" if order == given else f", in the order of their names and not the table's: {listed(order, _SHOWN)}"
+    return f"The actions are numbers, with {count} component{'s' * (count > 1)}{taken}."
 
 
 def _state(rows: pl.DataFrame) -> str:
