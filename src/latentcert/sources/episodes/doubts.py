@@ -57,9 +57,9 @@ def _is_blank(frames: Floats) -> Array:
 def refuse_state_as_site(sites: Mapping[str, Rows], table: pl.DataFrame) -> None:
     """A whole log given as the representations has the true state among its arrays, and that would win the choice."""
     rows = evenly_spaced(table.height, 200)
-    states = table[rows].select(pl.col("^state(_.*)?$").cast(pl.Float64, strict=False)).to_numpy().T
+    states = [column.cast(pl.Float64, strict=False).to_numpy() for column in table[rows].select("^state(_.*)?$")]
     for name, site in sites.items():
-        if 0 < len(states) == site.shape[1] and all(
+        if len(states) == site.shape[1] and all(
             np.isclose(column, states, rtol=1e-3, atol=1e-6).all(axis=1).any() for column in site[rows].T
         ):
             raise InputError(
