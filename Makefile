@@ -43,5 +43,5 @@ bench: .venv-peers/ready
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -c constraints.txt
-	$(BIN)/pip install -q -e ".[lm,gym,hdf5,ray,dev]" minari -c constraints.txt
+	$(BIN)/pip install -q -e ".[lm,gym,hdf5,ray,dev]" minari peft -c constraints.txt
 	touch $@

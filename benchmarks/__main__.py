@@ -5,7 +5,19 @@ import subprocess
 import sys
 import time
 
-NAMES = ("capture", "maps", "workers", "haptic", "beliefs", "tall", "rollout", "episodes", "verdicts", "planning")
+NAMES = (
+    "capture",
+    "sites",
+    "maps",
+    "workers",
+    "haptic",
+    "beliefs",
+    "tall",
+    "rollout",
+    "episodes",
+    "verdicts",
+    "planning",
+)
 
 
 def main() -> None:

@@ -321,3 +321,21 @@ FAMILIES = {
     "dials": Family(dials, True, None),
     "dials as one label": Family(partial(dials, as_one=True), False, None),
 }
+
+# Without their predictors, these are worlds that no fitted map of any part of the latent deserves to pass.
+MUST_NEVER_PASS_IN_A_SUBSPACE = [
+    "cursor that ignores its keys",
+    "counter that the latent lacks",
+    "rare alarms",
+    "fixed policy, no force",
+    "exploring policy, no force",
+    "encoder blind to the block",
+    "tanks with white noise",
+    "passenger",
+    "passenger, exactly",
+    "dials as one label",
+]
+
+
+def without_predictor(arguments):
+    return {name: arguments[name] for name in ("representations", "actions", "states")}

@@ -30,6 +30,8 @@ class Tracker(AlchemyModel):
     last_site = "h3"
     weights_digest = "stand-in"
     lexical_embeddings = False
+    widths = {"h1": 4, "h2": 9}
+    _is_encoder = False
 
     def identity(self):
         return {"stand-in": type(self).__name__}
@@ -38,7 +40,7 @@ class Tracker(AlchemyModel):
         pass
 
     def cost(self, texts):
-        return {"trie_tokens": 1, "parameters": 1, "width": 20}
+        return {"trie_tokens": 1, "parameters": 1}
 
     def provenance(self):
         return {}
@@ -64,7 +66,7 @@ class Tracker(AlchemyModel):
         drift = len(states) ** 3 * np.ones(4) + context + 0.01 * _noise(text, 4)
         return {"h1": drift, "h2": np.concatenate([np.eye(5)[states[-1]], context])}
 
-    def answer(self, texts, scheduler, ids=None):
+    def answer(self, texts, scheduler, ids=None, positions=None):
         rows = [self.represent(text) for text in texts]
         activations = {site: np.array([row[site] for row in rows], np.float32) for site in self.sites}
         return Reading(
@@ -76,7 +78,7 @@ class Tracker(AlchemyModel):
             [],
         )
 
-    def patch(self, texts, site, vectors, scheduler):
+    def patch(self, texts, site, vectors, scheduler, positions=None):
         return 5 * vectors[:, :5] if site == "h2" else self.answer(texts, scheduler).logits
 
     def embed(self, texts, last, scheduler):

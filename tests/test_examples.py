@@ -1,5 +1,6 @@
 """The examples, at a small size. The pretrained models' places are taken by tiny random ones."""
 
+import re
 from importlib import import_module
 
 import pytest
@@ -39,6 +40,43 @@ def test_rooms_on_a_loaded_model(tmp_path, monkeypatch):
     certificate = rooms.main(save_tiny("gpt2", tmp_path), adjectives=["old"])
     assert certificate.claims["behaviour"].verdict == "NOT_SUPPORTED"
     assert certificate.metrics["causal.pairs"] == 8 * 3
+
+
+def test_a_cache_of_layers_is_searched_for_the_one_that_holds_the_state():
+    pytest.importorskip("torch")
+    from examples import cache
+
+    certificate = cache.main(updates=300)
+    assert certificate.metrics["site.layer0.probe.accuracy"] < 0.6
+    assert (certificate.maps()["1"].site, certificate.verdict) == ("layer1", "SUPPORTED")
+
+
+def test_a_fitted_map_steers_a_model_to_the_answer_of_the_prompt_that_has_the_action(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from examples import rooms, steering
+    from tests.tiny_models import tiny_model, tiny_tokenizer
+
+    monkeypatch.setattr(rooms, "ROOMS", ["jar", "cup", "bowl"])
+    model, tokenizer = tiny_model("gpt2", n_layer=2, initializer_range=0.1), tiny_tokenizer()
+    rows = [row for row in rooms.prompts(["old", "tall"]) if row["id"].count("/") < 2]
+    rows += [row | {"text": re.sub(r"tall \w+", "tall horse", row["text"])} for row in rows]
+    tokens = [tokenizer.encode(row["text"]) for row in rows]
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, tokens)), batch_first=True)
+    ends = torch.tensor([len(each) - 1 for each in tokens])
+    answers = torch.tensor([tokenizer.encode(f" {row['answer']}")[0] for row in rows])
+    optimiser, generator = torch.optim.Adam(model.parameters(), 3e-3), torch.Generator().manual_seed(0)
+    for batch in torch.randint(len(rows), (400, 16), generator=generator):
+        optimiser.zero_grad()
+        logits = model(ids[batch]).logits[torch.arange(len(batch)), ends[batch]]
+        torch.nn.functional.cross_entropy(logits, answers[batch]).backward()
+        optimiser.step()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    certificate, steered = steering.main(tmp_path, block=2, adjectives=["old"])
+    assert [steered[f"to_{room}"] for room in rooms.ROOMS] == rooms.ROOMS
+    assert certificate.metrics["causal.flip_rate.map"] > 0.9 > 0.1 > certificate.metrics["causal.flip_rate.wrong"]
 
 
 def test_two_sensors_from_csv_files(tmp_path):

@@ -42,6 +42,8 @@ ARCHITECTURES = {
     },
     "mistral": {**_ROTARY, "sliding_window": 4},
     "gemma2": {**_ROTARY, "final_logit_softcapping": 1.0, "attn_logit_softcapping": 2.0},
+    "gemma3_text": _ROTARY,
+    "bert": {**_ROTARY, "pad_token_id": 0},
     "granite": {**_ROTARY, "logits_scaling": 4.0},
     "bloom": {"hidden_size": WIDTH, "n_layer": BLOCKS, "n_head": 4},
     "mamba": {"hidden_size": WIDTH, "num_hidden_layers": BLOCKS, "state_size": 4},
@@ -86,7 +88,8 @@ def tiny_model(architecture, seed=0, attention=None, **changes):
     attention = "eager" if architecture == "gemma2" else attention
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+        kind = transformers.AutoModelForMaskedLM if architecture == "bert" else transformers.AutoModelForCausalLM
+        return kind.from_config(config, attn_implementation=attention).eval()
 
 
 def tiny_multimodal():

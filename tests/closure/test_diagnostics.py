@@ -51,6 +51,18 @@ def test_a_model_that_tracks_the_state_is_supported(alchemy):
     assert certificate.diagnostics["families"].metrics["probe_gain.empty with fill"] == 1
 
 
+def test_a_patch_that_moves_the_margin_and_flips_no_answer_says_so(alchemy):
+    class Stubborn(stand_in.Tracker):
+        def patch(self, texts, site, vectors, scheduler, positions=None):
+            return self.answer(texts, scheduler).logits + 0.2 * super().patch(texts, site, vectors, scheduler)
+
+    follows, resists = alchemy(stand_in.Tracker), alchemy(Stubborn)
+    rates = [[each.metrics[f"causal.flip_rate.{d}"] for d in ("target", "map", "wrong")] for each in (follows, resists)]
+    assert rates == [[1, 1, 0], [0, 0, 0]]
+    assert resists.claims["causal_use"].verdict == "SUPPORTED"
+    assert "in 0 of 60 pairs, so it does not decide the answer" in resists.claims["causal_use"].reason
+
+
 def test_a_model_that_copies_the_last_colour_is_refused_by_the_conflict_stratum_alone(alchemy):
     certificate = alchemy(stand_in.Copier, ["lexical", "strata"])
     assert [certificate.claims[name].verdict for name in ("one_step", "closure")] == ["SUPPORTED", "NOT_SUPPORTED"]
@@ -77,7 +89,7 @@ def test_the_opposite_labels_of_sites_and_words(alchemy):
         def represent(self, text):
             return dict.fromkeys(self.sites, super().represent(text)["h2"])
 
-        def patch(self, texts, site, vectors, scheduler):
+        def patch(self, texts, site, vectors, scheduler, positions=None):
             return super().patch(texts, "h2" if self._told[1] else site, vectors, scheduler)
 
     found = alchemy(Fickle, ["lexical", "early_sites", "causal_depth"], sweep=[{"seed": [0, 1]}]).diagnostics
@@ -220,7 +232,8 @@ def test_the_papers_preset_runs_on_a_tiny_qwen3_and_diagnostics_capture_only_new
     read = []
 
     def counting(shard, scheduler, real=shard_tasks.FORWARD.run):
-        read.extend(prompt.tobytes() for prompt in shard.job.prompts)
+        if shard.runner is None:  # The untrained twin reads every prompt anew.
+            read.extend(prompt.tobytes() for prompt in shard.job.prompts)
         return real(shard, scheduler)
 
     monkeypatch.setattr(shard_tasks, "FORWARD", replace(shard_tasks.FORWARD, run=counting))

@@ -1,3 +1,5 @@
+import datetime
+
 import pytest
 
 from latentcert.models.language.encoding import Encoder
@@ -6,6 +8,7 @@ from latentcert.work.scheduler import Scheduler
 from tests.models.reference import assert_reads_as_reference, model_of
 from tests.tiny_models import BEGIN, END, LIMIT, tiny_model, tiny_tokenizer
 
+DAY = datetime.date(2025, 1, 1)
 CHAT = "{{ bos_token }}user: {{ messages[0].content }}{{ '\\nassistant:\\n' }}"
 THINKING = CHAT + "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
 
@@ -18,7 +21,7 @@ def model():
 @pytest.mark.parametrize(("text", "chat"), [("the jar", True), ("the jar", False), (f"{BEGIN}the", False)])
 def test_a_prompt_has_exactly_one_beginning_token_and_no_end_token(text, chat):
     tokenizer = tiny_tokenizer(f"{BEGIN} $A {END}", CHAT)
-    (tokens,) = Encoder(tokenizer, "", chat, None, None).encode([text])
+    (tokens,) = Encoder(tokenizer, "", chat, None, None, DAY).encode([text])
     assert tokens[0] == tokenizer.bos_token_id
     assert not {tokenizer.bos_token_id, tokenizer.eos_token_id} & set(tokens[1:])
 
@@ -43,7 +46,7 @@ def test_the_thinking_mode_must_be_explicit_and_shows_in_the_final_token(model):
 def test_a_chat_template_that_fails_is_an_input_error():
     tokenizer = tiny_tokenizer(chat_template="{{ raise_exception('a system message comes first') }}")
     with pytest.raises(InputError, match=r"system message comes first.*chat_template = false"):
-        Encoder(tokenizer, "", True, None, None)
+        Encoder(tokenizer, "", True, None, None, DAY)
 
 
 @pytest.mark.parametrize(("text", "answers"), [("a red", []), ("a", ["red"])])
@@ -60,7 +63,7 @@ def test_answers_that_begin_alike_are_refused(model):
 
 def test_an_answer_takes_the_token_that_follows_its_own_prompt():
     tokenizer, texts = tiny_tokenizer(), ["the jar is", "the jar is\n"]
-    encoder = Encoder(tokenizer, "", False, None, None)
+    encoder = Encoder(tokenizer, "", False, None, None, DAY)
     tokens = encoder.answer_tokens(texts, encoder.encode(texts), ["red"], str)
     assert [tokenizer.decode(row) for row in tokens] == [" red", "red"]
 
@@ -85,3 +88,16 @@ def test_an_empty_prompt_and_a_position_outside_one_are_refused(model):
         model_of(model, prefix="the").validate(["jar", ""], ["a", "b"])
     with pytest.raises(InputError, match='Row "b": position = -2'):
         model_of(model, position=-2).validate(["the jar", "the"], ["a", "b"])
+
+
+def test_a_template_that_prints_the_date_gets_the_studys_own(model):
+    tokenizer = tiny_tokenizer(chat_template="{{ strftime_now('%d %b %Y') }} " + CHAT)
+    for settings, day in (({}, "01 Jan 2025"), ({"date": "2031-03-04"}, "04 Mar 2031")):
+        reading = model_of(model, tokenizer, chat_template=True, **settings).answer(["the jar"], Scheduler())
+        assert_reads_as_reference(reading, model, [f"{day} {BEGIN}user: the jar\nassistant:\n"], gap="")
+
+
+def test_the_lexical_window_holds_the_users_words_and_not_the_template(model):
+    chatting = model_of(model, tiny_tokenizer(chat_template=CHAT), chat_template=True)
+    want = model.model.embed_tokens.weight[tiny_tokenizer().encode(" red jar")].mean(0).detach().numpy()
+    assert chatting.embed(["the red jar"], 2, Scheduler())[0] == pytest.approx(want)

@@ -2,17 +2,21 @@
 
 import html
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import PrivateAttr, ValidationError
 
 from latentcert.closure.fitted import Fitted
-from latentcert.closure.portable import Latents, Map
+from latentcert.closure.portable import Latents, Map, StateProbe
+from latentcert.dynamics.state import state_columns
 from latentcert.execution.chart import ReadoutChart, response_chart
 from latentcert.report.wording import caveat_text
 from latentcert.runs.folder import CERTIFICATE, LEDGER, REPORT, verify_files
 from latentcert.runs.stored import StoredRun
+from latentcert.schema.base import Floats
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.claim import Verdict
 from latentcert.schema.errors import InputError, suggestion
@@ -46,9 +50,24 @@ class Certificate(CertificateRecord):
 
         The defaults are the primary site and the first primary cell.
         """
-        fitted = self._closure_fit(cell)
-        site = self._site(site, list(fitted.sites)) or fitted.primary
-        return {word[0]: Map(word, fitted.model, site, (m,)) for word, m in fitted.sites[site].maps["action"].items()}
+        fitted, site = self._closure_fit("maps", site, cell)
+        fit = fitted.sites[site]
+        return {word[0]: Map(word, fitted.model, site, (m,), (fit.subspace,)) for word, m in fit.maps["action"].items()}
+
+    def probe(self, site: str | None = None, cell: int | None = None) -> StateProbe:
+        """A closure run's probe, from representations to states. It is the one that `state_available` judged."""
+        fitted, site = self._closure_fit("a probe to take away", site, cell)
+        if not (fit := fitted.sites[site]).probes:
+            raise InputError("The run had no states, so it has no probe. Give them, and run it into a new folder.")
+        variables = state_columns(StoredRun(self._path).bundle("loaded", cell, "train").tables["observations"])
+        return StateProbe(tuple(variables), fitted.model, site, replace(fit, maps={}), tuple(fitted.labels))
+
+    def subspace(self, site: str | None = None, cell: int | None = None) -> Floats:
+        """The directions (width, k) of a closure run's subspace. `h @ directions` gives the coordinates it tested."""
+        fitted, site = self._closure_fit("a subspace", site, cell)
+        if (subspace := fitted.sites[site].subspace) is None:
+            raise InputError('The run tested the whole representation. Set protocol.subspace = "closed" to find one.')
+        return np.array(subspace.reader)
 
     def latents(self, part: str = "train", site: str | None = None, cell: int | None = None) -> Latents:
         """A closure or rollout run's representations of an opened part, sorted by id, with their origin."""
@@ -71,10 +90,14 @@ class Certificate(CertificateRecord):
         queries = run.bundle("loaded", cell, "train").facts["queries"]
         return PortableChart(tuple(queries), stored_chart(run.bundle("fitted", cell)))
 
-    def _closure_fit(self, cell: int | None) -> Fitted:
+    def _closure_fit(self, wanted: str, site: str | None, cell: int | None) -> tuple[Fitted, str]:
         if self.certificate != "closure":
-            raise InputError(f"Only a closure run has maps; this is a {self.certificate} run.")
-        return Fitted.from_bundle(StoredRun(self._path).bundle("fitted", cell))
+            raise InputError(f"Only a closure run has {wanted}; this is a {self.certificate} run.")
+        fitted = Fitted.from_bundle(StoredRun(self._path).bundle("fitted", cell))
+        site = self._site(site, list(fitted.sites)) or fitted.primary
+        if (subspace := fitted.sites[site].subspace) is not None and not subspace.rank:
+            raise InputError(f'No part of the site "{site}" is closed, so nothing was fitted there.')
+        return fitted, site
 
     @staticmethod
     def _site(site: str | None, sites: list[str]) -> str | None:

@@ -174,5 +174,8 @@ def draft_of(
             raise InputError(f'{key} must be a dictionary by name, such as {{"audio": ..., "touch": ...}}.')
         source[key] = {str(name): setting(f"{key}[{name}]", value) for name, value in each.items()}
     study = {key: value for key, value in options.items() if key in Study.model_fields}
+    # As a setting's own text, a wide array would swell the study's files.
+    if isinstance(protocol := options.get("protocol"), Mapping) and protocol.get("subspace") is not None:
+        study["protocol"] = {**protocol, "subspace": setting("subspace", protocol["subspace"])}
     draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
     return replace(draft, name=f"certify_{certificate}", attachments=attachments)

@@ -62,17 +62,19 @@ class _ClosureTrials(ForestTrials):
         return site
 
     def forests(self, opened: OpenedClosure) -> tuple[Forest, Forest]:
-        parts = forests(opened.cell, opened.parts)
+        parts = forests(opened.cell, opened.parts, Fitted.from_bundle(opened.fitted).subspaces)
         return parts["train"], parts["dev"]
 
     def fresh_cell(self, opened: OpenedClosure, trial: int) -> ClosureCell:
         # What the study knows of its actions is not true of permuted or planted ones.
-        unknown = {"commuting": None, "inverses": None, "matched_pairs": None, "target_noise": 0.0}
+        unknown: dict[str, Any] = {"commuting": None, "inverses": None, "matched_pairs": None, "target_noise": 0.0}
+        # The trees are in the subspace's coordinates already.
+        unknown["subspace"] = "whole"
         return replace(super().fresh_cell(opened, trial), protocol=opened.cell.protocol.model_copy(update=unknown))
 
     def result(self, method: Method[Any, Any], rehearsed: OpenedClosure, whole: bool) -> TrialResult:
         """By `one_step`. With `whole`, also by the other parts of the headline that such data can test."""
-        claims, test = claims_of(method, rehearsed.earlier), forests(rehearsed.cell, rehearsed.parts)["test"]
+        claims, test = claims_of(method, rehearsed.earlier), forests(rehearsed.cell, rehearsed.parts, {})["test"]
         asked = {
             "one_step": True,
             "state_available": whole and state_columns(test.table),
@@ -95,7 +97,7 @@ class _ClosureTrials(ForestTrials):
         ), on_dev.error if on_dev else None
 
     def error(self, opened: OpenedClosure, cell: ClosureCell, parts: Parts) -> float | None:
-        site, trees = self.site(opened), forests(cell, parts)
+        site, trees = self.site(opened), forests(cell, parts, {})
         least_share = Fitted.from_bundle(opened.fitted).sites[site].scales.least_share
         fit = fit_site(cell, trees["train"], trees["dev"], site, None, least_share, idle=())
         steps = _Steps.of(cell, fit, trees["dev"], site)

@@ -6,16 +6,19 @@ import polars as pl
 
 from latentcert.claims.drawing import dots
 from latentcert.claims.findings import Findings
+from latentcert.closure.claims.causal import DONORS
 from latentcert.closure.claims.commutativity import by_pair
 from latentcert.closure.claims.one_step import CONTROLS
 from latentcert.closure.evidence import without_repeats
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.metrics import ERROR_NAMES, ErrorMetric
+from latentcert.closure.scan import LEAST_SITES, SiteChecks, scan_figure
 from latentcert.closure.settings import ClosureCell
 from latentcert.schema.exhibits import Exhibit, Figure, Grid, Panel
 
 
-def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:
+def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings, by_site: SiteChecks) -> list[Exhibit]:
+    scan = [scan_figure(by_site, fitted.primary)] if len(by_site) >= LEAST_SITES else []
     metric = fitted.sites[fitted.primary].scales.metric(cell.protocol.error)
     steps = without_repeats(found.tables[f"steps/{fitted.primary}"])
     commutators = found.tables.get(f"commutators/{fitted.primary}")
@@ -54,10 +57,10 @@ def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exh
             "sites",
             "By site",
             f"Every figure at every site. The claims rest on {fitted.primary} alone.",
-            _sites(cell, fitted, found),
+            [] if scan else _sites(cell, fitted, found),
         ),
     ]
-    return [Figure(name=n, title=t, caption=c, panels=panels) for n, t, c, panels in figures if panels]
+    return [*(Figure(name=n, title=t, caption=c, panels=panels) for n, t, c, panels in figures if panels), *scan]
 
 
 def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
@@ -75,7 +78,7 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
             dots("accuracy", list(scores), {"model": list(scores.values())}, cell.gates.behaviour, "Behaviour")
         )
     if "causal.effect" in found.metrics:
-        rises = {f"{n} donor": found.metrics.get(f"causal.rise.{n}") for n in ("target", "wrong", "map", "translation")}
+        rises = {f"{n} donor": found.metrics.get(f"causal.rise.{n}") for n in DONORS}
         values = {"target − wrong": found.metrics["causal.effect"]} | rises
         panels.append(
             dots(
@@ -86,6 +89,11 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
                 "Patching",
             )
         )
+    if flips := {
+        f"{n} donor": rate for n in DONORS if (rate := found.metrics.get(f"causal.flip_rate.{n}")) is not None
+    }:
+        axis = "share of answers that flip to the target's"
+        panels.append(dots(axis, list(flips), {"patch": list(flips.values())}, title="Flips"))
     return panels
 
 

@@ -8,11 +8,12 @@ import polars as pl
 from latentcert.closure.maps import ActionMap, Design
 from latentcert.closure.scales import Scales
 from latentcert.closure.sites import SiteFit
+from latentcert.closure.subspace import Subspace
 from latentcert.dynamics.forest import Word
 from latentcert.dynamics.state import State
 from latentcert.numerics.probes import Probe
 from latentcert.numerics.ridge import Affine
-from latentcert.schema.base import Array, Json
+from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle, prefixed
 
 _KINDS = ("action", "random", "translation", "shared", "direct", "undo")
@@ -32,6 +33,12 @@ class Fitted:
     """By site: the patches on `dev` that chose the primary site."""
     dev_predictions: dict[str, Array]
     """What a live predictor made of the `dev` walks that chose the reader."""
+    directions: Floats | None = None
+    """Those that the study gave for its subspace."""
+
+    @property
+    def subspaces(self) -> dict[str, Subspace]:
+        return {site: fit.subspace for site, fit in self.sites.items() if fit.subspace}
 
     def to_bundle(self) -> Bundle:
         table = _ArrayTable()
@@ -43,7 +50,9 @@ class Fitted:
             "sites": {site: _site_facts(fit, table) for site, fit in self.sites.items()},
         }
         return Bundle(
-            table.arrays | prefixed("predicted", self.dev_predictions),
+            table.arrays
+            | prefixed("predicted", self.dev_predictions)
+            | ({} if self.directions is None else {"directions": self.directions}),
             {f"patches/{site}": rows for site, rows in self.dev_patches.items()},
             facts,
         )
@@ -59,6 +68,7 @@ class Fitted:
             facts["model"],
             {name.removeprefix("patches/"): rows for name, rows in bundle.tables.items()},
             bundle.under("predicted"),
+            bundle.arrays.get("directions"),
         )
 
 
@@ -89,6 +99,11 @@ def _site_facts(fit: SiteFit, table: _ArrayTable) -> dict[str, Json]:
         "probes": {name: table.put_fields(probe) for name, probe in fit.probes.items()},
         "probe_penalties": fit.probe_penalties,
         **({"state": fit.state.to_facts()} if fit.state else {}),
+        **(
+            {"subspace": table.put_fields(fit.subspace), "subspace_variance": fit.subspace_variance}
+            if fit.subspace
+            else {}
+        ),
         "maps": [
             {
                 "kind": kind,
@@ -125,4 +140,6 @@ def _site_fit(facts: dict[str, Json], arrays: dict[str, Array]) -> SiteFit:
         {name: Probe(**fetched(names)) for name, names in facts["probes"].items()},
         facts["probe_penalties"],
         State.from_facts(facts["state"]) if "state" in facts else None,
+        Subspace(**fetched(facts["subspace"])) if "subspace" in facts else None,
+        facts.get("subspace_variance"),
     )

@@ -1,5 +1,7 @@
 """Fitting every site, and choosing the primary one on `dev`."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
 
 import polars as pl
@@ -13,6 +15,8 @@ from latentcert.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit, fit_site
+from latentcert.closure.subspace import ProjectedForest, Subspace, require_directions
+from latentcert.closure.subspace_search import closed_subspace
 from latentcert.closure.versions.first import FirstRules
 from latentcert.dynamics.forest import MOST_STATES, Forest
 from latentcert.method.contract import Parts
@@ -22,30 +26,52 @@ from latentcert.schema.errors import IntegrityError
 from latentcert.work.scheduler import Scheduler
 
 
-def forests(cell: ClosureCell, parts: Parts) -> dict[str, Forest]:
+def forests(cell: ClosureCell, parts: Parts, subspaces: Mapping[str, Subspace]) -> dict[str, ProjectedForest]:
     if len({part.facts["model"] for part in parts.values()}) > 1:
         raise IntegrityError(
             "The parts come from different weights, as when a run resumes on another device with its cache gone. "
             "Use a new --out folder."
         )
-    return {name: Forest(part, cell.protocol.sources == "roots") for name, part in parts.items()}
+    return {name: ProjectedForest(part, cell.protocol.sources == "roots", subspaces) for name, part in parts.items()}
 
 
 def fit(rules: FirstRules, cell: ClosureCell, parts: Parts, scheduler: Scheduler) -> Bundle:
-    opened = forests(cell, parts)
+    whole = forests(cell, parts, {})["train"]
+    idle = rules.idle_actions(whole)
+    subspaces = _subspaces(cell, whole, idle, scheduler)
+    opened = forests(cell, parts, subspaces)
     train, dev = opened["train"], opened["dev"]
     labels, scaffold = _labels(train, dev), best_scaffold(dev if len(dev) else train)
-    idle = rules.idle_actions(train)
     sites: dict[str, SiteFit] = {}
     predictions: dict[str, Array] = {}
     for site in scheduler.counting(train.sites, "Fitting sites"):
         maps = fit_site(cell, train, dev, site, scaffold, rules.least_share(cell.gates), idle)
+        if subspace := subspaces.get(site):
+            share, rounding = subspace.sizes(whole, site)
+            scales = replace(maps.scales, rounding=rounding)
+            maps = replace(maps, scales=scales, subspace=subspace, subspace_variance=share)
         # A user's predictor always comes with its site named.
         endpoints = endpoints_for(maps, dev, cell.live_model) if site == cell.protocol.site else Endpoints(maps)
         sites[site] = rules.with_probes(endpoints, train, dev, site, labels, cell.seed)
         predictions |= endpoints.recordings()
     primary, patches = _primary_site(rules, cell, train, dev, sites, labels, scheduler)
-    return Fitted(primary, sites, labels, scaffold, train.bundle.facts["model"], patches, predictions).to_bundle()
+    model, directions = train.bundle.facts["model"], cell.arrays.get("subspace")
+    return Fitted(primary, sites, labels, scaffold, model, patches, predictions, directions).to_bundle()
+
+
+def require_widths(cell: ClosureCell, widths: Mapping[str, int]) -> None:
+    if "subspace" in cell.arrays:
+        require_directions(cell.arrays["subspace"], widths)
+
+
+def _subspaces(cell: ClosureCell, train: Forest, idle: list[str], scheduler: Scheduler) -> dict[str, Subspace]:
+    if cell.protocol.subspace == "whole":
+        return {}
+    if cell.protocol.subspace == "closed":
+        sites = scheduler.counting(train.sites, "Finding subspaces")
+        return {site: closed_subspace(train, site, idle, cell.gates.subspace_unexplained) for site in sites}
+    require_widths(cell, {site: train.at(site).shape[1] for site in train.sites})
+    return dict.fromkeys(train.sites, Subspace.spanned_by(cell.arrays["subspace"]))
 
 
 def _labels(train: Forest, dev: Forest) -> list[str]:
@@ -60,7 +86,7 @@ def _primary_site(
     rules: FirstRules,
     cell: ClosureCell,
     train: Forest,
-    dev: Forest,
+    dev: ProjectedForest,
     sites: dict[str, SiteFit],
     labels: list[str],
     scheduler: Scheduler,
@@ -75,7 +101,7 @@ def _primary_site(
         checks, metrics = rules.state_available(SiteEvidence(cell, evaluation, tables, False), every_stratum=False)
         if (score := metrics.get("probe.accuracy")) is not None:
             scores[site] = score
-        if all_pass(checks) and (rows := patch_rows(cell, dev, site, None, scheduler)) is not None:
+        if all_pass(checks) and (rows := patch_rows(cell, dev, site, None, scheduler, flips=False)) is not None:
             patches[site] = rows
             if all_pass(causal_checks(cell, rows)[0]):
                 return site, patches

@@ -4,10 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+import polars as pl
+
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.work.scheduler import Scheduler
+
+
+def positions(prompts: pl.DataFrame) -> Array | None:
+    """The token to read in each row, where the table says."""
+    return prompts["position"].to_numpy() if "position" in prompts.columns else None
 
 
 class NotFinite(InputError):
@@ -40,14 +47,24 @@ class LiveLanguageModel(Protocol):
     def last_site(self) -> str:
         """The site after the last block, where a patch decides the answer by construction."""
 
-    def answer(self, texts: Sequence[str], scheduler: Scheduler) -> Reading:
+    def answer(self, texts: Sequence[str], scheduler: Scheduler, *, positions: Array | None = None) -> Reading:
         """Read each prompt."""
 
-    def patch(self, texts: Sequence[str], site: str, vectors: Array, scheduler: Scheduler) -> Array:
-        """Answer logits (n, k), with prompt i's residual at `site` replaced by `vectors[i]`."""
+    def patch(
+        self, texts: Sequence[str], site: str, vectors: Array, scheduler: Scheduler, positions: Array | None = None
+    ) -> Array:
+        """Answer logits (n, k), with prompt i's activation at `site` replaced by `vectors[i]`."""
 
     def embed(self, texts: Sequence[str], last: int, scheduler: Scheduler) -> Array:
-        """(n, width): the mean of each prompt's `last` static input embeddings."""
+        """(n, width): the mean of the static input embeddings of each text's `last` tokens, with no template."""
+
+
+@runtime_checkable
+class Reinitialising(Protocol):
+    """A network that can be built again with random weights."""
+
+    def untrained(self, site: str, seed: int, device: str) -> LiveLanguageModel:
+        """It reads that one site, and gives no answers."""
 
 
 @runtime_checkable

@@ -8,12 +8,14 @@ from typing import TypeVar
 from latentcert.claims.findings import Findings
 from latentcert.claims.rehearsal import decide_all, with_rehearsal
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
+from latentcert.closure.arrows import arrows_figure
 from latentcert.closure.calibration import TRIALS
 from latentcert.closure.caveats import add_caveats
 from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose, alignment
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.true_state import true_state
-from latentcert.closure.fitting import fit
+from latentcert.closure.diagnostics.variants import subspace, untrained
+from latentcert.closure.fitting import fit, require_widths
 from latentcert.closure.metrics import ERROR_NAMES
 from latentcert.closure.replication import summarise_replicates
 from latentcert.closure.scoring import ScoringContext, score_development, score_held, step_losses, stored_evidence
@@ -112,17 +114,29 @@ def _describe_second(cell: ClosureCell) -> str:
         f"bootstrap interval of the real effect over the predicted one had to lie within {gates.effect_low:g} to "
         f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state. "
         f"No single action's effect could be shown to be missed by {gates.missed_effect:g} of its size or more."
+        f"{_subspace_sentence(cell)}"
     )
+
+
+def _subspace_sentence(cell: ClosureCell) -> str:
+    if cell.protocol.subspace == "whole":
+        return ""
+    found = (
+        "found on the training rows without labels: from whitened principal components, directions were dropped until "
+        f"the maps left under {cell.gates.subspace_unexplained:g} of the variance unexplained along each, leaving one "
+        "step out. Distances were taken in its whitened coordinates"
+    )
+    how = found if cell.protocol.subspace == "closed" else "spanned by given directions, with orthonormal coordinates"
+    return f" All of this was done in a subspace {how}. Any patch replaced that subspace alone."
 
 
 def _method(
     rules: FirstRules,
     stages: Mapping[str, Callable[[ScoringContext], Findings]],
-    diagnostics: Sequence[Diagnose],
+    cheap: Sequence[Diagnose],
+    dear: Sequence[Diagnose],
     describe: Callable[[ClosureCell], str],
 ) -> Method[ClosureProtocol, ClosureGates]:
-    """`diagnostics` are the cheap ones."""
-
     def given(context: Callable[[FirstRules, OpenedClosure], C], use: Callable[[C], R]) -> Callable[[OpenedClosure], R]:
         return lambda opened: use(context(rules, opened))
 
@@ -133,18 +147,24 @@ def _method(
         sealed=("test",),
         fit=partial(fit, rules),
         stages={name: given(ScoringContext, stage) for name, stage in stages.items()},
-        diagnostics={each.__name__: given(DiagnosticContext, each) for each in (*diagnostics, *DEAR)},
-        cheap=tuple(each.__name__ for each in diagnostics),
+        diagnostics={each.__name__: given(DiagnosticContext, each) for each in (*cheap, *dear)},
+        cheap=tuple(each.__name__ for each in cheap),
         rehearsal=given(ScoringContext, _score_dev),
         losses=given(ScoringContext, step_losses),
+        own_spaces=(
+            "Each error is a distance in its own run's representation, so a lower one need not mean a better model: "
+            "random weights often have the lower. Compare the state's checks."
+        ),
         key_metrics=(
-            *("probe.accuracy", "behaviour.accuracy", "causal.effect", "one_step.relative", "one_step.nrmse"),
+            *("probe.accuracy", "behaviour.accuracy", "causal.effect", "causal.flip_rate.target", "subspace.rank"),
+            *("one_step.relative", "one_step.nrmse"),
             *("one_step.captured", "one_step.effect", "composition.relative", "composition.nrmse"),
             *("composition.captured", "composition.direct_gap", "commutativity.auroc", "inverse.error"),
         ),
         summarise=summarise_replicates,
         trials=TRIALS,
         describe=describe,
+        require_widths=require_widths,
         limits=(
             "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
             "other families of maps or other sites.",
@@ -169,19 +189,22 @@ def _development_with_rehearsal(context: ScoringContext) -> Findings:
 def _test_with_caveats(context: ScoringContext) -> Findings:
     found, development = score_held(context), context.opened.earlier[DEVELOPMENT]
     claims = decide_all(RULES, development, found)
-    add_caveats(stored_evidence(context, found, context.fitted.primary), claims, found)
+    evidence = stored_evidence(context, found, context.fitted.primary)
+    add_caveats(evidence, claims, found)
+    found.exhibits[1:1] = arrows_figure(evidence)
     return found
 
 
 VERSIONS = {
-    1: _method(FirstRules(), {DEVELOPMENT: score_development, "test": score_held}, CHEAP, _describe_first),
+    1: _method(FirstRules(), {DEVELOPMENT: score_development, "test": score_held}, CHEAP, DEAR, _describe_first),
     2: replace(
         _method(
             SecondRules(),
             {DEVELOPMENT: _development_with_rehearsal, "test": _test_with_caveats},
-            (alignment, true_state, *CHEAP),
+            (alignment, true_state, *CHEAP, subspace),
+            (*DEAR, untrained),
             _describe_second,
         ),
-        reads=frozenset({"dev_predictions", "label_variables", "sites_unlike_state"}),
+        reads=frozenset({"dev_predictions", "label_variables", "positions", "sites_unlike_state"}),
     ),
 }

@@ -4,6 +4,7 @@ from statistics import fmean
 
 from latentcert.claims.checks import all_pass
 from latentcert.claims.findings import Findings
+from latentcert.closure.claims.causal import flip_remark
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
@@ -13,6 +14,8 @@ from latentcert.schema.errors import listed
 
 _SAFE_ROUNDING_RATIO = 20
 _GEOMETRIC = ("one_step", "composition", "commutativity", "inverse")
+_TAUTOLOGY = "At the last block this is a tautology: nothing but the read-out follows the patch."
+_READ_OUT = "At the last block this shows only that the read-out sees the subspace."
 
 
 def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[str]:
@@ -63,9 +66,10 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
     if all_pass(found.checks["one_step"]) and "error" in names and "beats_translation" not in names:
         simplest = "The simplest family that meets the gate is a plain translation."
         remarks["one_step"] = f"{simplest} {remarks.get('one_step', '')}".strip()
+    causal = [flip_remark(found.metrics)]
     if isinstance(cell.live_model, LiveLanguageModel) and fitted.primary == cell.live_model.last_site:
-        remarks["causal_use"] = "At the last block this is a tautology: nothing but the read-out follows the patch."
-    return remarks
+        causal.append(_READ_OUT if fitted.sites[fitted.primary].subspace else _TAUTOLOGY)
+    return remarks | ({"causal_use": " ".join(causal).strip()} if any(causal) else {})
 
 
 def held_notes(test: Forest, found: Findings, stored_note: str) -> list[str]:

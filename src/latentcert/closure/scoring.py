@@ -7,13 +7,14 @@ from statistics import fmean
 
 import polars as pl
 
-from latentcert.claims.checks import ChecksAndMetrics, all_pass
+from latentcert.claims.checks import ChecksAndMetrics, all_pass, joined
 from latentcert.claims.findings import Findings
 from latentcert.closure.algebra import Algebra
 from latentcert.closure.claims.behaviour import behaviour_checks
 from latentcert.closure.claims.causal import causal_checks, patch_rows
 from latentcert.closure.claims.commutativity import commutativity_checks, commutator_rows
 from latentcert.closure.claims.inverse import inverse_checks, round_trip_rows
+from latentcert.closure.claims.subspace import subspace_caveat, subspace_checks
 from latentcert.closure.endpoints import Endpoints, endpoints_for
 from latentcert.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.closure.figures import held_figures
@@ -21,12 +22,13 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.fitting import forests
 from latentcert.closure.notes import development_notes, held_notes, held_remarks
 from latentcert.closure.settings import OpenedClosure
+from latentcert.closure.subspace import ProjectedForest
 from latentcert.closure.tables import action_table, map_table
 from latentcert.closure.versions.first import FirstRules
-from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.informative import informative_checks
 from latentcert.method.contract import OPEN_PARTS
 from latentcert.schema.bundle import prefixed
+from latentcert.schema.claim import Check
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ class ScoringContext:
         return Fitted.from_bundle(self.opened.fitted)
 
     @cached_property
-    def parts(self) -> dict[str, Forest]:
-        return forests(self.opened.cell, self.opened.parts)
+    def parts(self) -> dict[str, ProjectedForest]:
+        return forests(self.opened.cell, self.opened.parts, self.fitted.subspaces)
 
     @cached_property
     def algebra(self) -> Algebra:
@@ -68,6 +70,7 @@ def score_development(context: ScoringContext) -> Findings:
         opened.cell.gates, fit.scales.spread, fit.scales.displacement, fit.scales.rounding
     )
     errors = [min(fit.map(action).dev_errors) for action in fit.scored if fit.map(action).dev_errors]
+    checks, metrics = joined(subspace_checks(fit), (checks, metrics))
     return Findings(
         checks={"informative": checks},
         metrics={"chart.rank": fit.scales.source_rank}
@@ -75,22 +78,29 @@ def score_development(context: ScoringContext) -> Findings:
         | {"states": len(context.fitted.labels) or None, "one_step.dev": fmean(errors) if errors else None},
         exhibits=map_table(opened.cell, fit),
         notes=development_notes(opened.cell, context.fitted, context.parts["train"]),
+        caveats=subspace_caveat(opened.cell, fit),
     )
 
 
 def score_held(context: ScoringContext) -> Findings:
     opened, found = context.opened, Findings()
     test, sites = context.parts[context.held], context.fitted.sites
+    by_site: dict[str, dict[str, list[Check]]] = {site: {} for site in sites}
     for site in opened.scheduler.counting(list(sites), "Scoring sites"):
         for claim, (checks, metrics) in _judge_site(context, site, found).items():
+            by_site[site][claim] = checks
             if site == context.fitted.primary:
                 found.checks[claim] = checks
                 found.metrics |= metrics
             if len(sites) > 1:
                 found.metrics |= {f"site.{site}.{name}": value for name, value in metrics.items()}
+        if len(sites) > 1:
+            found.metrics |= {f"site.{site}.{name}": value for name, value in subspace_checks(sites[site])[1].items()}
     found.checks["behaviour"], metrics = behaviour_checks(opened.cell, test)
     found.metrics |= metrics | test.bundle.facts.get("measures", {})
-    found.exhibits = held_figures(opened.cell, context.fitted, found) + action_table(opened.cell, context.fitted, found)
+    found.exhibits = held_figures(opened.cell, context.fitted, found, by_site) + action_table(
+        opened.cell, context.fitted, found
+    )
     found.remarks = held_remarks(opened.cell, context.fitted, found)
     found.notes = held_notes(test, found, context.rules.stored_note)
     return found
@@ -106,7 +116,9 @@ def _judge_site(context: ScoringContext, site: str, found: Findings) -> dict[str
         "paths": evaluation.path_rows(),
         "round_trips": round_trip_rows(evaluation),
         "commutators": commutator_rows(cell, evaluation, steps),
-        "patches": patch_rows(cell, evaluation.held, site, evaluation.fit, context.opened.scheduler),
+        "patches": patch_rows(
+            cell, context.parts[context.held], site, evaluation.fit, context.opened.scheduler, rules.flips
+        ),
     }
     tables |= rules.further_tables(context.site_evidence(evaluation, tables))
     evidence = context.site_evidence(evaluation, tables)
@@ -136,7 +148,7 @@ def step_losses(context: ScoringContext) -> pl.DataFrame:
     metric, table = context.fitted.sites[context.fitted.primary].scales.metric("relative"), context.parts["test"].table
     steps = opened.earlier["test"].tables[f"steps/{context.fitted.primary}"]
     steps = steps.filter(~steps["repeat"].to_numpy() & metric.counts(steps["moved"].to_numpy()))
-    naming = pl.concat_str(pl.col("^(id|text|action.*|state.*)$").cast(pl.String), separator="|")
+    naming = pl.concat_str(pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
     return table[steps["row"]].select(
         "unit", item=naming, loss=steps.get_column("map", default=steps["moved"]) / steps["moved"]
     )

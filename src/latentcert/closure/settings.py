@@ -18,6 +18,10 @@ Triple = Annotated[list[str], Field(min_length=3, max_length=3)]
 class ClosureProtocol(ProtocolSettings):
     """How maps are fitted and scored."""
 
+    arrays = {"subspace": ("whole", "closed")}
+
+    subspace: Annotated[str | list[list[float]], Since(2)] = "whole"
+    """What is tested: the `whole` site, the `closed` part that a search finds, or an array's span (width, k)."""
     site: str | None = None
     """The primary site. Default: chosen on `dev`."""
     error: ErrorKind = "relative"
@@ -59,6 +63,8 @@ class ClosureGates(StateGates):
     """Each action's error must be under this."""
     least_step: Annotated[Share, Since(2)] = 0.10
     """A relative error divides by at least this share of the action's RMS training step."""
+    subspace_unexplained: Annotated[Positive, Since(2)] = 0.25
+    """In a closed subspace, the maps leave under this share of the variance unexplained, along every direction."""
     shared_ratio: Positive = 0.75
     """The maps' RMS error must be under this share of one action-blind map's."""
     composition_error: Positive = 0.50

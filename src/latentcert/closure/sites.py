@@ -9,6 +9,7 @@ from latentcert.closure.maps import ActionMap, MapFitter, Sample
 from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.scales import Scales, repeat_radius
 from latentcert.closure.settings import ClosureCell
+from latentcert.closure.subspace import Subspace
 from latentcert.dynamics.forest import Forest, Moves, Word, lengths, rms
 from latentcert.dynamics.readers import read_state
 from latentcert.dynamics.state import State
@@ -34,6 +35,9 @@ class SiteFit:
     probe_penalties: dict[str, float | list[float]] = field(default_factory=dict)
     state: State | None = None
     """Where the probes read each variable singly."""
+    subspace: Subspace | None = None
+    """If there is one, all else is in its coordinates."""
+    subspace_variance: float | None = None
 
     @property
     def scored(self) -> list[str]:

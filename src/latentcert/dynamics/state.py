@@ -51,6 +51,9 @@ class Variable:
         places = column.replace_strict(self.labels, range(len(self.labels)), default=UNSEEN, return_dtype=pl.Int64)
         return places.to_numpy().astype(np.float64)
 
+    def decode(self, values: Floats) -> Array:
+        return values * self.scale + self.mean if self.labels is None else np.array(self.labels)[values.astype(int)]
+
     def known(self, values: Floats) -> Array:
         return np.ones(len(values), bool) if self.labels is None else values != UNSEEN
 
@@ -96,6 +99,13 @@ class State:
 
     def encode(self, table: pl.DataFrame) -> Floats:
         return np.column_stack([variable.encode(table[variable.name]) for variable in self])
+
+    def decode(self, states: Floats) -> Array:
+        """In the user's own units and words. One label has no last axis."""
+        columns = [variable.decode(values) for variable, values in self.each(states)]
+        if all(variable.labels is None for variable in self):
+            return np.column_stack(columns)
+        return columns[0] if len(columns) == 1 else np.column_stack([column.astype(object) for column in columns])
 
     def each(self, *states: Floats) -> Iterator[tuple[Any, ...]]:
         """Each variable, with its column of each array."""

@@ -9,7 +9,7 @@ import polars as pl
 
 from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import Rule
-from latentcert.schema.base import Json
+from latentcert.schema.base import Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.certificate import CellResult, Diagnostic, Event
 from latentcert.schema.exhibits import Exhibit
@@ -33,6 +33,8 @@ class Cell(Generic[P, G]):
     gates: G
     live_model: Any = None
     """A live model or predictor, where the source has one."""
+    arrays: Mapping[str, Floats] = field(default_factory=dict)
+    """The matrices that the protocol gives, by setting. A stored run's cell has none, since its fit holds them."""
 
 
 @dataclass(frozen=True)
@@ -169,8 +171,12 @@ class Method(Generic[P, G]):
     """Scores `dev` as if it were the sealed part. It gives None where `dev` has nothing to score."""
     losses: Callable[[Opened[P, G]], pl.DataFrame] | None = None
     """For comparing runs: each test `item`, its `unit` and its `loss`. An item has one name in every run."""
+    own_spaces: str = ""
+    """For comparing runs on different data: why their losses may not be on one scale."""
     key_metrics: tuple[str, ...] = ()
     """Patterns of the metrics that a comparison shows."""
     trials: Trials | None = None
+    require_widths: Callable[[Cell[P, G], Mapping[str, int]], None] | None = None
+    """Refuses, before the freeze, a cell that does not suit sites of these widths."""
     reads: frozenset[str] = frozenset()
     """What it takes from a source that an earlier version does not, such as `dev_predictions`."""

@@ -26,7 +26,8 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
     records = [record for _, record in runs.values()]
     if len(kinds := sorted({record.certificate for record in records})) > 1:
         raise InputError(f"The runs are of different certificates: {listed(kinds)}. Compare those of one kind.")
-    patterns = find_method(kinds[0], max(record.method_version for record in records)).key_metrics
+    method = find_method(kinds[0], max(record.method_version for record in records))
+    patterns = method.key_metrics
     metrics = [
         name for p in patterns for name in dict.fromkeys(n for r in records for n in r.metrics if fnmatchcase(n, p))
     ]
@@ -49,6 +50,8 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
             warnings.append(f"{name} and {first_name} share no opened test item, so they have no paired difference.")
         else:
             paired.append([name, *_paired(shared)])
+    if method.own_spaces and any(_space(run) != _space(first) for _, (run, _) in others):
+        warnings.append(method.own_spaces)
     for name, (_, record) in runs.items():
         warnings += [f"{name} has the caveat {code}. {text}" for code, text in record.caveats.items()]
     caption = (
@@ -87,8 +90,13 @@ def _differences(one: StoredRun, other: StoredRun) -> list[str]:
     ]
     if one.version != other.version:
         found.insert(0, f"their method versions, {one.version} and {other.version}, so other rules gave their verdicts")
+    return found + (["their data"] if _data(ours) != _data(theirs) else [])
 
-    def data(cell: dict[str, Json]) -> Json:
-        return cell["parts"] or [cell["inputs"], cell["source"], cell["seed"]]
 
-    return found + (["their data"] if data(ours) != data(theirs) else [])
+def _data(cell: dict[str, Json]) -> Json:
+    return cell["parts"] or [cell["inputs"], cell["source"], cell["seed"]]
+
+
+def _space(run: StoredRun) -> Json:
+    cell = run.cells[run.first_primary]
+    return _data(cell), cell["protocol"].get("site"), cell["protocol"].get("subspace", "whole")

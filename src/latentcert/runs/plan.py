@@ -8,6 +8,7 @@ from typing import Any
 
 from latentcert.method.contract import Cell, Method
 from latentcert.readers.arrays import split_pick
+from latentcert.runs.given_arrays import given_arrays, read_given
 from latentcert.runs.keys import dotted_keys, set_key
 from latentcert.runs.registry import find_method, find_source, newest_version
 from latentcert.runs.studies import Draft
@@ -17,7 +18,7 @@ from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import SourceSettings, Study
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
-from latentcert.work.digests import json_digest
+from latentcert.work.digests import array_digest, json_digest
 from latentcert.work.folders import user_path
 from latentcert.work.scheduler import Scheduler
 
@@ -31,6 +32,10 @@ class PlannedCell:
     inventory: Inventory[Any]
     cell: Cell[Any, Any]
 
+    @property
+    def array_digests(self) -> dict[str, str]:
+        return {name: f"sha256:{array_digest(array)}" for name, array in self.cell.arrays.items()}
+
     def identity(self, version: int) -> dict[str, Json]:
         """All that can change this cell's claims."""
         source: SourceSettings = self.source.settings
@@ -38,7 +43,7 @@ class PlannedCell:
             "seed": self.cell.seed,
             "primary": self.primary,
             "source": source.as_of(version, *source.paths, *source.hub_names, *source.incidental),
-            "protocol": self.cell.protocol.as_of(version, "diagnostics"),
+            "protocol": self.cell.protocol.as_of(version, "diagnostics", *self.cell.arrays) | self.array_digests,
             "gates": self.cell.gates.as_of(version),
             "inputs": self.inventory.identity,
             "parts": self.inventory.part_digests,
@@ -98,7 +103,9 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         method = find_method(study.certificate, version)
         axes = sweep_cells(study)
         drafts = [_settle(draft, version, settings) for settings in axes]
-        primary = [_is_primary(study, version, cell, source) for source, cell in drafts]
+        primary = [
+            _is_primary(study, version, on, cell, source) for on, (source, cell) in zip(axes, drafts, strict=True)
+        ]
         if not any(primary):
             raise InputError(f"[primary] ({label(study.primary)}) matches no cell. Use values that the sweep has.")
         diagnostics = _diagnostics(method, drafts[0][1].protocol.diagnostics)
@@ -109,7 +116,9 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         source.reads = method.reads
         inventory = source.inventory(scheduler)
         source.protocol = inventory.protocol
-        settled = Cell(cell.seed, cell.unseal, inventory.protocol, cell.gates, source.live_model())
+        settled = replace(cell, protocol=inventory.protocol, live_model=source.live_model())
+        if method.require_widths:
+            method.require_widths(settled, inventory.widths)
         if "sampled_answers" in method.reads and (answers := source.sampled_answers(settled, scheduler)):
             inventory = replace(inventory, identity=inventory.identity | {"answers": answers})
         cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
@@ -132,31 +141,39 @@ def _settle(draft: Draft, version: int, settings: dict[str, Json]) -> tuple[Sour
                     f'"{name}.{key}" needs method_version {since}, and this study or its run folder has {version}. '
                     f"Remove the setting, or set method_version = {since} and use a new run folder."
                 )
-    return kind(source, protocol, study.seed, draft.attachments), Cell(study.seed, study.unseal, protocol, gates)
+    found = {name: _found(value, draft.folders, draft.folders[0]) for name, value in given_arrays(protocol).items()}
+    protocol = protocol.model_copy(update=found)
+    provider = kind(source, protocol, study.seed, draft.attachments)
+    return provider, Cell(study.seed, study.unseal, protocol, gates, arrays=read_given(protocol, provider))
 
 
 def _with_paths_found(settings: SourceSettings, folders: tuple[Path, ...]) -> SourceSettings:
-    def find(value: Json, otherwise: Path | None) -> Json:
-        if isinstance(value, dict):
-            return {name: find(inner, otherwise) for name, inner in value.items()}
-        if not isinstance(value, str) or value.startswith(IN_MEMORY):
-            return value
-        path = user_path(value)
-        for folder in folders:
-            file = folder / path
-            if split_pick(file)[0].exists():
-                return str(file)
-        return str(otherwise / path) if otherwise else value
-
-    found = {name: find(getattr(settings, name), folders[0]) for name in settings.paths}
+    found = {name: _found(getattr(settings, name), folders, folders[0]) for name in settings.paths}
     return settings.model_copy(
-        update=found | {name: find(getattr(settings, name), None) for name in settings.hub_names}
+        update=found | {name: _found(getattr(settings, name), folders, None) for name in settings.hub_names}
     )
 
 
-def _is_primary(study: Study, version: int, cell: Cell[Any, Any], source: Source[Any, Any]) -> bool:
+def _found(value: Json, folders: tuple[Path, ...], otherwise: Path | None) -> Json:
+    if isinstance(value, dict):
+        return {name: _found(inner, folders, otherwise) for name, inner in value.items()}
+    if not isinstance(value, str) or value.startswith(IN_MEMORY):
+        return value
+    path = user_path(value)
+    for folder in folders:
+        file = folder / path
+        if split_pick(file)[0].exists():
+            return str(file)
+    return str(otherwise / path) if otherwise else value
+
+
+def _is_primary(
+    study: Study, version: int, axes: dict[str, Json], cell: Cell[Any, Any], source: Source[Any, Any]
+) -> bool:
     tables = {"source": source.settings, "protocol": cell.protocol, "gates": cell.gates}
     values = dotted_keys({"seed": cell.seed} | {name: table.as_of(version) for name, table in tables.items()})
+    # A matrix's path is picked as the sweep wrote it, and not as it was found.
+    values |= {key: value for key, value in axes.items() if key.removeprefix("protocol.") in cell.arrays}
     wanted = dotted_keys(study.primary)
     for key in [*wanted, *study.replicates]:
         if key not in values:

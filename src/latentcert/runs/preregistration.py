@@ -19,6 +19,7 @@ def preregistration(plan: Plan, frozen: dict[str, Json]) -> str:
     study = frozen["study"]
     hidden = first.source.settings.paths
     public = study | {"source": {key: value for key, value in study["source"].items() if key not in hidden}}
+    public["protocol"] = study["protocol"] | {k: v for k, v in first.array_digests.items() if k in study["protocol"]}
     counts = [
         f"- {part}: {', '.join(f'{count:,} {what}' for what, count in held.items())}"
         for part, held in first.inventory.counts.items()

@@ -55,7 +55,7 @@ def read_study(study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapp
             raise InputError(f'"{study}" is no study file and no preset. {suggestion(str(study), presets())}')
         name, document = path.name, _parse(read_text(path, _STUDY_BYTES), path.name)
         # A path typed on the command line may be relative to where it was typed.
-        typed = any(key.startswith("source") for key in changes)
+        typed = any(key.startswith(("source", "protocol")) for key in changes)
         folders = (path.absolute().parent, *(folders if typed else ()))
         run_folder = path.parent if path.name == STUDY else None
     _refuse_deep(document, name)

@@ -64,7 +64,24 @@ class Grid(Record):
     legend: list[str] = Field(default_factory=list)
 
 
-Panel = Annotated[Dots | Lines | Grid, Field(discriminator="kind")]
+Point = tuple[float, float]
+
+
+class Arrows(Record):
+    """Steps in a plane whose axes have one scale: from each start to its true end, and to its predicted one."""
+
+    kind: Literal["arrows"] = "arrows"
+    title: str = ""
+    axis: str
+    """What the plane is."""
+    points: list[Point]
+    """Others, which show where the steps lie."""
+    starts: list[Point]
+    ends: list[Point]
+    predicted: list[Point]
+
+
+Panel = Annotated[Dots | Lines | Grid | Arrows, Field(discriminator="kind")]
 
 
 class Figure(Record):

@@ -1,5 +1,6 @@
 """The study file, and the bases of its `[source]`, `[protocol]` and `[gates]` tables."""
 
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -58,6 +59,9 @@ class SourceSettings(Settings):
 
 class ProtocolSettings(Settings):
     """The base of every `[protocol]` table."""
+
+    arrays: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Fields that hold a matrix or its path, each with the words that it may hold instead."""
 
     diagnostics: Literal["all", "cheap"] | list[str] = "cheap"
     """Which diagnostics to run: `cheap`, `all` or a list of names. They never change a claim."""

@@ -48,6 +48,8 @@ class Inventory(Generic[P]):
     """What to add to the methods paragraph, such as that the user's own model was judged."""
     coincidences: Sequence[Coincidences] = ()
     """Those of the fingerprints that are no evidence singly."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """Of each site, where that is known."""
 
 
 @dataclass(frozen=True)

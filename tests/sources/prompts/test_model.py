@@ -115,7 +115,7 @@ def test_checking_and_costing_load_no_weights(folder, monkeypatch):
     live_model, texts = model_at(folder), ["the jar is", "the jar is red and"]
     live_model.validate(texts, ["a", "b"])
     parameters = tiny_model("llama").num_parameters()
-    assert live_model.cost(texts) == {"tokens": 8, "trie_tokens": 5, "parameters": parameters, "width": WIDTH}
+    assert live_model.cost(texts) == {"tokens": 8, "trie_tokens": 5, "parameters": parameters}
     assert live_model.provenance()["torch"] == torch.__version__
 
 
@@ -164,6 +164,42 @@ def test_a_model_that_does_not_load_is_an_input_error(folder, tmp_path, damage, 
     damage(copy)
     with pytest.raises(InputError, match=f"does not load .*{reason}.*save_pretrained"):
         model_at(copy).answer(TEXTS, Scheduler())
+
+
+def test_a_template_that_only_the_processor_has_is_used(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }} now:"}))
+    reading = model_at(copy, chat_template=True).answer(["the jar"], Scheduler())
+    assert_reads_as_reference(reading, tiny_model("llama"), ["the jar now:"], gap="")
+
+
+def adapted():
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+
+
+def test_an_adapter_beside_the_weights_makes_another_model(folder, tmp_path, monkeypatch):
+    copy, model = shutil.copytree(folder, tmp_path / "copy"), adapted()
+    model_at(copy).answer(TEXTS, Scheduler())
+    model.save_pretrained(copy)
+    assert model_at(copy).weights_digest != model_at(folder).weights_digest
+    assert_reads_as_reference(model_at(copy).answer(TEXTS, Scheduler()), model.merge_and_unload(), TEXTS)
+    monkeypatch.setattr("transformers.utils.is_peft_available", lambda: False)
+    with pytest.raises(InputError, match=r"has an adapter.*peft"):
+        model_at(copy).answer(TEXTS, Scheduler())
+
+
+def test_a_loaded_peft_model_keeps_the_fast_path():
+    model = adapted()
+    reading = model_of(model).answer(TEXTS, Scheduler())
+    assert reading.notes == []
+    assert_reads_as_reference(reading, model.merge_and_unload(), TEXTS)
+
+
+def test_weights_that_are_offloaded_to_disk_are_refused_in_words(tmp_path):
+    model = pytest.importorskip("accelerate").disk_offload(tiny_model("llama"), tmp_path, torch.device("cpu"))
+    with pytest.raises(InputError, match=r"offloaded.*Load it whole"):
+        model_of(model).answer(TEXTS, Scheduler())
 
 
 def test_a_model_too_large_to_load_says_so(tmp_path, monkeypatch):

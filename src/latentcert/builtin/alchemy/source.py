@@ -66,6 +66,7 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
             counts=counts,
             fingerprints=fingerprints(items),
             cost=prompts_cost(live_model, sample["text"].to_list(), counts),
+            widths=live_model.widths,
             provenance=live_model.provenance(),
         )
 
@@ -76,5 +77,5 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
         pl.concat([alchemy_table(self.settings, self.seed, split) for split in SPLITS]).write_csv(
             folder / "prompts.csv"
         )
-        model = self.settings.model_dump(include=set(ModelSettings.model_fields), exclude_defaults=True)
+        model = self.settings.model_dump(mode="json", include=set(ModelSettings.model_fields), exclude_defaults=True)
         return {"kind": "prompts", "observations": "prompts.csv", **model}

@@ -6,14 +6,18 @@ import polars as pl
 from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestable
 from latentcert.claims.controls import beats
 from latentcert.closure.endpoints import Endpoints
-from latentcert.closure.live_model import LiveLanguageModel
+from latentcert.closure.live_model import LiveLanguageModel, positions
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
+from latentcert.closure.subspace import ProjectedForest
 from latentcert.dynamics.forest import Forest, all_rows, take
 from latentcert.numerics.inference import bootstrap_interval, sign_flip_p, unit_means
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array
 from latentcert.work.scheduler import Scheduler
+
+DONORS = ("target", "wrong", "map", "translation")
+_MOSTLY = 0.5
 
 
 def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
@@ -37,9 +41,12 @@ def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
 
 
 def patch_rows(
-    cell: ClosureCell, held: Forest, site: str, fit: SiteFit | None, scheduler: Scheduler
+    cell: ClosureCell, held: ProjectedForest, site: str, fit: SiteFit | None, scheduler: Scheduler, flips: bool
 ) -> pl.DataFrame | None:
-    """The target-minus-start logit margin of each start prompt: as it is, and with each donor."""
+    """The target-minus-start logit margin of each start prompt: as it is, and with each donor.
+
+    With `flips`, also whether the model then gives the target's answer.
+    """
     if not isinstance(cell.live_model, LiveLanguageModel) or not held.has("answer") or not len(held):
         return None
     answers = held.codes("answer", held.bundle.facts["answers"])
@@ -50,9 +57,11 @@ def patch_rows(
     donors = {"target": take(array, target), "wrong": take(array, wrong)}
     if fit is not None:
         donors |= _predicted_donors(held, array, fit, start, target)
-    texts = held.table["text"].gather(np.repeat(start, len(donors))).to_list()
-    vectors = np.stack(list(donors.values()), axis=1).reshape(len(texts), -1).astype(np.float32)
-    patched = cell.live_model.patch(texts, site, vectors, scheduler).reshape(len(start), len(donors), -1)
+    prompts = held.table[np.repeat(start, len(donors))]
+    whole = [held.written(site, start, values) for values in donors.values()]
+    vectors = np.stack(whole, axis=1).reshape(len(prompts), -1).astype(np.float32)
+    patched = cell.live_model.patch(prompts["text"].to_list(), site, vectors, scheduler, positions(prompts))
+    patched = patched.reshape(len(start), len(donors), -1)
     logits = {"unpatched": held.bundle.arrays["answer_logits"][start]} | dict(
         zip(donors, patched.swapaxes(0, 1), strict=True)
     )
@@ -60,6 +69,7 @@ def patch_rows(
     return pl.DataFrame(
         {"source_row": start, "target_row": target, "wrong_row": wrong, "unit": held.units[start]}
         | {name: z[pair, answers[target]].astype(np.float64) - z[pair, answers[start]] for name, z in logits.items()}
+        | {f"flip_{name}": z.argmax(axis=1) == answers[target] for name, z in logits.items() if flips}
     )
 
 
@@ -103,5 +113,20 @@ def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetr
         "causal.p": sign_flip_p(effects, cell.seed),
         "causal.pairs": rows.height,
     }
-    donors = [name for name in ("target", "wrong", "map", "translation") if name in rows.columns]
-    return checks, metrics | {f"causal.rise.{name}": rise(name, "unpatched").mean() for name in donors}
+    donors = [name for name in DONORS if name in rows.columns]
+    metrics |= {f"causal.rise.{name}": rise(name, "unpatched").mean() for name in donors}
+    if "flip_unpatched" in rows.columns:
+        # A model that gave the target's answer already has nothing to flip.
+        flippable = rows.filter(~pl.col("flip_unpatched"))
+        metrics["causal.flippable"] = flippable.height
+        for name in donors if flippable.height else ():
+            metrics[f"causal.flip_rate.{name}"] = flippable[f"flip_{name}"].to_numpy().mean()
+    return checks, metrics
+
+
+def flip_remark(metrics: Metrics) -> str:
+    if (rate := metrics.get("causal.flip_rate.target")) is None:
+        return ""
+    pairs = metrics["causal.flippable"] or 0
+    flipped = f"The patch flips the answer to the target's in {rate * pairs:.0f} of {pairs:.0f} pairs"
+    return f"{flipped}." if rate >= _MOSTLY else f"{flipped}, so it does not decide the answer."

@@ -54,7 +54,10 @@ def composition_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
 
 def _why_no_error(paths: pl.DataFrame, rows: pl.DataFrame) -> str:
     if not paths.height:
-        return "The test rows hold no path of two distinct actions. Add trees that are two steps deep."
+        return (
+            "The test rows hold no path of two distinct actions that each change the state. "
+            "Add trees that are two steps deep, or a second such action."
+        )
     if rows.height and "map" not in rows.columns:
         return "Only one-step predictions were given. Add two_step_predictions, or give the predictor as a callable."
     return "Every two-step test path begins at a train or dev start, or does not move. Hold out new starts."

@@ -17,10 +17,12 @@ from latentcert.closure.metrics import STILL, ErrorMetric
 from latentcert.closure.scoring import ScoringContext
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
+from latentcert.closure.subspace import ProjectedForest
 from latentcert.dynamics.forest import Forest, Moves, lengths, norms, rms
 from latentcert.method.contract import NotApplicable
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
+from latentcert.schema.bundle import Bundle
 
 Predict = Callable[[Floats, Floats | None], Floats]
 
@@ -62,6 +64,10 @@ class DiagnosticContext(ScoringContext):
     def evaluation(self, site: str) -> SiteEvaluation:
         _ = self.found
         return super().evaluation(site)
+
+    def seen(self, part: Bundle, roots_only: bool) -> Forest:
+        """Further rows, through the study's own subspaces."""
+        return ProjectedForest(part, roots_only, self.fitted.subspaces)
 
     def failed(self, claim: str) -> bool:
         return any_fail(self.found.checks[claim])

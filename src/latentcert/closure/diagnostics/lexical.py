@@ -8,7 +8,6 @@ from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.diagnostics.templates import steps_of
 from latentcert.closure.evidence import read_score
 from latentcert.closure.live_model import LiveLanguageModel, Rewording
-from latentcert.dynamics.forest import Forest
 from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.schema.exhibits import Row, Table
 
@@ -46,7 +45,7 @@ def _token_errors(context: DiagnosticContext, live_model: LiveLanguageModel) -> 
 def _gap_errors(context: DiagnosticContext, live_model: Rewording) -> dict[str, dict[int, Errors]]:
     """Site → gap → errors. No gap is scored on the same contexts as the gaps, which may be fewer than all."""
     told = {
-        gap: [Forest(live_model.reworded(part, f"gap_{gap}", context.opened.scheduler), True) for part in _PARTS]
+        gap: [context.seen(live_model.reworded(part, f"gap_{gap}", context.opened.scheduler), True) for part in _PARTS]
         for gap in _GAPS
     }
     errors = {}
@@ -69,7 +68,9 @@ def lexical(context: DiagnosticContext) -> Explanation:
     probes = {site: _conflict_probe(context, site) for site in sites}
     if not isinstance(live_model, LiveLanguageModel) and probes[context.site] is None:
         raise NotApplicable(f'It needs a live language model, or rows whose {_STRATUM} is "{_CONFLICT}".')
-    tokens = _token_errors(context, live_model) if isinstance(live_model, LiveLanguageModel) else {}
+    # With a position for each row, a text's last words need not be those before its token.
+    ends_there = not context.test.has("position")
+    tokens = _token_errors(context, live_model) if isinstance(live_model, LiveLanguageModel) and ends_there else {}
     gaps = _gap_errors(context, live_model) if isinstance(live_model, Rewording) else {}
 
     def passes(errors: Errors) -> bool:

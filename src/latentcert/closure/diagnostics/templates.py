@@ -31,7 +31,9 @@ def held_template(context: DiagnosticContext) -> Explanation:
     usual = required(mean(context.errors(context.maps, context.steps("test")).values()))
     errors = {}
     if isinstance(live_model := context.cell.live_model, Rewording):
-        held = Forest(live_model.reworded("test", "held_template", context.opened.scheduler), context.test.roots_only)
+        held = context.seen(
+            live_model.reworded("test", "held_template", context.opened.scheduler), context.test.roots_only
+        )
         errors["new_template"] = mean(context.errors(context.maps, steps_of(context, held, context.site)).values())
     for name in _templates(context):
         maps = context.select_each(_worded(context, "train", name, False), _worded(context, "dev", name, False))

@@ -23,6 +23,7 @@ from latentcert.dynamics.forest import Forest
 
 class FirstRules:
     intervals = False
+    flips = False
     stored_note = (
         "Stored predictions cannot be made again under the wrong action, so a nonlinear predictor that ignores the "
         "action could pass. Give it as a callable to test that."

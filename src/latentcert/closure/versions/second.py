@@ -28,6 +28,7 @@ _JITTER = 0.05
 
 class SecondRules(FirstRules):
     intervals = True
+    flips = True
     stored_note = (
         "Stored predictions cannot be made again under another action. So their effect is measured only along the "
         "differences that the fitted maps predict between actions. Nor can latentcert tell whether they were made "

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from latentcert.models.language.anatomy import unwrapped
 from latentcert.models.language.checkpoint import Address
 from latentcert.schema.errors import InputError
 from latentcert.work.digests import json_digest
@@ -64,12 +65,18 @@ class Borrowed:
         config: Any = getattr(model, "config", None)
         if not hasattr(config, "get_text_config") or config.is_encoder_decoder:
             raise InputError(
-                f"The model is a {type(model).__name__}, not a Hugging Face causal language model. Load one with "
-                "AutoModelForCausalLM, or capture its activations yourself and give them as arrays."
+                f"The model is a {type(model).__name__}, not a Hugging Face causal language model or encoder. Load "
+                "one with AutoModelForCausalLM or AutoModel, or give its activations as arrays."
             )
         if not hasattr(tokenizer, "special_tokens_map"):
             raise InputError(f"The tokenizer is a {type(tokenizer).__name__}. Load one with AutoTokenizer.")
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise InputError(
+                "Some of the model's weights are offloaded, or were never loaded, so they cannot be hashed. "
+                'Load it whole, perhaps with dtype="bfloat16", or capture its activations yourself.'
+            )
         self.model, self.tokenizer, self.config = model, tokenizer, config
+        self.skeleton = unwrapped(model)
         self._stamp: list[tuple[int, int]] | None = None
         self._digests: dict[str, str] = {}
 

@@ -1,5 +1,8 @@
 """Text to tokens. A prompt is always tokenised whole, and an answer after its prompt."""
 
+import datetime
+import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +15,7 @@ from latentcert.schema.errors import InputError
 
 _TEXTS_AT_ONCE = 1024
 _ENDING_TOKENS = 3
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Encoder:
     chat_template: bool
     thinking: bool | None
     answer_prefix: str | None
+    date: datetime.date
+    """What a chat template takes for today."""
+    closed: bool = False
+    """Whether a text keeps the tokens that the tokenizer closes it with, as an encoder expects."""
 
     def __post_init__(self) -> None:
         if not self.chat_template:
@@ -36,10 +44,20 @@ class Encoder:
         if self.thinking and not has_switch:
             raise InputError("thinking = true, but this chat template has no such switch. Leave it out.")
 
+    @cached_property
+    def _template(self) -> str:
+        """With the study's date written in, since transformers lets no argument stand in for its clock."""
+        template = _TODAY.sub(lambda call: json.dumps(self.date.strftime(call[2])), self.tokenizer.get_chat_template())
+        if re.search(r"strftime_now\s*\(", template):
+            raise ValueError("it reads the clock with a format that it computes")
+        return template
+
     def _chat(self, text: str, **switches: bool) -> str:
         messages = [{"role": "user", "content": text}]
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, chat_template=self._template, **switches
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(
                 f"This model's chat template fails on a single user's message ({error}). "
@@ -55,7 +73,7 @@ class Encoder:
     @cached_property
     def _opening(self) -> list[int]:
         """What the tokenizer puts before a text. A template has its own, and a closing token is unwanted."""
-        if self.chat_template:
+        if self.chat_template or self.closed:
             return []
         marked = self.tokenizer("a", return_special_tokens_mask=True)
         return marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)]
@@ -64,7 +82,7 @@ class Encoder:
         opening, prompts = self._opening, []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             batch = texts[start : start + _TEXTS_AT_ONCE]
-            for ids in self.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]:
+            for ids in self.tokenizer(batch, add_special_tokens=self.closed, verbose=False)["input_ids"]:
                 prompts.append(np.array(ids if ids[: len(opening)] == opening else opening + ids, np.int32))
         return prompts
 
@@ -73,9 +91,10 @@ class Encoder:
         tokens = dict(zip(distinct, self._tokenise([self.render(text) for text in distinct]), strict=True))
         return [tokens[text] for text in texts]
 
-    def final_tokens(self, prompts: Sequence[Array]) -> list[str]:
-        names = {token: self.tokenizer.decode([token]) for token in {int(prompt[-1]) for prompt in prompts}}
-        return [names[int(prompt[-1])] for prompt in prompts]
+    def tokens_at(self, prompts: Sequence[Array], places: Array) -> list[str]:
+        ids = [int(prompt[place]) for prompt, place in zip(prompts, places, strict=True)]
+        names = {token: self.tokenizer.decode([token]) for token in set(ids)}
+        return [names[token] for token in ids]
 
     def answer_tokens(
         self, texts: Sequence[str], prompts: list[Array], answers: Sequence[str], place: Callable[[int], str]

@@ -10,6 +10,7 @@ import huggingface_hub
 from latentcert.work.digests import file_digest, json_digest
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_ADAPTER = ("adapter_config.json", "adapter_model.*")
 _DESCRIPTIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 _VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken")
 _TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges*", "*_tokens*.json", "chat_template*")
@@ -23,10 +24,17 @@ def weight_files(folder: Path) -> list[Path]:
     return _files(folder, _WEIGHTS[0]) or _files(folder, _WEIGHTS[1])
 
 
+def adapter_files(folder: Path) -> list[Path]:
+    """Transformers applies an adapter that lies beside the weights, without being asked."""
+    return _files(folder, *_ADAPTER) if _files(folder, _ADAPTER[0]) else []
+
+
 def _is_whole(folder: Path) -> bool:
     """A download that was cut short, or a load of the weights alone, leaves part of a model in the cache."""
     weights = weight_files(folder)
     if not (weights and _files(folder, "config.json") and _files(folder, *_VOCABULARY)):
+        return False
+    if len(adapter_files(folder)) == 1:
         return False
     if "-of-" not in weights[0].name:
         return True
@@ -39,7 +47,7 @@ def hub_folder(name: str, revision: str | None) -> Path:
     """A cached copy is preferred, so that a run needs no network and its model does not move."""
 
     def snapshot(weights: str, offline: bool) -> Path:
-        wanted = [*_DESCRIPTIONS, weights]
+        wanted = [*_DESCRIPTIONS, *_ADAPTER, weights]
         return Path(
             huggingface_hub.snapshot_download(
                 name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"], local_files_only=offline
@@ -70,7 +78,7 @@ def _files_digest(paths: list[Path]) -> str:
 
 def content_digests(folder: Path) -> dict[str, str]:
     return {
-        "weights": _files_digest(weight_files(folder)),
+        "weights": _files_digest([*weight_files(folder), *adapter_files(folder)]),
         "config": _files_digest([folder / "config.json"]),
         "tokenizer": _files_digest(_files(folder, *_TOKENIZER)),
     }

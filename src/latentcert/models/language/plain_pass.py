@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
+from latentcert.models.language.anatomy import Anatomy
 from latentcert.models.language.job import Job, Outputs
-from latentcert.models.language.residual import tapped_pass, to_numpy
+from latentcert.models.language.residual import Marked, Mean, tapped_pass, to_numpy
 
 
-def run_plain(model: Any, blocks: nn.ModuleList, job: Job, tokens_a_pass: int) -> Outputs:
-    outputs = Outputs.blank(job, model.config.get_text_config().hidden_size)
-    lengths = job.lengths
+def run_plain(model: Any, anatomy: Anatomy, job: Job, tokens_a_pass: int) -> Outputs:
+    outputs = Outputs.blank(job, anatomy.width_of)
+    lengths, places = job.lengths, job.places
     with ExitStack() as hooks:
         if (head := model.get_output_embeddings()) is not None:
             hooks.enter_context(head.register_forward_pre_hook(lambda _, args: args[0][:, -1:]))
@@ -23,10 +23,10 @@ def run_plain(model: Any, blocks: nn.ModuleList, job: Job, tokens_a_pass: int) -
             for rows in np.split(alike, range(size, len(alike), size)):
                 ids = torch.tensor(np.stack([job.prompts[row] for row in rows]), device=model.device).long()
                 inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-                index = (torch.arange(len(rows)), job.position)
-                activations, logits = tapped_pass(model, blocks, inputs, job, rows, index)
-                for depth, values in activations.items():
-                    outputs.activations[depth][rows] = values
+                tokens = Mean() if job.position is None else Marked((np.arange(len(rows)), places[rows]))
+                activations, logits = tapped_pass(model, anatomy, inputs, job, rows, tokens)
+                for site, values in activations.items():
+                    outputs.activations[site][rows] = values
                 if logits is not None:
                     final = logits[:, -1].float()
                     answers = torch.tensor(job.answers[rows], device=final.device)

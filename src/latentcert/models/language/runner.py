@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from latentcert.models.devices import out_of_memory
+from latentcert.models.language.anatomy import Anatomy, unwrapped
 from latentcert.models.language.borrowed import evaluating
 from latentcert.models.language.job import Job, Outputs
 from latentcert.models.language.plain_pass import run_plain
-from latentcert.models.language.residual import text_blocks, to_numpy
+from latentcert.models.language.residual import to_numpy
 from latentcert.models.language.sharing import disagreement, obstacle, tolerance
+from latentcert.models.language.sites import Site
 from latentcert.models.language.trie import Trie, build_trie
 from latentcert.models.language.trie_pass import run_trie, runs
 from latentcert.schema.base import Array
@@ -31,7 +33,8 @@ class _CannotShare(Exception):
 
 class Runner:
     def __init__(self, model: Any) -> None:
-        self.model, self.blocks = model, text_blocks(model)
+        self.model = unwrapped(model)
+        self.anatomy = Anatomy.of(self.model)
         self._kind = "cpu" if model.device.type == "cpu" else "other"
         self._fits = _ANY_SIZE
         self._failure: str | None = None
@@ -42,6 +45,8 @@ class Runner:
         """The outputs, and the reason if they come from the plain forward pass."""
         with evaluating(self.model):
             reason = obstacle(self.model, job.lengths.max()) or self._failure
+            if job.position is None and job.vectors is not None:
+                reason = "a patch of the mean changes every token"
             if reason is None:
                 try:
                     return self._fast(job, batch_size), None
@@ -63,14 +68,14 @@ class Runner:
     def _plain(self, job: Job, batch_size: int | None) -> Outputs:
         longest = int(job.lengths.max())
         tokens = batch_size * longest if batch_size else _PLAIN_TOKENS[self._kind]
-        return self._backing_off(partial(run_plain, self.model, self.blocks, job), tokens)
+        return self._backing_off(partial(run_plain, self.model, self.anatomy, job), tokens)
 
     def _fast(self, job: Job, batch_size: int | None) -> Outputs:
         short = self._shortened(job)
-        trie = build_trie(short.prompts, short.position, patched=job.vectors is not None)
+        trie = build_trie(short.prompts, short.places, patched=job.vectors is not None)
         tokens = batch_size * -(-len(trie) // len(job)) if batch_size else _TRIE_TOKENS[self._kind]
         try:
-            outputs = self._backing_off(partial(run_trie, self.model, self.blocks, short, trie), tokens)
+            outputs = self._backing_off(partial(run_trie, self.model, self.anatomy, short, trie), tokens)
         except InputError:
             raise
         except Exception as error:  # Each architecture refuses a tree mask in its own way.
@@ -79,7 +84,7 @@ class Runner:
             # Such a value spreads through a mask to the whole pass, and would be blamed on the wrong prompt.
             raise _CannotShare("sharing tokens gave a value that is not finite")
         # A job is checked only where it goes further than those before it.
-        kind = (job.depths, job.patch_depth, job.asks, job.position)
+        kind = (job.sites, job.patch_site, job.asks, "each" if isinstance(job.position, np.ndarray) else job.position)
         reach = np.stack([job.lengths, _displacements(trie, min(tokens, self._fits))])
         checked = self._checked.get(kind, np.array([-1, -1]))
         rows = np.unique(reach.argmax(1)[reach.max(1) > checked])
@@ -92,10 +97,13 @@ class Runner:
 
     def _shortened(self, job: Job) -> Job:
         """The job without the tokens that its outputs cannot depend on."""
-        if not job.asks and job.position != -1:
-            return replace(job, prompts=[prompt[: job.position + 1] for prompt in job.prompts], position=-1)
-        if job.patch_depth == len(self.blocks) and job.position == -1 and not job.depths:
-            return replace(job, prompts=[prompt[-1:] for prompt in job.prompts])
+        if job.position is None:
+            return job
+        if not job.asks:
+            cut = [prompt[: place + 1] for prompt, place in zip(job.prompts, job.places, strict=True)]
+            return replace(job, prompts=cut, position=-1)
+        if job.tapped == [job.patch_site] == [Site(len(self.anatomy.blocks))] and (job.places == job.lengths - 1).all():
+            return replace(job, prompts=[prompt[-1:] for prompt in job.prompts], position=-1)
         return job
 
     def _backing_off(self, attempt: Callable[[int], Outputs], tokens: int) -> Outputs:

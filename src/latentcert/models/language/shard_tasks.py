@@ -46,7 +46,7 @@ def _key(shard: Shard) -> Json:
 
 def _forward(shard: Shard, scheduler: Scheduler) -> Bundle:
     outputs, reason = _runner(shard, scheduler).run(shard.job, shard.batch_size)
-    sites = {f"h{depth}": values for depth, values in outputs.activations.items()}
+    sites = {str(site): values for site, values in outputs.activations.items()}
     return Bundle({**sites, "logits": outputs.logits, "mass": outputs.mass}, facts={"plain": reason})
 
 

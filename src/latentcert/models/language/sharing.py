@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from latentcert.models.language.anatomy import is_encoder
 from latentcert.models.language.borrowed import is_hooked
 from latentcert.models.language.job import Outputs
 from latentcert.schema.base import Array
@@ -18,6 +19,8 @@ _WINDOWS = ("sliding_window", "attention_chunk_size", "attention_window_size")
 def obstacle(model: Any, longest: int) -> str | None:
     """Why a tree mask would give wrong results for prompts of up to `longest` tokens, if that is known."""
     config = model.config.get_text_config()
+    if is_encoder(config):
+        return "each of the model's tokens sees the whole text"
     kinds = set(getattr(config, "layer_types", None) or [])
     if getattr(model, "_is_stateful", False) or kinds - _ATTENTION:
         return "the model has recurrent or convolutional layers"
@@ -49,7 +52,7 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def disagreement(fast: Outputs, rows: Array, plain: Outputs) -> float:
     """The largest relative distance between `rows` of the fast outputs and their plain counterparts."""
-    pairs = [(fast.activations[depth][rows], values, 1e-30) for depth, values in plain.activations.items()]
+    pairs = [(fast.activations[site][rows], values, 1e-30) for site, values in plain.activations.items()]
     # A few logits can all be near zero by chance, while their rounding is not.
     pairs.append((fast.logits[rows], plain.logits, 1.0))
     with np.errstate(invalid="ignore"):

@@ -37,13 +37,14 @@ class Trie:
         return (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
 
 
-def _shareable(prompts: Sequence[Array], position: int, patched: bool) -> list[Array]:
+def _shareable(prompts: Sequence[Array], position: int | Array, patched: bool) -> list[Array]:
     """A patched token, and all that follows it, belongs to one row only."""
-    return [prompt[:position] if patched else prompt for prompt in prompts]
+    places = np.broadcast_to(position, len(prompts))
+    return [prompt[:place] if patched else prompt for prompt, place in zip(prompts, places, strict=True)]
 
 
-def build_trie(prompts: Sequence[Array], position: int = -1, patched: bool = False) -> Trie:
-    stems = _shareable(prompts, position, patched)
+def build_trie(prompts: Sequence[Array], position: int | Array = -1, patched: bool = False) -> Trie:
+    stems, places = _shareable(prompts, position, patched), np.broadcast_to(position, len(prompts))
     order = sorted(range(len(prompts)), key=lambda row: stems[row].tobytes())
     before = [stems[0][:0], *(stems[row] for row in order[:-1])]
     shares = [shared_length(stem, stems[row]) for stem, row in zip(before, order, strict=True)]
@@ -58,11 +59,11 @@ def build_trie(prompts: Sequence[Array], position: int = -1, patched: bool = Fal
         token[nodes], depth[nodes] = own, np.arange(shared, shared + len(own))
         path = np.concatenate([path[:shared], nodes])
         end[path] = count
-        marked[row], final[row] = path[position], path[-1]
+        marked[row], final[row] = path[places[row]], path[-1]
     return Trie(token, depth, end, marked, final)
 
 
-def shards(prompts: Sequence[Array], position: int = -1, patched: bool = False) -> list[slice]:
+def shards(prompts: Sequence[Array], position: int | Array = -1, patched: bool = False) -> list[slice]:
     """Runs of prompts with a few thousand tokens to compute, cut where neighbours share the least."""
     stems = _shareable(prompts, position, patched)
     shared = np.array([0, *map(shared_length, stems, stems[1:])])[: len(prompts)]

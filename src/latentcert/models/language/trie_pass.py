@@ -14,8 +14,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from latentcert.models.language.anatomy import Anatomy
 from latentcert.models.language.job import Job, Outputs
-from latentcert.models.language.residual import tapped_pass, to_numpy
+from latentcert.models.language.residual import Marked, Weighted, tapped_pass, to_numpy
+from latentcert.models.language.sites import Site
 from latentcert.models.language.trie import Trie
 from latentcert.schema.base import Array
 
@@ -58,8 +60,11 @@ def _sparse_mlp(mlp: nn.Module, places: Array, size: int) -> Iterator[None]:
         yield
 
 
-def _dense_mlp(blocks: nn.ModuleList, depth: int) -> nn.Module | None:
-    """A block's feed-forward part, unless it routes among experts or takes more than the tokens."""
+def _last_mlp(blocks: nn.ModuleList, job: Job) -> nn.Module | None:
+    """The deepest feed-forward part, unless it routes among experts, takes more than the tokens or is read whole."""
+    depth = len(blocks) if job.asks else job.tapped[-1].depth
+    if job.position is None or Site(depth, "mlp") in job.tapped:
+        return None
     mlp = getattr(blocks[depth - 1], "mlp", None) if depth else None
     if mlp is None or hasattr(mlp, "experts") or len(inspect.signature(mlp.forward).parameters) != 1:
         return None
@@ -83,9 +88,9 @@ def runs(trie: Trie, tokens_a_pass: int) -> list[Array]:
     return np.array_split(np.arange(len(trie)), -(-len(trie) // tokens_a_pass))
 
 
-def run_trie(model: Any, blocks: nn.ModuleList, job: Job, trie: Trie, tokens_a_pass: int) -> Outputs:
-    outputs = Outputs.blank(job, model.config.get_text_config().hidden_size)
-    mlp = _dense_mlp(blocks, len(blocks) if job.asks else max(job.depths))
+def run_trie(model: Any, anatomy: Anatomy, job: Job, trie: Trie, tokens_a_pass: int) -> Outputs:
+    outputs = Outputs.blank(job, anatomy.width_of)
+    mlp, lengths = _last_mlp(anatomy.blocks, job), job.lengths
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache, keys = transformers.DynamicCache(), np.empty(0, np.int64)
     for nodes in runs(trie, tokens_a_pass):
@@ -98,6 +103,12 @@ def run_trie(model: Any, blocks: nn.ModuleList, job: Job, trie: Trie, tokens_a_p
         marked = np.flatnonzero((start <= trie.marked) & (trie.marked < stop))
         ending = np.flatnonzero((start <= trie.final) & (trie.final < stop))
         marks, ends = trie.marked[marked] - start, trie.final[ending] - start
+        tokens: Marked | Weighted = Marked((0, marks))
+        if job.position is None:
+            # A prompt's tokens may lie in several runs, each of which adds its share of the mean.
+            marked = np.flatnonzero((start <= trie.final) & (trie.final < trie.end[nodes].max()))
+            shares = trie.sees(trie.final[marked], nodes) / lengths[marked, None]
+            tokens = Weighted(torch.tensor(shares, dtype=torch.float32))
         sampled = np.flatnonzero((ending % _MASS_EVERY == 0) & (job.vectors is None))
         with ExitStack() as hooks:
             if mlp is not None:
@@ -107,9 +118,9 @@ def run_trie(model: Any, blocks: nn.ModuleList, job: Job, trie: Trie, tokens_a_p
                 head = model.get_output_embeddings()
                 hooks.enter_context(_narrow_head(head, ends, job.answers[ending], sampled))
             inputs = _inputs(model, trie, nodes, keys) | {cache_name: cache}
-            activations, logits = tapped_pass(model, blocks, inputs, job, marked, (0, marks))
-        for depth, values in activations.items():
-            outputs.activations[depth][marked] = values
+            activations, logits = tapped_pass(model, anatomy, inputs, job, marked, tokens)
+        for site, values in activations.items():
+            outputs.activations[site][marked] += values
         if logits is not None and len(ending):
             _read_answers(logits[0, 0].float(), ending, sampled, outputs)
     return outputs

@@ -10,12 +10,13 @@ from xml.sax.saxutils import escape, quoteattr
 import matplotlib.style
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 
+from latentcert.report.figures.arrows import draw_arrows
 from latentcert.report.figures.charts import draw_dots, draw_lines
 from latentcert.report.figures.grids import draw_grid
 from latentcert.report.figures.lettering import FONT
 from latentcert.report.figures.sheet import WIDTH, Sheet
 from latentcert.report.text import plain
-from latentcert.schema.exhibits import Dots, Figure, Lines, Panel
+from latentcert.schema.exhibits import Arrows, Dots, Figure, Lines, Panel
 
 _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "latentcert", "font.family": FONT}
 _XLINK = "http://www.w3.org/1999/xlink"
@@ -64,6 +65,8 @@ def _draw(panel: Panel, prefix: str, label: str) -> Drawing:
         draw_dots(sheet, panel)
     elif isinstance(panel, Lines):
         draw_lines(sheet, panel)
+    elif isinstance(panel, Arrows):
+        draw_arrows(sheet, panel)
     else:
         draw_grid(sheet, panel)
     figure, stream = sheet.finish(), io.StringIO()

@@ -134,6 +134,11 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         self._refuse_shifted_predictions()
         predictor = self.live_model()
         own = predictor is not None or settings.predictions is not None
+        if own and self.protocol.subspace != "whole":
+            raise InputError(
+                "protocol.subspace is for fitted maps, and your predictor acts on the whole representation. Leave one "
+                "of them out, or use certify_rollout, which gates nothing on distances in the representation."
+            )
         lacking = settings.predictions and "dev_predictions" in self.reads and not self._dev_predictions
         digest, notes = None, [_NO_DEV_PREDICTIONS] if lacking else []
         if predictor is not None:

@@ -128,6 +128,7 @@ class ForestFiles(Source[F, P]):
             counts=counts,
             fingerprints=np.concatenate([seen, tree_fingerprints(rows, groups, test)]),
             coincidences=coincidences,
+            widths={name: site.shape[1] for name, site in self._sites.items()},
             cost=cost(counts, [site.shape[1] for site in self._sites.values()]),
             notes=[*understood(self._observations), *self._episodes.notes],
             part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},

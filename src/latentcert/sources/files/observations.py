@@ -54,6 +54,7 @@ class Observations:
         encoding: str | None = None,
         prompts: bool = False,
         timing: Timing | None = None,
+        positions: bool = False,
     ) -> Self:
         table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
         if not len(table):
@@ -77,6 +78,7 @@ class Observations:
             "split": split,
             **{c: table.text(c) for c in (*table.starting("tag_"), "answer", "model_answer") if table.has(c)},
             **({"text": table.text("text", required=True, verbatim=True)} if prompts else {}),
+            **({"position": _positions(table)} if positions and table.has("position") else {}),
         }
         known = {*rows, *(("id", "parent") if table.has("parent") else ("episode", "step"))}
         known -= set() if table.has("parent") else {"id"}
@@ -235,6 +237,16 @@ def _states(table: Table) -> dict[str, pl.Series]:
     numeric = [name for name in names if not _holds_labels(table, name)]
     numbers = dict(zip(numeric, table.numbers(numeric).T, strict=True))
     return renumbered("state_", {n: pl.Series(numbers[n]) if n in numbers else _labels(table, n) for n in names})
+
+
+def _positions(table: Table) -> Array:
+    try:
+        return table.integers("position")
+    except InputError as error:
+        raise InputError(
+            f"{error} That column gives the token to read in each prompt. "
+            'If it means another thing, set ignore = ["position"].'
+        ) from None
 
 
 def _holds_labels(table: Table, column: str) -> bool:

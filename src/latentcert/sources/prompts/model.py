@@ -1,5 +1,6 @@
-"""A Hugging Face causal language model as a subject of closure. Torch is imported only on first use."""
+"""A Hugging Face language model, live, for closure. Torch is imported only on first use."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,15 +11,17 @@ import numpy as np
 
 from latentcert.closure.live_model import Reading
 from latentcert.models.language.job import Job
+from latentcert.models.language.sites import ALL, Site
 from latentcert.models.language.trie import build_trie, shards
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
-from latentcert.schema.errors import InputError, missing_extra
+from latentcert.schema.errors import InputError, listed, missing_extra
 from latentcert.sources.prompts.jobs import JobMaker, Place, places
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.work.scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from latentcert.models.language.anatomy import Anatomy
     from latentcert.models.language.borrowed import Borrowed
     from latentcert.models.language.checkpoint import Checkpoint
     from latentcert.models.language.runner import Runner
@@ -30,16 +33,17 @@ _HOOKED = (
     "The loaded model has hooks or a replaced forward method. They run, but the study's digest does not "
     "cover them: after changing one, use a new out folder."
 )
+_NO_ANSWERS = "An encoder predicts no next token, so the answers are not scored, and nothing is patched."
 
 
 class PromptModel:
     """Captures, asks and patches. `loaded` is a (model, tokenizer) to use in place of `settings.model`."""
 
     def __init__(self, settings: ModelSettings, answers: Sequence[str], loaded: tuple[Any, Any] | None = None) -> None:
-        self.settings, self.answers, self._loaded = settings, list(answers), loaded
+        self.settings, self._given_answers, self._loaded = settings, list(answers), loaded
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.settings, self.answers, self._loaded)
+        return type(self), (self.settings, self._given_answers, self._loaded)
 
     @cached_property
     def _model(self) -> "Checkpoint | Borrowed":
@@ -63,7 +67,25 @@ class PromptModel:
 
     @cached_property
     def _jobs(self) -> JobMaker:
-        return JobMaker(self.settings, self._model.tokenizer, self._config)
+        return JobMaker(self.settings, self._model.tokenizer, self._config, self._is_encoder)
+
+    @cached_property
+    def _is_encoder(self) -> bool:
+        config = self._config
+        from latentcert.models.language.anatomy import is_encoder
+
+        return is_encoder(config)
+
+    @cached_property
+    def _anatomy(self) -> "Anatomy":
+        skeleton = self._model.skeleton
+        from latentcert.models.language.anatomy import Anatomy
+
+        return Anatomy.of(skeleton)
+
+    @property
+    def answers(self) -> list[str]:
+        return [] if self._is_encoder else self._given_answers
 
     @property
     def _config(self) -> Any:
@@ -73,19 +95,33 @@ class PromptModel:
     def last_site(self) -> str:
         return f"h{self._config.num_hidden_layers}"
 
-    @property
+    @cached_property
     def sites(self) -> list[str]:
-        """In order of depth."""
-        if self.settings.sites:
-            depths = {self._depth(site) for site in self.settings.sites}
-        else:
-            depths = {max(1, round(share * self._config.num_hidden_layers)) for share in _DEFAULT_DEPTHS}
-        return [f"h{depth}" for depth in sorted(depths)]
+        """In the order of the forward pass."""
+        blocks, given = self._config.num_hidden_layers, self.settings.sites
+        names = [given] if isinstance(given, str) else given or []
+        sites = {self._site(name) for name in names if name != ALL}
+        if ALL in names:
+            sites |= {Site(depth + 1) for depth in range(blocks)}
+        return list(map(str, sorted(sites or {Site(max(1, round(share * blocks))) for share in _DEFAULT_DEPTHS})))
 
-    def _depth(self, site: str) -> int:
-        if site not in (f"h{depth}" for depth in range(self._config.num_hidden_layers + 1)):
-            raise InputError(f'"{self.settings.model}" has no site "{site}". Choose from "h0" to "{self.last_site}".')
-        return int(site[1:])
+    @property
+    def widths(self) -> dict[str, int]:
+        return {name: self._anatomy.width_of(self._site(name)) for name in self.sites}
+
+    def _site(self, name: str) -> Site:
+        if (site := Site.parse(name)) is None or not self._anatomy.has(site):
+            raise InputError(f'"{self.settings.model}" has no site "{name}". It has {self._anatomy.listing()}.')
+        return site
+
+    def untrained(self, site: str, seed: int, device: str) -> "PromptModel":
+        model = self._model
+        from latentcert.models.devices import find_device
+        from latentcert.models.language.checkpoint import untrained_model
+
+        where = self._loaded[0].device if self._loaded else find_device(device)
+        loaded = untrained_model(model.config, model.dtype, seed, where), model.tokenizer
+        return PromptModel(self.settings.model_copy(update={"sites": [site]}), [], loaded)
 
     @property
     def weights_digest(self) -> str:
@@ -94,7 +130,7 @@ class PromptModel:
     def identity(self) -> dict[str, Json]:
         """Everything that results depend on, by content."""
         asked = {"chat_template", "thinking", "prefix", "answer_prefix", "position"}
-        resolved = {"dtype": self._model.dtype, "sites": self.sites, "answers": list(self.answers)}
+        resolved = {"dtype": self._model.dtype, "sites": self.sites, "answers": list(self._given_answers)}
         return {**self._model.digests, **resolved, **self.settings.model_dump(include=asked)}
 
     def provenance(self) -> dict[str, str]:
@@ -106,26 +142,35 @@ class PromptModel:
         }
 
     def notes(self) -> list[str]:
-        return [_HOOKED] if self._model.hooked else []
+        unanswered = self._is_encoder and bool(self._given_answers)
+        return [note for note, applies in ((_HOOKED, self._model.hooked), (_NO_ANSWERS, unanswered)) if applies]
 
-    def validate(self, texts: Sequence[str], ids: Sequence[object]) -> None:
+    def validate(self, texts: Sequence[str], ids: Sequence[object], positions: Array | None = None) -> None:
         """Refuse what the model cannot read or answer, without loading its weights."""
-        self._capture(texts, places(texts, ids))
+        self._capture(texts, places(texts, ids), positions)
 
     def cost(self, texts: Sequence[str]) -> dict[str, int]:
         """Tokens to compute with and without sharing, and the model's size, without loading its weights."""
         prompts = self._jobs.encoder.encode(texts)
+        tokens = sum(map(len, prompts))
         return {
-            "tokens": sum(map(len, prompts)),
-            "trie_tokens": sum(len(build_trie(prompts[rows])) for rows in shards(prompts)),
+            "tokens": tokens,
+            "trie_tokens": tokens
+            if self._is_encoder
+            else sum(len(build_trie(prompts[rows])) for rows in shards(prompts)),
             "parameters": self._model.parameters,
-            "width": self._config.hidden_size,
         }
 
-    def answer(self, texts: Sequence[str], scheduler: Scheduler, ids: Sequence[object] | None = None) -> Reading:
+    def answer(
+        self,
+        texts: Sequence[str],
+        scheduler: Scheduler,
+        ids: Sequence[object] | None = None,
+        positions: Array | None = None,
+    ) -> Reading:
         place = places(texts, ids)
-        job = self._capture(texts, place)
-        activations = {site: np.empty((len(job), self._config.hidden_size), np.float32) for site in self.sites}
+        job = self._capture(texts, place, positions)
+        activations = {site: np.empty((len(job), width), np.float32) for site, width in self.widths.items()}
         logits, mass = np.empty(job.answers.shape, np.float32), np.empty(len(job), np.float32)
         reasons = set()
         for rows, result in self._map(job, shards(job.prompts), scheduler, f"Reading {len(job):,} prompts"):
@@ -134,18 +179,23 @@ class PromptModel:
             mass[rows] = result.arrays["mass"]
             reasons.add(result.facts["plain"])
         notes = [f"The plain forward pass was used, because {why}." for why in sorted(reasons - {None})]
-        final_tokens = self._jobs.encoder.final_tokens(job.prompts)
+        final_tokens = self._jobs.encoder.tokens_at(job.prompts, job.lengths - 1)
+        if (job.places != job.lengths - 1).any():
+            read = Counter(self._jobs.encoder.tokens_at(job.prompts, job.places)).most_common()
+            notes.append(f"The token that is read is {listed([token for token, _ in read])}.")
         return Reading(activations, logits, mass, final_tokens, _EPSILON[self._model.dtype], notes)
 
-    def patch(self, texts: Sequence[str], site: str, vectors: Array, scheduler: Scheduler) -> Array:
-        depth, shape = self._depth(site), (len(texts), self._config.hidden_size)
+    def patch(
+        self, texts: Sequence[str], site: str, vectors: Array, scheduler: Scheduler, positions: Array | None = None
+    ) -> Array:
+        shape = (len(texts), self._anatomy.width_of(self._site(site)))
         if vectors.shape != shape:
             raise InputError(f"The patch at {site} has shape {vectors.shape}. Give one a prompt: {shape}.")
         place = places(texts)
-        job = self._jobs.job(texts, self.answers, place)
-        job = replace(job, patch_depth=depth, vectors=np.asarray(vectors, np.float32))
+        job = self._jobs.job(texts, self.answers, place, positions)
+        job = replace(job, patch_site=self._site(site), vectors=np.asarray(vectors, np.float32))
         logits = np.empty(job.answers.shape, np.float32)
-        cuts = shards(job.prompts, job.position, patched=True) if job.asks else []
+        cuts = shards(job.prompts, 0 if job.position is None else job.places, patched=True) if job.asks else []
         for rows, result in self._map(job, cuts, scheduler, f"Patching {site}"):
             name = f"logits after a patch at {site}"
             logits[rows] = self._finite(result.arrays["logits"], name, place, rows.start)
@@ -154,15 +204,13 @@ class PromptModel:
     def embed(self, texts: Sequence[str], last: int, scheduler: Scheduler) -> Array:
         if last < 1:
             raise InputError(f"A prompt's last {last} tokens have no mean. Ask for at least one.")
-        tails = [prompt[-last:] for prompt in self._jobs.job(texts, [], places(texts)).prompts]
-        job = Job(tails, np.empty((len(tails), 0), np.int64), -1)
+        job = self._jobs.own_words(texts, last)
         cuts = [slice(start, start + _EMBEDDED_ROWS) for start in range(0, len(job), _EMBEDDED_ROWS)]
         means = [part.arrays["means"] for _, part in self._map(job, cuts, scheduler, "Embedding", embed=True)]
         return np.concatenate(means or [np.empty((0, self._config.hidden_size), np.float32)])
 
-    def _capture(self, texts: Sequence[str], place: Place) -> Job:
-        depths = tuple(map(self._depth, self.sites))
-        return replace(self._jobs.job(texts, self.answers, place), depths=depths)
+    def _capture(self, texts: Sequence[str], place: Place, positions: Array | None) -> Job:
+        return replace(self._jobs.job(texts, self.answers, place, positions), sites=tuple(map(self._site, self.sites)))
 
     def _map(
         self, job: Job, cuts: list[slice], scheduler: Scheduler, label: str, embed: bool = False

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.closure.cost import closure_cost
+from latentcert.closure.live_model import positions
 from latentcert.dynamics.parts import forest_part
 from latentcert.method.contract import Cost
 from latentcert.schema.bundle import Bundle
@@ -20,7 +21,8 @@ def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Schedu
     # In the order of their text, prompts that share a prefix are neighbours.
     order = table["text"].arg_sort().to_numpy()
     back = np.argsort(order)
-    reading = live_model.answer(table["text"].gather(order).to_list(), scheduler, table["id"].gather(order).to_list())
+    ordered = table[order]
+    reading = live_model.answer(ordered["text"].to_list(), scheduler, ordered["id"].to_list(), positions(ordered))
     answers, logits, notes = live_model.answers, reading.logits[back], reading.notes
     if len(answers) == 1:
         # The only answer would be the likeliest whatever the model did.
@@ -46,8 +48,8 @@ def prompts_cost(live_model: PromptModel, sample: Sequence[str], counts: dict[st
     size = live_model.cost(sorted(sample))
     rows = sum(count["observations"] for count in counts.values())
     tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
-    maps = closure_cost(counts, [size["width"]] * len(live_model.sites))
-    cached = 4.0 * rows * size["width"] * len(live_model.sites)
+    widths = list(live_model.widths.values())
+    maps, cached = closure_cost(counts, widths), 4.0 * rows * sum(widths)
     return Cost(
         maps.seconds + 2 * size["parameters"] * tokens / _FLOPS,
         maps.memory_bytes + 5.0 * size["parameters"] + cached,

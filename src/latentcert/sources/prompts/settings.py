@@ -1,22 +1,23 @@
 """How a language model is loaded and asked."""
 
-import re
-from typing import Literal, Self
+import datetime
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from latentcert.schema.base import Settings
+from latentcert.models.language.sites import ALL, Site
+from latentcert.schema.base import Settings, Since
 
 
 class ModelSettings(Settings):
-    """A Hugging Face causal language model, and how prompts reach it."""
+    """A Hugging Face causal language model or encoder, and how prompts reach it."""
 
     model: str = Field(min_length=1)
     """A name on the Hugging Face hub, or a folder written by `save_pretrained`."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
-    sites: list[str] | None = None
-    """`hN` is the raw output of block N, `h0` the embedding. By default, four depths, the last included."""
+    sites: list[str] | Literal["all"] | None = None
+    """Such as `h4` (block 4's output), `h4.attn`, `h4.attn.0` (a head), `h4.mlp`, or `all` blocks. Default: four."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """What the model computes in. Activations are stored in float32 whatever it is."""
     chat_template: bool = False
@@ -27,19 +28,24 @@ class ModelSettings(Settings):
     """Text put before every prompt, such as worked examples."""
     answer_prefix: str | None = None
     """Text between a prompt and its answer. By default a space, or none after white space or a template."""
-    position: int = -1
-    """The token whose residual is captured and patched. A negative one counts from the end."""
+    date: Annotated[datetime.date, Field(strict=False), Since(2)] = datetime.date(2025, 1, 1)
+    """What a chat template takes for today, so that tomorrow's prompts are the same."""
+    position: int | Literal["mean"] = -1
+    """The token that is captured and patched, or the `mean` over all. A negative one counts from the end."""
     batch_size: int | None = Field(default=None, ge=1)
     """Prompts in one forward pass; by default, chosen for the device. It is no part of a study's identity."""
 
     @field_validator("sites")
     @classmethod
-    def _name_blocks(cls, sites: list[str] | None) -> list[str] | None:
+    def _name_blocks(cls, sites: list[str] | str | None) -> list[str] | str | None:
         if sites == []:
             raise ValueError('the list is empty. Name a site, such as "h4", or leave `sites` out')
-        for site in sites or []:
-            if not re.fullmatch(r"h(0|[1-9][0-9]*)", site):
-                raise ValueError(f'"{site}" is not a site. Write "h4" for the output of block 4')
+        for site in sites if isinstance(sites, list) else []:
+            if site != ALL and Site.parse(site) is None:
+                raise ValueError(
+                    f'"{site}" is not a site. Write "h4" for the output of block 4, "h4.attn", "h4.attn.0" or '
+                    '"h4.mlp" for a part of it, or "all"'
+                )
         return sites
 
     @model_validator(mode="after")

@@ -2,9 +2,11 @@
 
 from functools import cached_property
 
+from latentcert.closure.live_model import positions
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import require_site
 from latentcert.schema.bundle import Bundle
+from latentcert.schema.errors import InputError
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
 from latentcert.sources.files.observations import Observations
 from latentcert.sources.files.settings import TableSettings
@@ -40,6 +42,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             self.settings.renamed,
             self.settings.encoding,
             prompts=True,
+            positions="positions" in self.reads,
         )
 
     @cached_property
@@ -56,7 +59,12 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
         table, live_model = self._observations, self._live_model
         table.require_fit(self.protocol, self.reads)
         require_site(self.protocol.site, live_model.sites)
-        live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list())
+        if "position" in table.rows.columns and self.settings.position != -1:
+            raise InputError(
+                f'source.position is {self.settings.position!r}, and {table.name} has the column "position", which '
+                'gives each row\'s token. Leave the setting out, or set ignore = ["position"].'
+            )
+        live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list(), positions(table.rows))
         parts = {split: table.part(split)[0] for split in SPLITS}
         weights, counts = live_model.weights_digest, table.counts()
         unseen = set(parts["test"]["text"]).difference(parts["train"]["text"], parts["dev"]["text"])
@@ -69,6 +77,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             counts=counts,
             fingerprints=fingerprints(f"{reader}|{text}" for text in unseen for reader in (weights, ANY_MODEL)),
             cost=prompts_cost(live_model, parts["train"]["text"].to_list(), counts),
+            widths=live_model.widths,
             provenance=live_model.provenance(),
             notes=[*understood(table), *live_model.notes()],
         )
