@@ -8,7 +8,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import latentcert
-from tests import sensors, worlds
+from tests import families, sensors, worlds
 from tests.execution import tanks
 
 BUILDERS = {}
@@ -103,6 +103,60 @@ def continuous(out):
     latentcert.certify_closure(representations=sites, actions=pushes, states=states[..., 1:], out=out)
 
 
+def beside_noise(continuous=False):
+    """Episodes of a system of three dimensions, mixed with five of noise."""
+    random = rng()
+    turn, pushes = 0.9 * np.linalg.qr(random.standard_normal((3, 3)))[0], random.standard_normal((2, 3))
+    actions = random.standard_normal((50, 8, 2)) if continuous else random.integers(2, size=(50, 8))
+    states = families.play(
+        lambda x, a: x @ turn + (a @ pushes if continuous else pushes[a]), random.standard_normal((50, 3)), actions
+    )
+    latents = np.dstack([states + 0.01 * random.standard_normal(states.shape), random.standard_normal((50, 9, 5))])
+    return families.episodes(latents @ random.standard_normal((8, 8)) + 5, actions, states)
+
+
+def in_subspace(out, arguments, subspace="closed", **options):
+    latentcert.certify_closure(**arguments, out=out, protocol={"diagnostics": [], "subspace": subspace}, **options)
+
+
+@study
+def closed(out):
+    in_subspace(out, beside_noise())
+
+
+@study
+def closed_continuous_sites(out):
+    """One site has no closed part."""
+    arguments = beside_noise(continuous=True)
+    sites = {"hiss": np.random.default_rng(1).standard_normal((50, 9, 4)), "mixed": arguments["representations"]}
+    in_subspace(out, arguments | {"representations": sites}, gates={"subspace_unexplained": 0.2})
+
+
+@study
+def nothing_closed(out):
+    data = hexagon()
+    closure(out, data, rng().standard_normal(data.latents.shape), {"subspace": "closed"}, unseal="always")
+
+
+@study
+def closed_on_dev(out):
+    data = hexagon()
+    sites = {"all": data.latents, "half": data.latents[:, :6].astype(np.float32)}
+    closure(out, data, sites, {"subspace": "closed"}, unseal="never")
+
+
+@study
+def directions(out):
+    """One is given twice, one is faint and one is zero."""
+    in_subspace(out, beside_noise(), rng().standard_normal((8, 4))[:, [0, 1, 1, 2, 3]] * [1, 1, 2, 1e-9, 0])
+
+
+@study
+def written_directions(out):
+    protocol = f"[protocol]\ndiagnostics = []\nsubspace = {np.eye(12, 3).tolist()}\n"
+    latentcert.run(hexagon().write(out.with_name("study"), protocol), out)
+
+
 @study
 def carrier_sweep(out):
     path = out.with_suffix(".toml")
@@ -126,18 +180,24 @@ def learned(out):
     latentcert.run(path, out)
 
 
+def jars(trees=20):
+    data, names = worlds.grow(worlds.setters(3)[0], rng(), trees=trees), ("red", "green", "blue")
+    return data.table.with_columns(
+        text=pl.Series([f"jar {row} holds {names[state]} and is" for row, state in enumerate(data.state)]),
+        answer=pl.Series(names).gather(data.state),
+    )
+
+
+def ask(out, table, model, source, protocol=None, **options):
+    protocol = {"diagnostics": [], "patch_pairs": 10} | (protocol or {})
+    latentcert.certify_closure(table, out=out, model=str(model), source=source, protocol=protocol, **options)
+
+
 @study
 def prompts(out):
     from tests.tiny_models import save_tiny
 
-    data, names = worlds.grow(worlds.setters(3)[0], rng(), trees=20), ("red", "green", "blue")
-    table = data.table.with_columns(
-        text=pl.Series([f"jar {row} holds {names[state]} and is" for row, state in enumerate(data.state)]),
-        answer=pl.Series(names).gather(data.state),
-    )
-    model = save_tiny("llama", out.with_name("model"))
-    source, protocol = {"sites": ["h0", "h2"], "position": -3}, {"patch_pairs": 10}
-    closure(out, replace(data, table=table, latents=None), None, protocol, model=str(model), source=source)
+    ask(out, jars(), save_tiny("llama", out.with_name("model")), {"sites": ["h0", "h2"], "position": -3})
 
 
 def tables(values):

@@ -23,6 +23,11 @@ def array_digest(array: Array) -> str:
     return state.hexdigest()
 
 
+def directions_digest(directions: Array) -> str:
+    """As a study's identity holds it."""
+    return f"sha256:{array_digest(directions.astype(np.float64).reshape(len(directions), -1))}"
+
+
 def column_digest(column: pl.Series) -> str:
     state = hashlib.sha256(column.is_null().to_numpy().astype(np.uint8).tobytes())
     if column.dtype == pl.String:

@@ -1,6 +1,7 @@
 """A stored part as a forest, with its steps and paths."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.inference import codes, places
+from latentcert.audit.subspace import Subspace
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 
@@ -72,6 +74,13 @@ class Forest:
         self.labels = places(names, labels) if labels and names is not None else None
         self.action = self.text("action") if self.inputs is None else pl.repeat(CONTINUOUS, len(self.unit), eager=True)
         self.plain: Array = self.text("tag_scaffold").is_null().to_numpy()
+        self._coordinates: dict[str, Floats] = {}
+
+    def within(self, subspaces: Mapping[str, Subspace]) -> "Forest":
+        """The same part, in which each of these sites is its coordinates."""
+        other = copy.copy(self)
+        other._coordinates = {name: subspace.coordinates(self.site(name)) for name, subspace in subspaces.items()}
+        return other
 
     def _numbers(self, prefix: str) -> Floats | None:
         names = sorted(name for name in self.table.columns if name.startswith(prefix))
@@ -83,7 +92,7 @@ class Forest:
         return pl.repeat(None, self.table.height, dtype=pl.String, eager=True)
 
     def site(self, name: str) -> Array:
-        return self.bundle.arrays[f"site/{name}"]
+        return self._coordinates[name] if name in self._coordinates else self.bundle.arrays[f"site/{name}"]
 
     @cached_property
     def states(self) -> Array | None:

@@ -4,7 +4,9 @@ import itertools
 import tomllib
 from typing import Any
 
-from latentcert.audit.digests import json_digest
+import numpy as np
+
+from latentcert.audit.digests import directions_digest, json_digest
 from latentcert.audit.findings import Findings, brief
 from latentcert.audit.folder import Folder
 from latentcert.schema.base import Json
@@ -79,6 +81,8 @@ def _check_sweep(frozen: Json, here: Findings) -> None:
 def _check_cell(study: Json, settings: dict[str, Json], cell: Json, here: Findings) -> None:
     written = cell_study(study, settings)
     here.equal("the study's seed", written["seed"], cell["seed"])
+    if _stands_for(cell["protocol"].get("subspace"), directions := written["protocol"].get("subspace")):
+        cell = _with(cell, ["protocol", "subspace"], directions)
     # The identity leaves out paths, and the study leaves out what is null or differs between cells.
     for section in ("source", "protocol", "gates"):
         for key, value in written[section].items():
@@ -86,6 +90,13 @@ def _check_cell(study: Json, settings: dict[str, Json], cell: Json, here: Findin
                 here.equal(f"the study's {section}.{key}", value, cell[section].get(key))
     chosen = all(_value(written | cell, settings, axis) == value for axis, value in study.get("primary", {}).items())
     here.equal("whether it is primary", cell["primary"], chosen)
+
+
+def _stands_for(frozen: Json, written: Json) -> bool:
+    """Whether the identity holds the digest of a subspace's directions, which the study writes out or points to."""
+    if isinstance(written, list):
+        return frozen == directions_digest(np.array(written))
+    return written not in (None, "whole", "closed") and str(frozen).startswith("sha256:")
 
 
 def _value(cell: Json, settings: dict[str, Json], axis: str) -> Json:

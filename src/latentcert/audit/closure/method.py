@@ -13,12 +13,13 @@ from latentcert.audit.closure.commutators import commutativity
 from latentcert.audit.closure.dynamics import Dynamics
 from latentcert.audit.closure.guards import ByChange
 from latentcert.audit.closure.parts import read_parts
-from latentcert.audit.closure.patches import causal_use
+from latentcert.audit.closure.patches import causal_use, flip_rates
 from latentcert.audit.closure.primary import choose_primary
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.closure.scales import changes_beyond_jitter
 from latentcert.audit.closure.site import Fitting, Site, check_site, reader_sample
 from latentcert.audit.closure.strata import state_available
+from latentcert.audit.closure.subspaces import Reduced, check_subspace
 from latentcert.audit.closure.whole_state import ByLevel, WholeState, changes_at_all
 from latentcert.audit.figures import Claimed, Stage
 from latentcert.audit.forest import Forest
@@ -48,6 +49,7 @@ class _Version:
     dynamics: type[Dynamics]
     caveats: Callable[[Stage, Cell, SiteRows, Mapping[str, Decided]], None] = lambda *_: None
     rehearses: bool = False
+    counts_flips: bool = False
     refuses_other_metrics: bool = False
     """Else a stored metric that the manual does not define is taken on trust."""
 
@@ -61,29 +63,43 @@ class _Fit:
 
 
 def _stages(version: _Version, cell: Cell) -> Iterator[tuple[str, Stage]]:
-    parts, labels = read_parts(cell)
+    whole, labels = read_parts(cell)
+    reduced = _check_subspaces(version.fitting, cell, whole["train"])
+    subspaces = {name: each.subspace for name, each in reduced.items() if each}
+    parts = {name: part.within(subspaces) for name, part in whole.items()}
     train, dev = parts["train"], parts["dev"]
-    fit = _check_fit(version, cell, train, dev, labels)
+    fit = _check_fit(version, cell, train, dev, labels, reduced)
     development = _development(cell, fit.primary, len(labels))
     if version.rehearses and cell.unseal == "never" and dev.steps:
         add_rehearsal(_RULES, development, _score(version, cell, fit, Held.rehearsal(cell, parts))[0])
+        # A stage that rehearses is stored without caveats, even its own.
+        development.caveats.clear()
     yield _complete(version, cell, DEVELOPMENT, development)
     if TEST not in parts:
         return
     stage, rows = _score(version, cell, fit, Held.test(cell, parts))
     version.caveats(stage, cell, rows, decide_opened(_RULES, development, stage))
     if cell.identity["source"]["kind"] == "learned":
-        stage.metrics |= measures(cell, parts)
+        stage.metrics |= measures(cell, whole)
     yield _complete(version, cell, TEST, stage)
 
 
-def _check_fit(version: _Version, cell: Cell, train: Forest, dev: Forest, labels: list[str]) -> _Fit:
+def _check_subspaces(fitting: Fitting, cell: Cell, train: Forest) -> dict[str, Reduced | None]:
+    """For each site, in order."""
+    setting, acting = fitting.subspace(cell), fitting.acting(train)
+    with cell.about("fitted").reading():
+        return {name: check_subspace(cell, name, setting, train, acting) for name in train.bundle.facts["sites"]}
+
+
+def _check_fit(
+    version: _Version, cell: Cell, train: Forest, dev: Forest, labels: list[str], reduced: Mapping[str, Reduced | None]
+) -> _Fit:
     facts, here = cell.bundle("fitted").facts, cell.about("fitted")
     scaffold = choose_scaffold(train, dev)
     here.equal("the list of labels", facts["labels"] or [], labels)
     here.equal("the scaffold", facts["scaffold"], scaffold)
     here.equal("the model", facts["model"], train.bundle.facts["model"])
-    sites = [check_site(cell, name, train, dev, scaffold, version.fitting) for name in train.bundle.facts["sites"]]
+    sites = [check_site(cell, name, train, dev, scaffold, version.fitting, each) for name, each in reduced.items()]
     allowed = choose_primary(cell, sites, dev)
     chosen = facts["primary"] if facts["primary"] in allowed else allowed[0]
     here.equal("the primary site", facts["primary"], chosen)
@@ -104,7 +120,8 @@ def _score(version: _Version, cell: Cell, fit: _Fit, held: Held) -> tuple[Stage,
         rows = SiteRows(cell, site, held, fit.algebra, on_trial)
         _sealed(found, version, cell, rows, fit.scaffold)
         scored[site.name] = found, rows
-        by_site |= {f"site.{site.name}.{name}": value for name, value in found.metrics.items()}
+        own = found.metrics | (site.reduced.metrics if site.reduced else {})
+        by_site |= {f"site.{site.name}.{name}": value for name, value in own.items()}
     stage, rows = scored[fit.primary.name]
     if len(fit.sites) > 1:
         stage.metrics |= by_site
@@ -121,6 +138,10 @@ def _complete(version: _Version, cell: Cell, name: str, stage: Stage) -> tuple[s
 def _development(cell: Cell, site: Site, states: int) -> Stage:
     scales = site.scales
     stage = informative(cell, scales.norm, scales.spread, scales.displacement, scales.rounding)
+    if site.reduced:
+        stage.check("informative", "subspace_rank", site.reduced.subspace.rank, ">=", 1.0, "ours")
+        stage.metrics |= site.reduced.metrics
+        stage.caveats.add("subspace")
     stage.measure("chart.rank", scales.source_rank)
     stage.measure("states", states or None)
     stage.measure("one_step.dev", site.dev_error())
@@ -132,7 +153,10 @@ def _sealed(stage: Stage, version: _Version, cell: Cell, rows: SiteRows, scaffol
     if rows.live:
         rows.here.on_trust("What the live predictor returned: it is scored as stored.")
     state_available(stage, cell, site.readout, rows.part, probe, rows.train)
-    causal_use(stage, cell, rows.part, rows.table("patches"), rows.here.about(f"site {site.name}"))
+    patches, here = rows.table("patches"), rows.here.about(f"site {site.name}")
+    causal_use(stage, cell, rows.part, patches, here)
+    if version.counts_flips and "causal.pairs" in stage.metrics and patches is not None:
+        flip_rates(stage, rows.part, patches, here)
     dynamics = version.dynamics(stage, cell, rows, probe)
     dynamics.one_step()
     dynamics.composition()
@@ -159,14 +183,20 @@ _FIRST = Method(
 
 _SECOND = replace(
     _FIRST,
-    gates=_FIRST.gates | STATE_GATES | {"least_step": 0.1},
+    gates=_FIRST.gates | STATE_GATES | {"least_step": 0.1, "subspace_unexplained": 0.25},
     stages=partial(
         _stages,
         _Version(
-            Fitting(ByVariable.of_rows, changes_beyond_jitter, lambda cell: cell.gates["least_step"]),
+            Fitting(
+                ByVariable.of_rows,
+                changes_beyond_jitter,
+                lambda cell: cell.gates["least_step"],
+                lambda cell: cell.protocol["subspace"],
+            ),
             ByChange,
             caveats=caveats,
             rehearses=True,
+            counts_flips=True,
             refuses_other_metrics=True,
         ),
     ),

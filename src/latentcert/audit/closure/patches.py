@@ -42,6 +42,28 @@ def causal_use(stage: Stage, cell: Cell, part: Forest, patches: pl.DataFrame | N
     stage.check("causal_use", "effect", effect.mean(), ">=", cell.gates["causal_effect"], "ours")
 
 
+def flip_rates(stage: Stage, part: Forest, patches: pl.DataFrame, here: Findings) -> None:
+    here = here.about("its patches")
+    answer = places(part.text("answer"), part.bundle.facts["answers"])
+    source, target = (patches[f"{name}_row"].to_numpy() for name in ("source", "target"))
+    already = part.bundle.arrays["answer_logits"][source].argmax(axis=1) == answer[target]
+    donors = [donor for donor in _DONORS if donor in patches.columns]
+    due = {f"flip_{name}": pl.Boolean for name in ("unpatched", *donors)}
+    if {name: dtype for name, dtype in patches.schema.items() if name.startswith("flip_")} != due:
+        raise here.fatal(f"do not have just the boolean columns {', '.join(due)}")
+    stage.measure("causal.flippable", int(np.sum(~already)))
+    with here.verifying("Patches whose flips agree with the stored logits and margins: {}.", patches.height):
+        same = np.array_equal(patches["flip_unpatched"].to_numpy(), already)
+        here.require(same, "have a flip_unpatched that is not the stored logits'")
+        for donor in donors:
+            flips, margin = patches[f"flip_{donor}"].to_numpy(), patches[donor].to_numpy()
+            # The likeliest answer is not behind the start's, and of two answers the one ahead is the likeliest.
+            against = np.where(flips, margin < 0, (margin > 0) & (len(part.bundle.facts["answers"]) == 2))
+            here.require(not against.any(), f"have a flip_{donor} that its margin rules out")
+            if not already.all():
+                stage.measure(f"causal.flip_rate.{donor}", flips[~already].mean())
+
+
 def _check_draw(cell: Cell, part: Forest, patches: pl.DataFrame | None, here: Findings) -> None:
     """That the patched rows are of the kind that the method draws, and as many."""
     answer = places(part.text("answer"), part.bundle.facts["answers"])

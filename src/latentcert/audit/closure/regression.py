@@ -16,11 +16,12 @@ from latentcert.schema.base import Array, Floats
 
 def design_for(part: Forest, site: Array, walks: Walks, with_state: bool) -> Design | None:
     inputs = part.inputs_of(walks)
-    if inputs is None:
-        return None
-    sources = rows_of(site, walks.source)
+    return None if inputs is None else design_of(rows_of(site, walks.source), inputs, with_state)
+
+
+def design_of(sources: Tall, inputs: Floats, with_state: bool) -> Design:
     mean = sources.mean()
-    scale = (np.sqrt(sources.mean_square(mean) / sources.width) or 1.0) if with_state else 0.0
+    scale = np.sqrt(sources.mean_square(mean) / sources.width) if with_state else 0.0
     deviation = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1.0)
     return Design(mean, np.array([scale]), inputs.mean(axis=0), deviation)
 

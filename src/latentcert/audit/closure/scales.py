@@ -61,9 +61,15 @@ def changes_beyond_jitter(train: Forest, steps: Walks) -> bool:
 
 
 def check_scales(
-    train: Forest, name: str, stored: Json, acting: list[str], least_share: float, here: Findings
+    train: Forest,
+    name: str,
+    stored: Json,
+    acting: list[str],
+    least_share: float,
+    rounding: float | None,
+    here: Findings,
 ) -> tuple[Scales, list[str]]:
-    """Also gives the scored actions: those of `acting` that move."""
+    """Also gives the scored actions: those of `acting` that move. `rounding` is given in a subspace."""
     site = train.site(name)
     moved = {action: lengths(site, walks) for action, walks in train.steps.items()}
     displacement = np.sqrt(np.mean(np.concatenate(list(moved.values())) ** 2))
@@ -83,7 +89,7 @@ def check_scales(
         "norm": norm,
         "spread": Near(spread, blur),
         "displacement": displacement,
-        "rounding": norm * train.bundle.facts["precision"][name] / 2,
+        "rounding": norm * train.bundle.facts["precision"][name] / 2 if rounding is None else rounding,
         "variance": Near(variance, blur * (2 * np.sqrt(variance) + blur)),
         # A distance found through inner products is good to the root of the rounding error.
         "repeat_radius": Near(radius, min(1e-13 * spread**2 / radius, 1e-7 * spread) if radius else 0),

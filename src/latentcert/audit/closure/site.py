@@ -9,6 +9,7 @@ from latentcert.audit.blocks import Tall, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.refit import MapAudit, Maps
 from latentcert.audit.closure.scales import Scales, check_scales
+from latentcert.audit.closure.subspaces import Reduced
 from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest, Walks, spread_evenly
 from latentcert.audit.state.readout import Readout, Sample
@@ -23,6 +24,12 @@ class Fitting:
     """Checks those of the site with that name and facts, from `train` and `dev`."""
     changes_state: Callable[[Forest, Walks], bool]
     least_share: Callable[[Cell], float] = lambda _: 0.0
+    subspace: Callable[[Cell], str] = lambda _: "whole"
+
+    def acting(self, train: Forest) -> list[str]:
+        """The actions that are not idle by their state."""
+        stateless = not train.variables.width
+        return [action for action, steps in train.steps.items() if stateless or self.changes_state(train, steps)]
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Site:
     maps: Maps
     readout: Readout | None
     """None without a state."""
+    reduced: Reduced | None
+    """None on the whole site."""
 
     def dev_error(self) -> float | None:
         errors = [self.maps.dev_error[action] for action in self.scored if action in self.maps.dev_error]
@@ -45,17 +54,19 @@ def has_live_predictor(cell: Cell) -> bool:
     return cell.identity["inputs"].get("predictor") is not None
 
 
-def check_site(cell: Cell, name: str, train: Forest, dev: Forest, scaffold: str | None, fitting: Fitting) -> Site:
+def check_site(
+    cell: Cell, name: str, train: Forest, dev: Forest, scaffold: str | None, fitting: Fitting, reduced: Reduced | None
+) -> Site:
+    """In a subspace, the parts give its coordinates."""
     here, facts = cell.about("fitted").about(f"site {name}"), cell.bundle("fitted").facts["sites"][name]
-    stateless = not train.variables.width
-    acting = [action for action, steps in train.steps.items() if stateless or fitting.changes_state(train, steps)]
-    scales, scored = check_scales(train, name, facts, acting, fitting.least_share(cell), here)
+    acting, rounding = fitting.acting(train), reduced.rounding if reduced else None
+    scales, scored = check_scales(train, name, facts, acting, fitting.least_share(cell), rounding, here)
     maps = MapAudit(cell, name, train, dev, scales, here).run(scored, scaffold)
-    if stateless:
+    if not train.variables.width:
         here.require(not facts["probes"], "holds probes, though there is no state to read")
-        return Site(name, scales, scored, [], maps, None)
+        return Site(name, scales, scored, [], maps, None, reduced)
     hidden = [action for action in acting if action not in scored]
-    return Site(name, scales, scored, hidden, maps, fitting.probes(cell, name, facts, train, dev, here))
+    return Site(name, scales, scored, hidden, maps, fitting.probes(cell, name, facts, train, dev, here), reduced)
 
 
 def reader_sample(cell: Cell, site: Site, dev: Forest, on_trial: bool) -> Sample:
