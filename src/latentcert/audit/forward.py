@@ -1,87 +1,64 @@
-"""A plain forward pass of one prompt, with one hook. Only recapture imports it, so the rest needs no torch."""
+"""A plain forward pass of one prompt, with hooks. Only recapture imports it, so the rest needs no torch."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
+from latentcert.audit.loading import is_encoder, load_model
+from latentcert.audit.taps import Tap, blocks_of, find_tap
+from latentcert.audit.tokens import Tokens
 from latentcert.schema.base import Floats, Json
-from latentcert.schema.errors import InputError
 
 
 class PlainModel:
     def __init__(self, name: str, revision: str | None, settings: dict[str, Json], device: str) -> None:
-        self.settings, options = settings, {"revision": revision or "main", "trust_remote_code": False}
-
-        def load(loader: Any, **more: Any) -> Any:
-            try:
-                return loader.from_pretrained(name, local_files_only=True, **options, **more)
-            except OSError:
-                return loader.from_pretrained(name, **options, **more)
-
-        try:
-            config = load(transformers.AutoConfig)
-            causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            loader = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
-            self.tokenizer = load(transformers.AutoTokenizer)
-            self.dtype = getattr(torch, settings["dtype"])
-            self.model = load(loader, dtype=self.dtype, attn_implementation="eager").to(device).eval()
-        except Exception as error:
-            raise InputError(
-                f'Recapture could not load the model "{name}" on the device "{device}" ({str(error)[:200]}). '
-                "Give its folder or hub name as the model."
-            ) from error
-        count = config.get_text_config().num_hidden_layers
-        stacks = (module for module in self.model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
-        self.blocks = next(stack for stack in stacks if len(stack) == count)
+        self.settings, self.dtype = settings, getattr(torch, settings["dtype"])
+        self.model, tokenizer = load_model(name, revision, self.dtype, settings["chat_template"], device)
+        self.encoder = is_encoder(self.model.config)
+        self.tokens = Tokens(tokenizer, settings, self.encoder)
+        self.blocks = blocks_of(self.model, self.encoder)
 
     @property
     def tolerance(self) -> float:
         """The relative difference that another device, kernel or order of sums may make."""
         return max(5e-4, 16 * torch.finfo(self.dtype).eps)
 
-    def _prompt(self, text: str) -> str:
-        text = self.settings["prefix"] + text
-        if not self.settings["chat_template"]:
-            return text
-        switch = {} if self.settings["thinking"] is None else {"enable_thinking": self.settings["thinking"]}
-        message = [{"role": "user", "content": text}]
-        return self.tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True, **switch)
-
-    def _tokens(self, prompt: str) -> list[int]:
-        return self.tokenizer(prompt, add_special_tokens=not self.settings["chat_template"])["input_ids"]
-
-    def answer_tokens(self, text: str, answers: list[str]) -> list[int]:
-        prompt, gap = self._prompt(text), self.settings["answer_prefix"]
-        if gap is None:
-            gap = "" if self.settings["chat_template"] or prompt[-1].isspace() else " "
-        return [self._tokens(prompt + gap + answer)[len(self._tokens(prompt))] for answer in answers]
-
-    def run(self, text: str, sites: list[str], donor: Floats | None = None) -> tuple[dict[str, Floats], Floats]:
-        """The sites, and the next token's logits. A donor is written over the sites."""
+    def run(
+        self, row: dict[str, Json], sites: list[str], donor: Floats | None = None
+    ) -> tuple[dict[str, Floats], Floats]:
+        """A row's sites, and the next token's logits (none for an encoder). A donor is written over the sites."""
         seen: dict[str, Floats] = {}
-        position = self.settings["position"]
+        position = self.settings["position"] if row.get("position") is None else row["position"]
 
-        def visit(site: str, hidden: torch.Tensor) -> None:
-            seen[site] = hidden[0, position].double().cpu().numpy()
-            if donor is not None:
-                hidden[0, position] = torch.tensor(donor).to(hidden)
+        def visit(site: str, tap: Tap, hidden: torch.Tensor) -> None:
+            tokens = tap.view(hidden)
+            wide = tokens.cpu().double()
+            seen[site] = np.array((wide.mean(dim=0) if position == "mean" else wide[position]).numpy())
+            if donor is not None and position == "mean":
+                tokens.copy_(wide + torch.tensor(donor - seen[site]))
+            elif donor is not None:
+                tokens[position] = torch.tensor(donor).to(tokens)
 
-        def after(site: str) -> Callable[..., None]:
-            return lambda _, __, output: visit(site, output if torch.is_tensor(output) else output[0])
+        def before(site: str, tap: Tap, _: object, args: Any, kwargs: Any) -> None:
+            visit(site, tap, args[0] if args else kwargs["hidden_states"])
 
-        def before(_: object, args: Any, kwargs: Any) -> None:
-            visit("h0", args[0] if args else kwargs["hidden_states"])
+        def after(site: str, tap: Tap, _: object, __: object, output: Any) -> None:
+            visit(site, tap, output if torch.is_tensor(output) else output[0])
 
         with ExitStack() as hooks, torch.no_grad():
             for site in sites:
-                if site == "h0":
-                    hooks.enter_context(self.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
-                else:
-                    hooks.enter_context(self.blocks[int(site[1:]) - 1].register_forward_hook(after(site)))
-            tokens = torch.tensor([self._tokens(self._prompt(text))], device=self.model.device)
+                tap = find_tap(self.blocks, self.model.config, site)
+                hooks.enter_context(
+                    tap.module.register_forward_pre_hook(partial(before, site, tap), with_kwargs=True)
+                    if tap.at_input
+                    else tap.module.register_forward_hook(partial(after, site, tap))
+                )
+            tokens = torch.tensor([self.tokens.of(row["text"])], device=self.model.device)
+            if self.encoder:
+                self.model(input_ids=tokens)
+                return seen, np.zeros(0)
             logits = self.model(input_ids=tokens, use_cache=False).logits[0, -1]
-        return seen, np.asarray(logits.double().cpu())
+        return seen, logits.cpu().double().numpy()

@@ -13,24 +13,35 @@ from latentcert.audit.digests import json_digest
 from latentcert.audit.findings import Findings
 from latentcert.audit.frozen import cell_study
 from latentcert.audit.maps import stored_map
+from latentcert.audit.revisions import revision_of
+from latentcert.audit.subspace import stored_subspace
 from latentcert.schema.base import Floats, Json
 from latentcert.schema.errors import missing_extra
 
 if TYPE_CHECKING:
     from latentcert.audit.forward import PlainModel
 
-_PATCHES = {"dev": ("fitted", ""), "test": ("scored", "test")}
+# The part that was patched, the event whose bundle has the tables, and how their names begin.
+_PATCHES = (
+    ("dev", ("fitted", ""), "patches/"),
+    ("dev", ("scored", "development"), "dev/patches/"),
+    ("test", ("scored", "test"), "patches/"),
+)
 
 
 def has_model(cell: Cell) -> bool:
     return isinstance(cell.identity["inputs"].get("model"), dict)
 
 
+def _settings(cell: Cell) -> dict[str, Json]:
+    return {"date": cell.identity["source"].get("date")} | cell.identity["inputs"]["model"]
+
+
 def run_again(cells: list[Cell], frozen: Json, count: int, name: str | None, device: str, findings: Findings) -> None:
     """`count` prompts and as many patches, for each of the study's models."""
     by_model: dict[str, list[Cell]] = {}
     for cell in filter(has_model, cells):
-        by_model.setdefault(json_digest(cell.identity["inputs"]["model"]), []).append(cell)
+        by_model.setdefault(json_digest(_settings(cell)), []).append(cell)
     if not by_model:
         findings.on_trust("Recapture: this study ran no language model, so there is nothing to run again.")
         return
@@ -42,24 +53,28 @@ def run_again(cells: list[Cell], frozen: Json, count: int, name: str | None, dev
     random = np.random.default_rng()
     for members in by_model.values():
         source = cell_study(frozen["study"], frozen["settings"][members[0].number])["source"]
-        settings = members[0].identity["inputs"]["model"]
+        settings = _settings(members[0])
         address = os.path.expanduser(name or source["model"])  # noqa: PTH111 (a hub name is no path)
-        model = PlainModel(address, source.get("revision"), settings, device)
+        # Another repository need not have the run's commit.
+        revision = revision_of(members[0], frozen) if name in (None, source["model"]) else source.get("revision")
+        model = PlainModel(address, revision, settings, device)
+        for cell in members:
+            _sites(model, cell)
         parts = {cell.events["loaded", part]["path"]: (cell, part) for cell in members for part in cell.parts}
         sizes = [_observations(*each).height for each in parts.values()]
         for place, row in _sample(sizes, count, random):
             _prompt(model, *list(parts.values())[place], row)
         tables = [
-            (cell, part, key.removeprefix("patches/"), table)
+            (cell, part, key.removeprefix(prefix), cell.about(*event), table)
             for cell in members
-            for part, event in _PATCHES.items()
+            for part, event, prefix in _PATCHES
             if event in cell.events
             for key, table in cell.bundle(*event).tables.items()
-            if key.startswith("patches/")
+            if key.startswith(prefix)
         ]
         for place, row in _sample([table.height for *_, table in tables], count, random):
-            cell, part, site, table = tables[place]
-            _patch(model, cell, part, site, table.row(row, named=True))
+            cell, part, site, here, table = tables[place]
+            _patch(model, cell, part, site, table.row(row, named=True), here)
     findings.on_trust("The model's hashes: recapture knows the model by its outputs on the sample.")
 
 
@@ -79,17 +94,26 @@ def _logit_slack(model: "PlainModel", logits: Floats) -> float:
     return model.tolerance * max(np.abs(logits[np.isfinite(logits)]).max(), 1.0)
 
 
+def _sites(model: "PlainModel", cell: Cell) -> None:
+    """That no site of the study was left out, which for "all" only the model can tell."""
+    asked = cell.identity["source"].get("sites")
+    if names := set([asked] if isinstance(asked, str) else asked or []):
+        every = {f"h{number + 1}" for number in range(len(model.blocks))} if "all" in names else set()
+        stored = cell.bundle("loaded", "train").facts["sites"]
+        cell.about("loaded", "train").equal("the set of sites", sorted(stored), sorted(names - {"all"} | every))
+
+
 def _prompt(model: "PlainModel", cell: Cell, part: str, row: int) -> None:
     bundle, stored = cell.bundle("loaded", part), _observations(cell, part).row(row, named=True)
     here = cell.about("loaded", part).about(f'the prompt "{stored["id"]}"')
-    sites, logits = model.run(stored["text"], bundle.facts["sites"])
+    sites, logits = model.run(stored, bundle.facts["sites"])
     with here.verifying("Prompts run again through a plain forward pass: {}."):
         for site, found in sites.items():
             kept = bundle.arrays[f"site/{site}"][row]
-            gap = np.linalg.norm(kept - found) / np.linalg.norm(found) if kept.shape == found.shape else np.inf
+            gap = np.linalg.norm(kept - found) / (np.linalg.norm(found) or 1.0) if kept.shape == found.shape else np.inf
             here.require(gap <= model.tolerance, f"site {site} differs from the model's by a relative {gap:.2g}")
         if bundle.facts.get("answers"):
-            tokens, slack = model.answer_tokens(stored["text"], bundle.facts["answers"]), _logit_slack(model, logits)
+            tokens, slack = model.tokens.answers(stored["text"], bundle.facts["answers"]), _logit_slack(model, logits)
             gap = np.abs(bundle.arrays["answer_logits"][row] - logits[tokens]).max()
             here.require(gap <= slack, f"an answer's logit differs from the model's by {gap:.2g}")
             if stored.get("answer_mass") is not None:
@@ -98,12 +122,12 @@ def _prompt(model: "PlainModel", cell: Cell, part: str, row: int) -> None:
                 here.require(same, f"answer_mass is {stored['answer_mass']}, but the model gives {mass}")
 
 
-def _patch(model: "PlainModel", cell: Cell, part: str, site: str, patch: dict[str, Json]) -> None:
-    bundle, fitted = cell.bundle("loaded", part), cell.bundle("fitted")
-    source, target = (_observations(cell, part).row(patch[key], named=True) for key in ("source_row", "target_row"))
-    here = cell.about(*_PATCHES[part]).about(f'the patch of "{target["id"]}" at {site}')
+def _donors(cell: Cell, part: str, site: str, patch: dict[str, Json]) -> dict[str, Floats]:
+    """What each donor writes at the site."""
+    fitted, target = cell.bundle("fitted"), _observations(cell, part).row(patch["target_row"], named=True)
     rows = np.array([patch[f"{name}_row"] for name in ("source", "target", "wrong")])
-    points = take(bundle.arrays[f"site/{site}"], rows)
+    whole, subspace = take(cell.bundle("loaded", part).arrays[f"site/{site}"], rows), stored_subspace(fitted, site)
+    points = subspace.coordinates(whole) if subspace else whole
     donors = {"target": points[1], "wrong": points[2]}
     components = [target[name] for name in sorted(target) if name.startswith("action_")]
     word, inputs = (["all"], np.array([components])) if components else ([target["action"]], None)
@@ -111,10 +135,21 @@ def _patch(model: "PlainModel", cell: Cell, part: str, site: str, patch: dict[st
         donor = {"action": "map", "translation": "translation"}.get(entry["kind"])
         if donor and entry["word"] == word and patch.get(donor) is not None:
             donors[donor] = stored_map(entry, fitted.arrays)(points[:1], inputs)[0]
-    before, after = model.answer_tokens(source["text"], [source["answer"], target["answer"]])
+    return {name: subspace.patched(whole[0], donor) for name, donor in donors.items()} if subspace else donors
+
+
+def _patch(model: "PlainModel", cell: Cell, part: str, site: str, patch: dict[str, Json], here: Findings) -> None:
+    source, target = (_observations(cell, part).row(patch[key], named=True) for key in ("source_row", "target_row"))
+    here, answers = here.about(f'the patch of "{target["id"]}" at {site}'), cell.bundle("loaded", part).facts["answers"]
+    tokens = model.tokens.answers(source["text"], answers)
+    before, after = answers.index(source["answer"]), answers.index(target["answer"])
     with here.verifying("Patches run again, with each donor: {}."):
-        for donor, vector in donors.items():
-            logits = model.run(source["text"], [site], vector)[1]
-            margin = logits[after] - logits[before]
-            same = abs(patch[donor] - margin) <= 2 * _logit_slack(model, logits)
+        for donor, vector in _donors(cell, part, site, patch).items():
+            logits = model.run(source, [site], vector)[1]
+            scores, slack = logits[tokens], 2 * _logit_slack(model, logits)
+            margin, lead = scores[after] - scores[before], scores[after] - np.delete(scores, after).max()
+            same = abs(patch[donor] - margin) <= slack
             here.require(same, f"the margin with the donor {donor} is {patch[donor]}, but the model gives {margin}")
+            if (flip := f"flip_{donor}") in patch:
+                same = abs(lead) <= slack or patch[flip] == (lead > 0)
+                here.require(same, f"{flip} is {patch[flip]}, but the model puts the target's answer {lead:.3g} ahead")

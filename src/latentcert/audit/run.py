@@ -75,7 +75,9 @@ def audit_run(
                 with findings.guard("the stored prompts and patches"):
                     run_again(cells, frozen, recapture, model, device, findings)
             elif any(map(has_model, cells)):
-                findings.on_trust("The model's activations, answers and patched margins: recapture checks a sample.")
+                findings.on_trust(
+                    "The model's activations, answers, patched margins and flips: recapture checks a sample."
+                )
     findings.on_trust("The times in the ledger, provenance, and that the author kept no look off the record.")
     findings.on_trust(
         "The wording of reasons and notes, and the report with its figures and tables: only their hashes."
