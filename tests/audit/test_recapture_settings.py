@@ -108,6 +108,13 @@ def test_patches_in_a_subspace(study, subspace, position):
     recaptures(study(protocol={"subspace": subspace}, position=position))
 
 
+def test_patches_of_an_action_that_is_not_scored(study):
+    first_step, still = pl.col("id").str.ends_with("/0"), pl.col("state") == pl.col("state").shift()
+    idle = first_step & (pl.col("id").str.count_matches("/") == 1) & (still | (pl.col("split") == "test"))
+    table = jars(10).with_columns(action=pl.when(idle).then(pl.lit("idle")).otherwise("action"))
+    recaptures(study(table=table, protocol={"patch_pairs": 20}, position=-2))
+
+
 def test_the_patches_of_a_rehearsal(study):
     run = study(options={"unseal": "never"})
     recaptures(run)

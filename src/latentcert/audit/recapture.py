@@ -131,10 +131,12 @@ def _donors(cell: Cell, part: str, site: str, patch: dict[str, Json]) -> dict[st
     donors = {"target": points[1], "wrong": points[2]}
     components = [target[name] for name in sorted(target) if name.startswith("action_")]
     word, inputs = (["all"], np.array([components])) if components else ([target["action"]], None)
-    for entry in fitted.facts["sites"][site]["maps"]:
-        donor = {"action": "map", "translation": "translation"}.get(entry["kind"])
-        if donor and entry["word"] == word and patch.get(donor) is not None:
-            donors[donor] = stored_map(entry, fitted.arrays)(points[:1], inputs)[0]
+    maps = {entry["kind"]: entry for entry in fitted.facts["sites"][site]["maps"] if entry["word"] == word}
+    for donor, kind in (("map", "action"), ("translation", "translation")):
+        if patch.get(donor) is not None:
+            # Only a scored action has a translation. For any other, both donors are the start itself.
+            scored = "translation" in maps
+            donors[donor] = stored_map(maps[kind], fitted.arrays)(points[:1], inputs)[0] if scored else points[0]
     return {name: subspace.patched(whole[0], donor) for name, donor in donors.items()} if subspace else donors
 
 
