@@ -187,10 +187,10 @@ def test_a_planted_fault_is_caught(certificate, fault, tmp_path, monkeypatch):
 
 
 def test_one_test_row_in_a_fit_is_caught(tmp_path, monkeypatch, cli):
-    from latentcert.dynamics.forest import Forest
+    from latentcert.closure.subspace import ProjectedForest
 
     data = worlds.carried(*worlds.dihedral(), np.random.default_rng(0), trees=50, width=12, noise=0.15)
-    honest = Forest.at
+    honest = ProjectedForest.at
 
     def leaking(self, site):
         array = np.array(honest(self, site))
@@ -198,6 +198,6 @@ def test_one_test_row_in_a_fit_is_caught(tmp_path, monkeypatch, cli):
             array[1] = data.latents[data.is_test][1]
         return array
 
-    monkeypatch.setattr(Forest, "at", leaking)
+    monkeypatch.setattr(ProjectedForest, "at", leaking)
     status, _, errors = cli("audit", run("closure", tmp_path))
     assert (status, "fitted/" in errors) == (4, True)

@@ -38,6 +38,7 @@ def with_rehearsal(development: Findings, rehearsed: Findings | None, rules: Seq
         arrays=development.arrays | prefixed("dev", rehearsed.arrays),
         exhibits=[table, *development.exhibits, *shown],
         remarks=development.remarks,
+        caveats=development.caveats,
         notes=[
             f"Rehearsed on dev, {rules[-1].name} would be {headline.verdict}. {headline.reason} {_CAUTION}",
             *development.notes,

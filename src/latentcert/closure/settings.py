@@ -20,7 +20,7 @@ class ClosureProtocol(ProtocolSettings):
 
     arrays = {"subspace": ("whole", "closed")}
 
-    subspace: Annotated[str | list[list[float]], Since(2)] = "whole"
+    subspace: Annotated[str | list[float] | list[list[float]], Since(2)] = "whole"
     """What is tested: the `whole` site, the `closed` part that a search finds, or an array's span (width, k)."""
     site: str | None = None
     """The primary site. Default: chosen on `dev`."""

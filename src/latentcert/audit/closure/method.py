@@ -72,8 +72,6 @@ def _stages(version: _Version, cell: Cell) -> Iterator[tuple[str, Stage]]:
     development = _development(cell, fit.primary, len(labels))
     if version.rehearses and cell.unseal == "never" and dev.steps:
         add_rehearsal(_RULES, development, _score(version, cell, fit, Held.rehearsal(cell, parts))[0])
-        # A stage that rehearses is stored without caveats, even its own.
-        development.caveats.clear()
     yield _complete(version, cell, DEVELOPMENT, development)
     if TEST not in parts:
         return

@@ -18,7 +18,7 @@ _PROJECTIONS = {
     ),
     "mlp": (
         *("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "mlp.Wo", "feed_forward.w2"),
-        *("output.dense", "ffn.lin2"),
+        *("output.dense", "ffn.lin2", "ffn.down_proj"),
     ),
 }
 """The last linear layer of each part of a block, as the architectures name it."""
