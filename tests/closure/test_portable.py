@@ -84,12 +84,16 @@ def test_the_probe_gives_states_as_they_were_given(name, version, tmp_path, no_r
     assert read.tolist() == states.tolist() if name == "dials" else read == pytest.approx(states, abs=0.02)
     with pytest.raises(InputError, match="takes representations of width"):
         certificate.probe()(np.zeros(3))
+    with pytest.raises(InputError, match="not finite"):
+        certificate.probe()(np.nan * data["representations"])
 
 
 def test_a_stored_version_1_probe_reads_its_labels():
     certificate = latentcert.load(STORED)
     states = StoredRun(STORED).bundle("loaded", None, "test").tables["observations"]["state"].to_numpy()
-    assert (certificate.probe()(certificate.latents("test")) == states).mean() == certificate.metrics["probe.accuracy"]
+    assert (certificate.probe()(certificate.latents("test")).astype(str) == states).mean() == certificate.metrics[
+        "probe.accuracy"
+    ]
 
 
 def test_the_arrows_of_an_exact_system_end_on_the_true_steps_and_those_of_a_noisy_one_do_not(tmp_path, no_report):

@@ -62,12 +62,32 @@ def test_a_planted_system_is_found_at_its_exact_dimension(beside, continuous, se
     )
 
 
-def test_mixing_the_coordinates_changes_no_figure():
-    data, _ = planted(np.random.default_rng(0), unmoved=5)
-    mixed = data | {"representations": data["representations"] @ np.random.default_rng(1).standard_normal((32, 32))}
-    plain, other = (judge_closure(each, protocol=CLOSED)[1] for each in (data, mixed))
-    for name in ("subspace.rank", "one_step.relative", "composition.relative", "one_step.effect", "probe.accuracy"):
-        assert other[name] == pytest.approx(plain[name], rel=1e-4)
+def test_a_site_that_is_closed_whole_has_its_own_figures():
+    data, _ = planted(np.random.default_rng(0), noise=0, mixed=True)
+    whole, closed = (judge_closure(data, protocol=protocol)[1] for protocol in ({}, CLOSED))
+    for name in ("one_step.relative", "composition.relative", "one_step.effect", "probe.accuracy"):
+        assert closed[name] == pytest.approx(whole[name], rel=1e-4)
+
+
+def test_a_faint_code_of_the_action_does_not_hide_an_action_that_no_map_predicts():
+    rng = np.random.default_rng(0)
+    actions, moves = rng.integers(4, size=(150, 13)), 0.5 * np.array([[1, 0], [0, 1], [-1, -1], [0, 0]])
+
+    def step(x, a):
+        return x + moves[a] + 0.45 * (a == 3)[:, None] * np.sin(5 * x)
+
+    states = play(step, 2 * rng.standard_normal((150, 2)), actions[:, 1:])
+    data = episodes(np.dstack([states, 1e-3 * np.eye(4)[actions]]), actions[:, 1:], states)
+    claims, metrics, _ = judge_closure(data, protocol=CLOSED)
+    assert (metrics["subspace.rank"], claims["one_step"].verdict) == (5, "NOT_SUPPORTED")
+
+
+def test_a_faint_context_does_not_make_memorised_starts_new():
+    rng = np.random.default_rng(0)
+    actions = rng.integers(2, size=(100, 10))
+    states = play(lambda s, a: (s + 1 + a) % 5, rng.integers(5, size=100), actions)
+    latents = rng.standard_normal((5, 16))[states] + 1e-4 * rng.standard_normal((100, 1, 16))
+    assert judge_closure(episodes(latents, actions, states), protocol=CLOSED)[0]["one_step"].verdict == "UNTESTABLE"
 
 
 def test_left_out_errors_are_those_of_refitting_without_each_step():

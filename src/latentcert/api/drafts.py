@@ -175,7 +175,8 @@ def draft_of(
         source[key] = {str(name): setting(f"{key}[{name}]", value) for name, value in each.items()}
     study = {key: value for key, value in options.items() if key in Study.model_fields}
     # As a setting's own text, a wide array would swell the study's files.
-    if isinstance(protocol := options.get("protocol"), Mapping) and protocol.get("subspace") is not None:
-        study["protocol"] = {**protocol, "subspace": setting("subspace", protocol["subspace"])}
+    if isinstance(protocol := options.get("protocol"), Mapping) and "subspace" in protocol:
+        subspace = "whole" if protocol["subspace"] is None else protocol["subspace"]
+        study["protocol"] = {**protocol, "subspace": setting("subspace", subspace)}
     draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
     return replace(draft, name=f"certify_{certificate}", attachments=attachments)

@@ -70,7 +70,7 @@ def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
     alike = [(label, claim) for label, claim in cells if claim.verdict == verdict]
     label, example = alike[0]
     where = f"In all {len(cells)} cells" if len(alike) == len(cells) else f"In {len(alike)} of {len(cells)} cells"
-    if verdict != Verdict.SUPPORTED:
+    if verdict != Verdict.SUPPORTED or any(claim.reason != example.reason for _, claim in alike):
         where += f", such as {label}"
     return example.model_copy(
         update={

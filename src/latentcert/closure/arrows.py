@@ -39,7 +39,7 @@ def arrows_figure(evidence: SiteEvidence) -> list[Exhibit]:
         if (predicted := evaluation.endpoints.observed(starts, (action,), moves)) is not None:
             panels.append(
                 Arrows(
-                    title="" if moves.inputs is not None else action,
+                    title="" if moves.inputs is not None else f"Action {action}",
                     axis=f"the plane that holds {spectrum.values[:2].sum() / spectrum.values.sum():.0%} of the motion",
                     points=placed(others),
                     starts=placed(starts),

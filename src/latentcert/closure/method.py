@@ -124,9 +124,9 @@ def _subspace_sentence(cell: ClosureCell) -> str:
     found = (
         "found on the training rows without labels: from whitened principal components, directions were dropped until "
         f"the maps left under {cell.gates.subspace_unexplained:g} of the variance unexplained along each, leaving one "
-        "step out. Distances were taken in its whitened coordinates"
+        "step out"
     )
-    how = found if cell.protocol.subspace == "closed" else "spanned by given directions, with orthonormal coordinates"
+    how = found if cell.protocol.subspace == "closed" else "spanned by given directions"
     return f" All of this was done in a subspace {how}. Any patch replaced that subspace alone."
 
 

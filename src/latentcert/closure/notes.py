@@ -67,7 +67,8 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
         simplest = "The simplest family that meets the gate is a plain translation."
         remarks["one_step"] = f"{simplest} {remarks.get('one_step', '')}".strip()
     causal = [flip_remark(found.metrics)]
-    if isinstance(cell.live_model, LiveLanguageModel) and fitted.primary == cell.live_model.last_site:
+    at_the_end = isinstance(cell.live_model, LiveLanguageModel) and fitted.primary == cell.live_model.last_site
+    if at_the_end and all_pass(found.checks["causal_use"]):
         causal.append(_READ_OUT if fitted.sites[fitted.primary].subspace else _TAUTOLOGY)
     return remarks | ({"causal_use": " ".join(causal).strip()} if any(causal) else {})
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from latentcert.closure.maps import ActionMap, Design
 from latentcert.closure.sites import SiteFit
 from latentcert.closure.subspace import Subspace
+from latentcert.dynamics.state import as_given
 from latentcert.numerics.ridge import Affine
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError
@@ -120,7 +121,8 @@ class Map:
 class StateProbe:
     """A run's probe. Call it on representations (..., width) for their states, as the run was given them.
 
-    One label gives text (...). Several variables, or numbers, give (..., variables): floats if all are numbers, and
+    One label gives text (...), or whole numbers if all its values are such.
+    Several variables, or numbers, give (..., variables): floats if all are numbers, and
     else objects.
     """
 
@@ -138,8 +140,10 @@ class StateProbe:
         values, fit = _Arrays().given(h), self._fit
         _require_width(self, values, len(fit.subspace.reader if fit.subspace else fit.probes["true"].centre))
         rows = values.reshape(-1, values.shape[-1])
+        if not np.isfinite(rows).all():
+            raise InputError(f"{self!r} got a value that is not finite. Leave such rows out.")
         read = fit.read(fit.subspace.coordinates(rows) if fit.subspace else rows, "true")
-        states = fit.state.decode(read) if fit.state else np.array(self._labels)[read] if read.ndim == 1 else read
+        states = fit.state.decode(read) if fit.state else as_given(self._labels)[read] if read.ndim == 1 else read
         return states.reshape((*values.shape[:-1], *states.shape[1:]))
 
 

@@ -26,20 +26,24 @@ def scan_figure(checks: SiteChecks, primary: str) -> Exhibit:
     claims_in_order = list(checks[primary])
     names = sorted(gated, key=lambda name: claims_in_order.index(name.partition(":")[0]))
     names = [name for name in names if any(made.passed is not None for each in gated[name].values() for made in each)]
-    outcomes = Grid(
-        title="Every check",
-        rows=names,
-        columns=list(checks),
-        values=[[_outcome(gated[name].get(site)) for site in checks] for name in names],
-        legend=["supported", "not supported", "untestable"],
-    )
-    # A p-value, or a score against its own control, says no more than the grid does.
+    outcomes = [
+        Grid(
+            title=f"{claim}: every check",
+            rows=[name.partition(": ")[2] for name in own],
+            columns=list(checks),
+            values=[[_outcome(gated[name].get(site)) for site in checks] for name in own],
+            legend=["supported", "not supported", "untestable"],
+        )
+        for claim in claims_in_order
+        if (own := [name for name in names if name.startswith(f"{claim}: ")])
+    ]
+    # A p-value, or a score against its own control, says no more than the grids do.
     drawn = [name for name in names if not re.search("beats_|_over_permuted|rank_test", name)]
     return Figure(
         name="sites",
         title="By depth",
         caption=f"Each check's worst value at each site, beside its gate. The claims rest on {primary} alone.",
-        panels=[outcomes, *(_panel(name, gated[name], list(checks), primary) for name in drawn)],
+        panels=[*(_panel(name, gated[name], list(checks), primary) for name in drawn), *outcomes],
     )
 
 

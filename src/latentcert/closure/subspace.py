@@ -22,11 +22,10 @@ class Subspace:
 
     reader: Floats
     writer: Floats
-    """Both (width, rank)."""
+    """Both (width, rank). The writer's columns are orthonormal, so distances are the representation's own."""
 
     @classmethod
     def spanned_by(cls, directions: Floats) -> Self:
-        """With orthonormal coordinates, so that distances are the representation's own."""
         lengths = np.linalg.norm(directions, axis=0)
         axes, singular, _ = np.linalg.svd(directions / np.where(lengths > 0, lengths, 1.0), full_matrices=False)
         basis = np.ascontiguousarray(axes[:, singular > _DEPENDENT * singular[0]])
@@ -50,10 +49,8 @@ class Subspace:
         """Its share of the training rows' variance, and the error that their dtype alone can put in its coordinates."""
         rows = Matrix.of(train.at(site), np.flatnonzero(train.ordinary))
         mean = rows.mean()
-        variance, gram, inside = rows.scatter(mean), self.writer.T @ self.writer, 0.0
-        for block in rows.slices():
-            z = (rows.read(block) - mean) @ self.reader
-            inside += float((z @ gram * z).sum()) / rows.rows
+        variance = rows.scatter(mean)
+        inside = sum(float(np.square((rows.read(b) - mean) @ self.reader).sum()) for b in rows.slices()) / rows.rows
         # Rounding is spread evenly over the columns, and the reader may magnify it.
         gain = np.linalg.norm(self.reader) / np.sqrt(rows.width)
         rounding = train.bundle.facts["precision"][site] / 2 * np.sqrt(variance + mean @ mean) * gain

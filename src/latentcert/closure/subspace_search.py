@@ -24,7 +24,7 @@ _KEPT_SHARE, _TIE = 0.8, 1e-6
 
 
 def closed_subspace(train: Forest, site: str, idle: Sequence[str], unexplained: float) -> Subspace:
-    """Its coordinates are white, so it is the same study after any invertible mixing of the site's own."""
+    """The search is white, so no invertible mixing of the site's columns changes what it finds."""
     array, every = train.at(site), train.steps()
     steps = [moves for action, moves in every.items() if action not in idle] or list(every.values())
     most = max(_STEPS_IN_ALL // len(steps), _STEPS_OF_AN_ACTION)
@@ -43,9 +43,9 @@ def closed_subspace(train: Forest, site: str, idle: Sequence[str], unexplained: 
             break
         kept = min(max(int((shares < unexplained).sum()), int(_KEPT_SHARE * size)), size - 1)
         basis = basis @ np.linalg.qr(directions[:, : _untied(shares, kept)])[0]
-    # The first coordinates are then those that are longest in the representation.
-    basis = basis @ np.linalg.eigh(basis.T * np.square(spread) @ basis)[1][:, ::-1]
-    return Subspace(axes / spread @ basis, axes * spread @ basis)
+    # Distances are the site's own again. White ones would magnify a faint code of the action until it hid every error.
+    writer, lengths, turn = np.linalg.svd(spread[:, None] * basis, full_matrices=False)
+    return Subspace(axes / spread @ basis @ turn.T * lengths, axes @ writer)
 
 
 def _components(spectrum: Spectrum, steps: Sequence[Moves]) -> int:

@@ -4,7 +4,8 @@ States, true or read, are arrays (rows, variables). A number is standardised. A 
 training rows, or `UNSEEN`.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -15,11 +16,17 @@ from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.errors import listed
 
 UNSEEN = -1
+WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _STILL, _ROUNDING = 1e-6, 1e-12
 
 
 def state_columns(table: pl.DataFrame) -> list[str]:
     return ["state"] if "state" in table.columns else sorted(n for n in table.columns if n.startswith("state_"))
+
+
+def as_given(labels: Sequence[str]) -> Array:
+    """Labels are kept as text, whole numbers too."""
+    return np.array(labels).astype(np.int64 if all(map(WHOLE_NUMBER.fullmatch, labels)) else str)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Variable:
         return places.to_numpy().astype(np.float64)
 
     def decode(self, values: Floats) -> Array:
-        return values * self.scale + self.mean if self.labels is None else np.array(self.labels)[values.astype(int)]
+        return values * self.scale + self.mean if self.labels is None else as_given(self.labels)[values.astype(int)]
 
     def known(self, values: Floats) -> Array:
         return np.ones(len(values), bool) if self.labels is None else values != UNSEEN

@@ -62,6 +62,8 @@ def test_a_position_column_picks_each_rows_token(tmp_path, no_report):
         certified(table, tmp_path / "both", {"position": "mean"})
     with pytest.raises(latentcert.InputError, match=r'ignore = \["position"\]'):
         certified(table.with_columns(position=pl.lit("left")), tmp_path / "words")
+    with pytest.raises(latentcert.InputError, match="its text has another answer"):
+        certified(table.with_columns(text=pl.lit("the jar is"), position=0), tmp_path / "shared")
     old = certified(table.with_columns(position=pl.lit("left")), tmp_path / "old", method_version=1)
     assert "causal.flippable" not in old.metrics
 
@@ -110,10 +112,10 @@ def test_a_scan_gets_one_figure_of_every_gated_value_against_depth(tmp_path):
     certificate = certified(pl.DataFrame(paintings()), tmp_path, {"sites": sites})
     exhibits = StoredRun(tmp_path).bundle("scored", 0, "test").facts["exhibits"]
     (figure,) = (each for each in exhibits if each["name"] == "sites")
-    grid, *panels = figure["panels"]
-    (errors,) = (panel for panel in panels if panel["title"] == "one_step: error")
+    panels = {panel["title"]: panel for panel in figure["panels"]}
+    errors, grid = panels["one_step: error"], panels["one_step: every check"]
     assert {one["name"]: one["x"] for one in errors["series"]} == {"hN.mlp": [1, 2], "hN": [1, 2, 3, 4]}
     assert errors["series"][1]["values"][2] == certificate.metrics["site.h3.one_step.worst_action"]
     gated = {made.name for made in certificate.claims["one_step"].checks if made.passed is not None}
-    assert gated <= {row.split()[1] for row in grid["rows"]}
+    assert gated <= {row.split()[0] for row in grid["rows"]}
     assert "By depth" in certificate.report.read_text()

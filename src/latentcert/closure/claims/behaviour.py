@@ -46,7 +46,7 @@ def _conditions(forest: Forest) -> pl.Series:
 
 def behaviour_checks(cell: ClosureCell, held: Forest) -> ChecksAndMetrics:
     if not answers(held) or not held.table["answer"].count():
-        lacks = "No model was asked. Use prompts with an answer column, or add answer and model_answer columns."
+        lacks = "No model answered. Give a causal model prompts and answers, or add answer and model_answer."
         return [untestable("accuracy", lacks)], {}
     conditions = _conditions(held)
     checks = []

@@ -86,7 +86,7 @@ def _predicted_donors(held: Forest, array: Array, fit: SiteFit, start: Array, ta
 
 def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetrics:
     if rows is None:
-        lacks = 'Patching needs a live model: use kind = "prompts", with answers that the actions change.'
+        lacks = 'Patching needs a causal language model: use kind = "prompts", with answers that the actions change.'
         return [untestable("effect", lacks)], {}
 
     def rise(donor: str, over: str) -> Array:

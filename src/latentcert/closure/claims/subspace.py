@@ -7,7 +7,7 @@ from latentcert.numerics.digits import number
 
 _NONE = (
     "No part of the representation is closed: affine maps predict no direction from itself and its like. "
-    "Try another site, or more steps of the rarest action"
+    "Try another site or more steps of the rarest action, and bring columns of very different sizes to one scale"
 )
 
 
@@ -22,7 +22,7 @@ def subspace_checks(fit: SiteFit) -> ChecksAndMetrics:
 def described(fit: SiteFit) -> str:
     assert fit.subspace is not None and fit.subspace_variance is not None
     return (
-        f"{fit.subspace.rank} of {len(fit.subspace.reader)} dimensions, with "
+        f"{fit.subspace.rank} of {len(fit.subspace.reader)} dimensions, which account for "
         f"{number(100 * fit.subspace_variance, 2)}% of the variance"
     )
 

@@ -12,13 +12,14 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from latentcert.dynamics.state import WHOLE_NUMBER
 from latentcert.readers.arrays import read_as_stored
 from latentcert.readers.cells import is_missing
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 
 MOST_ACTIONS = 256
-_JOINED, _WHOLE = re.compile(r"\[(.*\|.*)\]", re.DOTALL), re.compile(r"-?(0|[1-9][0-9]{0,17})")
+_JOINED = re.compile(r"\[(.*\|.*)\]", re.DOTALL)
 
 
 def as_numpy(value: Any, name: str) -> Array:
@@ -123,12 +124,12 @@ class OwnActions:
         """A table's labels are text. Where all are whole numbers they become such, to index an embedding."""
         if {name.lower() for name in names} <= {"true", "false"}:
             return cls({name: name.lower() == "true" for name in names})
-        return cls({name: int(name) for name in names} if all(map(_WHOLE.fullmatch, names)) else {})
+        return cls({name: int(name) for name in names} if all(map(WHOLE_NUMBER.fullmatch, names)) else {})
 
     def _value(self, name: str) -> Any:
         if name in self.known or (parts := _parts(name)) is None:
             return self.known.get(name, name)
-        return np.array([self.known.get(part, int(part) if _WHOLE.fullmatch(part) else part) for part in parts])
+        return np.array([self.known.get(part, int(part) if WHOLE_NUMBER.fullmatch(part) else part) for part in parts])
 
     def for_predictor(self, predictor: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """It gets one plain label, or (n, components)."""

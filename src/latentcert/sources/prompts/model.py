@@ -1,6 +1,5 @@
 """A Hugging Face language model, live, for closure. Torch is imported only on first use."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -181,8 +180,8 @@ class PromptModel:
         notes = [f"The plain forward pass was used, because {why}." for why in sorted(reasons - {None})]
         final_tokens = self._jobs.encoder.tokens_at(job.prompts, job.lengths - 1)
         if (job.places != job.lengths - 1).any():
-            read = Counter(self._jobs.encoder.tokens_at(job.prompts, job.places)).most_common()
-            notes.append(f"The token that is read is {listed([token for token, _ in read])}.")
+            read = sorted(set(self._jobs.encoder.tokens_at(job.prompts, job.places)))
+            notes.append(f"The token that is read is {listed(read)}.")
         return Reading(activations, logits, mass, final_tokens, _EPSILON[self._model.dtype], notes)
 
     def patch(

@@ -2,6 +2,8 @@
 
 from functools import cached_property
 
+import polars as pl
+
 from latentcert.closure.live_model import positions
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import require_site
@@ -55,15 +57,26 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
     def live_model(self) -> PromptModel:
         return self._live_model
 
+    def _require_sound_positions(self) -> None:
+        rows, name = self._observations.rows, self._observations.name
+        if self.settings.position != -1:
+            raise InputError(
+                f'source.position is {self.settings.position!r}, and {name} has the column "position", which '
+                'gives each row\'s token. Leave the setting out, or set ignore = ["position"].'
+            )
+        answers = pl.col("answer").drop_nulls().n_unique().over("text")
+        if self._live_model.answers and len(ids := rows.filter(answers > 1)["id"]):
+            raise InputError(
+                f'{name}, row "{ids[0]}": its text has another answer in another row, and the model answers after a '
+                "text's last token. End each text at its position, or leave out the answer column."
+            )
+
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         table, live_model = self._observations, self._live_model
         table.require_fit(self.protocol, self.reads)
         require_site(self.protocol.site, live_model.sites)
-        if "position" in table.rows.columns and self.settings.position != -1:
-            raise InputError(
-                f'source.position is {self.settings.position!r}, and {table.name} has the column "position", which '
-                'gives each row\'s token. Leave the setting out, or set ignore = ["position"].'
-            )
+        if "position" in table.rows.columns:
+            self._require_sound_positions()
         live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list(), positions(table.rows))
         parts = {split: table.part(split)[0] for split in SPLITS}
         weights, counts = live_model.weights_digest, table.counts()
