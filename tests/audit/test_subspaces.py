@@ -2,12 +2,14 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from latentcert.audit import audit_run
 from latentcert.audit.closure.search import _before_a_tie, _left_out
 from tests.audit.forging import bundle, caught, edit, edit_array, edit_json, facts, nudge, rewrite_all
 
 SITE = ["facts", "sites", "latent"]
+TURN = np.array([[0.6, 0, 0.8], [0, 1, 0], [-0.8, 0, 0.6]])
 
 
 def edit_subspace(run, change, matrices=("reader", "writer")):
@@ -38,8 +40,12 @@ def test_the_rank_is_recomputed(built, name, ranks):
     [
         ("closed", lambda m: m[:, :2], ("reader", "writer"), "has rank 2, but the search finds 3"),
         ("closed", lambda m: m + 1e-4 * np.roll(m, 1, axis=0), ("reader",), "not the one that the search finds"),
-        ("closed", nudge, ("reader", "writer"), "in white coordinates"),
-        ("closed", lambda m: m + 1e-4 * np.roll(m, 1, axis=0), ("writer",), "not the covariance times"),
+        ("closed", nudge, ("reader", "writer"), "writer is not orthonormal"),
+        ("closed", nudge, ("reader",), "not the regression"),
+        ("closed", lambda m: m * [1, 1, 0], ("reader",), "not the one that the search finds"),
+        ("closed", lambda m: m @ TURN, ("reader", "writer"), "in uncorrelated coordinates"),
+        ("closed", lambda m: m[:, ::-1], ("reader", "writer"), "order of their singular values"),
+        ("closed", lambda m: np.roll(m, 1, axis=0), ("writer",), "not the regression"),
         ("nothing_closed", lambda m: np.eye(12, 1), ("reader", "writer"), "has rank 1, but the search finds 0"),
         ("directions", lambda m: m[:, :2], ("reader", "writer"), "has rank 2, but the directions span 3"),
         ("directions", lambda m: np.roll(m, 1, axis=0), ("reader", "writer"), "not the span of the directions"),
@@ -50,6 +56,18 @@ def test_another_subspace(copy, name, change, matrices, words):
     run = copy(name)
     edit_subspace(run, change, matrices)
     assert caught(run, "fitted/", words)
+
+
+def test_white_coordinates_in_place_of_the_sites_own(copy):
+    run = copy("closed")
+    fitted = bundle(run, "fitted")
+    reader = load_file(fitted / "arrays.safetensors")[facts(fitted)["sites"]["latent"]["subspace"]["reader"]]
+    train = load_file(bundle(run, "loaded", "train") / "arrays.safetensors")["site/latent"]
+    deviations = np.std(train @ reader, axis=0)
+    # The span, WᵀR = I and every patch stay as they were: only distances change.
+    edit_subspace(run, lambda matrix: matrix / deviations, ["reader"])
+    edit_subspace(run, lambda matrix: matrix * deviations, ["writer"])
+    assert caught(run, "fitted/", "writer is not orthonormal")
 
 
 def test_other_directions_with_their_own_span(copy):

@@ -60,7 +60,7 @@ def check_subspace(cell: Cell, name: str, setting: str, train: Forest, acting: l
 def _share_of_variance(subspace: Subspace, points: Tall) -> float:
     mean = points.mean()
     whole = points.mean_square(mean)
-    inside = sum(np.sum(((block - mean) @ subspace.reader @ subspace.writer.T) ** 2) for _, block in points.blocks())
+    inside = sum(np.sum(((block - mean) @ subspace.reader) ** 2) for _, block in points.blocks())
     return Near(inside / points.rows / whole if whole else 0.0, 1e-12)
 
 
@@ -74,25 +74,34 @@ def _check_given(stored: Subspace, directions: Floats, digest: str, here: Findin
         raise here.fatal(f"the subspace has rank {stored.rank}, but the directions span {axes.shape[1]} dimensions")
     if not close(axes @ (axes.T @ stored.reader), stored.reader, _TOLERANCE):
         raise here.fatal("the subspace is not the span of the directions")
-    orthonormal = close(stored.reader.T @ stored.reader, np.eye(stored.rank), 1e-10)
-    if not (orthonormal and close(stored.writer, stored.reader, 1e-12)):
+    if not (_orthonormal(stored.reader) and close(stored.writer, stored.reader, 1e-12)):
         raise here.fatal("the subspace's reader and writer are not one orthonormal basis")
 
 
 def _check_found(stored: Subspace, search: Search, here: Findings) -> None:
+    # R = R₀ V S, so S is each coordinate's deviation. Dividing it out holds a faint one as tightly as a loud one.
+    deviations = np.sqrt(abs(np.sum(stored.reader * _times_covariance(stored.reader, search), axis=0)))
+    white = stored.reader / np.where(deviations > 0, deviations, np.nan)
     mine, slack = search.reader(0), _TOLERANCE
-    if not _gap(stored.reader, mine, search) <= slack:
+    if not _gap(white, mine, search) <= slack:
         # Whitening magnifies the rounding in faint components. The search is repeated to see by how much.
         alike = [reader for reader in map(search.reader, range(len(CUT_FACTORS))) if reader.shape[1] == stored.rank]
         if not alike:
             raise here.fatal(f"the subspace has rank {stored.rank}, but the search finds {mine.shape[1]}")
         slack += _MARGIN * max(_gap(reader, alike[0], search) for reader in alike)
-        if not _gap(stored.reader, alike[0], search) <= slack:
-            raise here.fatal("the subspace is not the one that the search finds, in white coordinates")
+        if not _gap(white, alike[0], search) <= slack:
+            raise here.fatal("the subspace is not the one that the search finds, in uncorrelated coordinates")
         here.on_trust("The last digits of a closed subspace, since its data has directions at the edge of precision.")
-    writer = _times_covariance(stored.reader, search)
-    if not close(stored.writer, writer, slack * np.linalg.norm(writer, axis=0)):
-        raise here.fatal("the subspace's writer is not the covariance times its reader")
+    if not _orthonormal(stored.writer):
+        raise here.fatal("the subspace's writer is not orthonormal, so its distances are not the site's own")
+    if not close(stored.writer, _times_covariance(white, search) / deviations, slack):
+        raise here.fatal("the subspace's writer is not the regression of the site on its coordinates")
+    if np.any(deviations[1:] > deviations[:-1] * (1 + slack)):
+        raise here.fatal("the subspace's coordinates are not in the order of their singular values")
+
+
+def _orthonormal(basis: Floats) -> bool:
+    return close(basis.T @ basis, np.eye(basis.shape[1]), 1e-10)
 
 
 def _times_covariance(reader: Floats, search: Search) -> Floats:
