@@ -8,7 +8,7 @@ from examples import rooms
 
 
 @torch.no_grad()
-def main(name="openai-community/gpt2", block=10, adjectives=rooms.ADJECTIVES):
+def main(name="openai-community/gpt2", block=12, adjectives=rooms.ADJECTIVES):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     certificate = latentcert.certify_closure(
         list(rooms.prompts(adjectives)),
@@ -29,7 +29,7 @@ def main(name="openai-community/gpt2", block=10, adjectives=rooms.ADJECTIVES):
         def steer(module, inputs, hidden, step=step):
             hidden[:, -1] = step(hidden[:, -1])
 
-        # The site "h10" is the output of the tenth block.
+        # The site "h12" is the output of the twelfth block.
         with model.transformer.h[block - 1].register_forward_hook(steer):
             steered[action] = answer()
     return certificate, steered
