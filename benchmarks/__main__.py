@@ -16,6 +16,7 @@ NAMES = (
     "rollout",
     "episodes",
     "verdicts",
+    "folds",
     "planning",
 )
 

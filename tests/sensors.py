@@ -3,6 +3,9 @@
 import numpy as np
 import polars as pl
 
+from latentcert.api.drafts import draft_of
+from tests.worlds import judge_draft
+
 ENTITIES, QUERIES, CATEGORIES = 95, 12, 4
 PANELS = [["q00", "q01", "q02"], ["q03", "q04", "q05"]]
 NAMES = {"entities": [f"e{i:03d}" for i in range(ENTITIES)], "queries": [f"q{i:02d}" for i in range(QUERIES)]}
@@ -47,3 +50,26 @@ def write(folder, modalities, panels=PANELS):
         f"{{ {files} }}\n{protocol}"
     )
     return folder / "study.toml"
+
+
+def sensed(latent, rng, features=10, noise=0.25, queries=18, repeats=2):
+    """Of any size, and at about unit variance."""
+    clean = np.einsum("ek,kqf->eqf", latent, rng.standard_normal((latent.shape[1], queries, features)))
+    return clean[:, :, None] / latent.shape[1] ** 0.5 + noise * rng.standard_normal(
+        (len(latent), queries, repeats, features)
+    )
+
+
+def related(rng, count=100, **options):
+    latent = rng.standard_normal((count, 3))
+    return {"touch": sensed(latent, rng, **options), "sound": sensed(latent, rng, **options)}
+
+
+def unrelated(rng, count=100):
+    return {name: sensed(rng.standard_normal((count, 3)), rng) for name in ("touch", "sound")}
+
+
+def judge(modalities, entities=None, source=None, **options):
+    """The claims, metrics and opened cell, with no folder and no report."""
+    options |= {"source": source or {}}
+    return judge_draft(draft_of("substitution", "files", {"entities": entities}, {"modalities": modalities}, options))

@@ -1,6 +1,7 @@
 """Real reports, in a real browser."""
 
 import csv
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import latentcert
 from latentcert.audit import audit_run
-from tests import worlds
+from tests import sensors, worlds
 from tests.report.browser import assert_page_is_sound
 
 AWKWARD = ["<script>alert(1)</script>", "[/bold]", "$\\frac$", "=1+1"]
@@ -47,3 +48,14 @@ def test_awkward_action_names_stay_text_everywhere(cli, tmp_path):
     assert cli("calibrate", run, "--trials", 1, "--power-trials", 1)[0] == 0
     for page in (run / "report.html", tmp_path / "compared.html", tmp_path / "run.calibration/report.html"):
         assert_page_is_sound(page)
+
+
+def test_whatever_a_sweep_exports_of_one_cell_names_it(tmp_path):
+    study = sensors.write(tmp_path / "files", sensors.shared_latent(np.random.default_rng(0)))
+    run = latentcert.run(study, tmp_path / "run", set={"sweep": [{"seed": [3, 4]}]}).path
+    whole = {"claims", "checks", "metrics", "cells", "cell_metrics"}
+    single = [file for file in (*run.glob("tables/*"), *run.glob("figures/*")) if file.stem not in whole]
+    assert len(single) > 5
+    for file in single:
+        assert "seed=3" in re.sub(r"<title>.*</title>|aria-label=\"[^\"]*\"| ", "", file.read_text()), file.name
+    assert "sweep of 2 cells, over seed" in (run / "methods.txt").read_text()

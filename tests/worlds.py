@@ -156,7 +156,7 @@ def judge_draft(draft):
     scheduler = Scheduler()
     plan = make_plan(draft, scheduler)
     (planned,) = plan.cells
-    parts = {name: planned.source.load(name, scheduler).in_memory() for name in ("train", "dev", "test")}
+    parts = {name: planned.source.load(name, scheduler).in_memory() for name in ("train", "dev", *plan.method.sealed)}
     opened = rehearse(plan.method, planned.cell, parts, scheduler)
     metrics = {name: value for found in opened.earlier.values() for name, value in found.metrics.items()}
     return claims_of(plan.method, opened.earlier), metrics, opened

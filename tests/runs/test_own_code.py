@@ -81,10 +81,11 @@ def test_an_unchanged_script_gives_its_stored_certificate_in_a_new_process(tmp_p
     assert cases.contents(tmp_path) == before
 
 
-def test_a_random_compiler_gets_its_stored_certificate_with_a_warning(tmp_path, caplog):
+def test_a_random_compiler_gets_its_stored_certificate_with_a_warning_under_version_1(tmp_path, caplog):
     rng = np.random.default_rng(0)
     noisy = make_pipeline(FunctionTransformer(lambda x: x + rng.normal(0, 0.1, x.shape)), Ridge())
-    assert with_compiler(noisy, tmp_path).model_dump() == with_compiler(noisy, tmp_path).model_dump()
+    first = with_compiler(noisy, tmp_path / "old", method_version=1)
+    assert with_compiler(noisy, tmp_path / "old").model_dump() == first.model_dump()
     assert "compiler answers differently each time" in caplog.text
 
 

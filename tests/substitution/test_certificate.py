@@ -173,10 +173,10 @@ def test_every_fault_of_the_panels_is_listed_at_once(certify):
 
 def test_missing_measurements_are_named_or_dropped(certify):
     modalities = shared_latent(np.random.default_rng(0))
-    modalities["sound"][1, 8, 0, 2] = modalities["touch"][90, 0, 1, 0] = np.nan
+    modalities["sound"][1, 2, 0, 2] = modalities["touch"][90, 8, 1, 0] = np.nan
     with pytest.raises(
         latentcert.InputError,
-        match=r'(?s)touch\.csv, row 2163: entity "e090".*sound\.csv, row 42: entity "e001", query "q08"',
+        match=r'(?s)sound\.csv, row 30: entity "e001", query "q02".*touch\.csv, row 2179: entity "e090"',
     ):
         certify(modalities)
     assert (

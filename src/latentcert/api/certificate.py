@@ -20,7 +20,7 @@ from latentcert.schema.base import Floats
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.claim import Verdict
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.substitution.model import stored_chart
+from latentcert.substitution.model import ResponseChart, stored_chart
 from latentcert.substitution.portable import PortableChart
 from latentcert.work.folders import user_path
 from latentcert.work.storage import read_json
@@ -87,8 +87,15 @@ class Certificate(CertificateRecord):
         run = StoredRun(self._path)
         if self.certificate == "execution":
             return response_chart(run.bundle("fitted", cell))
-        queries = run.bundle("loaded", cell, "train").facts["queries"]
-        return PortableChart(tuple(queries), stored_chart(run.bundle("fitted", cell)))
+        train, protocol = (
+            run.bundle("loaded", cell, "train"),
+            run.cells[run.first_primary if cell is None else cell]["protocol"],
+        )
+        if protocol.get("folds"):  # No one fold's chart is the study's, so this one is of all entities.
+            chart, _ = ResponseChart.of(train.arrays["responses"], protocol["basis_rank"], protocol["chart_rank"])
+        else:
+            chart = stored_chart(run.bundle("fitted", cell))
+        return PortableChart(tuple(train.facts["queries"]), chart)
 
     def _closure_fit(self, wanted: str, site: str | None, cell: int | None) -> tuple[Fitted, str]:
         if self.certificate != "closure":

@@ -96,8 +96,10 @@ def certify_substitution(
 ) -> Certificate:
     """Do two sensors, fitted apart, imply the same responses of an unseen entity?
 
-    Each modality is a table (`entity`, `query`, optional `repeat`, features) or an array in that order.
-    `compiler` is a scikit-learn regressor, or a dictionary of them by modality, in place of kernel ridge.
+    Each modality is a table (`entity`, `query`, optional `repeat`, features) or an array in that order. One that is
+    only evidence may have no query: one embedding for each entity.
+    `compiler` is a scikit-learn regressor or a torch module, or a dictionary of them by modality, in place of kernel
+    ridge.
     """
     compilers = (
         compiler if isinstance(compiler, Mapping) else {} if compiler is None else dict.fromkeys(modalities, compiler)

@@ -26,7 +26,7 @@ from latentcert.schema.bundle import Bundle, prefixed
 from latentcert.work.scheduler import Scheduler
 
 _EXECUTOR = ("readout/", "state/", "action/", "executor/")
-_INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank")
+_INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank", "history")
 _log = logging.getLogger("latentcert")
 
 
@@ -49,6 +49,7 @@ def fit(cell: ExecutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
         "readout": max(script_of(train, protocol.fit_words).readouts),
         "rank": chart.rank,
         "compilers": {},
+        **({"history": protocol.history} if protocol.history > 1 else {}),
     }
     frame = Bundle(chart.arrays(), facts=facts)
     frame.arrays.update(units(train, frame))
@@ -87,7 +88,7 @@ def instrument(fitted: Bundle, train: Bundle) -> Bundle:
     arrays = {name: array for name, array in fitted.arrays.items() if name.startswith(kept)}
     for word in fitted.facts["fit_words"]:
         arrays |= {name: train.arrays[name] for name in (f"actions/{word}", f"scored/{word}")}
-    return Bundle(arrays, facts={name: fitted.facts[name] for name in _INSTRUMENT_FACTS})
+    return Bundle(arrays, facts={name: fitted.facts[name] for name in _INSTRUMENT_FACTS if name in fitted.facts})
 
 
 def fit_compilers(

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -84,20 +85,22 @@ def _with_torch(name: str) -> Callable[..., Any]:
     return call
 
 
-def _describe(cell: ExecutionCell) -> str:
+def _describe(version: int, cell: ExecutionCell) -> str:
     protocol, gates = cell.protocol, cell.gates
     trained = f"A {protocol.executor} executor was trained for up to {protocol.executor_updates:,} updates, chosen"
+    history = f" It saw its last {protocol.history} observations and actions." if protocol.history > 1 else ""
     beliefs = (
         f"One GRU compiler a modality was then trained for {protocol.compiler_updates:,} updates on the energy score "
         "of its executed Gaussian belief, and the beliefs were fused as a product of experts. Every comparison with "
         f"a control was a one-sided sign-flip test over groups of entities (p ≤ {gates.alpha:g})."
     )
     return (
-        f"We tested ordered execution with latentcert. The training entities' readouts of {len(protocol.fit_words)} "
-        f"fitting words gave a chart of rank at most {protocol.chart_rank}. "
+        f"We tested ordered execution with latentcert (method version {version}). The training entities' readouts of "
+        f"{len(protocol.fit_words)} fitting words gave a chart of rank at most {protocol.chart_rank}. "
         f"{'Our own executor was checked' if cell.live_model else trained} on {len(protocol.dev_words)} development "
-        f"words, and frozen. Given exact coordinates, it had to reach an NMSE under {gates.oracle_nmse:g}, against "
-        "both its own prediction at the chart's centre and the entity-blind mean, on those words and on "
+        f"words, and frozen.{history} Given exact coordinates, it had to reach an NMSE under "
+        f"{gates.oracle_nmse:g}, against both its own prediction at the chart's centre and the entity-blind mean, "
+        "on those words and on "
         f"{len(protocol.test_words)} sealed words of unseen entities. "
         f"{beliefs if protocol.compiler_updates else 'No compilers were trained.'}"
     )
@@ -124,7 +127,7 @@ _FIRST = Method(
     sealed=("test",),
     fit=_with_torch("fitting:fit"),
     stages={DEVELOPMENT: _with_torch("scoring:score_development"), "test": _with_torch("scoring:score_test")},
-    describe=_describe,
+    describe=partial(_describe, 1),
     limits=(
         "It holds for this apparatus, these test words and entities like those held out, not for every new order.",
         "A failed oracle is a fault of the chart or the executor, and is no evidence about the sensors.",
@@ -137,4 +140,11 @@ _FIRST = Method(
     key_metrics=("oracle.nmse.dev", "oracle.nmse.test", "energy.*", "nmse.fused", "commutator.fused", "checks.passed"),
 )
 
-VERSIONS = {1: _FIRST, 2: replace(_FIRST, reads=frozenset({"plain_features"}))}
+_SECOND = replace(
+    _FIRST,
+    stages={DEVELOPMENT: _with_torch("second:score_development"), "test": _with_torch("second:score_test")},
+    describe=partial(_describe, 2),
+    reads=frozenset({"plain_features", "shared_tails"}),
+)
+
+VERSIONS = {1: _FIRST, 2: _SECOND}

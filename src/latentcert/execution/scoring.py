@@ -97,10 +97,15 @@ def score_test(opened: OpenedExecution) -> Findings:
         found.exhibits += exhibits.probes(test, found.metrics, cell.gates.attribute_r2)
     else:
         found.checks |= {claim: [untestable("compilers", _NO_COMPILERS)] for claim in _BELIEF_CLAIMS}
-    passed = passed_of_sixteen(made for stage in (earlier, found) for each in stage.checks.values() for made in each)
+    count_checks(opened, found)
+    return found
+
+
+def count_checks(opened: OpenedExecution, found: Findings) -> None:
+    stages = (opened.earlier[DEVELOPMENT], found)
+    passed = passed_of_sixteen(made for stage in stages for each in stage.checks.values() for made in each)
     found.metrics["checks.passed"] = passed
     found.remarks["execution"] = f"In all, {passed} of {NUMBERED} checks pass."
-    return found
 
 
 def _notes(opened: OpenedExecution) -> list[str]:

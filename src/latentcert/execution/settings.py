@@ -1,10 +1,11 @@
 """The `[protocol]` and `[gates]` tables of an execution study."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from latentcert.method.contract import Cell, Opened
+from latentcert.schema.base import Since
 from latentcert.schema.study import GateSettings, Positive, ProtocolSettings, Share
 
 HIGHEST_TABLE_RANK = 7
@@ -37,6 +38,8 @@ class ExecutionProtocol(ProtocolSettings):
     """Coordinates of an entity."""
     executor: Literal["step", "program"] = "step"
     """`step` predicts one step at a time; `program` predicts a whole readout from the word's primitives."""
+    history: Annotated[int, Field(ge=1, le=64), Since(2)] = 1
+    """How many of its last observations and actions the step executor sees. Raise it where some state is hidden."""
     executor_updates: Annotated[int, Field(ge=1, le=10**7)] = 30_000
     """The executor's training budget."""
     executor_checkpoints: Annotated[int, Field(ge=1, le=100)] = 2
@@ -61,6 +64,12 @@ class ExecutionProtocol(ProtocolSettings):
     """Attributes on which a wrong entity must agree with the right one."""
     blind: dict[str, list[str]] = {}
     """Modality → the attributes to which its evidence must be exactly invariant."""
+
+    @model_validator(mode="after")
+    def _history_is_for_steps(self) -> Self:
+        if self.history > 1 and self.executor != "step":
+            raise ValueError('history is for the step executor. Set executor = "step", or leave it out.')
+        return self
 
     @property
     def primitives(self) -> list[str]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from latentcert.schema.base import Array, Floats
 
+_SAME_INPUT = 1e-6
+
 
 def adjacencies(word: str) -> list[str]:
     return [" ".join(pair) for pair in itertools.pairwise(word.split())]
@@ -48,6 +50,21 @@ class Script:
                 if mark:
                     read.append(step)
         return [parent for parent, _ in numbers], np.array(inputs), read
+
+    def recent_actions(self, history: int) -> Floats:
+        """(steps of the tree, history, components), the oldest first. Before a word they are zero."""
+        parents, actions, _ = self.tree
+        above, padded = np.array([*parents, -1]), np.vstack([actions, np.zeros(actions.shape[1])])
+        steps = [np.arange(len(parents))]
+        for _ in range(history - 1):
+            steps.insert(0, above[steps[0]])
+        return padded[np.column_stack(steps)]
+
+    def unshared_tails(self) -> list[tuple[str, str]]:
+        """Reversed words whose scored steps have different inputs. Even a device with no memory tells them apart."""
+        inputs = {word: a[marks] for word, a, marks in zip(self.words, self.actions, self.scored, strict=True)}
+        rounding = _SAME_INPUT * max(np.abs(actions).max() for actions in self.actions)
+        return [(a, b) for a, b in reverse_pairs(self.words) if np.abs(inputs[a] - inputs[b]).max() > rounding]
 
     def readout(self, responses: Floats, word: str) -> Floats:
         """One word's share of some responses (..., width)."""

@@ -58,7 +58,10 @@ def _checks(certificate: CertificateRecord) -> Table:
 
 def _metrics(certificate: CertificateRecord) -> Table:
     rows: list[list[Cell]] = [[name, value] for name, value in certificate.metrics.items()]
-    return Table(name="metrics", title="Metrics", columns=["metric", "value"], rows=rows)
+    if not certificate.cells:
+        return Table(name="metrics", title="Metrics", columns=["metric", "value"], rows=rows)
+    caption = "Means over the replicates of the first primary cell, and figures of the whole sweep."
+    return Table(name="metrics", title="Metrics", caption=caption, columns=["metric", "value"], rows=rows)
 
 
 def _cells(cells: list[CellResult]) -> list[Table]:

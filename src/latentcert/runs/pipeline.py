@@ -31,6 +31,9 @@ class Pipeline:
         unfitted = [self._plan.cells[i].source for i in cells if not self._folder.ledger.find("fitted", i)]
         if unfitted:
             type(unfitted[0]).prepare(unfitted, self._scheduler)
+        seen = [cell.inventory.fingerprints for cell in self._plan.cells if cell.inventory.all_seen]
+        if seen and self._record:
+            record_look(self._plan.digest, self._plan.study.title, seen)
         for part in OPEN_PARTS:
             self._load(cells, part)
         self._do(FIT, cells, "fitted", "fitted", "Fitting")

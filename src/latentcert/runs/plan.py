@@ -82,7 +82,19 @@ class Plan:
     @property
     def methods(self) -> str:
         first = self.first_primary
-        return f"{self.method.describe(first.cell)} {first.inventory.methods}".strip()
+        return " ".join(filter(None, [self.method.describe(first.cell), first.inventory.methods, self._sweep_sentence]))
+
+    @property
+    def _sweep_sentence(self) -> str:
+        if len(self.cells) == 1:
+            return ""
+        axes = list(dict.fromkeys(axis for cell in self.cells for axis in cell.settings))
+        return (
+            f"The study was a sweep of {len(self.cells)} cells, over {', '.join(axes)}; this describes the cell "
+            f"{label(self.first_primary.settings)}. Each claim has the weakest verdict among "
+            f"{sum(cell.primary for cell in self.cells)} of them, "
+            f"and the metrics are means over {len(self.replicates)}."
+        )
 
     def condition(self, cell: PlannedCell) -> dict[str, Json]:
         """A cell's values on the axes that are not replicates."""

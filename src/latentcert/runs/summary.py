@@ -1,7 +1,8 @@
 """The one step that spans cells: from each cell's findings to the certificate and its dossier."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from latentcert.claims.findings import EXHIBITS, measured
 from latentcert.claims.verdicts import combine
@@ -11,6 +12,7 @@ from latentcert.runs.plan import Plan, PlannedCell
 from latentcert.runs.sweeps import label
 from latentcert.schema.certificate import CellResult, CertificateRecord, Diagnostic, Dossier, GateChange, Standing
 from latentcert.schema.claim import Verdict
+from latentcert.schema.exhibits import Exhibit, Table
 
 
 def summarise(
@@ -53,17 +55,34 @@ def summarise(
         | {name: diagnostic for span in spans for name, diagnostic in span.diagnostics.items()},
         notes=list(dict.fromkeys(notes)),
     )
-    exhibits = [e for span in spans for e in span.exhibits] + [e for stage in found for e in stage.exhibits]
+    cell = label(plan.first_primary.settings) if len(plan.cells) > 1 else ""
+    exhibits = [e for span in spans for e in span.exhibits] + _of(cell, (e for stage in found for e in stage.exhibits))
     dossier = Dossier(
         methods=" ".join([plan.methods, *(f"Caveat: {c}" for c in caveats.values())]),
         limits=[*plan.method.limits, _LOCAL_HASH],
         exhibits=list({(exhibit.kind, exhibit.name): exhibit for exhibit in exhibits}.values()),
         diagnostic_exhibits={
-            name: EXHIBITS.validate_python(entry["exhibits"]) for name, entry in pipeline.diagnosed(shown).items()
+            name: _of(cell, EXHIBITS.validate_python(entry["exhibits"]))
+            for name, entry in pipeline.diagnosed(shown).items()
         },
         provenance=provenance,
     )
     return record, dossier
+
+
+def _of(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
+    """In a sweep, each names its cell in itself, so that an export cannot pass for the whole study's."""
+
+    def named(exhibit: Exhibit) -> Exhibit:
+        change: dict[str, Any] = {"title": f"{exhibit.title} ({cell})"}
+        if isinstance(exhibit, Table):
+            change |= {"columns": [*exhibit.columns, "cell"], "rows": [[*row, cell] for row in exhibit.rows]}
+        else:
+            titled = ({"title": f"{p.title} ({cell})" if p.title else cell} for p in exhibit.panels)
+            change["panels"] = [p.model_copy(update=title) for p, title in zip(exhibit.panels, titled, strict=True)]
+        return exhibit.model_copy(update=change)
+
+    return [named(exhibit) if cell else exhibit for exhibit in exhibits]
 
 
 _LOCAL_HASH = (

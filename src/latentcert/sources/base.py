@@ -48,6 +48,8 @@ class Inventory(Generic[P]):
     """What to add to the methods paragraph, such as that the user's own model was judged."""
     coincidences: Sequence[Coincidences] = ()
     """Those of the fingerprints that are no evidence singly."""
+    all_seen: bool = False
+    """Whether `train` holds the test observations too, as in cross-fitting, so that loading it spends the look."""
     widths: Mapping[str, int] = field(default_factory=dict)
     """Of each site, where that is known."""
 

@@ -16,9 +16,7 @@ def read_entities_table(origin: object, name: str, columns: Mapping[str, str], e
     return read_table(origin, name, expected=_COLUMNS, columns=columns, encoding=encoding)
 
 
-def settle_entities(
-    table: Table | None, measured: Collection[str], seed: int, shares: Sequence[int] = (60, 20, 20)
-) -> pl.DataFrame:
+def settle_entities(table: Table | None, measured: Collection[str], seed: int, shares: Sequence[int]) -> pl.DataFrame:
     """One row an entity, sorted by name: `entity`, `category` (may be null), `group`, `split`, `attribute_*`.
 
     It holds the `measured` entities, and any that only the table lists, for the caller to report or drop.
@@ -56,10 +54,14 @@ def entity_counts(entities: pl.DataFrame, split: str) -> dict[str, int]:
     return {"entities": rows.height, "groups": rows["group"].n_unique()}
 
 
-def require_entities(entities: pl.DataFrame, least: Mapping[str, int]) -> None:
+def after_dropping(count: int) -> str:
+    return f'That is after missing = "drop" left out {count} that lack a measurement. ' if count else ""
+
+
+def require_entities(entities: pl.DataFrame, least: Mapping[str, int], dropped: int = 0) -> None:
     for split, count in least.items():
         if (held := entity_counts(entities, split)["entities"]) < count:
             raise InputError(
-                f"The {split} split has {held} entities and needs at least {count}. "
+                f"The {split} split has {held} entities and needs at least {count}. {after_dropping(dropped)}"
                 "Add entities, or move some with the split column of the entities table."
             )

@@ -1,26 +1,29 @@
 """What every source of a substitution study shares: settling the protocol, and cutting the parts."""
 
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import polars as pl
 
 from latentcert.method.contract import Cost
 from latentcert.numerics.seeds import stable_hash
-from latentcert.schema.base import Floats
+from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed, suggestion
 from latentcert.sources.base import S, Source
-from latentcert.sources.entities import entity_counts, require_entities
-from latentcert.substitution.settings import SubstitutionProtocol
+from latentcert.sources.entities import after_dropping, require_entities
+from latentcert.sources.splits import deal
+from latentcert.substitution.settings import SubstitutionProtocol, as_list
 from latentcert.work.scheduler import Scheduler
 
 PARTS = {"train": "train", "dev": "dev", "test_evidence": "test", "test_responses": "test"}
 """Each part's split."""
 _QUERIES_PER_PANEL_QUERY = 6
+_GROUPS_IN_A_FOLD, _LEAST_GROUPS = 2, 9
 
 
 @dataclass(frozen=True)
@@ -45,64 +48,102 @@ class Layout:
     """In sorted order."""
     repeats: list[int]
     """Of the response modality, in rising order."""
+    common: list[str] | None = None
+    """The queries that every modality has, where that is not all."""
+    embedded: Collection[str] = ()
+    """The modalities that have one measurement of each entity, and no query."""
 
     def settle(self, protocol: SubstitutionProtocol, seed: int) -> SubstitutionProtocol:
         """The protocol with its defaults filled in. An error lists every fault at once."""
-        size = max(1, len(self.queries) // _QUERIES_PER_PANEL_QUERY)
-        dealt = sorted(self.queries, key=lambda query: stable_hash(seed, "panel", query))
+        free = [query for query in self.common or self.queries if query not in (protocol.bridge or ())]
+        size = max(1, min(len(self.queries) // _QUERIES_PER_PANEL_QUERY, len(free) // 2))
+        dealt = sorted(free, key=lambda query: stable_hash(seed, "panel", query))
         defaults = {
             "response": self.modalities[0],
             "panels": [sorted(dealt[:size]), sorted(dealt[size : 2 * size])],
-            "evidence_repeat": self.repeats[0],
-            "response_repeat": self.repeats[:2][-1],
+            "evidence_repeat": self._repeat_besides(protocol.response_repeat, self.repeats[0]),
+            "response_repeat": self._repeat_besides(protocol.evidence_repeat, self.repeats[:2][-1]),
         }
         settled = protocol.model_copy(update={k: v for k, v in defaults.items() if getattr(protocol, k) is None})
-        chosen, faults = settled.panel_queries, []
-        if settled.response not in self.modalities:
-            faults.append(
-                f'protocol.response "{settled.response}" is no modality. '
-                f"{suggestion(str(settled.response), self.modalities)}"
-            )
-        faults += [
-            f'protocol.panels names "{query}", which is no query. {suggestion(query, self.queries)}'
-            for query in chosen
-            if query not in self.queries
-        ]
-        if twice := [query for query, count in Counter(chosen).items() if count > 1]:
-            faults.append(
-                f"protocol.panels holds {listed(twice, len(twice))} twice. The panels must be disjoint: keep each once."
-            )
-        if not set(self.queries) - set(chosen):
-            faults.append(
-                f"The panels cover all {len(self.queries)} queries, so the bridge is empty. "
-                "Leave at least one query out of both."
-            )
-        if faults:
+        if faults := list(self._faults(settled)):
             raise InputError("\n".join(faults))
         return settled
 
-    def requests(self, part: str, protocol: SubstitutionProtocol) -> list[Request]:
-        """A settled protocol's needs. Only `train` gives responses to the panels' own queries."""
-        response, repeat = str(protocol.response), protocol.response_repeat or 0
-        bridge = [query for query in self.queries if query not in protocol.panel_queries]
+    def _repeat_besides(self, other: int | list[int] | None, usual: int) -> int:
+        taken = other if isinstance(other, list) else []
+        return next((repeat for repeat in (usual, *self.repeats) if repeat not in taken), usual)
+
+    def _faults(self, protocol: SubstitutionProtocol) -> Iterator[str]:
+        chosen = protocol.panel_queries
+        if protocol.response not in self.modalities:
+            yield (
+                f'protocol.response "{protocol.response}" is no modality. '
+                f"{suggestion(str(protocol.response), self.modalities)}"
+            )
+        for key, names in (("panels", chosen), ("bridge", protocol.bridge or [])):
+            for query in (query for query in names if query not in self.queries):
+                yield f'protocol.{key} names "{query}", which is no query. {suggestion(query, self.queries)}'
+        if twice := [query for query, count in Counter(chosen).items() if count > 1]:
+            yield f"protocol.panels holds {listed(twice, len(twice))} twice. Keep the panels disjoint."
+        if scored := [query for query in chosen if query in (protocol.bridge or ())]:
+            yield f"protocol.bridge holds {listed(scored)}, which a panel holds too. Keep each in one."
+        if not set(self.queries) - set(chosen):
+            yield (
+                f"The panels cover all {len(self.queries)} queries, so the bridge is empty. "
+                "Leave at least one query out of both."
+            )
+        elif not all(protocol.panels or ()):
+            yield "Two panels need two queries that every modality has, outside protocol.bridge. Record more."
+        repeats = protocol.evidence_repeat, protocol.response_repeat
+        if any(isinstance(each, list) for each in repeats) and set(as_list(repeats[0])) & set(as_list(repeats[1])):
+            yield "protocol.evidence_repeat and protocol.response_repeat share a repeat. Keep it in one list."
+
+    def requests(self, part: str, protocol: SubstitutionProtocol, further: bool) -> list[Request]:
+        """A settled protocol's needs. Those of one name are averaged, over the repeats that are present.
+
+        `further` adds what caveats need: `dev` entities that can be trained on, and a second repeat of `test`.
+        """
+        response, repeats = str(protocol.response), as_list(protocol.response_repeat)
+        bridge = list(compress(self.queries, protocol.in_bridge(self.queries)))
+
+        def each(name: str, modality: str, queries: list[str], repeats: list[int]) -> list[Request]:
+            asked = queries[:1] if modality in self.embedded else queries
+            return [Request(name, modality, asked, repeat, optional=len(repeats) > 1) for repeat in repeats]
+
         evidence = [
-            Request(f"evidence/{modality}", modality, protocol.panel_queries, protocol.evidence_repeat or 0)
+            request
             for modality in sorted(self.modalities)
+            for request in each(
+                f"evidence/{modality}", modality, protocol.panel_queries, as_list(protocol.evidence_repeat)
+            )
         ]
-        responses = [Request("responses", response, self.queries if part == "train" else bridge, repeat)]
-        again = [
-            Request("repeated", response, bridge, other, optional=True) for other in self.repeats if other != repeat
-        ]
+        whole = part == "train" or (further and part == "dev")
+        responses = each("responses", response, self.queries if whole else bridge, repeats)
+        again = [Request("repeated", response, bridge, r, optional=True) for r in self.repeats if r not in repeats][:1]
         return {
             "train": evidence + responses,
-            "dev": evidence + responses + again[:1],
+            "dev": evidence + responses + again,
             "test_evidence": evidence,
-            "test_responses": responses,
+            "test_responses": responses + (again if further else []),
         }[part]
 
 
+def mean_of_present(repeats: Sequence[Floats]) -> Floats:
+    """Each is (..., features). A measurement counts whole or not at all, and where none does the mean is NaN."""
+    if len(repeats) == 1:
+        return np.asarray(repeats[0], np.float64)
+    present = [is_whole(each)[..., None] for each in repeats]
+    total = sum(np.where(there, each, 0.0).astype(np.float64) for each, there in zip(repeats, present, strict=True))
+    with np.errstate(invalid="ignore"):
+        return total / np.sum(present, axis=0)
+
+
+def is_whole(measured: Floats) -> Array:
+    return np.asarray((np.abs(measured) < np.float64(1e100)).all(axis=-1))
+
+
 class MeasuredSource(Source[S, SubstitutionProtocol]):
-    """A source of measurements by entity, query and repeat. `identity` returns `layout.settle(...)` as its protocol."""
+    """A source of measurements by entity, query and repeat. Its inventory has `settled()` as its protocol."""
 
     @property
     @abstractmethod
@@ -110,28 +151,77 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
 
     @property
     @abstractmethod
-    def entities(self) -> pl.DataFrame:
-        """As `settle_entities` gives them."""
+    def listed(self) -> pl.DataFrame:
+        """The entities, as `settle_entities` gives them."""
+
+    @property
+    def dropped(self) -> Collection[str]:
+        """Those that lack a measurement, and are left out for it."""
+        return ()
 
     @abstractmethod
     def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
         """For each request, (entities, queries, features). Nothing else may be read."""
 
+    @property
+    def as_used(self) -> bool:
+        """Whether the method asks only for the measurements that it uses."""
+        return "measurements_as_used" in self.reads
+
+    @property
+    def entities(self) -> pl.DataFrame:
+        return self.listed.filter(~pl.col("entity").is_in(list(self.dropped)))
+
+    def settled(self) -> SubstitutionProtocol:
+        return self._settled(self.protocol)
+
+    def _settled(self, protocol: SubstitutionProtocol) -> SubstitutionProtocol:
+        if not self.as_used and any(isinstance(r, list) for r in (protocol.evidence_repeat, protocol.response_repeat)):
+            raise InputError("A list of repeats needs method_version 2. Give one, or use a new run folder.")
+        return self.layout.settle(protocol, self.seed)
+
+    def requests(self, part: str) -> list[Request]:
+        return self.layout.requests(part, self.protocol, self.as_used)
+
+    def members(self, part: str, among: pl.DataFrame | None = None) -> pl.DataFrame:
+        """With folds, every part has every entity."""
+        rows = self.entities if among is None else among
+        if (folds := self.protocol.folds) is None:
+            return rows.filter(split=PARTS[part]).select("entity", "category", "group")
+        return rows.select(
+            "entity", "category", "group", fold=deal(rows["group"], rows["category"], self.seed, [1] * folds)
+        )
+
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
-        rows = self.entities.filter(split=PARTS[part]).select("entity", "category", "group")
-        requests = self.layout.requests(part, self.protocol)
-        measured = self.measure(rows["entity"].to_list(), requests, scheduler)
-        arrays = {
-            request.name: np.asarray(array, np.float64) for request, array in zip(requests, measured, strict=True)
-        }
+        rows, requests = self.members(part), self.requests(part)
+        repeats = defaultdict(list)
+        for request, array in zip(requests, self.measure(rows["entity"].to_list(), requests, scheduler), strict=True):
+            repeats[request.name].append(array)
         return Bundle(
-            arrays, {"entities": rows}, {"modalities": sorted(self.layout.modalities), "queries": self.layout.queries}
+            {name: mean_of_present(each) for name, each in repeats.items()},
+            {"entities": rows},
+            {"modalities": sorted(self.layout.modalities), "queries": self.layout.queries},
         )
 
     def counts(self) -> dict[str, dict[str, int]]:
         """For the inventory. It refuses splits that are too small to fit or to compare."""
-        require_entities(self.entities, {"train": 3, "dev": 1, "test": 2})
-        return {part: entity_counts(self.entities, split) for part, split in PARTS.items()}
+        if (folds := self.protocol.folds) is None:
+            require_entities(self.entities, {"train": 3, "dev": 1, "test": 2}, len(self.dropped))
+        elif (groups := self.entities["group"].n_unique()) < _GROUPS_IN_A_FOLD * folds or groups < _LEAST_GROUPS:
+            raise InputError(
+                f"There are {groups} groups, and {folds} folds need {max(_GROUPS_IN_A_FOLD * folds, _LEAST_GROUPS)}. "
+                f"{after_dropping(len(self.dropped))}Lower protocol.folds, or add entities."
+            )
+        members = {part: self.members(part) for part in PARTS}
+        return {part: {"entities": rows.height, "groups": rows["group"].n_unique()} for part, rows in members.items()}
+
+    def split_notes(self) -> list[str]:
+        dropped, folds = sorted(self.dropped), self.protocol.folds
+        notes = {
+            f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}.": dropped,
+            f"The groups are dealt into {folds} folds, whatever their split. All count as looked at.": folds,
+        }
+        return [note for note, applies in notes.items() if applies]
 
     def cost(self, features: Mapping[str, int]) -> Cost:
         """Of fitting and scoring, given each modality's number of features."""

@@ -22,11 +22,18 @@ _SPELLINGS = {
 def assign_splits(
     groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int] = SHARES
 ) -> pl.Series:
-    """Each row's split. A group goes whole, in the order of its hash, and each category gets its shares."""
+    """Each row's split."""
+    return pl.Series("split", SPLITS).gather(deal(groups, categories, seed, shares))
+
+
+def deal(groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int]) -> pl.Series:
+    """Each row's place among the shares. A group goes whole, in the order of its hash, and each category gets its
+    shares.
+    """
     rows = pl.DataFrame({"group": groups}).with_columns(category=pl.lit("") if categories is None else categories)
     members = rows.group_by("group").agg(pl.col("category").fill_null("").min()).group_by("category").agg("group")
-    given = [0] * len(SPLITS)
-    split_of: dict[str, str] = {}
+    given = [0] * len(shares)
+    split_of: dict[str, int] = {}
     for _, names in sorted(members.iter_rows()):
         # Dealing to whichever split is furthest behind carries each category's rounding into the next.
         dealt = []
@@ -36,8 +43,8 @@ def assign_splits(
             dealt.append(behind.index(max(behind)))
             given[dealt[-1]] += 1
         ordered = sorted(names, key=lambda name: stable_hash(seed, "split", name))
-        split_of |= {name: SPLITS[split] for name, split in zip(ordered, sorted(dealt), strict=True)}
-    return groups.replace_strict(split_of, return_dtype=pl.String).alias("split")
+        split_of |= dict(zip(ordered, sorted(dealt), strict=True))
+    return groups.replace_strict(split_of, return_dtype=pl.Int64)
 
 
 def read_splits(table: Table) -> pl.Series:

@@ -1,8 +1,9 @@
 """`development`, `accuracy` and `within_category`: decoded responses against measured ones."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -10,9 +11,10 @@ import polars as pl
 from latentcert.claims.checks import check, untestable
 from latentcert.claims.controls import beats
 from latentcert.numerics.inference import matching_p, unit_means
-from latentcert.schema.base import Floats
+from latentcert.schema.base import Array, Floats
 from latentcert.schema.claim import Check
 from latentcert.substitution.compilers import Branch
+from latentcert.substitution.folds import side_by_side
 from latentcert.substitution.settings import SubstitutionCell
 
 _NO_VARIATION = "The measured responses do not differ from the population's. Check the response modality."
@@ -31,6 +33,24 @@ class Responses:
     measured: Floats
     off_chart: Floats
     """Each measured response's squared distance from the chart."""
+
+    @classmethod
+    def pooled(cls, each: Sequence[Self]) -> Self:
+        """Folds' entities, in the order of their names. Only a row's own distances mean anything, since each fold
+        has a chart of its own.
+        """
+        entities = pl.concat(fold.entities for fold in each)
+        order = entities["entity"].arg_sort().to_numpy()
+        return cls(
+            entities[order],
+            {branch: side_by_side([fold.decoded[branch] for fold in each])[order] for branch in each[0].decoded},
+            side_by_side([fold.measured for fold in each])[order],
+            np.concatenate([fold.off_chart for fold in each])[order],
+        )
+
+    @property
+    def groups(self) -> Array:
+        return self.entities["group"].rank("dense").to_numpy()
 
     def errors(self, points: Floats | float) -> Floats:
         return np.square(points - self.measured).sum(axis=1) + self.off_chart
@@ -75,12 +95,11 @@ class Responses:
 
 
 def accuracy_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
-    groups = test.entities["group"].rank("dense").to_numpy()
     fails = "A branch's gain over the population's response could be chance"
     return test.nmmse_checks(cell.gates.test_nmmse) + [
         beats(
             "beats_population",
-            unit_means(test.errors(0.0) - test.errors(points), groups),
+            unit_means(test.errors(0.0) - test.errors(points), test.groups),
             cell.gates,
             cell.seed,
             origin="ours",
@@ -92,6 +111,7 @@ def accuracy_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
 
 
 def within_category_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
+    """All of `test` must lie in one frame."""
     categories = test.entities["category"]
     if not categories.count():
         return [

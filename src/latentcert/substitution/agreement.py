@@ -43,11 +43,9 @@ def distance_rows(entities: pl.DataFrame, points: Mapping[Branch, Floats], norma
     return pl.concat(frames)
 
 
-def agreement_checks(cell: SubstitutionCell, rows: pl.DataFrame) -> tuple[list[Check], dict[str, float | None]]:
-    pairs = rows.partition_by("a", "b", as_dict=True)
+def agreement_checks(cell: SubstitutionCell, rows: pl.DataFrame) -> list[Check]:
     checks = []
-    metrics = _figures(cell, rows, "distance")
-    for (a, b), own in pairs.items():
+    for (a, b), own in rows.partition_by("a", "b", as_dict=True).items():
         same, wrong, population = (float(own[name].to_numpy().mean()) for name in DISTANCES)
         gate, scope = cell.gates.agreement_ratio, {"pair": f"{a}, {b}"}
         checks += [
@@ -70,9 +68,14 @@ def agreement_checks(cell: SubstitutionCell, rows: pl.DataFrame) -> tuple[list[C
                 fails="Two sensors of one entity are further apart than each is from the population's response",
             ),
         ]
-        if len(pairs) > 1:
-            metrics |= _figures(cell, own, f"distance.{a}.{b}")
-    return checks, metrics
+    return checks
+
+
+def distance_metrics(cell: SubstitutionCell, rows: pl.DataFrame) -> dict[str, float | None]:
+    pairs, metrics = rows.partition_by("a", "b", as_dict=True), _figures(cell, rows, "distance")
+    for (a, b), own in pairs.items() if len(pairs) > 1 else ():
+        metrics |= _figures(cell, own, f"distance.{a}.{b}")
+    return metrics
 
 
 def _figures(cell: SubstitutionCell, rows: pl.DataFrame, prefix: str) -> dict[str, float | None]:

@@ -1,79 +1,54 @@
 """Trials for `calibrate`, on a run's own `train` and `dev` entities, split afresh."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import polars as pl
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.method.contract import OPEN_PARTS, Method, Null, Power, TrialResult, Trials
+from latentcert.method.contract import Method, Null, Power, TrialResult, Trials
 from latentcert.method.judging import claims_of, matching_noise, rehearse, trial_result
 from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle, prefixed
 from latentcert.schema.errors import InputError
+from latentcert.substitution.folds import fold_fits
 from latentcert.substitution.model import stored_chart
+from latentcert.substitution.pool import Pool
+from latentcert.substitution.scoring import STAGES
 from latentcert.substitution.settings import OpenedSubstitution
 
 _NOISES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
 
 
-@dataclass(frozen=True)
-class _Pool:
-    entities: pl.DataFrame
-    evidence: dict[str, Floats]
-    responses: Floats
-    """To all queries. A `dev` entity's responses to the panels were never loaded, so it cannot be in `train`."""
-    bridge: Array
-    trained: Array
-
-    @classmethod
-    def of(cls, opened: OpenedSubstitution) -> Self:
-        train, dev = opened.parts["train"], opened.parts["dev"]
-        bridge = ~np.isin(train.facts["queries"], opened.cell.protocol.panel_queries)
-        held = np.full((len(dev.arrays["responses"]), *train.arrays["responses"].shape[1:]), np.nan)
-        held[:, bridge] = dev.arrays["responses"]
-        entities = pl.concat([train.tables["entities"], dev.tables["entities"]])
-        evidence = {
-            name: np.concatenate([array, dev.under("evidence")[name]])
-            for name, array in train.under("evidence").items()
-        }
-        responses = np.concatenate([train.arrays["responses"], held])
-        return cls(entities, evidence, responses, bridge, np.arange(entities.height) < entities.height - len(held))
-
-    def rehearsed(self, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> OpenedSubstitution:
-        group = self.entities["group"].rank("dense").to_numpy()
-        order = stream(opened.cell.seed, "calibration-split", trial).permutation(np.unique(group))
-        fitting = order[np.isin(order, group[self.trained])][: len(order) * 3 // 5]
+def _rehearsed(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> OpenedSubstitution:
+    order, folds = pool.shuffled(stream(opened.cell.seed, "calibration-split", trial)), opened.cell.protocol.folds
+    if folds:
+        parts = pool.dealt(order, folds)
+    else:
+        trainable = pool.groups[np.isfinite(pool.responses).all(axis=(1, 2))]
+        fitting = order[np.isin(order, trainable)][: len(order) * 3 // 5]
         rest = order[~np.isin(order, fitting)]
         if len(rest) < 4:
             raise InputError("train and dev have too few groups to be split afresh. Calibration needs ten or more.")
-        chosen = {"train": fitting, "dev": rest[::2], "test_evidence": rest[1::2], "test_responses": rest[1::2]}
-        parts = {}
-        for name, groups in chosen.items():
-            rows = np.isin(group, groups)
-            responses = self.responses[rows] if name == "train" else self.responses[rows][:, self.bridge]
-            arrays = prefixed("evidence", {modality: array[rows] for modality, array in self.evidence.items()})
-            parts[name] = Bundle(
-                arrays | {"responses": responses}, {"entities": self.entities.filter(rows)}, opened.parts["train"].facts
-            )
-        cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, trial) % 2**32)
-        return rehearse(method, cell, parts, opened.scheduler)
+        parts = pool.parts(fitting, rest[::2], rest[1::2])
+    cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, trial) % 2**32)
+    # A trial asks for the headline alone, which version 2 decides as version 1 does.
+    return rehearse(replace(method, stages=STAGES), cell, parts, opened.scheduler)
 
-    def judge(self, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
-        rehearsed = self.rehearsed(method, opened, trial)
-        groups = rehearsed.parts["test_responses"].tables["entities"]["group"].n_unique()
-        return trial_result([claims_of(method, rehearsed.earlier)["substitution"]], groups, opened.cell.gates.min_units)
+
+def _judge(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
+    rehearsed = _rehearsed(pool, method, opened, trial)
+    groups = rehearsed.parts["test_responses"].tables["entities"]["group"].n_unique()
+    return trial_result([claims_of(method, rehearsed.earlier)["substitution"]], groups, opened.cell.gates.min_units)
 
 
 def _strata(opened: OpenedSubstitution, column: str) -> Array:
     """Each open entity's category or group, numbered. Those that are alone in theirs are put together."""
-    names = pl.concat([opened.parts[part].tables["entities"][column] for part in OPEN_PARTS])
+    names = Pool.of(opened).entities[column]
     return np.where(names.is_duplicated(), names.rank("dense").fill_null(0), 0)
 
 
@@ -91,17 +66,18 @@ def _exchanged(strata: Array, rng: np.random.Generator) -> Array:
 
 
 def _null_trial(within: str | None, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
-    pool, rng = _Pool.of(opened), stream(opened.cell.seed, "calibration-null", trial)
+    pool, rng = Pool.of(opened), stream(opened.cell.seed, "calibration-null", trial)
     modality = list(pool.evidence)[trial % len(pool.evidence)]
     donors = _exchanged(_strata(opened, within), rng) if within else rng.permutation(pool.entities.height)
-    return replace(pool, evidence=pool.evidence | {modality: pool.evidence[modality][donors]}).judge(
-        method, opened, trial
+    return _judge(
+        replace(pool, evidence=pool.evidence | {modality: pool.evidence[modality][donors]}), method, opened, trial
     )
 
 
-def _planted(opened: OpenedSubstitution, trial: int, noise: float) -> _Pool:
-    pool, rng = _Pool.of(opened), stream(opened.cell.seed, "calibration-power", trial)
-    chart, spread = stored_chart(opened.fitted), opened.fitted.arrays["coordinates"].std(axis=0)
+def _planted(opened: OpenedSubstitution, trial: int, noise: float) -> Pool:
+    pool, rng = Pool.of(opened), stream(opened.cell.seed, "calibration-power", trial)
+    fitted = fold_fits(opened.fitted)[0]
+    chart, spread = stored_chart(fitted), fitted.arrays["coordinates"].std(axis=0)
     white = rng.standard_normal((pool.entities.height, len(spread)))
 
     def noisy(signal: Floats) -> Floats:
@@ -120,7 +96,7 @@ def _planted(opened: OpenedSubstitution, trial: int, noise: float) -> _Pool:
 
 
 def _power_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int, noise: float) -> TrialResult:
-    return _planted(opened, trial, noise).judge(method, opened, trial)
+    return _judge(_planted(opened, trial, noise), method, opened, trial)
 
 
 def _dev_nmmse(opened: OpenedSubstitution) -> float | None:
@@ -130,7 +106,7 @@ def _dev_nmmse(opened: OpenedSubstitution) -> float | None:
 
 def _noises(method: Method[Any, Any], opened: OpenedSubstitution) -> tuple[tuple[float, ...], float | None]:
     def error(noise: float) -> float | None:
-        return _dev_nmmse(_planted(opened, 0, noise).rehearsed(method, opened, 0))
+        return _dev_nmmse(_rehearsed(_planted(opened, 0, noise), method, opened, 0))
 
     return _NOISES, matching_noise(error, _dev_nmmse(opened), _NOISES[-1])
 

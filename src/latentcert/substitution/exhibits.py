@@ -38,17 +38,17 @@ def query_grid(queries: Sequence[str], protocol: SubstitutionProtocol) -> Figure
         else:
             places = {query: (f"from {shown[i - i % 20]}", f"+{i % 20}") for i, query in enumerate(shown)}
         fields = [list(dict.fromkeys(place[i] for place in places.values())) for i in (0, 1)]
-    cells = {place: role.get(query, 2.0) for query, place in places.items()}
+    scored = {query for query, inside in zip(queries, protocol.in_bridge(list(queries)), strict=True) if inside}
+    cells = {place: role.get(query, 2.0 if query in scored else 3.0) for query, place in places.items()}
     rows, columns = fields
     grid = Grid(
         rows=rows,
         columns=columns,
         values=[[cells.get((r, c)) for c in columns] for r in rows],
-        legend=["panel 0", "panel 1", "bridge"],
+        legend=["panel 0", "panel 1", "bridge", *(["not scored"] if 3.0 in cells.values() else [])],
     )
     caption = (
-        f"Compilers see one panel each. Every figure is taken over the {len(queries) - len(role)} bridge queries, "
-        "which none sees."
+        f"Compilers see one panel each. Every figure is taken over the {len(scored)} bridge queries, which none sees."
     )
     return Figure(name="queries", title="The queries", caption=caption, panels=[grid])
 
@@ -58,9 +58,10 @@ def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Ma
     for split, gate in (("dev", cell.gates.development_nmmse), ("test", cell.gates.test_nmmse)):
         values = {
             label: [metrics.get(f"{prefix}nmmse.{split}.{modality}.{panel}") for modality, panel in branches]
-            for label, prefix in (("branch", ""), ("kernel ridge", "fitted."))
+            for label, prefix in (("branch", ""), ("kernel ridge instead", "fitted."))
         }
         values["chart's floor"] = [metrics.get(f"floor.{split}")] * len(branches)
+        values["category's mean"] = [metrics.get("nmmse.category_mean") if split == "test" else None] * len(branches)
         values["repeat to repeat"] = [metrics.get(f"ceiling.{split}")] * len(branches)
         if (panel := dots("NMMSE", [_name(branch) for branch in branches], values, gate, split)).series:
             panels.append(panel)
@@ -69,6 +70,8 @@ def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Ma
         "ranks. If one repeat predicts the other poorly, the sensor is noisy. A branch far above both lacks the "
         "information."
     )
+    if folds := cell.protocol.folds:
+        caption += f" Each figure pools {folds} folds, in which every entity is dev once and test once."
     return Figure(name="nmmse", title="Decoded against measured responses", caption=caption, panels=panels)
 
 

@@ -1,10 +1,13 @@
 """Fitting the chart, and then each compiler from its own evidence alone."""
 
+import numpy as np
+
 from latentcert.method.contract import Parts
 from latentcert.numerics.charts import Standardiser
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.substitution.compilers import Branch, compiler_arrays, fit_compiler
+from latentcert.substitution.folds import fold_parts, joined_fits
 from latentcert.substitution.live_model import Regressors
 from latentcert.substitution.model import ResponseChart, chart_arrays
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
@@ -20,10 +23,17 @@ def evidence(part: Bundle, protocol: SubstitutionProtocol, branch: Branch) -> Fl
     modality, panel = branch
     first = len((protocol.panels or [[]])[0])
     measured = part.arrays[f"evidence/{modality}"]
+    if measured.shape[1] == 1:  # One embedding for each entity serves as both panels.
+        return np.asarray(measured[:, 0])
     return (measured[:, first:] if panel else measured[:, :first]).reshape(len(measured), -1)
 
 
 def fit(cell: SubstitutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
+    folds = cell.protocol.folds
+    return joined_fits([fit_fold(cell, each) for each in fold_parts(parts, folds)], folds)
+
+
+def fit_fold(cell: SubstitutionCell, parts: Parts) -> Bundle:
     train, protocol = parts["train"], cell.protocol
     chart, coordinates = ResponseChart.of(train.arrays["responses"], protocol.basis_rank, protocol.chart_rank)
     groups = train.tables["entities"]["group"].rank("dense").to_numpy()

@@ -11,5 +11,8 @@ class Regressors(Protocol):
 
     def covers(self, modality: str) -> bool: ...
 
+    def description(self) -> str:
+        """For a methods paragraph."""
+
     def predict(self, modality: str, features: Floats, coordinates: Floats, new: Floats, seed: int) -> Floats:
-        """Fit afresh on the training features and coordinates, and give the coordinates of `new`."""
+        """The coordinates of `new`, by a fit on these training features and coordinates alone."""

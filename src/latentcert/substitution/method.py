@@ -1,13 +1,17 @@
 """The substitution certificate's claims, fit and stages."""
 
 from dataclasses import replace
+from functools import partial
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.method.contract import Method
+from latentcert.substitution import second
 from latentcert.substitution.calibration import TRIALS
 from latentcert.substitution.fitting import fit
-from latentcert.substitution.scoring import entity_losses, score_development, score_evidence, score_responses
-from latentcert.substitution.settings import SubstitutionCell, SubstitutionGates, SubstitutionProtocol
+from latentcert.substitution.live_model import Regressors
+from latentcert.substitution.scoring import STAGES, entity_losses
+from latentcert.substitution.settings import SubstitutionCell, SubstitutionGates, SubstitutionProtocol, as_list
+from latentcert.substitution.worth import queries
 
 RULES = (
     Rule(
@@ -44,21 +48,57 @@ RULES = (
 )
 
 
-def _describe(cell: SubstitutionCell) -> str:
-    protocol, gates = cell.protocol, cell.gates
+_SECOND_RULES = (
+    *RULES[:-1],
+    replace(
+        RULES[-1],
+        holds="Sensors fitted apart agree on unseen entities, and each predicts them better than the population does.",
+    ),
+)
+
+
+def _compilers(cell: SubstitutionCell) -> str:
+    protocol = cell.protocol
     ridge = "chosen by leaving out one training group at a time" if protocol.ridge == "auto" else f"{protocol.ridge:g}"
+    fitted = f"a linear-kernel ridge compiler (penalty {ridge})"
+    if not isinstance(cell.live_model, Regressors):
+        return fitted
     return (
-        f"We tested substitution with latentcert. The training entities' standardised {protocol.response} responses "
-        f"gave a basis of rank at most {protocol.basis_rank} and a chart of rank at most {protocol.chart_rank}, "
-        "which were then frozen. For each modality and each of two disjoint panels "
-        f"({len(protocol.panel_queries)} queries in all), a linear-kernel ridge compiler (penalty {ridge}) was fitted "
-        "from that evidence to the chart, with no matching loss and no entity identifier. All figures were taken on "
-        "the queries outside both panels. Every branch had to reach a development NMMSE under "
-        f"{gates.development_nmmse:g} before the test evidence was opened. Agreement required the same-entity "
-        "distance between modalities to be under both the wrong-entity and the population distances, and was "
-        "recorded before the test responses were opened. Accuracy required every branch to have a test NMMSE under "
+        f"a compiler of our own ({cell.live_model.description()}; {fitted} for any other modality, and for reference)"
+    )
+
+
+def _repeats(repeats: int | list[int] | None) -> str:
+    *others, last = as_list(repeats)
+    return (
+        f"the mean of those present of repeats {', '.join(map(str, others))} and {last}" if others else f"repeat {last}"
+    )
+
+
+def _describe(version: int, cell: SubstitutionCell) -> str:
+    protocol, gates = cell.protocol, cell.gates
+    scored = f"{len(protocol.bridge)} fixed queries" if protocol.bridge else "the queries"
+    folds, before = "", " before the test evidence was opened"
+    recorded = ", and was recorded before the test responses were opened"
+    if protocol.folds:
+        before = recorded = ""
+        folds = (
+            f" All of this was cross-fitted: groups were dealt into {protocol.folds} folds, each of which was the test "
+            "split once, with the next as the development split. Every fold was fitted before any was scored, and "
+            "the claims were decided once, on all entities' pooled held-out losses. No entity stayed sealed."
+        )
+    return (
+        f"We tested substitution with latentcert (method version {version}). The training entities' standardised "
+        f"{protocol.response} responses ({_repeats(protocol.response_repeat)}) gave a basis of rank at most "
+        f"{protocol.basis_rank} and a chart of rank at most {protocol.chart_rank}, which were then frozen. For each "
+        f"modality and each of two disjoint panels ({len(protocol.panel_queries)} queries in all, from "
+        f"{_repeats(protocol.evidence_repeat)}), {_compilers(cell)} was fitted from that evidence to the chart, with "
+        f"no matching loss and no entity identifier. All figures were taken on {scored} outside both panels. Every "
+        f"branch had to reach a development NMMSE under {gates.development_nmmse:g}{before}. Agreement required the "
+        f"same-entity distance between modalities to be under {gates.agreement_ratio:g} times both the wrong-entity "
+        f"and the population distances{recorded}. Accuracy required every branch to have a test NMMSE under "
         f"{gates.test_nmmse:g} and to beat the population's response (one-sided sign-flip test over groups, "
-        f"p ≤ {gates.alpha:g})."
+        f"p ≤ {gates.alpha:g}).{folds}"
     )
 
 
@@ -68,11 +108,18 @@ _FIRST = Method(
     rules=RULES,
     sealed=("test_evidence", "test_responses"),
     fit=fit,
-    stages={DEVELOPMENT: score_development, "test_evidence": score_evidence, "test_responses": score_responses},
+    stages=STAGES,
     losses=entity_losses,
     trials=TRIALS,
-    key_metrics=("nmmse.*", "distance.same", "distance.wrong", "distance.population"),
-    describe=_describe,
+    key_metrics=(
+        "nmmse.dev.*",
+        "nmmse.test.*[01]",
+        "nmmse.category_mean",
+        "distance.same",
+        "distance.wrong",
+        "distance.population",
+    ),
+    describe=partial(_describe, 1),
     limits=(
         "It holds for this apparatus, these queries and entities like those held out.",
         "The sensors are shown to agree on what the low-rank chart keeps, and to beat the population. "
@@ -81,4 +128,18 @@ _FIRST = Method(
     ),
 )
 
-VERSIONS = {1: _FIRST, 2: replace(_FIRST, reads=frozenset({"sampled_answers", "plain_features"}))}
+_SECOND = replace(
+    _FIRST,
+    rules=_SECOND_RULES,
+    stages={
+        DEVELOPMENT: second.score_development,
+        "test_evidence": second.score_evidence,
+        "test_responses": partial(second.score_responses, _SECOND_RULES),
+    },
+    describe=partial(_describe, 2),
+    diagnostics={"queries": queries},
+    cheap=("queries",),
+    reads=frozenset({"sampled_answers", "plain_features", "measurements_as_used"}),
+)
+
+VERSIONS = {1: _FIRST, 2: _SECOND}

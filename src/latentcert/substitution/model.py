@@ -45,9 +45,19 @@ class Bridge:
     chart: ResponseChart
     queries: Array
     """Which of all the queries are in the bridge."""
+    without_offsets: bool = False
+    """Whether each response, decoded or measured, loses its mean over those queries."""
 
     def decode(self, coordinates: Floats) -> Floats:
-        return self.chart.decode(coordinates, len(self.queries))[:, self.queries]
+        return self._levelled(self.chart.decode(coordinates, len(self.queries))[:, self.queries])
+
+    def standardised(self, measured: Floats) -> Floats:
+        """From responses to the bridge, or to all queries."""
+        on_bridge = measured[:, self.queries] if measured.shape[1] > self.queries.sum() else measured
+        return self._levelled(self.chart.standardiser(on_bridge))
+
+    def _levelled(self, responses: Floats) -> Floats:
+        return responses - responses.mean(axis=1, keepdims=True) if self.without_offsets else responses
 
     @cached_property
     def centre(self) -> Floats:
@@ -70,7 +80,7 @@ class Bridge:
         rows = Matrix.of(measured.reshape(len(measured), -1))
         points, off = [], []
         for block in rows.slices():
-            offsets = self.chart.standardiser(measured[block]).reshape(-1, rows.width) - self.centre
+            offsets = self.standardised(measured[block]).reshape(-1, len(self.centre)) - self.centre
             points.append(offsets @ self._factors[0])
             off.append(np.square(offsets - points[-1] @ self._factors[0].T).sum(axis=1))
         return np.concatenate(points), np.concatenate(off)

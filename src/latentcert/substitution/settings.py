@@ -1,14 +1,20 @@
 """The `[protocol]` and `[gates]` tables of a substitution study."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from latentcert.method.contract import Cell, Opened
+from latentcert.schema.base import Since
 from latentcert.schema.study import Count, GateSettings, Positive, ProtocolSettings
 
 Panel = Annotated[list[str], Field(min_length=1)]
 Repeat = Annotated[int, Field(ge=0, le=2**31)]
+Repeats = Repeat | Annotated[list[Repeat], Field(min_length=1, max_length=1_000)]
+
+
+def as_list(repeats: int | list[int] | None) -> list[int]:
+    return sorted(repeats) if isinstance(repeats, list) else [repeats or 0]
 
 
 class SubstitutionProtocol(ProtocolSettings):
@@ -18,16 +24,30 @@ class SubstitutionProtocol(ProtocolSettings):
     """The modality whose measurements are the responses. Default: the first one listed."""
     panels: Annotated[list[Panel], Field(min_length=2, max_length=2)] | None = None
     """Two disjoint lists of queries that give the evidence. Default: chosen by the seed, and frozen."""
-    evidence_repeat: Repeat | None = None
-    """The repeat that evidence comes from. Default: the first."""
-    response_repeat: Repeat | None = None
-    """The repeat that responses come from. Default: the second, where there is one."""
+    bridge: Annotated[Panel | None, Since(2)] = None
+    """The queries that are scored. Default: all that are in neither panel."""
+    evidence_repeat: Repeats | None = None
+    """The repeat that evidence comes from, or a list to average. Default: the first."""
+    response_repeat: Repeats | None = None
+    """The repeat that responses come from, or a list to average. Default: the second, where there is one."""
+    folds: Annotated[Annotated[int, Field(ge=3, le=100)] | None, Since(2)] = None
+    """Cross-fitting: so many folds of groups are each `test` once, so that every entity is tested."""
     basis_rank: Count = 4
     """Coefficients kept of each response."""
     chart_rank: Count = 3
     """Coordinates of an entity."""
     ridge: Positive | Literal["auto"] = "auto"
     """The compilers' penalty. `auto` chooses it for each by leaving out one training group at a time."""
+
+    @model_validator(mode="after")
+    def _list_each_once(self) -> Self:
+        for name in ("bridge", "evidence_repeat", "response_repeat"):
+            if isinstance(listed := getattr(self, name), list) and len(set(listed)) < len(listed):
+                raise ValueError(f"{name} lists something twice. Keep each once.")
+        return self
+
+    def in_bridge(self, queries: list[str]) -> list[bool]:
+        return [query in self.bridge if self.bridge else query not in self.panel_queries for query in queries]
 
     @property
     def panel_queries(self) -> list[str]:

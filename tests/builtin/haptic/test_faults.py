@@ -165,3 +165,16 @@ def test_wrong_settings_are_explained(original):
         plan_of(source, panels=[["d000_v040_f0500"], ["d000_v040_f0500"]])
     with pytest.raises(InputError, match="the bridge is empty"):
         plan_of({"kind": "haptic-synthetic", "directions": [0], "forces": [500]})
+
+
+def test_missing_drop_leaves_out_the_surfaces_with_a_lost_or_broken_recording(root, original):
+    whole = planned(original).source.entities
+    lost, broken = whole.filter(split="train")["entity"][:2]
+    file_of(root, "audio", lost).unlink()
+    rewrite(file_of(root, "accel", broken), first_half)
+    cell = planned(root, missing="drop")
+    assert set(whole["entity"]) - set(cell.source.entities["entity"]) == {lost, broken}
+    assert any("2 entities lack a measurement and are dropped" in note for note in cell.inventory.notes)
+    assert all(np.isfinite(array).all() for array in features(cell).values())
+    file_of(root, "audio", first_of(cell, "test")).unlink()
+    assert 'after missing = "drop" left out 3' in refusal(root, missing="drop")

@@ -83,15 +83,16 @@ def in_batches(items: Sequence[T], size: int = BATCH_SCANS) -> list[Sequence[T]]
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def hash_members(members: Sequence[Member], scheduler: Scheduler) -> tuple[dict[Member, Recording], list[str]]:
+def hash_members(members: Sequence[Member], scheduler: Scheduler) -> tuple[dict[Member, Recording], dict[Member, str]]:
     """Those that can be read, and the faults of the rest."""
-    batches, faults = in_batches(members, _HASH_FILES), []
+    batches = in_batches(members, _HASH_FILES)
+    faults: dict[Member, str] = {}
     hashed: dict[Member, Recording] = {}
     results = replace(scheduler, ray=None).map(_HASH, batches, "Hashing recordings")
     for batch, result in zip(batches, results, strict=True):
-        digests = zip(batch, result.facts["digests"], strict=True)
+        digests = list(zip(batch, result.facts["digests"], strict=True))
         hashed |= {member: Recording(member, digest) for member, digest in digests if digest}
-        faults += result.facts["faults"]
+        faults |= zip((member for member, digest in digests if not digest), result.facts["faults"], strict=True)
     return hashed, faults
 
 

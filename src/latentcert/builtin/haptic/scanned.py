@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -41,14 +43,24 @@ class ScannedSource(MeasuredSource[S]):
         return True
 
     def settled(self) -> SubstitutionProtocol:
-        protocol = with_axis_panels(self.protocol, self.conditions, self.settings.reference)
-        return self.layout.settle(protocol, self.seed)
+        return self._settled(with_axis_panels(self.protocol, self.conditions, self.settings.reference))
 
-    def needs_by_part(self, protocol: SubstitutionProtocol) -> dict[str, list[Need]]:
-        return {
-            part: self._needs(self.entities.filter(split=split)["entity"], self.layout.requests(part, protocol))
-            for part, split in PARTS.items()
-        }
+    def needs_by_part(self) -> dict[str, list[Need]]:
+        return {part: self._needs(self.members(part)["entity"], self.requests(part)) for part in PARTS}
+
+    def lost_trials(self) -> Iterator[tuple[str, str]]:
+        """Each surface that has a query in none of a list of repeats, with the fault in words."""
+        for part in PARTS:
+            for name, same in groupby(self.requests(part), attrgetter("name")):
+                if len(requests := list(same)) == 1 or name == "repeated":
+                    continue
+                for surface, modality in ((each, requests[0].modality) for each in self.members(part)["entity"]):
+                    for scans in zip(*(self._scans(surface, request) for request in requests), strict=True):
+                        if not any(self.holds(modality, scan) for scan in scans):
+                            yield (
+                                surface,
+                                f"{modality}/{scans[0].stem} is missing, as is each other repeat of its list.",
+                            )
 
     def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
         needs, faults = self._needs(entities, requests), []

@@ -1,10 +1,11 @@
 """Recordings in the Cluster Haptic layout, from a folder or a zip."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
 import polars as pl
@@ -17,7 +18,7 @@ from latentcert.builtin.haptic.members import as_file
 from latentcert.builtin.haptic.scanned import Need, ScannedSource, recordings_of
 from latentcert.builtin.haptic.settings import ScanSettings
 from latentcert.readers.table import Table
-from latentcert.schema.base import Json
+from latentcert.schema.base import Json, Since
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory
@@ -45,6 +46,8 @@ class HapticSettings(ScanSettings, TableSettings):
     """The folder or the zip that holds `sensor_data`."""
     entities: str | None = None
     """A table with `entity` and any of `category`, `group`, `split`. Default: the data's texture list."""
+    missing: Annotated[Literal["error", "drop"], Since(2)] = "error"
+    """What to do with a surface that lacks a recording which the study uses, or has one that cannot be used."""
     audio_folder: str = "audio"
     """The folder with the sound: `audio` is noise-cancelled, `raw_audio` is not."""
 
@@ -53,6 +56,7 @@ class Haptic(ScannedSource[HapticSettings]):
     settings_type = HapticSettings
     exportable = False
     _hashed: dict[tuple[str, Scan], Recording]
+    _faulty: Collection[str] = ()
 
     @cached_property
     def _catalogue(self) -> Catalogue:
@@ -86,7 +90,7 @@ class Haptic(ScannedSource[HapticSettings]):
         return None
 
     @cached_property
-    def entities(self) -> pl.DataFrame:
+    def listed(self) -> pl.DataFrame:
         table, surfaces = self._table, {scan.surface for scan in self._recorded}
         if table is not None and self.settings.entities is None:
             # The data set's own list names every surface, however few of them were downloaded.
@@ -94,14 +98,23 @@ class Haptic(ScannedSource[HapticSettings]):
             table = replace(table, cells=table.cells.filter(kept), rows=table.rows[kept.to_numpy()])
         return settle_entities(table, surfaces, self.seed, self.settings.shares)
 
+    @property
+    def dropped(self) -> Collection[str]:
+        return self._faulty
+
     def holds(self, modality: str, scan: Scan) -> bool:
         return scan in self._catalogue.files[modality] and scan in self._catalogue.files["position"]
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
-        protocol, counts = self.settled(), self.counts()
-        parts = self.needs_by_part(protocol)
+        protocol = self.protocol = self.settled()
+        self.counts()
+        faults = [*self.lost_trials(), *self._hash_and_check(list(chain(*self.needs_by_part().values())), scheduler)]
+        if self.settings.missing == "error":
+            refuse(fault for _, fault in faults)
+        self._faulty = {surface for surface, _ in faults}
+        self._hashed = {key: file for key, file in self._hashed.items() if key[1].surface not in self._faulty}
+        counts, parts = self.counts(), self.needs_by_part()
         needs = list(chain(*parts.values()))
-        self._hash_and_check(needs, scheduler)
         digests = {f"{sensor}/{scan.stem}": file.digest for (sensor, scan), file in self._hashed.items()}
         sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
         identity: dict[str, Json] = {"recordings": json_digest(digests), "entities": table_digest(self.entities)}
@@ -114,22 +127,29 @@ class Haptic(ScannedSource[HapticSettings]):
             counts=counts,
             fingerprints=np.array([fingerprint(self._hashed[key].digest) for key in sealed], np.uint64),
             cost=self.cost_with(_SECONDS_A_RECORDING * sum(len(need.scans) for need in needs)),
-            notes=self._notes(),
+            all_seen=protocol.folds is not None,
+            notes=[*self._notes(), *self.split_notes()],
         )
 
     def extracted(self, needs: Sequence[Need], scheduler: Scheduler) -> Iterable[Bundle]:
         return scheduler.map(EXTRACT, [self._batch(need) for need in needs], "Extracting features")
 
-    def _hash_and_check(self, needs: Sequence[Need], scheduler: Scheduler) -> None:
-        """Sealed recordings are checked too: a fault found after the unsealing would cost the first look."""
+    def _hash_and_check(self, needs: Sequence[Need], scheduler: Scheduler) -> list[tuple[str, str]]:
+        """Each fault, after its surface. Sealed recordings are checked too: a fault found after the unsealing would
+        cost the first look.
+        """
         files, folders = self._catalogue.files, {"audio": self.settings.audio_folder}
         wanted = sorted({(s, scan) for modality, scan in recordings_of(needs) for s in (modality, "position")})
-        faults = [f"{folders.get(s, s)}/{scan.stem} is missing." for s, scan in wanted if scan not in files[s]]
+        faults = [
+            (scan.surface, f"{folders.get(s, s)}/{scan.stem} is missing.") for s, scan in wanted if scan not in files[s]
+        ]
         members = {(sensor, scan): files[sensor][scan] for sensor, scan in wanted if scan in files[sensor]}
         hashed, unreadable = hash_members(list(members.values()), scheduler)
         self._hashed = {key: hashed[member] for key, member in members.items() if member in hashed}
         checks = scheduler.map(CHECK, [self._batch(need) for need in needs], "Checking recordings")
-        refuse(faults + unreadable + [fault for check in checks for fault in check.facts["faults"]])
+        faults += [(scan.surface, unreadable[member]) for (_, scan), member in members.items() if member in unreadable]
+        checked = zip(needs, checks, strict=True)
+        return faults + [(need.scans[0].surface, fault) for need, check in checked for fault in check.facts["faults"]]
 
     def _batch(self, need: Need) -> Batch:
         pairs = [[self._hashed.get((sensor, scan)) for sensor in ("position", need.modality)] for scan in need.scans]
@@ -142,7 +162,7 @@ class Haptic(ScannedSource[HapticSettings]):
                 "The recordings have no texture list, so the split is not balanced by category. "
                 "Give the categories in source.entities."
             ]
-        unrecorded = sorted(set(self._table.text("entity").drop_nulls()) - set(self.entities["entity"]))
+        unrecorded = sorted(set(self._table.text("entity").drop_nulls()) - set(self.listed["entity"]))
         if unrecorded:
             return [f"{self._table.name} lists {listed(unrecorded)}, of which there is no recording."]
         return []

@@ -95,14 +95,14 @@ class SyntheticHaptic(ScannedSource[SyntheticSettings]):
         return grid_layout(self.conditions, _REPEATS)
 
     @cached_property
-    def entities(self) -> pl.DataFrame:
+    def listed(self) -> pl.DataFrame:
         names = [str(number) for number in range(self.settings.surfaces)]
         rows = pl.DataFrame({"entity": names, "category": [f"synthetic-{int(n) % CATEGORIES}" for n in names]})
         return settle_entities(read_entities_table(rows, "the surfaces", {}), names, self.seed, self.settings.shares)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
-        protocol, counts = self.settled(), self.counts()
-        parts = self.needs_by_part(protocol)
+        protocol = self.protocol = self.settled()
+        counts, parts = self.counts(), self.needs_by_part()
         sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
         items = [f"haptic|{self.seed}|{modality}|{scan.stem}" for modality, scan in sealed]
         samples = sum(
@@ -115,7 +115,11 @@ class SyntheticHaptic(ScannedSource[SyntheticSettings]):
             counts=counts,
             fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
             cost=self.cost_with(_SECONDS_A_SAMPLE * samples, _BYTES_A_SAMPLE * samples),
-            notes=["The recordings are synthetic: they exercise the pipeline, and say nothing of real sensors."],
+            all_seen=protocol.folds is not None,
+            notes=[
+                "The recordings are synthetic: they exercise the pipeline, and say nothing of real sensors.",
+                *self.split_notes(),
+            ],
         )
 
     def extracted(self, needs: Sequence[Need], scheduler: Scheduler) -> Iterable[Bundle]:

@@ -72,9 +72,10 @@ def lesson_of(train: Bundle, frame: Bundle, protocol: ExecutionProtocol, seed: i
         inputs, targets = chart.coordinates(train), chart.responses(train, chart.words)
         words = {f"{kind}/{w}": train.arrays[f"{kind}/{w}"] for w in chart.words for kind in ("actions", "scored")}
     else:
-        steps, words = transitions(train, chart), {}
-        state = (steps.observation - scale["state/mean"]) * scale["state/gain"]
-        inputs = np.hstack([state, (steps.action - scale["action/mean"]) * scale["action/gain"], steps.theta])
+        steps, recent, words = transitions(train, chart), transitions(train, chart, protocol.history), {}
+        state = (recent.observation - scale["state/mean"]) * scale["state/gain"]
+        action = (recent.action - scale["action/mean"]) * scale["action/gain"]
+        inputs = np.hstack([each.reshape(len(state), -1) for each in (state, action, steps.theta)])
         targets = (steps.next_observation - steps.observation) * scale["state/gain"] / scale["state/spread"]
     arrays = {"inputs": inputs.astype(np.float32), "targets": targets.astype(np.float32)}
     return Lesson(Bundle(arrays | words, facts=frame.facts if words else {}), protocol, seed)

@@ -30,11 +30,13 @@ def executor_of(
 
     # Changes of units are made in float64, where a large offset costs no digits.
     mean, gain = fitted.arrays["state/mean"], fitted.arrays["state/gain"]
-    readout, parents, actions, read = fitted.under("readout"), *script.tree
+    readout, parents, _, read = fitted.under("readout"), *script.tree
+    history = fitted.facts.get("history", 1)
+    actions, observables = script.recent_actions(history), len(mean)
     start, spread, slope, offset, inputs = (
         tensor(array, device, dtype)
         for array in (
-            (fitted.arrays["state/start"] - mean) * gain,
+            np.tile((fitted.arrays["state/start"] - mean) * gain, history),
             fitted.arrays["state/spread"],
             readout["gain"] / gain,
             (mean - readout["mean"]) * readout["gain"],
@@ -43,10 +45,16 @@ def executor_of(
     )
 
     def advance(state: Tensor, step: int, theta: Tensor) -> Tensor:
-        if own is not None:
-            action = np.tile(actions[step], (len(theta), 1))
-            return torch.from_numpy((own(state.numpy() / gain + mean, action, theta.numpy()) - mean) * gain)
-        return state + spread * mlp(weights, torch.cat([state, inputs[step].expand(len(theta), -1), theta], dim=1))
+        """A state is the last observations side by side, the oldest first."""
+        if own is None:
+            x = torch.cat([state, inputs[step].flatten().expand(len(theta), -1), theta], dim=1)
+            following = state[:, -observables:] + spread * mlp(weights, x)
+        else:
+            seen = state.numpy().reshape(len(theta), history, observables) / gain + mean
+            taken, shown = np.tile(actions[step], (len(theta), 1, 1)), np.s_[:] if history > 1 else np.s_[:, 0]
+            answer = own(seen[shown], taken[shown], theta.numpy())
+            following = torch.from_numpy((answer - mean) * gain)
+        return torch.cat([state[:, observables:], following], dim=1) if history > 1 else following
 
     kept = set(read) | {parent for step, parent in enumerate(parents) if parent != step - 1}
 
@@ -56,7 +64,7 @@ def executor_of(
             state = advance(state if parent == step - 1 else states[parent], step, theta).clamp(-BOUND, BOUND)
             if step in kept:
                 states[step] = state
-        return (torch.stack([states[step] for step in read], dim=1) * slope + offset).flatten(1)
+        return (torch.stack([states[step][:, -observables:] for step in read], dim=1) * slope + offset).flatten(1)
 
     return execute
 

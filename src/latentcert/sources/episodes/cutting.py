@@ -1,5 +1,6 @@
 """Strides and blocks, on the rows of `Observations`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 from latentcert.sources.episodes.values import MOST_ACTIONS, joined_label
 from latentcert.sources.files.observations import Observations, renumbered
-from latentcert.sources.splits import SHARES, SPLITS
+from latentcert.sources.splits import SPLITS
 
 _ACTIONS = pl.selectors.matches("^action(_.*)?$")
 
@@ -54,7 +55,7 @@ def strided(observations: Observations, stride: int) -> Observations:
     return _kept(observations, rows, kept)
 
 
-def in_blocks(observations: Observations, count: int) -> Observations:
+def in_blocks(observations: Observations, count: int, shares: Sequence[int]) -> Observations:
     """The recordings, in their order, as `count` episodes: the first for `train`, and the last for `test`.
 
     Where one split gives way to the next within a recording, a block's worth of frames is left out.
@@ -69,7 +70,7 @@ def in_blocks(observations: Observations, count: int) -> Observations:
     recordings = np.split(order, np.flatnonzero(np.diff(roots[order])) + 1)
     if count < len(recordings):
         raise InputError(f"blocks is {count}, and there are {len(recordings):,} episodes already. Leave it out.")
-    edges = np.round(np.cumsum(SHARES)[:-1] / sum(SHARES) * count)
+    edges = np.round(np.cumsum(shares)[:-1] / sum(shares) * count)
     split_of = np.searchsorted(np.minimum(edges, count - 1), np.arange(count), side="right")
     block, first = np.full(rows.height, -1), 0
     for recording, share in zip(

@@ -50,7 +50,7 @@ def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> E
             f"With a stride of {settings.stride}, a step spans that many of yours, and their actions are joined."
         )
     if settings.blocks is not None:
-        observations = in_blocks(observations, settings.blocks)
+        observations = in_blocks(observations, settings.blocks, settings.shares)
         notes.append(
             "The episodes are blocks in time order, with a gap between the splits. Neighbouring blocks count as "
             "independent, which holds only if each is longer than the system's memory."
@@ -64,7 +64,12 @@ def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episode
             f"With a table of observations, {given[0]} belongs in its columns. Put it there, or leave the table out."
         )
     table = Observations.read(
-        *locate(settings.observations or ""), seed, settings.renamed, settings.encoding, timing=settings.action_timing
+        *locate(settings.observations or ""),
+        seed,
+        settings.renamed,
+        settings.encoding,
+        timing=settings.action_timing,
+        shares=settings.shares,
     )
     parent = table.rows["parent"].to_numpy()
 
@@ -101,7 +106,7 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
     table, taken = framing.table(actions, states, settings.action_timing)
     first = next(iter(sites.values()))
     return Episodes(
-        replace(Observations.read(table, "the episodes", seed), used=[]),
+        replace(Observations.read(table, "the episodes", seed, shares=settings.shares), used=[]),
         sites,
         lambda origin, name, ahead: placed(Ragged.of_numbers(origin, name, framing.flat), ahead),
         OwnActions.of_values(taken),

@@ -13,7 +13,13 @@ from latentcert.execution.chart import ReadoutChart
 from latentcert.execution.live_model import transitions
 from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part
 from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
-from latentcert.execution.validation import require_an_order, require_equal_readouts, require_names, require_new_actions
+from latentcert.execution.validation import (
+    require_an_order,
+    require_equal_readouts,
+    require_names,
+    require_new_actions,
+    unshared_tail,
+)
 from latentcert.execution.words import Script
 from latentcert.method.contract import OPEN_PARTS, Parts
 from latentcert.schema.base import Array, Floats, Json
@@ -73,7 +79,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             if setting
             else None
         )
-        return settle_entities(table, self._trajectories.entities, self.seed)
+        return settle_entities(table, self._trajectories.entities, self.seed, self.settings.shares)
 
     def _names(self, *splits: str) -> list[str]:
         return [name for split in splits for name in self._entities.filter(split=split)["entity"]]
@@ -148,7 +154,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             )
         train = self.load("train", Scheduler())
         chart = ReadoutChart.of(train, self.protocol.fit_words, self.protocol.chart_rank)
-        return OwnExecutor.of(self.locate(self.settings.executor)[0], transitions(train, chart))
+        return OwnExecutor.of(self.locate(self.settings.executor)[0], transitions(train, chart, self.protocol.history))
 
     def live_model(self) -> OwnExecutor | None:
         return self._own
@@ -168,6 +174,8 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             require_equal_readouts(held, table)
         unused = sorted(self._trajectories.words - {*protocol.words_of("dev"), *protocol.test_words})
         notes += [f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else []
+        if "shared_tails" in self.reads and (pairs := test.unshared_tails()):
+            notes.append(f"ordered_execution will be UNTESTABLE. {unshared_tail(*pairs[0])}")
         steps = sum(map(len, self._script("train", protocol.fit_words).actions))
         return Inventory(
             identity={"executor": self._own and self._own.digest},

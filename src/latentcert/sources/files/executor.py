@@ -48,7 +48,7 @@ class OwnExecutor:
         if not isinstance(result, np.ndarray):
             (stored,) = read_arrays(result, "the executor's result").values()
             result = stored.values
-        if result.shape != observation.shape:
+        if result.shape != (len(observation), observation.shape[-1]):
             raise InputError(
                 f"The executor returned shape {result.shape} for observations of shape {observation.shape}. "
                 "Return the next observation of each row."

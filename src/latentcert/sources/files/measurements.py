@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, listed
+from latentcert.sources.measured import is_whole
 
+EMBEDDING = [""]
 _KEYS = ("entity", "query", "repeat")
 _DESCRIPTIVE = ("category", "group", "split")
 _MOST_HOLES_PER_ROW = 20
@@ -24,11 +27,12 @@ _MEASURED = (
 """A number with a unit, a complex number, or a list of numbers."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measurements:
     name: str
     entities: list[str]
     queries: list[str]
+    """`EMBEDDING` alone, where each entity has one measurement."""
     repeats: list[int]
     values: Floats
     """(entities, queries, repeats, features); not finite where nothing was measured."""
@@ -43,23 +47,33 @@ class Measurements:
         return [] if table is None else passed_over(table, _KEYS, feature_columns(table, _KEYS), strict)
 
     def take(self, entities: Sequence[str], queries: Sequence[str], repeat: int) -> Floats:
-        rows, columns = _positions(entities, self.entities), _positions(queries, self.queries)
-        return self.values[rows[:, None], columns, self.repeats.index(repeat)]
+        """NaN where there is no such entity, query or repeat."""
+        rows, columns, (layer,) = self._positions(entities, queries, [repeat])
+        values = self.values[rows[:, None], columns, layer]
+        values[(rows < 0)[:, None] | (columns < 0) | (layer < 0)] = np.nan
+        return values
 
-    def holes(self, entities: Sequence[str], queries: Sequence[str]) -> dict[str, str]:
-        """For each entity that lacks a measurement, a description of the first."""
-        rows, columns = _positions(entities, self.entities), _positions(queries, self.queries)
-        # The padding answers for the entities and queries that this modality lacks altogether.
-        whole = np.pad((np.abs(self.values) < np.float64(1e100)).all(axis=3), ((0, 1), (0, 1), (0, 0)))[
-            rows[:, None], columns
+    def _positions(self, entities: Sequence[str], queries: Sequence[str], repeats: Sequence[int]) -> list[Array]:
+        asked = EMBEDDING * len(queries) if self.queries == EMBEDDING else queries
+        return [
+            _positions(*pair) for pair in ((entities, self.entities), (asked, self.queries), (repeats, self.repeats))
         ]
-        holes = {}
-        for index in np.flatnonzero(~whole.all(axis=(1, 2))).tolist():
-            query, repeat = np.argwhere(~whole[index])[0]
-            what = f'entity "{entities[index]}", query "{queries[query]}"'
-            what += f", repeat {self.repeats[repeat]}" if len(self.repeats) > 1 else ""
-            known = rows[index] >= 0 and columns[query] >= 0
-            row = self.places[1][rows[index], columns[query], repeat] if self.places and known else -1
+
+    @cached_property
+    def _whole(self) -> Array:
+        # The padding answers for what this modality lacks altogether.
+        return np.pad(is_whole(self.values), (0, 1))
+
+    def holes(self, entities: Sequence[str], queries: Sequence[str], repeats: Sequence[int]) -> dict[str, str]:
+        """For each entity that has a query in none of these repeats, a description of the first."""
+        rows, columns, layers = self._positions(entities, queries, repeats)
+        whole, holes = self._whole[np.ix_(rows, columns, layers)].any(axis=2), {}
+        for index in np.flatnonzero(~whole.all(axis=1)).tolist():
+            query = int(np.argmin(whole[index]))
+            what = f'entity "{entities[index]}"' + ("" if self.queries == EMBEDDING else f', query "{queries[query]}"')
+            what += f", repeat {' and '.join(map(str, repeats))}" if len(self.repeats) > 1 else ""
+            known = min(rows[index], columns[query], layers[0]) >= 0
+            row = self.places[1][rows[index], columns[query], layers[0]] if self.places and known else -1
             place = self.places[0].place(row) if self.places and row >= 0 else self.name
             lack = (
                 "has an empty or non-finite value" if row >= 0 or (known and not self.places) else "has no measurement"
@@ -68,7 +82,7 @@ class Measurements:
         return holes
 
 
-def _positions(wanted: Sequence[str], known: Sequence[str]) -> Array:
+def _positions(wanted: Sequence[object], known: Sequence[object]) -> Array:
     index = {name: position for position, name in enumerate(known)}
     return np.array([index.get(name, -1) for name in wanted], np.int64)
 
@@ -79,7 +93,8 @@ def read_measurements(
     if isinstance(origin, Path):
         is_array = split_pick(origin)[0].suffix.lower() in SUFFIXES
     else:
-        is_array = getattr(origin, "ndim", 0) > 2 or (isinstance(origin, Mapping) and "queries" in origin)
+        is_plain = (isinstance(origin, np.ndarray) and origin.dtype.kind in "fiu") or hasattr(origin, "detach")
+        is_array = is_plain or getattr(origin, "ndim", 0) > 2 or (isinstance(origin, Mapping) and "queries" in origin)
     if is_array:
         return _from_array(origin, name)
     return _from_table(read_table(origin, name, expected=_KEYS, columns=columns, encoding=encoding))
@@ -117,9 +132,13 @@ def passed_over(table: Table, keys: Sequence[str], features: Sequence[str], stri
 
 
 def _from_table(table: Table) -> Measurements:
-    table.require("entity", "query")
+    table.require("entity")
     repeats = table.integers("repeat") if table.has("repeat") else np.zeros(len(table), np.int64)
-    keys = [table.text("entity", required=True), table.text("query", required=True), pl.Series(repeats)]
+    keys = [
+        table.text("entity", required=True),
+        table.text("query", required=True) if table.has("query") else pl.Series(EMBEDDING * len(table)),
+        pl.Series(repeats),
+    ]
     names = [key.unique().sort().to_list() for key in keys]
     shape = tuple(map(len, names))
     if np.prod(shape, dtype=float) > _MOST_HOLES_PER_ROW * len(table):
@@ -130,6 +149,7 @@ def _from_table(table: Table) -> Measurements:
         )
     slots = np.ravel_multi_index([key.rank("dense").to_numpy() - 1 for key in keys], shape)
     if len(again := (~pl.Series(slots).is_first_distinct()).arg_true()):
+        table.require("query")
         raise InputError(
             f'{table.place(again[0])}: entity "{keys[0][again[0]]}", query "{keys[1][again[0]]}" is measured twice. '
             "Remove one row, or number them in a repeat column."
@@ -147,13 +167,15 @@ def _from_array(origin: object, name: str) -> Measurements:
     if len(arrays) != 1:
         raise InputError(f'{name} holds {listed(list(arrays)) or "only names"}. Pick one array, as in "file.npz:name".')
     (stored,) = arrays.values()
-    values = stored.values[:, :, None] if stored.values.ndim == 3 else stored.values
+    given = stored.values.ndim
+    values = np.expand_dims(stored.values, {2: (1, 2), 3: (2,)}.get(given, ()))
     if values.ndim != 4 or values.dtype.kind != "f" or not values.size:
         raise InputError(
-            f"{stored.name} has shape {stored.values.shape}. Give numbers as (entity, query, repeat, feature)."
+            f"{stored.name} has shape {stored.values.shape}. "
+            "Give numbers as (entity, query, repeat, feature), or (entity, feature)."
         )
     axes = []
-    for key, size in zip(("entities", "queries"), values.shape, strict=False):
+    for key, size in zip(("entities", "queries")[: given - 1], values.shape, strict=False):
         names = sibling_names(origin, key) or [str(index) for index in range(size)]
         if len(set(names)) != size or len(names) != size:
             raise InputError(
@@ -161,4 +183,6 @@ def _from_array(origin: object, name: str) -> Measurements:
                 f"in {len(names)}. Give each its own."
             )
         axes.append(names)
-    return Measurements(stored.name, axes[0], axes[1], list(range(values.shape[2])), values)
+    return Measurements(
+        stored.name, axes[0], EMBEDDING if given == 2 else axes[1], list(range(values.shape[2])), values
+    )

@@ -1,6 +1,6 @@
 """A table of observations, checked and cut into the parts of a dataset of trajectories."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -16,7 +16,7 @@ from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.episodes.values import MOST_ACTIONS
 from latentcert.sources.files.lineage import find_roots, read_lineage
-from latentcert.sources.splits import SPLITS, assign_splits, read_splits, refuse_straddling
+from latentcert.sources.splits import SHARES, SPLITS, assign_splits, read_splits, refuse_straddling
 
 _COLUMNS = (
     *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*"),
@@ -55,6 +55,7 @@ class Observations:
         prompts: bool = False,
         timing: Timing | None = None,
         positions: bool = False,
+        shares: Sequence[int] = SHARES,
     ) -> Self:
         table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
         if not len(table):
@@ -67,7 +68,7 @@ class Observations:
             split = _per_tree(table, "split", read_splits(table), root)
             refuse_straddling(table, group, split)
         else:
-            split = assign_splits(group, None, seed)
+            split = assign_splits(group, None, seed, shares)
         rows = {
             "id": ids,
             "parent": parent,

@@ -1,24 +1,28 @@
 """A substitution dataset from a table or an array for each modality."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
 import polars as pl
 from pydantic import Field
 
+from latentcert.method.contract import OPEN_PARTS
 from latentcert.schema.base import Array, Floats
-from latentcert.schema.errors import InputError, listed, suggestion
+from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.base import FITTED, Inventory, OwnCode
 from latentcert.sources.entities import read_entities_table, settle_entities
-from latentcert.sources.files.measurements import Measurements, read_measurements
+from latentcert.sources.files.copies import refuse_copied_entities, refuse_twin_columns
+from latentcert.sources.files.measurements import EMBEDDING, Measurements, read_measurements
 from latentcert.sources.files.regressors import OwnRegressors, answers_digest
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.fingerprints import name_fingerprints, unshared
-from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
-from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol
-from latentcert.work.digests import array_digest, bundle_digest, fingerprints, row_fingerprints
+from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request, is_whole, mean_of_present
+from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
+from latentcert.work.digests import bundle_digest, fingerprints, row_fingerprints
 from latentcert.work.scheduler import Scheduler
 
 _HOLES_SHOWN = 50
@@ -36,13 +40,13 @@ class SubstitutionFilesSettings(TableSettings):
     missing: Literal["error", "drop"] = "error"
     """What to do with an entity that lacks a measurement."""
     compilers: dict[str, str] = {}
-    """Name → a scikit-learn regressor in place of kernel ridge. Only `certify_substitution` can give one."""
+    """Name → a scikit-learn regressor or a torch module, in place of kernel ridge. Only Python can give one."""
 
 
 class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     settings_type = SubstitutionFilesSettings
     exportable = False
-    own_code = OwnCode("compiler", {FITTED: "own/*", "test_evidence": "own/*"})
+    own_code = OwnCode("compiler", {FITTED: "*own/*", "test_evidence": "*own/*"})
 
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:
@@ -53,50 +57,83 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
 
     @cached_property
     def layout(self) -> Layout:
-        first = next(iter(self._modalities.values()))
-        queries = sorted({query for measured in self._modalities.values() for query in measured.queries})
-        return Layout(
-            list(self._modalities), queries, self._modalities.get(self.protocol.response or "", first).repeats
-        )
+        measured = self._modalities
+        response = measured.get(self.protocol.response or "", next(iter(measured.values())))
+        embedded = [name for name, each in measured.items() if each.queries == EMBEDDING]
+        for each in (measured[name] for name in embedded if measured[name] is response or not self.as_used):
+            raise InputError(
+                f"{each.name} has no query, as a column or an axis. Add it. Under method version 2, one measurement of "
+                "each entity can be evidence; then name another modality in protocol.response."
+            )
+        if not self.as_used:
+            return Layout(
+                list(measured), sorted({q for each in measured.values() for q in each.queries}), response.repeats
+            )
+        common = set.intersection(*(set(each.queries) for name, each in measured.items() if name not in embedded))
+        return Layout(list(measured), sorted(response.queries), response.repeats, sorted(common), embedded)
 
     @cached_property
-    def _listed(self) -> pl.DataFrame:
-        setting = self.settings.entities
+    def listed(self) -> pl.DataFrame:
+        settings = self.settings
         table = (
-            read_entities_table(*self.locate(setting), self.settings.renamed, self.settings.encoding)
-            if setting
+            read_entities_table(*self.locate(settings.entities), settings.renamed, settings.encoding)
+            if settings.entities
             else None
         )
-        return settle_entities(table, {name for m in self._modalities.values() for name in m.entities}, self.seed)
+        names = {name for each in self._modalities.values() for name in each.entities}
+        return settle_entities(table, names, self.seed, settings.shares)
+
+    def _needed(self) -> Iterator[tuple[Measurements, list[str], list[str], list[int]]]:
+        """Entities, queries, and the repeats of which one must be present."""
+        if not self.as_used:
+            names = self.listed["entity"].to_list()
+            yield from ((m, names, self.layout.queries, [r]) for m in self._modalities.values() for r in m.repeats)
+            return
+        for part in PARTS:
+            names = self.members(part, self.listed)["entity"].to_list()
+            for name, same in groupby(super().requests(part), attrgetter("name")):
+                if (requests := list(same)) and name != "repeated":
+                    repeats = list(dict.fromkeys(map(self._repeat, requests)))
+                    yield self._modalities[requests[0].modality], names, requests[0].queries, repeats
 
     @cached_property
-    def _holes(self) -> list[tuple[str, str]]:
-        names = self._listed["entity"].to_list()
-        return [
-            hole
-            for measured in self._modalities.values()
-            for hole in measured.holes(names, self.layout.queries).items()
-        ]
-
-    @cached_property
-    def entities(self) -> pl.DataFrame:
-        if self._holes and self.settings.missing == "error":
-            lines = [text for _, text in self._holes[:_HOLES_SHOWN]]
-            more = f"There are {len(self._holes) - len(lines):,} more. " if len(self._holes) > len(lines) else ""
+    def dropped(self) -> set[str]:
+        holes: dict[tuple[str, str], str] = {}
+        for measured, names, queries, repeats in self._needed():
+            for name, text in measured.holes(names, queries, repeats).items():
+                holes.setdefault((measured.name, name), text)
+        if holes and self.settings.missing == "error":
+            lines = [holes[key] for key in sorted(holes)[:_HOLES_SHOWN]]
+            more = f"There are {len(holes) - len(lines):,} more. " if len(holes) > len(lines) else ""
             raise InputError(
                 "\n".join([*lines, f'{more}Add what is missing, or set missing = "drop" to leave those entities out.'])
             )
-        return self._listed.filter(~pl.col("entity").is_in([name for name, _ in self._holes]))
+        return {name for _, name in holes}
+
+    def _repeat(self, request: Request) -> int:
+        measured = self._modalities[request.modality]
+        if self.as_used and len(measured.repeats) == 1 and request.modality != self.protocol.response:
+            return measured.repeats[0]
+        if request.repeat not in measured.repeats and not (request.optional and request.repeat in self.layout.repeats):
+            raise InputError(
+                f"{measured.name} has no repeat {request.repeat}; it has {measured.repeats}. "
+                "Set protocol.evidence_repeat and protocol.response_repeat to ones that it has."
+            )
+        return request.repeat
+
+    def requests(self, part: str) -> list[Request]:
+        """The open parts also hold each sensor's evidence of every query, for the diagnostic `queries`."""
+        surveyed = (
+            sorted(self._modalities.keys() - set(self.layout.embedded)) if self.as_used and part in OPEN_PARTS else []
+        )
+        return super().requests(part) + [
+            Request(f"survey/{modality}", modality, self.layout.queries, repeat, optional=True)
+            for modality in surveyed
+            for repeat in as_list(self.protocol.evidence_repeat)
+        ]
 
     def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
-        for request in requests:
-            measured = self._modalities[request.modality]
-            if request.repeat not in measured.repeats:
-                raise InputError(
-                    f"{measured.name} has no repeat {request.repeat}; it has {measured.repeats}. "
-                    "Set protocol.evidence_repeat and protocol.response_repeat to ones that it has."
-                )
-        return [self._modalities[r.modality].take(entities, r.queries, r.repeat) for r in requests]
+        return [self._modalities[r.modality].take(entities, r.queries, self._repeat(r)) for r in requests]
 
     def live_model(self) -> OwnRegressors | None:
         for name in self.settings.compilers.keys() - self.settings.modalities.keys():
@@ -104,66 +141,69 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
                 f'A compiler is given for "{name}", which is no modality. {suggestion(name, self.settings.modalities)}'
             )
         regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
-        return OwnRegressors(regressors) if regressors else None
+        return OwnRegressors(regressors, fitted={} if self.as_used else None) if regressors else None
 
     def sampled_answers(self, cell: SubstitutionCell, scheduler: Scheduler) -> str | None:
         if cell.live_model is None:
             return None
-        return answers_digest(cell, self.load("train", scheduler), self.load("dev", scheduler))
+        return answers_digest(cell, {part: self.load(part, scheduler) for part in OPEN_PARTS})
+
+    def _own_queries(self, measured: Measurements) -> list[str]:
+        return EMBEDDING if measured.queries == EMBEDDING else self.layout.queries
 
     def _refuse_copies(self) -> None:
         """An entity that copies one in another split, or a feature that two sensors share, would pass by itself."""
-        names, queries = self.entities["entity"].to_list(), self.layout.queries
-        values = {name: m.take(names, queries, m.repeats[0]) for name, m in self._modalities.items()}
-        prints = np.bitwise_xor.reduce(
-            [row_fingerprints(each) * np.uint64(2 * i + 1) for i, each in enumerate(values.values())]
-        )
-        rows = self.entities.with_columns(content=prints)
-        copies = rows.filter(pl.col("split").n_unique().over("content") > 1).sort("content", "entity")["entity"]
-        if len(copies) and len(np.unique(prints)) > 1:
-            raise InputError(
-                f"Entities in different splits have the very same measurements: {listed(copies.to_list(), 20)}. "
-                "Remove the copies, or give them one group in the entities table."
+        rows = self.members("train").rename({"fold": "split"}) if self.protocol.folds else self.entities
+        names = rows["entity"].to_list()
+        values = {
+            name: mean_of_present(
+                [m.take(names, self._own_queries(m), r) for r in m.repeats[: None if self.as_used else 1]]
             )
-        owners: dict[str, str] = {}
-        for name, each in values.items():
-            for column in np.flatnonzero(np.ptp(each, axis=0).any(axis=0)).tolist():
-                if (owner := owners.setdefault(array_digest(each[:, :, column]), name)) != name:
-                    raise InputError(
-                        f"{self._modalities[name].name}: {self._modalities[name].feature(column)} is also in "
-                        f"{self._modalities[owner].name}, value for value, so it is no measurement of this sensor. "
-                        "Remove it; a row number or an id is the usual cause."
-                    )
+            for name, m in self._modalities.items()
+        }
+        refuse_copied_entities(rows, list(values.values()))
+        if self.as_used:
+            evidence = (
+                r for r in super().requests("test_evidence") if r.repeat == as_list(self.protocol.evidence_repeat)[0]
+            )
+            values = {
+                r.modality: self._modalities[r.modality].take(names, self.protocol.panel_queries, self._repeat(r))
+                for r in evidence
+            }
+        refuse_twin_columns({self._modalities[name]: each for name, each in values.items()}, exactly=not self.as_used)
 
     def _fingerprints(self, test: Sequence[str]) -> Array:
-        queries, others = self.layout.queries, sorted(set(self.entities["entity"]) - set(test))
-        named = fingerprints(f"{entity}|{query}" for entity in test for query in queries)
-        prints = [name_fingerprints(test, queries)]
+        others = sorted(set(self.entities["entity"]) - set(test))
+        prints = [name_fingerprints(test, self.layout.queries)]
         for measured in self._modalities.values():
+            queries = self._own_queries(measured)
+            named = fingerprints(f"{entity}|{query}" for entity in test for query in queries)
             for repeat in measured.repeats:
                 seen, known = (measured.take(entities, queries, repeat) for entities in (test, others))
                 singly, known_singly = (values.reshape(-1, values.shape[2]) for values in (seen, known))
                 # With a few features, different measurements are often equal, so the names count too.
-                prints.append((row_fingerprints(singly) ^ named)[unshared(singly, known_singly)])
-                prints.append(row_fingerprints(seen)[unshared(seen, known)])
+                prints.append((row_fingerprints(singly) ^ named)[unshared(singly, known_singly) & is_whole(singly)])
+                prints.append(row_fingerprints(seen)[unshared(seen, known) & is_whole(seen).any(axis=1)])
         return np.concatenate(prints)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         notes = [note for each in self._modalities.values() for note in each.notes("plain_features" in self.reads)]
-        self.protocol = self.layout.settle(self.protocol, self.seed)
+        self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
         parts = {part: self.load(part, scheduler) for part in PARTS}
         self._refuse_copies()
-        dropped = sorted({name for name, _ in self._holes})
-        notes += (
-            [f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}."] if dropped else []
-        )
+        embedded = [
+            f"{name} has one measurement of each entity, which serves as both its panels."
+            for name in self.layout.embedded
+        ]
         return Inventory(
             identity={"compilers": own and own.identity()},
             protocol=self.protocol,
             counts=counts,
-            fingerprints=self._fingerprints(self.entities.filter(split="test")["entity"].to_list()),
+            fingerprints=self._fingerprints(self.members("test_responses")["entity"].to_list()),
+            all_seen=self.protocol.folds is not None,
             cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
             part_digests={name: bundle_digest(part) for name, part in parts.items()},
-            notes=notes,
+            notes=[*notes, *embedded, *self.split_notes()],
+            methods=" ".join(embedded),
         )

@@ -44,6 +44,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             self.settings.renamed,
             self.settings.encoding,
             prompts=True,
+            shares=self.settings.shares,
             positions="positions" in self.reads,
         )
 
