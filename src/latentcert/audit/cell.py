@@ -112,6 +112,8 @@ class Method:
     """The defaults."""
     stages: Callable[[Cell], Iterator[tuple[str, Stage]]]
     summary: Callable[[list[Outcome]], Summary] = lambda _: Summary()
+    lacks: tuple[str, ...] = ()
+    """Keys of `[protocol]` that only later versions have."""
 
 
 SHARED_GATES = {"alpha": 0.05, "min_units": 8}

@@ -2,6 +2,8 @@
 
 from latentcert.audit.cell import Cell, Method, Outcome
 from latentcert.audit.figures import compare_metrics, settle_checks
+from latentcert.audit.findings import Fault
+from latentcert.audit.frozen import FROZEN
 from latentcert.audit.ledger import DEVELOPMENT, LEDGER
 from latentcert.audit.verdicts import borderline, decide
 from latentcert.schema.base import Json
@@ -14,6 +16,8 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
     stored: dict[str, float] = {}
     caveats: set[str] = set()
     scored = []
+    if later := [key for key in method.lacks if key in cell.protocol]:
+        raise Fault(FROZEN, f"cell {cell.number} has protocol.{later[0]}, which its method version lacks")
     for name, stage in method.stages(cell):
         facts, here = cell.bundle("scored", name).facts, cell.about("scored", name)
         with here.reading():

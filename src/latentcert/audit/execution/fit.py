@@ -27,6 +27,7 @@ def check_fit(cell: Cell, stage: Stage) -> None:
         }
         for fact, value in expected.items():
             here.equal(f"the fact {fact}", fitted.facts[fact], value)
+        here.equal("the fact history", fitted.facts.get("history", 1), protocol.get("history", 1))
         check_standardiser("readout", np.concatenate(readouts(train, words)), arrays, here, flat=1)
         profiles = responses(fitted, train, words)
         scores = check_axes("chart", profiles, protocol["chart_rank"], arrays, here)

@@ -37,7 +37,8 @@ class Fusion:
         found.measure("information.least", self.information["least_information"].to_numpy().min())
         return dict(sorted(found.metrics.items()))
 
-    def check(self, stage: Stage) -> None:
+    def check(self, stage: Stage, ordered: bool) -> None:
+        """`ordered` is whether a commutator can show an effect of order."""
         cell, figures, groups = self.performance.cell, self.figures(), codes(self.performance.entities["group"])
         gates = cell.gates
 
@@ -64,8 +65,11 @@ class Fusion:
         stage.check(claim, "trace_falls", figures["trace.fused"], "<", gate, scope={"check": "10"})
         least = figures["information.least"]
         stage.check(claim, "full_rank", least, ">", gates["information_floor"], scope={"check": "11"})
-        for number, control in enumerate(("zero", "prior", "point"), 12):
-            beats("ordered_execution", f"commutator_beats_{control}", number, "fused", control, "commutator_error")
+        if ordered:
+            for number, control in enumerate(("zero", "prior", "point"), 12):
+                beats("ordered_execution", f"commutator_beats_{control}", number, "fused", control, "commutator_error")
+        else:
+            stage.untestable("ordered_execution", "shared_tail", origin="ours")
         if self.performance.fitted.facts["rank"] == 1:
             stage.untestable("off_diagonal", "beats_diagonal")
         else:

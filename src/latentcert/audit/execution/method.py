@@ -1,6 +1,8 @@
 """The execution certificate's claims, its stages in order, and what a sweep of budgets adds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +22,7 @@ _TEST = "test"
 _BELIEF_CLAIMS = ("fusion_closure", "ordered_execution", "off_diagonal")
 
 
-def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
+def _stages(cell: Cell, needs_tail: bool) -> Iterator[tuple[str, Stage]]:
     entities = {part: cell.bundle("loaded", part).tables["entities"] for part in cell.parts}
     counts = {part: {"entities": table.height, "groups": table["group"].n_unique()} for part, table in entities.items()}
     cell.check_parts(
@@ -56,7 +58,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
         attribute_access(test, probes, stage)
         fusion = Fusion(test, *beliefs(test))
         stage.metrics |= fusion.figures()
-        fusion.check(stage)
+        fusion.check(stage, ordered=not needs_tail or test.shares_tails())
     else:
         for claim in ("attribute_access", *_BELIEF_CLAIMS):
             stage.untestable(claim, "compilers")
@@ -100,9 +102,12 @@ _FIRST = Method(
     },
     sealed=(_TEST,),
     gates=SHARED_GATES | {"oracle_nmse": 0.8, "attribute_r2": 0.8, "information_floor": 0.001},
-    stages=_stages,
+    stages=partial(_stages, needs_tail=False),
     summary=_summary,
+    lacks=("history",),
 )
 
-EXECUTION = {1: _FIRST, 2: _FIRST}
+_SECOND = replace(_FIRST, stages=partial(_stages, needs_tail=True), lacks=())
+
+EXECUTION = {1: _FIRST, 2: _SECOND}
 """By method version."""

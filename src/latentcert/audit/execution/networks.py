@@ -56,23 +56,26 @@ def program(network: Network, fitted: Bundle, part: Bundle, words: list[str], co
 
 def rollout(network: Network, fitted: Bundle, part: Bundle, words: list[str], theta: Floats) -> Floats:
     """The step executor's responses. Words are run together for as long as their actions are the same."""
-    scale = fitted.arrays
-    actions = {word: (part.arrays[f"actions/{word}"] - scale["action/mean"]) * scale["action/gain"] for word in words}
+    scale, history = fitted.arrays, fitted.facts.get("history", 1)
+    # Before the word, the action is 0 in the user's units.
+    padded = {word: np.pad(part.arrays[f"actions/{word}"], ((history - 1, 0), (0, 0))) for word in words}
+    actions = {word: (each - scale["action/mean"]) * scale["action/gain"] for word, each in padded.items()}
     readouts: dict[str, list[Floats]] = {word: [] for word in words}
     start = (scale["state/start"] - scale["state/mean"]) * scale["state/gain"]
-    pending = [(0, np.tile(start, (len(theta), 1)), list(actions))]
+    pending = [(0, [np.tile(start, (len(theta), 1))] * history, list(actions))]
     while pending:
         step, before, together = pending.pop()
         by_action: dict[bytes, list[str]] = {}
         for word in together:
-            if step < len(actions[word]):
-                by_action.setdefault(actions[word][step].tobytes(), []).append(word)
+            if step + history <= len(actions[word]):
+                by_action.setdefault(actions[word][step : step + history].tobytes(), []).append(word)
         for alike in by_action.values():
-            change = network.mlp(np.hstack([before, actions[alike[0]][step][None].repeat(len(theta), axis=0), theta]))
-            state = np.clip(before + scale["state/spread"] * change, -1e4, 1e4)
+            recent = actions[alike[0]][step : step + history].reshape(1, -1).repeat(len(theta), axis=0)
+            change = network.mlp(np.hstack([*before, recent, theta]))
+            state = np.clip(before[-1] + scale["state/spread"] * change, -1e4, 1e4)
             for word in alike:
                 if part.arrays[f"scored/{word}"][step]:
                     observation = state / scale["state/gain"] + scale["state/mean"]
                     readouts[word].append((observation - scale["readout/mean"]) * scale["readout/gain"])
-            pending.append((step + 1, state, alike))
+            pending.append((step + 1, [*before[1:], state], alike))
     return np.hstack([readout for word in words for readout in readouts[word]])

@@ -44,9 +44,18 @@ class Performance:
         lengths = [
             self.part.arrays[f"scored/{word}"].sum() * len(self.part.facts["observables"]) for word in self.words
         ]
-        readouts = zip(self.words, np.split(response, np.cumsum(lengths)[:-1], axis=-1), strict=True)
-        found = [x - y for (a, x), (b, y) in itertools.combinations(readouts, 2) if a.split() == b.split()[::-1]]
+        readouts = dict(zip(self.words, np.split(response, np.cumsum(lengths)[:-1], axis=-1), strict=True))
+        found = [readouts[a] - readouts[b] for a, b in self._reversals()]
         return np.concatenate(found, axis=-1) if found else None
+
+    def _reversals(self) -> list[tuple[str, str]]:
+        return [(a, b) for a, b in itertools.combinations(self.words, 2) if a.split() == b.split()[::-1]]
+
+    def shares_tails(self) -> bool:
+        """Whether every word has the same inputs on its scored steps as its reverse."""
+        actions, scored = self.part.under("actions"), self.part.under("scored")
+        slack = 1e-6 * max(np.abs(actions[word]).max() for word in self.words)
+        return all(close(actions[a][scored[a]], actions[b][scored[b]], slack, 0) for a, b in self._reversals())
 
     def frame(self, columns: Mapping[str, Floats]) -> pl.DataFrame:
         return self.entities.select("entity", "group").with_columns(**columns)

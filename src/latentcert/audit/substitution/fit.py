@@ -8,11 +8,11 @@ from latentcert.audit.axes import check_axes, check_standardiser
 from latentcert.audit.cell import Cell
 from latentcert.audit.findings import Findings
 from latentcert.audit.inference import codes
+from latentcert.audit.substitution.kernel import DECADES, Kernel, design
+from latentcert.audit.substitution.parts import bridge
 from latentcert.audit.tables import close
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
-
-_DECADES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,6 @@ class Branch:
     modality: str
     panel: int
     queries: slice
-    ridge: float
     own: bool
 
     @property
@@ -37,98 +36,84 @@ class Branch:
         return values.reshape(len(values), -1)
 
 
+def _branches(cell: Cell, train: Bundle) -> list[Branch]:
+    first, own = len(cell.protocol["panels"][0]), cell.identity["inputs"].get("compilers") or {}
+    found: list[Branch] = []
+    for modality in sorted(train.facts["modalities"]):
+        embedding = train.arrays[f"evidence/{modality}"].shape[1] == 1
+        for panel, queries in enumerate((slice(0, first), slice(first, None))):
+            found.append(Branch(len(found), modality, panel, slice(None) if embedding else queries, modality in own))
+    return found
+
+
 @dataclass(frozen=True)
 class Fit:
-    """The stored fit, once each of its steps has been compared with a refit."""
-
+    train: Bundle
     arrays: dict[str, Array]
+    """As in the fitted bundle."""
     branches: list[Branch]
     population: Floats
     """G(0) on the bridge, flat."""
     decoder: Floats
     """G(θ) − G(0) on the bridge is θ times this."""
 
-    def standardised(self, responses: Array) -> Floats:
+    @classmethod
+    def of(cls, cell: Cell, train: Bundle, arrays: dict[str, Array]) -> "Fit":
+        queries, places = len(train.facts["queries"]), bridge(cell)
+
+        def decoded(profile: Floats) -> Floats:
+            return profile.reshape(queries, -1)[places] @ arrays["basis/axes"].T
+
+        population = (decoded(arrays["chart/mean"]) + arrays["basis/mean"]).ravel()
+        decoder = np.array([decoded(axis).ravel() for axis in arrays["chart/axes"].T]).reshape(-1, len(population))
+        return cls(train, arrays, _branches(cell, train), population, decoder)
+
+    def departure(self, responses: Array) -> Floats:
+        """Of responses on the bridge from the population's, standardised and flat."""
         values = (responses - self.arrays["standardiser/mean"]) * self.arrays["standardiser/gain"]
-        return values.reshape(len(values), -1)
+        return values.reshape(len(values), len(self.population)) - self.population
 
     def design(self, branch: Branch, part: Bundle) -> Floats:
         name = f"compiler/{branch.number}"
-        return _design(branch.evidence(part), self.arrays[f"{name}/mean"], self.arrays[f"{name}/gain"])
+        return design(branch.evidence(part), self.arrays[f"{name}/mean"], self.arrays[f"{name}/gain"])
 
     def compiled(self, branch: Branch, part: Bundle) -> Floats:
         return self.design(branch, part) @ self.arrays[f"compiler/{branch.number}/weights"]
 
 
-def _design(evidence: Floats, mean: Floats, gain: Floats) -> Floats:
-    return np.column_stack([np.ones(len(evidence)), (evidence - mean) * gain / np.sqrt(evidence.shape[1])])
-
-
-def check_fit(cell: Cell) -> Fit:
-    train, fitted, here = cell.bundle("loaded", "train"), cell.bundle("fitted"), cell.about("fitted")
+def check_fit(cell: Cell, train: Bundle, fitted: Bundle, here: Findings) -> Fit:
+    """The stored fit, once each of its steps has been compared with a refit."""
     arrays, protocol = fitted.arrays, cell.protocol
     responses = train.arrays["responses"].astype(np.float64)
-    entities, queries, features = responses.shape
     with here.verifying("Response charts refitted from train: {}."):
-        flat = responses.reshape(-1, features)
+        flat = responses.reshape(-1, responses.shape[2])
         check_standardiser("standardiser", flat, arrays, here)
         flat = (flat - arrays["standardiser/mean"]) * arrays["standardiser/gain"]
-        profiles = check_axes("basis", flat, protocol["basis_rank"], arrays, here).reshape(entities, -1)
+        profiles = check_axes("basis", flat, protocol["basis_rank"], arrays, here).reshape(len(responses), -1)
         theta = check_axes("chart", profiles, protocol["chart_rank"], arrays, here)
         same = close(arrays["coordinates"], theta, 1e-10 * np.abs(profiles).max(initial=0))
         here.require(same, "the array coordinates is not the chart's scores of the training entities")
 
-    panels = protocol["panels"]
-    bridge = [n for n, query in enumerate(train.facts["queries"]) if query not in panels[0] + panels[1]]
-    cell.findings.about("frozen.json").require(not set(panels[0]) & set(panels[1]), "the panels share a query")
-
-    def on_bridge(profile: Floats) -> Floats:
-        return profile.reshape(queries, -1)[bridge] @ arrays["basis/axes"].T
-
-    population = (on_bridge(arrays["chart/mean"]) + arrays["basis/mean"]).ravel()
-    decoder = np.array([on_bridge(axis).ravel() for axis in arrays["chart/axes"].T]).reshape(-1, len(population))
-    fit = Fit(arrays, [], population, decoder)
-    halves = (slice(0, len(panels[0])), slice(len(panels[0]), None))
-    due = [(modality, panel) for modality in sorted(train.facts["modalities"]) for panel in (0, 1)]
-    own = cell.identity["inputs"].get("compilers") or {}
-    for number, (entry, (modality, panel)) in enumerate(zip(fitted.facts["compilers"], due, strict=True)):
-        branch = Branch(number, modality, panel, halves[panel], entry["ridge"], modality in own)
-        about = here.about(f"compiler {number}")
+    fit = Fit.of(cell, train, arrays)
+    for entry, branch in zip(fitted.facts["compilers"], fit.branches, strict=True):
+        about = here.about(f"compiler {branch.number}")
         with here.verifying("Compilers refitted from train, with their choice of penalty: {}."):
-            about.equal("the branch", (entry["modality"], entry["panel"], entry["own"]), (modality, panel, branch.own))
-            check_standardiser(f"compiler/{number}", branch.evidence(train), arrays, here)
-            _check_compiler(cell, fit, branch, theta, about)
-        fit.branches.append(branch)
+            stored = (entry["modality"], entry["panel"], entry["own"])
+            about.equal("the branch", stored, (branch.modality, branch.panel, branch.own))
+            check_standardiser(f"compiler/{branch.number}", branch.evidence(train), arrays, here)
+            _check_compiler(cell, fit, branch, entry["ridge"], theta, about)
     return fit
 
 
-def _check_compiler(cell: Cell, fit: Fit, branch: Branch, theta: Floats, here: Findings) -> None:
-    train = cell.bundle("loaded", "train")
-    # Kernel ridge with this kernel is plain ridge on the design, with the constant penalised too.
-    left, singular, right = np.linalg.svd(fit.design(branch, train), full_matrices=False)
+def _check_compiler(cell: Cell, fit: Fit, branch: Branch, ridge: float, theta: Floats, here: Findings) -> None:
+    kernel = Kernel(fit.design(branch, fit.train), theta)
     if cell.protocol["ridge"] != "auto":
-        here.equal("the penalty", branch.ridge, cell.protocol["ridge"])
+        here.equal("the penalty", ridge, cell.protocol["ridge"])
     else:
-        groups = codes(train.tables["entities"]["group"])
-        errors = np.array([_left_out_error(left, singular, theta, groups, ridge) for ridge in _DECADES])
-        best = [ridge for ridge, error in zip(_DECADES, errors, strict=True) if error <= errors.min() * (1 + 1e-6)]
-        here.require(branch.ridge in best, f"has the penalty {branch.ridge}, but leaving groups out gives {best}")
-    weights = right.T @ ((singular / (singular**2 + branch.ridge))[:, None] * (left.T @ theta))
-    conditioning = singular[0] ** 2 / (singular[-1] ** 2 + branch.ridge)
+        errors = kernel.left_out_errors(codes(fit.train.tables["entities"]["group"]))
+        best = [each for each, error in zip(DECADES, errors, strict=True) if error <= errors.min() * (1 + 1e-6)]
+        here.require(ridge in best, f"has the penalty {ridge}, but leaving groups out gives {best}")
+    weights = kernel.weights(ridge)
+    conditioning = kernel.singular[0] ** 2 / (kernel.singular[-1] ** 2 + ridge)
     slack = (1e-9 + 1e-14 * conditioning) * max(np.abs(weights).max(initial=0), np.abs(theta).max(initial=0))
     here.require(close(fit.arrays[f"compiler/{branch.number}/weights"], weights, slack), "is not the refit")
-
-
-def _left_out_error(left: Floats, singular: Floats, theta: Floats, groups: Array, ridge: float) -> float:
-    """Each group's residual, had it been left out, from the one fit on all."""
-    root = left * np.sqrt(singular**2 / (singular**2 + ridge))
-    residual = theta - root @ (root.T @ theta)
-    total = 0.0
-    for rows in np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1]):
-        own, missed = root[rows], residual[rows]
-        if len(rows) <= own.shape[1]:
-            missed[:] = np.linalg.solve(np.eye(len(rows)) - own @ own.T, missed)
-        else:
-            missed += own @ np.linalg.solve(np.eye(own.shape[1]) - own.T @ own, own.T @ missed)
-        total += np.sum(missed**2)
-    return total

@@ -1,64 +1,101 @@
 """The substitution certificate's claims, and its stages in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 from latentcert.audit.cell import SHARED_GATES, Cell, Method
-from latentcert.audit.figures import Stage
+from latentcert.audit.figures import Claimed, Stage
+from latentcert.audit.held import refuse_other_metrics
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.substitution.accuracy import accuracy, development
-from latentcert.audit.substitution.agreement import agreement
-from latentcert.audit.substitution.fit import Fit, check_fit
-from latentcert.audit.verdicts import Rule
-from latentcert.schema.base import Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.audit.substitution.agreement import agreement, pairs_of
+from latentcert.audit.substitution.caveats import caveats
+from latentcert.audit.substitution.folds import Split, check_fits, stored_split
+from latentcert.audit.substitution.matching import within_category
+from latentcert.audit.substitution.parts import EVIDENCE, RESPONSES, check_parts, on_bridge
+from latentcert.audit.verdicts import Decided, Rule, decide
 
-_EVIDENCE, _RESPONSES = "test_evidence", "test_responses"
+_RULES = {
+    "development": Rule(DEVELOPMENT),
+    "agreement": Rule(EVIDENCE),
+    "accuracy": Rule(RESPONSES),
+    "within_category": Rule(RESPONSES),
+    "substitution": Rule(RESPONSES, parts=("agreement", "accuracy")),
+}
 
 
-def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
-    entities = {part: cell.bundle("loaded", part).tables["entities"] for part in cell.parts}
-    cell.check_parts(
-        {part: {"entities": table.height, "groups": table["group"].n_unique()} for part, table in entities.items()},
-        {
-            column: {part: table[column] for part, table in entities.items() if part != _RESPONSES}
-            for column in ("entity", "group")
-        },
-    )
-    fit = check_fit(cell)
-    yield DEVELOPMENT, development(cell, fit, _thetas(cell, fit, "dev", cell.bundle("fitted"), "dev"))
-    if _EVIDENCE not in entities:
+@dataclass(frozen=True)
+class _Version:
+    dev_has_every_query: bool = False
+    intervals: bool = False
+    caveats: bool = False
+    judges_pairs: bool = False
+    refuses_other_metrics: bool = False
+
+
+def _stages(version: _Version, cell: Cell) -> Iterator[tuple[str, Stage]]:
+    stages: dict[str, Stage] = {}
+
+    def begin(name: str) -> Stage:
+        facts = cell.bundle("scored", name).facts
+        return stages.setdefault(name, Stage(claimed=Claimed(facts["checks"], facts["metrics"])))
+
+    def end(name: str) -> tuple[str, Stage]:
+        if version.refuses_other_metrics:
+            refuse_other_metrics(cell, name, stages[name])
+        return name, stages[name]
+
+    check_parts(cell)
+    fits, dev = check_fits(cell), cell.bundle("loaded", "dev")
+    dev = on_bridge(cell, dev) if version.dev_has_every_query else dev
+    development(begin(DEVELOPMENT), cell, stored_split(cell, fits, "dev", dev, cell.bundle("fitted")))
+    yield end(DEVELOPMENT)
+    if EVIDENCE not in cell.parts:
         return
-    same = entities[_RESPONSES].equals(entities[_EVIDENCE])
-    cell.about("loaded", _RESPONSES).require(same, f"its entities are not those of {_EVIDENCE}")
-    thetas = _thetas(cell, fit, _EVIDENCE, cell.bundle("scored", _EVIDENCE), "test")
-    stage, distances = agreement(cell, fit, thetas)
-    yield _EVIDENCE, stage
-    yield _RESPONSES, accuracy(cell, fit, thetas, distances)
+
+    part = cell.bundle("loaded", EVIDENCE)
+    part = replace(part, arrays=part.arrays | cell.bundle("loaded", RESPONSES).arrays)
+    test = stored_split(cell, fits, "test", part, cell.bundle("scored", EVIDENCE))
+    distances = agreement(begin(EVIDENCE), cell, test, version.intervals)
+    yield end(EVIDENCE)
+
+    last = begin(RESPONSES)
+    accuracy(last, cell, test, distances, version.intervals)
+    within_category(last, cell, test)
+    claims = decide(_RULES, {claim: each.outcomes(claim) for each in stages.values() for claim in each.checks}, stages)
+    if version.caveats:
+        caveats(last, cell, test, claims)
+    if version.judges_pairs:
+        _judge_pairs(last, test, claims)
+    yield end(RESPONSES)
 
 
-def _thetas(cell: Cell, fit: Fit, part: str, holder: Bundle, split: str) -> list[Floats]:
-    if any(branch.own for branch in fit.branches):
-        cell.findings.on_trust("The coordinates that the user's own regressors gave: they are scored as stored.")
-    return [
-        holder.arrays[f"own/{branch.number}/{split}"]
-        if branch.own
-        else fit.compiled(branch, cell.bundle("loaded", part))
-        for branch in fit.branches
-    ]
+def _judge_pairs(stage: Stage, test: Split, claims: Mapping[str, Decided]) -> None:
+    pairs = pairs_of(test)
+    checks = [check for claim in ("development", "agreement", "accuracy") for check in claims[claim].checks]
+    for a, b in pairs if len(pairs) > 1 else ():
+        # The stand-in of `agreement` has no scope, and counts for every pair.
+        own = [c for c in checks if c.scope.get("modality", a) in (a, b) and c.scope.get("pair") in (None, f"{a}, {b}")]
+        stage.measure(f"pair.{a}.{b}", float(all(check.passed for check in own)))
 
 
 _FIRST = Method(
-    rules={
-        "development": Rule(DEVELOPMENT),
-        "agreement": Rule(_EVIDENCE),
-        "accuracy": Rule(_RESPONSES),
-        "within_category": Rule(_RESPONSES),
-        "substitution": Rule(_RESPONSES, parts=("agreement", "accuracy")),
-    },
-    sealed=(_EVIDENCE, _RESPONSES),
+    rules=_RULES,
+    sealed=(EVIDENCE, RESPONSES),
     gates=SHARED_GATES | {"development_nmmse": 1.0, "test_nmmse": 1.0, "agreement_ratio": 1.0},
-    stages=_stages,
+    stages=partial(_stages, _Version()),
+    lacks=("folds", "bridge"),
 )
 
-SUBSTITUTION = {1: _FIRST, 2: _FIRST}
+_SECOND = replace(
+    _FIRST,
+    stages=partial(
+        _stages,
+        _Version(dev_has_every_query=True, intervals=True, caveats=True, judges_pairs=True, refuses_other_metrics=True),
+    ),
+    lacks=(),
+)
+
+SUBSTITUTION = {1: _FIRST, 2: _SECOND}
 """By method version."""
