@@ -225,9 +225,52 @@ def category_only(out):
     latentcert.certify_substitution(tables(values), sensors.entities(), out=out)
 
 
-def execution(out, protocol=None, **options):
+def sense(out, values, protocol=None, group=1, **options):
+    number = np.arange(len(values["touch"]))
+    entities = pl.DataFrame({"entity": number, "group": number // group, "category": number // group % 4})
+    protocol = {"diagnostics": [], "response": "touch"} | (protocol or {})
+    latentcert.certify_substitution(values, entities.cast(pl.String), out=out, protocol=protocol, **options)
+
+
+@study
+def folds(out):
+    """Noisy enough that some fresh splits fail."""
+    sense(out, sensors.related(rng(), 48, noise=1.3), {"folds": 4}, group=2)
+
+
+@study
+def folds_own_compiler(out):
+    """The third sensor is an embedding of pure noise."""
+    values = sensors.related(rng(), 30, repeats=3) | {"hiss": np.random.default_rng(1).standard_normal((30, 7))}
+    protocol = {"folds": 3, "bridge": ["9", "12", "7"], "response_repeat": [1, 2]}
+    sense(out, values, protocol, compiler={"sound": Ridge()}, unseal="always")
+
+
+@study
+def folds_of_copies(out):
+    """One feature is constant in the training of some folds."""
+    random = rng()
+    latent = random.standard_normal((4, 3))[np.arange(36) % 4]
+    values = {name: sensors.sensed(latent, random) for name in ("touch", "sound")}
+    values["touch"][1:, ..., 0] = 3.3
+    sense(out, values, {"folds": 3})
+
+
+@study
+def offsets(out):
+    values = sensors.related(rng(), 60)
+    values["touch"] = values["touch"][:, :1, :1] + 0.2 * rng().standard_normal(values["touch"].shape)
+    sense(out, values)
+
+
+@study
+def barely(out):
+    sense(out, sensors.related(np.random.default_rng(1), 60, noise=1.35), seed=1)
+
+
+def execution(out, protocol=None, made=None, **options):
     pytest.importorskip("torch")
-    made = tanks.tables()
+    made = made or tanks.tables()
     modalities, protocol = {name: made[name] for name in ("drip", "hum")}, tanks.PROTOCOL | QUICK | (protocol or {})
     options |= {"protocol": protocol, "unseal": "always"}
     latentcert.certify_execution(made["trajectories"], modalities, made["entities"], out=out, **options)
@@ -251,3 +294,28 @@ def own_executor(out):
             levels, action, 0.25 + 0.05 * theta[:, 0], 1 + theta[:, 1] / 9
         ),
     )
+
+
+@study
+def history(out):
+    execution(out, {"history": 3})
+
+
+@study
+def own_history(out):
+    execution(out, {"history": 2}, executor=lambda levels, action, theta: levels[:, -1] + action[:, 0] * theta)
+
+
+def driven_steps_scored():
+    made = tanks.tables()
+    return made | {"trajectories": made["trajectories"].with_columns(scored=pl.col("step") > 0)}
+
+
+@study
+def no_shared_tail(out):
+    execution(out, made=driven_steps_scored())
+
+
+@study
+def no_shared_tail_version_1(out):
+    execution(out, made=driven_steps_scored(), method_version=1)

@@ -22,7 +22,7 @@ def test_an_honest_run_passes_after_being_moved(copy, name):
     assert audit.faults == []
     assert audit.passed
     assert audit.digest == stored["digest"]
-    if name == "own_executor":
+    if name in ("own_executor", "own_history"):
         del stored["metrics"]["table.error"]
         assert any("table.error" in sentence for sentence in audit.not_verified)
     assert audit.recomputed == pytest.approx(stored["metrics"], rel=1e-7, abs=1e-12)
