@@ -19,7 +19,7 @@ def certified(out, change=lambda table: table, protocol=None, **options):
 
 
 def test_the_plate_alone_fails_with_advice_that_then_works():
-    without, with_history = hotplates.main(executor_updates=1500, compiler_updates=100)
+    without, with_history = hotplates.main()
     assert (without.claims["oracle_development"].verdict, without.unsealed) == ("NOT_SUPPORTED", False)
     assert "Set protocol.history, to 3" in without.claims["execution"].reason
     assert with_history.metrics["oracle.nmse.test"] < 0.2
