@@ -6,6 +6,7 @@ import pytest
 
 import latentcert
 from examples import hotplates
+from latentcert.execution.words import Script
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -69,3 +70,18 @@ def test_reversed_words_that_are_scored_on_different_inputs_show_no_order(tmp_pa
 def test_history_is_refused_where_nothing_would_use_it(options, message, tmp_path):
     with pytest.raises(latentcert.InputError, match=message):
         certified(tmp_path, **options | {"protocol": {"history": 2} | options.get("protocol", {})})
+
+
+@pytest.mark.parametrize(
+    ("reverse", "fault"),
+    [
+        ([-1, 2, 0, 0], None),
+        ([-1, 2, 0, 1], "different inputs on their scored steps"),
+        ([-1, 1.4, 0, 0], "size or the length"),
+        ([-1, 2, 0, 0, 0], "size or the length"),
+    ],
+)
+def test_reversed_words_must_differ_in_order_alone(reverse, fault):
+    actions = [np.array(inputs, float)[:, None] for inputs in ([2, -1, 0, 0], reverse)]
+    why = Script(["A B", "B A"], actions, [np.arange(len(a)) >= len(a) - 2 for a in actions]).false_order()
+    assert why is None if fault is None else fault in why

@@ -5,7 +5,6 @@ from latentcert.claims.findings import Findings
 from latentcert.execution import scoring
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
-from latentcert.execution.validation import unshared_tail
 
 
 def score_development(opened: OpenedExecution) -> Findings:
@@ -23,8 +22,8 @@ def score_development(opened: OpenedExecution) -> Findings:
 
 def score_test(opened: OpenedExecution) -> Findings:
     found = scoring.score_test(opened)
-    pairs = script_of(opened.parts["test"], opened.cell.protocol.test_words).unshared_tails()
-    if pairs and opened.fitted.facts["compilers"]:
-        found.checks["ordered_execution"] = [untestable("shared_tail", unshared_tail(*pairs[0]), origin="ours")]
+    why = script_of(opened.parts["test"], opened.cell.protocol.test_words).false_order()
+    if why and opened.fitted.facts["compilers"]:
+        found.checks["ordered_execution"] = [untestable("shared_tail", why, origin="ours")]
         scoring.count_checks(opened, found)
     return found

@@ -51,10 +51,3 @@ def require_equal_readouts(script: Script, table: str) -> None:
                 f'{table}: "{a}" has {lengths[a]} scored steps and its reverse "{b}" has {lengths[b]}. '
                 "Their readouts are subtracted, so score as many of each."
             )
-
-
-def unshared_tail(word: str, reverse: str) -> str:
-    return (
-        f'"{word}" and "{reverse}" have different inputs on their scored steps, so even a device with no memory would '
-        "show an effect of order. End both with one shared tail, such as a rest, and score only that."
-    )

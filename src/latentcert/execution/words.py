@@ -60,11 +60,24 @@ class Script:
             steps.insert(0, above[steps[0]])
         return padded[np.column_stack(steps)]
 
-    def unshared_tails(self) -> list[tuple[str, str]]:
-        """Reversed words whose scored steps have different inputs. Even a device with no memory tells them apart."""
-        inputs = {word: a[marks] for word, a, marks in zip(self.words, self.actions, self.scored, strict=True)}
+    def false_order(self) -> str | None:
+        """Why two reversed words would differ even for a device to which order is nothing."""
+        inputs = dict(zip(self.words, self.actions, strict=True))
+        steps = {word: np.flatnonzero(marks) for word, marks in zip(self.words, self.scored, strict=True)}
         rounding = _SAME_INPUT * max(np.abs(actions).max() for actions in self.actions)
-        return [(a, b) for a, b in reverse_pairs(self.words) if np.abs(inputs[a] - inputs[b]).max() > rounding]
+        for a, b in reverse_pairs(self.words):
+            if np.abs(inputs[a][steps[a]] - inputs[b][steps[b]]).max() > rounding:
+                return (
+                    f'"{a}" and "{b}" have different inputs on their scored steps, so even a device with no memory '
+                    "would show an effect of order. End both with one shared tail, such as a rest, and score only that."
+                )
+            one, other = (np.sort(inputs[word][: steps[word][-1] + 1], axis=0) for word in (a, b))
+            if not np.array_equal(steps[a], steps[b]) or np.abs(one - other).max() > rounding:
+                return (
+                    f'"{a}" and "{b}" differ in the size or the length of their inputs, so even a device that only '
+                    "adds them up would show an effect of order. Give both the same inputs before their shared tail."
+                )
+        return None
 
     def readout(self, responses: Floats, word: str) -> Floats:
         """One word's share of some responses (..., width)."""

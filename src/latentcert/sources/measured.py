@@ -5,17 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
-import numpy as np
 import polars as pl
 
 from latentcert.method.contract import Cost
 from latentcert.numerics.seeds import stable_hash
-from latentcert.schema.base import Array, Floats
+from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed, suggestion
 from latentcert.sources.base import S, Source
 from latentcert.sources.entities import after_dropping, require_entities
+from latentcert.sources.repeats import first_present, mean_of_present, repeat_share
 from latentcert.sources.splits import deal
 from latentcert.substitution.settings import SubstitutionProtocol, as_list
 from latentcert.work.scheduler import Scheduler
@@ -53,16 +54,19 @@ class Layout:
     embedded: Collection[str] = ()
     """The modalities that have one measurement of each entity, and no query."""
 
-    def settle(self, protocol: SubstitutionProtocol, seed: int) -> SubstitutionProtocol:
-        """The protocol with its defaults filled in. An error lists every fault at once."""
+    def settle(self, protocol: SubstitutionProtocol, seed: int, apart: bool) -> SubstitutionProtocol:
+        """The protocol with its defaults filled in. An error lists every fault at once.
+
+        With `apart`, a default repeat avoids the one that is set.
+        """
         free = [query for query in self.common or self.queries if query not in (protocol.bridge or ())]
         size = max(1, min(len(self.queries) // _QUERIES_PER_PANEL_QUERY, len(free) // 2))
         dealt = sorted(free, key=lambda query: stable_hash(seed, "panel", query))
         defaults = {
             "response": self.modalities[0],
             "panels": [sorted(dealt[:size]), sorted(dealt[size : 2 * size])],
-            "evidence_repeat": self._repeat_besides(protocol.response_repeat, self.repeats[0]),
-            "response_repeat": self._repeat_besides(protocol.evidence_repeat, self.repeats[:2][-1]),
+            "evidence_repeat": self._repeat_besides(protocol.response_repeat if apart else None, self.repeats[0]),
+            "response_repeat": self._repeat_besides(protocol.evidence_repeat if apart else None, self.repeats[:2][-1]),
         }
         settled = protocol.model_copy(update={k: v for k, v in defaults.items() if getattr(protocol, k) is None})
         if faults := list(self._faults(settled)):
@@ -70,7 +74,7 @@ class Layout:
         return settled
 
     def _repeat_besides(self, other: int | list[int] | None, usual: int) -> int:
-        taken = other if isinstance(other, list) else []
+        taken = [] if other is None else as_list(other)
         return next((repeat for repeat in (usual, *self.repeats) if repeat not in taken), usual)
 
     def _faults(self, protocol: SubstitutionProtocol) -> Iterator[str]:
@@ -119,27 +123,13 @@ class Layout:
         ]
         whole = part == "train" or (further and part == "dev")
         responses = each("responses", response, self.queries if whole else bridge, repeats)
-        again = [Request("repeated", response, bridge, r, optional=True) for r in self.repeats if r not in repeats][:1]
+        again = [Request("repeated", response, bridge, r, optional=True) for r in self.repeats if r not in repeats]
         return {
             "train": evidence + responses,
-            "dev": evidence + responses + again,
+            "dev": evidence + responses + (again if further else again[:1]),
             "test_evidence": evidence,
             "test_responses": responses + (again if further else []),
         }[part]
-
-
-def mean_of_present(repeats: Sequence[Floats]) -> Floats:
-    """Each is (..., features). A measurement counts whole or not at all, and where none does the mean is NaN."""
-    if len(repeats) == 1:
-        return np.asarray(repeats[0], np.float64)
-    present = [is_whole(each)[..., None] for each in repeats]
-    total = sum(np.where(there, each, 0.0).astype(np.float64) for each, there in zip(repeats, present, strict=True))
-    with np.errstate(invalid="ignore"):
-        return total / np.sum(present, axis=0)
-
-
-def is_whole(measured: Floats) -> Array:
-    return np.asarray((np.abs(measured) < np.float64(1e100)).all(axis=-1))
 
 
 class MeasuredSource(Source[S, SubstitutionProtocol]):
@@ -178,7 +168,7 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
     def _settled(self, protocol: SubstitutionProtocol) -> SubstitutionProtocol:
         if not self.as_used and any(isinstance(r, list) for r in (protocol.evidence_repeat, protocol.response_repeat)):
             raise InputError("A list of repeats needs method_version 2. Give one, or use a new run folder.")
-        return self.layout.settle(protocol, self.seed)
+        return self.layout.settle(protocol, self.seed, apart=self.as_used)
 
     def requests(self, part: str) -> list[Request]:
         return self.layout.requests(part, self.protocol, self.as_used)
@@ -197,11 +187,11 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         repeats = defaultdict(list)
         for request, array in zip(requests, self.measure(rows["entity"].to_list(), requests, scheduler), strict=True):
             repeats[request.name].append(array)
-        return Bundle(
-            {name: mean_of_present(each) for name, each in repeats.items()},
-            {"entities": rows},
-            {"modalities": sorted(self.layout.modalities), "queries": self.layout.queries},
-        )
+        facts: dict[str, Any] = {"modalities": sorted(self.layout.modalities), "queries": self.layout.queries}
+        if part == "train" and len(repeats["responses"]) > 1:
+            facts["repeat_share"] = repeat_share(repeats["responses"])
+        arrays = {name: (first_present if name == "repeated" else mean_of_present)(r) for name, r in repeats.items()}
+        return Bundle(arrays, {"entities": rows}, facts)
 
     def counts(self) -> dict[str, dict[str, int]]:
         """For the inventory. It refuses splits that are too small to fit or to compare."""
@@ -222,6 +212,11 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
             f"The groups are dealt into {folds} folds, whatever their split. All count as looked at.": folds,
         }
         return [note for note, applies in notes.items() if applies]
+
+    def dropped_sentence(self) -> str:
+        """For the methods paragraph."""
+        count = len(self.dropped)
+        return f"Of {self.listed.height} entities, {count} lacked a measurement and were left out." if count else ""
 
     def cost(self, features: Mapping[str, int]) -> Cost:
         """Of fitting and scoring, given each modality's number of features."""

@@ -24,7 +24,7 @@ from latentcert.substitution.settings import OpenedSubstitution, SubstitutionCel
 _WEAK = 0.90
 _FRESH_SPLITS, _MOST_GROUPS = 20, 1_000
 _ABOUT_AS_NEAR, _TELLING = 1.2, 0.5
-_MOST_COMPARED = 500
+_LEAST_COMPARED, _MOST_COMPARED = 8, 500
 
 
 def add_caveats(opened: OpenedSubstitution, held: Held, claims: Mapping[str, Claim], found: Findings) -> None:
@@ -33,6 +33,12 @@ def add_caveats(opened: OpenedSubstitution, held: Held, claims: Mapping[str, Cla
     if claims["substitution"].verdict == Verdict.SUPPORTED:
         _add_stability(opened, held, found)
         _add_offset_only(cell, held, found)
+        # Less than this cannot lift a branch out of `weak`.
+        if (share := opened.parts["train"].facts.get("repeat_share", 0.0)) > 1 - _WEAK:
+            found.caveats["lost_repeats"] = (
+                f"The repeats differ from one another, and which of them an entity has lost accounts for {share:.0%} "
+                "of the variation among entities, so the sensors may share only that. Use repeats that all have."
+            )
     if (worst := max(found.values_of("accuracy", "nmmse").values(), default=0.0)) > _WEAK:
         found.caveats["weak"] = (
             f"The weakest branch explains {max(1 - worst, 0):.1%} of the variation among unseen entities, so it is "
@@ -72,6 +78,7 @@ def _add_stability(opened: OpenedSubstitution, held: Held, found: Findings) -> N
 
 def _add_offset_only(cell: SubstitutionCell, held: Held, found: Findings) -> None:
     if held.folds[0].bridge.queries.sum() < 2:
+        found.remarks["substitution"] += " With one query in the bridge, that may be a shared offset alone."
         return
     checks = accuracy_checks(cell, held.responses("test", without_offsets=True))
     errors = [made.value for made in checks if made.name == "nmmse" and made.value is not None]
@@ -126,7 +133,7 @@ def _near_copies(fold: Fold) -> list[bool]:
 
 
 def _add_near_copies(held: Held, found: Findings) -> None:
-    if not (near := [each for fold in held.folds for each in _near_copies(fold)]):
+    if len(near := [each for fold in held.folds for each in _near_copies(fold)]) < _LEAST_COMPARED:
         return
     share = found.metrics["near_copies"] = float(np.mean(near))
     if share > 0.5:

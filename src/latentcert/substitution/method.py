@@ -85,7 +85,7 @@ def _describe(version: int, cell: SubstitutionCell) -> str:
         folds = (
             f" All of this was cross-fitted: groups were dealt into {protocol.folds} folds, each of which was the test "
             "split once, with the next as the development split. Every fold was fitted before any was scored, and "
-            "the claims were decided once, on all entities' pooled held-out losses. No entity stayed sealed."
+            "each check pooled all entities' held-out losses. Every entity was open to some fit."
         )
     return (
         f"We tested substitution with latentcert (method version {version}). The training entities' standardised "

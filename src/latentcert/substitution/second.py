@@ -14,8 +14,10 @@ from latentcert.schema.claim import Check, Verdict
 from latentcert.schema.errors import IntegrityError
 from latentcert.schema.exhibits import Row, Table
 from latentcert.substitution import exhibits, scoring
+from latentcert.substitution.accuracy import accuracy_checks
 from latentcert.substitution.caveats import add_caveats
 from latentcert.substitution.fitting import branches
+from latentcert.substitution.held import Held
 from latentcert.substitution.settings import OpenedSubstitution
 
 _ROUNDING = 1e-5
@@ -77,16 +79,19 @@ def score_responses(rules: Sequence[Rule], opened: OpenedSubstitution) -> Findin
     add_caveats(opened, held, claims, found)
     metrics = opened.earlier["development"].metrics | found.metrics
     found.exhibits[0] = exhibits.nmmse_figure(opened.cell, branches(opened.parts["train"]), metrics)
-    _add_pairs(opened, found)
+    _add_pairs(opened, held, found)
     return found
 
 
-def _add_pairs(opened: OpenedSubstitution, found: Findings) -> None:
+def _add_pairs(opened: OpenedSubstitution, held: Held, found: Findings) -> None:
     """The headline's rule, on the checks of two sensors alone."""
     modalities = opened.parts["train"].facts["modalities"]
     singly = [*opened.earlier["development"].checks["development"], *found.checks["accuracy"]]
+    if len(modalities) < 3:
+        return
+    centred = accuracy_checks(opened.cell, held.responses("test", without_offsets=True))
     rows: list[Row] = []
-    for a, b in itertools.combinations(modalities, 2) if len(modalities) > 2 else ():
+    for a, b in itertools.combinations(modalities, 2):
         checks = [made for made in singly if made.scope["modality"] in (a, b)]
         pair = f"{a}, {b}"
         checks += [c for c in opened.earlier["test_evidence"].checks["agreement"] if c.scope.get("pair", pair) == pair]
@@ -94,10 +99,11 @@ def _add_pairs(opened: OpenedSubstitution, found: Findings) -> None:
             Verdict.NOT_SUPPORTED if any_fail(checks) else Verdict.SUPPORTED if all_pass(checks) else Verdict.UNTESTABLE
         )
         found.metrics[f"pair.{a}.{b}"] = float(verdict == Verdict.SUPPORTED)
-        rows.append([pair, str(verdict), ", ".join(dict.fromkeys(made.name for made in checks if not made.passed))])
-    if rows:
-        caption = "No correction is made for the number of pairs, so confirm the one that you pick on new entities."
-        columns = ["pair", "verdict", "checks that do not pass"]
-        found.exhibits.append(
-            Table(name="pairs", title="Each pair of sensors", caption=caption, columns=columns, rows=rows)
-        )
+        offset = verdict == Verdict.SUPPORTED and not all_pass(c for c in centred if c.scope["modality"] in (a, b))
+        failing = ", ".join(dict.fromkeys(made.name for made in checks if not made.passed))
+        rows.append([pair, str(verdict), failing, "offset_only" if offset else ""])
+    caption = "No correction is made for the number of pairs, so confirm the one that you pick on new entities."
+    columns = ["pair", "verdict", "checks that do not pass", "caveat"]
+    found.exhibits.append(
+        Table(name="pairs", title="Each pair of sensors", caption=caption, columns=columns, rows=rows)
+    )

@@ -129,6 +129,7 @@ class Haptic(ScannedSource[HapticSettings]):
             cost=self.cost_with(_SECONDS_A_RECORDING * sum(len(need.scans) for need in needs)),
             all_seen=protocol.folds is not None,
             notes=[*self._notes(), *self.split_notes()],
+            methods=self.dropped_sentence(),
         )
 
     def extracted(self, needs: Sequence[Need], scheduler: Scheduler) -> Iterable[Bundle]:

@@ -10,11 +10,11 @@ from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.files.measurements import Measurements
-from latentcert.sources.measured import is_whole
+from latentcert.sources.repeats import is_whole
 from latentcert.work.digests import array_digest, row_fingerprints
 
 _TWIN = 0.999999
-_MOST_ENTITIES, _LEAST_ENTITIES = 500, 8
+_MOST_ENTITIES, _LEAST_ENTITIES, _LEAST_STANDING_OUT = 500, 8, 3
 
 
 def refuse_copied_entities(entities: pl.DataFrame, measured: Sequence[Floats]) -> None:
@@ -50,14 +50,17 @@ def _equal(one: Floats, other: Floats) -> Iterator[tuple[int, int]]:
 
 def _correlated(one: Floats, other: Floats) -> Iterator[tuple[int, int]]:
     """Over entities: a column that only names the query tells nothing of them, and is no twin."""
-    rows = np.flatnonzero((is_whole(one) & is_whole(other)).all(axis=1))
-    rows = rows[evenly_spaced(len(rows), _MOST_ENTITIES)]
-    if len(rows) < _LEAST_ENTITIES:
+    rows = evenly_spaced(len(one), _MOST_ENTITIES)
+    both = is_whole(one[rows]) & is_whole(other[rows])
+    if not (queries := both.sum(axis=0) >= _LEAST_ENTITIES).any():
         return iter(())
 
     def directions(measured: Floats) -> Floats:
-        shifted = measured[rows].astype(np.float64) - measured[rows[0]]
-        centred = (shifted - shifted.mean(axis=0)).reshape(-1, measured.shape[2])
+        shifted = np.where(both[..., None], measured[rows], np.nan)[:, queries].astype(np.float64)
+        shifted -= np.nanmedian(shifted, axis=0)
+        # A flag that both sensors raise for one object is no clock, and could pass no test over entities.
+        telling = (np.abs(shifted) > 0).any(axis=1).sum(axis=0) >= _LEAST_STANDING_OUT
+        centred = telling * np.nan_to_num(shifted - np.nanmean(shifted, axis=0)).reshape(-1, measured.shape[2])
         lengths = np.linalg.norm(centred, axis=0)
         return centred / np.where(lengths > 0, lengths, 1.0)
 

@@ -18,7 +18,6 @@ from latentcert.execution.validation import (
     require_equal_readouts,
     require_names,
     require_new_actions,
-    unshared_tail,
 )
 from latentcert.execution.words import Script
 from latentcert.method.contract import OPEN_PARTS, Parts
@@ -174,8 +173,8 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             require_equal_readouts(held, table)
         unused = sorted(self._trajectories.words - {*protocol.words_of("dev"), *protocol.test_words})
         notes += [f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else []
-        if "shared_tails" in self.reads and (pairs := test.unshared_tails()):
-            notes.append(f"ordered_execution will be UNTESTABLE. {unshared_tail(*pairs[0])}")
+        if "shared_tails" in self.reads and (why := test.false_order()):
+            notes.append(f"ordered_execution will be UNTESTABLE. {why}")
         steps = sum(map(len, self._script("train", protocol.fit_words).actions))
         return Inventory(
             identity={"executor": self._own and self._own.digest},

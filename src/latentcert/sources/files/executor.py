@@ -51,7 +51,7 @@ class OwnExecutor:
         if result.shape != (len(observation), observation.shape[-1]):
             raise InputError(
                 f"The executor returned shape {result.shape} for observations of shape {observation.shape}. "
-                "Return the next observation of each row."
+                f"Return the next observation of each row, as {(len(observation), observation.shape[-1])}."
             )
         if np.isnan(following := np.array(result, np.float64)).any():
             row = np.flatnonzero(np.isnan(following).any(axis=1))[0]

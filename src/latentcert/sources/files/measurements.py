@@ -8,18 +8,20 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from latentcert.numerics.seeds import evenly_spaced
 from latentcert.readers.array_files import SUFFIXES
 from latentcert.readers.arrays import read_arrays, sibling_names, split_pick
 from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, listed
-from latentcert.sources.measured import is_whole
+from latentcert.sources.repeats import is_whole
 
 EMBEDDING = [""]
 _KEYS = ("entity", "query", "repeat")
 _DESCRIPTIVE = ("category", "group", "split")
 _MOST_HOLES_PER_ROW = 20
+_STRAY_RANGES, _MOST_FOR_A_RANGE = 20, 5_000
 _NUMBER = r"[-+−]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 _MEASURED = (
     rf"^(?:{_NUMBER}\s*[^\d\s.,:/-]\D{{0,12}}\d?|\(?{_NUMBER}\s*[-+]\s*{_NUMBER}[ij]\)?|[\[(]\s*{_NUMBER}.*[\])])$"
@@ -44,7 +46,23 @@ class Measurements:
 
     def notes(self, strict: bool) -> list[str]:
         table = self.places[0] if self.places else None
-        return [] if table is None else passed_over(table, _KEYS, feature_columns(table, _KEYS), strict)
+        columns = [] if table is None else passed_over(table, _KEYS, feature_columns(table, _KEYS), strict)
+        return columns + (self._stray() if strict else [])
+
+    def _stray(self) -> list[str]:
+        """A note of the value furthest outside the rest of its feature. One such can decide every figure."""
+        if not len(values := self.values[whole := is_whole(self.values)]):
+            return []
+        low, high = np.quantile(values[evenly_spaced(len(values), _MOST_FOR_A_RANGE)], [0.05, 0.95], axis=0)
+        far = np.maximum(values.max(axis=0) - high, low - values.min(axis=0)) / np.where(high > low, high - low, np.inf)
+        if far[column := int(far.argmax())] <= _STRAY_RANGES:
+            return []
+        entity, query, _ = np.argwhere(whole)[np.abs(values[:, column] - low[column]).argmax()]
+        of_query = "" if self.queries == EMBEDDING else f', query "{self.queries[query]}"'
+        return [
+            f'In {self.name}, entity "{self.entities[entity]}"{of_query} has a value in {self.feature(column)} that '
+            f"lies {far[column]:,.0f} times the usual range outside it. If that marks a lost value, leave it empty."
+        ]
 
     def take(self, entities: Sequence[str], queries: Sequence[str], repeat: int) -> Floats:
         """NaN where there is no such entity, query or repeat."""

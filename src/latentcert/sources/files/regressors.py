@@ -56,15 +56,23 @@ class OwnRegressors:
         fit = partial(_fitted, self.by_modality[modality], features, coordinates / scales, seed)
         if not len(scales):
             return np.empty((len(new), 0))
-        if self.fitted is None:
-            predicted = fit()(new)
-        else:
-            key = json_digest([modality, array_digest(features), array_digest(coordinates), seed])
-            with seeded(seed):
-                if key not in self.fitted:
-                    self.fitted[key] = fit()
-            with seeded(seed):
-                predicted = self.fitted[key](new)
+        try:
+            if self.fitted is None:
+                predicted = fit()(new)
+            else:
+                key = json_digest([modality, array_digest(features), array_digest(coordinates), seed])
+                with seeded(seed):
+                    if key not in self.fitted:
+                        self.fitted[key] = fit()
+                with seeded(seed):
+                    predicted = self.fitted[key](new)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(
+                f'The compiler of "{modality}" must be a regressor that can be fitted on {len(features)} entities with '
+                f"{features.shape[1]} features. Change it, since it said: {error}"
+            ) from error
         if not np.isfinite(predicted).all():
             raise InputError(
                 f'The compiler of "{modality}" predicted a value that is not finite. Try another regressor.'

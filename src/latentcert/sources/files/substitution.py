@@ -20,7 +20,8 @@ from latentcert.sources.files.measurements import EMBEDDING, Measurements, read_
 from latentcert.sources.files.regressors import OwnRegressors, answers_digest
 from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.fingerprints import name_fingerprints, unshared
-from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request, is_whole, mean_of_present
+from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
+from latentcert.sources.repeats import is_whole, mean_of_present
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.work.digests import bundle_digest, fingerprints, row_fingerprints
 from latentcert.work.scheduler import Scheduler
@@ -163,12 +164,10 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         }
         refuse_copied_entities(rows, list(values.values()))
         if self.as_used:
-            evidence = (
-                r for r in super().requests("test_evidence") if r.repeat == as_list(self.protocol.evidence_repeat)[0]
-            )
+            panels = self.protocol.panel_queries
             values = {
-                r.modality: self._modalities[r.modality].take(names, self.protocol.panel_queries, self._repeat(r))
-                for r in evidence
+                name: np.hstack([self._modalities[name].take(names, panels, self._repeat(r)) for r in repeats])
+                for name, repeats in groupby(super().requests("test_evidence"), attrgetter("modality"))
             }
         refuse_twin_columns({self._modalities[name]: each for name, each in values.items()}, exactly=not self.as_used)
 
@@ -205,5 +204,5 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
             cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
             part_digests={name: bundle_digest(part) for name, part in parts.items()},
             notes=[*notes, *embedded, *self.split_notes()],
-            methods=" ".join(embedded),
+            methods=" ".join([*embedded, self.dropped_sentence()]).strip(),
         )
