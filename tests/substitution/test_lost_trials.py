@@ -1,5 +1,7 @@
 """Lost and stray measurements, which must neither make a pass nor switch a guard off."""
 
+import json
+
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
@@ -75,7 +77,7 @@ def test_a_stray_value_and_dropped_entities_are_told(rng, tmp_path):
     certificate = latentcert.certify_substitution(data, source={"missing": "drop"}, out=tmp_path)
     (note,) = (note for note in certificate.notes if "usual range" in note)
     assert 'entity "17", query "4" has a value in feature 2' in note
-    assert "Of 100 entities, 5 lacked a measurement" in certificate.cells[0].methods
+    assert "Of 100 entities, 5 lacked a measurement" in json.loads((tmp_path / "dossier.json").read_text())["methods"]
 
 
 def test_a_pair_that_shares_only_a_drift_is_marked(rng):
