@@ -268,6 +268,32 @@ def barely(out):
     sense(out, sensors.related(np.random.default_rng(1), 60, noise=1.35), seed=1)
 
 
+@study
+def lost_repeats(out):
+    """The last repeat has drifted, and half of the entities have lost it."""
+    values = sensors.related(rng(), 36, repeats=3)
+    values["touch"][:, :, 2] += 1.5
+    values["touch"][::2, :, 2] = np.nan
+    values["touch"][1::4, :, 1] = np.nan
+    sense(out, values, {"folds": 3, "response_repeat": [1, 2]})
+
+
+def repeated_for(out, count):
+    values = sensors.related(rng(), 30)
+    values["touch"][count:, 9, 0] = np.nan
+    sense(out, values, {"folds": 3, "bridge": ["9", "12", "7"]})
+
+
+@study
+def seven_repeated(out):
+    repeated_for(out, 7)
+
+
+@study
+def eight_repeated(out):
+    repeated_for(out, 8)
+
+
 def execution(out, protocol=None, made=None, **options):
     pytest.importorskip("torch")
     made = made or tanks.tables()
@@ -319,3 +345,11 @@ def no_shared_tail(out):
 @study
 def no_shared_tail_version_1(out):
     execution(out, made=driven_steps_scored(), method_version=1)
+
+
+@study
+def more_than_order(out):
+    """The tails are shared, but one word pushes harder than its reverse."""
+    made = tanks.tables()
+    harder = pl.col("action_1") * pl.when(pl.col("word") == "fill top").then(1.5).otherwise(1.0)
+    execution(out, made=made | {"trajectories": made["trajectories"].with_columns(harder)})

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from latentcert.audit import audit_run
 from tests.audit.forging import bundle, caught, edit, edit_array, facts, nudge, rewrite_all
 
 
@@ -52,6 +53,12 @@ def test_order_is_decided_where_the_version_says(copy, built, name, donor, words
     edit(index, ["facts", "checks", "ordered_execution"], checks_of_order(built(donor)))
     rewrite_all(run)
     assert caught(run, *words)
+
+
+def test_reversed_words_must_differ_in_order_alone(built):
+    run = built("more_than_order")
+    assert audit_run(run).faults == []
+    assert [check["name"] for check in checks_of_order(run)] == ["shared_tail"]
 
 
 def test_version_1_has_no_history(copy):

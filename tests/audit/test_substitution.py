@@ -166,6 +166,21 @@ def test_a_dropped_caveat(copy, name, code):
     assert caught(run, "certificate.json", "caveats", code)
 
 
+def test_lost_repeats_rest_on_a_share_that_is_taken_as_given(built):
+    run = built("lost_repeats")
+    audit = audit_run(run)
+    assert audit.faults == []
+    assert "lost_repeats" in facts(bundle(run, "scored", "test_responses"))["caveats"]
+    assert any("repeat_share" in sentence for sentence in audit.not_verified)
+
+
+@pytest.mark.parametrize(("name", "measured"), [("seven_repeated", False), ("eight_repeated", True)])
+def test_near_copies_need_eight_entities_in_all_folds(built, name, measured):
+    audit = audit_run(built(name))
+    assert audit.faults == []
+    assert ("near_copies" in audit.recomputed) == measured
+
+
 def test_an_unstable_verdict_is_borderline(copy, monkeypatch):
     run = copy("offsets")
     assert "borderline" not in facts(bundle(run, "scored", "test_responses"))["caveats"]

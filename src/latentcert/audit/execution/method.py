@@ -58,7 +58,7 @@ def _stages(cell: Cell, needs_tail: bool) -> Iterator[tuple[str, Stage]]:
         attribute_access(test, probes, stage)
         fusion = Fusion(test, *beliefs(test))
         stage.metrics |= fusion.figures()
-        fusion.check(stage, ordered=not needs_tail or test.shares_tails())
+        fusion.check(stage, ordered=not needs_tail or test.isolates_order())
     else:
         for claim in ("attribute_access", *_BELIEF_CLAIMS):
             stage.untestable(claim, "compilers")

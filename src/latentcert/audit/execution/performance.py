@@ -51,11 +51,21 @@ class Performance:
     def _reversals(self) -> list[tuple[str, str]]:
         return [(a, b) for a, b in itertools.combinations(self.words, 2) if a.split() == b.split()[::-1]]
 
-    def shares_tails(self) -> bool:
-        """Whether every word has the same inputs on its scored steps as its reverse."""
+    def isolates_order(self) -> bool:
+        """Whether every word shares its tail with its reverse, and differs from it in order alone."""
         actions, scored = self.part.under("actions"), self.part.under("scored")
         slack = 1e-6 * max(np.abs(actions[word]).max() for word in self.words)
-        return all(close(actions[a][scored[a]], actions[b][scored[b]], slack, 0) for a, b in self._reversals())
+
+        def alike(a: str, b: str) -> bool:
+            steps = np.flatnonzero(scored[a])
+            if not np.array_equal(steps, np.flatnonzero(scored[b])):
+                return False
+            # Inputs after the last scored step cannot reach the readout.
+            first, second = (actions[word][: steps[-1] + 1] for word in (a, b))
+            same_tail = close(first[steps], second[steps], slack, 0)
+            return same_tail and close(np.sort(first, axis=0), np.sort(second, axis=0), slack, 0)
+
+        return all(alike(a, b) for a, b in self._reversals())
 
     def frame(self, columns: Mapping[str, Floats]) -> pl.DataFrame:
         return self.entities.select("entity", "group").with_columns(**columns)

@@ -31,6 +31,9 @@ def caveats(stage: Stage, cell: Cell, split: Split, claims: Mapping[str, Decided
         mine, stored = stage.metrics.get(name, np.nan), stage.claimed.metrics.get(name, np.nan)
         return stored if agrees(stored, mine) else mine
 
+    share = cell.bundle("loaded", "train").facts.get("repeat_share")
+    if share is not None:
+        cell.findings.on_trust("The fact repeat_share, which decides lost_repeats: the single repeats are not stored.")
     categories = split.entities["category"].is_not_null().any()
     due = {
         "borderline": figure("stability") < 0.5,
@@ -40,6 +43,7 @@ def caveats(stage: Stage, cell: Cell, split: Split, claims: Mapping[str, Decided
         and claims["within_category"].verdict != Verdict.SUPPORTED,
         "offset_only": supported and len(bridge(cell)) > 1 and not _passes_without_offsets(stage, cell, split),
         "near_copies": figure("near_copies") > 0.5,
+        "lost_repeats": supported and share is not None and share > 0.1,
     }
     stage.caveats |= {code for code, holds in due.items() if holds}
 
@@ -92,4 +96,4 @@ def _near_copies(cell: Cell, split: Split) -> float | None:
         # On exact data both distances may be rounding alone.
         found.append([(least <= 1.2 * own + side * 1e-12 * mean) & (own < mean / 2) for side in (-1, 0, 1)])
     low, copies, high = np.hstack(found)
-    return Near(copies.mean(), high.mean() - low.mean()) if len(copies) else None
+    return Near(copies.mean(), high.mean() - low.mean()) if len(copies) >= 8 else None
