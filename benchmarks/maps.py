@@ -54,7 +54,7 @@ def ours(problem: Problem, ranks: tuple[Rank, ...]) -> Choice:
     spectrum, dev = Spectrum.of(Matrix.of(problem.sources[:TRAIN])), problem.sources[TRAIN:]
     errors, predicted = [], []
     for targets in np.hsplit(problem.targets, ACTIONS):
-        ridge = Ridge(spectrum, Matrix.of(targets[:TRAIN]))
+        ridge = Ridge.of(spectrum, Matrix.of(targets[:TRAIN]))
         errors.append(ridge.squared_errors(dev, targets[TRAIN:], PENALTIES, ranks).mean(axis=-1))
         penalty, rank = first_best(errors[-1])
         predicted.append(ridge.fit(PENALTIES[penalty], ranks[rank])(dev))
@@ -123,7 +123,7 @@ def race_penalties(problem: Problem, rounds: int) -> None:
     np.testing.assert_allclose(found["himalaya"][0], problem.alphas[choice.errors.sum(axis=(0, 2)).argmin()])
     for name, (alpha, predicted) in found.items():
         rows = slice(peers[name][1])
-        ridge = Ridge(Spectrum.of(Matrix.of(problem.sources[rows])), Matrix.of(problem.targets[rows]))
+        ridge = Ridge.of(Spectrum.of(Matrix.of(problem.sources[rows])), Matrix.of(problem.targets[rows]))
         _assert_near(predicted, ridge.fit(alpha / ridge.spectrum.scale)(problem.sources[TRAIN:]), 1e-6)
     print("The penalties alone. At its chosen penalty, each peer predicts what we do, to 1e-6.\n")
     print_race(laps, OURS)

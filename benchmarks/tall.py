@@ -16,14 +16,17 @@ import polars as pl
 
 from benchmarks.timing import hardware, measure, print_table
 
-_STEPS, _STATES, _ACTIONS, _BLOCK = 10, 12, 4, 2_000
+_STEPS, _BLOCK = 10, 2_000
 
 
-def write_closure(folder: Path, steps: int, width: int) -> Path:
-    """Episodes in which each action permutes a one-hot state and leaves a context alone, under a little noise."""
+def write_closure(folder: Path, steps: int, width: int, count: int = 4, labels: int = 12) -> Path:
+    """Episodes in which each action permutes a one-hot state and leaves a context alone, under a little noise.
+
+    There are `count` actions, and the state has so many `labels`.
+    """
     rng, episodes = np.random.default_rng(0), steps // _STEPS
-    table = np.array([rng.permutation(_STATES) for _ in range(_ACTIONS)])
-    actions, states = rng.integers(_ACTIONS, size=(episodes, _STEPS)), [rng.integers(_STATES, size=episodes)]
+    table = np.array([rng.permutation(labels) for _ in range(count)])
+    actions, states = rng.integers(count, size=(episodes, _STEPS)), [rng.integers(labels, size=episodes)]
     for action in actions.T:
         states.append(table[action, states[-1]])
     state = np.stack(states, axis=1)
@@ -34,7 +37,7 @@ def write_closure(folder: Path, steps: int, width: int) -> Path:
 
     rank = width // 16
     code, context = (
-        rng.standard_normal((_STATES, width), np.float32),
+        rng.standard_normal((labels, width), np.float32),
         rng.standard_normal((rank, width), np.float32) / 8,
     )
     latents = np.lib.format.open_memmap(folder / "latents.npy", "w+", np.float32, (*state.ravel().shape, width))

@@ -111,4 +111,4 @@ def test_repeats_are_found_by_either_search(rng, monkeypatch, exact_rows):
 
 def test_spacing_ignores_neighbours_of_the_same_unit():
     points = np.array([[0.0], [0.1], [5.0], [5.1]])
-    assert neighbours.median_spacing(points, np.arange(4), np.array([0, 0, 1, 1])) == pytest.approx(4.95)
+    assert neighbours.median_spacing(points, np.arange(4), np.array([0, 0, 1, 1]), 4) == pytest.approx(4.95)

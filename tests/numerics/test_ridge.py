@@ -17,7 +17,7 @@ def problem(rows, width, seed=0):
 
 
 def ridge(x, y, weights=None):
-    return Ridge(Spectrum.of(Matrix.of(x), weights), Matrix.of(y))
+    return Ridge.of(Spectrum.of(Matrix.of(x), weights), Matrix.of(y))
 
 
 @pytest.mark.parametrize("shape", [(60, 12), (20, 50)])

@@ -31,8 +31,9 @@ class Algebra:
                 continue
             for action, moves in forest.steps(anywhere=True).items():
                 after = table.setdefault(action, np.full(len(labels) + 1, UNKNOWN))
-                for start, end in np.unique(states[moves.rows], axis=0):
-                    after[start] = end if after[start] in (UNKNOWN, end) else _CLASH
+                starts, ends = states[moves.rows].T
+                after[starts] = np.where(after[starts] == UNKNOWN, ends, after[starts])
+                after[starts[after[starts] != ends]] = _CLASH
         return cls(protocol, {action: np.maximum(after, UNKNOWN) for action, after in table.items()})
 
     def _after(self, *word: str) -> Array:

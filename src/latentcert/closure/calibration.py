@@ -10,6 +10,7 @@ from latentcert.closure.endpoints import endpoints_for
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.fitting import forests
 from latentcert.closure.probes import sampled_walks
+from latentcert.closure.sampling import UNBOUNDED
 from latentcert.closure.settings import ClosureCell, OpenedClosure
 from latentcert.closure.sites import SiteFit, fit_site
 from latentcert.dynamics.forest import Forest, lengths, norms, take
@@ -99,7 +100,7 @@ class _ClosureTrials(ForestTrials):
     def error(self, opened: OpenedClosure, cell: ClosureCell, parts: Parts) -> float | None:
         site, trees = self.site(opened), forests(cell, parts, {})
         least_share = Fitted.from_bundle(opened.fitted).sites[site].scales.least_share
-        fit = fit_site(cell, trees["train"], trees["dev"], site, None, least_share, idle=())
+        fit = fit_site(cell, trees["train"], trees["dev"], site, None, least_share, (), UNBOUNDED)
         steps = _Steps.of(cell, fit, trees["dev"], site)
         return steps.error if steps else None
 

@@ -10,6 +10,7 @@ from latentcert.claims.findings import Findings
 from latentcert.closure.claims.state import gated_variables
 from latentcert.closure.evidence import SiteEvidence
 from latentcert.closure.long_words import LENGTHS, word_rows
+from latentcert.closure.sampling import BOUNDED
 from latentcert.dynamics.last_action import add_last_action
 from latentcert.schema.claim import Claim, Verdict
 
@@ -38,7 +39,7 @@ def add_caveats(evidence: SiteEvidence, claims: Mapping[str, Claim], found: Find
 def _first_miss(evidence: SiteEvidence, found: Findings) -> int | None:
     kept, tables = evidence.kept("steps")["row"].to_numpy(), []
     for length in LENGTHS[2:]:
-        if (rows := word_rows(evidence.evaluation, kept, length)) is None:
+        if (rows := word_rows(evidence.evaluation, kept, length, BOUNDED.probing_starts)) is None:
             break
         tables.append(rows)
         found.tables[f"words/{evidence.evaluation.site}"] = pl.concat(tables)

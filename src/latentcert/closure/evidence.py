@@ -113,9 +113,10 @@ class SiteEvaluation:
         self, walks: Mapping[Word, Moves], columns: Callable[[Word, Moves, Floats, Floats], Columns]
     ) -> pl.DataFrame:
         """One row a walk of scored actions. `columns` gets a block of walks, their starts and their ends."""
-        frames = [pl.DataFrame(schema=_EMPTY)]
+        blocks: list[Columns] = []
+        keys, relative = [], self.fit.scales.metric("relative")
         for word, every in walks.items():
-            if not all(action in self.fit.scored for action in word):
+            if not all(action in self.fit.target_means for action in word):
                 continue
             width = self.array.shape[1] * (1 if every.inputs is None else 1 + every.inputs[0].size)
             for block in row_blocks(len(every), width):
@@ -123,13 +124,23 @@ class SiteEvaluation:
                 shared = {
                     "row": moves.target.astype(np.int64),
                     "unit": self.held.units[moves.start],
-                    "moved": self.fit.scales.metric("relative").divisors(lengths(self.array, moves), word),
+                    "moved": relative.divisors(lengths(self.array, moves), word),
                     "repeat": self.repeats[moves.rows[:, 1]],
                     **({} if self.truth is None else self.fit.as_columns("state", self.truth[moves.target])),
                 }
                 made = columns(word, moves, take(self.array, moves.start), take(self.array, moves.target))
-                frames.append(pl.DataFrame(shared | made).with_columns(key=pl.lit(pair_name(word))))
-        return pl.concat(frames, how="diagonal")
+                blocks.append(shared | made)
+                keys.append(pair_name(word))
+        if not blocks:
+            return pl.DataFrame(schema=_EMPTY)
+        # With many actions a word has a walk or two, so a frame for each would cost more than its arithmetic.
+        sizes = [len(block["row"]) for block in blocks]
+        table = {"key": pl.Series(keys).gather(np.repeat(np.arange(len(keys)), sizes))}
+        for name in dict.fromkeys(name for block in blocks for name in block):
+            has = np.repeat([name in block for block in blocks], sizes)
+            values = pl.Series(np.concatenate([block[name] for block in blocks if name in block]))
+            table[name] = values if has.all() else values.gather(pl.Series(has.cumsum() - 1).set(pl.Series(~has), None))
+        return pl.DataFrame(table)
 
     def _read(self, name: str, ends: Floats | None) -> Columns:
         return {} if ends is None or not self.fit.probes else self.fit.as_columns(name, self.fit.read(ends))

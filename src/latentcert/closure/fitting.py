@@ -45,7 +45,7 @@ def fit(rules: FirstRules, cell: ClosureCell, parts: Parts, scheduler: Scheduler
     sites: dict[str, SiteFit] = {}
     predictions: dict[str, Array] = {}
     for site in scheduler.counting(train.sites, "Fitting sites"):
-        maps = fit_site(cell, train, dev, site, scaffold, rules.least_share(cell.gates), idle)
+        maps = fit_site(cell, train, dev, site, scaffold, rules.least_share(cell.gates), idle, rules.sampling)
         if subspace := subspaces.get(site):
             share, rounding = subspace.sizes(whole, site)
             scales = replace(maps.scales, rounding=rounding)

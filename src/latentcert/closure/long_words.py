@@ -10,15 +10,15 @@ from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
-_MOST_ENDS, _MOST_WALKS = 100_000, 2_000
+_MOST_ENDS = 100_000
 
 
-def word_rows(evaluation: SiteEvaluation, kept: Array, length: int) -> pl.DataFrame | None:
-    """A sample of the walks of scored actions that begin with a `kept` step. None where none can be predicted."""
+def word_rows(evaluation: SiteEvaluation, kept: Array, length: int, most: int) -> pl.DataFrame | None:
+    """Up to `most` of the walks of scored actions that begin with a `kept` step. None where none can be predicted."""
     held, fit = evaluation.held, evaluation.fit
     rows = held.lineage(evenly_spaced(len(held), _MOST_ENDS), length)
     rows = rows[np.isin(rows[:, 1], kept) & held.ordinary[rows].all(axis=1)]
-    rows = rows[evenly_spaced(len(rows), _MOST_WALKS)]
+    rows = rows[evenly_spaced(len(rows), most)]
     if held.inputs is None:
         rows = rows[(held.codes("action", fit.scored)[rows[:, 1:]] >= 0).all(axis=1)]
     if not len(rows) or (ends := _ends(evaluation, rows)) is None:

@@ -1,12 +1,13 @@
 """Action maps: A(h) = h + W h + b, with terms in each action component where actions are continuous."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
 from latentcert.closure.metrics import ErrorMetric
+from latentcert.closure.sampling import Sampling
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.forest import Moves, displacements, lengths, rms, take
 from latentcert.numerics.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
@@ -55,19 +56,27 @@ class ActionMap:
     """For each rank of the grid, the best error on `dev`."""
 
     def __call__(self, h: Floats, inputs: Floats | None = None) -> Floats:
-        return h + self.displacement(h if self.design is None or inputs is None else self.design(h, inputs))
+        moved = self.displacement(h if self.design is None or inputs is None else self.design(h, inputs))
+        moved += h
+        return moved
 
 
 Sample = tuple[Array, Moves]
 """Walks, with the array that their row numbers point into."""
+_Grid = Callable[[Sequence[float], Sequence[Rank]], Floats]
+"""The `dev` error of each penalty at each rank."""
 
 
 class MapFitter:
     """Fits maps on one site's training rows. Walks that share their starts share one decomposition."""
 
-    def __init__(self, array: Array, protocol: ClosureProtocol, metric: ErrorMetric, seed: int) -> None:
+    def __init__(
+        self, array: Array, protocol: ClosureProtocol, metric: ErrorMetric, seed: int, sampling: Sampling
+    ) -> None:
         self._array, self._protocol, self._metric, self._seed = array, protocol, metric, seed
+        self.sampling = sampling
         self._spectra: dict[bytes, Spectrum] = {}
+        self._designed: tuple[Moves, Design, Spectrum] | None = None
 
     def spectrum(self, starts: Array) -> Spectrum:
         key = starts.tobytes()
@@ -75,16 +84,31 @@ class MapFitter:
             self._spectra[key] = Spectrum.of(Matrix.of(self._array, starts))
         return self._spectra[key]
 
-    def select(self, train: Moves, dev: Sample | None, name: str = "", blind: bool = False) -> ActionMap:
-        """The map whose penalty and rank do best on `dev`. `blind` hides continuous actions from it."""
-        design, spectrum = self._basis(Moves(train.rows) if blind else train)
-        ridge = Ridge(spectrum, self._noisy(displacements(self._array, train), spectrum, name, design))
-        grid = self._grid(ridge, design, dev, train) if dev else None
-        penalty, rank = self._without_dev()
-        if grid is not None:
-            best = first_best(grid)
-            penalty, rank = self._protocol.penalties[best[0]], self._protocol.rank_grid[best[1]]
-        dev_errors = [] if grid is None else grid.min(axis=0).tolist()
+    def ridge(self, train: Moves, name: str = "") -> Ridge:
+        design, spectrum = self._basis(train)
+        return Ridge.of(spectrum, self._noisy(displacements(self._array, train), spectrum, name, design))
+
+    def blind_ridge(self, pooled: Moves, each: Sequence[Ridge]) -> Ridge:
+        """Of all actions' steps together. `each` has the same steps, action by action."""
+        if pooled.inputs is None and len(pooled) > self._array.shape[1] and not self._protocol.target_noise:
+            return each[0] if len(each) == 1 else Ridge.pooled(each, Matrix.of(self._array, pooled.start))
+        return self.ridge(Moves(pooled.rows))
+
+    def select(
+        self, train: Moves, dev: Sample | None, name: str = "", ridge: Ridge | None = None, size: float | None = None
+    ) -> ActionMap:
+        """The map whose penalty and rank do best on `dev`. `train`'s ridge and RMS length are given if at hand."""
+        design = None if train.inputs is None else self._basis(train)[0]
+        ridge = ridge or self.ridge(train, name)
+        if size is None:
+            size = rms(lengths(self._array, train)) if self._metric.least_share else 0.0
+        penalties, ranks = self._protocol.penalties, self._protocol.rank_grid
+        (penalty, rank), dev_errors = self._without_dev(), []
+        if dev and (errors := self._dev_errors(ridge, design, dev, size)):
+            if train.rows.shape[1] > 2 and not self.sampling.whole_grids:
+                penalties = [penalties[first_best(errors(penalties, ranks[-1:]))[0]]]
+            best = first_best(grid := errors(penalties, ranks))
+            penalty, rank, dev_errors = penalties[best[0]], ranks[best[1]], grid.min(axis=0).tolist()
         return ActionMap(ridge.fit(penalty, rank), design, penalty, rank, len(train), dev_errors)
 
     def refit(
@@ -93,7 +117,7 @@ class MapFitter:
         """A map with given settings. `order` shuffles the displacements among the starts."""
         design, spectrum = self._basis(train, weights)
         targets = displacements(self._array, train if order is None else train[order])
-        return ActionMap(Ridge(spectrum, targets).fit(penalty, rank), design, penalty, rank, len(train))
+        return ActionMap(Ridge.of(spectrum, targets).fit(penalty, rank), design, penalty, rank, len(train))
 
     def translation(self, train: Moves) -> ActionMap:
         """The mean displacement; for continuous actions, linear in the action."""
@@ -103,7 +127,7 @@ class MapFitter:
             constant = Affine(np.zeros(width), np.zeros((width, 0)), np.zeros((0, width)), moved.mean())
             return ActionMap(constant, rank=0, rows=len(train))
         design = Design.of(Matrix.of(self._array, train.start), inputs, with_state=False)
-        ridge = Ridge(Spectrum.of(Matrix.of(design(inputs, inputs))), moved)
+        ridge = Ridge.of(Spectrum.of(Matrix.of(design(inputs, inputs))), moved)
         return ActionMap(ridge.fit(_TRANSLATION_PENALTY), design, _TRANSLATION_PENALTY, None, len(train))
 
     def _without_dev(self) -> tuple[float, Rank]:
@@ -114,10 +138,15 @@ class MapFitter:
         starts = Matrix.of(self._array, train.start)
         if (inputs := train.all_inputs) is None:
             return None, self.spectrum(train.start) if weights is None else Spectrum.of(starts, weights)
+        if weights is None and self._designed and self._designed[0] is train:
+            return self._designed[1:]
         design = Design.of(starts, inputs, with_state=True)
         width = design(starts.read(slice(0, 1)), inputs[:1]).shape[1]
-        features = Matrix(len(train), width, lambda block: design(starts.read(block), inputs[block]))
-        return design, Spectrum.of(features, weights)
+        spectrum = Spectrum.of(
+            Matrix(len(train), width, lambda block: design(starts.read(block), inputs[block])), weights
+        )
+        self._designed = (train, design, spectrum) if weights is None else None
+        return design, spectrum
 
     def _noisy(self, targets: Matrix, spectrum: Spectrum, name: str, design: Design | None) -> Matrix:
         if not self._protocol.target_noise or design is not None:
@@ -131,23 +160,20 @@ class MapFitter:
 
         return Matrix(targets.rows, targets.width, read)
 
-    def _grid(self, ridge: Ridge, design: Design | None, dev: Sample, train: Moves) -> Floats | None:
-        """The `dev` error of every penalty and rank."""
-        array, moves = dev
-        size = rms(lengths(self._array, train)) if self._metric.least_share else 0.0
+    def _dev_errors(self, ridge: Ridge, design: Design | None, dev: Sample, size: float) -> _Grid | None:
+        """None where no `dev` walk counts."""
+        array, moves = dev[0], self.sampling.choosing(dev[1], self._seed)
         moved = self._metric.divisors(lengths(array, moves), size=size)
         kept = self._metric.counts(moved)
-        if not kept.any():
-            return None
         moves, moved = moves[kept], moved[kept]
-        total = np.zeros((len(self._protocol.penalties), len(self._protocol.ranks)))
-        for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
-            h, inputs = take(array, moves.start[block]), moves[block].all_inputs
-            squares = ridge.squared_errors(
-                h if design is None or inputs is None else design(h, inputs),
-                take(array, moves.target[block]) - h,
-                self._protocol.penalties,
-                self._protocol.rank_grid,
-            )
-            total += self._metric.losses(np.sqrt(squares), moved[block]).sum(axis=-1)
-        return self._metric.finish(total / len(moves))
+
+        def grid(penalties: Sequence[float], ranks: Sequence[Rank]) -> Floats:
+            total = np.zeros((len(penalties), len(ranks)))
+            for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
+                h, inputs = take(array, moves.start[block]), moves[block].all_inputs
+                sources = h if design is None or inputs is None else design(h, inputs)
+                squares = ridge.squared_errors(sources, take(array, moves.target[block]) - h, penalties, ranks)
+                total += self._metric.losses(np.sqrt(squares), moved[block]).sum(axis=-1)
+            return self._metric.finish(total / len(moves))
+
+        return grid if len(moves) else None

@@ -18,6 +18,7 @@ from latentcert.closure.diagnostics.variants import subspace, untrained
 from latentcert.closure.fitting import fit, require_widths
 from latentcert.closure.metrics import ERROR_NAMES
 from latentcert.closure.replication import summarise_replicates
+from latentcert.closure.sampling import BOUNDED
 from latentcert.closure.scoring import ScoringContext, score_development, score_held, step_losses, stored_evidence
 from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol, OpenedClosure
 from latentcert.closure.versions.first import FirstRules
@@ -113,7 +114,9 @@ def _describe_second(cell: ClosureCell) -> str:
         f"{gates.captured:g} of its change over one and two steps. Against actions matched on the true state, the 95% "
         f"bootstrap interval of the real effect over the predicted one had to lie within {gates.effect_low:g} to "
         f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state. "
-        f"No single action's effect could be shown to be missed by {gates.missed_effect:g} of its size or more."
+        f"No single action's effect could be shown to be missed by {gates.missed_effect:g} of its size or more. "
+        f"Each map was chosen on at most {BOUNDED.dev_walks} seeded development walks, and at most {BOUNDED.pairs} "
+        "pairs of actions had a direct map or a commutator."
         f"{_subspace_sentence(cell)}"
     )
 

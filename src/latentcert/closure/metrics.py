@@ -56,9 +56,12 @@ class ErrorMetric:
         """The error within each action or pair that has rows to take it over."""
         if column not in rows.columns:
             return {}
-        groups = rows.select("key", "moved", distance=column).drop_nulls().partition_by("key", as_dict=True)
-        errors = {key: self.error(g["distance"].to_numpy(), g["moved"].to_numpy()) for (key,), g in groups.items()}
-        return {key: error for key, error in errors.items() if error is not None}
+        rows = rows.select("key", "moved", distance=column).drop_nulls()
+        rows = rows.filter(self.counts(rows["moved"].to_numpy()))
+        keys, losses = rows["key"].rank("dense").to_numpy(), self.losses(*rows["distance", "moved"].to_numpy().T)
+        first = rows["key"].arg_unique().to_numpy()
+        errors = self.finish(np.bincount(keys, losses)[keys[first]] / np.bincount(keys)[keys[first]])
+        return dict(zip(rows["key"].gather(first), errors.tolist(), strict=True))
 
     def overall(self, rows: pl.DataFrame, column: str) -> float | None:
         """Averaged within an action or pair, then across them."""

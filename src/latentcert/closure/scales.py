@@ -35,18 +35,18 @@ class Scales:
         return ErrorMetric(kind, STILL * self.displacement, self.variance, self.least_share, self.step_sizes)
 
 
-def repeat_radius(array: Array, starts: Array, units: Array, displacement: float) -> float:
+def repeat_radius(array: Array, starts: Array, units: Array, displacement: float, most: int) -> float:
     """How near a known start a test start must lie to count as the same one."""
-    return max(_REPEAT_SHARE * _spacing(array, starts, units, displacement), STILL * displacement)
+    return max(_REPEAT_SHARE * _spacing(array, starts, units, displacement, most), STILL * displacement)
 
 
-def _spacing(array: Array, starts: Array, units: Array, displacement: float) -> float:
+def _spacing(array: Array, starts: Array, units: Array, displacement: float, most: int) -> float:
     """How far apart different starts lie.
 
     Near copies inside `train` would shrink that to their jitter, and hide the same copies in `test`. They show as
     tight clumps with a gap around them, which starts that are merely dense do not have.
     """
-    spacing, clump = median_spacing(array, starts, units), _COPY_SHARE * displacement
-    if spacing < clump and (apart := median_spacing(array, starts, units, clump)) > _COPY_GAP * clump:
+    spacing, clump = median_spacing(array, starts, units, most), _COPY_SHARE * displacement
+    if spacing < clump and (apart := median_spacing(array, starts, units, most, clump)) > _COPY_GAP * clump:
         return apart
     return spacing

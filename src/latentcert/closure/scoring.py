@@ -115,7 +115,7 @@ def _judge_site(context: ScoringContext, site: str, found: Findings) -> dict[str
         "steps": steps,
         "paths": evaluation.path_rows(),
         "round_trips": round_trip_rows(evaluation),
-        "commutators": commutator_rows(cell, evaluation, steps),
+        "commutators": commutator_rows(cell, evaluation, steps, rules.sampling),
         "patches": patch_rows(
             cell, context.parts[context.held], site, evaluation.fit, context.opened.scheduler, rules.flips
         ),

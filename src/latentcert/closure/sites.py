@@ -1,24 +1,28 @@
 """What is fitted at one site, and the fitting of its scales, maps and controls."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from latentcert.closure.maps import ActionMap, MapFitter, Sample
 from latentcert.closure.metrics import STILL, ErrorMetric
+from latentcert.closure.sampling import Sampling
 from latentcert.closure.scales import Scales, repeat_radius
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.subspace import Subspace
-from latentcert.dynamics.forest import Forest, Moves, Word, lengths, rms
+from latentcert.dynamics.forest import Forest, Moves, Word, all_rows, lengths, rms
 from latentcert.dynamics.readers import read_state
 from latentcert.dynamics.state import State
 from latentcert.numerics.probes import Probe
+from latentcert.numerics.ridge import Ridge
 from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 
 MOTIONLESS = "moves no training row"
+Maps = dict[str, dict[Word, ActionMap]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class SiteFit:
     scales: Scales
     left_out: dict[str, str]
     """Actions that are not scored, with the reason."""
-    maps: dict[str, dict[Word, ActionMap]]
+    maps: Maps
     """By kind: `action`, `random`, `translation`, `shared` (the empty word), `direct`, `undo`."""
     target_means: dict[str, Floats]
     """Of each scored action, in sorted order."""
@@ -39,7 +43,7 @@ class SiteFit:
     """If there is one, all else is in its coordinates."""
     subspace_variance: float | None = None
 
-    @property
+    @cached_property
     def scored(self) -> list[str]:
         return list(self.target_means)
 
@@ -70,6 +74,7 @@ def fit_site(
     scaffold: str | None,
     least_share: float,
     idle: Collection[str],
+    sampling: Sampling,
 ) -> SiteFit:
     array = train.at(site)
     steps = train.steps()
@@ -81,9 +86,10 @@ def fit_site(
     targets = Matrix.of(array, pooled.target)
     metric = ErrorMetric(cell.protocol.error, STILL * displacement, targets.scatter(targets.mean()), least_share)
 
-    fitter = MapFitter(array, cell.protocol, metric, cell.seed)
-    starts = np.unique(pooled.start)
-    spectrum = fitter.spectrum(starts)
+    fitter, starts = MapFitter(array, cell.protocol, metric, cell.seed, sampling), np.unique(pooled.start)
+    ridges = {action: fitter.ridge(moves, action) for action, moves in steps.items()}
+    blind = fitter.blind_ridge(pooled, [ridges[action] for action in scored or steps])
+    spectrum = blind.spectrum if len(starts) == len(pooled) else fitter.spectrum(starts)
     spread = float(np.sqrt(spectrum.values.sum() / len(starts)))
     norm = float(np.hypot(spread, np.linalg.norm(spectrum.mean)))
     scales = Scales(
@@ -92,7 +98,7 @@ def fit_site(
         displacement=displacement,
         rounding=train.bundle.facts["precision"][site] / 2 * norm,
         variance=metric.variance,
-        repeat_radius=repeat_radius(array, starts, train.units[starts], displacement),
+        repeat_radius=repeat_radius(array, starts, train.units[starts], displacement, sampling.spacing_starts),
         source_rank=spectrum.rank,
         least_share=least_share,
         step_sizes={action: rms(each) for action, each in moved.items()},
@@ -100,7 +106,8 @@ def fit_site(
     return SiteFit(
         scales,
         left_out,
-        _maps(cell, fitter, train, dev, site, scored, scaffold),
+        _step_maps(cell, fitter, train, dev, site, {a: moved[a] for a in scored}, ridges, blind)
+        | _longer_maps(cell, fitter, train, dev, site, scored, scaffold),
         {action: Matrix.of(array, moves.target).mean() for action, moves in scored.items()},
     )
 
@@ -115,37 +122,56 @@ def _left_out(idle: Collection[str], moved: dict[str, Floats], floor: float) -> 
     return reasons
 
 
-def _maps(
+def _held(dev: Forest, site: str, *each: Moves | None) -> Sample | None:
+    present = [moves for moves in each if moves is not None]
+    return (dev.at(site), Moves.joined(present)) if present else None
+
+
+def _step_maps(
     cell: ClosureCell,
     fitter: MapFitter,
     train: Forest,
     dev: Forest,
     site: str,
-    scored: dict[str, Moves],
-    scaffold: str | None,
-) -> dict[str, dict[Word, ActionMap]]:
-    def held(*each: Moves | None) -> Sample | None:
-        present = [moves for moves in each if moves is not None]
-        return (dev.at(site), Moves.joined(present)) if present else None
-
-    dev_steps, dev_paths, dev_undoing = dev.steps(), dev.paths(), dev.undoing(scaffold)
-    maps: dict[str, dict[Word, ActionMap]] = {kind: {} for kind in ("action", "random", "translation", "shared")}
-    for action, moves in train.steps().items():
-        chosen = maps["action"][action,] = fitter.select(moves, held(dev_steps.get(action)), action)
+    scored: Mapping[str, Floats],
+    ridges: Mapping[str, Ridge],
+    blind: Ridge,
+) -> Maps:
+    """`scored` has the lengths of each scored action's steps."""
+    steps, dev_steps = train.steps(), dev.steps()
+    maps: Maps = {kind: {} for kind in ("action", "random", "translation", "shared")}
+    for action, moves in steps.items():
+        size = rms(scored[action]) if action in scored else None
+        held = _held(dev, site, dev_steps.get(action))
+        chosen = maps["action"][action,] = fitter.select(moves, held, ridge=ridges[action], size=size)
         if action in scored and chosen.penalty is not None:
             order = stream(cell.seed, "random-map", action).permutation(len(moves))
             maps["random"][action,] = fitter.refit(moves, chosen.penalty, chosen.rank, order)
             maps["translation"][action,] = fitter.translation(moves)
     if len(scored) > 1 or (scored and train.inputs is not None):
-        pooled = Moves.joined(list(scored.values()))
-        maps["shared"][()] = fitter.select(pooled, held(*map(dev_steps.get, scored)), blind=True)
-    maps["direct"] = {
-        word: fitter.select(moves, held(dev_paths.get(word)), "|".join(word))
-        for word, moves in train.paths().items()
-        if all(action in scored for action in word)
-    }
-    maps["undo"] = {
-        (action,): fitter.select(moves, held(dev_undoing.get(action)), action)
-        for action, moves in train.undoing(scaffold).items()
-    }
+        pooled, size = Moves(all_rows(map(steps.__getitem__, scored), 1)), rms(np.concatenate(list(scored.values())))
+        maps["shared"][()] = fitter.select(pooled, _held(dev, site, *map(dev_steps.get, scored)), "", blind, size)
     return maps
+
+
+def _longer_maps(
+    cell: ClosureCell,
+    fitter: MapFitter,
+    train: Forest,
+    dev: Forest,
+    site: str,
+    scored: Collection[str],
+    scaffold: str | None,
+) -> Maps:
+    dev_paths, dev_undoing = dev.paths(), dev.undoing(scaffold)
+    paths = {word: moves for word, moves in train.paths().items() if all(action in scored for action in word)}
+    return {
+        "direct": {
+            word: fitter.select(moves, _held(dev, site, dev_paths.get(word)), "|".join(word))
+            for word, moves in fitter.sampling.direct(paths, cell.seed).items()
+        },
+        "undo": {
+            (action,): fitter.select(moves, _held(dev, site, dev_undoing.get(action)), action)
+            for action, moves in train.undoing(scaffold).items()
+        },
+    }

@@ -55,7 +55,7 @@ def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explana
         for forest, rows, z in zip(forests, walks, starts, strict=True):
             v = np.empty((len(z), 0)) if place is None else code(forest, rows[:, place])
             features.append(np.hstack([z, v, (v[:, :, None] * z[:, None]).reshape(len(z), -1)]))
-        ridge = Ridge(Spectrum.of(Matrix.of(features[0])), Matrix.of(moved[0]))
+        ridge = Ridge.of(Spectrum.of(Matrix.of(features[0])), Matrix.of(moved[0]))
         return float(min(np.square(ridge.fit(penalty)(features[1]) - moved[1]).sum() for penalty in PENALTIES[2::2]))
 
     if (blind := error(None)) <= 1e-12 * np.square(moved[1]).sum():

@@ -1,5 +1,6 @@
 """The dataset of trajectories: observations that form a forest, with a representation at each site."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -178,10 +179,9 @@ class Forest:
             return {(CONTINUOUS,) * length: Moves(rows, self.inputs[rows[:, 1:]])}
         actions = {str(step): self.table["action"].gather(rows[:, step + 1]) for step in range(length)}
         groups = pl.DataFrame(actions).with_row_index("walk").group_by(list(actions)).agg("walk").sort(list(actions))
-        return {
-            word: Moves(rows[walks.to_numpy()])
-            for word, walks in zip(groups.drop("walk").iter_rows(), groups["walk"], strict=True)
-        }
+        ordered, ends = rows[groups["walk"].explode().to_numpy()], groups["walk"].list.len().cum_sum().to_list()
+        spans = itertools.pairwise([0, *ends])
+        return {word: Moves(ordered[a:b]) for word, (a, b) in zip(groups.drop("walk").iter_rows(), spans, strict=True)}
 
     def steps(self, anywhere: bool = False) -> dict[str, Moves]:
         return {word[0]: moves for word, moves in self.walks(1, anywhere).items()}

@@ -65,5 +65,5 @@ def _ridge(state: State, train: Starts, held: Starts) -> Floats:
     features = state.features(train.states, _MOST_LABELS)
     if not features.size:
         return train.actions.mean(axis=0)
-    fit = Ridge(Spectrum.of(Matrix.of(features)), Matrix.of(train.actions)).fit(PENALTY_WITHOUT_DEV)
+    fit = Ridge.of(Spectrum.of(Matrix.of(features)), Matrix.of(train.actions)).fit(PENALTY_WITHOUT_DEV)
     return fit(state.features(held.states, _MOST_LABELS))

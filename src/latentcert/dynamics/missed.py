@@ -26,7 +26,7 @@ _NOTHING = 1e-6
 
 def surprises(train: Matrix, train_actions: Floats, held: Matrix, held_actions: Floats) -> Floats:
     """What the representation does not foretell of each held action, so that a policy confounds nothing."""
-    policy = Ridge(Spectrum.of(train), Matrix.of(train_actions)).fit(PENALTY_WITHOUT_DEV)
+    policy = Ridge.of(Spectrum.of(train), Matrix.of(train_actions)).fit(PENALTY_WITHOUT_DEV)
     return held_actions - np.vstack([policy(held.read(block)) for block in held.slices()])
 
 

@@ -11,6 +11,7 @@ from latentcert.numerics.ridge import PENALTIES, PENALTY_WITHOUT_DEV
 from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import row_blocks
 
 _PENALTIES = PENALTIES[::-1]
 _LARGEST_LOSS = 4.0
@@ -24,10 +25,14 @@ Chosen = dict[str, tuple[Probe, list[float]]]
 
 def read_state(state: State, probe: Probe, h: Floats) -> Floats:
     """The probe has one score for each number, and one for each value of each label, in the variables' order."""
-    scores = np.split(probe(h), np.cumsum(_widths(state))[:-1], axis=1)
-    return np.column_stack(
-        [s[:, 0] if v.labels is None else s.argmax(axis=1) for v, s in zip(state, scores, strict=True)]
-    ).astype(np.float64)
+    read, edges = np.empty((len(h), len(state))), np.cumsum([0, *_widths(state)])
+    # Thousands of labels would make the scores far larger than the rows.
+    for block in row_blocks(len(h), 8 * max(probe.weights.shape)):
+        scores = probe(h[block])
+        for index, variable in enumerate(state):
+            own = scores[:, edges[index] : edges[index + 1]]
+            read[block, index] = own[:, 0] if variable.labels is None else own.argmax(axis=1)
+    return read
 
 
 def fit_probes(state: State, rows: Matrix, truth: Floats, dev: Labelled, seed: int) -> tuple["Candidates", Chosen]:

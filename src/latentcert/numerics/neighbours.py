@@ -8,9 +8,9 @@ from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
-_MEDIAN_SAMPLE = 2_000
 _EXACT_ROWS = 20_000
-_SKETCH_WIDTH = 8
+_SKETCH_WIDTH, _SIEVE_WIDTH = 8, 31
+_SINGLE_ROUNDING, _UNDERFLOW = 2e-5, 1e-20
 _CANDIDATES = 4
 
 
@@ -39,11 +39,43 @@ def _nearest(
     return np.where(np.isfinite(lowest), distances, np.inf)
 
 
-def median_spacing(array: Array, index: Array, units: Array, beyond: float = 0.0) -> float:
-    """The median distance from a row of `array[index]` to its nearest in another unit; 0 if some row has none."""
-    sample = evenly_spaced(len(index), _MEDIAN_SAMPLE)
+def median_spacing(array: Array, index: Array, units: Array, most: int, beyond: float = 0.0) -> float:
+    """Over up to `most` of those rows, the median distance to the nearest in another unit; 0 if one has none."""
+    sample = evenly_spaced(len(index), most)
     distances = _nearest(Matrix.of(array, index[sample]).whole(), array, index, (units[sample], units), beyond)
     return float(np.median(distances)) if np.isfinite(distances).all() else 0.0
+
+
+def _projection(width: int, most: int) -> Floats:
+    return np.linalg.qr(stream(0, "sketch").standard_normal((width, min(most, width))))[0]
+
+
+def _sieved(queries: Matrix, array: Array, index: Array, radius: float) -> Array:
+    """Exact. A query that is far from every row in a projection is far from them all, and few others are left."""
+    known, found = Matrix.of(array, index), np.zeros(queries.rows, bool)
+    sketch, origin = _projection(known.width, _SIEVE_WIDTH), known.read(slice(0, 1))
+    rows, asked = (np.vstack([(m.read(block) - origin) @ sketch for block in m.slices()]) for m in (known, queries))
+    centre = rows.mean(axis=0)
+    scale = max(np.abs(rows - centre).max(), np.abs(asked - centre).max()) or 1.0
+    rows, asked = (rows - centre) / scale, (asked - centre) / scale
+    # Lengths are understated by more than single precision can add to a squared distance.
+    row_squares, squares = ((1 - _SINGLE_ROUNDING) * np.square(each).sum(axis=1) for each in (rows, asked))
+    right = np.vstack([-2 * rows.T, row_squares]).astype(np.float32)
+    left = np.column_stack([asked, np.ones(len(asked))]).astype(np.float32)
+    nearest, possible = np.zeros(queries.rows, np.int64), np.zeros(queries.rows, bool)
+    for block in row_blocks(queries.rows, 2 * len(index)):
+        scores = left[block] @ right
+        nearest[block] = scores.argmin(axis=1)
+        lowest = scores[np.arange(len(scores)), nearest[block]] + squares[block]
+        possible[block] = np.sqrt(np.maximum(lowest - _UNDERFLOW, 0.0)) * scale <= radius
+    for block in row_blocks(queries.rows, max(queries.width, 2_048)):
+        if len(doubtful := np.flatnonzero(possible[block])):
+            points = queries.read(block)[doubtful]
+            near = np.linalg.norm(points - array[index[nearest[block][doubtful]]], axis=1) <= radius
+            if not near.all():
+                near[~near] = _nearest(points[~near], array, index) <= radius
+            found[block.start + doubtful] = near
+    return found
 
 
 def has_neighbour(queries: Matrix, array: Array, index: Array, radius: float) -> Array:
@@ -53,15 +85,12 @@ def has_neighbour(queries: Matrix, array: Array, index: Array, radius: float) ->
     never lengthens a distance, so an exact repeat is always the first candidate.
     """
     found = np.zeros(queries.rows, bool)
-    if not len(index):
+    if not len(index) or not queries.rows:
         return found
     if len(index) <= _EXACT_ROWS:
-        for block in row_blocks(queries.rows, max(queries.width, 2_048)):
-            found[block] = _nearest(queries.read(block), array, index) <= radius
-        return found
+        return _sieved(queries, array, index, radius)
     known = Matrix.of(array, index)
-    shape = (known.width, min(_SKETCH_WIDTH, known.width))
-    sketch, _ = np.linalg.qr(stream(0, "sketch").standard_normal(shape))
+    sketch = _projection(known.width, _SKETCH_WIDTH)
     tree = KDTree(np.concatenate([known.read(block) @ sketch for block in known.slices()]))
     for block in queries.slices():
         rows = queries.read(block)

@@ -13,6 +13,7 @@ import scipy.sparse
 from latentcert.numerics.ridge import PENALTIES, PENALTY_WITHOUT_DEV, Affine, Ridge, first_best
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import row_blocks
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,17 @@ class Probe:
     """The label of each score; None for numeric states."""
 
     def __call__(self, h: Floats) -> Array:
-        scores = (h - self.centre) @ self.weights + self.bias
-        return scores if self.labels is None else self.labels[scores.argmax(axis=1)]
+        if self.labels is None:
+            return self._scores(h)
+        best = np.empty(len(h), np.int64)
+        for block in row_blocks(len(h), len(self.labels)):
+            best[block] = self._scores(h[block]).argmax(axis=1)
+        return self.labels[best]
+
+    def _scores(self, h: Floats) -> Floats:
+        scores = (h - self.centre) @ self.weights
+        scores += self.bias
+        return scores
 
     def read(self, rows: Matrix) -> Array:
         if not rows.rows:
@@ -62,7 +72,7 @@ def fit_probe(spectrum: Spectrum, truth: Array, dev: Matrix, dev_truth: Array) -
 
 def regressions(spectrum: Spectrum, truth: Floats) -> Callable[[float], Probe]:
     """The probe of numbers (n, k) at any penalty."""
-    ridge = Ridge(spectrum, Matrix.of(truth))
+    ridge = Ridge.of(spectrum, Matrix.of(truth))
 
     def at(penalty: float) -> Probe:
         fit: Affine = ridge.fit(penalty)

@@ -5,8 +5,9 @@ At rank k, the fitted values X B are projected on their k leading singular direc
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import scipy.linalg
@@ -37,47 +38,70 @@ class Affine:
         centred = x - self.centre
         inputs, rank = self.left.shape
         # One product does, where it is the cheaper and there are rows enough to pay for forming it.
-        if centred.ndim == 2 and len(centred) > inputs and 2 * rank > inputs:
-            return centred @ self.matrix + self.bias
-        return centred @ self.left @ self.right + self.bias
+        direct = centred.ndim == 2 and 2 * len(centred) > inputs and 2 * rank > inputs
+        mapped = centred @ self.matrix if direct else centred @ self.left @ self.right
+        mapped += self.bias
+        return mapped
 
     @cached_property
     def matrix(self) -> Floats:
         return self.left @ self.right
 
 
+@dataclass(frozen=True)
 class Ridge:
     """Every fit of one set of targets on one spectrum."""
 
-    def __init__(self, spectrum: Spectrum, targets: Matrix) -> None:
-        self.spectrum = spectrum
-        self.cross, self.bias = spectrum.cross(targets)
-        self._directions: dict[float, tuple[Floats, Floats]] = {}
+    spectrum: Spectrum
+    cross: Floats
+    bias: Floats
+    _directions: dict[float, tuple[Floats, Floats]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spectrum: Spectrum, targets: Matrix) -> Self:
+        return cls(spectrum, *spectrum.cross(targets))
+
+    @classmethod
+    def pooled(cls, each: Sequence[Self], sources: Matrix) -> Self:
+        """Of all their unweighted rows together, from sums of cross-products. No row of `sources` is read."""
+        counts = np.array([ridge.spectrum.rows.rows for ridge in each])
+        x, y = np.stack([ridge.spectrum.mean for ridge in each]), np.stack([ridge.bias for ridge in each])
+        mean, bias = Matrix.of(x).mean(counts), Matrix.of(y).mean(counts)
+        between = (x - mean).T * counts
+        gram, cross = between @ (x - mean), between @ (y - bias)
+        for ridge in each:
+            root = ridge.spectrum.axes * np.sqrt(ridge.spectrum.values)
+            gram += root @ root.T
+            cross += ridge.spectrum.axes @ ridge.cross
+        spectrum = Spectrum.of_gram(sources, None, mean, gram)
+        return cls(spectrum, spectrum.axes.T @ cross, bias)
 
     @cached_property
-    def _gram(self) -> Floats:
-        return self.cross @ self.cross.T
+    def _reached(self) -> tuple[Floats, Floats | None]:
+        """`cross` in the smaller of the two spaces, and the basis of the targets' space in which that is."""
+        if self.cross.shape[0] >= self.cross.shape[1]:
+            return self.cross, None
+        basis, triangle = np.linalg.qr(self.cross.T)
+        return np.ascontiguousarray(triangle.T), basis
 
     def _shrinkage(self, penalty: float) -> Floats:
         return 1.0 / (self.spectrum.values + penalty * self.spectrum.scale)
 
     def _leading(self, penalty: float, most: int) -> tuple[Floats, Floats]:
-        """The fitted values' leading variances, and `mix` such that crossᵀ · mix are their directions."""
-        count = min(most + 1, self.spectrum.rank)
+        """The fitted values' leading variances, and their directions in the basis of `_reached`."""
+        count = most + 1
         # The directions that a grid has found serve the fit of any of its ranks.
         if penalty not in self._directions or len(self._directions[penalty][0]) < count:
-            gain = np.sqrt(self.spectrum.values) * self._shrinkage(penalty)
-            size = self.spectrum.rank
-            fitted = gain[:, None] * self._gram * gain
+            fitted = (np.sqrt(self.spectrum.values) * self._shrinkage(penalty))[:, None] * self._reached[0]
+            size = fitted.shape[1]
             if size <= 4 * count:
-                variances, vectors = np.linalg.eigh(fitted)
+                variances, vectors = np.linalg.eigh(fitted.T @ fitted)
             else:
                 variances, vectors = scipy.linalg.eigh(
-                    fitted, subset_by_index=(size - count, size - 1), check_finite=False, overwrite_a=True
+                    fitted.T @ fitted, subset_by_index=(size - count, size - 1), check_finite=False, overwrite_a=True
                 )
-            variances, vectors = np.maximum(variances[::-1][:count], 0.0), vectors[:, ::-1][:, :count]
-            roots = np.sqrt(np.where(variances > 0, variances, 1.0))
-            self._directions[penalty] = variances, gain[:, None] * vectors / roots
+            leading = np.ascontiguousarray(vectors[:, ::-1][:, :count])
+            self._directions[penalty] = np.maximum(variances[::-1][:count], 0.0), leading
         return self._directions[penalty]
 
     def _is_full(self, rank: Rank) -> bool:
@@ -88,29 +112,28 @@ class Ridge:
         shrinkage = self._shrinkage(penalty)[:, None]
         if rank is None or self._is_full(rank):
             return Affine(spectrum.mean, spectrum.axes, shrinkage * self.cross, self.bias)
-        variances, mix = self._leading(penalty, rank)
-        mix = mix[:, : _clean_cut(variances, rank)]
-        left = spectrum.axes @ (shrinkage * (self._gram @ mix))
-        return Affine(spectrum.mean, left, mix.T @ self.cross, self.bias)
+        (variances, directions), (cross, basis) = self._leading(penalty, rank), self._reached
+        directions = directions[:, : _clean_cut(variances, rank)]
+        right = np.ascontiguousarray((directions if basis is None else basis @ directions).T)
+        return Affine(spectrum.mean, spectrum.axes @ (shrinkage * (cross @ directions)), right, self.bias)
 
     def squared_errors(
         self, sources: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
     ) -> Floats:
         """‖fit(x) − y‖² for every penalty, rank and row, without forming any fit. → (penalties, ranks, rows)"""
-        coordinates = (sources - self.spectrum.mean) @ self.spectrum.axes
+        (cross, basis), coordinates = self._reached, (sources - self.spectrum.mean) @ self.spectrum.axes
         residual = targets - self.bias
         base = np.einsum("ij,ij->i", residual, residual)
-        seen = residual @ self.cross.T
+        twice = 2 * (residual if basis is None else residual @ basis)
         reduced = [rank for rank in ranks if rank is not None and not self._is_full(rank)]
         errors = np.empty((len(penalties), len(ranks), len(sources)))
         for row, penalty in zip(errors, penalties, strict=True):
-            weighted = coordinates * self._shrinkage(penalty)
-            predicted = weighted @ self._gram
-            row[:] = base + np.einsum("ij,ij->i", weighted, predicted - 2 * seen)
+            predicted = (coordinates * self._shrinkage(penalty)) @ cross
+            row[:] = base + np.einsum("ij,ij->i", predicted, predicted - twice)
             if reduced:
-                variances, mix = self._leading(penalty, max(reduced))
-                along = predicted @ mix
-                gains = along * (along - 2 * (seen @ mix))
+                variances, directions = self._leading(penalty, max(reduced))
+                along = predicted @ directions
+                gains = along * (along - twice @ directions)
                 for rank in reduced:
                     row[list(ranks).index(rank)] = base + gains[:, : _clean_cut(variances, rank)].sum(axis=1)
         return np.maximum(errors, 0.0)

@@ -29,7 +29,7 @@ class Matrix:
         return cls(len(index), array.shape[1], lambda block: np.asarray(array[index[block]], np.float64))
 
     def slices(self) -> Iterator[slice]:
-        return row_blocks(self.rows, self.width)
+        return _blocks(self.rows, self.width)
 
     def whole(self) -> Floats:
         return self.read(slice(0, self.rows))
@@ -79,6 +79,10 @@ class Spectrum:
         for block in rows.slices():
             centred = _centred(rows, block, mean, weights)
             gram += centred.T @ centred
+        return cls.of_gram(rows, weights, mean, gram)
+
+    @classmethod
+    def of_gram(cls, rows: Matrix, weights: Floats | None, mean: Floats, gram: Floats) -> Self:
         values, axes = _non_zero_eigenpairs(gram)
         return cls(rows, weights, mean, axes, values, None)
 
@@ -97,7 +101,7 @@ class Spectrum:
         wide = self.coordinates is not None
         product = np.zeros((self.rank if wide else self.rows.width, targets.width))
         total, first = np.zeros(targets.width), None
-        for block in row_blocks(targets.rows, max(targets.width, self.rows.width)):
+        for block in _blocks(targets.rows, max(targets.width, self.rows.width)):
             values = targets.read(block)
             first = values[0].copy() if first is None else first
             # Centred sources sum to zero, so any shift of the targets leaves the product as it is.
@@ -110,6 +114,11 @@ class Spectrum:
             )
             product += sources.T @ (values if self.weights is None else values * np.sqrt(weights[block, None]))
         return (product if wide else self.axes.T @ product), first + total / weights.sum()
+
+
+def _blocks(rows: int, width: int) -> Iterator[slice]:
+    """Small enough to stay in the processor's cache, where that leaves a product rows enough to run at speed."""
+    return row_blocks(rows, min(8 * width, max(width, 4_096)))
 
 
 def _centred(rows: Matrix, block: slice, mean: Floats, weights: Floats | None) -> Floats:

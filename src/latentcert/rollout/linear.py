@@ -37,7 +37,7 @@ class LinearDynamics:
         scale = float(np.sqrt(starts.scatter(starts.mean()) / starts.width)) or 1.0
         dynamics = cls(scale, [], [], code.standardiser is None)
         for fitting, choosing in zip(dynamics._by_map(code, train), dynamics._by_map(code, dev), strict=True):
-            ridge = Ridge(Spectrum.of(fitting[0]), fitting[1])
+            ridge = Ridge.of(Spectrum.of(fitting[0]), fitting[1])
             dynamics.penalties.append(_best_penalty(ridge, *choosing))
             dynamics.maps.append(ridge.fit(dynamics.penalties[-1]))
         return dynamics

@@ -33,7 +33,7 @@ def array_digest(array: Array | Rows) -> str:
         digest.update(np.asarray(array).tobytes())
         return digest.hexdigest()
     for block in row_blocks(len(array), math.prod(array.shape[1:])):
-        digest.update(np.ascontiguousarray(array[block]).tobytes())
+        digest.update(np.ascontiguousarray(array[block]).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 

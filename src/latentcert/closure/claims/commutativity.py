@@ -10,25 +10,26 @@ import polars as pl
 from latentcert.claims.checks import ChecksAndMetrics, check, untestable
 from latentcert.claims.controls import beats
 from latentcert.closure.evidence import SiteEvaluation, without_repeats
+from latentcert.closure.sampling import Sampling
 from latentcert.closure.settings import ClosureCell
 from latentcert.dynamics.forest import norms, take
 from latentcert.numerics.inference import auroc, bootstrap_interval, effect_size, rank_test_p, unit_means
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 
-_MOST_SOURCES = 2_000
 
-
-def commutator_rows(cell: ClosureCell, evaluation: SiteEvaluation, steps: pl.DataFrame) -> pl.DataFrame | None:
+def commutator_rows(
+    cell: ClosureCell, evaluation: SiteEvaluation, steps: pl.DataFrame, sampling: Sampling
+) -> pl.DataFrame | None:
     """Each pair's commutator at each new test start."""
-    matched = cell.protocol.matched_pairs
+    matched, commute = cell.protocol.matched_pairs, evaluation.algebra.commute
     pairs = (
         list(dict.fromkeys((a, other) for a, *others in matched for other in others))
         if matched
-        else list(itertools.combinations(evaluation.fit.scored, 2))
+        else sampling.commutators(list(itertools.combinations(evaluation.fit.scored, 2)), commute, cell.seed)
     )
     starts = np.unique(evaluation.held.parent[without_repeats(steps)["row"].to_numpy()])
-    starts = starts[evenly_spaced(len(starts), _MOST_SOURCES)]
+    starts = starts[evenly_spaced(len(starts), sampling.probing_starts)]
     if not pairs or not len(starts) or not all(evaluation.endpoints.knows(a) for pair in pairs for a in pair):
         return None
     h, after = take(evaluation.array, starts), evaluation.endpoints.after
@@ -43,9 +44,7 @@ def commutator_rows(cell: ClosureCell, evaluation: SiteEvaluation, steps: pl.Dat
         size = np.maximum(norms(one - h) + norms(other - h), norms(first - h) + norms(second - h)) / 2
         commutator = norms(one - other) / np.maximum(size, max(evaluation.fit.scales.metric("relative").floor, 1e-300))
         frame = pl.DataFrame({"row": starts, "unit": evaluation.held.units[starts], "commutator": commutator})
-        frames.append(
-            frame.with_columns(a=pl.lit(a), b=pl.lit(b), commute=pl.lit(evaluation.algebra.commute(a, b), pl.Boolean))
-        )
+        frames.append(frame.with_columns(a=pl.lit(a), b=pl.lit(b), commute=pl.lit(commute(a, b), pl.Boolean)))
     return pl.concat(frames)
 
 

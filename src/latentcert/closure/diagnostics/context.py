@@ -89,13 +89,13 @@ class DiagnosticContext(ScoringContext):
         return {a: Steps.of(forest.at(site or self.site), moves, most) for a, moves in walks.items() if len(moves)}
 
     def paths(self) -> dict[tuple[str, ...], Moves]:
-        new = self.evidence("paths")["row"].to_numpy()
-        kept = {word: moves[np.isin(moves.target, new)] for word, moves in self.test.paths().items()}
+        new = np.isin(np.arange(len(self.test)), self.evidence("paths")["row"].to_numpy())
+        kept = {word: moves[new[moves.target]] for word, moves in self.test.paths().items()}
         return {word: moves[evenly_spaced(len(moves), MOST_ROWS)] for word, moves in kept.items() if len(moves)}
 
     def fitter(self, array: Floats, metric: ErrorMetric | None = None) -> MapFitter:
         clean = self.cell.protocol.model_copy(update={"target_noise": 0.0})
-        return MapFitter(array, clean, metric or self.metric, self.cell.seed)
+        return MapFitter(array, clean, metric or self.metric, self.cell.seed, self.rules.sampling)
 
     def select(self, train: Steps, dev: Steps | None, metric: ErrorMetric | None = None) -> ActionMap:
         """A map by the study's own protocol."""

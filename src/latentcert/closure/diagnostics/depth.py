@@ -130,8 +130,12 @@ def both_depths(context: DiagnosticContext) -> Explanation:
 def word_length(context: DiagnosticContext) -> Explanation:
     evaluation, kept = context.evaluation(context.site), context.evidence("steps")["row"].to_numpy()
     errors: dict[int, float] = {}
+    most = context.rules.sampling.probing_starts
+    words = context.found.tables.get(f"words/{context.site}")
+    stored = {} if words is None else words.partition_by("length", as_dict=True)
     for length in LENGTHS:
-        if (rows := word_rows(evaluation, kept, length)) is not None:
+        rows = stored.get((length,))
+        if rows is not None or (rows := word_rows(evaluation, kept, length, most)) is not None:
             with np.errstate(over="ignore"):
                 error = finite(context.metric.error(rows["map"].to_numpy(), rows["moved"].to_numpy()))
             errors |= {} if error is None else {length: error}

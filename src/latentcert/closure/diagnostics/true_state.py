@@ -1,5 +1,7 @@
 """The reference `true_state`: the same maps and errors, with the true state in the representation's place."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from latentcert.closure.diagnostics.context import DiagnosticContext
@@ -14,16 +16,15 @@ from latentcert.schema.base import Array, Floats
 _MOST_COLUMNS = 512
 
 
-def _features(state: State, forest: Forest, rows: Array) -> Floats:
-    return state.features(state.encode(forest.table[rows]), _MOST_COLUMNS)
+def _features(state: State, forest: Forest) -> Callable[[Array], Floats]:
+    states = state.encode(forest.table)
+    return lambda rows: state.features(states[rows], _MOST_COLUMNS)
 
 
 def _steps(context: DiagnosticContext, state: State, forest: Forest) -> dict[str, Steps]:
     sampled = {a: m[evenly_spaced(len(m), MOST_ROWS)] for a, m in forest.steps().items() if a in context.fit.scored}
-    return {
-        action: Steps(_features(state, forest, m.start), _features(state, forest, m.target), m.all_inputs, m.rows)
-        for action, m in sampled.items()
-    }
+    features = _features(state, forest)
+    return {action: Steps(features(m.start), features(m.target), m.all_inputs, m.rows) for action, m in sampled.items()}
 
 
 def true_state(context: DiagnosticContext) -> Explanation:
@@ -37,10 +38,11 @@ def true_state(context: DiagnosticContext) -> Explanation:
     errors = context.errors(maps, _steps(context, state, forest), metric)
     worst = required(max(errors.values(), default=None), f"No {part} step changes the state.")
 
-    rows = all_rows((moves for word, moves in forest.paths().items() if set(word) <= set(maps)), 2)
-    composed = []
-    for (a, b), moves in forest.by_word(rows[evenly_spaced(len(rows), MOST_ROWS)]).items():
-        array, walks = _features(state, forest, moves.rows.ravel()), Moves(np.arange(moves.rows.size).reshape(-1, 3))
+    rows = all_rows((moves for word, moves in forest.paths().items() if set(word) <= maps.keys()), 2)
+    rows, composed = rows[evenly_spaced(len(rows), MOST_ROWS)], []
+    array = _features(state, forest)(used := np.unique(rows))
+    for (a, b), moves in forest.by_word(rows).items():
+        walks = Moves(np.searchsorted(used, moves.rows))
         ends = maps[b](maps[a](array[walks.start], moves.input(0)), moves.input(1))
         composed.append(metric.error(norms(ends - array[walks.target]), lengths(array, walks), (a, b)))
     two_steps = mean(composed)

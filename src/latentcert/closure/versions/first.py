@@ -16,6 +16,7 @@ from latentcert.closure.claims.state import Stratum, pooled_probe_checks, state_
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.evidence import SiteEvidence
 from latentcert.closure.probes import with_pooled_probes
+from latentcert.closure.sampling import UNBOUNDED
 from latentcert.closure.settings import ClosureGates
 from latentcert.closure.sites import SiteFit
 from latentcert.dynamics.forest import Forest
@@ -24,6 +25,7 @@ from latentcert.dynamics.forest import Forest
 class FirstRules:
     intervals = False
     flips = False
+    sampling = UNBOUNDED
     stored_note = (
         "Stored predictions cannot be made again under the wrong action, so a nonlinear predictor that ignores the "
         "action could pass. Give it as a callable to test that."

@@ -18,6 +18,7 @@ from latentcert.closure.claims.state import Stratum, variable_probe_checks
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.evidence import SiteEvidence
 from latentcert.closure.probes import with_variable_probes
+from latentcert.closure.sampling import BOUNDED
 from latentcert.closure.settings import ClosureGates
 from latentcert.closure.sites import SiteFit
 from latentcert.closure.versions.first import FirstRules, gating
@@ -29,6 +30,7 @@ _JITTER = 0.05
 class SecondRules(FirstRules):
     intervals = True
     flips = True
+    sampling = BOUNDED
     stored_note = (
         "Stored predictions cannot be made again under another action. So their effect is measured only along the "
         "differences that the fitted maps predict between actions. Nor can latentcert tell whether they were made "
