@@ -11,6 +11,7 @@ from latentcert.runs.folder import REPORT
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.errors import InputError
 from latentcert.schema.exhibits import Exhibit, Figure, Lines, Table
+from latentcert.work.eviction import leased
 from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import json_text, write_file
 
@@ -66,7 +67,8 @@ def calibrate_run(run: Path, trials: int | None, power_trials: int, scheduler: S
         raise InputError(f"{folder} is a file, and the calibration goes in a folder of that name. Move it.")
     require_replaceable(folder / _RATES, "calibration", lambda opening: bool(_RATES_OPENING.match(opening)))
     require_page_or_nothing(folder / REPORT, _TITLE)
-    calibration = calibrate(stored, trials, power_trials, scheduler)
+    with leased(scheduler.cache):
+        calibration = calibrate(stored, trials, power_trials, scheduler)
     exhibits: list[Exhibit] = [calibration_table(calibration)]
     if calibration.power:
         exhibits.append(_power_figure(calibration))

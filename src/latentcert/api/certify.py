@@ -8,6 +8,7 @@ from latentcert.api.certificate import Certificate
 from latentcert.api.drafts import EpisodeOptions, Options, closure_draft, draft_of, rollout_draft
 from latentcert.api.running import make_scheduler, run_draft
 from latentcert.runs.studies import Draft
+from latentcert.work.eviction import UNNAMED_RUNS
 from latentcert.work.folders import cache_folder, user_path
 
 
@@ -126,8 +127,10 @@ def certify_execution(
 
 def _certify(draft: Draft, options: Options) -> Certificate:
     scheduler = make_scheduler(
-        options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", True)
+        options.get("workers", 1), options.get("device", "cpu"), options.get("ray"), options.get("progress", True)
     )
-    out = options.get("out") or cache_folder() / "runs" / f"{draft.document['certificate']}-{secrets.token_hex(4)}"
+    out = (
+        options.get("out") or cache_folder() / UNNAMED_RUNS / f"{draft.document['certificate']}-{secrets.token_hex(4)}"
+    )
     follows = user_path(followed) if (followed := options.get("follows")) else None
     return run_draft(draft, user_path(out), follows, options.get("record", True), scheduler)

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     record: bool
     workers: int
     device: str
+    ray: str | None
     progress: bool
 
 

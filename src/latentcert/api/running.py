@@ -12,6 +12,7 @@ from latentcert.runs.studies import Draft, read_study
 from latentcert.runs.versions import plan_and_folder, plan_for
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.work.connection import connect
+from latentcert.work.eviction import leased
 from latentcert.work.folders import user_path
 from latentcert.work.scheduler import Scheduler
 
@@ -72,5 +73,6 @@ def run_draft(
     claims = [rule.name for rule in plan.method.rules]
     for name in (name for name in required if name not in claims):
         raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
-    run_plan(plan, folder, scheduler, report_files, follows, record)
+    with leased(scheduler.cache):
+        run_plan(plan, folder, scheduler, report_files, follows, record)
     return load(folder)

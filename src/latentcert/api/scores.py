@@ -55,7 +55,7 @@ def _score(draft_of: Callable[..., Draft], observations: Any, representations: A
     inputs = {name: arguments.pop(name) for name in draft_of.__kwdefaults__ or () if name in arguments}
     options = cast(EpisodeOptions, arguments | {"unseal": "always"})
     scheduler = make_scheduler(
-        options.get("workers", 1), options.get("device", "cpu"), progress=options.get("progress", False)
+        options.get("workers", 1), options.get("device", "cpu"), options.get("ray"), options.get("progress", False)
     )
     with TemporaryDirectory() as cache:
         scheduler = replace(scheduler, cache=Path(cache))

@@ -17,4 +17,5 @@ Follows = Annotated[
 ]
 Workers = Annotated[int, Option(min=1, metavar="N", help="Worker processes on this machine.")]
 Device = Annotated[str, Option(help="Where models run, such as cpu or cuda.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to work on.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from latentcert.cli.options import AsJson, Device, Run, Workers
+from latentcert.cli.options import AsJson, Device, Ray, Run, Workers
 from latentcert.cli.output import INTEGRITY_FAILED, console, say, say_json, warn
 from latentcert.report.terminal import print_table
 from latentcert.report.text import plain
@@ -55,12 +55,13 @@ def calibrate(
     workers: Workers = 1,
     device: Device = "cpu",
     as_json: AsJson = False,
+    ray: Ray = None,
 ) -> None:
     """Measure the test's false-pass rate and power on data shaped like this run's."""
     from latentcert.api.calibrating import calibrate_run, calibration_notes, calibration_table
     from latentcert.api.running import make_scheduler
 
-    calibration, page = calibrate_run(run, trials, power_trials, make_scheduler(workers, device))
+    calibration, page = calibrate_run(run, trials, power_trials, make_scheduler(workers, device, ray))
     if as_json:
         say_json(calibration.model_dump(mode="json"))
     else:

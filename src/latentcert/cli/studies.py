@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from latentcert.cli.options import AsJson, Changes, Device, Follows, Study, Workers
+from latentcert.cli.options import AsJson, Changes, Device, Follows, Ray, Study, Workers
 from latentcert.cli.output import REQUIREMENT_UNMET, console, say, say_json, warn
 from latentcert.report.terminal import print_summary, print_table
 from latentcert.schema.errors import InputError
@@ -66,7 +66,7 @@ def init(
 
 def check(study: Study, changes: Changes = None) -> None:
     """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
-    from latentcert.runs.cost import cost_line
+    from latentcert.runs.cost import cost_line, too_large
 
     plan = _planned(study, changes)
     counts = plan.first_primary.inventory.counts
@@ -77,6 +77,8 @@ def check(study: Study, changes: Changes = None) -> None:
     for note in dict.fromkeys(note for cell in plan.cells for note in cell.inventory.notes):
         say(note)
     say(cost_line(plan))
+    if refusal := too_large(plan, workers=1):
+        warn(f"It would be refused on this machine. {refusal}")
     say(f"Method version: {plan.version}")
     say(f"Digest: {plan.digest}")
 
@@ -110,7 +112,7 @@ def run(
     no_record: Annotated[bool, Option("--no-record", help="Leave the record of opened holdouts alone.")] = False,
     workers: Workers = 1,
     device: Device = "cpu",
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to work on.")] = None,
+    ray: Ray = None,
 ) -> None:
     """Freeze if needed, fit, unseal, score, decide and write the report. Run again, it resumes."""
     from latentcert.api.running import make_scheduler, run_draft

@@ -1,13 +1,186 @@
-"""What a closure study is expected to cost."""
+"""What a closure study is expected to cost. It counts the arithmetic; `benchmarks.estimates` checks the constants."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
+import polars as pl
+
+from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
+from latentcert.closure.settings import ClosureProtocol
 from latentcert.method.contract import Cost
 
+_FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
+"""Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
+_SAMPLE = 2_000
+_PARTS = ("train", "dev", "test")
+_REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
+_DEAR = ("held_template", "template_translation", "depth_one", "both_depths", "site_statistics", "lexical")
 
-def closure_cost(counts: Mapping[str, Mapping[str, int]], widths: Sequence[int]) -> Cost:
-    """Of fitting and scoring. The constants were measured on two cores."""
-    rows = sum(count["observations"] for count in counts.values())
-    seconds = 1.0 + sum(rows * (2e-5 + width * (1e-7 + 4e-10 * min(rows, width))) for width in widths)
-    maps = sum(240.0 * width * min(rows / 8, width) for width in widths)
-    return Cost(seconds, 4e8 + 500.0 * rows + maps, maps + rows * (60.0 + 4 * sum(widths)))
+
+@dataclass(frozen=True)
+class Variety:
+    actions: int
+    components: int = 0
+    scores: int = 0
+    """That a probe gives: one for each number of the state, and one for each value of a label."""
+
+    @classmethod
+    def of(cls, observations: pl.DataFrame) -> Self:
+        states = observations.select(pl.col("^state(_.*)?$"))
+        return cls(
+            observations["action"].drop_nulls().n_unique() if "action" in observations.columns else 1,
+            observations.select(pl.col("^action_.*$")).width,
+            sum(column.n_unique() if column.dtype == pl.String else 1 for column in states),
+        )
+
+
+@dataclass(frozen=True)
+class _Map:
+    rows: float
+    features: int
+    width: int
+
+    @property
+    def rank(self) -> float:
+        return min(self.rows, self.features)
+
+    @property
+    def size(self) -> float:
+        return 8 * self.rank * (self.features + self.width)
+
+    @property
+    def room(self) -> float:
+        """Bytes held for a while, to decompose it."""
+        return 8 * (4 * self.rank**2 + (2 * self.rows * self.features if self.rows <= self.features else 0))
+
+    @property
+    def step(self) -> float:
+        """Seconds to apply it to a row."""
+        flops = 2 * min(self.rank * (self.features + self.width), self.features * self.width)
+        return _FLOP * flops + 2 * _VALUE * (self.features + self.width)
+
+    def fit(self) -> float:
+        products = self.rows * self.rank * (self.features * (3 if self.rows <= self.features else 1) + 2 * self.width)
+        return 5e-4 + _FLOP * products + _EIGEN * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
+
+    def choose(self, dev: float, penalties: int, decomposed: int) -> float:
+        least = min(self.rank, self.width)
+        errors = 2 * _FLOP * dev * self.rank * (self.features + self.width + penalties * least)
+        return errors + decomposed * (3e-4 + 5e-8 * least**2 + _FLOP * least**2 * (self.rank + 2 * least))
+
+
+def closure_cost(
+    protocol: ClosureProtocol,
+    variety: Variety,
+    counts: Mapping[str, Mapping[str, int]],
+    widths: Sequence[int],
+    bounded: bool = True,
+) -> Cost:
+    """Of a whole run, with its diagnostics and report. `bounded` is whether the method version samples."""
+    steps = [counts[part].get("steps", counts[part]["observations"]) for part in _PARTS]
+    if protocol.sources == "roots":
+        steps = [n // 3 for n in steps]  # Most rows of such trees are the ends of paths.
+    sites = [_Site(protocol, variety, BOUNDED if bounded else UNBOUNDED, width, *steps) for width in widths]
+    widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())
+    seconds = 2.0 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites) + widest.diagnostics
+    maps, evidence = sum(site.maps for site in sites), sum(site.evidence for site in sites)
+    of_maps = "Use fewer action components" if variety.components > 1 else "Use a narrower representation"
+    memory = {
+        "Use fewer rows": 450.0 * rows,
+        f"Use fewer than {len(sites)} sites" if len(sites) > 1 else of_maps: 1.3 * maps + widest.room,
+        "Use a state with fewer labels": 300.0 * variety.scores * widest.width,
+        "Use fewer actions, or method version 2" if not bounded else "Use fewer test rows or sites": 2 * evidence,
+    }
+    disk = maps + evidence / 2 + rows * (60.0 + 4 * sum(widths))
+    return Cost(seconds, 2.8e8 + sum(memory.values()), disk, max(memory, key=memory.__getitem__))
+
+
+@dataclass(frozen=True)
+class _Site:
+    protocol: ClosureProtocol
+    variety: Variety
+    sampling: Sampling
+    width: int
+    train: int
+    dev: int
+    test: int
+
+    def _map(self, rows: float, length: int = 1) -> _Map:
+        components = length * self.variety.components
+        return _Map(max(rows, 1), self.width * (1 + components) + components, self.width)
+
+    @property
+    def _action(self) -> _Map:
+        return self._map(self.train / self.variety.actions)
+
+    @property
+    def _pairs(self) -> int:
+        return max(self.variety.actions * (self.variety.actions - 1), 1)
+
+    @property
+    def _direct(self) -> tuple[int, _Map]:
+        return min(self._pairs, self.train, self.sampling.pairs), self._map(0.8 * self.train / self._pairs, 2)
+
+    @property
+    def _commutators(self) -> int:
+        return min(self._pairs // 2, self.sampling.pairs) * min(self.test, self.sampling.probing_starts)
+
+    @property
+    def maps(self) -> float:
+        count, direct = self._direct
+        each = self.variety.actions * (self._action.size + 8 * self._action.rank * self.width)
+        return each + count * direct.size + 16 * self.width * min(self.width, self.train)
+
+    @property
+    def room(self) -> float:
+        return max(self._action.room, self._direct[1].room, _Map(self.train, self.width, self.width).room)
+
+    @property
+    def evidence(self) -> float:
+        return 250.0 * self.test + 60.0 * self._commutators
+
+    def _selected(self, fitted: _Map, dev: float, whole: bool = True) -> float:
+        penalties = len(self.protocol.penalties)
+        return fitted.fit() + fitted.choose(min(dev, self.sampling.dev_walks), penalties, penalties if whole else 1)
+
+    @property
+    def seconds(self) -> float:
+        actions, action, (count, direct) = self.variety.actions, self._action, self._direct
+        plain = _Map(self.train, self.width, self.width)
+        fitting = (
+            actions * (self._selected(action, self.dev / actions) + action.fit() / 3)
+            + count * self._selected(direct, self.dev / self._pairs, self.sampling.whole_grids)
+            + self._selected(plain, self.dev)
+        )
+        applied = 9 * self.test + 2 * self._commutators + 3 * min(self.dev, _SAMPLE) + 3 * min(self.test, 10_000)
+        read = 18 * self.dev + 36 * min(self.dev, _SAMPLE) + 8 * self.test
+        searched = self.sampling.spacing_starts * self.train * (2 * _FLOP * self.width + _VALUE)
+        return (
+            fitting
+            + applied * action.step
+            + self.test * direct.step
+            + read * self.variety.scores * (2 * _FLOP * self.width + _VALUE / 2)
+            + searched
+            + self.test * min(self.train / actions, 20_000) * 2e-9
+            + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, self.sampling.pairs))
+            + 0.02 * actions
+        )
+
+    @property
+    def diagnostics(self) -> float:
+        wanted, actions = self.protocol.diagnostics, self.variety.actions
+        every = wanted == "all"
+        named = {*_REFITS, *_DEAR} if every else set() if isinstance(wanted, str) else set(wanted)
+        sample, dev = self._map(min(self.train / actions, _SAMPLE)), min(self.dev / actions, _SAMPLE)
+        seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _DEAR) for name in named)
+        if "references" in named:
+            seconds += actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
+        if isinstance(wanted, str) or "learning_curve" in wanted:
+            shares = (self._map(min(self.train / actions, 8_000) / divisor) for divisor in (8, 4, 2, 1))
+            whole = self.sampling.whole_grids
+            seconds += actions * sum(self._selected(m, dev) if whole else m.fit() + m.choose(0, 1, 1) for m in shares)
+        if wanted:
+            words = 52 * min(self.test, self.sampling.probing_starts) + 3 * actions * sample.rows
+            seconds += words * self._action.step + 2e-4 * min(self._pairs, self.test) + 0.01 * actions
+        return seconds

@@ -208,6 +208,6 @@ VERSIONS = {
             (*DEAR, untrained),
             _describe_second,
         ),
-        reads=frozenset({"dev_predictions", "label_variables", "positions", "sites_unlike_state"}),
+        reads=frozenset({"dev_predictions", "label_variables", "positions", "sites_unlike_state", "bounded_work"}),
     ),
 }

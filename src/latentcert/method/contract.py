@@ -39,11 +39,13 @@ class Cell(Generic[P, G]):
 
 @dataclass(frozen=True)
 class Cost:
-    """A rough estimate, for one cell on two cores."""
+    """A rough estimate, for one cell on one core."""
 
     seconds: float = 0.0
     memory_bytes: float = 0.0
     disk_bytes: float = 0.0
+    cut: str = "Use fewer rows, or narrower ones"
+    """What would save the most memory, as advice."""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,9 @@ class _Trial:
     def opened(self, scheduler: Scheduler) -> Opened[Any, Any]:
         return self.step.opened(replace(scheduler, progress=False))
 
+    def packed(self) -> "_Trial":
+        return replace(self, step=self.step.packed())
+
 
 def _declared(step: Step) -> Trials:
     if step.method.trials is None:
@@ -97,7 +100,7 @@ def _rate(results: list[str]) -> dict[str, Any]:
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
     step, key = run.step(sealed=False), partial(_key, run.frozen["digest"])
     declared, opened = _declared(step), step.opened(scheduler)
-    task = Task("calibration-3", _run, key, on_device=True)
+    task = Task("calibration-4", _run, key, on_device=True, pack=_Trial.packed)
 
     def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:
         done = scheduler.map(task, [_Trial(step, number, null, noise) for number in range(count)], label)

@@ -123,10 +123,13 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         diagnostics = _diagnostics(method, drafts[0][1].protocol.diagnostics)
     except InputError as error:
         raise InputError(f"{draft.name}: {error}") from None
-    cells = []
-    for settings, is_primary, (source, cell) in zip(axes, primary, drafts, strict=True):
-        source.reads = method.reads
-        inventory = source.inventory(scheduler)
+    cells, known = [], dict[str, tuple[Source[Any, Any], Inventory[Any]]]()
+    for settings, is_primary, (fresh, cell) in zip(axes, primary, drafts, strict=True):
+        # A source never sees the gates, so cells that differ only in those read and hash their data once.
+        if (key := repr([(k, v) for k, v in settings.items() if not k.startswith("gates.")])) not in known:
+            fresh.reads = method.reads
+            known[key] = fresh, fresh.inventory(scheduler)
+        source, inventory = known[key]
         source.protocol = inventory.protocol
         settled = replace(cell, protocol=inventory.protocol, live_model=source.live_model())
         if method.require_widths:

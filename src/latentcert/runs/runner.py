@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from latentcert.runs.cost import too_large
 from latentcert.runs.folder import (
     CERTIFICATE,
     DOSSIER,
@@ -24,6 +25,7 @@ from latentcert.runs.replay import require_same_code
 from latentcert.runs.summary import summarise
 from latentcert.schema.base import Json
 from latentcert.schema.certificate import CertificateRecord, Dossier, Standing
+from latentcert.schema.errors import InputError
 from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import json_text
 
@@ -48,6 +50,9 @@ def run_plan(plan: Plan, out: Path, scheduler: Scheduler, render: Render, follow
         verify_files(out, LEDGER)
         require_same_code(plan, RunFolder(out), scheduler)
     else:
+        # A cluster's cells run elsewhere, one to a worker.
+        if not (scheduler.ray and len(plan.cells) > 1) and (refusal := too_large(plan, scheduler.workers)):
+            raise InputError(refusal)
         with writing(out) as folder:
             if not is_finished(out):
                 frozen = freeze(plan, folder, follows, record)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from latentcert.schema.bundle import Bundle
 from latentcert.work.digests import bundle_digest
+from latentcert.work.eviction import mark_used
 from latentcert.work.storage import holds_bundle, load_bundle, remove_bundle, save_bundle
 
 _SEAL = "cached_digest"
@@ -25,6 +26,7 @@ class Cache:
         try:
             bundle = load_bundle(self.folder / key)
             if bundle.facts.pop(_SEAL) == bundle_digest(bundle):
+                mark_used(self.folder / key)
                 return bundle
         except Exception:  # Each file format has its own error for a file cut short.
             pass

@@ -10,7 +10,7 @@ from pydantic import Field
 from latentcert.builtin.finite.stress import summarise_stress
 from latentcert.builtin.finite.trees import grow_trees, with_algebra
 from latentcert.builtin.finite.worlds import symmetric
-from latentcert.closure.cost import closure_cost
+from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part, require_site
 from latentcert.method.contract import Outcome, Summary
@@ -86,7 +86,7 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
             protocol=with_algebra(self.protocol, world),
             counts=counts,
             fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
-            cost=closure_cost(counts, [_WIDTH]),
+            cost=closure_cost(self.protocol, Variety(len(world.actions), scores=len(world.states)), counts, [_WIDTH]),
             notes=["The data is synthetic: it calibrates the test, and says nothing of any learned model."],
         )
 

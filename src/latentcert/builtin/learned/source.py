@@ -15,7 +15,7 @@ from latentcert.builtin.learned.chart import chart_measures
 from latentcert.builtin.learned.forests import part_trees, start_states
 from latentcert.builtin.learned.settings import LearnedSettings
 from latentcert.builtin.learned.summary import summarise_training
-from latentcert.closure.cost import closure_cost
+from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part, require_site
 from latentcert.method.contract import Cost, Outcome, Summary
@@ -96,7 +96,11 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
 
     def _cost(self, counts: Mapping[str, Mapping[str, int]]) -> Cost:
         settings, recipe = self.settings, self.recipe
-        parameters, scoring = recipe.shape.parameters, closure_cost(counts, [recipe.shape.width])
+        variety = Variety(len(self.world.actions), scores=len(self.world.states))
+        parameters, scoring = (
+            recipe.shape.parameters,
+            closure_cost(self.protocol, variety, counts, [recipe.shape.width]),
+        )
         asked = questions(self.world, self.seed, settings.length, settings.test_cases).table
         rows = sum(count["observations"] for count in counts.values())
         flops = 2.0 * parameters * (3 * rows + int(asked["length"].sum()) + asked.height)
@@ -104,6 +108,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
             scoring.seconds + flops / _FLOPS_PER_SECOND,
             scoring.memory_bytes + 48.0 * parameters,
             scoring.disk_bytes + 12.0 * parameters + 4.0 * rows * recipe.shape.width,
+            "Use a smaller model",
         )
 
     @classmethod

@@ -1,14 +1,14 @@
 """A closure dataset from a table of observations and an array of their representations."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.closure.cost import closure_cost
+from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.parts import require_site
@@ -148,7 +148,10 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
                 notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
-        inventory = self._inventory(scheduler, {"predictor": digest}, protocol, protocol.site, closure_cost)
+        cost = partial(
+            closure_cost, protocol, Variety.of(self._observations.rows), bounded="bounded_work" in self.reads
+        )
+        inventory = self._inventory(scheduler, {"predictor": digest}, protocol, protocol.site, cost)
         return replace(
             inventory,
             notes=[*inventory.notes, *notes],

@@ -1,12 +1,12 @@
 """From a part's prompts to its representations and answers."""
 
-from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
-from latentcert.closure.cost import closure_cost
+from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.live_model import positions
+from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part
 from latentcert.method.contract import Cost
 from latentcert.schema.bundle import Bundle
@@ -43,15 +43,19 @@ def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Schedu
     )
 
 
-def prompts_cost(live_model: PromptModel, sample: Sequence[str], counts: dict[str, dict[str, int]]) -> Cost:
+def prompts_cost(
+    live_model: PromptModel, protocol: ClosureProtocol, sample: pl.DataFrame, counts: dict[str, dict[str, int]]
+) -> Cost:
     """Scaled up from a sample of whole trees. Patching is taken as a quarter more."""
-    size = live_model.cost(sorted(sample))
+    size = live_model.cost(sorted(sample["text"]))
     rows = sum(count["observations"] for count in counts.values())
     tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
     widths = list(live_model.widths.values())
-    maps, cached = closure_cost(counts, widths), 4.0 * rows * sum(widths)
+    maps, cached = closure_cost(protocol, Variety.of(sample), counts, widths), 4.0 * rows * sum(widths)
+    weights = 5.0 * size["parameters"]
     return Cost(
         maps.seconds + 2 * size["parameters"] * tokens / _FLOPS,
-        maps.memory_bytes + 5.0 * size["parameters"] + cached,
+        maps.memory_bytes + weights + cached,
         maps.disk_bytes + cached,
+        "Use a smaller model, or fewer sites" if weights > maps.memory_bytes else maps.cut,
     )
