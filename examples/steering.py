@@ -1,4 +1,4 @@
-"""Steering a language model with a fitted map: it answers as if it had read a sentence that the prompt lacks."""
+"""Steering a language model with a fitted map: does it answer as if it had read a sentence that the prompt lacks?"""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
