@@ -12,6 +12,8 @@ NAMES = (
     "workers",
     "haptic",
     "beliefs",
+    "study",
+    "estimates",
     "tall",
     "rollout",
     "episodes",

@@ -49,6 +49,20 @@ def write_closure(folder: Path, steps: int, width: int, count: int = 4, labels: 
     return _study(folder, "closure", 'observations = "observations.parquet"\nrepresentations = "latents.npy"')
 
 
+def write_continuous(folder: Path, steps: int, width: int, components: int, certificate: str = "closure") -> Path:
+    """Episodes in which six numbers leak, and are pushed by the action's components."""
+    rng, episodes = np.random.default_rng(0), steps // _STEPS
+    actions, force = rng.standard_normal((episodes, _STEPS, components)), rng.standard_normal((components, 6))
+    frames = [rng.standard_normal((episodes, 6))]
+    for action in actions.swapaxes(0, 1):
+        frames.append(0.9 * frames[-1] + 0.4 * action @ force / np.sqrt(components))
+    states = np.stack(frames, axis=1)
+    latents = states @ rng.standard_normal((6, width)) + 0.03 * rng.standard_normal((episodes, _STEPS + 1, width))
+    np.savez(folder / "data.npz", latents=latents.astype(np.float32), actions=actions, states=states)
+    names = {"representations": "latents", "actions": "actions", "states": "states"}
+    return _study(folder, certificate, "\n".join(f'{key} = "data.npz:{name}"' for key, name in names.items()))
+
+
 def write_substitution(folder: Path, entities: int) -> Path:
     rng = np.random.default_rng(0)
     latent = rng.standard_normal((entities, 3))

@@ -66,6 +66,7 @@ def init(
 
 def check(study: Study, changes: Changes = None) -> None:
     """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
+    from latentcert.api.running import make_scheduler
     from latentcert.runs.cost import cost_line, too_large
 
     plan = _planned(study, changes)
@@ -77,8 +78,8 @@ def check(study: Study, changes: Changes = None) -> None:
     for note in dict.fromkeys(note for cell in plan.cells for note in cell.inventory.notes):
         say(note)
     say(cost_line(plan))
-    if refusal := too_large(plan, workers=1):
-        warn(f"It would be refused on this machine. {refusal}")
+    if refusal := too_large(plan, make_scheduler()):
+        warn(f"It would be refused on this machine's processor. {refusal}")
     say(f"Method version: {plan.version}")
     say(f"Digest: {plan.digest}")
 

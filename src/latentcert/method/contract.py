@@ -46,6 +46,8 @@ class Cost:
     disk_bytes: float = 0.0
     cut: str = "Use fewer rows, or narrower ones"
     """What would save the most memory, as advice."""
+    model_bytes: float = 0.0
+    """The part of `memory_bytes` that a GPU would hold instead."""
 
 
 @dataclass(frozen=True)

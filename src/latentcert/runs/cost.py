@@ -3,6 +3,7 @@
 from latentcert.runs.plan import Plan
 from latentcert.work.limits import MEMORY_SETTING, memory_bound, size_text
 from latentcert.work.progress import duration
+from latentcert.work.scheduler import Scheduler
 
 
 def cost_line(plan: Plan) -> str:
@@ -16,13 +17,16 @@ def cost_line(plan: Plan) -> str:
     )
 
 
-def too_large(plan: Plan, workers: int) -> str | None:
+def too_large(plan: Plan, scheduler: Scheduler) -> str | None:
     """Why the study would not fit in this machine's memory, and what to cut."""
-    costs = sorted((cell.inventory.cost for cell in plan.cells), key=lambda cost: -cost.memory_bytes)[:workers]
-    needed, bound = sum(cost.memory_bytes for cost in costs), memory_bound()
+    if scheduler.ray and len(plan.cells) > 1:  # They run on other machines.
+        return None
+    costs, on_gpu = [cell.inventory.cost for cell in plan.cells], scheduler.device != "cpu"
+    sizes = sorted(((cost.memory_bytes - on_gpu * cost.model_bytes, cost.cut) for cost in costs), reverse=True)
+    needed, bound = sum(size for size, _ in sizes[: scheduler.workers]), memory_bound()
     if needed <= bound:
         return None
-    cut = "Use fewer workers" if costs[0].memory_bytes <= bound else costs[0].cut
+    cut = "Use fewer workers" if sizes[0][0] <= bound else sizes[0][1]
     return (
         f"This study needs about {size_text(needed)} of memory, and there is {size_text(bound)}. {cut}, or set "
         f"{MEMORY_SETTING}=inf to try all the same."

@@ -50,8 +50,7 @@ def run_plan(plan: Plan, out: Path, scheduler: Scheduler, render: Render, follow
         verify_files(out, LEDGER)
         require_same_code(plan, RunFolder(out), scheduler)
     else:
-        # A cluster's cells run elsewhere, one to a worker.
-        if not (scheduler.ray and len(plan.cells) > 1) and (refusal := too_large(plan, scheduler.workers)):
+        if refusal := too_large(plan, scheduler):
             raise InputError(refusal)
         with writing(out) as folder:
             if not is_finished(out):

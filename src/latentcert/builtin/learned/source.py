@@ -109,6 +109,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
             scoring.memory_bytes + 48.0 * parameters,
             scoring.disk_bytes + 12.0 * parameters + 4.0 * rows * recipe.shape.width,
             "Use a smaller model",
+            48.0 * parameters,
         )
 
     @classmethod

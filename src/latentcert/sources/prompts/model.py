@@ -158,6 +158,7 @@ class PromptModel:
             if self._is_encoder
             else sum(len(build_trie(prompts[rows])) for rows in shards(prompts)),
             "parameters": self._model.parameters,
+            "bytes": self._model.parameters * (2 if self._model.dtype.endswith("16") else 4),
         }
 
     def answer(

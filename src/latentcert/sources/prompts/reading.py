@@ -1,6 +1,5 @@
 """From a part's prompts to its representations and answers."""
 
-
 import numpy as np
 import polars as pl
 
@@ -52,10 +51,11 @@ def prompts_cost(
     tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
     widths = list(live_model.widths.values())
     maps, cached = closure_cost(protocol, Variety.of(sample), counts, widths), 4.0 * rows * sum(widths)
-    weights = 5.0 * size["parameters"]
+    weights = 1.25 * size["bytes"]
     return Cost(
         maps.seconds + 2 * size["parameters"] * tokens / _FLOPS,
         maps.memory_bytes + weights + cached,
         maps.disk_bytes + cached,
         "Use a smaller model, or fewer sites" if weights > maps.memory_bytes else maps.cut,
+        weights,
     )

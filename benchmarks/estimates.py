@@ -1,0 +1,50 @@
+"""What `check` expects of a study, against what its run takes: `python -m benchmarks.estimates [names]`."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks.tall import write_closure, write_continuous, write_substitution
+from benchmarks.timing import hardware, measure, print_table
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
+from latentcert.work.scheduler import Scheduler
+
+_ALL, _FIRST = {"protocol.diagnostics": "all"}, {"method_version": 1}
+# Name → the study's writer or its preset, and changes to it.
+STUDIES: dict[str, tuple[Callable[[Path], Path] | str, dict[str, object]]] = {
+    "small": (partial(write_closure, steps=1_000, width=16), {}),
+    "6-actions": (partial(write_closure, steps=16_000, width=64, count=6), {}),
+    "60-actions": (partial(write_closure, steps=16_000, width=64, count=60), {}),
+    "256-actions": (partial(write_closure, steps=22_000, width=16, count=256), {}),
+    "20000-states": (partial(write_closure, steps=60_000, width=32, labels=20_000), {}),
+    "10-components": (partial(write_continuous, steps=4_000, width=192, components=10), {}),
+    "50-components": (partial(write_continuous, steps=2_000, width=1_000, components=50), {}),
+    "wide": (partial(write_closure, steps=120_000, width=512), {}),
+    "narrow": (partial(write_closure, steps=1_000_000, width=32), {}),
+    "diagnostics": (partial(write_closure, steps=4_000, width=128), _ALL),
+    "version-1": (partial(write_closure, steps=16_000, width=64, count=20), _FIRST),
+    "rollout": (partial(write_continuous, steps=20_000, width=192, components=10, certificate="rollout"), {}),
+    "substitution": (partial(write_substitution, entities=20_000), {}),
+    "carrier": ("carrier", {}),
+}
+
+
+def row(name: str) -> list[str]:
+    write, changes = STUDIES[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        study = write if isinstance(write, str) else write(Path(scratch))
+        costs = [cell.inventory.cost for cell in make_plan(read_study(study, changes), Scheduler()).cells]
+        options = (f"--set={key}={value}" for key, value in changes.items())
+        seconds, peak = measure(Path(scratch), "-m", "latentcert", "run", study, "--out", "run", *options)
+    expected = sum(cost.seconds for cost in costs), max(cost.memory_bytes for cost in costs) / 1e9
+    return [name, f"{seconds:.1f}", f"{seconds / expected[0]:.2f}", f"{peak:.2f}", f"{peak / expected[1]:.2f}"]
+
+
+if __name__ == "__main__":
+    print(hardware("numpy", "polars"), end="\n\n")
+    print_table(
+        ["Study", "Seconds", "Over the estimate", "Peak GB", "Over the estimate"], map(row, sys.argv[1:] or STUDIES)
+    )
