@@ -84,3 +84,20 @@ def test_nearly_collinear_wide_sources_give_the_solution_of_an_svd():
     gains = singular / (singular**2 + 1e-10 * np.mean(singular**2))
     expected = right.T @ (gains[:, None] * (left.T @ (y - y.mean(axis=0))))
     np.testing.assert_allclose(ridge(x, y).fit(1e-10).matrix, expected, atol=1e-6 * np.abs(expected).max())
+
+
+@given(st.lists(st.integers(1, 30), min_size=2, max_size=4), st.integers(1, 12), st.integers(0, 99))
+def test_sums_of_cross_products_equal_one_fit_of_all_the_rows(sizes, width, seed):
+    x, y, new, _ = problem(sum(sizes), width, seed)
+    x += 1e3 + np.repeat(np.arange(len(sizes)), sizes)[:, None]
+    each = [ridge(*part) for part in zip(*(np.split(a, np.cumsum(sizes)[:-1]) for a in (x, y)), strict=True)]
+    pooled, plain = Ridge.pooled(each, Matrix.of(x)), ridge(x, y)
+    assert pooled.spectrum.rank == plain.spectrum.rank
+    np.testing.assert_allclose(pooled.fit(0.01, 3)(new + 1e3), plain.fit(0.01, 3)(new + 1e3), atol=1e-7)
+
+
+@pytest.mark.parametrize("rank", [1, 3, None])
+def test_few_targets_are_fitted_as_if_the_rest_were_zero(rank):
+    x, y, new, _ = problem(40, 30)
+    padded = ridge(x, np.hstack([y[:, :5], np.zeros((40, 60))])).fit(0.1, rank)(new)
+    np.testing.assert_allclose(ridge(x, y[:, :5]).fit(0.1, rank)(new), padded[:, :5], atol=1e-8)

@@ -265,6 +265,22 @@ def test_recordings_give_the_local_figures_on_nodes_that_read_no_file(cluster, c
     assert {path.name for path in (tmp_path / "met").iterdir()} == set(NODES)
 
 
+def test_certify_and_calibrate_give_the_local_figures(cluster, cli, tmp_path, monkeypatch, no_report):
+    from latentcert.work import scheduler
+    from tests.sensors import related
+
+    sent, send = [], scheduler.run_on_cluster
+    monkeypatch.setattr(scheduler, "run_on_cluster", lambda *given: sent.append(given[2]) or send(*given))
+    data, rates = related(np.random.default_rng(0), 50), []
+    certificate = latentcert.certify_substitution(data, out=tmp_path / "run", ray=cluster.address)
+    for name, options in {"local": (), "ray": ("--ray", cluster.address)}.items():
+        monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / name))
+        rates.append(cli("calibrate", certificate.path, "--trials", 3, "--power-trials", 0, "--json", *options)[:2])
+    assert (rates[0][0], rates[0], set(sent)) == (0, rates[1], {cluster.address})
+    with pytest.raises(InputError, match="nowhere"):
+        latentcert.certify_substitution(data, ray="nowhere")
+
+
 def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_report):
     from latentcert.audit import audit_run
     from latentcert.runs.steps import SCORE

@@ -83,7 +83,7 @@ def closure_cost(
         steps = [n // 3 for n in steps]  # Most rows of such trees are the ends of paths.
     sites = [_Site(protocol, variety, BOUNDED if bounded else UNBOUNDED, width, *steps) for width in widths]
     widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())
-    seconds = 2.0 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites) + widest.diagnostics
+    seconds = 2.4 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites) + widest.diagnostics
     maps, evidence = sum(site.maps for site in sites), sum(site.evidence for site in sites)
     of_maps = "Use fewer action components" if variety.components > 1 else "Use a narrower representation"
     memory = {
@@ -93,7 +93,7 @@ def closure_cost(
         "Use fewer actions, or method version 2" if not bounded else "Use fewer test rows or sites": 2 * evidence,
     }
     disk = maps + evidence / 2 + rows * (60.0 + 4 * sum(widths))
-    return Cost(seconds, 2.8e8 + sum(memory.values()), disk, max(memory, key=memory.__getitem__))
+    return Cost(seconds, 1.6e8 + sum(memory.values()), disk, max(memory, key=memory.__getitem__))
 
 
 @dataclass(frozen=True)
