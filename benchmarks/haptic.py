@@ -92,8 +92,8 @@ def checked(files: Files, scheduler: Scheduler) -> list[Batch]:
         for modality in MODALITIES
         for few in in_batches(members)
     ]
-    faults += [fault for check in scheduler.map(CHECK, batches, "") for fault in check.facts["faults"]]
-    assert not faults, faults
+    damaged = [fault for check in scheduler.map(CHECK, batches, "") for fault in check.facts["faults"]]
+    assert not (faults or damaged), (faults, damaged)
     return batches
 
 

@@ -126,13 +126,15 @@ def test_the_program_executor_learns_its_words_and_not_their_primitives(tank_run
     assert (stopped.verdict, "compiler_updates" in stopped.reason) == ("UNTESTABLE", True)
 
 
-def test_no_fit_tells_the_two_laws_of_the_proposition_apart(tmp_path):
+@pytest.mark.parametrize(("version", "verdict"), [(1, "NOT_SUPPORTED"), (2, "UNTESTABLE")])
+def test_no_fit_tells_the_two_laws_of_the_proposition_apart(version, verdict, tmp_path):
     gamma, fits, errors, orders = 0.8, [], [], []
     for sign in (1, -1):
         source = {"kind": "proposition", "sign": sign, "strength": gamma}
         protocol = {"executor_updates": 400, "executor_width": 32, "executor_rate": 0.01, "compiler_updates": 60}
         made = latentcert.run(
-            {"certificate": "execution", "source": source, "protocol": protocol}, tmp_path / str(sign)
+            {"certificate": "execution", "method_version": version, "source": source, "protocol": protocol},
+            tmp_path / str(sign),
         )
         fits.append(StoredRun(made.path).bundle("fitted"))
         rms = made.metrics["true_commutator.rms"] / fits[-1].arrays["readout/gain"][0]
@@ -143,7 +145,7 @@ def test_no_fit_tells_the_two_laws_of_the_proposition_apart(tmp_path):
         orders.append(made.claims["ordered_execution"].verdict)
     assert bundle_digest(fits[0]) == bundle_digest(fits[1])
     assert max(errors) >= 4 * gamma**2
-    assert orders[np.argmax(errors)] == "NOT_SUPPORTED"
+    assert orders[np.argmax(errors)] == verdict
 
 
 def test_the_chart_can_be_taken_away(opened):

@@ -112,7 +112,7 @@ def test_a_sealed_scan_is_reduced_only_when_its_part_is_loaded(original, reduced
     for part, repeats in [("train", ""), ("dev", ""), ("test_evidence", "0"), ("test_responses", "01")]:
         cell.source.load(part, Scheduler())
         assert sealed_repeats() == set(repeats)
-    assert len(set(cell.inventory.fingerprints)) == len(test) * (3 * 2 + 1)
+    assert len(set(cell.inventory.fingerprints)) == len(test) * (3 * 2 + 2)
 
 
 def test_a_file_that_changes_after_the_freeze_is_refused(root):
@@ -161,7 +161,7 @@ def test_wrong_settings_are_explained(original):
     assert "Give the lower end first" in refusal(original, audio_hz=[900, 100])
     assert "holds no whole cycle" in refusal(original, window_mm=0.5)
     source = {"kind": "haptic", "path": str(original), **SIGNAL}
-    with pytest.raises(InputError, match="must be disjoint"):
+    with pytest.raises(InputError, match="Keep the panels disjoint"):
         plan_of(source, panels=[["d000_v040_f0500"], ["d000_v040_f0500"]])
     with pytest.raises(InputError, match="the bridge is empty"):
         plan_of({"kind": "haptic-synthetic", "directions": [0], "forces": [500]})
