@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.tall import write_closure, write_continuous, write_substitution
 from benchmarks.timing import hardware, measure, print_table
+from latentcert.runs.cost import expected_seconds
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
 from latentcert.work.scheduler import Scheduler
@@ -29,6 +30,7 @@ STUDIES: dict[str, tuple[Callable[[Path], Path] | str, dict[str, object]]] = {
     "rollout": (partial(write_continuous, steps=20_000, width=192, components=10, certificate="rollout"), {}),
     "substitution": (partial(write_substitution, entities=20_000), {}),
     "carrier": ("carrier", {}),
+    "haptic-synthetic": ("haptic-synthetic", {}),
 }
 
 
@@ -36,10 +38,10 @@ def row(name: str) -> list[str]:
     write, changes = STUDIES[name]
     with tempfile.TemporaryDirectory() as scratch:
         study = write if isinstance(write, str) else write(Path(scratch))
-        costs = [cell.inventory.cost for cell in make_plan(read_study(study, changes), Scheduler()).cells]
+        plan = make_plan(read_study(study, changes), Scheduler())
         options = (f"--set={key}={value}" for key, value in changes.items())
         seconds, peak = measure(Path(scratch), "-m", "latentcert", "run", study, "--out", "run", *options)
-    expected = sum(cost.seconds for cost in costs), max(cost.memory_bytes for cost in costs) / 1e9
+    expected = expected_seconds(plan), max(cell.inventory.cost.memory_bytes for cell in plan.cells) / 1e9
     return [name, f"{seconds:.1f}", f"{seconds / expected[0]:.2f}", f"{peak:.2f}", f"{peak / expected[1]:.2f}"]
 
 

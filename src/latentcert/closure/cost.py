@@ -6,6 +6,7 @@ from typing import Self
 
 import polars as pl
 
+from latentcert.closure.long_words import LENGTHS
 from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.method.contract import Cost
@@ -77,13 +78,14 @@ def closure_cost(
     widths: Sequence[int],
     bounded: bool = True,
 ) -> Cost:
-    """Of a whole run, with its diagnostics and report. `bounded` is whether the method version samples."""
-    steps = [counts[part].get("steps", counts[part]["observations"]) for part in _PARTS]
-    if protocol.sources == "roots":
-        steps = [n // 3 for n in steps]  # Most rows of such trees are the ends of paths.
-    sites = [_Site(protocol, variety, BOUNDED if bounded else UNBOUNDED, width, *steps) for width in widths]
+    """Of a cell, with its diagnostics. `bounded` is whether the method version samples."""
+    # Where steps leave roots alone, most rows are the ends of paths.
+    share = 3 if protocol.sources == "roots" else 1
+    train, dev, test = (counts[part].get("steps", counts[part]["observations"]) // share for part in _PARTS)
+    sampling, units = BOUNDED if bounded else UNBOUNDED, counts["test"]["units"]
+    sites = [_Site(protocol, variety, sampling, width, train, dev, test, units) for width in widths]
     widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())
-    seconds = 2.4 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites) + widest.diagnostics
+    seconds = 0.6 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites) + widest.diagnostics
     maps, evidence = sum(site.maps for site in sites), sum(site.evidence for site in sites)
     of_maps = "Use fewer action components" if variety.components > 1 else "Use a narrower representation"
     memory = {
@@ -103,8 +105,10 @@ class _Site:
     sampling: Sampling
     width: int
     train: int
+    """Steps, as are the next two."""
     dev: int
     test: int
+    test_units: int
 
     def _map(self, rows: float, length: int = 1) -> _Map:
         components = length * self.variety.components
@@ -160,11 +164,11 @@ class _Site:
             fitting
             + applied * action.step
             + self.test * direct.step
-            + read * self.variety.scores * (2 * _FLOP * self.width + _VALUE / 2)
+            + read * self.variety.scores * (2 * _FLOP * self.width + _VALUE)
             + searched
             + self.test * min(self.train / actions, 20_000) * 2e-9
             + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, self.sampling.pairs))
-            + 0.02 * actions
+            + 0.01 * actions
         )
 
     @property
@@ -181,6 +185,7 @@ class _Site:
             whole = self.sampling.whole_grids
             seconds += actions * sum(self._selected(m, dev) if whole else m.fit() + m.choose(0, 1, 1) for m in shares)
         if wanted:
-            words = 52 * min(self.test, self.sampling.probing_starts) + 3 * actions * sample.rows
+            walks = {length: max(self.test - (length - 1) * self.test_units, 0) for length in LENGTHS}
+            words = sum(n * min(walks[n], self.sampling.probing_starts) for n in walks) + 2 * actions * sample.rows
             seconds += words * self._action.step + 2e-4 * min(self._pairs, self.test) + 0.01 * actions
         return seconds

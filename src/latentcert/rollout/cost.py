@@ -7,8 +7,8 @@ from latentcert.rollout.settings import RolloutProtocol
 
 
 def rollout_cost(protocol: RolloutProtocol, counts: Mapping[str, Mapping[str, int]], widths: Sequence[int]) -> Cost:
-    """The constants were measured on two cores."""
+    """The constants were measured on one core."""
     rows = sum(count["observations"] for count in counts.values())
     predicted = (2 * min(counts["test"]["observations"], 10_000) + 4_096) * protocol.horizon * protocol.samples
-    seconds = 2.0 + sum(rows * (2e-5 + 6e-8 * width) for width in widths) + predicted * (5e-6 + 2e-8 * max(widths))
-    return Cost(seconds, 6e8 + 500.0 * rows + 16e3 * max(widths), rows * (60.0 + 4 * sum(widths)) + 200.0 * predicted)
+    seconds = 0.5 + sum(rows * (2e-5 + 6e-8 * width) for width in widths) + predicted * (3e-5 + 2e-8 * max(widths))
+    return Cost(seconds, 2.2e8 + 500.0 * rows + 16e3 * max(widths), rows * (60.0 + 4 * sum(widths)) + 200.0 * predicted)

@@ -5,11 +5,17 @@ from latentcert.work.limits import MEMORY_SETTING, memory_bound, size_text
 from latentcert.work.progress import duration
 from latentcert.work.scheduler import Scheduler
 
+_START_AND_REPORT = 2.0
+
+
+def expected_seconds(plan: Plan) -> float:
+    sources = [cell.source for cell in plan.cells]
+    shared = _START_AND_REPORT + type(sources[0]).preparing_seconds(sources)
+    return shared + sum(cell.inventory.cost.seconds for cell in plan.cells)
+
 
 def cost_line(plan: Plan) -> str:
-    costs = [cell.inventory.cost for cell in plan.cells]
-    sources = [cell.source for cell in plan.cells]
-    seconds = type(sources[0]).preparing_seconds(sources) + sum(cost.seconds for cost in costs)
+    costs, seconds = [cell.inventory.cost for cell in plan.cells], expected_seconds(plan)
     return (
         f"Expected with one worker, nothing cached and your own code aside: about {duration(seconds)}, "
         f"{size_text(max(cost.memory_bytes for cost in costs))} of memory a worker, and "

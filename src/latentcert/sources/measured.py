@@ -221,4 +221,4 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
     def cost(self, features: Mapping[str, int]) -> Cost:
         """Of fitting and scoring, given each modality's number of features."""
         values = self.entities.height * len(self.layout.queries) * max(features.values())
-        return Cost(2.0 + 3e-7 * values, 3e8 + 50.0 * values, 1e6 + 10.0 * values)
+        return Cost(0.5 + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)
