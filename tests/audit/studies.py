@@ -103,6 +103,30 @@ def continuous(out):
     latentcert.certify_closure(representations=sites, actions=pushes, states=states[..., 1:], out=out)
 
 
+def on_a_ring(out, moves, episodes, steps):
+    """Each action is a sign and a shift of a place on a ring of eleven, so only some pairs commute."""
+    random = rng()
+    actions, states = random.integers(len(moves), size=(episodes, steps)), [random.integers(11, size=episodes)]
+    for sign, shift in np.array(moves)[actions].transpose(1, 2, 0):
+        states.append((sign * states[-1] + shift) % 11)
+    states = np.stack(states, axis=1)
+    latents = np.eye(11)[states] + 0.02 * random.standard_normal((*states.shape, 11))
+    latentcert.certify_closure(
+        representations=latents, actions=actions, states=states.astype(str), out=out, protocol={"diagnostics": []}
+    )
+
+
+@study
+def long_dev(out):
+    """Each action and each pair has over 500 dev walks."""
+    on_a_ring(out, [(1, 1), (1, 3), (-1, 0)], 1500, 30)
+
+
+@study
+def many_actions(out):
+    on_a_ring(out, [(sign, shift) for sign in (1, -1) for shift in range(1, 10)], 150, 16)
+
+
 def beside_noise(continuous=False):
     """Episodes of a system of three dimensions, mixed with five of noise."""
     random = rng()

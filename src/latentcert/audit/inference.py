@@ -15,9 +15,13 @@ from latentcert.schema.bundle import row_blocks
 _EXACT_UNITS, _MANY_UNITS = 20, 2000
 
 
-def stream(seed: int, *names: object) -> np.random.Generator:
+def stream_seed(seed: int, *names: object) -> int:
     text = "|".join(map(str, (seed, *names)))
-    return np.random.default_rng(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big"))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+
+
+def stream(seed: int, *names: object) -> np.random.Generator:
+    return np.random.default_rng(stream_seed(seed, *names))
 
 
 def codes(names: pl.Series) -> Array:

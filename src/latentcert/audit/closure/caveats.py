@@ -45,7 +45,7 @@ def _word_errors(cell: Cell, rows: SiteRows, lengths: tuple[int, ...]) -> dict[i
     for length in lengths:
         walks = part.walks(length, roots_only=False, ends=spread_evenly(len(kept), 100_000))
         walks = walks[kept[walks.rows[:, 1]]]
-        walks = walks[spread_evenly(len(walks))]
+        walks = walks[spread_evenly(len(walks), site.bounds.starts)]
         walks = walks[np.flatnonzero(scored[walks.rows[:, 1:]].all(axis=1))]
         if not len(walks):
             break

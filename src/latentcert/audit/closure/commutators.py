@@ -10,6 +10,7 @@ from scipy.stats import mannwhitneyu
 
 from latentcert.audit.blocks import norms, take
 from latentcert.audit.cell import Cell
+from latentcert.audit.closure.bounds import Pair
 from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.figures import Near, Stage
@@ -18,7 +19,6 @@ from latentcert.audit.inference import Paired
 from latentcert.schema.base import Array, Floats
 
 _CLAIM = "commutativity"
-Pair = tuple[str, str]
 
 
 def commutativity(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked) -> None:
@@ -29,8 +29,9 @@ def commutativity(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked) -> No
         known: dict[Pair, bool | None] = dict(pairs)
     else:
         known = {pair: rows.algebra.commute(*pair) for pair in itertools.combinations(rows.site.scored, 2)}
+        known = rows.site.bounds.commutator_pairs(known, cell.seed)
     sources = np.unique(rows.part.parent[steps.kept["row"].astype(np.int64)])
-    sources = sources[spread_evenly(len(sources))]
+    sources = sources[spread_evenly(len(sources), rows.site.bounds.starts)]
     if not rows.algebra.discrete or not len(sources) or (rows.own and not rows.live):
         known = {}
     table = _table(rows, known, sources)

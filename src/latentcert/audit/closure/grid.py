@@ -14,6 +14,9 @@ from latentcert.schema.base import Array, Floats
 
 _CANCELLED = 1e-4
 
+Choice = tuple[float, int | None]
+"""A penalty and a rank."""
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -49,7 +52,7 @@ class Grid:
                 totals[:, p] += np.sum(np.sqrt(missed) / divisors[rows] if self.relative else missed, axis=2)
         return totals / len(walks) if self.relative else np.sqrt(totals / len(walks) / self.scales.variance)
 
-    def choices(self, errors: Floats, slack: Floats | float) -> list[tuple[float, int | None]]:
+    def choices(self, errors: Floats, slack: Floats | float) -> list[Choice]:
         """Every choice that the rule could make if each error were off by its slack."""
         if not errors.size:
             return [(min(self.penalties, key=lambda penalty: abs(np.log(penalty) - np.log(1e-3))), self.ranks[-1])]

@@ -7,6 +7,7 @@ from functools import partial
 from latentcert.audit.cell import SHARED_GATES, Cell, Method, Outcome, Summary
 from latentcert.audit.closure.algebra import Algebra
 from latentcert.audit.closure.answers import behaviour, choose_scaffold
+from latentcert.audit.closure.bounds import Bounds
 from latentcert.audit.closure.carrier import carrier_summary
 from latentcert.audit.closure.caveats import caveats
 from latentcert.audit.closure.commutators import commutativity
@@ -190,6 +191,7 @@ _SECOND = replace(
                 changes_beyond_jitter,
                 lambda cell: cell.gates["least_step"],
                 lambda cell: cell.protocol["subspace"],
+                Bounds(radius_starts=256, starts=500, dev_walks=500, pairs=128, direct_in_stages=True),
             ),
             ByChange,
             caveats=caveats,

@@ -41,9 +41,9 @@ def nearest(
     return found
 
 
-def repeat_radius(site: Array, sources: Array, unit: Array, displacement: float) -> float:
+def repeat_radius(site: Array, sources: Array, unit: Array, displacement: float, most: int) -> float:
     """`sources` are the distinct source rows of train's scored steps, and `unit` is by row."""
-    sample = sources[spread_evenly(len(sources))]
+    sample = sources[spread_evenly(len(sources), most)]
     points, units = take(site, sample), (unit[sample], unit[sources])
 
     def spacing(least: float) -> float:

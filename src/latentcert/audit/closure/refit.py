@@ -1,14 +1,15 @@
 """Refits every map of a site, and compares each with the stored one by what it does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import numpy as np
 
 from latentcert.audit.blocks import rows_of, take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.grid import Grid
+from latentcert.audit.closure.bounds import Bounds
+from latentcert.audit.closure.grid import Choice, Grid
 from latentcert.audit.closure.regression import Regression, design_for, with_noise
 from latentcert.audit.closure.scales import Scales
 from latentcert.audit.findings import Findings, brief
@@ -55,7 +56,10 @@ class Maps:
 
 
 class MapAudit:
-    def __init__(self, cell: Cell, name: str, train: Forest, dev: Forest, scales: Scales, here: Findings) -> None:
+    def __init__(
+        self, cell: Cell, name: str, train: Forest, dev: Forest, scales: Scales, bounds: Bounds, here: Findings
+    ) -> None:
+        self.bounds = bounds
         self.cell, self.train, self.dev, self.scales, self.here = cell, train, dev, scales, here
         self.site, self.arrays = train.site(name), cell.bundle("fitted").arrays
         self.facts = cell.bundle("fitted").facts["sites"][name]
@@ -73,9 +77,8 @@ class MapAudit:
                 self._controls(action, walks, regression, penalty, rank)
         if len(scored) > 1 or (scored and train.inputs is not None):
             self._selected("shared", (), train.steps_of(scored), dev.steps_of(scored))
-        for word, walks in train.paths.items():
-            if set(word) <= set(scored):
-                self._selected("direct", word, walks, dev.paths.get(word, joined([], 2)))
+        for word in self.bounds.direct_pairs(train.paths, scored, self.cell.seed):
+            self._selected("direct", word, train.paths[word], dev.paths.get(word, joined([], 2)))
         held = dev.undoings(scaffold)
         for action, walks in train.undoings(scaffold).items():
             self._selected("undo", (action,), walks, held.get(action, joined([])))
@@ -99,30 +102,46 @@ class MapAudit:
                 regression.span, lambda span: with_noise(clean, span, ratio, self.cell.seed, "|".join(word)), None
             )
         step_size = np.sqrt(np.mean(self.scales.divisors(self.site, walks, 0) ** 2)) if self.scales.least_share else 0.0
-        bounds = cache(lambda trial: self.grid.errors(regression, trial, held, step_size))
-        errors, highest = bounds(0)
-        choice, stored = (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
+        held = self.bounds.dev_sample(held, self.cell.seed)
+
+        def on_dev(grid: Grid) -> Callable[[int], Floats]:
+            return cache(lambda trial: grid.errors(regression, trial, held, step_size))
+
+        grid, choice, stored = self.grid, (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
+        with here.verifying(_MAPS):
+            if kind == "direct" and self.bounds.direct_in_stages:
+                first = replace(grid, ranks=grid.ranks[-1:])
+                (penalty, _), _ = self._choice(first, on_dev(first), (choice[0], grid.ranks[-1]), None, here)
+                grid = replace(grid, penalties=[penalty])
+            choice, lowest = self._choice(grid, on_dev(grid), choice, stored, here)
+            self._settle_regression(kind, word, regression, *choice)
+        if kind == "action" and lowest.size:
+            self.maps.dev_error[word[0]] = lowest.min()
+        return regression, *choice
+
+    def _choice(
+        self, grid: Grid, on_dev: Callable[[int], Floats], choice: Choice, stored: Floats | None, here: Findings
+    ) -> tuple[Choice, Floats]:
+        """The choice and each rank's lowest error: as stored if dev bears them out, and else as recomputed."""
+        errors, highest = on_dev(0)
         lowest = errors.min(axis=0, initial=np.inf)
+        claimed = lowest if stored is None else stored
 
         def faults(slack: Floats) -> list[str]:
-            allowed, found = self.grid.choices(errors, slack), []
+            allowed, found = grid.choices(errors, slack), []
             if choice not in allowed:
                 found.append(f"has the penalty and rank {choice}, but dev selects {brief(allowed[:1])}")
-            if not close(stored, lowest, slack.max(axis=0, initial=0)):
-                found.append(f"has the dev errors {brief(stored.tolist())}, recomputed as {brief(lowest.tolist())}")
+            if not close(claimed, lowest, slack.max(axis=0, initial=0)):
+                found.append(f"has the dev errors {brief(claimed.tolist())}, recomputed as {brief(lowest.tolist())}")
             return found
 
         blur = 1e-13 * self.scales.norm / self.scales.displacement if self.scales.displacement else 0.0
         slack = 1e-9 * errors + (highest - errors) + blur
-        with here.verifying(_MAPS):
-            if faults(slack) and (found := faults(slack + leeway(bounds).max(axis=(0, 2), initial=0)[:, None])):
-                for text in found:
-                    here.fault(text)
-                choice, stored = self.grid.choices(errors, 0.0)[0], lowest
-            self._settle_regression(kind, word, regression, *choice)
-        if kind == "action" and stored.size:
-            self.maps.dev_error[word[0]] = stored.min()
-        return regression, *choice
+        if faults(slack) and (found := faults(slack + leeway(on_dev).max(axis=(0, 2), initial=0)[:, None])):
+            for text in found:
+                here.fault(text)
+            return grid.choices(errors, 0.0)[0], lowest
+        return choice, claimed
 
     def _controls(self, action: str, walks: Walks, regression: Regression, penalty: float, rank: int | None) -> None:
         shuffled = displacements(self.site, walks[stream(self.cell.seed, "random-map", action).permutation(len(walks))])

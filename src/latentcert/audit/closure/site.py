@@ -1,12 +1,13 @@
 """One site's fit, once it has been checked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from latentcert.audit.blocks import Tall, take
 from latentcert.audit.cell import Cell
+from latentcert.audit.closure.bounds import Bounds
 from latentcert.audit.closure.refit import MapAudit, Maps
 from latentcert.audit.closure.scales import Scales, check_scales
 from latentcert.audit.closure.subspaces import Reduced
@@ -25,6 +26,7 @@ class Fitting:
     changes_state: Callable[[Forest, Walks], bool]
     least_share: Callable[[Cell], float] = lambda _: 0.0
     subspace: Callable[[Cell], str] = lambda _: "whole"
+    bounds: Bounds = field(default_factory=Bounds)
 
     def acting(self, train: Forest) -> list[str]:
         """The actions that are not idle by their state."""
@@ -44,6 +46,7 @@ class Site:
     """None without a state."""
     reduced: Reduced | None
     """None on the whole site."""
+    bounds: Bounds
 
     def dev_error(self) -> float | None:
         errors = [self.maps.dev_error[action] for action in self.scored if action in self.maps.dev_error]
@@ -60,13 +63,15 @@ def check_site(
     """In a subspace, the parts give its coordinates."""
     here, facts = cell.about("fitted").about(f"site {name}"), cell.bundle("fitted").facts["sites"][name]
     acting, rounding = fitting.acting(train), reduced.rounding if reduced else None
-    scales, scored = check_scales(train, name, facts, acting, fitting.least_share(cell), rounding, here)
-    maps = MapAudit(cell, name, train, dev, scales, here).run(scored, scaffold)
+    scales, scored = check_scales(train, name, facts, acting, fitting.least_share(cell), rounding, fitting.bounds, here)
+    maps = MapAudit(cell, name, train, dev, scales, fitting.bounds, here).run(scored, scaffold)
     if not train.variables.width:
         here.require(not facts["probes"], "holds probes, though there is no state to read")
-        return Site(name, scales, scored, [], maps, None, reduced)
+        return Site(name, scales, scored, [], maps, None, reduced, fitting.bounds)
     hidden = [action for action in acting if action not in scored]
-    return Site(name, scales, scored, hidden, maps, fitting.probes(cell, name, facts, train, dev, here), reduced)
+    return Site(
+        name, scales, scored, hidden, maps, fitting.probes(cell, name, facts, train, dev, here), reduced, fitting.bounds
+    )
 
 
 def reader_sample(cell: Cell, site: Site, dev: Forest, on_trial: bool) -> Sample:
