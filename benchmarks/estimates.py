@@ -24,6 +24,7 @@ STUDIES: dict[str, tuple[Callable[[Path], Path] | str, dict[str, object]]] = {
     "10-components": (partial(write_continuous, steps=4_000, width=192, components=10), {}),
     "50-components": (partial(write_continuous, steps=2_000, width=1_000, components=50), {}),
     "wide": (partial(write_closure, steps=120_000, width=512), {}),
+    "tall": (partial(write_closure, steps=2_000_000, width=512), {}),
     "narrow": (partial(write_closure, steps=1_000_000, width=32), {}),
     "diagnostics": (partial(write_closure, steps=4_000, width=128), _ALL),
     "version-1": (partial(write_closure, steps=16_000, width=64, count=20), _FIRST),

@@ -16,7 +16,7 @@ from tests.models.reference import (
 )
 from tests.tiny_models import ARCHITECTURES, BLOCKS, WIDTH, tiny_model, tiny_tokenizer
 
-SHARING = {"llama", "qwen3", "gpt2", "gemma2", "granite"}
+SHARING = {"llama", "qwen3", "gpt2", "gemma2", "gemma3_text", "granite"}
 VECTORS = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH)).astype(np.float32)
 TOKENS = [np.array(tiny_tokenizer().encode(text)) for text in TEXTS]
 

@@ -150,7 +150,7 @@ def test_a_comparison_warns_of_different_versions_alone(cli, tmp_path):
     new = cases.run("substitution-sensors", tmp_path / "new")
     same = cases.run("substitution-sensors", tmp_path / "same", set={"method_version": 1})
     status, printed, _ = cli("compare", old, new.path, same.path, "--out", tmp_path / "page.html", "--json")
-    (warning,) = (each for each in json.loads(printed)["warnings"] if "has the caveat" not in each)
+    (warning,) = json.loads(printed)["warnings"]
     assert status == 0
     assert warning.startswith(f"new and finished differ in their method versions, {new.method_version} and 1")
 

@@ -90,7 +90,9 @@ def _differences(one: StoredRun, other: StoredRun) -> list[str]:
     ]
     if one.version != other.version:
         found.insert(0, f"their method versions, {one.version} and {other.version}, so other rules gave their verdicts")
-    return found + (["their data"] if _data(ours) != _data(theirs) else [])
+    # Two versions store different parts of the same measurements, so there only the counts can tell.
+    same = _data(ours) == _data(theirs) if one.version == other.version else ours["counts"] == theirs["counts"]
+    return found + ([] if same else ["their data"])
 
 
 def _data(cell: dict[str, Json]) -> Json:

@@ -115,7 +115,7 @@ def test_checking_and_costing_load_no_weights(folder, monkeypatch):
     live_model, texts = model_at(folder), ["the jar is", "the jar is red and"]
     live_model.validate(texts, ["a", "b"])
     parameters = tiny_model("llama").num_parameters()
-    assert live_model.cost(texts) == {"tokens": 8, "trie_tokens": 5, "parameters": parameters}
+    assert live_model.cost(texts) == {"tokens": 8, "trie_tokens": 5, "parameters": parameters, "bytes": 4 * parameters}
     assert live_model.provenance()["torch"] == torch.__version__
 
 
