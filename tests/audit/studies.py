@@ -39,6 +39,12 @@ def noisy(out):
 
 
 @study
+def far_from_the_origin(out):
+    data = hexagon(noise=0.005)
+    closure(out, data, data.latents + 1e6)
+
+
+@study
 def exact_float32(out):
     data = worlds.carried(*worlds.walled_grid(), rng(), trees=60, width=20)
     closure(out, data, data.latents.astype(np.float32) + 3)

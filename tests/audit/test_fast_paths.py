@@ -14,7 +14,7 @@ from latentcert.audit.closure.scales import Scales
 from latentcert.audit.execution.networks import Network, rollout
 from latentcert.audit.forest import Walks
 from latentcert.audit.maps import Map
-from latentcert.audit.ridge import Ridge, spans
+from latentcert.audit.ridge import Pooled, Ridge, spans
 from latentcert.schema.bundle import Bundle
 
 ROWS, WIDTH = 600, 12
@@ -47,6 +47,19 @@ def test_ridge_weights_are_those_of_sums_in_extended_precision(faintest):
     assert len(span.values) == WIDTH
     assert (np.abs(ridge.weights(1e-10) - plain).max(axis=1) < 1e-14 / faintest * np.abs(plain).max(axis=1)).all()
     assert ridge.intercept == pytest.approx(y.mean(axis=0), rel=1e-14)
+
+
+@pytest.mark.parametrize(("faintest", "pools"), [(1, True), (1e-2, True), (1e-6, False)])
+def test_pooled_sums_give_the_regression_on_all_rows(faintest, pools):
+    rng = np.random.default_rng(0)
+    site = np.vstack([cloud(rng, faintest) + np.arange(ROWS)[:, None] // 200 / 10, cloud(rng, 1)])
+    walks, parts = Walks(np.arange(2 * ROWS).reshape(2, -1).T), Pooled()
+    for rows in (slice(200), slice(200, 250), slice(250, None)):
+        parts.add(Regression.of(DISCRETE, site, walks[rows], None).ridge(0))
+    pooled, plain = Regression.pooled(site, walks, parts), Regression.of(DISCRETE, site, walks, None)
+    assert (pooled is not None) == pools
+    if pooled:
+        assert pooled.map(0, 1e-10, 3)(site[:ROWS]) == pytest.approx(plain.map(0, 1e-10, 3)(site[:ROWS]), abs=1e-10)
 
 
 @pytest.mark.parametrize("relative", [True, False])

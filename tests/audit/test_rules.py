@@ -31,7 +31,7 @@ from tests.audit.forging import bundle, caught, edit, facts, rewrite_all
 )
 def test_the_repeat_radius(positions, units, radius):
     site = np.array(positions, float)[:, None]
-    assert repeat_radius(site, np.arange(len(site)), np.array(units), 1.0) == pytest.approx(radius)
+    assert repeat_radius(site, np.arange(len(site)), np.array(units), 1.0, 256) == pytest.approx(radius)
 
 
 @pytest.mark.parametrize(

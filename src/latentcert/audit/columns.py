@@ -1,5 +1,7 @@
 """Between arrays and the columns of an evidence table, where a state may take several."""
 
+import re
+
 import numpy as np
 import polars as pl
 
@@ -12,8 +14,9 @@ def states_in(table: pl.DataFrame, name: str) -> Array:
     """A column of labels, or the numbered columns of a state's variables."""
     if name in table.columns:
         return table[name].to_numpy()
-    count = table.select(pl.col(rf"^{name}_\d+$")).width
-    return table.select(f"{name}_{number}" for number in range(count)).to_numpy()
+    # A query costs far more than a look-up, and this is done for each pair of actions.
+    count = sum(1 for _ in filter(re.compile(rf"{name}_\d+").fullmatch, table.columns))
+    return pl.DataFrame([table[f"{name}_{number}"] for number in range(count)]).to_numpy()
 
 
 def stacked(pieces: list[Columns]) -> Columns:

@@ -153,7 +153,8 @@ class Forest:
         return joined([self.steps[action] for action in actions if action in self.steps])
 
     def paths_of(self, actions: list[str]) -> Walks:
-        return joined([walks for word, walks in self.paths.items() if set(word) <= set(actions)], 2)
+        allowed = set(actions)
+        return joined([walks for word, walks in self.paths.items() if allowed.issuperset(word)], 2)
 
     def undoings(self, scaffold: str | None) -> dict[str, Walks]:
         rows = np.flatnonzero(self.in_scaffold(scaffold) & (self.parent >= 0))

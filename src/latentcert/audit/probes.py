@@ -1,8 +1,8 @@
 """Refits a linear probe, with its selection on dev, and reads with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from scipy import sparse
@@ -24,22 +24,37 @@ class Probe:
     labels: Array | None
 
     def scores(self, points: Floats) -> Floats:
-        return (points - self.centre) @ self.weights + self.bias
+        found = (points - self.centre) @ self.weights
+        found += self.bias
+        return found
+
+    def chunks(self, rows: int) -> Iterator[slice]:
+        """At least one, each with few enough scores to stay in the processor's cache."""
+        size = max(2**18 // max(len(self.bias), 1), len(self.centre), 1)
+        return (slice(start, start + size) for start in range(0, max(rows, 1), size))
+
+    @cached_property
+    def _largest(self) -> tuple[float, float]:
+        return np.linalg.norm(self.weights, axis=0).max(), np.abs(self.bias).max()
 
     def blur(self, points: Floats) -> Floats:
         """How far rounding, in the points or in the sums, could move each row's scores."""
-        size = norms(points) + np.linalg.norm(self.centre)
-        return 1e-12 * (size * np.linalg.norm(self.weights, axis=0).max() + np.abs(self.bias).max())
+        gain, offset = self._largest
+        return 1e-12 * ((norms(points) + np.linalg.norm(self.centre)) * gain + offset)
 
     def read(self, points: Floats, claimed: Array | None = None) -> Array:
         """A claimed label stands where it ties with the best up to rounding."""
-        return self.decode(self.scores(points), points, claimed)
+        reads = [
+            self.decode(self.scores(points[rows]), points[rows], None if claimed is None else claimed[rows])
+            for rows in self.chunks(len(points))
+        ]
+        return np.concatenate(reads)
 
     def decode(self, scores: Floats, points: Floats, claimed: Array | None) -> Array:
         if self.labels is None:
             return scores
         best = self.labels[scores.argmax(axis=1)]
-        if claimed is None:
+        if claimed is None or np.array_equal(best, claimed):
             return best
         tied = scores >= (scores.max(axis=1) - self.blur(points))[:, None]
         return np.where((tied & (self.labels == claimed[:, None])).any(axis=1), claimed, best)
@@ -95,11 +110,16 @@ class Labelled:
 
 def hits(probe: Probe, penalty: float, points: Floats, labels: Array) -> Array:
     """The fewest and the most labels that a refit could read right, if near ties fell either way."""
-    scores = probe.scores(points)
-    blur = probe.blur(points) + 1e-14 / penalty * np.abs(scores).max(axis=1)
-    tied = scores >= (scores.max(axis=1) - blur)[:, None]
-    right = (tied & (probe.labels == labels[:, None])).any(axis=1)
-    return np.array([np.sum(right & (tied.sum(axis=1) == 1)), np.sum(right)])
+    known, blur, found = np.asarray(probe.labels), probe.blur(points), np.zeros(2, np.int64)
+    own = np.searchsorted(known, labels).clip(max=len(known) - 1)
+    seen = known[own] == labels
+    for rows in probe.chunks(len(points)):
+        scores = probe.scores(points[rows])
+        best = scores.max(axis=1)
+        least = best - (blur[rows] + 1e-14 / penalty * np.maximum(best, -scores.min(axis=1)))
+        right = seen[rows] & (scores[np.arange(len(scores)), own[rows]] >= least)
+        found += np.sum(np.sum(scores[right] >= least[right, None], axis=1) == 1), np.sum(right)
+    return found
 
 
 def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, float] | None]:

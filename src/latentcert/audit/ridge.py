@@ -1,10 +1,12 @@
 """Ridge regression in row blocks, and how far rounding alone can move it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import scipy.linalg
 
 from latentcert.audit.blocks import Tall
 from latentcert.audit.findings import Findings
@@ -19,6 +21,7 @@ _DISTURBANCE = 1e-15
 _MARGIN = 10.0
 _FAINT = 1e-8
 """An eigenvalue under this share of the largest marks nearly collinear data."""
+_CLEAR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class Span:
     @property
     def unit(self) -> float:
         return float(self.values.mean()) if len(self.values) else 0.0
+
+    @property
+    def clear(self) -> bool:
+        """Whether no axis is dropped or faint, so that sums can be turned between bases without loss."""
+        return len(self.values) == self.data.width and bool(self.values.min() > _CLEAR * self.values.max())
 
     def coordinates(self, rows: Floats) -> Floats:
         return (rows - self.mean) @ self.axes
@@ -66,7 +74,10 @@ def spans(data: Tall) -> Callable[[int], Span]:
             centred = block - mean
             gram += centred.T @ centred
         values, axes = np.linalg.eigh(gram)
+    return _trials(data, mean, values, axes)
 
+
+def _trials(data: Tall, mean: Floats, values: Floats, axes: Floats) -> Callable[[int], Span]:
     @cache
     def span(trial: int) -> Span:
         own_values, own_axes = values, axes
@@ -80,10 +91,14 @@ def spans(data: Tall) -> Callable[[int], Span]:
 
 
 class Ridge:
-    """`targets` is read once, in order."""
+    """`targets` is read once, in order, unless the centred cross-products and the targets' mean are `known`."""
 
-    def __init__(self, span: Span, targets: Tall) -> None:
+    def __init__(self, span: Span, targets: Tall, known: tuple[Floats, Floats] | None = None) -> None:
         self.span = span
+        self._cross, self.intercept = (span.axes.T @ known[0], known[1]) if known else self._sums(targets)
+
+    def _sums(self, targets: Tall) -> tuple[Floats, Floats]:
+        span = self.span
         shift, total, squared = np.zeros(targets.width), np.zeros(targets.width), np.zeros(1)
 
         def products(rows: slice, coordinates: Floats) -> Floats:
@@ -97,17 +112,21 @@ class Ridge:
             return np.vstack([wanted.T @ coordinates, coordinates.sum(axis=0)])
 
         sums = span.total(products, targets.width)
-        self._cross = sums[:-1].T - np.outer(sums[-1], total / targets.rows)
-        self.intercept: Floats = shift + total / targets.rows
+        cross = sums[:-1].T - np.outer(sums[-1], total / targets.rows)
         if span.trial and len(span.values):
             # Rows far from the origin are rounded at the size of their mean, not of their spread.
             offset = np.linalg.norm(span.mean) * np.sqrt(targets.rows / span.values.max())
-            noise = np.random.default_rng(span.trial).standard_normal(self._cross.shape)
-            self._cross += _DISTURBANCE * offset * np.linalg.norm(self._cross) * noise / np.sqrt(noise.size)
+            noise = np.random.default_rng(span.trial).standard_normal(cross.shape)
+            cross += _DISTURBANCE * offset * np.linalg.norm(cross) * noise / np.sqrt(noise.size)
             if span.data.rows <= span.data.width:
                 # A fit from the rows' own inner products mixes each faint axis with the one that centring empties.
                 mixed = _DISTURBANCE * span.values.max() / np.sqrt(span.values)
-                self._cross += mixed[:, None] * noise * np.sqrt(squared[0] / noise.size)
+                cross += mixed[:, None] * noise * np.sqrt(squared[0] / noise.size)
+        return cross, shift + total / targets.rows
+
+    def cross_products(self) -> Floats:
+        """Centred, and in the rows' own basis."""
+        return self.span.axes @ self._cross
 
     def _divisors(self, penalty: float) -> Floats:
         return self.span.values + penalty * self.span.unit
@@ -132,11 +151,48 @@ class Ridge:
         if all(rank is None for rank in cuts):
             return np.empty((len(self.intercept), 0)), cuts
         fitted = np.sqrt(self.span.values)[:, None] * self.weights(penalty)
-        energies, left = np.linalg.eigh(fitted @ fitted.T)
-        energies, left = energies[::-1], left[:, ::-1]
+        energies, left = _leading(fitted @ fitted.T, max(rank or 0 for rank in cuts) + 1)
         clear = np.flatnonzero(-np.diff(energies) > 1e-9 * CUT_FACTORS[self.span.trial] * max(energies[0], 0)) + 1
         kept = [None if rank is None else int(clear[clear <= rank].max(initial=0)) for rank in cuts]
         return np.linalg.qr(fitted.T @ left[:, : max(k or 0 for k in kept)])[0], kept
+
+
+class Pooled:
+    """The sums of several regressions, which give the one on all their rows without another pass."""
+
+    def __init__(self) -> None:
+        self._gram = self._cross = np.zeros(())
+        self._parts: list[tuple[int, Floats, Floats]] = []
+        self.usable = True
+
+    def add(self, ridge: Ridge) -> None:
+        span = ridge.span
+        self.usable = self.usable and span.clear
+        if self.usable:
+            root = span.axes * np.sqrt(span.values)
+            self._gram, self._cross = self._gram + root @ root.T, self._cross + ridge.cross_products()
+            self._parts.append((span.data.rows, span.mean, ridge.intercept))
+
+    def sums(self, data: Tall) -> tuple[Callable[[int], Span], tuple[Floats, Floats]]:
+        """The spans of `data`, which holds all the rows, and what `Ridge` may take as known."""
+        counts, means, intercepts = map(np.array, zip(*self._parts, strict=True))
+        mean, intercept = (each[0] + counts @ (each - each[0]) / data.rows for each in (means, intercepts))
+        between = (means - mean).T * counts
+        values, axes = np.linalg.eigh(self._gram + between @ (means - mean))
+        return _trials(data, mean, values, axes), (self._cross + between @ (intercepts - intercept), intercept)
+
+
+def _leading(matrix: Floats, count: int) -> tuple[Floats, Floats]:
+    """At least that many eigenvalues of a symmetric matrix, the largest first, and their vectors."""
+    size = len(matrix)
+    if size >= max(4 * count, 128):
+        with suppress(np.linalg.LinAlgError):
+            values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1), check_finite=False)
+            # LAPACK may return too few where the last of them is tied.
+            if len(values) == count:
+                return values[::-1], vectors[:, ::-1]
+    values, vectors = np.linalg.eigh(matrix)
+    return values[::-1], vectors[:, ::-1]
 
 
 def predictions(inputs: Tall, targets: Floats, others: Tall, penalty: float) -> Callable[[int], Floats]:

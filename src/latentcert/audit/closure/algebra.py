@@ -1,6 +1,6 @@
 """What is known of the actions, from the study or from the table of states that train and dev imply."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,6 +16,7 @@ class Algebra:
         self._inverses = protocol["inverses"]
         # One more entry, always unknown, so that looking up -1 gives -1.
         self._unknown = np.full(states + 1, -1)
+        self._every = np.append(np.arange(states), -1)
         self._next: dict[str, Array] = {}
         seen: dict[str, list[Array]] = {}
         for part in parts:
@@ -27,11 +28,12 @@ class Algebra:
             table = self._next[action] = self._unknown.copy()
             table[before] = after
             table[before[table[before] != after]] = table[-1] = -1
-        self._after = cache(self._walk)
+        # There is a table for each pair, so keeping them all would take actions² × states of memory.
+        self._after = lru_cache(16)(self._walk)
 
     def _walk(self, *word: str) -> Array:
         """Where each state ends, or -1."""
-        states = np.append(np.arange(len(self._unknown) - 1), -1)
+        states = self._every
         for action in word:
             states = self._next.get(action, self._unknown)[states]
         return states
@@ -65,8 +67,10 @@ class Algebra:
     def inverse(self, a: str, scored: list[str]) -> str | None:
         if self._inverses is not None:
             return self._inverses.get(a) if self.discrete else None
+        starts = np.flatnonzero(self._after(a) >= 0)
+        between = self._after(a)[starts]
         for b in scored:
-            known = self._after(a, b) >= 0
-            if known.sum() >= 2 and (self._after(a, b) == self._after())[known].all():
+            ends = self._next.get(b, self._unknown)[between]
+            if np.count_nonzero(ends >= 0) == np.count_nonzero(ends == starts) >= 2:
                 return b
         return None

@@ -17,7 +17,7 @@ from latentcert.audit.forest import Forest, Walks, Word, joined
 from latentcert.audit.inference import stream
 from latentcert.audit.informative import displacements
 from latentcert.audit.maps import Design, Map, stored_map
-from latentcert.audit.ridge import Span, behaves_alike, leeway
+from latentcert.audit.ridge import Pooled, Span, behaves_alike, leeway
 from latentcert.audit.tables import close
 from latentcert.schema.base import Array, Floats, Json
 
@@ -67,7 +67,8 @@ class MapAudit:
         protocol = cell.protocol
         ranks = [None if rank == "full" else rank for rank in protocol["ranks"]]
         self.grid = Grid(protocol["penalties"], ranks, protocol["error"] == "relative", scales, dev, dev.site(name))
-        self.maps = Maps()
+        self.maps, self._pooled = Maps(), Pooled()
+        self._pooled.usable = train.inputs is None and not protocol["target_noise"]
 
     def run(self, scored: list[str], scaffold: str | None) -> Maps:
         train, dev = self.train, self.dev
@@ -75,6 +76,7 @@ class MapAudit:
             regression, penalty, rank = self._selected("action", (action,), walks, dev.steps_of([action]))
             if action in scored:
                 self._controls(action, walks, regression, penalty, rank)
+                self._pooled.add(regression.ridge(0))
         if len(scored) > 1 or (scored and train.inputs is not None):
             self._selected("shared", (), train.steps_of(scored), dev.steps_of(scored))
         for word in self.bounds.direct_pairs(train.paths, scored, self.cell.seed):
@@ -95,7 +97,8 @@ class MapAudit:
     def _selected(self, kind: str, word: Word, walks: Walks, held: Walks) -> tuple[Regression, float, int | None]:
         entry, here = self._entry(kind, word)
         design = None if kind == "shared" else design_for(self.train, self.site, walks, with_state=True)
-        regression = Regression.of(self.train, self.site, walks, design)
+        pooled = Regression.pooled(self.site, walks, self._pooled) if kind == "shared" else None
+        regression = pooled or Regression.of(self.train, self.site, walks, design)
         ratio, clean = self.cell.protocol["target_noise"], displacements(self.site, walks)
         if ratio and self.train.inputs is None:
             regression = Regression(
@@ -154,7 +157,8 @@ class MapAudit:
         with here.verifying(_MAPS):
             design = design_for(self.train, self.site, walks, with_state=False)
             if design is None:
-                mean, width = displacements(self.site, walks).mean(), self.site.shape[1]
+                noisy, width = self.cell.protocol["target_noise"], self.site.shape[1]
+                mean = displacements(self.site, walks).mean() if noisy else regression.ridge(0).intercept
                 shift = Map(np.zeros(width), np.empty((width, 0)), np.empty((0, width)), mean)
                 self._settle("translation", (action,), regression.span(0), lambda _: shift)
             else:

@@ -10,7 +10,7 @@ from latentcert.audit.forest import Forest, Walks
 from latentcert.audit.inference import stream
 from latentcert.audit.informative import displacements
 from latentcert.audit.maps import Design, Map
-from latentcert.audit.ridge import Ridge, Span, spans
+from latentcert.audit.ridge import Pooled, Ridge, Span, spans
 from latentcert.schema.base import Array, Floats
 
 
@@ -50,13 +50,28 @@ def with_noise(targets: Tall, span: Span, ratio: float, seed: int, name: str) ->
 class Regression:
     """One regression, in each trial of `ridge.CUT_FACTORS`."""
 
-    def __init__(self, span: Callable[[int], Span], targets: Callable[[Span], Tall], design: Design | None) -> None:
+    def __init__(
+        self,
+        span: Callable[[int], Span],
+        targets: Callable[[Span], Tall],
+        design: Design | None,
+        known: tuple[Floats, Floats] | None = None,
+    ) -> None:
+        """`known` sums serve the first trial alone."""
         self.span, self.design = span, design
-        self.ridge = cache(lambda trial: Ridge(span(trial), targets(span(trial))))
+        self.ridge = cache(lambda trial: Ridge(span(trial), targets(span(trial)), None if trial else known))
 
     @classmethod
     def of(cls, part: Forest, site: Array, walks: Walks, design: Design | None) -> "Regression":
         return cls(spans(features(part, site, walks, design)), lambda _: displacements(site, walks), design)
+
+    @classmethod
+    def pooled(cls, site: Array, walks: Walks, parts: Pooled) -> "Regression | None":
+        """On the starts of the walks that `parts` has summed. None where that would lose digits."""
+        if not parts.usable:
+            return None
+        span, known = parts.sums(rows_of(site, walks.source))
+        return cls(span, lambda _: displacements(site, walks), None, known) if span(0).clear else None
 
     def map(self, trial: int, penalty: float, rank: int | None) -> Map:
         ridge = self.ridge(trial)

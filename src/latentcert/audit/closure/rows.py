@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import polars as pl
@@ -35,6 +35,7 @@ class SiteRows:
         self.repeat = np.zeros(len(self.points), bool)
         """By the row that a step ends on."""
         self.size = site.scales.norm + site.scales.displacement
+        self.inverses = cache(self._inverses)
         self._states = site.readout.states(self.part) if site.readout else None
 
     def _name(self, kind: str) -> str:
@@ -154,21 +155,21 @@ class SiteRows:
         return ends
 
     def paths(self) -> pl.DataFrame:
-        pieces, start, scored = [], 0, self.site.scored
+        pieces, start, places = [], 0, {action: place for place, action in enumerate(self.site.scored)}
         labels = np.full(len(self.points), -1) if self.part.labels is None else self.part.labels
         for word, walks in self.part.paths.items():
-            if set(word) <= set(scored):
+            if set(word) <= places.keys():
                 a, b = word
-                first, second = sorted(map(scored.index, word))
+                first, second = sorted((places[a], places[b]))
                 columns = self._score("paths", word, walks, start, partial(self._two_steps, word))
                 columns["order_matters"] = self.algebra.order_matters(a, b, labels[walks.source], labels[walks.end])
                 columns["overwrites"] = np.full(len(walks), self.algebra.overwrites(a, b))
-                columns["unordered"] = np.full(len(walks), first * len(scored) + second)
+                columns["unordered"] = np.full(len(walks), first * len(places) + second)
                 pieces.append(columns)
                 start += len(walks)
         return self._settle("paths", pieces)
 
-    def inverses(self) -> dict[str, str]:
+    def _inverses(self) -> dict[str, str]:
         """Of the scored actions whose inverse has a map."""
         found = {action: self.algebra.inverse(action, self.site.scored) for action in self.site.scored}
         maps = self.site.maps
