@@ -90,7 +90,9 @@ class MapFitter:
 
     def blind_ridge(self, pooled: Moves, each: Sequence[Ridge]) -> Ridge:
         """Of all actions' steps together. `each` has the same steps, action by action."""
-        if pooled.inputs is None and len(pooled) > self._array.shape[1] and not self._protocol.target_noise:
+        # A direction too faint for one action's spectrum may count among them all, and the sums have lost it.
+        whole = all(ridge.spectrum.rank == self._array.shape[1] for ridge in each)
+        if pooled.inputs is None and whole and not self._protocol.target_noise:
             return each[0] if len(each) == 1 else Ridge.pooled(each, Matrix.of(self._array, pooled.start))
         return self.ridge(Moves(pooled.rows))
 

@@ -90,8 +90,9 @@ def _differences(one: StoredRun, other: StoredRun) -> list[str]:
     ]
     if one.version != other.version:
         found.insert(0, f"their method versions, {one.version} and {other.version}, so other rules gave their verdicts")
-    # Two versions store different parts of the same measurements, so there only the counts can tell.
-    same = _data(ours) == _data(theirs) if one.version == other.version else ours["counts"] == theirs["counts"]
+    # A later version may store more of the same measurements in some parts.
+    alike = one.version != other.version and ours["parts"].items() & theirs["parts"].items()
+    same = _data(ours) == _data(theirs) or (alike and ours["counts"] == theirs["counts"])
     return found + ([] if same else ["their data"])
 
 
