@@ -67,7 +67,7 @@ def passes(root: Path) -> list[Row]:
 def actions(root: Path) -> list[Row]:
     studies = {f"{n} actions": partial(_run, write_closure(_folder(root), 16_000, 64, n)) for n in (60, 6)}
     laps = Laps()
-    for _ in range(2):
+    for _ in range(3):
         laps.round(studies)
     return [_row(laps, *studies)]
 

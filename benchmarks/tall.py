@@ -58,9 +58,12 @@ def write_continuous(folder: Path, steps: int, width: int, components: int, cert
         frames.append(0.9 * frames[-1] + 0.4 * action @ force / np.sqrt(components))
     states = np.stack(frames, axis=1)
     latents = states @ rng.standard_normal((6, width)) + 0.03 * rng.standard_normal((episodes, _STEPS + 1, width))
-    np.savez(folder / "data.npz", latents=latents.astype(np.float32), actions=actions, states=states)
-    names = {"representations": "latents", "actions": "actions", "states": "states"}
-    return _study(folder, certificate, "\n".join(f'{key} = "data.npz:{name}"' for key, name in names.items()))
+    np.save(folder / "latents.npy", latents.reshape(-1, width).astype(np.float32))
+    episode, step = np.indices(states.shape[:2]).reshape(2, -1)
+    numbers = {"action": np.pad(actions, ((0, 0), (1, 0), (0, 0)), constant_values=np.nan), "state": states}
+    columns = {f"{name}_{k}": each[..., k].ravel() for name, each in numbers.items() for k in range(each.shape[2])}
+    pl.DataFrame({"episode": episode, "step": step} | columns).fill_nan(None).write_parquet(folder / "rows.parquet")
+    return _study(folder, certificate, 'observations = "rows.parquet"\nrepresentations = "latents.npy"')
 
 
 def write_substitution(folder: Path, entities: int) -> Path:

@@ -5,6 +5,7 @@ A test of values that are not all finite gives NaN. Left to comparisons, they wo
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
@@ -13,6 +14,7 @@ from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import row_blocks
 
+_FEW_FLIPS = 2**20
 _EXACT_UNITS = 20
 _MANY_UNITS = 2_000
 _EXACT_RANK_PAIRS = 2_500
@@ -40,12 +42,20 @@ def sign_flip_p(differences: Floats, seed: int, draws: int | None = None) -> flo
             sums = np.concatenate([sums, sums + difference])
         return float(np.mean(sums <= tie))
     draws = draws or _draws(count)
+    flips = _few_flips(seed, draws, count) if draws * count <= _FEW_FLIPS else _flips(seed, draws, count)
+    return (sum(int(np.count_nonzero(flipped @ differences <= tie)) for flipped in flips) + 1) / (draws + 1)
+
+
+def _flips(seed: int, draws: int, count: int) -> Iterator[Floats]:
     rng = stream(seed, "sign-flip")
-    hits = 0
     for block in row_blocks(draws, count):
-        flipped = rng.random((block.stop - block.start, count)) < 0.5
-        hits += int(np.count_nonzero(flipped @ differences <= tie))
-    return (hits + 1) / (draws + 1)
+        yield (rng.random((block.stop - block.start, count)) < 0.5).astype(np.float64)
+
+
+@lru_cache(1)
+def _few_flips(seed: int, draws: int, count: int) -> list[Floats]:
+    """An action's controls are tested in turn, on the same units, and drawing is most of a test's time."""
+    return list(_flips(seed, draws, count))
 
 
 def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
