@@ -24,6 +24,7 @@ def test_many_actions_are_bounded_in_pairs_and_lose_no_test_row(tmp_path, monkey
     monkeypatch.setattr(SecondRules, "sampling", UNBOUNDED)
     all_claims, all_metrics, whole = judge_draft(draft)
     (ours, theirs) = (next(iter(Fitted.from_bundle(o.fitted).sites.values())).maps["direct"] for o in (opened, whole))
+    assert [any("306 ordered pairs" in n for n in o.earlier["test"].notes) for o in (opened, whole)] == [True, False]
     assert (len(ours), len(theirs)) == (BOUNDED.pairs, 18 * 17)
     assert min(each.rows for each in ours.values()) >= max(theirs[word].rows for word in theirs.keys() - ours.keys())
     assert {name: claim.verdict for name, claim in claims.items()} == {n: c.verdict for n, c in all_claims.items()}

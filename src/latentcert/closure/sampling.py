@@ -22,6 +22,14 @@ class Sampling:
     whole_grids: bool = True
     """Whether direct maps and the learning curve try every penalty at every rank, as the maps on trial do."""
 
+    def notes(self, actions: int) -> list[str]:
+        if (pairs := actions * (actions - 1)) <= self.pairs:
+            return []
+        return [
+            f"The {actions} actions make {pairs:,} ordered pairs. Every test path is scored, but at most {self.pairs} "
+            "pairs have a direct map, or a commutator, and the counts of pairs that commute are of that sample."
+        ]
+
     def choosing(self, dev: Moves, seed: int) -> Moves:
         if len(dev) <= self.dev_walks:
             return dev

@@ -103,6 +103,7 @@ def score_held(context: ScoringContext) -> Findings:
     )
     found.remarks = held_remarks(opened.cell, context.fitted, found)
     found.notes = held_notes(test, found, context.rules.stored_note)
+    found.notes += context.rules.sampling.notes(len(sites[context.fitted.primary].scored))
     return found
 
 
