@@ -26,7 +26,8 @@ def test_many_actions_are_bounded_in_pairs_and_lose_no_test_row(tmp_path, monkey
     (ours, theirs) = (next(iter(Fitted.from_bundle(o.fitted).sites.values())).maps["direct"] for o in (opened, whole))
     assert [any("306 ordered pairs" in n for n in o.earlier["test"].notes) for o in (opened, whole)] == [True, False]
     assert (len(ours), len(theirs)) == (BOUNDED.pairs, 18 * 17)
-    assert min(each.rows for each in ours.values()) >= max(theirs[word].rows for word in theirs.keys() - ours.keys())
+    # Common pairs are not favoured, or a policy could choose which gaps are seen.
+    assert np.mean([m.rows for m in ours.values()]) == pytest.approx(np.mean([m.rows for m in theirs.values()]), 0.06)
     assert {name: claim.verdict for name, claim in claims.items()} == {n: c.verdict for n, c in all_claims.items()}
     assert metrics["composition.paths"] == pytest.approx(all_metrics["composition.paths"], abs=2)
     assert metrics["one_step.relative"] == pytest.approx(all_metrics["one_step.relative"], rel=0.01)

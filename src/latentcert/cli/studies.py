@@ -31,6 +31,15 @@ def _planned(study: str, changes: list[str] | None, out: Path | None = None) -> 
     return plan_for(_draft(study, changes), out, make_scheduler())
 
 
+def _warn_if_too_large(plan: "Plan") -> None:
+    """It may yet be run on another machine."""
+    from latentcert.api.running import make_scheduler
+    from latentcert.runs.cost import too_large
+
+    if refusal := too_large(plan, make_scheduler()):
+        warn(f"It would be refused on this machine's processor. {refusal}")
+
+
 def demo(
     out: Annotated[Path, Option(metavar="DIR", parser=user_path, help="Where the runs go.")] = Path("latentcert-demo"),
 ) -> None:
@@ -66,8 +75,7 @@ def init(
 
 def check(study: Study, changes: Changes = None) -> None:
     """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
-    from latentcert.api.running import make_scheduler
-    from latentcert.runs.cost import cost_line, too_large
+    from latentcert.runs.cost import cost_line
 
     plan = _planned(study, changes)
     counts = plan.first_primary.inventory.counts
@@ -78,8 +86,7 @@ def check(study: Study, changes: Changes = None) -> None:
     for note in dict.fromkeys(note for cell in plan.cells for note in cell.inventory.notes):
         say(note)
     say(cost_line(plan))
-    if refusal := too_large(plan, make_scheduler()):
-        warn(f"It would be refused on this machine's processor. {refusal}")
+    _warn_if_too_large(plan)
     say(f"Method version: {plan.version}")
     say(f"Digest: {plan.digest}")
 
@@ -94,7 +101,8 @@ def freeze(
     from latentcert.runs.folder import PREREGISTRATION
     from latentcert.runs.runner import freeze_plan
 
-    frozen = freeze_plan(_planned(study, changes, out), out, follows)
+    frozen = freeze_plan(plan := _planned(study, changes, out), out, follows)
+    _warn_if_too_large(plan)
     warn(f"Frozen, with the standing {frozen['standing']}. Post {out / PREREGISTRATION} on a registry. The digest:")
     say(frozen["digest"])
 

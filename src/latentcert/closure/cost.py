@@ -92,10 +92,10 @@ def closure_cost(
         "Use fewer rows": 450.0 * rows,
         f"Use fewer than {len(sites)} sites" if len(sites) > 1 else of_maps: 1.3 * maps + widest.room,
         "Use a state with fewer labels": 300.0 * variety.scores * widest.width,
-        "Use fewer actions, or method version 2" if not bounded else "Use fewer test rows or sites": 2 * evidence,
+        "Use fewer actions, or method version 2" if not bounded else "Use fewer test rows": 2 * evidence,
     }
     disk = maps + evidence / 2 + rows * (60.0 + 4 * sum(widths))
-    return Cost(seconds, 1.6e8 + sum(memory.values()), disk, max(memory, key=memory.__getitem__))
+    return Cost(seconds, 2e8 + sum(memory.values()), disk, max(memory, key=memory.__getitem__))
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,8 @@ class Sampling:
         return dev[np.sort(stream(seed, "dev-sample").permutation(len(dev))[: self.dev_walks])]
 
     def direct(self, paths: Mapping[Word, Moves], seed: int) -> dict[Word, Moves]:
-        """The pairs with the most paths, whose maps are the best yardsticks."""
-        kept = set(sorted(paths, key=lambda word: (-len(paths[word]), stable_hash(seed, "pair", *word)))[: self.pairs])
+        """Not the commonest, since the errors weigh all pairs alike."""
+        kept = set(sorted(paths, key=lambda word: stable_hash(seed, "pair", *word))[: self.pairs])
         return {word: moves for word, moves in paths.items() if word in kept}
 
     def commutators(
