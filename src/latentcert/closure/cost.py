@@ -9,6 +9,7 @@ import polars as pl
 from latentcert.closure.long_words import LENGTHS
 from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.state import state_columns
 from latentcert.method.contract import Cost
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
@@ -25,14 +26,16 @@ class Variety:
     components: int = 0
     scores: int = 0
     """That a probe gives: one for each number of the state, and one for each value of a label."""
+    variables: int = 1
 
     @classmethod
     def of(cls, observations: pl.DataFrame) -> Self:
-        states = observations.select(pl.col("^state(_.*)?$"))
+        states = observations.select(state_columns(observations))
         return cls(
             observations["action"].drop_nulls().n_unique() if "action" in observations.columns else 1,
             observations.select(pl.col("^action_.*$")).width,
             sum(column.n_unique() if column.dtype == pl.String else 1 for column in states),
+            states.width,
         )
 
 
@@ -169,6 +172,7 @@ class _Site:
             + self.test * min(self.train / actions, 20_000) * 2e-9
             + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, self.sampling.pairs))
             + 0.01 * actions
+            + self.variety.variables * (0.05 + 3e-5 * min(self.test, 10_000))
         )
 
     @property

@@ -56,12 +56,14 @@ class ErrorMetric:
         """The error within each action or pair that has rows to take it over."""
         if column not in rows.columns:
             return {}
-        rows = rows.select("key", "moved", distance=column).drop_nulls()
-        rows = rows.filter(self.counts(rows["moved"].to_numpy()))
-        keys, losses = rows["key"].rank("dense").to_numpy(), self.losses(*rows["distance", "moved"].to_numpy().T)
-        first = rows["key"].arg_unique().to_numpy()
-        errors = self.finish(np.bincount(keys, losses)[keys[first]] / np.bincount(keys)[keys[first]])
-        return dict(zip(rows["key"].gather(first), errors.tolist(), strict=True))
+        moved, distances = rows["moved"].to_numpy(), rows[column].to_numpy()
+        kept = np.flatnonzero(self.counts(moved) & rows[column].is_not_null().to_numpy())
+        keys = rows["key"].rank("dense").to_numpy()[kept]
+        first = np.sort(np.unique(keys, return_index=True)[1])
+        sums, counts = (
+            np.bincount(keys, each)[keys[first]] for each in (self.losses(distances[kept], moved[kept]), None)
+        )
+        return dict(zip(rows["key"].gather(kept[first]), self.finish(sums / counts).tolist(), strict=True))
 
     def overall(self, rows: pl.DataFrame, column: str) -> float | None:
         """Averaged within an action or pair, then across them."""

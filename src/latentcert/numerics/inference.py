@@ -37,13 +37,19 @@ def sign_flip_p(differences: Floats, seed: int, draws: int | None = None) -> flo
     count = len(differences)
     tie = _TIE * np.abs(differences).sum()
     if draws is None and count <= _EXACT_UNITS:
-        sums = np.zeros(1)
-        for difference in differences:
-            sums = np.concatenate([sums, sums + difference])
-        return float(np.mean(sums <= tie))
+        # Every subset joins one of the first half with one of the second, so those are counted and never listed.
+        first, second = (np.sort(_subset_sums(half)) for half in np.array_split(differences, 2))
+        return float(np.searchsorted(second, tie - first, side="right").sum() / 2**count)
     draws = draws or _draws(count)
     flips = _few_flips(seed, draws, count) if draws * count <= _FEW_FLIPS else _flips(seed, draws, count)
     return (sum(int(np.count_nonzero(flipped @ differences <= tie)) for flipped in flips) + 1) / (draws + 1)
+
+
+def _subset_sums(values: Floats) -> Floats:
+    sums = np.zeros(1)
+    for value in values:
+        sums = np.concatenate([sums, sums + value])
+    return sums
 
 
 def _flips(seed: int, draws: int, count: int) -> Iterator[Floats]:

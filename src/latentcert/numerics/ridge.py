@@ -36,9 +36,9 @@ class Affine:
 
     def __call__(self, x: Floats) -> Floats:
         centred = x - self.centre
-        inputs, rank = self.left.shape
+        (inputs, rank), outputs = self.left.shape, self.right.shape[1]
         # One product does, where it is the cheaper and there are rows enough to pay for forming it.
-        direct = centred.ndim == 2 and 2 * len(centred) > inputs and 2 * rank > inputs
+        direct = centred.ndim == 2 and 2 * len(centred) > outputs and rank * (inputs + outputs) > inputs * outputs
         mapped = centred @ self.matrix if direct else centred @ self.left @ self.right
         mapped += self.bias
         return mapped

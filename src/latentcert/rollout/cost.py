@@ -6,9 +6,12 @@ from latentcert.method.contract import Cost
 from latentcert.rollout.settings import RolloutProtocol
 
 
-def rollout_cost(protocol: RolloutProtocol, counts: Mapping[str, Mapping[str, int]], widths: Sequence[int]) -> Cost:
+def rollout_cost(
+    protocol: RolloutProtocol, variables: int, counts: Mapping[str, Mapping[str, int]], widths: Sequence[int]
+) -> Cost:
     """The constants were measured on one core."""
     rows = sum(count["observations"] for count in counts.values())
     predicted = (2 * min(counts["test"]["observations"], 10_000) + 4_096) * protocol.horizon * protocol.samples
     seconds = 0.5 + sum(rows * (2e-5 + 6e-8 * width) for width in widths) + predicted * (3e-5 + 2e-8 * max(widths))
+    seconds += variables * (0.06 + 3e-7 * predicted)
     return Cost(seconds, 2.2e8 + 500.0 * rows + 16e3 * max(widths), rows * (60.0 + 4 * sum(widths)) + 200.0 * predicted)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import numpy as np
@@ -65,14 +66,15 @@ class _Order:
 
     def run(self, scheduler: Scheduler) -> Bundle:
         def recorded(sensor: str, scan: Scan) -> Recording:
-            path = _place(scheduler.cache / "haptic-synthetic-files" / _name(self.rig), sensor, scan)
+            path = _place(Path(folder), sensor, scan)
             content = self.rig.record(sensor, scan)
             write_file(path, content)
             return Recording(Member(f"{sensor}/{path.name}", str(path)), content_digest(content))
 
         modality, scans = self.need
-        files = [(recorded("position", scan), recorded(modality, scan)) for scan in scans]
-        return extract(Batch(modality, files, self.settings), scheduler)
+        with TemporaryDirectory() as folder:
+            files = [(recorded("position", scan), recorded(modality, scan)) for scan in scans]
+            return extract(Batch(modality, files, self.settings), scheduler)
 
 
 _RECORD = Task("haptic-synthetic-1", _Order.run, _Order.key)

@@ -90,7 +90,8 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
                 notes = [_UNSEEDED]
             elif own.model and protocol.samples == 1:
                 notes = [] if _alike(made["model"], _answers(own, train, site, protocol, 1)["model"]) else [_ONE_SAMPLE]
-        inventory = self._inventory(scheduler, answers, protocol, protocol.site, partial(rollout_cost, protocol))
+        cost = partial(rollout_cost, protocol, len(state_columns(self._observations.rows)))
+        inventory = self._inventory(scheduler, answers, protocol, protocol.site, cost)
         return replace(inventory, notes=[*inventory.notes, *notes])
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
