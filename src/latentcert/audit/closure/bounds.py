@@ -27,8 +27,8 @@ class Bounds:
         return walks[stream(seed, "dev-sample").permutation(len(walks))[: self.dev_walks]]
 
     def direct_pairs(self, paths: Mapping[Word, Walks], scored: list[str], seed: int) -> list[Word]:
-        words = list(filter(set(scored).issuperset, paths))
-        return sorted(sorted(words, key=lambda word: (-len(paths[word]), _hash(seed, word)))[: self.pairs])
+        words = [word for word, walks in paths.items() if len(walks) and set(scored).issuperset(word)]
+        return sorted(sorted(words, key=lambda word: _hash(seed, word))[: self.pairs])
 
     def commutator_pairs(self, known: dict[Pair, bool | None], seed: int) -> dict[Pair, bool | None]:
         if self.pairs is None or len(known) <= self.pairs:
