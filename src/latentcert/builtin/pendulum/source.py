@@ -59,7 +59,7 @@ class Pendulum(Source[PendulumSettings, RolloutProtocol]):
             protocol=self.protocol,
             counts=counts,
             fingerprints=fingerprints(f"{world}|{episode}" for episode in range(settings.episodes)),
-            cost=rollout_cost(self.protocol, 3, counts, [_WIDTH]),
+            cost=rollout_cost(self.protocol, 2, counts, [_WIDTH]),
             notes=["The data is synthetic: it shows the test, and says nothing of any learned model."],
         )
 
