@@ -1,9 +1,10 @@
 """Per-row evidence: how far each prediction and each control lands from the natural endpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -215,6 +216,8 @@ class SiteEvidence:
     tables: Mapping[str, pl.DataFrame]
     intervals: bool
     """Whether gated figures get one."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """What several claims need, once it has been worked out."""
 
     @property
     def fit(self) -> SiteFit:

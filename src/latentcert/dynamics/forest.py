@@ -177,11 +177,17 @@ class Forest:
             return {}
         if self.inputs is not None:
             return {(CONTINUOUS,) * length: Moves(rows, self.inputs[rows[:, 1:]])}
-        actions = {str(step): self.table["action"].gather(rows[:, step + 1]) for step in range(length)}
-        groups = pl.DataFrame(actions).with_row_index("walk").group_by(list(actions)).agg("walk").sort(list(actions))
-        ordered, ends = rows[groups["walk"].explode().to_numpy()], groups["walk"].list.len().cum_sum().to_list()
-        spans = itertools.pairwise([0, *ends])
-        return {word: Moves(ordered[a:b]) for word, (a, b) in zip(groups.drop("walk").iter_rows(), spans, strict=True)}
+        names = self._action_names
+        codes = self.action_codes(names)[rows[:, 1:]]
+        order = np.lexsort(codes.T[::-1])
+        rows, codes = rows[order], codes[order]
+        firsts = [0, *(np.flatnonzero(np.diff(codes, axis=0).any(axis=1)) + 1).tolist()]
+        spans = zip(codes[firsts].tolist(), itertools.pairwise([*firsts, len(rows)]), strict=True)
+        return {tuple(names[code] for code in word): Moves(rows[a:b]) for word, (a, b) in spans}
+
+    @cached_property
+    def _action_names(self) -> tuple[str, ...]:
+        return tuple(self.table["action"].drop_nulls().unique().sort())
 
     def steps(self, anywhere: bool = False) -> dict[str, Moves]:
         return {word[0]: moves for word, moves in self.walks(1, anywhere).items()}

@@ -73,10 +73,11 @@ class SecondRules(FirstRules):
         blind = blind_guards(evidence, claim)
         if not evidence.fit.state or not evidence.kept("steps").height:
             return blind
-        found = {
-            name: walk_changes(evidence, name) for name in TABLES if "read_0" in evidence.tables[TABLES[name]].columns
-        }
-        effect, missed = effect_guards(evidence, found)
+        if "guards" not in evidence.shared:
+            read = (name for name, table in TABLES.items() if "read_0" in evidence.tables[table].columns)
+            changes = {name: walk_changes(evidence, name) for name in read}
+            evidence.shared["guards"] = changes, *effect_guards(evidence, changes)
+        found, effect, missed = evidence.shared["guards"]
         on_state = joined(variable_state_guards(evidence, claim), change_guards(evidence, claim, found[claim]))
         if claim == "one_step":
             on_state = joined(on_state, (unfelt_actions(evidence), {}), effect, missed)
