@@ -244,7 +244,9 @@ class SiteEvidence:
         return self.state.from_columns("reader_read", probed[np.searchsorted(probed["row"].to_numpy(), rows)])
 
     def kept(self, table: str) -> pl.DataFrame:
-        return without_repeats(self.tables[table])
+        if table not in self.shared:
+            self.shared[table] = without_repeats(self.tables[table])
+        return self.shared[table]
 
     def interval(self, figure: Callable[..., Floats], terms: Sequence[Array], rows: pl.DataFrame) -> Interval:
         return figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed) if self.intervals else None
