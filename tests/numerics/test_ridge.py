@@ -42,6 +42,8 @@ def test_the_grid_equals_fitting_each_cell(rows, width, seed):
     fits, ranks = ridge(x, y), [1, 4, 16, None]
     plain = [[np.square(fits.fit(p, r)(new) - truth).sum(axis=1) for r in ranks] for p in PENALTIES]
     np.testing.assert_allclose(fits.squared_errors(new, truth, PENALTIES, ranks), plain, rtol=1e-6, atol=1e-6)
+    alone = fits.squared_errors(new, truth, PENALTIES, [None])
+    np.testing.assert_allclose(alone, np.array(plain)[:, -1:], rtol=1e-6, atol=1e-6)
 
 
 def test_scaling_float32_values_or_weights_by_a_billion_changes_nothing():

@@ -121,12 +121,19 @@ class Ridge:
         self, sources: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
     ) -> Floats:
         """‖fit(x) − y‖² for every penalty, rank and row, without forming any fit. → (penalties, ranks, rows)"""
-        (cross, basis), coordinates = self._reached, (sources - self.spectrum.mean) @ self.spectrum.axes
-        residual = targets - self.bias
+        coordinates, residual = (sources - self.spectrum.mean) @ self.spectrum.axes, targets - self.bias
         base = np.einsum("ij,ij->i", residual, residual)
-        twice = 2 * (residual if basis is None else residual @ basis)
         reduced = [rank for rank in ranks if rank is not None and not self._is_full(rank)]
         errors = np.empty((len(penalties), len(ranks), len(sources)))
+        if not reduced and self.cross.shape[0] < self.cross.shape[1]:
+            # No direction is wanted, so inner products do, at a fraction of the cost of a basis.
+            gram, twice = self.cross @ self.cross.T, 2 * residual @ self.cross.T
+            for row, penalty in zip(errors, penalties, strict=True):
+                weighted = coordinates * self._shrinkage(penalty)
+                row[:] = base + np.einsum("ij,ij->i", weighted, weighted @ gram - twice)
+            return np.maximum(errors, 0.0)
+        cross, basis = self._reached
+        twice = 2 * (residual if basis is None else residual @ basis)
         for row, penalty in zip(errors, penalties, strict=True):
             predicted = (coordinates * self._shrinkage(penalty)) @ cross
             row[:] = base + np.einsum("ij,ij->i", predicted, predicted - twice)
