@@ -40,7 +40,7 @@ class Tracker(AlchemyModel):
         pass
 
     def cost(self, texts):
-        return {"trie_tokens": 1, "parameters": 1}
+        return {"trie_tokens": 1, "parameters": 1, "bytes": 4}
 
     def provenance(self):
         return {}

@@ -18,8 +18,8 @@ FAULTS = {
     "closure": {
         "sign of the displacement": (
             "closure.maps:ActionMap.__call__",
-            "h + self.displacement",
-            "h - self.displacement",
+            "moved += h",
+            "moved = h - moved",
         ),
         "swapped order": (
             "closure.evidence:SiteEvaluation._path_columns",
@@ -32,13 +32,17 @@ FAULTS = {
             "after(h, (a, b),",
         ),
         "unscaled penalty": ("numerics.ridge:Ridge._shrinkage", "penalty * self.spectrum.scale", "penalty"),
-        "worst of the grid": ("closure.maps:MapFitter.select", "first_best(grid)", "first_best(-grid)"),
+        "worst of the grid": (
+            "closure.maps:MapFitter.select",
+            "first_best(grid :=",
+            "(lambda g: first_best(-g))(grid :=",
+        ),
         "selection on train": ("closure.maps:MapFitter.select", "design, dev,", "design, (self._array, train),"),
         "unshuffled random map": ("closure.maps:MapFitter.refit", "train[order]", "train"),
         "unsquared NRMSE": ("closure.metrics:ErrorMetric.finish", "np.sqrt(mean_loss)", "mean_loss"),
-        "backward sign-flip": ("numerics.inference:sign_flip_p", "sums <= tie", "sums >= -tie"),
+        "backward sign-flip": ("numerics.inference:sign_flip_p", "_subset_sums(half)", "_subset_sums(-half)"),
         "rows as units": ("closure.metrics:ErrorMetric.advantages", "rows[unit]", 'rows["row"]'),
-        "probe without its bias": ("numerics.probes:Probe.__call__", "+ self.bias", "+ 9 * self.bias[::-1]"),
+        "probe without its bias": ("numerics.probes:Probe._scores", "+= self.bias", "+= 9 * self.bias[::-1]"),
         "rarest outcome of an action": ("dynamics.last_action:add_last_action", "sort(-pl", "sort(pl"),
         "strongest part": ("claims.verdicts:weakest", "return min(", "return max("),
     },

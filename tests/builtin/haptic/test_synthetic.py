@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import latentcert
+from latentcert.builtin.haptic import synthetic
 from tests.builtin.haptic.recordings import TINY, first_of, plan_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -31,13 +32,16 @@ def test_it_is_supported_its_export_agrees_and_shuffled_audio_is_not(cli, tmp_pa
     assert shuffled.metrics["nmmse.test.accel.0"] == direct.metrics["nmmse.test.accel.0"]
 
 
-def test_no_file_of_a_test_surface_is_written_while_it_is_sealed(home, tmp_path):
+def test_no_file_of_a_test_surface_is_written_while_it_is_sealed(tmp_path, monkeypatch):
+    files, write = [], synthetic.write_file
+    monkeypatch.setattr(synthetic, "write_file", lambda path, content: files.append(path) or write(path, content))
     cell = plan_of({"kind": "haptic-synthetic", **TINY}).cells[0]
-    assert not list(home.rglob("*.csv"))
+    assert not files
     assert "synthetic" in cell.inventory.notes[0]
     changes = {f"source.{key}": value for key, value in TINY.items()} | {"unseal": "never"}
     latentcert.run("haptic-synthetic", tmp_path, set=changes, progress=False)
-    written = {file.parent.name for file in home.rglob("*_500_?.*")}
+    written = {file.parent.name for file in files}
+    assert not any(file.exists() for file in files)
     assert first_of(cell, "dev") in written
     assert not written & set(cell.source.entities.filter(split="test")["entity"])
 
