@@ -53,7 +53,7 @@ def test_awkward_action_names_stay_text_everywhere(cli, tmp_path):
 def test_whatever_a_sweep_exports_of_one_cell_names_it(tmp_path):
     study = sensors.write(tmp_path / "files", sensors.shared_latent(np.random.default_rng(0)))
     run = latentcert.run(study, tmp_path / "run", set={"sweep": [{"seed": [3, 4]}]}).path
-    whole = {"claims", "checks", "metrics", "cells", "cell_metrics"}
+    whole = {"gates", "claims", "checks", "metrics", "cells", "cell_metrics"}
     single = [file for file in (*run.glob("tables/*"), *run.glob("figures/*")) if file.stem not in whole]
     assert len(single) > 5
     for file in single:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from latentcert.api.certificate import Certificate, load
     from latentcert.api.certify import certify_closure, certify_execution, certify_rollout, certify_substitution
+    from latentcert.api.comparing import compare
     from latentcert.api.running import run
     from latentcert.api.scores import score_closure, score_rollout
     from latentcert.closure.portable import Latents
@@ -26,6 +27,7 @@ __all__ = [
     "certify_rollout",
     "certify_substitution",
     "collect_forest",
+    "compare",
     "load",
     "read_episodes",
     "run",
@@ -44,6 +46,7 @@ _HOMES = {
     "certify_rollout": "api.certify",
     "certify_substitution": "api.certify",
     "collect_forest": "sources.episodes.environments",
+    "compare": "api.comparing",
     "load": "api.certificate",
     "read_episodes": "sources.episodes.datasets",
     "run": "api.running",

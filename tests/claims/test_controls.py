@@ -17,6 +17,6 @@ from latentcert.schema.study import GateSettings
     ],
 )
 def test_only_enough_finite_advantages_beat_a_control(advantages, passed, note):
-    made = beats("beats_it", advantages, GateSettings(), 0, origin="ours", fails="No better")
+    made = beats("beats_it", advantages, GateSettings(), 0, origin="ours", control="it", fails="No better")
     assert made.passed is passed
     assert note in made.note

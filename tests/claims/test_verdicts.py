@@ -12,7 +12,13 @@ RULES = (
 
 
 def made(value, **options):
-    return check("x", value, "<", 1.0, **{"origin": "paper", "fails": "Too large", "lacks": "Add rows."} | options)
+    return check(
+        "x",
+        value,
+        "<",
+        1.0,
+        **{"origin": "paper", "measure": "size", "fails": "Too large", "lacks": "Add rows."} | options,
+    )
 
 
 PASS, FAIL, LACK, BLOCK = made(0.5), made(2.0), made(float("nan")), made(2.0, prerequisite=True)
@@ -70,8 +76,24 @@ def test_the_papers_verdict_leaves_out_our_checks():
 
 
 def test_a_reason_gives_the_figure_and_the_gate():
-    assert claims([PASS, FAIL])["a"].reason == "Too large (x is 2; needs < 1)."
+    assert claims([PASS, FAIL])["a"].reason == "Too large (size = 2; under 1 needed)."
 
 
 def test_a_reason_does_not_round_a_near_miss_to_its_gate():
-    assert claims([made(1.00004)])["a"].reason == "Too large (x is 1.00004; needs < 1)."
+    assert claims([made(1.00004)])["a"].reason == "Too large (size = 1.00004; under 1 needed)."
+    assert "(size = 100.004%; under 100% needed)" in claims([made(1.00004, form="percent")])["a"].reason
+
+
+def test_a_reason_is_about_the_worst_of_the_first_kind_that_fails():
+    errors = {"left": 1.5, "right": 0.5, "up": 3.0}
+    checks = [made(v, scope={"action": a}, fails=f'"{a}" misses', advice="Try more.") for a, v in errors.items()]
+    later = check("y", 9.0, "<", 1.0, origin="ours", measure="drift", fails="It drifts")
+    assert (
+        claims([*checks, later])["a"].reason == '"up" misses (size = 3; under 1 needed; 2 of 3 actions fail). Try more.'
+    )
+
+
+def test_a_headline_gives_each_failing_parts_sentence_and_then_the_first_advice():
+    a, b = (made(2.0, fails=f"{name} fails", advice=f"Mend {name}.") for name in "AB")
+    figure = "(size = 2; under 1 needed)"
+    assert claims([a], [b])["headline"].reason == f"A fails {figure}. B fails {figure}. Mend A."

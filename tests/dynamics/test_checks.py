@@ -162,7 +162,7 @@ def test_the_missed_effect_is_the_share_of_one_components_slope_that_the_model_l
     end, predicted = (0.9 * start + actions @ [[1], [gain]] for gain in (1, felt))
     end += 0.1 * rng.standard_normal(end.shape)
     responses = Responses(["first", "second"], actions, start, end, predicted, np.arange(20_000) % 50)
-    (made,), _ = missed_checks("missed", NUMBER, [responses], GATES)
+    (made,), _ = missed_checks("missed", "effect missed", NUMBER, [responses], GATES)
     assert made.value == pytest.approx(missed, abs=0.06)
     assert made.passed or '"second"' in made.note
 
@@ -170,7 +170,7 @@ def test_the_missed_effect_is_the_share_of_one_components_slope_that_the_model_l
 def test_noise_alone_shows_no_missed_effect():
     start, end, predicted, actions = np.random.default_rng(0).standard_normal((4, 200, 1))
     responses = Responses(["only"], actions, start, end, predicted, np.arange(200) % 10)
-    assert missed_checks("missed", NUMBER, [responses], GATES)[1] == {"missed": 0}
+    assert missed_checks("missed", "effect missed", NUMBER, [responses], GATES)[1] == {"missed": 0}
 
 
 def test_an_interval_of_a_ratio_agrees_with_scipys_bootstrap_over_units():

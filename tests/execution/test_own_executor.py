@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import latentcert
-from latentcert.api.comparing import compare_runs
+from latentcert import compare
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.errors import InputError
 from tests.execution import tanks
@@ -58,7 +58,7 @@ def test_calibration_says_that_it_lacks_the_executor(own_run, cli):
 def test_its_paired_difference_from_ours_is_that_of_the_fused_energy_scores(own_run, tank_run, tmp_path):
     own, ours = own_run[1], tank_run[1]
     bare = with_executor(Bilinear(), tmp_path / "bare", compiler_updates=0)
-    comparison = compare_runs([ours.path, own.path, bare.path], tmp_path / "page.html")
+    comparison = compare([ours.path, own.path, bare.path], tmp_path / "page.html")
     ((_, items, units, difference, *_),) = comparison.paired.rows
     assert (items, units) == (60, 60)
     assert difference == pytest.approx(own.metrics["energy.fused"] - ours.metrics["energy.fused"])

@@ -5,6 +5,7 @@ from latentcert.report.page import exhibit_page
 from latentcert.report.text import plain
 from tests.report import samples
 from tests.report.browser import assert_page_is_sound, blank_page, faults_of
+from tests.small_runs import closure_run
 
 CLIPPED_LABELS = """[...document.querySelectorAll('svg text')].filter(text => {
   const own = text.getBoundingClientRect(), frame = text.ownerSVGElement.getBoundingClientRect();
@@ -52,11 +53,20 @@ class TestInOneBrowser:
         assert not faults_of(page, saved(tmp_path, report_files(samples.sweep(), dossier)["report.html"]))
         assert not page.evaluate(CLIPPED_LABELS)
 
+    def test_a_wide_screen_shows_the_verdict_its_caveat_and_every_gate_at_once(self, page, tmp_path):
+        run = closure_run(tmp_path / "run", noise=0.2)
+        page.set_viewport_size({"width": 1400, "height": 800})
+        page.goto(run.report.as_uri())
+        assert page.locator(".answer .caveat").count() == len(run.caveats)
+        left, right = (panel.bounding_box() for panel in page.locator(".gates svg").all())
+        assert left["y"] == right["y"] and left["y"] + max(left["height"], right["height"]) < 800
+        assert not page.evaluate(CLIPPED_LABELS)
+
     def test_a_phone_shows_the_answer_at_once_and_paper_shows_the_checks(self, page, tmp_path):
         content = report_files(samples.certificate(), samples.dossier())["report.html"]
         page.set_viewport_size({"width": 400, "height": 800})
         page.goto(saved(tmp_path, content).as_uri())
-        assert page.evaluate("document.querySelector('.answer').getBoundingClientRect().bottom") < 800
+        assert page.evaluate("document.querySelector('.gates svg').getBoundingClientRect().bottom") < 800
         # Panels are 324 units wide, so at this width their text is no smaller than it was set.
         assert page.locator("svg").first.bounding_box()["width"] >= 324
         shown = "document.querySelector('details table').checkVisibility()"

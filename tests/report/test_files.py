@@ -36,7 +36,8 @@ def files():
 
 def test_every_exhibit_is_saved_and_linked(files):
     tables = {f"tables/{name}.{end}" for name in ["claims", "checks", "metrics", "sites"] for end in ["csv", "tex"]}
-    assert set(files) == {"report.html", "methods.txt", "figures/errors.svg", "figures/curve.svg", *tables}
+    figures = {f"figures/{name}.svg" for name in ["gates", "errors", "curve"]}
+    assert set(files) == {"report.html", "methods.txt", *figures, *tables}
     assert set(re.findall(r'<a href="([^#][^"]*)"', files["report.html"])) == set(files) - {"report.html"}
     assert len(ElementTree.fromstring(files["figures/errors.svg"]).findall("{*}svg")) == 2
     assert {row["metric"]: float(row["value"]) for row in rows(files["tables/metrics.csv"])} == (

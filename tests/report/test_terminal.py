@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from latentcert.numerics.digits import number
-from latentcert.report.terminal import print_summary, print_table
+from latentcert.report.terminal import SUMMARY_LINES, print_details, print_summary, print_table
 from latentcert.report.text import plain
 from latentcert.schema.exhibits import Table
 from tests.report import samples
@@ -18,9 +18,26 @@ def printed(show, record, encoding="utf-8", width=80):
     return stream.buffer.getvalue().decode(encoding)
 
 
-def test_the_summary_gives_every_claim_and_the_key_facts_in_80_columns():
+@pytest.mark.parametrize("width", [40, 80, 200])
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_the_summary_fits_its_lines_and_names_every_caveat_however_much_there_is_to_say(width, encoding):
+    certificate, long = samples.sweep(), "A sentence that goes on. " * 30
+    caveats = dict.fromkeys(["borderline", "weak", "offset_only", "near_copies", "lost_repeats"], long)
+    claims = {name: claim.model_copy(update={"reason": long}) for name, claim in certificate.claims.items()}
+    wordy = certificate.model_copy(update={"title": long, "caveats": caveats, "claims": claims, "notes": [long] * 9})
+    text = printed(print_summary, wordy, encoding, width)
+    assert len(text.splitlines()) <= SUMMARY_LINES and max(map(len, text.splitlines())) <= width
+    assert all(word in text for word in [*caveats, "NOT_SUPPORTED", "first_look", "Changed:"])
+
+
+def test_the_summary_gives_each_claims_deciding_figure():
+    lines = [" ".join(line.split()) for line in printed(print_summary, samples.certificate()).splitlines()]
+    assert "one_step ✗ NOT_SUPPORTED error = 0.519 (needs < 0.5)" in lines
+
+
+def test_the_details_give_every_claim_and_the_key_facts_in_80_columns():
     certificate = samples.sweep()
-    text = printed(print_summary, certificate)
+    text = printed(print_details, certificate)
     words = " ".join(text.split())
     assert max(map(len, text.splitlines())) <= 80
     for name, claim in certificate.claims.items():
@@ -34,10 +51,11 @@ def test_the_summary_gives_every_claim_and_the_key_facts_in_80_columns():
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
 def test_awkward_names_stay_text_on_any_stream(encoding):
     certificate, dossier = samples.awkward()
-    for show, record in [(print_summary, certificate), (print_table, dossier.exhibits[1])]:
+    for show, record in [(print_details, certificate), (print_table, dossier.exhibits[1])]:
         text = printed(show, record, encoding, width=300)
         assert "\x1b" not in text and "\x00" not in text
         assert all(plain(name) in text for name in samples.AWKWARD if name.isascii())
+    assert not {"\x1b", "\x00"} & set(printed(print_summary, certificate, encoding))
 
 
 def test_a_wide_table_is_split_so_that_no_figure_is_folded():

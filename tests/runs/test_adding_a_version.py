@@ -32,7 +32,9 @@ class Gates(FIRST.gates_type):
 def score_test(opened):
     found = FIRST.stages["test"](opened)
     error, gate = found.metrics["one_step.relative"], opened.cell.gates.tight_error
-    found.checks["tight"] = [check("error", error, "<", gate, origin="ours", fails="The steps are loose.")]
+    found.checks["tight"] = [
+        check("error", error, "<", gate, origin="ours", measure="error", fails="The steps are loose.")
+    ]
     return found
 
 

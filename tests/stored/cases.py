@@ -13,7 +13,19 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 # Torch works in float32, and its last digits differ between processors. An optimiser magnifies such differences.
 _TORCH_CASES = ("closure-prompts", "execution-executor", "execution-ovens")
-_WORDING = {"reason", "question", "note", "notes", "summary", "findings", "meaning", "caveats"}
+_WORDING = {
+    "measure",
+    "form",
+    "advice",
+    "reason",
+    "question",
+    "note",
+    "notes",
+    "summary",
+    "findings",
+    "meaning",
+    "caveats",
+}
 
 
 def folders(stage):

@@ -4,26 +4,32 @@ import html
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import polars as pl
 from pydantic import PrivateAttr, ValidationError
 
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.portable import Latents, Map, StateProbe
 from latentcert.dynamics.state import state_columns
 from latentcert.execution.chart import ReadoutChart, response_chart
+from latentcert.report.exhibits import RunExhibits
 from latentcert.report.wording import caveat_text
-from latentcert.runs.folder import CERTIFICATE, LEDGER, REPORT, verify_files
+from latentcert.runs.folder import CERTIFICATE, DOSSIER, LEDGER, REPORT, verify_files
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.base import Floats
-from latentcert.schema.certificate import CertificateRecord
+from latentcert.schema.certificate import CertificateRecord, Dossier
 from latentcert.schema.claim import Verdict
 from latentcert.schema.errors import InputError, suggestion
+from latentcert.schema.exhibits import Figure
 from latentcert.substitution.model import ResponseChart, stored_chart
 from latentcert.substitution.portable import PortableChart
 from latentcert.work.folders import user_path
 from latentcert.work.storage import read_json
+
+if TYPE_CHECKING:
+    import matplotlib.figure
 
 
 class Certificate(CertificateRecord):
@@ -43,7 +49,37 @@ class Certificate(CertificateRecord):
 
     @property
     def report(self) -> Path:
+        """The page `report.html`, which is one file that fetches nothing."""
         return self._path / REPORT
+
+    @property
+    def figures(self) -> list[str]:
+        """The names of the report's figures."""
+        return list(self._figures())
+
+    def figure(self, name: str = "gates") -> "matplotlib.figure.Figure":
+        """One of the report's figures, to restyle or to save as a PDF.
+
+        Args:
+            name: One of `figures`. The default has every gated value against its gate.
+        """
+        from latentcert.report.figures.layout import draw_figure  # Only drawing pays for importing matplotlib.
+
+        if name not in (figures := self._figures()):
+            raise InputError(f'The run has no figure "{name}". {suggestion(name, list(figures))}')
+        return draw_figure(figures[name].panels)
+
+    def predictions(self) -> pl.DataFrame:
+        """The test evidence, row by row. Of a sweep, it is the first primary cell's.
+
+        Closure has a row for each step, and rollout for each start and step. Both give the row's `id`, `unit`, action
+        and state, and the `predicted_` state that was read from its prediction. Substitution has a row for each entity
+        and branch, and execution for each entity and belief. The other columns are the stored evidence's.
+        """
+        rows = StoredRun(self._path).test_rows(lambda method: method.predictions)
+        if rows is None:
+            raise InputError(f"The run scored no test row. {self.claims[self.headline].reason}")
+        return rows
 
     def maps(self, site: str | None = None, cell: int | None = None) -> dict[str, Map]:
         """A closure run's fitted maps by action (continuous actions: the one key `all`).
@@ -96,6 +132,11 @@ class Certificate(CertificateRecord):
         else:
             chart = stored_chart(run.bundle("fitted", cell))
         return PortableChart(tuple(train.facts["queries"]), chart)
+
+    def _figures(self) -> dict[str, Figure]:
+        verify_files(self._path, DOSSIER)
+        exhibits = RunExhibits.of(self, Dossier.model_validate(read_json(self._path / DOSSIER)))
+        return {exhibit.name: exhibit for exhibit in exhibits if isinstance(exhibit, Figure)}
 
     def _closure_fit(self, wanted: str, site: str | None, cell: int | None) -> tuple[Fitted, str]:
         if self.certificate != "closure":

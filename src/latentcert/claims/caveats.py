@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from latentcert.numerics.digits import number
+from latentcert.claims.reasons import measure_of, written
 from latentcert.schema.claim import Check, Claim, Verdict
 
 
@@ -17,11 +17,11 @@ def borderline(claims: Mapping[str, Claim]) -> dict[str, str]:
     if not deciding or not all(map(_is_close, deciding)):
         return {}
     first = deciding[0]
-    low, high = first.interval or (0.0, 0.0)
-    where = "".join(f", {key} {value}" for key, value in first.scope.items())
+    low, high, gate = (written(first, value) for value in (*(first.interval or ()), first.threshold))
+    where = "; ".join(f"{key} {value}" for key, value in first.scope.items() if key != "bound")
     return {
-        "borderline": f"Other test rows could reverse this verdict: the 95% interval of {first.name}{where}, "
-        f"{number(low)} to {number(high)}, includes its gate of {number(first.threshold)}."
+        "borderline": f"Other test rows could reverse this verdict: the 95% interval of the {measure_of(first)}"
+        f"{f' ({where})' if where else ''}, {low} to {high}, includes its gate of {gate}."
     }
 
 

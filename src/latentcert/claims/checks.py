@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 
-from latentcert.schema.claim import Check, Operator, Origin
+from latentcert.schema.claim import Check, Form, Operator, Origin
 
 Interval = tuple[float, float] | None
 Metrics = dict[str, float | None]
@@ -32,13 +32,20 @@ def check(
     threshold: float | None,
     *,
     origin: Origin,
+    measure: str,
     fails: str,
+    form: Form = "number",
+    advice: str = "",
     lacks: str = NOT_FINITE,
     scope: Mapping[str, str] | None = None,
     prerequisite: bool = False,
     interval: Interval = None,
 ) -> Check:
-    """`value op threshold`. `fails` says what a failure means; `lacks`, what to do where there is no value."""
+    """`value op threshold`. `measure` names the value for a reader.
+
+    `fails` is a sentence, without its stop, that says what failed and where, in the data's own words. `lacks` says
+    what to do where there is no value.
+    """
     value, threshold = finite(value), finite(threshold)
     passed = None if value is None or threshold is None else _COMPARE[op](value, threshold)
     return Check(
@@ -50,14 +57,17 @@ def check(
         op=op,
         threshold=threshold or 0.0,
         passed=passed,
+        measure=measure,
+        form=form,
         note={True: "", False: fails, None: lacks}[passed],
+        advice=advice if passed is False else "",
         prerequisite=prerequisite,
     )
 
 
 def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
     """A check that the data gives no way to compute."""
-    return check(name, None, ">", 0.0, origin=origin, fails="", lacks=lacks, scope=scope)
+    return check(name, None, ">", 0.0, origin=origin, measure="", fails="", lacks=lacks, scope=scope)
 
 
 def joined(*parts: ChecksAndMetrics) -> ChecksAndMetrics:

@@ -16,19 +16,25 @@ def beats(
     seed: int,
     *,
     origin: Origin,
+    control: str,
     fails: str,
     scope: Mapping[str, str] | None = None,
 ) -> Check:
     """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours."""
     units = len(advantages)
-    too_few = f"The test {name} has {units} independent units and needs {gates.min_units}. Hold out more."
+    about = "".join(f' of "{scope[key]}"' for key in ("action", "modality") if scope and key in scope)
+    too_few = (
+        f"The test{about} against {control} has {units} independent units and needs {gates.min_units}. Hold out more."
+    )
     return check(
         name,
         sign_flip_p(advantages, seed) if units >= gates.min_units else None,
         "<=",
         gates.alpha,
         origin=origin,
-        fails=f"{fails.rstrip('.')}, by the p-value of a sign-flip test",
+        measure=f"p against {control}",
+        form="p",
+        fails=fails,
         lacks=NOT_FINITE if units >= gates.min_units else too_few,
         scope=scope,
     )

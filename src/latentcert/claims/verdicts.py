@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from latentcert.numerics.digits import digits_apart, number
+from latentcert.claims.reasons import failure_and_advice
 from latentcert.schema.claim import Check, Claim, Verdict
 
 DEVELOPMENT = "development"
@@ -26,6 +26,17 @@ class Rule:
     """For a headline, the claims that it joins."""
 
 
+@dataclass(frozen=True)
+class _Decision:
+    verdict: Verdict
+    cause: str
+    advice: str = ""
+
+    @property
+    def reason(self) -> str:
+        return f"{self.cause} {self.advice}".strip()
+
+
 def weakest(verdicts: Iterable[Verdict]) -> Verdict:
     """How parts and replicates combine."""
     return min(verdicts, key=_WORST_FIRST.index)
@@ -36,28 +47,28 @@ def decide(
 ) -> dict[str, Claim]:
     """Every claim, given the checks made so far, the stages reached, and a remark to add to any reason."""
     development = [rule.name for rule in rules if rule.stage == DEVELOPMENT]
-    ours: dict[str, tuple[Verdict, str]] = {}
-    papers: dict[str, tuple[Verdict, str]] = {}
+    ours: dict[str, _Decision] = {}
+    papers: dict[str, _Decision] = {}
     claims = {}
     for rule in sorted(rules, key=lambda rule: rule.stage != DEVELOPMENT):
         requires = [*([] if rule.stage == DEVELOPMENT else development), *rule.requires]
         made = list(checks.get(rule.name, ()))
-        verdict, reason = ours[rule.name] = _judge(rule, requires, made, ours, stages)
+        decision = ours[rule.name] = _judge(rule, requires, made, ours, stages)
 
         # A claim that is wholly ours does not exist for the papers, so it blocks nothing there.
         stated = [name for name in requires if not _wholly_ours(checks.get(name, ()))]
         theirs = made if _wholly_ours(made) else [c for c in made if c.origin == "paper"]
         papers[rule.name] = _judge(rule, stated, theirs, papers, stages)
 
-        remark = remarks.get(rule.name, "") if verdict != Verdict.NOT_TESTED else ""
+        remark = remarks.get(rule.name, "") if decision.verdict != Verdict.NOT_TESTED else ""
         claims[rule.name] = Claim(
-            verdict=verdict,
-            reason=f"{reason} {remark}".strip(),
+            verdict=decision.verdict,
+            reason=f"{decision.reason} {remark}".strip(),
             question=rule.question,
             requires=requires,
             parts=list(rule.parts),
             checks=made,
-            paper_verdict=papers[rule.name][0],
+            paper_verdict=papers[rule.name].verdict,
         )
     return {rule.name: claims[rule.name] for rule in rules}
 
@@ -93,43 +104,26 @@ def _judge(
     rule: Rule,
     requires: Sequence[str],
     checks: Sequence[Check],
-    decided: Mapping[str, tuple[Verdict, str]],
+    decided: Mapping[str, _Decision],
     stages: Collection[str],
-) -> tuple[Verdict, str]:
+) -> _Decision:
     for name in requires:
-        verdict, reason = decided[name]
-        if verdict != Verdict.SUPPORTED:
-            cause = f" {reason}" if rule.parts else ""
-            return Verdict.NOT_TESTED, f"It requires {name}, which is {verdict}.{cause}"
+        if (required := decided[name]).verdict != Verdict.SUPPORTED:
+            blocked = f'It needs the claim "{name}", which is {required.verdict.replace("_", " ").lower()}.'
+            return _Decision(Verdict.NOT_TESTED, f"{blocked} {required.reason}" if rule.parts else blocked)
     if rule.stage not in stages:
-        return Verdict.NOT_TESTED, 'Its test rows stayed sealed. Set unseal = "if-ready" to open them.'
+        return _Decision(Verdict.NOT_TESTED, 'Its test rows stayed sealed. Set unseal = "if-ready" to open them.')
     if rule.parts:
-        verdict = weakest(decided[name][0] for name in rule.parts)
+        verdict = weakest(decided[name].verdict for name in rule.parts)
         if verdict == Verdict.SUPPORTED:
-            return verdict, rule.holds
-        culprits = [name for name in rule.parts if decided[name][0] == verdict]
-        verb = "is" if len(culprits) == 1 else "are"
-        return verdict, f"{_joined(culprits)} {verb} {verdict}. {decided[culprits[0]][1]}"
-    if blocked := [made for made in checks if made.prerequisite and made.passed is False]:
-        return Verdict.NOT_TESTED, _failure(blocked, len(checks))
+            return _Decision(verdict, rule.holds)
+        culprits = [decided[name] for name in rule.parts if decided[name].verdict == verdict]
+        return _Decision(verdict, " ".join(dict.fromkeys(each.cause for each in culprits)), culprits[0].advice)
     if failed := [made for made in checks if made.passed is False]:
-        return Verdict.NOT_SUPPORTED, _failure(failed, len(checks))
+        verdict = Verdict.NOT_TESTED if any(made.prerequisite for made in failed) else Verdict.NOT_SUPPORTED
+        return _Decision(verdict, *failure_and_advice(checks))
     if lacking := [made for made in checks if made.passed is None]:
-        return Verdict.UNTESTABLE, lacking[0].note
+        return _Decision(Verdict.UNTESTABLE, lacking[0].note)
     if not checks:
-        return Verdict.UNTESTABLE, "The data gives nothing to check."
-    return Verdict.SUPPORTED, rule.holds
-
-
-def _joined(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
-
-
-def _failure(failed: Sequence[Check], total: int) -> str:
-    first = failed[0]
-    where = "".join(f", {key} {value}" for key, value in first.scope.items())
-    count = f"; {len(failed)} of this claim's {total} checks fail" if len(failed) > 1 else ""
-    digits = digits_apart(first.value, first.threshold)
-    value, threshold = (number(each or 0.0, digits) for each in (first.value, first.threshold))
-    figure = f"{first.name} is {value}{where}; needs {first.op} {threshold}{count}"
-    return f"{first.note.rstrip('.')} ({figure})."
+        return _Decision(Verdict.UNTESTABLE, "The data gives nothing to check.")
+    return _Decision(Verdict.SUPPORTED, rule.holds)

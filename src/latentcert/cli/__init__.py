@@ -15,7 +15,7 @@ from latentcert.schema.errors import InputError, IntegrityError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *(studies.demo, studies.init, studies.check, studies.freeze, studies.run, studies.export),
-    *(runs.audit, runs.calibrate, runs.compare, runs.schema, cache.cache),
+    *(runs.show, runs.audit, runs.calibrate, runs.compare, runs.schema, cache.cache),
 )
 for command in _COMMANDS:
     app.command()(command)

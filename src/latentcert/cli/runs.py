@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from latentcert.cli.options import AsJson, Device, Ray, Run, Workers
 from latentcert.cli.output import INTEGRITY_FAILED, console, say, say_json, warn
-from latentcert.report.terminal import print_table
+from latentcert.report.terminal import print_details, print_table
 from latentcert.report.text import plain
 from latentcert.work.folders import user_path
 
@@ -18,6 +18,18 @@ _IGNORED_SHOWN = 20
 class Document(StrEnum):
     study = "study"
     certificate = "certificate"
+
+
+def show(run: Run, as_json: AsJson = False) -> None:
+    """Print all that a finished run concluded: every claim's reason, the findings and the notes."""
+    from latentcert.api.certificate import load
+
+    certificate = load(run)
+    if as_json:
+        say_json(certificate.model_dump(mode="json"))
+    else:
+        print_details(certificate, console())
+    (warn if as_json else say)(f"Report: {certificate.report}")
 
 
 def audit(
@@ -79,7 +91,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set runs side by side, with paired differences from the first where they share test items."""
-    from latentcert.api.comparing import compare_runs
+    from latentcert.api.comparing import compare as compare_runs
 
     comparison = compare_runs(runs, out)
     if as_json:

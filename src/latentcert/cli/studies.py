@@ -1,6 +1,7 @@
 """The commands that take a study. Each imports what it needs when it runs, so that help is instant."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ from latentcert.schema.exhibits import Table
 from latentcert.work.folders import user_path
 
 if TYPE_CHECKING:
+    from latentcert.api.certificate import Certificate
     from latentcert.runs.plan import Plan
     from latentcert.runs.studies import Draft
 
@@ -40,6 +42,11 @@ def _warn_if_too_large(plan: "Plan") -> None:
         warn(f"It would be refused on this machine's processor. {refusal}")
 
 
+def _summarise(certificate: "Certificate") -> None:
+    print_summary(certificate, console())
+    say(f"The rest: latentcert show {shlex.quote(str(certificate.path))}")
+
+
 def demo(
     out: Annotated[Path, Option(metavar="DIR", parser=user_path, help="Where the runs go.")] = Path("latentcert-demo"),
 ) -> None:
@@ -48,7 +55,7 @@ def demo(
 
     certificates, page = run_demo(out)
     for certificate in certificates:
-        print_summary(certificate, console())
+        _summarise(certificate)
         say(f"Report: {certificate.report}\n")
     say(f"{CAVEAT}\n")
     say(f"All reports: {page}")
@@ -131,7 +138,7 @@ def run(
     if as_json:
         say_json(certificate.model_dump(mode="json"))
     else:
-        print_summary(certificate, console())
+        _summarise(certificate)
     (warn if as_json else say)(f"Report: {certificate.report}")
     if unmet := [name for name in require or [] if certificate.claims[name].verdict != "SUPPORTED"]:
         warn(f"Required, and not SUPPORTED: {', '.join(unmet)}.")

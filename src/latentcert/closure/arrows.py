@@ -32,14 +32,18 @@ def arrows_figure(evidence: SiteEvidence) -> list[Exhibit]:
     def placed(h: Floats) -> list[Point]:
         return [(x, y) for x, y in ((h - others[0]) @ plane).round(_DECIMALS).tolist()]
 
+    errors, shown = evidence.metric.by_key(evidence.kept("steps"), "map"), actions
+    if len(actions) > _MOST_ACTIONS:
+        ranked = sorted(actions, key=lambda action: -errors.get(action, 0.0))
+        shown = [ranked[round(at)] for at in np.linspace(0, len(ranked) - 1, _MOST_ACTIONS)]
     panels: list[Panel] = []
-    for action in actions[:_MOST_ACTIONS]:
+    for action in shown:
         moves = walks[action][evenly_spaced(len(walks[action]), _ARROWS)]
         starts = take(array, moves.start)
         if (predicted := evaluation.endpoints.observed(starts, (action,), moves)) is not None:
             panels.append(
                 Arrows(
-                    title="" if moves.inputs is not None else f"Action {action}",
+                    title="" if moves.inputs is not None else f'Action "{action}"',
                     axis=f"the plane that holds {spectrum.values[:2].sum() / spectrum.values.sum():.0%} of the motion",
                     points=placed(others),
                     starts=placed(starts),
@@ -52,5 +56,5 @@ def arrows_figure(evidence: SiteEvidence) -> list[Exhibit]:
         "its arrow ends in the ring. The errors count every direction, and this shows two."
     )
     if len(actions) > _MOST_ACTIONS:
-        caption += f" These are the first {_MOST_ACTIONS} of {len(actions)} actions."
+        caption += f" These are {_MOST_ACTIONS} of {len(actions)} actions, from the worst to the best."
     return [Figure(name="arrows", title="The steps", caption=caption, panels=panels)] if panels else []

@@ -1,10 +1,10 @@
 """The figures of a closure report: each beside its gate and its controls."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import polars as pl
 
-from latentcert.claims.drawing import dots
+from latentcert.claims.drawing import dots, series
 from latentcert.claims.findings import Findings
 from latentcert.closure.claims.causal import DONORS
 from latentcert.closure.claims.commutativity import by_pair
@@ -14,7 +14,10 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.metrics import ERROR_NAMES, ErrorMetric
 from latentcert.closure.scan import LEAST_SITES, SiteChecks, scan_figure
 from latentcert.closure.settings import ClosureCell
-from latentcert.schema.exhibits import Exhibit, Figure, Grid, Panel
+from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Series
+
+_MOST_ACTIONS, _WORST_ACTIONS = 16, 8
+_KINDS = {True: "commute", False: "do not commute", None: "not known"}
 
 
 def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings, by_site: SiteChecks) -> list[Exhibit]:
@@ -44,7 +47,7 @@ def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings, by_site: Si
         (
             "commutators",
             "Commutators",
-            "How far the two orders of each pair of maps end apart, beside which pairs truly commute.",
+            "How far the two orders of a pair of maps end apart, beside which pairs truly commute.",
             _commutators(cell, commutators),
         ),
         (
@@ -71,8 +74,8 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
             for c in found.checks["state_available"]
             if c.name == "probe_over_permuted" and c.value is not None
         ]
-        series: dict[str, Sequence[float | None]] = {"probe": list(scores.values()), "permuted labels": controls}
-        panels.append(dots("probe score", list(scores), series, cell.gates.probe, "Probe"))
+        read: dict[str, Sequence[float | None]] = {"probe": list(scores.values()), "permuted labels": controls}
+        panels.append(dots("probe score", list(scores), read, cell.gates.probe, "Probe"))
     if scores := found.values_of("behaviour", "accuracy"):
         panels.append(
             dots("accuracy", list(scores), {"model": list(scores.values())}, cell.gates.behaviour, "Behaviour")
@@ -98,10 +101,36 @@ def _state(cell: ClosureCell, found: Findings) -> list[Panel]:
 
 
 def _one_step(cell: ClosureCell, metric: ErrorMetric, steps: pl.DataFrame) -> list[Panel]:
-    errors = {name: metric.by_key(steps, name) for name in ("map", *CONTROLS)}
-    actions = list(errors["map"])
-    series = {name.replace("_", " "): [each.get(action) for action in actions] for name, each in errors.items()}
-    return [dots(ERROR_NAMES[metric.kind], actions, series, cell.gates.one_step_error)] if actions else []
+    errors = {name.replace("_", " "): metric.by_key(steps, name) for name in ("map", *CONTROLS)}
+    return _by_action(ERROR_NAMES[metric.kind], errors, cell.gates.one_step_error)
+
+
+def _by_action(axis: str, errors: Mapping[str, Mapping[str, float]], gate: float) -> list[Panel]:
+    """The first errors are on trial. Too many actions for a row each get curves, and rows for the worst."""
+    own = next(iter(errors.values()))
+
+    def rows(actions: Sequence[str], title: str = "") -> Panel:
+        return dots(axis, actions, {name: [each.get(a) for a in actions] for name, each in errors.items()}, gate, title)
+
+    if len(own) <= _MOST_ACTIONS:
+        return [rows(list(own))] if own else []
+    curves = [
+        _ranked(name, each.values(), "subject" if each is own else "control") for name, each in errors.items() if each
+    ]
+    return [
+        Lines(
+            title=f"All {len(own)} actions",
+            x_axis="actions, each curve from its best to its worst",
+            axis=axis,
+            series=curves,
+            gates=[Gate(label="gate", value=gate)],
+        ),
+        rows(sorted(own, key=lambda action: -own[action])[:_WORST_ACTIONS], f"The worst {_WORST_ACTIONS}"),
+    ]
+
+
+def _ranked(name: str, values: Collection[float], role: str = "subject") -> Series:
+    return series(name, sorted(values), range(1, len(values) + 1), role)
 
 
 def _composition(cell: ClosureCell, found: Findings) -> list[Panel]:
@@ -126,8 +155,8 @@ def _composition(cell: ClosureCell, found: Findings) -> list[Panel]:
         if (v := found.metrics.get(f"composition.control.{name}")) is not None
     }
     names = [*values, *others]
-    series = {"on trial": [values.get(name) for name in names], "control": [others.get(name) for name in names]}
-    return [dots(ERROR_NAMES[kind], names, series, cell.gates.composition_error)]
+    shown = {"on trial": [values.get(name) for name in names], "control": [others.get(name) for name in names]}
+    return [dots(ERROR_NAMES[kind], names, shown, cell.gates.composition_error)]
 
 
 def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
@@ -135,13 +164,19 @@ def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
         return []
     pairs = {(a, b): (size, commute) for a, b, commute, size in by_pair(rows).iter_rows()}
     if matched := cell.protocol.matched_pairs:
-        series = {
+        shown = {
             name: [pairs[t[0], t[i]][0] for t in matched]
             for i, name in ((1, "same entity"), (2, "matched, on two entities"))
         }
-        return [dots("commutator", [f"{a}, {b}" for a, b, _ in matched], series)]
+        return [dots("commutator", [f"{a}, {b}" for a, b, _ in matched], shown)]
+    actions = sorted({action for pair in pairs for action in pair})
+    if len(actions) > _MOST_ACTIONS:
+        kinds = {name: [size for size, commute in pairs.values() if commute is kind] for kind, name in _KINDS.items()}
+        curves = [_ranked(name, each) for name, each in kinds.items() if each]
+        return [Lines(title=f"{len(pairs)} pairs", x_axis="pairs, from the least", axis="commutator", series=curves)]
+    if len(pairs) == 1 and not any(commute is not None for _, commute in pairs.values()):
+        return []
     pairs |= {(b, a): value for (a, b), value in pairs.items()}
-    actions = sorted({a for a, _ in pairs})
     cells = [[pairs.get((a, b), (None, None)) for b in actions] for a in actions]
     sizes = [[size for size, _ in row] for row in cells]
     truth = [[None if commute is None else float(not commute) for _, commute in row] for row in cells]
@@ -155,11 +190,8 @@ def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
 
 def _inverse(cell: ClosureCell, found: Findings) -> list[Panel]:
     errors = found.values_of("inverse", "round_trip")
-    series: dict[str, Sequence[float | None]] = {
-        "round trip": list(errors.values()),
-        "no way back": [1.0] * len(errors),
-    }
-    return [dots("distance from the start", list(errors), series, cell.gates.inverse_error)] if errors else []
+    distances = {"round trip": errors, "no way back": dict.fromkeys(errors, 1.0)}
+    return _by_action("distance from the start", distances, cell.gates.inverse_error)
 
 
 def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:
@@ -194,10 +226,10 @@ def _sites(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Panel]:
         dots(
             axis,
             list(fitted.sites),
-            {n: [found.metrics.get(f"site.{s}.{m}") for s in fitted.sites] for n, m in series.items()},
+            {n: [found.metrics.get(f"site.{s}.{m}") for s in fitted.sites] for n, m in shown.items()},
             gate,
             title,
         )
-        for title, axis, gate, series in panels
+        for title, axis, gate, shown in panels
     ]
     return [panel for panel in drawn if panel.series]

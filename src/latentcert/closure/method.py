@@ -19,7 +19,14 @@ from latentcert.closure.fitting import fit, require_widths
 from latentcert.closure.metrics import ERROR_NAMES
 from latentcert.closure.replication import summarise_replicates
 from latentcert.closure.sampling import BOUNDED
-from latentcert.closure.scoring import ScoringContext, score_development, score_held, step_losses, stored_evidence
+from latentcert.closure.scoring import (
+    ScoringContext,
+    score_development,
+    score_held,
+    step_losses,
+    step_predictions,
+    stored_evidence,
+)
 from latentcert.closure.settings import ClosureCell, ClosureGates, ClosureProtocol, OpenedClosure
 from latentcert.closure.versions.first import FirstRules
 from latentcert.closure.versions.second import SecondRules
@@ -80,10 +87,10 @@ RULES = (
 )
 
 
-def _opening(cell: ClosureCell, version: int) -> str:
+def _opening(cell: ClosureCell) -> str:
     protocol, gates = cell.protocol, cell.gates
     return (
-        f"We tested closure with latentcert (method version {version}). For each action, an affine map of the "
+        "For each action, an affine map of the "
         "representation was fitted by reduced-rank ridge regression on the displacements of the training rows"
         f"{', from roots only' if protocol.sources == 'roots' else ''}, with its penalty and rank chosen on a "
         f"development split. Splits, gates and input hashes were frozen before the test rows were opened. "
@@ -99,7 +106,7 @@ def _opening(cell: ClosureCell, version: int) -> str:
 def _describe_first(cell: ClosureCell) -> str:
     gates = cell.gates
     return (
-        f"{_opening(cell, 1)} It also required a gap under {gates.direct_gap:g} to a directly fitted map. Both "
+        f"{_opening(cell)} It also required a gap under {gates.direct_gap:g} to a directly fitted map. Both "
         f"required an RMS error under {gates.shared_ratio:g} of an action-blind map's, and a linear probe score of at "
         f"least {gates.probe:g} on predicted endpoints where the state was decodable."
     )
@@ -108,7 +115,7 @@ def _describe_first(cell: ClosureCell) -> str:
 def _describe_second(cell: ClosureCell) -> str:
     gates = cell.gates
     return (
-        f"{_opening(cell, 2)} Fitted maps also needed a gap under {gates.direct_gap:g} to a directly fitted map. "
+        f"{_opening(cell)} Fitted maps also needed a gap under {gates.direct_gap:g} to a directly fitted map. "
         f"Every changing variable of the state had to be read by a linear probe with a score of at least "
         f"{gates.probe:g}, from natural and from predicted endpoints, and the predictions had to capture at least "
         f"{gates.captured:g} of its change over one and two steps. Against actions matched on the true state, the 95% "
@@ -154,6 +161,7 @@ def _method(
         cheap=tuple(each.__name__ for each in cheap),
         rehearsal=given(ScoringContext, _score_dev),
         losses=given(ScoringContext, step_losses),
+        predictions=given(ScoringContext, step_predictions),
         own_spaces=(
             "Each error is a distance in its own run's representation, so a lower one need not mean a better model: "
             "random weights often have the lower. Compare the state's checks."
@@ -167,6 +175,7 @@ def _method(
         summarise=summarise_replicates,
         trials=TRIALS,
         describe=describe,
+        tests="closure (Yang, arXiv:2608.13626)",
         require_widths=require_widths,
         limits=(
             "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "

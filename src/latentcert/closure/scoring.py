@@ -26,6 +26,7 @@ from latentcert.closure.subspace import ProjectedForest
 from latentcert.closure.tables import action_table, map_table
 from latentcert.closure.versions.first import FirstRules
 from latentcert.dynamics.informative import informative_checks
+from latentcert.dynamics.predictions import as_predictions
 from latentcert.method.contract import OPEN_PARTS
 from latentcert.schema.bundle import prefixed
 from latentcert.schema.claim import Check
@@ -141,6 +142,12 @@ def stored_evidence(context: ScoringContext, found: Findings, site: str) -> Site
     """One site's evidence, from findings that were scored earlier."""
     named = {name.partition("/"): rows for name, rows in found.tables.items()}
     return context.site_evidence(context.evaluation(site), {n: rows for (n, _, s), rows in named.items() if s == site})
+
+
+def step_predictions(context: ScoringContext) -> pl.DataFrame:
+    site = context.fitted.primary
+    steps = context.opened.earlier["test"].tables[f"steps/{site}"].drop("key")
+    return as_predictions(steps, context.parts["test"].table, context.fitted.sites[site].state)
 
 
 def step_losses(context: ScoringContext) -> pl.DataFrame:

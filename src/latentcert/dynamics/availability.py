@@ -58,6 +58,10 @@ def score_interval(variable: Variable, read: Floats, truth: Floats, units: Array
     return figure_interval(r2, [np.square(read - truth), np.square(centred), centred, np.ones(len(truth))], units, seed)
 
 
+def on_rows(stratum: Mapping[str, str] | None) -> str:
+    return "".join(f' on the "{value}" rows of {column}' for column, value in (stratum or {}).items())
+
+
 def availability_checks(
     state: State, gated: Array, rows: Readings, gates: StateGates, seed: int, stratum: Mapping[str, str] | None = None
 ) -> ChecksAndMetrics:
@@ -85,27 +89,44 @@ def availability_checks(
             continue
         figures += [] if ours is None else [(ours, control)]
         lacks = f"{called[0].upper()}{called[1:]} does not vary on the test rows. Hold out more states."
-        gate = partial(check, origin="ours" if stratum else "paper", scope=scope, lacks=lacks)
-        where = " in one stratum" if stratum else ""
+        gate = partial(check, origin="ours" if stratum else "paper", scope=scope, lacks=lacks, form=variable.score_form)
+        where = on_rows(stratum)
         interval = score_interval(variable, read, truth, rows.units, seed)
-        hint = "" if variable.labels else "; if it is an angle, give its cosine and sine instead"
-        chance = f"The probe reads {called}{where} no better than one fitted on permuted labels"
+        chance = f"The probe reads {called}{where} no better than one fitted on shuffled states"
         checks += [
             gate(
                 "probe",
                 ours,
                 ">=",
                 gates.probe,
-                fails=f"A linear probe cannot read {called}{where}{hint}",
+                measure=f"probe {variable.score_name}",
+                fails=f"A linear probe cannot read {called}{where}",
+                advice="" if variable.labels else "If it is an angle, give its cosine and sine instead.",
                 interval=interval,
             ),
-            gate("probe_over_permuted", ours, ">", control, fails=chance),
+            gate(
+                "probe_over_permuted",
+                ours,
+                ">",
+                control,
+                measure=f"{variable.score_name} against shuffled states",
+                fails=chance,
+            ),
         ]
         if variable.labels is not None and not stratum:
             gain, interval = _gain(read, truth, ~unseen, rows.units, seed)
             fails = f"The probe reads {called} little better than always answering its commonest label"
             checks.append(
-                gate("probe_gain", gain, ">=", gates.probe_gain, origin="ours", fails=fails, interval=interval)
+                gate(
+                    "probe_gain",
+                    gain,
+                    ">=",
+                    gates.probe_gain,
+                    origin="ours",
+                    measure="gain over the commonest label",
+                    fails=fails,
+                    interval=interval,
+                )
             )
     ours, control = min(figures, key=lambda pair: pair[0], default=(None, None))
     return checks, {"probe.accuracy": ours, "probe.control": control} | metrics

@@ -102,7 +102,9 @@ def _change(
     )
 
 
-def change_checks(name: str, state: State, found: list[Change], gates: StateGates, advice: str = "") -> list[Check]:
+def change_checks(
+    name: str, state: State, found: list[Change], gates: StateGates, when: str = "", advice: str = ""
+) -> list[Check]:
     """A variable that cannot be gated stops a pass too, unless it is only noise or is predicted well."""
     checks = []
     for change in (change for change in found if change.units):
@@ -114,7 +116,7 @@ def change_checks(name: str, state: State, found: list[Change], gates: StateGate
             )
             checks.append(untestable(name, lacks, scope, "ours"))
         elif change.moves:
-            fails = f"The predictions do not change {called} as the world does"
+            fails = f"The predictions do not change {called} as the world does{when}"
             checks.append(
                 check(
                     name,
@@ -123,6 +125,8 @@ def change_checks(name: str, state: State, found: list[Change], gates: StateGate
                     gates.captured,
                     origin="ours",
                     scope=scope,
+                    measure="change captured",
+                    form="percent",
                     fails=fails,
                     interval=change.interval,
                 )

@@ -17,8 +17,17 @@ _LARGEST_RATIO = 1e18
 def informative_checks(gates: StateGates, spread: float, displacement: float, rounding: float) -> ChecksAndMetrics:
     def over_rounding(name: str, size: float, what: str) -> Check:
         ratio = min(size / rounding, _LARGEST_RATIO) if rounding else 0.0
-        fails = f"{what} by no more than rounding. Check the site, and the dtype"
-        return check(f"{name}_over_rounding", ratio, ">", gates.rounding_ratio, origin="ours", fails=fails)
+        fails = f"{what} by no more than rounding"
+        return check(
+            f"{name}_over_rounding",
+            ratio,
+            ">",
+            gates.rounding_ratio,
+            origin="ours",
+            measure=f"{name} ÷ rounding",
+            fails=fails,
+            advice="Check the site, and the dtype.",
+        )
 
     checks = [
         over_rounding("spread", spread, "The starts differ"),

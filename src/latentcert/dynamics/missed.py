@@ -54,7 +54,9 @@ class Responses:
     """Where the model stood at the start, if that lies within a rollout."""
 
 
-def missed_checks(name: str, state: State, steps: Sequence[Responses], gates: StateGates) -> ChecksAndMetrics:
+def missed_checks(
+    name: str, measure: str, state: State, steps: Sequence[Responses], gates: StateGates
+) -> ChecksAndMetrics:
     judged = [(at, column) for at in steps for column, action in enumerate(at.actions) if action is not None]
     judged = [(at, column) for at, column in judged if len(np.unique(at.units)) >= gates.min_units]
     if not judged:
@@ -63,9 +65,9 @@ def missed_checks(name: str, state: State, steps: Sequence[Responses], gates: St
     shares = missed / np.maximum(sizes, max(_LEAST_SHARE * sizes.max(), _NOTHING))
     worst, column = judged[shares.argmax()]
     fails = f'The predictions get the effect of "{worst.actions[column]}" wrong'
-    return [check(name, shares.max(), "<", gates.missed_effect, origin="ours", fails=fails)], {
-        name.removeprefix("guard_"): shares.max()
-    }
+    return [
+        check(name, shares.max(), "<", gates.missed_effect, origin="ours", measure=measure, form="percent", fails=fails)
+    ], {name.removeprefix("guard_"): shares.max()}
 
 
 def _missed(state: State, at: Responses, column: int, alpha: float) -> tuple[float, float]:

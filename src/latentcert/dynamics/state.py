@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.schema.base import Array, Floats, Json
+from latentcert.schema.claim import Form
 from latentcert.schema.errors import listed
 
 UNSEEN = -1
@@ -51,6 +52,14 @@ class Variable:
         values = column.to_numpy()
         mean, spread = float(values.mean()), float(values.std())
         return cls(column.name, mean=mean, scale=spread if spread > _ROUNDING * abs(mean) else max(abs(mean), 1.0))
+
+    @property
+    def score_name(self) -> str:
+        return "R²" if self.labels is None else "accuracy"
+
+    @property
+    def score_form(self) -> Form:
+        return "number" if self.labels is None else "percent"
 
     def encode(self, column: pl.Series) -> Floats:
         if self.labels is None:

@@ -59,7 +59,8 @@ def attribute_findings(opened: OpenedExecution) -> Findings:
             opened.cell.gates.attribute_r2,
             origin="ours",
             scope={"attribute": name},
-            fails="Not even the modalities together let a linear probe read an attribute",
+            measure="probe R²",
+            fails=f'Not even the sensors together let a linear probe read "{name}"',
             lacks=f'Every test entity has the same "{name}". Hold out some that differ, or remove the column.',
         )
         for name in names

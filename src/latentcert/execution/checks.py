@@ -16,6 +16,18 @@ _NO_DONOR = (
     "Too few entities have another that agrees on protocol.match_on and has other evidence. "
     "Match on fewer attributes, or hold out more."
 )
+_CONTROLS = {
+    "modality_beats_prior": "the prior, each alone",
+    "fused_beats_modality": "each sensor",
+    "fused_mean_beats_modality": "each sensor's mean",
+    "commutator_beats_diagonal": "a diagonal, on order",
+    "prior": "the prior",
+    "wrong": "a wrong entity",
+    "point": "point estimates",
+    "zero": "no effect of order",
+    "diagonal": "a diagonal",
+}
+"""By the check's name, or else by its control."""
 
 
 def _beats(scores: Scores, number: int, name: str, ours: str, control: str, score: str, fails: str) -> Check:
@@ -29,18 +41,28 @@ def _beats(scores: Scores, number: int, name: str, ours: str, control: str, scor
     units = unit_means(advantages[known], scores.information["group"].rank("dense").to_numpy()[known])
     if control == "wrong" and not known.all() and len(units) < scores.cell.gates.min_units:
         return untestable(name, _NO_DONOR, scope)
-    return beats(name, units, scores.cell.gates, scores.cell.seed, origin="paper", fails=fails, scope=scope)
+    called = _CONTROLS.get(name) or _CONTROLS[control]
+    return beats(
+        name,
+        units,
+        scores.cell.gates,
+        scores.cell.seed,
+        origin="paper",
+        control=called,
+        fails=fails.format(scope.get("modality")),
+        scope=scope,
+    )
 
 
 def fusion_checks(scores: Scores) -> list[Check]:
     singles = [f"modality.{name}" for name in scores.modalities]
     on_energy = {
-        6: ("prior", "The fused belief predicts no better than the prior"),
+        6: ("prior", "The sensors together predict no better than the prior"),
         7: ("wrong", "Fusing in a wrong entity's evidence does as well, so the gain is not about this entity"),
-        8: ("point", "Averaging two point estimates does as well as the fused belief"),
+        8: ("point", "Averaging two point estimates does as well as fusing the sensors"),
     }
-    alone = "One modality alone predicts no better than the prior"
-    fused = "The fused belief predicts no better than one modality alone"
+    alone = 'The sensor "{}" alone predicts no better than the prior'
+    fused = 'The sensors together predict no better than "{}" alone'
     return [
         *(
             _beats(scores, 4 if i else 3, "modality_beats_prior", s, "prior", "energy", alone)
@@ -60,7 +82,8 @@ def fusion_checks(scores: Scores) -> list[Check]:
             (1 - 1e-9) * min(scores.mean(f"trace.{single}") for single in singles),
             origin="paper",
             scope={"check": "10"},
-            fails="Fusion leaves the belief no narrower than one modality does",
+            measure="uncertainty after fusion",
+            fails="Together the sensors leave no less uncertainty than one alone",
         ),
         check(
             "full_rank",
@@ -69,14 +92,15 @@ def fusion_checks(scores: Scores) -> list[Check]:
             scores.cell.gates.information_floor,
             origin="paper",
             scope={"check": "11"},
-            fails="Together the modalities say nothing of some direction of the chart",
+            measure="least information",
+            fails="Together the sensors say nothing of some direction of the chart",
         ),
     ]
 
 
 def order_checks(scores: Scores) -> list[Check]:
     controls = {12: ("zero", "assuming none"), 13: ("prior", "the prior"), 14: ("point", "point estimates")}
-    fails = "The fused belief predicts the effect of order no better than"
+    fails = "The sensors together predict the effect of order no better than"
     return [
         _beats(scores, number, f"commutator_beats_{row}", "fused", row, "commutator_error", f"{fails} {what}")
         for number, (row, what) in controls.items()

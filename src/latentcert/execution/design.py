@@ -17,7 +17,7 @@ from latentcert.schema.errors import listed
 def design_checks(protocol: ExecutionProtocol, train: Bundle, dev: Bundle) -> list[Check]:
     known = [("fitting", word) for word in protocol.fit_words] + [("development", word) for word in protocol.dev_words]
     seen = [
-        f'The test word "{word}" holds the adjacency "{pair}", and so does the {role} word "{other}". Remove one'
+        f'The test word "{word}" holds the adjacency "{pair}", and so does the {role} word "{other}"'
         for word in protocol.test_words
         for role, other in known
         for pair in sorted(set(adjacencies(word)) & set(adjacencies(other)))
@@ -25,19 +25,26 @@ def design_checks(protocol: ExecutionProtocol, train: Bundle, dev: Bundle) -> li
     words = protocol.fit_words + protocol.dev_words + protocol.test_words
     twice = sorted({word for word in words if words.count(word) > 1})
     copies = [
-        f'The entities "{a}" and "{b}" are in different splits and have the same fitting trajectories. Keep one'
+        f'The entities "{a}" and "{b}" are in different splits and have the same fitting trajectories'
         for a, b in dev.facts["copies"]
     ]
     return [
-        _none_of("seen_adjacencies", seen),
-        _none_of("shared_words", [f"Two lists of words share {listed(twice)}. Keep each in one"] * len(twice)),
-        _none_of("shared_entities", copies),
+        _none_of("seen_adjacencies", "orders seen before", seen, "Remove one."),
+        _none_of(
+            "shared_words",
+            "words in two lists",
+            [f"Two lists of words share {listed(twice)}"] * len(twice),
+            "Keep each in one.",
+        ),
+        _none_of("shared_entities", "entities in two splits", copies, "Keep one."),
         *_blindness(protocol, train, dev),
     ]
 
 
-def _none_of(name: str, faults: list[str]) -> Check:
-    return check(name, len(faults), "==", 0, origin="paper", fails=faults[0] if faults else "")
+def _none_of(name: str, measure: str, faults: list[str], advice: str) -> Check:
+    return check(
+        name, len(faults), "==", 0, origin="paper", measure=measure, fails=faults[0] if faults else "", advice=advice
+    )
 
 
 def _blindness(protocol: ExecutionProtocol, *parts: Bundle) -> Iterator[Check]:
@@ -53,6 +60,7 @@ def _blindness(protocol: ExecutionProtocol, *parts: Bundle) -> Iterator[Check]:
                 0,
                 origin="paper",
                 scope={"modality": modality, "attribute": attribute},
-                fails="The evidence changes with an attribute that protocol.blind says it cannot see",
+                measure="change in blind evidence",
+                fails=f'The evidence of "{modality}" changes with "{attribute}", against protocol.blind',
                 lacks=f'No two entities differ in "{attribute}" alone. Add a pair, or drop it from protocol.blind.',
             )

@@ -3,7 +3,6 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import polars as pl
@@ -85,7 +84,7 @@ def _with_torch(name: str) -> Callable[..., Any]:
     return call
 
 
-def _describe(version: int, cell: ExecutionCell) -> str:
+def _describe(cell: ExecutionCell) -> str:
     protocol, gates = cell.protocol, cell.gates
     trained = f"A {protocol.executor} executor was trained for up to {protocol.executor_updates:,} updates, chosen"
     history = f" It saw its last {protocol.history} observations and actions." if protocol.history > 1 else ""
@@ -95,7 +94,7 @@ def _describe(version: int, cell: ExecutionCell) -> str:
         f"a control was a one-sided sign-flip test over groups of entities (p ≤ {gates.alpha:g})."
     )
     return (
-        f"We tested ordered execution with latentcert (method version {version}). The training entities' readouts of "
+        "The training entities' readouts of "
         f"{len(protocol.fit_words)} fitting words gave a chart of rank at most {protocol.chart_rank}. "
         f"{'Our own executor was checked' if cell.live_model else trained} on {len(protocol.dev_words)} development "
         f"words, and frozen.{history} Given exact coordinates, it had to reach an NMSE under "
@@ -127,7 +126,9 @@ _FIRST = Method(
     sealed=("test",),
     fit=_with_torch("fitting:fit"),
     stages={DEVELOPMENT: _with_torch("scoring:score_development"), "test": _with_torch("scoring:score_test")},
-    describe=partial(_describe, 1),
+    describe=_describe,
+    tests="ordered execution (Tan et al., arXiv:2608.19492)",
+    predictions=lambda opened: opened.earlier["test"].tables.get("beliefs"),
     limits=(
         "It holds for this apparatus, these test words and entities like those held out, not for every new order.",
         "A failed oracle is a fault of the chart or the executor, and is no evidence about the sensors.",
@@ -143,7 +144,6 @@ _FIRST = Method(
 _SECOND = replace(
     _FIRST,
     stages={DEVELOPMENT: _with_torch("second:score_development"), "test": _with_torch("second:score_test")},
-    describe=partial(_describe, 2),
     reads=frozenset({"plain_features", "shared_tails"}),
 )
 

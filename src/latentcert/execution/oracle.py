@@ -51,8 +51,8 @@ def oracle_metrics(rows: pl.DataFrame, name: str) -> dict[str, float | None]:
 
 def oracle_checks(rows: pl.DataFrame, gates: ExecutionGates, split: str) -> list[Check]:
     advice = {
-        "dev": "Raise protocol.executor_updates, or protocol.chart_rank if the chart's residual is high",
-        "test": "The executor does not carry over to these words, so they say nothing of the representation",
+        "dev": "Raise protocol.executor_updates, or protocol.chart_rank if the chart's residual is high.",
+        "test": "The executor does not carry over to these words, so they say nothing of the representation.",
     }[split]
     return [
         check(
@@ -62,11 +62,13 @@ def oracle_checks(rows: pl.DataFrame, gates: ExecutionGates, split: str) -> list
             gates.oracle_nmse,
             origin="paper" if baseline == "centre" else "ours",
             scope={"check": "1" if split == "dev" else "2"},
-            fails=f"Even with exact coordinates, the executor does not clearly beat {what} on {split}. {advice}",
+            measure=f"error ÷ the {short}'s",
+            fails=f"Even with exact coordinates, the executor does not clearly beat {what} on the {split} words",
+            advice=advice,
             lacks=f"The {split} entities all respond alike to the {split} words. Use entities or words that differ.",
         )
-        for name, baseline, what in (
-            ("nmse_against_mean", "blind", "an entity-blind mean"),
-            ("nmse_against_centre", "centre", "its own prediction at the chart's centre"),
+        for name, baseline, short, what in (
+            ("nmse_against_mean", "blind", "mean", "an entity-blind mean"),
+            ("nmse_against_centre", "centre", "centre", "its own prediction at the chart's centre"),
         )
     ]

@@ -11,12 +11,12 @@ def score_development(opened: OpenedExecution) -> Findings:
     found, protocol = scoring.score_development(opened), opened.cell.protocol
     error, checks = found.metrics["oracle.nmse.fit"], found.checks["oracle_development"]
     if any_fail(checks) and protocol.executor == "step" and (error or 0.0) >= opened.cell.gates.oracle_nmse:
-        note = (
-            f"Even with exact coordinates, the executor fails on the words that it was fitted on (NMSE {error:.3g}), "
+        advice = (
+            f"It even fails on the words that it was fitted on (NMSE {error:.3g}), "
             "so the observations may hide part of the state. Set protocol.history, to "
-            f"{protocol.history + 2} say; if that does not help, raise protocol.executor_updates"
+            f"{protocol.history + 2} say; if that does not help, raise protocol.executor_updates."
         )
-        checks[:] = [made.model_copy(update={"note": note}) if made.passed is False else made for made in checks]
+        checks[:] = [made.model_copy(update={"advice": advice}) if made.passed is False else made for made in checks]
     return found
 
 

@@ -164,7 +164,9 @@ class Method(Generic[P, G]):
     stages: Mapping[str, Callable[[Opened[P, G]], Findings]]
     """How to score `development`, and each sealed part."""
     describe: Callable[[Cell[P, G]], str]
-    """A methods paragraph."""
+    """A methods paragraph, but for the first sentence, which names the software and its version."""
+    tests: str
+    """What that sentence says was tested, with the paper that states the method."""
     limits: tuple[str, ...]
     """What the certificate does not prove."""
     diagnostics: Mapping[str, Callable[[Opened[P, G]], Explanation]] = field(default_factory=dict)
@@ -175,6 +177,8 @@ class Method(Generic[P, G]):
     """Scores `dev` as if it were the sealed part. It gives None where `dev` has nothing to score."""
     losses: Callable[[Opened[P, G]], pl.DataFrame] | None = None
     """For comparing runs: each test `item`, its `unit` and its `loss`. An item has one name in every run."""
+    predictions: Callable[[Opened[P, G]], pl.DataFrame | None] | None = None
+    """The main table of test evidence, for a user to read."""
     own_spaces: str = ""
     """For comparing runs on different data: why their losses may not be on one scale."""
     key_metrics: tuple[str, ...] = ()

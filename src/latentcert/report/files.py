@@ -2,11 +2,11 @@
 
 from itertools import chain
 
+from latentcert.report.exhibits import RunExhibits
 from latentcert.report.figures.svg import figure_svg
 from latentcert.report.latex import table_latex
 from latentcert.report.page import certificate_page, prepare
 from latentcert.report.spreadsheet import table_csv
-from latentcert.report.tables import derived_tables
 from latentcert.report.text import plain
 from latentcert.schema.certificate import CertificateRecord, Dossier
 from latentcert.schema.exhibits import Figure
@@ -14,12 +14,11 @@ from latentcert.schema.exhibits import Figure
 
 def report_files(certificate: CertificateRecord, dossier: Dossier) -> dict[str, str]:
     """Content by relative path. The same records always give the same text."""
-    taken: set[tuple[str, str]] = set()
-    derived = prepare(derived_tables(certificate), taken)
-    exhibits = prepare(dossier.exhibits, taken)
-    diagnostics = {name: prepare(own, taken) for name, own in dossier.diagnostic_exhibits.items()}
+    named = RunExhibits.of(certificate, dossier)
+    derived, exhibits = prepare(named.derived), prepare(named.evidence)
+    diagnostics = {name: prepare(own) for name, own in named.diagnostics.items()}
     files = {
-        "report.html": certificate_page(certificate, dossier, exhibits, diagnostics),
+        "report.html": certificate_page(certificate, dossier, derived[0], exhibits, diagnostics),
         "methods.txt": "".join(f"{plain(line)}\n" for line in dossier.methods.strip().split("\n")),
     }
     for shown in chain(derived, exhibits, *diagnostics.values()):

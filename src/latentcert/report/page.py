@@ -8,33 +8,31 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from latentcert.claims import reasons
 from latentcert.numerics.digits import digits_apart, number
 from latentcert.report import reading, tables, text, wording
+from latentcert.report.exhibits import named_apart
 from latentcert.report.figures.svg import Drawing, draw_panels
 from latentcert.schema.certificate import CertificateRecord, Dossier
 from latentcert.schema.exhibits import Exhibit, Figure
 
+_SHORT_TABLE = 12
+
 
 @dataclass(frozen=True)
 class Shown:
-    """An exhibit under a name of its own, with its panels drawn."""
+    """An exhibit with its panels drawn."""
 
     exhibit: Exhibit
     drawings: list[Drawing]
 
+    @property
+    def is_long_table(self) -> bool:
+        return not isinstance(self.exhibit, Figure) and len(self.exhibit.rows) > _SHORT_TABLE
 
-def prepare(exhibits: Iterable[Exhibit], taken: set[tuple[str, str]]) -> list[Shown]:
-    """Names are file stems and ids, so one that is in `taken` gets a number. Each is added to it."""
-    shown = []
-    for exhibit in exhibits:
-        name, copy = exhibit.name, 1
-        while (exhibit.kind, name) in taken:
-            copy += 1
-            name = f"{exhibit.name}-{copy}"
-        taken.add((exhibit.kind, name))
-        named = exhibit.model_copy(update={"name": name})
-        shown.append(Shown(named, draw_panels(named) if isinstance(named, Figure) else []))
-    return shown
+
+def prepare(exhibits: Iterable[Exhibit]) -> list[Shown]:
+    return [Shown(exhibit, draw_panels(exhibit) if isinstance(exhibit, Figure) else []) for exhibit in exhibits]
 
 
 def _printable(value: object) -> object:
@@ -51,7 +49,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(reading=reading, tables=tables, text=text, wording=wording)
+    environment.globals.update(reasons=reasons, reading=reading, tables=tables, text=text, wording=wording)
     environment.globals.update(number=number, digits_apart=digits_apart)
     return environment
 
@@ -59,11 +57,14 @@ def _environment() -> Environment:
 def certificate_page(
     certificate: CertificateRecord,
     dossier: Dossier,
+    gates: Shown,
     exhibits: list[Shown],
     diagnostics: dict[str, list[Shown]],
 ) -> str:
     template = _environment().get_template("certificate.html")
-    return template.render(certificate=certificate, dossier=dossier, exhibits=exhibits, diagnostic_exhibits=diagnostics)
+    return template.render(
+        certificate=certificate, dossier=dossier, gates=gates, exhibits=exhibits, diagnostic_exhibits=diagnostics
+    )
 
 
 def exhibit_page(
@@ -81,6 +82,6 @@ def exhibit_page(
         title=title,
         introduction=introduction,
         warnings=warnings,
-        exhibits=prepare(exhibits, set()),
+        exhibits=prepare(named_apart(exhibits, set())),
         links=relative,
     )

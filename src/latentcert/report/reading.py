@@ -1,10 +1,11 @@
 """What a reader should see first in a certificate. Nothing here changes a verdict."""
 
+from latentcert.claims.reasons import deciding, figure_text
 from latentcert.schema.certificate import CertificateRecord, Finding
 from latentcert.schema.claim import Check, Claim, Verdict
 
 
-def top_findings(certificate: CertificateRecord, count: int) -> list[Finding]:
+def top_findings(certificate: CertificateRecord, count: int | None) -> list[Finding]:
     findings = [finding for entry in certificate.diagnostics.values() for finding in entry.findings]
     return sorted(findings, key=lambda finding: -finding.weight)[:count]
 
@@ -28,6 +29,16 @@ def ladder_stop(certificate: CertificateRecord) -> str | None:
         if name in line and claim.verdict != Verdict.SUPPORTED:
             return name
     return None
+
+
+def deciding_figure(certificate: CertificateRecord, name: str, brief: bool = False) -> str:
+    """The figure that a claim's verdict turns on. A headline has that of the parts that share its verdict."""
+    claim = certificate.claims[name]
+    alike = (certificate.claims[part] for part in claim.parts if certificate.claims[part].verdict == claim.verdict)
+    check = deciding([*claim.checks, *(check for part in alike for check in part.checks)])
+    if check is None or (check.passed and claim.verdict != Verdict.SUPPORTED):
+        return ""
+    return figure_text(check, brief)
 
 
 def worst_first(claim: Claim) -> list[Check]:

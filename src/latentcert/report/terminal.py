@@ -7,7 +7,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from latentcert.numerics.digits import digits_apart, number
-from latentcert.report.reading import top_findings
+from latentcert.report.reading import deciding_figure, top_findings
 from latentcert.report.text import cell_text, numeric_columns, plain
 from latentcert.report.wording import HOLDOUTS, STANDINGS, VERDICTS, event_text
 from latentcert.schema.certificate import CertificateRecord
@@ -20,8 +20,14 @@ _STYLES = {
     Verdict.UNTESTABLE: "bold yellow",
     Verdict.NOT_TESTED: "dim",
 }
-_FINDINGS_SHOWN = 3
-_LABEL_WIDTH = 24
+SUMMARY_LINES = 28
+"""With the two that say where the rest is, a summary takes 30."""
+_FINDINGS_SHOWN = 2
+_LABEL_WIDTH, _FACT_WIDTH, _VERDICT_WIDTH, _GAP = 24, 10, 15, 2
+_MORE = "..."
+
+Fact = tuple[str, str]
+"""A label and its text."""
 
 
 def _text(console: Console, text: str, style: str = "") -> Text:
@@ -35,14 +41,14 @@ def _verdict(console: Console, verdict: Verdict) -> Text:
     return Text(f"{symbol}{verdict}", style=_STYLES[verdict])
 
 
-def _print_rows(console: Console, rows: list[list[Text]]) -> None:
+def _print_rows(console: Console, rows: list[list[Text]], one_line: bool = False) -> None:
     """Labels at their full width, then one column of prose that wraps under itself."""
     if not rows:
         return
-    grid = RichTable.grid(padding=(0, 2), expand=True)
+    grid = RichTable.grid(padding=(0, _GAP), expand=True)
     for _ in rows[0][:-1]:
-        grid.add_column(max_width=_LABEL_WIDTH, overflow="fold")
-    grid.add_column(ratio=1, overflow="fold")
+        grid.add_column(max_width=_LABEL_WIDTH, overflow="fold", no_wrap=one_line)
+    grid.add_column(ratio=1, overflow="fold", no_wrap=one_line)
     for row in rows:
         grid.add_row(*row)
     console.print()
@@ -55,19 +61,28 @@ def _reason(claim: Claim) -> str:
     return f"{claim.reason} The papers' checks alone would have said {claim.paper_verdict}."
 
 
-def _facts(certificate: CertificateRecord) -> list[tuple[str, str]]:
-    facts = []
+def _opening(certificate: CertificateRecord) -> list[Fact]:
+    """What must be read with the verdict."""
+    changed = []
     for name, change in certificate.gates_changed.items():
         digits = digits_apart(change.value, change.default)
-        value, default = number(change.value, digits), number(change.default, digits)
-        facts.append(("Changed gate", f"{name} = {value} (default {default})"))
-    if cells := certificate.cells:
+        changed.append(f"{name} = {number(change.value, digits)} (default {number(change.default, digits)})")
+    return [
+        ("Reason", certificate.claims[certificate.headline].reason),
+        *(("Caveat", f"{code}. {text}") for code, text in certificate.caveats.items()),
+        *([("Gates", f"Changed: {'; '.join(changed)}")] if changed else []),
+    ]
+
+
+def _closing(certificate: CertificateRecord, findings: int | None) -> list[Fact]:
+    facts = []
+    if len(cells := certificate.cells) > 1:
         headlines = [cell.claims.get(certificate.headline) for cell in cells]
         passed = sum(claim is not None and claim.verdict == Verdict.SUPPORTED for claim in headlines)
         facts.append(("Sweep", f"{certificate.headline} is supported in {passed} of {len(cells)} cells."))
     for name, event in certificate.events.items():
-        facts.append((f"Event {name}", f"{event.meaning.rstrip('.')}. {event_text(event)}."))
-    for finding in top_findings(certificate, _FINDINGS_SHOWN):
+        facts.append((f"Event {name}", f"{event_text(event)}. {event.meaning.rstrip('.')}."))
+    for finding in top_findings(certificate, findings):
         facts.append(("Why", f"{finding.text} {finding.advice}"))
     for name, diagnostic in certificate.diagnostics.items():
         if diagnostic.status == "failed":
@@ -75,25 +90,23 @@ def _facts(certificate: CertificateRecord) -> list[tuple[str, str]]:
     return facts + [("Note", note) for note in certificate.notes]
 
 
-def print_summary(certificate: CertificateRecord, console: Console) -> None:
+def _label(console: Console, label: str) -> Text:
+    return _text(console, label, "bold yellow" if label == "Caveat" else "bold")
+
+
+def print_details(certificate: CertificateRecord, console: Console) -> None:
     headline = certificate.claims[certificate.headline]
     standing, holdout = STANDINGS[certificate.standing], HOLDOUTS[certificate.unsealed]
+    opening = [
+        *_opening(certificate),
+        ("Method", f"Version {certificate.method_version}"),
+        ("Standing", f"{certificate.standing}. {standing.meaning}"),
+        ("Holdout", f"{holdout.word}. {holdout.meaning}"),
+    ]
     console.print(_text(console, certificate.title, "bold"))
     console.print(_text(console, headline.question))
-    _print_rows(
-        console,
-        [
-            [Text("Verdict"), _verdict(console, headline.verdict)],
-            [Text("Reason"), _text(console, headline.reason)],
-            *(
-                [Text("Caveat", "bold yellow"), _text(console, f"{code}. {text}")]
-                for code, text in certificate.caveats.items()
-            ),
-            [Text("Method"), Text(f"Version {certificate.method_version}")],
-            [Text("Standing"), _text(console, f"{certificate.standing}. {standing.meaning}")],
-            [Text("Holdout"), _text(console, f"{holdout.word}. {holdout.meaning}")],
-        ],
-    )
+    verdict = [_label(console, "Verdict"), _verdict(console, headline.verdict)]
+    _print_rows(console, [verdict, *([_label(console, label), _text(console, fact)] for label, fact in opening)])
     _print_rows(
         console,
         [
@@ -102,9 +115,70 @@ def print_summary(certificate: CertificateRecord, console: Console) -> None:
         ],
     )
     _print_rows(
-        console,
-        [[_text(console, label, "bold"), _text(console, fact)] for label, fact in _facts(certificate)],
+        console, [[_label(console, label), _text(console, fact)] for label, fact in _closing(certificate, None)]
     )
+
+
+def print_summary(certificate: CertificateRecord, console: Console) -> None:
+    """The verdict and each claim's deciding figure, with as much of the rest as fits in `SUMMARY_LINES`."""
+    claims = {name: claim for name, claim in certificate.claims.items() if name != certificate.headline}
+    holdout = HOLDOUTS[certificate.unsealed].word.lower()
+    standing = f"{certificate.standing}; holdout {holdout}; method version {certificate.method_version}"
+    opening = [*_opening(certificate), ("Standing", standing)]
+    # The title, the verdict and three blank lines are the others.
+    room = SUMMARY_LINES - len(claims) - 5
+    opened = _within(console, opening, room)
+    closed = _whole_within(console, _closing(certificate, _FINDINGS_SHOWN), room - len(opened))
+
+    console.print(_cut(console, certificate.title, console.width, "bold"))
+    verdict = _verdict(console, certificate.claims[certificate.headline].verdict)
+    _print_rows(console, [[_label(console, "Verdict".ljust(_FACT_WIDTH)), verdict], *opened], one_line=True)
+    width = console.width - min(max(map(len, claims), default=0), _LABEL_WIDTH) - _VERDICT_WIDTH - 2 * _GAP
+    rows = [
+        [
+            _cut(console, name, _LABEL_WIDTH),
+            _verdict(console, claim.verdict),
+            _cut(console, deciding_figure(certificate, name, brief=True) or claim.reason, width),
+        ]
+        for name, claim in claims.items()
+    ]
+    _print_rows(console, rows, one_line=True)
+    _print_rows(console, closed, one_line=True)
+
+
+def _cut(console: Console, text: str, width: int, style: str = "") -> Text:
+    line = _text(console, text, style)
+    if line.cell_len > width:
+        line.truncate(max(width - len(_MORE), 0), overflow="crop")
+        line.append(_MORE)
+    return line
+
+
+def _wrapped(console: Console, fact: Fact, most: int | None = None) -> list[list[Text]]:
+    """A row for each line."""
+    width = max(console.width - _FACT_WIDTH - _GAP, 1)
+    lines = list(_text(console, fact[1]).wrap(console, width, overflow="fold"))
+    if most is not None and len(lines) > most:
+        lines[most - 1 :] = [_cut(console, " ".join(line.plain.strip() for line in lines[most - 1 :]), width)]
+    label = _label(console, fact[0][:_FACT_WIDTH].ljust(_FACT_WIDTH))
+    return [[Text() if at else label, line] for at, line in enumerate(lines)]
+
+
+def _within(console: Console, facts: list[Fact], room: int) -> list[list[Text]]:
+    """Every fact, with the longest cut short until they fit."""
+    for most in range(room, 0, -1):
+        if len(rows := [row for fact in facts for row in _wrapped(console, fact, most)]) <= room:
+            break
+    return rows
+
+
+def _whole_within(console: Console, facts: list[Fact], room: int) -> list[list[Text]]:
+    """Those of the facts that fit whole, the earlier first."""
+    rows: list[list[Text]] = []
+    for fact in facts:
+        if len(rows) + len(lines := _wrapped(console, fact)) <= room:
+            rows += lines
+    return rows
 
 
 def _column_blocks(table: Table, room: int) -> list[list[int]]:

@@ -43,6 +43,6 @@ def action_effect(
     each_step = [at for step in judged for at in responses(step, step + 1)]
     return joined(
         effect_checks("effect", effects if rollouts.counted.any() else None, gates, rollouts.cell.seed),
-        missed_checks("missed", state, responses(1, horizon), gates),
-        missed_checks("missed_step", state, each_step, gates),
+        missed_checks("missed", "first action's effect missed", state, responses(1, horizon), gates),
+        missed_checks("missed_step", "any action's effect missed", state, each_step, gates),
     )

@@ -5,7 +5,7 @@ from latentcert.method.contract import Method
 from latentcert.rollout.calibration import TRIALS
 from latentcert.rollout.diagnostics import alignment, fitted, true_state
 from latentcert.rollout.fitting import fit
-from latentcert.rollout.scoring import RULES, score_dev, score_development, score_test, start_losses
+from latentcert.rollout.scoring import RULES, score_dev, score_development, score_test, start_losses, step_predictions
 from latentcert.rollout.settings import RolloutCell, RolloutGates, RolloutProtocol
 
 
@@ -15,7 +15,7 @@ def _describe(cell: RolloutCell) -> str:
     sampled = f", averaging {protocol.samples} samples" if own and own.model and protocol.samples > 1 else ""
     reader = "our own readout" if own and own.readout else "a linear reader fitted on true training representations"
     return (
-        f"We tested rollouts with latentcert (method version 2). {model} rolled out for {protocol.horizon} steps from "
+        f"{model} rolled out for {protocol.horizon} steps from "
         f"starts in held-out episodes, with a history of {protocol.history}{sampled}, and the state was read by "
         f"{reader}. Splits, gates and input hashes were frozen before the test episodes were opened. Every changing "
         f"variable had to be read from true representations with a score of at least {gates.probe:g}, and at the last "
@@ -39,10 +39,12 @@ _SECOND = Method(
     diagnostics={"alignment": alignment, "fitted": fitted, "true_state": true_state},
     cheap=("alignment", "fitted", "true_state"),
     losses=start_losses,
+    predictions=step_predictions,
     key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
     trials=TRIALS,
     reads=frozenset({"label_variables", "sites_unlike_state"}),
     describe=_describe,
+    tests="rollouts",
     limits=(
         "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "
         "like those held out. A planner may seek out others, where the model is wrong.",

@@ -51,7 +51,8 @@ class Rollouts:
             if count < gates.min_units
             else "Try another horizon, or hold out more."
         )
-        return [change_checks("change", self.state, found, gates, advice) for found in self.changes]
+        steps = enumerate(self.changes, start=1)
+        return [change_checks("change", self.state, found, gates, f" by step {at}", advice) for at, found in steps]
 
     @property
     def reach(self) -> int:

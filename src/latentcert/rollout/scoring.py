@@ -12,6 +12,7 @@ from latentcert.dynamics.availability import NO_STATE, STATE_AVAILABLE, Readings
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.informative import INFORMATIVE, informative_checks
 from latentcert.dynamics.last_action import add_last_action
+from latentcert.dynamics.predictions import as_predictions
 from latentcert.rollout.action_effect import action_effect
 from latentcert.rollout.evidence import Evaluation
 from latentcert.rollout.figures import latent_figure, state_figures
@@ -163,6 +164,12 @@ def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -
         return code.judged(held, evaluation.windows[:, history + step - 1], evaluation.cell.gates.min_units)
 
     return {"state_change": (checks, metrics), "action_effect": action_effect(rollouts, overlap, actions)}
+
+
+def step_predictions(opened: OpenedRollout) -> pl.DataFrame | None:
+    if (steps := opened.earlier["test"].tables.get("steps")) is None:
+        return None
+    return as_predictions(steps, opened.parts["test"].tables["observations"], Fitted.from_bundle(opened.fitted).state)
 
 
 def start_losses(opened: OpenedRollout) -> pl.DataFrame:

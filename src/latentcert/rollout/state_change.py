@@ -13,6 +13,7 @@ from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
 
 _CONSTANT = 1e-12
+_MEASURES = {"throughout": "change captured on the way", "kept": "still state kept"}
 
 
 def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
@@ -24,7 +25,6 @@ def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
         if len(rollouts.state) > 1:
             metrics |= {f"captured.{step}.{name}": value for name, value in captured.items()}
     metrics["captured"] = metrics[f"captured.{horizon}"]
-    # The worst comes first, since a reason names the first check that fails.
     checks = sorted(rollouts.change_checks[-1], key=lambda made: np.inf if made.value is None else made.value)
     checks = [made.model_copy(update={"scope": made.scope | {"step": str(horizon)}}) for made in checks]
     for name, fails, ratios in (
@@ -46,6 +46,8 @@ def _share_check(rollouts: Rollouts, name: str, fails: str, variable: Variable, 
         rollouts.cell.gates.captured,
         origin="ours",
         scope=state.scope(variable),
+        measure=_MEASURES[name],
+        form="percent",
         fails=fails.format(state.called(variable)),
         interval=figure_interval(bounded_ratio, terms, rollouts.units, rollouts.cell.seed),
     )
@@ -80,6 +82,6 @@ def first_failure(rollouts: Rollouts) -> str:
     for step, checks in failures:
         if failed := [made for made in checks if made.passed is False]:
             worst = min(failed, key=lambda made: made.value or 0.0)
-            name = f'"{worst.scope["variable"]}"' if worst.scope else "The state"
+            name = f'The variable "{worst.scope["variable"]}"' if worst.scope else "The state"
             return f"{name} first fails at step {step}, and the reach is {reach} step{'s' * (reach != 1)}."
     return ""

@@ -12,16 +12,18 @@ from latentcert.schema.base import Json, Record
 from latentcert.schema.certificate import CertificateRecord
 from latentcert.schema.errors import InputError, listed
 from latentcert.schema.exhibits import Row, Table
-from latentcert.work.scheduler import Scheduler
 
 
-class Comparison(Record):
+class ComparisonRecord(Record):
     table: Table
+    """Each run's standing, verdicts, caveats and key figures. It has `columns` and `rows`."""
     paired: Table
+    """Each later run's difference in loss from the first, on the test items that they share."""
     warnings: list[str]
+    """Where the runs differ in their gates, protocols or data, and their caveats."""
 
 
-def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparison:
+def side_by_side(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> ComparisonRecord:
     """Each run is set against the first."""
     records = [record for _, record in runs.values()]
     if len(kinds := sorted({record.certificate for record in records})) > 1:
@@ -60,7 +62,7 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
         "A sweep gives its first primary cell."
     )
     columns = ["run", "items", "units", "difference", "low", "high", "p"]
-    return Comparison(
+    return ComparisonRecord(
         table=Table(name="runs", title="Side by side", columns=["", *runs], rows=rows),
         paired=Table(name="paired", title="Paired differences", caption=caption, columns=columns, rows=paired),
         warnings=warnings,
@@ -68,9 +70,7 @@ def compare(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> Comparis
 
 
 def _losses(run: StoredRun) -> pl.DataFrame | None:
-    step = run.step(sealed=True)
-    method = step.method
-    return method.losses(step.opened(Scheduler())) if method.losses and method.sealed[-1] in step.earlier else None
+    return run.test_rows(lambda method: method.losses)
 
 
 def _paired(shared: pl.DataFrame) -> Sequence[int | float]:

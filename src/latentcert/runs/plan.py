@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,11 @@ class Plan:
     @property
     def methods(self) -> str:
         first = self.first_primary
-        return " ".join(filter(None, [self.method.describe(first.cell), first.inventory.methods, self._sweep_sentence]))
+        software = f"latentcert {metadata.version('latentcert')} (method version {self.version})"
+        opening = f"We tested {self.method.tests} with {software}."
+        return " ".join(
+            filter(None, [opening, self.method.describe(first.cell), first.inventory.methods, self._sweep_sentence])
+        )
 
     @property
     def _sweep_sentence(self) -> str:

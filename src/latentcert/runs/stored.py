@@ -1,16 +1,23 @@
 """Reading a finished run."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import polars as pl
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.method.contract import OPEN_PARTS, Cell
+from latentcert.method.contract import OPEN_PARTS, Cell, Method, Opened
 from latentcert.runs.folder import FROZEN, LEDGER, RunFolder, verify_files
 from latentcert.runs.freezing import frozen_version, read_frozen
 from latentcert.runs.registry import find_method
 from latentcert.runs.steps import Step
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
+from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import load_bundle
+
+Rows = Callable[[Opened[Any, Any]], pl.DataFrame | None]
 
 
 class StoredRun:
@@ -41,6 +48,12 @@ class StoredRun:
             self._folder.place_of("fitted", index),
             self._folder.places("scored", index, (DEVELOPMENT, *stages)),
         )
+
+    def test_rows(self, table: Callable[[Method[Any, Any]], Rows | None]) -> pl.DataFrame | None:
+        """One of a method's tables of the first primary cell's test items. None where they stayed sealed."""
+        step = self.step(sealed=True)
+        rows = table(step.method)
+        return rows(step.opened(Scheduler())) if rows and step.method.sealed[-1] in step.earlier else None
 
     def bundle(self, event: str, cell: int | None = None, subject: str = "") -> Bundle:
         """What the ledger recorded, held to its digest. The default cell is the first primary one."""

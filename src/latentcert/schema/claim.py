@@ -9,6 +9,7 @@ from latentcert.schema.base import Record
 
 Operator = Literal["<", "<=", ">", ">=", "=="]
 Origin = Literal["paper", "ours"]
+Form = Literal["number", "percent", "p"]
 
 
 class Verdict(StrEnum):
@@ -39,8 +40,14 @@ class Check(Record):
     """The gate."""
     passed: bool | None
     """Null where the figure cannot be computed."""
+    measure: str = ""
+    """The figure's name in plain words, such as `probe accuracy`."""
+    form: Form = "number"
+    """How the figure is written: as it is, as a percentage, or as a p-value."""
     note: str = ""
     """What a failure means, or what would make the check computable."""
+    advice: str = ""
+    """What to try after a failure."""
     prerequisite: bool = False
     """If true, a failure leaves the claim NOT_TESTED: the experiment could not be made."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from latentcert.schema.base import Record
+from latentcert.schema.claim import Verdict
 
 
 class Series(Record):
@@ -81,7 +82,36 @@ class Arrows(Record):
     predicted: list[Point]
 
 
-Panel = Annotated[Dots | Lines | Grid | Arrows, Field(discriminator="kind")]
+class Margin(Record):
+    """The checks of one kind, each by how far it lies on the passing side of its gate."""
+
+    label: str
+    value: str
+    gate: str
+    """As text, those of the worst check. Where none was computed, `value` says so."""
+    margins: list[tuple[float, bool]]
+    """Each check's, with whether it passed. The worst is first."""
+    interval: tuple[float, float] | None = None
+    """The worst check's, as margins."""
+
+
+class ClaimMargins(Record):
+    name: str
+    verdict: Verdict
+    side_branch: bool
+    rows: list[Margin]
+
+
+class Margins(Record):
+    """Gated values, a row each, on scales that put all their gates on one line."""
+
+    kind: Literal["margins"] = "margins"
+    title: str = ""
+    axis: str = "gated values"
+    claims: list[ClaimMargins]
+
+
+Panel = Annotated[Dots | Lines | Grid | Arrows | Margins, Field(discriminator="kind")]
 
 
 class Figure(Record):

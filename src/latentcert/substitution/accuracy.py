@@ -24,6 +24,10 @@ def scope_of(branch: Branch) -> dict[str, str]:
     return {"modality": branch[0], "panel": str(branch[1])}
 
 
+def _called(branch: Branch) -> str:
+    return f'"{branch[0]}" (panel {branch[1]})'
+
+
 @dataclass(frozen=True)
 class Responses:
     """One split's decoded and measured responses, as points in the bridge."""
@@ -78,7 +82,6 @@ class Responses:
         return each | {f"floor.{split}": self.nmmse(self.off_chart)}
 
     def nmmse_checks(self, gate: float) -> list[Check]:
-        fails = "A branch predicts the measured responses no better than the population's response does"
         return [
             check(
                 "nmmse",
@@ -87,7 +90,8 @@ class Responses:
                 gate,
                 origin="paper",
                 scope=scope_of(branch),
-                fails=fails,
+                measure="NMMSE",
+                fails=f"The sensor {_called(branch)} leaves too much of the differences between entities unexplained",
                 lacks=_NO_VARIATION,
             )
             for branch, points in self.decoded.items()
@@ -95,7 +99,6 @@ class Responses:
 
 
 def accuracy_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
-    fails = "A branch's gain over the population's response could be chance"
     return test.nmmse_checks(cell.gates.test_nmmse) + [
         beats(
             "beats_population",
@@ -104,7 +107,8 @@ def accuracy_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
             cell.seed,
             origin="ours",
             scope=scope_of(branch),
-            fails=fails,
+            control="the average entity",
+            fails=f"What the sensor {_called(branch)} gains over the average entity's response could be chance",
         )
         for branch, points in test.decoded.items()
     ]
@@ -128,7 +132,6 @@ def within_category_checks(cell: SubstitutionCell, test: Responses) -> list[Chec
     ):
         lacks = f"Only {shuffled} test units share a category with another entity, too few to permute. Hold out more."
         return [untestable("permutation", lacks, origin="ours")]
-    fails = "A branch's decoded responses fit another entity of the same category as well as their own"
     return [
         check(
             "permutation",
@@ -137,7 +140,9 @@ def within_category_checks(cell: SubstitutionCell, test: Responses) -> list[Chec
             cell.gates.alpha,
             origin="ours",
             scope=scope_of(branch),
-            fails=fails,
+            measure="p against its category",
+            form="p",
+            fails=f"What the sensor {_called(branch)} predicts fits others of an entity's category as well as itself",
         )
         for branch, points in test.decoded.items()
     ]

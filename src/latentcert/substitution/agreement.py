@@ -56,7 +56,8 @@ def agreement_checks(cell: SubstitutionCell, rows: pl.DataFrame) -> list[Check]:
                 gate * wrong,
                 origin="paper",
                 scope=scope,
-                fails="Two sensors of one entity agree no better than those of two entities",
+                measure="distance vs two entities",
+                fails=f'"{a}" and "{b}" agree no better on one entity than on two different ones',
             ),
             check(
                 "same_under_population",
@@ -65,7 +66,8 @@ def agreement_checks(cell: SubstitutionCell, rows: pl.DataFrame) -> list[Check]:
                 gate * population,
                 origin="paper",
                 scope=scope,
-                fails="Two sensors of one entity are further apart than each is from the population's response",
+                measure="distance vs the average",
+                fails=f'On one entity, "{a}" and "{b}" are further apart than each is from the average entity',
             ),
         ]
     return checks

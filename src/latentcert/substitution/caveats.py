@@ -110,7 +110,9 @@ def _add_category_only(cell: SubstitutionCell, held: Held, test: Responses, with
     errors = np.array([by_name[name] for name in test.entities["entity"]])
     found.metrics["nmmse.category_mean"] = test.nmmse(errors)
     advantages = (unit_means(errors - test.errors(points), test.groups) for points in test.decoded.values())
-    beaten = all_pass(beats("", each, cell.gates, cell.seed, origin="ours", fails="") for each in advantages)
+    beaten = all_pass(
+        beats("", each, cell.gates, cell.seed, origin="ours", control="", fails="") for each in advantages
+    )
     if within.verdict != Verdict.SUPPORTED and not beaten:
         found.caveats["category_only"] = (
             "Nothing shows that the sensors know more of an entity than its category: not every branch beats the "

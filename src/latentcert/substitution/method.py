@@ -75,7 +75,7 @@ def _repeats(repeats: int | list[int] | None) -> str:
     )
 
 
-def _describe(version: int, cell: SubstitutionCell) -> str:
+def _describe(cell: SubstitutionCell) -> str:
     protocol, gates = cell.protocol, cell.gates
     scored = f"{len(protocol.bridge)} fixed queries" if protocol.bridge else "the queries"
     folds, before = "", " before the test evidence was opened"
@@ -88,7 +88,7 @@ def _describe(version: int, cell: SubstitutionCell) -> str:
             "each check pooled all entities' held-out losses. Every entity was open to some fit."
         )
     return (
-        f"We tested substitution with latentcert (method version {version}). The training entities' standardised "
+        "The training entities' standardised "
         f"{protocol.response} responses ({_repeats(protocol.response_repeat)}) gave a basis of rank at most "
         f"{protocol.basis_rank} and a chart of rank at most {protocol.chart_rank}, which were then frozen. For each "
         f"modality and each of two disjoint panels ({len(protocol.panel_queries)} queries in all, from "
@@ -119,7 +119,9 @@ _FIRST = Method(
         "distance.wrong",
         "distance.population",
     ),
-    describe=partial(_describe, 1),
+    describe=_describe,
+    tests="substitution (Tan et al., arXiv:2608.19492)",
+    predictions=lambda opened: opened.earlier["test_responses"].tables["errors"],
     limits=(
         "It holds for this apparatus, these queries and entities like those held out.",
         "The sensors are shown to agree on what the low-rank chart keeps, and to beat the population. "
@@ -136,7 +138,6 @@ _SECOND = replace(
         "test_evidence": second.score_evidence,
         "test_responses": partial(second.score_responses, _SECOND_RULES),
     },
-    describe=partial(_describe, 2),
     diagnostics={"queries": queries},
     cheap=("queries",),
     reads=frozenset({"sampled_answers", "plain_features", "measurements_as_used"}),

@@ -62,10 +62,10 @@ def behaviour_checks(cell: ClosureCell, held: Forest) -> ChecksAndMetrics:
                 cell.gates.behaviour,
                 origin="paper" if name in _DEPTHS else "ours",
                 scope={"condition": name},
-                fails=(
-                    "The model itself does not answer well enough. Try a stronger model, or for prompts a "
-                    "few-shot prefix"
-                ),
+                measure="accuracy",
+                form="percent",
+                fails=f'The model itself does not answer well enough in the condition "{name}"',
+                advice="Try a stronger model, or for prompts a few-shot prefix.",
                 lacks=f'No test prompt in the condition "{name}" has an answer. Fill them in.',
             )
         )

@@ -96,13 +96,16 @@ def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetr
     low, high = bootstrap_interval(effects, cell.seed)
     fails = "Patching in the target state moves the answer no more than a wrong state does"
     checks = [
-        beats("beats_wrong_donor", effects, cell.gates, cell.seed, origin="paper", fails=fails),
+        beats(
+            "beats_wrong_donor", effects, cell.gates, cell.seed, origin="paper", control="a wrong state", fails=fails
+        ),
         check(
             "effect",
             effects.mean(),
             ">=",
             cell.gates.causal_effect,
             origin="ours",
+            measure="effect in logits",
             fails="Patching in the target state hardly moves the answer",
         ),
     ]

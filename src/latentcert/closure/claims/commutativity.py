@@ -78,8 +78,8 @@ def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Checks
         return [untestable("rank_test", lacks, origin="ours")], metrics
     fails = "The maps' commutators do not set the pairs that commute apart from those that do not"
     return [
-        check("auroc", area, ">=", cell.gates.commutator_auroc, origin="paper", fails=fails),
-        check("rank_test", p, "<", cell.gates.alpha, origin="ours", fails=fails),
+        check("auroc", area, ">=", cell.gates.commutator_auroc, origin="paper", measure="AUROC", fails=fails),
+        check("rank_test", p, "<", cell.gates.alpha, origin="ours", measure="p of the ranking", form="p", fails=fails),
     ], metrics
 
 
@@ -96,13 +96,16 @@ def _matched_checks(cell: ClosureCell, rows: pl.DataFrame, triples: Sequence[Seq
     size = effect_size(differences)
     fails = "Actions on one entity commute no less than their matched actions on two"
     return [
-        beats("beats_matched", differences, cell.gates, cell.seed, origin="paper", fails=fails),
+        beats(
+            "beats_matched", differences, cell.gates, cell.seed, origin="paper", control="matched pairs", fails=fails
+        ),
         check(
             "effect_size",
             size,
             ">=",
             cell.gates.commutator_effect,
             origin="ours",
+            measure="effect size",
             fails=fails,
             lacks="An effect size needs two or more units. Hold out more.",
         ),

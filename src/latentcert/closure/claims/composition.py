@@ -30,7 +30,7 @@ def composition_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
     error = metric.overall(rows, "map")
     if error is None:
         return [untestable("error", _why_no_error(paths, rows))], {}
-    fails = "Two maps applied in turn land too far from the natural two-step endpoint"
+    fails = "Two predicted steps in a row land too far from where the real ones do"
     checks = [
         check(
             "error",
@@ -38,6 +38,7 @@ def composition_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
             "<",
             cell.gates.composition_error,
             origin="paper",
+            measure="two-step error",
             fails=fails,
             interval=evidence.error_interval(rows),
         )
@@ -76,7 +77,11 @@ def direct_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
         return [], metrics
     fails = "The composed maps are far from a map fitted on the two actions directly"
     gate, interval = evidence.cell.gates.direct_gap, evidence.error_interval(rows, "direct_gap")
-    return [check("direct_gap", gap, "<", gate, origin="paper", fails=fails, interval=interval)], metrics
+    return [
+        check(
+            "direct_gap", gap, "<", gate, origin="paper", measure="gap to a direct map", fails=fails, interval=interval
+        )
+    ], metrics
 
 
 def pooled_order_gain(evidence: SiteEvidence, rows: pl.DataFrame) -> tuple[float | None, Interval]:
@@ -126,8 +131,18 @@ def order_checks(
         metrics |= {"composition.order_advantage.low": low, "composition.order_advantage.high": high}
     if not gated:
         return [], metrics
-    fails = "The right order does not beat the reversed order"
-    checks = [beats("beats_reversed", advantages, cell.gates, cell.seed, origin="paper", fails=fails)]
+    fails = "Two steps in the right order are not shown to predict better than in the reverse order"
+    checks = [
+        beats(
+            "beats_reversed",
+            advantages,
+            cell.gates,
+            cell.seed,
+            origin="paper",
+            control="the reverse order",
+            fails=fails,
+        )
+    ]
     if state_available:
         fails = "The probe reads the end state about as well from the reversed order"
         checks.append(
@@ -137,6 +152,7 @@ def order_checks(
                 ">=",
                 cell.gates.order_probe_gain,
                 origin="paper",
+                measure="gain over the reverse order",
                 fails=fails,
                 interval=interval,
             )
@@ -160,6 +176,7 @@ def overwrite_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
         "<=",
         cell.gates.overwrite_slack,
         origin="ours",
+        measure="cost of an overwritten step",
         fails=fails,
         lacks=_NEEDS_CALLABLE,
         interval=interval,

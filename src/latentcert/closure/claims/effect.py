@@ -133,4 +133,4 @@ def _missed_guard(evidence: SiteEvidence, tables: list[pl.DataFrame]) -> ChecksA
                 actions, unforetold, start, end, evidence.state.from_columns("read", rows), rows["unit"].to_numpy()
             )
         )
-    return missed_checks("guard_missed", evidence.state, steps, gates)
+    return missed_checks("guard_missed", "action's effect missed", evidence.state, steps, gates)

@@ -10,13 +10,16 @@ from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
 
 TABLES = {"one_step": "steps", "composition": "paths"}
+_WALKS = {"one_step": "a predicted step", "composition": "two predicted steps"}
 _BLIND = {
     "guard_action": (
         "wrong_action",
+        "error ÷ a wrong action's",
         "The predictor does about as well when it is told the wrong action, so it follows a drift",
     ),
     "guard_shared": (
         "shared",
+        "error ÷ a blind map's",
         "One map that is blind to the action does about as well, so the maps follow a drift, not the actions",
     ),
 }
@@ -31,11 +34,11 @@ def blind_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
 
     # A curved predictor can beat the affine action-blind map while it ignores the action.
     for name in _BLIND if evidence.evaluation.endpoints.dynamics is not None else ["guard_shared"]:
-        control, fails = _BLIND[name]
+        control, measure, fails = _BLIND[name]
         if (ratio := metric.rms_ratio(rows, control)) is not None:
             terms = [*metric.rms.terms(rows, "map"), metric.rms.terms(rows, control)[0]]
             interval, gate = evidence.interval(floored_ratio, terms, rows), evidence.cell.gates.shared_ratio
-            checks.append(check(name, ratio, "<", gate, origin="ours", fails=fails, interval=interval))
+            checks.append(check(name, ratio, "<", gate, origin="ours", measure=measure, fails=fails, interval=interval))
     return checks, {f"{claim}.shared_ratio": metric.rms_ratio(rows, "shared")}
 
 
@@ -43,7 +46,9 @@ def pooled_state_guard(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
     """The maps land in the right state."""
     read = read_score(evidence.kept(TABLES[claim]), "read")
     fails = "The probe cannot read the true end state from the predicted endpoint, so the maps miss the state"
-    made = check("guard_state", read, ">=", evidence.cell.gates.probe, origin="ours", fails=fails)
+    made = check(
+        "guard_state", read, ">=", evidence.cell.gates.probe, origin="ours", measure="end state's score", fails=fails
+    )
     return [made], {f"{claim}.probe": read}
 
 
@@ -59,7 +64,9 @@ def variable_state_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetric
             cell.gates.probe,
             origin="ours",
             scope=state.scope(variable),
-            fails=f"The true value of {state.called(variable)} cannot be read from the predicted endpoint",
+            measure=f"end state's {variable.score_name}",
+            form=variable.score_form,
+            fails=f"The true value of {state.called(variable)} cannot be read after {_WALKS[claim]}",
             interval=score_interval(variable, read, truth, rows["unit"].to_numpy(), cell.seed),
         )
         for gated, (variable, read, truth) in zip(gated_variables(evidence), each, strict=True)
@@ -84,7 +91,8 @@ def change_guards(evidence: SiteEvidence, claim: str, found: list[Change]) -> Ch
     metrics: Metrics = {f"{claim}.captured": min(captured.values(), default=None)}
     if len(evidence.state) > 1:
         metrics |= {f"{claim}.captured.{name}": value for name, value in captured.items()}
-    return change_checks("guard_change", evidence.state, found, evidence.cell.gates), metrics
+    when = " over two steps" if claim == "composition" else ""
+    return change_checks("guard_change", evidence.state, found, evidence.cell.gates, when), metrics
 
 
 def unfelt_actions(evidence: SiteEvidence) -> list[Check]:

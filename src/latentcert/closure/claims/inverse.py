@@ -47,7 +47,8 @@ def inverse_checks(evidence: SiteEvidence, scaffold: str | None) -> ChecksAndMet
             origin="paper",
             scope={"action": action},
             interval=evidence.error_interval(rows.filter(key=action), "map", relative) if action in errors else None,
-            fails="An action's map and then its inverse's do not lead back to the start",
+            measure="round trip's error",
+            fails=f'The maps of "{action}" and then "{undo}" do not lead back to the start',
             lacks=(
                 f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.'
             ),
@@ -75,6 +76,8 @@ def inverse_checks(evidence: SiteEvidence, scaffold: str | None) -> ChecksAndMet
                 cell.gates.behaviour,
                 origin="paper",
                 prerequisite=True,
+                measure="accuracy on undoing",
+                form="percent",
                 fails="The model itself cannot follow an action and its undoing, so there is no inverse to look for",
                 lacks="No test prompt holds an action and then its inverse. Add some, with answers.",
             )

@@ -10,9 +10,9 @@ from latentcert.schema.claim import Check
 
 CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
 _UNBEATEN = {
-    "identity": "The map does not beat leaving the representation as it is",
-    "random": "The map does not beat one fitted on shuffled displacements",
-    "translation": "The map does not beat adding the action's mean displacement",
+    "identity": ("staying put", "leaving the representation as it is"),
+    "random": ("a shuffled map", "a map fitted on shuffled steps"),
+    "translation": ("a plain shift", "adding the action's average step"),
 }
 
 
@@ -42,10 +42,18 @@ def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> 
         return [untestable("error", lacks, scope)]
     translation = metric.overall(rows, "translation")
     waived = translation is not None and translation < gate
-    fails = "An action's map lands too far from the natural endpoints of unseen starts"
+    stepped = "A predicted step" if evidence.evaluation.held.inputs is not None else f'A predicted step of "{action}"'
     return [
         check(
-            "error", error, "<", gate, origin="paper", scope=scope, fails=fails, interval=evidence.error_interval(rows)
+            "error",
+            error,
+            "<",
+            gate,
+            origin="paper",
+            scope=scope,
+            measure="error",
+            fails=f"{stepped} lands too far from where the real one does",
+            interval=evidence.error_interval(rows),
         ),
         *(
             beats(
@@ -55,9 +63,10 @@ def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> 
                 cell.seed,
                 origin="paper",
                 scope=scope,
-                fails=why,
+                control=control,
+                fails=f"{stepped} is not shown to be better than {spelt}",
             )
-            for name, why in _UNBEATEN.items()
+            for name, (control, spelt) in _UNBEATEN.items()
             if name == "identity" or not waived
         ),
     ]

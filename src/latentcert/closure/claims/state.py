@@ -7,7 +7,7 @@ import polars as pl
 
 from latentcert.claims.checks import ChecksAndMetrics, check, untestable
 from latentcert.closure.evidence import SiteEvidence, read_score
-from latentcert.dynamics.availability import NO_STATE, Readings, availability_checks
+from latentcert.dynamics.availability import NO_STATE, Readings, availability_checks, on_rows
 from latentcert.schema.base import Array
 
 Stratum = dict[str, str] | None
@@ -37,11 +37,11 @@ def pooled_probe_checks(evidence: SiteEvidence, rows: pl.DataFrame, stratum: Str
     score, control = read_score(rows, "read"), read_score(rows, "permuted_read")
     lacks = "The state does not vary on the test rows. Hold out more states."
     gated = partial(check, origin="ours" if stratum else "paper", scope=stratum, lacks=lacks)
-    unread = f"A linear probe cannot read the state{' in one stratum' if stratum else ''}"
-    chance = f"{'In one stratum, the' if stratum else 'The'} probe does no better than one fitted on permuted labels"
+    unread = f"A linear probe cannot read the state{on_rows(stratum)}"
+    chance = f"The probe reads the state{on_rows(stratum)} no better than one fitted on shuffled states"
     checks = [
-        gated("probe", score, ">=", evidence.cell.gates.probe, fails=unread),
-        gated("probe_over_permuted", score, ">", control, fails=chance),
+        gated("probe", score, ">=", evidence.cell.gates.probe, measure="probe score", fails=unread),
+        gated("probe_over_permuted", score, ">", control, measure="score against shuffled states", fails=chance),
     ]
     return checks, {"probe.accuracy": score, "probe.control": control}
 

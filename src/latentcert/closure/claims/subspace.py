@@ -5,17 +5,24 @@ from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.numerics.digits import number
 
-_NONE = (
-    "No part of the representation is closed: affine maps predict no direction from itself and its like. "
-    "Try another site or more steps of the rarest action, and bring columns of very different sizes to one scale"
-)
+_NONE = "No part of the representation is closed: affine maps predict no direction from itself and its like"
+_ADVICE = "Try another site or more steps of the rarest action, and bring columns of very different sizes to one scale."
 
 
 def subspace_checks(fit: SiteFit) -> ChecksAndMetrics:
     """For `informative`."""
     if fit.subspace is None:
         return [], {}
-    made = check("subspace_rank", fit.subspace.rank, ">=", 1, origin="ours", fails=_NONE)
+    made = check(
+        "subspace_rank",
+        fit.subspace.rank,
+        ">=",
+        1,
+        origin="ours",
+        measure="closed dimensions",
+        fails=_NONE,
+        advice=_ADVICE,
+    )
     return [made], {"subspace.rank": fit.subspace.rank, "subspace.variance": fit.subspace_variance}
 
 

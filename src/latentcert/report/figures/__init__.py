@@ -1,1 +1,1 @@
-"""Panels as SVG. Sizes are in points, and each panel is laid out by hand so that it is drawn only once."""
+"""Panels, for matplotlib and as SVG. Sizes are in points. Layout is by hand, so that each is drawn only once."""

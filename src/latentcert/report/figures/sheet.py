@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.transforms import Affine2D
+from matplotlib.transforms import Affine2D, Bbox
 
 from latentcert.report.figures.lettering import LEADING, SIZE, width_of, wrap
 
@@ -25,13 +25,13 @@ class Key(NamedTuple):
 
 
 class Sheet:
-    """Coordinates are points from the top left corner. `top` is the first free line."""
+    """Coordinates are points from its top left corner, at (x, y) in the figure. `top` is the first free line."""
 
-    def __init__(self) -> None:
-        self.figure = Figure(dpi=72)
-        self.top = EDGE
-        # The height is known only at the end, when `finish` moves everything into place.
-        self._points = Affine2D().scale(1, -1)
+    def __init__(self, figure: Figure, x: float, y: float) -> None:
+        self.figure, self.top = figure, EDGE
+        # The figure's size is known only at the end, when `finish` moves everything into place.
+        self._shares = Affine2D().translate(x, y)
+        self._points = self._shares + figure.transFigure
         self._plots: list[tuple[Axes, float, float, float, float]] = []
 
     def write(self, x: float, y: float, text: str, **style: Any) -> None:
@@ -79,10 +79,12 @@ class Sheet:
         self.top += height
         return axes
 
-    def finish(self) -> Figure:
-        height = round(self.top + EDGE)
-        self.figure.set_size_inches(WIDTH / 72, height / 72)
-        self._points.translate(0, height)
+    @property
+    def height(self) -> int:
+        return round(self.top + EDGE)
+
+    def finish(self, width: float, height: float) -> None:
+        """Places become shares of a figure of this size, so that they follow it to any size and resolution."""
+        self._shares.scale(1 / width, -1 / height).translate(0, 1)
         for axes, left, right, top, bottom in self._plots:
-            axes.set_position((left / WIDTH, 1 - bottom / height, (right - left) / WIDTH, (bottom - top) / height))
-        return self.figure
+            axes.set_position(Bbox(self._shares.transform([(left, bottom), (right, top)])))

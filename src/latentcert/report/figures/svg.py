@@ -7,20 +7,15 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape, quoteattr
 
-import matplotlib.style
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 
-from latentcert.report.figures.arrows import draw_arrows
-from latentcert.report.figures.charts import draw_dots, draw_lines
-from latentcert.report.figures.grids import draw_grid
+from latentcert.report.figures.layout import GAP, draw_figure, in_rows, own_style
 from latentcert.report.figures.lettering import FONT
-from latentcert.report.figures.sheet import WIDTH, Sheet
+from latentcert.report.figures.sheet import WIDTH
 from latentcert.report.text import plain
-from latentcert.schema.exhibits import Arrows, Dots, Figure, Lines, Panel
+from latentcert.schema.exhibits import Figure, Panel
 
-_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "latentcert", "font.family": FONT}
 _XLINK = "http://www.w3.org/1999/xlink"
-_GAP = 18.0
 
 
 @dataclass(frozen=True)
@@ -60,24 +55,14 @@ def _embeddable(document: str, prefix: str) -> str:
 
 
 def _draw(panel: Panel, prefix: str, label: str) -> Drawing:
-    sheet = Sheet()
-    if isinstance(panel, Dots):
-        draw_dots(sheet, panel)
-    elif isinstance(panel, Lines):
-        draw_lines(sheet, panel)
-    elif isinstance(panel, Arrows):
-        draw_arrows(sheet, panel)
-    else:
-        draw_grid(sheet, panel)
-    figure, stream = sheet.finish(), io.StringIO()
+    figure, stream = draw_figure([panel]), io.StringIO()
     # `savefig` would draw it twice.
     FigureCanvasSVG(figure).print_svg(stream, metadata={"Date": None})  # type: ignore[no-untyped-call]
     return Drawing(_embeddable(stream.getvalue(), prefix), round(figure.get_figheight() * 72), label)
 
 
 def draw_panels(figure: Figure) -> list[Drawing]:
-    """The user's own matplotlib settings neither reach the drawing nor are changed by it."""
-    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
+    with own_style(), warnings.catch_warnings():
         # Text stays text, so the reader's fonts supply what ours lacks.
         warnings.filterwarnings("ignore", message="Glyph .* missing from|Matplotlib currently does not support")
         return [
@@ -87,15 +72,13 @@ def draw_panels(figure: Figure) -> list[Drawing]:
 
 
 def figure_svg(title: str, drawings: list[Drawing]) -> str:
-    """A file of its own, with the panels two or three abreast."""
-    abreast = 3 if len(drawings) % 3 == 0 else 2
+    """A file of its own."""
+    rows, width = in_rows(drawings)
     parts, top = [], 0.0
-    for start in range(0, len(drawings), abreast):
-        row = drawings[start : start + abreast]
-        parts += [one.element(f'x="{place * (WIDTH + _GAP):g}" y="{top:g}" ') for place, one in enumerate(row)]
-        top += max(one.height for one in row) + _GAP
-    width = max(min(abreast, len(drawings)), 1) * (WIDTH + _GAP) - _GAP
-    height = max(top - _GAP, 1)
+    for row in rows:
+        parts += [one.element(f'x="{place * (WIDTH + GAP):g}" y="{top:g}" ') for place, one in enumerate(row)]
+        top += max(one.height for one in row) + GAP
+    height = max(top - GAP, 1)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" xmlns:xlink="{_XLINK}" '
         f'width="{width:g}pt" height="{height:g}pt" viewBox="0 0 {width:g} {height:g}">\n'

@@ -1,0 +1,53 @@
+"""The figure of every gated value against its gate, made from the certificate alone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+from latentcert.claims.reasons import margin, measure_of, value_and_gate, worst
+from latentcert.report.reading import main_line
+from latentcert.report.wording import OPERATORS
+from latentcert.schema.certificate import CertificateRecord
+from latentcert.schema.claim import Check
+from latentcert.schema.exhibits import ClaimMargins, Figure, Margin, Margins
+
+_CAPTION = (
+    "Each row has a scale of its own, with its gate on the line. Where a check is made for several actions, variables, "
+    "sensors or cells, the small marks are the others and the figures are the worst one's. A bar is its 95% interval."
+)
+
+
+def gates_figure(certificate: CertificateRecord) -> Figure:
+    needed = main_line(certificate)
+    claims = [
+        ClaimMargins(name=name, verdict=claim.verdict, side_branch=name not in needed, rows=_rows(claim.checks))
+        for name, claim in certificate.claims.items()
+        if not claim.parts
+    ]
+    # Two panels of about one height fill a wide screen, and stack on a narrow one.
+    heights = list(accumulate((1 + len(claim.rows) for claim in claims), initial=0))
+    cut = min(range(len(heights)), key=lambda at: (abs(2 * heights[at] - heights[-1]), -at))
+    panels = [Margins(claims=half) for half in (claims[:cut], claims[cut:]) if half]
+    return Figure(name="gates", title="Every gated value against its gate", caption=_CAPTION, panels=[*panels])
+
+
+def _rows(checks: Sequence[Check]) -> list[Margin]:
+    """A claim with nothing computed has no rows: its verdict says it all."""
+    kinds: dict[tuple[str, str, str, bool], list[Check]] = defaultdict(list)
+    for check in checks:
+        kinds[check.name, check.measure, check.op, check.value is None].append(check)
+    return [_row(alike) for alike in kinds.values()] if worst(checks) else []
+
+
+def _row(alike: Sequence[Check]) -> Margin:
+    if (first := worst(alike)) is None:
+        return Margin(label=measure_of(alike[0]), value=f"{len(alike)} not computed", gate="", margins=[])
+    value, gate = value_and_gate(first)
+    ends = [margin(first, end) for end in first.interval or ()]
+    return Margin(
+        label=measure_of(first),
+        value=value,
+        gate=f"{OPERATORS[first.op]} {gate}",
+        margins=[(margin(c, c.value or 0.0), bool(c.passed)) for c in (first, *(c for c in alike if c is not first))],
+        interval=(min(ends), max(ends)) if ends else None,
+    )

@@ -1,0 +1,92 @@
+"""What a finished run gives in Python: its figures, its rows, and its comparison with another."""
+
+import io
+from importlib.metadata import version
+
+import numpy as np
+import polars as pl
+import pytest
+from PIL import Image
+
+import latentcert
+from tests import families
+from tests.small_runs import closure_run, substitution_run
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return closure_run(tmp_path_factory.mktemp("closure") / "run")
+
+
+def test_the_figures_are_the_reports_own(run):
+    assert sorted(run.figures) == sorted(file.stem for file in run.path.glob("figures/*.svg"))
+    with pytest.raises(latentcert.InputError, match=r'no figure "gate".*gates'):
+        run.figure("gate")
+
+
+def test_a_figure_looks_the_same_at_any_resolution_and_saves_as_a_pdf(run, tmp_path):
+    def picture(dpi):
+        run.figure("one-step").savefig(stream := io.BytesIO(), dpi=dpi)
+        return np.array(Image.open(stream).convert("L").resize((40, 40), Image.Resampling.BOX), float)
+
+    assert np.corrcoef(picture(100).ravel(), picture(300).ravel())[0, 1] > 0.95
+    run.figure().savefig(tmp_path / "gates.pdf")
+    assert (tmp_path / "gates.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_closures_predictions_give_its_metrics_again(run):
+    rows = run.predictions().filter(~pl.col("repeat"))
+    errors = rows.group_by("action").agg(error=(pl.col("map") / pl.col("moved")).mean())
+    assert errors["error"].mean() == pytest.approx(run.metrics["one_step.relative"])
+    assert (rows["state"] == rows["predicted_state"]).mean() == pytest.approx(run.metrics["one_step.probe"])
+
+
+@pytest.mark.usefixtures("no_report")
+def test_rollouts_predictions_are_in_the_users_ids_and_units():
+    data = families.cursor(np.random.default_rng(0), obeys=True)
+    data["states"] = 100 + 50 * data["states"]
+    rows = latentcert.certify_rollout(**data, horizon=3).predictions()
+    episode, frame = np.array([name.split("/") for name in rows["id"]], int).T
+    np.testing.assert_allclose(rows["state_1"], data["states"][episode, frame, 1])
+    np.testing.assert_allclose(rows["predicted_state_1"], rows["state_1"], atol=1)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_diverged_rollout_predicts_no_label():
+    data = families.cursor(np.random.default_rng(0), obeys=True)
+    data["states"] = np.where(data["states"][..., 0] > 0, "east", "west")
+    rows = latentcert.certify_rollout(**data, horizon=2, predictor=lambda h, action: h * np.nan).predictions()
+    assert rows["predicted_state"].null_count() == rows.height > 0
+
+
+@pytest.mark.usefixtures("no_report")
+def test_substitutions_predictions_give_its_metrics_again_and_a_sealed_run_has_none(tmp_path):
+    run = substitution_run(tmp_path / "run")
+    modality = run.predictions()["modality"][0]
+    rows = run.predictions().filter(modality=modality, panel=0)
+    assert rows["error"].sum() / rows["population"].sum() == pytest.approx(run.metrics[f"nmmse.test.{modality}.0"])
+    with pytest.raises(latentcert.InputError, match="scored no test row"):
+        closure_run(tmp_path / "sealed", unseal="never").predictions()
+
+
+def test_compare_takes_certificates_and_folders_and_writes_only_when_asked(run, tmp_path, monkeypatch):
+    noisier = closure_run(tmp_path / "noisier", noise=0.2)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    comparison = latentcert.compare([run, noisier.path])
+    assert comparison.paired.rows[0][0] == "noisier" and comparison.paired.rows[0][4] > 0
+    assert "Paired differences" in str(comparison) and not list((tmp_path / "here").iterdir())
+    with pytest.raises(latentcert.InputError, match="Give a list"):
+        latentcert.compare(str(run.path))
+
+
+def test_the_methods_paragraph_names_the_paper_and_both_versions(run):
+    opening = f"We tested closure (Yang, arXiv:2608.13626) with latentcert {version('latentcert')} (method version 2)."
+    assert (run.path / "methods.txt").read_text().startswith(opening)
+
+
+def test_the_command_prints_thirty_lines_and_show_prints_the_rest(run, cli):
+    status, summary, _ = cli("run", "pendulum", "--out", run.path.with_name("pendulum"))
+    assert status == 0 and len(summary.splitlines()) <= 30 and "The rest: latentcert show" in summary
+    status, details, _ = cli("show", run.path)
+    assert status == 0 and all(claim.reason in " ".join(details.split()) for claim in run.claims.values())

@@ -1,0 +1,59 @@
+"""The figure of every gated value, and figures that stay legible with many actions."""
+
+import json
+
+import numpy as np
+import pytest
+
+import latentcert
+from latentcert.report.gates import gates_figure
+from tests import families
+from tests.report import samples
+
+
+def rows_of(certificate):
+    return {claim.name: claim.rows for panel in gates_figure(certificate).panels for claim in panel.claims}
+
+
+@pytest.fixture(scope="module")
+def sixty(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    turns, keys = np.linalg.qr(rng.normal(size=(60, 3, 3)))[0], rng.integers(60, size=(300, 16))
+    states = families.play(lambda x, key: np.einsum("nij,nj->ni", turns[key], x), rng.normal(size=(300, 3)), keys)
+    pairs = [[str(a), str(a + 1)] for a in range(59)]
+    return latentcert.certify_closure(
+        **families.episodes(families.embed(rng, states, width=6), keys, states),
+        protocol={"diagnostics": [], "commuting": pairs, "inverses": {str(a): str(a) for a in range(60)}},
+        out=tmp_path_factory.mktemp("sixty") / "run",
+    )
+
+
+def test_every_computed_check_has_one_mark_on_the_side_of_its_outcome(sixty):
+    rows = rows_of(sixty)
+    for name, claim in sixty.claims.items():
+        marks = [mark for row in rows.get(name, []) for mark in row.margins]
+        assert sorted(passed for _, passed in marks) == sorted(c.passed for c in claim.checks if c.value is not None)
+        assert all((margin >= 0) == passed for margin, passed in marks)
+    error = rows["one_step"][0]
+    assert (error.label, error.gate, len(error.margins)) == ("error", "< 0.5", 60)
+    assert float(error.value) == pytest.approx(sixty.metrics["one_step.worst_action"], rel=0.01)
+    assert error.interval[0] <= error.margins[0][0] <= error.interval[1]
+
+
+def test_sixty_actions_give_no_figure_that_outgrows_a_page(sixty):
+    assert {"gates", "one-step", "commutators", "inverse"} <= set(sixty.figures)
+    for name in set(sixty.figures) - {"arrows"}:
+        assert sixty.figure(name).get_figheight() < 6, name
+    exhibits = {e["name"]: e for e in json.loads((sixty.path / "dossier.json").read_text())["exhibits"]}
+    curves, worst = exhibits["one-step"]["panels"]
+    errors = {c.scope["action"]: c.value for c in sixty.claims["one_step"].checks if c.name == "error"}
+    assert curves["series"][0]["values"] == sorted(errors.values())
+    assert worst["categories"][0] == max(errors, key=errors.get)
+
+
+def test_a_check_without_words_or_a_value_keeps_its_name():
+    checks = [samples.check(0.1, name="direct_gap"), samples.check(None, name="direct_gap")]
+    certificate = samples.certificate()
+    certificate.claims["one_step"] = samples.claim(samples.UNTESTABLE, checks=checks)
+    shown = [(row.label, row.value) for row in rows_of(certificate)["one_step"]]
+    assert shown == [("direct gap", "0.1"), ("direct gap", "1 not computed")]
