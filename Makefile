@@ -3,10 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-lowest lint bench
+.PHONY: demo docs test test-lowest lint bench
 
 demo: $(READY)
 	@$(BIN)/latentcert demo
+
+docs: $(READY)
+	$(BIN)/zensical build --clean --strict
+	@echo "The manual: site/index.html"
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
@@ -43,5 +47,5 @@ bench: .venv-peers/ready
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -c constraints.txt
-	$(BIN)/pip install -q -e ".[lm,gym,hdf5,ray,dev]" minari peft -c constraints.txt
+	$(BIN)/pip install -q -e ".[lm,gym,hdf5,ray,dev,docs]" minari peft -c constraints.txt
 	touch $@

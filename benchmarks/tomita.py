@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import print_table
-from tests import tomita
+from examples import tomita
 from tests.worlds import judge_closure
 
 _FIGURES = ("subspace.rank", "subspace.variance", "probe.accuracy", "one_step.relative", "composition.relative")

@@ -1,6 +1,6 @@
 """Synthetic hotplates with a hidden state: do two quick checks predict what an unseen one does in a new order?
 
-`python -m examples.hotplates FOLDER` also leaves the tables there, for the tutorial.
+`python -m examples.hotplates FOLDER` only writes the tables there, for the tutorial.
 """
 
 import sys
@@ -41,12 +41,14 @@ def tables(count=200, seed=0):
     }
 
 
-def main(folder=None, executor_updates=3000, compiler_updates=300):
+def write_files(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, table in tables().items():
+        table.write_csv(folder / f"{name}.csv")
+
+
+def main(executor_updates=3000, compiler_updates=300):
     made = tables()
-    if folder:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, table in made.items():
-            table.write_csv(Path(folder) / f"{name}.csv")
     trajectories = made.pop("trajectories")
     protocol = WORDS | {"chart_rank": 2, "executor_updates": executor_updates, "compiler_updates": compiler_updates}
     return [
@@ -56,4 +58,7 @@ def main(folder=None, executor_updates=3000, compiler_updates=300):
 
 
 if __name__ == "__main__":
-    print(*main(*sys.argv[1:]), sep="\n\n")
+    if sys.argv[1:]:
+        write_files(Path(sys.argv[1]))
+    else:
+        print(*main(), sep="\n\n")

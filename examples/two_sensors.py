@@ -1,7 +1,11 @@
-"""Can a microphone stand in for an accelerometer? It writes synthetic CSV files of struck springs, and reads them."""
+"""Can a microphone stand in for an accelerometer? It writes synthetic CSV files of struck springs, and reads them.
+
+`python -m examples.two_sensors FOLDER` only writes the files there, for the tutorial.
+"""
 
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
@@ -31,9 +35,13 @@ def write_files(folder, springs=80):
     return {sensor: folder / f"{sensor}.csv" for sensor in sensors}
 
 
-def main(folder="springs"):
-    return latentcert.certify_substitution(write_files(Path(folder)), title="Struck springs (synthetic)")
+def main():
+    with TemporaryDirectory() as folder:
+        return latentcert.certify_substitution(write_files(Path(folder)), title="Struck springs (synthetic)")
 
 
 if __name__ == "__main__":
-    print(main(*sys.argv[1:]))
+    if sys.argv[1:]:
+        write_files(Path(sys.argv[1]))
+    else:
+        print(main())

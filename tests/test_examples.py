@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from examples import qube, two_sensors
+from examples import batteries, qube, tomita, two_sensors
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -79,8 +79,17 @@ def test_a_fitted_map_steers_a_model_to_the_answer_of_the_prompt_that_has_the_ac
     assert certificate.metrics["causal.flip_rate.map"] > 0.9 > 0.1 > certificate.metrics["causal.flip_rate.wrong"]
 
 
-def test_two_sensors_from_csv_files(tmp_path):
-    assert two_sensors.main(tmp_path).verdict == "SUPPORTED"
+def test_two_sensors_from_csv_files():
+    assert two_sensors.main().verdict == "SUPPORTED"
+
+
+def test_a_batterys_rest_stands_in_for_its_load(shared_data):
+    assert batteries.main(shared_data / "pulsebat").verdict == "SUPPORTED"
+
+
+def test_a_network_that_others_trained_closes_unless_it_has_lost_the_state(shared_data):
+    five, six = tomita.main(shared_data / "tomita", [5, 6])
+    assert (five.verdict, six.claims["state_available"].verdict) == ("SUPPORTED", "NOT_SUPPORTED")
 
 
 @pytest.mark.parametrize(("name", "updates"), [("jepa", 500), ("recurrent", 400), ("tdmpc", 600)])

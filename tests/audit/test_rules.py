@@ -38,7 +38,7 @@ def test_the_repeat_radius(positions, units, radius):
     ("page", "method"), [("closure", CLOSURE), ("substitution", SUBSTITUTION), ("execution", EXECUTION)]
 )
 def test_claims_are_in_the_order_of_the_manual(page, method):
-    text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / "docs" / "spec" / f"{page}.md").read_text(encoding="utf-8")
     table = text.split("\n| Claim |")[1].split("\n\n")[0]
     assert list(decide(method[max(method)].rules, {}, [])) == re.findall(r"^\| `(\w+)`", table, re.MULTILINE)
 

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from tests import tomita
+from examples import tomita
 from tests.families import FAMILIES, double_well
 from tests.worlds import judge_closure
 

@@ -74,7 +74,8 @@ class Certificate(CertificateRecord):
 
         Closure has a row for each step, and rollout for each start and step. Both give the row's `id`, `unit`, action
         and state, and the `predicted_` state that was read from its prediction. Substitution has a row for each entity
-        and branch, and execution for each entity and belief. The other columns are the stored evidence's.
+        and branch, and execution for each entity and belief. The other columns are the stored evidence's:
+        in closure, a step's error is `map / moved`, and a step that is a `repeat` is left out.
         """
         rows = StoredRun(self._path).test_rows(lambda method: method.predictions)
         if rows is None:
@@ -84,7 +85,9 @@ class Certificate(CertificateRecord):
     def maps(self, site: str | None = None, cell: int | None = None) -> dict[str, Map]:
         """A closure run's fitted maps by action (continuous actions: the one key `all`).
 
-        The defaults are the primary site and the first primary cell.
+        The defaults are the primary site and the first primary cell. Maps, probes, and the arrays that they and
+        `latents` return carry their model and site, in a copy or a pickle too. A map refuses an array or a map that is
+        known to come from another.
         """
         fitted, site = self._closure_fit("maps", site, cell)
         fit = fitted.sites[site]

@@ -32,11 +32,24 @@ def certify_closure(
     (episode, step); a last axis of components, or a float dtype, makes either numeric. Or give a table of prompts
     and a `model`: a hub name, a folder, or a loaded Hugging Face model with its `tokenizer`.
 
-    Trajectories may also be lists of episodes, padded with their `lengths`, or flat with each row's `episode`. With one
-    action for each frame, `action_timing` says if it is taken "from" that frame or led "to" it. `stride` keeps every
-    so-many-th frame, and `blocks` cuts a few long recordings into so many episodes.
+    Trajectories may also be lists of episodes, padded with their `lengths`, or flat with each row's `episode`.
 
-    `predictor(h, action)`, or its stored `predictions`, is judged in place of the fitted maps.
+    Args:
+        observations: A table with a row for each observation or prompt. Without a table, the trajectories come first.
+        representations: An array, or a dictionary of them by site.
+        actions: With trajectories: labels, or numbers.
+        states: With trajectories: the truth at each frame. Without it, `closure` is UNTESTABLE.
+        predictor: `predictor(h, action)` is judged in place of the fitted maps. It gets a batch `h` (n, width), and
+            either one discrete action or (n, components) numbers. It gets tensors, under `no_grad`, if it is a torch
+            module or the representations are tensors (but for a dictionary or an even list of them), and NumPy arrays
+            otherwise. Put a module in `eval()` mode first.
+        predictions: A predictor's stored outputs, shaped like the representations. They cannot be run in another
+            order, so the order checks, `commutativity` and `inverse` are untestable, and the actions' effect is tested
+            only in part.
+        two_step_predictions: Likewise, each from two frames before.
+        model: A language model, for prompts. Its settings, such as `sites`, go in `source`.
+        tokenizer: That of a loaded model.
+        **options: See [EpisodeOptions][latentcert.api.drafts.EpisodeOptions].
     """
     draft = closure_draft(
         options,
@@ -69,12 +82,19 @@ def certify_rollout(
 ) -> Certificate:
     """For how many steps does a world model move the state as the world does, because of the actions?
 
-    The data is as for `certify_closure`. `model(context, actions)` gets `context` (n, history, *latent shape) and
-    `actions` (n, history − 1 + k, ...), those between the context's frames and then the k to come, and returns
-    (n, k, *latent shape). Or give a Markov `predictor(h, action)`. With neither, linear dynamics are fitted.
+    The data is as for `certify_closure`, and latents may have several axes, such as patch tokens. With no `model` or
+    `predictor`, linear dynamics are fitted.
 
-    readout: from latents to states, in place of the linear probe.
-    history, horizon, samples: frames seen (1), steps predicted (10), and rollouts averaged from each start (1).
+    Args:
+        model: `model(context, actions)` gets `context` (n, history, ...) and `actions` (n, history − 1 + k, ...),
+            those between the context's frames and then the k to come. It returns the next k latents, (n, k, ...).
+            It gets tensors if it is a torch module or the representations are a tensor.
+        predictor: In its place, a Markov `predictor(h, action)`, as for closure.
+        readout: From single latents to states, in place of the linear probe.
+        history: The frames that the model sees; by default 1.
+        horizon: The steps that it predicts; by default 10.
+        samples: For a model with noise of its own, the rollouts to average from each start; by default 1.
+        **options: See [EpisodeOptions][latentcert.api.drafts.EpisodeOptions].
     """
     draft = rollout_draft(
         options,
@@ -97,10 +117,13 @@ def certify_substitution(
 ) -> Certificate:
     """Do two sensors, fitted apart, imply the same responses of an unseen entity?
 
-    Each modality is a table (`entity`, `query`, optional `repeat`, features) or an array in that order. One that is
-    only evidence may have no query: one embedding for each entity.
-    `compiler` is a scikit-learn regressor or a torch module, or a dictionary of them by modality, in place of kernel
-    ridge.
+    Args:
+        modalities: By the sensor's name, a table (`entity`, `query`, optional `repeat`, features) or an array in that
+            order. One that is only evidence may have no query: one embedding for each entity.
+        entities: A table with `entity`, and any of `category`, `group` and `split`.
+        compiler: A scikit-learn regressor or a torch module, or a dictionary of them by modality, in place of kernel
+            ridge.
+        **options: See [Options][latentcert.api.drafts.Options].
     """
     compilers = (
         compiler if isinstance(compiler, Mapping) else {} if compiler is None else dict.fromkeys(modalities, compiler)
@@ -119,7 +142,13 @@ def certify_execution(
 ) -> Certificate:
     """Does fused evidence predict what happens when familiar actions come in a new order?
 
-    `protocol` must list `fit_words`, `dev_words` and `test_words`. `executor` is judged in place of the trained one.
+    Args:
+        trajectories: A table with `entity`, `word`, `step`, `scored`, the action and what was observed.
+        modalities: By the sensor's name, a table with `entity`, `step` and features.
+        entities: A table with `entity`, and any of `category`, `group`, `split` and `attribute_*`.
+        executor: `executor(observation, action, theta)` gives the next observation, in place of the trained network.
+        **options: See [Options][latentcert.api.drafts.Options]. `protocol` must list `fit_words`, `dev_words` and
+            `test_words`.
     """
     inputs = {"trajectories": trajectories, "entities": entities, "executor": executor}
     return _certify(draft_of("execution", "files", inputs, {"modalities": modalities}, options), options)

@@ -20,32 +20,51 @@ from latentcert.sources.files.observations import Timing
 
 
 class Options(TypedDict, total=False):
-    """What every `certify_*` function takes. The first seven are as in a study file, and the rest as in `run`."""
+    """The keywords that every `certify_*` function takes."""
 
-    method_version: int
-    title: str
-    seed: int
-    unseal: Unseal
-    source: Mapping[str, Any]
-    protocol: Mapping[str, Any]
-    gates: Mapping[str, Any]
     out: PathLike
+    """The run folder. By default a new one in the cache, so give it for a run that you will cite."""
+    title: str
+    """For the report."""
+    seed: int
+    """It deals the splits, and seeds every draw. By default 0."""
+    unseal: Unseal
+    """The default, "if-ready", opens the test rows if the claims on `dev` pass. Or "always", or "never"."""
+    source: Mapping[str, Any]
+    """As `[source]` in a study file, such as `{"ignore": ["Time"]}`."""
+    protocol: Mapping[str, Any]
+    """As `[protocol]` in a study file, such as `{"folds": 5}`."""
+    gates: Mapping[str, Any]
+    """Thresholds that differ from the defaults."""
+    method_version: int
+    """The rules. By default the newest, or those of a folder that is already frozen."""
     follows: PathLike
+    """As for `run`."""
     record: bool
+    """As for `run`."""
     workers: int
+    """As for `run`."""
     device: str
+    """As for `run`."""
     ray: str | None
+    """As for `run`."""
     progress: bool
+    """As for `run`."""
 
 
 class EpisodeOptions(Options, total=False):
-    """What the functions that take trajectories take besides. See `EpisodeSettings`."""
+    """What the functions that take trajectories take besides."""
 
     lengths: Any
+    """For padded episodes, each one's number of real frames."""
     episode: Any
+    """For flat arrays, each row's episode."""
     action_timing: Timing
+    """With one action for each frame: whether it is taken "from" that frame, or led "to" it."""
     stride: int
+    """Keep every so-many-th frame."""
     blocks: int
+    """Cut a few long recordings into so many episodes."""
 
 
 def closure_draft(

@@ -33,12 +33,16 @@ def run(
 ) -> Certificate:
     """Freeze, fit, unseal, score and decide a study. Called again with the same `out`, it resumes.
 
-    study: a TOML file, a preset's name, or the same content as a dictionary.
-    out: the run folder. By default, one under `./runs` that is named after the study.
-    set: dotted keys to change, such as `{"gates.one_step_error": 0.4}`.
-    follows: an earlier run that this one builds on; the standing is then `outcome_aware`.
-    record: whether to consult and extend the record of opened holdouts.
-    workers, device, ray: where the work is done. They never change the study's identity.
+    Args:
+        study: A TOML file, a preset's name, or the same content as a dictionary.
+        out: The run folder. By default, one under `./runs` that is named after the study.
+        set: Dotted keys to change, such as `{"gates.one_step_error": 0.4}`.
+        follows: An earlier run that this one builds on; the standing is then `outcome_aware`.
+        record: Whether to consult and extend the record of opened holdouts.
+        workers: Processes on this machine. Like `device` and `ray`, it never changes the study's identity.
+        device: Where torch computes, such as "cuda".
+        ray: The address of a Ray cluster to work on.
+        progress: Whether to show progress, on standard error.
     """
     scheduler = make_scheduler(workers, device, ray, progress)
     folder, followed = None if out is None else user_path(out), user_path(follows) if follows else None

@@ -22,10 +22,16 @@ _OF_A_RUN = ("out", "follows")
 
 @dataclass(frozen=True)
 class Score:
-    """What the claims would be, were `dev` the holdout. It is no certificate, and has no standing."""
+    """What the claims would be, were `dev` the holdout. It is no certificate, and has no standing.
+
+    Its fits were chosen on `dev`, so it flatters them a little. With the same episodes and `seed`, a later certificate
+    holds out the episodes that no score saw.
+    """
 
     metrics: dict[str, float]
+    """Under the certificate's names. One that cannot be computed is absent."""
     claims: dict[str, Claim]
+    """By name; the last is the headline."""
     notes: list[str]
     """How the input was understood, and any sign that it was stored otherwise."""
 

@@ -36,9 +36,12 @@ def read_episodes(
 ) -> tuple[pl.DataFrame, Any]:
     """The table and the representations of a Minari folder, an HDF5 file or a LeRobot folder, for `certify_*`.
 
-    observation, action, state: keys of the data set, such as "obs/object". A list of keys is joined into one vector.
-    encoder: from a batch of observations (n, ...) to their representations (n, ...). By default they are their own.
-    action_timing: where each frame has an action, whether it is taken "from" that frame or led "to" it.
+    Args:
+        observation: A key of the data set, such as "obs/object". A list of keys is joined into one vector.
+        action: Likewise.
+        state: Likewise.
+        encoder: From a batch of observations (n, ...) to their representations (n, ...). By default they are their own.
+        action_timing: Where each frame has an action, whether it is taken "from" that frame or led "to" it.
     """
     if action_timing not in ("from", "to"):
         raise InputError(f"action_timing is {action_timing!r}. {TIMINGS}")

@@ -30,12 +30,14 @@ def collect_forest(
 ) -> tuple[pl.DataFrame, Any]:
     """Play episodes, and return the observations and representations that `certify_closure` and `certify_rollout` take.
 
-    encoder: from one episode's stacked observations (n, ...) to their representations (n, ...). Dictionaries, and
-        tuples of unlike parts, come as an array of n such objects.
-    steps: the most actions in an episode. One that terminates earlier is kept as far as it went.
-    policy: from an observation to an action. By default, actions are drawn at random.
-    state: from an observation to the true state, a label or numbers. By default, the observation itself,
-        unless it is an image, a dictionary or longer than 64 numbers.
+    Args:
+        env: A Gymnasium environment.
+        encoder: From one episode's stacked observations (n, ...) to their representations (n, ...). Dictionaries, and
+            tuples of unlike parts, come as an array of n such objects.
+        steps: The most actions in an episode. One that terminates earlier is kept as far as it went.
+        policy: From an observation to an action. By default, actions are drawn at random.
+        state: From an observation to the true state, a label or numbers. By default, the observation itself,
+            unless it is an image, a dictionary or longer than 64 numbers.
     """
     if episodes < 1 or steps < 1:
         raise InputError(f"episodes is {episodes} and steps is {steps}. Give 1 or more of each.")

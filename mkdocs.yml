@@ -1,0 +1,91 @@
+site_name: latentcert
+site_description: Auditable certificates that a learned representation can be used, not merely decoded.
+# The site opens from a folder, with no server, and fetches nothing.
+use_directory_urls: false
+theme:
+  font: false
+  icon: { logo: lucide/badge-check }
+  features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+extra_css: [site.css]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - def_list
+  - attr_list
+  - tables
+  - toc: { permalink: true, toc_depth: 3 }
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            members_order: source
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false }
+            filters: ["!^_", "!^model_config$"]
+
+nav:
+  - Start here: index.md
+  - Gallery: gallery.md
+  - Guide:
+      - The four certificates: guide/certificates.md
+      - Designing a study: guide/designing.md
+      - Reading a certificate: guide/reading.md
+      - Common mistakes: guide/mistakes.md
+      - Publishing and citing: guide/publishing.md
+      - Glossary: glossary.md
+  - Tutorials:
+      - A world model: tutorials/world-models.md
+      - A language model: tutorials/language-models.md
+      - Two sensors: tutorials/sensors.md
+      - Actions in a new order: tutorials/execution.md
+  - Reference:
+      - Python: reference/api.md
+      - Commands: reference/commands.md
+      - Study files and tables: reference/inputs.md
+      - Episodes: reference/episodes.md
+      - File formats: reference/file-formats.md
+      - Language models: reference/language-models.md
+      - Haptic recordings: reference/haptic.md
+      - Closure's diagnostics: reference/diagnostics.md
+      - Audit and calibration: reference/audit.md
+      - Workers, GPUs and Ray: reference/scaling.md
+  - Results:
+      - How often verdicts are right: results/verdicts.md
+      - Rollout and planning: results/planning.md
+      - Examples: results/examples.md
+      - The papers' results: results/papers.md
+      - Alchemy: results/alchemy.md
+      - Subspaces: results/subspaces.md
+      - The exact carrier: results/carrier.md
+      - Learned worlds: results/learned-worlds.md
+      - Measured sensors: results/sensors.md
+      - The oscillator: results/oscillator.md
+      - Performance: results/performance.md
+  - Specification:
+      - Shared rules: spec/methods.md
+      - Closure: spec/closure.md
+      - Checks on the state: spec/state.md
+      - Subspaces: spec/subspaces.md
+      - Rollout: spec/rollout.md
+      - Substitution: spec/substitution.md
+      - Execution: spec/execution.md
+      - Learned worlds: spec/learned-worlds.md
+      - The run folder: spec/run-folder.md
+      - Method versions: spec/versions.md
+  - Architecture: architecture.md
