@@ -32,7 +32,7 @@ from latentcert.closure.versions.first import FirstRules
 from latentcert.closure.versions.second import SecondRules
 from latentcert.dynamics.availability import STATE_AVAILABLE
 from latentcert.dynamics.informative import INFORMATIVE
-from latentcert.method.contract import Method
+from latentcert.method.contract import Method, Reads
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -217,6 +217,14 @@ VERSIONS = {
             (*DEAR, untrained),
             _describe_second,
         ),
-        reads=frozenset({"dev_predictions", "label_variables", "positions", "sites_unlike_state", "bounded_work"}),
+        reads=frozenset(
+            {
+                Reads.DEV_PREDICTIONS,
+                Reads.LABEL_VARIABLES,
+                Reads.POSITIONS,
+                Reads.SITES_UNLIKE_STATE,
+                Reads.BOUNDED_WORK,
+            }
+        ),
     ),
 }

@@ -10,7 +10,7 @@ import polars as pl
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.execution.settings import ExecutionCell, ExecutionGates, ExecutionProtocol, OpenedExecution
 from latentcert.execution.sweep import summarise
-from latentcert.method.contract import Method, Null, Trials
+from latentcert.method.contract import Method, Null, Reads, Trials
 from latentcert.schema.errors import missing_extra
 
 _ORACLE = ("oracle_execution",)
@@ -144,7 +144,7 @@ _FIRST = Method(
 _SECOND = replace(
     _FIRST,
     stages={DEVELOPMENT: _with_torch("second:score_development"), "test": _with_torch("second:score_test")},
-    reads=frozenset({"plain_features", "shared_tails"}),
+    reads=frozenset({Reads.PLAIN_FEATURES, Reads.SHARED_TAILS}),
 )
 
 VERSIONS = {1: _FIRST, 2: _SECOND}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import Any, Generic, TypeVar
 
 import polars as pl
@@ -145,6 +145,29 @@ class Trials:
     """The default number of trials of each null."""
 
 
+class Reads(StrEnum):
+    """What a method version may ask of its source that version 1 does not."""
+
+    BOUNDED_WORK = auto()
+    """A cost estimate for fits that sample their walks and pairs of actions."""
+    DEV_PREDICTIONS = auto()
+    """Stored predictions of the `dev` rows, where they are filled in."""
+    LABEL_VARIABLES = auto()
+    """Text in `state_*` columns, as labels."""
+    MEASUREMENTS_AS_USED = auto()
+    """Only those measurements, and repeats of them, that the protocol uses."""
+    PLAIN_FEATURES = auto()
+    """Stricter notes on a table's features: more columns that may be misread, and a value far outside the rest."""
+    POSITIONS = auto()
+    """A `position` column, which gives the token to read in each prompt."""
+    SAMPLED_ANSWERS = auto()
+    """A digest of what the user's code answers, as part of the study's identity."""
+    SHARED_TAILS = auto()
+    """A warning of test words whose shared tail cannot show an order."""
+    SITES_UNLIKE_STATE = auto()
+    """A refusal to choose among sites of which one is the state itself."""
+
+
 def _no_summary(outcomes: Sequence[Outcome]) -> Summary:
     return Summary()
 
@@ -186,5 +209,5 @@ class Method(Generic[P, G]):
     trials: Trials | None = None
     require_widths: Callable[[Cell[P, G], Mapping[str, int]], None] | None = None
     """Refuses, before the freeze, a cell that does not suit sites of these widths."""
-    reads: frozenset[str] = frozenset()
-    """What it takes from a source that an earlier version does not, such as `dev_predictions`."""
+    reads: frozenset[Reads] = frozenset()
+    """All that it asks of a source beyond version 1, whichever version first asked it."""

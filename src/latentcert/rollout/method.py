@@ -1,7 +1,7 @@
 """The rollout certificate's fit, stages and diagnostics."""
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.method.contract import Method
+from latentcert.method.contract import Method, Reads
 from latentcert.rollout.calibration import TRIALS
 from latentcert.rollout.diagnostics import alignment, fitted, true_state
 from latentcert.rollout.fitting import fit
@@ -42,7 +42,7 @@ _SECOND = Method(
     predictions=step_predictions,
     key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
     trials=TRIALS,
-    reads=frozenset({"label_variables", "sites_unlike_state"}),
+    reads=frozenset({Reads.LABEL_VARIABLES, Reads.SITES_UNLIKE_STATE}),
     describe=_describe,
     tests="rollouts",
     limits=(

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from latentcert.method.contract import Cell, Method
+from latentcert.method.contract import Cell, Method, Reads
 from latentcert.readers.arrays import split_pick
 from latentcert.runs.given_arrays import given_arrays, read_given
 from latentcert.runs.keys import dotted_keys, set_key
@@ -139,7 +139,7 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         settled = replace(cell, protocol=inventory.protocol, live_model=source.live_model())
         if method.require_widths:
             method.require_widths(settled, inventory.widths)
-        if "sampled_answers" in method.reads and (answers := source.sampled_answers(settled, scheduler)):
+        if Reads.SAMPLED_ANSWERS in method.reads and (answers := source.sampled_answers(settled, scheduler)):
             inventory = replace(inventory, identity=inventory.identity | {"answers": answers})
         cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
     return Plan(study, version, method, cells, diagnostics)

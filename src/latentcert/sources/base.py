@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from latentcert.method.contract import Cell, Cost, Outcome, P, Parts, Summary
+from latentcert.method.contract import Cell, Cost, Outcome, P, Parts, Reads, Summary
 from latentcert.readers.arrays import split_pick
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
@@ -80,7 +80,7 @@ class Source(ABC, Generic[S, P]):
         self.protocol = protocol
         self.seed = seed
         self.attachments = attachments
-        self.reads: Collection[str] = ()
+        self.reads: Collection[Reads] = ()
         """The method's `reads`."""
 
     def locate(self, setting: str) -> tuple[Any, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from latentcert.method.contract import Cost
+from latentcert.method.contract import Cost, Reads
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
@@ -156,7 +156,7 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
     @property
     def as_used(self) -> bool:
         """Whether the method asks only for the measurements that it uses."""
-        return "measurements_as_used" in self.reads
+        return Reads.MEASUREMENTS_AS_USED in self.reads
 
     @property
     def entities(self) -> pl.DataFrame:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from latentcert.claims.verdicts import DEVELOPMENT, Rule
-from latentcert.method.contract import Method
+from latentcert.method.contract import Method, Reads
 from latentcert.substitution import second
 from latentcert.substitution.calibration import TRIALS
 from latentcert.substitution.fitting import fit
@@ -140,7 +140,7 @@ _SECOND = replace(
     },
     diagnostics={"queries": queries},
     cheap=("queries",),
-    reads=frozenset({"sampled_answers", "plain_features", "measurements_as_used"}),
+    reads=frozenset({Reads.SAMPLED_ANSWERS, Reads.PLAIN_FEATURES, Reads.MEASUREMENTS_AS_USED}),
 )
 
 VERSIONS = {1: _FIRST, 2: _SECOND}

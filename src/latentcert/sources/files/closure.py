@@ -12,7 +12,7 @@ from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.parts import require_site
-from latentcert.method.contract import OPEN_PARTS, Parts
+from latentcert.method.contract import OPEN_PARTS, Parts, Reads
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows, row_blocks
 from latentcert.schema.errors import InputError
@@ -107,7 +107,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
     @cached_property
     def _dev_predictions(self) -> dict[str, Rows]:
         """Only those of `test` are required, so these may have been left as NaN or zeros."""
-        if "dev_predictions" not in self.reads:
+        if Reads.DEV_PREDICTIONS not in self.reads:
             return {}
         try:
             arrays = self._predictions(*self._observations.part("dev"))
@@ -139,7 +139,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
                 "protocol.subspace is for fitted maps, and your predictor acts on the whole representation. Leave one "
                 "of them out, or use certify_rollout, which gates nothing on distances in the representation."
             )
-        lacking = settings.predictions and "dev_predictions" in self.reads and not self._dev_predictions
+        lacking = settings.predictions and Reads.DEV_PREDICTIONS in self.reads and not self._dev_predictions
         digest, notes = None, [_NO_DEV_PREDICTIONS] if lacking else []
         if predictor is not None:
             train = Forest(self.load("train", scheduler), False)
@@ -149,7 +149,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
         cost = partial(
-            closure_cost, protocol, Variety.of(self._observations.rows), bounded="bounded_work" in self.reads
+            closure_cost, protocol, Variety.of(self._observations.rows), bounded=Reads.BOUNDED_WORK in self.reads
         )
         inventory = self._inventory(scheduler, {"predictor": digest}, protocol, protocol.site, cost)
         return replace(

@@ -20,7 +20,7 @@ from latentcert.execution.validation import (
     require_new_actions,
 )
 from latentcert.execution.words import Script
-from latentcert.method.contract import OPEN_PARTS, Parts
+from latentcert.method.contract import OPEN_PARTS, Parts, Reads
 from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
@@ -161,7 +161,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
         protocol, entities = self.protocol, self._entities
         tables: list[Trajectories | Sequences] = [self._trajectories, *self._modalities.values()]
-        notes = [note for each in tables for note in each.notes("plain_features" in self.reads)]
+        notes = [note for each in tables for note in each.notes(Reads.PLAIN_FEATURES in self.reads)]
         require_entities(entities, {"train": 3, "dev": 2, "test": 2})
         require_names(protocol, list(self._modalities), attribute_names(entities))
         for sequences in self._modalities.values():
@@ -173,7 +173,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             require_equal_readouts(held, table)
         unused = sorted(self._trajectories.words - {*protocol.words_of("dev"), *protocol.test_words})
         notes += [f"The protocol lists none of the words {listed(unused)}, so they are left out."] if unused else []
-        if "shared_tails" in self.reads and (why := test.false_order()):
+        if Reads.SHARED_TAILS in self.reads and (why := test.false_order()):
             notes.append(f"ordered_execution will be UNTESTABLE. {why}")
         steps = sum(map(len, self._script("train", protocol.fit_words).actions))
         return Inventory(

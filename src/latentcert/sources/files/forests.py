@@ -12,7 +12,7 @@ import polars as pl
 
 from latentcert.closure.portable import Latents
 from latentcert.dynamics.parts import forest_part
-from latentcert.method.contract import Cost, P, Parts
+from latentcert.method.contract import Cost, P, Parts, Reads
 from latentcert.readers.arrays import first_non_finite
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
@@ -118,7 +118,7 @@ class ForestFiles(Source[F, P]):
     ) -> Inventory[P]:
         """`site` is the one that the protocol names."""
         rows, counts = self._observations.rows, self._observations.counts()
-        if "sites_unlike_state" in self.reads and site is None and len(self._sites) > 1:
+        if Reads.SITES_UNLIKE_STATE in self.reads and site is None and len(self._sites) > 1:
             refuse_state_as_site(self._sites, rows)
         groups, test = rows["group"].rank("dense").to_numpy(), (rows["split"] == "test").to_numpy()
         seen, coincidences = site_fingerprints(self._sites.values(), groups, test)

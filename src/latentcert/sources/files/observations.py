@@ -10,6 +10,7 @@ import polars as pl
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.forest import MOST_STATES, subforest
 from latentcert.dynamics.parts import bare_forest
+from latentcert.method.contract import Reads
 from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array
@@ -110,10 +111,10 @@ class Observations:
             }
         return counts
 
-    def require_fit(self, protocol: ClosureProtocol, reads: Collection[str]) -> None:
+    def require_fit(self, protocol: ClosureProtocol, reads: Collection[Reads]) -> None:
         """Refuse a table that cannot be fitted and tested, or that lacks what the protocol names."""
         labels = [c.name for c in self.rows.select(pl.col("^state_.*$")) if c.dtype == pl.String]
-        if labels and "label_variables" not in reads:
+        if labels and Reads.LABEL_VARIABLES not in reads:
             raise InputError(
                 f'{self.name}: the column "{labels[0]}" holds text, and method version 1 takes one label or else '
                 "numbers. Correct it, or use method_version = 2 in a new run folder."

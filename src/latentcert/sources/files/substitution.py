@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.method.contract import OPEN_PARTS
+from latentcert.method.contract import OPEN_PARTS, Reads
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.base import FITTED, Inventory, OwnCode
@@ -186,7 +186,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return np.concatenate(prints)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
-        notes = [note for each in self._modalities.values() for note in each.notes("plain_features" in self.reads)]
+        notes = [note for each in self._modalities.values() for note in each.notes(Reads.PLAIN_FEATURES in self.reads)]
         self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
         parts = {part: self.load(part, scheduler) for part in PARTS}

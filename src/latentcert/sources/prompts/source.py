@@ -7,6 +7,7 @@ import polars as pl
 from latentcert.closure.live_model import positions
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import require_site
+from latentcert.method.contract import Reads
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
@@ -45,7 +46,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             self.settings.encoding,
             prompts=True,
             shares=self.settings.shares,
-            positions="positions" in self.reads,
+            positions=Reads.POSITIONS in self.reads,
         )
 
     @cached_property
