@@ -76,6 +76,21 @@ def test_the_estimate_grows_with_pairs_states_and_diagnostics(tmp_path):
     assert cost({"method_version": 1}, count=200).memory_bytes > 5 * many.memory_bytes
 
 
+@pytest.mark.parametrize("preset", ["carrier", "learned-s4", "alchemy"])
+def test_a_built_in_source_estimates_version_1_without_the_bounds(preset, tmp_path):
+    changes = {"sweep": [], "replicates": [], "primary": {}}
+    if preset == "alchemy":
+        pytest.importorskip("transformers")
+        from tests.tiny_models import save_tiny
+
+        changes |= {"source.model": str(save_tiny("llama", tmp_path)), "source.sites": ["h2"]}
+    first, second = (
+        make_plan(read_study(preset, changes | {"method_version": version}), Scheduler()).cells[0].inventory.cost
+        for version in (1, 2)
+    )
+    assert first.seconds > second.seconds
+
+
 def test_a_sweep_of_gates_reads_its_data_once(tmp_path, monkeypatch):
     calls, inventory = [], ClosureFiles.inventory
     monkeypatch.setattr(ClosureFiles, "inventory", lambda *given: calls.append(given[0].seed) or inventory(*given))

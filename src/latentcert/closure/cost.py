@@ -1,6 +1,6 @@
 """What a closure study is expected to cost. It counts the arithmetic; `benchmarks.estimates` checks the constants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +10,7 @@ from latentcert.closure.long_words import LENGTHS
 from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.state import state_columns
-from latentcert.method.contract import Cost
+from latentcert.method.contract import Cost, Reads
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
@@ -76,12 +76,13 @@ class _Map:
 
 def closure_cost(
     protocol: ClosureProtocol,
+    reads: Collection[Reads],
     variety: Variety,
     counts: Mapping[str, Mapping[str, int]],
     widths: Sequence[int],
-    bounded: bool = True,
 ) -> Cost:
-    """Of a cell, with its diagnostics. `bounded` is whether the method version samples."""
+    """Of a cell, with its diagnostics. `reads` tells whether the method version samples."""
+    bounded = Reads.BOUNDED_WORK in reads
     # Where steps leave roots alone, most rows are the ends of paths.
     share = 3 if protocol.sources == "roots" else 1
     train, dev, test = (counts[part].get("steps", counts[part]["observations"]) // share for part in _PARTS)

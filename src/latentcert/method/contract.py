@@ -157,13 +157,13 @@ class Reads(StrEnum):
     MEASUREMENTS_AS_USED = auto()
     """Only those measurements, and repeats of them, that the protocol uses."""
     PLAIN_FEATURES = auto()
-    """Stricter notes on a table's features: more columns that may be misread, and a value far outside the rest."""
+    """A refusal of a measurement that is no plain number, and a note of a value far outside the rest."""
     POSITIONS = auto()
     """A `position` column, which gives the token to read in each prompt."""
     SAMPLED_ANSWERS = auto()
     """A digest of what the user's code answers, as part of the study's identity."""
     SHARED_TAILS = auto()
-    """A warning of test words whose shared tail cannot show an order."""
+    """A note, before the run, that reversed test words differ in more than their order."""
     SITES_UNLIKE_STATE = auto()
     """A refusal to choose among sites of which one is the state itself."""
 

@@ -65,7 +65,7 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
             protocol=self.protocol,
             counts=counts,
             fingerprints=fingerprints(items),
-            cost=prompts_cost(live_model, self.protocol, sample, counts),
+            cost=prompts_cost(live_model, self.protocol, self.reads, sample, counts),
             widths=live_model.widths,
             provenance=live_model.provenance(),
         )

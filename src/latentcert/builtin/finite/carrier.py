@@ -81,12 +81,13 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
             counts[part] = {"observations": states * contexts * tree, "units": states}
         stress = f"{settings.stress}|{settings.strength}" if settings.strength and settings.stress != "none" else ""
         items = [f"carrier|{self.seed}|{settings.embedding}|{stress}|{state}" for state in self._states("test")]
+        variety = Variety(len(world.actions), scores=len(world.states))
         return Inventory(
             identity={"generator": _VERSION},
             protocol=with_algebra(self.protocol, world),
             counts=counts,
             fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
-            cost=closure_cost(self.protocol, Variety(len(world.actions), scores=len(world.states)), counts, [_WIDTH]),
+            cost=closure_cost(self.protocol, self.reads, variety, counts, [_WIDTH]),
             notes=["The data is synthetic: it calibrates the test, and says nothing of any learned model."],
         )
 

@@ -97,10 +97,8 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
     def _cost(self, counts: Mapping[str, Mapping[str, int]]) -> Cost:
         settings, recipe = self.settings, self.recipe
         variety = Variety(len(self.world.actions), scores=len(self.world.states))
-        parameters, scoring = (
-            recipe.shape.parameters,
-            closure_cost(self.protocol, variety, counts, [recipe.shape.width]),
-        )
+        parameters = recipe.shape.parameters
+        scoring = closure_cost(self.protocol, self.reads, variety, counts, [recipe.shape.width])
         asked = questions(self.world, self.seed, settings.length, settings.test_cases).table
         rows = sum(count["observations"] for count in counts.values())
         flops = 2.0 * parameters * (3 * rows + int(asked["length"].sum()) + asked.height)

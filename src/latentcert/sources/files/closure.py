@@ -148,9 +148,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
                 notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
-        cost = partial(
-            closure_cost, protocol, Variety.of(self._observations.rows), bounded=Reads.BOUNDED_WORK in self.reads
-        )
+        cost = partial(closure_cost, protocol, self.reads, Variety.of(self._observations.rows))
         inventory = self._inventory(scheduler, {"predictor": digest}, protocol, protocol.site, cost)
         return replace(
             inventory,

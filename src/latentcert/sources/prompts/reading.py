@@ -1,5 +1,7 @@
 """From a part's prompts to its representations and answers."""
 
+from collections.abc import Collection
+
 import numpy as np
 import polars as pl
 
@@ -7,7 +9,7 @@ from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.live_model import positions
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part
-from latentcert.method.contract import Cost
+from latentcert.method.contract import Cost, Reads
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.work.scheduler import Scheduler
@@ -43,14 +45,18 @@ def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Schedu
 
 
 def prompts_cost(
-    live_model: PromptModel, protocol: ClosureProtocol, sample: pl.DataFrame, counts: dict[str, dict[str, int]]
+    live_model: PromptModel,
+    protocol: ClosureProtocol,
+    reads: Collection[Reads],
+    sample: pl.DataFrame,
+    counts: dict[str, dict[str, int]],
 ) -> Cost:
     """Scaled up from a sample of whole trees. Patching is taken as a quarter more."""
     size = live_model.cost(sorted(sample["text"]))
     rows = sum(count["observations"] for count in counts.values())
     tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
     widths = list(live_model.widths.values())
-    maps, cached = closure_cost(protocol, Variety.of(sample), counts, widths), 4.0 * rows * sum(widths)
+    maps, cached = closure_cost(protocol, reads, Variety.of(sample), counts, widths), 4.0 * rows * sum(widths)
     weights = 1.25 * size["bytes"]
     return Cost(
         maps.seconds + 2 * size["parameters"] * tokens / _FLOPS,

@@ -91,7 +91,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             protocol=self.protocol,
             counts=counts,
             fingerprints=fingerprints(f"{reader}|{text}" for text in unseen for reader in (weights, ANY_MODEL)),
-            cost=prompts_cost(live_model, self.protocol, parts["train"], counts),
+            cost=prompts_cost(live_model, self.protocol, self.reads, parts["train"], counts),
             widths=live_model.widths,
             provenance=live_model.provenance(),
             notes=[*understood(table), *live_model.notes()],
