@@ -113,7 +113,7 @@ class Plan:
 
 
 def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
-    """Check the study and its inputs. Nothing is opened or written, and only a user's own code is fitted."""
+    """Check and hash the study's inputs, sealed rows too. Nothing is written, and only a user's own code is fitted."""
     try:
         study = validated(Study, draft.document)
         version = study.method_version or newest_version(study.certificate)

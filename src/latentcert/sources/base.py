@@ -29,7 +29,7 @@ class Coincidences:
 
 @dataclass(frozen=True)
 class Inventory(Generic[P]):
-    """What a source can say without opening a part: hashes and counts."""
+    """What a source says before the freeze: hashes and counts. It may read the test part to hash and check it."""
 
     identity: Json
     """Hashes of the inputs, or a generator's version. With the settings, it fixes the data."""
@@ -64,7 +64,10 @@ class OwnCode:
 
 
 class Source(ABC, Generic[S, P]):
-    """Data in parts. Only the pipeline calls `load`, so a sealed part is not made or copied early."""
+    """Data in parts. No fit or score gets a sealed part before the pipeline opens it, and logs that.
+
+    An inventory may `load` one to hash and check it, and an export to write it. Scores load `train` and `dev` alone.
+    """
 
     settings_type: ClassVar[type[SourceSettings]]
     protocol_defaults: ClassVar[Mapping[str, Json]] = {}
