@@ -14,9 +14,9 @@ from latentcert.schema.base import Json
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.schema.study import Study, Unseal
 from latentcert.sources.base import IN_MEMORY
+from latentcert.sources.calling import with_tensors
 from latentcert.sources.episodes.framing import is_listed
-from latentcert.sources.files.calling import with_tensors
-from latentcert.sources.files.observations import Timing
+from latentcert.sources.observations import Timing
 
 
 class Options(TypedDict, total=False):

@@ -20,7 +20,7 @@ SCAFFOLD = "tag_scaffold"
 """Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
 
 _LASTING_STEPS = 4
-MOST_STATES = 20_000
+MOST_ACTIONS, MOST_STATES = 256, 20_000
 _BETWEEN_LABELS = "\x1f"
 
 Word = tuple[str, ...]

@@ -23,7 +23,7 @@ from latentcert.builtin.alchemy.wording import (
 )
 from latentcert.numerics.seeds import stream
 from latentcert.schema.study import Count, SourceSettings
-from latentcert.sources.files.observations import Observations
+from latentcert.sources.observations import Observations
 from latentcert.sources.prompts.settings import ModelSettings
 
 PAIRS = list(itertools.permutations(SETTERS, 2))

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from latentcert.schema.base import Json, Settings
 from latentcert.schema.study import SourceSettings
-from latentcert.sources.files.settings import Shares
+from latentcert.sources.settings import Shares
 
 Amount = Annotated[float, Field(ge=1e-6, le=1e9)]
 Bins = Annotated[int, Field(ge=1, le=4096)]

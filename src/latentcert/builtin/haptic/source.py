@@ -23,8 +23,8 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory
 from latentcert.sources.entities import read_entities_table, settle_entities
-from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.measured import Layout
+from latentcert.sources.settings import TableSettings
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.work.digests import fingerprint, json_digest, table_digest
 from latentcert.work.scheduler import Scheduler

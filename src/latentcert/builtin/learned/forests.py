@@ -10,7 +10,7 @@ from latentcert.builtin.finite.trees import Trees, grow_trees
 from latentcert.builtin.finite.worlds import NO_ACTION, World
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array
-from latentcert.sources.files.observations import Observations, user_table
+from latentcert.sources.observations import Observations, user_table
 
 
 def start_states(world: World, seed: int, part: str) -> Array:

@@ -9,7 +9,7 @@ from latentcert.builtin.finite.worlds import World
 from latentcert.models.transformer.layout import Shape
 from latentcert.models.transformer.recipe import Recipe
 from latentcert.schema.study import Count, Share
-from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.settings import TableSettings
 
 Test = Literal["endpoints", "loops", "routes"]
 # Layers, width and heads.

@@ -11,11 +11,11 @@ from latentcert.readers.datasets.base import Column, Dataset
 from latentcert.readers.datasets.formats import open_dataset
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
+from latentcert.sources.calling import with_tensors
 from latentcert.sources.episodes.encoding import encoded
 from latentcert.sources.episodes.framing import Framing, Ragged
 from latentcert.sources.episodes.values import discrete_actions
-from latentcert.sources.files.calling import with_tensors
-from latentcert.sources.files.observations import TIMINGS, Timing
+from latentcert.sources.observations import TIMINGS, Timing
 from latentcert.work.folders import user_path
 from latentcert.work.progress import progress
 

@@ -14,7 +14,7 @@ from latentcert.readers.spool import spooled
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 from latentcert.sources.episodes.values import as_numpy, complete, described
-from latentcert.sources.files.observations import TIMINGS, Timing
+from latentcert.sources.observations import TIMINGS, Timing
 
 
 def is_listed(value: Any) -> bool:

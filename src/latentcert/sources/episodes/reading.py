@@ -15,7 +15,7 @@ from latentcert.sources.episodes.doubts import layout_notes
 from latentcert.sources.episodes.framing import Framing, Ragged, is_listed, only_array
 from latentcert.sources.episodes.settings import EpisodeSettings
 from latentcert.sources.episodes.values import OwnActions, as_numpy
-from latentcert.sources.files.observations import Observations
+from latentcert.sources.observations import Observations
 
 Locate = Callable[[str], tuple[Any, str]]
 

@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from latentcert.sources.files.observations import Timing
-from latentcert.sources.files.settings import TableSettings
+from latentcert.sources.observations import Timing
+from latentcert.sources.settings import TableSettings
 
 
 class EpisodeSettings(TableSettings):

@@ -12,13 +12,13 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from latentcert.dynamics.forest import MOST_ACTIONS
 from latentcert.dynamics.state import WHOLE_NUMBER
 from latentcert.readers.arrays import read_as_stored
 from latentcert.readers.cells import is_missing
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 
-MOST_ACTIONS = 256
 _JOINED = re.compile(r"\[(.*\|.*)\]", re.DOTALL)
 
 

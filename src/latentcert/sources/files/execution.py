@@ -28,9 +28,9 @@ from latentcert.sources.base import Inventory, OwnCode, Source
 from latentcert.sources.entities import entity_counts, read_entities_table, require_entities, settle_entities
 from latentcert.sources.files.execution_writing import write_execution_files
 from latentcert.sources.files.executor import OwnExecutor
-from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.files.trajectories import Sequences, Trajectories
 from latentcert.sources.fingerprints import name_fingerprints, unshared
+from latentcert.sources.settings import TableSettings
 from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import bundle_digest, row_fingerprints
 from latentcert.work.scheduler import Scheduler

@@ -18,15 +18,15 @@ from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
+from latentcert.sources.calling import Layout
 from latentcert.sources.episodes.doubts import refuse_state_as_site
 from latentcert.sources.episodes.reading import Episodes, Placed, read_trajectories
 from latentcert.sources.episodes.settings import EpisodeSettings
-from latentcert.sources.files.calling import Layout
-from latentcert.sources.files.observations import Observations, user_table
 from latentcert.sources.files.tree_fingerprints import tree_fingerprints
-from latentcert.sources.files.understood import understood
 from latentcert.sources.fingerprints import site_fingerprints
+from latentcert.sources.observations import Observations, user_table
 from latentcert.sources.splits import SPLITS
+from latentcert.sources.understood import understood
 from latentcert.work.digests import bundle_digest
 from latentcert.work.scheduler import Scheduler
 

@@ -10,7 +10,7 @@ from latentcert.closure.live_model import NotFinite
 from latentcert.dynamics.forest import Forest, take
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
-from latentcert.sources.files.calling import Layout, seeded
+from latentcert.sources.calling import Layout, seeded
 from latentcert.work.digests import array_digest, json_digest
 
 _PROBED_STEPS = 64

@@ -13,7 +13,7 @@ from latentcert.method.contract import Parts
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Floats
 from latentcert.schema.errors import InputError
-from latentcert.sources.files.calling import seeded
+from latentcert.sources.calling import seeded
 from latentcert.substitution.fitting import own_coordinates
 from latentcert.substitution.folds import fold_parts
 from latentcert.substitution.model import ResponseChart

@@ -18,10 +18,10 @@ from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.files.copies import refuse_copied_entities, refuse_twin_columns
 from latentcert.sources.files.measurements import EMBEDDING, Measurements, read_measurements
 from latentcert.sources.files.regressors import OwnRegressors, answers_digest
-from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.fingerprints import name_fingerprints, unshared
 from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
 from latentcert.sources.repeats import is_whole, mean_of_present
+from latentcert.sources.settings import TableSettings
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.work.digests import bundle_digest, fingerprints, row_fingerprints
 from latentcert.work.scheduler import Scheduler

@@ -8,8 +8,8 @@ import numpy as np
 
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError
+from latentcert.sources.calling import Layout, seeded
 from latentcert.sources.episodes.values import as_numpy
-from latentcert.sources.files.calling import Layout, seeded
 from latentcert.sources.files.predictor import Predictor
 
 

@@ -11,14 +11,14 @@ from latentcert.method.contract import Reads
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
-from latentcert.sources.files.observations import Observations
-from latentcert.sources.files.settings import TableSettings
-from latentcert.sources.files.understood import understood
 from latentcert.sources.fingerprints import ANY_MODEL
+from latentcert.sources.observations import Observations
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
+from latentcert.sources.settings import TableSettings
 from latentcert.sources.splits import SPLITS
+from latentcert.sources.understood import understood
 from latentcert.work.digests import fingerprints, table_digest
 from latentcert.work.scheduler import Scheduler
 

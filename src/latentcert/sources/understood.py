@@ -5,7 +5,7 @@ import polars as pl
 
 from latentcert.readers.table import natural
 from latentcert.schema.errors import listed
-from latentcert.sources.files.observations import BLOCKS, Observations
+from latentcert.sources.observations import BLOCKS, Observations
 
 _SHOWN = 12
 _LONG_EPISODE, _FEW_UNITS = 200, 8

@@ -8,15 +8,14 @@ import numpy as np
 import polars as pl
 
 from latentcert.closure.settings import ClosureProtocol
-from latentcert.dynamics.forest import MOST_STATES, subforest
+from latentcert.dynamics.forest import MOST_ACTIONS, MOST_STATES, subforest
 from latentcert.dynamics.parts import bare_forest
 from latentcert.method.contract import Reads
 from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError, suggestion
-from latentcert.sources.episodes.values import MOST_ACTIONS
-from latentcert.sources.files.lineage import find_roots, read_lineage
+from latentcert.sources.lineage import find_roots, read_lineage
 from latentcert.sources.splits import SHARES, SPLITS, assign_splits, read_splits, refuse_straddling
 
 _COLUMNS = (
