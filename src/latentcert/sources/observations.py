@@ -1,20 +1,18 @@
 """A table of observations, checked and cut into the parts of a dataset of trajectories."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
 import polars as pl
 
-from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.forest import MOST_ACTIONS, MOST_STATES, subforest
 from latentcert.dynamics.parts import bare_forest
-from latentcert.method.contract import Reads
 from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array
-from latentcert.schema.errors import InputError, suggestion
+from latentcert.schema.errors import InputError
 from latentcert.sources.lineage import find_roots, read_lineage
 from latentcert.sources.splits import SHARES, SPLITS, assign_splits, read_splits, refuse_straddling
 
@@ -110,17 +108,6 @@ class Observations:
             }
         return counts
 
-    def require_fit(self, protocol: ClosureProtocol, reads: Collection[Reads]) -> None:
-        """Refuse a table that cannot be fitted and tested, or that lacks what the protocol names."""
-        labels = [c.name for c in self.rows.select(pl.col("^state_.*$")) if c.dtype == pl.String]
-        if labels and Reads.LABEL_VARIABLES not in reads:
-            raise InputError(
-                f'{self.name}: the column "{labels[0]}" holds text, and method version 1 takes one label or else '
-                "numbers. Correct it, or use method_version = 2 in a new run folder."
-            )
-        self.require_steps()
-        require_known(self.rows, self.name, protocol)
-
     def require_steps(self) -> None:
         for split, count in self.counts().items():
             if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
@@ -134,25 +121,6 @@ class Observations:
                         else "Or give a split column."
                     )
                 )
-
-
-def require_known(rows: pl.DataFrame, table: str, protocol: ClosureProtocol) -> None:
-    tags = [name for name in rows.columns if name.startswith("tag_")]
-    for column in protocol.strata:
-        if column not in tags:
-            raise InputError(
-                f'protocol.strata names "{column}", no tag_* column of {table}. {suggestion(column, tags)}'
-            )
-    actions = set(rows["action"].drop_nulls().unique()) if "action" in rows.columns else set()
-    named = {
-        "commuting": protocol.commuting or [],
-        "matched_pairs": protocol.matched_pairs or [],
-        "inverses": (protocol.inverses or {}).items(),
-        "families": [protocol.families],
-    }
-    for key, groups in named.items():
-        for action in (action for group in groups for action in group if action not in actions):
-            raise InputError(f'protocol.{key} names "{action}", no action of {table}. {suggestion(action, actions)}')
 
 
 def user_table(part: pl.DataFrame, split: str) -> pl.DataFrame:

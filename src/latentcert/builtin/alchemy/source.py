@@ -13,8 +13,9 @@ from latentcert.dynamics.parts import require_site
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import Inventory, Source
+from latentcert.sources.closure_protocol import require_known
 from latentcert.sources.fingerprints import ANY_MODEL
-from latentcert.sources.observations import Observations, require_known
+from latentcert.sources.observations import Observations
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings

@@ -10,7 +10,8 @@ import polars as pl
 from latentcert.builtin.finite.worlds import NO_ACTION, World
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.schema.base import Array
-from latentcert.sources.observations import Observations, require_known
+from latentcert.sources.closure_protocol import require_known
+from latentcert.sources.observations import Observations
 
 
 @dataclass(frozen=True)

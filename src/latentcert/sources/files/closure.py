@@ -17,6 +17,7 @@ from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows, row_blocks
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, OwnCode
+from latentcert.sources.closure_protocol import require_fit
 from latentcert.sources.episodes.doubts import refuse_filled_roots, refuse_predictions_of_the_next
 from latentcert.sources.episodes.reading import Placed
 from latentcert.sources.episodes.settings import EpisodeSettings
@@ -124,7 +125,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         return Predictor(actions.for_predictor(function), self._layout(self._primary))
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
-        self._observations.require_fit(self.protocol, self.reads)
+        require_fit(self._observations, self.protocol, self.reads)
         require_site(self.protocol.site, list(self._sites))
         settings = self.settings
         if (settings.predictor and settings.predictions) or (

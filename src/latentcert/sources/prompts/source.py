@@ -11,6 +11,7 @@ from latentcert.method.contract import Reads
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
+from latentcert.sources.closure_protocol import require_fit
 from latentcert.sources.fingerprints import ANY_MODEL
 from latentcert.sources.observations import Observations
 from latentcert.sources.prompts.model import PromptModel
@@ -75,7 +76,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         table, live_model = self._observations, self._live_model
-        table.require_fit(self.protocol, self.reads)
+        require_fit(table, self.protocol, self.reads)
         require_site(self.protocol.site, live_model.sites)
         if "position" in table.rows.columns:
             self._require_sound_positions()
