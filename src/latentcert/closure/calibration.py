@@ -13,7 +13,7 @@ from latentcert.closure.probes import sampled_walks
 from latentcert.closure.sampling import UNBOUNDED
 from latentcert.closure.settings import ClosureCell, OpenedClosure
 from latentcert.closure.sites import SiteFit, fit_site
-from latentcert.dynamics.forest import Forest, lengths, norms, take
+from latentcert.dynamics.forest import Forest, lengths, take
 from latentcert.dynamics.nulls import (
     PERMUTED_ACTIONS,
     REMEMBERED_ACTIONS,
@@ -23,6 +23,7 @@ from latentcert.dynamics.state import state_columns
 from latentcert.dynamics.trials import ForestTrials
 from latentcert.method.contract import Method, Null, Parts, Power, TrialResult, Trials
 from latentcert.method.judging import claims_of, trial_result
+from latentcert.numerics.norms import norms
 from latentcert.schema.base import Floats
 
 

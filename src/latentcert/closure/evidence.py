@@ -15,10 +15,11 @@ from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
-from latentcert.dynamics.forest import Forest, Moves, Word, lengths, norms, take
+from latentcert.dynamics.forest import Forest, Moves, Word, lengths, take
 from latentcert.dynamics.state import State
 from latentcert.numerics.inference import figure_interval
 from latentcert.numerics.neighbours import has_neighbour
+from latentcert.numerics.norms import norms
 from latentcert.numerics.probes import probe_score
 from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats

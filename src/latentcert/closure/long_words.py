@@ -5,7 +5,8 @@ import polars as pl
 
 from latentcert.closure.evidence import SiteEvaluation
 from latentcert.closure.live_model import NotFinite
-from latentcert.dynamics.forest import Moves, lengths, norms, take
+from latentcert.dynamics.forest import Moves, lengths, take
+from latentcert.numerics.norms import norms
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 

@@ -9,7 +9,8 @@ import numpy as np
 from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.sampling import Sampling
 from latentcert.closure.settings import ClosureProtocol
-from latentcert.dynamics.forest import Moves, displacements, lengths, rms, take
+from latentcert.dynamics.forest import Moves, displacements, lengths, take
+from latentcert.numerics.norms import rms
 from latentcert.numerics.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
 from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix, Spectrum

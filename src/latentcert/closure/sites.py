@@ -12,9 +12,10 @@ from latentcert.closure.sampling import Sampling
 from latentcert.closure.scales import Scales, repeat_radius
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.subspace import Subspace
-from latentcert.dynamics.forest import Forest, Moves, Word, all_rows, lengths, rms
+from latentcert.dynamics.forest import Forest, Moves, Word, all_rows, lengths
 from latentcert.dynamics.readers import read_state
 from latentcert.dynamics.state import State
+from latentcert.numerics.norms import rms
 from latentcert.numerics.probes import Probe
 from latentcert.numerics.ridge import Ridge
 from latentcert.numerics.seeds import stream

@@ -8,6 +8,7 @@ from latentcert.claims.checks import all_pass
 from latentcert.dynamics.actions import ActionCode
 from latentcert.dynamics.forest import Forest, take
 from latentcert.method.contract import OPEN_PARTS, Explanation, G, NotApplicable, Opened, P
+from latentcert.numerics.norms import rms
 from latentcert.numerics.ridge import PENALTIES, Ridge
 from latentcert.numerics.seeds import evenly_spaced, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
@@ -46,7 +47,7 @@ def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explana
         raise NotApplicable("The representation does not vary.")
     rank = int(np.clip(min(_MOST_FEATURES, len(walks[0]) // 3) // (1 + len(code.names)), 1, _MOST_COMPONENTS))
     starts = [(each[:, 0] - spectrum.mean) @ spectrum.axes[:, :rank] for each in frames]
-    starts = [each / np.sqrt(np.square(starts[0]).mean()) for each in starts]
+    starts = [each / rms(starts[0]) for each in starts]
     moved = [each[:, 1] - each[:, 0] for each in frames]
 
     def error(place: int | None) -> float:

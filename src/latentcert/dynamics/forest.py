@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.dynamics.state import State, state_columns
+from latentcert.numerics.norms import norms
 from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
@@ -252,11 +253,3 @@ def lengths(array: Array, moves: Moves) -> Floats:
         for block in matrix.slices():
             longest[block] = np.maximum(longest[block], norms(matrix.read(block)))
     return longest
-
-
-def rms(values: Floats) -> float:
-    return float(np.sqrt(np.square(values).mean()))
-
-
-def norms(vectors: Floats) -> Floats:
-    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))

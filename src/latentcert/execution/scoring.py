@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from latentcert.claims.checks import untestable
 from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT
@@ -20,6 +18,7 @@ from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.oracle import oracle_checks, oracle_metrics, oracle_rows
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
+from latentcert.numerics.norms import rms
 from latentcert.schema.bundle import Bundle, prefixed
 
 _BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "off_diagonal")
@@ -83,7 +82,7 @@ def score_test(opened: OpenedExecution) -> Findings:
     found.checks["oracle_execution"] = oracle_checks(found.tables["oracle_test"], cell.gates, "test")
     true = response_chart(fitted).responses(test, cell.protocol.test_words)
     if (commutators := perform.script.commutators(true)) is not None:
-        found.metrics["true_commutator.rms"] = float(np.sqrt(np.square(commutators).mean()))
+        found.metrics["true_commutator.rms"] = rms(commutators)
     found.metrics |= sensitivities(test.tables["entities"], true)
     found.exhibits = [exhibits.oracle(cell, fitted.facts["checkpoints"], earlier.metrics | found.metrics)]
 

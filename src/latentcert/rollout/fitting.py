@@ -6,9 +6,10 @@ import numpy as np
 
 from latentcert.dynamics.actions import ActionCode
 from latentcert.dynamics.availability import score
-from latentcert.dynamics.forest import Forest, Moves, lengths, rms
+from latentcert.dynamics.forest import Forest, Moves, lengths
 from latentcert.dynamics.readers import Candidates, Labelled, fit_probes, read_state
 from latentcert.method.contract import Parts
+from latentcert.numerics.norms import rms
 from latentcert.numerics.spectrum import Matrix
 from latentcert.rollout.fitted import Fitted
 from latentcert.rollout.frames import Coordinates, Frames

@@ -12,8 +12,9 @@ from latentcert.claims.controls import beats
 from latentcert.closure.evidence import SiteEvaluation, without_repeats
 from latentcert.closure.sampling import Sampling
 from latentcert.closure.settings import ClosureCell
-from latentcert.dynamics.forest import norms, take
+from latentcert.dynamics.forest import take
 from latentcert.numerics.inference import auroc, bootstrap_interval, effect_size, rank_test_p, unit_means
+from latentcert.numerics.norms import norms
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 

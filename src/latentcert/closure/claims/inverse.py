@@ -7,7 +7,8 @@ from latentcert.claims.checks import ChecksAndMetrics, Metrics, check, untestabl
 from latentcert.closure.claims.behaviour import accuracy, answers
 from latentcert.closure.endpoints import ROUND_TRIP
 from latentcert.closure.evidence import Columns, SiteEvaluation, SiteEvidence
-from latentcert.dynamics.forest import Moves, Word, norms
+from latentcert.dynamics.forest import Moves, Word
+from latentcert.numerics.norms import norms
 from latentcert.schema.base import Floats
 
 

@@ -11,8 +11,8 @@ from latentcert.closure.diagnostics.results import done, finding, mean
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.diagnostics.templates import TEMPLATE
 from latentcert.closure.scoring import stored_evidence
-from latentcert.dynamics.forest import norms
 from latentcert.method.contract import Explanation, NotApplicable
+from latentcert.numerics.norms import norms
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Floats
 from latentcert.schema.certificate import Diagnostic

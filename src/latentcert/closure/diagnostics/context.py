@@ -18,8 +18,9 @@ from latentcert.closure.scoring import ScoringContext
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.sites import SiteFit
 from latentcert.closure.subspace import ProjectedForest
-from latentcert.dynamics.forest import Forest, Moves, lengths, norms, rms
+from latentcert.dynamics.forest import Forest, Moves, lengths
 from latentcert.method.contract import NotApplicable
+from latentcert.numerics.norms import norms, rms
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle

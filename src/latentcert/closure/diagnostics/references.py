@@ -9,9 +9,9 @@ from latentcert.claims.drawing import dots
 from latentcert.closure.diagnostics.context import DiagnosticContext, Predict
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
-from latentcert.dynamics.forest import norms
 from latentcert.method.contract import Explanation
 from latentcert.numerics.charts import Chart, Standardiser
+from latentcert.numerics.norms import norms, rms
 from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Array, Floats
 
@@ -125,7 +125,7 @@ def _networks(steps: Steps, seed: int) -> Iterable[Predict]:
     if not targets.size:
         yield lambda h, _: h + moves.mean
         return
-    scale = np.sqrt(np.square(targets).mean())
+    scale = rms(targets)
     for decay in (1e-2, 1.0):
         network = MLPRegressor(
             hidden_layer_sizes=(_NETWORK_WIDTH,),

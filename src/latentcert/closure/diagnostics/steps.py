@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcert.dynamics.forest import Moves, norms, take
+from latentcert.dynamics.forest import Moves, take
+from latentcert.numerics.norms import norms
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 

@@ -7,9 +7,10 @@ import numpy as np
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
-from latentcert.dynamics.forest import Forest, Moves, all_rows, lengths, norms
+from latentcert.dynamics.forest import Forest, Moves, all_rows, lengths
 from latentcert.dynamics.state import State
 from latentcert.method.contract import Explanation, NotApplicable
+from latentcert.numerics.norms import norms
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 
