@@ -10,6 +10,7 @@ import numpy as np
 
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.method.contract import OPEN_PARTS
+from latentcert.numerics.answers import same_answers
 from latentcert.runs.folder import RunFolder
 from latentcert.runs.plan import Plan
 from latentcert.runs.steps import FIT, SCORE, Step
@@ -20,8 +21,6 @@ from latentcert.sources.base import FITTED
 from latentcert.work.scheduler import Scheduler
 from latentcert.work.storage import load_bundle
 
-_ROUNDING = 1e-5
-"""What another machine may change, as a share of an array's largest value."""
 _log = logging.getLogger("latentcert")
 
 
@@ -72,9 +71,4 @@ def _agree(first: Bundle, second: Bundle, pattern: str) -> bool:
         return {name: np.asarray(array) for name, array in bundle.arrays.items() if fnmatchcase(name, pattern)}
 
     old, new = answers(first), answers(second)
-    if {name: array.shape for name, array in old.items()} != {name: array.shape for name, array in new.items()}:
-        return False
-    return all(
-        np.allclose(new[name], array, rtol=0, atol=_ROUNDING * np.abs(array).max(initial=1e-6))
-        for name, array in old.items()
-    )
+    return old.keys() == new.keys() and all(same_answers(new[name], old[name]) for name in old)

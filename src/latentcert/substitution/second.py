@@ -9,6 +9,7 @@ import polars as pl
 from latentcert.claims.checks import Interval, all_pass, any_fail
 from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import Rule, decide
+from latentcert.numerics.answers import same_answers
 from latentcert.numerics.inference import figure_interval
 from latentcert.schema.claim import Check, Verdict
 from latentcert.schema.errors import IntegrityError
@@ -19,8 +20,6 @@ from latentcert.substitution.caveats import add_caveats
 from latentcert.substitution.fitting import branches
 from latentcert.substitution.held import Held
 from latentcert.substitution.settings import OpenedSubstitution
-
-_ROUNDING = 1e-5
 
 
 def _ratio_interval(rows: pl.DataFrame, above: str, below: str, seed: int) -> Interval:
@@ -43,8 +42,7 @@ def score_evidence(opened: OpenedSubstitution) -> Findings:
     # In the process that fitted them, the compilers are those very ones. Elsewhere they are fitted again, alike.
     for fold in scoring.held_of(opened).folds:
         for name, answers in fold.ask_own("dev").items():
-            stored = opened.fitted.arrays[name]
-            if not np.allclose(answers, stored, rtol=0, atol=_ROUNDING * np.abs(stored).max(initial=1e-6)):
+            if not same_answers(answers, opened.fitted.arrays[name]):
                 raise IntegrityError(
                     "The compiler was fitted in another process, and answers differently when fitted again here. "
                     "Seed it, or run with one worker, into a new folder."
