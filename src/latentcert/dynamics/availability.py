@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
+import polars as pl
 
 from latentcert.claims.checks import ChecksAndMetrics, Interval, Metrics, check, untestable
 from latentcert.claims.verdicts import Rule
@@ -33,6 +35,12 @@ class Readings:
     permuted: Floats
     """By the probe that was fitted on permuted states."""
     units: Array
+
+    @classmethod
+    def of(cls, state: State, rows: pl.DataFrame, units: Array) -> Self:
+        """From a probe's table of evidence."""
+        truth, read, permuted = (state.from_columns(name, rows) for name in ("state", "read", "permuted_read"))
+        return cls(truth, read, permuted, units)
 
 
 def score(variable: Variable, read: Floats, truth: Floats) -> float | None:

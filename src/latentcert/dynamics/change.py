@@ -102,6 +102,11 @@ def _change(
     )
 
 
+def captured_shares(found: list[Change]) -> dict[str, float]:
+    """By name, of the variables that move."""
+    return {c.variable.name: c.captured for c in found if c.moves and c.captured is not None}
+
+
 def change_checks(
     name: str, state: State, found: list[Change], gates: StateGates, when: str = "", advice: str = ""
 ) -> list[Check]:

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.claims.checks import Metrics, all_pass
-from latentcert.dynamics.change import Change, Walks, change_checks, changes
+from latentcert.dynamics.change import Change, Walks, captured_shares, change_checks, changes
 from latentcert.dynamics.state import State
 from latentcert.rollout.settings import RolloutCell
 from latentcert.schema.base import Array, Floats
@@ -61,7 +61,7 @@ class Rollouts:
         return passes.index(False, passes.index(True)) if any(passes) else 0
 
     def captured(self, step: int) -> dict[str, float]:
-        return {c.variable.name: c.captured for c in self.changes[step - 1] if c.moves and c.captured is not None}
+        return captured_shares(self.changes[step - 1])
 
     @cached_property
     def counted(self) -> Array:

@@ -128,9 +128,8 @@ def _state_available(evaluation: Evaluation, found: Findings) -> ChecksAndMetric
     if state is None or rows is None:
         return [untestable("probe", NO_STATE)], {}
     found.tables["probe"] = rows
-    truth, read, permuted = (state.from_columns(name, rows) for name in ("state", "read", "permuted_read"))
     gated = evaluation.held.gated_variables(state, evaluation.truth)
-    readings = Readings(truth, read, permuted, rows["unit"].to_numpy())
+    readings = Readings.of(state, rows, rows["unit"].to_numpy())
     checks, metrics = availability_checks(state, gated, readings, cell.gates, cell.seed)
     if evaluation.own.readout and any_fail(checks):
         found.remarks["state_available"] = "Your readout stood in for the probe: check its units and its order."

@@ -5,7 +5,7 @@ from latentcert.closure.claims.state import gated_variables
 from latentcert.closure.evidence import SiteEvidence, read_score
 from latentcert.closure.sites import MOTIONLESS
 from latentcert.dynamics.availability import score, score_interval
-from latentcert.dynamics.change import Change, Walks, change_checks, changes
+from latentcert.dynamics.change import Change, Walks, captured_shares, change_checks, changes
 from latentcert.schema.base import Floats
 from latentcert.schema.claim import Check
 
@@ -87,7 +87,7 @@ def walk_changes(evidence: SiteEvidence, claim: str) -> list[Change]:
 
 def change_guards(evidence: SiteEvidence, claim: str, found: list[Change]) -> ChecksAndMetrics:
     """The maps change each variable as the world does."""
-    captured = {c.variable.name: c.captured for c in found if c.moves and c.captured is not None}
+    captured = captured_shares(found)
     metrics: Metrics = {f"{claim}.captured": min(captured.values(), default=None)}
     if len(evidence.state) > 1:
         metrics |= {f"{claim}.captured.{name}": value for name, value in captured.items()}

@@ -48,8 +48,7 @@ def pooled_probe_checks(evidence: SiteEvidence, rows: pl.DataFrame, stratum: Str
 
 def variable_probe_checks(evidence: SiteEvidence, rows: pl.DataFrame, stratum: Stratum) -> ChecksAndMetrics:
     state, cell = evidence.state, evidence.cell
-    truth, read, permuted = (state.from_columns(name, rows) for name in ("state", "read", "permuted_read"))
-    readings = Readings(truth, read, permuted, evidence.evaluation.held.units[rows["row"].to_numpy()])
+    readings = Readings.of(state, rows, evidence.evaluation.held.units[rows["row"].to_numpy()])
     return availability_checks(state, gated_variables(evidence), readings, cell.gates, cell.seed, stratum)
 
 
