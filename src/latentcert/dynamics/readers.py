@@ -25,7 +25,7 @@ Chosen = dict[str, tuple[Probe, list[float]]]
 
 def read_state(state: State, probe: Probe, h: Floats) -> Floats:
     """The probe has one score for each number, and one for each value of each label, in the variables' order."""
-    read, edges = np.empty((len(h), len(state))), np.cumsum([0, *_widths(state)])
+    read, edges = np.empty((len(h), len(state))), np.cumsum([0, *state.widths])
     # Thousands of labels would make the scores far larger than the rows.
     for block in row_blocks(len(h), 8 * max(probe.weights.shape)):
         scores = probe(h[block])
@@ -44,10 +44,6 @@ def fit_probes(state: State, rows: Matrix, truth: Floats, dev: Labelled, seed: i
 
 def true_and_permuted(states: Array, seed: int) -> dict[str, Array]:
     return {"true": states, "permuted": states[stream(seed, "permuted-labels").permutation(len(states))]}
-
-
-def _widths(state: State) -> list[int]:
-    return [len(variable.labels) if variable.labels else 1 for variable in state]
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,7 @@ class Candidates:
         A penalty then only turns the reading away from faint directions, and cannot hide predictions that grow.
         """
         numeric = np.array([variable.labels is None for variable in self.state])
-        columns = np.repeat(numeric, _widths(self.state))
+        columns = np.repeat(numeric, self.state.widths)
         weights = np.stack([probe.weights[:, columns] for probe in self.probes])
         together, alone = np.zeros((2, len(weights), numeric.sum()))
         for block in rows.slices():
@@ -109,6 +105,6 @@ class Candidates:
             chosen = np.argmax(losses <= losses.min(axis=0) * (1 + _TIE) + _ROUNDING, axis=0)
         weights, bias = np.empty_like(self.probes[0].weights), np.empty_like(self.probes[0].bias)
         for index, probe in enumerate(self.probes):
-            columns = np.repeat(chosen, _widths(self.state)) == index
+            columns = np.repeat(chosen, self.state.widths) == index
             weights[:, columns], bias[columns] = probe.weights[:, columns], probe.bias[columns]
         return Probe(self.probes[0].centre, weights, bias, None), [_PENALTIES[index] for index in chosen]

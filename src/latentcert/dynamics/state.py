@@ -113,6 +113,11 @@ class State:
     def __len__(self) -> int:
         return len(self.variables)
 
+    @property
+    def widths(self) -> list[int]:
+        """Each variable's columns, once labels are one-hot."""
+        return [len(variable.labels) if variable.labels else 1 for variable in self]
+
     def encode(self, table: pl.DataFrame) -> Floats:
         return np.column_stack([variable.encode(table[variable.name]) for variable in self])
 

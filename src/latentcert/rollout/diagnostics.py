@@ -9,6 +9,7 @@ from latentcert.claims.findings import measured
 from latentcert.dynamics.alignment import alignment as action_alignment
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.parts import forest_part
+from latentcert.dynamics.true_state import MOST_COLUMNS, narrow_state
 from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.rollout.evidence import Evaluation
 from latentcert.rollout.fitting import fit_site
@@ -18,7 +19,6 @@ from latentcert.rollout.scoring import evaluation_of
 from latentcert.rollout.settings import OpenedRollout
 from latentcert.schema.certificate import Diagnostic, Finding
 
-_MOST_COLUMNS = 512
 _SITE = "state"
 
 
@@ -69,12 +69,10 @@ def fitted(opened: OpenedRollout) -> Explanation:
 
 def true_state(opened: OpenedRollout) -> Explanation:
     evaluation = _held(opened)
-    state = evaluation.fitted.state
-    if state is None or sum(len(variable.labels or "1") for variable in state) > _MOST_COLUMNS:
-        raise NotApplicable(f"It needs a state of at most {_MOST_COLUMNS} numbers and labels.")
+    state = narrow_state(evaluation.fitted.state)
 
     def of_states(table: pl.DataFrame) -> Forest:
-        features = state.features(state.encode(table), _MOST_COLUMNS)
+        features = state.features(state.encode(table), MOST_COLUMNS)
         return Forest(forest_part(table, {_SITE: features}, {_SITE: 0.0}), False)
 
     cell = replace(opened.cell, live_model=None)

@@ -9,17 +9,16 @@ from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import MOST_ROWS, Steps
 from latentcert.dynamics.forest import Forest, Moves, all_rows, lengths
 from latentcert.dynamics.state import State
-from latentcert.method.contract import Explanation, NotApplicable
+from latentcert.dynamics.true_state import MOST_COLUMNS, narrow_state
+from latentcert.method.contract import Explanation
 from latentcert.numerics.norms import norms
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 
-_MOST_COLUMNS = 512
-
 
 def _features(state: State, forest: Forest) -> Callable[[Array], Floats]:
     states = state.encode(forest.table)
-    return lambda rows: state.features(states[rows], _MOST_COLUMNS)
+    return lambda rows: state.features(states[rows], MOST_COLUMNS)
 
 
 def _steps(context: DiagnosticContext, state: State, forest: Forest) -> dict[str, Steps]:
@@ -29,9 +28,7 @@ def _steps(context: DiagnosticContext, state: State, forest: Forest) -> dict[str
 
 
 def true_state(context: DiagnosticContext) -> Explanation:
-    state, gates = context.fit.state, context.cell.gates
-    if state is None or sum(len(variable.labels or "1") for variable in state) > _MOST_COLUMNS:
-        raise NotApplicable(f"It needs a state of at most {_MOST_COLUMNS} numbers and labels.")
+    state, gates = narrow_state(context.fit.state), context.cell.gates
     part = "test" if "test" in context.parts else "dev"
     forest, train = context.parts[part], _steps(context, state, context.parts["train"])
     metric = context.fresh_metric(train)
