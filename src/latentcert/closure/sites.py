@@ -97,7 +97,7 @@ def fit_site(
         norm=norm,
         spread=spread,
         displacement=displacement,
-        rounding=train.bundle.facts["precision"][site] / 2 * norm,
+        rounding=train.rounding(site, norm),
         variance=metric.variance,
         repeat_radius=repeat_radius(array, starts, train.units[starts], displacement, sampling.spacing_starts),
         source_rank=spectrum.rank,

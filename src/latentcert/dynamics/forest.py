@@ -85,6 +85,10 @@ class Forest:
     def at(self, site: str) -> Array:
         return self.bundle.arrays[f"site/{site}"]
 
+    def rounding(self, site: str, norm: float) -> float:
+        """The noise that the site's dtype puts on a row of this norm."""
+        return self.bundle.facts["precision"][site] / 2 * norm
+
     def numbers(self, prefix: str) -> Floats | None:
         """The columns that start with `prefix`, in the order of their names."""
         names = sorted(name for name in self.table.columns if name.startswith(prefix))

@@ -56,7 +56,7 @@ def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
     starts = Matrix.of(train.at(site), np.unique(steps.start))
     mean = starts.mean()
     spread = float(np.sqrt(starts.scatter(mean)))
-    rounding = train.bundle.facts["precision"][site] / 2 * float(np.hypot(spread, np.linalg.norm(mean)))
+    rounding = train.rounding(site, float(np.hypot(spread, np.linalg.norm(mean))))
     return {"spread": spread, "displacement": rms(lengths(train.at(site), steps)), "rounding": rounding}
 
 
