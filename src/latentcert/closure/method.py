@@ -32,6 +32,7 @@ from latentcert.closure.versions.first import FirstRules
 from latentcert.closure.versions.second import SecondRules
 from latentcert.dynamics.availability import STATE_AVAILABLE
 from latentcert.dynamics.informative import INFORMATIVE
+from latentcert.dynamics.wording import ACTIONS_AS_CAUSES
 from latentcert.method.contract import Method, Reads
 
 C = TypeVar("C")
@@ -181,8 +182,7 @@ def _method(
             "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
             "other families of maps or other sites.",
             "It speaks of one and two steps, from starts like those held out, and not of longer words.",
-            "It takes the logged actions as causes. Whatever drove both an action and its outcome, and is in neither "
-            "the state nor the representation, passes as the action's effect. Random actions rule that out.",
+            ACTIONS_AS_CAUSES,
             "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
             "that the model takes by itself.",
         ),

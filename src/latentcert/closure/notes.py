@@ -9,6 +9,7 @@ from latentcert.closure.fitted import Fitted
 from latentcert.closure.live_model import LiveLanguageModel
 from latentcert.closure.settings import ClosureCell
 from latentcert.dynamics.forest import Forest
+from latentcert.dynamics.wording import site_note
 from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed
 
@@ -22,8 +23,7 @@ def development_notes(cell: ClosureCell, fitted: Fitted, train: Forest) -> list[
     fit = fitted.sites[fitted.primary]
     notes = list(train.bundle.facts.get("notes", []))
     if len(fitted.sites) > 1:
-        how = "fixed by the study" if cell.protocol.site else "chosen on dev"
-        notes.append(f"The claims are about the site {fitted.primary}, {how}.")
+        notes.append(site_note(fitted.primary, fixed=bool(cell.protocol.site)))
     smallest = min(fit.scales.spread, fit.scales.displacement)
     if 0 < smallest < _SAFE_ROUNDING_RATIO * fit.scales.rounding:
         notes.append(

@@ -26,7 +26,7 @@ from latentcert.closure.subspace import ProjectedForest
 from latentcert.closure.tables import action_table, map_table
 from latentcert.closure.versions.first import FirstRules
 from latentcert.dynamics.informative import informative_checks
-from latentcert.dynamics.predictions import as_predictions
+from latentcert.dynamics.predictions import as_predictions, item_name
 from latentcert.method.contract import OPEN_PARTS
 from latentcert.schema.bundle import prefixed
 from latentcert.schema.claim import Check
@@ -156,7 +156,6 @@ def step_losses(context: ScoringContext) -> pl.DataFrame:
     metric, table = context.fitted.sites[context.fitted.primary].scales.metric("relative"), context.parts["test"].table
     steps = opened.earlier["test"].tables[f"steps/{context.fitted.primary}"]
     steps = steps.filter(~steps["repeat"].to_numpy() & metric.counts(steps["moved"].to_numpy()))
-    naming = pl.concat_str(pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
     return table[steps["row"]].select(
-        "unit", item=naming, loss=steps.get_column("map", default=steps["moved"]) / steps["moved"]
+        "unit", item=item_name(), loss=steps.get_column("map", default=steps["moved"]) / steps["moved"]
     )

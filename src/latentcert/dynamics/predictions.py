@@ -8,6 +8,11 @@ from latentcert.dynamics.state import State, state_columns
 _CODED = "^(row|unit|state(_.*)?|(.*_)?read(_.*)?|surprise_.*)$"
 
 
+def item_name(*leading: pl.Expr) -> pl.Expr:
+    """All that says which test item an observation is, so that it has one name in every run."""
+    return pl.concat_str(*leading, pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
+
+
 def as_predictions(rows: pl.DataFrame, observations: pl.DataFrame, state: State | None) -> pl.DataFrame:
     """Each row's own columns, the state read from its prediction, and then its figures."""
     given = observations[rows["row"]].select("id", "unit", pl.col("^action(_.*)?$"), *state_columns(observations))

@@ -1,6 +1,7 @@
 """The rollout certificate's fit, stages and diagnostics."""
 
 from latentcert.claims.verdicts import DEVELOPMENT
+from latentcert.dynamics.wording import ACTIONS_AS_CAUSES
 from latentcert.method.contract import Method, Reads
 from latentcert.rollout.calibration import TRIALS
 from latentcert.rollout.diagnostics import alignment, fitted, true_state
@@ -49,8 +50,7 @@ _SECOND = Method(
         "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "
         "like those held out. A planner may seek out others, where the model is wrong.",
         "The gates allow an error of up to half of a variable's change. A task may need more precision than that.",
-        "It takes the logged actions as causes. Whatever drove both an action and its outcome, and is in neither "
-        "the state nor the representation, passes as the action's effect. Random actions rule that out.",
+        ACTIONS_AS_CAUSES,
     ),
 )
 

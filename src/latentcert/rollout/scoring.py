@@ -12,7 +12,8 @@ from latentcert.dynamics.availability import NO_STATE, STATE_AVAILABLE, Readings
 from latentcert.dynamics.forest import Forest
 from latentcert.dynamics.informative import INFORMATIVE, informative_checks
 from latentcert.dynamics.last_action import add_last_action
-from latentcert.dynamics.predictions import as_predictions
+from latentcert.dynamics.predictions import as_predictions, item_name
+from latentcert.dynamics.wording import site_note
 from latentcert.rollout.action_effect import action_effect
 from latentcert.rollout.evidence import Evaluation
 from latentcert.rollout.figures import latent_figure, state_figures
@@ -66,8 +67,7 @@ def score_development(opened: OpenedRollout) -> Findings:
 def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
     own, notes = opened.cell.live_model or OwnModels(), []
     if len(opened.parts["train"].facts["sites"]) > 1:
-        how = "fixed by the study" if opened.cell.protocol.site else "chosen on dev"
-        notes.append(f"The claims are about the site {fitted.site}, {how}.")
+        notes.append(site_note(fitted.site, fixed=bool(opened.cell.protocol.site)))
     notes.append(
         "The claims are about your own model. latentcert cannot tell whether it was trained on the test episodes."
         if own.model
@@ -182,5 +182,4 @@ def start_losses(opened: OpenedRollout) -> pl.DataFrame:
         return pl.DataFrame(schema={"item": pl.String, "unit": pl.String, "loss": pl.Float64})
     last = tables["steps"].filter(step=(horizon := opened.cell.protocol.horizon))
     losses = state.losses(state.from_columns("read", last), state.from_columns("state", last))
-    naming = pl.concat_str(pl.lit(horizon), pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
-    return table[last["row"]].select("unit", item=naming, loss=np.mean(losses, axis=1))
+    return table[last["row"]].select("unit", item=item_name(pl.lit(horizon)), loss=np.mean(losses, axis=1))
