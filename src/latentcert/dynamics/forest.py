@@ -182,7 +182,7 @@ class Forest:
             return {}
         if self.inputs is not None:
             return {(CONTINUOUS,) * length: Moves(rows, self.inputs[rows[:, 1:]])}
-        names = self._action_names
+        names = self.action_names
         codes = self.action_codes(names)[rows[:, 1:]]
         order = np.lexsort(codes.T[::-1])
         rows, codes = rows[order], codes[order]
@@ -191,7 +191,7 @@ class Forest:
         return {tuple(names[code] for code in word): Moves(rows[a:b]) for word, (a, b) in spans}
 
     @cached_property
-    def _action_names(self) -> tuple[str, ...]:
+    def action_names(self) -> tuple[str, ...]:
         return tuple(self.table["action"].drop_nulls().unique().sort())
 
     def steps(self, anywhere: bool = False) -> dict[str, Moves]:

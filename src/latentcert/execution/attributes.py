@@ -9,7 +9,7 @@ from latentcert.execution.evidence import patched
 from latentcert.execution.neural.frozen import Compilers
 from latentcert.execution.parts import attribute_names, attribute_values, evidence_of
 from latentcert.execution.settings import OpenedExecution
-from latentcert.numerics.probes import fit_probe, probe_score
+from latentcert.numerics.probes import Probe, fit_probe, probe_score
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
@@ -45,8 +45,8 @@ def attribute_findings(opened: OpenedExecution) -> Findings:
     found, frames = Findings(), []
     for number, (source, states) in enumerate(_representations(opened.fitted, test).items()):
         for column, name in enumerate(names):
-            probe, true = opened.fitted.under(f"probe/{number}/{column}"), attribute_values(entities, [name])
-            read = (states - probe["centre"]) @ probe["weights"] + probe["bias"]
+            probe = Probe(**opened.fitted.under(f"probe/{number}/{column}"), labels=None)
+            read, true = probe(states), attribute_values(entities, [name])
             found.metrics[f"probe.{source}.{name}"] = probe_score(read, true)
             labels = {"representation": pl.lit(source), "attribute": pl.lit(name)}
             frames.append(entities.select("entity").with_columns(**labels, true=true[:, 0], read=read[:, 0]))

@@ -47,7 +47,7 @@ def require_starts(forest: Forest, protocol: RolloutProtocol, name: str) -> None
 
 def repeats(train: Forest, held: Forest, site: str, starts: Array, history: int) -> Array:
     """Which held starts have exactly the frames and actions of a training window. A real rig retraces its path."""
-    names = () if train.inputs is not None else tuple(train.table["action"].drop_nulls().unique().sort())
+    names = () if train.inputs is not None else train.action_names
 
     def keys(forest: Forest, ends: Array) -> Array:
         frames = row_keys(forest.at(site))

@@ -1,6 +1,5 @@
 """The run folder: its layout, and the manifest that closes it."""
 
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from latentcert.runs.ledger import Ledger
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, IntegrityError, listed
-from latentcert.work.digests import bundle_digest, file_digest
+from latentcert.work.digests import bundle_digest, content_digest, file_digest
 from latentcert.work.storage import bundle_files, holds_bundle, json_text, load_bundle, save_bundle, write_file
 
 FROZEN = "frozen.json"
@@ -80,7 +79,7 @@ class RunFolder:
 
     def add(self, event: str, files: Mapping[str, str], *, also: Sequence[str] = (), **data: Json) -> None:
         """Write files, and record the event that vouches for them and for those in `also`."""
-        digests = {name: _digest(text.encode()) for name, text in files.items()}
+        digests = {name: content_digest(text.encode()) for name, text in files.items()}
         self._require_free(digests)
         # Until the ledger names them, only this list tells the files from a user's.
         write_file(self.path / PENDING, json_text(digests))
@@ -101,7 +100,7 @@ class RunFolder:
         bundled = [f"{place}/{file}" for place in self.recorded_bundles() for file in bundle_files(self.path / place)]
         digests = self.recorded_files() | {name: file_digest(self.path / name) for name in (LEDGER, *bundled)}
         manifest = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
-        seal = _digest(manifest.encode())
+        seal = content_digest(manifest.encode())
         self._require_free({MANIFEST: seal, SUCCESS: None})
         write_file(self.path / MANIFEST, manifest)
         write_file(self.path / SUCCESS, f"{seal}\n")
@@ -145,7 +144,7 @@ def require_outside_runs(path: Path) -> None:
 def require_unchanged(file: Path, digest: str | None, fault: str) -> None:
     if holds(file, digest):
         return
-    if file.is_file() and _digest(file.read_bytes().replace(b"\r\n", b"\n")) == digest:
+    if file.is_file() and content_digest(file.read_bytes().replace(b"\r\n", b"\n")) == digest:
         fault = (
             "has had its line ends converted to CRLF, as git does under core.autocrlf. Copy the run folder again, "
             f'byte for byte. From git, put the line "{NO_CONVERSION}" in its {GIT_ATTRIBUTES}, commit that file '
@@ -164,7 +163,3 @@ def verify_files(path: Path, *names: str) -> None:
     fault = "does not match the manifest. Run `latentcert audit` on the folder."
     for name in names:
         require_unchanged(path / name, digests.get(name), fault)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

@@ -20,6 +20,10 @@ def json_digest(value: Json) -> str:
     return hashlib.sha256(rfc8785.dumps(value)).hexdigest()
 
 
+def content_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -20,7 +20,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import Seed, SourceSettings
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import fingerprint
+from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
@@ -86,7 +86,7 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
             identity={"generator": _VERSION},
             protocol=with_algebra(self.protocol, world),
             counts=counts,
-            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
+            fingerprints=fingerprints(items),
             cost=closure_cost(self.protocol, self.reads, variety, counts, [_WIDTH]),
             notes=["The data is synthetic: it calibrates the test, and says nothing of any learned model."],
         )

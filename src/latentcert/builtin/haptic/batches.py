@@ -1,6 +1,5 @@
 """Hashing, checking and extracting recordings as tasks: a few scans each, one in memory at a time."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -16,6 +15,7 @@ from latentcert.builtin.haptic.stroke import find_stroke
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
+from latentcert.work.digests import content_digest
 from latentcert.work.scheduler import Scheduler, Task
 
 T = TypeVar("T")
@@ -73,10 +73,6 @@ class Batch:
                     yield cut_audio(content, name, stroke, settings)
             except InputError as fault:
                 yield fault
-
-
-def content_digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def in_batches(items: Sequence[T], size: int = BATCH_SCANS) -> list[Sequence[T]]:

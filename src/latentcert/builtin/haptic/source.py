@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
 import polars as pl
 
 from latentcert.builtin.haptic.batches import CHECK, EXTRACT, Batch, Recording, hash_members, refuse
@@ -26,7 +25,7 @@ from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.measured import Layout
 from latentcert.sources.settings import TableSettings
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.digests import fingerprint, json_digest, table_digest
+from latentcert.work.digests import fingerprints, json_digest, table_digest
 from latentcert.work.scheduler import Scheduler
 
 _SECONDS_A_RECORDING = 0.01
@@ -125,7 +124,7 @@ class Haptic(ScannedSource[HapticSettings]):
             identity=identity,
             protocol=protocol,
             counts=counts,
-            fingerprints=np.array([fingerprint(self._hashed[key].digest) for key in sealed], np.uint64),
+            fingerprints=fingerprints(self._hashed[key].digest for key in sealed),
             cost=self.cost_with(_SECONDS_A_RECORDING * sum(len(need.scans) for need in needs)),
             all_seen=protocol.folds is not None,
             notes=[*self._notes(), *self.split_notes()],

@@ -8,11 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
-import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.builtin.haptic.batches import EXTRACT, Batch, Recording, content_digest, extract
+from latentcert.builtin.haptic.batches import EXTRACT, Batch, Recording, extract
 from latentcert.builtin.haptic.grid import Condition, Scan, grid_layout
 from latentcert.builtin.haptic.members import Member
 from latentcert.builtin.haptic.rig import CATEGORIES, LOGGED_HZ, PAUSE_S, SUFFIXES, VERSION, Rig
@@ -24,7 +23,7 @@ from latentcert.sources.base import Inventory
 from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.measured import Layout
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.work.digests import fingerprint, json_digest
+from latentcert.work.digests import content_digest, fingerprints, json_digest
 from latentcert.work.scheduler import Scheduler, Task
 from latentcert.work.storage import write_file
 
@@ -115,7 +114,7 @@ class SyntheticHaptic(ScannedSource[SyntheticSettings]):
             identity={"generator": VERSION},
             protocol=protocol,
             counts=counts,
-            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
+            fingerprints=fingerprints(items),
             cost=self.cost_with(_SECONDS_A_SAMPLE * samples, _BYTES_A_SAMPLE * samples),
             all_seen=protocol.folds is not None,
             notes=[

@@ -26,7 +26,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
 from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import array_digest, fingerprint, json_digest
+from latentcert.work.digests import array_digest, fingerprints, json_digest
 from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
@@ -77,7 +77,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
             },
             protocol=with_algebra(self.protocol, world),
             counts=counts,
-            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
+            fingerprints=fingerprints(items),
             cost=self._cost(counts),
             notes=self._notes(),
         )

@@ -16,7 +16,7 @@ from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory, S, Source
 from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import fingerprint
+from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 
 
@@ -60,7 +60,7 @@ class Generated(Source[S, ExecutionProtocol]):
         require_an_order(protocol)
         require_names(protocol, list(self.names.features), attribute_names(entities["train"]))
         seen = [
-            fingerprint(f"{self.law()}|{word}|" + "|".join(f"{value:.9g}" for value in row))
+            f"{self.law()}|{word}|" + "|".join(f"{value:.9g}" for value in row)
             for row in entities["test"].drop("entity", "group").iter_rows()
             for word in protocol.test_words
         ]
@@ -69,7 +69,7 @@ class Generated(Source[S, ExecutionProtocol]):
             identity={"generator": self.version},
             protocol=protocol,
             counts={s: {"entities": rows.height, "words": len(self._words(s))} for s, rows in entities.items()},
-            fingerprints=np.array(seen, np.uint64),
+            fingerprints=fingerprints(seen),
             cost=execution_cost(protocol, sum(r.height for r in entities.values()), steps, len(self.names.features)),
             notes=["The data is synthetic: it shows what the test can tell apart, and says nothing of real sensors."],
         )

@@ -1,7 +1,6 @@
 """What the sources of trajectories share: a table of observations, and arrays of their representations."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from latentcert.closure.portable import Latents
 from latentcert.dynamics.parts import forest_part
 from latentcert.method.contract import Cost, P, Parts, Reads
 from latentcert.readers.arrays import first_non_finite
+from latentcert.readers.table import natural
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError
@@ -67,8 +67,8 @@ class ForestFiles(Source[F, P]):
                     f"Give numbers as (observations, width), at most {_WIDEST:,} wide, "
                     'or pick one array of the file, as in "latents.npz:name".'
                 )
-        depth = {site: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", site))] for site in sites}
-        return {site: sites[site] for site in sorted(sites, key=depth.__getitem__)}
+        # Names that tie, such as h1 and h01, keep their given order.
+        return {site: sites[site] for site in sorted(sites, key=lambda site: natural(site)[0])}
 
     @cached_property
     def _sites(self) -> dict[str, Rows]:
