@@ -6,10 +6,10 @@ import pytest
 
 import latentcert
 from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
+from latentcert.method.contract import SPLITS
 from latentcert.runs.looks import earlier_looks, record_look
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
-from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import row_fingerprints
 from latentcert.work.scheduler import Scheduler
 from tests import sensors, worlds

@@ -10,12 +10,11 @@ from latentcert.closure.long_words import LENGTHS
 from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.state import state_columns
-from latentcert.method.contract import Cost, Reads
+from latentcert.method.contract import SPLITS, Cost, Reads
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
 _SAMPLE = 2_000
-_PARTS = ("train", "dev", "test")
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
 _DEAR = ("held_template", "template_translation", "depth_one", "both_depths", "site_statistics", "lexical")
 
@@ -85,7 +84,7 @@ def closure_cost(
     bounded = Reads.BOUNDED_WORK in reads
     # Where steps leave roots alone, most rows are the ends of paths.
     share = 3 if protocol.sources == "roots" else 1
-    train, dev, test = (counts[part].get("steps", counts[part]["observations"]) // share for part in _PARTS)
+    train, dev, test = (counts[part].get("steps", counts[part]["observations"]) // share for part in SPLITS)
     sampling, units = BOUNDED if bounded else UNBOUNDED, counts["test"]["units"]
     sites = [_Site(protocol, variety, sampling, width, train, dev, test, units) for width in widths]
     widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.dynamics.forest import Forest, subforest, take
+from latentcert.method.contract import SPLITS
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError
@@ -35,7 +36,7 @@ class Pool:
 
     def parts(self) -> dict[str, tuple[pl.DataFrame, Floats]]:
         """Each fresh part's observations and representations."""
-        rows = {name: np.flatnonzero(self.split == name) for name in ("train", "dev", "test")}
+        rows = {name: np.flatnonzero(self.split == name) for name in SPLITS}
         parts = {name: (subforest(self.table, each), self.values[each]) for name, each in rows.items()}
         if not all((parts[name][0]["parent"] >= 0).any() for name in ("train", "test")):
             raise InputError(

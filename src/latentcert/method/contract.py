@@ -17,6 +17,7 @@ from latentcert.schema.study import GateSettings, ProtocolSettings, Unseal
 from latentcert.work.scheduler import Scheduler
 
 OPEN_PARTS = ("train", "dev")
+SPLITS = (*OPEN_PARTS, "test")
 
 P = TypeVar("P", bound=ProtocolSettings)
 G = TypeVar("G", bound=GateSettings)

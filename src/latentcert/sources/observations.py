@@ -9,12 +9,13 @@ import polars as pl
 
 from latentcert.dynamics.forest import MOST_ACTIONS, MOST_STATES, subforest
 from latentcert.dynamics.parts import bare_forest
+from latentcert.method.contract import SPLITS
 from latentcert.readers.table import Table
 from latentcert.readers.tables import read_table
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 from latentcert.sources.lineage import find_roots, read_lineage
-from latentcert.sources.splits import SHARES, SPLITS, assign_splits, read_splits, refuse_straddling
+from latentcert.sources.splits import SHARES, assign_splits, read_splits, refuse_straddling
 
 _COLUMNS = (
     *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*"),

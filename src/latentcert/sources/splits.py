@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from latentcert.method.contract import SPLITS
 from latentcert.numerics.seeds import stable_hash
 from latentcert.readers.table import Table
 from latentcert.schema.errors import InputError
 
-SPLITS, SHARES = ("train", "dev", "test"), (60, 20, 20)
+SHARES = (60, 20, 20)
 _SPELLINGS = {
     "training": "train",
     "development": "dev",

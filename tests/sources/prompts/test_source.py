@@ -6,8 +6,8 @@ import pytest
 
 import latentcert
 from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
+from latentcert.method.contract import SPLITS
 from latentcert.runs.stored import StoredRun
-from latentcert.sources.splits import SPLITS
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 

@@ -10,6 +10,7 @@ from latentcert.builtin.alchemy.prompts import WORLD, AlchemySettings, alchemy_p
 from latentcert.builtin.alchemy.wording import ANSWERS
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import require_site
+from latentcert.method.contract import SPLITS
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import Inventory, Source
@@ -19,7 +20,6 @@ from latentcert.sources.observations import Observations
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 

@@ -13,13 +13,12 @@ from latentcert.builtin.finite.worlds import symmetric
 from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part, require_site
-from latentcert.method.contract import Outcome, Summary
+from latentcert.method.contract import SPLITS, Outcome, Summary
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import Seed, SourceSettings
 from latentcert.sources.base import Inventory, Source
-from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from latentcert.schema.base import Json, Settings
 from latentcert.schema.study import SourceSettings
 from latentcert.sources.settings import Shares
+from latentcert.sources.splits import SHARES
 
 Amount = Annotated[float, Field(ge=1e-6, le=1e9)]
 Bins = Annotated[int, Field(ge=1, le=4096)]
@@ -85,5 +86,5 @@ class ScanSettings(SignalSettings, SourceSettings):
 
     reference: Annotated[list[float], Field(min_length=3, max_length=3)] = [0.0, 40.0, 500.0]
     """Direction, speed and force of the reference scan. It and its single changes make the panels."""
-    shares: Shares = [60, 20, 20]
+    shares: Shares = list(SHARES)
     """The proportions of train, dev and test surfaces in each category."""

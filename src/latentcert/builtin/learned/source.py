@@ -18,14 +18,13 @@ from latentcert.builtin.learned.summary import summarise_training
 from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part, require_site
-from latentcert.method.contract import Cost, Outcome, Summary
+from latentcert.method.contract import SPLITS, Cost, Outcome, Summary
 from latentcert.models.transformer.recipe import Recipe
 from latentcert.models.transformer.tasks import Model, train, trained
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
-from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import array_digest, fingerprints, json_digest
 from latentcert.work.scheduler import Scheduler
 

@@ -11,11 +11,11 @@ from latentcert.execution.parts import ATTRIBUTE, Names, attribute_names, execut
 from latentcert.execution.settings import ExecutionProtocol
 from latentcert.execution.validation import require_an_order, require_names
 from latentcert.execution.words import Script
+from latentcert.method.contract import SPLITS
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
 from latentcert.sources.base import Inventory, S, Source
-from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 

@@ -11,7 +11,7 @@ from latentcert.closure.diagnostics.results import done, finding, mean
 from latentcert.closure.diagnostics.steps import ByAction, Steps
 from latentcert.closure.diagnostics.templates import TEMPLATE
 from latentcert.closure.scoring import stored_evidence
-from latentcert.method.contract import Explanation, NotApplicable
+from latentcert.method.contract import SPLITS, Explanation, NotApplicable
 from latentcert.numerics.norms import norms
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Floats
@@ -36,7 +36,7 @@ def site_statistics(context: DiagnosticContext) -> Explanation:
     train = context.parts["train"]
     statistics = {}
     for site, fit in context.fitted.sites.items():
-        parts = [context.steps(part, site) for part in ("train", "dev", "test")]
+        parts = [context.steps(part, site) for part in SPLITS]
         steps = Steps.joined(list(parts[0].values()))
         steps = steps[np.unique(steps.rows[:, 0], return_index=True)[1]]
         tags = (

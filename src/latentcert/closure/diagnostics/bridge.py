@@ -12,7 +12,7 @@ from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.endpoints import Endpoints
 from latentcert.closure.maps import ActionMap
 from latentcert.closure.scoring import stored_evidence
-from latentcert.method.contract import Explanation
+from latentcert.method.contract import SPLITS, Explanation
 from latentcert.schema.exhibits import Row, Table
 
 _MOST_ROWS = 20_000
@@ -42,7 +42,7 @@ def _composition(context: DiagnosticContext, maps: dict[str, ActionMap]) -> tupl
 
 
 def refit_bridge(context: DiagnosticContext) -> Explanation:
-    train, dev, test = (context.steps(part, most=_MOST_ROWS) for part in ("train", "dev", "test"))
+    train, dev, test = (context.steps(part, most=_MOST_ROWS) for part in SPLITS)
     wider = {
         action: Steps.joined([steps, *([dev[action]] if action in dev else [])]) for action, steps in train.items()
     }

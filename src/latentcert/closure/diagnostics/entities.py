@@ -10,7 +10,7 @@ from latentcert.closure.diagnostics.references import FOLDS, cross_fit
 from latentcert.closure.diagnostics.results import done, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.maps import ActionMap
-from latentcert.method.contract import Explanation, NotApplicable
+from latentcert.method.contract import SPLITS, Explanation, NotApplicable
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.schema.base import Floats
 
@@ -24,7 +24,7 @@ Cells = dict[str, dict[str, Steps]]
 
 def _cells(context: DiagnosticContext) -> Cells:
     cells: Cells = {}
-    for part in ("train", "dev", "test"):
+    for part in SPLITS:
         for action, steps in context.steps(part).items():
             groups = context.parts[part].table["group"].gather(steps.rows[:, 0]).to_numpy()
             for group in np.unique(groups):

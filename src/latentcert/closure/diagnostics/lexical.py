@@ -8,13 +8,12 @@ from latentcert.closure.diagnostics.steps import Steps
 from latentcert.closure.diagnostics.templates import steps_of
 from latentcert.closure.evidence import read_score
 from latentcert.closure.live_model import LiveLanguageModel, Rewording
-from latentcert.method.contract import Explanation, NotApplicable
+from latentcert.method.contract import SPLITS, Explanation, NotApplicable
 from latentcert.schema.exhibits import Row, Table
 
 _STRATUM, _CONFLICT = "tag_stratum", "conflict"
 _LAST_TOKENS = 16
 _GAPS = (16, 64)
-_PARTS = ("train", "dev", "test")
 
 Errors = dict[str, float]
 
@@ -29,7 +28,7 @@ def _conflict_probe(context: DiagnosticContext, site: str) -> float | None:
 def _token_errors(context: DiagnosticContext, live_model: LiveLanguageModel) -> Errors:
     """The one-step protocol on the mean of the last input embeddings, which no layer has touched."""
     parts = []
-    for part in _PARTS:
+    for part in SPLITS:
         embedded = live_model.embed(
             context.parts[part].table["text"].to_list(), _LAST_TOKENS, context.opened.scheduler
         ).astype(np.float64)
@@ -45,13 +44,13 @@ def _token_errors(context: DiagnosticContext, live_model: LiveLanguageModel) -> 
 def _gap_errors(context: DiagnosticContext, live_model: Rewording) -> dict[str, dict[int, Errors]]:
     """Site → gap → errors. No gap is scored on the same contexts as the gaps, which may be fewer than all."""
     told = {
-        gap: [context.seen(live_model.reworded(part, f"gap_{gap}", context.opened.scheduler), True) for part in _PARTS]
+        gap: [context.seen(live_model.reworded(part, f"gap_{gap}", context.opened.scheduler), True) for part in SPLITS]
         for gap in _GAPS
     }
     errors = {}
     for site in context.fitted.sites:
         plain = []
-        for part, forest in zip(_PARTS, told[_GAPS[0]], strict=True):
+        for part, forest in zip(SPLITS, told[_GAPS[0]], strict=True):
             kept = context.parts[part].table["id"].is_in(forest.table["id"].implode()).to_numpy()
             plain.append(
                 {action: s[kept[s.rows[:, 1]]] for action, s in steps_of(context, context.parts[part], site).items()}

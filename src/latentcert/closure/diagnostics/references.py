@@ -9,7 +9,7 @@ from latentcert.claims.drawing import dots
 from latentcert.closure.diagnostics.context import DiagnosticContext, Predict
 from latentcert.closure.diagnostics.results import done, figure, finding, mean, required
 from latentcert.closure.diagnostics.steps import Steps
-from latentcert.method.contract import Explanation
+from latentcert.method.contract import SPLITS, Explanation
 from latentcert.numerics.charts import Chart, Standardiser
 from latentcert.numerics.norms import norms, rms
 from latentcert.numerics.seeds import stable_hash
@@ -29,7 +29,7 @@ _NAMES = {
 
 
 def references(context: DiagnosticContext) -> Explanation:
-    train, dev, test = (context.steps(part) for part in ("train", "dev", "test"))
+    train, dev, test = (context.steps(part) for part in SPLITS)
 
     def on_test(candidates: Callable[[Steps], Iterable[Predict]]) -> float | None:
         def best(action: str) -> Predict:
@@ -165,7 +165,7 @@ def _kernels(steps: Steps) -> Iterable[Predict]:
 
 def _gated_bank(context: DiagnosticContext, *parts: dict[str, Steps]) -> float | None:
     """One map for each action and true start state. A state with too few rows falls back on the action's map."""
-    states = [context.parts[name].states(context.fitted.labels) for name in ("train", "dev", "test")]
+    states = [context.parts[name].states(context.fitted.labels) for name in SPLITS]
     if any(each is None or each.ndim > 1 for each in states):
         return None
     errors = []

@@ -8,11 +8,11 @@ import polars as pl
 
 from latentcert.dynamics.forest import MOST_ACTIONS, roots_and_depths, subforest
 from latentcert.dynamics.parts import bare_forest
+from latentcert.method.contract import SPLITS
 from latentcert.schema.base import Array
 from latentcert.schema.errors import InputError
 from latentcert.sources.episodes.values import joined_label
 from latentcert.sources.observations import Observations, renumbered
-from latentcert.sources.splits import SPLITS
 
 _ACTIONS = pl.selectors.matches("^action(_.*)?$")
 

@@ -20,7 +20,7 @@ from latentcert.execution.validation import (
     require_new_actions,
 )
 from latentcert.execution.words import Script
-from latentcert.method.contract import OPEN_PARTS, Parts, Reads
+from latentcert.method.contract import OPEN_PARTS, SPLITS, Parts, Reads
 from latentcert.schema.base import Array, Floats, Json
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed
@@ -31,7 +31,6 @@ from latentcert.sources.files.executor import OwnExecutor
 from latentcert.sources.files.trajectories import Sequences, Trajectories
 from latentcert.sources.fingerprints import name_fingerprints, unshared
 from latentcert.sources.settings import TableSettings
-from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import bundle_digest, row_fingerprints
 from latentcert.work.scheduler import Scheduler
 

@@ -6,10 +6,9 @@ import numpy as np
 import polars as pl
 
 from latentcert.execution.parts import script_of
-from latentcert.method.contract import Parts
+from latentcert.method.contract import SPLITS, Parts
 from latentcert.schema.base import Floats, Json
 from latentcert.schema.bundle import Bundle
-from latentcert.sources.splits import SPLITS
 
 
 def write_execution_files(parts: Parts, folder: Path) -> dict[str, Json]:

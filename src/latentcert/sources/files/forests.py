@@ -11,7 +11,7 @@ import polars as pl
 
 from latentcert.closure.portable import Latents
 from latentcert.dynamics.parts import forest_part
-from latentcert.method.contract import Cost, P, Parts, Reads
+from latentcert.method.contract import SPLITS, Cost, P, Parts, Reads
 from latentcert.readers.arrays import first_non_finite
 from latentcert.readers.table import natural
 from latentcert.schema.base import Array, Json
@@ -25,7 +25,6 @@ from latentcert.sources.episodes.settings import EpisodeSettings
 from latentcert.sources.files.tree_fingerprints import tree_fingerprints
 from latentcert.sources.fingerprints import site_fingerprints
 from latentcert.sources.observations import Observations, user_table
-from latentcert.sources.splits import SPLITS
 from latentcert.sources.understood import understood
 from latentcert.work.digests import bundle_digest
 from latentcert.work.scheduler import Scheduler

@@ -7,7 +7,7 @@ import polars as pl
 from latentcert.closure.live_model import positions
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import require_site
-from latentcert.method.contract import Reads
+from latentcert.method.contract import SPLITS, Reads
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
@@ -18,7 +18,6 @@ from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
 from latentcert.sources.settings import TableSettings
-from latentcert.sources.splits import SPLITS
 from latentcert.sources.understood import understood
 from latentcert.work.digests import fingerprints, table_digest
 from latentcert.work.scheduler import Scheduler
