@@ -6,15 +6,18 @@ from typing import Self
 
 import polars as pl
 
+from latentcert.closure.diagnostics.learning import HALVINGS, MOST_CURVE_ROWS
+from latentcert.closure.diagnostics.steps import MOST_ROWS
 from latentcert.closure.long_words import LENGTHS
+from latentcert.closure.probes import MOST_WALKS
 from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.matching import MOST_STARTS
 from latentcert.dynamics.state import state_columns
 from latentcert.method.contract import SPLITS, Cost, Reads
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
-_SAMPLE = 2_000
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
 _DEAR = ("held_template", "template_translation", "depth_one", "both_depths", "site_statistics", "lexical")
 
@@ -160,8 +163,10 @@ class _Site:
             + count * self._selected(direct, self.dev / self._pairs, self.sampling.whole_grids)
             + self._selected(plain, self.dev)
         )
-        applied = 9 * self.test + 2 * self._commutators + 3 * min(self.dev, _SAMPLE) + 3 * min(self.test, 10_000)
-        read = 18 * self.dev + 36 * min(self.dev, _SAMPLE) + 8 * self.test
+        applied = (
+            9 * self.test + 2 * self._commutators + 3 * min(self.dev, MOST_WALKS) + 3 * min(self.test, MOST_STARTS)
+        )
+        read = 18 * self.dev + 36 * min(self.dev, MOST_WALKS) + 8 * self.test
         searched = self.sampling.spacing_starts * self.train * (2 * _FLOP * self.width + _VALUE)
         return (
             fitting
@@ -172,7 +177,7 @@ class _Site:
             + self.test * min(self.train / actions, 20_000) * 2e-9
             + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, self.sampling.pairs))
             + 0.01 * actions
-            + self.variety.variables * (0.05 + 3e-5 * min(self.test, 10_000))
+            + self.variety.variables * (0.05 + 3e-5 * min(self.test, MOST_STARTS))
         )
 
     @property
@@ -180,12 +185,12 @@ class _Site:
         wanted, actions = self.protocol.diagnostics, self.variety.actions
         every = wanted == "all"
         named = {*_REFITS, *_DEAR} if every else set() if isinstance(wanted, str) else set(wanted)
-        sample, dev = self._map(min(self.train / actions, _SAMPLE)), min(self.dev / actions, _SAMPLE)
+        sample, dev = self._map(min(self.train / actions, MOST_ROWS)), min(self.dev / actions, MOST_ROWS)
         seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _DEAR) for name in named)
         if "references" in named:
             seconds += actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:
-            shares = (self._map(min(self.train / actions, 8_000) / divisor) for divisor in (8, 4, 2, 1))
+            shares = (self._map(min(self.train / actions, MOST_CURVE_ROWS) / divisor) for divisor in HALVINGS)
             whole = self.sampling.whole_grids
             seconds += actions * sum(self._selected(m, dev) if whole else m.fit() + m.choose(0, 1, 1) for m in shares)
         if wanted:

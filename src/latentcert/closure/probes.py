@@ -13,7 +13,7 @@ from latentcert.numerics.seeds import evenly_spaced
 from latentcert.numerics.spectrum import Matrix, Spectrum
 from latentcert.schema.base import Floats
 
-_MOST_WALKS = 2_000
+MOST_WALKS = 2_000
 
 
 def with_pooled_probes(fit: SiteFit, train: Forest, dev: Forest, site: str, labels: list[str], seed: int) -> SiteFit:
@@ -69,4 +69,4 @@ def sampled_walks(fit: SiteFit, forest: Forest, walks: dict[Word, Moves], length
     """Those of the scored actions, thinned. A live predictor's answers on `dev` are recorded in this order."""
     scored = set(fit.scored)
     rows = all_rows((moves for word, moves in walks.items() if set(word) <= scored), length)
-    return forest.by_word(rows[evenly_spaced(len(rows), _MOST_WALKS)])
+    return forest.by_word(rows[evenly_spaced(len(rows), MOST_WALKS)])

@@ -16,7 +16,7 @@ from latentcert.readers.in_memory import UNNAMED, Loaders, Raw, from_memory
 from latentcert.readers.limits import first_line
 from latentcert.readers.widening import widened
 from latentcert.schema.base import Array
-from latentcert.schema.bundle import row_blocks
+from latentcert.schema.bundle import LARGEST_VALUE, row_blocks
 from latentcert.schema.errors import InputError, listed, suggestion
 
 # The colon must follow an extension, so that of a Windows drive never matches.
@@ -81,8 +81,7 @@ def first_non_finite(values: Array) -> tuple[int, ...] | None:
         return None
     if values.ndim == 0:
         return None if np.isfinite(values) else ()
-    # Past 1e100, sums of squares of squares overflow, so such a value is as good as infinite.
-    largest = 1e100 if values.dtype.itemsize > 4 else np.inf
+    largest = LARGEST_VALUE if values.dtype.itemsize > 4 else np.inf
     for rows in row_blocks(len(values), math.prod(values.shape[1:])):
         finite = np.abs(values[rows]) < largest
         if not finite.all():

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from latentcert.dynamics.matching import MOST_STARTS
 from latentcert.method.contract import Cost
+from latentcert.rollout.evidence import CHOICE_STARTS, CHOICES
 from latentcert.rollout.settings import RolloutProtocol
 
 
@@ -11,7 +13,8 @@ def rollout_cost(
 ) -> Cost:
     """The constants were measured on one core."""
     rows = sum(count["observations"] for count in counts.values())
-    predicted = (2 * min(counts["test"]["observations"], 10_000) + 4_096) * protocol.horizon * protocol.samples
+    rollouts = 2 * min(counts["test"]["observations"], MOST_STARTS) + CHOICE_STARTS * CHOICES
+    predicted = rollouts * protocol.horizon * protocol.samples
     seconds = 0.5 + sum(rows * (2e-5 + 6e-8 * width) for width in widths) + predicted * (3e-5 + 2e-8 * max(widths))
     seconds += variables * (0.06 + 3e-7 * predicted)
     return Cost(seconds, 2.2e8 + 500.0 * rows + 16e3 * max(widths), rows * (60.0 + 4 * sum(widths)) + 200.0 * predicted)

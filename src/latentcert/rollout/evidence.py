@@ -20,7 +20,9 @@ from latentcert.rollout.windows import actions_at, repeats, start_windows, windo
 from latentcert.schema.base import Array, Floats
 from latentcert.work.scheduler import Scheduler
 
-_STORED_STARTS, _CHOICE_STARTS, _RIVALS = 16, 256, 15
+CHOICE_STARTS, CHOICES = 256, 16
+"""So many starts each choose among so many sequences of actions: the true one, and its rivals."""
+_STORED_STARTS = 16
 _TIE = 1e-9
 
 
@@ -135,13 +137,13 @@ class Evaluation:
     def choice_rows(self) -> pl.DataFrame:
         """Whether the true actions' prediction is the nearest to the true frame, among those of other starts' too."""
         predictor, history, horizon = self.predictor, self.history, self.cell.protocol.horizon
-        starts = evenly_spaced(len(self.windows), _CHOICE_STARTS)
-        draws = stream(self.cell.seed, "rival-actions").random((len(starts), _RIVALS))
+        starts = evenly_spaced(len(self.windows), CHOICE_STARTS)
+        draws = stream(self.cell.seed, "rival-actions").random((len(starts), CHOICES - 1))
         rivals, credits = self.pool[(draws * len(self.pool)).astype(np.int64), history:], []
         for batch in predictor.batches(len(starts)):
             rows = self.windows[starts[batch]]
             true, own = predictor.coordinates[rows[:, history:]], actions_at(self.held, rows[:, history:])
-            distances = np.empty((1 + _RIVALS, len(rows), horizon))
+            distances = np.empty((CHOICES, len(rows), horizon))
             for index, plan in enumerate([None, *((self.train, each) for each in rivals[batch].swapaxes(0, 1))]):
                 made = predictor.predict(rows, plan, read=False)
                 distances[index] = np.where(made.diverged, np.inf, np.square(made.frames.mean(axis=0) - true).sum(2))

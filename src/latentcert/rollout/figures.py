@@ -5,6 +5,7 @@ import numpy as np
 from latentcert.claims.checks import Metrics
 from latentcert.claims.drawing import series
 from latentcert.dynamics.state import Variable
+from latentcert.rollout.evidence import CHOICES
 from latentcert.rollout.rollouts import Rollouts
 from latentcert.rollout.settings import RolloutCell
 from latentcert.schema.base import Floats
@@ -101,11 +102,11 @@ def latent_figure(cell: RolloutCell, metrics: Metrics) -> Figure:
         )
         for name, axis, gate in (
             ("latent_error", "latent error", Gate(label="staying put", value=1)),
-            ("choice", "true actions chosen", Gate(label="chance", value=1 / 16)),
+            ("choice", "true actions chosen", Gate(label="chance", value=1 / CHOICES)),
         )
     ]
     caption = (
         "The error in the representation, over that of staying put; and how often the true actions' prediction is the "
-        "nearest to the true frame among 16 sequences. Neither is gated."
+        f"nearest to the true frame among {CHOICES} sequences. Neither is gated."
     )
     return Figure(name="latent", title="In the representation", caption=caption, panels=panels)

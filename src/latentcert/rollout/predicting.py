@@ -17,10 +17,10 @@ from latentcert.rollout.live_model import OwnModels
 from latentcert.rollout.settings import RolloutCell
 from latentcert.rollout.windows import actions_at
 from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import LARGEST_VALUE
 from latentcert.schema.errors import InputError
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 512
-_LARGEST_VALUE = 1e100
 _WILD_NUMBER, _WILD_LABEL = 1e6, -2.0
 """What is read from a frame that has diverged: far from any truth."""
 
@@ -67,7 +67,7 @@ class Predictor:
         for sample in range(self.cell.protocol.samples if self.own.model else 1):
             with np.errstate(all="ignore"):
                 rolled = self._roll(windows, context, plan, sample)
-                lost = np.logical_or.accumulate(~(np.abs(rolled).max(axis=2) < np.float64(_LARGEST_VALUE)), axis=1)
+                lost = np.logical_or.accumulate(~(np.abs(rolled).max(axis=2) < np.float64(LARGEST_VALUE)), axis=1)
             rolled[lost], diverged = 0, diverged | lost
             samples.append(self.fitted.frames(rolled) if self.own.model else rolled)
             if read and self.own.readout:

@@ -9,6 +9,8 @@ import polars as pl
 
 from latentcert.schema.base import Array, Json
 
+LARGEST_VALUE = 1e100
+"""Past it, sums of squares of squares overflow, so such a value is as good as infinite."""
 _BLOCK_VALUES = 2**22
 
 

@@ -6,10 +6,11 @@ from functools import reduce
 import numpy as np
 
 from latentcert.schema.base import Array, Floats
+from latentcert.schema.bundle import LARGEST_VALUE
 
 
 def is_whole(measured: Floats) -> Array:
-    return np.asarray((np.abs(measured) < np.float64(1e100)).all(axis=-1))
+    return np.asarray((np.abs(measured) < np.float64(LARGEST_VALUE)).all(axis=-1))
 
 
 def mean_of_present(repeats: Sequence[Floats]) -> Floats:

@@ -12,8 +12,8 @@ from latentcert.method.contract import Explanation
 from latentcert.numerics.seeds import evenly_spaced, stream
 from latentcert.schema.exhibits import Gate, Lines
 
-_HALVINGS = (8, 4, 2, 1)
-_MOST_ROWS = 8_000
+HALVINGS = (8, 4, 2, 1)
+MOST_CURVE_ROWS = 8_000
 _STILL_FALLING = 0.05
 
 
@@ -34,11 +34,11 @@ def learning_curve(context: DiagnosticContext) -> Explanation:
     dev = context.steps("dev", most=min(MOST_ROWS, context.rules.sampling.dev_walks))
     steps, train = context.parts["train"].steps(), {}
     for action in context.fit.scored:
-        moves = steps[action][evenly_spaced(len(steps[action]), _MOST_ROWS)]
+        moves = steps[action][evenly_spaced(len(steps[action]), MOST_CURVE_ROWS)]
         # The same order for every action, so that actions which share their starts lose the same ones.
         train[action] = moves[stream(context.cell.seed, "learning-curve").permutation(len(moves))]
     rows, errors = [], []
-    for divisor in _HALVINGS:
+    for divisor in HALVINGS:
         kept = {action: moves[: max(len(moves) // divisor, 1)] for action, moves in train.items()}
         rows.append(required(mean(map(len, kept.values()))))
         maps = _refitted(context, kept, dev)
@@ -71,7 +71,7 @@ def learning_curve(context: DiagnosticContext) -> Explanation:
     )
     return done(
         f"{told}.",
-        {f"share.{1 / divisor:g}": error for divisor, error in zip(_HALVINGS, errors, strict=True)}
+        {f"share.{1 / divisor:g}": error for divisor, error in zip(HALVINGS, errors, strict=True)}
         | {"last_fall": fall},
         figure(
             "learning-curve",
