@@ -6,8 +6,10 @@ from typing import Self
 
 import polars as pl
 
+from latentcert.closure.diagnostics import DEAR
 from latentcert.closure.diagnostics.learning import HALVINGS, MOST_CURVE_ROWS
 from latentcert.closure.diagnostics.steps import MOST_ROWS
+from latentcert.closure.diagnostics.variants import untrained
 from latentcert.closure.long_words import LENGTHS
 from latentcert.closure.probes import MOST_WALKS
 from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
@@ -18,8 +20,12 @@ from latentcert.method.contract import SPLITS, Cost, Reads
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
-_REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
-_DEAR = ("held_template", "template_translation", "depth_one", "both_depths", "site_statistics", "lexical")
+_REFITS = {each.__name__: 1 for each in (*DEAR, untrained)} | {
+    "refit_bridge": 8,
+    "references": 12,
+    "entity_conditioning": 12,
+}
+"""About how often each dear diagnostic fits the maps again."""
 
 
 @dataclass(frozen=True)
@@ -184,9 +190,9 @@ class _Site:
     def diagnostics(self) -> float:
         wanted, actions = self.protocol.diagnostics, self.variety.actions
         every = wanted == "all"
-        named = {*_REFITS, *_DEAR} if every else set() if isinstance(wanted, str) else set(wanted)
+        named = set(_REFITS) if every else set() if isinstance(wanted, str) else set(wanted)
         sample, dev = self._map(min(self.train / actions, MOST_ROWS)), min(self.dev / actions, MOST_ROWS)
-        seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _DEAR) for name in named)
+        seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, 0) for name in named)
         if "references" in named:
             seconds += actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:
