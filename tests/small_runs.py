@@ -6,8 +6,8 @@ import latentcert
 from tests import sensors, worlds
 
 
-def closure_run(folder, noise=0.05, trees=100, **options):
-    data = worlds.carried(*worlds.dihedral(), np.random.default_rng(0), trees=trees, width=12, noise=noise)
+def closure_run(folder, noise=0.05, **options):
+    data = worlds.carried(*worlds.dihedral(), np.random.default_rng(0), width=12, noise=noise)
     return latentcert.certify_closure(data.table, data.latents, out=folder, protocol={"diagnostics": []}, **options)
 
 

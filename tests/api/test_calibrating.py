@@ -148,7 +148,7 @@ def test_exchanging_entities_passes_where_the_sensors_know_only_their_kind(cli, 
     assert passes(calibrated(cli, run.path, 3)) == {"permuted": 0, f"within_{column}": 3}
 
 
-def test_a_method_supplies_its_own_trials_or_is_refused(cli, tmp_path, monkeypatch):
+def test_a_method_supplies_its_own_trials(cli, tmp_path, monkeypatch):
     run, results = closure_run(tmp_path / "run").path, list(TrialResult)
     nulls = (
         Null("each", "Each result once.", lambda method, opened, trial: results[trial]),
@@ -161,6 +161,3 @@ def test_a_method_supplies_its_own_trials_or_is_refused(cli, tmp_path, monkeypat
     assert [rate[count] for count in ("trials", "passes", "undecided", "untestable")] == [4, 1, 1, 1]
     assert rate["high"] == pytest.approx(0.9057, abs=1e-4)  # Clopper–Pearson, for 1 of 3.
     assert [(point["noise"], point["passes"]) for point in found["power"]] == [(0.5, 1), (2.0, 0)]
-    monkeypatch.setitem(VERSIONS, 2, replace(VERSIONS[2], trials=None))
-    status, _, said = cli("calibrate", run)
-    assert status == 2 and "cannot be calibrated" in said

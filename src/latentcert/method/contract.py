@@ -193,6 +193,7 @@ class Method(Generic[P, G]):
     """What that sentence says was tested, with the paper that states the method."""
     limits: tuple[str, ...]
     """What the certificate does not prove."""
+    trials: Trials
     diagnostics: Mapping[str, Callable[[Opened[P, G]], Explanation]] = field(default_factory=dict)
     cheap: tuple[str, ...] = ()
     """The diagnostics that run by default."""
@@ -207,7 +208,6 @@ class Method(Generic[P, G]):
     """For comparing runs on different data: why their losses may not be on one scale."""
     key_metrics: tuple[str, ...] = ()
     """Patterns of the metrics that a comparison shows."""
-    trials: Trials | None = None
     require_widths: Callable[[Cell[P, G], Mapping[str, int]], None] | None = None
     """Refuses, before the freeze, a cell that does not suit sites of these widths."""
     reads: frozenset[Reads] = frozenset()

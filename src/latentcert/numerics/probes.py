@@ -39,11 +39,6 @@ class Probe:
         scores += self.bias
         return scores
 
-    def read(self, rows: Matrix) -> Array:
-        if not rows.rows:
-            return self(np.empty((0, rows.width)))
-        return np.concatenate([self(rows.read(block)) for block in rows.slices()])
-
 
 def probe_score(read: Array, truth: Array) -> float | None:
     """Accuracy for labels (n,); for numbers (n, k), R² averaged over the columns that vary."""

@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from latentcert.method.contract import Opened, Power, TrialResult, Trials
+from latentcert.method.contract import Opened, Power, TrialResult
 from latentcert.numerics.inference import binomial_interval
 from latentcert.runs.steps import Step
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.base import Json, Record
 from latentcert.schema.bundle import Bundle
-from latentcert.schema.errors import InputError
 from latentcert.work.scheduler import Scheduler, Task
 
 
@@ -61,14 +60,8 @@ class _Trial:
         return replace(self, step=self.step.packed())
 
 
-def _declared(step: Step) -> Trials:
-    if step.method.trials is None:
-        raise InputError(f"The {step.certificate} certificate has no trials, so its runs cannot be calibrated.")
-    return step.method.trials
-
-
 def _power(step: Step) -> Power:
-    power = _declared(step).power
+    power = step.method.trials.power
     assert power is not None
     return power
 
@@ -77,7 +70,7 @@ def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
     given = trial.step.method, trial.opened(scheduler), trial.number
     if trial.null is None:
         return Bundle(facts={"result": _power(trial.step).trial(*given, trial.noise).value})
-    (null,) = (null for null in _declared(trial.step).nulls if null.name == trial.null)
+    (null,) = (null for null in trial.step.method.trials.nulls if null.name == trial.null)
     return Bundle(facts={"result": null.trial(*given).value})
 
 
@@ -99,7 +92,7 @@ def _rate(results: list[str]) -> dict[str, Any]:
 
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
     step, key = run.step(sealed=False), partial(_key, run.frozen["digest"])
-    declared, opened = _declared(step), step.opened(scheduler)
+    declared, opened = step.method.trials, step.opened(scheduler)
     task = Task("calibration-4", _run, key, on_device=True, pack=_Trial.packed)
 
     def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:
