@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from latentcert.execution.parts import ATTRIBUTE, Names, attribute_names, execution_cost, execution_part
+from latentcert.execution.cost import execution_cost
+from latentcert.execution.parts import ATTRIBUTE, Names, attribute_names, execution_part
 from latentcert.execution.settings import ExecutionProtocol
 from latentcert.execution.validation import require_an_order, require_names
 from latentcert.execution.words import Script

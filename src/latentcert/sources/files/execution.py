@@ -10,8 +10,9 @@ from pydantic import Field
 
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.execution.chart import ReadoutChart
+from latentcert.execution.cost import execution_cost
 from latentcert.execution.live_model import transitions
-from latentcert.execution.parts import Names, attribute_names, execution_cost, execution_part
+from latentcert.execution.parts import Names, attribute_names, execution_part
 from latentcert.execution.settings import HIGHEST_TABLE_RANK, ExecutionProtocol
 from latentcert.execution.validation import (
     require_an_order,
