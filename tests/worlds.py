@@ -9,7 +9,7 @@ import polars as pl
 
 from latentcert.api.drafts import closure_draft, rollout_draft
 from latentcert.builtin.finite.worlds import World, symmetric
-from latentcert.method.judging import claims_of, rehearse
+from latentcert.method.judging import claims_of, judge_in_memory
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import Draft
 from latentcert.sources.episodes.framing import Framing, Ragged
@@ -157,6 +157,6 @@ def judge_draft(draft):
     plan = make_plan(draft, scheduler)
     (planned,) = plan.cells
     parts = {name: planned.source.load(name, scheduler).in_memory() for name in ("train", "dev", *plan.method.sealed)}
-    opened = rehearse(plan.method, planned.cell, parts, scheduler)
+    opened = judge_in_memory(plan.method, planned.cell, parts, scheduler)
     metrics = {name: value for found in opened.earlier.values() for name, value in found.metrics.items()}
     return claims_of(plan.method, opened.earlier), metrics, opened

@@ -30,7 +30,7 @@ class Findings:
     tables: dict[str, pl.DataFrame] = field(default_factory=dict)
     """The per-row evidence."""
     arrays: dict[str, Array] = field(default_factory=dict)
-    """Outputs of a live subject, which an audit cannot make again."""
+    """Outputs of a live model, which an audit cannot make again."""
     exhibits: list[Exhibit] = field(default_factory=list)
     """One replaces an earlier stage's of the same name."""
     remarks: dict[str, str] = field(default_factory=dict)

@@ -74,19 +74,19 @@ class _ClosureTrials(ForestTrials):
         unknown["subspace"] = "whole"
         return replace(super().fresh_cell(opened, trial), protocol=opened.cell.protocol.model_copy(update=unknown))
 
-    def result(self, method: Method[Any, Any], rehearsed: OpenedClosure, whole: bool) -> TrialResult:
+    def result(self, method: Method[Any, Any], judged: OpenedClosure, whole: bool) -> TrialResult:
         """By `one_step`. With `whole`, also by the other parts of the headline that such data can test."""
-        claims, test = claims_of(method, rehearsed.earlier), forests(rehearsed.cell, rehearsed.parts, {})["test"]
+        claims, test = claims_of(method, judged.earlier), forests(judged.cell, judged.parts, {})["test"]
         asked = {
             "one_step": True,
             "state_available": whole and state_columns(test.table),
             "composition": whole and test.paths(),
         }
         # Each action is tested apart, so the rarest decides whether the split is large enough.
-        scored, steps = Fitted.from_bundle(rehearsed.fitted).sites[self.site(rehearsed)].scored, test.steps()
+        scored, steps = Fitted.from_bundle(judged.fitted).sites[self.site(judged)].scored, test.steps()
         units = [len(np.unique(test.units[steps[action].start])) if action in steps else 0 for action in scored]
         fewest = min(units, default=len(np.unique(test.units)))
-        return trial_result([claims[name] for name in asked if asked[name]], fewest, rehearsed.cell.gates.min_units)
+        return trial_result([claims[name] for name in asked if asked[name]], fewest, judged.cell.gates.min_units)
 
     def system(self, opened: OpenedClosure) -> tuple[PlantedSystem | None, float | None]:
         cell, fitted, site = opened.cell, Fitted.from_bundle(opened.fitted), self.site(opened)

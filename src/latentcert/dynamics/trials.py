@@ -10,7 +10,7 @@ from latentcert.dynamics.parts import bare_forest, forest_part
 from latentcert.dynamics.planted import PlantedSystem
 from latentcert.dynamics.pool import Pool
 from latentcert.method.contract import Cell, Method, Opened, Parts, TrialResult
-from latentcert.method.judging import matching_noise, rehearse
+from latentcert.method.judging import judge_in_memory, matching_noise
 from latentcert.numerics.seeds import stable_hash, stream
 
 _NOISES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.6, 0.9)
@@ -31,7 +31,7 @@ class ForestTrials(ABC):
         """The run's `train` and `dev`."""
 
     @abstractmethod
-    def result(self, method: Method[Any, Any], rehearsed: AnyOpened, whole: bool) -> TrialResult:
+    def result(self, method: Method[Any, Any], judged: AnyOpened, whole: bool) -> TrialResult:
         """`whole` is false under permuted actions, where a part of the headline may settle it."""
 
     @abstractmethod
@@ -85,5 +85,5 @@ class ForestTrials(ABC):
         return {name: forest_part(table, {site: values}, precision) for name, (table, values) in pool.parts().items()}
 
     def _judge(self, method: Method[Any, Any], opened: AnyOpened, pool: Pool, trial: int, whole: bool) -> TrialResult:
-        rehearsed = rehearse(method, self.fresh_cell(opened, trial), self._parts(opened, pool), opened.scheduler)
-        return self.result(method, rehearsed, whole)
+        judged = judge_in_memory(method, self.fresh_cell(opened, trial), self._parts(opened, pool), opened.scheduler)
+        return self.result(method, judged, whole)

@@ -17,7 +17,7 @@ def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, 
     return decide(method.rules, checks, found, remarks)
 
 
-def rehearse(method: Method[P, G], cell: Cell[P, G], parts: Parts, scheduler: Scheduler) -> Opened[P, G]:
+def judge_in_memory(method: Method[P, G], cell: Cell[P, G], parts: Parts, scheduler: Scheduler) -> Opened[P, G]:
     """Fit and score every stage with no folder and no seal. It is for made-up splits, never for a holdout."""
     fitted = method.fit(cell, {name: parts[name] for name in OPEN_PARTS}, scheduler)
     found: dict[str, Findings] = {}

@@ -38,10 +38,10 @@ class _RolloutTrials(ForestTrials):
 
         return (train, dev) if fitted.frames.axes is None else (projected(train), projected(dev))
 
-    def result(self, method: Method[Any, Any], rehearsed: OpenedRollout, whole: bool) -> TrialResult:
-        test, protocol = Forest(rehearsed.parts["test"], False), rehearsed.cell.protocol
+    def result(self, method: Method[Any, Any], judged: OpenedRollout, whole: bool) -> TrialResult:
+        test, protocol = Forest(judged.parts["test"], False), judged.cell.protocol
         units = len(np.unique(test.units[start_windows(test, protocol.history, protocol.horizon)[:, 0]]))
-        return trial_result([claims_of(method, rehearsed.earlier)["rollout"]], units, rehearsed.cell.gates.min_units)
+        return trial_result([claims_of(method, judged.earlier)["rollout"]], units, judged.cell.gates.min_units)
 
     def system(self, opened: OpenedRollout) -> tuple[PlantedSystem | None, float | None]:
         fitted, (train, dev) = Fitted.from_bundle(opened.fitted), self.forests(opened)

@@ -9,7 +9,7 @@ import numpy as np
 
 from latentcert.claims.verdicts import DEVELOPMENT
 from latentcert.method.contract import Method, Null, Power, TrialResult, Trials
-from latentcert.method.judging import claims_of, matching_noise, rehearse, trial_result
+from latentcert.method.judging import claims_of, judge_in_memory, matching_noise, trial_result
 from latentcert.numerics.charts import Standardiser
 from latentcert.numerics.seeds import stable_hash, stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
@@ -24,7 +24,7 @@ from latentcert.substitution.settings import OpenedSubstitution
 _NOISES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
 
 
-def _rehearsed(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> OpenedSubstitution:
+def _judged(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> OpenedSubstitution:
     order, folds = pool.shuffled(stream(opened.cell.seed, "calibration-split", trial)), opened.cell.protocol.folds
     if folds:
         parts = pool.dealt(order, folds)
@@ -37,13 +37,13 @@ def _rehearsed(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution,
         parts = pool.parts(fitting, rest[::2], rest[1::2])
     cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, trial) % 2**32)
     # A trial asks for the headline alone, which version 2 decides as version 1 does.
-    return rehearse(replace(method, stages=STAGES), cell, parts, opened.scheduler)
+    return judge_in_memory(replace(method, stages=STAGES), cell, parts, opened.scheduler)
 
 
 def _judge(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
-    rehearsed = _rehearsed(pool, method, opened, trial)
-    groups = rehearsed.parts["test_responses"].tables["entities"]["group"].n_unique()
-    return trial_result([claims_of(method, rehearsed.earlier)["substitution"]], groups, opened.cell.gates.min_units)
+    judged = _judged(pool, method, opened, trial)
+    groups = judged.parts["test_responses"].tables["entities"]["group"].n_unique()
+    return trial_result([claims_of(method, judged.earlier)["substitution"]], groups, opened.cell.gates.min_units)
 
 
 def _strata(opened: OpenedSubstitution, column: str) -> Array:
@@ -106,7 +106,7 @@ def _dev_nmmse(opened: OpenedSubstitution) -> float | None:
 
 def _noises(method: Method[Any, Any], opened: OpenedSubstitution) -> tuple[tuple[float, ...], float | None]:
     def error(noise: float) -> float | None:
-        return _dev_nmmse(_rehearsed(_planted(opened, 0, noise), method, opened, 0))
+        return _dev_nmmse(_judged(_planted(opened, 0, noise), method, opened, 0))
 
     return _NOISES, matching_noise(error, _dev_nmmse(opened), _NOISES[-1])
 

@@ -1,1 +1,1 @@
-"""The networks of the execution certificate. Only this package imports torch."""
+"""The networks of the execution certificate. All its work in torch is here."""

@@ -1,4 +1,4 @@
-"""A user's own step executor, as a subject of execution."""
+"""A user's own step executor, as execution's live model."""
 
 import copy
 from collections.abc import Callable
