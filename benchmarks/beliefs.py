@@ -15,7 +15,7 @@ import torch
 from latentcert.execution.chart import response_chart
 from latentcert.execution.evidence import evidence_units, patched
 from latentcert.execution.fitting import fit, instrument, with_table
-from latentcert.execution.neural.compiler_training import Course, beginning, belief_loss, courses
+from latentcert.execution.neural.compiler_training import CompilerTraining, beginning, belief_loss, compiler_trainings
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.neural.optimiser import AdamW
 from latentcert.execution.parts import evidence_of
@@ -27,14 +27,14 @@ from latentcert.work.scheduler import Scheduler
 TARGET_RATIO, TARGET_ERROR = 15, 0.005
 
 
-def updater(course: Course) -> tuple[Callable[[], float], float, torch.Tensor]:
+def updater(training: CompilerTraining) -> tuple[Callable[[], float], float, torch.Tensor]:
     """A function that times one update on every training entity; and the loss and gradient at the first weights."""
-    loss, count = belief_loss(course, "train", "cpu")
-    adam, updates = AdamW(beginning(course)[0], "cpu"), iter(range(1, 10**9))
+    loss, count = belief_loss(training, "train", "cpu")
+    adam, updates = AdamW(beginning(training)[0], "cpu"), iter(range(1, 10**9))
 
     def update() -> float:
         start = time.perf_counter()
-        adam.step(loss(adam.named(adam.flat), np.arange(count)), next(updates), course.rate)
+        adam.step(loss(adam.named(adam.flat), np.arange(count)), next(updates), training.rate)
         return time.perf_counter() - start
 
     first = loss(adam.named(adam.flat), np.arange(count))
@@ -62,10 +62,13 @@ def main() -> None:
 
     evidence = patched(evidence_of(train), Bundle(evidence_units(evidence_of(train))))
     splits = {"train": (evidence, chart.responses(train, chart.words))}
-    ways = [courses(["full"], instrument(each, train), splits, cell.protocol, cell.seed) for each in (tabled, plain)]
+    ways = [
+        compiler_trainings(["full"], instrument(each, train), splits, cell.protocol, cell.seed)
+        for each in (tabled, plain)
+    ]
     with one_thread():
         for modality, *named in zip(train.facts["modalities"], *ways, strict=True):
-            (fast, loss, gradient), (slow, true_loss, true_gradient) = (updater(course) for _, course in named)
+            (fast, loss, gradient), (slow, true_loss, true_gradient) = (updater(training) for _, training in named)
             rounds = [(fast(), slow()) for _ in range(options.rounds)]
             quick, rolled = (median(times) for times in zip(*rounds, strict=True))
             print(

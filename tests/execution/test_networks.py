@@ -9,9 +9,9 @@ from latentcert.execution.chart import response_chart
 from latentcert.execution.evidence import evidence_units, patched
 from latentcert.execution.fitting import fit, instrument, joined
 from latentcert.execution.neural.beliefs import Factor, factor, new_compiler, nodes, posterior
-from latentcert.execution.neural.compiler_training import beginning, belief_loss, courses
-from latentcert.execution.neural.executor_training import checkpoints, lesson_of
-from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.compiler_training import beginning, belief_loss, compiler_trainings
+from latentcert.execution.neural.executor_training import checkpoints, executor_training
+from latentcert.execution.neural.frozen import FrozenExecutor
 from latentcert.execution.neural.layers import STATE, gru, new_gru, tensors
 from latentcert.execution.neural.optimiser import AdamW
 from latentcert.execution.neural.table import table_error, table_executor, tabulate
@@ -90,7 +90,7 @@ def test_rollouts_equal_the_stored_equations_word_by_word(opened):
             state = state + a["state/spread"] * (w["w3"] @ hidden + w["b3"] + w["skip"] @ x)
             if scored:
                 expected += list((state / a["state/gain"] + a["state/mean"] - a["readout/mean"]) * a["readout/gain"])
-    executed = Performer(opened.fitted, script_of(dev, tanks.FIT), None)("any", theta[None])
+    executed = FrozenExecutor(opened.fitted, script_of(dev, tanks.FIT), None)("any", theta[None])
     assert executed[0] == pytest.approx(expected, abs=1e-10)
 
 
@@ -98,8 +98,8 @@ def test_rollouts_equal_the_stored_equations_word_by_word(opened):
 def test_a_resumed_checkpoint_is_the_one_trained_straight_through(opened, tmp_path, device, executor):
     def last(count, folder):
         cell = changed(opened.cell, executor=executor, executor_updates=90, executor_checkpoints=count)
-        lesson = lesson_of(opened.parts["train"], opened.fitted, cell.protocol, 0)
-        return dict(checkpoints(lesson, Scheduler(device=device, cache=tmp_path / folder)))
+        training = executor_training(opened.parts["train"], opened.fitted, cell.protocol, 0)
+        return dict(checkpoints(training, Scheduler(device=device, cache=tmp_path / folder)))
 
     straight, resumed = last(1, "a"), last(3, "b")
     assert list(resumed) == [30, 60, 90]
@@ -121,7 +121,7 @@ def test_the_table_reproduces_a_cubic_exactly_up_to_its_edges(rank):
 
 def test_the_table_is_as_accurate_as_recorded_at_new_coordinates(opened):
     fitted, theta = opened.fitted, response_chart(opened.fitted).coordinates(opened.parts["dev"])
-    true = Performer(fitted, script_of(opened.parts["dev"], tanks.FIT), None)("any", theta)
+    true = FrozenExecutor(fitted, script_of(opened.parts["dev"], tanks.FIT), None)("any", theta)
     assert 0 < table_error(fitted.under("table"), theta, true) < 2 * fitted.facts["table"]["error"] < 0.01
 
 
@@ -130,8 +130,8 @@ def test_the_loss_and_its_gradient_through_the_table_are_those_through_rollouts(
     splits = {"train": (patched(evidence_of(train), opened.fitted), chart.responses(train, tanks.FIT))}
     for used in (True, False):
         through = instrument(joined(opened.fitted, Bundle(facts={"table": {"used": used}})), train)
-        _, course = next(courses(["full"], through, splits, opened.cell.protocol, 0))
-        (loss, count), adam = belief_loss(course, "train", device), AdamW(beginning(course)[0], device)
+        _, training = next(compiler_trainings(["full"], through, splits, opened.cell.protocol, 0))
+        (loss, count), adam = belief_loss(training, "train", device), AdamW(beginning(training)[0], device)
         value = loss(adam.named(adam.flat), np.arange(count))
         results.append((value.item(), torch.autograd.grad(value, adam.flat)[0]))
     (tabled, gradient), (rolled, true_gradient) = results

@@ -12,7 +12,7 @@ from latentcert.execution.belief_scores import Scores
 from latentcert.execution.checks import fusion_checks
 from latentcert.execution.comparison import Comparison
 from latentcert.execution.fitting import fit_compilers
-from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.frozen import FrozenExecutor
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
@@ -53,7 +53,7 @@ def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *,
     fitted, frames = opened.fitted, []
     for kind, rows in (("full", []), (None, ["wrong"]), ("point", ["point"])):
         fitted = fit_compilers([kind], fitted, train, dev, cell, opened.scheduler) if kind else fitted
-        comparison = Comparison(cell, held, Performer(fitted, script, cell.live_model))
+        comparison = Comparison(cell, held, FrozenExecutor(fitted, script, cell.live_model))
         frames.append(comparison.rows(rows or comparison.beliefs))
         checks = fusion_checks(Scores(cell, held.facts["modalities"], pl.concat(frames), comparison.information()))
         if any_fail(checks):

@@ -9,7 +9,7 @@ import polars as pl
 from latentcert.execution.chart import response_chart
 from latentcert.execution.evidence import patched
 from latentcert.execution.neural.beliefs import standard_nodes
-from latentcert.execution.neural.frozen import Compilers, Performer
+from latentcert.execution.neural.frozen import Compilers, FrozenExecutor
 from latentcert.execution.oracle import squared_error
 from latentcert.execution.parts import attribute_values, classes, evidence_of
 from latentcert.execution.settings import ExecutionCell
@@ -39,7 +39,7 @@ class Comparison:
 
     cell: ExecutionCell
     part: Bundle
-    perform: Performer
+    perform: FrozenExecutor
     means: dict[str, Floats] = field(default_factory=dict)
     """The mean response of each row scored so far, for the figures."""
 

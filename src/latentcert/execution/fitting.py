@@ -11,9 +11,9 @@ from latentcert.execution.attributes import fit_probes
 from latentcert.execution.chart import ReadoutChart, response_chart
 from latentcert.execution.design import design_checks
 from latentcert.execution.evidence import evidence_units, patched
-from latentcert.execution.neural.compiler_training import KINDS, courses, train_compilers
-from latentcert.execution.neural.executor_training import checkpoints, lesson_of, units
-from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.compiler_training import KINDS, compiler_trainings, train_compilers
+from latentcert.execution.neural.executor_training import checkpoints, executor_training, units
+from latentcert.execution.neural.frozen import FrozenExecutor
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.neural.table import tabulate
 from latentcert.execution.oracle import oracle_checks, oracle_nmse, oracle_rows
@@ -54,11 +54,15 @@ def fit(cell: ExecutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
     frame = Bundle(chart.arrays(), facts=facts)
     frame.arrays.update(units(train, frame))
 
-    trained = [(0, {})] if cell.live_model else checkpoints(lesson_of(train, frame, protocol, cell.seed), scheduler)
+    trained = (
+        [(0, {})] if cell.live_model else checkpoints(executor_training(train, frame, protocol, cell.seed), scheduler)
+    )
     script, tried = script_of(dev, protocol.dev_words), []
     for updates, weights in trained:
         fitted = joined(frame, Bundle(prefixed("executor", weights), facts={"updates": updates}))
-        tried.append((fitted, oracle_rows(Performer(fitted, script, cell.live_model), chart, dev, protocol.dev_words)))
+        tried.append(
+            (fitted, oracle_rows(FrozenExecutor(fitted, script, cell.live_model), chart, dev, protocol.dev_words))
+        )
     errors = [oracle_nmse(rows) for _, rows in tried]
     fitted, rows = tried[int(np.argmin([math.inf if error is None else error for error in errors]))]
     fitted.facts["checkpoints"] = [[each.facts["updates"], e] for (each, _), e in zip(tried, errors, strict=True)]
@@ -101,5 +105,8 @@ def fit_compilers(
         for split, part in (("train", train), ("dev", dev))
     }
     return joined(
-        fitted, train_compilers(courses(kinds, instrument(fitted, train), splits, cell.protocol, cell.seed), scheduler)
+        fitted,
+        train_compilers(
+            compiler_trainings(kinds, instrument(fitted, train), splits, cell.protocol, cell.seed), scheduler
+        ),
     )

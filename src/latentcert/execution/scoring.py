@@ -13,7 +13,7 @@ from latentcert.execution.checks import NUMBERED, fusion_checks, off_diagonal_ch
 from latentcert.execution.comparison import Comparison
 from latentcert.execution.design import design_checks
 from latentcert.execution.neighbours import sensitivities
-from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.frozen import FrozenExecutor
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.oracle import oracle_checks, oracle_metrics, oracle_rows
 from latentcert.execution.parts import script_of
@@ -26,15 +26,15 @@ _NO_COMPILERS = "No compiler was trained. Set protocol.compiler_updates above 0.
 _ROLLOUTS = "Compilers trained through rollouts, which is slow:"
 
 
-def _oracle(opened: OpenedExecution, part: Bundle, name: str, words: Sequence[str], found: Findings) -> Performer:
-    perform = Performer(opened.fitted, script_of(part, words), opened.cell.live_model)
+def _oracle(opened: OpenedExecution, part: Bundle, name: str, words: Sequence[str], found: Findings) -> FrozenExecutor:
+    perform = FrozenExecutor(opened.fitted, script_of(part, words), opened.cell.live_model)
     rows = found.tables[f"oracle_{name}"] = oracle_rows(perform, response_chart(opened.fitted), part, words)
     found.metrics |= oracle_metrics(rows, name)
     found.arrays |= prefixed(name, perform.record)
     return perform
 
 
-def _compare(opened: OpenedExecution, split: str, perform: Performer, found: Findings) -> Scores:
+def _compare(opened: OpenedExecution, split: str, perform: FrozenExecutor, found: Findings) -> Scores:
     part = opened.parts[split]
     comparison = Comparison(opened.cell, part, perform)
     rows = comparison.rows([*comparison.beliefs, "diagonal", "point", "wrong", "direct"])

@@ -36,7 +36,7 @@ Loss = Callable[[Weights, Array], Tensor]
 
 
 @dataclass(frozen=True)
-class Course:
+class CompilerTraining:
     """All that one network's training depends on."""
 
     kind: str
@@ -63,10 +63,10 @@ def energy_loss(points: Tensor, owner: Tensor, targets: Tensor, outside: Tensor)
     return misses.mean(dim=1) - (gaps.sum(dim=1) / count**2)[owner]
 
 
-def belief_loss(course: Course, split: str, device: str) -> tuple[Loss, int]:
+def belief_loss(training: CompilerTraining, split: str, device: str) -> tuple[Loss, int]:
     """The loss, and how many distinct sequences the split has. Equal sequences are encoded and executed once."""
-    instrument, responses = course.instrument, course.examples.arrays[f"{split}/responses"]
-    (sequences,) = course.examples.under(f"{split}/evidence").values()
+    instrument, responses = training.instrument, training.examples.arrays[f"{split}/responses"]
+    (sequences,) = training.examples.under(f"{split}/evidence").values()
     owner, rank = classes(sequences), instrument.facts["rank"]
     distinct = tensor(sequences[np.unique(owner, return_index=True)[1]], device)
     if table := instrument.under("table"):
@@ -80,7 +80,7 @@ def belief_loss(course: Course, split: str, device: str) -> tuple[Loss, int]:
 
     def loss(weights: Weights, chosen: Array) -> Tensor:
         members = np.flatnonzero(np.isin(owner, chosen))
-        theta = nodes(course.kind, [factor(weights, course.kind, distinct[chosen], rank)])
+        theta = nodes(training.kind, [factor(weights, training.kind, distinct[chosen], rank)])
         points = execute(theta.flatten(0, 1)).reshape(*theta.shape[:2], -1)
         places = torch.from_numpy(np.searchsorted(chosen, owner[members])).to(device)
         return energy_loss(points, places, targets[members], outside[members]).sum()
@@ -94,10 +94,10 @@ def direct_responses(weights: Weights, reader: WordReader, sequences: Sequence[T
     return reader(weights, torch.cat(states, dim=1))
 
 
-def _direct_loss(course: Course, split: str, device: str) -> tuple[Loss, int]:
-    facts, targets = course.instrument.facts, tensor(course.examples.arrays[f"{split}/responses"], device)
-    sequences = [tensor(each, device) for each in course.examples.under(f"{split}/evidence").values()]
-    script = script_of(course.instrument, facts["fit_words"])
+def _direct_loss(training: CompilerTraining, split: str, device: str) -> tuple[Loss, int]:
+    facts, targets = training.instrument.facts, tensor(training.examples.arrays[f"{split}/responses"], device)
+    sequences = [tensor(each, device) for each in training.examples.under(f"{split}/evidence").values()]
+    script = script_of(training.instrument, facts["fit_words"])
     reader = WordReader(script, facts["primitives"], facts["readout"], device, torch.float32)
 
     def loss(weights: Weights, chosen: Array) -> Tensor:
@@ -108,34 +108,34 @@ def _direct_loss(course: Course, split: str, device: str) -> tuple[Loss, int]:
     return loss, len(targets)
 
 
-def beginning(course: Course) -> tuple[dict[str, Array], int, np.random.Generator]:
+def beginning(training: CompilerTraining) -> tuple[dict[str, Array], int, np.random.Generator]:
     """The first weights, the size of a batch, and the stream that draws the batches."""
-    facts, evidence = course.instrument.facts, course.examples.under("train/evidence")
-    script, widths = script_of(course.instrument, facts["fit_words"]), [each.shape[2] for each in evidence.values()]
-    rng = stream(course.seed, "compiler", course.kind, *evidence)
-    if course.kind == "direct":
-        outputs = facts["readout"] * course.examples.arrays["train/responses"].shape[1] // sum(script.readouts)
+    facts, evidence = training.instrument.facts, training.examples.under("train/evidence")
+    script, widths = script_of(training.instrument, facts["fit_words"]), [each.shape[2] for each in evidence.values()]
+    rng = stream(training.seed, "compiler", training.kind, *evidence)
+    if training.kind == "direct":
+        outputs = facts["readout"] * training.examples.arrays["train/responses"].shape[1] // sum(script.readouts)
         weights = new_mlp(rng, STATE * (1 + len(widths)), HEAD_WIDTH, outputs)
         for number, width in enumerate(widths):
             weights |= new_gru(rng, width, f"gru{number}")
         return weights | new_gru(rng, len(facts["primitives"]), "word"), _DIRECT_BATCH, rng
     batch = _BATCH
-    if not course.instrument.under("table") and facts["executor"] == "step":
+    if not training.instrument.under("table") and facts["executor"] == "step":
         batch = min(batch, max(1, _ROLLED_STEPS // (len(script.tree[0]) * len(standard_nodes(facts["rank"])))))
-    return new_compiler(rng, course.kind, widths[0], facts["rank"], course.columns), batch, rng
+    return new_compiler(rng, training.kind, widths[0], facts["rank"], training.columns), batch, rng
 
 
 @one_thread()
-def _train(course: Course, scheduler: Scheduler) -> Bundle:
+def _train(training: CompilerTraining, scheduler: Scheduler) -> Bundle:
     """Of ten evenly spaced checkpoints, the one with the least loss on the development entities' fitting words."""
-    loss_of = partial(_direct_loss if course.kind == "direct" else belief_loss, course, device=scheduler.device)
+    loss_of = partial(_direct_loss if training.kind == "direct" else belief_loss, training, device=scheduler.device)
     (loss, count), (dev_loss, dev_count) = loss_of("train"), loss_of("dev")
-    weights, batch, rng = beginning(course)
+    weights, batch, rng = beginning(training)
     adam, best = AdamW(weights, scheduler.device), (math.inf, 0, weights)
-    stops = {max(1, course.updates * number // _CHECKPOINTS) for number in range(1, _CHECKPOINTS + 1)}
-    for update in range(1, course.updates + 1):
+    stops = {max(1, training.updates * number // _CHECKPOINTS) for number in range(1, _CHECKPOINTS + 1)}
+    for update in range(1, training.updates + 1):
         chosen = np.arange(count) if count <= batch else np.sort(rng.choice(count, batch, replace=False))
-        rate = course.rate * (1 + math.cos(math.pi * (update - 1) / course.updates)) / 2
+        rate = training.rate * (1 + math.cos(math.pi * (update - 1) / training.updates)) / 2
         adam.step(loss(adam.named(adam.flat), chosen), update, rate)
         if update in stops:
             with torch.no_grad():
@@ -146,30 +146,30 @@ def _train(course: Course, scheduler: Scheduler) -> Bundle:
     return Bundle(best[2], facts={"updates": best[1]})
 
 
-_TRAIN = Task[Course](
+_TRAIN = Task[CompilerTraining](
     "compiler-1",
     _train,
-    key=lambda c: [
-        c.kind,
-        bundle_digest(c.instrument),
-        bundle_digest(c.examples),
-        c.updates,
-        c.rate,
-        c.columns,
-        c.seed,
+    key=lambda t: [
+        t.kind,
+        bundle_digest(t.instrument),
+        bundle_digest(t.examples),
+        t.updates,
+        t.rate,
+        t.columns,
+        t.seed,
     ],
     on_device=True,
 )
 
 
-def courses(
+def compiler_trainings(
     kinds: Sequence[str],
     instrument: Bundle,
     splits: Mapping[str, tuple[Evidence, Floats]],
     protocol: ExecutionProtocol,
     seed: int,
-) -> Iterator[tuple[str, Course]]:
-    """Each network's name in the fitted bundle, and its course. `splits` gives evidence and fitting responses."""
+) -> Iterator[tuple[str, CompilerTraining]]:
+    """Each network's name in the fitted bundle, and its training. `splits` gives evidence and fitting responses."""
     rank, every = instrument.facts["rank"], range(len(splits["train"][0]))
     columns = min(protocol.information_rank or max(1, rank - 1), rank)
     for kind in kinds:
@@ -180,10 +180,10 @@ def courses(
                 arrays[f"{split}/responses"] = responses
             name = kind if kind == "direct" else f"{kind}/{numbers[0]}"
             settings = (protocol.compiler_updates, protocol.compiler_rate, columns, seed)
-            yield name, Course(kind, instrument, Bundle(arrays), *settings)
+            yield name, CompilerTraining(kind, instrument, Bundle(arrays), *settings)
 
 
-def train_compilers(named: Iterator[tuple[str, Course]], scheduler: Scheduler) -> Bundle:
+def train_compilers(named: Iterator[tuple[str, CompilerTraining]], scheduler: Scheduler) -> Bundle:
     names, items = zip(*named, strict=True)
     trained = Bundle(facts={"compilers": {}})
     for name, result in zip(names, scheduler.map(_TRAIN, items, "Training the compilers"), strict=True):

@@ -53,7 +53,7 @@ def units(train: Bundle, frame: Bundle) -> dict[str, Array]:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class ExecutorTraining:
     """All that one training run depends on."""
 
     examples: Bundle
@@ -66,7 +66,7 @@ class Lesson:
         return [bundle_digest(self.examples), self.protocol.model_dump(include=_SETTINGS), self.seed]
 
 
-def lesson_of(train: Bundle, frame: Bundle, protocol: ExecutionProtocol, seed: int) -> Lesson:
+def executor_training(train: Bundle, frame: Bundle, protocol: ExecutionProtocol, seed: int) -> ExecutorTraining:
     chart, scale = response_chart(frame), frame.arrays
     if protocol.executor == "program":
         inputs, targets = chart.coordinates(train), chart.responses(train, chart.words)
@@ -78,24 +78,26 @@ def lesson_of(train: Bundle, frame: Bundle, protocol: ExecutionProtocol, seed: i
         inputs = np.hstack([each.reshape(len(state), -1) for each in (state, action, steps.theta)])
         targets = (steps.next_observation - steps.observation) * scale["state/gain"] / scale["state/spread"]
     arrays = {"inputs": inputs.astype(np.float32), "targets": targets.astype(np.float32)}
-    return Lesson(Bundle(arrays | words, facts=frame.facts if words else {}), protocol, seed)
+    return ExecutorTraining(Bundle(arrays | words, facts=frame.facts if words else {}), protocol, seed)
 
 
 @dataclass(frozen=True)
 class _Stretch:
-    lesson: Lesson
+    training: ExecutorTraining
     earlier: Bundle | None
     """The checkpoint to resume. The result is the same from any, so it is no part of the key."""
     updates: int
 
 
-def _network(lesson: Lesson, device: str) -> tuple[dict[str, Array], Callable[[Weights, Tensor], Tensor], int]:
+def _network(
+    training: ExecutorTraining, device: str
+) -> tuple[dict[str, Array], Callable[[Weights, Tensor], Tensor], int]:
     """The first weights, the forward pass, and how many examples make a batch."""
-    protocol, facts, rng = lesson.protocol, lesson.examples.facts, stream(lesson.seed, "executor-weights")
-    inputs, outputs = (lesson.examples.arrays[name].shape[1] for name in ("inputs", "targets"))
+    protocol, facts, rng = training.protocol, training.examples.facts, stream(training.seed, "executor-weights")
+    inputs, outputs = (training.examples.arrays[name].shape[1] for name in ("inputs", "targets"))
     if protocol.executor == "step":
         return new_mlp(rng, inputs, protocol.executor_width, outputs), mlp, protocol.executor_batch
-    script = script_of(lesson.examples, facts["fit_words"])
+    script = script_of(training.examples, facts["fit_words"])
     outputs = facts["readout"] * outputs // sum(script.readouts)
     weights = new_mlp(rng, STATE + inputs, protocol.executor_width, outputs)
     reader = WordReader(script, facts["primitives"], facts["readout"], device, torch.float32)
@@ -105,9 +107,9 @@ def _network(lesson: Lesson, device: str) -> tuple[dict[str, Array], Callable[[W
 
 @one_thread()
 def _train(stretch: _Stretch, scheduler: Scheduler) -> Bundle:
-    lesson, protocol = stretch.lesson, stretch.lesson.protocol
-    weights, forward, batch = _network(lesson, scheduler.device)
-    inputs, targets = (tensor(lesson.examples.arrays[name], scheduler.device) for name in ("inputs", "targets"))
+    training, protocol = stretch.training, stretch.training.protocol
+    weights, forward, batch = _network(training, scheduler.device)
+    inputs, targets = (tensor(training.examples.arrays[name], scheduler.device) for name in ("inputs", "targets"))
     adam = AdamW(weights, scheduler.device, protocol.executor_decay)
     average = adam.flat.detach().clone()
     state = {"flat": adam.flat.detach(), "first": adam.first, "second": adam.second, "average": average}
@@ -117,7 +119,9 @@ def _train(stretch: _Stretch, scheduler: Scheduler) -> Bundle:
     for update in range(done + 1, stretch.updates + 1):
         block, place = divmod(update - 1, _DRAWN_TOGETHER)
         if place == 0 or update == done + 1:
-            drawn = stream(lesson.seed, "executor-batches", block).integers(len(inputs), size=(_DRAWN_TOGETHER, batch))
+            drawn = stream(training.seed, "executor-batches", block).integers(
+                len(inputs), size=(_DRAWN_TOGETHER, batch)
+            )
             rows = torch.from_numpy(drawn).to(scheduler.device)
             x, y = inputs[rows], targets[rows]
         loss = smooth_l1_loss(forward(adam.named(adam.flat), x[place]), y[place], beta=_HUBER)
@@ -127,17 +131,17 @@ def _train(stretch: _Stretch, scheduler: Scheduler) -> Bundle:
     return Bundle(arrays | prefixed("executor", adam.arrays(average)), facts={"updates": stretch.updates})
 
 
-_TRAIN = Task[_Stretch]("executor-2", _train, key=lambda s: [s.lesson.key, s.updates], on_device=True)
+_TRAIN = Task[_Stretch]("executor-2", _train, key=lambda s: [s.training.key, s.updates], on_device=True)
 
 
-def checkpoints(lesson: Lesson, scheduler: Scheduler) -> Iterator[tuple[int, dict[str, Array]]]:
+def checkpoints(training: ExecutorTraining, scheduler: Scheduler) -> Iterator[tuple[int, dict[str, Array]]]:
     """The checkpoints that `dev` chooses among: each one's updates and weights."""
-    budget, count = lesson.protocol.executor_updates, lesson.protocol.executor_checkpoints
+    budget, count = training.protocol.executor_updates, training.protocol.executor_checkpoints
     wanted = {max(1, budget * number // count) for number in range(1, count + 1)}
     stops = wanted | {stop for stop in (*_EARLY_STOPS, *range(_STOP_EVERY, budget, _STOP_EVERY)) if stop < budget}
     earlier = None
     quiet = Scheduler(device=scheduler.device, cache=scheduler.cache, ray=scheduler.ray)
     for stop in scheduler.counting(sorted(stops), "Training the executor"):
-        earlier = quiet.one(_TRAIN, _Stretch(lesson, earlier, stop), "Training the executor")
+        earlier = quiet.one(_TRAIN, _Stretch(training, earlier, stop), "Training the executor")
         if stop in wanted:
             yield stop, earlier.under("executor")

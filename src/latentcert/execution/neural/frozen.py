@@ -17,7 +17,7 @@ from latentcert.schema.bundle import Bundle
 
 
 @dataclass(frozen=True)
-class Performer:
+class FrozenExecutor:
     """The real executor on some words."""
 
     fitted: Bundle
