@@ -174,8 +174,8 @@ class MapFitter:
             total = np.zeros((len(penalties), len(ranks)))
             for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
                 h, inputs = take(array, moves.start[block]), moves[block].all_inputs
-                sources = h if design is None or inputs is None else design(h, inputs)
-                squares = ridge.squared_errors(sources, take(array, moves.target[block]) - h, penalties, ranks)
+                features = h if design is None or inputs is None else design(h, inputs)
+                squares = ridge.squared_errors(features, take(array, moves.target[block]) - h, penalties, ranks)
                 total += self._metric.losses(np.sqrt(squares), moved[block]).sum(axis=-1)
             return self._metric.finish(total / len(moves))
 

@@ -1,6 +1,6 @@
 """Reduced-rank ridge regression over a grid of penalties and ranks, from one decomposition.
 
-For centred sources X and targets Y, it minimises ‖Y − X B‖² + λ s ‖B‖², where s is the spectrum's scale.
+For centred features X and targets Y, it minimises ‖Y − X B‖² + λ s ‖B‖², where s is the spectrum's scale.
 At rank k, the fitted values X B are projected on their k leading singular directions.
 """
 
@@ -62,8 +62,8 @@ class Ridge:
         return cls(spectrum, *spectrum.cross(targets))
 
     @classmethod
-    def pooled(cls, each: Sequence[Self], sources: Matrix) -> Self:
-        """Of all their unweighted rows together, from sums of cross-products. No row of `sources` is read."""
+    def pooled(cls, each: Sequence[Self], features: Matrix) -> Self:
+        """Of all their unweighted rows together, from sums of cross-products. No row of `features` is read."""
         counts = np.array([ridge.spectrum.rows.rows for ridge in each])
         x, y = np.stack([ridge.spectrum.mean for ridge in each]), np.stack([ridge.bias for ridge in each])
         mean, bias = Matrix.of(x).mean(counts), Matrix.of(y).mean(counts)
@@ -73,7 +73,7 @@ class Ridge:
             root = ridge.spectrum.axes * np.sqrt(ridge.spectrum.values)
             gram += root @ root.T
             cross += ridge.spectrum.axes @ ridge.cross
-        spectrum = Spectrum.of_gram(sources, None, mean, gram)
+        spectrum = Spectrum.of_gram(features, None, mean, gram)
         return cls(spectrum, spectrum.axes.T @ cross, bias)
 
     @cached_property
@@ -118,13 +118,13 @@ class Ridge:
         return Affine(spectrum.mean, spectrum.axes @ (shrinkage * (cross @ directions)), right, self.bias)
 
     def squared_errors(
-        self, sources: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
+        self, features: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
     ) -> Floats:
         """‖fit(x) − y‖² for every penalty, rank and row, without forming any fit. → (penalties, ranks, rows)"""
-        coordinates, residual = (sources - self.spectrum.mean) @ self.spectrum.axes, targets - self.bias
+        coordinates, residual = (features - self.spectrum.mean) @ self.spectrum.axes, targets - self.bias
         base = np.einsum("ij,ij->i", residual, residual)
         reduced = [rank for rank in ranks if rank is not None and not self._is_full(rank)]
-        errors = np.empty((len(penalties), len(ranks), len(sources)))
+        errors = np.empty((len(penalties), len(ranks), len(features)))
         if not reduced and self.cross.shape[0] < self.cross.shape[1]:
             # No direction is wanted, so inner products do, at a fraction of the cost of a basis.
             gram, twice = self.cross @ self.cross.T, 2 * residual @ self.cross.T

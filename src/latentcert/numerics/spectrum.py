@@ -104,15 +104,15 @@ class Spectrum:
         for block in _blocks(targets.rows, max(targets.width, self.rows.width)):
             values = targets.read(block)
             first = values[0].copy() if first is None else first
-            # Centred sources sum to zero, so any shift of the targets leaves the product as it is.
+            # Centred rows sum to zero, so any shift of the targets leaves the product as it is.
             values = values - first
             total += weights[block] @ values
-            sources = (
+            centred = (
                 self.coordinates[block]
                 if self.coordinates is not None
                 else _centred(self.rows, block, self.mean, self.weights)
             )
-            product += sources.T @ (values if self.weights is None else values * np.sqrt(weights[block, None]))
+            product += centred.T @ (values if self.weights is None else values * np.sqrt(weights[block, None]))
         return (product if wide else self.axes.T @ product), first + total / weights.sum()
 
 
