@@ -25,7 +25,7 @@ class Task(Generic[T]):
     """A pure function from an item to a bundle."""
 
     name: str
-    """Its folder in the cache. End it with a number, and raise that when its results would change."""
+    """If it has a `key`, its folder in the cache: end it with a number, and raise that when its results change."""
     run: Callable[[T, "Scheduler"], Bundle]
     key: Callable[[T], Json] | None = None
     """Everything that the result depends on, by content. None: the caller stores the result itself."""
