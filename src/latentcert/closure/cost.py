@@ -20,12 +20,9 @@ from latentcert.method.contract import SPLITS, Cost, Reads
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
-_REFITS = {each.__name__: 1 for each in (*DEAR, untrained)} | {
-    "refit_bridge": 8,
-    "references": 12,
-    "entity_conditioning": 12,
-}
-"""About how often each dear diagnostic fits the maps again."""
+_REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
+"""About how often a dear diagnostic fits the maps again. The others count as once."""
+_DEAR = {each.__name__ for each in (*DEAR, untrained)}
 
 
 @dataclass(frozen=True)
@@ -169,10 +166,9 @@ class _Site:
             + count * self._selected(direct, self.dev / self._pairs, self.sampling.whole_grids)
             + self._selected(plain, self.dev)
         )
-        applied = (
-            9 * self.test + 2 * self._commutators + 3 * min(self.dev, MOST_WALKS) + 3 * min(self.test, MOST_STARTS)
-        )
-        read = 18 * self.dev + 36 * min(self.dev, MOST_WALKS) + 8 * self.test
+        walks, starts = min(self.dev, MOST_WALKS), min(self.test, MOST_STARTS)
+        applied = 9 * self.test + 2 * self._commutators + 3 * walks + 3 * starts
+        read = 18 * self.dev + 36 * walks + 8 * self.test
         searched = self.sampling.spacing_starts * self.train * (2 * _FLOP * self.width + _VALUE)
         return (
             fitting
@@ -183,16 +179,16 @@ class _Site:
             + self.test * min(self.train / actions, 20_000) * 2e-9
             + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, self.sampling.pairs))
             + 0.01 * actions
-            + self.variety.variables * (0.05 + 3e-5 * min(self.test, MOST_STARTS))
+            + self.variety.variables * (0.05 + 3e-5 * starts)
         )
 
     @property
     def diagnostics(self) -> float:
         wanted, actions = self.protocol.diagnostics, self.variety.actions
         every = wanted == "all"
-        named = set(_REFITS) if every else set() if isinstance(wanted, str) else set(wanted)
+        named = _DEAR if every else set() if isinstance(wanted, str) else set(wanted)
         sample, dev = self._map(min(self.train / actions, MOST_ROWS)), min(self.dev / actions, MOST_ROWS)
-        seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, 0) for name in named)
+        seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _DEAR) for name in named)
         if "references" in named:
             seconds += actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:

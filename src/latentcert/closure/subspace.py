@@ -53,7 +53,7 @@ class Subspace:
         inside = sum(float(np.square((rows.read(b) - mean) @ self.reader).sum()) for b in rows.slices()) / rows.rows
         # Rounding is spread evenly over the columns, and the reader may magnify it.
         gain = np.linalg.norm(self.reader) / np.sqrt(rows.width)
-        rounding = train.rounding(site, np.sqrt(variance + mean @ mean)) * gain
+        rounding = train.rounding(site, float(np.sqrt(variance + mean @ mean))) * gain
         return inside / variance if variance else 0.0, float(rounding)
 
 

@@ -119,9 +119,8 @@ def _train(stretch: _Stretch, scheduler: Scheduler) -> Bundle:
     for update in range(done + 1, stretch.updates + 1):
         block, place = divmod(update - 1, _DRAWN_TOGETHER)
         if place == 0 or update == done + 1:
-            drawn = stream(training.seed, "executor-batches", block).integers(
-                len(inputs), size=(_DRAWN_TOGETHER, batch)
-            )
+            rng = stream(training.seed, "executor-batches", block)
+            drawn = rng.integers(len(inputs), size=(_DRAWN_TOGETHER, batch))
             rows = torch.from_numpy(drawn).to(scheduler.device)
             x, y = inputs[rows], targets[rows]
         loss = smooth_l1_loss(forward(adam.named(adam.flat), x[place]), y[place], beta=_HUBER)
