@@ -1,23 +1,28 @@
 """What a closure study is expected to cost. It counts the arithmetic; `benchmarks.estimates` checks the constants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import polars as pl
 
+from latentcert.closure.diagnostics import DEAR
+from latentcert.closure.diagnostics.learning import HALVINGS, MOST_CURVE_ROWS
+from latentcert.closure.diagnostics.steps import MOST_ROWS
+from latentcert.closure.diagnostics.variants import untrained
 from latentcert.closure.long_words import LENGTHS
+from latentcert.closure.probes import MOST_WALKS
 from latentcert.closure.sampling import BOUNDED, UNBOUNDED, Sampling
 from latentcert.closure.settings import ClosureProtocol
+from latentcert.dynamics.matching import MOST_STARTS
 from latentcert.dynamics.state import state_columns
-from latentcert.method.contract import Cost
+from latentcert.method.contract import SPLITS, Cost, Reads
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
-_SAMPLE = 2_000
-_PARTS = ("train", "dev", "test")
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
-_DEAR = ("held_template", "template_translation", "depth_one", "both_depths", "site_statistics", "lexical")
+"""About how often a dear diagnostic fits the maps again. The others count as once."""
+_DEAR = {each.__name__ for each in (*DEAR, untrained)}
 
 
 @dataclass(frozen=True)
@@ -76,15 +81,16 @@ class _Map:
 
 def closure_cost(
     protocol: ClosureProtocol,
+    reads: Collection[Reads],
     variety: Variety,
     counts: Mapping[str, Mapping[str, int]],
     widths: Sequence[int],
-    bounded: bool = True,
 ) -> Cost:
-    """Of a cell, with its diagnostics. `bounded` is whether the method version samples."""
+    """Of a cell, with its diagnostics. `reads` tells whether the method version samples."""
+    bounded = Reads.BOUNDED_WORK in reads
     # Where steps leave roots alone, most rows are the ends of paths.
     share = 3 if protocol.sources == "roots" else 1
-    train, dev, test = (counts[part].get("steps", counts[part]["observations"]) // share for part in _PARTS)
+    train, dev, test = (counts[part].get("steps", counts[part]["observations"]) // share for part in SPLITS)
     sampling, units = BOUNDED if bounded else UNBOUNDED, counts["test"]["units"]
     sites = [_Site(protocol, variety, sampling, width, train, dev, test, units) for width in widths]
     widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())
@@ -160,8 +166,9 @@ class _Site:
             + count * self._selected(direct, self.dev / self._pairs, self.sampling.whole_grids)
             + self._selected(plain, self.dev)
         )
-        applied = 9 * self.test + 2 * self._commutators + 3 * min(self.dev, _SAMPLE) + 3 * min(self.test, 10_000)
-        read = 18 * self.dev + 36 * min(self.dev, _SAMPLE) + 8 * self.test
+        walks, starts = min(self.dev, MOST_WALKS), min(self.test, MOST_STARTS)
+        applied = 9 * self.test + 2 * self._commutators + 3 * walks + 3 * starts
+        read = 18 * self.dev + 36 * walks + 8 * self.test
         searched = self.sampling.spacing_starts * self.train * (2 * _FLOP * self.width + _VALUE)
         return (
             fitting
@@ -172,20 +179,20 @@ class _Site:
             + self.test * min(self.train / actions, 20_000) * 2e-9
             + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, self.sampling.pairs))
             + 0.01 * actions
-            + self.variety.variables * (0.05 + 3e-5 * min(self.test, 10_000))
+            + self.variety.variables * (0.05 + 3e-5 * starts)
         )
 
     @property
     def diagnostics(self) -> float:
         wanted, actions = self.protocol.diagnostics, self.variety.actions
         every = wanted == "all"
-        named = {*_REFITS, *_DEAR} if every else set() if isinstance(wanted, str) else set(wanted)
-        sample, dev = self._map(min(self.train / actions, _SAMPLE)), min(self.dev / actions, _SAMPLE)
+        named = _DEAR if every else set() if isinstance(wanted, str) else set(wanted)
+        sample, dev = self._map(min(self.train / actions, MOST_ROWS)), min(self.dev / actions, MOST_ROWS)
         seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _DEAR) for name in named)
         if "references" in named:
             seconds += actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:
-            shares = (self._map(min(self.train / actions, 8_000) / divisor) for divisor in (8, 4, 2, 1))
+            shares = (self._map(min(self.train / actions, MOST_CURVE_ROWS) / divisor) for divisor in HALVINGS)
             whole = self.sampling.whole_grids
             seconds += actions * sum(self._selected(m, dev) if whole else m.fit() + m.choose(0, 1, 1) for m in shares)
         if wanted:

@@ -9,7 +9,8 @@ import numpy as np
 from latentcert.closure.metrics import ErrorMetric
 from latentcert.closure.sampling import Sampling
 from latentcert.closure.settings import ClosureProtocol
-from latentcert.dynamics.forest import Moves, displacements, lengths, rms, take
+from latentcert.dynamics.forest import Moves, displacements, lengths, take
+from latentcert.numerics.norms import rms
 from latentcert.numerics.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
 from latentcert.numerics.seeds import stream
 from latentcert.numerics.spectrum import Matrix, Spectrum
@@ -173,8 +174,8 @@ class MapFitter:
             total = np.zeros((len(penalties), len(ranks)))
             for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
                 h, inputs = take(array, moves.start[block]), moves[block].all_inputs
-                sources = h if design is None or inputs is None else design(h, inputs)
-                squares = ridge.squared_errors(sources, take(array, moves.target[block]) - h, penalties, ranks)
+                features = h if design is None or inputs is None else design(h, inputs)
+                squares = ridge.squared_errors(features, take(array, moves.target[block]) - h, penalties, ranks)
                 total += self._metric.losses(np.sqrt(squares), moved[block]).sum(axis=-1)
             return self._metric.finish(total / len(moves))
 

@@ -12,9 +12,10 @@ from latentcert.closure.sampling import Sampling
 from latentcert.closure.scales import Scales, repeat_radius
 from latentcert.closure.settings import ClosureCell
 from latentcert.closure.subspace import Subspace
-from latentcert.dynamics.forest import Forest, Moves, Word, all_rows, lengths, rms
+from latentcert.dynamics.forest import Forest, Moves, Word, all_rows, lengths
 from latentcert.dynamics.readers import read_state
 from latentcert.dynamics.state import State
+from latentcert.numerics.norms import rms
 from latentcert.numerics.probes import Probe
 from latentcert.numerics.ridge import Ridge
 from latentcert.numerics.seeds import stream
@@ -96,7 +97,7 @@ def fit_site(
         norm=norm,
         spread=spread,
         displacement=displacement,
-        rounding=train.bundle.facts["precision"][site] / 2 * norm,
+        rounding=train.rounding(site, norm),
         variance=metric.variance,
         repeat_radius=repeat_radius(array, starts, train.units[starts], displacement, sampling.spacing_starts),
         source_rank=spectrum.rank,

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.dynamics.state import State, state_columns
+from latentcert.numerics.norms import norms
 from latentcert.numerics.spectrum import Matrix
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
@@ -20,7 +21,7 @@ SCAFFOLD = "tag_scaffold"
 """Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
 
 _LASTING_STEPS = 4
-MOST_STATES = 20_000
+MOST_ACTIONS, MOST_STATES = 256, 20_000
 _BETWEEN_LABELS = "\x1f"
 
 Word = tuple[str, ...]
@@ -83,6 +84,10 @@ class Forest:
 
     def at(self, site: str) -> Array:
         return self.bundle.arrays[f"site/{site}"]
+
+    def rounding(self, site: str, norm: float) -> float:
+        """The noise that the site's dtype puts on a row of this norm."""
+        return self.bundle.facts["precision"][site] / 2 * norm
 
     def numbers(self, prefix: str) -> Floats | None:
         """The columns that start with `prefix`, in the order of their names."""
@@ -177,7 +182,7 @@ class Forest:
             return {}
         if self.inputs is not None:
             return {(CONTINUOUS,) * length: Moves(rows, self.inputs[rows[:, 1:]])}
-        names = self._action_names
+        names = self.action_names
         codes = self.action_codes(names)[rows[:, 1:]]
         order = np.lexsort(codes.T[::-1])
         rows, codes = rows[order], codes[order]
@@ -186,7 +191,7 @@ class Forest:
         return {tuple(names[code] for code in word): Moves(rows[a:b]) for word, (a, b) in spans}
 
     @cached_property
-    def _action_names(self) -> tuple[str, ...]:
+    def action_names(self) -> tuple[str, ...]:
         return tuple(self.table["action"].drop_nulls().unique().sort())
 
     def steps(self, anywhere: bool = False) -> dict[str, Moves]:
@@ -252,11 +257,3 @@ def lengths(array: Array, moves: Moves) -> Floats:
         for block in matrix.slices():
             longest[block] = np.maximum(longest[block], norms(matrix.read(block)))
     return longest
-
-
-def rms(values: Floats) -> float:
-    return float(np.sqrt(np.square(values).mean()))
-
-
-def norms(vectors: Floats) -> Floats:
-    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from latentcert.claims.checks import untestable
 from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import DEVELOPMENT
@@ -15,11 +13,12 @@ from latentcert.execution.checks import NUMBERED, fusion_checks, off_diagonal_ch
 from latentcert.execution.comparison import Comparison
 from latentcert.execution.design import design_checks
 from latentcert.execution.neighbours import sensitivities
-from latentcert.execution.neural.frozen import Performer
+from latentcert.execution.neural.frozen import FrozenExecutor
 from latentcert.execution.neural.layers import one_thread
 from latentcert.execution.oracle import oracle_checks, oracle_metrics, oracle_rows
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
+from latentcert.numerics.norms import rms
 from latentcert.schema.bundle import Bundle, prefixed
 
 _BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "off_diagonal")
@@ -27,15 +26,15 @@ _NO_COMPILERS = "No compiler was trained. Set protocol.compiler_updates above 0.
 _ROLLOUTS = "Compilers trained through rollouts, which is slow:"
 
 
-def _oracle(opened: OpenedExecution, part: Bundle, name: str, words: Sequence[str], found: Findings) -> Performer:
-    perform = Performer(opened.fitted, script_of(part, words), opened.cell.live_model)
+def _oracle(opened: OpenedExecution, part: Bundle, name: str, words: Sequence[str], found: Findings) -> FrozenExecutor:
+    perform = FrozenExecutor(opened.fitted, script_of(part, words), opened.cell.live_model)
     rows = found.tables[f"oracle_{name}"] = oracle_rows(perform, response_chart(opened.fitted), part, words)
     found.metrics |= oracle_metrics(rows, name)
     found.arrays |= prefixed(name, perform.record)
     return perform
 
 
-def _compare(opened: OpenedExecution, split: str, perform: Performer, found: Findings) -> Scores:
+def _compare(opened: OpenedExecution, split: str, perform: FrozenExecutor, found: Findings) -> Scores:
     part = opened.parts[split]
     comparison = Comparison(opened.cell, part, perform)
     rows = comparison.rows([*comparison.beliefs, "diagonal", "point", "wrong", "direct"])
@@ -83,7 +82,7 @@ def score_test(opened: OpenedExecution) -> Findings:
     found.checks["oracle_execution"] = oracle_checks(found.tables["oracle_test"], cell.gates, "test")
     true = response_chart(fitted).responses(test, cell.protocol.test_words)
     if (commutators := perform.script.commutators(true)) is not None:
-        found.metrics["true_commutator.rms"] = float(np.sqrt(np.square(commutators).mean()))
+        found.metrics["true_commutator.rms"] = rms(commutators)
     found.metrics |= sensitivities(test.tables["entities"], true)
     found.exhibits = [exhibits.oracle(cell, fitted.facts["checkpoints"], earlier.metrics | found.metrics)]
 

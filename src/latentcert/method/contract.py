@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import Any, Generic, TypeVar
 
 import polars as pl
@@ -17,6 +17,7 @@ from latentcert.schema.study import GateSettings, ProtocolSettings, Unseal
 from latentcert.work.scheduler import Scheduler
 
 OPEN_PARTS = ("train", "dev")
+SPLITS = (*OPEN_PARTS, "test")
 
 P = TypeVar("P", bound=ProtocolSettings)
 G = TypeVar("G", bound=GateSettings)
@@ -145,6 +146,29 @@ class Trials:
     """The default number of trials of each null."""
 
 
+class Reads(StrEnum):
+    """What a method version may ask of its source that version 1 does not."""
+
+    BOUNDED_WORK = auto()
+    """A cost estimate for fits that sample their walks and pairs of actions."""
+    DEV_PREDICTIONS = auto()
+    """Stored predictions of the `dev` rows, where they are filled in."""
+    LABEL_VARIABLES = auto()
+    """Text in `state_*` columns, as labels."""
+    MEASUREMENTS_AS_USED = auto()
+    """Only those measurements, and repeats of them, that the protocol uses."""
+    PLAIN_FEATURES = auto()
+    """A refusal of a measurement that is no plain number, and a note of a value far outside the rest."""
+    POSITIONS = auto()
+    """A `position` column, which gives the token to read in each prompt."""
+    SAMPLED_ANSWERS = auto()
+    """A digest of what the user's code answers, as part of the study's identity."""
+    SHARED_TAILS = auto()
+    """A note, before the run, that reversed test words differ in more than their order."""
+    SITES_UNLIKE_STATE = auto()
+    """A refusal to choose among sites of which one is the state itself."""
+
+
 def _no_summary(outcomes: Sequence[Outcome]) -> Summary:
     return Summary()
 
@@ -169,6 +193,7 @@ class Method(Generic[P, G]):
     """What that sentence says was tested, with the paper that states the method."""
     limits: tuple[str, ...]
     """What the certificate does not prove."""
+    trials: Trials
     diagnostics: Mapping[str, Callable[[Opened[P, G]], Explanation]] = field(default_factory=dict)
     cheap: tuple[str, ...] = ()
     """The diagnostics that run by default."""
@@ -183,8 +208,7 @@ class Method(Generic[P, G]):
     """For comparing runs on different data: why their losses may not be on one scale."""
     key_metrics: tuple[str, ...] = ()
     """Patterns of the metrics that a comparison shows."""
-    trials: Trials | None = None
     require_widths: Callable[[Cell[P, G], Mapping[str, int]], None] | None = None
     """Refuses, before the freeze, a cell that does not suit sites of these widths."""
-    reads: frozenset[str] = frozenset()
-    """What it takes from a source that an earlier version does not, such as `dev_predictions`."""
+    reads: frozenset[Reads] = frozenset()
+    """All that it asks of a source beyond version 1, whichever version first asked it."""

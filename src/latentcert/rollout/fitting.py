@@ -6,9 +6,10 @@ import numpy as np
 
 from latentcert.dynamics.actions import ActionCode
 from latentcert.dynamics.availability import score
-from latentcert.dynamics.forest import Forest, Moves, lengths, rms
+from latentcert.dynamics.forest import Forest, Moves, lengths
 from latentcert.dynamics.readers import Candidates, Labelled, fit_probes, read_state
 from latentcert.method.contract import Parts
+from latentcert.numerics.norms import rms
 from latentcert.numerics.spectrum import Matrix
 from latentcert.rollout.fitted import Fitted
 from latentcert.rollout.frames import Coordinates, Frames
@@ -55,7 +56,7 @@ def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
     starts = Matrix.of(train.at(site), np.unique(steps.start))
     mean = starts.mean()
     spread = float(np.sqrt(starts.scatter(mean)))
-    rounding = train.bundle.facts["precision"][site] / 2 * float(np.hypot(spread, np.linalg.norm(mean)))
+    rounding = train.rounding(site, float(np.hypot(spread, np.linalg.norm(mean))))
     return {"spread": spread, "displacement": rms(lengths(train.at(site), steps)), "rounding": rounding}
 
 

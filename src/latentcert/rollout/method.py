@@ -1,7 +1,8 @@
 """The rollout certificate's fit, stages and diagnostics."""
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.method.contract import Method
+from latentcert.dynamics.wording import ACTIONS_AS_CAUSES
+from latentcert.method.contract import Method, Reads
 from latentcert.rollout.calibration import TRIALS
 from latentcert.rollout.diagnostics import alignment, fitted, true_state
 from latentcert.rollout.fitting import fit
@@ -42,15 +43,14 @@ _SECOND = Method(
     predictions=step_predictions,
     key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
     trials=TRIALS,
-    reads=frozenset({"label_variables", "sites_unlike_state"}),
+    reads=frozenset({Reads.LABEL_VARIABLES, Reads.SITES_UNLIKE_STATE}),
     describe=_describe,
     tests="rollouts",
     limits=(
         "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "
         "like those held out. A planner may seek out others, where the model is wrong.",
         "The gates allow an error of up to half of a variable's change. A task may need more precision than that.",
-        "It takes the logged actions as causes. Whatever drove both an action and its outcome, and is in neither "
-        "the state nor the representation, passes as the action's effect. Random actions rule that out.",
+        ACTIONS_AS_CAUSES,
     ),
 )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from latentcert.method.contract import Cell, Cost, Outcome, P, Parts, Summary
+from latentcert.method.contract import Cell, Cost, Outcome, P, Parts, Reads, Summary
 from latentcert.readers.arrays import split_pick
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle
@@ -29,7 +29,7 @@ class Coincidences:
 
 @dataclass(frozen=True)
 class Inventory(Generic[P]):
-    """What a source can say without opening a part: hashes and counts."""
+    """What a source says before the freeze: hashes and counts. It may read the test part to hash and check it."""
 
     identity: Json
     """Hashes of the inputs, or a generator's version. With the settings, it fixes the data."""
@@ -64,7 +64,10 @@ class OwnCode:
 
 
 class Source(ABC, Generic[S, P]):
-    """Data in parts. Only the pipeline calls `load`, so a sealed part is not made or copied early."""
+    """Data in parts. No fit or score gets a sealed part before the pipeline opens it, and logs that.
+
+    An inventory may `load` one to hash and check it, and an export to write it. Scores load `train` and `dev` alone.
+    """
 
     settings_type: ClassVar[type[SourceSettings]]
     protocol_defaults: ClassVar[Mapping[str, Json]] = {}
@@ -80,7 +83,7 @@ class Source(ABC, Generic[S, P]):
         self.protocol = protocol
         self.seed = seed
         self.attachments = attachments
-        self.reads: Collection[str] = ()
+        self.reads: Collection[Reads] = ()
         """The method's `reads`."""
 
     def locate(self, setting: str) -> tuple[Any, str]:

@@ -10,15 +10,16 @@ from latentcert.builtin.alchemy.prompts import WORLD, AlchemySettings, alchemy_p
 from latentcert.builtin.alchemy.wording import ANSWERS
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import require_site
+from latentcert.method.contract import SPLITS
 from latentcert.schema.base import Json
 from latentcert.schema.bundle import Bundle
 from latentcert.sources.base import Inventory, Source
-from latentcert.sources.files.observations import Observations, require_known
+from latentcert.sources.closure_protocol import require_known
 from latentcert.sources.fingerprints import ANY_MODEL
+from latentcert.sources.observations import Observations
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.sources.splits import SPLITS
 from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 
@@ -65,7 +66,7 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
             protocol=self.protocol,
             counts=counts,
             fingerprints=fingerprints(items),
-            cost=prompts_cost(live_model, self.protocol, sample, counts),
+            cost=prompts_cost(live_model, self.protocol, self.reads, sample, counts),
             widths=live_model.widths,
             provenance=live_model.provenance(),
         )

@@ -13,14 +13,13 @@ from latentcert.builtin.finite.worlds import symmetric
 from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part, require_site
-from latentcert.method.contract import Outcome, Summary
+from latentcert.method.contract import SPLITS, Outcome, Summary
 from latentcert.numerics.seeds import stream
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.study import Seed, SourceSettings
 from latentcert.sources.base import Inventory, Source
-from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import fingerprint
+from latentcert.work.digests import fingerprints
 from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
@@ -81,12 +80,13 @@ class Carrier(Source[CarrierSettings, ClosureProtocol]):
             counts[part] = {"observations": states * contexts * tree, "units": states}
         stress = f"{settings.stress}|{settings.strength}" if settings.strength and settings.stress != "none" else ""
         items = [f"carrier|{self.seed}|{settings.embedding}|{stress}|{state}" for state in self._states("test")]
+        variety = Variety(len(world.actions), scores=len(world.states))
         return Inventory(
             identity={"generator": _VERSION},
             protocol=with_algebra(self.protocol, world),
             counts=counts,
-            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
-            cost=closure_cost(self.protocol, Variety(len(world.actions), scores=len(world.states)), counts, [_WIDTH]),
+            fingerprints=fingerprints(items),
+            cost=closure_cost(self.protocol, self.reads, variety, counts, [_WIDTH]),
             notes=["The data is synthetic: it calibrates the test, and says nothing of any learned model."],
         )
 

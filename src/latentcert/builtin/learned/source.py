@@ -18,15 +18,14 @@ from latentcert.builtin.learned.summary import summarise_training
 from latentcert.closure.cost import Variety, closure_cost
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import forest_part, require_site
-from latentcert.method.contract import Cost, Outcome, Summary
+from latentcert.method.contract import SPLITS, Cost, Outcome, Summary
 from latentcert.models.transformer.recipe import Recipe
 from latentcert.models.transformer.tasks import Model, train, trained
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
-from latentcert.sources.splits import SPLITS
-from latentcert.work.digests import array_digest, fingerprint, json_digest
+from latentcert.work.digests import array_digest, fingerprints, json_digest
 from latentcert.work.scheduler import Scheduler
 
 _VERSION = 1
@@ -77,7 +76,7 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
             },
             protocol=with_algebra(self.protocol, world),
             counts=counts,
-            fingerprints=np.array([fingerprint(item) for item in items], np.uint64),
+            fingerprints=fingerprints(items),
             cost=self._cost(counts),
             notes=self._notes(),
         )
@@ -97,10 +96,8 @@ class Learned(Source[LearnedSettings, ClosureProtocol]):
     def _cost(self, counts: Mapping[str, Mapping[str, int]]) -> Cost:
         settings, recipe = self.settings, self.recipe
         variety = Variety(len(self.world.actions), scores=len(self.world.states))
-        parameters, scoring = (
-            recipe.shape.parameters,
-            closure_cost(self.protocol, variety, counts, [recipe.shape.width]),
-        )
+        parameters = recipe.shape.parameters
+        scoring = closure_cost(self.protocol, self.reads, variety, counts, [recipe.shape.width])
         asked = questions(self.world, self.seed, settings.length, settings.test_cases).table
         rows = sum(count["observations"] for count in counts.values())
         flops = 2.0 * parameters * (3 * rows + int(asked["length"].sum()) + asked.height)

@@ -1,7 +1,6 @@
 """What the sources of trajectories share: a table of observations, and arrays of their representations."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,21 +11,21 @@ import polars as pl
 
 from latentcert.closure.portable import Latents
 from latentcert.dynamics.parts import forest_part
-from latentcert.method.contract import Cost, P, Parts
+from latentcert.method.contract import SPLITS, Cost, P, Parts, Reads
 from latentcert.readers.arrays import first_non_finite
+from latentcert.readers.table import natural
 from latentcert.schema.base import Array, Json
 from latentcert.schema.bundle import Bundle, Rows
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import Inventory, Source
+from latentcert.sources.calling import Layout
 from latentcert.sources.episodes.doubts import refuse_state_as_site
 from latentcert.sources.episodes.reading import Episodes, Placed, read_trajectories
 from latentcert.sources.episodes.settings import EpisodeSettings
-from latentcert.sources.files.calling import Layout
-from latentcert.sources.files.observations import Observations, user_table
 from latentcert.sources.files.tree_fingerprints import tree_fingerprints
-from latentcert.sources.files.understood import understood
 from latentcert.sources.fingerprints import site_fingerprints
-from latentcert.sources.splits import SPLITS
+from latentcert.sources.observations import Observations, user_table
+from latentcert.sources.understood import understood
 from latentcert.work.digests import bundle_digest
 from latentcert.work.scheduler import Scheduler
 
@@ -67,8 +66,8 @@ class ForestFiles(Source[F, P]):
                     f"Give numbers as (observations, width), at most {_WIDEST:,} wide, "
                     'or pick one array of the file, as in "latents.npz:name".'
                 )
-        depth = {site: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", site))] for site in sites}
-        return {site: sites[site] for site in sorted(sites, key=depth.__getitem__)}
+        # Names that tie, such as h1 and h01, keep their given order.
+        return {site: sites[site] for site in sorted(sites, key=lambda site: natural(site)[0])}
 
     @cached_property
     def _sites(self) -> dict[str, Rows]:
@@ -118,7 +117,7 @@ class ForestFiles(Source[F, P]):
     ) -> Inventory[P]:
         """`site` is the one that the protocol names."""
         rows, counts = self._observations.rows, self._observations.counts()
-        if "sites_unlike_state" in self.reads and site is None and len(self._sites) > 1:
+        if Reads.SITES_UNLIKE_STATE in self.reads and site is None and len(self._sites) > 1:
             refuse_state_as_site(self._sites, rows)
         groups, test = rows["group"].rank("dense").to_numpy(), (rows["split"] == "test").to_numpy()
         seen, coincidences = site_fingerprints(self._sites.values(), groups, test)

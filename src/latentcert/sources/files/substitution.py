@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.method.contract import OPEN_PARTS
+from latentcert.method.contract import OPEN_PARTS, Reads
 from latentcert.schema.base import Array, Floats
 from latentcert.schema.errors import InputError, suggestion
 from latentcert.sources.base import FITTED, Inventory, OwnCode
@@ -18,10 +18,10 @@ from latentcert.sources.entities import read_entities_table, settle_entities
 from latentcert.sources.files.copies import refuse_copied_entities, refuse_twin_columns
 from latentcert.sources.files.measurements import EMBEDDING, Measurements, read_measurements
 from latentcert.sources.files.regressors import OwnRegressors, answers_digest
-from latentcert.sources.files.settings import TableSettings
 from latentcert.sources.fingerprints import name_fingerprints, unshared
 from latentcert.sources.measured import PARTS, Layout, MeasuredSource, Request
 from latentcert.sources.repeats import is_whole, mean_of_present
+from latentcert.sources.settings import TableSettings
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.work.digests import bundle_digest, fingerprints, row_fingerprints
 from latentcert.work.scheduler import Scheduler
@@ -186,7 +186,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return np.concatenate(prints)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
-        notes = [note for each in self._modalities.values() for note in each.notes("plain_features" in self.reads)]
+        notes = [note for each in self._modalities.values() for note in each.notes(Reads.PLAIN_FEATURES in self.reads)]
         self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
         parts = {part: self.load(part, scheduler) for part in PARTS}

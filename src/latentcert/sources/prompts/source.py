@@ -7,17 +7,18 @@ import polars as pl
 from latentcert.closure.live_model import positions
 from latentcert.closure.settings import ClosureProtocol
 from latentcert.dynamics.parts import require_site
+from latentcert.method.contract import SPLITS, Reads
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
 from latentcert.sources.base import IN_MEMORY, Inventory, Source
-from latentcert.sources.files.observations import Observations
-from latentcert.sources.files.settings import TableSettings
-from latentcert.sources.files.understood import understood
+from latentcert.sources.closure_protocol import require_fit
 from latentcert.sources.fingerprints import ANY_MODEL
+from latentcert.sources.observations import Observations
 from latentcert.sources.prompts.model import PromptModel
 from latentcert.sources.prompts.reading import prompts_cost, read_prompts
 from latentcert.sources.prompts.settings import ModelSettings
-from latentcert.sources.splits import SPLITS
+from latentcert.sources.settings import TableSettings
+from latentcert.sources.understood import understood
 from latentcert.work.digests import fingerprints, table_digest
 from latentcert.work.scheduler import Scheduler
 
@@ -45,7 +46,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             self.settings.encoding,
             prompts=True,
             shares=self.settings.shares,
-            positions="positions" in self.reads,
+            positions=Reads.POSITIONS in self.reads,
         )
 
     @cached_property
@@ -74,7 +75,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         table, live_model = self._observations, self._live_model
-        table.require_fit(self.protocol, self.reads)
+        require_fit(table, self.protocol, self.reads)
         require_site(self.protocol.site, live_model.sites)
         if "position" in table.rows.columns:
             self._require_sound_positions()
@@ -90,7 +91,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             protocol=self.protocol,
             counts=counts,
             fingerprints=fingerprints(f"{reader}|{text}" for text in unseen for reader in (weights, ANY_MODEL)),
-            cost=prompts_cost(live_model, self.protocol, parts["train"], counts),
+            cost=prompts_cost(live_model, self.protocol, self.reads, parts["train"], counts),
             widths=live_model.widths,
             provenance=live_model.provenance(),
             notes=[*understood(table), *live_model.notes()],
