@@ -70,12 +70,15 @@ class Certificate(CertificateRecord):
         return draw_figure(figures[name].panels)
 
     def predictions(self) -> pl.DataFrame:
-        """The test evidence, row by row. Of a sweep, it is the first primary cell's.
+        """The test evidence, row by row, as a polars frame. Of a sweep, it is the first primary cell's.
 
         Closure has a row for each step, and rollout for each start and step. Both give the row's `id`, `unit`, action
-        and state, and the `predicted_` state that was read from its prediction. Substitution has a row for each entity
-        and branch, and execution for each entity and belief. The other columns are the stored evidence's:
-        in closure, a step's error is `map / moved`, and a step that is a `repeat` is left out.
+        and state, and the `predicted_` state that was read from its prediction. In closure, a step's error is
+        `map / moved`, each control has its distance, and a `repeat` is not judged. In rollout, `error` and `staying`
+        are the squared distances from the true latent, of the prediction and of the start.
+
+        The other two give errors only. Substitution has a row for each entity and branch, with the squared `error`,
+        and that of the `population` and of the chart's `floor`. Execution has one for each entity and belief (`row`).
         """
         rows = StoredRun(self._path).test_rows(lambda method: method.predictions)
         if rows is None:
@@ -171,7 +174,13 @@ class Certificate(CertificateRecord):
                 f"{name}: {claim.verdict}. {claim.reason}{on_dev.get(self.metrics.get(f'dev.{name}', -1), '')}"
             )
         return "\n".join(
-            [*lines, *self._caveat_lines(), f"Method version: {self.method_version}", f"Report: {self.report}"]
+            [
+                *lines,
+                *self._caveat_lines(),
+                f"Standing: {self.standing}",
+                f"Method version: {self.method_version}",
+                f"Report: {self.report}",
+            ]
         )
 
     def _repr_html_(self) -> str:

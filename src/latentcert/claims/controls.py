@@ -18,9 +18,13 @@ def beats(
     origin: Origin,
     control: str,
     fails: str,
+    advice: str = "",
     scope: Mapping[str, str] | None = None,
 ) -> Check:
-    """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours."""
+    """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours.
+
+    A large p-value shows no equality, so `fails` should say only that the lead is not shown.
+    """
     units = len(advantages)
     about = "".join(f' of "{scope[key]}"' for key in ("action", "modality") if scope and key in scope)
     too_few = (
@@ -35,6 +39,7 @@ def beats(
         measure=f"p against {control}",
         form="p",
         fails=fails,
+        advice=advice,
         lacks=NOT_FINITE if units >= gates.min_units else too_few,
         scope=scope,
     )

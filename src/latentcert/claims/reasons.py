@@ -1,6 +1,7 @@
 """Checks in words: which of a claim's checks decides it, and the sentences that say so."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from latentcert.numerics.digits import number
@@ -33,8 +34,17 @@ def margin(check: Check, value: float) -> float:
 
 def worst(checks: Sequence[Check]) -> Check | None:
     """The computed check that is nearest to failing, or that fails by most."""
-    computed = (check for check in checks if check.value is not None)
-    return min(computed, key=lambda check: (check.passed, margin(check, check.value or 0.0)), default=None)
+    kinds: dict[tuple[str, str], list[Check]] = defaultdict(list)
+    for check in (check for check in checks if check.value is not None):
+        kinds[check.name, check.op].append(check)
+    # Checks of one kind have one unit, even where each has a measured gate of its own.
+    each = (min(alike, key=lambda check: (check.passed, _lead(check))) for alike in kinds.values())
+    return min(each, key=lambda check: (check.passed, margin(check, check.value or 0.0)), default=None)
+
+
+def _lead(check: Check) -> float:
+    over = (check.value or 0.0) - check.threshold
+    return over if check.op.startswith(">") else -abs(over) if check.op == "==" else -over
 
 
 def deciding(checks: Sequence[Check]) -> Check | None:

@@ -21,7 +21,7 @@ class Document(StrEnum):
 
 
 def show(run: Run, as_json: AsJson = False) -> None:
-    """Print all that a finished run concluded: every claim's reason, the findings and the notes."""
+    """Print every claim's reason, and every finding and note, of a finished run."""
     from latentcert.api.certificate import load
 
     certificate = load(run)

@@ -1,6 +1,7 @@
 """What a reader of closure's headline alone would wrongly conclude."""
 
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -13,6 +14,8 @@ from latentcert.closure.long_words import LENGTHS, word_rows
 from latentcert.closure.sampling import BOUNDED
 from latentcert.dynamics.last_action import add_last_action
 from latentcert.schema.claim import Claim, Verdict
+
+_MISREAD = 0.5
 
 
 def add_caveats(evidence: SiteEvidence, claims: Mapping[str, Claim], found: Findings) -> None:
@@ -29,11 +32,30 @@ def add_caveats(evidence: SiteEvidence, claims: Mapping[str, Claim], found: Find
             f"The model itself gets as few as {worst:.0%} of its answers right, so the maps describe its "
             "representation and do not show that it can do the task."
         )
+    if misread := _misread_action(evidence):
+        found.caveats["misread_action"] = (
+            f'After the action "{misread[0]}", {misread[1]} is mostly misread from the prediction. The checks on the '
+            "state pool the actions, so a rare one that the representation gets wrong does not fail them."
+        )
     if length := _first_miss(evidence, found):
         found.caveats["diverges"] = (
             f"After {length} steps in a row the error is over its gate, so what holds for two steps does not hold for "
             "long rollouts."
         )
+
+
+def _misread_action(evidence: SiteEvidence) -> tuple[str, str] | None:
+    """The action and the variable that are read worst, if that is more wrong than right."""
+    state, gated, found = evidence.state, gated_variables(evidence), []
+    for (action,), rows in evidence.kept("steps").partition_by("key", as_dict=True).items():
+        each = state.each(state.from_columns("read", rows), state.from_columns("state", rows))
+        for variable, read, truth in compress(each, gated):
+            known = variable.known(truth)
+            if rows.filter(known)["unit"].n_unique() >= evidence.cell.gates.min_units:
+                loss = variable.loss(read, truth)[known].mean() / (1 if variable.labels is None else 2)
+                found.append((float(loss), str(action), state.called(variable)))
+    worst = max(found, default=None)
+    return worst[1:] if worst and worst[0] > _MISREAD else None
 
 
 def _first_miss(evidence: SiteEvidence, found: Findings) -> int | None:

@@ -47,7 +47,7 @@ def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings, by_site: Si
         (
             "commutators",
             "Commutators",
-            "How far the two orders of a pair of maps end apart, beside which pairs truly commute.",
+            "How far the two orders of a pair of maps end apart, beside which pairs are known to commute.",
             _commutators(cell, commutators),
         ),
         (
@@ -119,7 +119,7 @@ def _by_action(axis: str, errors: Mapping[str, Mapping[str, float]], gate: float
     ]
     return [
         Lines(
-            title=f"All {len(own)} actions",
+            title=f"The {len(own)} actions that were scored",
             x_axis="actions, each curve from its best to its worst",
             axis=axis,
             series=curves,
@@ -179,11 +179,11 @@ def _commutators(cell: ClosureCell, rows: pl.DataFrame | None) -> list[Panel]:
     pairs |= {(b, a): value for (a, b), value in pairs.items()}
     cells = [[pairs.get((a, b), (None, None)) for b in actions] for a in actions]
     sizes = [[size for size, _ in row] for row in cells]
-    truth = [[None if commute is None else float(not commute) for _, commute in row] for row in cells]
+    truth = [[None if commute is None else float(commute) for _, commute in row] for row in cells]
     panels: list[Panel] = [Grid(title="The maps", axis="commutator", rows=actions, columns=actions, values=sizes)]
     if any(value is not None for row in truth for value in row):
         panels.append(
-            Grid(title="The world", rows=actions, columns=actions, values=truth, legend=["commute", "do not commute"])
+            Grid(title="The world", rows=actions, columns=actions, values=truth, legend=["do not commute", "commute"])
         )
     return panels
 

@@ -90,17 +90,22 @@ RULES = (
 
 def _opening(cell: ClosureCell) -> str:
     protocol, gates = cell.protocol, cell.gates
+    site = (
+        f"The site was {protocol.site}. "
+        if protocol.site
+        else "If there were several sites, one was chosen there too. "
+    )
     return (
         "For each action, an affine map of the "
         "representation was fitted by reduced-rank ridge regression on the displacements of the training rows"
         f"{', from roots only' if protocol.sources == 'roots' else ''}, with its penalty and rank chosen on a "
-        f"development split. Splits, gates and input hashes were frozen before the test rows were opened. "
+        f"development split. {site}Splits, gates and input hashes were frozen before the test rows were opened. "
         "Test starts that repeated a training or development start were left out. "
-        f"One step required a {ERROR_NAMES[protocol.error]} under {gates.one_step_error:g} for every action, and "
-        f"beating the identity, random and translation controls (one-sided sign-flip tests over at least "
-        f"{gates.min_units} units, p ≤ {gates.alpha:g}; the last two waived where a translation met the gate). "
-        f"Composition required an error under {gates.composition_error:g} on two-step paths, and beating the reversed "
-        "order where order matters."
+        f"One step required a {ERROR_NAMES[protocol.error]} under {gates.one_step_error:g} for every action that "
+        "changed the state, and beating the identity, random and translation controls (one-sided sign-flip tests over "
+        f"at least {gates.min_units} units, p ≤ {gates.alpha:g}; the last two waived where a translation met the "
+        f"gate). Composition required an error under {gates.composition_error:g} on two-step paths, and beating the "
+        "reversed order where order matters."
     )
 
 
@@ -122,7 +127,7 @@ def _describe_second(cell: ClosureCell) -> str:
         f"{gates.captured:g} of its change over one and two steps. Against actions matched on the true state, the 95% "
         f"bootstrap interval of the real effect over the predicted one had to lie within {gates.effect_low:g} to "
         f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state. "
-        f"No single action's effect could be shown to be missed by {gates.missed_effect:g} of its size or more. "
+        f"It was a failure if any one action's effect was shown to be missed by {gates.missed_effect:g} of its size. "
         f"Each map was chosen on at most {BOUNDED.dev_walks} seeded development walks, and at most {BOUNDED.pairs} "
         "pairs of actions had a direct map or a commutator."
         f"{_subspace_sentence(cell)}"
@@ -165,7 +170,8 @@ def _method(
         predictions=given(ScoringContext, step_predictions),
         own_spaces=(
             "Each error is a distance in its own run's representation, so a lower one need not mean a better model: "
-            "random weights often have the lower. Compare the state's checks."
+            "random weights often have the lower. Compare the verdicts and the probe: "
+            "captured counts only the variables that a run can read."
         ),
         key_metrics=(
             *("probe.accuracy", "behaviour.accuracy", "causal.effect", "causal.flip_rate.target", "subspace.rank"),

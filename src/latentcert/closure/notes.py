@@ -14,6 +14,7 @@ from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed
 
 _SAFE_ROUNDING_RATIO = 20
+_PARTS = ("state_available", "one_step", "composition")
 _GEOMETRIC = ("one_step", "composition", "commutativity", "inverse")
 _TAUTOLOGY = "At the last block this is a tautology: nothing but the read-out follows the patch."
 _READ_OUT = "At the last block this shows only that the read-out sees the subspace."
@@ -66,6 +67,10 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
     if all_pass(found.checks["one_step"]) and "error" in names and "beats_translation" not in names:
         simplest = "The simplest family that meets the gate is a plain translation."
         remarks["one_step"] = f"{simplest} {remarks.get('one_step', '')}".strip()
+    if (left_out := fitted.sites[fitted.primary].left_out) and all_pass(found.checks["one_step"]):
+        unscored = f"That leaves out {listed(list(left_out))}, with no change to predict."
+        remarks["one_step"] = f"{remarks.get('one_step', '')} {unscored}".strip()
+        remarks |= {"closure": unscored} if all(all_pass(found.checks[name]) for name in _PARTS) else {}
     causal = [flip_remark(found.metrics)]
     at_the_end = isinstance(cell.live_model, LiveLanguageModel) and fitted.primary == cell.live_model.last_site
     if at_the_end and all_pass(found.checks["causal_use"]):

@@ -44,7 +44,7 @@ class Effects:
 def effect_checks(name: str, effects: Effects | None, gates: StateGates, seed: int) -> ChecksAndMetrics:
     """`effects` is None where no variable moves. The checks' values are the ends of the interval that decide them."""
     if effects is None:
-        lacks = "No variable of the state is seen to change, so the actions can have no effect. Hold out more."
+        lacks = "No variable of the state is shown to change in enough test units to measure the actions' effect."
         return [untestable(name, lacks, origin="ours")], {}
     terms = [effects.real, effects.predicted, np.ones(len(effects.real))]
     effect = overall_ratio(terms)
@@ -89,7 +89,7 @@ def effect_checks(name: str, effects: Effects | None, gates: StateGates, seed: i
             gates.effect_low,
             origin="ours",
             scope={"bound": "lower"},
-            measure="real ÷ predicted effect",
+            measure=f"real ÷ predicted, {'high' if high < gates.effect_low else 'low'} end",
             fails=imaginary,
             lacks=lacks,
             interval=interval,
@@ -101,7 +101,7 @@ def effect_checks(name: str, effects: Effects | None, gates: StateGates, seed: i
             gates.effect_high,
             origin="ours",
             scope={"bound": "upper"},
-            measure="real ÷ predicted effect",
+            measure=f"real ÷ predicted, {'low' if low > gates.effect_high else 'high'} end",
             fails="The actions do much more in the world than in the predictions",
             lacks=lacks,
             interval=interval,

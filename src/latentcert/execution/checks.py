@@ -57,12 +57,12 @@ def _beats(scores: Scores, number: int, name: str, ours: str, control: str, scor
 def fusion_checks(scores: Scores) -> list[Check]:
     singles = [f"modality.{name}" for name in scores.modalities]
     on_energy = {
-        6: ("prior", "The sensors together predict no better than the prior"),
-        7: ("wrong", "Fusing in a wrong entity's evidence does as well, so the gain is not about this entity"),
-        8: ("point", "Averaging two point estimates does as well as fusing the sensors"),
+        6: ("prior", "The sensors together are not shown to predict better than the prior"),
+        7: ("wrong", "The sensors together are not shown to do better than with one's evidence from a wrong entity"),
+        8: ("point", "Fusing the sensors is not shown to beat averaging their single best guesses"),
     }
-    alone = 'The sensor "{}" alone predicts no better than the prior'
-    fused = 'The sensors together predict no better than "{}" alone'
+    alone = 'The sensor "{}" alone is not shown to predict better than the prior'
+    fused = 'The sensors together are not shown to predict better than "{}" alone'
     return [
         *(
             _beats(scores, 4 if i else 3, "modality_beats_prior", s, "prior", "energy", alone)
@@ -93,14 +93,14 @@ def fusion_checks(scores: Scores) -> list[Check]:
             origin="paper",
             scope={"check": "11"},
             measure="least information",
-            fails="Together the sensors say nothing of some direction of the chart",
+            fails="For at least one test entity, the sensors' beliefs say nothing of some direction of the chart",
         ),
     ]
 
 
 def order_checks(scores: Scores) -> list[Check]:
     controls = {12: ("zero", "assuming none"), 13: ("prior", "the prior"), 14: ("point", "point estimates")}
-    fails = "The sensors together predict the effect of order no better than"
+    fails = "The sensors together are not shown to predict the effect of order better than"
     return [
         _beats(scores, number, f"commutator_beats_{row}", "fused", row, "commutator_error", f"{fails} {what}")
         for number, (row, what) in controls.items()
@@ -110,7 +110,7 @@ def order_checks(scores: Scores) -> list[Check]:
 def off_diagonal_checks(scores: Scores, rank: int) -> list[Check]:
     if rank == 1:
         return [untestable("beats_diagonal", "A chart of rank 1 has nothing off the diagonal. Raise its rank.")]
-    fails = "A diagonal information matrix predicts {} as well as the full one"
+    fails = "Beliefs that mix the chart's coordinates are not shown to predict {} better than diagonal ones"
     return [
         _beats(scores, 15, "fused_beats_diagonal", "fused", "diagonal", "energy", fails.format("the responses")),
         _beats(

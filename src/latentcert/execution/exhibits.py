@@ -61,7 +61,7 @@ def comparison(rows: Sequence[str], metrics: Metrics, split: str) -> list[Exhibi
     title = f"Beliefs and controls on the {WORD_SETS[split]}"
     caption = (
         "Lower is better. NMSE is that of the belief's mean response, relative to the prior's. "
-        "A commutator error of 1 is that of predicting no effect of order."
+        "A commutator error of 1 is that of predicting no effect of order. The direct network enters no check."
     )
     labels = [_label(row) for row in rows]
     values = {name: [finite(metrics.get(f"{name}.{row}")) for row in rows] for name in _COLUMNS}
@@ -88,6 +88,8 @@ def trajectories(part: Bundle, script: Script, true: Floats, predicted: Floats, 
         panels.append(Lines(title=observable, x_axis="readout step", axis="standardised", series=drawn))
     name = part.tables["entities"]["entity"][entity]
     caption = f'The held-out entity with the median fused score, "{name}", and the mean response of its fused belief.'
+    if len(observables) > _MOST_OBSERVABLES:
+        caption += f" These are the first {_MOST_OBSERVABLES} of {len(observables)} observables."
     return Figure(name="trajectories", title="True and predicted readouts", caption=caption, panels=panels)
 
 

@@ -63,7 +63,7 @@ RULES = (
     Rule(
         "execution",
         "Does evidence from several sensors predict what an unseen entity does in an unseen order?",
-        "Fused beliefs predict unseen entities in unseen orders better than every control.",
+        "Fused beliefs predict unseen entities in unseen orders better than each sensor and each gated control.",
         "test",
         requires=_ORACLE,
         parts=("fusion_closure", "ordered_execution", "off_diagonal"),

@@ -105,6 +105,12 @@ def count_checks(opened: OpenedExecution, found: Findings) -> None:
     passed = passed_of_sixteen(made for stage in stages for each in stage.checks.values() for made in each)
     found.metrics["checks.passed"] = passed
     found.remarks["execution"] = f"In all, {passed} of {NUMBERED} checks pass."
+    fused, diagonal = (found.metrics.get(f"nmse.{row}") for row in ("fused", "diagonal"))
+    if fused and diagonal and diagonal < fused / 2:
+        found.remarks["execution"] += (
+            f" Diagonal beliefs do far better (NMSE {diagonal:.3g} against {fused:.3g}), so the full ones were fitted "
+            "badly, and a failed check may be no fault of a sensor. Try another seed, or raise information_rank."
+        )
 
 
 def _notes(opened: OpenedExecution) -> list[str]:

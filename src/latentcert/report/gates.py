@@ -13,7 +13,8 @@ from latentcert.schema.exhibits import ClaimMargins, Figure, Margin, Margins
 
 _CAPTION = (
     "Each row has a scale of its own, with its gate on the line. Where a check is made for several actions, variables, "
-    "sensors or cells, the small marks are the others and the figures are the worst one's. A bar is its 95% interval."
+    "sensors or cells, the small marks are the others and the figures are the worst one's. "
+    "A bar is its 95% interval, where it has one."
 )
 
 
@@ -48,6 +49,9 @@ def _row(alike: Sequence[Check]) -> Margin:
         label=measure_of(first),
         value=value,
         gate=f"{OPERATORS[first.op]} {gate}",
-        margins=[(margin(c, c.value or 0.0), bool(c.passed)) for c in (first, *(c for c in alike if c is not first))],
+        margins=[
+            (margin(first, (check.value or 0.0) + (first.threshold - check.threshold)), bool(check.passed))
+            for check in (first, *(other for other in alike if other is not first))
+        ],
         interval=(min(ends), max(ends)) if ends else None,
     )

@@ -34,6 +34,9 @@ def ladder_stop(certificate: CertificateRecord) -> str | None:
 def deciding_figure(certificate: CertificateRecord, name: str, brief: bool = False) -> str:
     """The figure that a claim's verdict turns on. A headline has that of the parts that share its verdict."""
     claim = certificate.claims[name]
+    unmet = [each for each in claim.requires if certificate.claims[each].verdict != Verdict.SUPPORTED]
+    if unmet:
+        return deciding_figure(certificate, unmet[0], brief) if claim.parts else ""
     alike = (certificate.claims[part] for part in claim.parts if certificate.claims[part].verdict == claim.verdict)
     check = deciding([*claim.checks, *(check for part in alike for check in part.checks)])
     if check is None or (check.passed and claim.verdict != Verdict.SUPPORTED):

@@ -121,29 +121,35 @@ def print_details(certificate: CertificateRecord, console: Console) -> None:
 
 def print_summary(certificate: CertificateRecord, console: Console) -> None:
     """The verdict and each claim's deciding figure, with as much of the rest as fits in `SUMMARY_LINES`."""
-    claims = {name: claim for name, claim in certificate.claims.items() if name != certificate.headline}
     holdout = HOLDOUTS[certificate.unsealed].word.lower()
     standing = f"{certificate.standing}; holdout {holdout}; method version {certificate.method_version}"
     opening = [*_opening(certificate), ("Standing", standing)]
     # The title, the verdict and three blank lines are the others.
-    room = SUMMARY_LINES - len(claims) - 5
-    opened = _within(console, opening, room)
-    closed = _whole_within(console, _closing(certificate, _FINDINGS_SHOWN), room - len(opened))
+    room = SUMMARY_LINES - 5
+    claims = _claim_rows(certificate, console, most=2)
+    if len(claims) + 2 * len(opening) > room:
+        claims = _claim_rows(certificate, console, most=1)
+    opened = _within(console, opening, room - len(claims))
+    closed = _whole_within(console, _closing(certificate, _FINDINGS_SHOWN), room - len(claims) - len(opened))
 
     console.print(_cut(console, certificate.title, console.width, "bold"))
     verdict = _verdict(console, certificate.claims[certificate.headline].verdict)
-    _print_rows(console, [[_label(console, "Verdict".ljust(_FACT_WIDTH)), verdict], *opened], one_line=True)
+    for rows in ([[_label(console, "Verdict".ljust(_FACT_WIDTH)), verdict], *opened], claims, closed):
+        _print_rows(console, rows, one_line=True)
+
+
+def _claim_rows(certificate: CertificateRecord, console: Console, most: int) -> list[list[Text]]:
+    """A figure may take `most` lines, and a reason in its place one."""
+    claims = {name: claim for name, claim in certificate.claims.items() if name != certificate.headline}
     width = console.width - min(max(map(len, claims), default=0), _LABEL_WIDTH) - _VERDICT_WIDTH - 2 * _GAP
-    rows = [
-        [
-            _cut(console, name, _LABEL_WIDTH),
-            _verdict(console, claim.verdict),
-            _cut(console, deciding_figure(certificate, name, brief=True) or claim.reason, width),
-        ]
-        for name, claim in claims.items()
-    ]
-    _print_rows(console, rows, one_line=True)
-    _print_rows(console, closed, one_line=True)
+    rows = []
+    for name, claim in claims.items():
+        figure = deciding_figure(certificate, name, brief=True)
+        measure, _, numbers = figure.rpartition(" = ")
+        first, *rest = [measure, f"= {numbers}"] if most > 1 and len(figure) > width else [figure or claim.reason]
+        rows.append([_cut(console, name, _LABEL_WIDTH), _verdict(console, claim.verdict), _cut(console, first, width)])
+        rows += [[Text(), Text(), _cut(console, line, width)] for line in rest]
+    return rows
 
 
 def _cut(console: Console, text: str, width: int, style: str = "") -> Text:

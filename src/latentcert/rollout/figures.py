@@ -30,8 +30,8 @@ def state_figures(rollouts: Rollouts, ids: list[str]) -> list[Exhibit]:
     marks = [Gate(label="reach", value=rollouts.reach)] if rollouts.reach else []
     gates = [Gate(label="gate", value=rollouts.cell.gates.captured)]
     caption = (
-        "The share of each variable's change that the rollouts capture: 1 is perfect, and 0 is no better than leaving "
-        f"it alone. Anything under {_LOWEST_DRAWN:g} is drawn there."
+        "The share of each variable's change that the rollouts capture: 1 is perfect, and 0 is no better than the "
+        f"start's reading or the average. Anything under {_LOWEST_DRAWN:g} is drawn there."
     )
     if len(names) > _MOST_CURVES:
         caption += f" These are the worst {_MOST_CURVES} of {len(names)} variables."
@@ -51,16 +51,15 @@ def _losses(rollouts: Rollouts, name: str) -> Floats:
 
 def _trajectories(rollouts: Rollouts, names: list[str], ids: list[str]) -> Figure:
     state, order = rollouts.state, np.argsort(_losses(rollouts, "read").sum(axis=0), kind="stable")
-    first, truth, read = (
-        state.from_columns("state", rollouts.starts),
-        rollouts.by_step("state"),
-        rollouts.by_step("read"),
+    truth, read = (
+        np.concatenate([state.from_columns(first, rollouts.starts)[None], rollouts.by_step(then)])
+        for first, then in (("state", "state"), ("true_read", "read"))
     )
     panels: list[Panel] = []
     for kind, start in (("Typical", order[len(order) // 2]), ("Worst", order[-1])):
         for index, variable in enumerate(state):
             if variable.name in names:
-                true, predicted = (np.r_[first[start, index], each[:, start, index]] for each in (truth, read))
+                true, predicted = truth[:, start, index], read[:, start, index]
                 curves = [
                     series("true", _drawn(variable, true), range(len(true)), "truth"),
                     series("predicted", _drawn(variable, predicted), range(len(true))),

@@ -21,11 +21,11 @@ def _describe(cell: RolloutCell) -> str:
         f"{reader}. Splits, gates and input hashes were frozen before the test episodes were opened. Every changing "
         f"variable had to be read from true representations with a score of at least {gates.probe:g}, and at the last "
         f"step the rollouts had to capture at least {gates.captured:g} of the change in every variable that moved, "
-        "and as much over all the steps together. "
+        "and as much over all the steps together, and to keep as much of any that stood still. "
         "Against actions matched on the true state, the 95% bootstrap interval of the real effect over the predicted "
         f"one had to lie within {gates.effect_low:g} to {gates.effect_high:g}, with at least {gates.overlap:g} of the "
-        "actions' variance unexplained by the state. No single action's effect could be shown to be missed by "
-        f"{gates.missed_effect:g} of its size or more."
+        "actions' variance unexplained by the state. It was a failure if any one action's effect was shown to be "
+        f"missed by {gates.missed_effect:g} of its size."
     )
 
 

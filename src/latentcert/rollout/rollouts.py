@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import Metrics, all_pass
+from latentcert.claims.checks import Metrics, all_pass, any_fail
 from latentcert.dynamics.change import Change, Walks, captured_shares, change_checks, changes
 from latentcert.dynamics.state import State
 from latentcert.rollout.settings import RolloutCell
@@ -47,7 +47,8 @@ class Rollouts:
         """At each step."""
         count, gates = len(np.unique(self.units)), self.cell.gates
         advice = (
-            f"There are {count}: hold out more, which takes about {5 * gates.min_units} episodes in all."
+            f"Only {count} are long enough for the history and the horizon. Lower those, or record more: it takes "
+            f"about {5 * gates.min_units} such episodes in all."
             if count < gates.min_units
             else "Try another horizon, or hold out more."
         )
@@ -56,9 +57,13 @@ class Rollouts:
 
     @property
     def reach(self) -> int:
-        """The last step of the first unbroken run of steps at which change passes."""
-        passes = [*map(all_pass, self.change_checks), False]
-        return passes.index(False, passes.index(True)) if any(passes) else 0
+        """The last step of the first run of steps at which change passes. Only a failure breaks a run."""
+        reach = 0
+        for step, checks in enumerate(self.change_checks, start=1):
+            if reach and any_fail(checks):
+                break
+            reach = step if all_pass(checks) else reach
+        return reach
 
     def captured(self, step: int) -> dict[str, float]:
         return captured_shares(self.changes[step - 1])

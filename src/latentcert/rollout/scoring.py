@@ -21,7 +21,7 @@ from latentcert.rollout.fitted import Fitted
 from latentcert.rollout.live_model import OwnModels
 from latentcert.rollout.rollouts import Rollouts, latent_metrics
 from latentcert.rollout.settings import OpenedRollout
-from latentcert.rollout.state_change import first_failure, state_change
+from latentcert.rollout.state_change import course, state_change
 from latentcert.rollout.windows import start_windows
 from latentcert.schema.errors import listed
 
@@ -38,13 +38,13 @@ RULES = (
     Rule(
         "action_effect",
         "Is that change because of the actions?",
-        "Other actions from like states change the rollouts as much as they change the world.",
+        "Other actions from like states change the rollouts as they change the world, to within the gates.",
         "test",
     ),
     Rule(
         "rollout",
         "Rolled out to the horizon, does the model move every variable as the world does, because of the actions?",
-        "The state can be read, and up to the horizon the rollouts move it as the world does, because of the actions.",
+        "The state can be read, and the rollouts move it to the horizon as the world does, because of the actions.",
         "test",
         parts=("state_available", "state_change", "action_effect"),
     ),
@@ -153,9 +153,10 @@ def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -
             lacks = f"There is no training step of {listed(unknown)}, so the dynamics lack it. Put some in train."
             checks, metrics = [untestable("change", lacks)], {}
     diverged = rollouts.steps.filter("diverged")["step"].to_numpy()
-    fails = any(made.passed is False for made in checks if made.name == "change")
-    remarks = [first_failure(rollouts) if fails else f"The horizon is {evaluation.cell.protocol.horizon}."]
-    remarks += [f"The model diverges to NaN or infinity from step {diverged.min()}."] if len(diverged) else []
+    remarks = [course(rollouts)] if metrics else []
+    if len(diverged):
+        share = f"{np.sum(diverged == diverged.max())} of {rollouts.starts.height:,} starts"
+        remarks.append(f"The model diverges to NaN or infinity from step {diverged.min()}, on {share} by the last.")
     found.remarks |= dict.fromkeys(("state_change", "rollout"), " ".join(remarks).strip())
     found.exhibits += state_figures(rollouts, held.table["id"].gather(rollouts.starts["row"]).to_list())
 

@@ -29,7 +29,11 @@ def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
     checks = [made.model_copy(update={"scope": made.scope | {"step": str(horizon)}}) for made in checks]
     for name, fails, ratios in (
         ("throughout", "On the way to the horizon, the predictions do not change {} as the world does", _throughout),
-        ("kept", "The world leaves {} about where it was, and the predictions lose it", _kept),
+        (
+            "kept",
+            "At the horizon the true frames still show {}, which hardly moves, and the predictions lose it",
+            _kept,
+        ),
     ):
         made = [_share_check(rollouts, name, fails, *each) for each in ratios(rollouts)]
         checks, metrics[name] = checks + made, min((each.value or 0.0 for each in made), default=None)
@@ -66,6 +70,8 @@ def _throughout(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
 
 def _kept(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
     """A variable that does not move, such as a goal, must still be there at the horizon, if true frames show it."""
+    if len(np.unique(rollouts.units)) < rollouts.cell.gates.min_units:
+        return  # With so few, even a variable that travels far is not shown to move.
     ends = rollouts.state.each(*(rollouts.by_step(name)[-1] for name in ("state", "read", "true_read")))
     for change, (variable, truth, *readings) in zip(rollouts.changes[-1], ends, strict=True):
         known = variable.known(truth)
@@ -75,13 +81,18 @@ def _kept(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
             yield variable, gains
 
 
-def first_failure(rollouts: Rollouts) -> str:
-    """Where a rollout that does not hold to the horizon gives way."""
-    reach = rollouts.reach
-    failures = ((step, each) for step, each in enumerate(rollouts.change_checks, start=1) if step > reach)
-    for step, checks in failures:
+def course(rollouts: Rollouts) -> str:
+    """The reach, where the rollouts give way after it, and any failure before it."""
+    reach, horizon = rollouts.reach, rollouts.cell.protocol.horizon
+    failures = {}
+    for step, checks in enumerate(rollouts.change_checks, start=1):
         if failed := [made for made in checks if made.passed is False]:
-            worst = min(failed, key=lambda made: made.value or 0.0)
-            name = f'The variable "{worst.scope["variable"]}"' if worst.scope else "The state"
-            return f"{name} first fails at step {step}, and the reach is {reach} step{'s' * (reach != 1)}."
-    return ""
+            scope = min(failed, key=lambda made: made.value or 0.0).scope
+            failures[step] = f'"{scope["variable"]}"' if scope else "the state"
+    sentences = [f"The reach is {reach} of {horizon} steps"]
+    if later := [step for step in failures if step > reach]:
+        unjudged = ", and the steps between cannot be judged" * (later[0] > reach + 1)
+        sentences[0] += f": {failures[later[0]]} fails at step {later[0]}{unjudged}"
+    if earlier := [step for step in failures if step < reach]:
+        sentences.append(f"Before it begins to hold, {failures[earlier[-1]]} fails, as late as step {earlier[-1]}")
+    return ". ".join(sentences) + "."

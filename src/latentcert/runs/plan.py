@@ -86,7 +86,16 @@ class Plan:
         software = f"latentcert {metadata.version('latentcert')} (method version {self.version})"
         opening = f"We tested {self.method.tests} with {software}."
         return " ".join(
-            filter(None, [opening, self.method.describe(first.cell), first.inventory.methods, self._sweep_sentence])
+            filter(
+                None,
+                [
+                    opening,
+                    _data_sentence(first.inventory),
+                    self.method.describe(first.cell),
+                    first.inventory.methods,
+                    self._sweep_sentence,
+                ],
+            )
         )
 
     @property
@@ -211,3 +220,15 @@ def _diagnostics(method: Method[Any, Any], wanted: str | list[str]) -> list[str]
         if name not in method.diagnostics:
             raise InputError(f'protocol.diagnostics names "{name}". {suggestion(name, method.diagnostics)}')
     return [name for name in method.diagnostics if name in wanted]
+
+
+def _data_sentence(inventory: Inventory[Any]) -> str:
+    model = f"The model was {name}. " if (name := inventory.provenance.get("model")) else ""
+    parts = list(inventory.counts.values())
+    kind = next((kind for kind in ("entities", "units") if parts and all(kind in held for held in parts)), None)
+    if kind is None:
+        return model.strip()
+    train, dev, test, *_ = (held[kind] for held in parts)
+    if inventory.all_seen:
+        return f"{model}There were {train:,} {kind}."
+    return f"{model}The training, development and test splits held {train:,}, {dev:,} and {test:,} {kind}."

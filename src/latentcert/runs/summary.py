@@ -58,7 +58,7 @@ def summarise(
     cell = label(plan.first_primary.settings) if len(plan.cells) > 1 else ""
     exhibits = [e for span in spans for e in span.exhibits] + _of(cell, (e for stage in found for e in stage.exhibits))
     dossier = Dossier(
-        methods=" ".join([plan.methods, *(f"Caveat: {c}" for c in caveats.values())]),
+        methods=" ".join([plan.methods, _as_it_went(record), *(f"Caveat: {c}" for c in caveats.values())]),
         limits=[*plan.method.limits, _LOCAL_HASH],
         exhibits=list({(exhibit.kind, exhibit.name): exhibit for exhibit in exhibits}.values()),
         diagnostic_exhibits={
@@ -68,6 +68,13 @@ def summarise(
         provenance=provenance,
     )
     return record, dossier
+
+
+def _as_it_went(record: CertificateRecord) -> str:
+    """The methods were written at the freeze, before anything was run."""
+    if not record.unsealed:
+        return "That was the plan. The study stopped at the development split, and no test row was scored."
+    return f"A check was made only where the data gave occasion for it. {_STANDINGS[record.standing]}"
 
 
 def _of(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
@@ -85,6 +92,11 @@ def _of(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
     return [named(exhibit) if cell else exhibit for exhibit in exhibits]
 
 
+_STANDINGS: dict[Standing, str] = {
+    "first_look": "By our local record, no other study had opened the test rows.",
+    "outcome_aware": "An earlier study had opened the test rows, or led to this one, so it is exploratory.",
+    "unrecorded": "No record was kept of earlier looks at the test rows.",
+}
 _LOCAL_HASH = (
     "A local hash shows tampering. It proves neither the date of the freeze nor that the author never looked "
     "at the test rows; a digest posted on a registry beforehand fixes the date."

@@ -14,6 +14,7 @@ from latentcert.numerics.seeds import stable_hash
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError, listed, suggestion
+from latentcert.schema.study import GateSettings
 from latentcert.sources.base import S, Source
 from latentcert.sources.entities import after_dropping, require_entities
 from latentcert.sources.repeats import first_present, mean_of_present, repeat_share
@@ -207,9 +208,14 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
 
     def split_notes(self) -> list[str]:
         dropped, folds = sorted(self.dropped), self.protocol.folds
+        units = self.members("test_responses")["group"].n_unique()
         notes = {
             f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}.": dropped,
-            f"The groups are dealt into {folds} folds, whatever their split. All count as looked at.": folds,
+            f"The groups are dealt into {folds} folds, whatever their split, so every part lists them all and no fit "
+            "sees what it is scored on. All count as looked at.": folds,
+            f"Test has {units} independent units, which is too few to judge. Set protocol.folds, such as 5.": (
+                not folds and units < GateSettings().min_units
+            ),
         }
         return [note for note, applies in notes.items() if applies]
 

@@ -223,7 +223,7 @@ def _holds_labels(table: Table, column: str) -> bool:
     """Numbers with units, such as "0.12 rad", are no labels. They are left for the reader of numbers to refuse."""
     cells = table.cells[column]
     if cells.dtype != pl.String or table.is_numeric(column):
-        return False
+        return cells.dtype == pl.Boolean
     return cells.str.contains(r"^\W*\d*[.,]\d").sum() <= len(cells) / 2
 
 

@@ -20,7 +20,10 @@ def understood(observations: Observations) -> list[str]:
     if observations.used:
         others = listed(observations.passed_over, len(observations.passed_over)) or "none"
         notes.append(f"Columns used: {listed(observations.used, 3 * _SHOWN)}. Passed over: {others}.")
-    for kind, way in (("action", "as whole numbers with no last axis"), ("state", "as text, or with no last axis")):
+    for kind, way in (
+        ("action", "as whole numbers with no last axis"),
+        ("state", 'as text that is no number, such as "v0", or with no last axis'),
+    ):
         numbers = [column for column in rows.select(pl.col(f"^{kind}_.*$")) if column.dtype != pl.String]
         if numbers and all((column == column.round()).all() for column in numbers):
             notes.append(

@@ -81,7 +81,7 @@ class Responses:
         }
         return each | {f"floor.{split}": self.nmmse(self.off_chart)}
 
-    def nmmse_checks(self, gate: float) -> list[Check]:
+    def nmmse_checks(self, gate: float, response: str | None) -> list[Check]:
         return [
             check(
                 "nmmse",
@@ -91,7 +91,7 @@ class Responses:
                 origin="paper",
                 scope=scope_of(branch),
                 measure="NMMSE",
-                fails=f"The sensor {_called(branch)} leaves too much of the differences between entities unexplained",
+                fails=f'The sensor {_called(branch)} explains too little of how entities differ in "{response}"',
                 lacks=_NO_VARIATION,
             )
             for branch, points in self.decoded.items()
@@ -99,7 +99,7 @@ class Responses:
 
 
 def accuracy_checks(cell: SubstitutionCell, test: Responses) -> list[Check]:
-    return test.nmmse_checks(cell.gates.test_nmmse) + [
+    return test.nmmse_checks(cell.gates.test_nmmse, cell.protocol.response) + [
         beats(
             "beats_population",
             unit_means(test.errors(0.0) - test.errors(points), test.groups),
@@ -142,7 +142,7 @@ def within_category_checks(cell: SubstitutionCell, test: Responses) -> list[Chec
             scope=scope_of(branch),
             measure="p against its category",
             form="p",
-            fails=f"What the sensor {_called(branch)} predicts fits others of an entity's category as well as itself",
+            fails=f"The sensor {_called(branch)} is not shown to tell entities of one category apart",
         )
         for branch, points in test.decoded.items()
     ]

@@ -56,7 +56,7 @@ def agreement_checks(cell: SubstitutionCell, rows: pl.DataFrame) -> list[Check]:
                 gate * wrong,
                 origin="paper",
                 scope=scope,
-                measure="distance vs two entities",
+                measure="distance (gate: two entities)",
                 fails=f'"{a}" and "{b}" agree no better on one entity than on two different ones',
             ),
             check(
@@ -66,8 +66,8 @@ def agreement_checks(cell: SubstitutionCell, rows: pl.DataFrame) -> list[Check]:
                 gate * population,
                 origin="paper",
                 scope=scope,
-                measure="distance vs the average",
-                fails=f'On one entity, "{a}" and "{b}" are further apart than each is from the average entity',
+                measure="distance (gate: the average)",
+                fails=f'On one entity, "{a}" and "{b}" are further apart than from the average entity, on average',
             ),
         ]
     return checks

@@ -9,11 +9,13 @@ from latentcert.claims.caveats import borderline
 from latentcert.claims.checks import all_pass
 from latentcert.claims.controls import beats
 from latentcert.claims.findings import Findings
+from latentcert.claims.reasons import worst
 from latentcert.numerics.inference import unit_means
 from latentcert.numerics.seeds import evenly_spaced, stream
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.claim import Claim, Verdict
+from latentcert.schema.errors import listed
 from latentcert.substitution.accuracy import Responses, accuracy_checks
 from latentcert.substitution.agreement import agreement_checks
 from latentcert.substitution.fitting import fit
@@ -39,10 +41,11 @@ def add_caveats(opened: OpenedSubstitution, held: Held, claims: Mapping[str, Cla
                 f"The repeats differ from one another, and which of them an entity has lost accounts for {share:.0%} "
                 "of the variation among entities, so the sensors may share only that. Use repeats that all have."
             )
-    if (worst := max(found.values_of("accuracy", "nmmse").values(), default=0.0)) > _WEAK:
+    weakest = worst([made for made in found.checks["accuracy"] if made.name == "nmmse"])
+    if weakest and (error := weakest.value or 0.0) > _WEAK:
         found.caveats["weak"] = (
-            f"The weakest branch explains {max(1 - worst, 0):.1%} of the variation among unseen entities, so it is "
-            "little better than the population's response."
+            f'On one panel, "{weakest.scope["modality"]}" explains {max(1 - error, 0):.1%} of the variation among '
+            "unseen entities, so it is little better than the population's response."
         )
     if test.entities["category"].count():
         _add_category_only(cell, held, test, claims["within_category"], found)
@@ -86,7 +89,7 @@ def _add_offset_only(cell: SubstitutionCell, held: Held, found: Findings) -> Non
     if not all_pass(checks):
         found.caveats["offset_only"] = (
             "With each entity's mean over the queries removed, some branch no longer beats the population, so the "
-            "sensors may share only an offset, such as a drift between days of recording."
+            "sensors may share only an offset, such as a clock or a drift between days of recording."
         )
 
 
@@ -109,14 +112,15 @@ def _add_category_only(cell: SubstitutionCell, held: Held, test: Responses, with
     by_name = {name: error for fold in held.folds for name, error in _category_errors(fold).items()}
     errors = np.array([by_name[name] for name in test.entities["entity"]])
     found.metrics["nmmse.category_mean"] = test.nmmse(errors)
-    advantages = (unit_means(errors - test.errors(points), test.groups) for points in test.decoded.values())
-    beaten = all_pass(
-        beats("", each, cell.gates, cell.seed, origin="ours", control="", fails="") for each in advantages
-    )
-    if within.verdict != Verdict.SUPPORTED and not beaten:
+    unshown = set()
+    for (modality, _), points in test.decoded.items():
+        advantages = unit_means(errors - test.errors(points), test.groups)
+        if not beats("", advantages, cell.gates, cell.seed, origin="ours", control="", fails="").passed:
+            unshown.add(modality)
+    if within.verdict != Verdict.SUPPORTED and unshown:
         found.caveats["category_only"] = (
-            "Nothing shows that the sensors know more of an entity than its category: not every branch beats the "
-            "category's mean response, and within_category is not supported."
+            f"These test entities do not show that {listed(sorted(unshown))} can do better than the category's mean "
+            "response, so the category may be all that is known."
         )
 
 

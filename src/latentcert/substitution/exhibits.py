@@ -8,6 +8,7 @@ import polars as pl
 
 from latentcert.claims.drawing import dots, series
 from latentcert.numerics.seeds import evenly_spaced
+from latentcert.readers.table import natural
 from latentcert.schema.base import Floats
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Row, Table
@@ -27,7 +28,7 @@ def _name(branch: Branch) -> str:
 def query_grid(queries: Sequence[str], protocol: SubstitutionProtocol) -> Figure:
     """Names such as `0_40_500` are laid out by their first field and the rest; others in reading order."""
     role = {query: float(index) for index, panel in enumerate(protocol.panels or []) for query in panel}
-    shown = [queries[i] for i in evenly_spaced(len(queries), _MOST_QUERIES).tolist()]
+    shown = sorted((queries[i] for i in evenly_spaced(len(queries), _MOST_QUERIES).tolist()), key=natural)
     places = {query: tuple(query.split("_", 1)) for query in shown}
     fields = [
         sorted({place[i] for place in places.values() if len(place) == 2}, key=lambda f: (len(f), f)) for i in (0, 1)
@@ -86,7 +87,7 @@ def distance_exhibits(rows: pl.DataFrame) -> list[Exhibit]:
         panel = dots("distance between decoded responses", shown["entity"].to_list(), values, title=f"{a} and {b}")
         panels.append(panel.model_copy(update={"log": True, "gates": [Gate(label="population", value=population)]}))
     caption = f"Test entities by their same-entity distance; at most {_MOST_ENTITIES} are shown, evenly spread."
-    columns = ["pair", "same entity", "wrong entity", "population", "entities that win", "of"]
+    columns = ["pair", "same entity", "wrong entity", "population", "entities nearer themselves", "of"]
     return [
         Figure(name="distances", title="Same against wrong entity", caption=caption, panels=panels),
         Table(name="distances", title="The three distances", columns=columns, rows=means),
@@ -95,26 +96,30 @@ def distance_exhibits(rows: pl.DataFrame) -> list[Exhibit]:
 
 def decoded_figure(bridge: Bridge, test: Bundle, coordinates: Mapping[Branch, Floats], entity: int) -> Figure:
     names = test.tables["entities"]["entity"]
-    first, _, _, second, *_ = coordinates
+    # Each sensor once, on the two panels in turn.
+    shown = [branch for at, branch in enumerate(coordinates) if branch[1] == at // 2 % 2]
+    other = coordinates[shown[1]][[(entity + len(names) // 2) % len(names)]]
     curves = {
         ("measured", "truth"): bridge.chart.standardiser(test.arrays["responses"][entity]),
-        (_name(first), "subject"): bridge.decode(coordinates[first][[entity]])[0],
-        (_name(second), "subject"): bridge.decode(coordinates[second][[entity]])[0],
-        ("a wrong entity", "control"): bridge.decode(coordinates[second][[(entity + len(names) // 2) % len(names)]])[0],
+        **{(_name(branch), "subject"): bridge.decode(coordinates[branch][[entity]])[0] for branch in shown},
+        ("a wrong entity", "control"): bridge.decode(other)[0],
     }
+    queries = np.array(test.facts["queries"])[bridge.queries].tolist()
+    order = sorted(range(len(queries)), key=lambda at: natural(queries[at]))
     by_feature = test.arrays["responses"].shape[2] >= _SPECTRUM_FEATURES
     drawn = []
     for (name, role), responses in curves.items():
-        values = responses[0] if by_feature else responses[:, 0]
+        values = responses[0] if by_feature else responses[order, 0]
         x = evenly_spaced(len(values), _MOST_POINTS)
         drawn.append(series(name, values[x], x, role))
-    query = np.array(test.facts["queries"])[bridge.queries][0]
     title, x_axis = (
-        (f"{names[entity]}, {query}", "feature") if by_feature else (f"{names[entity]}, first feature", "bridge query")
+        (f"{names[entity]}, {queries[0]}", "feature")
+        if by_feature
+        else (f"{names[entity]}, the first feature by name", f"query, from {queries[order[0]]} to {queries[order[-1]]}")
     )
     return Figure(
         name="decoded",
         title="One unseen entity",
-        caption="The test entity with the median error, as two sensors decode it from disjoint panels.",
+        caption="The test entity with the median error, as each sensor predicts it from one panel.",
         panels=[Lines(title=title, x_axis=x_axis, axis="standardised response", series=drawn)],
     )

@@ -23,7 +23,7 @@ RULES = (
     Rule(
         "agreement",
         "Do two sensors of one unseen entity imply the same responses?",
-        "Two sensors of one entity agree better than those of two entities, and than either does with the population.",
+        "Two sensors of one entity agree better than those of two entities, and than they do with the population.",
         "test_evidence",
     ),
     Rule(

@@ -42,7 +42,7 @@ def score_development(opened: OpenedSubstitution) -> Findings:
     }
     metrics |= {f"ridge.{c['modality']}.{c['panel']}": c["ridge"] for c in compilers if not c["own"]}
     return Findings(
-        checks={"development": dev.nmmse_checks(cell.gates.development_nmmse)},
+        checks={"development": dev.nmmse_checks(cell.gates.development_nmmse, cell.protocol.response)},
         metrics=metrics,
         tables={"errors": dev.rows()},
         exhibits=[

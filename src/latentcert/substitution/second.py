@@ -33,8 +33,10 @@ def _with(made: Check, interval: Interval) -> Check:
 
 def score_development(opened: OpenedSubstitution) -> Findings:
     found = scoring.score_development(opened)
-    if any_fail(found.checks["development"]) and len(opened.parts["train"].facts["modalities"]) > 2:
-        found.remarks["development"] = 'To judge each pair of sensors all the same, set unseal = "always".'
+    if opened.cell.unseal == "if-ready" and len(opened.parts["train"].facts["modalities"]) > 2:
+        advice = {"advice": 'To judge each pair of sensors all the same, set unseal = "always".'}
+        checks = found.checks["development"]
+        checks[:] = [made.model_copy(update=advice) if made.passed is False else made for made in checks]
     return found
 
 
@@ -100,6 +102,8 @@ def _add_pairs(opened: OpenedSubstitution, held: Held, found: Findings) -> None:
         offset = verdict == Verdict.SUPPORTED and not all_pass(c for c in centred if c.scope["modality"] in (a, b))
         failing = ", ".join(dict.fromkeys(made.name for made in checks if not made.passed))
         rows.append([pair, str(verdict), failing, "offset_only" if offset else ""])
+    verdicts = "; ".join(f"{pair} is {verdict}" for pair, verdict, *_ in rows)
+    found.notes.append(f"Of the pairs of sensors, {verdicts}.")
     caption = "No correction is made for the number of pairs, so confirm the one that you pick on new entities."
     columns = ["pair", "verdict", "checks that do not pass", "caveat"]
     found.exhibits.append(

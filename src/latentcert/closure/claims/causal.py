@@ -94,7 +94,7 @@ def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetr
 
     effects = rise("target", "wrong")
     low, high = bootstrap_interval(effects, cell.seed)
-    fails = "Patching in the target state moves the answer no more than a wrong state does"
+    fails = "Patching in the target state is not shown to move the answer more than a wrong state does"
     checks = [
         beats(
             "beats_wrong_donor", effects, cell.gates, cell.seed, origin="paper", control="a wrong state", fails=fails

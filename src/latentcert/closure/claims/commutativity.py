@@ -63,8 +63,8 @@ def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Checks
     apart, together = (pairs.filter(commute=value)["commutator"].to_numpy() for value in (False, True))
     if not len(apart) or not len(together):
         lacks = (
-            f"{len(together)} pairs of actions are known to commute and {len(apart)} not to, and the test needs both "
-            "kinds. List them in protocol.commuting, or add such actions."
+            f"The test needs pairs of actions known to commute, and pairs known not to. It has {len(together)} "
+            f"and {len(apart)}. Only a state of labels shows which is which. List the first in protocol.commuting."
         )
         return [untestable("auroc", lacks)], {}
     area, p = auroc(apart, together), rank_test_p(apart, together)
@@ -95,7 +95,7 @@ def _matched_checks(cell: ClosureCell, rows: pl.DataFrame, triples: Sequence[Seq
     differences = unit_means((apart - together).mean(axis=0), next(iter(groups.values()))["unit"].to_numpy())
     low, high = bootstrap_interval(differences, cell.seed)
     size = effect_size(differences)
-    fails = "Actions on one entity commute no less than their matched actions on two"
+    fails = "Actions on one entity are not shown to commute less than their matched actions on two"
     return [
         beats(
             "beats_matched", differences, cell.gates, cell.seed, origin="paper", control="matched pairs", fails=fails

@@ -11,6 +11,7 @@ from latentcert.method.contract import Explanation, NotApplicable
 from latentcert.schema.exhibits import Lines, Row, Table
 
 _MOST_STRATA = 24
+_FIFTHS = ("smallest fifth", "second", "third", "fourth", "largest fifth")
 
 
 def thresholds(context: DiagnosticContext) -> Explanation:
@@ -58,7 +59,7 @@ def quintiles(context: DiagnosticContext) -> Explanation:
                 (small - large) / small / 2, text, 'Look for actions that change nothing, or judge by error = "nrmse".'
             )
         )
-    panel = dots("one-step error", list(errors), {"map": list(errors.values())}, context.gate)
+    panel = dots("one-step error", _FIFTHS, {"map": list(errors.values())}, context.gate)
     return done(
         f"From the smallest steps to the largest, the error goes from {small:.3g} to {large:.3g}.",
         errors,
@@ -81,11 +82,12 @@ def strata(context: DiagnosticContext) -> Explanation:
             figures[name, value] = probe, context.metric.overall(steps.filter(inside.gather(steps["row"])), "map")
     scores = {key: probe for key, (probe, _) in figures.items() if probe is not None}
     findings = []
-    if scores and context.failed("state_available"):
+    if probes is not None and scores and context.failed("state_available"):
+        several = "state_1" in probes.columns
         (name, value), lowest = min(scores.items(), key=lambda item: item[1])
         text = (
-            f"The state is not reliably there: the probe scores {context.found.metrics['probe.accuracy']:.3g} overall, "
-            f'and {lowest:.3g} where {name} is "{value}".'
+            f"The state is not reliably there: the probe scores {read_score(probes, 'read') or 0:.3g} overall, "
+            f'and {lowest:.3g} where {name} is "{value}"{", as a mean over the variables" * several}.'
         )
         advice = "No map can carry a state that the site lacks. Try other sites, or a model that does the task."
         findings.append(finding(0.7 + 0.3 * (1 - lowest), text, advice))

@@ -15,6 +15,8 @@ from latentcert.numerics.norms import norms
 from latentcert.numerics.seeds import evenly_spaced
 from latentcert.schema.base import Array, Floats
 
+_STEPS_A_COLUMN = 2
+
 
 def _features(state: State, forest: Forest) -> Callable[[Array], Floats]:
     states = state.encode(forest.table)
@@ -55,7 +57,15 @@ def true_state(context: DiagnosticContext) -> Explanation:
         and not context.evaluation(context.site).endpoints.own
         and (context.failed("one_step") or context.failed("composition"))
     )
-    if fails and fitted_maps_fail:
+    fewest = min(train, key=lambda action: len(train[action].rows))
+    count, width = len(train[fewest].rows), array.shape[1]
+    if fails and fitted_maps_fail and count < _STEPS_A_COLUMN * width:
+        text = (
+            f'The action "{fewest}" has {count} training steps, which may be too few: even maps of the true state, of '
+            f"width {width}, have {figures}."
+        )
+        findings.append(finding(1.0, text, "Record more episodes."))
+    elif fails and fitted_maps_fail:
         text = (
             f"The world is not affine in the true state, or that state is noisy or incomplete: maps of it have "
             f"{figures}. So this verdict alone is no fault of the representation."

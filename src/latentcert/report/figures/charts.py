@@ -54,7 +54,7 @@ def draw_dots(sheet: Sheet, panel: Dots) -> None:
     scale, styles = _value_scale(panel), series_styles(panel.series, joined=False)
     count = len(panel.categories)
     labels = [wrap(name, _LABEL_ROOM, 3 if count <= 25 else 2) for name in panel.categories]
-    left = EDGE + 8 + max((width_of(line) for lines in labels for line in lines), default=0)
+    left = EDGE + 12 + max((width_of(line) for lines in labels for line in lines), default=0)
     # Series are staggered within a row, so that equal values do not hide one another.
     stagger = 3.5 if count <= 25 else 1.5
     spread = stagger * max(len(styles) - 1, 0)

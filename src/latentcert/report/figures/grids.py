@@ -55,8 +55,8 @@ def _shading(values: Floats, keys: list[Key]) -> tuple[Colormap, float, float]:
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
     if low < 0 < high:
         return colormaps["RdBu"], -max(-low, high), max(-low, high)
-    if low == high:
-        low, high = min(low, 0.0), max(high, 0.0) if high else 1.0
+    # A scale from zero keeps values that are nearly equal from looking far apart.
+    low, high = min(low, 0.0), max(high, 0.0) if low or high else 1.0
     # The palest blues are left out, so that only a null cell looks blank.
     return ListedColormap(colormaps["Blues"](np.linspace(0.15, 1, 256))), low, high
 

@@ -20,7 +20,7 @@ from latentcert.sources.repeats import is_whole
 EMBEDDING = [""]
 _KEYS = ("entity", "query", "repeat")
 _DESCRIPTIVE = ("category", "group", "split")
-_MOST_HOLES_PER_ROW = 20
+_MOST_HOLES_PER_ROW, _SHOWN = 20, 20
 _STRAY_RANGES, _MOST_FOR_A_RANGE = 20, 5_000
 _NUMBER = r"[-+−]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 _MEASURED = (
@@ -127,7 +127,7 @@ def feature_columns(table: Table, keys: Sequence[str]) -> list[str]:
 
 
 def passed_over(table: Table, keys: Sequence[str], features: Sequence[str], strict: bool) -> list[str]:
-    """A note that names the columns which are neither. If `strict`, one that looks like a measurement is refused."""
+    """A note that names the features and all other columns. If `strict`, one that looks measured is refused."""
     used = {*keys, *features}
     others = [column for column in table.columns if column not in used]
     for column in (column for column in others if strict and column not in _DESCRIPTIVE):
@@ -146,7 +146,8 @@ def passed_over(table: Table, keys: Sequence[str], features: Sequence[str], stri
                 f'{table.name}: the column "{column}" {what}, and a feature must be one real number with no unit. '
                 f'Give each number a column of its own, or leave it out with the setting ignore = ["{column}"].'
             )
-    return [f"In {table.name}, these columns were passed over: {listed(others, len(others))}."] if others else []
+    left = f" These columns were passed over: {listed(others, len(others))}." if others else ""
+    return [f"In {table.name}, the numbers read are {listed(features, _SHOWN)}.{left}"]
 
 
 def _from_table(table: Table) -> Measurements:

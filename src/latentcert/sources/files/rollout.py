@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.dynamics.forest import SCAFFOLD, Forest
+from latentcert.dynamics.forest import SCAFFOLD, Forest, roots_and_depths
 from latentcert.dynamics.parts import bare_forest, require_site
 from latentcert.dynamics.state import state_columns
 from latentcert.rollout.cost import rollout_cost
@@ -16,6 +16,7 @@ from latentcert.rollout.windows import actions_at, require_starts, start_windows
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
+from latentcert.schema.study import GateSettings
 from latentcert.sources.base import FITTED, Inventory, OwnCode
 from latentcert.sources.episodes.settings import EpisodeSettings
 from latentcert.sources.episodes.values import OwnActions
@@ -27,7 +28,10 @@ from latentcert.work.scheduler import Scheduler
 
 _PROBED_STARTS = 16
 _ONLY_IN_PYTHON = "certify_rollout can pass. A study file never names code to run."
-_ONE_SAMPLE = "The model is random, and one sample's noise counts against it. Average several, as with samples=8."
+_ONE_SAMPLE = (
+    "The model is random, and one sample's noise counts against it. Average several, as with samples=8. If the noise "
+    "is dropout, call eval()."
+)
 _UNSEEDED = (
     "The model answers differently when called again with the same seed, so it keeps a state or a generator of its "
     "own. Its noise then counts as an effect that the world lacks. Draw from NumPy's or torch's global generator."
@@ -92,7 +96,15 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
                 notes = [] if _alike(made["model"], _answers(own, train, site, protocol, 1)["model"]) else [_ONE_SAMPLE]
         cost = partial(rollout_cost, protocol, len(state_columns(self._observations.rows)))
         inventory = self._inventory(scheduler, answers, protocol, protocol.site, cost)
-        return replace(inventory, notes=[*inventory.notes, *notes])
+        return replace(inventory, notes=[*inventory.notes, *notes, *self._too_short()])
+
+    def _too_short(self) -> list[str]:
+        """`check` should say so before a look is spent."""
+        test, needed = bare_forest(self._observations.part("test")[0]), self.protocol.history + self.protocol.horizon
+        long = len(np.unique(test.units[roots_and_depths(test.parent)[1] >= needed - 1]))
+        if long >= min(len(np.unique(test.units)), GateSettings().min_units):
+            return []
+        return [f"Only {long} test units have the {needed} frames that a rollout takes, which is too few to judge."]
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         table, original = self._observations.part(part)
