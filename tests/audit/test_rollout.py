@@ -93,6 +93,16 @@ def long(rng):
     return data | families.episodes(states, torques, states, horizon=20)
 
 
+def seesaw(rng):
+    """The state is back at its start after every even step. The model is wrong at the fifth alone."""
+    states = rng.standard_normal((120, 1, 2)) * (-1.0) ** np.arange(10)[:, None]
+
+    def model(context, actions):
+        return context[:, -1:] * np.array([-1, 1, -1, 1, 1, 1, -1])[: actions.shape[1], None]
+
+    return families.episodes(states, rng.integers(2, size=(120, 9)), states, horizon=7, model=model)
+
+
 STUDIES = {
     "discrete": cursor,
     "continuous": lambda rng: families.coasting(rng) | {"history": 3, "horizon": 3},
@@ -106,6 +116,9 @@ STUDIES = {
     "unseen_action": unseen_action,
     "only_repeats": only_repeats,
     "forgetful": lambda rng: families.cursor_and_goal(rng, kept=0.5) | {"horizon": 3},
+    "just_enough_units": lambda rng: STUDIES["forgetful"](rng) | {"gates": {"min_units": 24}},
+    "too_few_units": lambda rng: STUDIES["forgetful"](rng) | {"gates": {"min_units": 25}},
+    "seesaw": seesaw,
     "long": long,
     "sealed": lambda rng: cursor(rng) | {"unseal": "never"},
 }
@@ -160,6 +173,23 @@ def test_an_honest_run_passes(fresh, name, verdict, metric):
     assert audit.recomputed == pytest.approx(stored["metrics"], rel=1e-7, abs=1e-9)
     assert stored["claims"]["rollout"]["verdict"] == verdict
     assert audit.recomputed[metric] > 0
+
+
+@pytest.mark.parametrize(("name", "judged"), [("just_enough_units", True), ("too_few_units", False)])
+def test_kept_needs_enough_units(fresh, name, judged):
+    run = fresh(name)
+    audit, claim = audit_run(run), certificate(run)["claims"]["state_change"]
+    assert audit.faults == []
+    assert ("kept" in audit.recomputed) == judged
+    assert claim["verdict"] == ("NOT_SUPPORTED" if judged else "UNTESTABLE")
+
+
+def test_only_a_step_that_fails_ends_the_reach(fresh):
+    audit = audit_run(fresh("seesaw"))
+    assert audit.faults == []
+    judged = {step: audit.recomputed[name] for step in range(1, 8) if (name := f"captured.{step}") in audit.recomputed}
+    assert {step: value >= 0.5 for step, value in judged.items()} == {1: True, 3: True, 5: False, 7: True}
+    assert audit.recomputed["reach"] == 3
 
 
 def test_a_sweep_of_the_pendulum_passes(tmp_path, no_report):

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 
 from latentcert.audit.blocks import norms, small_blocks, take
 from latentcert.audit.cell import Cell
+from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.columns import Columns, as_frame, stacked
 from latentcert.audit.figures import Stage
@@ -18,9 +20,10 @@ from latentcert.schema.base import Floats
 from latentcert.schema.claim import Verdict
 
 _LENGTHS = (3, 4, 6, 8, 12, 16)
+_MISREAD = 0.5
 
 
-def caveats(stage: Stage, cell: Cell, rows: SiteRows, claims: Mapping[str, Decided]) -> None:
+def caveats(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked, claims: Mapping[str, Decided]) -> None:
     if isinstance(rows.site.readout, ByVariable) and rows.algebra.discrete:
         stage.caveats = last_action(stage, rows.site.readout, rows.train, rows.part)
     supported = claims["closure"].verdict == Verdict.SUPPORTED
@@ -29,9 +32,23 @@ def caveats(stage: Stage, cell: Cell, rows: SiteRows, claims: Mapping[str, Decid
         stage.measure(f"word_error.{length}", error)
     due = {
         "behaviour": supported and claims["behaviour"].verdict == Verdict.NOT_SUPPORTED,
+        "misread_action": supported and _misreads_an_action(cell, rows, steps),
         "diverges": not all(error < cell.gates["composition_error"] for error in errors.values()),
     }
     stage.caveats |= {code for code, holds in due.items() if holds}
+
+
+def _misreads_an_action(cell: Cell, rows: SiteRows, steps: Walked) -> bool:
+    readout = rows.site.readout
+    if not isinstance(readout, ByVariable):
+        return False
+    for own, place in product(steps.kept.by_key().values(), readout.gated(rows.part)):
+        variable, true = readout.variables[place], own["state"][:, place]
+        seen = variable.seen(true)
+        losses = variable.loss(true, own["read"][:, place])[seen] / (2 if variable.labels else 1)
+        if len(np.unique(own["unit"][seen])) >= max(cell.gates["min_units"], 1) and losses.mean() > _MISREAD:
+            return True
+    return False
 
 
 def _word_errors(cell: Cell, rows: SiteRows, lengths: tuple[int, ...]) -> dict[int, float]:

@@ -12,6 +12,7 @@ from latentcert.audit.closure.carrier import carrier_summary
 from latentcert.audit.closure.caveats import caveats
 from latentcert.audit.closure.commutators import commutativity
 from latentcert.audit.closure.dynamics import Dynamics
+from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.guards import ByChange
 from latentcert.audit.closure.parts import read_parts
 from latentcert.audit.closure.patches import causal_use, flip_rates
@@ -48,7 +49,7 @@ class _Version:
 
     fitting: Fitting
     dynamics: type[Dynamics]
-    caveats: Callable[[Stage, Cell, SiteRows, Mapping[str, Decided]], None] = lambda *_: None
+    caveats: Callable[[Stage, Cell, SiteRows, Walked, Mapping[str, Decided]], None] = lambda *_: None
     rehearses: bool = False
     counts_flips: bool = False
     refuses_other_metrics: bool = False
@@ -76,8 +77,8 @@ def _stages(version: _Version, cell: Cell) -> Iterator[tuple[str, Stage]]:
     yield _complete(version, cell, DEVELOPMENT, development)
     if TEST not in parts:
         return
-    stage, rows = _score(version, cell, fit, Held.test(cell, parts))
-    version.caveats(stage, cell, rows, decide_opened(_RULES, development, stage))
+    stage, primary = _score(version, cell, fit, Held.test(cell, parts))
+    version.caveats(stage, cell, primary.rows, primary.steps, decide_opened(_RULES, development, stage))
     if cell.identity["source"]["kind"] == "learned":
         stage.metrics |= measures(cell, whole)
     yield _complete(version, cell, TEST, stage)
@@ -109,7 +110,7 @@ def _check_fit(
     return _Fit(sites, primary, scaffold, Algebra(cell.protocol, [train, dev], len(labels)))
 
 
-def _score(version: _Version, cell: Cell, fit: _Fit, held: Held) -> tuple[Stage, SiteRows]:
+def _score(version: _Version, cell: Cell, fit: _Fit, held: Held) -> tuple[Stage, Dynamics]:
     """The sealed claims on a held part, and the primary site's rows."""
     scored, by_site = {}, dict[str, float]()
     for site in fit.sites:
@@ -117,15 +118,14 @@ def _score(version: _Version, cell: Cell, fit: _Fit, held: Held) -> tuple[Stage,
         told = held.claimed if on_trial else Claimed(metrics=under(f"site.{site.name}.", held.claimed.metrics))
         found = Stage(claimed=told)
         rows = SiteRows(cell, site, held, fit.algebra, on_trial)
-        _sealed(found, version, cell, rows, fit.scaffold)
-        scored[site.name] = found, rows
+        scored[site.name] = found, _sealed(found, version, cell, rows, fit.scaffold)
         own = found.metrics | (site.reduced.metrics if site.reduced else {})
         by_site |= {f"site.{site.name}.{name}": value for name, value in own.items()}
-    stage, rows = scored[fit.primary.name]
+    stage, primary = scored[fit.primary.name]
     if len(fit.sites) > 1:
         stage.metrics |= by_site
     behaviour(stage, cell, held.part)
-    return stage, rows
+    return stage, primary
 
 
 def _complete(version: _Version, cell: Cell, name: str, stage: Stage) -> tuple[str, Stage]:
@@ -147,7 +147,7 @@ def _development(cell: Cell, site: Site, states: int) -> Stage:
     return stage
 
 
-def _sealed(stage: Stage, version: _Version, cell: Cell, rows: SiteRows, scaffold: str | None) -> None:
+def _sealed(stage: Stage, version: _Version, cell: Cell, rows: SiteRows, scaffold: str | None) -> Dynamics:
     site, probe = rows.site, rows.probe()
     if rows.live:
         rows.here.on_trust("What the live predictor returned: it is scored as stored.")
@@ -161,6 +161,7 @@ def _sealed(stage: Stage, version: _Version, cell: Cell, rows: SiteRows, scaffol
     dynamics.composition()
     commutativity(stage, cell, rows, dynamics.steps)
     dynamics.inverse(scaffold)
+    return dynamics
 
 
 def _summary(cells: list[Outcome]) -> Summary:

@@ -98,14 +98,15 @@ class _Judged:
         return moving
 
     def _reach(self, changes: list[list[Change]], moving: list[list[int]]) -> None:
-        stage, passes = self.stage, []
+        stage, reach, ended = self.stage, 0, False
         for number, step in enumerate(zip(changes, moving, strict=True), 1):
             measure_captured(stage, f"captured.{number}", *step)
             guard_change(alone := Stage(), self.rows.cell, CHANGE, "change", *step, intervals=False)
-            passes.append(alone.passes(CHANGE))
-        first = passes.index(True) if any(passes) else None
-        stage.measure("reach", 0 if first is None else [*passes, False].index(False, first))
-        stage.measure("captured", stage.metrics.get(f"captured.{len(passes)}"))
+            ended |= reach > 0 and any(check.passed is False for check in alone.outcomes(CHANGE))
+            if not ended and alone.passes(CHANGE):
+                reach = number
+        stage.measure("reach", reach)
+        stage.measure("captured", stage.metrics.get(f"captured.{len(changes)}"))
 
     def _captures(self, name: str, ratios: dict[int, Summed | None]) -> None:
         """The checks of that name, from the ratios of the variables that have one, and their metric."""

@@ -51,7 +51,9 @@ class Change:
         return bounded_ratio(predicted, true, size, steps[0]._units)
 
     def kept(self, cell: Cell) -> Summed | None:
-        """How much of the variable's level the predictions hold. None where the true frames do not show it."""
+        """How much of the variable's level the predictions hold. None on few units, or where true frames lack it."""
+        if len(np.unique(self._units)) < cell.gates["min_units"]:
+            return None
         constant = self._common.sum()
         if constant <= SAME * len(self._units) or constant - self._true.sum() < cell.gates["probe"] * constant:
             return None
