@@ -100,7 +100,7 @@ FAULTS = {
             "following[rows] =",
         ),
         "own actions as matched ones": ("rollout.evidence:Evaluation.step_rows", "(self.train, plans[batch])", "None"),
-        "reach past a failure": ("rollout.rollouts:Rollouts.reach.fget", "if any(passes) else 0", "+ 1"),
+        "reach past a failure": ("rollout.rollouts:Rollouts.reach.fget", "return reach", "return reach + 1"),
     },
     "careless rollout": {
         "first action alone": ("rollout.action_effect:action_effect", "in judged", "in judged[:1]"),

@@ -20,6 +20,11 @@ def test_a_value_is_drawn_on_the_side_of_its_outcome(value, op, gate, form):
     assert value == gate or (margin(one, value) > 0) == one.passed
 
 
+def test_the_worst_of_one_kind_is_found_in_its_own_unit_where_each_has_a_measured_gate():
+    low, high = made(0.855, ">", -0.0076), made(0.982, ">", 0.0182)
+    assert deciding([high, low]) is low
+
+
 def test_a_pass_is_decided_by_its_narrowest_figure_which_is_no_p_value_where_it_has_another():
     error, probe = made(0.1, "<", 0.5, "error"), made(0.82, ">=", 0.8, "probe")
     p, ratio = made(0.049, "<=", 0.05, form="p"), made(1.0, "<=", 2, scope={"bound": "upper"})

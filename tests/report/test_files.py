@@ -89,8 +89,10 @@ def test_the_five_weightiest_findings_are_given_across_diagnostics():
 def test_the_ladder_stops_at_the_first_claim_that_the_headline_needs(files):
     page = files["report.html"]
     step = words(page, '<li id="claim-one_step"', "</li>")
-    assert "The ladder stops here" in step and "alone would have said ✓ Supported" in step
-    assert page.count("stops here") == page.count("alone would have said") == 1
+    assert "First to fall short" in step and "Deciding figure: error = 0.519; under 0.5 needed" in step
+    assert "Narrowest pass" in words(page, '<li id="claim-informative"', "</li>")
+    assert "alone would have said ✓ Supported" in step
+    assert page.count("to fall short") == page.count("alone would have said") == 1
     claims = samples.certificate().claims | {"closure": samples.claim(samples.SUPPORTED, requires=["informative"])}
     assert ladder_stop(samples.certificate(claims=claims)) is None
 

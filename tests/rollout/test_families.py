@@ -1,6 +1,7 @@
 """Episodes like users' get their right verdicts, for the right reasons. LATENTCERT_TEST_SEEDS=20 runs more seeds."""
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_a_growing_error_is_named_with_its_variable_and_step():
     claims, metrics, _ = judged("swelling predictor")
     reach = metrics["reach"]
     assert metrics[f"captured.{reach}"] >= 0.5 > metrics[f"captured.{reach + 1}"]
-    assert f'" first fails at step {reach + 1}, and the reach is {reach} steps' in claims["rollout"].reason
+    assert re.search(rf'reach is {reach} of 10 steps: "state_." fails at step {reach + 1}\.', claims["rollout"].reason)
     assert judged("swelling predictor", horizon=2)[0]["rollout"].verdict == "SUPPORTED"
 
 

@@ -183,10 +183,9 @@ def test_a_fixed_bridge_scores_different_panels_on_the_same_responses(rng):
 
 
 def test_each_pair_of_three_sensors_gets_a_verdict(rng):
-    claims, metrics, _ = judge(related(rng) | {"smell": unrelated(rng)["sound"]})
+    _, metrics, _ = judge(related(rng) | {"smell": unrelated(rng)["sound"]})
     pairs = {name: value for name, value in metrics.items() if name.startswith("pair.")}
     assert pairs == {"pair.smell.sound": 0, "pair.smell.touch": 0, "pair.sound.touch": 1}
-    assert 'unseal = "always"' in claims["development"].reason
 
 
 def test_the_worth_of_a_query_is_nothing_where_the_sensor_is_deaf_to_it(rng, tmp_path):

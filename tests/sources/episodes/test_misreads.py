@@ -232,4 +232,5 @@ def test_a_feature_that_is_no_plain_number_is_refused_by_name(cells):
         latentcert.certify_substitution(sensors)
     for options, names in (({"source": {"ignore": ["Phase"]}}, "."), ({"method_version": 1}, ', "phase".')):
         said = latentcert.certify_substitution(sensors, unseal="never", **options).notes
-        assert f'In modalities[sound], these columns were passed over: "tone", "remark"{names}' in said
+        left = f'These columns were passed over: "tone", "remark"{names}'
+        assert f'In modalities[sound], the numbers read are "level". {left}' in said
