@@ -35,6 +35,10 @@ def test_the_summary_gives_each_claims_deciding_figure():
     assert "one_step ✗ NOT_SUPPORTED error = 0.519 (needs < 0.5)" in lines
 
 
+def test_a_study_with_no_title_is_named_by_its_kind():
+    assert printed(print_summary, samples.certificate(title="")).startswith("A study of closure\n")
+
+
 def test_the_details_give_every_claim_and_the_key_facts_in_80_columns():
     certificate = samples.sweep()
     text = printed(print_details, certificate)

@@ -5,6 +5,10 @@ from latentcert.schema.certificate import CertificateRecord, Finding
 from latentcert.schema.claim import Check, Claim, Verdict
 
 
+def title(certificate: CertificateRecord) -> str:
+    return certificate.title or f"A study of {certificate.certificate}"
+
+
 def top_findings(certificate: CertificateRecord, count: int | None) -> list[Finding]:
     findings = [finding for entry in certificate.diagnostics.values() for finding in entry.findings]
     return sorted(findings, key=lambda finding: -finding.weight)[:count]

@@ -7,7 +7,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from latentcert.numerics.digits import digits_apart, number
-from latentcert.report.reading import deciding_figure, top_findings
+from latentcert.report.reading import deciding_figure, title, top_findings
 from latentcert.report.text import cell_text, numeric_columns, plain
 from latentcert.report.wording import HOLDOUTS, STANDINGS, VERDICTS, event_text
 from latentcert.schema.certificate import CertificateRecord
@@ -103,7 +103,7 @@ def print_details(certificate: CertificateRecord, console: Console) -> None:
         ("Standing", f"{certificate.standing}. {standing.meaning}"),
         ("Holdout", f"{holdout.word}. {holdout.meaning}"),
     ]
-    console.print(_text(console, certificate.title, "bold"))
+    console.print(_text(console, title(certificate), "bold"))
     console.print(_text(console, headline.question))
     verdict = [_label(console, "Verdict"), _verdict(console, headline.verdict)]
     _print_rows(console, [verdict, *([_label(console, label), _text(console, fact)] for label, fact in opening)])
@@ -132,7 +132,7 @@ def print_summary(certificate: CertificateRecord, console: Console) -> None:
     opened = _within(console, opening, room - len(claims))
     closed = _whole_within(console, _closing(certificate, _FINDINGS_SHOWN), room - len(claims) - len(opened))
 
-    console.print(_cut(console, certificate.title, console.width, "bold"))
+    console.print(_cut(console, title(certificate), console.width, "bold"))
     verdict = _verdict(console, certificate.claims[certificate.headline].verdict)
     for rows in ([[_label(console, "Verdict".ljust(_FACT_WIDTH)), verdict], *opened], claims, closed):
         _print_rows(console, rows, one_line=True)
