@@ -31,8 +31,8 @@ def _folder(root: Path) -> Path:
     return Path(tempfile.mkdtemp(dir=root))
 
 
-def _run(study: Path) -> CertificateRecord:
-    return latentcert.run(study, _folder(study.parent), record=False, progress=False)
+def _run(study: Path, out: Path | None = None) -> CertificateRecord:
+    return latentcert.run(study, out or _folder(study.parent), record=False, progress=False)
 
 
 def _row(laps: Laps, work: str, peer: str) -> Row:
