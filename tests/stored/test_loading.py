@@ -30,6 +30,16 @@ def test_a_stored_run_loads_and_passes_its_audit(run):
 
 
 @pytest.mark.parametrize("run", RUNS)
+def test_a_stored_run_gives_its_figures_its_rows_and_its_details(run, cli):
+    certificate = latentcert.load(run)
+    assert set(certificate.figures) == {"gates", *(file.stem for file in run.glob("figures/*.svg"))}
+    assert certificate.figure().axes
+    if certificate.unsealed and certificate.certificate != "execution":
+        assert certificate.predictions().height
+    assert str(certificate.verdict) in cli("show", run)[1]
+
+
+@pytest.mark.parametrize("run", RUNS)
 def test_a_stored_study_file_still_means_what_it_did(run):
     study = validated(Study, read_study(run, {}).document)
     method, (cell,) = (
