@@ -50,6 +50,13 @@ def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(own_run, cli):
     assert cli("audit", certificate.path)[0] == 0
 
 
+def test_the_predictions_hold_each_entitys_share_of_the_energy_score(own_run):
+    certificate = own_run[1]
+    fused = certificate.predictions().filter(row="fused")
+    assert len(fused) == 60
+    assert fused["energy"].mean() == pytest.approx(certificate.metrics["energy.fused"])
+
+
 def test_calibration_says_that_it_lacks_the_executor(own_run, cli):
     status, _, message = cli("calibrate", own_run[1].path, "--trials", 1)
     assert (status, "your own executor" in message) == (2, True)

@@ -54,10 +54,10 @@ class TestInOneBrowser:
         assert not page.evaluate(CLIPPED_LABELS)
 
     def test_a_wide_screen_shows_the_verdict_its_caveat_and_every_gate_at_once(self, page, tmp_path):
-        run = closure_run(tmp_path / "run", noise=0.2)
+        run = closure_run(tmp_path / "run", noise=0.3)
         page.set_viewport_size({"width": 1400, "height": 800})
         page.goto(run.report.as_uri())
-        assert page.locator(".answer .caveat").count() == len(run.caveats)
+        assert page.locator(".answer .caveat").count() == len(run.caveats) == 1
         left, right = (panel.bounding_box() for panel in page.locator(".gates svg").all())
         assert left["y"] == right["y"] and left["y"] + max(left["height"], right["height"]) < 800
         assert not page.evaluate(CLIPPED_LABELS)

@@ -133,8 +133,10 @@ def test_the_texture_list_gives_categories_and_may_name_surfaces_that_were_not_d
     for path in (root, root / "sensor_data"):
         cell = planned(path)
         assert sorted(cell.source.entities.filter(split="test")["category"]) == ["hard", "soft"]
-        assert cell.inventory.notes[0] == 'texture_list.xlsx lists "10", of which there is no recording.'
-        assert cell.inventory.notes[1].endswith("too few to judge. Set protocol.folds, such as 5.")
+        assert cell.inventory.notes == [
+            'texture_list.xlsx lists "10", of which there is no recording.',
+            "Test has 2 independent units, which is too few to judge. Set protocol.folds, such as 5.",
+        ]
     # A table that the study itself names is a promise.
     with pytest.raises(InputError, match="accel/10_0_40_500_0 is missing"):
         planned(root, entities=str(root / "texture_list.xlsx"))
