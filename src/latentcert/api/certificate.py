@@ -82,7 +82,7 @@ class Certificate(CertificateRecord):
         """
         rows = StoredRun(self._path).test_rows(lambda method: method.predictions)
         if rows is None:
-            raise InputError(f"The run scored no test row. {self.claims[self.headline].reason}")
+            raise InputError(f"The run scored no test row with a prediction. {self.claims[self.headline].reason}")
         return rows
 
     def maps(self, site: str | None = None, cell: int | None = None) -> dict[str, Map]:
