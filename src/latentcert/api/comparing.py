@@ -12,11 +12,11 @@ from latentcert.claims.drawing import dots
 from latentcert.report.page import exhibit_page
 from latentcert.report.terminal import print_table
 from latentcert.report.text import plain
-from latentcert.runs.comparison import ComparisonRecord, side_by_side
+from latentcert.runs.comparison import ComparisonRecord, shown_tables, side_by_side
 from latentcert.runs.folder import require_outside_runs
 from latentcert.runs.stored import StoredRun
 from latentcert.schema.errors import InputError
-from latentcert.schema.exhibits import Exhibit, Figure, Table
+from latentcert.schema.exhibits import Exhibit, Figure
 from latentcert.work.folders import user_path
 from latentcert.work.storage import write_file
 
@@ -26,13 +26,10 @@ _TITLE = "Runs compared"
 class Comparison(ComparisonRecord):
     """Runs side by side. Print it for the tables that the command shows."""
 
-    def _tables(self) -> list[Table]:
-        return [self.table, *([self.paired] if self.paired.rows else [])]
-
     def __str__(self) -> str:
         console = Console(color_system=None)
         with console.capture() as printed:
-            for table in self._tables():
+            for table in shown_tables(self):
                 print_table(table, console)
         return "\n".join([printed.get().rstrip(), *(f"Warning: {plain(warning)}" for warning in self.warnings)])
 
@@ -64,6 +61,6 @@ def _write_page(comparison: Comparison, page: Path) -> None:
     names = comparison.table.columns[1:]
     numeric = [row for row in comparison.table.rows if not any(isinstance(value, str) for value in row[1:])]
     panels = [dots(str(row[0]), names, {"run": [None if v is None else float(v) for v in row[1:]]}) for row in numeric]
-    exhibits: list[Exhibit] = [*comparison._tables()]
+    exhibits: list[Exhibit] = [*shown_tables(comparison)]
     exhibits.append(Figure(name="metrics", title="Key figures", caption="One mark a run.", panels=[*panels]))
     write_file(page, exhibit_page(_TITLE, f"{len(names)} runs, side by side.", comparison.warnings, exhibits))

@@ -70,6 +70,11 @@ def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, or
     return check(name, None, ">", 0.0, origin=origin, measure="", fails="", lacks=lacks, scope=scope)
 
 
+def advised(checks: Iterable[Check], advice: str) -> list[Check]:
+    """The same checks, with this advice on those that failed."""
+    return [made.model_copy(update={"advice": advice}) if made.passed is False else made for made in checks]
+
+
 def joined(*parts: ChecksAndMetrics) -> ChecksAndMetrics:
     return [made for checks, _ in parts for made in checks], {n: v for _, metrics in parts for n, v in metrics.items()}
 

@@ -18,7 +18,6 @@ def beats(
     origin: Origin,
     control: str,
     fails: str,
-    advice: str = "",
     scope: Mapping[str, str] | None = None,
 ) -> Check:
     """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours.
@@ -39,7 +38,6 @@ def beats(
         measure=f"p against {control}",
         form="p",
         fails=fails,
-        advice=advice,
         lacks=NOT_FINITE if units >= gates.min_units else too_few,
         scope=scope,
     )

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from latentcert.numerics.digits import number
+from latentcert.numerics.digits import digits_apart, number
 from latentcert.schema.claim import Check
 
 _NEEDS = {"<": "under", "<=": "at most", ">": "over", ">=": "at least", "==": "exactly"}
@@ -56,17 +56,16 @@ def deciding(checks: Sequence[Check]) -> Check | None:
     return worst([check for check in checks if check.form != "p"]) or worst(checks)
 
 
-def written(check: Check, value: float, more_digits: int = 0) -> str:
-    if check.form == "percent":
-        return f"{number(100 * value, 2 + more_digits)}%"
-    return number(value, 3 + more_digits)
+def written(check: Check, value: float, apart_from: float | None = None) -> str:
+    scale, least, sign = (100, 2, "%") if check.form == "percent" else (1, 3, "")
+    digits = digits_apart(None if apart_from is None else scale * apart_from, scale * value, least)
+    return number(scale * value, digits) + sign
 
 
 def value_and_gate(check: Check) -> tuple[str, str]:
     """With enough digits that the one never reads as the other, unless they are equal."""
     value, gate = check.value or 0.0, check.threshold
-    more = next((n for n in range(15) if value == gate or written(check, value, n) != written(check, gate, n)), 15)
-    return written(check, value, more), written(check, gate, more)
+    return written(check, value, apart_from=gate), written(check, gate, apart_from=value)
 
 
 def figure_text(check: Check, brief: bool = False) -> str:

@@ -92,14 +92,14 @@ def compare(
 ) -> None:
     """Set runs side by side, with paired differences from the first where they share test items."""
     from latentcert.api.comparing import compare as compare_runs
+    from latentcert.runs.comparison import shown_tables
 
     comparison = compare_runs(runs, out)
     if as_json:
         say_json(comparison.model_dump(mode="json"))
     else:
-        for table in (comparison.table, comparison.paired):
-            if table.rows:
-                print_table(table, console())
+        for table in shown_tables(comparison):
+            print_table(table, console())
     for warning in comparison.warnings:
         warn(f"warning: {warning}")
     (warn if as_json else say)(f"Report: {out}")

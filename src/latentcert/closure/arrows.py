@@ -32,8 +32,9 @@ def arrows_figure(evidence: SiteEvidence) -> list[Exhibit]:
     def placed(h: Floats) -> list[Point]:
         return [(x, y) for x, y in ((h - others[0]) @ plane).round(_DECIMALS).tolist()]
 
-    errors, shown = evidence.metric.by_key(evidence.kept("steps"), "map"), actions
+    shown = actions
     if len(actions) > _MOST_ACTIONS:
+        errors = evidence.metric.by_key(evidence.kept("steps"), "map")
         ranked = sorted(actions, key=lambda action: -errors.get(action, 0.0))
         shown = [ranked[round(at)] for at in np.linspace(0, len(ranked) - 1, _MOST_ACTIONS)]
     panels: list[Panel] = []

@@ -51,7 +51,7 @@ def _misread_action(evidence: SiteEvidence) -> tuple[str, str] | None:
         each = state.each(state.from_columns("read", rows), state.from_columns("state", rows))
         for variable, read, truth in compress(each, gated):
             known = variable.known(truth)
-            if rows.filter(known)["unit"].n_unique() >= evidence.cell.gates.min_units:
+            if rows["unit"].filter(known).n_unique() >= evidence.cell.gates.min_units:
                 loss = variable.loss(read, truth)[known].mean() / (1 if variable.labels is None else 2)
                 found.append((float(loss), str(action), state.called(variable)))
     worst = max(found, default=None)

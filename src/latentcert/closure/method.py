@@ -11,6 +11,7 @@ from latentcert.claims.verdicts import DEVELOPMENT, Rule
 from latentcert.closure.arrows import arrows_figure
 from latentcert.closure.calibration import TRIALS
 from latentcert.closure.caveats import add_caveats
+from latentcert.closure.claims import HEADLINE_PARTS
 from latentcert.closure.diagnostics import CHEAP, DEAR, Diagnose, alignment
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.true_state import true_state
@@ -83,7 +84,7 @@ RULES = (
         "Do actions act on this representation as reusable maps?",
         "The state can be read, each action's map transfers to unseen starts, and the maps compose.",
         "test",
-        parts=("state_available", "one_step", "composition"),
+        parts=HEADLINE_PARTS,
     ),
 )
 

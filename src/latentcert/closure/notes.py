@@ -4,6 +4,7 @@ from statistics import fmean
 
 from latentcert.claims.checks import all_pass
 from latentcert.claims.findings import Findings
+from latentcert.closure.claims import HEADLINE_PARTS
 from latentcert.closure.claims.causal import flip_remark
 from latentcert.closure.fitted import Fitted
 from latentcert.closure.live_model import LiveLanguageModel
@@ -14,7 +15,6 @@ from latentcert.numerics.ridge import TIED_ERROR
 from latentcert.schema.errors import listed
 
 _SAFE_ROUNDING_RATIO = 20
-_PARTS = ("state_available", "one_step", "composition")
 _GEOMETRIC = ("one_step", "composition", "commutativity", "inverse")
 _TAUTOLOGY = "At the last block this is a tautology: nothing but the read-out follows the patch."
 _READ_OUT = "At the last block this shows only that the read-out sees the subspace."
@@ -70,7 +70,7 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
     if (left_out := fitted.sites[fitted.primary].left_out) and all_pass(found.checks["one_step"]):
         unscored = f"That leaves out {listed(list(left_out))}, with no change to predict."
         remarks["one_step"] = f"{remarks.get('one_step', '')} {unscored}".strip()
-        remarks |= {"closure": unscored} if all(all_pass(found.checks[name]) for name in _PARTS) else {}
+        remarks |= {"closure": unscored} if all(all_pass(found.checks[name]) for name in HEADLINE_PARTS) else {}
     causal = [flip_remark(found.metrics)]
     at_the_end = isinstance(cell.live_model, LiveLanguageModel) and fitted.primary == cell.live_model.last_site
     if at_the_end and all_pass(found.checks["causal_use"]):

@@ -1,6 +1,6 @@
 """What version 2 adds to each stage: advice on hidden state, and the check for a shared tail."""
 
-from latentcert.claims.checks import any_fail, untestable
+from latentcert.claims.checks import advised, any_fail, untestable
 from latentcert.claims.findings import Findings
 from latentcert.execution import scoring
 from latentcert.execution.parts import script_of
@@ -16,7 +16,7 @@ def score_development(opened: OpenedExecution) -> Findings:
             "so the observations may hide part of the state. Set protocol.history, to "
             f"{protocol.history + 2} say; if that does not help, raise protocol.executor_updates."
         )
-        checks[:] = [made.model_copy(update={"advice": advice}) if made.passed is False else made for made in checks]
+        found.checks["oracle_development"] = advised(checks, advice)
     return found
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from latentcert.claims.checks import ChecksAndMetrics, Metrics, check
+from latentcert.claims.reasons import worst
 from latentcert.dynamics.change import bounded_ratio, overall_ratio
 from latentcert.dynamics.state import Variable
 from latentcert.numerics.inference import figure_interval
@@ -86,9 +87,8 @@ def course(rollouts: Rollouts) -> str:
     reach, horizon = rollouts.reach, rollouts.cell.protocol.horizon
     failures = {}
     for step, checks in enumerate(rollouts.change_checks, start=1):
-        if failed := [made for made in checks if made.passed is False]:
-            scope = min(failed, key=lambda made: made.value or 0.0).scope
-            failures[step] = f'"{scope["variable"]}"' if scope else "the state"
+        if (made := worst(checks)) and not made.passed:
+            failures[step] = f'"{made.scope["variable"]}"' if made.scope else "the state"
     sentences = [f"The reach is {reach} of {horizon} steps"]
     if later := [step for step in failures if step > reach]:
         unjudged = ", and the steps between cannot be judged" * (later[0] > reach + 1)

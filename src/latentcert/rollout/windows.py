@@ -36,6 +36,11 @@ def start_windows(forest: Forest, history: int, horizon: int, most: int = MOST_S
     return forest.lineage(ends[evenly_spaced(len(ends), most)], history + horizon - 1)
 
 
+def units_with_starts(forest: Forest, protocol: RolloutProtocol) -> int:
+    ends, _ = _last_rows(forest, protocol.history + protocol.horizon)
+    return len(np.unique(forest.units[ends]))
+
+
 def require_starts(forest: Forest, protocol: RolloutProtocol, name: str) -> None:
     needed, longest = protocol.history + protocol.horizon, int(roots_and_depths(forest.parent)[1].max()) + 1
     if longest < needed:

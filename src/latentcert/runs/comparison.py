@@ -23,6 +23,10 @@ class ComparisonRecord(Record):
     """Where the runs differ in their gates, protocols or data, and their caveats."""
 
 
+def shown_tables(comparison: ComparisonRecord) -> list[Table]:
+    return [table for table in (comparison.table, comparison.paired) if table.rows]
+
+
 def side_by_side(runs: Mapping[str, tuple[StoredRun, CertificateRecord]]) -> ComparisonRecord:
     """Each run is set against the first."""
     records = [record for _, record in runs.values()]

@@ -5,10 +5,11 @@ import polars as pl
 
 from latentcert.readers.table import natural
 from latentcert.schema.errors import listed
+from latentcert.schema.study import GateSettings
 from latentcert.sources.observations import BLOCKS, Observations
 
 _SHOWN = 12
-_LONG_EPISODE, _FEW_UNITS = 200, 8
+_LONG_EPISODE, _FEW_UNITS = 200, GateSettings().min_units
 
 
 def understood(observations: Observations) -> list[str]:

@@ -112,12 +112,14 @@ def _add_category_only(cell: SubstitutionCell, held: Held, test: Responses, with
     by_name = {name: error for fold in held.folds for name, error in _category_errors(fold).items()}
     errors = np.array([by_name[name] for name in test.entities["entity"]])
     found.metrics["nmmse.category_mean"] = test.nmmse(errors)
+    if within.verdict == Verdict.SUPPORTED:
+        return
     unshown = set()
     for (modality, _), points in test.decoded.items():
         advantages = unit_means(errors - test.errors(points), test.groups)
         if not beats("", advantages, cell.gates, cell.seed, origin="ours", control="", fails="").passed:
             unshown.add(modality)
-    if within.verdict != Verdict.SUPPORTED and unshown:
+    if unshown:
         found.caveats["category_only"] = (
             f"These test entities do not show that {listed(sorted(unshown))} can do better than the category's mean "
             "response, so the category may be all that is known."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import Interval, all_pass, any_fail
+from latentcert.claims.checks import Interval, advised, all_pass, any_fail
 from latentcert.claims.findings import Findings
 from latentcert.claims.verdicts import Rule, decide
 from latentcert.numerics.answers import same_answers
@@ -34,9 +34,8 @@ def _with(made: Check, interval: Interval) -> Check:
 def score_development(opened: OpenedSubstitution) -> Findings:
     found = scoring.score_development(opened)
     if opened.cell.unseal == "if-ready" and len(opened.parts["train"].facts["modalities"]) > 2:
-        advice = {"advice": 'To judge each pair of sensors all the same, set unseal = "always".'}
-        checks = found.checks["development"]
-        checks[:] = [made.model_copy(update=advice) if made.passed is False else made for made in checks]
+        advice = 'To judge each pair of sensors all the same, set unseal = "always".'
+        found.checks["development"] = advised(found.checks["development"], advice)
     return found
 
 

@@ -6,6 +6,7 @@ from typing import Self
 from latentcert.claims.checks import all_pass, any_fail
 from latentcert.claims.drawing import dots
 from latentcert.claims.findings import Findings
+from latentcert.closure.claims import HEADLINE_PARTS
 from latentcert.closure.claims.subspace import described
 from latentcert.closure.diagnostics.context import DiagnosticContext
 from latentcert.closure.diagnostics.results import done, figure, finding
@@ -16,8 +17,6 @@ from latentcert.closure.sites import SiteFit
 from latentcert.method.contract import OPEN_PARTS, Explanation, NotApplicable, Opened, Parts
 from latentcert.numerics.digits import number
 from latentcert.schema.bundle import prefixed
-
-_PARTS_OF_CLOSURE = ("state_available", "one_step", "composition")
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def subspace(context: DiagnosticContext) -> Explanation:
         return done("No part of the representation is closed.", metrics, label="NO_CLOSED_SUBSPACE")
     summary = f"The closed subspace has {described(variant.fit)}. There, on dev, {_stated(variant.figures)}."
     # Without states, or without two-step paths, one step is all that can be asked.
-    asked = [claim for claim in _PARTS_OF_CLOSURE if any(c.passed is not None for c in variant.found.checks[claim])]
+    asked = [claim for claim in HEADLINE_PARTS if any(c.passed is not None for c in variant.found.checks[claim])]
     passes = variant.passes("one_step", *asked)
     advice = 'Set protocol.subspace = "closed". That is a second look at these test rows, so use new ones if you can.'
     if "test" not in context.opened.earlier:
@@ -103,7 +102,7 @@ def untrained(context: DiagnosticContext) -> Explanation:
     ours = (
         _figures(context, context.found) if held == "test" else _figures(context, opened.earlier["development"], "dev.")
     )
-    passed = [claim for claim in _PARTS_OF_CLOSURE if variant.passes(claim)]
+    passed = [claim for claim in HEADLINE_PARTS if variant.passes(claim)]
     summary = f"With random weights, at {context.site} and on {held}, {_stated(variant.figures)}."
     findings = []
     if passed:
@@ -129,9 +128,9 @@ def untrained(context: DiagnosticContext) -> Explanation:
     caption = "Errors are in each network's own space, so a lower one need not be a better one."
     return done(
         summary,
-        variant.figures | {f"passes.{claim}": float(claim in passed) for claim in _PARTS_OF_CLOSURE},
+        variant.figures | {f"passes.{claim}": float(claim in passed) for claim in HEADLINE_PARTS},
         figure("untrained", "The floor: random weights", caption, *(panel for panel in panels if panel.series)),
         findings=findings,
         label="UNTRAINED_PASSES_"
-        + ("CLOSURE" if len(passed) == len(_PARTS_OF_CLOSURE) else "IN_PART" if passed else "NOTHING"),
+        + ("CLOSURE" if len(passed) == len(HEADLINE_PARTS) else "IN_PART" if passed else "NOTHING"),
     )

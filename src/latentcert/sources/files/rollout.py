@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.dynamics.forest import SCAFFOLD, Forest, roots_and_depths
+from latentcert.dynamics.forest import SCAFFOLD, Forest
 from latentcert.dynamics.parts import bare_forest, require_site
 from latentcert.dynamics.state import state_columns
 from latentcert.rollout.cost import rollout_cost
 from latentcert.rollout.live_model import OwnModels
 from latentcert.rollout.settings import RolloutProtocol
-from latentcert.rollout.windows import actions_at, require_starts, start_windows
+from latentcert.rollout.windows import actions_at, require_starts, start_windows, units_with_starts
 from latentcert.schema.base import Array
 from latentcert.schema.bundle import Bundle
 from latentcert.schema.errors import InputError
@@ -77,8 +77,9 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
     def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
         observations, protocol = self._observations, self.protocol
         observations.require_steps()
-        for split in ("train", "test"):
-            require_starts(bare_forest(observations.part(split)[0]), protocol, f"{split} in {observations.name}")
+        forests = {split: bare_forest(observations.part(split)[0]) for split in ("train", "test")}
+        for split, forest in forests.items():
+            require_starts(forest, protocol, f"{split} in {observations.name}")
         require_site(protocol.site, list(self._sites))
         own = self.live_model() or OwnModels()
         if own.readout and not state_columns(observations.rows):
@@ -96,19 +97,19 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
                 notes = [] if _alike(made["model"], _answers(own, train, site, protocol, 1)["model"]) else [_ONE_SAMPLE]
         cost = partial(rollout_cost, protocol, len(state_columns(self._observations.rows)))
         inventory = self._inventory(scheduler, answers, protocol, protocol.site, cost)
-        return replace(inventory, notes=[*inventory.notes, *notes, *self._too_short()])
-
-    def _too_short(self) -> list[str]:
-        """`check` should say so before a look is spent."""
-        test, needed = bare_forest(self._observations.part("test")[0]), self.protocol.history + self.protocol.horizon
-        long = len(np.unique(test.units[roots_and_depths(test.parent)[1] >= needed - 1]))
-        if long >= min(len(np.unique(test.units)), GateSettings().min_units):
-            return []
-        return [f"Only {long} test units have the {needed} frames that a rollout takes, which is too few to judge."]
+        return replace(inventory, notes=[*inventory.notes, *notes, *_too_short(forests["test"], protocol)])
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         table, original = self._observations.part(part)
         return self._part(table.drop(SCAFFOLD, strict=False), original)
+
+
+def _too_short(test: Forest, protocol: RolloutProtocol) -> list[str]:
+    """`check` should say so before a look is spent."""
+    long, needed = units_with_starts(test, protocol), protocol.history + protocol.horizon
+    if long >= min(len(np.unique(test.units)), GateSettings().min_units):
+        return []
+    return [f"Only {long} test units have the {needed} frames that a rollout takes, which is too few to judge."]
 
 
 def _answers(own: OwnModels, train: Forest, site: str, protocol: RolloutProtocol, seed: int = 0) -> dict[str, Array]:
