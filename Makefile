@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo docs test test-lowest lint bench
+.PHONY: demo docs test test-slow test-lowest lint bench
 
 demo: $(READY)
 	@$(BIN)/latentcert demo
@@ -13,7 +13,10 @@ docs: $(READY)
 	@echo "The manual: site/index.html"
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # The core alone, with each of its dependencies at the lower bound in pyproject.toml. Tests of an extra are skipped.
 # Old libraries use what their own newer dependencies deprecate, which is no fault of ours.

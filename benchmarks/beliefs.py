@@ -12,17 +12,16 @@ from statistics import median
 import numpy as np
 import torch
 
-from latentcert.execution.chart import response_chart
-from latentcert.execution.evidence import evidence_units, patched
+from latentcert.checks.arrays import Bundle
 from latentcert.execution.fitting import fit, instrument, with_table
 from latentcert.execution.neural.compiler_training import CompilerTraining, beginning, belief_loss, compiler_trainings
-from latentcert.execution.neural.layers import one_thread
-from latentcert.execution.neural.optimiser import AdamW
-from latentcert.execution.parts import evidence_of
-from latentcert.runs.plan import make_plan
-from latentcert.runs.studies import read_study
-from latentcert.schema.bundle import Bundle
-from latentcert.work.scheduler import Scheduler
+from latentcert.execution.neural.executor_training import AdamW
+from latentcert.execution.neural.networks import one_thread
+from latentcert.execution.parts import evidence_of, evidence_units, patched
+from latentcert.execution.readout_chart import response_chart
+from latentcert.run.plan import make_plan
+from latentcert.run.studies import read_study
+from latentcert.workers.scheduler import Scheduler
 
 TARGET_RATIO, TARGET_ERROR = 15, 0.005
 

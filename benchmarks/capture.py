@@ -20,12 +20,11 @@ import transformers
 from transformer_lens.model_bridge import TransformerBridge
 
 from benchmarks.timing import Laps, hardware, print_race
-from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
-from latentcert.builtin.alchemy.wording import ANSWERS
-from latentcert.models.language.checkpoint import Address, Checkpoint
-from latentcert.schema.base import Array
-from latentcert.sources.prompts.model import PromptModel
-from latentcert.work.scheduler import Scheduler
+from latentcert.checks.arrays import Array
+from latentcert.lm.model_files import Address, Checkpoint
+from latentcert.papers.alchemy import ANSWERS, AlchemySettings, alchemy_table
+from latentcert.trajectories.closure.language_model import PromptModel
+from latentcert.workers.scheduler import Scheduler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEPTHS = (3, 13, 23, 30)

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from benchmarks.tall import write_closure, write_continuous, write_substitution
 from benchmarks.timing import hardware, measure, print_table
-from latentcert.runs.cost import expected_seconds
-from latentcert.runs.plan import make_plan
-from latentcert.runs.studies import read_study
-from latentcert.work.scheduler import Scheduler
+from latentcert.run.plan import expected_seconds, make_plan
+from latentcert.run.studies import read_study
+from latentcert.workers.scheduler import Scheduler
 
 _ALL, _FIRST = {"protocol.diagnostics": "all"}, {"method_version": 1}
 # Name → the study's writer or its preset, and changes to it.

@@ -26,13 +26,11 @@ import soundfile
 from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import Laps, hardware, print_table, times
-from latentcert.builtin.haptic.batches import CHECK, EXTRACT, Batch, hash_members, in_batches
-from latentcert.builtin.haptic.grid import MODALITIES, Condition, Scan
-from latentcert.builtin.haptic.members import Member
-from latentcert.builtin.haptic.rig import SUFFIXES, Rig
-from latentcert.builtin.haptic.settings import SignalSettings
-from latentcert.schema.base import Floats
-from latentcert.work.scheduler import Scheduler
+from latentcert.checks.arrays import Floats
+from latentcert.papers.haptic.files import MODALITIES, Condition, Member, Scan
+from latentcert.papers.haptic.scanned import CHECK, EXTRACT, Batch, SignalSettings, hash_members, in_batches
+from latentcert.papers.haptic.synthetic import SUFFIXES, Rig
+from latentcert.workers.scheduler import Scheduler
 
 Files = list[dict[str, Path]]
 PEER = "pandas and SciPy"

@@ -14,9 +14,9 @@ from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import Laps, hardware, print_race
-from latentcert.numerics.ridge import PENALTIES, Rank, Ridge, first_best
-from latentcert.numerics.spectrum import Matrix, Spectrum
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
+from latentcert.checks.ridge import PENALTIES, Rank, Ridge, first_best
+from latentcert.checks.spectrum import Matrix, Spectrum
 
 ACTIONS, TRAIN, DEV, WIDTH = 5, 500, 100, 2560
 RANKS = (1, 4, 16, 64, None)

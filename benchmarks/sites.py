@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import Laps, hardware, print_race
-from latentcert.builtin.alchemy.prompts import AlchemySettings, alchemy_table
-from latentcert.builtin.alchemy.source import AlchemyModel
-from latentcert.work.scheduler import Scheduler
+from latentcert.papers.alchemy import AlchemyModel, AlchemySettings, alchemy_table
+from latentcert.workers.scheduler import Scheduler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCKS, _ROUNDS = 30, 3

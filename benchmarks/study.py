@@ -18,10 +18,10 @@ from threadpoolctl import threadpool_limits
 import latentcert
 from benchmarks.tall import write_closure, write_continuous
 from benchmarks.timing import Laps, hardware, measure, print_table
-from latentcert.audit import audit_run
-from latentcert.closure.sampling import UNBOUNDED
-from latentcert.closure.versions.second import SecondRules
-from latentcert.schema.certificate import CertificateRecord
+from latentcert.audit.run import audit_run
+from latentcert.stored.records import CertificateRecord
+from latentcert.trajectories.closure.rules import SecondRules
+from latentcert.trajectories.closure.settings import UNBOUNDED
 
 Row = list[str]
 _STEPS, _WIDTH, _BLOCK = 120_000, 512, 8_000

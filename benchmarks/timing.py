@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
 
 R = TypeVar("R")
 

@@ -7,7 +7,7 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from benchmarks.timing import print_table
-from latentcert.numerics.inference import binomial_interval
+from latentcert.checks.resampling import binomial_interval
 from tests.families import FAMILIES, MUST_NEVER_PASS_IN_A_SUBSPACE, without_predictor
 from tests.worlds import judge_closure, judge_rollout
 

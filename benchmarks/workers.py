@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.timing import Laps, hardware, print_table
 from latentcert import Certificate, load
-from latentcert.work.threads import thread_limits
+from latentcert.workers.machine import thread_limits
 
 SWEEPS = {
     "Training 2 transformers, 3 checkpoints each": [

@@ -13,7 +13,12 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 # These test an extra throughout. Any other test that needs one says so with `pytest.importorskip`.
 NEEDING = {
     "torch": [f"execution/test_{name}.py" for name in ("certificate", "claims", "networks", "own_executor", "scores")],
-    "transformers": ["models", "sources/prompts", "audit/test_recapture.py"],
+    "transformers": [
+        "lm",
+        "papers/learned/test_training.py",
+        "trajectories/closure/prompts",
+        "audit/test_recapture.py",
+    ],
 }
 collect_ignore = [path for module, paths in NEEDING.items() if not find_spec(module) for path in paths]
 

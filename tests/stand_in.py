@@ -5,9 +5,8 @@ import zlib
 
 import numpy as np
 
-from latentcert.builtin.alchemy.source import AlchemyModel
-from latentcert.builtin.alchemy.wording import CONTAINERS, SCAFFOLDS
-from latentcert.closure.live_model import Reading
+from latentcert.papers.alchemy import CONTAINERS, SCAFFOLDS, AlchemyModel
+from latentcert.trajectories.closure.live_model import Reading
 
 _UNDOING = [re.escape(text).replace(r"\{container\}", r"\w+") for text in SCAFFOLDS.values()]
 

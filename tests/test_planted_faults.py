@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests import sensors, worlds
 from tests.families import cursor_and_goal, joints, wheel
 
@@ -191,7 +191,7 @@ def test_a_planted_fault_is_caught(certificate, fault, tmp_path, monkeypatch):
 
 
 def test_one_test_row_in_a_fit_is_caught(tmp_path, monkeypatch, cli):
-    from latentcert.closure.subspace import ProjectedForest
+    from latentcert.trajectories.closure.subspace import ProjectedForest
 
     data = worlds.carried(*worlds.dihedral(), np.random.default_rng(0), trees=50, width=12, noise=0.15)
     honest = ProjectedForest.at

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests import sensors, worlds
 from tests.report.browser import assert_page_is_sound
 

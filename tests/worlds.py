@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from latentcert.api.drafts import closure_draft, rollout_draft
-from latentcert.builtin.finite.worlds import World, symmetric
-from latentcert.method.judging import claims_of, judge_in_memory
-from latentcert.runs.plan import make_plan
-from latentcert.runs.studies import Draft
-from latentcert.sources.episodes.framing import Framing, Ragged
-from latentcert.work.scheduler import Scheduler
+from latentcert.inputs.episodes.framing import Framing, Ragged
+from latentcert.method import claims_of, judge_in_memory
+from latentcert.papers.worlds import World, symmetric
+from latentcert.run.arguments import closure_draft, rollout_draft
+from latentcert.run.plan import make_plan
+from latentcert.run.studies import Draft
+from latentcert.workers.scheduler import Scheduler
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,20 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from latentcert.api.certificate import Certificate, load
-    from latentcert.api.certify import certify_closure, certify_execution, certify_rollout, certify_substitution
-    from latentcert.api.comparing import compare
-    from latentcert.api.running import run
-    from latentcert.api.scores import score_closure, score_rollout
-    from latentcert.closure.portable import Latents
-    from latentcert.schema.errors import InputError, IntegrityError
-    from latentcert.sources.episodes.datasets import read_episodes
-    from latentcert.sources.episodes.environments import collect_forest
+    from latentcert.api import (
+        certify_closure,
+        certify_execution,
+        certify_rollout,
+        certify_substitution,
+        run,
+        score_closure,
+        score_rollout,
+    )
+    from latentcert.errors import InputError, IntegrityError
+    from latentcert.inputs.episodes.collecting import collect_forest, read_episodes
+    from latentcert.report.certificate import Certificate, load
+    from latentcert.report.comparison import compare
+    from latentcert.stored.maps import Latents
 
 __all__ = [
     "Certificate",
@@ -37,21 +42,21 @@ __all__ = [
 
 # Each is imported on first use, so that `latentcert --help` and the auditor start quickly.
 _HOMES = {
-    "Certificate": "api.certificate",
-    "InputError": "schema.errors",
-    "IntegrityError": "schema.errors",
-    "Latents": "closure.portable",
-    "certify_closure": "api.certify",
-    "certify_execution": "api.certify",
-    "certify_rollout": "api.certify",
-    "certify_substitution": "api.certify",
-    "collect_forest": "sources.episodes.environments",
-    "compare": "api.comparing",
-    "load": "api.certificate",
-    "read_episodes": "sources.episodes.datasets",
-    "run": "api.running",
-    "score_closure": "api.scores",
-    "score_rollout": "api.scores",
+    "Certificate": "report.certificate",
+    "InputError": "errors",
+    "IntegrityError": "errors",
+    "Latents": "stored.maps",
+    "certify_closure": "api",
+    "certify_execution": "api",
+    "certify_rollout": "api",
+    "certify_substitution": "api",
+    "collect_forest": "inputs.episodes.collecting",
+    "compare": "report.comparison",
+    "load": "report.certificate",
+    "read_episodes": "inputs.episodes.collecting",
+    "run": "api",
+    "score_closure": "api",
+    "score_rollout": "api",
 }
 
 

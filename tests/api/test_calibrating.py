@@ -10,11 +10,11 @@ import polars as pl
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
-from latentcert.closure.method import VERSIONS
-from latentcert.method.contract import Null, Power, TrialResult, Trials
-from latentcert.runs.stored import StoredRun
-from latentcert.work.scheduler import Scheduler
+from latentcert.audit.run import audit_run
+from latentcert.method import Null, Power, TrialResult, Trials
+from latentcert.stored.run import StoredRun
+from latentcert.trajectories.closure.method import METHOD
+from latentcert.workers.scheduler import Scheduler
 from tests import families, sensors, worlds
 from tests.small_runs import closure_run, substitution_run
 
@@ -155,7 +155,7 @@ def test_a_method_supplies_its_own_trials(cli, tmp_path, monkeypatch):
         Null("never", "It does not apply.", None, lambda opened: False),
     )
     power = Power("A step.", lambda method, opened, trial, noise: results[noise > 1], lambda *_: ([2.0], 0.5))
-    monkeypatch.setitem(VERSIONS, 2, replace(VERSIONS[2], trials=Trials(nulls, power)))
+    monkeypatch.setattr("latentcert.trajectories.closure.method.METHOD", replace(METHOD, trials=Trials(nulls, power)))
     found = calibrated(cli, run, 4, 1)
     (rate,) = found["nulls"].values()
     assert [rate[count] for count in ("trials", "passes", "undecided", "untestable")] == [4, 1, 1, 1]

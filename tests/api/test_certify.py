@@ -11,7 +11,7 @@ from sklearn.svm import SVR
 
 import latentcert
 from latentcert import InputError, Latents, certify_closure, certify_substitution
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests import sensors, worlds
 
 pytestmark = pytest.mark.usefixtures("no_report")

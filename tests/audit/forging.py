@@ -6,9 +6,9 @@ import json
 import polars as pl
 from safetensors.numpy import load_file, save_file
 
-from latentcert.audit import audit_run
 from latentcert.audit.digests import bundle_digest, json_digest
 from latentcert.audit.folder import Folder
+from latentcert.audit.run import audit_run
 from latentcert.audit.store import read_bundle
 
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests.audit.forging import bundle, caught, edit, rewrite_all
 
 

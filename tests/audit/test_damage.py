@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from latentcert.audit import audit_run
-from latentcert.schema.errors import InputError
+from latentcert.audit.run import audit_run
+from latentcert.errors import InputError
 from tests.audit.forging import bundle, caught, edit, files, ledger, rewrite_manifest, write_ledger
 
 

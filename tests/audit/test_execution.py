@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests.audit.forging import bundle, caught, edit, edit_array, facts, nudge, rewrite_all
 
 

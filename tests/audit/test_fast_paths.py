@@ -15,7 +15,7 @@ from latentcert.audit.execution.networks import Network, rollout
 from latentcert.audit.forest import Walks
 from latentcert.audit.maps import Map
 from latentcert.audit.ridge import Pooled, Ridge, spans
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Bundle
 
 ROWS, WIDTH = 600, 12
 DISCRETE = SimpleNamespace(inputs_of=lambda walks: None)
@@ -23,7 +23,7 @@ DISCRETE = SimpleNamespace(inputs_of=lambda walks: None)
 
 @pytest.fixture(autouse=True)
 def _many_blocks(monkeypatch):
-    monkeypatch.setattr("latentcert.schema.bundle._BLOCK_VALUES", 2**13)
+    monkeypatch.setattr("latentcert.checks.arrays._BLOCK_VALUES", 2**13)
 
 
 def cloud(rng, faintest):

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests.audit.forging import (
     bundle,
     caught,

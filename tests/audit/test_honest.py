@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests.audit.forging import caught, files, rewrite_all, sha256
 from tests.audit.studies import BUILDERS
 

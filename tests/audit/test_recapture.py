@@ -1,8 +1,8 @@
 import polars as pl
 import pytest
 
-from latentcert.audit import audit_run
-from latentcert.schema.errors import InputError
+from latentcert.audit.run import audit_run
+from latentcert.errors import InputError
 from tests.audit.forging import bundle, caught, edit_array, edit_table, rewrite_all
 from tests.tiny_models import save_tiny
 

@@ -6,8 +6,8 @@ import shutil
 import polars as pl
 import pytest
 
-from latentcert.audit import audit_run
-from latentcert.schema.errors import InputError
+from latentcert.audit.run import audit_run
+from latentcert.errors import InputError
 from tests.audit.forging import bundle, caught, edit, edit_table, rewrite_all
 from tests.audit.studies import ask, jars
 

@@ -10,9 +10,9 @@ import polars as pl
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
 from latentcert.audit.findings import Findings
 from latentcert.audit.rollout.coordinates import Frames, check_projection, refit_projection
+from latentcert.audit.run import audit_run
 from tests import families
 from tests.audit.forging import bundle, caught, edit, edit_array, edit_json, edit_table, first, nudge, rewrite_all
 
@@ -374,7 +374,7 @@ def test_whatever_a_bundle_lacks_is_a_fault_that_names_it(fresh, event, subject,
 
 
 def test_wide_frames_are_never_all_in_memory(monkeypatch):
-    monkeypatch.setattr("latentcert.schema.bundle._BLOCK_VALUES", 2**16)
+    monkeypatch.setattr("latentcert.checks.arrays._BLOCK_VALUES", 2**16)
     rng = np.random.default_rng(0)
     site = rng.integers(-9, 9, (300, 4), np.int8) @ rng.integers(-2, 3, (4, 30_000), np.int8)
     found = Findings()

@@ -13,7 +13,7 @@ from latentcert.audit.closure.neighbours import repeat_radius
 from latentcert.audit.execution.method import EXECUTION
 from latentcert.audit.substitution.method import SUBSTITUTION
 from latentcert.audit.verdicts import decide
-from latentcert.schema.claim import Check
+from latentcert.checks.records import Check
 from tests.audit.forging import bundle, caught, edit, facts, rewrite_all
 
 

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests import families
 from tests.audit.forging import bundle, caught, edit, facts, nudge, rewrite_all
 

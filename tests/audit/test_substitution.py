@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from latentcert.audit.substitution.kernel import DECADES, Kernel
 from tests.audit.forging import bundle, caught, edit, edit_array, edit_table, facts, first, nudge, rewrite_all
 

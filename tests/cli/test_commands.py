@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from latentcert.runs.studies import presets
+from latentcert.run.studies import presets
 from tests import worlds
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -44,7 +44,7 @@ def test_an_interrupt_exits_130(cli, data, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("latentcert.runs.pipeline.Pipeline.run", interrupt)
+    monkeypatch.setattr("latentcert.run.pipeline.Pipeline.run", interrupt)
     assert cli("run", data.write(tmp_path), "--out", tmp_path / "run")[0] == 130
 
 

@@ -3,11 +3,11 @@ import os
 import pytest
 
 import latentcert
-from latentcert.method.contract import Opened
-from latentcert.runs.plan import make_plan
-from latentcert.runs.stored import StoredRun
-from latentcert.runs.studies import read_study
-from latentcert.work.scheduler import Scheduler
+from latentcert.method import Opened
+from latentcert.run.plan import make_plan
+from latentcert.run.studies import read_study
+from latentcert.stored.run import StoredRun
+from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks
 
 

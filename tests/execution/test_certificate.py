@@ -9,13 +9,13 @@ import polars as pl
 import pytest
 
 import latentcert
+from latentcert.errors import InputError
 from latentcert.execution.calibration import null_trial
-from latentcert.execution.chart import response_chart
-from latentcert.execution.method import VERSIONS
+from latentcert.execution.method import METHOD
 from latentcert.execution.parts import readouts_of
-from latentcert.runs.stored import StoredRun
-from latentcert.schema.errors import InputError
-from latentcert.work.digests import bundle_digest
+from latentcert.execution.readout_chart import response_chart
+from latentcert.stored.digests import bundle_digest
+from latentcert.stored.run import StoredRun
 from tests.execution import tanks
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -29,7 +29,9 @@ def cached(tank_run, monkeypatch):
 
 @pytest.fixture
 def untrainable(monkeypatch):
-    monkeypatch.setattr("latentcert.execution.neural.optimiser.AdamW.step", lambda *_: pytest.fail("It trained."))
+    monkeypatch.setattr(
+        "latentcert.execution.neural.executor_training.AdamW.step", lambda *_: pytest.fail("It trained.")
+    )
 
 
 def verdicts(certificate):
@@ -160,8 +162,8 @@ def test_the_chart_can_be_taken_away(opened):
 
 def test_null_trials_fail_where_true_evidence_passes(opened):
     unsealed = replace(opened, parts={part: opened.parts[part] for part in ("train", "dev")})
-    assert null_trial(VERSIONS[2], unsealed, 0, permute=False) == "passed"
-    assert [null_trial(VERSIONS[2], unsealed, trial) for trial in range(2)] == ["failed", "failed"]
+    assert null_trial(METHOD, unsealed, 0, permute=False) == "passed"
+    assert [null_trial(METHOD, unsealed, trial) for trial in range(2)] == ["failed", "failed"]
 
 
 def test_calibration_counts_no_trial_that_had_too_few_groups_to_pass(tank_run, tmp_path, cached, cli):

@@ -4,14 +4,13 @@ import numpy as np
 import polars as pl
 import pytest
 
-from latentcert.claims.verdicts import decide
-from latentcert.execution.belief_scores import Scores
+from latentcert.checks.verdicts import decide
+from latentcert.execution.beliefs import SCORES, Scores, donors
 from latentcert.execution.checks import fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
-from latentcert.execution.comparison import SCORES, donors
 from latentcert.execution.method import RULES
 from latentcert.execution.oracle import oracle_checks
 from latentcert.execution.settings import ExecutionGates, ExecutionProtocol
-from latentcert.method.contract import Cell
+from latentcert.method import Cell
 from tests.execution import tanks
 
 CELL = Cell(0, "if-ready", ExecutionProtocol(**tanks.PROTOCOL), ExecutionGates())

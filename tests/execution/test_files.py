@@ -3,10 +3,10 @@ import re
 import polars as pl
 import pytest
 
-from latentcert.runs.plan import make_plan
-from latentcert.runs.studies import read_study
-from latentcert.schema.errors import InputError
-from latentcert.work.scheduler import Scheduler
+from latentcert.errors import InputError
+from latentcert.run.plan import make_plan
+from latentcert.run.studies import read_study
+from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks
 
 MADE = tanks.tables()

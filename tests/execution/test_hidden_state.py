@@ -6,7 +6,7 @@ import pytest
 
 import latentcert
 from examples import hotplates
-from latentcert.execution.words import Script
+from latentcert.execution.parts import Script
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("no_report")

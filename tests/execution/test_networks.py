@@ -5,23 +5,29 @@ import pytest
 import torch
 from scipy.special import expit
 
-from latentcert.execution.chart import response_chart
-from latentcert.execution.evidence import evidence_units, patched
+from latentcert.checks.arrays import Bundle
+from latentcert.errors import InputError
 from latentcert.execution.fitting import fit, instrument, joined
-from latentcert.execution.neural.beliefs import Factor, factor, new_compiler, nodes, posterior
 from latentcert.execution.neural.compiler_training import beginning, belief_loss, compiler_trainings
-from latentcert.execution.neural.executor_training import checkpoints, executor_training
+from latentcert.execution.neural.executor_training import AdamW, checkpoints, executor_training
 from latentcert.execution.neural.frozen import FrozenExecutor
-from latentcert.execution.neural.layers import STATE, gru, new_gru, tensors
-from latentcert.execution.neural.optimiser import AdamW
+from latentcert.execution.neural.networks import (
+    STATE,
+    Factor,
+    factor,
+    gru,
+    new_compiler,
+    new_gru,
+    nodes,
+    posterior,
+    tensors,
+)
 from latentcert.execution.neural.table import table_error, table_executor, tabulate
-from latentcert.execution.parts import evidence_of, script_of
-from latentcert.execution.words import Script
-from latentcert.schema.bundle import Bundle
-from latentcert.schema.errors import InputError
-from latentcert.work.scheduler import Scheduler
+from latentcert.execution.parts import Script, evidence_of, evidence_units, patched, script_of
+from latentcert.execution.readout_chart import response_chart
+from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks
-from tests.models.conftest import device as device
+from tests.lm.conftest import device as device
 
 
 def changed(cell, **protocol):

@@ -3,8 +3,8 @@ import pytest
 
 import latentcert
 from latentcert import compare
-from latentcert.runs.stored import StoredRun
-from latentcert.schema.errors import InputError
+from latentcert.errors import InputError
+from latentcert.stored.run import StoredRun
 from tests.execution import tanks
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -2,17 +2,9 @@
 
 import math
 
-from latentcert.schema.certificate import (
-    CellResult,
-    CertificateRecord,
-    Diagnostic,
-    Dossier,
-    Event,
-    Finding,
-    GateChange,
-)
-from latentcert.schema.claim import Check, Claim, Verdict
-from latentcert.schema.exhibits import Dots, Figure, Gate, Grid, Lines, Series, Table
+from latentcert.checks.exhibits import Dots, Figure, Gate, Grid, Lines, Series, Table
+from latentcert.checks.records import Check, Claim, Verdict
+from latentcert.stored.records import CellResult, CertificateRecord, Diagnostic, Dossier, Event, Finding, GateChange
 
 SUPPORTED, NOT_SUPPORTED, UNTESTABLE, NOT_TESTED = Verdict
 ACTIONS = ["fill_red", "fill_green", "fill_blue", "fill_yellow", "drain"]

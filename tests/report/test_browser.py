@@ -1,8 +1,8 @@
 import pytest
 
+from latentcert.errors import plain
 from latentcert.report.files import report_files
 from latentcert.report.page import exhibit_page
-from latentcert.report.text import plain
 from tests.report import samples
 from tests.report.browser import assert_page_is_sound, blank_page, faults_of
 from tests.small_runs import closure_run

@@ -4,9 +4,8 @@ import re
 
 import pytest
 
-from latentcert.report.latex import table_latex
-from latentcert.report.spreadsheet import table_csv
-from latentcert.schema.exhibits import Table
+from latentcert.checks.exhibits import Table
+from latentcert.report.tables import table_csv, table_latex
 
 
 def table(*rows, columns=("name",)):

@@ -7,12 +7,12 @@ import matplotlib
 import pytest
 from PIL import Image
 
+from latentcert.checks.exhibits import Dots, Grid, Lines, Series
+from latentcert.errors import plain
 from latentcert.report.figures.lettering import width_of, wrap
 from latentcert.report.figures.marks import series_styles
 from latentcert.report.figures.scale import scale_for
 from latentcert.report.figures.svg import draw_panels, figure_svg
-from latentcert.report.text import plain
-from latentcert.schema.exhibits import Dots, Grid, Lines, Series
 from tests.report import samples
 
 XLINK = "{http://www.w3.org/1999/xlink}href"

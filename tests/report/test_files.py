@@ -6,11 +6,11 @@ from xml.etree import ElementTree
 
 import pytest
 
+from latentcert.checks.exhibits import Table
 from latentcert.report.files import report_files
 from latentcert.report.page import exhibit_page
-from latentcert.report.reading import ladder_stop
-from latentcert.schema.certificate import Diagnostic, Finding
-from latentcert.schema.exhibits import Table
+from latentcert.report.text import ladder_stop
+from latentcert.stored.records import Diagnostic, Finding
 from tests.report import samples
 
 BARE = samples.dossier(exhibits=[], diagnostic_exhibits={})

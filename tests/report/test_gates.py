@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import latentcert
-from latentcert.report.gates import gates_figure
+from latentcert.report.exhibits import gates_figure
 from tests import families
 from tests.report import samples
 

@@ -5,10 +5,10 @@ import sys
 import pytest
 from rich.console import Console
 
-from latentcert.numerics.digits import number
+from latentcert.checks.exhibits import Table
+from latentcert.checks.reasons import number
+from latentcert.errors import plain
 from latentcert.report.terminal import SUMMARY_LINES, print_details, print_summary, print_table
-from latentcert.report.text import plain
-from latentcert.schema.exhibits import Table
 from tests.report import samples
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import latentcert
-from latentcert.schema.certificate import CertificateRecord
+from latentcert.stored.records import CertificateRecord
 from tests.stored import scripts
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"

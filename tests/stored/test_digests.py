@@ -47,7 +47,7 @@ def digest_of(start, monkeypatch):
     def stop(plan, *_):
         raise Planned(plan.digest)
 
-    monkeypatch.setattr("latentcert.api.running.run_plan", stop)
+    monkeypatch.setattr("latentcert.api.run_plan", stop)
     with pytest.raises(Planned) as planned:
         start()
     return str(planned.value)

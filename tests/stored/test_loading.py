@@ -5,11 +5,9 @@ import json
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
-from latentcert.runs.registry import find_method, find_source
-from latentcert.runs.studies import read_study
-from latentcert.runs.validation import validated
-from latentcert.schema.study import Study
+from latentcert.audit.run import audit_run
+from latentcert.run.studies import find_method, find_source, read_study
+from latentcert.study import Study, validated
 from tests.stored.cases import FIXTURES, folders
 
 RUNS = [pytest.param(FIXTURES / name, id=name) for name in ("closure", "substitution", "execution")]

@@ -3,7 +3,7 @@
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests.stored import cases
 
 pytestmark = pytest.mark.usefixtures("no_report")

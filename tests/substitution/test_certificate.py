@@ -9,10 +9,10 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 import latentcert
-from latentcert.numerics.charts import Chart
-from latentcert.sources.splits import assign_splits
+from latentcert.checks.spectrum import Chart
+from latentcert.inputs.splits import assign_splits
 from latentcert.substitution.agreement import distance_rows
-from latentcert.substitution.compilers import RIDGES, fit_compiler
+from latentcert.substitution.fitting import RIDGES, fit_compiler
 from tests import sensors
 from tests.sensors import ENTITIES, seen, shared_latent
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 import latentcert
 from latentcert import InputError
-from latentcert.runs.stored import StoredRun
+from latentcert.stored.run import StoredRun
 from tests.sensors import judge, related, sensed, unrelated
 from tests.substitution.test_certificate import SEEDS
 

@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import latentcert
 from latentcert import InputError
-from latentcert.sources.repeats import repeat_share
+from latentcert.inputs.measurements import repeat_share
 from tests.sensors import judge, related, sensed
 from tests.substitution.test_laboratory import FOLDS, PANELS, caveats
 

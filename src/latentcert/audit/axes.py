@@ -4,7 +4,7 @@ import numpy as np
 
 from latentcert.audit.findings import Findings
 from latentcert.audit.tables import close
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 
 def check_standardiser(name: str, values: Floats, arrays: dict[str, Array], here: Findings, flat: float = 0) -> None:

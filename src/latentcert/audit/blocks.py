@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import row_blocks
+from latentcert.checks.arrays import Array, Floats, row_blocks
 
 
 def small_blocks(rows: int, width: int) -> Iterator[slice]:

@@ -11,8 +11,7 @@ from latentcert.audit.folder import Folder
 from latentcert.audit.ledger import Events
 from latentcert.audit.store import read_bundle
 from latentcert.audit.verdicts import Decided, Rule
-from latentcert.schema.base import Json
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Bundle, Json
 
 
 @dataclass(frozen=True)

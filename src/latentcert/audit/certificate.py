@@ -12,9 +12,9 @@ from latentcert.audit.findings import Fault, Findings
 from latentcert.audit.folder import Folder
 from latentcert.audit.frozen import method_version
 from latentcert.audit.verdicts import Decided, weakest
-from latentcert.schema.base import Json
-from latentcert.schema.certificate import CertificateRecord, Diagnostic
-from latentcert.schema.claim import Check, Claim
+from latentcert.checks.arrays import Json
+from latentcert.checks.records import Check, Claim
+from latentcert.stored.records import CertificateRecord, Diagnostic
 
 CERTIFICATE, STATEMENT = "certificate.json", "statement.intoto.json"
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import polars as pl
 
-from latentcert.schema.base import Array
+from latentcert.checks.arrays import Array
 
 Columns = dict[str, Array]
 

@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 import rfc8785
 
-from latentcert.schema.base import Array, Json
-from latentcert.schema.bundle import Bundle, row_blocks
+from latentcert.checks.arrays import Array, Bundle, Json, row_blocks
 
 
 def json_digest(value: Json) -> str:

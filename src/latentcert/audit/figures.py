@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import SupportsFloat
 
 from latentcert.audit.findings import Findings
-from latentcert.schema.base import Json
-from latentcert.schema.claim import Check, Operator, Origin
+from latentcert.checks.arrays import Json
+from latentcert.checks.records import Check, Operator, Origin
 
 _RELATIVE = 1e-9
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from latentcert.schema.base import Record
-from latentcert.schema.errors import InputError
+from latentcert.checks.records import Record
+from latentcert.errors import InputError
 
 _MOST_FAULTS = 200
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from latentcert.audit.findings import Fault, Findings
-from latentcert.schema.base import Json
-from latentcert.schema.errors import InputError
+from latentcert.checks.arrays import Json
+from latentcert.errors import InputError
 
 MANIFEST, SUCCESS = "manifest-sha256.txt", "SUCCESS"
 _SIGNS_OF_A_RUN = ("frozen.json", "ledger.jsonl", MANIFEST)

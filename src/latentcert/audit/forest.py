@@ -10,8 +10,7 @@ import polars as pl
 
 from latentcert.audit.inference import codes, places
 from latentcert.audit.subspace import Subspace
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats
 
 Word = tuple[str, ...]
 CONTINUOUS = "all"

@@ -10,7 +10,7 @@ import torch
 from latentcert.audit.loading import is_encoder, load_model
 from latentcert.audit.taps import Tap, blocks_of, find_tap
 from latentcert.audit.tokens import Tokens
-from latentcert.schema.base import Floats, Json
+from latentcert.checks.arrays import Floats, Json
 
 
 class PlainModel:

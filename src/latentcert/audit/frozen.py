@@ -9,7 +9,7 @@ import numpy as np
 from latentcert.audit.digests import directions_digest, json_digest
 from latentcert.audit.findings import Findings, brief
 from latentcert.audit.folder import Folder
-from latentcert.schema.base import Json
+from latentcert.checks.arrays import Json
 
 FROZEN = "frozen.json"
 

@@ -13,9 +13,8 @@ from latentcert.audit.forest import Forest
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.tables import Slack, settle_table
 from latentcert.audit.verdicts import Decided, Rule, decide
-from latentcert.schema.base import Array
-from latentcert.schema.bundle import Bundle
-from latentcert.schema.claim import Verdict
+from latentcert.checks.arrays import Array, Bundle
+from latentcert.checks.records import Verdict
 
 TEST = "test"
 

@@ -9,8 +9,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.figures import Near
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import row_blocks
+from latentcert.checks.arrays import Array, Floats, row_blocks
 
 _EXACT_UNITS, _MANY_UNITS = 20, 2000
 

@@ -6,7 +6,7 @@ from latentcert.audit.blocks import Tall, norms, take
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Stage
 from latentcert.audit.forest import Walks
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 INFORMATIVE_GATES = {"rounding_ratio": 1.0}
 

@@ -6,7 +6,7 @@ from latentcert.audit.digests import bundle_digest, json_digest
 from latentcert.audit.findings import Fault, Findings
 from latentcert.audit.folder import Folder, parse_json
 from latentcert.audit.store import bundle_files, read_bundle
-from latentcert.schema.base import Json
+from latentcert.checks.arrays import Json
 
 LEDGER = "ledger.jsonl"
 DEVELOPMENT = "development"

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
-from latentcert.schema.errors import InputError
+from latentcert.errors import InputError
 
 
 def is_encoder(config: Any) -> bool:

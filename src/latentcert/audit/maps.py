@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from latentcert.schema.base import Array, Floats, Json
+from latentcert.checks.arrays import Array, Floats, Json
 
 _MOST_GAIN = 10.0
 

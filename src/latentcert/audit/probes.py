@@ -11,7 +11,7 @@ from latentcert.audit.blocks import Tall, norms, rows_of
 from latentcert.audit.figures import Near
 from latentcert.audit.findings import Findings
 from latentcert.audit.ridge import Ridge, Span, behaves_alike, disturbance
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 

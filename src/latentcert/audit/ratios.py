@@ -7,7 +7,7 @@ import numpy as np
 
 from latentcert.audit.figures import Interval, Near, finite
 from latentcert.audit.inference import resamples
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 ROUNDING = 2e-14
 """Of a sum, as a share of the sum of its terms' sizes."""

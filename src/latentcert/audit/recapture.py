@@ -15,8 +15,8 @@ from latentcert.audit.frozen import cell_study
 from latentcert.audit.maps import stored_map
 from latentcert.audit.revisions import revision_of
 from latentcert.audit.subspace import stored_subspace
-from latentcert.schema.base import Floats, Json
-from latentcert.schema.errors import missing_extra
+from latentcert.checks.arrays import Floats, Json
+from latentcert.errors import missing_extra
 
 if TYPE_CHECKING:
     from latentcert.audit.forward import PlainModel

@@ -4,7 +4,7 @@ import re
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.frozen import cell_study
-from latentcert.schema.base import Json
+from latentcert.checks.arrays import Json
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

@@ -10,7 +10,7 @@ import scipy.linalg
 
 from latentcert.audit.blocks import Tall
 from latentcert.audit.findings import Findings
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 Affine = Callable[[Floats], Floats]
 

@@ -25,8 +25,8 @@ from latentcert.audit.recapture import has_model, run_again
 from latentcert.audit.rollout.method import ROLLOUT
 from latentcert.audit.stages import audit_cell
 from latentcert.audit.substitution.method import SUBSTITUTION
-from latentcert.schema.base import Json
-from latentcert.schema.errors import InputError
+from latentcert.checks.arrays import Json
+from latentcert.errors import InputError
 
 _METHODS = {"closure": CLOSURE, "rollout": ROLLOUT, "substitution": SUBSTITUTION, "execution": EXECUTION}
 

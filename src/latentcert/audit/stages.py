@@ -6,8 +6,8 @@ from latentcert.audit.findings import Fault
 from latentcert.audit.frozen import FROZEN
 from latentcert.audit.ledger import DEVELOPMENT, LEDGER
 from latentcert.audit.verdicts import borderline, decide
-from latentcert.schema.base import Json
-from latentcert.schema.claim import Check, Verdict
+from latentcert.checks.arrays import Json
+from latentcert.checks.records import Check, Verdict
 
 
 def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome:

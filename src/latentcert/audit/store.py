@@ -7,8 +7,7 @@ from safetensors.numpy import load_file
 
 from latentcert.audit.findings import Fault
 from latentcert.audit.folder import Folder
-from latentcert.schema.base import Array
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle
 
 
 def bundle_files(folder: Folder, path: str) -> set[str]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentcert.audit.blocks import small_blocks, take
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats
 
 
 @dataclass(frozen=True)

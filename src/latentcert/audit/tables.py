@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.findings import Findings, brief
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 Slack = float | Floats
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from latentcert.schema.errors import InputError
+from latentcert.errors import InputError
 
 _SITE = re.compile(r"h(\d+)(?:\.(mlp|attn)(?:\.(\d+))?)?")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from latentcert.schema.base import Json
+from latentcert.checks.arrays import Json
 
 _DATE = "2025-01-01"
 

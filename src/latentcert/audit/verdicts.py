@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from latentcert.audit.ledger import DEVELOPMENT
-from latentcert.schema.claim import Check, Verdict
+from latentcert.checks.records import Check, Verdict
 
 _WEAKEST_FIRST = (Verdict.NOT_SUPPORTED, Verdict.NOT_TESTED, Verdict.UNTESTABLE, Verdict.SUPPORTED)
 

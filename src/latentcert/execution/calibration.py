@@ -7,20 +7,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import all_pass, any_fail
-from latentcert.execution.belief_scores import Scores
+from latentcert.checks.arrays import Array, Bundle
+from latentcert.checks.check import all_pass, any_fail
+from latentcert.checks.resampling import stable_hash, stream
+from latentcert.errors import InputError
+from latentcert.execution.beliefs import Comparison, Scores
 from latentcert.execution.checks import fusion_checks
-from latentcert.execution.comparison import Comparison
 from latentcert.execution.fitting import fit_compilers
 from latentcert.execution.neural.frozen import FrozenExecutor
-from latentcert.execution.neural.layers import one_thread
+from latentcert.execution.neural.networks import one_thread
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution
-from latentcert.method.contract import Method, TrialResult
-from latentcert.numerics.seeds import stable_hash, stream
-from latentcert.schema.base import Array
-from latentcert.schema.bundle import Bundle
-from latentcert.schema.errors import InputError
+from latentcert.method import Method, TrialResult
 
 _BY_ENTITY = ("observed/", "evidence/")
 _CHOOSING_SHARE = 0.25

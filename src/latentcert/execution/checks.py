@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from latentcert.claims.checks import check, untestable
-from latentcert.claims.controls import beats
-from latentcert.execution.belief_scores import Scores
-from latentcert.numerics.inference import unit_means
-from latentcert.schema.claim import Check
+from latentcert.checks.check import beats, check, untestable
+from latentcert.checks.records import Check
+from latentcert.checks.resampling import unit_means
+from latentcert.execution.beliefs import Scores
 
 NUMBERED = 16
 _NO_PAIR = 'No two of these words are each other\'s reverse. Hold out such a pair, like "A B" and "B A".'

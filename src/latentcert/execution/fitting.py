@@ -6,24 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from latentcert.claims.checks import all_pass
-from latentcert.execution.attributes import fit_probes
-from latentcert.execution.chart import ReadoutChart, response_chart
+from latentcert.checks.arrays import Bundle, Json, prefixed
+from latentcert.checks.check import all_pass
 from latentcert.execution.design import design_checks
-from latentcert.execution.evidence import evidence_units, patched
 from latentcert.execution.neural.compiler_training import KINDS, compiler_trainings, train_compilers
 from latentcert.execution.neural.executor_training import checkpoints, executor_training, units
 from latentcert.execution.neural.frozen import FrozenExecutor
-from latentcert.execution.neural.layers import one_thread
+from latentcert.execution.neural.networks import one_thread
 from latentcert.execution.neural.table import tabulate
-from latentcert.execution.oracle import oracle_checks, oracle_nmse, oracle_rows
-from latentcert.execution.parts import evidence_of, script_of
+from latentcert.execution.oracle import fit_probes, oracle_checks, oracle_nmse, oracle_rows
+from latentcert.execution.parts import evidence_of, evidence_units, patched, script_of
+from latentcert.execution.readout_chart import ReadoutChart, response_chart
 from latentcert.execution.settings import ExecutionCell
-from latentcert.method.contract import Parts
-from latentcert.models.devices import find_device
-from latentcert.schema.base import Json
-from latentcert.schema.bundle import Bundle, prefixed
-from latentcert.work.scheduler import Scheduler
+from latentcert.method import Parts
+from latentcert.workers.devices import find_device
+from latentcert.workers.scheduler import Scheduler
 
 _EXECUTOR = ("readout/", "state/", "action/", "executor/")
 _INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank", "history")

@@ -7,11 +7,11 @@ from typing import Any
 
 import polars as pl
 
-from latentcert.claims.verdicts import DEVELOPMENT, Rule
+from latentcert.checks.verdicts import DEVELOPMENT, Rule
+from latentcert.errors import missing_extra
 from latentcert.execution.settings import ExecutionCell, ExecutionGates, ExecutionProtocol, OpenedExecution
 from latentcert.execution.sweep import summarise
-from latentcert.method.contract import Method, Null, Reads, Trials
-from latentcert.schema.errors import missing_extra
+from latentcert.method import Method, Null, Trials
 
 _ORACLE = ("oracle_execution",)
 RULES = (
@@ -144,7 +144,6 @@ _FIRST = Method(
 _SECOND = replace(
     _FIRST,
     stages={DEVELOPMENT: _with_torch("second:score_development"), "test": _with_torch("second:score_test")},
-    reads=frozenset({Reads.PLAIN_FEATURES, Reads.SHARED_TAILS}),
 )
 
-VERSIONS = {1: _FIRST, 2: _SECOND}
+METHOD = _SECOND

@@ -1,14 +1,99 @@
-"""The dataset of an execution study: one bundle for each of `train`, `dev` and `test`."""
+"""The dataset of an execution study: words, trajectories and evidence, in a bundle for each split."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from latentcert.execution.words import Script
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.spectrum import Standardiser
+
+_SAME_INPUT = 1e-6
+
+
+def adjacencies(word: str) -> list[str]:
+    return [" ".join(pair) for pair in itertools.pairwise(word.split())]
+
+
+def reverse_pairs(words: Sequence[str]) -> list[tuple[str, str]]:
+    """The pairs of words that are each other's reverse, in the order of the list."""
+    return [(a, b) for a, b in itertools.combinations(words, 2) if a.split() == b.split()[::-1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Script:
+    """Some words, as every entity performs them. A *response* is their readouts, end to end and flattened."""
+
+    words: list[str]
+    actions: list[Floats]
+    """For each word, (steps, components)."""
+    scored: list[Array]
+    """For each word, (steps,): whether the observation after that step is in the readout."""
+
+    @cached_property
+    def readouts(self) -> list[int]:
+        return [int(marks.sum()) for marks in self.scored]
+
+    @cached_property
+    def tree(self) -> tuple[list[int], Floats, list[int]]:
+        """The steps, shared prefixes merged: each one's parent (−1 at the start) and action, and the scored ones."""
+        numbers: dict[tuple[int, bytes], int] = {}
+        inputs: list[Floats] = []
+        read = []
+        for actions, marks in zip(self.actions, self.scored, strict=True):
+            step = -1
+            for action, mark in zip(actions, marks[: np.flatnonzero(marks)[-1] + 1], strict=False):
+                step = numbers.setdefault((step, action.tobytes()), len(numbers))
+                if step == len(inputs):
+                    inputs.append(action)
+                if mark:
+                    read.append(step)
+        return [parent for parent, _ in numbers], np.array(inputs), read
+
+    def recent_actions(self, history: int) -> Floats:
+        """(steps of the tree, history, components), the oldest first. Before a word they are zero."""
+        parents, actions, _ = self.tree
+        above, padded = np.array([*parents, -1]), np.vstack([actions, np.zeros(actions.shape[1])])
+        steps = [np.arange(len(parents))]
+        for _ in range(history - 1):
+            steps.insert(0, above[steps[0]])
+        return padded[np.column_stack(steps)]
+
+    def false_order(self) -> str | None:
+        """Why two reversed words would differ even for a device to which order is nothing."""
+        inputs = dict(zip(self.words, self.actions, strict=True))
+        steps = {word: np.flatnonzero(marks) for word, marks in zip(self.words, self.scored, strict=True)}
+        rounding = _SAME_INPUT * max(np.abs(actions).max() for actions in self.actions)
+        for a, b in reverse_pairs(self.words):
+            if np.abs(inputs[a][steps[a]] - inputs[b][steps[b]]).max() > rounding:
+                return (
+                    f'"{a}" and "{b}" have different inputs on their scored steps, so even a device with no memory '
+                    "would show an effect of order. End both with one shared tail, such as a rest, and score only that."
+                )
+            one, other = (np.sort(inputs[word][: steps[word][-1] + 1], axis=0) for word in (a, b))
+            if not np.array_equal(steps[a], steps[b]) or np.abs(one - other).max() > rounding:
+                return (
+                    f'"{a}" and "{b}" differ in the size or the length of their inputs, so even a device that only '
+                    "adds them up would show an effect of order. Give both the same inputs before their shared tail."
+                )
+        return None
+
+    def readout(self, responses: Floats, word: str) -> Floats:
+        """One word's share of some responses (..., width)."""
+        index = self.words.index(word)
+        edges = np.cumsum([0, *self.readouts]) * (responses.shape[-1] // sum(self.readouts))
+        return responses[..., edges[index] : edges[index + 1]]
+
+    def commutators(self, responses: Floats) -> Floats | None:
+        """r(word) − r(its reverse) for every such pair, end to end. None without a pair."""
+        gaps = [self.readout(responses, a) - self.readout(responses, b) for a, b in reverse_pairs(self.words)]
+        return np.concatenate(gaps, axis=-1) if gaps else None
+
 
 ATTRIBUTE = "attribute_"
 
@@ -78,3 +163,46 @@ def classes(rows: Array) -> Array:
     seen: dict[bytes, int] = {}
     # Adding zero turns −0 into 0.
     return np.array([seen.setdefault((row + 0.0).tobytes(), len(seen)) for row in rows], np.int64)
+
+
+Evidence = list[Floats]
+"""For each modality, in sorted order: (entities, patches, patch length × features)."""
+_MOST_PATCHES = 20
+
+
+def evidence_units(measured: Sequence[Floats]) -> dict[str, Array]:
+    """Each step is centred by itself: the course that all entities share would dwarf their differences."""
+    arrays: dict[str, Array] = {}
+    for number, sequences in enumerate(measured):
+        # About the first entity, so that a feature which all entities share becomes exactly zero.
+        mean = sequences[0] + (sequences - sequences[0]).mean(axis=0)
+        arrays |= {f"evidence/{number}/mean": mean, f"evidence/{number}/gain": Standardiser.of(sequences - mean).gain}
+    return arrays
+
+
+def patched(measured: Sequence[Floats], fitted: Bundle) -> Evidence:
+    """Standardised, and cut into at most 20 patches. A GRU's cost lies in its number of steps, not in their width."""
+    evidence = []
+    for number, sequences in enumerate(measured):
+        units, (entities, steps, features) = fitted.under(f"evidence/{number}"), sequences.shape
+        length = math.ceil(steps / _MOST_PATCHES)
+        padded = np.pad((sequences - units["mean"]) * units["gain"], ((0, 0), (-steps % length, 0), (0, 0)))
+        evidence.append(padded.reshape(entities, -1, length * features))
+    return evidence
+
+
+def neighbours(entities: pl.DataFrame, attribute: str) -> list[tuple[int, int]]:
+    """Pairs of rows that agree on every other attribute, and follow one another in this one."""
+    others = classes(attribute_values(entities, [name for name in attribute_names(entities) if name != attribute]))
+    values = attribute_values(entities, [attribute])[:, 0]
+    order = np.lexsort((values, others))
+    return [(a, b) for a, b in pairwise(order) if others[a] == others[b] and values[a] != values[b]]
+
+
+def sensitivities(entities: pl.DataFrame, responses: Floats) -> dict[str, float | None]:
+    """The RMS change in the response between neighbouring levels of each attribute."""
+    return {
+        f"sensitivity.{name}": float(np.sqrt(np.mean([np.square(responses[a] - responses[b]) for a, b in pairs])))
+        for name in attribute_names(entities)
+        if (pairs := neighbours(entities, name))
+    }

@@ -2,24 +2,20 @@
 
 from collections.abc import Sequence
 
-from latentcert.claims.checks import untestable
-from latentcert.claims.findings import Findings
-from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.execution import exhibits
-from latentcert.execution.attributes import attribute_findings
-from latentcert.execution.belief_scores import Scores, belief_metrics
-from latentcert.execution.chart import response_chart
+from latentcert.checks.arrays import Bundle, prefixed, rms
+from latentcert.checks.check import untestable
+from latentcert.checks.findings import Findings
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.execution import figures as exhibits
+from latentcert.execution.beliefs import Comparison, Scores, belief_metrics
 from latentcert.execution.checks import NUMBERED, fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
-from latentcert.execution.comparison import Comparison
 from latentcert.execution.design import design_checks
-from latentcert.execution.neighbours import sensitivities
 from latentcert.execution.neural.frozen import FrozenExecutor
-from latentcert.execution.neural.layers import one_thread
-from latentcert.execution.oracle import oracle_checks, oracle_metrics, oracle_rows
-from latentcert.execution.parts import script_of
+from latentcert.execution.neural.networks import one_thread
+from latentcert.execution.oracle import attribute_findings, oracle_checks, oracle_metrics, oracle_rows
+from latentcert.execution.parts import script_of, sensitivities
+from latentcert.execution.readout_chart import response_chart
 from latentcert.execution.settings import OpenedExecution
-from latentcert.numerics.norms import rms
-from latentcert.schema.bundle import Bundle, prefixed
 
 _BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "off_diagonal")
 _NO_COMPILERS = "No compiler was trained. Set protocol.compiler_updates above 0."

@@ -1,7 +1,7 @@
 """What version 2 adds to each stage: advice on hidden state, and the check for a shared tail."""
 
-from latentcert.claims.checks import advised, any_fail, untestable
-from latentcert.claims.findings import Findings
+from latentcert.checks.check import advised, any_fail, untestable
+from latentcert.checks.findings import Findings
 from latentcert.execution import scoring
 from latentcert.execution.parts import script_of
 from latentcert.execution.settings import OpenedExecution

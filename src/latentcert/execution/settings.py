@@ -1,12 +1,17 @@
 """The `[protocol]` and `[gates]` tables of an execution study."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
-from latentcert.method.contract import Cell, Opened
-from latentcert.schema.base import Since
-from latentcert.schema.study import GateSettings, Positive, ProtocolSettings, Share
+from latentcert.checks.arrays import Bundle, Floats
+from latentcert.checks.check import GateSettings
+from latentcert.checks.records import Positive, Share
+from latentcert.execution.readout_chart import ReadoutChart
+from latentcert.method import Cell, Cost, Opened
+from latentcert.study import ProtocolSettings
 
 HIGHEST_TABLE_RANK = 7
 """Above it, a table of the executor cannot hold the four points an axis that a cubic needs."""
@@ -38,7 +43,7 @@ class ExecutionProtocol(ProtocolSettings):
     """Coordinates of an entity."""
     executor: Literal["step", "program"] = "step"
     """`step` predicts one step at a time; `program` predicts a whole readout from the word's primitives."""
-    history: Annotated[int, Field(ge=1, le=64), Since(2)] = 1
+    history: Annotated[int, Field(ge=1, le=64)] = 1
     """How many of its last observations and actions the step executor sees. Raise it where some state is hidden."""
     executor_updates: Annotated[int, Field(ge=1, le=10**7)] = 30_000
     """The executor's training budget."""
@@ -94,3 +99,59 @@ class ExecutionGates(GateSettings):
 
 ExecutionCell = Cell[ExecutionProtocol, ExecutionGates]
 OpenedExecution = Opened[ExecutionProtocol, ExecutionGates]
+
+
+def execution_cost(protocol: ExecutionProtocol, entities: int, steps: int, modalities: int) -> Cost:
+    """`steps` is the length of all the fitting words together. Compilers are taken to train through a table."""
+    executor = protocol.executor_updates * (
+        5e-4 + 4e-6 * protocol.executor_batch * (protocol.executor_width / 128) ** 2
+    )
+    compilers = protocol.compiler_updates * 1.2e-2 * (3 * modalities + 1) + 7e-3 * steps * bool(
+        protocol.compiler_updates
+    )
+    return Cost(5.0 + executor + compilers, 8e8 + 300.0 * entities * steps, 2e6 + 40.0 * entities * steps)
+
+
+OwnStep = Callable[[Floats, Floats, Floats], Floats]
+"""observation (n, d), action (n, k), theta (n, rank) → the next observation (n, d), in the user's units.
+
+With a history, the first two are (n, history, d) and (n, history, k), the oldest first.
+"""
+
+
+class Transitions(NamedTuple):
+    """One row for each step of each fitting word of each training entity, in the user's units."""
+
+    observation: Floats
+    action: Floats
+    theta: Floats
+    next_observation: Floats
+
+
+def transitions(train: Bundle, chart: ReadoutChart, history: int = 1) -> Transitions:
+    """Rows run over entities, then words, then steps. Before a word, the system rests, with actions of zero."""
+    if history > 1:
+        observed = [_windows(train.arrays[f"observed/{word}"][:, :-1], history, "edge") for word in chart.words]
+        taken = np.concatenate(
+            [_windows(train.arrays[f"actions/{w}"][None], history, "constant")[0] for w in chart.words]
+        )
+        before = np.concatenate(observed, axis=1)
+        return transitions(train, chart)._replace(
+            observation=before.reshape(-1, *before.shape[2:]), action=np.tile(taken, (len(before), 1, 1))
+        )
+    observed = [train.arrays[f"observed/{word}"] for word in chart.words]
+    before, after = (np.concatenate([each[:, cut] for each in observed], axis=1) for cut in (np.s_[:-1], np.s_[1:]))
+    actions = np.concatenate([train.arrays[f"actions/{word}"] for word in chart.words])
+    entities, steps, observables = before.shape
+    return Transitions(
+        before.reshape(-1, observables),
+        np.tile(actions, (entities, 1)),
+        np.repeat(chart.coordinates(train), steps, axis=0),
+        after.reshape(-1, observables),
+    )
+
+
+def _windows(values: Floats, history: int, before: Literal["edge", "constant"]) -> Floats:
+    """(n, steps, width) → (n, steps, history, width)"""
+    padded = np.pad(values, ((0, 0), (history - 1, 0), (0, 0)), before)
+    return np.lib.stride_tricks.sliding_window_view(padded, history, axis=1).swapaxes(2, 3)

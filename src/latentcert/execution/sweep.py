@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import median
 
-from latentcert.execution.exhibits import WORD_SETS, budget_lines
-from latentcert.method.contract import Outcome, Summary
-from latentcert.schema.exhibits import Figure, Panel, Row, Table
+from latentcert.checks.exhibits import Figure, Panel, Row, Table
+from latentcert.execution.figures import WORD_SETS, budget_lines
+from latentcert.method import Outcome, Summary
 
 _AXES = ("protocol.executor", "protocol.executor_updates", "protocol.compiler_updates")
 Curves = dict[str, dict[int, float]]

@@ -2,14 +2,13 @@
 
 from itertools import chain
 
+from latentcert.checks.exhibits import Figure
+from latentcert.errors import plain
 from latentcert.report.exhibits import RunExhibits
 from latentcert.report.figures.svg import figure_svg
-from latentcert.report.latex import table_latex
 from latentcert.report.page import certificate_page, prepare
-from latentcert.report.spreadsheet import table_csv
-from latentcert.report.text import plain
-from latentcert.schema.certificate import CertificateRecord, Dossier
-from latentcert.schema.exhibits import Figure
+from latentcert.report.tables import table_csv, table_latex
+from latentcert.stored.records import CertificateRecord, Dossier
 
 
 def report_files(certificate: CertificateRecord, dossier: Dossier) -> dict[str, str]:

@@ -1,20 +1,25 @@
 """HTML pages: one file each, with no script and nothing fetched."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from latentcert.claims import reasons
-from latentcert.numerics.digits import digits_apart, number
-from latentcert.report import reading, tables, text, wording
+from latentcert.checks import reasons
+from latentcert.checks.exhibits import Exhibit, Figure
+from latentcert.checks.reasons import digits_apart, number
+from latentcert.errors import InputError, plain
+from latentcert.report import tables, text
+from latentcert.report import text as reading
+from latentcert.report import text as wording
 from latentcert.report.exhibits import named_apart
 from latentcert.report.figures.svg import Drawing, draw_panels
-from latentcert.schema.certificate import CertificateRecord, Dossier
-from latentcert.schema.exhibits import Exhibit, Figure
+from latentcert.stored.records import CertificateRecord, Dossier
 
 _SHORT_TABLE = 12
 
@@ -36,7 +41,7 @@ def prepare(exhibits: Iterable[Exhibit]) -> list[Shown]:
 
 
 def _printable(value: object) -> object:
-    return text.plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 @cache
@@ -85,3 +90,26 @@ def exhibit_page(
         exhibits=prepare(named_apart(exhibits, set())),
         links=relative,
     )
+
+
+_OPENING_BYTES = 2**17
+
+
+def require_replaceable(file: Path, what: str, is_ours: Callable[[bytes], bool]) -> None:
+    """Refuse a file that exists, unless `is_ours` knows its opening."""
+    if not os.path.lexists(file):
+        return
+    if file.is_file() and not file.is_symlink():
+        with file.open("rb") as stream:
+            if is_ours(stream.read(_OPENING_BYTES)):
+                return
+    raise InputError(f"{file} exists, and is no {what} that latentcert wrote. Move it, or choose another place.")
+
+
+def require_page_or_nothing(page: Path, title: str) -> None:
+    heading = f'<p class="eyebrow">latentcert</p>\n<h1>{title}</h1>'.encode()
+
+    def is_ours(opening: bytes) -> bool:
+        return opening.startswith(b"<!doctype html>") and heading in opening.replace(b"\r", b"")
+
+    require_replaceable(page, f'page "{title}"', is_ours)

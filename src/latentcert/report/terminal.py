@@ -6,13 +6,22 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from latentcert.numerics.digits import digits_apart, number
-from latentcert.report.reading import deciding_figure, title, top_findings
-from latentcert.report.text import cell_text, numeric_columns, plain
-from latentcert.report.wording import HOLDOUTS, STANDINGS, VERDICTS, event_text
-from latentcert.schema.certificate import CertificateRecord
-from latentcert.schema.claim import Claim, Verdict
-from latentcert.schema.exhibits import Table
+from latentcert.checks.exhibits import Table
+from latentcert.checks.reasons import digits_apart, number
+from latentcert.checks.records import Claim, Verdict
+from latentcert.errors import plain
+from latentcert.report.text import (
+    HOLDOUTS,
+    STANDINGS,
+    VERDICTS,
+    cell_text,
+    deciding_figure,
+    event_text,
+    numeric_columns,
+    title,
+    top_findings,
+)
+from latentcert.stored.records import CertificateRecord
 
 _STYLES = {
     Verdict.SUPPORTED: "bold green",

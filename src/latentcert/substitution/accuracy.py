@@ -8,13 +8,11 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import check, untestable
-from latentcert.claims.controls import beats
-from latentcert.numerics.inference import matching_p, unit_means
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.claim import Check
-from latentcert.substitution.compilers import Branch
-from latentcert.substitution.folds import side_by_side
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.check import beats, check, untestable
+from latentcert.checks.records import Check
+from latentcert.checks.resampling import matching_p, unit_means
+from latentcert.substitution.fitting import Branch, side_by_side
 from latentcert.substitution.settings import SubstitutionCell
 
 _NO_VARIATION = "The measured responses do not differ from the population's. Check the response modality."

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import check
-from latentcert.numerics.inference import bootstrap_interval, unit_means
-from latentcert.schema.base import Floats
-from latentcert.schema.claim import Check
-from latentcert.substitution.compilers import Branch
+from latentcert.checks.arrays import Floats
+from latentcert.checks.check import check
+from latentcert.checks.records import Check
+from latentcert.checks.resampling import bootstrap_interval, unit_means
+from latentcert.substitution.fitting import Branch
 from latentcert.substitution.settings import SubstitutionCell
 
 DISTANCES = ("same", "wrong", "population")

@@ -7,17 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.method.contract import Method, Null, Power, TrialResult, Trials
-from latentcert.method.judging import claims_of, judge_in_memory, matching_noise, trial_result
-from latentcert.numerics.charts import Standardiser
-from latentcert.numerics.seeds import stable_hash, stream
-from latentcert.numerics.spectrum import Matrix, Spectrum
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.errors import InputError
-from latentcert.substitution.folds import fold_fits
-from latentcert.substitution.model import stored_chart
-from latentcert.substitution.pool import Pool
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.resampling import stable_hash, stream
+from latentcert.checks.spectrum import Matrix, Spectrum, Standardiser
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.errors import InputError
+from latentcert.method import (
+    Method,
+    Null,
+    Power,
+    TrialResult,
+    Trials,
+    claims_of,
+    judge_in_memory,
+    matching_noise,
+    trial_result,
+)
+from latentcert.substitution.fitting import fold_fits
+from latentcert.substitution.held import Pool
+from latentcert.substitution.response_chart import stored_chart
 from latentcert.substitution.scoring import STAGES
 from latentcert.substitution.settings import OpenedSubstitution
 

@@ -5,22 +5,17 @@ from collections.abc import Mapping
 import numpy as np
 import scipy.spatial
 
-from latentcert.claims.caveats import borderline
-from latentcert.claims.checks import all_pass
-from latentcert.claims.controls import beats
-from latentcert.claims.findings import Findings
-from latentcert.claims.reasons import worst
-from latentcert.numerics.inference import unit_means
-from latentcert.numerics.seeds import evenly_spaced, stream
-from latentcert.schema.base import Floats
-from latentcert.schema.bundle import Bundle
-from latentcert.schema.claim import Claim, Verdict
-from latentcert.schema.errors import listed
+from latentcert.checks.arrays import Bundle, Floats
+from latentcert.checks.check import all_pass, beats
+from latentcert.checks.findings import Findings
+from latentcert.checks.reasons import borderline, worst
+from latentcert.checks.records import Claim, Verdict
+from latentcert.checks.resampling import evenly_spaced, stream, unit_means
+from latentcert.errors import listed
 from latentcert.substitution.accuracy import Responses, accuracy_checks
 from latentcert.substitution.agreement import agreement_checks
 from latentcert.substitution.fitting import fit
-from latentcert.substitution.held import Fold, Held
-from latentcert.substitution.pool import Pool
+from latentcert.substitution.held import Fold, Held, Pool
 from latentcert.substitution.settings import OpenedSubstitution, SubstitutionCell
 
 _WEAK = 0.90

@@ -8,17 +8,24 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from latentcert.method.contract import Parts
-from latentcert.numerics.spectrum import Matrix, Spectrum
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats, Json, prefixed
+from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.method import OPEN_PARTS, Parts
 from latentcert.substitution.accuracy import Responses
 from latentcert.substitution.agreement import distance_rows
-from latentcert.substitution.compilers import Branch, stored_compiler
-from latentcert.substitution.fitting import branches, evidence, own_coordinates
-from latentcert.substitution.folds import fold_fits, fold_parts, prefix
-from latentcert.substitution.model import Bridge, stored_chart
-from latentcert.substitution.settings import SubstitutionCell
+from latentcert.substitution.fitting import (
+    Branch,
+    branches,
+    evidence,
+    fold_fits,
+    fold_parts,
+    own_coordinates,
+    prefix,
+    some_entities,
+    stored_compiler,
+)
+from latentcert.substitution.response_chart import Bridge, stored_chart
+from latentcert.substitution.settings import OpenedSubstitution, SubstitutionCell
 
 EVIDENCE = {"dev": "dev", "test": "test_evidence"}
 RESPONSES = {"dev": "dev", "test": "test_responses"}
@@ -119,3 +126,59 @@ class Held:
             off = np.square(measured - measured @ frame @ frame.T).sum(axis=1)
             each.append(Responses(held.tables["entities"], decoded, measured @ frame, off))
         return Responses.pooled(each)
+
+
+@dataclass(frozen=True)
+class Pool:
+    entities: pl.DataFrame
+    evidence: dict[str, Floats]
+    responses: Floats
+    """To all queries. Version 1 loads only a `dev` entity's responses to the bridge, so it cannot be in `train`."""
+    bridge: Array
+    facts: dict[str, Json]
+
+    @classmethod
+    def of(cls, opened: OpenedSubstitution) -> Self:
+        protocol, facts = opened.cell.protocol, opened.parts["train"].facts
+        parts = [opened.parts[name] for name in OPEN_PARTS[: 1 if protocol.folds else 2]]
+        bridge = np.array(protocol.in_bridge(facts["queries"]))
+
+        def widened(responses: Floats) -> Floats:
+            if responses.shape[1] == len(bridge):
+                return responses
+            whole = np.full((len(responses), len(bridge), responses.shape[2]), np.nan)
+            whole[:, bridge] = responses
+            return whole
+
+        return cls(
+            pl.concat(part.tables["entities"] for part in parts),
+            {m: np.concatenate([part.arrays[f"evidence/{m}"] for part in parts]) for m in facts["modalities"]},
+            np.concatenate([widened(part.arrays["responses"]) for part in parts]),
+            bridge,
+            facts,
+        )
+
+    @property
+    def groups(self) -> Array:
+        """Each entity's, numbered from 0 in the order of their names."""
+        return self.entities["group"].rank("dense").to_numpy().astype(np.int64) - 1
+
+    def shuffled(self, rng: np.random.Generator) -> Array:
+        return rng.permutation(self.groups.max() + 1)
+
+    def parts(self, train: Array, dev: Array, test: Array) -> Parts:
+        """From each split's groups."""
+        whole = Bundle(
+            prefixed("evidence", self.evidence) | {"responses": self.responses}, {"entities": self.entities}, self.facts
+        )
+        held = replace(whole, arrays=whole.arrays | {"responses": self.responses[:, self.bridge]})
+        chosen = {"train": train, "dev": dev, "test_evidence": test, "test_responses": test}
+        return {
+            name: some_entities(whole if name == "train" else held, np.isin(self.groups, groups))
+            for name, groups in chosen.items()
+        }
+
+    def dealt(self, order: Array, folds: int) -> Parts:
+        """The groups in this order go to the folds in turn."""
+        fold = np.argsort(order)[self.groups] % folds
+        return replace(self, entities=self.entities.with_columns(fold=fold)).parts(order, order, order)

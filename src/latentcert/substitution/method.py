@@ -3,15 +3,20 @@
 from dataclasses import replace
 from functools import partial
 
-from latentcert.claims.verdicts import DEVELOPMENT, Rule
-from latentcert.method.contract import Method, Reads
+from latentcert.checks.verdicts import DEVELOPMENT, Rule
+from latentcert.method import Method
 from latentcert.substitution import second
 from latentcert.substitution.calibration import TRIALS
+from latentcert.substitution.figures import queries
 from latentcert.substitution.fitting import fit
-from latentcert.substitution.live_model import Regressors
 from latentcert.substitution.scoring import STAGES, entity_losses
-from latentcert.substitution.settings import SubstitutionCell, SubstitutionGates, SubstitutionProtocol, as_list
-from latentcert.substitution.worth import queries
+from latentcert.substitution.settings import (
+    Regressors,
+    SubstitutionCell,
+    SubstitutionGates,
+    SubstitutionProtocol,
+    as_list,
+)
 
 RULES = (
     Rule(
@@ -140,7 +145,6 @@ _SECOND = replace(
     },
     diagnostics={"queries": queries},
     cheap=("queries",),
-    reads=frozenset({Reads.SAMPLED_ANSWERS, Reads.PLAIN_FEATURES, Reads.MEASUREMENTS_AS_USED}),
 )
 
-VERSIONS = {1: _FIRST, 2: _SECOND}
+METHOD = _SECOND

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import any_fail, untestable
-from latentcert.claims.findings import Findings
-from latentcert.claims.verdicts import DEVELOPMENT
-from latentcert.numerics.correlation import pearson
-from latentcert.substitution import exhibits
+from latentcert.checks.check import any_fail, untestable
+from latentcert.checks.findings import Findings
+from latentcert.checks.resampling import pearson
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.substitution import figures as exhibits
 from latentcert.substitution.accuracy import accuracy_checks, within_category_checks
 from latentcert.substitution.agreement import agreement_checks, distance_metrics
 from latentcert.substitution.held import Held

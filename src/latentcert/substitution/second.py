@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from latentcert.claims.checks import Interval, advised, all_pass, any_fail
-from latentcert.claims.findings import Findings
-from latentcert.claims.verdicts import Rule, decide
-from latentcert.numerics.answers import same_answers
-from latentcert.numerics.inference import figure_interval
-from latentcert.schema.claim import Check, Verdict
-from latentcert.schema.errors import IntegrityError
-from latentcert.schema.exhibits import Row, Table
-from latentcert.substitution import exhibits, scoring
+from latentcert.checks.arrays import same_answers
+from latentcert.checks.check import Interval, advised, all_pass, any_fail
+from latentcert.checks.exhibits import Row, Table
+from latentcert.checks.findings import Findings
+from latentcert.checks.records import Check, Verdict
+from latentcert.checks.resampling import figure_interval
+from latentcert.checks.verdicts import Rule, decide
+from latentcert.errors import IntegrityError
+from latentcert.substitution import figures as exhibits
+from latentcert.substitution import scoring
 from latentcert.substitution.accuracy import accuracy_checks
 from latentcert.substitution.caveats import add_caveats
 from latentcert.substitution.fitting import branches

@@ -1,12 +1,14 @@
 """The `[protocol]` and `[gates]` tables of a substitution study."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Protocol, Self, runtime_checkable
 
 from pydantic import Field, model_validator
 
-from latentcert.method.contract import Cell, Opened
-from latentcert.schema.base import Since
-from latentcert.schema.study import Count, GateSettings, Positive, ProtocolSettings
+from latentcert.checks.arrays import Floats
+from latentcert.checks.check import GateSettings
+from latentcert.checks.records import Count, Positive
+from latentcert.method import Cell, Opened
+from latentcert.study import ProtocolSettings
 
 Panel = Annotated[list[str], Field(min_length=1)]
 Repeat = Annotated[int, Field(ge=0, le=2**31)]
@@ -24,13 +26,13 @@ class SubstitutionProtocol(ProtocolSettings):
     """The modality whose measurements are the responses. Default: the first one listed."""
     panels: Annotated[list[Panel], Field(min_length=2, max_length=2)] | None = None
     """Two disjoint lists of queries that give the evidence. Default: chosen by the seed, and frozen."""
-    bridge: Annotated[Panel | None, Since(2)] = None
+    bridge: Panel | None = None
     """The queries that are scored. Default: all that are in neither panel."""
     evidence_repeat: Repeats | None = None
     """The repeat that evidence comes from, or a list to average. Default: the first."""
     response_repeat: Repeats | None = None
     """The repeat that responses come from, or a list to average. Default: the second, where there is one."""
-    folds: Annotated[Annotated[int, Field(ge=3, le=100)] | None, Since(2)] = None
+    folds: Annotated[int, Field(ge=3, le=100)] | None = None
     """Cross-fitting: so many folds of groups are each `test` once, so that every entity is tested."""
     basis_rank: Count = 4
     """Coefficients kept of each response."""
@@ -68,3 +70,16 @@ class SubstitutionGates(GateSettings):
 
 SubstitutionCell = Cell[SubstitutionProtocol, SubstitutionGates]
 OpenedSubstitution = Opened[SubstitutionProtocol, SubstitutionGates]
+
+
+@runtime_checkable
+class Regressors(Protocol):
+    """Stand-ins for the kernel ridge compilers of some modalities."""
+
+    def covers(self, modality: str) -> bool: ...
+
+    def description(self) -> str:
+        """For a methods paragraph."""
+
+    def predict(self, modality: str, features: Floats, coordinates: Floats, new: Floats, seed: int) -> Floats:
+        """The coordinates of `new`, by a fit on these training features and coordinates alone."""

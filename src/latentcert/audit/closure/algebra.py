@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from latentcert.audit.forest import Forest
-from latentcert.schema.base import Array, Json
+from latentcert.checks.arrays import Array, Json
 
 
 class Algebra:

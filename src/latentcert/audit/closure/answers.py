@@ -7,7 +7,7 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Stage
 from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest
-from latentcert.schema.claim import Origin
+from latentcert.checks.records import Origin
 
 _BY_DEPTH = ("0_actions", "1_action", "2_actions", "3_or_more_actions")
 

@@ -7,8 +7,8 @@ from scipy.stats import rankdata
 
 from latentcert.audit.cell import Outcome, Summary
 from latentcert.audit.figures import Near, Stage
-from latentcert.schema.base import Json
-from latentcert.schema.claim import Verdict
+from latentcert.checks.arrays import Json
+from latentcert.checks.records import Verdict
 
 _PASSING = ("one_step", "composition", "commutativity", "inverse", "closure")
 _CURVES = {"one_step": "one_step.nrmse", "two_step": "composition.nrmse"}

@@ -16,8 +16,8 @@ from latentcert.audit.forest import Walks, spread_evenly
 from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.last_action import last_action
 from latentcert.audit.verdicts import Decided
-from latentcert.schema.base import Floats
-from latentcert.schema.claim import Verdict
+from latentcert.checks.arrays import Floats
+from latentcert.checks.records import Verdict
 
 _LENGTHS = (3, 4, 6, 8, 12, 16)
 _MISREAD = 0.5

@@ -16,7 +16,7 @@ from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.forest import spread_evenly
 from latentcert.audit.inference import Paired
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _CLAIM = "commutativity"
 

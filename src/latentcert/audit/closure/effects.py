@@ -12,7 +12,7 @@ from latentcert.audit.state.actions import OneHot, Standardised
 from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.overlap import MOST_STARTS, Matching, surprises
 from latentcert.audit.tables import Slack
-from latentcert.schema.base import Array
+from latentcert.checks.arrays import Array
 
 _BY_LENGTH = {1: ("effects", "one_step", "matched"), 2: ("later_effects", "two_step", "matched_later")}
 """The table, and the predictions under the own and the matched action."""

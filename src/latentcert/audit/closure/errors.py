@@ -10,7 +10,7 @@ from latentcert.audit.closure.scales import Scales
 from latentcert.audit.columns import states_in
 from latentcert.audit.figures import finite
 from latentcert.audit.inference import Paired, codes, means_within
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from latentcert.audit.closure.scales import Scales
 from latentcert.audit.forest import Forest, Walks
 from latentcert.audit.informative import displacements
 from latentcert.audit.ridge import first_lowest
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _CANCELLED = 1e-4
 

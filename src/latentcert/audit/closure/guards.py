@@ -20,7 +20,7 @@ from latentcert.audit.state.effect import Contrast, guard_effect
 from latentcert.audit.state.missed import Surprised, missed, taken_widely
 from latentcert.audit.state.overlap import actions_are_free, overlap_figures
 from latentcert.audit.state.variables import scope_of
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _DELAYED = 0.05
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from latentcert.audit.blocks import norms, rows_of, squares, take
 from latentcert.audit.forest import spread_evenly
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import row_blocks
+from latentcert.checks.arrays import Array, Floats, row_blocks
 
 EXACT_SEARCH = 20_000
 _SPOT_CHECKS = 200

@@ -19,7 +19,7 @@ from latentcert.audit.informative import displacements
 from latentcert.audit.maps import Design, Map, stored_map
 from latentcert.audit.ridge import Pooled, Span, behaves_alike, leeway
 from latentcert.audit.tables import close
-from latentcert.schema.base import Array, Floats, Json
+from latentcert.checks.arrays import Array, Floats, Json
 
 _MAPS = "Maps refitted from train, with their selection on dev: {}."
 

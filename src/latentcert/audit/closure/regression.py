@@ -11,7 +11,7 @@ from latentcert.audit.inference import stream
 from latentcert.audit.informative import displacements
 from latentcert.audit.maps import Design, Map
 from latentcert.audit.ridge import Pooled, Ridge, Span, spans
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 
 def design_for(part: Forest, site: Array, walks: Walks, with_state: bool) -> Design | None:

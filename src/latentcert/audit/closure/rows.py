@@ -16,7 +16,7 @@ from latentcert.audit.columns import Columns, as_frame, stacked
 from latentcert.audit.forest import Walks, Word
 from latentcert.audit.held import Held
 from latentcert.audit.tables import Slack
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 Predict = Callable[[Walks, slice], dict[str, Floats]]
 """From walks, and their place in the table, to each contender's endpoints."""

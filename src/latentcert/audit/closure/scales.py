@@ -14,7 +14,7 @@ from latentcert.audit.findings import Findings, brief
 from latentcert.audit.forest import Forest, Walks, joined
 from latentcert.audit.informative import lengths
 from latentcert.audit.ridge import CUT_FACTORS, spans
-from latentcert.schema.base import Array, Floats, Json
+from latentcert.checks.arrays import Array, Floats, Json
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from latentcert.audit.blocks import rows_of, squares
 from latentcert.audit.closure.regression import design_of
 from latentcert.audit.forest import Forest, Walks, joined, spread_evenly
 from latentcert.audit.ridge import spans
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
 
 _PENALTY = 1e-3
 _TIE = 1e-6

@@ -14,7 +14,7 @@ from latentcert.audit.closure.subspaces import Reduced
 from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest, Walks, spread_evenly
 from latentcert.audit.state.readout import Readout, Sample
-from latentcert.schema.base import Json
+from latentcert.checks.arrays import Json
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from latentcert.audit.forest import Forest
 from latentcert.audit.ridge import CUT_FACTORS
 from latentcert.audit.subspace import Subspace, stored_subspace
 from latentcert.audit.tables import close
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
 
 _TOLERANCE = 1e-7
 _MARGIN = 10.0

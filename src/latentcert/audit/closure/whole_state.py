@@ -17,8 +17,8 @@ from latentcert.audit.inference import stream
 from latentcert.audit.probes import Labelled, Probe, score, settle_probe
 from latentcert.audit.ridge import spans
 from latentcert.audit.state.readout import CLAIM, Readout, Sample
-from latentcert.schema.base import Array, Json
-from latentcert.schema.claim import Origin
+from latentcert.checks.arrays import Array, Json
+from latentcert.checks.records import Origin
 
 
 def changes_at_all(train: Forest, steps: Walks) -> bool:

@@ -11,8 +11,7 @@ from latentcert.audit.execution.performance import Performance
 from latentcert.audit.figures import Stage
 from latentcert.audit.probes import Labelled, Probe, score, settle_probe
 from latentcert.audit.ridge import spans
-from latentcert.schema.base import Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Bundle, Floats
 
 Probes = dict[tuple[int, str], Probe]
 """By representation and attribute."""

@@ -9,7 +9,7 @@ from latentcert.audit.execution.design import PREFIX
 from latentcert.audit.execution.networks import Network, patched, program
 from latentcert.audit.execution.performance import Performance, mse
 from latentcert.audit.inference import stream
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 Factor = tuple[Floats, Floats]
 """Each entity's centre and information."""

@@ -9,8 +9,7 @@ import polars as pl
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Stage
-from latentcert.schema.base import Array
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle
 
 PREFIX = "attribute_"
 

@@ -8,8 +8,7 @@ from latentcert.audit.execution.responses import readouts, responses
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.findings import Findings
 from latentcert.audit.tables import close
-from latentcert.schema.base import Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Bundle, Floats
 
 
 def check_fit(cell: Cell, stage: Stage) -> None:

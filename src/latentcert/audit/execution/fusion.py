@@ -6,7 +6,7 @@ import polars as pl
 from latentcert.audit.execution.performance import Performance, ratio
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.inference import Paired, codes
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
 
 
 class Fusion:

@@ -3,8 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats
 
 
 class Network:

@@ -11,7 +11,7 @@ from latentcert.audit.execution.responses import coordinates, execute, responses
 from latentcert.audit.figures import Stage
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.tables import close, settle_table
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
 
 
 def mse(values: Floats) -> Floats:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from latentcert.audit.execution.networks import Network, program, rollout
-from latentcert.schema.base import Floats
-from latentcert.schema.bundle import Bundle, row_blocks
+from latentcert.checks.arrays import Bundle, Floats, row_blocks
 
 
 def readouts(part: Bundle, words: list[str]) -> Floats:

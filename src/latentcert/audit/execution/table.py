@@ -4,7 +4,7 @@ import numpy as np
 
 from latentcert.audit.execution.responses import execute
 from latentcert.audit.figures import Near
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Bundle
 
 
 def table_error(fitted: Bundle, train: Bundle) -> float:

@@ -8,8 +8,8 @@ from latentcert.audit.digests import json_digest
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.inference import stream
 from latentcert.audit.learned.measures import examples, shape, steps
-from latentcert.schema.base import Floats, Json
-from latentcert.schema.claim import Verdict
+from latentcert.checks.arrays import Floats, Json
+from latentcert.checks.records import Verdict
 
 _NEEDED = ("one_step.nrmse", "composition.nrmse", "learned.incoherence", "learned.endpoints")
 _RECIPE = ("batch", "learning_rate", "weight_decay", "supervise", "length")

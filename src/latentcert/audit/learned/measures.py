@@ -11,7 +11,7 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Near, Stage, compare_metrics
 from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest
-from latentcert.schema.base import Array, Floats, Json
+from latentcert.checks.arrays import Array, Floats, Json
 
 _SHAPES = {"tiny": (4, 64, 4), "small": (4, 256, 4), "medium": (8, 512, 8), "large": (12, 768, 12)}
 

@@ -9,7 +9,7 @@ from latentcert.audit.rollout.fit import has_model
 from latentcert.audit.rollout.readings import squared_distances
 from latentcert.audit.rollout.rows import Rows
 from latentcert.audit.rollout.windows import action_codes
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _NAME = "choices"
 _MOST_CHOSEN, _RIVALS = 256, 15

@@ -20,7 +20,7 @@ from latentcert.audit.state.effect import Contrast, guard_effect
 from latentcert.audit.state.missed import MOST_LABELS, Surprised, missed, taken_widely
 from latentcert.audit.state.overlap import actions_are_free, overlap_figures
 from latentcert.audit.state.variables import as_numbers, scope_of
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
 
 AVAILABLE, CHANGE, EFFECT = "state_available", "state_change", "action_effect"
 _STAND_INS = {AVAILABLE: "probe", CHANGE: "change", EFFECT: "effect"}

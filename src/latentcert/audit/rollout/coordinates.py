@@ -8,7 +8,7 @@ from latentcert.audit.blocks import Tall, rows_of, small_blocks, take
 from latentcert.audit.findings import Findings
 from latentcert.audit.forest import spread_evenly
 from latentcert.audit.tables import close
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _WIDEST, _MOST_AXES, _MOST_ROWS = 1024, 512, 2048
 _CUT = 1e-10

@@ -17,7 +17,7 @@ from latentcert.audit.rollout.windows import starts, windows
 from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.readout import Sample
 from latentcert.audit.tables import close
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _PROBES = ("true", "permuted", "reader")
 _MOST_FOR_THE_READER = 500

@@ -17,7 +17,7 @@ from latentcert.audit.ridge import Ridge, behaves_alike, first_lowest, leeway, s
 from latentcert.audit.rollout.coordinates import Frames
 from latentcert.audit.rollout.windows import windows
 from latentcert.audit.state.actions import Coding, OneHot, Standardised
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _DIVERGED = 1e100
 _SHAKE = 1e-13

@@ -7,7 +7,7 @@ import numpy as np
 
 from latentcert.audit.state.readers import Reader
 from latentcert.audit.state.variables import Variable
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _LARGEST = 1e6
 _LOST_LABEL = -2

@@ -19,7 +19,7 @@ from latentcert.audit.rollout.readings import Bounded, possible, read
 from latentcert.audit.rollout.windows import repeats, starts, windows
 from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.overlap import MOST_STARTS, Matching, surprises
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 Table = dict[str, Array | Bounded]
 

@@ -10,7 +10,7 @@ from latentcert.audit.rollout.linear import Rolled
 from latentcert.audit.rollout.readings import Bounded, read_samples, squared_distances, with_lost
 from latentcert.audit.rollout.rows import Rows, Table
 from latentcert.audit.state.by_variable import ByVariable
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _NAME = "steps"
 _MOST_STORED = 16

@@ -7,8 +7,7 @@ import numpy as np
 
 from latentcert.audit.blocks import rows_of
 from latentcert.audit.forest import Forest, Walks, spread_evenly
-from latentcert.schema.base import Array
-from latentcert.schema.bundle import row_blocks
+from latentcert.checks.arrays import Array, row_blocks
 
 MOST_WINDOWS = 50_000
 _MOST_OF_A_TREE = 64

@@ -6,7 +6,7 @@ import numpy as np
 
 from latentcert.audit.forest import Forest
 from latentcert.audit.inference import places
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from latentcert.audit.ridge import spans
 from latentcert.audit.state.readers import Reader, Refit
 from latentcert.audit.state.readout import CLAIM, Readout, Sample
 from latentcert.audit.state.variables import check_variables, gated, scope_of, state_matrix
-from latentcert.schema.base import Array, Floats, Json
-from latentcert.schema.claim import Origin
+from latentcert.checks.arrays import Array, Floats, Json
+from latentcert.checks.records import Origin
 
 
 class ByVariable(Readout):

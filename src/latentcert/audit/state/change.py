@@ -7,7 +7,7 @@ from latentcert.audit.figures import Stage
 from latentcert.audit.inference import Paired
 from latentcert.audit.ratios import ROUNDING, Summed, bounded_ratio
 from latentcert.audit.state.variables import SAME, Variable, scope_of
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _LEAST_LASTING = 0.1
 

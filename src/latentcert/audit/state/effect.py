@@ -8,8 +8,8 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Interval, Stage
 from latentcert.audit.ratios import Summed, bounded_ratio
 from latentcert.audit.state.variables import Variable
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.claim import Operator
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.records import Operator
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Near
 from latentcert.audit.ratios import ROUNDING
 from latentcert.audit.state.variables import Variable, as_numbers
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 MOST_LABELS = 64
 

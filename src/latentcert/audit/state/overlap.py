@@ -14,7 +14,7 @@ from latentcert.audit.ratios import ratio
 from latentcert.audit.ridge import leeway, predictions
 from latentcert.audit.state.variables import Variable, as_numbers
 from latentcert.audit.tables import close
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 MOST_STARTS = 10_000
 _NEIGHBOURS, _MOST_LABELS, _PENALTY = 5, 256, 1e-3

@@ -12,7 +12,7 @@ from latentcert.audit.findings import Findings
 from latentcert.audit.probes import PENALTIES, Probe, discriminant, hits
 from latentcert.audit.ridge import Ridge, Span, behaves_alike, leeway
 from latentcert.audit.state.variables import Variable
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 _CAP = 4.0
 

@@ -12,8 +12,8 @@ from latentcert.audit.columns import Columns
 from latentcert.audit.figures import Stage
 from latentcert.audit.forest import Forest
 from latentcert.audit.probes import Probe, read_points
-from latentcert.schema.base import Array
-from latentcert.schema.claim import Origin
+from latentcert.checks.arrays import Array
+from latentcert.checks.records import Origin
 
 CLAIM = "state_available"
 _COLUMNS = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"}

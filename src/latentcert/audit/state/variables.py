@@ -10,7 +10,7 @@ from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest, Walks
 from latentcert.audit.inference import places
 from latentcert.audit.ratios import ROUNDING, Summed, ratio
-from latentcert.schema.base import Array, Floats, Json
+from latentcert.checks.arrays import Array, Floats, Json
 
 SAME = 1e-12
 """The largest loss between values that do not differ."""

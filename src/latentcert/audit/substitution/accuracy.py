@@ -13,7 +13,7 @@ from latentcert.audit.substitution.fit import Branch
 from latentcert.audit.substitution.folds import Fold, Split
 from latentcert.audit.substitution.parts import RESPONSES
 from latentcert.audit.tables import settle_table
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 
 def squared_error(fold: Fold, branch: Branch) -> Floats:

@@ -13,7 +13,7 @@ from latentcert.audit.ratios import ratio
 from latentcert.audit.substitution.folds import Fold, Split
 from latentcert.audit.substitution.parts import EVIDENCE
 from latentcert.audit.tables import settle_table
-from latentcert.schema.base import Floats
+from latentcert.checks.arrays import Floats
 
 _KINDS = ("same", "wrong", "population")
 

@@ -16,8 +16,8 @@ from latentcert.audit.substitution.folds import Fold, Split
 from latentcert.audit.substitution.parts import bridge
 from latentcert.audit.substitution.stability import stability
 from latentcert.audit.verdicts import Decided
-from latentcert.schema.base import Floats
-from latentcert.schema.claim import Verdict
+from latentcert.checks.arrays import Floats
+from latentcert.checks.records import Verdict
 
 
 def caveats(stage: Stage, cell: Cell, split: Split, claims: Mapping[str, Decided]) -> None:

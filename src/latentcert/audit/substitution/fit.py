@@ -11,8 +11,7 @@ from latentcert.audit.inference import codes
 from latentcert.audit.substitution.kernel import DECADES, Kernel, design
 from latentcert.audit.substitution.parts import bridge
 from latentcert.audit.tables import close
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.inference import codes
 from latentcert.audit.substitution.fit import Branch, Fit, check_fit
 from latentcert.audit.substitution.parts import take
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentcert.schema.base import Array, Floats
+from latentcert.checks.arrays import Array, Floats
 
 DECADES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
 

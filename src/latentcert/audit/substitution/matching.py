@@ -8,8 +8,7 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Near, Stage
 from latentcert.audit.inference import draws_for, stream
 from latentcert.audit.substitution.folds import Split
-from latentcert.schema.base import Floats
-from latentcert.schema.bundle import row_blocks
+from latentcert.checks.arrays import Floats, row_blocks
 
 
 def within_category(stage: Stage, cell: Cell, split: Split) -> None:

@@ -4,8 +4,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.schema.base import Array
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle
 
 EVIDENCE, RESPONSES = "test_evidence", "test_responses"
 

@@ -12,8 +12,7 @@ from latentcert.audit.substitution.fit import Fit
 from latentcert.audit.substitution.folds import Fold, Split, training_rows
 from latentcert.audit.substitution.kernel import DECADES, Kernel
 from latentcert.audit.substitution.parts import on_bridge, take
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.checks.arrays import Array, Bundle, Floats
 
 _TRIALS, _MOST_GROUPS = 20, 1000
 

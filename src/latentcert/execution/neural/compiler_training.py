@@ -9,19 +9,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentcert.execution.evidence import Evidence
-from latentcert.execution.neural.beliefs import HEAD_WIDTH, factor, new_compiler, nodes, standard_nodes
-from latentcert.execution.neural.executors import WordReader, executor_of
-from latentcert.execution.neural.layers import STATE, Weights, gru, new_gru, new_mlp, one_thread, tensor
-from latentcert.execution.neural.optimiser import AdamW
+from latentcert.checks.arrays import Array, Bundle, Floats, prefixed
+from latentcert.checks.resampling import stream
+from latentcert.execution.neural.executor_training import AdamW
+from latentcert.execution.neural.networks import (
+    HEAD_WIDTH,
+    STATE,
+    Weights,
+    WordReader,
+    executor_of,
+    factor,
+    gru,
+    new_compiler,
+    new_gru,
+    new_mlp,
+    nodes,
+    one_thread,
+    standard_nodes,
+    tensor,
+)
 from latentcert.execution.neural.table import table_executor
-from latentcert.execution.parts import classes, script_of
+from latentcert.execution.parts import Evidence, classes, script_of
 from latentcert.execution.settings import ExecutionProtocol
-from latentcert.numerics.seeds import stream
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle, prefixed
-from latentcert.work.digests import bundle_digest
-from latentcert.work.scheduler import Scheduler, Task
+from latentcert.stored.digests import bundle_digest
+from latentcert.workers.scheduler import Scheduler, Task
 
 KINDS = ("full", "diagonal", "point")
 _BATCH, _DIRECT_BATCH = 128, 32

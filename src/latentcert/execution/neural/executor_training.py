@@ -1,10 +1,6 @@
-"""Training the executor, as a chain of cached checkpoints.
+"""Named weights as one flat vector under AdamW, so that an update costs a few operations."""
 
-Nothing in an update depends on the budget: the rate is constant after a warm-up, and the executor is a running
-average of the weights. So every budget of one seed lies on one run, and a larger one resumes a smaller one.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,18 +9,41 @@ import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from latentcert.execution.chart import invertible_standardiser, response_chart
-from latentcert.execution.live_model import transitions
-from latentcert.execution.neural.executors import WordReader
-from latentcert.execution.neural.layers import STATE, Weights, mlp, new_gru, new_mlp, one_thread, tensor
-from latentcert.execution.neural.optimiser import AdamW
+from latentcert.checks.arrays import Array, Bundle, Json, prefixed
+from latentcert.checks.resampling import stream
+from latentcert.execution.neural.networks import STATE, Weights, WordReader, mlp, new_gru, new_mlp, one_thread, tensor
 from latentcert.execution.parts import script_of
-from latentcert.execution.settings import ExecutionProtocol
-from latentcert.numerics.seeds import stream
-from latentcert.schema.base import Array, Json
-from latentcert.schema.bundle import Bundle, prefixed
-from latentcert.work.digests import bundle_digest
-from latentcert.work.scheduler import Scheduler, Task
+from latentcert.execution.readout_chart import invertible_standardiser, response_chart
+from latentcert.execution.settings import ExecutionProtocol, transitions
+from latentcert.stored.digests import bundle_digest
+from latentcert.workers.devices import adam_step
+from latentcert.workers.scheduler import Scheduler, Task
+
+_BETAS = (0.9, 0.999)
+
+
+class AdamW:
+    def __init__(self, weights: Mapping[str, Array], device: str, decay: float = 0.0) -> None:
+        self._shapes = {name: array.shape for name, array in weights.items()}
+        self._sizes = [array.size for array in weights.values()]
+        self._decay = decay
+        self.flat = tensor(np.concatenate([array.ravel() for array in weights.values()]), device).requires_grad_()
+        self.first, self.second = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+
+    def named(self, flat: Tensor) -> dict[str, Tensor]:
+        pieces = torch.split(flat, self._sizes)
+        return {name: piece.view(shape) for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)}
+
+    def arrays(self, flat: Tensor) -> dict[str, Array]:
+        return {name: weight.numpy().copy() for name, weight in self.named(flat.detach().cpu()).items()}
+
+    def step(self, loss: Tensor, update: int, rate: float) -> None:
+        """`update` counts from 1. What is not finite in the gradient is dropped."""
+        (gradient,) = torch.autograd.grad(loss, self.flat)
+        with torch.no_grad():
+            self.flat.mul_(1 - rate * self._decay)
+            adam_step(self.flat, gradient.nan_to_num(0.0, 0.0, 0.0), (self.first, self.second), _BETAS, update, rate)
+
 
 _EARLY_STOPS, _STOP_EVERY = (100, 300, 600, 1_200), 3_000
 _WARM_UP = 100

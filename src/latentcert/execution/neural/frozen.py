@@ -5,15 +5,23 @@ from dataclasses import dataclass, field
 
 import torch
 
-from latentcert.execution.evidence import Evidence
-from latentcert.execution.live_model import OwnStep
-from latentcert.execution.neural.beliefs import Factor, encode, factor, nodes, posterior
+from latentcert.checks.arrays import Array, Bundle, Floats
 from latentcert.execution.neural.compiler_training import direct_responses
-from latentcert.execution.neural.executors import WordReader, executor_of, run
-from latentcert.execution.neural.layers import Weights, tensor, tensors
-from latentcert.execution.words import Script
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
+from latentcert.execution.neural.networks import (
+    Factor,
+    Weights,
+    WordReader,
+    encode,
+    executor_of,
+    factor,
+    nodes,
+    posterior,
+    run,
+    tensor,
+    tensors,
+)
+from latentcert.execution.parts import Evidence, Script
+from latentcert.execution.settings import OwnStep
 
 
 @dataclass(frozen=True)

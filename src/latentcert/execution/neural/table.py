@@ -11,17 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from latentcert.execution.live_model import OwnStep
-from latentcert.execution.neural.beliefs import standard_nodes
-from latentcert.execution.neural.executors import Executor, executor_of, run
-from latentcert.execution.neural.layers import one_thread, tensor
+from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.resampling import stream
+from latentcert.checks.spectrum import Chart
+from latentcert.execution.neural.networks import Executor, executor_of, one_thread, run, standard_nodes, tensor
 from latentcert.execution.parts import script_of
-from latentcert.numerics.charts import Chart
-from latentcert.numerics.seeds import stream
-from latentcert.schema.base import Array, Floats
-from latentcert.schema.bundle import Bundle
-from latentcert.work.digests import array_digest, bundle_digest
-from latentcert.work.scheduler import Scheduler, Task
+from latentcert.execution.settings import OwnStep
+from latentcert.stored.digests import array_digest, bundle_digest
+from latentcert.workers.scheduler import Scheduler, Task
 
 _SIZES, _LEAST_SIZE, _MOST_POINTS = (11, 21, 31), 9, 30_000
 _MARGIN, _JITTER, _SAMPLES = 0.75, 0.25, 256

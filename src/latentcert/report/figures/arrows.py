@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from latentcert.checks.exhibits import Arrows
 from latentcert.report.figures.marks import BLUE
 from latentcert.report.figures.sheet import EDGE, INK, RULE, WIDTH, Key, Sheet, Style
-from latentcert.schema.exhibits import Arrows
 
 _HEIGHT, _MARGIN = 190.0, 1.1
 _TRUE: Style = {"color": INK, "linewidth": 1.0, "marker": "o", "markersize": 4.5, "markerfacecolor": "white"}

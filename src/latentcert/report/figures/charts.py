@@ -2,12 +2,12 @@
 
 import math
 
-from latentcert.numerics.digits import number
+from latentcert.checks.exhibits import Dots, Lines
+from latentcert.checks.reasons import number
 from latentcert.report.figures.lettering import LEADING, width_of, wrap
 from latentcert.report.figures.marks import gate_style, series_styles
 from latentcert.report.figures.scale import Scale, scale_for
 from latentcert.report.figures.sheet import BAND, EDGE, MUTED, RULE, WIDTH, Key, Sheet, Style
-from latentcert.schema.exhibits import Dots, Lines
 
 RIGHT = WIDTH - 12
 _LABEL_ROOM = 118.0

@@ -6,14 +6,14 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import Colormap, ListedColormap, Normalize, to_rgb
 
-from latentcert.numerics.digits import digits_apart, number
+from latentcert.checks.arrays import Floats
+from latentcert.checks.exhibits import Grid
+from latentcert.checks.reasons import digits_apart, number
+from latentcert.checks.records import Verdict
 from latentcert.report.figures import marks
 from latentcert.report.figures.lettering import LEADING, width_of, wrap
 from latentcert.report.figures.sheet import EDGE, INK, MUTED, WIDTH, Key, Sheet
-from latentcert.report.wording import VERDICTS
-from latentcert.schema.base import Floats
-from latentcert.schema.claim import Verdict
-from latentcert.schema.exhibits import Grid
+from latentcert.report.text import VERDICTS
 
 _LABEL_ROOM = 100.0
 _VECTOR_CELLS = 900

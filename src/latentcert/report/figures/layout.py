@@ -7,13 +7,13 @@ from typing import TypeVar
 import matplotlib.style
 from matplotlib.figure import Figure
 
+from latentcert.checks.exhibits import Arrows, Dots, Lines, Margins, Panel
 from latentcert.report.figures.arrows import draw_arrows
 from latentcert.report.figures.charts import draw_dots, draw_lines
 from latentcert.report.figures.grids import draw_grid
 from latentcert.report.figures.lettering import FONT
 from latentcert.report.figures.margins import draw_margins
 from latentcert.report.figures.sheet import WIDTH, Sheet
-from latentcert.schema.exhibits import Arrows, Dots, Lines, Margins, Panel
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from functools import cache
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from latentcert.report.text import plain
+from latentcert.errors import plain
 
 FONT = "DejaVu Sans"
 SIZE = 9.5

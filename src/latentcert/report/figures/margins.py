@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from latentcert.checks.exhibits import ClaimMargins, Margin, Margins
+from latentcert.checks.records import Verdict
 from latentcert.report.figures.lettering import SIZE, width_of, wrap
 from latentcert.report.figures.marks import BLUE, VERMILION
 from latentcert.report.figures.sheet import BAND, EDGE, INK, MUTED, WIDTH, Sheet, Style
-from latentcert.report.wording import VERDICTS
-from latentcert.schema.claim import Verdict
-from latentcert.schema.exhibits import ClaimMargins, Margin, Margins
+from latentcert.report.text import VERDICTS
 
 _SIZE, _ROW, _HEADING = 8.0, 12.0, 16.0
 _LEFT, _RIGHT, _VALUE = 152.0, 238.0, 277.0

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from latentcert.checks.exhibits import Series
 from latentcert.report.figures.sheet import Style
-from latentcert.schema.exhibits import Series
 
 # Okabe and Ito's palette. Its yellow is too faint for a mark on white.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"

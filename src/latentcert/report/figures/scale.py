@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from matplotlib.ticker import MaxNLocator
 
-from latentcert.numerics.digits import number
+from latentcert.checks.reasons import number
 
 _MARGIN = 0.06
 

@@ -9,11 +9,11 @@ from xml.sax.saxutils import escape, quoteattr
 
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 
+from latentcert.checks.exhibits import Figure, Panel
+from latentcert.errors import plain
 from latentcert.report.figures.layout import GAP, draw_figure, in_rows, own_style
 from latentcert.report.figures.lettering import FONT
 from latentcert.report.figures.sheet import WIDTH
-from latentcert.report.text import plain
-from latentcert.schema.exhibits import Figure, Panel
 
 _XLINK = "http://www.w3.org/1999/xlink"
 

@@ -1,0 +1,301 @@
+"""The public functions."""
+
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Unpack, cast
+
+from latentcert.checks.findings import decide_all, measured
+from latentcert.checks.records import Claim, Verdict
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.errors import InputError, suggestion
+from latentcert.method import OPEN_PARTS, Opened
+from latentcert.report.certificate import Certificate, load
+from latentcert.run.arguments import EpisodeOptions, Options, PathLike, closure_draft, draft_of, rollout_draft
+from latentcert.run.plan import make_plan
+from latentcert.run.runner import run_plan
+from latentcert.run.studies import Draft, read_study
+from latentcert.run.versions import plan_and_folder, plan_for
+from latentcert.workers.cache import UNNAMED_RUNS, leased
+from latentcert.workers.cluster import connect
+from latentcert.workers.machine import cache_folder, user_path
+from latentcert.workers.scheduler import Scheduler
+
+
+def run(
+    study: PathLike | Mapping[str, Any],
+    out: PathLike | None = None,
+    *,
+    set: Mapping[str, Any] | None = None,
+    follows: PathLike | None = None,
+    record: bool = True,
+    workers: int = 1,
+    device: str = "cpu",
+    ray: str | None = None,
+    progress: bool = True,
+) -> Certificate:
+    """Freeze, fit, unseal, score and decide a study. Called again with the same `out`, it resumes.
+
+    Args:
+        study: A TOML file, a preset's name, or the same content as a dictionary.
+        out: The run folder. By default, one under `./runs` that is named after the study.
+        set: Dotted keys to change, such as `{"gates.one_step_error": 0.4}`.
+        follows: An earlier run that this one builds on; the standing is then `outcome_aware`.
+        record: Whether to consult and extend the record of opened holdouts.
+        workers: Processes on this machine. Like `device` and `ray`, it never changes the study's identity.
+        device: Where torch computes, such as "cuda".
+        ray: The address of a Ray cluster to work on.
+        progress: Whether to show progress, on standard error.
+    """
+    scheduler = make_scheduler(workers, device, ray, progress)
+    folder, followed = None if out is None else user_path(out), user_path(follows) if follows else None
+    return run_draft(read_study(study, set or {}), folder, followed, record, scheduler)
+
+
+def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None, progress: bool = True) -> Scheduler:
+    if workers < 1:
+        raise InputError(f"workers is {workers}. Give 1 or more.")
+    if not re.fullmatch(r"[a-z]+(:[0-9]+)?", device):
+        raise InputError(f'The device is "{device}". Give one such as cpu, cuda, cuda:1 or mps.')
+    if ray:
+        connect(ray)  # A wrong address is better heard of now than after the data is loaded.
+    return Scheduler(workers, device, ray, progress)
+
+
+def run_draft(
+    draft: Draft,
+    out: Path | None,
+    follows: Path | None,
+    record: bool,
+    scheduler: Scheduler,
+    required: Sequence[str] = (),
+) -> Certificate:
+    """`required` names claims that the study must have, so that a misspelt one costs no look."""
+    from latentcert.report.files import report_files  # Only a run pays for importing matplotlib.
+
+    if out is None:
+        plan, folder = plan_and_folder(draft, scheduler, record, follows is not None)
+    else:
+        plan, folder = plan_for(draft, out, scheduler), out
+    claims = [rule.name for rule in plan.method.rules]
+    for name in (name for name in required if name not in claims):
+        raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
+    with leased(scheduler.cache):
+        run_plan(plan, folder, scheduler, report_files, follows, record)
+    return load(folder)
+
+
+def certify_closure(
+    observations: Any = None,
+    representations: Any = None,
+    *,
+    actions: Any = None,
+    states: Any = None,
+    predictor: Callable[[Any, Any], Any] | None = None,
+    predictions: Any = None,
+    two_step_predictions: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    **options: Unpack[EpisodeOptions],
+) -> Certificate:
+    """Are actions reusable maps on a representation?
+
+    Give a table of `observations` and their `representations` (rows, width), or a dictionary of them by site. Or
+    give trajectories: `representations` (episode, step, width), `actions` (episode, step − 1) and optionally `states`
+    (episode, step); a last axis of components, or a float dtype, makes either numeric. Or give a table of prompts
+    and a `model`: a hub name, a folder, or a loaded Hugging Face model with its `tokenizer`.
+
+    Trajectories may also be lists of episodes, padded with their `lengths`, or flat with each row's `episode`.
+
+    Args:
+        observations: A table with a row for each observation or prompt. Without a table, the trajectories come first.
+        representations: An array, or a dictionary of them by site.
+        actions: With trajectories: labels, or numbers.
+        states: With trajectories: the truth at each frame. Without it, `closure` is UNTESTABLE.
+        predictor: `predictor(h, action)` is judged in place of the fitted maps. It gets a batch `h` (n, width), and
+            either one discrete action or (n, components) numbers. It gets tensors, under `no_grad`, if it is a torch
+            module or the representations are tensors (but for a dictionary or an even list of them), and NumPy arrays
+            otherwise. Put a module in `eval()` mode first.
+        predictions: A predictor's stored outputs, shaped like the representations. They cannot be run in another
+            order, so the order checks, `commutativity` and `inverse` are untestable, and the actions' effect is tested
+            only in part.
+        two_step_predictions: Likewise, each from two frames before.
+        model: A language model, for prompts. Its settings, such as `sites`, go in `source`.
+        tokenizer: That of a loaded model.
+        **options: See [EpisodeOptions][latentcert.run.arguments.EpisodeOptions].
+    """
+    draft = closure_draft(
+        options,
+        observations,
+        representations,
+        actions=actions,
+        states=states,
+        predictor=predictor,
+        predictions=predictions,
+        two_step_predictions=two_step_predictions,
+        model=model,
+        tokenizer=tokenizer,
+    )
+    return _certify(draft, options)
+
+
+def certify_rollout(
+    observations: Any = None,
+    representations: Any = None,
+    *,
+    actions: Any = None,
+    states: Any = None,
+    model: Callable[[Any, Any], Any] | None = None,
+    predictor: Callable[[Any, Any], Any] | None = None,
+    readout: Callable[[Any], Any] | None = None,
+    history: int | None = None,
+    horizon: int | None = None,
+    samples: int | None = None,
+    **options: Unpack[EpisodeOptions],
+) -> Certificate:
+    """For how many steps does a world model move the state as the world does, because of the actions?
+
+    The data is as for `certify_closure`, and latents may have several axes, such as patch tokens. With no `model` or
+    `predictor`, linear dynamics are fitted.
+
+    Args:
+        model: `model(context, actions)` gets `context` (n, history, ...) and `actions` (n, history − 1 + k, ...),
+            those between the context's frames and then the k to come. It returns the next k latents, (n, k, ...).
+            It gets tensors if it is a torch module or the representations are a tensor.
+        predictor: In its place, a Markov `predictor(h, action)`, as for closure.
+        readout: From single latents to states, in place of the linear probe.
+        history: The frames that the model sees; by default 1.
+        horizon: The steps that it predicts; by default 10.
+        samples: For a model with noise of its own, the rollouts to average from each start; by default 1.
+        **options: See [EpisodeOptions][latentcert.run.arguments.EpisodeOptions].
+    """
+    draft = rollout_draft(
+        options,
+        observations,
+        representations,
+        actions=actions,
+        states=states,
+        model=model,
+        predictor=predictor,
+        readout=readout,
+        history=history,
+        horizon=horizon,
+        samples=samples,
+    )
+    return _certify(draft, options)
+
+
+def certify_substitution(
+    modalities: Mapping[str, Any], entities: Any = None, *, compiler: Any = None, **options: Unpack[Options]
+) -> Certificate:
+    """Do two sensors, fitted apart, imply the same responses of an unseen entity?
+
+    Args:
+        modalities: By the sensor's name, a table (`entity`, `query`, optional `repeat`, features) or an array in that
+            order. One that is only evidence may have no query: one embedding for each entity.
+        entities: A table with `entity`, and any of `category`, `group` and `split`.
+        compiler: A scikit-learn regressor or a torch module, or a dictionary of them by modality, in place of kernel
+            ridge.
+        **options: See [Options][latentcert.run.arguments.Options].
+    """
+    compilers = (
+        compiler if isinstance(compiler, Mapping) else {} if compiler is None else dict.fromkeys(modalities, compiler)
+    )
+    named = {"modalities": modalities, "compilers": compilers}
+    return _certify(draft_of("substitution", "files", {"entities": entities}, named, options), options)
+
+
+def certify_execution(
+    trajectories: Any,
+    modalities: Mapping[str, Any],
+    entities: Any = None,
+    *,
+    executor: Any = None,
+    **options: Unpack[Options],
+) -> Certificate:
+    """Does fused evidence predict what happens when familiar actions come in a new order?
+
+    Args:
+        trajectories: A table with `entity`, `word`, `step`, `scored`, the action and what was observed.
+        modalities: By the sensor's name, a table with `entity`, `step` and features.
+        entities: A table with `entity`, and any of `category`, `group`, `split` and `attribute_*`.
+        executor: `executor(observation, action, theta)` gives the next observation, in place of the trained network.
+        **options: See [Options][latentcert.run.arguments.Options]. `protocol` must list `fit_words`, `dev_words` and
+            `test_words`.
+    """
+    inputs = {"trajectories": trajectories, "entities": entities, "executor": executor}
+    return _certify(draft_of("execution", "files", inputs, {"modalities": modalities}, options), options)
+
+
+def _certify(draft: Draft, options: Options) -> Certificate:
+    scheduler = make_scheduler(
+        options.get("workers", 1), options.get("device", "cpu"), options.get("ray"), options.get("progress", True)
+    )
+    out = (
+        options.get("out") or cache_folder() / UNNAMED_RUNS / f"{draft.document['certificate']}-{secrets.token_hex(4)}"
+    )
+    follows = user_path(followed) if (followed := options.get("follows")) else None
+    return run_draft(draft, user_path(out), follows, options.get("record", True), scheduler)
+
+
+_OF_A_RUN = ("out", "follows")
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the claims would be, were `dev` the holdout. It is no certificate, and has no standing.
+
+    Its fits were chosen on `dev`, so it flatters them a little. With the same episodes and `seed`, a later certificate
+    holds out the episodes that no score saw.
+    """
+
+    metrics: dict[str, float]
+    """Under the certificate's names. One that cannot be computed is absent."""
+    claims: dict[str, Claim]
+    """By name; the last is the headline."""
+    notes: list[str]
+    """How the input was understood, and any sign that it was stored otherwise."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """The headline's."""
+        return list(self.claims.values())[-1].verdict
+
+    def __repr__(self) -> str:
+        name, claim = list(self.claims.items())[-1]
+        return f"<Score: on dev, {name} would be {claim.verdict}. {claim.reason}>"
+
+
+def score_closure(observations: Any = None, representations: Any = None, **arguments: Any) -> Score:
+    """Takes the data, model and settings of `certify_closure`. It writes nothing, and never scores a test row."""
+    return _score(closure_draft, observations, representations, arguments)
+
+
+def score_rollout(observations: Any = None, representations: Any = None, **arguments: Any) -> Score:
+    """Takes the data, model and settings of `certify_rollout`. It writes nothing, and never scores a test row."""
+    return _score(rollout_draft, observations, representations, arguments)
+
+
+def _score(draft_of: Callable[..., Draft], observations: Any, representations: Any, arguments: dict[str, Any]) -> Score:
+    for name in (name for name in _OF_A_RUN if arguments.get(name) is not None):
+        raise InputError(f'A score writes nothing, so it takes no "{name}". Leave it out, or certify instead.')
+    inputs = {name: arguments.pop(name) for name in draft_of.__kwdefaults__ or () if name in arguments}
+    options = cast(EpisodeOptions, arguments | {"unseal": "always"})
+    scheduler = make_scheduler(
+        options.get("workers", 1), options.get("device", "cpu"), options.get("ray"), options.get("progress", False)
+    )
+    with TemporaryDirectory() as cache:
+        scheduler = replace(scheduler, cache=Path(cache))
+        plan = make_plan(draft_of(options, observations, representations, **inputs), scheduler)
+        method, planned = plan.method, plan.first_primary
+        parts = {name: planned.source.load(name, scheduler).in_memory() for name in OPEN_PARTS}
+        opened = Opened(planned.cell, parts, method.fit(planned.cell, parts, scheduler), {}, scheduler)
+        development = method.stages[DEVELOPMENT](opened)
+        held = method.rehearsal(replace(opened, earlier={DEVELOPMENT: development})) if method.rehearsal else None
+    if held is None:
+        raise InputError("A score is measured on dev, which has nothing to predict. Put more or longer episodes in it.")
+    claims, notes = decide_all(method.rules, development, held), [*planned.inventory.notes, *development.notes]
+    return Score(measured(development.metrics | held.metrics), claims, notes)

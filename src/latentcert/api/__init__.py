@@ -1,1 +1,0 @@
-"""The few public functions. `latentcert` exports them; nothing else is promised."""

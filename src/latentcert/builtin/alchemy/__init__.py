@@ -1,1 +1,0 @@
-"""Alchemy: containers that are emptied and filled, told as prompts."""

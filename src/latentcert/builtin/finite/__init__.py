@@ -1,1 +1,0 @@
-"""Finite worlds, given by a transition table."""

@@ -1,1 +1,0 @@
-"""Synthetic systems for the execution certificate."""

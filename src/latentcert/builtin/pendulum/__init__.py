@@ -1,1 +1,0 @@
-"""A synthetic pendulum, for the rollout certificate."""

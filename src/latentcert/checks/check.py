@@ -1,0 +1,131 @@
+"""Making a check: one figure against one gate, or a test against a control."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated
+
+from pydantic import Field
+
+from latentcert.checks.arrays import Floats, finite
+from latentcert.checks.records import Check, Form, Operator, Origin, Settings, Share
+from latentcert.checks.resampling import sign_flip_p
+
+Interval = tuple[float, float] | None
+Metrics = dict[str, float | None]
+ChecksAndMetrics = tuple[list[Check], Metrics]
+
+NOT_FINITE = "The figure is not a finite number. Look for constant or extreme values in the data."
+_COMPARE: dict[Operator, Callable[[float, float], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+}
+
+
+def check(
+    name: str,
+    value: float | None,
+    op: Operator,
+    threshold: float | None,
+    *,
+    origin: Origin,
+    measure: str,
+    fails: str,
+    form: Form = "number",
+    advice: str = "",
+    lacks: str = NOT_FINITE,
+    scope: Mapping[str, str] | None = None,
+    prerequisite: bool = False,
+    interval: Interval = None,
+) -> Check:
+    """`value op threshold`. `measure` names the value for a reader.
+
+    `fails` is a sentence, without its stop, that says what failed and where, in the data's own words. `lacks` says
+    what to do where there is no value.
+    """
+    value, threshold = finite(value), finite(threshold)
+    passed = None if value is None or threshold is None else _COMPARE[op](value, threshold)
+    return Check(
+        name=name,
+        scope=dict(scope or {}),
+        origin=origin,
+        value=None if passed is None else value,
+        interval=None if passed is None else interval,
+        op=op,
+        threshold=threshold or 0.0,
+        passed=passed,
+        measure=measure,
+        form=form,
+        note={True: "", False: fails, None: lacks}[passed],
+        advice=advice if passed is False else "",
+        prerequisite=prerequisite,
+    )
+
+
+def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
+    """A check that the data gives no way to compute."""
+    return check(name, None, ">", 0.0, origin=origin, measure="", fails="", lacks=lacks, scope=scope)
+
+
+def advised(checks: Iterable[Check], advice: str) -> list[Check]:
+    """The same checks, with this advice on those that failed."""
+    return [made.model_copy(update={"advice": advice}) if made.passed is False else made for made in checks]
+
+
+def joined(*parts: ChecksAndMetrics) -> ChecksAndMetrics:
+    return [made for checks, _ in parts for made in checks], {n: v for _, metrics in parts for n, v in metrics.items()}
+
+
+def all_pass(checks: Iterable[Check]) -> bool:
+    """A check that could not be computed has not passed."""
+    return all(made.passed for made in checks)
+
+
+def any_fail(checks: Iterable[Check]) -> bool:
+    """Nor has it failed."""
+    return any(made.passed is False for made in checks)
+
+
+class GateSettings(Settings):
+    """The base of every `[gates]` table."""
+
+    alpha: Share = 0.05
+    """The p-value at or under which a control is beaten."""
+    min_units: Annotated[int, Field(ge=2, le=2**40)] = 8
+    """The fewest independent units on which a control can be beaten."""
+
+
+def beats(
+    name: str,
+    advantages: Floats,
+    gates: GateSettings,
+    seed: int,
+    *,
+    origin: Origin,
+    control: str,
+    fails: str,
+    scope: Mapping[str, str] | None = None,
+) -> Check:
+    """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours.
+
+    A large p-value shows no equality, so `fails` should say only that the lead is not shown.
+    """
+    units = len(advantages)
+    about = "".join(f' of "{scope[key]}"' for key in ("action", "modality") if scope and key in scope)
+    too_few = (
+        f"The test{about} against {control} has {units} independent units and needs {gates.min_units}. Hold out more."
+    )
+    return check(
+        name,
+        sign_flip_p(advantages, seed) if units >= gates.min_units else None,
+        "<=",
+        gates.alpha,
+        origin=origin,
+        measure=f"p against {control}",
+        form="p",
+        fails=fails,
+        lacks=NOT_FINITE if units >= gates.min_units else too_few,
+        scope=scope,
+    )

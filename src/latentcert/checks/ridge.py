@@ -1,0 +1,237 @@
+"""Reduced-rank ridge regression, and the linear probes that are built on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from latentcert.checks.arrays import Array, Floats, row_blocks
+from latentcert.checks.spectrum import Matrix, Spectrum
+
+PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+PENALTY_WITHOUT_DEV = 1e-3
+Rank = int | None
+"""None is full rank."""
+
+_TIED_VARIANCE = 1e-9
+TIED_ERROR = 1e-6
+"""A grid's errors come from expanded squares, which keep only half their digits."""
+
+
+@dataclass(frozen=True)
+class Affine:
+    """x ↦ (x − centre) · left · right + bias"""
+
+    centre: Floats
+    left: Floats
+    right: Floats
+    bias: Floats
+
+    def __call__(self, x: Floats) -> Floats:
+        centred = x - self.centre
+        (inputs, rank), outputs = self.left.shape, self.right.shape[1]
+        # One product does, where it is the cheaper and there are rows enough to pay for forming it.
+        direct = centred.ndim == 2 and 2 * len(centred) > outputs and rank * (inputs + outputs) > inputs * outputs
+        mapped = centred @ self.matrix if direct else centred @ self.left @ self.right
+        mapped += self.bias
+        return mapped
+
+    @cached_property
+    def matrix(self) -> Floats:
+        return self.left @ self.right
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Every fit of one set of targets on one spectrum."""
+
+    spectrum: Spectrum
+    cross: Floats
+    bias: Floats
+    _directions: dict[float, tuple[Floats, Floats]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spectrum: Spectrum, targets: Matrix) -> Self:
+        return cls(spectrum, *spectrum.cross(targets))
+
+    @classmethod
+    def pooled(cls, each: Sequence[Self], features: Matrix) -> Self:
+        """Of all their unweighted rows together, from sums of cross-products. No row of `features` is read."""
+        counts = np.array([ridge.spectrum.rows.rows for ridge in each])
+        x, y = np.stack([ridge.spectrum.mean for ridge in each]), np.stack([ridge.bias for ridge in each])
+        mean, bias = Matrix.of(x).mean(counts), Matrix.of(y).mean(counts)
+        between = (x - mean).T * counts
+        gram, cross = between @ (x - mean), between @ (y - bias)
+        for ridge in each:
+            root = ridge.spectrum.axes * np.sqrt(ridge.spectrum.values)
+            gram += root @ root.T
+            cross += ridge.spectrum.axes @ ridge.cross
+        spectrum = Spectrum.of_gram(features, None, mean, gram)
+        return cls(spectrum, spectrum.axes.T @ cross, bias)
+
+    @cached_property
+    def _reached(self) -> tuple[Floats, Floats | None]:
+        """`cross` in the smaller of the two spaces, and the basis of the targets' space in which that is."""
+        if self.cross.shape[0] >= self.cross.shape[1]:
+            return self.cross, None
+        basis, triangle = np.linalg.qr(self.cross.T)
+        return np.ascontiguousarray(triangle.T), basis
+
+    def _shrinkage(self, penalty: float) -> Floats:
+        return 1.0 / (self.spectrum.values + penalty * self.spectrum.scale)
+
+    def _leading(self, penalty: float, most: int) -> tuple[Floats, Floats]:
+        """The fitted values' leading variances, and their directions in the basis of `_reached`."""
+        count = most + 1
+        # The directions that a grid has found serve the fit of any of its ranks.
+        if penalty not in self._directions or len(self._directions[penalty][0]) < count:
+            fitted = (np.sqrt(self.spectrum.values) * self._shrinkage(penalty))[:, None] * self._reached[0]
+            size = fitted.shape[1]
+            if size <= 4 * count:
+                variances, vectors = np.linalg.eigh(fitted.T @ fitted)
+            else:
+                variances, vectors = scipy.linalg.eigh(
+                    fitted.T @ fitted, subset_by_index=(size - count, size - 1), check_finite=False, overwrite_a=True
+                )
+            leading = np.ascontiguousarray(vectors[:, ::-1][:, :count])
+            self._directions[penalty] = np.maximum(variances[::-1][:count], 0.0), leading
+        return self._directions[penalty]
+
+    def _is_full(self, rank: Rank) -> bool:
+        return rank is None or rank >= min(self.cross.shape)
+
+    def fit(self, penalty: float, rank: Rank = None) -> Affine:
+        spectrum = self.spectrum
+        shrinkage = self._shrinkage(penalty)[:, None]
+        if rank is None or self._is_full(rank):
+            return Affine(spectrum.mean, spectrum.axes, shrinkage * self.cross, self.bias)
+        (variances, directions), (cross, basis) = self._leading(penalty, rank), self._reached
+        directions = directions[:, : _clean_cut(variances, rank)]
+        right = np.ascontiguousarray((directions if basis is None else basis @ directions).T)
+        return Affine(spectrum.mean, spectrum.axes @ (shrinkage * (cross @ directions)), right, self.bias)
+
+    def squared_errors(
+        self, features: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
+    ) -> Floats:
+        """‖fit(x) − y‖² for every penalty, rank and row, without forming any fit. → (penalties, ranks, rows)"""
+        coordinates, residual = (features - self.spectrum.mean) @ self.spectrum.axes, targets - self.bias
+        base = np.einsum("ij,ij->i", residual, residual)
+        reduced = [rank for rank in ranks if rank is not None and not self._is_full(rank)]
+        errors = np.empty((len(penalties), len(ranks), len(features)))
+        if not reduced and self.cross.shape[0] < self.cross.shape[1]:
+            # No direction is wanted, so inner products do, at a fraction of the cost of a basis.
+            gram, twice = self.cross @ self.cross.T, 2 * residual @ self.cross.T
+            for row, penalty in zip(errors, penalties, strict=True):
+                weighted = coordinates * self._shrinkage(penalty)
+                row[:] = base + np.einsum("ij,ij->i", weighted, weighted @ gram - twice)
+            return np.maximum(errors, 0.0)
+        cross, basis = self._reached
+        twice = 2 * (residual if basis is None else residual @ basis)
+        for row, penalty in zip(errors, penalties, strict=True):
+            predicted = (coordinates * self._shrinkage(penalty)) @ cross
+            row[:] = base + np.einsum("ij,ij->i", predicted, predicted - twice)
+            if reduced:
+                variances, directions = self._leading(penalty, max(reduced))
+                along = predicted @ directions
+                gains = along * (along - twice @ directions)
+                for rank in reduced:
+                    row[list(ranks).index(rank)] = base + gains[:, : _clean_cut(variances, rank)].sum(axis=1)
+        return np.maximum(errors, 0.0)
+
+
+def first_best(errors: Floats) -> tuple[int, ...]:
+    """The index of the lowest error. Errors within 1e-6 of it tie, and the first of a tie wins."""
+    flat = int(np.argmax(errors.ravel() <= errors.min() + TIED_ERROR))
+    return tuple(int(i) for i in np.unravel_index(flat, errors.shape))
+
+
+def _clean_cut(variances: Floats, rank: int) -> int:
+    """The largest count up to `rank` that splits no tie, since half a tie would depend on row order."""
+    while rank and variances[rank - 1] - variances[rank] <= _TIED_VARIANCE * variances[0]:
+        rank -= 1
+    return rank
+
+
+@dataclass(frozen=True)
+class Probe:
+    """h ↦ (h − centre) · weights + bias: the state's numbers, or a score for each label."""
+
+    centre: Floats
+    weights: Floats
+    bias: Floats
+    labels: Array | None
+    """The label of each score; None for numeric states."""
+
+    def __call__(self, h: Floats) -> Array:
+        if self.labels is None:
+            return self._scores(h)
+        best = np.empty(len(h), np.int64)
+        for block in row_blocks(len(h), len(self.labels)):
+            best[block] = self._scores(h[block]).argmax(axis=1)
+        return self.labels[best]
+
+    def _scores(self, h: Floats) -> Floats:
+        scores = (h - self.centre) @ self.weights
+        scores += self.bias
+        return scores
+
+
+def probe_score(read: Array, truth: Array) -> float | None:
+    """Accuracy for labels (n,); for numbers (n, k), R² averaged over the columns that vary."""
+    if not len(truth):
+        return None
+    if truth.ndim == 1:
+        return float(np.mean(read == truth))
+    varies = np.ptp(truth, axis=0) > 0
+    if not varies.any():
+        return None
+    return float(np.mean(1 - np.square(read - truth).mean(axis=0)[varies] / truth.var(axis=0)[varies]))
+
+
+def fit_probe(spectrum: Spectrum, truth: Array, dev: Matrix, dev_truth: Array) -> tuple[Probe, float]:
+    """The probe with the best `dev` score, and its penalty. Of a tie, the most regularised."""
+    at = discriminants(spectrum, truth) if truth.ndim == 1 else regressions(spectrum, truth)
+    if probe_score(dev_truth, dev_truth) is None:
+        return at(PENALTY_WITHOUT_DEV), PENALTY_WITHOUT_DEV
+    penalties = PENALTIES[::-1]
+    probes = [at(penalty) for penalty in penalties]
+    blocks = [[probe(rows) for probe in probes] for rows in map(dev.read, dev.slices())]
+    scores = [probe_score(np.concatenate(read), dev_truth) for read in zip(*blocks, strict=True)]
+    (best,) = first_best(-np.array(scores, np.float64))
+    return probes[best], penalties[best]
+
+
+def regressions(spectrum: Spectrum, truth: Floats) -> Callable[[float], Probe]:
+    """The probe of numbers (n, k) at any penalty."""
+    ridge = Ridge.of(spectrum, Matrix.of(truth))
+
+    def at(penalty: float) -> Probe:
+        fit: Affine = ridge.fit(penalty)
+        return Probe(fit.centre, fit.matrix, fit.bias, None)
+
+    return at
+
+
+def discriminants(spectrum: Spectrum, truth: Array) -> Callable[[float], Probe]:
+    """The probe of labels (n,) at any penalty."""
+    labels, index = np.unique(truth, return_inverse=True)
+    counts = np.bincount(index)
+    sums = np.zeros((len(labels), spectrum.rows.width))
+    for block in spectrum.rows.slices():
+        size = block.stop - block.start
+        member = scipy.sparse.csr_array((np.ones(size), (index[block], np.arange(size))), (len(labels), size))
+        sums += member @ (spectrum.rows.read(block) - spectrum.mean)
+    means = sums / counts[:, None] @ spectrum.axes
+    within, rotation = np.linalg.eigh(np.diag(spectrum.values) - means.T * counts @ means)
+    rotated = means @ rotation
+
+    def at(penalty: float) -> Probe:
+        whitened = rotated / (np.maximum(within, 0.0) + penalty * spectrum.scale)
+        bias = -0.5 * np.einsum("ij,ij->i", whitened, rotated)
+        return Probe(spectrum.mean, spectrum.axes @ (rotation @ whitened.T), bias, labels)
+
+    return at

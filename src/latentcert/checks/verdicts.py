@@ -1,0 +1,129 @@
+"""The verdict rules. Claims are declared as data, and decided here alone."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from latentcert.checks.reasons import failure_and_advice
+from latentcert.checks.records import Check, Claim, Verdict
+
+DEVELOPMENT = "development"
+_WORST_FIRST = (Verdict.NOT_SUPPORTED, Verdict.NOT_TESTED, Verdict.UNTESTABLE, Verdict.SUPPORTED)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The declaration of a claim."""
+
+    name: str
+    question: str
+    holds: str
+    """The reason given when it is SUPPORTED."""
+    stage: str
+    """`DEVELOPMENT`, or the sealed part that it needs."""
+    requires: tuple[str, ...] = ()
+    """Prerequisites other than the development claims, which every later claim requires."""
+    parts: tuple[str, ...] = ()
+    """For a headline, the claims that it joins."""
+
+
+@dataclass(frozen=True)
+class _Decision:
+    verdict: Verdict
+    cause: str
+    advice: str = ""
+
+    @property
+    def reason(self) -> str:
+        return f"{self.cause} {self.advice}".strip()
+
+
+def weakest(verdicts: Iterable[Verdict]) -> Verdict:
+    """How parts and replicates combine."""
+    return min(verdicts, key=_WORST_FIRST.index)
+
+
+def decide(
+    rules: Sequence[Rule], checks: Mapping[str, Sequence[Check]], stages: Collection[str], remarks: Mapping[str, str]
+) -> dict[str, Claim]:
+    """Every claim, given the checks made so far, the stages reached, and a remark to add to any reason."""
+    development = [rule.name for rule in rules if rule.stage == DEVELOPMENT]
+    ours: dict[str, _Decision] = {}
+    papers: dict[str, _Decision] = {}
+    claims = {}
+    for rule in sorted(rules, key=lambda rule: rule.stage != DEVELOPMENT):
+        requires = [*([] if rule.stage == DEVELOPMENT else development), *rule.requires]
+        made = list(checks.get(rule.name, ()))
+        decision = ours[rule.name] = _judge(rule, requires, made, ours, stages)
+
+        # A claim that is wholly ours does not exist for the papers, so it blocks nothing there.
+        stated = [name for name in requires if not _wholly_ours(checks.get(name, ()))]
+        theirs = made if _wholly_ours(made) else [c for c in made if c.origin == "paper"]
+        papers[rule.name] = _judge(rule, stated, theirs, papers, stages)
+
+        remark = remarks.get(rule.name, "") if decision.verdict != Verdict.NOT_TESTED else ""
+        claims[rule.name] = Claim(
+            verdict=decision.verdict,
+            reason=f"{decision.reason} {remark}".strip(),
+            question=rule.question,
+            requires=requires,
+            parts=list(rule.parts),
+            checks=made,
+            paper_verdict=papers[rule.name].verdict,
+        )
+    return {rule.name: claims[rule.name] for rule in rules}
+
+
+def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
+    """One claim over several labelled cells: the weakest of them."""
+    if len(cells) == 1:
+        return cells[0][1]
+    verdict = weakest(claim.verdict for _, claim in cells)
+    alike = [(label, claim) for label, claim in cells if claim.verdict == verdict]
+    label, example = alike[0]
+    where = f"In all {len(cells)} cells" if len(alike) == len(cells) else f"In {len(alike)} of {len(cells)} cells"
+    if verdict != Verdict.SUPPORTED or any(claim.reason != example.reason for _, claim in alike):
+        where += f", such as {label}"
+    return example.model_copy(
+        update={
+            "reason": f"{where}: {example.reason}",
+            "paper_verdict": weakest(claim.paper_verdict for _, claim in cells),
+            "checks": [
+                made.model_copy(update={"scope": {"cell": name, **made.scope}})
+                for name, claim in cells
+                for made in claim.checks
+            ],
+        }
+    )
+
+
+def _wholly_ours(checks: Sequence[Check]) -> bool:
+    return bool(checks) and all(made.origin == "ours" for made in checks)
+
+
+def _judge(
+    rule: Rule,
+    requires: Sequence[str],
+    checks: Sequence[Check],
+    decided: Mapping[str, _Decision],
+    stages: Collection[str],
+) -> _Decision:
+    for name in requires:
+        if (required := decided[name]).verdict != Verdict.SUPPORTED:
+            blocked = f'It needs the claim "{name}", which is {required.verdict.replace("_", " ").lower()}.'
+            return _Decision(Verdict.NOT_TESTED, f"{blocked} {required.reason}" if rule.parts else blocked)
+    if rule.stage not in stages:
+        return _Decision(Verdict.NOT_TESTED, 'Its test rows stayed sealed. Set unseal = "if-ready" to open them.')
+    if rule.parts:
+        verdict = weakest(decided[name].verdict for name in rule.parts)
+        if verdict == Verdict.SUPPORTED:
+            return _Decision(verdict, rule.holds)
+        culprits = [decided[name] for name in rule.parts if decided[name].verdict == verdict]
+        return _Decision(verdict, " ".join(dict.fromkeys(each.cause for each in culprits)), culprits[0].advice)
+    if failed := [made for made in checks if made.passed is False]:
+        verdict = Verdict.NOT_TESTED if any(made.prerequisite for made in failed) else Verdict.NOT_SUPPORTED
+        return _Decision(verdict, *failure_and_advice(checks))
+    if lacking := [made for made in checks if made.passed is None]:
+        return _Decision(Verdict.UNTESTABLE, lacking[0].note)
+    if not checks:
+        return _Decision(Verdict.UNTESTABLE, "The data gives nothing to check.")
+    return _Decision(Verdict.SUPPORTED, rule.holds)

@@ -1,1 +1,0 @@
-"""What a stage finds, and the verdicts that follow from it."""

@@ -1,1 +1,0 @@
-"""What the certificates of trajectories share: the state, its reader, and the checks of change, effect and overlap."""

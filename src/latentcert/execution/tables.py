@@ -1,0 +1,195 @@
+"""The tables of an execution study: trajectories by entity, word and step, and evidence by entity and step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Bundle, Floats, Json
+from latentcert.errors import InputError, listed, suggestion
+from latentcert.execution.parts import script_of
+from latentcert.inputs.measurements import feature_columns, passed_over
+from latentcert.inputs.tables.table import Table, read_table
+from latentcert.method import SPLITS, Parts
+
+_KEYS = ("entity", "word", "step", "scored")
+_SAME_ACTION = 1e-6
+
+
+def _runs(table: Table, keys: Mapping[str, pl.Series], steps: Array) -> dict[tuple[str, ...], Array]:
+    """For each combination of the keys, its rows in the order of their steps."""
+    frame = pl.DataFrame({**keys, "step": steps}).with_row_index("row").sort(*keys, "step", "row")
+    rows = frame["row"].to_numpy().astype(np.int64)
+    begins = frame.select(pl.any_horizontal(pl.col(key).ne_missing(pl.col(key).shift()) for key in keys)).to_series()
+    if len(again := np.flatnonzero(~begins.to_numpy()[1:] & (np.diff(steps[rows]) == 0))):
+        row = int(rows[again + 1].min())
+        what = ", ".join(f'{key} "{values[row]}"' for key, values in keys.items())
+        raise InputError(f"{table.place(row)}: {what} has step {steps[row]} twice. Keep one row.")
+    names = frame.filter(begins).select(*keys).rows()
+    return dict(zip(names, np.split(rows, np.flatnonzero(begins.to_numpy())[1:]), strict=True))
+
+
+def _features(table: Table, keys: Sequence[str]) -> list[str]:
+    """True attributes are passed over, since among the features they would hand a model the answer."""
+    return feature_columns(table, [*keys, *table.starting("attribute_")])
+
+
+@dataclass(frozen=True)
+class Trajectories:
+    table: Table
+    observables: list[str]
+    action_names: list[str]
+    runs: dict[tuple[str, ...], Array]
+    """(entity, word) → its rows, from step 0."""
+    observations: Floats
+    actions: Floats
+    scored: Array
+
+    @classmethod
+    def read(cls, origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Self:
+        table = read_table(origin, name, expected=(*_KEYS, "action", "action_*"), columns=columns, encoding=encoding)
+        table.require(*_KEYS)
+        plain = ["action"] if table.has("action") and table.is_numeric("action") else []
+        if not (action_names := table.starting("action_") or plain):
+            raise InputError(
+                f'{name} has no action column. Give the input that led to each step in "action_*" columns.'
+            )
+        observables = _features(table, [*_KEYS, *action_names])
+        steps, actions = table.integers("step"), table.numbers(action_names, finite=False)
+        if len(empty := np.argwhere(np.isnan(actions) & (steps != 0)[:, None])):
+            raise InputError(
+                f'{table.place(empty[0, 0])}: the column "{action_names[empty[0, 1]]}" is empty or not finite. '
+                "Only step 0 may lack an action: write 0 for no input."
+            )
+        words = table.text("word", required=True).str.replace_all(r"\s+", " ")
+        runs = _runs(table, {"entity": table.text("entity", required=True), "word": words}, steps)
+        for (entity, word), rows in runs.items():
+            if len(wrong := np.flatnonzero(steps[rows] != np.arange(len(rows)))):
+                raise InputError(
+                    f'{table.place(rows[wrong[0]])}: entity "{entity}", word "{word}" has step {steps[rows[wrong[0]]]} '
+                    f"where step {wrong[0]} is due. Number the steps 0, 1, 2 and so on; 0 is the initial observation."
+                )
+        return cls(
+            table, observables, action_names, runs, table.numbers(observables), actions, table.booleans("scored")
+        )
+
+    def notes(self) -> list[str]:
+        return passed_over(self.table, _KEYS, [*self.action_names, *self.observables])
+
+    @property
+    def entities(self) -> set[str]:
+        return {entity for entity, _ in self.runs}
+
+    @property
+    def words(self) -> set[str]:
+        return {word for _, word in self.runs}
+
+    def has(self, entities: Sequence[str], word: str) -> bool:
+        return all((entity, word) in self.runs for entity in entities)
+
+    def rows(self, entities: Sequence[str], word: str) -> Array:
+        """(entities, steps + 1). Every entity must have performed the word, and alike."""
+        if absent := [entity for entity in entities if (entity, word) not in self.runs]:
+            if word not in self.words:
+                raise InputError(f'{self.table.name} has no word "{word}". {suggestion(word, self.words)}')
+            raise InputError(
+                f'{self.table.name} has no rows of the word "{word}" for {listed(absent)}. Add them, or remove '
+                "those entities: each needs the fitting words, and those of dev and test their own words too."
+            )
+        runs = [self.runs[entity, word] for entity in entities]
+        for entity, run in zip(entities, runs, strict=True):
+            if len(run) != len(runs[0]):
+                raise InputError(
+                    f'{self.table.name}: the word "{word}" has {len(run) - 1} steps for entity "{entity}" and '
+                    f'{len(runs[0]) - 1} for "{entities[0]}". Give every entity the same steps.'
+                )
+        rows = np.array(runs)
+        actions, scored = self.actions[rows[:, 1:]], self.scored[rows[:, 1:]]
+        if not scored.any():
+            raise InputError(f'{self.table.name}: the word "{word}" has no scored step after step 0. Mark its readout.')
+        unlike = (np.abs(actions - actions[0]) > _SAME_ACTION * np.abs(actions[0]).max(axis=0)).any(axis=2)
+        for what, differs, advice in (
+            ("the action", unlike, "A word is one input for all entities: give the commanded input"),
+            ('"scored"', scored != scored[0], "Score the same steps for every entity"),
+        ):
+            if differs.any():
+                index, step = np.argwhere(differs)[0]
+                raise InputError(
+                    f'{self.table.place(rows[index, step + 1])}: at step {step + 1} of the word "{word}", {what} of '
+                    f'entity "{entities[index]}" is not that of "{entities[0]}". {advice}.'
+                )
+        return rows
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """One modality's evidence."""
+
+    table: Table
+    features: list[str]
+    runs: dict[tuple[str, ...], Array]
+    steps: Array
+    values: Floats
+
+    @classmethod
+    def read(cls, origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Self:
+        table = read_table(origin, name, expected=("entity", "step"), columns=columns, encoding=encoding)
+        table.require("entity", "step")
+        features, steps = _features(table, ["entity", "step"]), table.integers("step")
+        runs = _runs(table, {"entity": table.text("entity", required=True)}, steps)
+        return cls(table, features, runs, steps, table.numbers(features))
+
+    def notes(self) -> list[str]:
+        return passed_over(self.table, ("entity", "step"), self.features)
+
+    def take(self, entities: Sequence[str]) -> Floats:
+        """(entities, steps, features)"""
+        if absent := [entity for entity in entities if (entity,) not in self.runs]:
+            raise InputError(f"{self.table.name} has no rows for {listed(absent)}. Add them, or remove those entities.")
+        runs = [self.runs[entity,] for entity in entities]
+        for entity, run in zip(entities, runs, strict=True):
+            if len(odd := np.setxor1d(self.steps[run], self.steps[runs[0]])):
+                raise InputError(
+                    f'{self.table.name}: only one of the entities "{entities[0]}" and "{entity}" has step {odd[0]}. '
+                    "Give every entity the same steps."
+                )
+        return self.values[np.array(runs)]
+
+
+def write_execution_files(parts: Parts, folder: Path) -> dict[str, Json]:
+    """Returns their `[source]` table. The trajectories go to Parquet, since they run to millions of rows."""
+    facts, bundles = parts["train"].facts, [parts[split] for split in SPLITS]
+    entities = [parts[split].tables["entities"].with_columns(split=pl.lit(split)) for split in SPLITS]
+    pl.concat(entities).write_csv(folder / "entities.csv")
+    frames = [_trajectory_rows(part, word) for part in bundles for word in part.facts["words"]]
+    pl.concat(frames).write_parquet(folder / "trajectories.parquet")
+    files = {}
+    for number, name in enumerate(facts["modalities"]):
+        files[name] = f"modality-{name if name.isascii() and name.isalnum() else number}.csv"
+        frames = [_long(part, part.arrays[f"evidence/{name}"], facts["features"][name]) for part in bundles]
+        pl.concat(frames).write_csv(folder / files[name])
+    return {
+        "kind": "files",
+        "trajectories": "trajectories.parquet",
+        "entities": "entities.csv",
+        "modalities": files,
+    }
+
+
+def _long(part: Bundle, values: Floats, columns: list[str]) -> pl.DataFrame:
+    """(entities, steps, columns) as one row a step."""
+    entities, steps, _ = values.shape
+    names = part.tables["entities"]["entity"].gather(np.repeat(np.arange(entities), steps))
+    keys = {"entity": names, "step": np.tile(np.arange(steps), entities)}
+    return pl.DataFrame(keys | dict(zip(columns, np.reshape(values, (entities * steps, -1)).T, strict=True)))
+
+
+def _trajectory_rows(part: Bundle, word: str) -> pl.DataFrame:
+    script, observed = script_of(part, [word]), part.arrays[f"observed/{word}"]
+    actions = np.tile(np.pad(script.actions[0], ((1, 0), (0, 0))), (len(observed), 1, 1))
+    rows = _long(part, np.concatenate([actions, observed], axis=2), part.facts["actions"] + part.facts["observables"])
+    scored = pl.Series("scored", np.tile(np.pad(script.scored[0], (1, 0)), len(observed)))
+    return rows.select("entity", pl.lit(word).alias("word"), "step", scored, pl.exclude("entity", "step"))

@@ -1,0 +1,1 @@
+"""Reading what users bring: arrays, tables, data sets and environments."""

@@ -1,0 +1,87 @@
+"""Calling a user's own code with arrays like those that the user gave."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+
+from latentcert.checks.arrays import Array
+from latentcert.errors import InputError
+from latentcert.inputs.arrays import read_arrays
+
+_log = logging.getLogger("latentcert")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape and dtype of one frame, as the user has it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(cls, rows: Array) -> Self:
+        return cls(rows.shape[1:], rows.dtype)
+
+    def given(self, flat: Array) -> Array:
+        """(..., width) → (..., *shape). It is a copy, so that code which works in place cannot alter the evidence."""
+        return np.array(flat, self.dtype).reshape(*flat.shape[:-1], *self.shape)
+
+    def returned(self, result: object, leading: tuple[int, ...], who: str, advice: str) -> Array:
+        """(*leading, *shape) → (*leading, width)"""
+        expected = (*leading, *self.shape)
+        if result is None or (isinstance(result, tuple | dict) and len(result) not in (1, leading[0])):
+            raise InputError(
+                f"The {who} returned {'nothing' if result is None else f'a {type(result).__name__}'}. "
+                f"Wrap it in a function that returns one array, of shape {expected}."
+            )
+        stored = next(iter(read_arrays(result, f"the {who}'s result").values()))
+        if stored.values.shape != expected or stored.values.dtype.kind != "f":
+            raise InputError(f"The {who} returned shape {stored.values.shape}, and {expected} is needed. {advice}")
+        return stored.values.reshape(*leading, -1)
+
+
+def with_tensors(function: Callable[..., Any], representations: object) -> Callable[..., Any]:
+    """The function, handed tensors where it is a torch module or the representations are a tensor."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return function
+    like: Any = representations if isinstance(representations, torch.Tensor) else None
+    if isinstance(function, torch.nn.Module):
+        like = next((t for t in chain(function.parameters(), function.buffers()) if t.is_floating_point()), like)
+        modal = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
+        if any(layer.training and isinstance(layer, modal) and getattr(layer, "p", 1) for layer in function.modules()):
+            _log.warning("The module has dropout or batch normalisation, and is in training mode. Call eval() first.")
+    elif like is None:
+        return function
+
+    def converted(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
+            return value
+        tensor = torch.as_tensor(value)
+        return tensor if like is None else tensor.to(like if tensor.is_floating_point() else like.device)
+
+    def call(*arguments: Any) -> Any:
+        with torch.no_grad():
+            return function(*map(converted, arguments))
+
+    return call
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """NumPy's and torch's global generators, which are then put back as they were."""
+    with ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            count = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+            kind = torch.accelerator.current_accelerator().type if count else "cuda"
+            stack.enter_context(torch.random.fork_rng(range(count), device_type=kind))
+            torch.manual_seed(seed)
+        yield

@@ -1,0 +1,1 @@
+"""Reading episodes, in whatever form they were stored."""

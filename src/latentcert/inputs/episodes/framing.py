@@ -1,0 +1,304 @@
+"""Where each episode's rows lie in arrays that are stacked, padded, listed or flat."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Floats, Rows
+from latentcert.checks.resampling import evenly_spaced
+from latentcert.errors import InputError
+from latentcert.inputs.arrays import StoredArray, read_arrays
+from latentcert.inputs.episodes.formats import runs_of
+from latentcert.inputs.episodes.values import as_numpy, complete, described
+from latentcert.inputs.in_memory import spooled
+from latentcert.inputs.observations import TIMINGS, Timing
+
+
+def is_listed(value: Any) -> bool:
+    """Whether it is a list, or an array of objects, of things that have rows of their own."""
+    holds = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+    )
+    return (
+        holds
+        and len(value) > 0
+        and (
+            isinstance(value[0], list | tuple)
+            or getattr(value[0], "ndim", 0) > 0
+            or isinstance(value[0], pl.DataFrame | pl.Series)
+        )
+    )
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """One input, with its episodes end to end."""
+
+    values: Array
+    counts: Array | None
+    """The rows that it has for each episode. None where it is flat, and does not say."""
+    name: str
+    shape: str
+    """As it was given, for messages."""
+    precision: float = 0.0
+
+    @classmethod
+    def of(cls, values: Array, name: str, flat: bool, precision: float = 0.0) -> Self:
+        if values.ndim < 2 - flat:
+            needs = "one row for each frame" if flat else "the axes (episode, step, ...), or one array for each episode"
+            raise InputError(f"{name} has shape {values.shape}. Give {needs}.")
+        shape = f"shape {values.shape}"
+        if flat:
+            return cls(values, None, name, shape, precision)
+        rows = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+        return cls(rows, np.full(len(values), values.shape[1]), name, shape, precision)
+
+    @classmethod
+    def of_list(
+        cls, parts: list[Array], name: str, join: Callable[[list[Array]], Array], precision: float = 0.0
+    ) -> Self:
+        filled = [(index, part) for index, part in enumerate(parts) if part.size] or [(0, parts[0])]
+        for index, part in filled:
+            if not part.ndim or part.shape[1:] != filled[0][1].shape[1:]:
+                raise InputError(
+                    f"{name}, episode {index} has shape {part.shape}, and episode {filled[0][0]} has "
+                    f"{filled[0][1].shape}. Episodes may differ only in their length, the first axis."
+                )
+        counts = np.array([len(part) * bool(part.size) for part in parts])
+        return cls(join([part for _, part in filled]), counts, name, f"{len(parts):,} episodes", precision)
+
+    @classmethod
+    def of_numbers(cls, value: Any, name: str, flat: bool) -> Self:
+        """Representations or predictions."""
+        if flat or not is_listed(value):
+            stored = only_array(value, name)
+            return cls.of(stored.values, stored.name, flat, stored.precision)
+        parts = [only_array(part, f"{name}, episode {index}") for index, part in enumerate(value)]
+        dtype = np.result_type(*{part.values.dtype for part in parts if part.values.size} or {np.dtype(np.float64)})
+
+        def join(arrays: list[Array]) -> Array:
+            return spooled(array.astype(dtype, copy=False) for array in arrays)
+
+        return cls.of_list([part.values for part in parts], name, join, max(part.precision for part in parts))
+
+    @classmethod
+    def of_values(cls, value: Any, name: str, flat: bool) -> Self:
+        """Actions or states, which may be labels."""
+        if flat or not is_listed(value):
+            return cls.of(as_numpy(value, name), name, flat)
+        parts = [as_numpy(part, f"{name}, episode {index}") for index, part in enumerate(value)]
+        return cls.of_list(parts, name, np.ma.concatenate)
+
+
+def only_array(value: Any, name: str) -> StoredArray:
+    stored, *others = read_arrays(value, name).values()
+    if others:
+        raise InputError(f'{name} must be one array, and holds {1 + len(others)}. Pick one, as in "file.npz:name".')
+    return stored
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The episodes, as the representations have them."""
+
+    names: pl.Series
+    frames: Array
+    """How many each has."""
+    room: Array
+    """How many it has with its padding."""
+    flat: bool = False
+
+    @classmethod
+    def of_lengths(cls, lengths: Array, flat: bool = False) -> Self:
+        return cls(pl.Series(np.arange(len(lengths))), lengths, lengths, flat)
+
+    @classmethod
+    def of_ids(cls, episode: Any, name: str) -> Self:
+        ids = complete(as_numpy(episode, name), name, lambda row: f"row {row}")
+        if ids.shape not in ((ids.size,), (ids.size, 1)):
+            raise InputError(f"{name} has shape {ids.shape}. Give one id for each row of the flat arrays.")
+        ids = ids.ravel()
+        names, counts = runs_of(ids.astype(str) if ids.dtype == object else ids, lambda row: f"{name}, row {row}")
+        return cls(next(iter(described("episode", names).values())), counts, counts, True)
+
+    def cut_to(self, lengths: Array, name: str) -> Self:
+        if len(lengths) != len(self.room):
+            raise InputError(
+                f"{name} has {len(lengths):,} entries, for {len(self.room):,} episodes. Give one for each."
+            )
+        if len(over := np.flatnonzero(lengths > self.room)):
+            raise InputError(
+                f"{name} gives episode {over[0]} {lengths[over[0]]} frames, and the representations have only "
+                f"{self.room[over[0]]}. Give each episode's number of real frames."
+            )
+        return replace(self, frames=lengths)
+
+    @cached_property
+    def episode(self) -> Array:
+        """Of each frame that is no padding."""
+        return np.repeat(np.arange(len(self.frames)), self.frames)
+
+    @cached_property
+    def step(self) -> Array:
+        return np.arange(len(self.episode)) - (np.cumsum(self.frames) - self.frames)[self.episode]
+
+    def place(self, frame: int) -> str:
+        return f"episode {self.names[int(self.episode[frame])]}, step {self.step[frame]}"
+
+    def rows(self, given: Ragged, ahead: int = 0, timing: Timing | None = None) -> tuple[Array, bool]:
+        """Each frame's row in an input, and whether that has a row for every frame.
+
+        An action spans one step, and a prediction `ahead` steps. Such an input may lack so many rows of each episode,
+        and the frames that it does not reach get −1.
+        """
+        for size in (self.room, self.frames):
+            for lacking in {0, ahead}:
+                counts = np.maximum(size - lacking, 0)
+                if len(given.values) == counts.sum() and (given.counts is None or np.array_equal(given.counts, counts)):
+                    rows = (np.cumsum(counts) - counts)[self.episode] + self.step
+                    rows -= ahead if lacking or timing == "from" else 0
+                    return np.where(self.step >= ahead, rows, -1), not lacking
+        raise InputError(f"{given.name} has {given.shape}, {self._mismatch(given, ahead)}")
+
+    def _mismatch(self, given: Ragged, ahead: int) -> str:
+        episodes, frames, counts = len(self.room), int(self.room.sum()), given.counts
+        if counts is None:
+            between = f", or {frames - ahead * episodes:,} with {ahead} fewer in each episode" if ahead else ""
+            return f"and the {episodes:,} episodes have {frames:,} frames. Give it {frames:,} rows{between}."
+        even, steps = not np.ptp(self.room) and not np.ptp(counts), int(self.room[0])
+        have = f"{episodes:,} episodes" + (f" of {steps:,} frames" if not np.ptp(self.room) else "")
+        if len(counts) != episodes:
+            swapped = len(counts) in (episodes - ahead, steps, steps - ahead) and counts[0] in (steps, episodes)
+            advice = (
+                "One or both look time-major: swap the first two axes, so that the episode comes first."
+                if even and swapped
+                else "Give it as many. For flat arrays, give each row's id as episode."
+            )
+            return f"and the representations have {have}. {advice}"
+        for spanned in (steps - 1, steps):
+            if even and ahead and 0 < spanned < counts[0] > steps and counts[0] % spanned == 0:
+                skip = counts[0] // spanned
+                return (
+                    f"which is {skip} for each step of the {have}: frames look skipped. Join each step's {skip} along "
+                    f"the last axis, or give every frame and stride={skip}."
+                )
+        lacking = ahead if (counts == self.room - ahead).sum() >= (counts == self.room).sum() else 0
+        index = int(np.argmax(counts != np.maximum(self.room - lacking, 0)))
+        needs = f"{self.room[index] - ahead}, one between each two, or " if ahead == 1 else ""
+        needs = needs or (f"{self.room[index] - ahead}, or " if ahead else "")
+        return (
+            f"with {counts[index]} rows for episode {self.names[index]}, which has {self.room[index]} frames. "
+            f"Give {needs}{self.room[index]}, one for each frame, alike in every episode."
+        )
+
+    def table(self, actions: Ragged, states: Ragged | None, timing: Timing | None) -> tuple[pl.DataFrame, Array]:
+        """One row a frame, with the action that led to it; and those actions as they were given."""
+        rows, each_frame = self.rows(actions, 1, timing)
+        if each_frame and timing is None:
+            raise InputError(f"{actions.name} has {actions.shape}: one action for each frame. {TIMINGS}")
+        later = np.flatnonzero(rows >= 0)
+        taken = complete(
+            actions.values[rows[later]], actions.name, lambda row: f"on the way to {self.place(later[row])}"
+        )
+        led_by = pl.Series(np.cumsum(rows >= 0) - 1).set(pl.Series(rows < 0), None)
+        columns = {"episode": self.names.gather(self.episode), "step": pl.Series(self.step)}
+        columns |= {name: column.gather(led_by) for name, column in described("action", taken).items()}
+        if states is not None:
+            columns |= described("state", complete(states.values[self.rows(states)[0]], states.name, self.place))
+        return pl.DataFrame(columns), taken
+
+
+_MOST_VALUES = 2**22
+_SHARE = 0.5
+
+
+def _sample(rows: Array, values: Array) -> Array:
+    return rows[evenly_spaced(len(rows), max(8, min(2_000, _MOST_VALUES // max(values[:1].size, 1))))]
+
+
+def _flat(values: Array, rows: Array) -> Floats:
+    return np.asarray(values[rows], np.float64).reshape(len(rows), values[:1].size)
+
+
+def layout_notes(framing: Framing, values: Array, rows: Array, padding_known: bool) -> list[str]:
+    """`rows` places each frame in `values`."""
+    notes, frames = [], framing.frames
+    if framing.flat or np.ptp(framing.room) or values.dtype.kind != "f" or frames.min() < 2 or not values.size:
+        return []
+    with np.errstate(all="ignore"):
+        lasts = _sample(np.cumsum(frames) - 1, values)
+        blank, blank_first = (_is_blank(_flat(values, rows[at])) for at in (lasts, lasts - framing.step[lasts]))
+        if not padding_known and blank.mean() > 2 * blank_first.mean():
+            notes.append(
+                f"{blank.mean():.0%} of the episodes end in a frame that is all one value, such as zero. Those were "
+                "read as real frames. If they are padding, give each episode's number of real frames as lengths."
+            )
+        # In a time-major array, what passes for the next episode is the next step.
+        starts = _sample(rows[(framing.step < frames.min() - 1) & (framing.episode < len(frames) - 1)], values)
+        onward, across = (
+            np.square(_flat(values, starts + gap) - _flat(values, starts)).sum() for gap in (1, framing.room[0])
+        )
+    if across < _SHARE * onward:
+        notes.append(
+            "Frames are more alike from one episode to the next than from one step to the next. The arrays were read "
+            "as (episode, step, ...). If they are time-major, swap their first two axes."
+        )
+    return notes
+
+
+def _is_blank(frames: Floats) -> Array:
+    return (frames == (frames[:, :1] if frames.shape[1] > 1 else 0)).all(axis=1)
+
+
+def refuse_state_as_site(sites: Mapping[str, Rows], table: pl.DataFrame) -> None:
+    """A whole log given as the representations has the true state among its arrays, and that would win the choice."""
+    rows = evenly_spaced(table.height, 200)
+    states = [column.cast(pl.Float64, strict=False).to_numpy() for column in table[rows].select("^state(_.*)?$")]
+    for name, site in sites.items():
+        if len(states) == site.shape[1] and all(
+            np.isclose(column, states, rtol=1e-3, atol=1e-6).all(axis=1).any() for column in site[rows].T
+        ):
+            raise InputError(
+                f'The representations have several arrays, and "{name}" is the true state itself, so it would be '
+                'chosen as the site. Pick the representation, as in "file.npz:latents", or name it in protocol.site.'
+            )
+
+
+def refuse_filled_roots(stored: StoredArray, frames: Array, first_steps: Array) -> None:
+    """Under action_timing="from", a root's row predicts the next frame. One filler in all says that it does not."""
+
+    def fillers(rows: Array) -> Array:
+        """Whether they are blanks, and whether they are copies of their frames."""
+        values = _flat(stored.values, rows)
+        return np.array([_is_blank(values).all(), np.array_equal(values, _flat(frames, rows))])
+
+    roots, seconds = _sample(first_steps, frames).T
+    if (fillers(roots) & ~fillers(seconds)).any():
+        raise InputError(
+            f'{stored.name}: under action_timing="from", row t predicts frame t + 1, but each episode\'s first row is '
+            "a filler. If row t predicts frame t, leave those first rows out."
+        )
+
+
+def refuse_predictions_of_the_next(stored: StoredArray, frames: Array, steps: Array, roots: Array) -> None:
+    """With a row for every frame, row t is taken to predict frame t. Refuse an array that plainly looks ahead instead.
+
+    `steps` is (n, 2) rows of both arrays: a step's start and end. `roots` are the rows that nothing leads to.
+    """
+    steps, roots, predicted = _sample(steps, frames), _sample(roots, frames), stored.values
+    with np.errstate(all="ignore"):
+        first = _flat(predicted, roots)
+        if not np.isfinite(first).all() or (first == first[:1]).all() or (first == _flat(frames, roots)).all():
+            return
+        start = _flat(frames, steps[:, 0])
+        offset, step = _flat(predicted, steps[:, 0]) - start, _flat(frames, steps[:, 1]) - start
+        agreement = (offset * step).sum() / (np.linalg.norm(offset) * np.linalg.norm(step))
+    if agreement > _SHARE:
+        raise InputError(
+            f"{stored.name} has a row for every frame, and row t looks like a prediction of frame t + 1. Set "
+            'action_timing="from" if it is, or action_timing="to" if row t predicts frame t.'
+        )

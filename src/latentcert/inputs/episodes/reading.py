@@ -1,0 +1,292 @@
+"""Every form of trajectories, read into one type."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from latentcert.checks.arrays import Array
+from latentcert.errors import InputError
+from latentcert.inputs.arrays import StoredArray, read_arrays
+from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed, layout_notes, only_array
+from latentcert.inputs.episodes.values import OwnActions, as_numpy, joined_label
+from latentcert.inputs.forest import MOST_ACTIONS, bare_forest, roots_and_depths, subforest
+from latentcert.inputs.in_memory import UNNAMED
+from latentcert.inputs.observations import Observations, Timing, renumbered
+from latentcert.inputs.source import TableSettings
+from latentcert.method import SPLITS
+
+_ACTIONS = pl.selectors.matches("^action(_.*)?$")
+
+
+def _kept(observations: Observations, rows: pl.DataFrame, kept: Array) -> Observations:
+    return replace(
+        observations,
+        rows=subforest(rows, kept),
+        places=observations.places[kept],
+        trees=observations.trees.gather(kept),
+    )
+
+
+def strided(observations: Observations, stride: int) -> Observations:
+    """Every `stride`-th frame from each root, with the actions between joined, the earliest first."""
+    rows = observations.rows
+    depths = roots_and_depths(rows["parent"].to_numpy())[1]
+    if depths.max() < stride:
+        raise InputError(f"stride is {stride}, and the longest episode has {depths.max()} steps. Lower it.")
+    kept = np.flatnonzero(depths % stride == 0)
+    walks = bare_forest(rows).lineage(kept, stride)
+    ends, parent = walks[:, -1], np.full(rows.height, -1)
+    parent[ends] = walks[:, 0]
+    between = [column.gather(step) for step in walks[:, 1:].T for column in rows.select(_ACTIONS)]
+    if "action" not in rows.columns:
+        joined = renumbered("action_", {f"action_{index}": column for index, column in enumerate(between)})
+    elif all(column.equals(between[0]) for column in between):
+        joined = {"action": between[0]}
+    else:
+        joined = {"action": pl.Series([joined_label(word) for word in zip(*between, strict=True)])}
+        if (count := joined["action"].n_unique()) > MOST_ACTIONS:
+            raise InputError(
+                f"With stride {stride}, the actions between two frames form {count:,} different words; the limit is "
+                f"{MOST_ACTIONS}. Lower the stride, or give the actions as one-hot numbers."
+            )
+    led_by = pl.Series(np.searchsorted(ends, np.arange(rows.height))).set(pl.Series(parent < 0), None)
+    rows = rows.drop(_ACTIONS).with_columns(parent=parent, **{n: column.gather(led_by) for n, column in joined.items()})
+    if not observations.branches:
+        rows = rows.with_columns(id=observations.trees + "/" + pl.Series(depths // stride).cast(pl.String))
+    return _kept(observations, rows, kept)
+
+
+def in_blocks(observations: Observations, count: int, shares: Sequence[int]) -> Observations:
+    """The recordings, in their order, as `count` episodes: the first for `train`, and the last for `test`.
+
+    Where one split gives way to the next within a recording, a block's worth of frames is left out.
+    """
+    rows, name = observations.rows, observations.name
+    if observations.branches:
+        raise InputError(f"{name} has rows with several children, and blocks cuts only recordings. Leave it out.")
+    for column in (column for column in ("split", "group", "unit") if column in observations.used):
+        raise InputError(f'blocks makes the splits and units itself, and {name} has "{column}". Drop either.')
+    roots, depths = roots_and_depths(rows["parent"].to_numpy())
+    order = np.lexsort((depths, roots))
+    recordings = np.split(order, np.flatnonzero(np.diff(roots[order])) + 1)
+    if count < len(recordings):
+        raise InputError(f"blocks is {count}, and there are {len(recordings):,} episodes already. Leave it out.")
+    edges = np.round(np.cumsum(shares)[:-1] / sum(shares) * count)
+    split_of = np.searchsorted(np.minimum(edges, count - 1), np.arange(count), side="right")
+    block, first = np.full(rows.height, -1), 0
+    for recording, share in zip(
+        recordings, _apportioned(count, np.array([len(each) for each in recordings])), strict=True
+    ):
+        own = np.arange(first, first := first + share)
+        slots = np.insert(own, np.flatnonzero(np.diff(split_of[own])) + 1, -1)
+        block[recording] = slots[np.arange(len(recording)) * len(slots) // len(recording)]
+    if np.median(np.bincount(block[block >= 0], minlength=count)) < 2:
+        raise InputError(
+            f"blocks is {count:,}, which leaves no step within a block of {rows.height:,} frames. Lower it."
+        )
+    parent = rows["parent"].to_numpy()
+    cut = (parent < 0) | (block != block[parent])
+    names = "block " + pl.Series(block).cast(pl.String).str.zfill(len(str(count)))
+    rows = rows.with_columns(
+        *(column.set(pl.Series(cut), None) for column in rows.select(_ACTIONS)),
+        parent=np.where(cut, -1, parent),
+        group=names,
+        unit=names,
+        split=pl.Series(SPLITS).gather(split_of[block]),
+    )
+    return _kept(replace(observations, trees=names), rows, np.flatnonzero(block >= 0))
+
+
+def _apportioned(count: int, sizes: Array) -> Array:
+    """One each, and the rest so that the blocks are as even as they can be."""
+    shares = 1 + (count - len(sizes)) * sizes // sizes.sum()
+    for _ in range(count - shares.sum()):
+        shares[np.argmax(sizes / shares)] += 1
+    return shares
+
+
+class EpisodeSettings(TableSettings):
+    paths: ClassVar[tuple[str, ...]] = ("observations", "representations", "actions", "states", "lengths", "episode")
+    # They only say how to read the data, and the digest covers what was read.
+    incidental = (*TableSettings.incidental, "action_timing", "stride", "blocks")
+
+    observations: str | None = None
+    """A table with one row for each observation. Or give `actions`, and trajectories as arrays."""
+    representations: str
+    """In the table's row order, or as (episode, step, ...). Each array in the file is a site."""
+    actions: str | None = None
+    """Without a table: an array, with one action between each two frames or one for each."""
+    states: str | None = None
+    """Without a table: an array, with one state for each frame."""
+    lengths: str | None = None
+    """For padded arrays: an array of each episode's real frames."""
+    episode: str | None = None
+    """For flat arrays: an array of each row's episode id."""
+    action_timing: Timing | None = None
+    """With one action or prediction for each frame: it is taken `from` that frame, or led `to` it."""
+    stride: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """Keep every so-many-th frame, and join the actions between."""
+    blocks: Annotated[int, Field(ge=3, le=1_000_000)] | None = None
+    """Cut a few long recordings into so many episodes, in time order."""
+
+
+Locate = Callable[[str], tuple[Any, str]]
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An array whose rows need not be in the table's order."""
+
+    stored: StoredArray
+    rows: Array
+    """For each row of the table as it was given, its row of the array, or −1."""
+    each_frame: bool = True
+
+
+@dataclass(frozen=True)
+class Episodes:
+    observations: Observations
+    sites: dict[str, Placed]
+    predictions: Callable[[Any, str, int], Placed]
+    """Reads an array, by its origin and name, that predicts so many steps ahead."""
+    actions: OwnActions | None = None
+    """None where they came as a table's text."""
+    notes: list[str] = field(default_factory=list)
+
+
+def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
+    episodes = (_from_arrays if settings.observations is None else _from_table)(settings, locate, seed)
+    observations, actions, notes = episodes.observations, episodes.actions, []
+    if settings.stride > 1:
+        observations, actions = strided(observations, settings.stride), actions and replace(actions, shape=(-1,))
+        notes.append(
+            f"With a stride of {settings.stride}, a step spans that many of yours, and their actions are joined."
+        )
+    if settings.blocks is not None:
+        observations = in_blocks(observations, settings.blocks, settings.shares)
+        notes.append(
+            "The episodes are blocks in time order, with a gap between the splits. Neighbouring blocks count as "
+            "independent, which holds only if each is longer than the system's memory."
+        )
+    return replace(episodes, observations=observations, actions=actions, notes=[*notes, *episodes.notes])
+
+
+def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
+    if given := [name for name in ("actions", "states", "lengths", "episode") if getattr(settings, name) is not None]:
+        raise InputError(
+            f"With a table of observations, {given[0]} belongs in its columns. Put it there, or leave the table out."
+        )
+    table = Observations.read(
+        *locate(settings.observations or ""),
+        seed,
+        settings.renamed,
+        settings.encoding,
+        timing=settings.action_timing,
+        shares=settings.shares,
+    )
+    parent = table.rows["parent"].to_numpy()
+
+    def placed(stored: StoredArray, ahead: int) -> Placed:
+        if stored.values.ndim >= 2 and len(stored.values) != len(parent):
+            raise InputError(
+                f"{stored.name} has {len(stored.values):,} rows, and {table.name} has {len(parent):,}. "
+                "Give one row of the array for each row of the table, in the same order."
+            )
+        rows = start = np.arange(len(parent))
+        for _ in range(ahead):
+            start = np.where(start < 0, -1, parent[start])
+        return Placed(stored, start if settings.action_timing == "from" else np.where(start < 0, -1, rows))
+
+    sites = {site: placed(stored, 0) for site, stored in read_arrays(*locate(settings.representations)).items()}
+    return Episodes(table, sites, lambda origin, name, ahead: placed(only_array(origin, name), ahead))
+
+
+def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
+    if settings.actions is None:
+        raise InputError("Give the trajectories' actions, or else a table of observations beside the representations.")
+    given, framing = _sites(settings, locate)
+
+    def placed(ragged: Ragged, ahead: int = 0) -> Placed:
+        stored = StoredArray(ragged.values, ragged.precision, ragged.name)
+        return Placed(stored, *framing.rows(ragged, ahead, settings.action_timing))
+
+    sites = {site: placed(ragged) for site, ragged in given.items()}
+    actions, states = (
+        None if setting is None else Ragged.of_values(*locate(setting), framing.flat)
+        for setting in (settings.actions, settings.states)
+    )
+    assert actions is not None
+    table, taken = framing.table(actions, states, settings.action_timing)
+    first = next(iter(sites.values()))
+    return Episodes(
+        replace(Observations.read(table, "the episodes", seed, shares=settings.shares), used=[]),
+        sites,
+        lambda origin, name, ahead: placed(Ragged.of_numbers(origin, name, framing.flat), ahead),
+        OwnActions.of_values(taken),
+        layout_notes(framing, first.stored.values, first.rows, padding_known=settings.lengths is not None),
+    )
+
+
+def _sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ragged], Framing]:
+    origin, name = locate(settings.representations)
+    if settings.episode is not None and settings.lengths is not None:
+        raise InputError("Give either lengths, for padded episodes, or episode, for flat arrays, and not both.")
+    given: dict[str, Any] = {}
+    for site, value in origin.items() if isinstance(origin, Mapping) else [(None, origin)]:
+        called = name if site is None else f"{name}:{site}"
+        # A list of single frames is one flat array.
+        if settings.episode is None and is_listed(value) and any(map(_has_frames, value)):
+            given[UNNAMED if site is None else str(site)] = Ragged.of_numbers(value, called, False)
+        else:
+            given |= read_arrays(value if site is None else {site: value}, name)
+    if not given:
+        raise InputError(f"{name} holds no arrays. Give at least one.")
+    first, lengths = (
+        next(iter(given.values())),
+        None if settings.lengths is None else _lengths(*locate(settings.lengths)),
+    )
+    if first.values.dtype.kind != "f":
+        raise InputError(f"{first.name} holds text. Give numbers; for a file an episode, give a list of their arrays.")
+    rows, whole = len(first.values), isinstance(first, StoredArray)
+    if settings.episode is not None:
+        framing = Framing.of_ids(*locate(settings.episode))
+    elif whole and lengths is not None and rows == lengths.sum() != len(lengths):
+        framing, lengths = Framing.of_lengths(lengths, flat=True), None
+    elif whole and first.values.ndim < 3:
+        if lengths is not None and len(lengths) > 1:
+            raise InputError(
+                f"lengths sum to {lengths.sum():,}, and {first.name} has {rows:,} rows. Give each episode's number of "
+                "frames: not of its actions, and not where it ends."
+            )
+        framing = Framing.of_lengths(np.array([rows]), flat=True)
+    else:
+        framing = Framing.of_lengths(np.full(rows, first.values.shape[1]) if whole else first.counts)
+    if not framing.frames.max(initial=0) > 1:
+        raise InputError(
+            f"{first.name}: each of the {len(framing.frames):,} episodes was read as a single frame. An episode's "
+            "first axis is its steps, and episode= is only for flat arrays, with an id in each row."
+        )
+    sites = {
+        site: Ragged.of(each.values, each.name, framing.flat, each.precision) if isinstance(each, StoredArray) else each
+        for site, each in given.items()
+    }
+    return sites, framing if lengths is None else framing.cut_to(lengths, "lengths")
+
+
+def _has_frames(value: Any) -> bool:
+    return is_listed(value) or len(getattr(value, "shape", ())) > 1
+
+
+def _lengths(origin: Any, name: str) -> Array:
+    lengths = np.asarray(as_numpy(origin, name))
+    if (
+        lengths.ndim != 1
+        or lengths.dtype.kind not in "iuf"
+        or not ((lengths >= 0) & (lengths == np.floor(lengths))).all()
+    ):
+        raise InputError(f"{name} must be one whole number for each episode, its frames. For a mask, give its sums.")
+    return lengths.astype(np.int64)

@@ -1,0 +1,178 @@
+"""What a user's test data is known by in the record of looks, so that fresh data is not mistaken for it."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Floats, Rows, row_blocks
+from latentcert.inputs.source import Coincidences
+from latentcert.inputs.state import state_columns
+
+
+def fingerprint(content: bytes | str) -> int:
+    """64 bits that stand for one observation in the record of looks."""
+    data = content.encode() if isinstance(content, str) else content
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def fingerprints(texts: Iterable[str]) -> Array:
+    return np.fromiter(map(fingerprint, texts), np.uint64)
+
+
+def mixed(keys: Array) -> Array:
+    """SplitMix64's finaliser: a one-to-one scrambling of uint64, after which sums of keys do not collide."""
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
+
+
+def row_keys(array: Array | Rows) -> Array:
+    """Like `row_fingerprints` and far quicker, but with other values. The record of looks holds both kinds."""
+    width = math.prod(array.shape[1:])
+    keys, weights = np.empty(len(array), np.uint64), mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    for block in row_blocks(len(array), width):
+        with np.errstate(over="ignore"):
+            rows = np.asarray(array[block], np.float32) + np.float32(0)  # Adding zero drops the sign of −0.
+        keys[block] = np.einsum("ij,j->i", rows.reshape(len(rows), width).view(np.uint32), weights)
+    return mixed(keys)
+
+
+def row_fingerprints(array: Array | Rows) -> Array:
+    """One fingerprint a row. Values are rounded to float32, so saving at another precision hides no look."""
+    prints = np.empty(len(array), np.uint64)
+    for block in row_blocks(len(array), math.prod(array.shape[1:])):
+        with np.errstate(over="ignore"):
+            rows = np.asarray(array[block], np.float32)
+        prints[block] = [fingerprint(row.tobytes()) for row in rows]
+    return prints
+
+
+ANY_MODEL = "any model"
+"""In place of the weights, for a prompt that any model may have read."""
+_FEW = 3
+_LEAST_TOGETHER = 4
+
+
+def unshared(test: Array, others: Array) -> Array:
+    """Which test rows are not also among the others."""
+    return ~np.isin(row_keys(test), row_keys(others))
+
+
+def name_fingerprints(entities: Sequence[str], queries: Sequence[str]) -> Array:
+    """Of each named entity under each query or word. Any other data set may have the same bare numbers."""
+    asked = {query if _is_name(query) else "" for query in queries}
+    return fingerprints(f"names|{entity}|{query}" for entity in entities if _is_name(entity) for query in asked)
+
+
+def _is_name(text: str) -> bool:
+    return any(character.isalpha() for character in text)
+
+
+def holders(keys: Array, groups: Array) -> Array:
+    """For each row, how many groups have its key."""
+    repeated, held_by = pl.Series(keys).is_duplicated().to_numpy(), np.ones(len(keys), np.uint32)
+    table = pl.DataFrame({"key": keys[repeated], "group": groups[repeated]})
+    held_by[repeated] = table.select(pl.col("group").n_unique().over("key")).to_series().to_numpy()
+    return held_by
+
+
+def seen_again(held_by: Array) -> Array:
+    """The rows that a few groups share. By Good and Turing, they tell how often a row of one group will recur.
+
+    A fixed reset or an absorbing state is shared by many, and says nothing of the other rows.
+    """
+    return (held_by > 1) & (held_by <= _FEW)
+
+
+def site_fingerprints(sites: Iterable[Rows], groups: Array, test: Array) -> tuple[Array, list[Coincidences]]:
+    """Of the test rows that are in no other split, and those of them that fresh data may hold too."""
+    prints, coincidences = [], []
+    for values in sites:
+        keys = row_keys(values)
+        own = test & (holders(keys, test) == 1) & pl.Series(keys).is_first_distinct().to_numpy()
+        prints.append(row_fingerprints(Rows(values.array, values.index[own])))
+        if (again := seen_again(holders(keys, groups))).any():
+            # Pairs of groups within this data far outnumber the pairs between two test splits of its size.
+            by_chance = _LEAST_TOGETHER + len(np.unique(keys[again & test]))
+            coincidences.append(Coincidences(prints[-1], min(by_chance, max(len(prints[-1]), _LEAST_TOGETHER))))
+    return np.concatenate(prints), coincidences
+
+
+_UNIQUE_BITS = 32
+_BASE = np.uint64(0x9E3779B97F4A7C15)
+
+
+def tree_fingerprints(rows: pl.DataFrame, groups: Array, test: Array) -> Array:
+    """Of each test tree that chance would not draw again, and likewise of the test trees as a whole."""
+    parent = rows["parent"].to_numpy()
+    actions = _keys(rows, sorted(name for name in rows.columns if name.partition("_")[0] == "action"))
+    states = _keys(rows, state_columns(rows))
+    root, paths = _paths(parent, mixed(mixed(actions) + states + _BASE))
+    trees, roots = np.zeros(len(parent), np.uint64), parent < 0
+    np.add.at(trees, root, mixed(paths))
+    bits = np.bincount(root, _action_bits(actions, parent) + _state_bits(states, groups, roots), len(parent))
+    trees, bits, groups, test = trees[roots], bits[roots], groups[roots], test[roots]
+
+    held_by = holders(trees, groups)
+    unique = (bits >= _UNIQUE_BITS) & (held_by == 1)
+    # Under a nearly fixed policy, actions are less random than their frequencies say. Long trees then recur.
+    if (seen_again(held_by) & (bits >= _UNIQUE_BITS)).any():
+        unique[:] = False
+    together = np.where(unique, bits, _surprisal(trees))[test].sum() - _log2_orders(trees[test])
+    whole = mixed(trees[test]).sum(keepdims=True)
+    return np.concatenate([trees[unique & test], whole if together >= _UNIQUE_BITS else whole[:0]])
+
+
+def _keys(rows: pl.DataFrame, names: list[str]) -> Array:
+    """One key a row for these columns' values, whatever the columns are called."""
+    keys = np.zeros(rows.height, np.uint64)
+    for column in (rows[name] for name in names):
+        if column.dtype == pl.String:
+            labels = column.drop_nulls().unique()
+            values = column.replace_strict(labels, fingerprints(labels), default=0, return_dtype=pl.UInt64).to_numpy()
+        else:
+            values = row_keys(column.fill_null(0.0).to_numpy())
+        keys = mixed(keys * _BASE + values)
+    return keys
+
+
+def _paths(parent: Array, keys: Array) -> tuple[Array, Array]:
+    """Each row's root, and a polynomial hash of the keys from there down. Every pass doubles the generations."""
+    is_root = parent < 0
+    above = np.where(is_root, np.arange(len(parent)), parent)
+    paths, power = np.where(is_root, np.uint64(0), keys), np.where(is_root, np.uint64(1), _BASE)
+    while not is_root[above].all():
+        paths, power, above = paths + power * paths[above], power * power[above], above[above]
+    return above, paths + power * keys[above]
+
+
+def _surprisal(keys: Array) -> Floats:
+    """−log₂ of each key's frequency among these."""
+    _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.log2(len(keys) / counts)[which]
+
+
+def _action_bits(actions: Array, parent: Array) -> Floats:
+    """Where a tree branches, its actions were listed and not drawn."""
+    drawn, bits = parent >= 0, np.zeros(len(parent))
+    drawn[drawn] = np.bincount(parent[drawn])[parent[drawn]] == 1
+    bits[drawn] = _surprisal(actions[drawn])
+    return bits
+
+
+def _state_bits(states: Array, groups: Array, roots: Array) -> Floats:
+    """Where states recur, the world is small, and they may all follow from the root's and the actions."""
+    held_by, bits = holders(states, groups), np.zeros(len(states))
+    if not seen_again(held_by).any():
+        bits = np.where(held_by == 1, _surprisal(states), 0.0)
+    bits[roots] = np.maximum(bits[roots], _surprisal(states[roots]))
+    return bits
+
+
+def _log2_orders(keys: Array) -> float:
+    """Of how many distinct orders these have. A split is a set, so their order tells nothing."""
+    counts = np.unique(keys, return_counts=True)[1]
+    return (math.lgamma(len(keys) + 1) - sum(math.lgamma(count + 1) for count in counts[counts > 1])) / math.log(2)

@@ -1,0 +1,288 @@
+"""The dataset of trajectories: observations that form a forest, with a representation at each site."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Bundle, Floats, Json, Rows, norms
+from latentcert.checks.spectrum import Matrix
+from latentcert.errors import InputError, suggestion
+from latentcert.inputs.state import State, state_columns
+
+CONTINUOUS = "all"
+"""The one key under which steps with continuous actions are pooled."""
+SCAFFOLD = "tag_scaffold"
+"""Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
+
+_LASTING_STEPS = 4
+MOST_ACTIONS, MOST_STATES = 256, 20_000
+_BETWEEN_LABELS = "\x1f"
+
+Word = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Moves:
+    """Walks of one length down the forest, as row numbers."""
+
+    rows: Array
+    """(walks, length + 1): each walk's start, then the row after each of its actions."""
+    inputs: Floats | None = None
+    """(walks, length, components), for continuous actions."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: slice | Array) -> Self:
+        return type(self)(self.rows[which], None if self.inputs is None else self.inputs[which])
+
+    @classmethod
+    def joined(cls, each: Sequence[Self]) -> Self:
+        inputs = [moves.inputs for moves in each if moves.inputs is not None]
+        return cls(np.concatenate([moves.rows for moves in each]), np.concatenate(inputs) if inputs else None)
+
+    @property
+    def start(self) -> Array:
+        return self.rows[:, 0]
+
+    @property
+    def target(self) -> Array:
+        return self.rows[:, -1]
+
+    def input(self, step: int) -> Floats | None:
+        return None if self.inputs is None else self.inputs[:, step]
+
+    @property
+    def all_inputs(self) -> Floats | None:
+        """(walks, length × components)"""
+        return None if self.inputs is None else self.inputs.reshape(len(self), -1)
+
+
+class Forest:
+    """One part. Its table's `parent` is a row number, or −1 for a root."""
+
+    def __init__(self, bundle: Bundle, roots_only: bool) -> None:
+        self.bundle = bundle
+        self.roots_only = roots_only
+        self.table = bundle.tables["observations"]
+        self.sites: list[str] = bundle.facts["sites"]
+        self.parent: Array = self.table["parent"].to_numpy()
+        self._action_codes: dict[tuple[str, ...], Array] = {}
+        self._walks: dict[tuple[int, bool], dict[Word, Moves]] = {}
+
+    def __len__(self) -> int:
+        return self.table.height
+
+    def has(self, column: str) -> bool:
+        return column in self.table.columns
+
+    def at(self, site: str) -> Array:
+        return self.bundle.arrays[f"site/{site}"]
+
+    def rounding(self, site: str, norm: float) -> float:
+        """The noise that the site's dtype puts on a row of this norm."""
+        return self.bundle.facts["precision"][site] / 2 * norm
+
+    def numbers(self, prefix: str) -> Floats | None:
+        """The columns that start with `prefix`, in the order of their names."""
+        names = sorted(name for name in self.table.columns if name.startswith(prefix))
+        return np.column_stack([self.table[name].to_numpy() for name in names]) if names else None
+
+    @cached_property
+    def inputs(self) -> Floats | None:
+        return self.numbers("action_")
+
+    @cached_property
+    def units(self) -> Array:
+        """Each row's unit, numbered in the order of the names."""
+        return self.table["unit"].rank("dense").to_numpy().astype(np.int64)
+
+    @cached_property
+    def ordinary(self) -> Array:
+        """Which rows are not prompts that undo an action."""
+        return self.table[SCAFFOLD].is_null().to_numpy() if self.has(SCAFFOLD) else np.ones(len(self), bool)
+
+    @cached_property
+    def label(self) -> pl.Series | None:
+        """Each row's state as one label, where all its variables are labels."""
+        states = self.table.select(state_columns(self.table))
+        if set(states.dtypes) != {pl.String}:
+            return None
+        return states.select(pl.concat_str(pl.all(), separator=_BETWEEN_LABELS)).to_series()
+
+    def states(self, labels: Sequence[str]) -> Array | None:
+        """Each row's label as its index in `labels`, or −1; or (rows, k) where the state is all numbers."""
+        if self.label is not None:
+            return _codes(self.label, labels) if labels else None
+        return None if pl.String in self.table.select(state_columns(self.table)).dtypes else self.numbers("state_")
+
+    def keeps_state(self, moves: Moves) -> bool:
+        """Whether there is a state, and none of these walks changes it."""
+        states = self.table.select(state_columns(self.table))
+        return states.width > 0 and states[moves.start].equals(states[moves.target])
+
+    def action_codes(self, names: tuple[str, ...]) -> Array:
+        """`codes` of the discrete actions, kept because they are asked for batch after batch."""
+        if names not in self._action_codes:
+            self._action_codes[names] = self.codes("action", names)
+        return self._action_codes[names]
+
+    def fitted_state(self, rows: Array) -> State | None:
+        """The variables, as these rows and all the walks of this forest show them."""
+        steps = self.ordinary_walks(1)
+        longer = next((walks for n in range(_LASTING_STEPS, 1, -1) if len(walks := self.ordinary_walks(n))), steps[:0])
+        return State.of(self.table, rows, steps, longer)
+
+    def gated_variables(self, state: State, truth: Floats) -> Array:
+        """Of a held part, whose rows have the states `truth`."""
+        steps = self.ordinary_walks(1)
+        return state.changing(truth[steps[:, 0]], truth[steps[:, 1]])
+
+    def ordinary_walks(self, length: int) -> Array:
+        """(walks, length + 1), from any depth, in the order of their last rows."""
+        rows = self.lineage(np.flatnonzero(self.ordinary), length)
+        return rows[self.ordinary[rows].all(axis=1)]
+
+    def codes(self, column: str, names: Sequence[str]) -> Array:
+        return _codes(self.table[column], names)
+
+    def depths(self, most: int) -> Array:
+        """How many actions lie between each row and its root, counted up to `most`."""
+        depths, above = np.zeros(len(self), np.int64), self.parent
+        for _ in range(most):
+            depths += above >= 0
+            above = np.where(above >= 0, self.parent[above], -1)
+        return depths
+
+    def lineage(self, targets: Array, length: int) -> Array:
+        """For each target that has `length` ancestors: (them, oldest first, and itself)."""
+        rows = targets[:, None]
+        for _ in range(length):
+            rows = np.column_stack([self.parent[rows[:, 0]], rows])
+            rows = rows[rows[:, 0] >= 0]
+        return rows
+
+    def walks(self, length: int, anywhere: bool = False) -> dict[Word, Moves]:
+        """The walks of this length by their actions, in sorted order. `anywhere` lifts `roots_only`."""
+        from_roots = self.roots_only and not anywhere
+        if (length, from_roots) not in self._walks:
+            rows = self.ordinary_walks(length)
+            self._walks[length, from_roots] = self.by_word(rows[self.parent[rows[:, 0]] < 0] if from_roots else rows)
+        return self._walks[length, from_roots]
+
+    def by_word(self, rows: Array) -> dict[Word, Moves]:
+        length = rows.shape[1] - 1
+        if not len(rows):
+            return {}
+        if self.inputs is not None:
+            return {(CONTINUOUS,) * length: Moves(rows, self.inputs[rows[:, 1:]])}
+        names = self.action_names
+        codes = self.action_codes(names)[rows[:, 1:]]
+        order = np.lexsort(codes.T[::-1])
+        rows, codes = rows[order], codes[order]
+        firsts = [0, *(np.flatnonzero(np.diff(codes, axis=0).any(axis=1)) + 1).tolist()]
+        spans = zip(codes[firsts].tolist(), itertools.pairwise([*firsts, len(rows)]), strict=True)
+        return {tuple(names[code] for code in word): Moves(rows[a:b]) for word, (a, b) in spans}
+
+    @cached_property
+    def action_names(self) -> tuple[str, ...]:
+        return tuple(self.table["action"].drop_nulls().unique().sort())
+
+    def steps(self, anywhere: bool = False) -> dict[str, Moves]:
+        return {word[0]: moves for word, moves in self.walks(1, anywhere).items()}
+
+    def paths(self) -> dict[Word, Moves]:
+        """Two-step walks with distinct actions."""
+        if self.inputs is None:
+            return {word: moves for word, moves in self.walks(2).items() if word[0] != word[1]}
+        distinct = {word: m[(m.input(0) != m.input(1)).any(axis=1)] for word, m in self.walks(2).items()}  # type: ignore[union-attr]
+        return {word: moves for word, moves in distinct.items() if len(moves)}
+
+    def undoing(self, scaffold: str | None) -> dict[str, Moves]:
+        """The steps that undo an action in the words of one scaffold."""
+        if scaffold is None or not self.has(SCAFFOLD):
+            return {}
+        rows = np.flatnonzero(self.table[SCAFFOLD].eq_missing(scaffold).to_numpy())
+        return {word[0]: moves for word, moves in self.by_word(self.lineage(rows, 1)).items()}
+
+
+def _codes(values: pl.Series, names: Sequence[str]) -> Array:
+    """Each value's index in `names`, or −1."""
+    codes = values.replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
+    return codes.to_numpy().astype(np.int64)
+
+
+def all_rows(walks: Iterable[Moves], length: int) -> Array:
+    """(walks, length + 1), in the order given."""
+    return np.concatenate([np.empty((0, length + 1), np.int64), *(moves.rows for moves in walks)])
+
+
+def roots_and_depths(parent: Array) -> tuple[Array, Array]:
+    """Every pass doubles the generations climbed, so a long episode takes few."""
+    above, depths = np.where(parent < 0, np.arange(len(parent)), parent), (parent >= 0).astype(np.int64)
+    while (parent[above] >= 0).any():
+        above, depths = above[above], depths + depths[above]
+    return above, depths
+
+
+def subforest(table: pl.DataFrame, rows: Array) -> pl.DataFrame:
+    """Whole trees of a table, in the order of `rows`, with their parents renumbered."""
+    # The extra last entry keeps a root's −1 as it is.
+    renumbered = np.full(table.height + 1, -1)
+    renumbered[rows] = np.arange(len(rows))
+    return table[rows].with_columns(parent=renumbered[table["parent"].to_numpy()[rows]])
+
+
+def take(array: Array, rows: Array) -> Floats:
+    return np.asarray(array[rows], np.float64)
+
+
+def displacements(array: Array, moves: Moves) -> Matrix:
+    return Matrix(
+        len(moves), array.shape[1], lambda block: take(array, moves.target[block]) - array[moves.start[block]]
+    )
+
+
+def lengths(array: Array, moves: Moves) -> Floats:
+    """What a relative error divides by: the larger of the net displacement and the first step's."""
+    walks = [moves, *([Moves(moves.rows[:, :2])] if moves.rows.shape[1] > 2 else [])]
+    longest = np.zeros(len(moves))
+    for matrix in (displacements(array, walk) for walk in walks):
+        for block in matrix.slices():
+            longest[block] = np.maximum(longest[block], norms(matrix.read(block)))
+    return longest
+
+
+def forest_part(
+    observations: pl.DataFrame,
+    sites: Mapping[str, Array | Rows],
+    precision: Mapping[str, float],
+    model: str | None = None,
+    arrays: Mapping[str, Array | Rows] | None = None,
+    **facts: Json,
+) -> Bundle:
+    """`model` says what made the representations, where that is known.
+
+    Optional facts: `notes` for the reader; `measures`, figures of the world's own to add to the metrics;
+    `answers`, the names of the columns of the array `answer_logits`.
+    """
+    return Bundle(
+        {f"site/{site}": array for site, array in sites.items()} | dict(arrays or {}),
+        {"observations": observations},
+        {"sites": list(sites), "precision": dict(precision), "model": model, **facts},
+    )
+
+
+def bare_forest(observations: pl.DataFrame, roots_only: bool = False) -> Forest:
+    """The trees alone, for questions that need no representation."""
+    return Forest(forest_part(observations, {}, {}), roots_only)
+
+
+def require_site(site: str | None, sites: Sequence[str]) -> None:
+    if site is not None and site not in sites:
+        raise InputError(f'protocol.site is "{site}", which the source lacks. {suggestion(site, sites)}')

@@ -1,0 +1,155 @@
+"""What the pipeline asks of a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+
+from pydantic import AfterValidator, Field
+
+from latentcert.checks.arrays import Array, Bundle, Json
+from latentcert.inputs.arrays import split_pick
+from latentcert.inputs.files import codec_name
+from latentcert.inputs.splits import SHARES
+from latentcert.inputs.tables.cells import IGNORED
+from latentcert.method import Cell, Cost, Outcome, P, Parts, Summary
+from latentcert.study import SourceSettings
+from latentcert.workers.scheduler import Scheduler
+
+IN_MEMORY = "memory:"
+FITTED = "fitted"
+
+S = TypeVar("S", bound=SourceSettings)
+
+
+@dataclass(frozen=True)
+class Coincidences:
+    """Fingerprints that fresh data may share by chance, so that they show a look only together."""
+
+    fingerprints: Array
+    needed: int
+
+
+@dataclass(frozen=True)
+class Inventory(Generic[P]):
+    """What a source says before the freeze: hashes and counts. It may read the test part to hash and check it."""
+
+    identity: Json
+    """Hashes of the inputs, or a generator's version. With the settings, it fixes the data."""
+    protocol: P
+    """The protocol, with whatever the data or the world settles filled in."""
+    counts: dict[str, dict[str, int]]
+    """Part → what it holds, such as `{"observations": 900}`."""
+    fingerprints: Array
+    """The uint64 by which the test observations are known in the record of looks."""
+    cost: Cost
+    part_digests: dict[str, str] = field(default_factory=dict)
+    """Where they are known beforehand, each part's bundle digest. The pipeline holds the source to them."""
+    provenance: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    methods: str = ""
+    """What to add to the methods paragraph, such as that the user's own model was judged."""
+    coincidences: Sequence[Coincidences] = ()
+    """Those of the fingerprints that are no evidence singly."""
+    all_seen: bool = False
+    """Whether `train` holds the test observations too, as in cross-fitting, so that loading it spends the look."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """Of each site, where that is known."""
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """A user's function that a source puts on trial as its live model."""
+
+    name: str
+    answers: Mapping[str, str]
+    """`FITTED`, or a stage → the pattern of the names of the arrays in which it stores the function's answers."""
+
+
+class Source(ABC, Generic[S, P]):
+    """Data in parts. No fit or score gets a sealed part before the pipeline opens it, and logs that.
+
+    An inventory may `load` one to hash and check it, and an export to write it. Scores load `train` and `dev` alone.
+    """
+
+    settings_type: ClassVar[type[SourceSettings]]
+    protocol_defaults: ClassVar[Mapping[str, Json]] = {}
+    """Protocol settings that suit this source. The study's own win."""
+    exportable: ClassVar[bool] = True
+    """False where the data already is the user's own files."""
+    generated: ClassVar[bool] = False
+    """Whether a part is quickly made from small settings, so that a sweep's workers may each make their own."""
+    own_code: ClassVar[OwnCode | None] = None
+
+    def __init__(self, settings: S, protocol: P, seed: int, attachments: Mapping[str, Any]) -> None:
+        self.settings = settings
+        self.protocol = protocol
+        self.seed = seed
+        self.attachments = attachments
+
+    def locate(self, setting: str) -> tuple[Any, str]:
+        """The file or the object in memory that a path setting stands for, and its name for messages."""
+        if setting.startswith(IN_MEMORY) and (name := setting.removeprefix(IN_MEMORY)) in self.attachments:
+            return self.attachments[name], name
+        file, key = split_pick(Path(setting))
+        return Path(setting), ":".join([file.name, *([key] if key else [])])
+
+    @abstractmethod
+    def inventory(self, scheduler: Scheduler) -> Inventory[P]:
+        """Check the inputs, and describe them. The pipeline then sets `protocol` to the inventory's."""
+
+    @abstractmethod
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """One part, as the certificate's dataset."""
+
+    def live_model(self) -> Any:
+        return None
+
+    def sampled_answers(self, cell: Cell[P, Any], scheduler: Scheduler) -> str | None:
+        """A digest of what the user's code does, where the inventory lacks one."""
+        return None
+
+    def export(self, folder: Path) -> dict[str, Json] | None:
+        """Write files that need no part loaded, and return their `[source]` table. None: export the parts."""
+        return None
+
+    @classmethod
+    def write(cls, parts: Parts, protocol: P, folder: Path) -> dict[str, Json]:
+        """For a `files` source: write parts as the files that it reads, and return their `[source]` table."""
+        raise NotImplementedError
+
+    @classmethod
+    def prepare(cls, sources: Sequence[Self], scheduler: Scheduler) -> None:
+        """Heavy work that several cells share, such as training. It touches no sealed row."""
+
+    @classmethod
+    def preparing_seconds(cls, sources: Sequence[Self]) -> float:
+        """Roughly how long `prepare` takes on two cores. No cell's own cost includes it."""
+        return 0.0
+
+    @classmethod
+    def summarise(cls, outcomes: Sequence[Outcome]) -> Summary:
+        return Summary()
+
+
+Shares = Annotated[list[Annotated[int, Field(ge=1, le=10**6)]], Field(min_length=3, max_length=3)]
+
+
+class TableSettings(SourceSettings):
+    """A source that reads tables."""
+
+    incidental: ClassVar[tuple[str, ...]] = ("columns", "ignore", "encoding")
+
+    columns: dict[str, str] = {}
+    """Your column names → ours, such as `{ "Subject ID" = "entity" }`."""
+    ignore: list[str] = []
+    """Columns to leave out, in every table."""
+    encoding: Annotated[str, AfterValidator(codec_name)] | None = None
+    """Of every text table, such as `windows-1251`. Default: UTF-8, UTF-16, UTF-32 or Windows-1252, as each fits."""
+    shares: Shares = list(SHARES)
+    """The proportions of groups in train, dev and test, where no `split` column says."""
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        return self.columns | dict.fromkeys(self.ignore, IGNORED)

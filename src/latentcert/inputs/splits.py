@@ -1,0 +1,125 @@
+"""Which rows and entities are `train`, `dev` and `test`."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import polars as pl
+
+from latentcert.checks.resampling import stable_hash
+from latentcert.errors import InputError, listed
+from latentcert.inputs.tables.table import Table, read_table
+from latentcert.method import SPLITS
+
+SHARES = (60, 20, 20)
+_SPELLINGS = {
+    "training": "train",
+    "development": "dev",
+    "val": "dev",
+    "valid": "dev",
+    "validation": "dev",
+    "testing": "test",
+}
+
+
+def assign_splits(
+    groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int] = SHARES
+) -> pl.Series:
+    """Each row's split."""
+    return pl.Series("split", SPLITS).gather(deal(groups, categories, seed, shares))
+
+
+def deal(groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int]) -> pl.Series:
+    """Each row's place among the shares. A group goes whole, in the order of its hash, and each category gets its
+    shares.
+    """
+    rows = pl.DataFrame({"group": groups}).with_columns(category=pl.lit("") if categories is None else categories)
+    members = rows.group_by("group").agg(pl.col("category").fill_null("").min()).group_by("category").agg("group")
+    given = [0] * len(shares)
+    split_of: dict[str, int] = {}
+    for _, names in sorted(members.iter_rows()):
+        # Dealing to whichever split is furthest behind carries each category's rounding into the next.
+        dealt = []
+        for _ in names:
+            total = sum(given) + 1
+            behind = [share * total - sum(shares) * count for share, count in zip(shares, given, strict=True)]
+            dealt.append(behind.index(max(behind)))
+            given[dealt[-1]] += 1
+        ordered = sorted(names, key=lambda name: stable_hash(seed, "split", name))
+        split_of |= dict(zip(ordered, sorted(dealt), strict=True))
+    return groups.replace_strict(split_of, return_dtype=pl.Int64)
+
+
+def read_splits(table: Table) -> pl.Series:
+    """The `split` column, null where it is empty."""
+    splits = table.text("split").str.to_lowercase().replace(_SPELLINGS)
+    if len(unknown := (~splits.is_in(SPLITS)).arg_true()):
+        row = unknown[0]
+        raise InputError(f'{table.place(row)}: the split is "{splits[row]}". Write train, dev or test.')
+    return splits
+
+
+def refuse_straddling(table: Table, groups: pl.Series, splits: pl.Series) -> None:
+    rows = pl.DataFrame({"group": groups, "split": splits}).with_columns(first=pl.col("split").first().over("group"))
+    if len(strays := (rows["split"] != rows["first"]).arg_true()):
+        group, split, first = rows.row(strays[0])
+        raise InputError(
+            f'{table.place(strays[0])}: the group "{group}" is in {split} here, and in {first} earlier. '
+            "A group is held out whole: give it one split, or remove the split column."
+        )
+
+
+_COLUMNS = ("entity", "category", "group", "split", "attribute_*")
+
+
+def read_entities_table(origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Table:
+    return read_table(origin, name, expected=_COLUMNS, columns=columns, encoding=encoding)
+
+
+def settle_entities(table: Table | None, measured: Collection[str], seed: int, shares: Sequence[int]) -> pl.DataFrame:
+    """One row an entity, sorted by name: `entity`, `category` (may be null), `group`, `split`, `attribute_*`.
+
+    It holds the `measured` entities, and any that only the table lists, for the caller to report or drop.
+    """
+    if table is None:
+        names = pl.Series("entity", sorted(measured), pl.String)
+        rows = pl.DataFrame(names).with_columns(category=pl.lit(None, pl.String), group=names)
+    else:
+        rows = _described(table)
+        if unlisted := sorted(set(measured) - set(rows["entity"])):
+            raise InputError(f"{table.name} has no row for {listed(unlisted, 50)}. Add one for each measured entity.")
+    if "split" not in rows.columns:
+        rows = rows.with_columns(assign_splits(rows["group"], rows["category"], seed, shares))
+    return rows.sort("entity")
+
+
+def _described(table: Table) -> pl.DataFrame:
+    names = table.text("entity", required=True)
+    if len(repeats := (~names.is_first_distinct()).arg_true()):
+        raise InputError(f'{table.place(repeats[0])}: the entity "{names[repeats[0]]}" is listed twice. Keep one row.')
+    groups = table.text("group").fill_null(names) if table.has("group") else names
+    rows = pl.DataFrame({"entity": names, "group": groups}).with_columns(
+        category=table.text("category") if table.has("category") else pl.lit(None, pl.String)
+    )
+    if table.has("split"):
+        table.text("split", required=True)
+        rows = rows.with_columns(split=read_splits(table))
+        refuse_straddling(table, groups, rows["split"])
+    attributes = table.starting("attribute_")
+    return rows.with_columns(pl.Series(n, v) for n, v in zip(attributes, table.numbers(attributes).T, strict=True))
+
+
+def entity_counts(entities: pl.DataFrame, split: str) -> dict[str, int]:
+    rows = entities.filter(split=split)
+    return {"entities": rows.height, "groups": rows["group"].n_unique()}
+
+
+def after_dropping(count: int) -> str:
+    return f'That is after missing = "drop" left out {count} that lack a measurement. ' if count else ""
+
+
+def require_entities(entities: pl.DataFrame, least: Mapping[str, int], dropped: int = 0) -> None:
+    for split, count in least.items():
+        if (held := entity_counts(entities, split)["entities"]) < count:
+            raise InputError(
+                f"The {split} split has {held} entities and needs at least {count}. {after_dropping(dropped)}"
+                "Add entities, or move some with the split column of the entities table."
+            )

@@ -1,0 +1,317 @@
+"""Reading a user's table, from a file or from memory."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import NoReturn
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.errors import InputError, suggestion
+from latentcert.inputs.array_files import HDF5_SUFFIXES
+from latentcert.inputs.files import CELL_CHARACTERS, check_file
+from latentcert.inputs.tables import cells as numerals
+from latentcert.inputs.tables.cells import Grid, Naming, as_text, blank, from_values, is_plain
+from latentcert.inputs.tables.delimited import read_delimited
+from latentcert.inputs.tables.formats import read_json_lines, read_memory, read_parquet, read_workbook
+
+# With the words of German, French, Spanish and Dutch spreadsheets.
+_TRUE = ("true", "t", "yes", "y", "on", "1", "wahr", "ja", "vrai", "oui", "verdadero", "waar")
+_FALSE = ("false", "f", "no", "n", "off", "0", "falsch", "nein", "faux", "non", "falso", "onwaar")
+_POINT_ZERO = r"^(-?[0-9]+)[.,]0+$"
+_CHARACTERS_SHOWN = 60
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    cells: pl.DataFrame
+    rows: Array
+    """The number under which the user sees each row."""
+    delimiter: str = ""
+    """Empty unless the table was delimited text."""
+
+    @property
+    def columns(self) -> list[str]:
+        return self.cells.columns
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def has(self, column: str) -> bool:
+        return column in self._by_name
+
+    def starting(self, prefix: str) -> list[str]:
+        """The columns with this prefix in natural order, x2 before x10, wherever they stand in the file."""
+        return sorted((column for column in self.columns if column.startswith(prefix)), key=natural)
+
+    def require(self, *columns: str) -> None:
+        for column in columns:
+            if not self.has(column):
+                raise InputError(
+                    f'{self.name} has no column "{column}". {suggestion(column, self.columns)} '
+                    f'Rename yours, or map it with the setting columns = {{ "your name" = "{column}" }}.'
+                )
+
+    def place(self, index: int) -> str:
+        return f"{self.name}, row {self.rows[index]}"
+
+    def text(self, column: str, *, required: bool = False, verbatim: bool = False) -> pl.Series:
+        """The column as text, null where empty."""
+        cells = as_text(self._column(column))
+        if not verbatim:
+            # Some systems save é as two characters. A name must match itself across files.
+            cells = cells.str.strip_chars().str.normalize("NFC")
+        cells = _without(cells, cells == "")
+        if required and cells.has_nulls():
+            self._refuse(column, cells.is_null(), "")
+        return cells
+
+    def ids(self, *columns: str) -> list[pl.Series]:
+        """Columns that refer to one another, as text in which the same thing has the same name.
+
+        Where a later column has no blanks, a marker such as NA is one, unless the first has it as a name.
+        """
+        ids = [self.text(column) for column in columns]
+        for position, cells in enumerate(ids[1:], start=1):
+            if not cells.has_nulls() and (marked := numerals.missing(cells)).any():
+                ids[position] = _without(cells, marked & ~_among(cells, ids[0]))
+        for position, cells in enumerate(ids):
+            if len(ids) > 1 and cells.str.contains(_POINT_ZERO).all():
+                others = pl.concat(ids[:position] + ids[position + 1 :])
+                whole = cells.str.replace(_POINT_ZERO, "${1}")
+                if not _among(cells, others).any() and _among(whole, others).any():
+                    ids[position] = whole
+        return ids
+
+    def numbers(self, columns: Sequence[str], *, finite: bool = True) -> Floats:
+        """(rows, len(columns)). Unless `finite`, what is empty, marked as missing or infinite is NaN."""
+        values = np.empty((len(self), len(columns)))
+        for position, column in enumerate(columns):
+            numbers = self._floats(column).to_numpy()
+            absent = ~np.isfinite(numbers)
+            if finite and absent.any():
+                self._refuse(column, absent, "is not a finite number. Correct it, or remove the row.")
+            values[:, position] = np.where(absent, np.nan, numbers)
+        return values
+
+    def integers(self, column: str) -> Array:
+        cells = self._column(column)
+        if cells.dtype == pl.String or cells.dtype.is_integer():
+            exact = cells.cast(pl.Int64, strict=False)
+            if not exact.has_nulls():
+                return exact.to_numpy(writable=True)
+        values = self.numbers([column])[:, 0]
+        if (broken := values != np.round(values)).any():
+            self._refuse(column, broken, "is not a whole number. Correct it.")
+        if (huge := np.abs(values) > 2**53).any():
+            self._refuse(column, huge, "is too large to be held exactly. Use smaller numbers.")
+        return values.astype(np.int64)
+
+    def booleans(self, column: str) -> Array:
+        words = self.text(column).str.to_lowercase().str.replace(_POINT_ZERO, "${1}")
+        known = words.is_in(_TRUE + _FALSE).fill_null(False)
+        if not known.all():
+            self._refuse(column, ~known, "is neither true nor false. Write true or false, or 1 or 0.")
+        return words.is_in(_TRUE).to_numpy(writable=True)
+
+    def is_numeric(self, column: str) -> bool:
+        """Whether most of the filled cells are numbers, so that one typing slip does not hide a feature."""
+        self.require(column)
+        cells = self._by_name[column]
+        if cells.dtype != pl.String:
+            return cells.dtype.is_numeric() and not blank(cells).all()
+        if cells.cast(pl.Float64, strict=False).is_finite().sum() > len(cells) / 2:
+            return True
+        filled = cells.filter(~numerals.missing(cells))
+        return numerals.parse(numerals.tidy(filled)).count() > len(filled) / 2
+
+    @cached_property
+    def _by_name(self) -> dict[str, pl.Series]:
+        return self.cells.to_dict()
+
+    @cached_property
+    def _convention(self) -> numerals.Convention:
+        return numerals.Convention(self.cells, self.delimiter)
+
+    def _column(self, column: str) -> pl.Series:
+        self.require(column)
+        cells = self._by_name[column]
+        if not is_plain(cells):
+            raise InputError(f'{self.name}: the column "{column}" holds lists or objects. Give each value a column.')
+        return cells
+
+    def _floats(self, column: str) -> pl.Series:
+        cells = self._column(column)
+        if cells.dtype.is_numeric():
+            return cells.cast(pl.Float64)
+        cells = as_text(cells)
+        values = cells.cast(pl.Float64, strict=False)
+        if values.null_count() == cells.null_count() and self._convention.points_are_decimal:
+            return values
+        cells = numerals.tidy(cells)
+        values = numerals.parse(cells, "".join(m for m in ".," if self._means_thousand(column, cells, m)))
+        if values.has_nulls() and (wrong := values.is_null() & ~numerals.missing(cells)).any():
+            self._refuse(column, wrong, "is not a number. Write it like -1.5, with no unit or remark.")
+        return values
+
+    def _means_thousand(self, column: str, cells: pl.Series, mark: str) -> bool:
+        doubtful = numerals.ambiguous(cells, mark)
+        if not doubtful.any():
+            return False
+        if (thousand := self._convention.means_thousand(cells, mark)) is None:
+            shown = cells.filter(doubtful)[0]
+            self._refuse(
+                column,
+                doubtful,
+                f"could mean {shown.replace(mark, '')} or {shown.replace(mark, '.')}. "
+                "Save the table with decimal points throughout, and without thousands separators.",
+            )
+        return thousand
+
+    def _refuse(self, column: str, wrong: pl.Series | Array, complaint: str) -> NoReturn:
+        indices = np.flatnonzero(np.asarray(wrong))
+        index = int(indices[0])
+        value = self._by_name[column][index]
+        shown = "" if value is None else str(value).strip()
+        if len(shown) > _CHARACTERS_SHOWN:
+            shown = shown[:_CHARACTERS_SHOWN] + "…"
+        fault = f'"{shown}" in the column "{column}" {complaint}'
+        if not shown or not complaint:
+            fault = f'the column "{column}" is empty. Fill it in, or remove the row.'
+        count = f" {len(indices):,} rows are affected." if len(indices) > 1 else ""
+        raise InputError(f"{self.place(index)}: {fault}{count}")
+
+
+def _without(cells: pl.Series, unwanted: pl.Series) -> pl.Series:
+    if not unwanted.any():
+        return cells
+    return pl.select(pl.when(~unwanted).then(cells).alias(cells.name)).to_series()
+
+
+def _among(cells: pl.Series, others: pl.Series) -> pl.Series:
+    return cells.is_in(others.drop_nulls().implode()).fill_null(False)
+
+
+def natural(column: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", column)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], column
+
+
+_NO_TABLES = (
+    ".xls",
+    ".ods",
+    ".npy",
+    ".npz",
+    ".pt",
+    ".pth",
+    ".safetensors",
+    ".pkl",
+    ".gz",
+    ".zip",
+    ".feather",
+    *HDF5_SUFFIXES,
+)
+_TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
+
+
+def read_table(
+    origin: object,
+    name: str,
+    *,
+    expected: Collection[str],
+    columns: Mapping[str, str] = MappingProxyType({}),
+    encoding: str | None = None,
+) -> Table:
+    """The table at a path or in memory, which messages call `name`.
+
+    `expected` holds our column names, plain or as a pattern like "action_*", and finds the header.
+    `columns` maps the user's names to ours. `encoding` is that of a text file, where the user names one.
+    """
+    naming = Naming(expected, columns)
+    if isinstance(origin, str | os.PathLike):
+        grid = _read_file(Path(origin), name, naming, encoding)
+    else:
+        grid = read_memory(origin, name, naming)
+    cells = naming.apply([_simplified(column) for column in grid.columns], grid.headers, name)
+    if cells.width == 0:
+        raise InputError(f"{name} is empty. It needs a header and at least one row.")
+    rows = np.arange(1, cells.height + 1) if grid.rows is None else grid.rows
+    unwanted = _empty_rows(cells) | _repeated_headers(cells, grid.headers, naming)
+    if unwanted.any():
+        cells, rows = cells.filter(~unwanted), rows[~unwanted.to_numpy()]
+    if cells.height == 0:
+        raise InputError(f"{name} has a header but no rows. Add the data below it.")
+    table = Table(name, cells, rows, grid.delimiter)
+    _check_cell_lengths(table)
+    if grid.rows is not None:
+        _check_no_totals(table)
+    return table
+
+
+def _read_file(path: Path, name: str, naming: Naming, encoding: str | None) -> Grid:
+    check_file(path)
+    suffix = path.suffix.lower()
+    if suffix in _NO_TABLES:
+        raise InputError(f"{name}: a {suffix} file is not read as a table. Use CSV, TSV, Parquet, JSON Lines or xlsx.")
+    if suffix in (".parquet", ".pq"):
+        return read_parquet(path, name)
+    if suffix in (".xlsx", ".xlsm"):
+        return read_workbook(path, name, naming)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return read_json_lines(path, name, encoding)
+    return read_delimited(path, name, naming, encoding)
+
+
+def _simplified(cells: pl.Series) -> pl.Series:
+    """Categories, bytes and Python objects as the values they stand for."""
+    if cells.dtype in (pl.Categorical, pl.Enum, pl.Null):
+        return cells.cast(pl.String)
+    return from_values(cells.to_list()) if cells.dtype in (pl.Binary, pl.Object) else cells
+
+
+def _empty_rows(cells: pl.DataFrame) -> pl.Series:
+    empty = pl.repeat(True, cells.height, eager=True)
+    for column in cells:
+        empty &= blank(column)
+        if not empty.any():
+            break
+    return empty
+
+
+def _repeated_headers(cells: pl.DataFrame, headers: list[str], naming: Naming) -> pl.Series:
+    """Joining files end to end leaves their headers among the rows."""
+    written = {naming.ours(header): header for header in headers}
+    repeated = pl.repeat(cells.width > 1, cells.height, eager=True)
+    for column in cells:
+        if not repeated.any():
+            break
+        same = column.dtype == pl.String and column.str.strip_prefix("\ufeff").eq_missing(written[column.name])
+        repeated &= same
+    return repeated
+
+
+def _check_no_totals(table: Table) -> None:
+    """A spreadsheet's closing row of sums would pass for one more observation."""
+    labels = table.cells.to_series(0)
+    label = labels[-1]
+    if isinstance(label, str) and label.strip(" :").lower() in _TOTALS and (labels == label).sum() == 1:
+        raise InputError(
+            f'{table.place(len(table) - 1)}: "{label}" looks like a row of sums. '
+            "Delete the row or, if it is data, move it up."
+        )
+
+
+def _check_cell_lengths(table: Table) -> None:
+    for column in table.cells:
+        if column.dtype == pl.String and (long := column.str.len_chars() > CELL_CHARACTERS).any():
+            raise InputError(
+                f'{table.place(long.arg_true()[0])}: the cell in "{column.name}" is longer than the limit of '
+                f"{CELL_CHARACTERS:,} characters. Shorten it."
+            )

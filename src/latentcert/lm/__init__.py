@@ -1,0 +1,1 @@
+"""Capturing and patching the activations of a Hugging Face language model."""

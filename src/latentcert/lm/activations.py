@@ -1,0 +1,202 @@
+"""Finding each site among a model's modules, and reading and writing its activations."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from latentcert.checks.arrays import Array
+from latentcert.errors import InputError
+from latentcert.lm.jobs import Job
+from latentcert.lm.sites import Site
+
+_PROJECTIONS = {
+    "attn": (
+        *("self_attn.o_proj", "self_attn.out_proj", "self_attn.dense", "self_attention.dense", "attn.c_proj"),
+        *("attn.out_proj", "attn.attention.out_proj", "attn.Wo", "attention.dense", "attention.output.dense"),
+        *("attention.out_lin", "attention.attn.o"),
+    ),
+    "mlp": (
+        *("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "mlp.Wo", "feed_forward.w2"),
+        *("output.dense", "ffn.lin2", "ffn.down_proj"),
+    ),
+}
+"""The last linear layer of each part of a block, as the architectures name it."""
+
+
+def is_encoder(config: Any) -> bool:
+    """Whether every token sees the whole text, as in BERT."""
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return masked or getattr(config, "use_bidirectional_attention", False) is True
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside a PEFT wrapper, which holds the adapters. A learned prompt lives in the wrapper alone."""
+    if hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning:
+        return model.get_base_model()
+    return model
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    blocks: nn.ModuleList
+    width: int
+    heads: int
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        """The blocks are those of the text decoder, even where a vision tower has as many."""
+        config = model.config.get_text_config()
+        for root in (model.get_decoder(), model):
+            for name, module in root.named_modules():
+                foreign = any(word in name for word in ("vision", "visual", "audio"))
+                if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers and not foreign:
+                    return cls(module, config.hidden_size, getattr(config, "num_attention_heads", 0))
+        raise InputError(
+            f"{type(model).__name__} has no list of {config.num_hidden_layers} decoder blocks, so its sites cannot be "
+            "found. Capture its activations yourself, and give them as arrays."
+        )
+
+    def projection(self, site: Site) -> Any:
+        """None where the block has no such part."""
+        for path in _PROJECTIONS[site.part] if site.part and 0 < site.depth <= len(self.blocks) else ():
+            with suppress(AttributeError):
+                return self.blocks[site.depth - 1].get_submodule(path)
+        return None
+
+    def has(self, site: Site) -> bool:
+        if site.part is None:
+            return site.depth <= len(self.blocks)
+        return self.projection(site) is not None and (site.head is None or site.head < self.heads)
+
+    def columns(self, site: Site) -> slice:
+        """Of the tensor that the site lies in. A head is a slice of its projection's input."""
+        if site.head is None:
+            return slice(0, self.width)
+        projection = self.projection(site)
+        size = (getattr(projection, "in_features", None) or projection.nx) // self.heads
+        return slice(site.head * size, (site.head + 1) * size)
+
+    def width_of(self, site: Site) -> int:
+        columns = self.columns(site)
+        return columns.stop - columns.start
+
+    def listing(self) -> str:
+        """The sites that there are, in words."""
+        depths, kinds = range(1, len(self.blocks) + 1), [f'"h0" to "h{len(self.blocks)}"']
+        for part in ("attn", "mlp"):
+            if found := [depth for depth in depths if self.has(Site(depth, part))]:
+                where = f"1 to {found[-1]}" if len(found) == len(depths) else ", ".join(map(str, found))
+                heads = f' and its heads "hN.attn.0" to "hN.attn.{self.heads - 1}"' if part == "attn" else ""
+                kinds.append(f'"hN.{part}"{heads}, for N = {where}')
+        return "; ".join(kinds)
+
+
+class _DeepEnough(Exception):
+    """Ends a forward pass after the deepest site."""
+
+
+@dataclass(frozen=True)
+class Marked:
+    """One token for each of some prompts: their rows in the batch, and their places in the sequence."""
+
+    index: tuple[Any, Any]
+
+    def read(self, hidden: Tensor) -> Tensor:
+        return hidden[self.index]
+
+    def write(self, hidden: Tensor, vectors: Tensor) -> None:
+        hidden[self.index] = vectors.to(hidden.dtype)
+
+
+class Mean:
+    """The mean over each row of a batch. A patch shifts all its tokens alike."""
+
+    def read(self, hidden: Tensor) -> Tensor:
+        return hidden.float().mean(1)
+
+    def write(self, hidden: Tensor, vectors: Tensor) -> None:
+        hidden += (vectors - self.read(hidden))[:, None]
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """Sums over the tokens of one sequence, each with a row of weights."""
+
+    weights: Tensor
+
+    def read(self, hidden: Tensor) -> Tensor:
+        return self.weights.to(hidden.device) @ hidden[0].float()
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """Always float32, since float16 cannot hold every bfloat16."""
+    return tensor.float().cpu().numpy()
+
+
+def _hook(anatomy: Anatomy, site: Site, visit: Callable[[Tensor], Tensor]) -> Any:
+    def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (visit(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": visit(kwargs["hidden_states"])}
+
+    def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        return visit(output) if isinstance(output, Tensor) else type(output)([visit(output[0]), *output[1:]])
+
+    module = anatomy.projection(site) if site.part else anatomy.blocks[max(site.depth - 1, 0)]
+    if site.depth == 0 or site.head is not None:
+        return module.register_forward_pre_hook(before, with_kwargs=True)
+    return module.register_forward_hook(after)
+
+
+def tapped_pass(
+    model: Any, anatomy: Anatomy, inputs: dict[str, Any], job: Job, rows: Array, tokens: Marked | Mean | Weighted
+) -> tuple[dict[Site, Array], Tensor | None]:
+    """One forward pass, in which `tokens` are those of the job's `rows`.
+
+    Gives their activations, and the model's logits if the job has answers.
+    """
+    sites = job.tapped
+    captured: dict[Site, Tensor] = {}
+    visits: list[Site] = []
+
+    def visit(site: Site, hidden: Tensor) -> Tensor:
+        visits.append(site)
+        if hidden.shape[:-1] != inputs["input_ids"].shape:
+            raise InputError(
+                f"{site} of {type(model).__name__} has shape {tuple(hidden.shape)}, not one vector a "
+                "token. Capture its activations yourself, and give them as arrays."
+            )
+        columns = anatomy.columns(site) if site.head is not None else slice(None)
+        if job.vectors is not None and site == job.patch_site:
+            assert not isinstance(tokens, Weighted)
+            hidden = hidden.clone()
+            tokens.write(hidden[..., columns], torch.tensor(job.vectors[rows], device=hidden.device))
+        if site in job.sites:
+            captured[site] = tokens.read(hidden[..., columns])
+        if len(visits) >= len(sites) and not job.asks:
+            raise _DeepEnough
+        return hidden
+
+    logits = None
+    with ExitStack() as hooks, suppress(_DeepEnough):
+        for site in sites:
+            hooks.enter_context(_hook(anatomy, site, partial(visit, site)))
+        logits = getattr(model(**inputs, return_dict=True), "logits", None)
+    if sorted(visits) != sites:
+        raise InputError(
+            f"{type(model).__name__} passed through {', '.join(map(str, visits)) or 'no site'}, and not once through "
+            f"each of {', '.join(map(str, sites))}, so a site names no single vector. Capture its activations "
+            "yourself, and give them as arrays."
+        )
+    if job.asks and (logits is None or logits.ndim != 3):
+        raise InputError(
+            f"{type(model).__name__} gives no logits for a next token, so it cannot answer. "
+            "Load it with AutoModelForCausalLM, or leave out the answer column."
+        )
+    return {site: to_numpy(hidden) for site, hidden in captured.items()}, logits

@@ -1,1 +1,0 @@
-"""What a certificate fills in, and judging one in memory."""

@@ -1,1 +1,0 @@
-"""Torch models: capture, patching and small transformers."""

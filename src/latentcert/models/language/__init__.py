@@ -1,1 +1,0 @@
-"""Capture and patching of Hugging Face language models."""

@@ -1,1 +1,0 @@
-"""The small transformers that the learned worlds train."""

@@ -1,1 +1,0 @@
-"""Ridge maps, charts, probes, scores and resampling, in float64."""

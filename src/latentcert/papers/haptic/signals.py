@@ -1,0 +1,392 @@
+"""From one recording to its features: an even clock, the steady stretch of the stroke, and spectra."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Annotated, Literal
+
+import numpy as np
+import scipy.fft
+from numpy.lib.stride_tricks import sliding_window_view
+from pydantic import Field
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.records import Settings
+from latentcert.errors import InputError
+from latentcert.papers.haptic.files import SAMPLES, Log, open_sound, read_log, read_stretch, rows_between
+
+Amount = Annotated[float, Field(ge=1e-6, le=1e9)]
+Bins = Annotated[int, Field(ge=1, le=4096)]
+Range = Annotated[list[Amount], Field(min_length=2, max_length=2)]
+
+
+class _PathSettings(Settings):
+    central_share: float = Field(default=2 / 3, gt=0, le=1)
+    """The share of the path that is used, about its middle."""
+    max_gap_s: Amount = 0.05
+    """The accelerometer's longest silence, and any clock's longest step back, that is accepted."""
+
+
+class AccelSettings(_PathSettings):
+    """All that the acceleration features depend on."""
+
+    sensor_angle: float = Field(default=0.0, ge=-360, le=360)
+    """Degrees from the machine's X axis to the accelerometer's, turning towards the machine's Y."""
+    sensor_mirrored: bool = False
+    """Whether the accelerometer's Y points the other way, as when it is mounted upside down."""
+    rate_hz: Amount = 5000.0
+    """The even rate to which acceleration is resampled."""
+    window_mm: Amount = 20.0
+    """The length of a Welch window along the path."""
+    hop_mm: Amount = 10.0
+    """The step from one window to the next."""
+    cycles_per_mm: Range = [1.0, 16.0]
+    """The lowest and the highest spatial frequency."""
+    spatial_bins: Bins = 64
+    """Spatial frequencies for each of the three axes."""
+    spacing: Literal["linear", "log"] = "linear"
+    """How the spatial frequencies are spread."""
+
+
+class AudioSettings(_PathSettings):
+    """All that the audio features depend on."""
+
+    audio_channel: int = Field(default=0, ge=0, le=1023)
+    """The channel that is used, counted from 0."""
+    audio_start_s: float = Field(default=0.0, ge=-1e6, le=1e6)
+    """How long after the first logged position the audio starts."""
+    audio_window: int = Field(default=4096, ge=16, le=2**22)
+    """Samples in a Welch window of audio. Windows overlap by half."""
+    audio_hz: Range = [100.0, 18000.0]
+    """The outer edges of the audio bands."""
+    audio_bands: Bins = 32
+    """Bands, evenly spread in log frequency."""
+
+
+REACH = 10
+"""Resampled samples that the low-pass filter sees to either side."""
+_KAISER_BETA = 5.0
+_BLOCK = 16
+
+
+def in_order(log: Log, max_step_back: float) -> Log:
+    """Stamps that strictly rise. Samples that share a stamp are averaged."""
+    name, times, values = log
+    steps = np.diff(times)
+    if steps.min() < 0:
+        back = np.maximum.accumulate(times) - times
+        if back.max() > max_step_back:
+            raise InputError(
+                f"{name}: the clock goes back by {back.max():.3g} s, to {times[back.argmax()]:.6g} s. "
+                "Keep one scan a file, in the order of time."
+            )
+        order = np.argsort(times, kind="stable")
+        times, values = times[order], values[:, order]
+        steps = np.diff(times)
+    repeats = np.flatnonzero(steps == 0) + 1
+    if not len(repeats):
+        return Log(name, times, values)
+    # Repeats are few, so only they are summed.
+    kept = np.flatnonzero(np.concatenate([[True], steps > 0]))
+    owners = repeats - np.arange(1, len(repeats) + 1)
+    shared, slots, extra = np.unique(owners, return_inverse=True, return_counts=True)
+    means = values.take(kept, axis=1)
+    for mean, row in zip(means, values, strict=True):
+        mean[shared] = (mean[shared] + np.bincount(slots, row[repeats])) / (1 + extra)
+    return Log(name, times[kept], means)
+
+
+def oversampling(logged_hz: float, rate_hz: float) -> int:
+    """A clock of twice the logged rate or more folds none of the signal, nor its first image."""
+    return max(2, math.ceil(2 * logged_hz / rate_hz))
+
+
+def resample(log: Log, start: float, count: int, rate_hz: float, factor: int) -> Floats:
+    """(axes, count) at `start + i / rate_hz`: put on a clock `factor` times finer, low-passed and thinned."""
+    kernel, blocks = _low_pass(factor), math.ceil(count / _BLOCK)
+    ticks = (log.times - start) * (rate_hz * factor) + REACH * factor + 0.5
+    even = np.empty((len(log.values), blocks, _BLOCK))
+    fine = _tick_means(ticks, log.values, (blocks * _BLOCK + 2 * REACH) * factor)
+    for row, out in zip(fine, even, strict=True):
+        spans = sliding_window_view(row, len(kernel))[:: _BLOCK * factor]
+        np.matmul(np.ascontiguousarray(spans), kernel, out=out)
+    return even.reshape(len(even), -1)[:, :count]
+
+
+def _tick_means(ticks: Floats, values: Floats, count: int) -> Iterator[Floats]:
+    """For each axis, the mean over every [i, i + 1] of the straight lines through its samples.
+
+    Reading the lines at points would fold their corners back into the band, only 35 dB down.
+    """
+    first, last = np.searchsorted(ticks, [0, count])
+    near = slice(max(first - 1, 0), last + 1)
+    knots, values = ticks[near], values[:, near]
+    # Beyond the log's ends, its first and last values hold.
+    knots = np.concatenate([[min(knots[0], 0) - 1], knots, [max(knots[-1], count) + 1]])
+    widths = np.diff(knots)
+    pieces = np.bincount(np.ceil(knots[1:]).clip(0, count + 1).astype(np.intp))[: count + 1].cumsum()
+    into = np.arange(count + 1) - knots.take(pieces)
+    curve = into * into / (2 * widths.take(pieces))
+    for row in values:
+        heights = np.concatenate([row[:1], row, row[-1:]])
+        rises = np.diff(heights)
+        areas = np.concatenate([[0], ((heights[:-1] + rises / 2) * widths).cumsum()])
+        yield np.diff(areas.take(pieces) + heights.take(pieces) * into + rises.take(pieces) * curve)
+
+
+@cache
+def _low_pass(factor: int) -> Floats:
+    """A Kaiser-windowed sinc, as the banded matrix that gives a block of kept samples in one product."""
+    offsets = np.arange(-REACH * factor, REACH * factor + 1)
+    taps = np.sinc(offsets / factor) * np.kaiser(len(offsets), _KAISER_BETA)
+    kernel = np.zeros(((_BLOCK + 2 * REACH) * factor, _BLOCK))
+    for column in range(_BLOCK):
+        kernel[column * factor : column * factor + len(taps), column] = taps / taps.sum()
+    return kernel
+
+
+_STRAY_SHARE = 0.1
+_REST_S = 0.03
+_OUTLAST_S = 0.25
+
+
+@dataclass(frozen=True)
+class Stroke:
+    name: str
+    heading: float
+    """Radians from the machine's X axis towards its Y."""
+    speed: float
+    """In mm/s, measured over the central stretch."""
+    middle: float
+    """When half of the path is behind."""
+    central_mm: float
+    logged: tuple[float, float]
+    """The first and the last stamp."""
+    at_rest: bool
+    """Whether the tool has stopped by the last stamp."""
+
+    def require_whole(self, ends: float) -> None:
+        """A position log that was cut short would pass for a shorter path, and shift the stretch."""
+        if not self.at_rest and ends > self.logged[1] + _OUTLAST_S:
+            raise InputError(
+                f"{self.name} is cut short: it ends in mid-stroke at {self.logged[1]:.3f} s, and the scan goes on."
+            )
+
+
+def find_stroke(log: Log, central_share: float) -> Stroke:
+    """The stroke runs from the first position to the farthest. Pauses and a way back do not count."""
+    offsets = log.values - log.values[:, :1]
+    distances = np.hypot(*offsets)
+    end = int(distances.argmax())
+    length = float(distances[end])
+    central = np.flatnonzero(np.abs(distances[:end] - length / 2) <= central_share * length / 2)
+    if len(central) < 2:
+        raise InputError(
+            f"{log.name} shows no stroke: the path is {length:.3g} mm long, "
+            f"with {len(central)} positions in its middle."
+        )
+    # A line through all central positions, so that no single late stamp sets the speed or the heading.
+    times, places = log.times[central], offsets[:, central]
+    centre, delays = places.mean(axis=1), times - times.mean()
+    velocity = places @ delays / (delays @ delays)
+    speed = math.hypot(*velocity)
+    stray = float(np.hypot(*(places - centre[:, None] - np.outer(velocity, delays))).max())
+    if speed == 0 or stray > _STRAY_SHARE * length:
+        raise InputError(
+            f"{log.name} shows no straight stroke at a steady speed: it strays {stray:.3g} mm from one. "
+            "Keep one stroke a file, or lower source.central_share."
+        )
+    before = np.interp(log.times[-1] - _REST_S, log.times, distances)
+    return Stroke(
+        log.name,
+        heading=math.atan2(velocity[1], velocity[0]),
+        speed=speed,
+        middle=float(times.mean() + (length / 2 - math.hypot(*centre)) / speed),
+        central_mm=central_share * length,
+        logged=(float(log.times[0]), float(log.times[-1])),
+        at_rest=bool(distances[-1] - before < speed * _REST_S / 2),
+    )
+
+
+def to_path(values: Floats, heading: float, sensor_angle: float, mirrored: bool) -> Floats:
+    """The sensor's X, Y, Z (3, samples) → along the path, across it, and normal to the surface."""
+    turn = heading - math.radians(sensor_angle)
+    cos, sin, hand = math.cos(turn), math.sin(turn), -1.0 if mirrored else 1.0
+    return np.array([[cos, hand * sin, 0], [-sin, hand * cos, 0], [0, 0, 1]]) @ values
+
+
+FLOOR = 1e-20
+"""Added before the logarithm, so that silence is finite. It lies far under any sensor's noise."""
+_BLOCK_VALUES = 2**15
+
+
+def welch(signal: Floats, rate: float, window: int, hop: int) -> Floats:
+    """One-sided density, averaged over Hann windows that have each lost their mean.
+
+    signal (samples,) → (window // 2 + 1,), at multiples of `rate / window`
+    """
+    taper, segments = _hann(window), sliding_window_view(signal, window)[::hop]
+    squares, step = np.zeros(2 * (window // 2 + 1)), max(1, _BLOCK_VALUES // window)
+    for start in range(0, len(segments), step):
+        block = segments[start : start + step]
+        block = block - block.mean(axis=1, keepdims=True)
+        block *= taper
+        parts = scipy.fft.rfft(block).view(np.float64)
+        squares += np.einsum("ij,ij->j", parts, parts)
+    density = (squares[0::2] + squares[1::2]) / (len(segments) * rate * (taper @ taper))
+    density[1 : (window + 1) // 2] *= 2
+    return density
+
+
+def spatial_frequencies(settings: AccelSettings) -> Floats:
+    low, high = settings.cycles_per_mm
+    return (np.linspace if settings.spacing == "linear" else np.geomspace)(low, high, settings.spatial_bins)
+
+
+def spatial_spectra(axes: Floats, per_mm: float, window: int, hop: int, settings: AccelSettings) -> Floats:
+    """log₁₀ density in g² per cycle/mm. axes (3, samples) → (3 × bins,), one axis after another"""
+    wanted, known = spatial_frequencies(settings), np.fft.rfftfreq(window, 1 / per_mm)
+    densities = [np.interp(wanted, known, welch(axis, per_mm, window, hop)) for axis in axes]
+    return np.log10(np.concatenate(densities) + FLOOR)
+
+
+def band_edges(rate: float, settings: AudioSettings) -> Array:
+    """Band i holds the Welch bins from edge i up to, and without, edge i + 1."""
+    low, high = settings.audio_hz
+    return _band_edges(rate, settings.audio_window, low, high, settings.audio_bands)
+
+
+def band_powers(sound: Floats, rate: float, settings: AudioSettings) -> Floats:
+    """log₁₀ mean square in each band, where full scale is 1. sound (samples,) → (bands,)"""
+    window, edges = settings.audio_window, band_edges(rate, settings)
+    density = welch(sound, rate, window, window // 2)
+    return np.log10(np.add.reduceat(density[: edges[-1]], edges[:-1]) * rate / window + FLOOR)
+
+
+@lru_cache(maxsize=16)
+def _band_edges(rate: float, window: int, low: float, high: float, bands: int) -> Array:
+    return np.searchsorted(np.fft.rfftfreq(window, 1 / rate), np.geomspace(low, high, bands + 1))
+
+
+@lru_cache(maxsize=32)
+def _hann(window: int) -> Floats:
+    return np.hanning(window + 1)[:-1]
+
+
+# The paper's stretch holds exactly five windows. Without slack, jitter would decide between four and five.
+HOP_SLACK = 0.05
+
+
+@dataclass(frozen=True)
+class AccelCut:
+    log: Log
+    stroke: Stroke
+    start: float
+    count: int
+    window: int
+    hop: int
+    factor: int
+    settings: AccelSettings
+
+    def features(self) -> Floats:
+        settings = self.settings
+        even = resample(self.log, self.start, self.count, settings.rate_hz, self.factor)
+        axes = to_path(even, self.stroke.heading, settings.sensor_angle, settings.sensor_mirrored)
+        return spatial_spectra(axes, settings.rate_hz / self.stroke.speed, self.window, self.hop, settings)
+
+
+@dataclass(frozen=True)
+class AudioCut:
+    sound: Floats
+    rate: int
+    settings: AudioSettings
+
+    def features(self) -> Floats:
+        return band_powers(self.sound, self.rate, self.settings)
+
+
+def cut_accel(
+    content: bytes,
+    name: str,
+    stroke: Stroke,
+    settings: AccelSettings,
+    columns: Mapping[str, str],
+    whole: bool,
+    encoding: str | None = None,
+) -> AccelCut:
+    """Unless `whole`, the file has been checked before, and rows far from the stretch are not parsed."""
+    if not whole:
+        # The stretch, the filter's reach, and the most by which a row may be out of order.
+        spanned_mm = stroke.central_mm + HOP_SLACK * settings.hop_mm
+        half = spanned_mm / stroke.speed / 2 + REACH / settings.rate_hz + settings.max_gap_s
+        content = rows_between(content, "XYZ", stroke.middle - half, stroke.middle + half)
+    log = in_order(read_log(content, name, "XYZ", columns, encoding), settings.max_gap_s)
+    stroke.require_whole(log.times[-1])
+    hops = math.floor((stroke.central_mm - settings.window_mm) / settings.hop_mm + HOP_SLACK)
+    if hops < 0:
+        raise InputError(
+            f"{name} is too short: the central stretch is {stroke.central_mm:.3g} mm, and one window is "
+            f"{settings.window_mm:g} mm. Lower source.window_mm, or record a longer path."
+        )
+    rate, per_mm = settings.rate_hz, settings.rate_hz / stroke.speed
+    window, hop = round(settings.window_mm * per_mm), max(1, round(settings.hop_mm * per_mm))
+    count = window + hops * hop
+    start, end = stroke.middle - count / rate / 2, stroke.middle + count / rate / 2
+    _require_cover(name, (log.times[0], log.times[-1]), (start, end))
+
+    first, last = np.searchsorted(log.times, [start, end])
+    gaps = np.diff(log.times[max(first - 1, 0) : last + 1])
+    if len(gaps) and gaps.max() > settings.max_gap_s:
+        raise InputError(
+            f"{name} has a gap of {gaps.max():.3g} s in the central stretch. "
+            "Record it again, or raise source.max_gap_s."
+        )
+    logged, highest = (last - first) * rate / max(count, 1), settings.cycles_per_mm[1]
+    if (needed := 2 * highest * stroke.speed) > min(logged, rate):
+        limit = f"source.rate_hz is {rate:g}" if needed > rate else f"it is logged at {logged:.0f} Hz"
+        raise InputError(
+            f"{name}: {highest:g} cycles/mm at {stroke.speed:.3g} mm/s needs a rate of {needed:.0f} Hz, "
+            f"but {limit}. Lower source.cycles_per_mm, or raise the rate."
+        )
+    factor = oversampling(logged, rate)
+    if (count + 2 * REACH) * factor > SAMPLES:
+        raise InputError(
+            f"{name} would be resampled to over {SAMPLES:,} samples. "
+            "Check that its time is in seconds, or lower source.rate_hz."
+        )
+    return AccelCut(log, stroke, start, count, window, hop, factor, settings)
+
+
+def cut_audio(content: bytes, name: str, stroke: Stroke, settings: AudioSettings) -> AudioCut:
+    with open_sound(content, name) as sound:
+        rate = sound.samplerate
+        if settings.audio_hz[1] > rate / 2:
+            raise InputError(
+                f"{name} is sampled at {rate} Hz, so it holds nothing above {rate / 2:g} Hz, but the bands "
+                f"reach {settings.audio_hz[1]:g} Hz. Lower source.audio_hz."
+            )
+        if not np.diff(band_edges(rate, settings)).all():
+            raise InputError(
+                f"{name}: at {rate} Hz, a window of {settings.audio_window} samples leaves a band empty. "
+                "Raise source.audio_window, or lower source.audio_bands."
+            )
+        begins, seconds = stroke.logged[0] + settings.audio_start_s, stroke.central_mm / stroke.speed
+        ends, start = begins + sound.frames / rate, stroke.middle - seconds / 2
+        stroke.require_whole(ends)
+        if (count := int(seconds * rate)) < settings.audio_window:
+            raise InputError(
+                f"{name} is too short: the central stretch has {count} samples, and one window has "
+                f"{settings.audio_window}. Lower source.audio_window, or record a longer path."
+            )
+        _require_cover(name, (begins, ends), (start, start + seconds))
+        samples = read_stretch(sound, name, int((start - begins) * rate), count, settings.audio_channel)
+    return AudioCut(samples, rate, settings)
+
+
+def _require_cover(name: str, held: tuple[float, float], needed: tuple[float, float]) -> None:
+    if held[0] > needed[0] or held[1] < needed[1]:
+        raise InputError(
+            f"{name} is cut short, or on another clock: it runs from {held[0]:.3f} to {held[1]:.3f} s, "
+            f"and the central stretch from {needed[0]:.3f} to {needed[1]:.3f} s."
+        )

@@ -1,0 +1,292 @@
+"""What a sweep over checkpoints shows: the events E, D, J and K, H5, and figures over training."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from latentcert.checks.arrays import Floats
+from latentcert.checks.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Table, series
+from latentcert.checks.records import Verdict
+from latentcert.checks.resampling import spearman, stream
+from latentcert.method import Outcome, Summary
+from latentcert.papers.learned.measures import LearnedSettings
+from latentcert.stored.records import Diagnostic, Event
+
+_CHECKPOINT = "source.checkpoint"
+
+
+def _reaches(outcome: Outcome, metric: str, least: float) -> bool:
+    """A figure that is sealed or missing reaches nothing."""
+    return metric in outcome.result.metrics and outcome.result.metrics[metric] >= least
+
+
+def probed(outcome: Outcome) -> bool:
+    return _reaches(outcome, "probe.accuracy", outcome.source.event_probe)
+
+
+def eligible(outcome: Outcome) -> bool:
+    settings: LearnedSettings = outcome.source
+    lengths = ("", ".longer") if settings.needs_longer else ("",)
+    tests = [f"learned.{test}{suffix}" for test in settings.event_tests for suffix in lengths]
+    able = all(_reaches(outcome, test, settings.event_accuracy) for test in tests)
+    return able and probed(outcome)
+
+
+def charted(outcome: Outcome) -> bool:
+    return _reaches(outcome, "learned.chart", outcome.source.event_chart)
+
+
+def _closed(outcome: Outcome) -> bool:
+    """An untrained model's errors can be spuriously low, so it is barred whatever the thresholds are."""
+    passed = all(outcome.result.claims[name].verdict == Verdict.SUPPORTED for name in ("one_step", "composition"))
+    return outcome.source.seen > 0 and eligible(outcome) and passed
+
+
+EVENTS: dict[str, tuple[str, Callable[[Outcome], bool]]] = {
+    "E": ("The model does the task, and a probe reads the state.", eligible),
+    "D": (
+        "The model gets both orders of non-commuting actions right.",
+        lambda outcome: _reaches(outcome, "learned.pairs", outcome.source.event_order),
+    ),
+    "J": ("One rigid chart identifies held states after zero, one and two actions.", charted),
+    "K": ("E holds, and affine maps step and compose on held source states.", _closed),
+}
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    name: str
+    checkpoints: list[Outcome]
+    """In order of training examples, one for each count."""
+    counted: bool
+    """Whether the events rest on it."""
+
+    def onset(self, event: str) -> float | None:
+        """Examples at the first checkpoint from which the event stays true."""
+        time = None
+        for outcome in reversed(self.checkpoints):
+            if not EVENTS[event][1](outcome):
+                break
+            time = float(outcome.source.seen)
+        return time
+
+
+def trajectories(outcomes: Sequence[Outcome]) -> list[Trajectory]:
+    """Cells that differ in nothing but their checkpoint."""
+    groups: dict[tuple[object, ...], list[Outcome]] = {}
+    for o in outcomes:
+        source = o.source.model_dump_json(exclude={"checkpoint"})
+        groups.setdefault((o.seed, source, o.protocol.model_dump_json(), o.gates.model_dump_json()), []).append(o)
+    return [_trajectory(cells) for cells in groups.values()]
+
+
+def _trajectory(cells: Sequence[Outcome]) -> Trajectory:
+    axes = {key.removeprefix("source."): v for key, v in cells[0].result.settings.items() if key != _CHECKPOINT}
+    # In a short budget, several shares round to one step and so to one model.
+    by_examples = {cell.source.seen: cell for cell in cells}
+    return Trajectory(
+        name=", ".join(f"{key}={value}" for key, value in (axes | {"seed": cells[0].seed}).items()),
+        checkpoints=[by_examples[seen] for seen in sorted(by_examples)],
+        counted=any(cell.result.primary for cell in cells) and not cells[0].source.control,
+    )
+
+
+def event(name: str, every: Sequence[Trajectory]) -> Event:
+    times = {trajectory.name: trajectory.onset(name) for trajectory in every if trajectory.counted}
+    reached = [time for time in times.values() if time is not None]
+    observed = len(reached) == len(times) > 0
+    return Event(
+        status="OBSERVED" if observed else "RIGHT_CENSORED",
+        meaning=EVENTS[name][0],
+        time=max(reached) if observed else None,
+        replicates=times,
+    )
+
+
+_ERRORS = ("one_step.nrmse", "composition.nrmse", "inverse.nrmse")
+_NEEDED = (*_ERRORS[:2], "learned.incoherence", "learned.endpoints")
+# Beyond an intercept and two covariates, fewer points leave next to nothing to correlate.
+_LEAST_POINTS = 6
+_DRAWS = 2_000
+_SCOPES = {"all": "trained checkpoints", "eligible": "checkpoints that pass E"}
+
+
+def _point(outcome: Outcome) -> list[float]:
+    """Violation, incoherence, and the two that are held fixed."""
+    metrics = outcome.result.metrics
+    violation = fmean(metrics[name] for name in _ERRORS if name in metrics)
+    return [violation, metrics["learned.incoherence"], math.log(outcome.source.seen), metrics["learned.endpoints"]]
+
+
+def _rho(clusters: Sequence[Floats]) -> float | None:
+    points = np.concatenate(clusters)
+    return spearman(*points.T) if len(np.unique(points, axis=0)) >= _LEAST_POINTS else None
+
+
+def association(clusters: Sequence[Floats], seed: int) -> dict[str, float]:
+    """The partial rank correlation, and its 95% interval over clusters resampled whole. Each is (points, 4)."""
+    figures: dict[str, float] = {"checkpoints": sum(map(len, clusters)), "trajectories": len(clusters)}
+    if not clusters or (rho := _rho(clusters)) is None:
+        return figures
+    figures["rho"] = rho
+    if len(clusters) > 1:
+        draws = np.sort(stream(seed, "h5").integers(len(clusters), size=(_DRAWS, len(clusters))), axis=1)
+        distinct, which = np.unique(draws, axis=0, return_inverse=True)
+        each = [_rho([clusters[index] for index in draw]) for draw in distinct]
+        if defined := [value for index in which.ravel() if (value := each[index]) is not None]:
+            figures["low"], figures["high"] = map(float, np.percentile(defined, [2.5, 97.5]))
+    return figures
+
+
+def h5(every: Sequence[Trajectory]) -> Diagnostic:
+    metrics: dict[str, float] = {}
+    sentences = []
+    for scope, words in _SCOPES.items():
+        clusters: dict[tuple[int, str], list[list[float]]] = {}
+        for o in (outcome for trajectory in every for outcome in trajectory.checkpoints):
+            if o.source.seen and all(m in o.result.metrics for m in _NEEDED) and (scope == "all" or eligible(o)):
+                # Two sites or protocols of one training run are not independent, so they are drawn together.
+                clusters.setdefault((o.seed, o.source.training), []).append(_point(o))
+        figures = association([np.array(points) for points in clusters.values()], every[0].checkpoints[0].seed)
+        metrics |= {f"{scope}.{name}": value for name, value in figures.items()}
+        sentences.append(_sentence(words, figures))
+    return Diagnostic(
+        status="done" if "all.rho" in metrics else "not_applicable",
+        summary="Partial Spearman correlation of violation with incoherence, given examples and accuracy. "
+        + " ".join(sentences),
+        metrics=metrics,
+    )
+
+
+def _sentence(words: str, figures: dict[str, float]) -> str:
+    opening = f"Over {words} ({figures['checkpoints']})"
+    if "rho" not in figures:
+        return f"{opening} it is undefined: it needs {_LEAST_POINTS} or more, across which both figures vary."
+    if "low" not in figures:
+        return f"{opening} it is {figures['rho']:.2f}; an interval needs several trajectories."
+    return (
+        f"{opening} it is {figures['rho']:.2f}, with a 95% interval of {figures['low']:.2f} to {figures['high']:.2f} "
+        f"from {figures['trajectories']} trajectories."
+    )
+
+
+_STATES = ["sealed", "does not hold", "holds, and is lost later", "holds from here on"]
+_BEHAVIOUR = {
+    "endpoints": "learned.endpoints",
+    "inverse loops": "learned.loops",
+    "equivalent routes": "learned.routes",
+    "ordered pairs": "learned.pairs",
+    "longer words": "learned.endpoints.longer",
+}
+_STATE = {"probe": "probe.accuracy", "shared chart": "learned.chart"}
+_ERRORS_SUMMARY = {"one step": "one_step.nrmse", "two steps": "composition.nrmse", "round trip": "inverse.nrmse"}
+
+
+def summarise_training(outcomes: Sequence[Outcome]) -> Summary:
+    every = trajectories(outcomes)
+    association = h5(every)
+    summary = Summary(
+        events={name: event(name, every) for name in EVENTS},
+        metrics={f"h5.{name}": value for name, value in association.metrics.items()},
+        diagnostics={"h5": association},
+        exhibits=[_onsets(every), _timelines(every), *_curves(every)],
+    )
+    if controls := sum(not trajectory.counted for trajectory in every):
+        summary.notes.append(
+            f"The events rest on {len(every) - controls} of {len(every)} trajectories. "
+            "The others are capacity controls, or have no primary cell."
+        )
+    if sealed := sum(not outcome.result.unsealed for outcome in outcomes):
+        summary.notes.append(f"{sealed} of {len(outcomes)} cells stayed sealed, and no event counts as true in those.")
+    if hollow := sum(charted(outcome) and not probed(outcome) for outcome in outcomes):
+        summary.notes.append(
+            f"In {hollow} of {len(outcomes)} cells J holds, but the probe does not read the state. J compares "
+            "centroids, and those can line up in a model that keeps only the start state."
+        )
+    return summary
+
+
+def _onsets(every: Sequence[Trajectory]) -> Table:
+    def time(trajectory: Trajectory, name: str) -> int | str:
+        return "censored" if (onset := trajectory.onset(name)) is None else int(onset)
+
+    return Table(
+        name="event_times",
+        title="When each trajectory reached each event",
+        caption="Training examples at the first checkpoint from which the event stays true. It began at some time "
+        "since the checkpoint before, so close times give no order of emergence.",
+        columns=["Trajectory", "Counted", "Last checkpoint", *EVENTS],
+        rows=[
+            [t.name, "yes" if t.counted else "no", t.checkpoints[-1].source.seen, *(time(t, name) for name in EVENTS)]
+            for t in every
+        ],
+    )
+
+
+def _timelines(every: Sequence[Trajectory]) -> Figure:
+    times = sorted({outcome.source.seen for trajectory in every for outcome in trajectory.checkpoints})
+
+    def row(trajectory: Trajectory, name: str) -> list[float | None]:
+        onset, states = trajectory.onset(name), {}
+        for outcome in trajectory.checkpoints:
+            stays = onset is not None and outcome.source.seen >= onset
+            states[outcome.source.seen] = outcome.result.unsealed + EVENTS[name][1](outcome) + stays
+        return [states.get(time) for time in times]
+
+    panels: list[Panel] = [
+        Grid(
+            title=f"{name}: {meaning}",
+            rows=[trajectory.name for trajectory in every],
+            columns=[f"{time:,}" for time in times],
+            values=[row(trajectory, name) for trajectory in every],
+            legend=_STATES,
+        )
+        for name, (meaning, _) in EVENTS.items()
+    ]
+    caption = "One row a trajectory, and one column a checkpoint, named by its training examples."
+    return Figure(name="event_timelines", title="Events over training", caption=caption, panels=panels)
+
+
+def _curves(every: Sequence[Trajectory]) -> list[Exhibit]:
+    """One figure for each set of replicates."""
+    families: dict[str, list[Outcome]] = {}
+    for trajectory in every:
+        axes = trajectory.checkpoints[0].condition
+        name = ", ".join(f"{key}={value}" for key, value in axes.items() if key != "source.checkpoint")
+        families.setdefault(name, []).extend(o for o in trajectory.checkpoints if o.result.unsealed)
+    return [
+        Figure(
+            name=f"training_{number}",
+            title=f"Accuracy and closure over training{f' ({name})' if name else ''}",
+            caption="Means over replicates. Errors are on held source states; a low one says nothing until the "
+            "model has learned the task.",
+            panels=[
+                _lines("Behaviour", "accuracy", _BEHAVIOUR, cells, cells[0].source.event_accuracy),
+                _lines("State", "accuracy", _STATE, cells, cells[0].source.event_probe),
+                _lines("Closure", "NRMSE", _ERRORS_SUMMARY, cells, cells[0].gates.one_step_error),
+            ],
+        )
+        for number, (name, cells) in enumerate(families.items(), start=1)
+        if len({cell.source.seen for cell in cells}) > 1
+    ]
+
+
+def _lines(title: str, axis: str, metrics: Mapping[str, str], cells: Sequence[Outcome], gate: float) -> Lines:
+    times = sorted({cell.source.seen for cell in cells})
+
+    def mean(metric: str, time: int) -> float | None:
+        each = [cell.result.metrics for cell in cells if cell.source.seen == time]
+        return fmean(m[metric] for m in each) if all(metric in m for m in each) else None
+
+    drawn = [series(name, [mean(metric, time) for time in times], times) for name, metric in metrics.items()]
+    return Lines(
+        title=title,
+        x_axis="training examples",
+        axis=axis,
+        series=[each for each in drawn if any(value is not None for value in each.values)],
+        gates=[Gate(label="gate", value=gate)],
+        log_x=True,
+    )

@@ -1,0 +1,247 @@
+"""The synthetic systems of the execution study: an elastoplastic oscillator, and a negative control."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+import polars as pl
+from pydantic import Field
+from scipy import special
+
+from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.resampling import stream
+from latentcert.errors import InputError, listed
+from latentcert.execution.design import require_an_order, require_names
+from latentcert.execution.parts import ATTRIBUTE, Names, Script, attribute_names, execution_part
+from latentcert.execution.settings import ExecutionProtocol, execution_cost
+from latentcert.inputs.fingerprints import fingerprints
+from latentcert.inputs.source import Inventory, S, Source
+from latentcert.method import SPLITS
+from latentcert.study import SourceSettings
+from latentcert.workers.scheduler import Scheduler
+
+TIME_STEP = 0.005
+PULSES = {"A": 4.0, "B": -2.8, "C": 1.4}
+DRIVEN, COASTING, READOUT = 70, 30, 60
+_DECAY_START, _DECAY_STEPS = 0.035, 200
+_LOOP_CORNERS, _LOOP_POINTS = (0.0, 0.5, -0.5, 0.5), 90
+
+
+class Materials(NamedTuple):
+    """One value for each entity."""
+
+    stiffness: Floats
+    damping: Floats
+    yield_force: Floats
+
+
+def _spring(materials: Materials, position: Floats, plastic: Floats) -> tuple[Floats, Floats]:
+    """The force, and the plastic displacement once the spring has slipped to bear no more than that."""
+    elastic = materials.stiffness * (position - plastic)
+    force = np.clip(elastic, -materials.yield_force, materials.yield_force)
+    return force, np.where(force == elastic, plastic, position - force / materials.stiffness)
+
+
+def simulate(materials: Materials, inputs: Floats, start: float = 0.0) -> Floats:
+    """Semi-implicit Euler from rest. inputs (steps,) → force, position and velocity: (entities, steps + 1, 3)"""
+    velocity, plastic = np.zeros((2, len(materials.stiffness)))
+    position = velocity + start
+    force, plastic = _spring(materials, position, plastic)
+    observed = [(force, position, velocity)]
+    for push in inputs:
+        velocity = velocity + TIME_STEP * (push - materials.damping * velocity - force)
+        position = position + TIME_STEP * velocity
+        force, plastic = _spring(materials, position, plastic)
+        observed.append((force, position, velocity))
+    return np.ascontiguousarray(np.transpose(observed, (2, 0, 1)))
+
+
+def word_inputs(word: str) -> Floats:
+    """A rectangular pulse and a coast for each primitive, then the readout."""
+    pulses = [np.repeat([PULSES[name], 0.0], [DRIVEN, COASTING]) for name in word.split()]
+    return np.concatenate([*pulses, np.zeros(READOUT)])
+
+
+def free_decay(materials: Materials) -> Floats:
+    """A swing too small to yield, so it is blind to the yield force: (entities, 200, 3)."""
+    return simulate(materials, np.zeros(_DECAY_STEPS), _DECAY_START)[:, 1:]
+
+
+def hysteresis(materials: Materials) -> Floats:
+    """Force and position round a loop, at rest at every point, so it is blind to damping: (entities, 90, 2)."""
+    legs = len(_LOOP_CORNERS) - 1
+    path = np.interp(np.arange(1, _LOOP_POINTS + 1) * legs / _LOOP_POINTS, np.arange(legs + 1), _LOOP_CORNERS)
+    plastic, observed = np.zeros(len(materials.stiffness)), []
+    for point in path:
+        position = np.full_like(plastic, point)
+        force, plastic = _spring(materials, position, plastic)
+        observed.append((force, position))
+    return np.ascontiguousarray(np.transpose(observed, (2, 0, 1)))
+
+
+class Generated(Source[S, ExecutionProtocol]):
+    version: ClassVar[int] = 1
+    names: ClassVar[Names]
+    primitives: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def levels(self, split: str) -> Mapping[str, Floats]:
+        """Each attribute's levels. A split's entities are all their combinations."""
+
+    @abstractmethod
+    def perform(self, word: str) -> tuple[Floats, Array]:
+        """The word's actions, and which of its steps are scored."""
+
+    @abstractmethod
+    def observe(self, attributes: Mapping[str, Floats], word: str) -> Floats: ...
+
+    @abstractmethod
+    def sense(self, attributes: Mapping[str, Floats], split: str) -> dict[str, Floats]: ...
+
+    def law(self) -> str:
+        """What, beside an entity's attributes and the word, fixes a test observation."""
+        return self.settings.kind
+
+    def entities(self, split: str) -> pl.DataFrame:
+        levels = self.levels(split)
+        values = [grid.ravel() for grid in np.meshgrid(*levels.values(), indexing="ij")]
+        names = pl.Series([f"{split}-{number:04d}" for number in range(len(values[0]))])
+        attributes = {ATTRIBUTE + name: column for name, column in zip(levels, values, strict=True)}
+        return pl.DataFrame({"entity": names, "group": names, **attributes})
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
+        protocol, entities = self.protocol, {split: self.entities(split) for split in SPLITS}
+        if unknown := sorted(set(protocol.primitives) - set(self.primitives)):
+            raise InputError(
+                f"The protocol's words hold {listed(unknown)}, and this source's primitives are "
+                f'{listed(self.primitives)}. Put spaces between them, as in "A B".'
+            )
+        require_an_order(protocol)
+        require_names(protocol, list(self.names.features), attribute_names(entities["train"]))
+        seen = [
+            f"{self.law()}|{word}|" + "|".join(f"{value:.9g}" for value in row)
+            for row in entities["test"].drop("entity", "group").iter_rows()
+            for word in protocol.test_words
+        ]
+        steps = sum(len(self.perform(word)[1]) for word in protocol.fit_words)
+        return Inventory(
+            identity={"generator": self.version},
+            protocol=protocol,
+            counts={s: {"entities": rows.height, "words": len(self._words(s))} for s, rows in entities.items()},
+            fingerprints=fingerprints(seen),
+            cost=execution_cost(protocol, sum(r.height for r in entities.values()), steps, len(self.names.features)),
+            notes=["The data is synthetic: it shows what the test can tell apart, and says nothing of real sensors."],
+        )
+
+    def _words(self, split: str) -> list[str]:
+        """Training entities perform the development words too, so that `calibrate` can hold any of them out."""
+        return self.protocol.words_of("test" if split == "test" else "dev")
+
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        entities, words = self.entities(part), self._words(part)
+        attributes = {name: entities[ATTRIBUTE + name].to_numpy() for name in attribute_names(entities)}
+        actions, scored = zip(*map(self.perform, words), strict=True)
+        observed = [self.observe(attributes, word) for word in words]
+        script = Script(words, list(actions), list(scored))
+        return execution_part(entities, script, observed, self.sense(attributes, part), self.names)
+
+
+_RANGES = {"stiffness": (1.2, 2.4), "damping": (0.12, 0.52), "yield_force": (0.18, 0.42)}
+_OFFSETS = {"dev": 1 / 3, "test": 2 / 3}
+_OBSERVABLES = ["force", "position", "velocity"]
+
+
+def _words(text: str) -> list[str]:
+    return [" ".join(word) for word in text.split()]
+
+
+class OscillatorSettings(SourceSettings):
+    """Masses on elastoplastic springs, on a grid of stiffness, damping and yield force."""
+
+    levels: int = Field(default=5, ge=3, le=12)
+    """Of each attribute in training. Development and test levels lie 1/3 and 2/3 of the way between them."""
+
+
+class Oscillator(Generated[OscillatorSettings]):
+    settings_type = OscillatorSettings
+    protocol_defaults = {
+        "fit_words": _words("A B C AA BB BC CB CC AAA BBB BBC BCB BCC CBB CBC CCB CCC"),
+        "dev_words": _words("AC CA AAC ACA ACB ACC BCA CAA CAC CCA"),
+        "test_words": _words("AB BA"),
+        "match_on": ["stiffness"],
+        "blind": {"decay": ["yield_force"], "hysteresis": ["damping"]},
+    }
+    names = Names(_OBSERVABLES, ["action_push"], {"decay": _OBSERVABLES, "hysteresis": _OBSERVABLES[:2]})
+    primitives = tuple(PULSES)
+
+    def levels(self, split: str) -> dict[str, Floats]:
+        grids = {name: np.linspace(*ends, self.settings.levels) for name, ends in _RANGES.items()}
+        if split == "train":
+            return grids
+        return {name: grid[:-1] + _OFFSETS[split] * np.diff(grid) for name, grid in grids.items()}
+
+    def perform(self, word: str) -> tuple[Floats, Array]:
+        inputs = word_inputs(word)
+        return inputs[:, None], np.arange(len(inputs)) >= len(inputs) - READOUT
+
+    def observe(self, attributes: Mapping[str, Floats], word: str) -> Floats:
+        return simulate(Materials(**attributes), word_inputs(word))
+
+    def sense(self, attributes: Mapping[str, Floats], split: str) -> dict[str, Floats]:
+        materials = Materials(**attributes)
+        return {"decay": free_decay(materials), "hysteresis": hysteresis(materials)}
+
+
+_LEVELS = {"train": 12, "dev": 6, "test": 8}
+
+
+class PropositionSettings(SourceSettings):
+    """The construction of Proposition 1: no fit can tell `sign = 1` from `sign = -1`."""
+
+    sign: Literal[-1, 1] = 1
+    """σ, the direction of the order effect."""
+    strength: float = Field(default=1.0, ge=0, le=100)
+    """γ, its size."""
+    noise: float = Field(default=0.3, ge=0, le=100)
+    """The SD of each sensor's error. One sensor reads U and the other V."""
+
+
+class Proposition(Generated[PropositionSettings]):
+    settings_type = PropositionSettings
+    protocol_defaults = {
+        "fit_words": ["A", "B", "A A", "B B"],
+        "dev_words": ["A A A", "B B B"],
+        "test_words": ["A B", "B A"],
+        "chart_rank": 2,
+        "executor_updates": 1_200,
+        "compiler_updates": 300,
+    }
+    names = Names(["sum"], ["action_a", "action_b"], {"u": ["reading"], "v": ["reading"]})
+    primitives = ("A", "B")
+
+    def law(self) -> str:
+        return f"proposition|{self.settings.sign * self.settings.strength}"
+
+    def levels(self, split: str) -> dict[str, Floats]:
+        """Normal quantiles of variance 1, so that the mean of U²V² is exactly 1, as in the proof."""
+        quantiles = special.ndtri((np.arange(_LEVELS[split]) + 0.5) / _LEVELS[split])
+        return dict.fromkeys("uv", quantiles / quantiles.std())
+
+    def perform(self, word: str) -> tuple[Floats, Array]:
+        actions = np.eye(2)[[self.primitives.index(name) for name in word.split()]]
+        return actions, np.arange(len(actions)) == len(actions) - 1
+
+    def observe(self, attributes: Mapping[str, Floats], word: str) -> Floats:
+        u, v, (actions, _) = attributes["u"], attributes["v"], self.perform(word)
+        turns = np.diff(actions[:, 1], prepend=actions[0, 1])
+        steps = np.column_stack([u, v]) @ actions.T + self.settings.sign * self.settings.strength * np.outer(
+            u * v, turns
+        )
+        return np.pad(steps.cumsum(axis=1), ((0, 0), (1, 0)))[:, :, None]
+
+    def sense(self, attributes: Mapping[str, Floats], split: str) -> dict[str, Floats]:
+        return {
+            name: stream(self.seed, "proposition", split, name).normal(values, self.settings.noise)[:, None, None]
+            for name, values in attributes.items()
+        }

@@ -1,1 +1,0 @@
-"""The one place where users' tables and arrays are read."""

@@ -1,0 +1,1 @@
+"""The pipeline of every certificate: freeze, fit, unseal, judge and write."""

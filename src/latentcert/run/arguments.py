@@ -1,0 +1,203 @@
+"""From arrays, tables and models in memory to a study, which then takes the same pipeline as a study file."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypedDict
+
+import numpy as np
+
+from latentcert.checks.arrays import Json
+from latentcert.errors import InputError, suggestion
+from latentcert.inputs.calling import with_tensors
+from latentcert.inputs.episodes.framing import is_listed
+from latentcert.inputs.observations import Timing
+from latentcert.inputs.source import IN_MEMORY
+from latentcert.run.studies import Draft, read_study
+from latentcert.study import Study, Unseal
+
+PathLike = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every `certify_*` function takes."""
+
+    out: PathLike
+    """The run folder. By default a new one in the cache, so give it for a run that you will cite."""
+    title: str
+    """For the report."""
+    seed: int
+    """It deals the splits, and seeds every draw. By default 0."""
+    unseal: Unseal
+    """The default, "if-ready", opens the test rows if the claims on `dev` pass. Or "always", or "never"."""
+    source: Mapping[str, Any]
+    """As `[source]` in a study file, such as `{"ignore": ["Time"]}`."""
+    protocol: Mapping[str, Any]
+    """As `[protocol]` in a study file, such as `{"folds": 5}`."""
+    gates: Mapping[str, Any]
+    """Thresholds that differ from the defaults."""
+    method_version: int
+    """The rules. By default the newest, or those of a folder that is already frozen."""
+    follows: PathLike
+    """As for `run`."""
+    record: bool
+    """As for `run`."""
+    workers: int
+    """As for `run`."""
+    device: str
+    """As for `run`."""
+    ray: str | None
+    """As for `run`."""
+    progress: bool
+    """As for `run`."""
+
+
+class EpisodeOptions(Options, total=False):
+    """What the functions that take trajectories take besides."""
+
+    lengths: Any
+    """For padded episodes, each one's number of real frames."""
+    episode: Any
+    """For flat arrays, each row's episode."""
+    action_timing: Timing
+    """With one action for each frame: whether it is taken "from" that frame, or led "to" it."""
+    stride: int
+    """Keep every so-many-th frame."""
+    blocks: int
+    """Cut a few long recordings into so many episodes."""
+
+
+def closure_draft(
+    options: EpisodeOptions,
+    observations: Any = None,
+    representations: Any = None,
+    *,
+    actions: Any = None,
+    states: Any = None,
+    predictor: Callable[[Any, Any], Any] | None = None,
+    predictions: Any = None,
+    two_step_predictions: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+) -> Draft:
+    inputs, others = _trajectories(closure_draft, options, observations, representations, actions, states)
+    if model is not None and actions is not None:
+        raise InputError("Closure's model is a language model, for prompts. Give a model of dynamics as predictor.")
+    if (inputs["representations"] is None) == (model is None) or (model is not None and observations is None):
+        raise InputError("Give observations with either representations or a model, or give trajectories and actions.")
+    if model is not None and not isinstance(model, str | os.PathLike):
+        if tokenizer is None:
+            raise InputError("A loaded model needs its tokenizer. Pass tokenizer=...")
+        model = (model, tokenizer)
+    if predictor is not None:
+        # A dictionary or an even list of tensors that is given as `representations` has always meant NumPy arrays.
+        ragged = is_listed(representations) and len({len(episode) for episode in representations}) > 1
+        like = _first(inputs["representations"]) if representations is None or ragged else representations
+        predictor = with_tensors(predictor, like)
+    inputs |= {
+        "model": model,
+        "predictor": predictor,
+        "predictions": predictions,
+        "two_step_predictions": two_step_predictions,
+    }
+    return draft_of("closure", "files" if model is None else "prompts", inputs, {}, others)
+
+
+def rollout_draft(
+    options: EpisodeOptions,
+    observations: Any = None,
+    representations: Any = None,
+    *,
+    actions: Any = None,
+    states: Any = None,
+    model: Callable[[Any, Any], Any] | None = None,
+    predictor: Callable[[Any, Any], Any] | None = None,
+    readout: Callable[[Any], Any] | None = None,
+    history: int | None = None,
+    horizon: int | None = None,
+    samples: int | None = None,
+) -> Draft:
+    inputs, others = _trajectories(rollout_draft, options, observations, representations, actions, states)
+    if inputs["representations"] is None:
+        raise InputError("Give trajectories with their actions, or a table of observations and its representations.")
+    for name, function in (("model", model), ("predictor", predictor), ("readout", readout)):
+        if function is not None and not callable(function):
+            raise InputError(f"{name} is a {type(function).__name__}. Give a function, or a torch module.")
+        inputs[name] = None if function is None else with_tensors(function, _first(inputs["representations"]))
+    protocol = _merged(others, "protocol", {"history": history, "horizon": horizon, "samples": samples})
+    return draft_of("rollout", "files", inputs, {}, others | {"protocol": protocol})
+
+
+def _trajectories(
+    draft: Callable[..., Draft],
+    options: EpisodeOptions,
+    observations: Any,
+    representations: Any,
+    actions: Any,
+    states: Any,
+) -> tuple[dict[str, Any], Options]:
+    """The inputs of either form, a table or arrays; and the options, with those of episodes moved into `source`."""
+    if representations is None and (actions is not None or getattr(observations, "ndim", 0) > 2):
+        observations, representations = None, observations
+    others: Any = dict(options)
+    for name in others.keys() - EpisodeOptions.__annotations__.keys():
+        known = [*list(inspect.signature(draft).parameters)[1:], *EpisodeOptions.__annotations__]
+        raise InputError(
+            f'There is no argument "{name}". Settings go in source=, protocol= or gates=. {suggestion(name, known)}'
+        )
+    inputs = {"observations": observations, "representations": representations, "actions": actions, "states": states}
+    inputs |= {name: others.pop(name, None) for name in ("lengths", "episode")}
+    settings = {name: others.pop(name, None) for name in ("action_timing", "stride", "blocks")}
+    return inputs, others | {"source": _merged(others, "source", settings)}
+
+
+def _merged(options: Mapping[str, Any], table: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A table of settings, with those that were given as arguments of their own."""
+    if not isinstance(given := options.get(table, {}), Mapping):
+        raise InputError(f"{table} must be a dictionary of settings.")
+    settings = dict(given)
+    for name, value in arguments.items():
+        value = value.item() if isinstance(value, np.generic) else value
+        if value is not None and settings.setdefault(name, value) != value:
+            raise InputError(f"{name} is {value}, and {table} gives it as {settings[name]}. Give it once.")
+    return settings
+
+
+def _first(representations: Any) -> Any:
+    """The first array among sites and episodes."""
+    if isinstance(representations, dict):
+        representations = next(iter(representations.values()), None)
+    return representations[0] if is_listed(representations) else representations
+
+
+def draft_of(
+    certificate: str, kind: str, inputs: Mapping[str, Any], named: Mapping[str, Mapping[str, Any]], options: Options
+) -> Draft:
+    for name in options.keys() - Options.__annotations__.keys():
+        raise InputError(
+            f'certify_{certificate} has no argument "{name}". Settings go in source=, protocol= or gates=. '
+            + suggestion(name, Options.__annotations__)
+        )
+    if not isinstance(options.get("source", {}), Mapping):
+        raise InputError('source must be a dictionary of settings, such as {"missing": "drop"}.')
+    attachments: dict[str, Any] = {}
+
+    def setting(name: str, value: Any) -> str:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        attachments[name] = value
+        return IN_MEMORY + name
+
+    source: dict[str, Json] = {"kind": kind} | {key: setting(key, v) for key, v in inputs.items() if v is not None}
+    for key, each in named.items():
+        if not isinstance(each, Mapping):
+            raise InputError(f'{key} must be a dictionary by name, such as {{"audio": ..., "touch": ...}}.')
+        source[key] = {str(name): setting(f"{key}[{name}]", value) for name, value in each.items()}
+    study = {key: value for key, value in options.items() if key in Study.model_fields}
+    # As a setting's own text, a wide array would swell the study's files.
+    if isinstance(protocol := options.get("protocol"), Mapping) and "subspace" in protocol:
+        subspace = "whole" if protocol["subspace"] is None else protocol["subspace"]
+        study["protocol"] = {**protocol, "subspace": setting("subspace", subspace)}
+    draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
+    return replace(draft, name=f"certify_{certificate}", attachments=attachments)

@@ -1,0 +1,123 @@
+"""How often the test passes data like a run's own: with the link broken, and with an exact one planted."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from latentcert.checks.arrays import Bundle, Json
+from latentcert.checks.records import Record
+from latentcert.checks.resampling import binomial_interval
+from latentcert.method import Opened, Power, TrialResult
+from latentcert.run.steps import Step
+from latentcert.stored.run import StoredRun
+from latentcert.workers.scheduler import Scheduler, Task
+
+
+class Rate(Record):
+    trials: int
+    passes: int
+    untestable: int
+    """Trials whose fresh split was too small to decide. They are no evidence, so the interval leaves them out."""
+    low: float
+    high: float
+    """The Clopper–Pearson 95% interval of the rate of passes."""
+    undecided: int
+    """Trials in which the method could not tell. They did not pass, and the interval counts them."""
+
+
+class NullRate(Rate):
+    method: str
+
+
+class PowerPoint(Rate):
+    noise: float
+
+
+class Calibration(Record):
+    digest: str
+    """Of the run's study."""
+    null: Rate
+    """The first of `nulls`, which breaks every link."""
+    nulls: dict[str, NullRate]
+    power: list[PowerPoint]
+    own_noise: float | None
+    """The run's own level of noise, which is one of the points of `power`."""
+    methods: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    step: Step
+    number: int = 0
+    null: str | None = None
+    noise: float = 0.0
+    """For a trial of power, which names no null."""
+
+    def opened(self, scheduler: Scheduler) -> Opened[Any, Any]:
+        return self.step.opened(replace(scheduler, progress=False))
+
+    def packed(self) -> "_Trial":
+        return replace(self, step=self.step.packed())
+
+
+def _power(step: Step) -> Power:
+    power = step.method.trials.power
+    assert power is not None
+    return power
+
+
+def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
+    given = trial.step.method, trial.opened(scheduler), trial.number
+    if trial.null is None:
+        return Bundle(facts={"result": _power(trial.step).trial(*given, trial.noise).value})
+    (null,) = (null for null in trial.step.method.trials.nulls if null.name == trial.null)
+    return Bundle(facts={"result": null.trial(*given).value})
+
+
+def _find_noises(trial: _Trial, scheduler: Scheduler) -> Bundle:
+    levels, own = _power(trial.step).noises(trial.step.method, trial.opened(scheduler))
+    return Bundle(facts={"levels": sorted({*levels} if own is None else {*levels, own}), "own": own})
+
+
+def _key(digest: str, trial: _Trial) -> list[Json]:
+    return [digest, trial.number, trial.null, trial.noise]
+
+
+def _rate(results: list[str]) -> dict[str, Any]:
+    passes, too_small = results.count(TrialResult.PASSED), results.count(TrialResult.TOO_SMALL)
+    low, high = binomial_interval(passes, len(results) - too_small)
+    counts = {"passes": passes, "untestable": too_small, "undecided": results.count(TrialResult.UNDECIDED)}
+    return {"trials": len(results), "low": low, "high": high} | counts
+
+
+def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
+    step, key = run.step(sealed=False), partial(_key, run.frozen["digest"])
+    declared, opened = step.method.trials, step.opened(scheduler)
+    task = Task("calibration-4", _run, key, on_device=True, pack=_Trial.packed)
+
+    def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:
+        done = scheduler.map(task, [_Trial(step, number, null, noise) for number in range(count)], label)
+        return _rate([each.facts["result"] for each in done])
+
+    nulls = {
+        null.name: NullRate(**rate(trials or declared.count, f"Null: {null.name}", null.name), method=null.description)
+        for null in declared.nulls
+        if null.applies(opened)
+    }
+    first = nulls[declared.nulls[0].name]
+    methods, points, own_noise = {"null": first.method}, [], None
+    if declared.power and power_trials:
+        (found,) = scheduler.map(Task("calibration-noises-1", _find_noises, key), [_Trial(step)], "Estimating noise")
+        methods["power"], own_noise = declared.power.description, found.facts["own"]
+        points = [
+            PowerPoint(**rate(power_trials, f"Power at {noise:g}", noise=noise), noise=noise)
+            for noise in found.facts["levels"]
+        ]
+    return Calibration(
+        digest=run.frozen["digest"],
+        null=Rate(**first.model_dump(exclude={"method"})),
+        nulls=nulls,
+        power=points,
+        own_noise=own_noise,
+        methods=methods,
+    )

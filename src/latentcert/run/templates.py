@@ -1,0 +1,89 @@
+"""What helps to write a study file: a commented starter, and JSON Schemas."""
+
+import textwrap
+import tomllib
+from collections.abc import Collection, Mapping
+
+import tomlkit
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from latentcert.checks.arrays import Json
+from latentcert.errors import InputError, suggestion
+from latentcert.run.studies import SOURCES, find_method, find_source, newest_version, presets
+from latentcert.stored.records import CertificateRecord
+from latentcert.study import Study
+
+
+def preset_summaries() -> dict[str, str]:
+    """Each preset's first comment."""
+    return {name: text.splitlines()[0].removeprefix("# ") for name, text in presets().items()}
+
+
+def starter_text(preset: str) -> str:
+    if preset not in presets():
+        raise InputError(f'There is no preset "{preset}". {suggestion(preset, presets())}')
+    text = presets()[preset]
+    study = tomllib.loads(text)
+    certificate, version = study["certificate"], newest_version(study["certificate"])
+    method, source = find_method(certificate, version), find_source(certificate, study["source"]["kind"])
+    text = text.replace("\nformat = 1\n", f"\nformat = 1\n# method_version = {version}\n")
+    tables = {"source": source.settings_type, "protocol": method.protocol_type, "gates": method.gates_type}
+    for name, model in tables.items():
+        others = _commented(model, study.get(name, {}), source.protocol_defaults if name == "protocol" else {})
+        header = f"\n[{name}]\n"
+        if header not in text:
+            text += header
+        end = text.find("\n\n", text.index(header) + 1)
+        end = len(text.rstrip("\n")) if end < 0 else end
+        text = text[:end] + others + text[end:]
+    return text
+
+
+def _commented(model: type[BaseModel], given: Collection[str], defaults: Mapping[str, Json]) -> str:
+    lines = []
+    for key, field in model.model_fields.items():
+        if key in given:
+            continue
+        value = defaults.get(key, field.get_default(call_default_factory=True))
+        if isinstance(value, BaseModel):
+            value = value.model_dump(exclude_none=True)
+        if isinstance(value, dict):
+            value, entries = tomlkit.inline_table(), value
+            value.update(entries)
+        lines += textwrap.wrap(field.description or "", 100, initial_indent="## ", subsequent_indent="## ")
+        lines.append(f"# {key} = {'...' if value is None else tomlkit.item(value).as_string()}")
+    return "".join(f"\n{line}" for line in lines)
+
+
+_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+
+
+def certificate_schema() -> dict[str, Json]:
+    return _DIALECT | CertificateRecord.model_json_schema()
+
+
+def study_schema() -> dict[str, Json]:
+    """The certificate picks the `protocol` and `gates` tables, and with `source.kind` the `source` table."""
+    tables: list[tuple[dict[str, Json], str, type[BaseModel]]] = []
+    for certificate, kinds in SOURCES.items():
+        method, chosen = find_method(certificate, newest_version(certificate)), {"certificate": {"const": certificate}}
+        tables += [(chosen, "protocol", method.protocol_type), (chosen, "gates", method.gates_type)]
+        for kind in kinds:
+            source = {"source": {"properties": {"kind": {"const": kind}}}}
+            tables.append((chosen | source, "source", find_source(certificate, kind).settings_type))
+    references, definitions = models_json_schema([(model, "validation") for _, _, model in tables])
+    rules = [
+        {"if": {"properties": condition}, "then": {"properties": {name: references[model, "validation"]}}}
+        for condition, name, model in tables
+    ]
+    rules += [
+        {
+            "if": {"properties": {"certificate": {"const": certificate}}},
+            "then": {"properties": {"source": {"properties": {"kind": {"enum": list(kinds)}}}}},
+        }
+        for certificate, kinds in SOURCES.items()
+    ]
+    schema = Study.model_json_schema()
+    schema["properties"]["certificate"]["enum"] = list(SOURCES)
+    return _DIALECT | schema | {"allOf": rules} | definitions

@@ -1,1 +1,0 @@
-"""The pipeline of every certificate: freeze, fit, unseal, score, decide, store."""

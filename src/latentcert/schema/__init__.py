@@ -1,1 +1,0 @@
-"""Types shared by every layer. Nothing here decides anything."""

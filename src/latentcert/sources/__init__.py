@@ -1,1 +1,0 @@
-"""What users bring: files, prompts, episodes and environments."""

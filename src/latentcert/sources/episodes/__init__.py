@@ -1,1 +1,0 @@
-"""Episodes as people store them, all read into one type: `Episodes`."""

@@ -1,1 +1,0 @@
-"""A table of prompts, read by a Hugging Face causal language model."""

@@ -1,0 +1,66 @@
+"""Hashes of content. They never depend on a file's format, a path or an array's memory order."""
+
+import hashlib
+import math
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import rfc8785
+
+from latentcert.checks.arrays import Array, Bundle, Json, Rows, row_blocks
+
+_TEXT_BLOCK = 100_000
+
+
+def json_digest(value: Json) -> str:
+    """SHA-256 of the RFC 8785 canonical form."""
+    return hashlib.sha256(rfc8785.dumps(value)).hexdigest()
+
+
+def content_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def array_digest(array: Array | Rows) -> str:
+    """SHA-256 of `dtype|shape|`, then the values in C order."""
+    shape = ",".join(str(size) for size in array.shape)
+    digest = hashlib.sha256(f"{array.dtype.name}|{shape}|".encode())
+    if not array.shape:
+        digest.update(np.asarray(array).tobytes())
+        return digest.hexdigest()
+    for block in row_blocks(len(array), math.prod(array.shape[1:])):
+        digest.update(np.ascontiguousarray(array[block]).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _column_digest(column: pl.Series) -> str:
+    digest = hashlib.sha256(column.is_null().to_numpy().astype(np.uint8).tobytes())
+    if column.dtype == pl.String:
+        text = column.fill_null("")
+        digest.update(text.str.len_bytes().to_numpy().astype("<i8").tobytes())
+        for start in range(0, len(text), _TEXT_BLOCK):
+            digest.update("".join(text.slice(start, _TEXT_BLOCK).to_list()).encode())
+    else:
+        digest.update(column.cast(pl.Float64).fill_null(0.0).to_numpy().astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def table_digest(table: pl.DataFrame) -> str:
+    """Columns hold text, numbers or booleans. Their order does not count."""
+    return json_digest({column.name: _column_digest(column) for column in table.get_columns()})
+
+
+def bundle_digest(bundle: Bundle) -> str:
+    return json_digest(
+        {
+            "arrays": {name: array_digest(array) for name, array in bundle.arrays.items()},
+            "tables": {name: table_digest(table) for name, table in bundle.tables.items()},
+            "facts": bundle.facts,
+        }
+    )

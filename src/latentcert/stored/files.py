@@ -1,0 +1,154 @@
+"""Bundles and files on disk. Each is published by one rename, so none is ever seen half-written."""
+
+import json
+import math
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import safetensors.numpy
+
+from latentcert.checks.arrays import Array, Bundle, Json, Rows, row_blocks
+
+_OWN_FILE_BYTES = 2**23
+_INDEX = "bundle.json"
+_PACKED = "arrays.safetensors"
+_BUNDLE_FILE = re.compile(r"bundle\.json|arrays\.safetensors|array-\d+\.npy|table-\d+\.parquet")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+
+
+def _draft_in(folder: Path) -> Path:
+    return folder / f".draft-{uuid.uuid4().hex}"
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed writers left in a folder that nobody else is writing."""
+    for entry in list(folder.glob(".draft-*")):
+        if _DRAFT.fullmatch(entry.name):
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_in(path.parent)
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def json_text(value: Json) -> str:
+    return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def read_json(path: Path) -> Json:
+    return json.loads(path.read_bytes())
+
+
+@contextmanager
+def published(folder: Path, last: str) -> Iterator[Path]:
+    """Yield a draft folder whose files become those of `folder` on success.
+
+    A folder that exists keeps its other files, and is whole once it has `last`. The first writer of that wins.
+    """
+    draft = _draft_in(folder if folder.is_dir() else folder.parent)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if not folder.is_dir():
+            try:
+                draft.rename(folder)
+                return
+            except OSError:
+                if not folder.is_dir():
+                    raise
+        if not (folder / last).exists():
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
+                entry.replace(folder / entry.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_array(path: Path, array: Array | Rows) -> None:
+    """Write a `.npy` file in C order, a block of rows at a time."""
+    header = {"descr": array.dtype.str, "fortran_order": False, "shape": tuple(array.shape)}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for block in row_blocks(len(array), math.prod(array.shape[1:])):
+            file.write(np.ascontiguousarray(array[block]).tobytes())
+
+
+def save_bundle(bundle: Bundle, folder: Path) -> None:
+    """Files are numbered, because names may be a user's text. `bundle.json` says which is which."""
+    with published(folder, _INDEX) as draft:
+        arrays: dict[str, str] = {}
+        packed: dict[str, Array] = {}
+        for number, (name, array) in enumerate(bundle.arrays.items()):
+            if math.prod(array.shape) * array.dtype.itemsize > _OWN_FILE_BYTES:
+                arrays[name] = f"array-{number}.npy"
+                write_array(draft / arrays[name], array)
+            else:
+                # safetensors writes memory as it lies, which scrambles any other order.
+                packed[name] = np.array(array[:] if isinstance(array, Rows) else array, order="C")
+                arrays[name] = _PACKED
+        if packed:
+            (draft / _PACKED).write_bytes(safetensors.numpy.save(packed))
+        tables = {name: f"table-{number}.parquet" for number, name in enumerate(bundle.tables)}
+        for name, file in tables.items():
+            with (draft / file).open("wb") as stream:
+                bundle.tables[name].write_parquet(stream)
+        index = {"arrays": arrays, "tables": tables, "facts": bundle.facts}
+        (draft / _INDEX).write_bytes(json_text(index).encode())
+
+
+def holds_bundle(folder: Path) -> bool:
+    return (folder / _INDEX).is_file()
+
+
+def bundle_files(folder: Path) -> set[str]:
+    index = read_json(folder / _INDEX)
+    return {_INDEX, *index["arrays"].values(), *index["tables"].values()}
+
+
+def remove_bundle(folder: Path) -> None:
+    """Its files are known by their names, since the index may be damaged. Any others stay."""
+    for file in list(folder.glob("*")):
+        if _BUNDLE_FILE.fullmatch(file.name):
+            file.unlink(missing_ok=True)
+    remove_if_empty(folder)
+
+
+def load_facts(folder: Path) -> dict[str, Json]:
+    return read_json(folder / _INDEX)["facts"]
+
+
+def load_bundle(folder: Path) -> Bundle:
+    """Large arrays come back memory-mapped."""
+    index = read_json(folder / _INDEX)
+    packed = safetensors.numpy.load_file(folder / _PACKED) if _PACKED in index["arrays"].values() else {}
+    return Bundle(
+        arrays={
+            name: packed[name] if file == _PACKED else np.load(folder / file, mmap_mode="r")
+            for name, file in index["arrays"].items()
+        },
+        tables={name: pl.read_parquet(folder / file, glob=False) for name, file in index["tables"].items()},
+        facts=index["facts"],
+    )

@@ -1,0 +1,228 @@
+"""What every source of a substitution study shares: settling the protocol, and cutting the parts."""
+
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import polars as pl
+
+from latentcert.checks.arrays import Bundle, Floats
+from latentcert.checks.check import GateSettings
+from latentcert.checks.resampling import stable_hash
+from latentcert.errors import InputError, listed, suggestion
+from latentcert.inputs.measurements import first_present, mean_of_present, repeat_share
+from latentcert.inputs.source import S, Source
+from latentcert.inputs.splits import after_dropping, deal, require_entities
+from latentcert.method import Cost
+from latentcert.substitution.settings import SubstitutionProtocol, as_list
+from latentcert.workers.scheduler import Scheduler
+
+PARTS = {"train": "train", "dev": "dev", "test_evidence": "test", "test_responses": "test"}
+"""Each part's split."""
+_QUERIES_PER_PANEL_QUERY = 6
+_GROUPS_IN_A_FOLD, _LEAST_GROUPS = 2, 9
+
+
+@dataclass(frozen=True)
+class Request:
+    """Measurements that a part needs, of every entity in its split."""
+
+    name: str
+    """The array's name in the part."""
+    modality: str
+    queries: list[str]
+    repeat: int
+    optional: bool = False
+    """If so, what is missing may be NaN."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What was measured."""
+
+    modalities: list[str]
+    queries: list[str]
+    """In sorted order."""
+    repeats: list[int]
+    """Of the response modality, in rising order."""
+    common: list[str] | None = None
+    """The queries that every modality has, where that is not all."""
+    embedded: Collection[str] = ()
+    """The modalities that have one measurement of each entity, and no query."""
+
+    def settle(self, protocol: SubstitutionProtocol, seed: int, apart: bool) -> SubstitutionProtocol:
+        """The protocol with its defaults filled in. An error lists every fault at once.
+
+        With `apart`, a default repeat avoids the one that is set.
+        """
+        free = [query for query in self.common or self.queries if query not in (protocol.bridge or ())]
+        size = max(1, min(len(self.queries) // _QUERIES_PER_PANEL_QUERY, len(free) // 2))
+        dealt = sorted(free, key=lambda query: stable_hash(seed, "panel", query))
+        defaults = {
+            "response": self.modalities[0],
+            "panels": [sorted(dealt[:size]), sorted(dealt[size : 2 * size])],
+            "evidence_repeat": self._repeat_besides(protocol.response_repeat if apart else None, self.repeats[0]),
+            "response_repeat": self._repeat_besides(protocol.evidence_repeat if apart else None, self.repeats[:2][-1]),
+        }
+        settled = protocol.model_copy(update={k: v for k, v in defaults.items() if getattr(protocol, k) is None})
+        if faults := list(self._faults(settled)):
+            raise InputError("\n".join(faults))
+        return settled
+
+    def _repeat_besides(self, other: int | list[int] | None, usual: int) -> int:
+        taken = [] if other is None else as_list(other)
+        return next((repeat for repeat in (usual, *self.repeats) if repeat not in taken), usual)
+
+    def _faults(self, protocol: SubstitutionProtocol) -> Iterator[str]:
+        chosen = protocol.panel_queries
+        if protocol.response not in self.modalities:
+            yield (
+                f'protocol.response "{protocol.response}" is no modality. '
+                f"{suggestion(str(protocol.response), self.modalities)}"
+            )
+        for key, names in (("panels", chosen), ("bridge", protocol.bridge or [])):
+            for query in (query for query in names if query not in self.queries):
+                yield f'protocol.{key} names "{query}", which is no query. {suggestion(query, self.queries)}'
+        if twice := [query for query, count in Counter(chosen).items() if count > 1]:
+            yield f"protocol.panels holds {listed(twice, len(twice))} twice. Keep the panels disjoint."
+        if scored := [query for query in chosen if query in (protocol.bridge or ())]:
+            yield f"protocol.bridge holds {listed(scored)}, which a panel holds too. Keep each in one."
+        if not set(self.queries) - set(chosen):
+            yield (
+                f"The panels cover all {len(self.queries)} queries, so the bridge is empty. "
+                "Leave at least one query out of both."
+            )
+        elif not all(protocol.panels or ()):
+            yield "Two panels need two queries that every modality has, outside protocol.bridge. Record more."
+        repeats = protocol.evidence_repeat, protocol.response_repeat
+        if any(isinstance(each, list) for each in repeats) and set(as_list(repeats[0])) & set(as_list(repeats[1])):
+            yield "protocol.evidence_repeat and protocol.response_repeat share a repeat. Keep it in one list."
+
+    def requests(self, part: str, protocol: SubstitutionProtocol, further: bool) -> list[Request]:
+        """A settled protocol's needs. Those of one name are averaged, over the repeats that are present.
+
+        `further` adds what caveats need: `dev` entities that can be trained on, and a second repeat of `test`.
+        """
+        response, repeats = str(protocol.response), as_list(protocol.response_repeat)
+        bridge = list(compress(self.queries, protocol.in_bridge(self.queries)))
+
+        def each(name: str, modality: str, queries: list[str], repeats: list[int]) -> list[Request]:
+            asked = queries[:1] if modality in self.embedded else queries
+            return [Request(name, modality, asked, repeat, optional=len(repeats) > 1) for repeat in repeats]
+
+        evidence = [
+            request
+            for modality in sorted(self.modalities)
+            for request in each(
+                f"evidence/{modality}", modality, protocol.panel_queries, as_list(protocol.evidence_repeat)
+            )
+        ]
+        whole = part == "train" or (further and part == "dev")
+        responses = each("responses", response, self.queries if whole else bridge, repeats)
+        again = [Request("repeated", response, bridge, r, optional=True) for r in self.repeats if r not in repeats]
+        return {
+            "train": evidence + responses,
+            "dev": evidence + responses + (again if further else again[:1]),
+            "test_evidence": evidence,
+            "test_responses": responses + (again if further else []),
+        }[part]
+
+
+class MeasuredSource(Source[S, SubstitutionProtocol]):
+    """A source of measurements by entity, query and repeat. Its inventory has `settled()` as its protocol."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout: ...
+
+    @property
+    @abstractmethod
+    def listed(self) -> pl.DataFrame:
+        """The entities, as `settle_entities` gives them."""
+
+    @property
+    def dropped(self) -> Collection[str]:
+        """Those that lack a measurement, and are left out for it."""
+        return ()
+
+    @abstractmethod
+    def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
+        """For each request, (entities, queries, features). Nothing else may be read."""
+
+    @property
+    def as_used(self) -> bool:
+        """Whether the method asks only for the measurements that it uses."""
+        return True
+
+    @property
+    def entities(self) -> pl.DataFrame:
+        return self.listed.filter(~pl.col("entity").is_in(list(self.dropped)))
+
+    def settled(self) -> SubstitutionProtocol:
+        return self._settled(self.protocol)
+
+    def _settled(self, protocol: SubstitutionProtocol) -> SubstitutionProtocol:
+        if not self.as_used and any(isinstance(r, list) for r in (protocol.evidence_repeat, protocol.response_repeat)):
+            raise InputError("A list of repeats needs method_version 2. Give one, or use a new run folder.")
+        return self.layout.settle(protocol, self.seed, apart=self.as_used)
+
+    def requests(self, part: str) -> list[Request]:
+        return self.layout.requests(part, self.protocol, self.as_used)
+
+    def members(self, part: str, among: pl.DataFrame | None = None) -> pl.DataFrame:
+        """With folds, every part has every entity."""
+        rows = self.entities if among is None else among
+        if (folds := self.protocol.folds) is None:
+            return rows.filter(split=PARTS[part]).select("entity", "category", "group")
+        return rows.select(
+            "entity", "category", "group", fold=deal(rows["group"], rows["category"], self.seed, [1] * folds)
+        )
+
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        rows, requests = self.members(part), self.requests(part)
+        repeats = defaultdict(list)
+        for request, array in zip(requests, self.measure(rows["entity"].to_list(), requests, scheduler), strict=True):
+            repeats[request.name].append(array)
+        facts: dict[str, Any] = {"modalities": sorted(self.layout.modalities), "queries": self.layout.queries}
+        if part == "train" and len(repeats["responses"]) > 1:
+            facts["repeat_share"] = repeat_share(repeats["responses"])
+        arrays = {name: (first_present if name == "repeated" else mean_of_present)(r) for name, r in repeats.items()}
+        return Bundle(arrays, {"entities": rows}, facts)
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """For the inventory. It refuses splits that are too small to fit or to compare."""
+        if (folds := self.protocol.folds) is None:
+            require_entities(self.entities, {"train": 3, "dev": 1, "test": 2}, len(self.dropped))
+        elif (groups := self.entities["group"].n_unique()) < _GROUPS_IN_A_FOLD * folds or groups < _LEAST_GROUPS:
+            raise InputError(
+                f"There are {groups} groups, and {folds} folds need {max(_GROUPS_IN_A_FOLD * folds, _LEAST_GROUPS)}. "
+                f"{after_dropping(len(self.dropped))}Lower protocol.folds, or add entities."
+            )
+        members = {part: self.members(part) for part in PARTS}
+        return {part: {"entities": rows.height, "groups": rows["group"].n_unique()} for part, rows in members.items()}
+
+    def split_notes(self) -> list[str]:
+        dropped, folds = sorted(self.dropped), self.protocol.folds
+        units = self.members("test_responses")["group"].n_unique()
+        notes = {
+            f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}.": dropped,
+            f"The groups are dealt into {folds} folds, whatever their split, so every part lists them all and no fit "
+            "sees what it is scored on. All count as looked at.": folds,
+            f"Test has {units} independent units, which is too few to judge. Set protocol.folds, such as 5.": (
+                not folds and units < GateSettings().min_units
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def dropped_sentence(self) -> str:
+        """For the methods paragraph."""
+        count = len(self.dropped)
+        return f"Of {self.listed.height} entities, {count} lacked a measurement and were left out." if count else ""
+
+    def cost(self, features: Mapping[str, int]) -> Cost:
+        """Of fitting and scoring, given each modality's number of features."""
+        values = self.entities.height * len(self.layout.queries) * max(features.values())
+        return Cost(0.5 + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)

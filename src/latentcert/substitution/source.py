@@ -1,0 +1,261 @@
+"""A substitution dataset from a table or an array for each modality."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+from typing import Literal
+
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.resampling import evenly_spaced
+from latentcert.errors import InputError, listed, suggestion
+from latentcert.inputs.fingerprints import fingerprints, name_fingerprints, row_fingerprints, unshared
+from latentcert.inputs.measurements import EMBEDDING, Measurements, is_whole, mean_of_present, read_measurements
+from latentcert.inputs.source import FITTED, Inventory, OwnCode, TableSettings
+from latentcert.inputs.splits import read_entities_table, settle_entities
+from latentcert.method import OPEN_PARTS
+from latentcert.stored.digests import array_digest, bundle_digest
+from latentcert.substitution.own_compilers import OwnRegressors, answers_digest
+from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request
+from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
+from latentcert.workers.scheduler import Scheduler
+
+_TWIN = 0.999999
+_MOST_ENTITIES, _LEAST_ENTITIES, _LEAST_STANDING_OUT = 500, 8, 3
+
+
+def refuse_copied_entities(entities: pl.DataFrame, measured: Sequence[Floats]) -> None:
+    prints = np.bitwise_xor.reduce([row_fingerprints(each) * np.uint64(2 * i + 1) for i, each in enumerate(measured)])
+    rows = entities.with_columns(content=prints)
+    copies = rows.filter(pl.col("split").n_unique().over("content") > 1).sort("content", "entity")["entity"]
+    if len(copies) and len(np.unique(prints)) > 1:
+        raise InputError(
+            f"Entities in different splits have the very same measurements: {listed(copies.to_list(), 20)}. "
+            "Remove the copies, or give them one group in the entities table."
+        )
+
+
+def refuse_twin_columns(measured: Mapping[Measurements, Floats], exactly: bool) -> None:
+    """Each array is (entities, queries, features), of the same entities and queries."""
+    for (first, one), (second, other) in itertools.combinations(measured.items(), 2):
+        for ours, theirs in (_equal if exactly else _correlated)(one, other):
+            how = "value for value" if exactly else f"as {first.feature(ours)}, up to its scale and offset"
+            raise InputError(
+                f"{second.name}: {second.feature(theirs)} is also in {first.name}, {how}, so it is no measurement of "
+                "this sensor. Remove it, or name it in the setting ignore. "
+                "A clock, a row number or an id is the usual cause."
+            )
+
+
+def _equal(one: Floats, other: Floats) -> Iterator[tuple[int, int]]:
+    ours, theirs = (
+        {array_digest(each[:, :, c]): c for c in np.flatnonzero(np.ptp(each, axis=0).any(axis=0)).tolist()}
+        for each in (one, other)
+    )
+    return ((ours[digest], column) for digest, column in theirs.items() if digest in ours)
+
+
+def _correlated(one: Floats, other: Floats) -> Iterator[tuple[int, int]]:
+    """Over entities: a column that only names the query tells nothing of them, and is no twin."""
+    rows = evenly_spaced(len(one), _MOST_ENTITIES)
+    both = is_whole(one[rows]) & is_whole(other[rows])
+    if not (queries := both.sum(axis=0) >= _LEAST_ENTITIES).any():
+        return iter(())
+
+    def directions(measured: Floats) -> Floats:
+        shifted = np.where(both[..., None], measured[rows], np.nan)[:, queries].astype(np.float64)
+        shifted -= np.nanmedian(shifted, axis=0)
+        # A flag that both sensors raise for one object is no clock, and could pass no test over entities.
+        telling = (np.abs(shifted) > 0).any(axis=1).sum(axis=0) >= _LEAST_STANDING_OUT
+        centred = telling * np.nan_to_num(shifted - np.nanmean(shifted, axis=0)).reshape(-1, measured.shape[2])
+        lengths = np.linalg.norm(centred, axis=0)
+        return centred / np.where(lengths > 0, lengths, 1.0)
+
+    return ((a, b) for a, b in np.argwhere(np.abs(directions(one).T @ directions(other)) > _TWIN).tolist())
+
+
+_HOLES_SHOWN = 50
+
+
+class SubstitutionFilesSettings(TableSettings):
+    """Measurements of the same entities and queries by two or more sensors."""
+
+    paths = ("modalities", "entities", "compilers")
+
+    modalities: dict[str, str] = Field(min_length=2, max_length=32)
+    """Name → a table (`entity`, `query`, optional `repeat`, features) or an array in that order."""
+    entities: str | None = None
+    """A table with `entity` and any of `category`, `group` and `split`."""
+    missing: Literal["error", "drop"] = "error"
+    """What to do with an entity that lacks a measurement."""
+    compilers: dict[str, str] = {}
+    """Name → a scikit-learn regressor or a torch module, in place of kernel ridge. Only Python can give one."""
+
+
+class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
+    settings_type = SubstitutionFilesSettings
+    exportable = False
+    own_code = OwnCode("compiler", {FITTED: "*own/*", "test_evidence": "*own/*"})
+
+    @cached_property
+    def _modalities(self) -> dict[str, Measurements]:
+        return {
+            name: read_measurements(*self.locate(setting), self.settings.renamed, self.settings.encoding)
+            for name, setting in self.settings.modalities.items()
+        }
+
+    @cached_property
+    def layout(self) -> Layout:
+        measured = self._modalities
+        response = measured.get(self.protocol.response or "", next(iter(measured.values())))
+        embedded = [name for name, each in measured.items() if each.queries == EMBEDDING]
+        for each in (measured[name] for name in embedded if measured[name] is response or not self.as_used):
+            raise InputError(
+                f"{each.name} has no query, as a column or an axis. Add it. Under method version 2, one measurement of "
+                "each entity can be evidence; then name another modality in protocol.response."
+            )
+        if not self.as_used:
+            return Layout(
+                list(measured), sorted({q for each in measured.values() for q in each.queries}), response.repeats
+            )
+        common = set.intersection(*(set(each.queries) for name, each in measured.items() if name not in embedded))
+        return Layout(list(measured), sorted(response.queries), response.repeats, sorted(common), embedded)
+
+    @cached_property
+    def listed(self) -> pl.DataFrame:
+        settings = self.settings
+        table = (
+            read_entities_table(*self.locate(settings.entities), settings.renamed, settings.encoding)
+            if settings.entities
+            else None
+        )
+        names = {name for each in self._modalities.values() for name in each.entities}
+        return settle_entities(table, names, self.seed, settings.shares)
+
+    def _needed(self) -> Iterator[tuple[Measurements, list[str], list[str], list[int]]]:
+        """Entities, queries, and the repeats of which one must be present."""
+        if not self.as_used:
+            names = self.listed["entity"].to_list()
+            yield from ((m, names, self.layout.queries, [r]) for m in self._modalities.values() for r in m.repeats)
+            return
+        for part in PARTS:
+            names = self.members(part, self.listed)["entity"].to_list()
+            for name, same in groupby(super().requests(part), attrgetter("name")):
+                if (requests := list(same)) and name != "repeated":
+                    repeats = list(dict.fromkeys(map(self._repeat, requests)))
+                    yield self._modalities[requests[0].modality], names, requests[0].queries, repeats
+
+    @cached_property
+    def dropped(self) -> set[str]:
+        holes: dict[tuple[str, str], str] = {}
+        for measured, names, queries, repeats in self._needed():
+            for name, text in measured.holes(names, queries, repeats).items():
+                holes.setdefault((measured.name, name), text)
+        if holes and self.settings.missing == "error":
+            lines = [holes[key] for key in sorted(holes)[:_HOLES_SHOWN]]
+            more = f"There are {len(holes) - len(lines):,} more. " if len(holes) > len(lines) else ""
+            raise InputError(
+                "\n".join([*lines, f'{more}Add what is missing, or set missing = "drop" to leave those entities out.'])
+            )
+        return {name for _, name in holes}
+
+    def _repeat(self, request: Request) -> int:
+        measured = self._modalities[request.modality]
+        if self.as_used and len(measured.repeats) == 1 and request.modality != self.protocol.response:
+            return measured.repeats[0]
+        if request.repeat not in measured.repeats and not (request.optional and request.repeat in self.layout.repeats):
+            raise InputError(
+                f"{measured.name} has no repeat {request.repeat}; it has {measured.repeats}. "
+                "Set protocol.evidence_repeat and protocol.response_repeat to ones that it has."
+            )
+        return request.repeat
+
+    def requests(self, part: str) -> list[Request]:
+        """The open parts also hold each sensor's evidence of every query, for the diagnostic `queries`."""
+        surveyed = (
+            sorted(self._modalities.keys() - set(self.layout.embedded)) if self.as_used and part in OPEN_PARTS else []
+        )
+        return super().requests(part) + [
+            Request(f"survey/{modality}", modality, self.layout.queries, repeat, optional=True)
+            for modality in surveyed
+            for repeat in as_list(self.protocol.evidence_repeat)
+        ]
+
+    def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
+        return [self._modalities[r.modality].take(entities, r.queries, self._repeat(r)) for r in requests]
+
+    def live_model(self) -> OwnRegressors | None:
+        for name in self.settings.compilers.keys() - self.settings.modalities.keys():
+            raise InputError(
+                f'A compiler is given for "{name}", which is no modality. {suggestion(name, self.settings.modalities)}'
+            )
+        regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
+        return OwnRegressors(regressors, fitted={} if self.as_used else None) if regressors else None
+
+    def sampled_answers(self, cell: SubstitutionCell, scheduler: Scheduler) -> str | None:
+        if cell.live_model is None:
+            return None
+        return answers_digest(cell, {part: self.load(part, scheduler) for part in OPEN_PARTS})
+
+    def _own_queries(self, measured: Measurements) -> list[str]:
+        return EMBEDDING if measured.queries == EMBEDDING else self.layout.queries
+
+    def _refuse_copies(self) -> None:
+        """An entity that copies one in another split, or a feature that two sensors share, would pass by itself."""
+        rows = self.members("train").rename({"fold": "split"}) if self.protocol.folds else self.entities
+        names = rows["entity"].to_list()
+        values = {
+            name: mean_of_present(
+                [m.take(names, self._own_queries(m), r) for r in m.repeats[: None if self.as_used else 1]]
+            )
+            for name, m in self._modalities.items()
+        }
+        refuse_copied_entities(rows, list(values.values()))
+        if self.as_used:
+            panels = self.protocol.panel_queries
+            values = {
+                name: np.hstack([self._modalities[name].take(names, panels, self._repeat(r)) for r in repeats])
+                for name, repeats in groupby(super().requests("test_evidence"), attrgetter("modality"))
+            }
+        refuse_twin_columns({self._modalities[name]: each for name, each in values.items()}, exactly=not self.as_used)
+
+    def _fingerprints(self, test: Sequence[str]) -> Array:
+        others = sorted(set(self.entities["entity"]) - set(test))
+        prints = [name_fingerprints(test, self.layout.queries)]
+        for measured in self._modalities.values():
+            queries = self._own_queries(measured)
+            named = fingerprints(f"{entity}|{query}" for entity in test for query in queries)
+            for repeat in measured.repeats:
+                seen, known = (measured.take(entities, queries, repeat) for entities in (test, others))
+                singly, known_singly = (values.reshape(-1, values.shape[2]) for values in (seen, known))
+                # With a few features, different measurements are often equal, so the names count too.
+                prints.append((row_fingerprints(singly) ^ named)[unshared(singly, known_singly) & is_whole(singly)])
+                prints.append(row_fingerprints(seen)[unshared(seen, known) & is_whole(seen).any(axis=1)])
+        return np.concatenate(prints)
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
+        notes = [note for each in self._modalities.values() for note in each.notes()]
+        self.protocol = self.settled()
+        counts, own = self.counts(), self.live_model()
+        parts = {part: self.load(part, scheduler) for part in PARTS}
+        self._refuse_copies()
+        embedded = [
+            f"{name} has one measurement of each entity, which serves as both its panels."
+            for name in self.layout.embedded
+        ]
+        return Inventory(
+            identity={"compilers": own and own.identity()},
+            protocol=self.protocol,
+            counts=counts,
+            fingerprints=self._fingerprints(self.members("test_responses")["entity"].to_list()),
+            all_seen=self.protocol.folds is not None,
+            cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
+            part_digests={name: bundle_digest(part) for name, part in parts.items()},
+            notes=[*notes, *embedded, *self.split_notes()],
+            methods=" ".join([*embedded, self.dropped_sentence()]).strip(),
+        )

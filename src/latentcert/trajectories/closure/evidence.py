@@ -1,0 +1,324 @@
+"""Per-row evidence: how far each prediction and each control lands from the natural endpoint."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Floats, norms, row_blocks
+from latentcert.checks.check import Interval
+from latentcert.checks.neighbours import has_neighbour
+from latentcert.checks.resampling import figure_interval
+from latentcert.checks.ridge import probe_score
+from latentcert.checks.spectrum import Matrix
+from latentcert.inputs.forest import Forest, Moves, Word, lengths, take
+from latentcert.inputs.state import State
+from latentcert.trajectories.closure.algebra import Algebra
+from latentcert.trajectories.closure.live_model import Dynamics
+from latentcert.trajectories.closure.maps import ErrorMetric
+from latentcert.trajectories.closure.settings import ClosureCell
+from latentcert.trajectories.closure.sites import SiteFit
+
+ROUND_TRIP = "round_trip"
+_STORED = {1: "predicted/one_step", 2: "predicted/two_step"}
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    fit: SiteFit
+    dynamics: Dynamics | None = None
+    stored: Forest | None = None
+    """A part that holds the user's predictions of each row from its parent and grandparent."""
+    recorded: dict[str, list[Floats]] = field(default_factory=dict)
+    """What a live predictor returned, by use and in order, for the audit."""
+
+    @property
+    def own(self) -> bool:
+        return self.dynamics is not None or self.stored is not None
+
+    def knows(self, action: str, kinds: tuple[str, ...] = ("action",)) -> bool:
+        return self.dynamics is not None or any((action,) in self.fit.maps[kind] for kind in kinds)
+
+    def after(self, h: Floats, word: Word, inputs: Floats | None = None, use: str | None = None) -> Floats | None:
+        """Apply the word's actions in turn. None where only predictions of observed walks were given."""
+        if self.stored is not None:
+            return None
+        for step, action in enumerate(word):
+            u = None if inputs is None else inputs[:, step]
+            if self.dynamics is not None:
+                h = self.dynamics.step(h, action if u is None else u)
+            else:
+                undo = self.fit.maps["undo"].get((action,)) if use == ROUND_TRIP and step else None
+                h = (undo or self.fit.map(action))(h, u)
+        if self.dynamics is not None and use:
+            self.recorded.setdefault(use, []).append(h)
+        return h
+
+    def step_each(self, h: Floats, forest: Forest, rows: Array, use: str | None = None) -> Floats:
+        """One step from each of `h`, by the action that led to that row of the forest. Stored predictions cannot be
+        made again, so the fitted maps stand in for them.
+        """
+        ends, callable_ = np.empty_like(h), replace(self, stored=None)
+        for word, moves in forest.by_word(np.column_stack([np.arange(len(rows)), rows])).items():
+            ends[moves.start] = callable_.after(h[moves.start], word, moves.inputs)
+        if self.dynamics is not None and use:
+            self.recorded.setdefault(use, []).append(ends)
+        return ends
+
+    def observed(self, h: Floats, word: Word, moves: Moves, use: str | None = None) -> Floats | None:
+        """The predicted ends of observed walks."""
+        if self.stored is None:
+            return self.after(h, word, moves.inputs, use)
+        predictions = self.stored.bundle.arrays.get(_STORED.get(len(word), ""))
+        return None if predictions is None else take(predictions, moves.target)
+
+    def recordings(self) -> dict[str, Floats]:
+        return {use: np.concatenate(blocks) for use, blocks in self.recorded.items()}
+
+
+def endpoints_for(fit: SiteFit, forest: Forest, live_model: object) -> Endpoints:
+    """What is on trial at the primary site."""
+    if isinstance(live_model, Dynamics):
+        return Endpoints(fit, dynamics=live_model)
+    return Endpoints(fit, stored=forest if _STORED[1] in forest.bundle.arrays else None)
+
+
+Columns = dict[str, Array]
+_READ_BY = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"}
+_EMPTY = {"key": pl.String, "row": pl.Int64, "unit": pl.Int64, "moved": pl.Float64, "repeat": pl.Boolean}
+
+
+def pair_name(word: Word) -> str:
+    return " → ".join(word)
+
+
+def without_repeats(rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows that claims are judged on: those whose start is no known one."""
+    return rows.filter(~pl.col("repeat"))
+
+
+def read_score(rows: pl.DataFrame, name: str) -> float | None:
+    """The probe's score, as a mean over variables, from the columns that `as_columns` made for it and for `state`."""
+    read, truth = (rows.select(pl.col(rf"^{prefix}(_\d+)?$")) for prefix in (name, "state"))
+    if not read.width or not truth.width:
+        return None
+    if not any(kind.is_integer() for kind in truth.dtypes):
+        return probe_score(read.to_numpy(), truth.to_numpy())
+    shaped = ([c.to_numpy() if c.dtype.is_integer() else c.to_numpy()[:, None] for c in each] for each in (read, truth))
+    scores = [score for pair in zip(*shaped, strict=True) if (score := probe_score(*pair)) is not None]
+    return fmean(scores) if scores else None
+
+
+@dataclass(frozen=True)
+class SiteEvaluation:
+    """One site's predictions, against one part."""
+
+    site: str
+    fit: SiteFit
+    endpoints: Endpoints
+    algebra: Algebra
+    labels: list[str]
+    known: tuple[Forest, ...]
+    """The parts that a start must not repeat."""
+    held: Forest
+
+    @property
+    def array(self) -> Array:
+        return self.held.at(self.site)
+
+    @cached_property
+    def states(self) -> Array | None:
+        return self.held.states(self.labels)
+
+    @cached_property
+    def truth(self) -> Array | None:
+        return self.fit.truth(self.held, self.labels)
+
+    @cached_property
+    def repeats(self) -> Array:
+        """For each row: whether the step that led to it begins at a known start of that action."""
+        repeats = np.zeros(len(self.held), bool)
+        searched: dict[bytes, Array] = {}
+        for forest in self.known:
+            for action, moves in self.held.steps().items():
+                if action in self.fit.scored and (known := forest.steps().get(action)):
+                    key = moves.start.tobytes() + b"|" + known.start.tobytes()
+                    if key not in searched:
+                        starts = Matrix.of(self.array, moves.start)
+                        searched[key] = has_neighbour(
+                            starts, forest.at(self.site), known.start, self.fit.scales.repeat_radius
+                        )
+                    repeats[moves.target] |= searched[key]
+            searched.clear()
+        return repeats
+
+    def probe_rows(self) -> pl.DataFrame | None:
+        """What each probe reads from each natural representation. None without states."""
+        if self.truth is None:
+            return None
+        rows = np.flatnonzero(self.held.ordinary)
+        natural, columns = Matrix.of(self.array, rows), self.fit.as_columns("state", self.truth[rows])
+        for probe in self.fit.probes:
+            blocks = [self.fit.read(natural.read(block), probe) for block in natural.slices()]
+            columns |= self.fit.as_columns(_READ_BY[probe], np.concatenate([self.truth[:0], *blocks]))
+        return pl.DataFrame({"row": rows} | columns)
+
+    def step_rows(self) -> pl.DataFrame:
+        return self.rows(self.held.walks(1), self._step_columns)
+
+    def path_rows(self) -> pl.DataFrame:
+        return self.rows(self.held.paths(), self._path_columns)
+
+    def rows(
+        self, walks: Mapping[Word, Moves], columns: Callable[[Word, Moves, Floats, Floats], Columns]
+    ) -> pl.DataFrame:
+        """One row a walk of scored actions. `columns` gets a block of walks, their starts and their ends."""
+        blocks: list[Columns] = []
+        keys, relative = [], self.fit.scales.metric("relative")
+        for word, every in walks.items():
+            if not all(action in self.fit.target_means for action in word):
+                continue
+            width = self.array.shape[1] * (1 if every.inputs is None else 1 + every.inputs[0].size)
+            for block in row_blocks(len(every), width):
+                moves = every[block]
+                shared = {
+                    "row": moves.target.astype(np.int64),
+                    "unit": self.held.units[moves.start],
+                    "moved": relative.divisors(lengths(self.array, moves), word),
+                    "repeat": self.repeats[moves.rows[:, 1]],
+                    **({} if self.truth is None else self.fit.as_columns("state", self.truth[moves.target])),
+                }
+                made = columns(word, moves, take(self.array, moves.start), take(self.array, moves.target))
+                blocks.append(shared | made)
+                keys.append(pair_name(word))
+        if not blocks:
+            return pl.DataFrame(schema=_EMPTY)
+        # With many actions a word has a walk or two, so a frame for each would cost more than its arithmetic.
+        sizes = [len(block["row"]) for block in blocks]
+        table = {"key": pl.Series(keys).gather(np.repeat(np.arange(len(keys)), sizes))}
+        for name in dict.fromkeys(name for block in blocks for name in block):
+            has = np.repeat([name in block for block in blocks], sizes)
+            values = pl.Series(np.concatenate([block[name] for block in blocks if name in block]))
+            table[name] = values if has.all() else values.gather(pl.Series(has.cumsum() - 1).set(pl.Series(~has), None))
+        return pl.DataFrame(table)
+
+    def _read(self, name: str, ends: Floats | None) -> Columns:
+        return {} if ends is None or not self.fit.probes else self.fit.as_columns(name, self.fit.read(ends))
+
+    def _step_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
+        (action,), fit, u = word, self.fit, moves.input(0)
+        ends = {
+            "map": self.endpoints.observed(h, word, moves, "one_step"),
+            "identity": h,
+            "random": fit.map(action, "random")(h, u),
+            "translation": fit.map(action, "translation")(h, u),
+            "target_mean": fit.target_means[action],
+        }
+        if shared := fit.maps["shared"].get(()):
+            other = fit.scored[(fit.scored.index(action) + 1) % len(fit.scored)]
+            # A continuous action's wrong twin is its reflection in the mean action.
+            design = fit.map(action).design
+            mirrored = None if u is None or design is None else 2 * design.input_mean - u
+            ends |= {"shared": shared(h), "wrong_action": fit.map(other)(h, mirrored)}
+            if self.endpoints.dynamics is not None:
+                inputs = None if mirrored is None else mirrored[:, None]
+                ends["wrong_action"] = self.endpoints.after(h, (other,), inputs, "wrong_action")
+        if self.endpoints.own:
+            ends["fitted"] = fit.map(action)(h, u)
+        columns = _distances(ends, natural) | self._read("read", ends["map"])
+        if self.states is not None and self.states.ndim == 1 and u is None:
+            columns["seen"] = np.isin(self.states[moves.start], self._trained_states[action])
+        return columns
+
+    @cached_property
+    def _trained_states(self) -> dict[str, Array]:
+        states = self.known[0].states(self.labels)
+        return {} if states is None else {a: np.unique(states[m.start]) for a, m in self.known[0].steps().items()}
+
+    def _path_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
+        (a, b), fit, inputs = word, self.fit, moves.inputs
+        composed = self.endpoints.observed(h, word, moves, "two_step")
+        ends = {
+            "map": composed,
+            "reversed": self.endpoints.after(h, (b, a), None if inputs is None else inputs[:, ::-1], "reversed"),
+            "last": self.endpoints.after(h, (b,), None if inputs is None else inputs[:, 1:], "last"),
+        }
+        if shared := fit.maps["shared"].get(()):
+            ends["shared"] = shared(shared(h))
+        if self.endpoints.own:
+            ends["fitted"] = Endpoints(fit).after(h, word, inputs)
+        columns: Columns = {}
+        if direct := fit.maps["direct"].get(word):
+            ends["direct"] = direct(h, moves.all_inputs)
+            columns |= _distances({"direct_gap": composed}, ends["direct"])
+        labelled = None if self.states is None or self.states.ndim > 1 else self.states
+        starts, stops = (None, None) if labelled is None else (labelled[moves.start], labelled[moves.target])
+        matters = self.algebra.order_matters(a, b, starts, stops, len(moves))
+        first, second = sorted(fit.scored.index(action) for action in word)
+        return {
+            **_distances(ends, natural),
+            **columns,
+            **self._read("read", composed),
+            **self._read("reversed_read", ends["reversed"]),
+            "order_matters": matters & (inputs is None),
+            "overwrites": np.full(len(moves), self.algebra.overwrites(a, b)),
+            "unordered": np.full(len(moves), first * len(fit.scored) + second),
+        }
+
+
+@dataclass(frozen=True)
+class SiteEvidence:
+    """One site's tables of evidence, from which its claims are checked."""
+
+    cell: ClosureCell
+    evaluation: SiteEvaluation
+    tables: Mapping[str, pl.DataFrame]
+    intervals: bool
+    """Whether gated figures get one."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """What several claims need, once it has been worked out."""
+
+    @property
+    def fit(self) -> SiteFit:
+        return self.evaluation.fit
+
+    @cached_property
+    def metric(self) -> ErrorMetric:
+        return self.fit.scales.metric(self.cell.protocol.error)
+
+    @property
+    def state(self) -> State:
+        """Only where each variable is read singly."""
+        assert self.fit.state is not None
+        return self.fit.state
+
+    @property
+    def truth(self) -> Floats:
+        assert self.evaluation.truth is not None
+        return self.evaluation.truth
+
+    def natural_readings(self, rows: Array) -> Floats:
+        """What the reader makes of these rows' own representations."""
+        probed = self.tables["probe"]
+        return self.state.from_columns("reader_read", probed[np.searchsorted(probed["row"].to_numpy(), rows)])
+
+    def kept(self, table: str) -> pl.DataFrame:
+        if table not in self.shared:
+            self.shared[table] = without_repeats(self.tables[table])
+        return self.shared[table]
+
+    def interval(self, figure: Callable[..., Floats], terms: Sequence[Array], rows: pl.DataFrame) -> Interval:
+        return figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed) if self.intervals else None
+
+    def error_interval(self, rows: pl.DataFrame, column: str = "map", metric: ErrorMetric | None = None) -> Interval:
+        return self.interval(np.divide, (metric or self.metric).terms(rows, column), rows)
+
+
+def _distances(ends: Mapping[str, Floats | None], natural: Floats | None) -> Columns:
+    return {
+        name: norms(np.subtract(end, natural)) for name, end in ends.items() if end is not None and natural is not None
+    }

@@ -1,0 +1,230 @@
+"""A Hugging Face language model, live, for closure. Torch is imported only on first use."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from latentcert.checks.arrays import Array, Bundle, Json
+from latentcert.errors import InputError, listed, missing_extra
+from latentcert.lm.jobs import Job, build_trie, shards
+from latentcert.lm.prompts import JobMaker, ModelSettings, Place, places
+from latentcert.lm.sites import ALL, Site
+from latentcert.trajectories.closure.live_model import Reading
+from latentcert.workers.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from latentcert.lm.activations import Anatomy
+    from latentcert.lm.model_files import Borrowed, Checkpoint
+    from latentcert.lm.runner import Runner
+
+
+_DEFAULT_DEPTHS = (0.1, 0.43, 0.77, 1.0)
+_EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_EMBEDDED_ROWS = 8192
+_HOOKED = (
+    "The loaded model has hooks or a replaced forward method. They run, but the study's digest does not "
+    "cover them: after changing one, use a new out folder."
+)
+_NO_ANSWERS = "An encoder predicts no next token, so the answers are not scored, and nothing is patched."
+
+
+class PromptModel:
+    """Captures, asks and patches. `loaded` is a (model, tokenizer) to use in place of `settings.model`."""
+
+    def __init__(self, settings: ModelSettings, answers: Sequence[str], loaded: tuple[Any, Any] | None = None) -> None:
+        self.settings, self._given_answers, self._loaded = settings, list(answers), loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.settings, self._given_answers, self._loaded)
+
+    @cached_property
+    def _model(self) -> "Checkpoint | Borrowed":
+        try:
+            import_module("torch")
+            import_module("transformers")
+        except ImportError as error:
+            raise missing_extra("lm", "Running a language model") from error
+        from latentcert.lm.model_files import Address, Borrowed, Checkpoint
+
+        if self._loaded:
+            return Borrowed(*self._loaded)
+        return Checkpoint(Address(self.settings.model, self.settings.revision, self.settings.dtype))
+
+    @cached_property
+    def _own_runner(self) -> "Runner | None":
+        from latentcert.lm.runner import Runner
+
+        return Runner(self._loaded[0]) if self._loaded else None
+
+    @cached_property
+    def _jobs(self) -> JobMaker:
+        return JobMaker(self.settings, self._model.tokenizer, self._config, self._is_encoder)
+
+    @cached_property
+    def _is_encoder(self) -> bool:
+        config = self._config
+        from latentcert.lm.activations import is_encoder
+
+        return is_encoder(config)
+
+    @cached_property
+    def _anatomy(self) -> "Anatomy":
+        skeleton = self._model.skeleton
+        from latentcert.lm.activations import Anatomy
+
+        return Anatomy.of(skeleton)
+
+    @property
+    def answers(self) -> list[str]:
+        return [] if self._is_encoder else self._given_answers
+
+    @property
+    def _config(self) -> Any:
+        return self._model.config.get_text_config()
+
+    @property
+    def last_site(self) -> str:
+        return f"h{self._config.num_hidden_layers}"
+
+    @cached_property
+    def sites(self) -> list[str]:
+        """In the order of the forward pass."""
+        blocks, given = self._config.num_hidden_layers, self.settings.sites
+        names = [given] if isinstance(given, str) else given or []
+        sites = {self._site(name) for name in names if name != ALL}
+        if ALL in names:
+            sites |= {Site(depth + 1) for depth in range(blocks)}
+        return list(map(str, sorted(sites or {Site(max(1, round(share * blocks))) for share in _DEFAULT_DEPTHS})))
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {name: self._anatomy.width_of(self._site(name)) for name in self.sites}
+
+    def _site(self, name: str) -> Site:
+        if (site := Site.parse(name)) is None or not self._anatomy.has(site):
+            raise InputError(f'"{self.settings.model}" has no site "{name}". It has {self._anatomy.listing()}.')
+        return site
+
+    def untrained(self, site: str, seed: int, device: str) -> "PromptModel":
+        model = self._model
+        from latentcert.lm.model_files import untrained_model
+        from latentcert.workers.devices import find_device
+
+        where = self._loaded[0].device if self._loaded else find_device(device)
+        loaded = untrained_model(model.config, model.dtype, seed, where), model.tokenizer
+        return PromptModel(self.settings.model_copy(update={"sites": [site]}), [], loaded)
+
+    @property
+    def weights_digest(self) -> str:
+        return self._model.digests["weights"]
+
+    def identity(self) -> dict[str, Json]:
+        """Everything that results depend on, by content."""
+        asked = {"chat_template", "thinking", "prefix", "answer_prefix", "position"}
+        resolved = {"dtype": self._model.dtype, "sites": self.sites, "answers": list(self._given_answers)}
+        return {**self._model.digests, **resolved, **self.settings.model_dump(include=asked)}
+
+    def provenance(self) -> dict[str, str]:
+        return {
+            "model": self.settings.model,
+            "revision": self._model.revision or "local",
+            "dtype": self._model.dtype,
+            **{library: metadata.version(library) for library in ("torch", "transformers", "tokenizers")},
+        }
+
+    def notes(self) -> list[str]:
+        unanswered = self._is_encoder and bool(self._given_answers)
+        return [note for note, applies in ((_HOOKED, self._model.hooked), (_NO_ANSWERS, unanswered)) if applies]
+
+    def validate(self, texts: Sequence[str], ids: Sequence[object], positions: Array | None = None) -> None:
+        """Refuse what the model cannot read or answer, without loading its weights."""
+        self._capture(texts, places(texts, ids), positions)
+
+    def cost(self, texts: Sequence[str]) -> dict[str, int]:
+        """Tokens to compute with and without sharing, and the model's size, without loading its weights."""
+        prompts = self._jobs.encoder.encode(texts)
+        tokens = sum(map(len, prompts))
+        return {
+            "tokens": tokens,
+            "trie_tokens": tokens
+            if self._is_encoder
+            else sum(len(build_trie(prompts[rows])) for rows in shards(prompts)),
+            "parameters": self._model.parameters,
+            "bytes": self._model.parameters * (2 if self._model.dtype.endswith("16") else 4),
+        }
+
+    def answer(
+        self,
+        texts: Sequence[str],
+        scheduler: Scheduler,
+        ids: Sequence[object] | None = None,
+        positions: Array | None = None,
+    ) -> Reading:
+        place = places(texts, ids)
+        job = self._capture(texts, place, positions)
+        activations = {site: np.empty((len(job), width), np.float32) for site, width in self.widths.items()}
+        logits, mass = np.empty(job.answers.shape, np.float32), np.empty(len(job), np.float32)
+        reasons = set()
+        for rows, result in self._map(job, shards(job.prompts), scheduler, f"Reading {len(job):,} prompts"):
+            for name, values in (activations | {"logits": logits}).items():
+                values[rows] = self._finite(result.arrays[name], name, place, rows.start)
+            mass[rows] = result.arrays["mass"]
+            reasons.add(result.facts["plain"])
+        notes = [f"The plain forward pass was used, because {why}." for why in sorted(reasons - {None})]
+        final_tokens = self._jobs.encoder.tokens_at(job.prompts, job.lengths - 1)
+        if (job.places != job.lengths - 1).any():
+            read = sorted(set(self._jobs.encoder.tokens_at(job.prompts, job.places)))
+            notes.append(f"The token that is read is {listed(read)}.")
+        return Reading(activations, logits, mass, final_tokens, _EPSILON[self._model.dtype], notes)
+
+    def patch(
+        self, texts: Sequence[str], site: str, vectors: Array, scheduler: Scheduler, positions: Array | None = None
+    ) -> Array:
+        shape = (len(texts), self._anatomy.width_of(self._site(site)))
+        if vectors.shape != shape:
+            raise InputError(f"The patch at {site} has shape {vectors.shape}. Give one a prompt: {shape}.")
+        place = places(texts)
+        job = self._jobs.job(texts, self.answers, place, positions)
+        job = replace(job, patch_site=self._site(site), vectors=np.asarray(vectors, np.float32))
+        logits = np.empty(job.answers.shape, np.float32)
+        cuts = shards(job.prompts, 0 if job.position is None else job.places, patched=True) if job.asks else []
+        for rows, result in self._map(job, cuts, scheduler, f"Patching {site}"):
+            name = f"logits after a patch at {site}"
+            logits[rows] = self._finite(result.arrays["logits"], name, place, rows.start)
+        return logits
+
+    def embed(self, texts: Sequence[str], last: int, scheduler: Scheduler) -> Array:
+        if last < 1:
+            raise InputError(f"A prompt's last {last} tokens have no mean. Ask for at least one.")
+        job = self._jobs.own_words(texts, last)
+        cuts = [slice(start, start + _EMBEDDED_ROWS) for start in range(0, len(job), _EMBEDDED_ROWS)]
+        means = [part.arrays["means"] for _, part in self._map(job, cuts, scheduler, "Embedding", embed=True)]
+        return np.concatenate(means or [np.empty((0, self._config.hidden_size), np.float32)])
+
+    def _capture(self, texts: Sequence[str], place: Place, positions: Array | None) -> Job:
+        return replace(self._jobs.job(texts, self.answers, place, positions), sites=tuple(map(self._site, self.sites)))
+
+    def _map(
+        self, job: Job, cuts: list[slice], scheduler: Scheduler, label: str, embed: bool = False
+    ) -> Iterator[tuple[slice, Bundle]]:
+        from latentcert.lm.runner import EMBED, FORWARD, Shard
+
+        address, runner = self._model.address, self._own_runner
+        items = [Shard(address, job.take(rows), self.settings.batch_size, runner) for rows in cuts]
+        here = replace(scheduler, workers=1, ray=None) if runner else scheduler
+        task = EMBED if embed else FORWARD
+        if self._model.hooked:
+            task = replace(task, key=None)
+        return zip(cuts, here.map(task, items, label), strict=True)
+
+    def _finite(self, values: Array, name: str, place: Place, start: int) -> Array:
+        offenders = np.flatnonzero(~np.isfinite(values).all(axis=1))
+        if len(offenders):
+            remedy = "Check the weights" if self._model.dtype == "float32" else 'Set dtype = "float32"'
+            row = start + int(offenders[0])
+            raise InputError(f"{place(row)}: a value of {name} is not finite in {self._model.dtype}. {remedy}.")
+        return values

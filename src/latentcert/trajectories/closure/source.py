@@ -1,0 +1,195 @@
+"""A closure dataset from a table of observations and an array of their representations."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Bundle, Json, Rows, row_blocks
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.errors import InputError, suggestion
+from latentcert.inputs.episodes.framing import refuse_filled_roots, refuse_predictions_of_the_next
+from latentcert.inputs.episodes.reading import EpisodeSettings, Placed
+from latentcert.inputs.episodes.values import OwnActions
+from latentcert.inputs.forest import Forest, require_site
+from latentcert.inputs.observations import Observations
+from latentcert.inputs.source import Inventory, OwnCode
+from latentcert.method import OPEN_PARTS, Parts
+from latentcert.trajectories.closure.cost import Variety, closure_cost
+from latentcert.trajectories.closure.settings import ClosureProtocol
+from latentcert.trajectories.own_models import Predictor
+from latentcert.trajectories.source import ForestFiles
+from latentcert.workers.scheduler import Scheduler
+
+
+def require_fit(table: Observations, protocol: ClosureProtocol) -> None:
+    """Refuse a table that cannot be fitted and tested, or that lacks what the protocol names."""
+    table.require_steps()
+    require_known(table.rows, table.name, protocol)
+
+
+def require_known(rows: pl.DataFrame, table: str, protocol: ClosureProtocol) -> None:
+    tags = [name for name in rows.columns if name.startswith("tag_")]
+    for column in protocol.strata:
+        if column not in tags:
+            raise InputError(
+                f'protocol.strata names "{column}", no tag_* column of {table}. {suggestion(column, tags)}'
+            )
+    actions = set(rows["action"].drop_nulls().unique()) if "action" in rows.columns else set()
+    named = {
+        "commuting": protocol.commuting or [],
+        "matched_pairs": protocol.matched_pairs or [],
+        "inverses": (protocol.inverses or {}).items(),
+        "families": [protocol.families],
+    }
+    for key, groups in named.items():
+        for action in (action for group in groups for action in group if action not in actions):
+            raise InputError(f'protocol.{key} names "{action}", no action of {table}. {suggestion(action, actions)}')
+
+
+_ALIKE = "The predictor answers alike for every action."
+_AS_TEXT = (
+    ' With a table, closure hands it each action as text, such as "{0}", so a test like action == 1 never holds. '
+    "Convert it first, as with int(action)."
+)
+_NO_DEV_PREDICTIONS = (
+    "The stored predictions do not cover the dev rows, so whatever is chosen or rehearsed on dev uses the fitted maps "
+    "in their place. Fill them in to explore your own."
+)
+
+
+class ClosureFilesSettings(EpisodeSettings):
+    """A table of observations, and their representations."""
+
+    paths = (*EpisodeSettings.paths, "predictions", "two_step_predictions", "predictor")
+
+    predictions: str | None = None
+    """Your own model's prediction of each row from its parent. It is judged in place of the fitted maps."""
+    two_step_predictions: str | None = None
+    """Its closed-loop prediction of each row from its grandparent."""
+    predictor: str | None = None
+    """A callable in place of `predictions`. Only `certify_closure` can give one."""
+
+
+class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
+    settings_type = ClosureFilesSettings
+    own_code = OwnCode("predictor", {DEVELOPMENT: "dev/predicted/*", "test": "predicted/*"})
+
+    @property
+    def _primary(self) -> str:
+        return self._own_site(self.protocol.site)
+
+    @cached_property
+    def _stored(self) -> dict[str, Placed]:
+        """The predictions, by their use."""
+        settings, site, stored = self.settings, self._given_sites, {}
+        for ahead, use, setting in (
+            (1, "one_step", settings.predictions),
+            (2, "two_step", settings.two_step_predictions),
+        ):
+            if setting is None:
+                continue
+            if settings.stride > 1:
+                raise InputError(
+                    "Stored predictions cannot be given a stride. Give a predictor, or thin all the arrays."
+                )
+            stored[use] = placed = self._episodes.predictions(*self.locate(setting), ahead)
+            shape, needed = placed.stored.values.shape, site[self._primary].stored.values.shape
+            if shape[1:] != needed[1:] or placed.stored.values.dtype.kind != "f":
+                raise InputError(
+                    f"{placed.stored.name} must be one array of the representations' shape: each row is {needed[1:]}, "
+                    f"and it has {shape[1:]}."
+                )
+        return stored
+
+    def _predictions(self, table: pl.DataFrame, original: Array) -> dict[str, Rows]:
+        """Rows with no parent, or no grandparent, may hold anything: they stand in for nothing."""
+        parent = table["parent"].to_numpy()
+        needs = {"one_step": parent >= 0, "two_step": (parent >= 0) & (parent[parent] >= 0)}
+        return {
+            f"predicted/{use}": self._finite_rows(placed, np.where(needs[use], original, original[needs[use]][0]))
+            for use, placed in self._stored.items()
+            if needs[use].any()
+        }
+
+    def _refuse_shifted_predictions(self) -> None:
+        placed = self._stored.get("one_step")
+        if placed is None or self.settings.action_timing == "to" or not placed.each_frame:
+            return
+        site, rows = self._given_sites[self._primary], self._observations.rows
+        if len(placed.stored.values) == len(site.stored.values):
+            frames, parent = site.rows[self._observations.places], rows["parent"].to_numpy()
+            steps = np.column_stack([frames[parent], frames])[parent >= 0]
+            unled = placed.rows[self._observations.places] < 0
+            if self.settings.action_timing is None:
+                refuse_predictions_of_the_next(placed.stored, site.stored.values, steps, frames[unled])
+            else:
+                refuse_filled_roots(placed.stored, site.stored.values, steps[unled[parent[parent >= 0]]])
+
+    @cached_property
+    def _dev_predictions(self) -> dict[str, Rows]:
+        """Only those of `test` are required, so these may have been left as NaN or zeros."""
+        try:
+            arrays = self._predictions(*self._observations.part("dev"))
+        except InputError:  # A fault of the whole array is raised again for `test`.
+            return {}
+        filled = all(any(rows[block].any() for block in row_blocks(*rows.shape)) for rows in arrays.values())
+        return arrays if filled else {}
+
+    def live_model(self) -> Predictor | None:
+        advice = "certify_closure can pass. In a study file, give its outputs as source.predictions."
+        if (function := self._callable(self.settings.predictor, "predictor", advice)) is None:
+            return None
+        actions = self._episodes.actions or OwnActions(joined_as_floats=True)
+        return Predictor(actions.for_predictor(function), self._layout(self._primary))
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
+        require_fit(self._observations, self.protocol)
+        require_site(self.protocol.site, list(self._sites))
+        settings = self.settings
+        if (settings.predictor and settings.predictions) or (
+            settings.two_step_predictions and not settings.predictions
+        ):
+            raise InputError("Give either a predictor, or predictions with or without two_step_predictions.")
+        self._refuse_shifted_predictions()
+        predictor = self.live_model()
+        own = predictor is not None or settings.predictions is not None
+        if own and self.protocol.subspace != "whole":
+            raise InputError(
+                "protocol.subspace is for fitted maps, and your predictor acts on the whole representation. Leave one "
+                "of them out, or use certify_rollout, which gates nothing on distances in the representation."
+            )
+        lacking = settings.predictions and not self._dev_predictions
+        digest, notes = None, [_NO_DEV_PREDICTIONS] if lacking else []
+        if predictor is not None:
+            train = Forest(self.load("train", scheduler), False)
+            digest = predictor.digest(train, self._primary)
+            if predictor.ignores_labels(train, self._primary):
+                notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
+        protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
+        whose = "A predictor" if predictor else "Stored predictions"
+        cost = partial(closure_cost, protocol, Variety.of(self._observations.rows))
+        inventory = self._inventory(scheduler, {"predictor": digest}, protocol, protocol.site, cost)
+        return replace(
+            inventory,
+            notes=[*inventory.notes, *notes],
+            methods=f"{whose} of our own stood in for the maps." if own else "",
+        )
+
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        table, original = self._observations.part(part)
+        if part == "test":
+            return self._part(table, original, self._predictions(table, original))
+        return self._part(table, original, self._dev_predictions if part == "dev" else None)
+
+    @classmethod
+    def write(cls, parts: Parts, protocol: ClosureProtocol, folder: Path) -> dict[str, Json]:
+        table_of = super().write(parts, protocol, folder)
+        before = sum(parts[split].tables["observations"].height for split in OPEN_PARTS)
+        for use, key in (("one_step", "predictions"), ("two_step", "two_step_predictions")):
+            if (test := parts["test"].arrays.get(f"predicted/{use}")) is not None:
+                np.save(folder / f"{key}.npy", np.pad(test[:], ((before, 0), (0, 0))))
+                table_of[key] = f"{key}.npy"
+        return table_of

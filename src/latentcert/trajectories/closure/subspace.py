@@ -1,0 +1,163 @@
+"""A subspace of a site, in which the whole certificate runs, and the forest as seen through it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+
+from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.resampling import evenly_spaced
+from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.errors import InputError
+from latentcert.inputs.forest import Forest, Moves, all_rows, take
+from latentcert.trajectories.closure.maps import Design
+
+_DEPENDENT = 1e-6
+"""Directions saved in float32 are dependent only up to its rounding."""
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """The coordinates of h are h · reader. Adding d · writerᵀ to h adds d to them, and changes nothing else."""
+
+    reader: Floats
+    writer: Floats
+    """Both (width, rank). The writer's columns are orthonormal, so distances are the representation's own."""
+
+    @classmethod
+    def spanned_by(cls, directions: Floats) -> Self:
+        lengths = np.linalg.norm(directions, axis=0)
+        axes, singular, _ = np.linalg.svd(directions / np.where(lengths > 0, lengths, 1.0), full_matrices=False)
+        basis = np.ascontiguousarray(axes[:, singular > _DEPENDENT * singular[0]])
+        return cls(basis, basis)
+
+    @property
+    def rank(self) -> int:
+        return self.reader.shape[1]
+
+    def coordinates(self, array: Array) -> Floats:
+        """With no direction there is one coordinate, always zero, so that nothing is informative."""
+        rows, values = Matrix.of(array), np.zeros((len(array), max(self.rank, 1)))
+        for block in rows.slices():
+            values[block, : self.rank] = rows.read(block) @ self.reader
+        return values
+
+    def written(self, h: Floats, coordinates: Floats) -> Floats:
+        return h + (coordinates[..., : self.rank] - h @ self.reader) @ self.writer.T
+
+    def sizes(self, train: Forest, site: str) -> tuple[float, float]:
+        """Its share of the training rows' variance, and the error that their dtype alone can put in its coordinates."""
+        rows = Matrix.of(train.at(site), np.flatnonzero(train.ordinary))
+        mean = rows.mean()
+        variance = rows.scatter(mean)
+        inside = sum(float(np.square((rows.read(b) - mean) @ self.reader).sum()) for b in rows.slices()) / rows.rows
+        # Rounding is spread evenly over the columns, and the reader may magnify it.
+        gain = np.linalg.norm(self.reader) / np.sqrt(rows.width)
+        rounding = train.rounding(site, float(np.sqrt(variance + mean @ mean))) * gain
+        return inside / variance if variance else 0.0, float(rounding)
+
+
+class ProjectedForest(Forest):
+    """A forest whose sites give their subspaces' coordinates, where they have one."""
+
+    def __init__(self, bundle: Bundle, roots_only: bool, subspaces: Mapping[str, Subspace]) -> None:
+        super().__init__(bundle, roots_only)
+        self._subspaces = subspaces
+        self._last: tuple[str, Floats] | None = None
+        """Sites are worked on one at a time, and a scan has too many to keep."""
+
+    def at(self, site: str) -> Array:
+        if site not in self._subspaces:
+            return super().at(site)
+        if self._last is None or self._last[0] != site:
+            self._last = site, self._subspaces[site].coordinates(super().at(site))
+        return self._last[1]
+
+    def written(self, site: str, rows: Array, values: Floats) -> Floats:
+        """The whole representations of `rows`, changed so that `at` would give `values`."""
+        subspace = self._subspaces.get(site)
+        return values if subspace is None else subspace.written(take(super().at(site), rows), values)
+
+
+def require_directions(directions: Floats, widths: Mapping[str, int]) -> None:
+    for site, width in widths.items():
+        if len(directions) != width:
+            turned = " Transpose it." if directions.shape[1] == width else ""
+            others = " It applies to every site, so list only those that it is for." if len(widths) > 1 else ""
+            raise InputError(
+                f'protocol.subspace has the shape {directions.shape}, and the site "{site}" is {width} wide. '
+                f"Give one direction a column: ({width}, k).{turned or others}"
+            )
+    if not directions.any():
+        raise InputError("protocol.subspace is all zeros. Give one direction a column.")
+
+
+_MOST_COMPONENTS, _MOST_FEATURES, _STEPS_FOR_A_FEATURE = 256, 2_048, 3
+_STEPS_IN_ALL, _STEPS_OF_AN_ACTION = 12_000, 1_000
+_LEAST_EIGENVALUE = 1e-10
+_PENALTY, _LEAST_VARIANCE = 1e-3, 1e-3
+_KEPT_SHARE, _TIE = 0.8, 1e-6
+
+
+def closed_subspace(train: Forest, site: str, idle: Sequence[str], unexplained: float) -> Subspace:
+    """The search is white, so no invertible mixing of the site's columns changes what it finds."""
+    array, every = train.at(site), train.steps()
+    steps = [moves for action, moves in every.items() if action not in idle] or list(every.values())
+    most = max(_STEPS_IN_ALL // len(steps), _STEPS_OF_AN_ACTION)
+    steps = [moves[evenly_spaced(len(moves), most)] for moves in steps]
+    rows = np.unique(all_rows(steps, 1))
+    spectrum = Spectrum.of(Matrix.of(array, rows))
+    count = _components(spectrum, steps)
+    axes, spread = spectrum.axes[:, :count], np.sqrt(spectrum.values[:count] / len(rows))
+    white = np.concatenate([(spectrum.rows.read(b) - spectrum.mean) @ (axes / spread) for b in spectrum.rows.slices()])
+    steps = [Moves(np.searchsorted(rows, moves.rows), moves.inputs) for moves in steps]
+
+    basis = np.eye(count)
+    while size := basis.shape[1]:
+        shares, directions = _unexplained(white @ basis, steps)
+        if shares[-1] < unexplained:
+            break
+        kept = min(max(int((shares < unexplained).sum()), int(_KEPT_SHARE * size)), size - 1)
+        basis = basis @ np.linalg.qr(directions[:, : _untied(shares, kept)])[0]
+    # Distances are the site's own again. White ones would magnify a faint code of the action until it hid every error.
+    writer, lengths, turn = np.linalg.svd(spread[:, None] * basis, full_matrices=False)
+    return Subspace(axes / spread @ basis @ turn.T * lengths, axes @ writer)
+
+
+def _components(spectrum: Spectrum, steps: Sequence[Moves]) -> int:
+    """Few enough that no action's map can learn its steps by heart."""
+    terms = 1 if steps[0].inputs is None else 1 + steps[0].inputs.shape[2]
+    features = min(min(map(len, steps)) // _STEPS_FOR_A_FEATURE, _MOST_FEATURES)
+    sound = int((spectrum.values > _LEAST_EIGENVALUE * spectrum.values[:1]).sum())
+    return _untied(spectrum.values, min(_MOST_COMPONENTS, features // terms, sound))
+
+
+def _untied(values: Floats, count: int) -> int:
+    """The largest count up to this one that splits no tie, since rounding would decide which half is kept."""
+    while 0 < count < len(values) and np.isclose(values[count], values[count - 1], rtol=_TIE, atol=0):
+        count -= 1
+    return count
+
+
+def _unexplained(z: Floats, steps: Sequence[Moves]) -> tuple[Floats, Floats]:
+    """Along each direction, rising: the variance of the maps' left-out errors over that of the endpoints."""
+    errors = np.vstack([_left_out_errors(z, moves) for moves in steps])
+    ends = z[np.concatenate([moves.target for moves in steps])]
+    ends = ends - ends.mean(axis=0)
+    spread = ends.T @ ends / len(ends) + _LEAST_VARIANCE * np.eye(z.shape[1])
+    return scipy.linalg.eigh(errors.T @ errors / len(errors), spread)
+
+
+def _left_out_errors(z: Floats, moves: Moves) -> Floats:
+    """Of ridge regression of the displacement, on each step as if it had been left out of the fit."""
+    x: Array = z[moves.start]
+    y = z[moves.target] - x
+    if (inputs := moves.all_inputs) is not None:
+        x = Design.of(Matrix.of(x), inputs, with_state=True)(x, inputs)
+    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+    factor = scipy.linalg.cholesky(x.T @ x + _PENALTY * len(x) * np.eye(x.shape[1]), lower=True)
+    half = scipy.linalg.solve_triangular(factor, x.T, lower=True)
+    leverage = 1 / len(x) + np.einsum("ji,ji->i", half, half)
+    return (y - half.T @ (half @ y)) / (1 - leverage)[:, None]

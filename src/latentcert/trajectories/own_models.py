@@ -1,0 +1,133 @@
+"""A user's own predictor, world model and readout, as closure and rollout call them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.resampling import evenly_spaced
+from latentcert.errors import InputError
+from latentcert.inputs.calling import Layout, seeded
+from latentcert.inputs.episodes.values import as_numpy
+from latentcert.inputs.forest import Forest, take
+from latentcert.stored.digests import array_digest, json_digest
+from latentcert.trajectories.closure.live_model import NotFinite
+
+_PROBED_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """It is called as `f(h, action)`, with NumPy arrays in the dtype of the user's own representations."""
+
+    function: Callable[[Array, Any], Any]
+    layout: Layout
+
+    def __call__(self, h: Array, action: str | Array) -> Array:
+        given = action if isinstance(action, str) else np.array(action, self.layout.dtype)
+        result = self.function(self.layout.given(h), given)
+        return self.layout.returned(result, h.shape[:1], "predictor", "Return one row for each.")
+
+    def step(self, h: Array, action: str | Array) -> Floats:
+        if not np.isfinite(result := self(h, action)).all():
+            raise NotFinite("The predictor returned a value that is not finite. Check it on these representations.")
+        return np.array(result, np.float64)
+
+    def ignores_labels(self, train: Forest, site: str) -> bool:
+        """Whether there are several discrete actions, and it makes the same of them all."""
+        h, actions = take(train.at(site), evenly_spaced(len(train), _PROBED_STEPS)), list(train.steps())
+        if len(actions) < 2:
+            return False
+        with seeded(0):
+            first = np.array(self(h, actions[0]))
+            return all(np.array_equal(first, self(h, action)) for action in actions[1:])
+
+    def digest(self, train: Forest, site: str) -> str:
+        """A function has no content to hash, so it is known by what it makes of some training steps."""
+        digests = {}
+        for action, every in train.steps().items():
+            moves = every[evenly_spaced(len(every), _PROBED_STEPS)]
+            inputs = moves.input(0)
+            ends = self.step(take(train.at(site), moves.start), action if inputs is None else inputs)
+            digests[action] = array_digest(ends.astype(np.float32))
+        return json_digest(digests)
+
+
+@dataclass(frozen=True)
+class WorldModel:
+    """It is called as `model(context, actions)`."""
+
+    function: Callable[[Array, Array], Any]
+    layout: Layout
+
+    def __call__(self, frames: Array, actions: Array, seed: int) -> Array:
+        steps = actions.shape[1] - frames.shape[1] + 1
+        with seeded(seed):
+            given = np.array(actions, self.layout.dtype if actions.dtype.kind == "f" else None)
+            try:
+                result = self.function(context := self.layout.given(frames), given)
+            except Exception as error:
+                error.add_note(f"The call was model(context, actions), of shapes {context.shape} and {given.shape}.")
+                raise
+        advice = (
+            f"Of the {actions.shape[1]} actions, {frames.shape[1] - 1} lie between the context's frames. "
+            f"Return one frame for each of the other {steps}, and not the context."
+        )
+        return np.array(self.layout.returned(result, (len(frames), steps), "model", advice))
+
+
+@dataclass(frozen=True)
+class MarkovModel:
+    """A predictor of one step, fed its own results. It sees only the context's last frame."""
+
+    predictor: Predictor
+
+    def __call__(self, frames: Array, actions: Array, seed: int) -> Array:
+        coming, h = actions[:, frames.shape[1] - 1 :], frames[:, -1]
+        rolled = np.full((*coming.shape[:2], h.shape[1]), np.nan, self.predictor.layout.dtype)
+        step = self._by_batch if actions.dtype.kind == "f" or self._draws(h, coming[0, 0], seed) else self._by_rows
+        with seeded(seed):
+            for index, taken in enumerate(coming.swapaxes(0, 1)):
+                # What has diverged stays so, and is not handed to code that may raise on it.
+                finite = np.isfinite(h).all(axis=1, keepdims=True)
+                following = step(np.where(finite, h, frames[:, -1]), taken, (seed + index) % 2**32)
+                h = rolled[:, index] = np.where(finite, following, np.nan)
+        return rolled
+
+    def _draws(self, h: Array, action: str, seed: int) -> bool:
+        with seeded(seed):
+            first, second = (np.array(self.predictor(h, action)) for _ in range(2))
+        return not np.array_equal(first, second, equal_nan=True)
+
+    def _by_rows(self, h: Array, taken: Array, seed: int) -> Array:
+        following = np.empty_like(h)
+        for action in sorted(set(taken)):
+            following[taken == action] = self.predictor(h[taken == action], action)
+        return following
+
+    def _by_batch(self, h: Array, taken: Array, seed: int) -> Array:
+        """Every action is applied to the whole batch, so that a row's random numbers do not depend on its action."""
+        if taken.dtype.kind == "f":
+            return self.predictor(h, taken)
+        following = np.empty_like(h)
+        for action in sorted(set(taken)):
+            with seeded(seed):
+                following[taken == action] = self.predictor(h, action)[taken == action]
+        return following
+
+
+@dataclass(frozen=True)
+class Readout:
+    function: Callable[[Array], Any]
+    layout: Layout
+
+    def __call__(self, frames: Floats) -> Array:
+        with seeded(0):
+            states = as_numpy(self.function(self.layout.given(frames)), "the readout's result")
+        if states.shape[:1] != frames.shape[:1]:
+            raise InputError(
+                f"The readout returned shape {states.shape} for {len(frames)} frames. Return one state for each."
+            )
+        return states.reshape(len(frames), -1)

@@ -1,0 +1,235 @@
+"""Per-row evidence: where each start was rolled to, step by step, under its own actions and under others."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.check import Metrics, all_pass, any_fail
+from latentcert.checks.records import Check
+from latentcert.checks.resampling import evenly_spaced, stream
+from latentcert.inputs.forest import Forest
+from latentcert.inputs.state import State
+from latentcert.trajectories.change import Change, Walks, captured_shares, change_checks, changes
+from latentcert.trajectories.effect import MOST_STARTS, Starts, match, surprises
+from latentcert.trajectories.rollout.fitting import Coordinates, Fitted
+from latentcert.trajectories.rollout.predicting import Predictor
+from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, actions_at, repeats, start_windows, windows
+from latentcert.workers.scheduler import Scheduler
+
+CHOICE_STARTS, CHOICES = 256, 16
+"""So many starts each choose among so many sequences of actions: the true one, and its rivals."""
+_STORED_STARTS = 16
+_TIE = 1e-9
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One model's rollouts, against one part."""
+
+    cell: RolloutCell
+    fitted: Fitted
+    own: OwnModels
+    train: Forest
+    held: Forest
+    scheduler: Scheduler
+
+    @property
+    def history(self) -> int:
+        return self.cell.protocol.history
+
+    @cached_property
+    def candidates(self) -> Array:
+        return start_windows(self.held, self.history, self.cell.protocol.horizon)
+
+    @cached_property
+    def windows(self) -> Array:
+        """(starts, history + horizon), without the repeats."""
+        return self.candidates[~repeats(self.train, self.held, self.fitted.site, self.candidates, self.history)]
+
+    @cached_property
+    def pool(self) -> Array:
+        return start_windows(self.train, self.history, self.cell.protocol.horizon)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return Predictor(self.cell, self.fitted, self.own, self.held, self.windows)
+
+    @cached_property
+    def truth(self) -> Floats:
+        return self.fitted.state.encode(self.held.table) if self.fitted.state else np.empty((len(self.held), 0))
+
+    def probe_rows(self) -> pl.DataFrame | None:
+        if (state := self.fitted.state) is None:
+            return None
+        seen = windows(self.held, self.history)
+        reader, rows = replace(self.predictor, windows=seen), seen[:, -1]
+        return pl.DataFrame(
+            {"row": rows, "unit": self.held.units[rows]}
+            | state.as_columns("state", self.truth[rows])
+            | state.as_columns("read", reader.read_true(seen, "true"))
+            | state.as_columns("permuted_read", reader.read_true(seen, "permuted"))
+        )
+
+    def start_rows(self) -> pl.DataFrame:
+        """Each start's reading, and with a state its matched training start."""
+        state, code, history = self.fitted.state, self.fitted.code, self.history
+        starts = self.windows[:, history - 1]
+        rows = pl.DataFrame({"row": starts, "unit": self.held.units[starts]})
+        if state is None:
+            return rows
+        taken, actions = code(self.train, self.pool[:, history]), code(self.held, self.windows[:, history])
+        known = Starts(state.encode(self.train.table[self.pool[:, history - 1]]), taken)
+        matched = match(state, known, Starts(self.truth[starts], actions), self.cell.seed).matched
+        return rows.with_columns(
+            matched_row=self.pool[matched, -1],
+            **state.as_columns("state", self.truth[starts]),
+            **state.as_columns("true_read", self.predictor.read_true(self.windows[:, :history])),
+        )
+
+    def surprise_columns(self) -> pl.DataFrame:
+        """For each start and step: what the true window before it does not foretell of the action that led to it."""
+        code, history, seen = self.fitted.code, self.history, self.pool[:, : self.history]
+        frames = Coordinates(self.fitted.frames, self.train.at(self.fitted.site), seen).side_by_side(seen)
+        ends, index = np.unique(self.windows[:, history:], return_inverse=True)
+        before = self.predictor.coordinates.side_by_side(self.held.lineage(ends, history)[:, :-1])
+        unforetold = surprises(frames, code(self.train, self.pool[:, history]), before, code(self.held, ends))
+        return pl.DataFrame({f"surprise_{n}": column[index.ravel()] for n, column in enumerate(unforetold.T)})
+
+    def overlap_rows(self, state: State) -> pl.DataFrame:
+        """Each action against the state at its own step: further on, a fixed policy would look random."""
+        known, held = (windows(forest, 2, MOST_STARTS) for forest in (self.train, self.held))
+        train = Starts(state.encode(self.train.table[known[:, 0]]), self.fitted.code(self.train, known[:, 1]))
+        matching = match(state, train, Starts(self.truth[held[:, 0]], self.fitted.code(self.held, held[:, 1])), 0)
+        return pl.DataFrame({"row": held[:, 1], "unit": self.held.units[held[:, 1]]} | matching.unexplained)
+
+    def step_rows(self, matched_rows: Array | None = None) -> tuple[pl.DataFrame, Floats]:
+        """One row for each start and step; and for the audit, the frames predicted from some of the starts."""
+        predictor, state, history, horizon = self.predictor, self.fitted.state, self.history, self.cell.protocol.horizon
+        plans = None if matched_rows is None else self.train.lineage(matched_rows, horizon - 1)
+        stored, tables, frames = evenly_spaced(len(self.windows), _STORED_STARTS), [], []
+        for batch in self.scheduler.counting(list(predictor.batches()), "Rolling out"):
+            rows = self.windows[batch]
+            ours, true = predictor.predict(rows), predictor.coordinates[rows[:, history - 1 :]]
+            columns = {
+                "start": np.repeat(np.arange(batch.start, batch.stop), horizon),
+                "step": np.tile(np.arange(1, horizon + 1), len(rows)),
+                "row": rows[:, history:].ravel(),
+                "diverged": ours.diverged.ravel(),
+                "error": np.square(ours.frames.mean(axis=0) - true[:, 1:]).sum(axis=2).ravel(),
+                "staying": np.square(true[:, :1] - true[:, 1:]).sum(axis=2).ravel(),
+            }
+            if state is not None and ours.readings is not None:
+                seen = np.lib.stride_tricks.sliding_window_view(rows[:, 1:], history, axis=1).reshape(-1, history)
+                columns |= state.as_columns("state", self.truth[seen[:, -1]])
+                columns |= state.as_columns("true_read", predictor.read_true(seen))
+                columns |= state.as_columns("read", ours.readings.reshape(-1, len(state)))
+                if plans is not None:
+                    theirs = np.asarray(predictor.predict(rows, (self.train, plans[batch])).readings)
+                    columns |= state.as_columns("matched_read", theirs.reshape(-1, len(state)))
+            tables.append(pl.DataFrame(columns))
+            frames.append(ours.frames[:, stored[(stored >= batch.start) & (stored < batch.stop)] - batch.start])
+        return pl.concat(tables), np.concatenate(frames, axis=1)
+
+    def choice_rows(self) -> pl.DataFrame:
+        """Whether the true actions' prediction is the nearest to the true frame, among those of other starts' too."""
+        predictor, history, horizon = self.predictor, self.history, self.cell.protocol.horizon
+        starts = evenly_spaced(len(self.windows), CHOICE_STARTS)
+        draws = stream(self.cell.seed, "rival-actions").random((len(starts), CHOICES - 1))
+        rivals, credits = self.pool[(draws * len(self.pool)).astype(np.int64), history:], []
+        for batch in predictor.batches(len(starts)):
+            rows = self.windows[starts[batch]]
+            true, own = predictor.coordinates[rows[:, history:]], actions_at(self.held, rows[:, history:])
+            distances = np.empty((CHOICES, len(rows), horizon))
+            for index, plan in enumerate([None, *((self.train, each) for each in rivals[batch].swapaxes(0, 1))]):
+                made = predictor.predict(rows, plan, read=False)
+                distances[index] = np.where(made.diverged, np.inf, np.square(made.frames.mean(axis=0) - true).sum(2))
+                if plan is not None:  # Until its actions part from the true ones, it is no rival.
+                    same = (actions_at(*plan) == own).reshape(len(rows), horizon, -1).all(axis=2)
+                    distances[index][np.logical_and.accumulate(same, axis=1)] = np.inf
+            nearest = distances <= distances.min(axis=0) * (1 + _TIE)
+            credits.append(np.where(np.isfinite(distances[0]), nearest[0] / nearest.sum(axis=0), 0.0))
+        steps = np.tile(np.arange(1, horizon + 1), len(starts))
+        return pl.DataFrame({"start": np.repeat(starts, horizon), "step": steps, "choice": np.vstack(credits).ravel()})
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """The states of every start's rollout, true and read."""
+
+    cell: RolloutCell
+    state: State
+    starts: pl.DataFrame
+    steps: pl.DataFrame
+
+    @cached_property
+    def units(self) -> Array:
+        return self.starts["unit"].to_numpy()
+
+    def by_step(self, name: str) -> Floats:
+        """(horizon, starts, variables)"""
+        return self.state.from_columns(name, self.steps).reshape(self.starts.height, -1, len(self.state)).swapaxes(0, 1)
+
+    @cached_property
+    def changes(self) -> list[list[Change]]:
+        """At each step, each variable's."""
+        start, read_start = (self.state.from_columns(name, self.starts) for name in ("state", "true_read"))
+        ends = zip(*map(self.by_step, ("state", "true_read", "read")), strict=True)
+        gates, seed, horizon = self.cell.gates, self.cell.seed, self.cell.protocol.horizon
+        return [
+            changes(self.state, Walks(start, end, read_start, true, read, self.units), gates, seed, step == horizon)
+            for step, (end, true, read) in enumerate(ends, start=1)
+        ]
+
+    @cached_property
+    def change_checks(self) -> list[list[Check]]:
+        """At each step."""
+        count, gates = len(np.unique(self.units)), self.cell.gates
+        advice = (
+            f"Only {count} are long enough for the history and the horizon. Lower those, or record more: it takes "
+            f"about {5 * gates.min_units} such episodes in all."
+            if count < gates.min_units
+            else "Try another horizon, or hold out more."
+        )
+        steps = enumerate(self.changes, start=1)
+        return [change_checks("change", self.state, found, gates, f" by step {at}", advice) for at, found in steps]
+
+    @property
+    def reach(self) -> int:
+        """The last step of the first run of steps at which change passes. Only a failure breaks a run."""
+        reach = 0
+        for step, checks in enumerate(self.change_checks, start=1):
+            if reach and any_fail(checks):
+                break
+            reach = step if all_pass(checks) else reach
+        return reach
+
+    def captured(self, step: int) -> dict[str, float]:
+        return captured_shares(self.changes[step - 1])
+
+    @cached_property
+    def counted(self) -> Array:
+        """(horizon, starts, variables): where a variable moves, and its truth can be read."""
+        moves = np.array([[change.moves for change in found] for found in self.changes])
+        known = [
+            variable.known(values) for variable, values in self.state.each(self.state.from_columns("state", self.steps))
+        ]
+        return moves[:, None] & np.column_stack(known).reshape(self.starts.height, -1, len(self.state)).swapaxes(0, 1)
+
+
+def latent_metrics(steps: pl.DataFrame, choices: pl.DataFrame) -> Metrics:
+    """They gate nothing, and need no state."""
+    horizon = int(steps["step"].to_numpy().max())
+    diverged, error, staying = (steps[n].to_numpy().reshape(-1, horizon) for n in ("diverged", "error", "staying"))
+    choice = choices["choice"].to_numpy().reshape(-1, horizon)
+    metrics: Metrics = {}
+    for index in range(horizon):
+        lost, moved = diverged[:, index], staying[:, index].sum()
+        metrics[f"latent_error.{index + 1}"] = (
+            np.sqrt(error[:, index].sum() / moved) if moved and not lost.any() else None
+        )
+        metrics[f"choice.{index + 1}"] = choice[:, index].mean()
+        metrics[f"diverged.{index + 1}"] = lost.mean() if lost.any() else None
+    return metrics | {"choice": metrics[f"choice.{horizon}"]}

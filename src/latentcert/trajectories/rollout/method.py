@@ -1,0 +1,232 @@
+"""The rollout certificate's stages, diagnostics and calibration trials."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.check import all_pass, any_fail
+from latentcert.checks.findings import measured
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.errors import InputError
+from latentcert.inputs.forest import Forest, forest_part
+from latentcert.method import (
+    OPEN_PARTS,
+    Explanation,
+    Method,
+    NotApplicable,
+    Null,
+    Parts,
+    Power,
+    TrialResult,
+    Trials,
+    claims_of,
+    trial_result,
+)
+from latentcert.stored.records import Diagnostic, Finding
+from latentcert.trajectories.alignment import alignment as action_alignment
+from latentcert.trajectories.calibration import PERMUTED_ACTIONS, REMEMBERED_ACTIONS, ForestTrials, PlantedSystem
+from latentcert.trajectories.rollout.evidence import Evaluation, Rollouts
+from latentcert.trajectories.rollout.fitting import Coordinates, Fitted
+from latentcert.trajectories.rollout.predicting import fit, fit_site
+from latentcert.trajectories.rollout.scoring import (
+    RULES,
+    evaluation_of,
+    score_dev,
+    score_development,
+    score_test,
+    start_losses,
+    step_predictions,
+)
+from latentcert.trajectories.rollout.settings import (
+    OpenedRollout,
+    OwnModels,
+    RolloutCell,
+    RolloutGates,
+    RolloutProtocol,
+    start_windows,
+    windows,
+)
+from latentcert.trajectories.settings import ACTIONS_AS_CAUSES, MOST_COLUMNS, narrow_state
+
+_SITE = "state"
+
+
+def _held(opened: OpenedRollout) -> Evaluation:
+    evaluation = evaluation_of(opened, "test" if "test" in opened.parts else "dev")
+    if evaluation.fitted.state is None:
+        raise NotApplicable("It needs a state.")
+    return evaluation
+
+
+def _rolled(evaluation: Evaluation, subject: str) -> tuple[Rollouts, Diagnostic]:
+    state, horizon = evaluation.fitted.state, evaluation.cell.protocol.horizon
+    if state is None or not len(evaluation.windows):
+        raise NotApplicable("There is no new start to roll out from.")
+    rollouts = Rollouts(evaluation.cell, state, evaluation.start_rows(), evaluation.step_rows()[0])
+    if not (captured := rollouts.captured(horizon)):
+        raise NotApplicable("No variable is seen to move.")
+    worst = min(captured, key=captured.__getitem__)
+    summary = (
+        f'At step {horizon}, {subject} capture {captured[worst]:.2g} of the change in "{worst}", their worst variable, '
+        f"and their reach is {rollouts.reach}."
+    )
+    metrics = {"reach": rollouts.reach, "captured": captured[worst]} | {f"captured.{n}": v for n, v in captured.items()}
+    return rollouts, Diagnostic(status="done", summary=summary, metrics=measured(metrics))
+
+
+def _change_failed(opened: OpenedRollout) -> bool:
+    return "test" in opened.earlier and any_fail(opened.earlier["test"].checks["state_change"])
+
+
+def alignment(opened: OpenedRollout) -> Explanation:
+    return action_alignment(opened, opened.fitted.facts["site"], ["state_change", "action_effect"])
+
+
+def fitted(opened: OpenedRollout) -> Explanation:
+    evaluation = _held(opened)
+    if evaluation.own.model is None:
+        raise NotApplicable("No model was given, so the fitted dynamics are what the claims are about.")
+    linear = replace(evaluation, own=OwnModels(readout=evaluation.own.readout))
+    rollouts, diagnostic = _rolled(linear, "linear dynamics fitted on the same representation")
+    findings = []
+    if _change_failed(opened) and all_pass(rollouts.change_checks[-1]):
+        text = f"{diagnostic.summary} So the representation is enough, and the model falls short of it."
+        advice = "Check how the model takes its actions and history, and train it on longer rollouts."
+        findings.append(Finding(weight=0.9, text=text, advice=advice))
+    return Explanation(diagnostic.model_copy(update={"findings": findings}))
+
+
+def true_state(opened: OpenedRollout) -> Explanation:
+    evaluation = _held(opened)
+    state = narrow_state(evaluation.fitted.state)
+
+    def of_states(table: pl.DataFrame) -> Forest:
+        features = state.features(state.encode(table), MOST_COLUMNS)
+        return Forest(forest_part(table, {_SITE: features}, {_SITE: 0.0}), False)
+
+    cell = replace(opened.cell, live_model=None)
+    train, dev, held = map(
+        of_states, (evaluation.train.table, opened.parts["dev"].tables["observations"], evaluation.held.table)
+    )
+    on_states = Evaluation(cell, fit_site(cell, train, dev, _SITE)[0], OwnModels(), train, held, opened.scheduler)
+    rollouts, diagnostic = _rolled(on_states, "linear dynamics of the true state itself")
+    findings = []
+    if _change_failed(opened):
+        holds = all_pass(rollouts.change_checks[-1])
+        meaning = (
+            "So the world can be predicted that far."
+            if holds
+            else "So the world is random, or curved, or the state leaves something out. Even the best model captures "
+            "only the share of a change that can be predicted."
+        )
+        advice = (
+            "Look to the model or the representation."
+            if holds
+            else "Try a shorter horizon or a longer history, and leave out of the state what changes at random."
+        )
+        findings.append(Finding(weight=0.6 if holds else 0.8, text=f"{diagnostic.summary} {meaning}", advice=advice))
+    return Explanation(diagnostic.model_copy(update={"findings": findings}))
+
+
+_MOST_STEPS = 2_000
+
+
+class _RolloutTrials(ForestTrials):
+    def site(self, opened: OpenedRollout) -> str:
+        site: str = opened.fitted.facts["site"]
+        return site
+
+    def forests(self, opened: OpenedRollout) -> tuple[Forest, Forest]:
+        fitted, (train, dev) = Fitted.from_bundle(opened.fitted), (Forest(opened.parts[n], False) for n in OPEN_PARTS)
+        if fitted.state is None:
+            raise InputError("Without states no rollout can pass, so there is nothing to calibrate. Give the states.")
+
+        def projected(forest: Forest) -> Forest:
+            rows = np.arange(len(forest))
+            values = Coordinates(fitted.frames, forest.at(fitted.site), rows)[rows]
+            return Forest(forest_part(forest.table, {fitted.site: values}, forest.bundle.facts["precision"]), False)
+
+        return (train, dev) if fitted.frames.axes is None else (projected(train), projected(dev))
+
+    def result(self, method: Method[Any, Any], judged: OpenedRollout, whole: bool) -> TrialResult:
+        test, protocol = Forest(judged.parts["test"], False), judged.cell.protocol
+        units = len(np.unique(test.units[start_windows(test, protocol.history, protocol.horizon)[:, 0]]))
+        return trial_result([claims_of(method, judged.earlier)["rollout"]], units, judged.cell.gates.min_units)
+
+    def system(self, opened: OpenedRollout) -> tuple[PlantedSystem | None, float | None]:
+        fitted, (train, dev) = Fitted.from_bundle(opened.fitted), self.forests(opened)
+        rows = windows(train, opened.cell.protocol.history + 1, _MOST_STEPS)
+        frames = np.asarray(train.at(fitted.site)[rows], np.float64)
+        predicted = fitted.dynamics.roll(frames[:, :-1], fitted.code(train, rows[:, 1:]))[:, 0]
+        system = PlantedSystem.of(train, fitted.site, frames[:, -2], predicted, frames[:, -1])
+        return system, self.error(opened, opened.cell, {"train": train.bundle, "dev": dev.bundle})
+
+    def error(self, opened: OpenedRollout, cell: RolloutCell, parts: Parts) -> float | None:
+        return 1 - fit_site(cell, Forest(parts["train"], False), Forest(parts["dev"], False), self.site(opened))[1]
+
+    def noise_scale(self, opened: OpenedRollout, system: PlantedSystem) -> float:
+        """A reader averages the noise over the columns. At this much, it is as large as the signal that is read."""
+        return float(np.sqrt(system.axes.shape[0] / system.axes.shape[1]))
+
+
+_TRIALS = _RolloutTrials()
+_PASS = "A pass is rollout SUPPORTED, for fitted linear dynamics."
+TRIALS = Trials(
+    nulls=(
+        Null("permuted", f"{PERMUTED_ACTIONS} {_PASS}", _TRIALS.permuted),
+        Null("remembered_action", f"{REMEMBERED_ACTIONS} {_PASS}", _TRIALS.remembered),
+    ),
+    power=Power(
+        "The same trees carry an exact system with the spectrum and the step length that linear dynamics explain, "
+        f"plus isotropic noise as a share of its RMS. {_PASS} At the run's own noise, the probe's score on dev is "
+        "the run's.",
+        _TRIALS.power,
+        _TRIALS.noises,
+    ),
+)
+
+
+def _describe(cell: RolloutCell) -> str:
+    protocol, gates, own = cell.protocol, cell.gates, cell.live_model
+    model = "Our own model was" if own and own.model else "Linear dynamics, fitted on the training episodes, were"
+    sampled = f", averaging {protocol.samples} samples" if own and own.model and protocol.samples > 1 else ""
+    reader = "our own readout" if own and own.readout else "a linear reader fitted on true training representations"
+    return (
+        f"{model} rolled out for {protocol.horizon} steps from "
+        f"starts in held-out episodes, with a history of {protocol.history}{sampled}, and the state was read by "
+        f"{reader}. Splits, gates and input hashes were frozen before the test episodes were opened. Every changing "
+        f"variable had to be read from true representations with a score of at least {gates.probe:g}, and at the last "
+        f"step the rollouts had to capture at least {gates.captured:g} of the change in every variable that moved, "
+        "and as much over all the steps together, and to keep as much of any that stood still. "
+        "Against actions matched on the true state, the 95% bootstrap interval of the real effect over the predicted "
+        f"one had to lie within {gates.effect_low:g} to {gates.effect_high:g}, with at least {gates.overlap:g} of the "
+        "actions' variance unexplained by the state. It was a failure if any one action's effect was shown to be "
+        f"missed by {gates.missed_effect:g} of its size."
+    )
+
+
+METHOD = Method(
+    protocol_type=RolloutProtocol,
+    gates_type=RolloutGates,
+    rules=RULES,
+    sealed=("test",),
+    fit=fit,
+    stages={DEVELOPMENT: score_development, "test": score_test},
+    rehearsal=score_dev,
+    diagnostics={"alignment": alignment, "fitted": fitted, "true_state": true_state},
+    cheap=("alignment", "fitted", "true_state"),
+    losses=start_losses,
+    predictions=step_predictions,
+    key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
+    trials=TRIALS,
+    describe=_describe,
+    tests="rollouts",
+    limits=(
+        "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "
+        "like those held out. A planner may seek out others, where the model is wrong.",
+        "The gates allow an error of up to half of a variable's change. A task may need more precision than that.",
+        ACTIONS_AS_CAUSES,
+    ),
+)

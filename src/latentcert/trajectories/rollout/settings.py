@@ -1,0 +1,113 @@
+"""The settings of a rollout study, and the windows of frames that they select."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.resampling import evenly_spaced
+from latentcert.errors import InputError
+from latentcert.inputs.fingerprints import mixed, row_keys
+from latentcert.inputs.forest import Forest, roots_and_depths
+from latentcert.method import Cell, Opened
+from latentcert.study import ProtocolSettings
+from latentcert.trajectories.effect import MOST_STARTS
+from latentcert.trajectories.settings import StateGates
+
+
+class RolloutProtocol(ProtocolSettings):
+    """How a model is rolled out."""
+
+    site: str | None = None
+    """The site that the claims are about. Default: the only one, or the one whose probe does best on `dev`."""
+    history: Annotated[int, Field(ge=1, le=256)] = 1
+    """How many frames the model and the reader see."""
+    horizon: Annotated[int, Field(ge=1, le=1_000)] = 10
+    """How many steps are predicted from each start."""
+    samples: Annotated[int, Field(ge=1, le=256)] = 1
+    """How many times a stochastic model is rolled out. Its readings are averaged."""
+
+
+class RolloutGates(StateGates):
+    """The thresholds of the rollout claims."""
+
+
+RolloutCell = Cell[RolloutProtocol, RolloutGates]
+OpenedRollout = Opened[RolloutProtocol, RolloutGates]
+
+
+@dataclass(frozen=True)
+class OwnModels:
+    model: Callable[[Array, Array, int], Array] | None = None
+    """Frames (n, history, width), actions (n, history − 1 + k) as names or with an axis of components, and a seed
+    → frames (n, k, width), which need not be finite."""
+    readout: Callable[[Floats], Array] | None = None
+    """Frames (n, width) → states (n, variables), in the user's own units and labels."""
+
+
+_STARTS_A_TREE = 64
+_MOST_WINDOWS = 50_000
+
+
+def _last_rows(forest: Forest, frames: int) -> tuple[Array, Array]:
+    """Where windows of this many frames end, by tree and then by time; and those rows' roots."""
+    roots, depths = roots_and_depths(forest.parent)
+    order = np.lexsort((depths, roots))
+    order = order[depths[order] >= frames - 1]
+    return order, roots[order]
+
+
+def windows(forest: Forest, frames: int, most: int = _MOST_WINDOWS) -> Array:
+    """(windows, frames): an even sample of them all."""
+    ends, _ = _last_rows(forest, frames)
+    return forest.lineage(ends[evenly_spaced(len(ends), most)], frames - 1)
+
+
+def start_windows(forest: Forest, history: int, horizon: int, most: int = MOST_STARTS) -> Array:
+    """(starts, history + horizon). A long episode gives no more than 64, so that it does not outweigh the others."""
+    ends, roots = _last_rows(forest, history + horizon)
+    trees = np.split(ends, np.flatnonzero(np.diff(roots)) + 1)
+    ends = np.concatenate([tree[evenly_spaced(len(tree), _STARTS_A_TREE)] for tree in trees])
+    return forest.lineage(ends[evenly_spaced(len(ends), most)], history + horizon - 1)
+
+
+def units_with_starts(forest: Forest, protocol: RolloutProtocol) -> int:
+    ends, _ = _last_rows(forest, protocol.history + protocol.horizon)
+    return len(np.unique(forest.units[ends]))
+
+
+def require_starts(forest: Forest, protocol: RolloutProtocol, name: str) -> None:
+    needed, longest = protocol.history + protocol.horizon, int(roots_and_depths(forest.parent)[1].max()) + 1
+    if longest < needed:
+        raise InputError(
+            f"A history of {protocol.history} and a horizon of {protocol.horizon} need episodes of {needed} frames, "
+            f"and the longest of {name} has {longest}. Lower their sum to {longest}, or record longer ones."
+        )
+
+
+def repeats(train: Forest, held: Forest, site: str, starts: Array, history: int) -> Array:
+    """Which held starts have exactly the frames and actions of a training window. A real rig retraces its path."""
+    names = () if train.inputs is not None else train.action_names
+
+    def keys(forest: Forest, ends: Array) -> Array:
+        frames = row_keys(forest.at(site))
+        actions = forest.action_codes(names).astype(np.uint64) if forest.inputs is None else row_keys(forest.inputs)
+        found = np.zeros(len(ends), np.uint64)
+        for place in reversed(range(starts.shape[1])):
+            found = mixed(
+                mixed(found + actions[ends] * np.uint64(place > 0)) + frames[ends] * np.uint64(place < history)
+            )
+            ends = forest.parent[ends]
+        return found
+
+    return np.isin(keys(held, starts[:, -1]), keys(train, _last_rows(train, starts.shape[1])[0]))
+
+
+def actions_at(forest: Forest, rows: Array) -> Array:
+    """The actions that led to these rows: names in their shape, or numbers with an axis of components."""
+    if forest.inputs is not None:
+        return forest.inputs[rows]
+    return forest.table["action"].gather(rows.ravel()).to_numpy().reshape(rows.shape)

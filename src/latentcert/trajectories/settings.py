@@ -1,0 +1,54 @@
+"""The thresholds of the checks on the state."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from latentcert.checks.check import GateSettings
+from latentcert.checks.records import Positive, Share
+from latentcert.inputs.state import State
+from latentcert.method import NotApplicable
+
+
+class StateGates(GateSettings):
+    """Each holds for every variable of the state singly, but for those of the actions' effect."""
+
+    rounding_ratio: Positive = 1.0
+    """Spread and displacement must exceed this many times the rounding noise."""
+    probe: float = 0.80
+    """The probe's least score, on natural and on predicted endpoints."""
+    probe_gain: Annotated[float, Field(le=1)] = 0.50
+    """For a label, the least share of the commonest label's mistakes that the probe must avoid."""
+    unseen_labels: Share = 0.20
+    """The largest share of test rows that may have a label which no training row has."""
+    shown_change: Annotated[float, Field(le=1)] = 0.50
+    """The least share of a variable's change that the true representations must show."""
+    captured: Annotated[float, Field(le=1)] = 0.50
+    """The least share of that change which the predictions must capture."""
+    effect_low: float = 0.5
+    """The actions' real effect over the predicted one must be at least this."""
+    effect_high: Positive = 2.0
+    """And at most this."""
+    missed_effect: Positive = 0.50
+    """The share of any one action's effect that the predictions miss must not be shown to reach this."""
+    overlap: Share = 0.10
+    """The least share of the actions' variance that the state must leave open. The representation: a tenth of it."""
+
+
+ACTIONS_AS_CAUSES = (
+    "It takes the logged actions as causes. Whatever drove both an action and its outcome, and is in neither "
+    "the state nor the representation, passes as the action's effect. Random actions rule that out."
+)
+
+
+def site_note(site: str, fixed: bool) -> str:
+    return f"The claims are about the site {site}, {'fixed by the study' if fixed else 'chosen on dev'}."
+
+
+MOST_COLUMNS = 512
+
+
+def narrow_state(state: State | None) -> State:
+    if state is None or sum(state.widths) > MOST_COLUMNS:
+        raise NotApplicable(f"It needs a state of at most {MOST_COLUMNS} numbers and labels.")
+    return state

@@ -1,0 +1,151 @@
+"""What the sources of trajectories share: a table of observations, and arrays of their representations."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Bundle, Json, Rows
+from latentcert.errors import InputError
+from latentcert.inputs.arrays import first_non_finite
+from latentcert.inputs.calling import Layout
+from latentcert.inputs.episodes.framing import refuse_state_as_site
+from latentcert.inputs.episodes.reading import Episodes, EpisodeSettings, Placed, read_trajectories
+from latentcert.inputs.fingerprints import site_fingerprints, tree_fingerprints
+from latentcert.inputs.forest import forest_part
+from latentcert.inputs.observations import Observations, understood, user_table
+from latentcert.inputs.source import Inventory, Source
+from latentcert.inputs.tables.table import natural
+from latentcert.method import SPLITS, Cost, P, Parts
+from latentcert.stored.digests import bundle_digest
+from latentcert.stored.maps import Latents
+from latentcert.workers.scheduler import Scheduler
+
+_WIDEST = 2**20
+
+
+F = TypeVar("F", bound=EpisodeSettings)
+
+
+def flat_rows(placed: Placed, rows: Array) -> Rows:
+    """Those of these rows of the table as it was given."""
+    values = placed.stored.values
+    return Rows(values.reshape(len(values), -1), placed.rows[rows])
+
+
+class ForestFiles(Source[F, P]):
+    exportable = False
+
+    @cached_property
+    def _episodes(self) -> Episodes:
+        return read_trajectories(self.settings, self.locate, self.seed)
+
+    @property
+    def _observations(self) -> Observations:
+        return self._episodes.observations
+
+    @cached_property
+    def _given_sites(self) -> dict[str, Placed]:
+        """In the user's shape."""
+        origin, sites = self.locate(self.settings.representations)[0], self._episodes.sites
+        if isinstance(origin, Latents) and origin.site:
+            sites = dict(zip([origin.site], sites.values(), strict=True))
+        for stored in (placed.stored for placed in sites.values()):
+            shape = stored.values.shape
+            if stored.values.dtype.kind != "f" or len(shape) < 2 or not 0 < math.prod(shape[1:]) <= _WIDEST:
+                raise InputError(
+                    f"{stored.name} has shape {shape} and type {stored.values.dtype}. "
+                    f"Give numbers as (observations, width), at most {_WIDEST:,} wide, "
+                    'or pick one array of the file, as in "latents.npz:name".'
+                )
+        # Names that tie, such as h1 and h01, keep their given order.
+        return {site: sites[site] for site in sorted(sites, key=lambda site: natural(site)[0])}
+
+    @cached_property
+    def _sites(self) -> dict[str, Rows]:
+        """With a row for each observation."""
+        rows = np.arange(self._observations.rows.height)
+        return {site: self._finite_rows(placed, rows) for site, placed in self._given_sites.items()}
+
+    def _finite_rows(self, placed: Placed, rows: Array) -> Rows:
+        values: Any = flat_rows(placed, self._observations.places[rows])
+        if place := first_non_finite(values):
+            row, padded = int(values.index[place[0]]), self.settings.observations is None and not self.settings.lengths
+            raise InputError(
+                f'{placed.stored.name}, row {row} (id "{self._observations.rows["id"][int(rows[place[0]])]}"), column '
+                f"{place[1]}: the value is {values.array[row, place[1]]}. Give finite numbers under 1e100, or remove "
+                f"that tree.{' If it is padding, give lengths.' * padded}"
+            )
+        return values
+
+    def _layout(self, site: str) -> Layout:
+        return Layout.of(self._given_sites[site].stored.values)
+
+    @property
+    def _labels(self) -> list[str]:
+        """Of the discrete actions."""
+        rows = self._observations.rows
+        return rows["action"].drop_nulls().unique().sort().to_list() if "action" in rows.columns else []
+
+    def _own_site(self, named: str | None) -> str:
+        """The site that a user's own code is for."""
+        if named is None and len(self._sites) > 1:
+            raise InputError("A predictor is for one site, and there are several. Name it in protocol.site.")
+        return named or next(iter(self._sites))
+
+    def _callable(self, setting: str | None, name: str, advice: str) -> Callable[..., Any] | None:
+        function = None if setting is None else self.locate(setting)[0]
+        if function is not None and not callable(function):
+            raise InputError(f"source.{name} must be a callable, which only {advice}")
+        return function
+
+    def _inventory(
+        self,
+        scheduler: Scheduler,
+        identity: Json,
+        protocol: P,
+        site: str | None,
+        cost: Callable[[Mapping[str, Mapping[str, int]], Sequence[int]], Cost],
+    ) -> Inventory[P]:
+        """`site` is the one that the protocol names."""
+        rows, counts = self._observations.rows, self._observations.counts()
+        if site is None and len(self._sites) > 1:
+            refuse_state_as_site(self._sites, rows)
+        groups, test = rows["group"].rank("dense").to_numpy(), (rows["split"] == "test").to_numpy()
+        seen, coincidences = site_fingerprints(self._sites.values(), groups, test)
+        return Inventory(
+            identity=identity,
+            protocol=protocol,
+            counts=counts,
+            fingerprints=np.concatenate([seen, tree_fingerprints(rows, groups, test)]),
+            coincidences=coincidences,
+            widths={name: site.shape[1] for name, site in self._sites.items()},
+            cost=cost(counts, [site.shape[1] for site in self._sites.values()]),
+            notes=[*understood(self._observations), *self._episodes.notes],
+            part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
+        )
+
+    def _part(self, table: pl.DataFrame, original: Array, arrays: Mapping[str, Rows] | None = None) -> Bundle:
+        origin, _ = self.locate(self.settings.representations)
+        return forest_part(
+            table,
+            {site: Rows(rows.array, rows.index[original]) for site, rows in self._sites.items()},
+            {site: placed.stored.precision for site, placed in self._given_sites.items()},
+            origin.model if isinstance(origin, Latents) else None,
+            arrays,
+        )
+
+    @classmethod
+    def write(cls, parts: Parts, protocol: P, folder: Path) -> dict[str, Json]:
+        table = pl.concat([user_table(parts[split].tables["observations"], split) for split in SPLITS])
+        table.write_csv(folder / "observations.csv")
+        names = {f"site/{site}": site for site in parts["train"].facts["sites"]}
+        sites = {
+            site: np.concatenate([parts[split].arrays[name][:] for split in SPLITS]) for name, site in names.items()
+        }
+        np.savez(folder / "latents.npz", **sites)  # type: ignore[arg-type]
+        return {"kind": "files", "observations": "observations.csv", "representations": "latents.npz"}

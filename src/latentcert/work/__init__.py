@@ -1,1 +1,0 @@
-"""The one cached `map`, on this machine or on Ray."""
