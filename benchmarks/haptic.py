@@ -27,8 +27,10 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import Laps, hardware, print_table, times
 from latentcert.checks.arrays import Floats
-from latentcert.papers.haptic.files import MODALITIES, Condition, Member, Scan
-from latentcert.papers.haptic.scanned import CHECK, EXTRACT, Batch, SignalSettings, hash_members, in_batches
+from latentcert.papers.haptic.features import CHECK, EXTRACT, Batch, hash_members, in_batches
+from latentcert.papers.haptic.files import Condition, Member, Scan
+from latentcert.papers.haptic.scanned import MODALITIES
+from latentcert.papers.haptic.signals import SignalSettings
 from latentcert.papers.haptic.synthetic import SUFFIXES, Rig
 from latentcert.workers.scheduler import Scheduler
 

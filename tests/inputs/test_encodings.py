@@ -9,7 +9,7 @@ import pytest
 from latentcert.errors import InputError
 from latentcert.inputs.files import codec_name, read_text
 from latentcert.inputs.tables.table import read_table
-from latentcert.papers.haptic.files import read_log
+from latentcert.papers.haptic.decoding import read_log
 from latentcert.run.plan import make_plan
 from latentcert.run.studies import read_study
 from latentcert.workers.scheduler import Scheduler

@@ -3,7 +3,7 @@ import datetime
 import pytest
 
 from latentcert.errors import InputError
-from latentcert.lm.jobs import Encoder
+from latentcert.lm.prompts import Encoder
 from latentcert.workers.scheduler import Scheduler
 from tests.lm.reference import assert_reads_as_reference, model_of
 from tests.tiny_models import BEGIN, END, LIMIT, tiny_model, tiny_tokenizer

@@ -95,9 +95,8 @@ def test_a_self_patch_changes_nothing_and_another_equals_a_plain_pass(architectu
 def test_a_self_patch_changes_nothing_in_an_encoder(position):
     from dataclasses import replace
 
-    from latentcert.lm.jobs import Job
+    from latentcert.lm.jobs import Job, Site
     from latentcert.lm.runner import Runner
-    from latentcert.lm.sites import Site
 
     runner, top = Runner(tiny_model("bert")), Site(BLOCKS)
     prompts = [np.array(tokenizer_of("bert").encode(text)) for text in TEXTS]

@@ -229,7 +229,7 @@ def test_a_capture_gives_the_local_figures(cluster, tmp_path, monkeypatch, no_re
 
 
 def test_training_runs_give_the_local_figures(cluster, tmp_path, monkeypatch, no_report):
-    from latentcert.papers.learned.recipe import TRAIN
+    from latentcert.papers.learned.training import TRAIN
 
     sizes = {"source.examples": 64, "source.batch": 8, "source.layers": 1, "source.width": 24, "source.test_cases": 8}
     sweep = {"sweep": [{"seed": [0, 1], "source.checkpoint": [0.5, 1.0]}], "source.tree_paths": 2}
@@ -237,14 +237,14 @@ def test_training_runs_give_the_local_figures(cluster, tmp_path, monkeypatch, no
     local = latentcert.run("learned-s4", tmp_path / "local", set=study, record=False)
     meet = _meeting(tmp_path / "met")
     waiting = replace(TRAIN, run=lambda stretch, scheduler: meet(scheduler) and TRAIN.run(stretch, scheduler))
-    monkeypatch.setattr("latentcert.papers.learned.recipe.TRAIN", waiting)
+    monkeypatch.setattr("latentcert.papers.learned.training.TRAIN", waiting)
     monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
     _assert_same(latentcert.run("learned-s4", tmp_path / "ray", set=study, record=False, ray=cluster.address), local)
     assert {path.name for path in (tmp_path / "met").iterdir()} == set(NODES)
 
 
 def test_recordings_give_the_local_figures_on_nodes_that_read_no_file(cluster, cli, tmp_path, monkeypatch, no_report):
-    from latentcert.papers.haptic.scanned import EXTRACT
+    from latentcert.papers.haptic.features import EXTRACT
     from tests.papers.haptic.recordings import TINY
 
     sizes = [f"--set=source.{key}={value}" for key, value in (TINY | {"surfaces": 40}).items()]

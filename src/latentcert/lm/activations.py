@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from latentcert.checks.arrays import Array
 from latentcert.errors import InputError
-from latentcert.lm.jobs import Job
-from latentcert.lm.sites import Site
+from latentcert.lm.jobs import Job, Site
 
 _PROJECTIONS = {
     "attn": (

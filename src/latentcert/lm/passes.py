@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from latentcert.checks.arrays import Array
 from latentcert.lm.activations import Anatomy, Marked, Mean, Weighted, is_encoder, tapped_pass, to_numpy
-from latentcert.lm.jobs import Job, Outputs, Trie
+from latentcert.lm.jobs import Job, Outputs, Site, Trie
 from latentcert.lm.model_files import is_hooked
-from latentcert.lm.sites import Site
 
 
 def run_plain(model: Any, anatomy: Anatomy, job: Job, tokens_a_pass: int) -> Outputs:

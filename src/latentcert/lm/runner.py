@@ -11,10 +11,9 @@ import torch
 from latentcert.checks.arrays import Array, Bundle, Json
 from latentcert.errors import InputError
 from latentcert.lm.activations import Anatomy, to_numpy, unwrapped
-from latentcert.lm.jobs import Job, Outputs, Trie, build_trie
+from latentcert.lm.jobs import Job, Outputs, Site, Trie, build_trie
 from latentcert.lm.model_files import Address, Checkpoint, evaluating
 from latentcert.lm.passes import disagreement, obstacle, run_plain, run_trie, runs, tolerance
-from latentcert.lm.sites import Site
 from latentcert.workers.devices import find_device, out_of_memory
 from latentcert.workers.scheduler import Scheduler, Task
 

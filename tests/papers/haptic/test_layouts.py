@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 
 from latentcert.errors import InputError
-from latentcert.papers.haptic.files import Member, read_log
-from latentcert.papers.haptic.scanned import Batch, SignalSettings, extract, hash_members
+from latentcert.papers.haptic.decoding import read_log
+from latentcert.papers.haptic.features import Batch, extract, hash_members
+from latentcert.papers.haptic.files import Member
+from latentcert.papers.haptic.signals import SignalSettings
 from latentcert.papers.haptic.source import Haptic, HapticSettings
 from latentcert.run.studies import read_study
 from latentcert.substitution.settings import SubstitutionProtocol

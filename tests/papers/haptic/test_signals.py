@@ -8,11 +8,11 @@ import soundfile
 
 from benchmarks import haptic as benchmark
 from latentcert.errors import InputError
-from latentcert.papers.haptic.files import Condition, Log, Scan, read_log, rows_between
-from latentcert.papers.haptic.scanned import SignalSettings
+from latentcert.papers.haptic.decoding import Log, read_log, rows_between
+from latentcert.papers.haptic.features import cut_accel, cut_audio
+from latentcert.papers.haptic.files import Condition, Scan
 from latentcert.papers.haptic.signals import (
-    cut_accel,
-    cut_audio,
+    SignalSettings,
     find_stroke,
     in_order,
     oversampling,

@@ -10,14 +10,8 @@ from scipy import linalg, stats
 from latentcert.checks.resampling import stream
 from latentcert.method import Outcome
 from latentcert.papers.learned.events import summarise_training
-from latentcert.papers.learned.measures import (
-    LearnedSettings,
-    alignment,
-    behaviour_measures,
-    chart_measures,
-    identified,
-    questions,
-)
+from latentcert.papers.learned.measures import alignment, behaviour_measures, chart_measures, identified, questions
+from latentcert.papers.learned.source import LearnedSettings
 from latentcert.papers.worlds import WORLDS
 from latentcert.trajectories.closure.settings import ClosureGates, ClosureProtocol
 

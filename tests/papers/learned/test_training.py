@@ -12,9 +12,10 @@ import torch
 
 from latentcert.errors import InputError
 from latentcert.papers.learned import recipe as training_tasks
-from latentcert.papers.learned.measures import LearnedSettings
 from latentcert.papers.learned.network import Transformer, advance, read
-from latentcert.papers.learned.recipe import PAD, TRAIN, Stop, train, trained
+from latentcert.papers.learned.recipe import PAD
+from latentcert.papers.learned.source import LearnedSettings
+from latentcert.papers.learned.training import TRAIN, Stop, train, trained
 from latentcert.papers.worlds import WORLDS
 from latentcert.workers.scheduler import Scheduler
 

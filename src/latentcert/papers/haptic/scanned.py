@@ -1,61 +1,59 @@
-"""What recorded and synthetic scans share: their settings, their grid of conditions, and extracting features."""
+"""Scanned."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Annotated, NamedTuple, Self, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from latentcert.checks.arrays import Bundle, Floats, Json
-from latentcert.errors import InputError
+from latentcert.checks.arrays import Bundle, Floats
+from latentcert.errors import InputError, listed
 from latentcert.inputs.source import Shares
 from latentcert.inputs.splits import SHARES
 from latentcert.method import Cost
-from latentcert.papers.haptic.files import MODALITIES, Condition, Member, Scan, read_log, with_axis_panels
-from latentcert.papers.haptic.signals import (
-    AccelCut,
-    AccelSettings,
-    AudioCut,
-    AudioSettings,
-    cut_accel,
-    cut_audio,
-    find_stroke,
-    in_order,
-)
-from latentcert.stored.digests import content_digest
+from latentcert.papers.haptic.features import in_batches, refuse
+from latentcert.papers.haptic.files import Condition, Scan
+from latentcert.papers.haptic.signals import SignalSettings
 from latentcert.study import SourceSettings
-from latentcert.substitution.parts import PARTS, MeasuredSource, Request
+from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionProtocol
-from latentcert.workers.scheduler import Scheduler, Task
+from latentcert.workers.scheduler import Scheduler
+
+MODALITIES = ("accel", "audio")
 
 
-class SignalSettings(AudioSettings, AccelSettings):
-    """How a recording becomes features."""
+def grid_layout(conditions: Collection[Condition], repeats: Collection[int]) -> Layout:
+    return Layout(list(MODALITIES), sorted(condition.query for condition in conditions), sorted(repeats))
 
-    @model_validator(mode="after")
-    def _ranges_rise(self) -> Self:
-        for name, (low, high) in {"cycles_per_mm": self.cycles_per_mm, "audio_hz": self.audio_hz}.items():
-            if low >= high:
-                raise ValueError(f"{name} is [{low:g}, {high:g}]. Give the lower end first.")
-        if self.cycles_per_mm[0] * self.window_mm < 1:
-            raise ValueError(
-                f"a window of {self.window_mm:g} mm holds no whole cycle at {self.cycles_per_mm[0]:g} "
-                "cycles/mm. Raise window_mm or cycles_per_mm."
-            )
-        return self
 
-    def deciding(self, modality: str) -> dict[str, Json]:
-        """The settings that can change this modality's features."""
-        fields = (AccelSettings if modality == "accel" else AudioSettings).model_fields
-        return self.model_dump(mode="json", include=set(fields))
-
-    def width(self, modality: str) -> int:
-        return 3 * self.spatial_bins if modality == "accel" else self.audio_bands
+def with_axis_panels(
+    protocol: SubstitutionProtocol, conditions: Collection[Condition], reference: Sequence[float]
+) -> SubstitutionProtocol:
+    """Unless the study names panels, the reference and its single changes go to the two alternately."""
+    if protocol.panels is not None:
+        return protocol
+    centre = Condition(*reference)
+    if centre not in conditions:
+        known = listed([", ".join(f"{value:g}" for value in condition) for condition in sorted(conditions)])
+        raise InputError(
+            f"source.reference is [{', '.join(f'{value:g}' for value in centre)}], but no scan has that "
+            f"direction, speed and force. Choose one of {known}."
+        )
+    axis = [
+        condition.query
+        for condition in sorted(conditions)
+        if sum(ours != theirs for ours, theirs in zip(condition, centre, strict=True)) <= 1
+    ]
+    if len(axis) < 2:
+        raise InputError(
+            f'No scan differs from the reference "{centre.query}" in just one of direction, speed and force. '
+            "Choose another source.reference, or list protocol.panels."
+        )
+    return protocol.model_copy(update={"panels": [axis[0::2], axis[1::2]]})
 
 
 class ScanSettings(SignalSettings, SourceSettings):
@@ -66,119 +64,6 @@ class ScanSettings(SignalSettings, SourceSettings):
     shares: Shares = list(SHARES)
     """The proportions of train, dev and test surfaces in each category."""
 
-
-T = TypeVar("T")
-# Enough to outweigh a task's cost in the cache, and few enough that mending a file redoes little.
-BATCH_SCANS = 16
-_HASH_FILES = 64
-
-
-@dataclass(frozen=True, slots=True)
-class Recording:
-    """A file, and the hash that it had when the study was frozen."""
-
-    member: Member
-    digest: str
-    content: bytes | None = None
-    """Set only on the way to another machine."""
-
-    def read(self) -> bytes:
-        content = self.member.read() if self.content is None else self.content
-        if content_digest(content) != self.digest:
-            raise InputError(f"{self.member.name} changed during the run. Run again, with a new --out.")
-        return content
-
-
-@dataclass(frozen=True)
-class Batch:
-    modality: str
-    scans: list[tuple[Recording, Recording]]
-    """Each scan's position log, and its recording in this modality."""
-    settings: SignalSettings
-    columns: Mapping[str, str] = field(default_factory=dict)
-    encoding: str | None = None
-
-    def key(self) -> Json:
-        # The names count because the faults quote them.
-        files = [[file.member.name, file.digest] for scan in self.scans for file in scan]
-        key = [self.modality, files, self.settings.deciding(self.modality), dict(self.columns)]
-        return [*key, self.encoding] if self.encoding else key
-
-    def packed(self) -> "Batch":
-        scans = [(replace(a, content=a.read()), replace(b, content=b.read())) for a, b in self.scans]
-        return replace(self, scans=scans)
-
-    def cuts(self, whole: bool) -> Iterator[AccelCut | AudioCut | InputError]:
-        """A fault of the content is a result, and is cached. A file that cannot be read is not."""
-        settings = self.settings
-        for position, recording in self.scans:
-            places, content, name = position.read(), recording.read(), recording.member.name
-            try:
-                log = read_log(places, position.member.name, "XY", self.columns, self.encoding)
-                stroke = find_stroke(in_order(log, settings.max_gap_s), settings.central_share)
-                if self.modality == "accel":
-                    yield cut_accel(content, name, stroke, settings, self.columns, whole, self.encoding)
-                else:
-                    yield cut_audio(content, name, stroke, settings)
-            except InputError as fault:
-                yield fault
-
-
-def in_batches(items: Sequence[T], size: int = BATCH_SCANS) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def hash_members(members: Sequence[Member], scheduler: Scheduler) -> tuple[dict[Member, Recording], dict[Member, str]]:
-    """Those that can be read, and the faults of the rest."""
-    batches = in_batches(members, _HASH_FILES)
-    faults: dict[Member, str] = {}
-    hashed: dict[Member, Recording] = {}
-    results = replace(scheduler, ray=None).map(_HASH, batches, "Hashing recordings")
-    for batch, result in zip(batches, results, strict=True):
-        digests = list(zip(batch, result.facts["digests"], strict=True))
-        hashed |= {member: Recording(member, digest) for member, digest in digests if digest}
-        faults |= zip((member for member, digest in digests if not digest), result.facts["faults"], strict=True)
-    return hashed, faults
-
-
-def refuse(faults: Iterable[str]) -> None:
-    # A position log serves two modalities, and is named once.
-    if lines := list(dict.fromkeys(faults)):
-        count = "1 recording" if len(lines) == 1 else f"{len(lines):,} recordings"
-        raise InputError(
-            "\n  ".join([f"{count} cannot be used:", *lines])
-            + "\nMend or replace them and run again. Features that were already extracted are kept."
-        )
-
-
-def extract(batch: Batch, scheduler: Scheduler) -> Bundle:
-    features, faults = np.full((len(batch.scans), batch.settings.width(batch.modality)), np.nan), []
-    for row, cut in enumerate(batch.cuts(whole=False)):
-        if isinstance(cut, InputError):
-            faults.append(str(cut))
-        else:
-            features[row] = cut.features()
-    return Bundle({"features": features}, facts={"faults": faults})
-
-
-def _check(batch: Batch, scheduler: Scheduler) -> Bundle:
-    return Bundle(facts={"faults": [str(cut) for cut in batch.cuts(whole=True) if isinstance(cut, InputError)]})
-
-
-def _hash(members: Sequence[Member], scheduler: Scheduler) -> Bundle:
-    digests, faults = [], []
-    for member in members:
-        try:
-            digests.append(content_digest(member.read()))
-        except InputError as fault:
-            digests.append("")
-            faults.append(str(fault))
-    return Bundle(facts={"digests": digests, "faults": faults})
-
-
-_HASH = Task("haptic-hashes", _hash)
-CHECK = Task("haptic-checks-2", _check, Batch.key, pack=Batch.packed)
-EXTRACT = Task("haptic-features-2", extract, Batch.key, pack=Batch.packed)
 
 S = TypeVar("S", bound=ScanSettings)
 

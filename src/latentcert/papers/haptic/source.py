@@ -15,19 +15,10 @@ from latentcert.inputs.fingerprints import fingerprints
 from latentcert.inputs.source import Inventory, TableSettings
 from latentcert.inputs.splits import read_entities_table, settle_entities
 from latentcert.inputs.tables.table import Table
-from latentcert.papers.haptic.files import Catalogue, Condition, Scan, as_file, grid_layout, log_renames, read_catalogue
-from latentcert.papers.haptic.scanned import (
-    CHECK,
-    EXTRACT,
-    Batch,
-    Need,
-    Recording,
-    ScannedSource,
-    ScanSettings,
-    hash_members,
-    recordings_of,
-    refuse,
-)
+from latentcert.papers.haptic.decoding import as_file, log_renames
+from latentcert.papers.haptic.features import CHECK, EXTRACT, Batch, Recording, hash_members, refuse
+from latentcert.papers.haptic.files import Catalogue, Condition, Scan, read_catalogue
+from latentcert.papers.haptic.scanned import Need, ScannedSource, ScanSettings, grid_layout, recordings_of
 from latentcert.stored.digests import json_digest, table_digest
 from latentcert.substitution.parts import Layout
 from latentcert.substitution.settings import SubstitutionProtocol

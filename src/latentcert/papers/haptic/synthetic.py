@@ -21,19 +21,10 @@ from latentcert.checks.resampling import stream
 from latentcert.inputs.fingerprints import fingerprints
 from latentcert.inputs.source import Inventory
 from latentcert.inputs.splits import read_entities_table, settle_entities
-from latentcert.papers.haptic.files import Condition, Member, Scan, grid_layout
-from latentcert.papers.haptic.scanned import (
-    EXTRACT,
-    Batch,
-    Need,
-    Recording,
-    ScannedSource,
-    ScanSettings,
-    SignalSettings,
-    extract,
-    recordings_of,
-)
-from latentcert.papers.haptic.signals import Amount
+from latentcert.papers.haptic.features import EXTRACT, Batch, Recording, extract
+from latentcert.papers.haptic.files import Condition, Member, Scan
+from latentcert.papers.haptic.scanned import Need, ScannedSource, ScanSettings, grid_layout, recordings_of
+from latentcert.papers.haptic.signals import Amount, SignalSettings
 from latentcert.stored.digests import content_digest, json_digest
 from latentcert.stored.files import write_file
 from latentcert.substitution.parts import Layout

@@ -12,7 +12,6 @@ from latentcert.checks.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel
 from latentcert.checks.records import Verdict
 from latentcert.checks.resampling import spearman, stream
 from latentcert.method import Outcome, Summary
-from latentcert.papers.learned.measures import LearnedSettings
 from latentcert.stored.records import Diagnostic, Event
 
 _CHECKPOINT = "source.checkpoint"
@@ -28,7 +27,7 @@ def probed(outcome: Outcome) -> bool:
 
 
 def eligible(outcome: Outcome) -> bool:
-    settings: LearnedSettings = outcome.source
+    settings = outcome.source
     lengths = ("", ".longer") if settings.needs_longer else ("",)
     tests = [f"learned.{test}{suffix}" for test in settings.event_tests for suffix in lengths]
     able = all(_reaches(outcome, test, settings.event_accuracy) for test in tests)

@@ -1,24 +1,17 @@
 """The settings of a learned world, the words that its model is asked, and the figures of one checkpoint."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean
-from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import polars as pl
-from pydantic import Field, model_validator
 from scipy.spatial.distance import cdist
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.checks.records import Count, Share
 from latentcert.checks.resampling import stream
-from latentcert.inputs.observations import Observations, user_table
-from latentcert.inputs.source import TableSettings
-from latentcert.papers.learned.recipe import Recipe, Shape
-from latentcert.papers.worlds import NO_ACTION, Trees, World, grow_trees
+from latentcert.papers.worlds import NO_ACTION, World
 
 _MOST_PAIRS = 8_192
 _SEARCH_ROUNDS, _SEARCH_WIDTH = 32, 64
@@ -171,145 +164,3 @@ def chart_measures(
         deeper = centroids(site[rows], state[rows], count)
         measures[f"learned.chart.depth.{each}"] = identified(roots, deeper, train, held)
     return measures | {"learned.chart": min(measures.values())}
-
-
-def start_states(world: World, seed: int, part: str) -> Array:
-    """A third of the states are held out, and a tenth of the rest are `dev`."""
-    order = stream(seed, "learned-states").permutation(len(world.states))
-    held = len(order) // 3
-    fitting = held + math.ceil((len(order) - held) / 10)
-    return np.sort({"test": order[:held], "dev": order[held:fitting], "train": order[fitting:]}[part])
-
-
-@lru_cache(maxsize=16)
-def part_trees(world: World, seed: int, part: str, paths: int) -> tuple[Array, Trees]:
-    """Each row's start state, and the trees."""
-    starts = start_states(world, seed, part)
-    trees = grow_trees(world, starts, [f"s{start}" for start in starts], paths, stream(seed, "learned-paths", part))
-    trees = _with_round_trips(trees, world)
-    return starts[trees.root], trees
-
-
-def _with_round_trips(trees: Trees, world: World) -> Trees:
-    """Add each action's undoing where a tree lacks it. `inverse` asks whether the model follows those words."""
-    undo = world.undoing()
-    first, second = trees.word.T
-    steps = np.flatnonzero((first != NO_ACTION) & (second == NO_ACTION) & (undo[first] != NO_ACTION))
-    rows = user_table(trees.table, "train")
-    ids = rows["id"].gather(steps) + "/" + pl.Series(undo[first[steps]]).cast(pl.String)
-    new = ~ids.is_in(rows["id"].implode()).to_numpy()
-    steps = steps[new]
-    back = undo[first[steps]]
-    state = world.table[trees.state[steps], back]
-    added = rows[steps].with_columns(
-        id=ids.filter(new),
-        parent=pl.col("id"),
-        action=pl.Series(world.actions).gather(back),
-        state=pl.Series(world.states).gather(state),
-    )
-    table, order = Observations.read(pl.concat([rows, added]), "the world", 0).part("train")
-    return Trees(
-        table,
-        np.concatenate([trees.root, trees.root[steps]])[order],
-        np.concatenate([trees.word, np.column_stack([first[steps], back])])[order],
-        np.concatenate([trees.state, state])[order],
-    )
-
-
-Test = Literal["endpoints", "loops", "routes"]
-# Layers, width and heads.
-_SCALES = {"tiny": (4, 64, 4), "small": (4, 256, 4), "medium": (8, 512, 8), "large": (12, 768, 12)}
-
-
-class LearnedSettings(TableSettings):
-    """A transformer that is given a start state and some actions, and learns to name the end state."""
-
-    paths: ClassVar[tuple[str, ...]] = ("table",)
-
-    world: Literal["s4", "s5", "z11"] = "s4"
-    """A built-in world."""
-    table: str | None = None
-    """Your own world in its place: a table with the columns `state`, `action` and `next_state`."""
-    scale: Literal["tiny", "small", "medium", "large"] = "tiny"
-    """The model's size: about 0.2, 3.2, 25 or 85 million parameters."""
-    layers: Annotated[int, Field(ge=1, le=128)] | None = None
-    """In place of the scale's."""
-    width: Annotated[int, Field(ge=2, le=8_192)] | None = None
-    """In place of the scale's."""
-    heads: Annotated[int, Field(ge=1, le=128)] | None = None
-    """In place of the scale's."""
-    control: bool = False
-    """A capacity control is reported, and stays out of the events."""
-
-    examples: Annotated[int, Field(ge=1, le=2**32)] = 393_216
-    """The training budget, rounded up to whole batches."""
-    checkpoint: Share = 1.0
-    """Which model is tested, as a share of the budget. 0 is the untrained one."""
-    batch: Annotated[int, Field(ge=1, le=2**16)] = 128
-    """Examples in a step."""
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = 3e-3
-    """At its peak."""
-    weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.1
-    """Of the matrices."""
-    supervise: Literal["endpoint", "prefixes"] = "endpoint"
-    """Train on a word's end state alone, or on the state after each of its actions."""
-    length: Annotated[int, Field(ge=2, le=64)] = 6
-    """The most actions in a training word. Words up to twice as long are tested."""
-
-    test_cases: Annotated[int, Field(ge=1, le=2**14)] = 256
-    """In each behavioural test, at each length."""
-    tree_paths: Count = 90
-    """The most two-step paths from each start state."""
-    event_tests: Annotated[list[Test], Field(min_length=1)] = ["endpoints", "loops", "routes"]
-    """The behavioural tests that E needs."""
-    event_longer: bool | None = None
-    """Whether E needs them on longer words too. Default: in `z11` alone."""
-    event_accuracy: Share = 0.95
-    """For E, the least accuracy in each of those tests."""
-    event_probe: Share = 0.80
-    """For E, the state probe's least accuracy."""
-    event_order: Share = 0.95
-    """For D, the least share of non-commuting pairs with both orders right."""
-    event_chart: Share = 0.80
-    """For J, the least share of held states identified, at each depth."""
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        _, width, heads = self.size
-        if width % heads:
-            raise ValueError(f"{heads} heads do not divide the width, {width}. Change source.heads or source.width.")
-        return self
-
-    @property
-    def size(self) -> tuple[int, int, int]:
-        layers, width, heads = _SCALES[self.scale]
-        return self.layers or layers, self.width or width, self.heads or heads
-
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.examples / self.batch)
-
-    @property
-    def step(self) -> int:
-        """The checkpoint's step. It is rounded up, so that only 0 is untrained."""
-        return math.ceil(self.checkpoint * self.steps)
-
-    @property
-    def seen(self) -> int:
-        """Training examples before the checkpoint."""
-        return self.step * self.batch
-
-    @property
-    def needs_longer(self) -> bool:
-        return self.world == "z11" and self.table is None if self.event_longer is None else self.event_longer
-
-    @property
-    def training(self) -> str:
-        """With the seed, this tells one training run from another."""
-        fields = {"world", "table", "batch", "learning_rate", "weight_decay", "supervise", "length"}
-        return f"{self.size}|{self.steps}|{self.model_dump_json(include=fields)}"
-
-    def recipe(self, world: World, seed: int) -> Recipe:
-        shape = Shape(len(world.states), len(world.actions), 2 * self.length + 1, *self.size)
-        rates = (self.learning_rate, self.weight_decay)
-        return Recipe(world.table, shape, seed, self.steps, self.batch, self.length, self.supervise, *rates)

@@ -10,9 +10,8 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Bundle, Json
 from latentcert.errors import InputError, listed, missing_extra
-from latentcert.lm.jobs import Job, build_trie, shards
+from latentcert.lm.jobs import ALL, Job, Site, build_trie, shards
 from latentcert.lm.prompts import JobMaker, ModelSettings, Place, places
-from latentcert.lm.sites import ALL, Site
 from latentcert.trajectories.closure.live_model import Reading
 from latentcert.workers.scheduler import Scheduler
 
