@@ -67,6 +67,11 @@ def nudge(value):
     return value * (1 + 1e-4)
 
 
+def double(value):
+    """A change beyond the sampling error of a p-value or an end of an interval."""
+    return 2 * value
+
+
 def first(column, change):
     value = pl.when(pl.int_range(pl.len()) == 0).then(change(pl.col(column))).otherwise(column)
     return lambda table: table.with_columns(value.alias(column))

@@ -8,6 +8,7 @@ from latentcert.audit.run import audit_run
 from tests.audit.forging import (
     bundle,
     caught,
+    double,
     edit,
     edit_array,
     edit_table,
@@ -33,7 +34,7 @@ from tests.audit.forging import (
         ("noisy", ["gates_changed"], {}, "one_step_error"),
         ("sealed", ["unsealed"], True, "unsealed"),
         ("sealed", ["standing"], lambda old: "outcome_aware" if old == "first_look" else "first_look", "standing"),
-        ("two_sensors", ["metrics", "distance.same.high"], nudge, "distance.same.high"),
+        ("two_sensors", ["metrics", "distance.same.high"], double, "distance.same.high"),
         ("step_executor", ["metrics", "energy.fused"], nudge, "energy.fused"),
         ("own_executor", ["metrics", "table.error"], nudge, "table.error"),
         ("carrier_sweep", ["metrics", "stress.warp.one_step.0.4"], nudge, "stress.warp"),

@@ -11,7 +11,7 @@ import pytest
 import latentcert
 from latentcert.audit.run import audit_run
 from tests import families
-from tests.audit.forging import bundle, caught, edit, facts, nudge, rewrite_all
+from tests.audit.forging import bundle, caught, double, edit, facts, nudge, rewrite_all
 
 PREFIX = {"closure": "one_step.", "rollout": ""}
 CHANGE = {"closure": ("one_step", "guard_change"), "rollout": ("state_change", "change")}
@@ -109,7 +109,7 @@ def test_an_effect_that_cannot_be_told_is_not_passed(fresh, kind, study, ample, 
 @pytest.mark.parametrize("metric", ["overlap.low", "unforetold"])
 def test_a_changed_figure_of_overlap(fresh, kind, metric):
     run = fresh("policy")
-    forge(run, ["metrics", PREFIX[kind] + metric], nudge)
+    forge(run, ["metrics", PREFIX[kind] + metric], double if metric == "overlap.low" else nudge)
     assert caught(run, "evidence/", f"{metric} is", "recomputed as")
 
 

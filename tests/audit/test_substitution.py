@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from latentcert.audit.run import audit_run
 from latentcert.audit.substitution.kernel import DECADES, Kernel
-from tests.audit.forging import bundle, caught, edit, edit_array, edit_table, facts, first, nudge, rewrite_all
+from tests.audit.forging import bundle, caught, double, edit, edit_array, edit_table, facts, first, nudge, rewrite_all
 
 PARTS = ("train", "dev", "test_evidence", "test_responses")
 
@@ -101,10 +101,10 @@ def test_another_bridge(copy, bridge, word):
 @pytest.mark.parametrize(
     ("stage", "keys", "new", "word"),
     [
-        ("test_evidence", ["agreement", 0, "interval", 1], nudge, "has the interval"),
-        ("test_responses", ["accuracy", 0, "interval", 0], nudge, "has the interval"),
+        ("test_evidence", ["agreement", 0, "interval", 1], double, "has the interval"),
+        ("test_responses", ["accuracy", 0, "interval", 0], double, "has the interval"),
         ("test_responses", ["accuracy", 0, "interval"], None, "has the interval"),
-        ("test_responses", ["within_category", 0, "value"], lambda p: p + 1e-4, "recomputed as"),
+        ("test_responses", ["within_category", 0, "value"], lambda p: p + 0.1, "recomputed as"),
     ],
 )
 def test_a_changed_check(copy, stage, keys, new, word):

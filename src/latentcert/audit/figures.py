@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import SupportsFloat
 
@@ -25,7 +25,47 @@ class Near(float):
         return self
 
 
+class Sampled(float):
+    """A figure from the auditor's own random draws, with the range in which other draws could have put it."""
+
+    least: float
+    most: float
+    _accepted: float | None = None
+
+    def __new__(cls, value: SupportsFloat, least: SupportsFloat, most: SupportsFloat) -> "Sampled":
+        """Makes the figure, with the ends of its range."""
+        self = super().__new__(cls, value)
+        self.least, self.most = float(least), float(most)
+        return self
+
+    def allows(self, other: float) -> bool:
+        """Whether other draws could have given that value."""
+        return self.least - _RELATIVE * abs(self.least) <= other <= self.most + _RELATIVE * abs(self.most)
+
+    def accept(self, stored: float | None) -> float:
+        """The first stored value that was offered and is within range, so that all its copies must agree; else self."""
+        if self._accepted is None and stored is not None and self.allows(stored):
+            self._accepted = stored
+        return self if self._accepted is None else self._accepted
+
+    def through(self, rising: Callable[[float], float]) -> "Sampled":
+        """The figure and its range, passed through a function that never falls."""
+        return Sampled(rising(self), rising(self.least), rising(self.most))
+
+
 Interval = tuple[float, float]
+
+
+def accepted(mine: float, stored: float | None) -> float:
+    """The stored figure where the auditor's rests on random draws and allows it, and else the auditor's."""
+    return mine.accept(stored) if isinstance(mine, Sampled) else mine
+
+
+def in_doubt(value: float, gate: float) -> bool:
+    """Whether rounding, or other random draws, could put the value on either side of the gate."""
+    if isinstance(value, Sampled):
+        return value.allows(gate)
+    return abs(value - gate) <= slack_of(value) + getattr(gate, "slack", 0.0)
 
 
 def slack_of(value: float) -> float:
@@ -63,9 +103,8 @@ class Expected:
 
     @property
     def at_its_gate(self) -> bool:
-        """Whether rounding could decide it."""
-        gate = self.threshold
-        return self.value is not None and abs(self.value - gate) <= slack_of(self.value) + getattr(gate, "slack", 0.0)
+        """Whether rounding or random draws could decide the check."""
+        return self.value is not None and in_doubt(self.value, self.threshold)
 
     def as_check(self) -> Check:
         passed = None if self.value is None else bool(_OPERATORS[self.op](self.value, self.threshold))
@@ -74,17 +113,39 @@ class Expected:
 
 @dataclass(frozen=True)
 class Claimed:
-    """What the evidence says. It only settles what hinges on rounding."""
+    """The checks, metrics and caveats that the evidence states. They settle only what rounding or draws leave open."""
 
     checks: Mapping[str, list[Json]] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
+    caveats: Collection[str] = ()
+
+    @classmethod
+    def of(cls, facts: Json) -> "Claimed":
+        """Reads what the facts of an evidence bundle state."""
+        return cls(facts["checks"], facts["metrics"], facts.get("caveats", {}))
+
+    @classmethod
+    def outcome(cls, claim: str, held: bool) -> "Claimed":
+        """States only whether one claim held, for a trial whose checks are not stored."""
+        return cls(metrics={claim: float(held)})
+
+    def check(self, claim: str, name: str, scope: dict[str, str]) -> dict[str, Json]:
+        """The stored check of that name and scope; empty if there is none."""
+        return next((each for each in self.checks.get(claim, []) if (each["name"], each["scope"]) == (name, scope)), {})
 
     def passed(self, claim: str, check: Expected) -> bool:
-        for stored in self.checks.get(claim, []):
-            if (stored["name"], stored["scope"]) == (check.name, check.scope):
-                return bool(stored["passed"])
+        """Whether the evidence says that a check passed."""
+        if stored := self.check(claim, check.name, check.scope):
+            return bool(stored["passed"])
         # A rehearsal stores no checks, only whether each claim held.
         return bool(self.metrics.get(claim, check.as_check().passed))
+
+    def stands_in(self, claim: str, name: str, scope: dict[str, str]) -> bool:
+        """Whether the evidence has a stand-in for a check or, where it stores no checks, says that the claim failed."""
+        if claim not in self.checks:
+            return not self.metrics.get(claim)
+        stored = self.check(claim, name, scope)
+        return bool(stored) and (stored["value"], stored["op"]) == (None, ">")
 
 
 @dataclass
@@ -97,8 +158,17 @@ class Stage:
     claimed: Claimed = field(default_factory=Claimed)
 
     def measure(self, name: str, value: float | None) -> None:
+        """Records a metric, unless it is missing or not finite."""
         if value is not None and math.isfinite(value):
-            self.metrics[name] = value
+            self.metrics[name] = accepted(value, self.claimed.metrics.get(name))
+
+    def measure_interval(self, name: str, interval: Interval | None) -> Interval | None:
+        """Records an interval as the metrics `name.low` and `name.high`, and returns it with the accepted ends."""
+        if interval is None:
+            return None
+        self.measure(f"{name}.low", interval[0])
+        self.measure(f"{name}.high", interval[1])
+        return accepted(interval[0], None), accepted(interval[1], None)
 
     def check(
         self,
@@ -114,6 +184,12 @@ class Stage:
     ) -> None:
         if threshold is None or not math.isfinite(threshold):
             value, threshold = None, 0.0
+        stored = self.claimed.check(claim, name, scope or {})
+        if value is not None:
+            value = accepted(value, stored.get("value"))
+        if interval:
+            low, high = stored.get("interval") or (None, None)
+            interval = accepted(interval[0], low), accepted(interval[1], high)
         found = Expected(name, scope or {}, origin, finite(value), op, threshold, prerequisite, interval)
         self.checks.setdefault(claim, []).append(found)
 
@@ -145,10 +221,10 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
         if expected is None:
             about.fault("is not one that the method makes, or is given twice")
             continue
-        about.require(agrees(check.value, expected.value), f"is {check.value}, recomputed as {expected.value}")
+        about.require(agrees(check.value, expected.value), f"is {check.value}, recomputed as {_shown(expected.value)}")
         about.require(
             all(map(agrees, check.interval or (None, None), expected.interval or (None, None))),
-            f"has the interval {check.interval}, recomputed as {expected.interval}",
+            f"has the interval {check.interval}, recomputed as {expected.interval and _shown(*expected.interval)}",
         )
         # A gate is copied, never computed, unless it is a figure itself.
         measured = isinstance(expected.threshold, Near)
@@ -170,6 +246,14 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
     return theirs
 
 
+def _shown(*figures: float | None) -> str:
+    """The figures as text for a fault, each with the range that random draws allow."""
+    return ", ".join(
+        f"{each:.6g} (draws allow {each.least:.6g} to {each.most:.6g})" if isinstance(each, Sampled) else str(each)
+        for each in figures
+    )
+
+
 def _label(check: Check | Expected) -> str:
     return f"{check.name} {dict(sorted(check.scope.items()))}" if check.scope else check.name
 
@@ -178,6 +262,6 @@ def compare_metrics(stored: Mapping[str, float], mine: Mapping[str, float], here
     """How many agree. Stored metrics that are not among ours are left to the caller."""
     return sum(
         agrees(stored.get(name), value)
-        or here.require(False, f"metric {name} is {stored.get(name, 'missing')}, recomputed as {float(value)}")
+        or here.require(False, f"metric {name} is {stored.get(name, 'missing')}, recomputed as {_shown(value)}")
         for name, value in mine.items()
     )

@@ -35,7 +35,7 @@ class Held:
     @classmethod
     def test(cls, cell: Cell, parts: Mapping[str, Forest]) -> "Held":
         evidence = cell.bundle("scored", TEST)
-        claimed = Claimed(evidence.facts["checks"], evidence.facts["metrics"])
+        claimed = Claimed.of(evidence.facts)
         return cls(parts[TEST], [parts["train"], parts["dev"]], evidence, cell.about("scored", TEST), claimed)
 
     @classmethod

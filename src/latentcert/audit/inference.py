@@ -1,17 +1,20 @@
 """The shared statistics: streams, units, the sign-flip test, intervals and effect sizes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import polars as pl
+from scipy.stats import betabinom
 
-from latentcert.audit.figures import Near
+from latentcert.audit.figures import Near, Sampled
 from latentcert.checks.arrays import Array, Floats, row_blocks
 
-_EXACT_UNITS, _MANY_UNITS = 20, 2000
+_EXACT_UNITS, _MANY_UNITS = 13, 2000
+_FALSE_ALARM = 1e-11
+"""The chance that an honest figure lies beyond one end of its range. Over 10,000 intervals that adds up to 4e-7."""
 
 
 def stream_seed(seed: int, *names: object) -> int:
@@ -39,8 +42,57 @@ def means_within(values: Floats, units: Array) -> Floats:
     return np.bincount(index, values) / np.bincount(index)
 
 
-def draws_for(units: int) -> int:
-    return 9999 if units <= _MANY_UNITS else 999
+def own_draws(units: int) -> int:
+    """How many random draws the auditor makes. Under 4,000, it could not bound an interval's ends from outside."""
+    return 10_000 if units <= _MANY_UNITS else 4000
+
+
+@lru_cache(maxsize=4096)
+def _fewest(draws: int, before: int, after: int) -> int:
+    """The fewest of `draws` fresh values that fall under an earlier one, but for the chance of a false alarm.
+
+    The earlier value is the `before`-th from the bottom of its own sample, and the `after`-th from the top. Whatever
+    the distribution, the count is then beta-binomial.
+    """
+    if before < 1:
+        return 0
+    return int(np.searchsorted(np.cumsum(betabinom.pmf(np.arange(draws + 1), draws, before, after)), _FALSE_ALARM))
+
+
+def sampled_p(fewest: int, hits: int, most: int, units: int) -> Sampled:
+    """A p-value from the hits among the auditor's draws, of which rounding could leave `fewest` or make `most`.
+
+    Its range holds every (hits + 1) / (draws + 1) of the run that Fisher's exact test cannot tell from ours.
+    """
+    own, theirs = own_draws(units), 9999 if units <= _MANY_UNITS else 999
+    least = _fewest(theirs, fewest, own - fewest + 1)
+    greatest = theirs - _fewest(theirs, own - most, most + 1)
+    return Sampled((hits + 1) / (own + 1), (least + 1) / (theirs + 1), (greatest + 1) / (theirs + 1))
+
+
+def percentiles(figures: Floats, doubts: Floats | float, units: int) -> tuple[Sampled, Sampled] | None:
+    """The 95% interval from a figure's resamples, each good to its doubt. None if no resample is finite.
+
+    Each end's range is taken by rank, so it holds for lumpy distributions too.
+    """
+    known = np.isfinite(figures)
+    if not known.any():
+        return None
+    own, theirs = int(known.sum()), 2000 if units <= _MANY_UNITS else 500
+    if not known.all():
+        # The run left some resamples out too, and this many stayed at the least.
+        theirs = max(_fewest(theirs, own, len(figures) - own + 1), 2)
+    lowest = np.concatenate([[-np.inf], np.sort((figures - doubts)[known])])
+    highest = np.concatenate([np.sort((figures + doubts)[known]), [np.inf]])
+
+    def end(share: float) -> Sampled:
+        """The percentile at that share, which the run interpolates between its draw of this rank and the next."""
+        rank = int(share * (theirs - 1)) + 1
+        least = lowest[_fewest(own, rank, theirs - rank + 1)]
+        most = highest[own - _fewest(own, theirs - rank, rank + 1)]
+        return Sampled(np.quantile(figures[known], share), least, most)
+
+    return end(0.025), end(0.975)
 
 
 @dataclass(frozen=True)
@@ -62,17 +114,24 @@ class Paired:
     def mean(self) -> float | None:
         return Near(self.values.mean(), self.noise.max()) if self.defined else None
 
-    def p(self, seed: int, min_units: int = 1) -> float | None:
-        count = len(self.values)
-        if count < min_units or not self.defined:
-            return None
-        sums = _subset_sums(self.values, seed)
-        limit, doubt = 1e-12 * np.abs(self.values).sum(), self.noise.sum()
-        added = int(count > _EXACT_UNITS)
-        low, p, high = (
-            (np.count_nonzero(sums <= limit + shift) + added) / (len(sums) + added) for shift in (-doubt, 0, doubt)
-        )
-        return Near(p, high - low)
+    def p(self, min_units: int = 1) -> float | None:
+        """The one-sided sign-flip test's p-value; None with too few units."""
+        return self._p if len(self.values) >= min_units and self.defined else None
+
+    @cached_property
+    def _p(self) -> float:
+        """The share of choices of signs whose mean is at least the observed: those whose flipped units sum to ≤ 0."""
+        count, size = len(self.values), np.abs(self.values).sum()
+        sums = _subset_sums(self.values)
+        tie, doubt = 1e-12 * size, self.noise.sum()
+        # Ties are commonly judged relative to the observed mean, which misses them where that all but cancels.
+        strict = -tie if abs(self.values.sum()) < 0.05 * size else tie
+        fewest, hits, most = (int(np.sum(sums <= limit)) for limit in (strict - doubt, tie, tie + doubt))
+        if count <= _EXACT_UNITS:
+            return Near(hits / len(sums), (most - fewest) / len(sums))
+        found = sampled_p(fewest, hits, most, count)
+        # A test that goes through every choice of signs can give less than any number of draws.
+        return Sampled(found, 2.0**-count, found.most) if count <= 20 and found.least <= 1e-4 else found
 
     def dz(self) -> float | None:
         if len(self.values) < 2 or not self.defined:
@@ -83,40 +142,57 @@ class Paired:
         size = self.values.mean() / deviation
         return Near(size, 2 * (1 + abs(size)) * self.noise.max() / deviation)
 
-    def interval(self, seed: int) -> dict[str, float]:
-        return interval(self.values, seed, self.noise.max()) if self.defined else {}
+    def interval(self) -> tuple[Sampled, Sampled] | None:
+        """The bootstrap interval of the mean advantage."""
+        return mean_interval(self.values, self.noise.max()) if self.defined else None
 
 
-def _subset_sums(values: Floats, seed: int) -> Floats:
-    count = len(values)
-    if count <= _EXACT_UNITS:
-        sums = np.zeros(1)
-        for value in values:
-            sums = np.concatenate([sums, sums + value])
-        return sums
-    if count <= 400:
-        return _few_subsets(seed, count) @ values
-    random = stream(seed, "sign-flip")
-    blocks = row_blocks(draws_for(count), count)
-    return np.concatenate([(random.random((rows.stop - rows.start, count)) < 0.5) @ values for rows in blocks])
+def _subset_sums(values: Floats) -> Floats:
+    """The sum of every subset of a few values, or of random subsets of many."""
+    if len(values) > _EXACT_UNITS:
+        return _weighted_sums(_random_subsets, values)
+    sums = np.zeros(1)
+    for value in values:
+        sums = np.concatenate([sums, sums + value])
+    return sums
 
 
-@lru_cache(maxsize=2)
-def _few_subsets(seed: int, count: int) -> Floats:
-    # A cell makes dozens of tests on the same subsets.
-    return (stream(seed, "sign-flip").random((draws_for(count), count)) < 0.5).astype(np.float64)
+def _random_subsets(random: np.random.Generator, draws: int, units: int) -> Array:
+    """Whether each unit is in each random subset: (draws, units)."""
+    return random.integers(2, size=(draws, units), dtype=np.uint8)
 
 
-def resamples(units: int, seed: int) -> Iterator[Array]:
-    """Blocks of the bootstrap's draws, one line of units each."""
-    random = stream(seed, "bootstrap")
-    for rows in row_blocks(2000 if units <= _MANY_UNITS else 500, units):
-        yield (units * random.random((rows.stop - rows.start, units))).astype(np.int64)
+def _random_resamples(random: np.random.Generator, draws: int, units: int) -> Array:
+    """How often each unit is in each bootstrap resample: (draws, units)."""
+    drawn = random.integers(units, size=(draws, units)) + units * np.arange(draws)[:, None]
+    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(draws, units).astype(np.uint8)
 
 
-def interval(values: Floats, seed: int, slack: float = 0.0) -> dict[str, float]:
-    """The bootstrap bounds of the mean, as `low` and `high`."""
-    means = [values[drawn].mean(axis=1) for drawn in resamples(len(values), seed)]
-    low, high = np.percentile(np.concatenate(means), [2.5, 97.5])
-    slack += 1e-14 * np.abs(values).max()
-    return {"low": Near(low, slack), "high": Near(high, slack)}
+def _weights(draw: Callable[..., Array], units: int) -> Iterable[Array]:
+    """All the auditor's draws, in blocks. They are seeded, so that an audit gives the same answer each time."""
+    random = stream(0, "audit")
+    return (draw(random, rows.stop - rows.start, units) for rows in row_blocks(own_draws(units), 8 * units))
+
+
+@lru_cache(maxsize=4)
+def _kept_weights(draw: Callable[..., Array], units: int) -> Iterable[Array]:
+    """The draws for a few units, kept because a cell makes dozens of tests on the same ones."""
+    return list(_weights(draw, units))
+
+
+def _weighted_sums(draw: Callable[..., Array], values: Floats) -> Floats:
+    """For each draw, the sum of the units' values under its weights."""
+    blocks = (_kept_weights if len(values) <= _MANY_UNITS else _weights)(draw, len(values))
+    return np.concatenate([block.astype(np.float64) @ values for block in blocks])
+
+
+def resampled_sums(values: Floats) -> Floats:
+    """The sums over each bootstrap resample, from (units, terms) to (draws, terms); NaN where a term is not finite."""
+    known = np.isfinite(values)
+    sums = _weighted_sums(_random_resamples, np.where(known, values, 0.0))
+    return sums if known.all() else np.where(_weighted_sums(_random_resamples, 1.0 * ~known), np.nan, sums)
+
+
+def mean_interval(values: Floats, slack: float = 0.0) -> tuple[Sampled, Sampled] | None:
+    """The bootstrap interval of the mean of the units' values, each of which is good to `slack`."""
+    return percentiles(resampled_sums(values) / len(values), slack + 1e-14 * np.abs(values).max(), len(values))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcert.audit.figures import Interval, Near, finite
-from latentcert.audit.inference import resamples
+from latentcert.audit.figures import Near, Sampled, finite
+from latentcert.audit.inference import percentiles, resampled_sums
 from latentcert.checks.arrays import Array, Floats
 
 ROUNDING = 2e-14
@@ -24,18 +24,12 @@ class Summed:
     def value(self) -> float | None:
         return finite(Near(*self.formula(*(np.sum(term, dtype=np.float64) for term in self.terms))))
 
-    def interval(self, seed: int) -> Interval | None:
+    def interval(self) -> tuple[Sampled, Sampled] | None:
         names, index = np.unique(self.units, return_inverse=True)
         if len(names) < 2:
             return None
-        sums = [np.bincount(index, term) for term in self.terms]
-        draws = [[each[drawn].sum(axis=1) for each in sums] for drawn in resamples(len(names), seed)]
-        figures, doubts = self.formula(*np.hstack(draws))
-        figures, doubts = figures[np.isfinite(figures)], doubts[np.isfinite(figures)]
-        if not len(figures):
-            return None
-        least, found, most = (np.percentile(figures + side * doubts, [2.5, 97.5]) for side in (-1, 0, 1))
-        return Near(found[0], most[0] - least[0]), Near(found[1], most[1] - least[1])
+        sums = np.column_stack([np.bincount(index, term) for term in self.terms])
+        return percentiles(*self.formula(*resampled_sums(sums).T), len(names))
 
 
 def ratio(above: Array, below: Array, units: Array) -> Summed:

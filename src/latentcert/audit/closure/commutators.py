@@ -104,9 +104,8 @@ def _matched(stage: Stage, cell: Cell, triples: list[tuple[Floats, Floats]], uni
     _ranking(stage, apart.mean(axis=1), together.mean(axis=1))
     gap = Paired.of(apart.ravel(), together.ravel(), np.tile(units, len(triples)))
     stage.measure(f"{_CLAIM}.difference", gap.mean())
-    for bound, value in gap.interval(cell.seed).items():
-        stage.measure(f"{_CLAIM}.difference.{bound}", value)
+    stage.measure_interval(f"{_CLAIM}.difference", gap.interval())
     stage.measure(f"{_CLAIM}.dz", gap.dz())
     stage.measure(f"{_CLAIM}.share_positive", np.mean(apart > together))
-    stage.check(_CLAIM, "beats_matched", gap.p(cell.seed, cell.gates["min_units"]), "<=", cell.gates["alpha"])
+    stage.check(_CLAIM, "beats_matched", gap.p(cell.gates["min_units"]), "<=", cell.gates["alpha"])
     stage.check(_CLAIM, "effect_size", gap.dz(), ">=", cell.gates["commutator_effect"], "ours")

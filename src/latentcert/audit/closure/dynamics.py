@@ -98,7 +98,7 @@ class Dynamics(ABC):
             made = [(check["name"], check["scope"]) for check in self.stage.claimed.checks.get("one_step", [])]
             waived = ("beats_random", scope) not in made
         for control in ("identity",) if waived else ("identity", "random", "translation"):
-            p = rows.advantage(control).p(self.seed, self.gates["min_units"])
+            p = rows.advantage(control).p(self.gates["min_units"])
             self.stage.check("one_step", f"beats_{control}", p, "<=", self.gates["alpha"], scope=scope)
 
     def composition(self) -> None:
@@ -160,14 +160,13 @@ class Dynamics(ABC):
         )
         gain, interval = self._order_gain(rows) if rows.has("read") else (None, None)
         stage.measure("composition.order_advantage", difference(rows.error("reversed"), rows.error()))
-        stage.measure("composition.order_p", advantage.p(self.seed))
+        stage.measure("composition.order_p", advantage.p())
         stage.measure("composition.order_dz", advantage.dz())
         stage.measure("composition.order_probe_gain", gain)
         if rows.kind == "relative":
-            for bound, value in advantage.interval(self.seed).items():
-                stage.measure(f"composition.order_advantage.{bound}", value)
+            stage.measure_interval("composition.order_advantage", advantage.interval())
         if gated:
-            p = advantage.p(self.seed, gates["min_units"])
+            p = advantage.p(gates["min_units"])
             stage.check("composition", "beats_reversed", p, "<=", gates["alpha"])
             if self.state_available:
                 stage.check("composition", "order_probe_gain", gain, ">=", gates["order_probe_gain"], interval=interval)

@@ -56,7 +56,7 @@ class ByChange(Dynamics):
                 continue
             values.append(value)
             if self.state_available:
-                scope, interval = scope_of(self._variables, place), score.interval(self.seed)
+                scope, interval = scope_of(self._variables, place), score.interval()
                 self.stage.check(
                     claim, "guard_state", value, ">=", self.gates["probe"], "ours", scope, interval=interval
                 )
@@ -95,7 +95,8 @@ class ByChange(Dynamics):
         return Contrast(self._variables, self._changed(claim)[1], states, own, matched, table["unit"].to_numpy())
 
     def _effect(self, readout: ByVariable) -> None:
-        stage, gates, interval = self.stage, self.gates, None
+        stage, gates = self.stage, self.gates
+        interval: Interval | None = None
         tables = effects_tables(self.rows, readout, self.steps, self.seed)
         judged = dict(list(tables.items())[:1])
         first = chosen = self._contrast("one_step", tables["one_step"])
@@ -105,19 +106,21 @@ class ByChange(Dynamics):
                 if later.moving and first.predicted() < _DELAYED * later.predicted():
                     chosen, judged = later, tables
             effect = chosen.effect(states_in(list(judged.values())[-1], "read"))
-            interval = effect.interval(self.seed)
-            figures = overlap_figures(tables["one_step"], states_in(tables["one_step"], "surprise"), self.seed)
+            interval = effect.interval()
+            figures = overlap_figures(tables["one_step"], states_in(tables["one_step"], "surprise"))
             stage.measure("one_step.effect", effect.value())
             stage.measure("one_step.effect.steps", len(judged))
             for name, figure in figures.items():
                 stage.measure(f"one_step.{name}", figure)
-            for bound, value in zip(("low", "high"), interval or (), strict=False):
-                stage.measure(f"one_step.effect.{bound}", value)
+            interval = stage.measure_interval("one_step.effect", interval)
             if not actions_are_free(figures, self.cell) or len(np.unique(chosen.units)) < gates["min_units"]:
                 interval = None
             elif self.rows.given:
-                fitted = chosen.effect(chosen.own).interval(self.seed)
-                interval = interval if fitted and fitted[0] >= gates["effect_low"] else None
+                fitted = chosen.effect(chosen.own).interval()
+                enough = fitted is not None and fitted[0] >= gates["effect_low"]
+                if fitted and fitted[0].allows(gates["effect_low"]):
+                    enough = not stage.claimed.stands_in("one_step", "guard_effect", {})
+                interval = interval if enough else None
         if self.state_available:
             guard_effect(stage, self.cell, "one_step", "guard_effect", interval)
         self._missed(judged)
@@ -145,12 +148,12 @@ class ByChange(Dynamics):
         def error(first: Floats, second: Floats, weight: Floats) -> tuple[Floats, Floats]:
             return (first - second) / weight, ROUNDING * (first + second) / weight
 
-        return Summed([terms, others, weights], rows["unit"], error).interval(self.seed)
+        return Summed([terms, others, weights], rows["unit"], error).interval()
 
     def _ratio_interval(self, rows: Walked, control: str) -> Interval | None:
         every, floor = np.ones(len(rows), bool), self.site.scales.floor
         (ours, weights), (theirs, _) = (rows.summands(column, "rms", every).T for column in ("map", control))
-        return ratio(ours + floor * weights, theirs + floor * weights, rows["unit"]).interval(self.seed)
+        return ratio(ours + floor * weights, theirs + floor * weights, rows["unit"]).interval()
 
     def _gap_gates(self) -> bool:
         return not self.rows.own
@@ -168,4 +171,4 @@ class ByChange(Dynamics):
             gain = bounded_ratio(gained, np.ones(len(rows)), np.zeros(len(rows)), rows["unit"])
         else:
             gain = bounded_ratio(theirs - ours, theirs, theirs + ours, rows["unit"])
-        return gain.value(), gain.interval(self.seed)
+        return gain.value(), gain.interval()

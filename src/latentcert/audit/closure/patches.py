@@ -29,16 +29,13 @@ def causal_use(stage: Stage, cell: Cell, part: Forest, patches: pl.DataFrame | N
 
     effect = over("target", "wrong")
     stage.measure("causal.effect", effect.mean())
-    for bound, value in effect.interval(cell.seed).items():
-        stage.measure(f"causal.effect.{bound}", value)
-    stage.measure("causal.p", effect.p(cell.seed))
+    stage.measure_interval("causal.effect", effect.interval())
+    stage.measure("causal.p", effect.p())
     stage.measure("causal.pairs", patches.height)
     for donor in _DONORS:
         if donor in patches.columns:
             stage.measure(f"causal.rise.{donor}", over(donor, "unpatched").mean())
-    stage.check(
-        "causal_use", "beats_wrong_donor", effect.p(cell.seed, cell.gates["min_units"]), "<=", cell.gates["alpha"]
-    )
+    stage.check("causal_use", "beats_wrong_donor", effect.p(cell.gates["min_units"]), "<=", cell.gates["alpha"])
     stage.check("causal_use", "effect", effect.mean(), ">=", cell.gates["causal_effect"], "ours")
 
 

@@ -8,7 +8,7 @@ from latentcert.audit.closure.patches import causal_use
 from latentcert.audit.closure.site import Site
 from latentcert.audit.closure.strata import state_available
 from latentcert.audit.columns import as_frame
-from latentcert.audit.figures import Stage
+from latentcert.audit.figures import Claimed, Stage
 from latentcert.audit.forest import Forest
 
 
@@ -21,7 +21,7 @@ def choose_primary(cell: Cell, sites: list[Site], dev: Forest) -> list[str]:
         if site.readout is None:
             losses.append(site.dev_error())
             continue
-        stage = Stage()
+        stage = Stage(claimed=Claimed.outcome("causal_use", cell.bundle("fitted").facts["primary"] == site.name))
         state_available(stage, cell, site.readout, dev, as_frame(site.readout.columns(dev, site.name)))
         if stage.passes("state_available") and "answer_logits" in dev.bundle.arrays:
             patches: pl.DataFrame | None = cell.bundle("fitted").tables.get(f"patches/{site.name}")

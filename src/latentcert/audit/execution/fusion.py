@@ -45,7 +45,7 @@ class Fusion:
         def beats(claim: str, name: str, number: int, row: str, control: str, score: str, **scope: str) -> None:
             worse, better = self._column(control, score), self._column(row, score)
             known = np.isfinite(worse - better)
-            p = Paired.of(worse[known], better[known], groups[known]).p(cell.seed, gates["min_units"])
+            p = Paired.of(worse[known], better[known], groups[known]).p(gates["min_units"])
             scope["check"] = str(number)
             if known.any():
                 stage.check(claim, name, p, "<=", gates["alpha"], scope=scope)

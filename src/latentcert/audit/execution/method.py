@@ -14,7 +14,7 @@ from latentcert.audit.execution.fit import check_checkpoint, check_fit
 from latentcert.audit.execution.fusion import Fusion, checks_passed
 from latentcert.audit.execution.performance import Performance, mse, oracle
 from latentcert.audit.execution.table import table_error
-from latentcert.audit.figures import Near, Stage
+from latentcert.audit.figures import Claimed, Near, Stage
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.verdicts import Rule
 
@@ -48,7 +48,7 @@ def _stages(cell: Cell, needs_tail: bool) -> Iterator[tuple[str, Stage]]:
         return
     yield DEVELOPMENT, development
 
-    stage, test = Stage(), Performance(cell, _TEST)
+    stage, test = Stage(claimed=Claimed.of(cell.bundle("scored", _TEST).facts)), Performance(cell, _TEST)
     oracle(test, stage)
     sensitivity(test, stage)
     if (commutators := test.commutators(test.true)) is not None:

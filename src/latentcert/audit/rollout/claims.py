@@ -1,12 +1,13 @@
 """The sealed claims and the metrics of a held part, from its rows."""
 
 from dataclasses import dataclass
+from itertools import combinations, islice
 
 import numpy as np
 import polars as pl
 
 from latentcert.audit.columns import states_in
-from latentcert.audit.figures import Near, Stage, slack_of
+from latentcert.audit.figures import Claimed, Interval, Near, Stage, agrees, slack_of
 from latentcert.audit.forest import spread_evenly
 from latentcert.audit.ratios import Summed
 from latentcert.audit.rollout.choices import choices_table
@@ -87,25 +88,46 @@ class _Judged:
         """Gives, for each step, the places of the variables that move."""
         stage, cell, changes = self.stage, self.rows.cell, [self._changes(step) for step in self.steps]
         moving = [moving_places(stage, cell, f"captured.{number}", each) for number, each in enumerate(changes, 1)]
-        if not self._lacks_a_map():
-            self._reach(changes, moving)
-            guard_change(stage, cell, CHANGE, "change", changes[-1], moving[-1], {"step": str(len(changes))})
-            places = range(len(self.probes.variables))
-            self._captures("throughout", {place: _throughout(place, changes, moving) for place in places})
-            self._captures(
-                "kept", {place: changes[-1][place].kept(cell) for place in places if place not in moving[-1]}
-            )
+        if self._lacks_a_map():
+            return self._moving_by_effect(changes, moving)
+        self._reach(changes, moving)
+        guard_change(stage, cell, CHANGE, "change", changes[-1], moving[-1], {"step": str(len(changes))})
+        places = range(len(self.probes.variables))
+        self._captures("throughout", {place: _throughout(place, changes, moving) for place in places})
+        self._captures("kept", {place: changes[-1][place].kept(cell) for place in places if place not in moving[-1]})
         return moving
 
+    def _moving_by_effect(self, changes: list[list[Change]], surely: list[list[int]]) -> list[list[int]]:
+        """The variables that move at each step, where only the stored `effect` tells how doubtful tests fell."""
+        doubtful = [
+            (step, place)
+            for step, each in enumerate(changes)
+            for place, change in enumerate(each)
+            if change.moves(self.rows.cell, None) is None
+        ]
+        subsets = (subset for size in range(len(doubtful) + 1) for subset in combinations(doubtful, size))
+        for subset in islice(subsets, 4096):
+            moving = [[*places, *(place for at, place in subset if at == step)] for step, places in enumerate(surely)]
+            if agrees(self.stage.claimed.metrics.get("effect"), self._effect(moving).value() if any(moving) else None):
+                return moving
+        return surely
+
     def _reach(self, changes: list[list[Change]], moving: list[list[int]]) -> None:
-        stage, reach, ended = self.stage, 0, False
+        stage, possible = self.stage, {(0, False)}
         for number, step in enumerate(zip(changes, moving, strict=True), 1):
             measure_captured(stage, f"captured.{number}", *step)
-            guard_change(alone := Stage(), self.rows.cell, CHANGE, "change", *step, intervals=False)
-            ended |= reach > 0 and any(check.passed is False for check in alone.outcomes(CHANGE))
-            if not ended and alone.passes(CHANGE):
-                reach = number
-        stage.measure("reach", reach)
+            # These checks are not stored, so one that random draws could decide is followed both ways.
+            trials = [Stage(claimed=Claimed.outcome(CHANGE, held)) for held in (True, False)]
+            for trial in trials:
+                guard_change(trial, self.rows.cell, CHANGE, "change", *step, intervals=False)
+            outcomes = [{check.as_check().passed for check in trial.checks[CHANGE]} for trial in trials]
+            possible = {
+                (number if passed == {True} and not ended else reach, ended or (reach > 0 and False in passed))
+                for reach, ended in possible
+                for passed in outcomes
+            }
+        reaches, claimed = {reach for reach, _ in possible}, stage.claimed.metrics.get("reach")
+        stage.measure("reach", claimed if claimed in reaches else min(reaches))
         stage.measure("captured", stage.metrics.get(f"captured.{len(changes)}"))
 
     def _captures(self, name: str, ratios: dict[int, Summed | None]) -> None:
@@ -113,7 +135,7 @@ class _Judged:
         cell, values = self.rows.cell, []
         for place, ratio in ratios.items():
             if ratio and (value := ratio.value()) is not None:
-                scope, interval = scope_of(self.probes.variables, place), ratio.interval(cell.seed)
+                scope, interval = scope_of(self.probes.variables, place), ratio.interval()
                 self.stage.check(CHANGE, name, value, ">=", cell.gates["captured"], "ours", scope, interval=interval)
                 values.append(value)
         self.stage.measure(name, min(values, default=None))
@@ -124,23 +146,27 @@ class _Judged:
             return False
         return bool((coding.places(rows.part, rows.kept.rows[:, rows.history :]) < 0).any())
 
+    def _effect(self, moving: list[list[int]]) -> Summed:
+        """The slope of the real effect on the predicted one, summed over the steps and their moving variables."""
+        units = self.starts["unit"].to_numpy()
+        readings = ([states_in(step, name) for name in ("state", "read", "matched_read")] for step in self.steps)
+        return Contrast.summed(
+            [
+                Contrast(self.probes.variables, places, states, own, matched, units)
+                for places, (states, own, matched) in zip(moving, readings, strict=True)
+            ]
+        )
+
     def effect(self, moving: list[list[int]]) -> None:
-        stage, cell, units, interval = self.stage, self.rows.cell, self.starts["unit"].to_numpy(), None
-        figures = overlap_figures(self.rows.overlap(self.probes), states_in(self.steps[0], "surprise"), cell.seed)
+        stage, cell, units = self.stage, self.rows.cell, self.starts["unit"].to_numpy()
+        figures = overlap_figures(self.rows.overlap(self.probes), states_in(self.steps[0], "surprise"))
+        interval: Interval | None = None
         if any(moving):
-            readings = ([states_in(step, name) for name in ("state", "read", "matched_read")] for step in self.steps)
-            effect = Contrast.summed(
-                [
-                    Contrast(self.probes.variables, places, states, own, matched, units)
-                    for places, (states, own, matched) in zip(moving, readings, strict=True)
-                ]
-            )
-            interval = effect.interval(cell.seed)
+            effect = self._effect(moving)
             stage.measure("effect", effect.value())
             for name, figure in figures.items():
                 stage.measure(name, figure)
-            for bound, value in zip(("low", "high"), interval or (), strict=False):
-                stage.measure(f"effect.{bound}", value)
+            interval = stage.measure_interval("effect", effect.interval())
         testable = actions_are_free(figures, cell) and len(np.unique(units)) >= cell.gates["min_units"]
         guard_effect(stage, cell, EFFECT, "effect", interval if testable else None)
 

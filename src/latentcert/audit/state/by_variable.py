@@ -75,7 +75,7 @@ class ByVariable(Readout):
     def judge(
         self, stage: Stage, part: Forest, rows: pl.DataFrame, origin: Origin, scope: dict[str, str]
     ) -> float | None:
-        gates, seed, units = self._cell.gates, self._cell.seed, part.unit[rows["row"].to_numpy()]
+        gates, units = self._cell.gates, part.unit[rows["row"].to_numpy()]
         state, read, permuted = (states_in(rows, name) for name in ("state", "read", "permuted_read"))
         scores, unseen = [], []
         for place in self.gated(part):
@@ -86,7 +86,7 @@ class ByVariable(Readout):
                 continue
             score, control = (variable.score(true, each[:, place], units) for each in (read, permuted))
             value = score.value()
-            interval = None if value is None else score.interval(seed)
+            interval = None if value is None else score.interval()
             stage.check(CLAIM, "probe", value, ">=", gates["probe"], origin, own, interval=interval)
             stage.check(CLAIM, "probe_over_permuted", value, ">", control.value(), origin, own)
             if value is not None:
@@ -104,7 +104,7 @@ class ByVariable(Readout):
         seen = true >= 0
         common = 1.0 * (true == np.bincount(true[seen].astype(np.int64), minlength=1).argmax())
         gain = ratio((true == read) - common, seen - common, units)
-        interval = None if gain.value() is None else gain.interval(self._cell.seed)
+        interval = None if gain.value() is None else gain.interval()
         gate = self._cell.gates["probe_gain"]
         stage.check(CLAIM, "probe_gain", gain.value(), ">=", gate, "ours", scope, interval=interval)
 

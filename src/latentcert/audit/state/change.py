@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.figures import Stage
+from latentcert.audit.figures import Stage, in_doubt
 from latentcert.audit.inference import Paired
 from latentcert.audit.ratios import ROUNDING, Summed, bounded_ratio
 from latentcert.audit.state.variables import SAME, Variable, scope_of
@@ -39,10 +39,10 @@ class Change:
     def _terms(self, baseline: Floats) -> tuple[Floats, Floats, Floats]:
         return baseline - self._ours, baseline - self._true, baseline + self._true + self._ours
 
-    def surely_shown(self, seed: int) -> float:
+    def surely_shown(self) -> float:
         """The lower of *shown* and the low end of its interval, if it has one."""
-        interval = self._shown_ratio.interval(seed) if self._shown_ratio else None
-        return min(self.shown, interval[0]) if interval else self.shown
+        interval = self._shown_ratio.interval() if self._shown_ratio else None
+        return interval[0].through(lambda end: min(self.shown, end)) if interval else self.shown
 
     @staticmethod
     def summed(steps: list["Change"]) -> Summed:
@@ -59,14 +59,15 @@ class Change:
             return None
         return bounded_ratio(*self._terms(self._common), self._units)
 
-    def moves(self, cell: Cell, claimed: bool) -> bool:
-        """The claim stands where rounding could have decided it."""
+    def moves(self, cell: Cell, claimed: bool | None) -> bool | None:
+        """Whether true ends read better than a blind guess; `claimed` where rounding or draws could decide it."""
         least, alpha = cell.gates["min_units"], cell.gates["alpha"]
-        p = Paired.of(self._blind, self._true, self._units).p(cell.seed, least) if self.differing >= least else None
+        p = Paired.of(self._blind, self._true, self._units).p(least) if self.differing >= least else None
         if p is None:
             return False
         faint = 0 < np.abs(self._blind - self._true).sum() <= ROUNDING * self._blind.sum()
-        return claimed if faint or abs(p - alpha) < getattr(p, "slack", 0.0) else bool(p <= alpha)
+        exact = getattr(p, "slack", None) == 0
+        return claimed if faint or (in_doubt(p, alpha) and not exact) else bool(p <= alpha)
 
 
 def guard_change(
@@ -89,11 +90,14 @@ def guard_change(
         if not change.differing:
             continue
         own, lasting = scope_of(variables, place) | (scope or {}), change.variable.lasting
-        shown = change.surely_shown(cell.seed) if place in moving else change.shown
-        if lasting >= _LEAST_LASTING and shown < least_shown * lasting:
+        shown = change.surely_shown() if place in moving else change.shown
+        hidden = shown < least_shown * lasting
+        if place in moving and in_doubt(shown, least_shown * lasting):
+            hidden = stage.claimed.stands_in(claim, name, own)
+        if lasting >= _LEAST_LASTING and hidden:
             stage.untestable(claim, name, own, "ours")
         elif place in moving:
-            interval = change.ratio.interval(cell.seed) if intervals and change.captured is not None else None
+            interval = change.ratio.interval() if intervals and change.captured is not None else None
             stage.check(claim, name, change.captured, ">=", gate, "ours", own, interval=interval)
         elif shown >= least_shown and change.captured is not None and change.captured < gate:
             stage.untestable(claim, name, own, "ours")

@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 from latentcert.audit.blocks import Tall, norms, small_blocks, squares
 from latentcert.audit.cell import Cell
 from latentcert.audit.columns import Columns
+from latentcert.audit.figures import accepted
 from latentcert.audit.inference import stream
 from latentcert.audit.ratios import ratio
 from latentcert.audit.ridge import leeway, predictions
@@ -76,18 +77,18 @@ def surprises(points: tuple[Tall, Tall], actions: tuple[Floats, Floats], claimed
     return found, slack if claimed is None or close(claimed, found, slack) else slack + leeway(guess).max()
 
 
-def overlap_figures(distances: pl.DataFrame, surprises: Floats, seed: int) -> dict[str, float]:
+def overlap_figures(distances: pl.DataFrame, surprises: Floats) -> dict[str, float]:
     """By the names of their metrics."""
     mean, ridge, neighbours = (distances[name].to_numpy() for name in ("mean", "ridge", "neighbours"))
     if not mean.any():
         return {"overlap": 0.0, "overlap.low": 0.0, "unforetold": 0.0}
     guess = min(ridge, neighbours, key=np.sum)
-    share, interval = guess.sum() / mean.sum(), ratio(guess, mean, distances["unit"].to_numpy()).interval(seed)
-    low = min(share, interval[0]) if interval else share
+    share, interval = guess.sum() / mean.sum(), ratio(guess, mean, distances["unit"].to_numpy()).interval()
+    low = interval[0].through(lambda end: min(share, end)) if interval else share
     return {"overlap": share, "overlap.low": low, "unforetold": surprises.var(axis=0).sum() / mean.mean()}
 
 
 def actions_are_free(figures: dict[str, float], cell: Cell) -> bool:
     """Whether neither the state nor the representation decides them."""
     gate = cell.gates["overlap"]
-    return figures["overlap.low"] >= gate and figures["unforetold"] >= gate / 10
+    return accepted(figures["overlap.low"], None) >= gate and figures["unforetold"] >= gate / 10

@@ -76,7 +76,7 @@ def development(stage: Stage, cell: Cell, split: Split) -> None:
 
 
 def beats(cell: Cell, error: Floats, control: Floats, groups: Array) -> float | None:
-    return Paired.of(control, error, groups).p(cell.seed, cell.gates["min_units"])
+    return Paired.of(control, error, groups).p(cell.gates["min_units"])
 
 
 def check_accuracy(
@@ -97,10 +97,9 @@ def accuracy(stage: Stage, cell: Cell, split: Split, distances: pl.DataFrame | N
     errors = _errors(cell, split, RESPONSES)
     for branch, rows in zip(split.branches, errors, strict=True):
         error, population = rows["error"].to_numpy(), rows["population"].to_numpy()
-        bounds = ratio(error, population, split.groups).interval(cell.seed) if intervals else None
+        bounds = ratio(error, population, split.groups).interval() if intervals else None
         stage.measure(f"nmmse.test.{branch.name}", _nmmse(rows))
-        for name, bound in zip(("low", "high"), bounds or (), strict=False):
-            stage.measure(f"nmmse.test.{branch.name}.{name}", bound)
+        stage.measure_interval(f"nmmse.test.{branch.name}", bounds)
         check_accuracy(stage, cell, branch, error, population, split.groups, bounds)
         if any(each.own for each in split.branches):
             fitted = split.pooled(_kernel_error, branch).sum() / population.sum()

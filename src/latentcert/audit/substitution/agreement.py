@@ -8,7 +8,7 @@ import polars as pl
 from latentcert.audit.blocks import squares
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Interval, Near, Stage
-from latentcert.audit.inference import codes, interval, means_within
+from latentcert.audit.inference import codes, mean_interval, means_within
 from latentcert.audit.ratios import ratio
 from latentcert.audit.substitution.folds import Fold, Split
 from latentcert.audit.substitution.parts import EVIDENCE
@@ -61,10 +61,10 @@ def agreement(stage: Stage, cell: Cell, split: Split, intervals: bool) -> pl.Dat
         slack = {kind: 1e-11 * np.sqrt(table[kind].to_numpy().clip(0) * size) + 1e-13 * size for kind in _KINDS}
         stored, here = cell.bundle("scored", EVIDENCE).tables, cell.about("scored", EVIDENCE)
         table = settle_table("distances", stored, table, slack, here)
-        _measure(stage, "distance", table, cell.seed)
+        _measure(stage, "distance", table)
         if len(pairs := pairs_of(split)) > 1:
             for a, b in pairs:
-                _measure(stage, f"distance.{a}.{b}", table.filter(a=a, b=b), cell.seed)
+                _measure(stage, f"distance.{a}.{b}", table.filter(a=a, b=b))
     check_agreement(stage, cell, table, intervals)
     return table
 
@@ -77,24 +77,23 @@ def check_agreement(stage: Stage, cell: Cell, table: pl.DataFrame | None, interv
         scope, same = {"pair": f"{rows['a'][0]}, {rows['b'][0]}"}, rows["same"].to_numpy().mean()
         for other in ("wrong", "population"):
             gate = Near(cell.gates["agreement_ratio"] * rows[other].to_numpy().mean(), 0)
-            bounds = _interval(rows, other, cell.seed) if intervals else None
+            bounds = _interval(rows, other) if intervals else None
             stage.check("agreement", f"same_under_{other}", same, "<", gate, scope=scope, interval=bounds)
 
 
-def _interval(rows: pl.DataFrame, other: str, seed: int) -> Interval | None:
+def _interval(rows: pl.DataFrame, other: str) -> Interval | None:
     control = rows[other].to_numpy()
-    if not (bounds := ratio(rows["same"].to_numpy(), control, codes(rows["group"])).interval(seed)):
+    if not (bounds := ratio(rows["same"].to_numpy(), control, codes(rows["group"])).interval()):
         return None
-    low, high = (Near(bound * control.mean(), 1e-13 * control.mean()) for bound in bounds)
+    low, high = (bound.through(lambda share: share * control.mean()) for bound in bounds)
     return low, high
 
 
-def _measure(stage: Stage, prefix: str, rows: pl.DataFrame, seed: int) -> None:
+def _measure(stage: Stage, prefix: str, rows: pl.DataFrame) -> None:
     for kind in _KINDS:
         values = rows[kind].to_numpy()
         stage.measure(f"{prefix}.{kind}", values.mean())
-        for bound, value in interval(means_within(values, codes(rows["group"])), seed).items():
-            stage.measure(f"{prefix}.{kind}.{bound}", value)
+        stage.measure_interval(f"{prefix}.{kind}", mean_interval(means_within(values, codes(rows["group"]))))
     same, wrong = rows["same"].to_numpy(), rows["wrong"].to_numpy()
     stage.measure(f"{prefix}.wins", float(np.mean(same < wrong)))
     stage.measure(f"{prefix}.median_ratio", float(np.median(wrong / same)))

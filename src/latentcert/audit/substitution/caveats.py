@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 from latentcert.audit.blocks import squares
 from latentcert.audit.cell import Cell
-from latentcert.audit.figures import Near, Stage, agrees
+from latentcert.audit.figures import Claimed, Near, Stage, agrees
 from latentcert.audit.forest import spread_evenly
 from latentcert.audit.substitution.accuracy import beats, check_accuracy, squared_error, squared_population
 from latentcert.audit.substitution.fit import Branch
@@ -63,8 +63,11 @@ def _category_error(fold: Fold, cell: Cell) -> Floats:
 def _beats_categories(stage: Stage, cell: Cell, split: Split) -> bool:
     control = split.pooled(_category_error, cell)
     stage.measure("nmmse.category_mean", Near(control.sum() / split.pooled(squared_population).sum(), 1e-15))
-    found = (beats(cell, split.pooled(squared_error, branch), control, split.groups) for branch in split.branches)
-    return all(p is not None and p <= cell.gates["alpha"] for p in found)
+    trial = Stage(claimed=Claimed.outcome("accuracy", "category_only" not in stage.claimed.caveats))
+    for branch in split.branches:
+        p = beats(cell, split.pooled(squared_error, branch), control, split.groups)
+        trial.check("accuracy", "beats_category", p, "<=", cell.gates["alpha"])
+    return trial.passes("accuracy")
 
 
 def _without_offsets(fold: Fold, branch: Branch | None) -> Floats:
@@ -75,7 +78,8 @@ def _without_offsets(fold: Fold, branch: Branch | None) -> Floats:
 
 
 def _passes_without_offsets(stage: Stage, cell: Cell, split: Split) -> bool:
-    trial, population = Stage(), split.pooled(_without_offsets, None)
+    trial = Stage(claimed=Claimed.outcome("accuracy", "offset_only" not in stage.claimed.caveats))
+    population = split.pooled(_without_offsets, None)
     errors = [split.pooled(_without_offsets, branch) for branch in split.branches]
     for branch, error in zip(split.branches, errors, strict=True):
         check_accuracy(trial, cell, branch, error, population, split.groups)

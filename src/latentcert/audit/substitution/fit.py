@@ -80,19 +80,25 @@ class Fit:
         return self.design(branch, part) @ self.arrays[f"compiler/{branch.number}/weights"]
 
 
-def check_fit(cell: Cell, train: Bundle, fitted: Bundle, here: Findings) -> Fit:
-    """The stored fit, once each of its steps has been compared with a refit."""
-    arrays, protocol = fitted.arrays, cell.protocol
+def check_chart(cell: Cell, train: Bundle, arrays: dict[str, Array], here: Findings) -> Floats:
+    """Compares the stored standardiser, basis and chart with a refit, and returns the entities' coordinates."""
     responses = train.arrays["responses"].astype(np.float64)
     with here.verifying("Response charts refitted from train: {}."):
         flat = responses.reshape(-1, responses.shape[2])
         check_standardiser("standardiser", flat, arrays, here)
         flat = (flat - arrays["standardiser/mean"]) * arrays["standardiser/gain"]
-        profiles = check_axes("basis", flat, protocol["basis_rank"], arrays, here).reshape(len(responses), -1)
-        theta = check_axes("chart", profiles, protocol["chart_rank"], arrays, here)
-        same = close(arrays["coordinates"], theta, 1e-10 * np.abs(profiles).max(initial=0))
+        profiles = check_axes("basis", flat, cell.protocol["basis_rank"], arrays, here).reshape(len(responses), -1)
+        theta = check_axes("chart", profiles, cell.protocol["chart_rank"], arrays, here)
+        same = close(arrays.get("coordinates", theta), theta, 1e-10 * np.abs(profiles).max(initial=0))
         here.require(same, "the array coordinates is not the chart's scores of the training entities")
+    return theta
 
+
+def check_fit(cell: Cell, train: Bundle, fitted: Bundle, here: Findings) -> Fit:
+    """The stored fit, once each of its steps has been compared with a refit."""
+    arrays = fitted.arrays
+    here.require("coordinates" in arrays, "lacks the array coordinates")
+    theta = check_chart(cell, train, arrays, here)
     fit = Fit.of(cell, train, arrays)
     for entry, branch in zip(fitted.facts["compilers"], fit.branches, strict=True):
         about = here.about(f"compiler {branch.number}")

@@ -8,7 +8,7 @@ import polars as pl
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.inference import codes
-from latentcert.audit.substitution.fit import Branch, Fit, check_fit
+from latentcert.audit.substitution.fit import Branch, Fit, check_chart, check_fit
 from latentcert.audit.substitution.parts import take
 from latentcert.checks.arrays import Array, Bundle, Floats
 
@@ -58,6 +58,8 @@ def check_fits(cell: Cell) -> list[Fit]:
     train, fitted, here = cell.bundle("loaded", "train"), cell.bundle("fitted"), cell.about("fitted")
     if not (count := cell.protocol.get("folds")):
         return [check_fit(cell, train, fitted, here)]
+    if "chart/axes" in fitted.arrays:
+        check_chart(cell, train, fitted.arrays, here.about("the chart of all entities"))
     every = zip(training_rows(train.tables["entities"]["fold"].to_numpy(), count), fitted.facts["folds"], strict=True)
     return [
         check_fit(cell, take(train, rows), Bundle(fitted.under(f"fold/{k}"), facts=facts), here.about(f"fold {k}"))

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.figures import Near, Stage
-from latentcert.audit.inference import draws_for, stream
+from latentcert.audit.figures import Stage
+from latentcert.audit.inference import own_draws, sampled_p, stream
 from latentcert.audit.substitution.folds import Split
 from latentcert.checks.arrays import Floats, row_blocks
 
@@ -24,16 +24,17 @@ def within_category(stage: Stage, cell: Cell, split: Split) -> None:
     category = np.unique(category[order], return_inverse=True)[1]
     points, targets = _factors(split)
     points, targets = points[:, order], targets[order]
-    count, random = len(order), stream(cell.seed, "matching")
+    count, random = len(order), stream(0, "audit")
     changes = []
-    for rows in row_blocks(draws_for(count), count * max(targets.shape[1], 1)):
+    for rows in row_blocks(own_draws(count), count * max(targets.shape[1], 1)):
         shuffles = np.argsort(category + random.random((rows.stop - rows.start, count)), axis=1)
         changes.append(np.tensordot(points, targets - targets[shuffles], axes=([1, 2], [1, 2])))
     for branch, change, own in zip(split.branches, np.concatenate(changes, axis=1), points, strict=True):
         size = np.linalg.norm(own) * np.linalg.norm(targets)
-        low, p, high = ((np.sum(change <= cut * size) + 1) / (len(change) + 1) for cut in (1e-15, 1e-12, 1e-9))
+        fewest, hits, most = (int(np.sum(change <= cut * size)) for cut in (1e-15, 1e-12, 1e-9))
+        p = sampled_p(fewest, hits, most, count)
         gate = cell.gates["alpha"]
-        stage.check("within_category", "permutation", Near(p, high - low), "<", gate, "ours", branch.scope)
+        stage.check("within_category", "permutation", p, "<", gate, "ours", branch.scope)
 
 
 def _factors(split: Split) -> tuple[Floats, Floats]:

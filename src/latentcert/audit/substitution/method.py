@@ -39,7 +39,7 @@ def _stages(version: _Version, cell: Cell) -> Iterator[tuple[str, Stage]]:
 
     def begin(name: str) -> Stage:
         facts = cell.bundle("scored", name).facts
-        return stages.setdefault(name, Stage(claimed=Claimed(facts["checks"], facts["metrics"])))
+        return stages.setdefault(name, Stage(claimed=Claimed.of(facts)))
 
     def end(name: str) -> tuple[str, Stage]:
         if version.refuses_other_metrics:

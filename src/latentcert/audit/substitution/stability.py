@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.figures import Near, Stage
+from latentcert.audit.figures import Sampled, Stage
 from latentcert.audit.inference import codes, stream
 from latentcert.audit.substitution.accuracy import check_accuracy, squared_error, squared_population
 from latentcert.audit.substitution.agreement import check_agreement, distances
@@ -23,18 +23,18 @@ def stability(cell: Cell, test: Split) -> float | None:
     total, tested = int(groups.max()) + 1, test.entities["group"].n_unique()
     if any(branch.own for branch in test.branches) or total > _MOST_GROUPS or (not count and 2 * tested > total):
         return None
-    passed = doubtful = 0
+    outcomes = []
     for trial in range(_TRIALS):
         place = np.argsort(stream(cell.seed, "stability", trial).permutation(total))[groups]
         if count:
             sides = [(rows, place % count == k) for k, rows in enumerate(training_rows(place % count, count))]
         else:
             sides = [(np.flatnonzero(place >= tested), place < tested)]
-        stage = _trial(cell, known, sides)
-        passed += stage.passes("agreement") and stage.passes("accuracy")
-        doubtful += any(check.at_its_gate for checks in stage.checks.values() for check in checks)
+        checks = [check for each in _trial(cell, known, sides).checks.values() for check in each]
+        passed, doubtful = np.array([(bool(check.as_check().passed), check.at_its_gate) for check in checks]).T
+        outcomes.append((passed.all(), (passed & ~doubtful).all(), (passed | doubtful).all()))
     cell.findings.verified("Fresh splits refitted for stability: {}.", _TRIALS)
-    return Near(passed / _TRIALS, doubtful / _TRIALS)
+    return Sampled(*np.mean(outcomes, axis=0))
 
 
 def _open_entities(cell: Cell) -> Bundle:
