@@ -1,3 +1,5 @@
+"""Arrays in every format are read with their values and precision, and bad ones are refused."""
+
 import pickle
 import sys
 import tracemalloc
@@ -14,8 +16,8 @@ from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save_file
 
 from latentcert.errors import InputError
-from latentcert.inputs import files as limits
-from latentcert.inputs import in_memory as spool
+from latentcert.inputs import files
+from latentcert.inputs import in_memory
 from latentcert.inputs.arrays import first_non_finite, read_arrays, sibling_names, split_pick
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3) / 4
@@ -61,7 +63,7 @@ def test_a_transposed_array_is_mapped_and_equal(tmp_path, file):
 
 @pytest.fixture
 def widening_on_disk(monkeypatch):
-    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(in_memory, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr("latentcert.checks.arrays._BLOCK_VALUES", 2**12)
 
 
@@ -88,7 +90,7 @@ def test_an_array_is_widened_in_memory_where_the_cache_cannot_be_written(home):
 @pytest.mark.parametrize("in_memory_bytes", [0, 99])
 @pytest.mark.parametrize("form", ["memory", "rows", "a.pt", "a.safetensors"])
 def test_large_bfloat16_values_stay_finite(tmp_path, monkeypatch, torch, form, in_memory_bytes):
-    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", in_memory_bytes)
+    monkeypatch.setattr(in_memory, "IN_MEMORY_BYTES", in_memory_bytes)
     tensor = torch.tensor([[99840.0, -100352.0], [0.5, 1.0]], dtype=torch.bfloat16, requires_grad=True)
     origin = {"memory": tensor, "rows": list(tensor)}.get(form, tmp_path / form)
     if form == "a.pt":
@@ -191,7 +193,7 @@ def test_wrong_paths(tmp_path):
 
 
 def test_the_limit_on_unpacking_spares_uncompressed_archives(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "ARRAYS_UNPACKED_BYTES", 10)
+    monkeypatch.setattr(files, "ARRAYS_UNPACKED_BYTES", 10)
     np.savez(tmp_path / "a.npz", VALUES)
     np.savez_compressed(tmp_path / "packed.npz", VALUES)
     assert read_arrays(tmp_path / "a.npz", "a")["latent"].values.shape == (2, 3)
@@ -213,3 +215,24 @@ def test_the_limit_on_unpacking_spares_uncompressed_archives(tmp_path, monkeypat
 def test_bad_arrays_in_memory(origin, message):
     with pytest.raises(InputError, match=message):
         read_arrays(origin, "a")
+
+
+@pytest.mark.parametrize(
+    ("file", "limit", "message"),
+    [
+        ("a.npz", "ARCHIVE_MEMBERS", "has 1 members; the limit is 0"),
+        ("a.safetensors", "ARRAY_HEADER_BYTES", "its header claims"),
+        ("a.h5", "HDF5_LINKS", "has over 0 entries"),
+        ("a.h5", "BATCH_BYTES", "has rows or chunks of 12 bytes"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch, file, limit, message):
+    if file in SAVERS:
+        SAVERS[file](tmp_path / file, VALUES)
+    else:
+        with pytest.importorskip("h5py").File(tmp_path / file, "w") as stored:
+            stored["latent"] = VALUES
+    assert read_arrays(tmp_path / file, file)["latent"].values.tolist() == VALUES.tolist()
+    monkeypatch.setattr(files, limit, 0)
+    with pytest.raises(InputError, match=message):
+        read_arrays(tmp_path / file, file)

@@ -1,7 +1,7 @@
-"""The dataset of trajectories: observations that form a forest, with a representation at each site."""
+"""The dataset of trajectories: observations that form trees, with a representation at each site."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -18,22 +18,22 @@ CONTINUOUS = "all"
 """The one key under which steps with continuous actions are pooled."""
 SCAFFOLD = "tag_scaffold"
 """Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
+MOST_ACTIONS, MOST_STATES = 256, 20_000
+Word = tuple[str, ...]
+"""A sequence of actions, by their labels."""
 
 _LASTING_STEPS = 4
-MOST_ACTIONS, MOST_STATES = 256, 20_000
 _BETWEEN_LABELS = "\x1f"
-
-Word = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Moves:
-    """Walks of one length down the forest, as row numbers."""
+    """A set of walks of one length from ancestors to descendants in a forest, as row numbers."""
 
     rows: Array
     """(walks, length + 1): each walk's start, then the row after each of its actions."""
     inputs: Floats | None = None
-    """(walks, length, components), for continuous actions."""
+    """The actions along each walk, (walks, length, components), if they are continuous."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,28 +43,35 @@ class Moves:
 
     @classmethod
     def joined(cls, each: Sequence[Self]) -> Self:
+        """Concatenate several sets of walks of the same length."""
         inputs = [moves.inputs for moves in each if moves.inputs is not None]
         return cls(np.concatenate([moves.rows for moves in each]), np.concatenate(inputs) if inputs else None)
 
     @property
     def start(self) -> Array:
+        """The row at which each walk starts."""
         return self.rows[:, 0]
 
     @property
     def target(self) -> Array:
+        """The row at which each walk ends."""
         return self.rows[:, -1]
 
     def input(self, step: int) -> Floats | None:
+        """Each walk's continuous action at one step, (walks, components). None for discrete actions."""
         return None if self.inputs is None else self.inputs[:, step]
 
     @property
     def all_inputs(self) -> Floats | None:
-        """(walks, length × components)"""
+        """Each walk's continuous actions end to end, (walks, length × components). None for discrete actions."""
         return None if self.inputs is None else self.inputs.reshape(len(self), -1)
 
 
 class Forest:
-    """One part. Its table's `parent` is a row number, or −1 for a root."""
+    """One split of a dataset of trajectories: a table of observations, and their representations at each site.
+
+    The table's `parent` is a row number, or −1 for a root. With `roots_only`, walks start at roots alone.
+    """
 
     def __init__(self, bundle: Bundle, roots_only: bool) -> None:
         self.bundle = bundle
@@ -79,32 +86,35 @@ class Forest:
         return self.table.height
 
     def has(self, column: str) -> bool:
+        """Whether the table of observations has a column of this name."""
         return column in self.table.columns
 
     def at(self, site: str) -> Array:
+        """The representations at a site, (rows, width)."""
         return self.bundle.arrays[f"site/{site}"]
 
     def rounding(self, site: str, norm: float) -> float:
-        """The noise that the site's dtype puts on a row of this norm."""
+        """The size of the rounding error that a site's stored dtype puts on a representation of this norm."""
         return self.bundle.facts["precision"][site] / 2 * norm
 
     def numbers(self, prefix: str) -> Floats | None:
-        """The columns that start with `prefix`, in the order of their names."""
+        """The columns that start with `prefix` as one array, in the order of their names. None if there are none."""
         names = sorted(name for name in self.table.columns if name.startswith(prefix))
         return np.column_stack([self.table[name].to_numpy() for name in names]) if names else None
 
     @cached_property
     def inputs(self) -> Floats | None:
+        """The continuous action that led to each row, (rows, components). None if the actions are labels."""
         return self.numbers("action_")
 
     @cached_property
     def units(self) -> Array:
-        """Each row's unit, numbered in the order of the names."""
+        """Each row's independent unit, such as its episode, numbered from 1 in the order of the units' names."""
         return self.table["unit"].rank("dense").to_numpy().astype(np.int64)
 
     @cached_property
     def ordinary(self) -> Array:
-        """Which rows are not prompts that undo an action."""
+        """Which rows are ordinary observations, and not prompts that undo an action."""
         return self.table[SCAFFOLD].is_null().to_numpy() if self.has(SCAFFOLD) else np.ones(len(self), bool)
 
     @cached_property
@@ -127,28 +137,33 @@ class Forest:
         return states.width > 0 and states[moves.start].equals(states[moves.target])
 
     def action_codes(self, names: tuple[str, ...]) -> Array:
-        """`codes` of the discrete actions, kept because they are asked for batch after batch."""
+        """Each row's discrete action as its index in `names`, or −1. Cached, since every batch asks for it."""
         if names not in self._action_codes:
             self._action_codes[names] = self.codes("action", names)
         return self._action_codes[names]
 
     def fitted_state(self, rows: Array) -> State | None:
-        """The variables, as these rows and all the walks of this forest show them."""
+        """Describe the state's variables from these training rows and the forest's walks. None if there is no state."""
         steps = self.ordinary_walks(1)
-        longer = next((walks for n in range(_LASTING_STEPS, 1, -1) if len(walks := self.ordinary_walks(n))), steps[:0])
+        candidates = map(self.ordinary_walks, range(_LASTING_STEPS, 1, -1))
+        longer = next(filter(len, candidates), steps[:0])
         return State.of(self.table, rows, steps, longer)
 
     def gated_variables(self, state: State, truth: Floats) -> Array:
-        """Of a held part, whose rows have the states `truth`."""
+        """Which state variables the checks must judge: those that change in training or in this forest's steps.
+
+        `truth` holds the encoded true state of each row.
+        """
         steps = self.ordinary_walks(1)
         return state.changing(truth[steps[:, 0]], truth[steps[:, 1]])
 
     def ordinary_walks(self, length: int) -> Array:
-        """(walks, length + 1), from any depth, in the order of their last rows."""
+        """The rows of every walk of `length` steps through ordinary rows, (walks, length + 1), ordered by last row."""
         rows = self.lineage(np.flatnonzero(self.ordinary), length)
         return rows[self.ordinary[rows].all(axis=1)]
 
     def codes(self, column: str, names: Sequence[str]) -> Array:
+        """Each row's value in a text column as its index in `names`, or −1."""
         return _codes(self.table[column], names)
 
     def depths(self, most: int) -> Array:
@@ -160,7 +175,7 @@ class Forest:
         return depths
 
     def lineage(self, targets: Array, length: int) -> Array:
-        """For each target that has `length` ancestors: (them, oldest first, and itself)."""
+        """Each target row with its `length` nearest ancestors, oldest first. Targets with fewer are left out."""
         rows = targets[:, None]
         for _ in range(length):
             rows = np.column_stack([self.parent[rows[:, 0]], rows])
@@ -168,7 +183,7 @@ class Forest:
         return rows
 
     def walks(self, length: int, anywhere: bool = False) -> dict[Word, Moves]:
-        """The walks of this length by their actions, in sorted order. `anywhere` lifts `roots_only`."""
+        """The walks of `length` steps, grouped by their actions in sorted order. `anywhere` lifts `roots_only`."""
         from_roots = self.roots_only and not anywhere
         if (length, from_roots) not in self._walks:
             rows = self.ordinary_walks(length)
@@ -176,6 +191,7 @@ class Forest:
         return self._walks[length, from_roots]
 
     def by_word(self, rows: Array) -> dict[Word, Moves]:
+        """Group walks, as rows (walks, length + 1), by their sequence of actions. Continuous ones form one group."""
         length = rows.shape[1] - 1
         if not len(rows):
             return {}
@@ -191,71 +207,26 @@ class Forest:
 
     @cached_property
     def action_names(self) -> tuple[str, ...]:
+        """The labels of the discrete actions that occur, sorted."""
         return tuple(self.table["action"].drop_nulls().unique().sort())
 
     def steps(self, anywhere: bool = False) -> dict[str, Moves]:
+        """The walks of one step, grouped by their action. `anywhere` lifts `roots_only`."""
         return {word[0]: moves for word, moves in self.walks(1, anywhere).items()}
 
     def paths(self) -> dict[Word, Moves]:
-        """Two-step walks with distinct actions."""
+        """The walks of two steps whose two actions differ, grouped by those actions."""
         if self.inputs is None:
             return {word: moves for word, moves in self.walks(2).items() if word[0] != word[1]}
         distinct = {word: m[(m.input(0) != m.input(1)).any(axis=1)] for word, m in self.walks(2).items()}  # type: ignore[union-attr]
         return {word: moves for word, moves in distinct.items() if len(moves)}
 
     def undoing(self, scaffold: str | None) -> dict[str, Moves]:
-        """The steps that undo an action in the words of one scaffold."""
+        """The steps whose prompt undoes an action in the wording named `scaffold`, grouped by action."""
         if scaffold is None or not self.has(SCAFFOLD):
             return {}
         rows = np.flatnonzero(self.table[SCAFFOLD].eq_missing(scaffold).to_numpy())
         return {word[0]: moves for word, moves in self.by_word(self.lineage(rows, 1)).items()}
-
-
-def _codes(values: pl.Series, names: Sequence[str]) -> Array:
-    """Each value's index in `names`, or −1."""
-    codes = values.replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
-    return codes.to_numpy().astype(np.int64)
-
-
-def all_rows(walks: Iterable[Moves], length: int) -> Array:
-    """(walks, length + 1), in the order given."""
-    return np.concatenate([np.empty((0, length + 1), np.int64), *(moves.rows for moves in walks)])
-
-
-def roots_and_depths(parent: Array) -> tuple[Array, Array]:
-    """Every pass doubles the generations climbed, so a long episode takes few."""
-    above, depths = np.where(parent < 0, np.arange(len(parent)), parent), (parent >= 0).astype(np.int64)
-    while (parent[above] >= 0).any():
-        above, depths = above[above], depths + depths[above]
-    return above, depths
-
-
-def subforest(table: pl.DataFrame, rows: Array) -> pl.DataFrame:
-    """Whole trees of a table, in the order of `rows`, with their parents renumbered."""
-    # The extra last entry keeps a root's −1 as it is.
-    renumbered = np.full(table.height + 1, -1)
-    renumbered[rows] = np.arange(len(rows))
-    return table[rows].with_columns(parent=renumbered[table["parent"].to_numpy()[rows]])
-
-
-def take(array: Array, rows: Array) -> Floats:
-    return np.asarray(array[rows], np.float64)
-
-
-def displacements(array: Array, moves: Moves) -> Matrix:
-    return Matrix(
-        len(moves), array.shape[1], lambda block: take(array, moves.target[block]) - array[moves.start[block]]
-    )
-
-
-def lengths(array: Array, moves: Moves) -> Floats:
-    """What a relative error divides by: the larger of the net displacement and the first step's."""
-    walks = [moves, *([Moves(moves.rows[:, :2])] if moves.rows.shape[1] > 2 else [])]
-    longest = np.zeros(len(moves))
-    for matrix in (displacements(array, walk) for walk in walks):
-        for block in matrix.slices():
-            longest[block] = np.maximum(longest[block], norms(matrix.read(block)))
-    return longest
 
 
 def forest_part(
@@ -266,10 +237,10 @@ def forest_part(
     arrays: Mapping[str, Array | Rows] | None = None,
     **facts: Json,
 ) -> Bundle:
-    """`model` says what made the representations, where that is known.
+    """Bundle a table of observations and each site's representations as one split, which `Forest` reads.
 
-    Optional facts: `notes` for the reader; `measures`, figures of the world's own to add to the metrics;
-    `answers`, the names of the columns of the array `answer_logits`.
+    `model` says what made the representations, where that is known. Optional facts: `notes` for the user; `measures`,
+    figures of the world's own to add to the metrics; `answers`, the names of the columns of the array `answer_logits`.
     """
     return Bundle(
         {f"site/{site}": array for site, array in sites.items()} | dict(arrays or {}),
@@ -279,10 +250,77 @@ def forest_part(
 
 
 def bare_forest(observations: pl.DataFrame, roots_only: bool = False) -> Forest:
-    """The trees alone, for questions that need no representation."""
+    """A forest with no representations, for questions about the trees alone."""
     return Forest(forest_part(observations, {}, {}), roots_only)
 
 
+def subforest(table: pl.DataFrame, rows: Array) -> pl.DataFrame:
+    """Select whole trees from a table of observations, in the order of `rows`, and renumber their parents."""
+    # The extra last entry keeps a root's −1 as it is.
+    renumbered = np.full(table.height + 1, -1)
+    renumbered[rows] = np.arange(len(rows))
+    return table[rows].with_columns(parent=renumbered[table["parent"].to_numpy()[rows]])
+
+
+def roots_and_depths(parent: Array) -> tuple[Array, Array]:
+    """Each row's root, and its number of steps from that root, given each row's parent."""
+    above, depths = np.where(parent < 0, np.arange(len(parent)), parent), (parent >= 0).astype(np.int64)
+    # Every pass doubles the generations climbed, so a long episode takes few.
+    while (parent[above] >= 0).any():
+        above, depths = above[above], depths + depths[above]
+    return above, depths
+
+
+def runs_of(ids: Array, place: Callable[[int], str]) -> tuple[Array, Array]:
+    """The episodes of a flat log, given each row's id: their ids in order, and their lengths.
+
+    An id that returns after others is refused, and `place` names its row.
+    """
+    starts = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]][: len(ids)])
+    first = np.unique(ids[starts], return_index=True)[1]
+    if len(again := np.setdiff1d(np.arange(len(starts)), first)):
+        row = int(starts[again[0]])
+        raise InputError(
+            f'{place(row)}: the episode "{ids[row]}" returns after others. Give each episode an id of its own, '
+            "and keep its rows together, in time order."
+        )
+    return ids[starts], np.diff(np.r_[starts, len(ids)])
+
+
+def _codes(values: pl.Series, names: Sequence[str]) -> Array:
+    """Each value's index in `names`, or −1 if it is not among them."""
+    codes = values.replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
+    return codes.to_numpy().astype(np.int64)
+
+
+def all_rows(walks: Iterable[Moves], length: int) -> Array:
+    """The row numbers of several sets of walks of `length` steps, as one array (walks, length + 1)."""
+    return np.concatenate([np.empty((0, length + 1), np.int64), *(moves.rows for moves in walks)])
+
+
+def take(array: Array, rows: Array) -> Floats:
+    """The given rows of an array, as float64."""
+    return np.asarray(array[rows], np.float64)
+
+
+def displacements(array: Array, moves: Moves) -> Matrix:
+    """How far each walk moves the representation: the row at its end less that at its start, read in blocks."""
+    return Matrix(
+        len(moves), array.shape[1], lambda block: take(array, moves.target[block]) - array[moves.start[block]]
+    )
+
+
+def lengths(array: Array, moves: Moves) -> Floats:
+    """Each walk's scale for a relative error: the larger of the norms of its net displacement and its first step."""
+    walks = [moves, *([Moves(moves.rows[:, :2])] if moves.rows.shape[1] > 2 else [])]
+    longest = np.zeros(len(moves))
+    for matrix in (displacements(array, walk) for walk in walks):
+        for block in matrix.slices():
+            longest[block] = np.maximum(longest[block], norms(matrix.read(block)))
+    return longest
+
+
 def require_site(site: str | None, sites: Sequence[str]) -> None:
+    """Refuse a `protocol.site` that is not one of the source's sites, and suggest the nearest."""
     if site is not None and site not in sites:
         raise InputError(f'protocol.site is "{site}", which the source lacks. {suggestion(site, sites)}')

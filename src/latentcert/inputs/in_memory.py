@@ -1,4 +1,4 @@
-"""NumPy arrays from tensors, frames, lists and batches. A large one lies on disk, and is mapped."""
+"""Making NumPy arrays from tensors, frames, lists and batches. A large result is kept on disk, memory-mapped."""
 
 import math
 import mmap
@@ -15,111 +15,25 @@ from numpy.typing import DTypeLike
 
 from latentcert.checks.arrays import Array, row_blocks
 from latentcert.errors import InputError
-from latentcert.inputs import files as limits
+from latentcert.inputs import files
 from latentcert.inputs.tables.cells import is_saved_index
 from latentcert.workers.machine import cache_folder
 
 IN_MEMORY_BYTES = 2**26
-
-
-class Spool:
-    """Its file has no name, so it goes with the array, even if the process is killed. `files` closes it."""
-
-    def __init__(self, files: ExitStack) -> None:
-        self._files, self._rows = files, 0
-        self._held: list[Array] = []
-        self._bytes = 0
-        self._file: IO[bytes] | None = None
-
-    def add(self, batch: Array) -> None:
-        """It is copied, in the type of the first."""
-        if not self._held:
-            self._held.append(np.empty((0, *batch.shape[1:]), batch.dtype))
-        self._held.append(np.array(batch, self._held[0].dtype, order="C"))
-        self._rows, self._bytes = self._rows + len(batch), self._bytes + self._held[-1].nbytes
-        if self._bytes > IN_MEMORY_BYTES:
-            if self._file is None:
-                # The system's temporary folder is often held in memory.
-                cache_folder().mkdir(parents=True, exist_ok=True)
-                self._file = self._files.enter_context(tempfile.TemporaryFile(dir=cache_folder()))  # noqa: SIM115
-            self._file.writelines(held.data for held in self._held[1:])
-            del self._held[1:]
-
-    def array(self) -> Array:
-        if self._file is None:
-            return np.concatenate(self._held)
-        self._file.flush()
-        # A worker would look for an np.memmap's file by its name.
-        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(mapped, self._held[0].dtype).reshape(self._rows, *self._held[0].shape[1:])
-
-
-def spooled(batches: Iterable[Array]) -> Array:
-    with ExitStack() as files:
-        spool = Spool(files)
-        for batch in batches:
-            spool.add(batch)
-        return spool.array()
-
-
+"""An array that has to be copied goes to a temporary file once it is larger than this."""
 BFLOAT16_EPSILON = 2.0**-7
-
-
-def widened(values: Any, dtype: DTypeLike, convert: Callable[[Any], Array] = np.asarray) -> Array:
-    """An array or a tensor in another type. `convert` gives any of its rows as NumPy can cast them."""
-    size = math.prod(values.shape) * np.dtype(dtype).itemsize
-    if size > IN_MEMORY_BYTES:
-        # Where the disk is full or read-only, the memory may still do.
-        with suppress(OSError):
-            return _on_disk(values, dtype, size, convert)
-    return np.asarray(convert(values), dtype)
-
-
-def from_bfloat16(bits: Array) -> Array:
-    """A bfloat16, here as a uint16, is the upper half of a float32."""
-    return np.asarray(np.asarray(bits, np.uint32) << 16).view(np.float32)
-
-
-def _on_disk(values: Any, dtype: DTypeLike, size: int, convert: Callable[[Any], Array]) -> Array:
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    # The run itself will need as much again.
-    if size > shutil.disk_usage(cache_folder()).free / 2:
-        raise OSError("too little room")
-    blocks = row_blocks(len(values), math.prod(values.shape[1:]))
-    return spooled(np.asarray(convert(values[rows]), dtype) for rows in blocks)
-
-
-# An array, and the machine epsilon of its stored type where NumPy lacks that type.
 Raw = tuple[Array, float | None]
+"""An array, and the machine epsilon of the type that it was stored in, where its dtype no longer shows that."""
 Loaders = dict[str, Callable[[], Raw]]
+"""For each key of a file or mapping, a function that loads that array."""
 UNNAMED = "latent"
-
-
-def comes_from(value: object, library: str, *types: str) -> bool:
-    """A library that was never imported cannot have made the value."""
-    module = sys.modules.get(library)
-    return module is not None and isinstance(value, tuple(getattr(module, name) for name in types))
-
-
-def from_tensor(tensor: Any, name: str) -> Raw:
-    torch = sys.modules["torch"]
-    try:
-        tensor = tensor.detach().cpu()
-        if tensor.layout != torch.strided:
-            tensor = tensor.to_dense()
-        if tensor.is_floating_point() and tensor.element_size() < 4:
-            values = widened(tensor, np.float32, lambda rows: rows.float().numpy())
-            return values, float(torch.finfo(tensor.dtype).eps)
-        return tensor.numpy(force=True), None
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"{name}: the tensor cannot be read ({limits.first_line(error)}). Give a plain float tensor."
-        ) from None
+"""The key of an array that was given no name."""
 
 
 def from_memory(value: Any, name: str, depth: int = 0) -> Raw:
-    if depth > limits.NESTING:
-        raise InputError(f"{name}: the nesting passes the limit of {limits.NESTING}. Give a NumPy array.")
+    """Convert a tensor, sparse matrix, data frame, masked array or nested list to a NumPy array."""
+    if depth > files.NESTING:
+        raise InputError(f"{name}: the nesting passes the limit of {files.NESTING}. Give a NumPy array.")
     if comes_from(value, "torch", "Tensor"):
         return from_tensor(value, name)
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
@@ -135,14 +49,37 @@ def from_memory(value: Any, name: str, depth: int = 0) -> Raw:
     try:
         values = value if isinstance(value, np.memmap) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
-        raise _uneven(name) from None
+        raise _uneven_rows(name) from None
     if values.dtype.name == "bfloat16":
         return widened(values, np.float32), BFLOAT16_EPSILON
     return _from_objects(values, name, depth) if values.dtype.kind == "O" else (values, None)
 
 
+def from_tensor(tensor: Any, name: str) -> Raw:
+    """Convert a torch tensor on any device to a dense NumPy array. Floats of under 32 bits are widened."""
+    torch = sys.modules["torch"]
+    try:
+        tensor = tensor.detach().cpu()
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        if tensor.is_floating_point() and tensor.element_size() < 4:
+            values = widened(tensor, np.float32, lambda rows: rows.float().numpy())
+            return values, float(torch.finfo(tensor.dtype).eps)
+        return tensor.numpy(force=True), None
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"{name}: the tensor cannot be read ({files.first_line(error)}). Give a plain float tensor."
+        ) from None
+
+
+def comes_from(value: object, library: str, *types: str) -> bool:
+    """Whether a value is an instance of one of a library's named classes. The library is never imported for this."""
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, tuple(getattr(module, name) for name in types))
+
+
 def _from_objects(values: Array, name: str, depth: int) -> Raw:
-    """In memory, an object array is only pandas' way with text and blanks, and needs no unpickling."""
+    """Convert an array of Python objects to text or floats. Blanks among numbers become NaN."""
     items = values.ravel().tolist()
     if all(isinstance(item, str) for item in items):
         return values.astype(str), None
@@ -160,6 +97,7 @@ def _from_objects(values: Array, name: str, depth: int) -> Raw:
 
 
 def _from_frame(items: Any, name: str) -> Raw:
+    """Convert a data frame's (label, column) pairs to one numeric array, leaving out a saved index."""
     columns = []
     for label, column in items:
         if is_saved_index(str(label)):
@@ -176,14 +114,85 @@ def _from_frame(items: Any, name: str) -> Raw:
 
 
 def _stacked(parts: list[Raw], name: str) -> Raw:
-    """One array from equal parts. It is only as precise as the coarsest of them."""
+    """Stack arrays of one shape along a new first axis. The result has the precision of the coarsest."""
     if len({(values.shape, values.dtype.kind in "iufb") for values, _ in parts}) > 1:
-        raise _uneven(name)
+        raise _uneven_rows(name)
     epsilons = [
         precision or float(np.finfo(values.dtype).eps) for values, precision in parts if values.dtype.kind == "f"
     ]
     return np.stack([values for values, _ in parts]), max(epsilons, default=None)
 
 
-def _uneven(name: str) -> InputError:
+def _uneven_rows(name: str) -> InputError:
+    """The error for nested lists whose rows differ in length or type."""
     return InputError(f"{name}: the rows differ in length or type. Give the same count of numbers in each.")
+
+
+def widened(values: Any, dtype: DTypeLike, convert: Callable[[Any], Array] = np.asarray) -> Array:
+    """Convert an array or tensor to `dtype`, on disk if the result is large. `convert` turns its rows into NumPy."""
+    size = math.prod(values.shape) * np.dtype(dtype).itemsize
+    if size > IN_MEMORY_BYTES:
+        # Where the disk is full or read-only, the memory may still do.
+        with suppress(OSError):
+            return _widened_on_disk(values, dtype, size, convert)
+    return np.asarray(convert(values), dtype)
+
+
+def _widened_on_disk(values: Any, dtype: DTypeLike, size: int, convert: Callable[[Any], Array]) -> Array:
+    """Convert an array to `dtype` block by block into a temporary file. Raises `OSError` if the disk lacks room."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    # The run itself will need as much again.
+    if size > shutil.disk_usage(cache_folder()).free / 2:
+        raise OSError("too little room")
+    blocks = row_blocks(len(values), math.prod(values.shape[1:]))
+    return spooled(np.asarray(convert(values[rows]), dtype) for rows in blocks)
+
+
+def from_bfloat16(bits: Array) -> Array:
+    """Float32 values from the bits of bfloat16 values, given as uint16: they are a float32's upper half."""
+    return np.asarray(np.asarray(bits, np.uint32) << 16).view(np.float32)
+
+
+def spooled(batches: Iterable[Array]) -> Array:
+    """Concatenate batches of rows into one array, on disk if it is large."""
+    with ExitStack() as stack:
+        spool = Spool(stack)
+        for batch in batches:
+            spool.add(batch)
+        return spool.array()
+
+
+class Spool:
+    """Collects batches of rows into one array, which moves to a temporary file once it is large.
+
+    The file has no name, so it vanishes with the array, even if the process is killed. `stack` closes it.
+    """
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._rows = stack, 0
+        self._held: list[Array] = []
+        self._bytes = 0
+        self._file: IO[bytes] | None = None
+
+    def add(self, batch: Array) -> None:
+        """Append a copy of a batch of rows, in the dtype of the first batch."""
+        if not self._held:
+            self._held.append(np.empty((0, *batch.shape[1:]), batch.dtype))
+        self._held.append(np.array(batch, self._held[0].dtype, order="C"))
+        self._rows, self._bytes = self._rows + len(batch), self._bytes + self._held[-1].nbytes
+        if self._bytes > IN_MEMORY_BYTES:
+            if self._file is None:
+                # The system's temporary folder is often held in memory.
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                self._file = self._stack.enter_context(tempfile.TemporaryFile(dir=cache_folder()))  # noqa: SIM115
+            self._file.writelines(held.data for held in self._held[1:])
+            del self._held[1:]
+
+    def array(self) -> Array:
+        """All the rows added so far, as one array."""
+        if self._file is None:
+            return np.concatenate(self._held)
+        self._file.flush()
+        # A worker would look for an np.memmap's file by its name.
+        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapped, self._held[0].dtype).reshape(self._rows, *self._held[0].shape[1:])

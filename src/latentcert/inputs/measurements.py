@@ -1,4 +1,4 @@
-"""One modality's measurements and their repeats, from a table or an array."""
+"""Reading one modality's measurements of entities, from a table or an array, and combining their repeats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,88 +11,57 @@ import polars as pl
 from latentcert.checks.arrays import LARGEST_VALUE, Array, Floats
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError, listed
-from latentcert.inputs.array_files import SUFFIXES
-from latentcert.inputs.arrays import read_arrays, sibling_names, split_pick
+from latentcert.inputs.arrays import SUFFIXES, read_arrays, sibling_names, split_pick
 from latentcert.inputs.tables.table import Table, read_table
 
-
-def is_whole(measured: Floats) -> Array:
-    return np.asarray((np.abs(measured) < np.float64(LARGEST_VALUE)).all(axis=-1))
-
-
-def mean_of_present(repeats: Sequence[Floats]) -> Floats:
-    """NaN where none is."""
-    if len(repeats) == 1:
-        return np.asarray(repeats[0], np.float64)
-    present = [is_whole(each)[..., None] for each in repeats]
-    total = sum(np.where(there, each, 0.0).astype(np.float64) for each, there in zip(repeats, present, strict=True))
-    with np.errstate(invalid="ignore"):
-        return total / np.sum(present, axis=0)
-
-
-def first_present(repeats: Sequence[Floats]) -> Floats:
-    first = reduce(lambda kept, later: np.where(is_whole(kept)[..., None], kept, later), repeats)
-    return np.asarray(first, np.float64)
-
-
-def repeat_share(repeats: Sequence[Floats]) -> float:
-    """Of the variation among entities' averaged measurements, the share that follows from which repeats they have.
-
-    Each is (entities, queries, features). A repeat's effect is how it differs from an entity's others, so that true
-    differences between the entities that lost it and the rest do not count.
-    """
-    present, mean = np.stack([is_whole(each) for each in repeats], axis=-1), mean_of_present(repeats)
-    weights = present / present.sum(axis=-1, keepdims=True)
-    design = np.eye(len(repeats)) * present.sum(axis=0)[:, None] - np.einsum("eqr,eqs->qrs", present, weights)
-    sums = np.stack([np.where(is_whole(each)[..., None], each - mean, 0.0).sum(axis=0) for each in repeats], axis=1)
-    effects = np.linalg.pinv(design, rtol=1e-9, hermitian=True) @ sums
-    spread = mean.std(axis=(0, 1))
-    shifted, whole = (
-        (each.var(axis=0)[:, spread > 0] / spread[spread > 0] ** 2).sum()
-        for each in (np.einsum("eqr,qrf->eqf", weights, effects), mean)
-    )
-    return round(min(float(shifted / whole), 1.0), 4) if whole else 0.0
-
-
 EMBEDDING = [""]
+"""The list of queries of a modality that has one measurement of each entity, whatever the query."""
+
 _KEYS = ("entity", "query", "repeat")
 _DESCRIPTIVE = ("category", "group", "split")
 _MOST_HOLES_PER_ROW, _SHOWN = 20, 20
-_STRAY_RANGES, _MOST_FOR_A_RANGE = 20, 5_000
+_OUTLIER_RANGES, _MOST_FOR_A_RANGE = 20, 5_000
 _NUMBER = r"[-+−]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 _MEASURED = (
     rf"^(?:{_NUMBER}\s*[^\d\s.,:/-]\D{{0,12}}\d?|\(?{_NUMBER}\s*[-+]\s*{_NUMBER}[ij]\)?|[\[(]\s*{_NUMBER}.*[\])])$"
 )
-"""A number with a unit, a complex number, or a list of numbers."""
+"""Matches a number with a unit, a complex number, or a list of numbers."""
 
 
 @dataclass(frozen=True, eq=False)
 class Measurements:
+    """What one modality measured: a vector of features for each entity, query and repeat."""
+
     name: str
     entities: list[str]
     queries: list[str]
-    """`EMBEDDING` alone, where each entity has one measurement."""
+    """The names of the queries, or `EMBEDDING` where each entity has one measurement."""
     repeats: list[int]
     values: Floats
     """(entities, queries, repeats, features); not finite where nothing was measured."""
     places: tuple[Table, Array] | None = None
-    """For a table: it, and each measurement's row in it, or −1."""
+    """The table that the values came from, if any, and each measurement's row in it, or −1."""
 
     def feature(self, column: int) -> str:
+        """What messages call a feature: its column's name in the table, or else its number."""
         return f'the column "{feature_columns(self.places[0], _KEYS)[column]}"' if self.places else f"feature {column}"
 
     def notes(self) -> list[str]:
+        """Notes for the user on which columns were read, and on any extreme value."""
         table = self.places[0] if self.places else None
         columns = [] if table is None else passed_over(table, _KEYS, feature_columns(table, _KEYS))
-        return columns + self._stray()
+        return columns + self._outlier_note()
 
-    def _stray(self) -> list[str]:
-        """A note of the value furthest outside the rest of its feature. One such can decide every figure."""
-        if not len(values := self.values[whole := is_whole(self.values)]):
+    def _outlier_note(self) -> list[str]:
+        """A note on the value that lies furthest outside the usual range of its feature, if that is very far."""
+        whole = is_whole(self.values)
+        values = self.values[whole]
+        if not len(values):
             return []
         low, high = np.quantile(values[evenly_spaced(len(values), _MOST_FOR_A_RANGE)], [0.05, 0.95], axis=0)
         far = np.maximum(values.max(axis=0) - high, low - values.min(axis=0)) / np.where(high > low, high - low, np.inf)
-        if far[column := int(far.argmax())] <= _STRAY_RANGES:
+        column = int(far.argmax())
+        if far[column] <= _OUTLIER_RANGES:
             return []
         entity, query, _ = np.argwhere(whole)[np.abs(values[:, column] - low[column]).argmax()]
         of_query = "" if self.queries == EMBEDDING else f', query "{self.queries[query]}"'
@@ -102,27 +71,27 @@ class Measurements:
         ]
 
     def take(self, entities: Sequence[str], queries: Sequence[str], repeat: int) -> Floats:
-        """NaN where there is no such entity, query or repeat."""
+        """One repeat of the named measurements, (entities, queries, features). NaN for any that does not exist."""
         rows, columns, (layer,) = self._positions(entities, queries, [repeat])
         values = self.values[rows[:, None], columns, layer]
         values[(rows < 0)[:, None] | (columns < 0) | (layer < 0)] = np.nan
         return values
 
     def _positions(self, entities: Sequence[str], queries: Sequence[str], repeats: Sequence[int]) -> list[Array]:
+        """The indices of the named entities, queries and repeats along the axes of `values`; −1 for unknown ones."""
         asked = EMBEDDING * len(queries) if self.queries == EMBEDDING else queries
-        return [
-            _positions(*pair) for pair in ((entities, self.entities), (asked, self.queries), (repeats, self.repeats))
-        ]
+        return [_indices(entities, self.entities), _indices(asked, self.queries), _indices(repeats, self.repeats)]
 
     @cached_property
-    def _whole(self) -> Array:
+    def _measured(self) -> Array:
+        """Which (entity, query, repeat) have a complete measurement. Index −1 along any axis gives False."""
         # The padding answers for what this modality lacks altogether.
         return np.pad(is_whole(self.values), (0, 1))
 
     def holes(self, entities: Sequence[str], queries: Sequence[str], repeats: Sequence[int]) -> dict[str, str]:
-        """For each entity that has a query in none of these repeats, a description of the first."""
+        """Find the entities that lack some query in all of these repeats, each with a message on its first gap."""
         rows, columns, layers = self._positions(entities, queries, repeats)
-        whole, holes = self._whole[np.ix_(rows, columns, layers)].any(axis=2), {}
+        whole, holes = self._measured[np.ix_(rows, columns, layers)].any(axis=2), {}
         for index in np.flatnonzero(~whole.all(axis=1)).tolist():
             query = int(np.argmin(whole[index]))
             what = f'entity "{entities[index]}"' + ("" if self.queries == EMBEDDING else f', query "{queries[query]}"')
@@ -137,14 +106,10 @@ class Measurements:
         return holes
 
 
-def _positions(wanted: Sequence[object], known: Sequence[object]) -> Array:
-    index = {name: position for position, name in enumerate(known)}
-    return np.array([index.get(name, -1) for name in wanted], np.int64)
-
-
 def read_measurements(
     origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None
 ) -> Measurements:
+    """Read one modality's measurements from a table or an array, in a file or in memory."""
     if isinstance(origin, Path):
         is_array = split_pick(origin)[0].suffix.lower() in SUFFIXES
     else:
@@ -155,39 +120,8 @@ def read_measurements(
     return _from_table(read_table(origin, name, expected=_KEYS, columns=columns, encoding=encoding))
 
 
-def feature_columns(table: Table, keys: Sequence[str]) -> list[str]:
-    """The numeric columns other than the keys."""
-    features = [c for c in table.starting("") if c not in (*keys, *_DESCRIPTIVE) and table.is_numeric(c)]
-    if not features:
-        raise InputError(f"{table.name} has no numeric column beside {listed(list(keys))}. Add the features.")
-    return features
-
-
-def passed_over(table: Table, keys: Sequence[str], features: Sequence[str]) -> list[str]:
-    """A note that names the features and all other columns. One that looks measured is refused."""
-    used = {*keys, *features}
-    others = [column for column in table.columns if column not in used]
-    for column in (column for column in others if column not in _DESCRIPTIVE):
-        cells = table.cells[column]
-        if cells.dtype == pl.String:
-            # A label such as "10 Hz" goes with its entity or its query, and a measurement does not.
-            named = any(
-                table.cells.n_unique([key, column]) == table.cells.n_unique([key]) for key in keys if table.has(key)
-            )
-            found = cells.str.strip_chars().str.contains(_MEASURED).fill_null(False)
-            what = f'holds "{cells.filter(found)[0][:40]}"' if found.sum() > len(cells) / 2 and not named else ""
-        else:
-            what = "holds lists or objects" if cells.dtype.is_nested() else ""
-        if what:
-            raise InputError(
-                f'{table.name}: the column "{column}" {what}, and a feature must be one real number with no unit. '
-                f'Give each number a column of its own, or leave it out with the setting ignore = ["{column}"].'
-            )
-    left = f" These columns were passed over: {listed(others, len(others))}." if others else ""
-    return [f"In {table.name}, the numbers read are {listed(features, _SHOWN)}.{left}"]
-
-
 def _from_table(table: Table) -> Measurements:
+    """Read measurements from a table with a row for each entity, query and repeat."""
     table.require("entity")
     repeats = table.integers("repeat") if table.has("repeat") else np.zeros(len(table), np.int64)
     keys = [
@@ -219,6 +153,7 @@ def _from_table(table: Table) -> Measurements:
 
 
 def _from_array(origin: object, name: str) -> Measurements:
+    """Read measurements from an array (entity, [query, [repeat,]] feature), and any names stored beside it."""
     arrays = {key: stored for key, stored in read_arrays(origin, name).items() if key not in ("entities", "queries")}
     if len(arrays) != 1:
         raise InputError(f'{name} holds {listed(list(arrays)) or "only names"}. Pick one array, as in "file.npz:name".')
@@ -242,3 +177,86 @@ def _from_array(origin: object, name: str) -> Measurements:
     return Measurements(
         stored.name, axes[0], EMBEDDING if given == 2 else axes[1], list(range(values.shape[2])), values
     )
+
+
+def feature_columns(table: Table, keys: Sequence[str]) -> list[str]:
+    """The names of a table's numeric columns other than the keys, in natural order. Refuses a table with none."""
+    features = [c for c in table.starting("") if c not in (*keys, *_DESCRIPTIVE) and table.is_numeric(c)]
+    if not features:
+        raise InputError(f"{table.name} has no numeric column beside {listed(list(keys))}. Add the features.")
+    return features
+
+
+def passed_over(table: Table, keys: Sequence[str], features: Sequence[str]) -> list[str]:
+    """A note on which columns of a table are read as features and which are not.
+
+    An unread column that looks like a measurement, such as numbers with a unit, is refused.
+    """
+    used = {*keys, *features}
+    others = [column for column in table.columns if column not in used]
+    for column in others:
+        what = "" if column in _DESCRIPTIVE else _unreadable_measurement(table, column, keys)
+        if what:
+            raise InputError(
+                f'{table.name}: the column "{column}" {what}, and a feature must be one real number with no unit. '
+                f'Give each number a column of its own, or leave it out with the setting ignore = ["{column}"].'
+            )
+    left = f" These columns were passed over: {listed(others, len(others))}." if others else ""
+    return [f"In {table.name}, the numbers read are {listed(features, _SHOWN)}.{left}"]
+
+
+def _unreadable_measurement(table: Table, column: str, keys: Sequence[str]) -> str:
+    """Words on what a column holds, if it looks like measurements that are no plain numbers; else ""."""
+    cells = table.cells[column]
+    if cells.dtype != pl.String:
+        return "holds lists or objects" if cells.dtype.is_nested() else ""
+    # A label such as "10 Hz" goes with its entity or its query, and a measurement does not.
+    named = any(table.cells.n_unique([key, column]) == table.cells.n_unique([key]) for key in keys if table.has(key))
+    found = cells.str.strip_chars().str.contains(_MEASURED).fill_null(False)
+    return f'holds "{cells.filter(found)[0][:40]}"' if found.sum() > len(cells) / 2 and not named else ""
+
+
+def _indices(wanted: Sequence[object], known: Sequence[object]) -> Array:
+    """Each wanted name's index in `known`, or −1."""
+    index = {name: position for position, name in enumerate(known)}
+    return np.array([index.get(name, -1) for name in wanted], np.int64)
+
+
+def is_whole(measured: Floats) -> Array:
+    """Which measurements are complete: every feature along the last axis is finite."""
+    return np.asarray((np.abs(measured) < np.float64(LARGEST_VALUE)).all(axis=-1))
+
+
+def mean_of_present(repeats: Sequence[Floats]) -> Floats:
+    """Average each measurement over the repeats in which it is complete. NaN where it is complete in none."""
+    if len(repeats) == 1:
+        return np.asarray(repeats[0], np.float64)
+    present = [is_whole(each)[..., None] for each in repeats]
+    total = sum(np.where(there, each, 0.0).astype(np.float64) for each, there in zip(repeats, present, strict=True))
+    with np.errstate(invalid="ignore"):
+        return total / np.sum(present, axis=0)
+
+
+def first_present(repeats: Sequence[Floats]) -> Floats:
+    """Take each measurement from the first repeat in which it is complete, or else from the last repeat."""
+    first = reduce(lambda kept, later: np.where(is_whole(kept)[..., None], kept, later), repeats)
+    return np.asarray(first, np.float64)
+
+
+def repeat_share(repeats: Sequence[Floats]) -> float:
+    """The share of the variance among entities' averaged measurements that is due to which repeats each has.
+
+    Each repeat is (entities, queries, features). A repeat's effect is how it differs from an entity's others, so that
+    true differences between the entities that lost it and the rest do not count.
+    """
+    present, mean = np.stack([is_whole(each) for each in repeats], axis=-1), mean_of_present(repeats)
+    weights = present / present.sum(axis=-1, keepdims=True)
+    design = np.eye(len(repeats)) * present.sum(axis=0)[:, None] - np.einsum("eqr,eqs->qrs", present, weights)
+    sums = np.stack([np.where(is_whole(each)[..., None], each - mean, 0.0).sum(axis=0) for each in repeats], axis=1)
+    effects = np.linalg.pinv(design, rtol=1e-9, hermitian=True) @ sums
+    spread = mean.std(axis=(0, 1))
+    shifted, whole = (
+        (each.var(axis=0)[:, spread > 0] / spread[spread > 0] ** 2).sum()
+        for each in (np.einsum("eqr,qrf->eqf", weights, effects), mean)
+    )
+    return round(min(float(shifted / whole), 1.0), 4) if whole else 0.0

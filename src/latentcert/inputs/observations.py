@@ -1,4 +1,4 @@
-"""A table of observations, checked and cut into the parts of a dataset of trajectories."""
+"""Reading a table of observations into trees with actions, states and splits, and saying how it was understood."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +10,136 @@ import polars as pl
 from latentcert.checks.arrays import Array
 from latentcert.checks.check import GateSettings
 from latentcert.errors import InputError, listed
-from latentcert.inputs.episodes.formats import runs_of
-from latentcert.inputs.forest import MOST_ACTIONS, MOST_STATES, bare_forest, subforest
+from latentcert.inputs.forest import MOST_ACTIONS, MOST_STATES, bare_forest, runs_of, subforest
 from latentcert.inputs.splits import SHARES, assign_splits, read_splits, refuse_straddling
 from latentcert.inputs.tables.table import Table, natural, read_table
 from latentcert.method import SPLITS
 
+Timing = Literal["from", "to"]
+"""Whether the action in a row is taken "from" that row's frame, or led "to" it."""
+TIMING_ADVICE = (
+    'Set action_timing="from" if each is taken from its frame, as in most logs, or action_timing="to" if it led to it.'
+)
 
-def read_lineage(table: Table) -> tuple[pl.Series, Array]:
-    """Each row's id, and its parent's row (−1 for a root)."""
+_COLUMNS = (
+    *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*"),
+    *("group", "unit", "split", "tag_*", "text", "answer", "model_answer"),
+)
+_FEW_GROUPS = 10
+_BLOCKS_ADVICE = "To cut a few long recordings into episodes in time order, set blocks, such as blocks=100."
+_SHOWN = 12
+_LONG_EPISODE, _FEW_UNITS = 200, GateSettings().min_units
+
+
+@dataclass(frozen=True)
+class Observations:
+    """A user's table of observations, checked, with each row's parent, action, state, group and split."""
+
+    name: str
+    rows: pl.DataFrame
+    """The observations in the user's order. `parent` is a row number, or −1."""
+    trees: pl.Series
+    """The name of each row's episode or tree."""
+    places: Array
+    """Each row's place in the table as it was given, some of whose rows a stride or a gap may leave out."""
+    used: list[str]
+    """The names of the table's columns that were read."""
+    passed_over: list[str]
+    """The names of the table's columns that were not read."""
+
+    @classmethod
+    def read(
+        cls,
+        origin: object,
+        name: str,
+        seed: int,
+        columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        prompts: bool = False,
+        timing: Timing | None = None,
+        positions: bool = False,
+        shares: Sequence[int] = SHARES,
+    ) -> Self:
+        """Read and check a table of observations. Without a `split` column, groups are split by `seed` and `shares`.
+
+        With `prompts`, every row needs a `text`, and may have the `position` of the token to read.
+        """
+        table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
+        ids, parent = _read_lineage(table)
+        root = _find_roots(table, ids, parent)
+        tree = table.text("episode") if table.has("episode") and not table.has("parent") else ids.gather(root)
+        group = _per_tree(table, "group", table.text("group"), root) if table.has("group") else tree
+        if table.has("split"):
+            split = _per_tree(table, "split", read_splits(table), root)
+            refuse_straddling(table, group, split)
+        else:
+            split = assign_splits(group, None, seed, shares)
+        rows = {
+            "id": ids,
+            "parent": parent,
+            **_actions(table, parent, timing),
+            **_states(table),
+            "group": group,
+            "unit": _per_tree(table, "unit", table.text("unit"), root) if table.has("unit") else group,
+            "split": split,
+            **{c: table.text(c) for c in (*table.starting("tag_"), "answer", "model_answer") if table.has(c)},
+            **({"text": table.text("text", required=True, verbatim=True)} if prompts else {}),
+            **({"position": _positions(table)} if positions and table.has("position") else {}),
+        }
+        # The rows always have an id, but a table of episodes gave it by other columns.
+        known = set(rows) if table.has("parent") else {*rows, "episode", "step"} - {"id"}
+        prefixes = tuple(f"{kind}_" for kind in ("action", "state") if kind not in rows)
+        used = [column for column in table.columns if column in known or column.startswith(prefixes)]
+        others = [column for column in table.columns if column not in known and not column.startswith(prefixes)]
+        return cls(name, pl.DataFrame(rows), tree, np.arange(len(table)), used, others)
+
+    @property
+    def branches(self) -> bool:
+        """Whether any row has several children, so that the data are trees and not plain episodes."""
+        return self.rows.filter(pl.col("parent") >= 0)["parent"].is_duplicated().any()
+
+    def part(self, split: str) -> tuple[pl.DataFrame, Array]:
+        """One split's table, sorted by id so that the user's order changes nothing, and its rows' numbers in `rows`."""
+        rows = self.rows.select("id", "split").with_row_index("original").filter(split=split).sort("id")
+        original = rows["original"].to_numpy().astype(np.int64)
+        return subforest(self.rows.drop("split"), original), original
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """For each split, how many observations, steps, groups and units it holds."""
+        counts = {}
+        for split in SPLITS:
+            rows = self.rows.filter(split=split)
+            counts[split] = {
+                "observations": rows.height,
+                "steps": int((rows["parent"] >= 0).sum()),
+                "groups": rows["group"].n_unique(),
+                "units": rows["unit"].n_unique(),
+            }
+        return counts
+
+    def require_steps(self) -> None:
+        """Refuse data whose train or test split has no step at all."""
+        for split, count in self.counts().items():
+            if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
+                groups = self.rows["group"].n_unique()
+                few = groups < _FEW_GROUPS and "text" not in self.rows.columns
+                raise InputError(
+                    f"There is no step in {split}, since the {groups} group{'s' * (groups > 1)} of {self.name} "
+                    f"{'are' if groups > 1 else 'is'} held out whole. Add more episodes or groups with actions. "
+                    + (_BLOCKS_ADVICE if few else "Or give a split column.")
+                )
+
+
+def user_table(part: pl.DataFrame, split: str) -> pl.DataFrame:
+    """Turn one split's table back into the form that a user writes, with parents by id and a `split` column."""
+    parents = part["id"].gather(part["parent"].replace(-1, None))
+    return part.drop("answer_mass", "final_token", strict=False).with_columns(parent=parents, split=pl.lit(split))
+
+
+def _read_lineage(table: Table) -> tuple[pl.Series, Array]:
+    """Each row's id and its parent's row (−1 for a root), from the columns id and parent, or episode and step."""
     if not table.has("parent") and (table.has("episode") or table.has("step")):
-        return _from_episodes(table)
+        return _lineage_of_episodes(table)
     table.require("id", "parent")
     table.text("id", required=True)
     ids, parents = table.ids("id", "parent")
@@ -35,7 +154,8 @@ def read_lineage(table: Table) -> tuple[pl.Series, Array]:
     return ids, rows.cast(pl.Int64).fill_null(-1).to_numpy()
 
 
-def _from_episodes(table: Table) -> tuple[pl.Series, Array]:
+def _lineage_of_episodes(table: Table) -> tuple[pl.Series, Array]:
+    """Each row's id, "episode/step", and the row of the step before it. Refuses a gap in an episode's steps."""
     episodes = table.text("episode", required=True)
     if table.has("step"):
         steps = table.integers("step")
@@ -60,15 +180,17 @@ def _from_episodes(table: Table) -> tuple[pl.Series, Array]:
 
 
 def _refuse_repeats(table: Table, ids: pl.Series, what: str) -> None:
+    """Refuse a table in which two rows have the same id."""
     if len(repeats := (~ids.is_first_distinct()).arg_true()):
         raise InputError(
             f'{table.place(repeats[0])}: the {what} "{ids[repeats[0]]}" is used twice. Give each row its own.'
         )
 
 
-def find_roots(table: Table, ids: pl.Series, parent: Array) -> Array:
-    """Each row's root. Every pass doubles the generations climbed, so a long episode takes few."""
+def _find_roots(table: Table, ids: pl.Series, parent: Array) -> Array:
+    """The row of each row's root. Refuses parents that form a cycle."""
     above = np.where(parent < 0, np.arange(len(parent)), parent)
+    # Every pass doubles the generations climbed, so only a cycle is left after this many.
     for _ in range(len(parent).bit_length()):
         if (parent[above] < 0).all():
             break
@@ -82,121 +204,8 @@ def find_roots(table: Table, ids: pl.Series, parent: Array) -> Array:
     return above
 
 
-_COLUMNS = (
-    *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*"),
-    *("group", "unit", "split", "tag_*", "text", "answer", "model_answer"),
-)
-_FEW_GROUPS = 10
-
-Timing = Literal["from", "to"]
-TIMINGS = (
-    'Set action_timing="from" if each is taken from its frame, as in most logs, or action_timing="to" if it led to it.'
-)
-BLOCKS = "To cut a few long recordings into episodes in time order, set blocks, such as blocks=100."
-
-
-@dataclass(frozen=True)
-class Observations:
-    name: str
-    rows: pl.DataFrame
-    """In the user's order. `parent` is a row number, or −1."""
-    trees: pl.Series
-    """The name of each row's episode or tree."""
-    places: Array
-    """Each row's place in the table as it was given, some of whose rows a stride or a gap may leave out."""
-    used: list[str]
-    """The table's columns that were read."""
-    passed_over: list[str]
-
-    @classmethod
-    def read(
-        cls,
-        origin: object,
-        name: str,
-        seed: int,
-        columns: Mapping[str, str] | None = None,
-        encoding: str | None = None,
-        prompts: bool = False,
-        timing: Timing | None = None,
-        positions: bool = False,
-        shares: Sequence[int] = SHARES,
-    ) -> Self:
-        table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
-        if not len(table):
-            raise InputError(f"{name} has no rows. Give one row for each observation.")
-        ids, parent = read_lineage(table)
-        root = find_roots(table, ids, parent)
-        tree = table.text("episode") if table.has("episode") and not table.has("parent") else ids.gather(root)
-        group = _per_tree(table, "group", table.text("group"), root) if table.has("group") else tree
-        if table.has("split"):
-            split = _per_tree(table, "split", read_splits(table), root)
-            refuse_straddling(table, group, split)
-        else:
-            split = assign_splits(group, None, seed, shares)
-        rows = {
-            "id": ids,
-            "parent": parent,
-            **_actions(table, parent, timing),
-            **_states(table),
-            "group": group,
-            "unit": _per_tree(table, "unit", table.text("unit"), root) if table.has("unit") else group,
-            "split": split,
-            **{c: table.text(c) for c in (*table.starting("tag_"), "answer", "model_answer") if table.has(c)},
-            **({"text": table.text("text", required=True, verbatim=True)} if prompts else {}),
-            **({"position": _positions(table)} if positions and table.has("position") else {}),
-        }
-        known = {*rows, *(("id", "parent") if table.has("parent") else ("episode", "step"))}
-        known -= set() if table.has("parent") else {"id"}
-        prefixes = tuple(f"{kind}_" for kind in ("action", "state") if kind not in rows)
-        used = [column for column in table.columns if column in known or column.startswith(prefixes)]
-        others = [column for column in table.columns if column not in known and not column.startswith(prefixes)]
-        return cls(name, pl.DataFrame(rows), tree, np.arange(len(table)), used, others)
-
-    @property
-    def branches(self) -> bool:
-        return self.rows.filter(pl.col("parent") >= 0)["parent"].is_duplicated().any()
-
-    def part(self, split: str) -> tuple[pl.DataFrame, Array]:
-        """The split's table, sorted by id so that the user's row order changes nothing, and those rows' numbers."""
-        rows = self.rows.select("id", "split").with_row_index("original").filter(split=split).sort("id")
-        original = rows["original"].to_numpy().astype(np.int64)
-        return subforest(self.rows.drop("split"), original), original
-
-    def counts(self) -> dict[str, dict[str, int]]:
-        counts = {}
-        for split in SPLITS:
-            rows = self.rows.filter(split=split)
-            counts[split] = {
-                "observations": rows.height,
-                "steps": int((rows["parent"] >= 0).sum()),
-                "groups": rows["group"].n_unique(),
-                "units": rows["unit"].n_unique(),
-            }
-        return counts
-
-    def require_steps(self) -> None:
-        for split, count in self.counts().items():
-            if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
-                groups = self.rows["group"].n_unique()
-                raise InputError(
-                    f"There is no step in {split}, since the {groups} group{'s' * (groups > 1)} of {self.name} "
-                    f"{'are' if groups > 1 else 'is'} held out whole. Add more episodes or groups with actions. "
-                    + (
-                        BLOCKS
-                        if groups < _FEW_GROUPS and "text" not in self.rows.columns
-                        else "Or give a split column."
-                    )
-                )
-
-
-def user_table(part: pl.DataFrame, split: str) -> pl.DataFrame:
-    """The inverse of `Observations.part`."""
-    parents = part["id"].gather(part["parent"].replace(-1, None))
-    return part.drop("answer_mass", "final_token", strict=False).with_columns(parent=parents, split=pl.lit(split))
-
-
 def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.Series:
-    """A value that belongs to a whole tree. Rows under the root may leave it empty."""
+    """Give every row its root's value in a column such as `group`. Refuses a row that has another."""
     inherited = values.gather(root)
     if len(empty := inherited.is_null().arg_true()):
         raise InputError(f"{table.place(root[empty[0]])}: this root has no {column}. Fill it in, or remove the column.")
@@ -205,28 +214,18 @@ def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.S
         raise InputError(
             f'{table.place(row)}: the {column} is "{values[row]}", but that of its tree\'s root '
             f'({table.place(root[row])}) is "{inherited[row]}". Give a whole tree one {column}.'
-            + (f" {BLOCKS}" if column == "split" and table.has("episode") else "")
+            + (f" {_BLOCKS_ADVICE}" if column == "split" and table.has("episode") else "")
         )
     return inherited
 
 
 def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl.Series]:
+    """The action that led to each row, null for a root: the column `action` of labels, or `action_*` of numbers."""
     is_root, components = parent < 0, table.starting("action_")
-
-    def leading(filled: Array) -> Array:
-        """For each row, that of the action which led to it. Where no root has one, they already stand there."""
-        if timing != "from" or not filled[is_root].any():
-            return np.arange(len(parent))
-        if len(forks := (pl.Series(parent).is_duplicated() & pl.Series(~is_root)).arg_true()):
-            raise InputError(
-                f'{table.place(parent[forks[0]])} has several children, so its one action cannot be taken "from" it. '
-                "Give each row the action that led to it, and leave action_timing out."
-            )
-        return np.where(is_root, np.arange(len(parent)), parent)
-
     if components and not table.has("action"):
         numbers = table.numbers(components, finite=False)
-        numbers = numbers[own := leading(np.isfinite(numbers).sum(axis=1) > 0)]
+        own = _action_rows(table, parent, timing, np.isfinite(numbers).any(axis=1))
+        numbers = numbers[own]
         lacking, stray = np.isnan(numbers).any(axis=1), np.nan_to_num(numbers).any(axis=1)
         numbers[is_root] = np.nan
         columns = renumbered(
@@ -234,7 +233,8 @@ def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl
         )
     else:
         actions = table.text("action")
-        actions = actions.gather(own := leading(actions.is_not_null().to_numpy()))
+        own = _action_rows(table, parent, timing, actions.is_not_null().to_numpy())
+        actions = actions.gather(own)
         real = actions.filter(~is_root).drop_nulls().unique()
         if len(real) > MOST_ACTIONS:
             raise InputError(
@@ -246,7 +246,7 @@ def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl
         columns = {"action": actions.set(pl.Series(is_root), None)}
     if timing is None and len(rows := np.flatnonzero(stray & is_root)):
         raise InputError(
-            f"{table.place(rows[0])}: a root has an action, so there is one for each frame. {TIMINGS} "
+            f"{table.place(rows[0])}: a root has an action, so there is one for each frame. {TIMING_ADVICE} "
             "Or give each row the action that led to it, and leave a root's empty."
         )
     if len(rows := np.flatnonzero(lacking & ~is_root)):
@@ -258,14 +258,31 @@ def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl
     return columns
 
 
+def _action_rows(table: Table, parent: Array, timing: Timing | None, filled: Array) -> Array:
+    """For each row, the table row that holds the action which led to it. `filled` marks rows with an action.
+
+    That is its parent under `timing="from"`, unless no root has an action: then each row already holds its own.
+    """
+    is_root = parent < 0
+    if timing != "from" or not filled[is_root].any():
+        return np.arange(len(parent))
+    if len(forks := (pl.Series(parent).is_duplicated() & pl.Series(~is_root)).arg_true()):
+        raise InputError(
+            f'{table.place(parent[forks[0]])} has several children, so its one action cannot be taken "from" it. '
+            "Give each row the action that led to it, and leave action_timing out."
+        )
+    return np.where(is_root, np.arange(len(parent)), parent)
+
+
 def renumbered(prefix: str, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
-    """Parts take components in the sorted order of their names, so x2 and x10 are renumbered to keep theirs."""
+    """Rename columns to `prefix` and a zero-padded number, if sorting their names would change their order."""
     if list(columns) == sorted(columns):
         return columns
     return {f"{prefix}{index:0{len(str(len(columns)))}d}": values for index, values in enumerate(columns.values())}
 
 
 def _states(table: Table) -> dict[str, pl.Series]:
+    """A table's state columns, each as numbers or as labels."""
     if table.has("state"):
         return {"state": _labels(table, "state")}
     names = table.starting("state_")
@@ -275,6 +292,7 @@ def _states(table: Table) -> dict[str, pl.Series]:
 
 
 def _positions(table: Table) -> Array:
+    """A table's `position` column: the token to read in each prompt."""
     try:
         return table.integers("position")
     except InputError as error:
@@ -285,7 +303,7 @@ def _positions(table: Table) -> Array:
 
 
 def _holds_labels(table: Table, column: str) -> bool:
-    """Numbers with units, such as "0.12 rad", are no labels. They are left for the reader of numbers to refuse."""
+    """Whether a state column holds labels. Numbers with a unit, such as "0.12 rad", are none, and are refused later."""
     cells = table.cells[column]
     if cells.dtype != pl.String or table.is_numeric(column):
         return cells.dtype == pl.Boolean
@@ -293,6 +311,7 @@ def _holds_labels(table: Table, column: str) -> bool:
 
 
 def _labels(table: Table, column: str) -> pl.Series:
+    """A state column as text labels. Refuses an empty cell, or more different labels than the limit."""
     states = table.text(column, required=True)
     if (count := states.n_unique()) > MOST_STATES:
         raise InputError(
@@ -302,16 +321,13 @@ def _labels(table: Table, column: str) -> pl.Series:
     return states
 
 
-_SHOWN = 12
-_LONG_EPISODE, _FEW_UNITS = 200, GateSettings().min_units
-
-
 def understood(observations: Observations) -> list[str]:
+    """Notes that tell the user how their episodes, actions and states were read, and point out likely mistakes."""
     rows, sizes = observations.rows, observations.trees.unique_counts().to_numpy()
     kinds = ("tree", "rows") if observations.branches else ("episode", "frames")
     span = f"{sizes.min():,}" + (f" to {sizes.max():,}" if np.ptp(sizes) else "")
     read = f"Read {len(sizes):,} {kinds[0]}{'s' * (len(sizes) > 1)} of {span} {kinds[1]}, {rows.height:,} in all."
-    notes = [" ".join([read, _actions_understood(rows, observations.used), _state(rows)])]
+    notes = [" ".join([read, _describe_actions(rows, observations.used), _describe_state(rows)])]
     if observations.used:
         others = listed(observations.passed_over, len(observations.passed_over)) or "none"
         notes.append(f"Columns used: {listed(observations.used, 3 * _SHOWN)}. Passed over: {others}.")
@@ -330,11 +346,14 @@ def understood(observations: Observations) -> list[str]:
                 f'The column "{kind}" holds fractions, and was read as labels. To read numbers, name it "{kind}_0".'
             )
     if np.median(sizes) >= _LONG_EPISODE and rows.filter(split="test")["unit"].n_unique() < _FEW_UNITS:
-        notes.append(f"Test has under {_FEW_UNITS} independent episodes, which is too few for most checks. {BLOCKS}")
+        notes.append(
+            f"Test has under {_FEW_UNITS} independent episodes, which is too few for most checks. {_BLOCKS_ADVICE}"
+        )
     return notes
 
 
-def _actions_understood(rows: pl.DataFrame, used: list[str]) -> str:
+def _describe_actions(rows: pl.DataFrame, used: list[str]) -> str:
+    """A sentence on whether the actions were read as labels or as numbers, and which."""
     if "action" in rows.columns:
         labels = rows["action"].drop_nulls().unique().sort().to_list()
         return f"The actions are {len(labels)} label{'s' * (len(labels) != 1)}: {listed(labels, _SHOWN)}."
@@ -345,7 +364,8 @@ def _actions_understood(rows: pl.DataFrame, used: list[str]) -> str:
     return f"The actions are numbers, with {count} component{'s' * (count > 1)}{taken}."
 
 
-def _state(rows: pl.DataFrame) -> str:
+def _describe_state(rows: pl.DataFrame) -> str:
+    """A sentence on which of the state's variables were read as numbers, and which as labels."""
     if "state" in rows.columns:
         return f"The state is one label, with {rows['state'].n_unique():,} values."
     variables = rows.select(pl.col("^state_.*$"))

@@ -1,4 +1,4 @@
-"""Which rows and entities are `train`, `dev` and `test`."""
+"""Assigning groups of rows, and the entities of a study, to `train`, `dev` and `test`."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -10,6 +10,8 @@ from latentcert.inputs.tables.table import Table, read_table
 from latentcert.method import SPLITS
 
 SHARES = (60, 20, 20)
+"""The default proportions of groups in train, dev and test."""
+
 _SPELLINGS = {
     "training": "train",
     "development": "dev",
@@ -18,18 +20,20 @@ _SPELLINGS = {
     "validation": "dev",
     "testing": "test",
 }
+_ENTITY_COLUMNS = ("entity", "category", "group", "split", "attribute_*")
 
 
 def assign_splits(
     groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int] = SHARES
 ) -> pl.Series:
-    """Each row's split."""
+    """Each row's split, "train", "dev" or "test", drawn by the seed so that no group is divided."""
     return pl.Series("split", SPLITS).gather(deal(groups, categories, seed, shares))
 
 
 def deal(groups: pl.Series, categories: pl.Series | None, seed: int, shares: Sequence[int]) -> pl.Series:
-    """Each row's place among the shares. A group goes whole, in the order of its hash, and each category gets its
-    shares.
+    """Deal whole groups into parts in proportion to `shares`, and return the index of each row's part.
+
+    The groups are ordered by a seeded hash of their names, and each category is dealt in those proportions.
     """
     rows = pl.DataFrame({"group": groups}).with_columns(category=pl.lit("") if categories is None else categories)
     members = rows.group_by("group").agg(pl.col("category").fill_null("").min()).group_by("category").agg("group")
@@ -49,7 +53,7 @@ def deal(groups: pl.Series, categories: pl.Series | None, seed: int, shares: Seq
 
 
 def read_splits(table: Table) -> pl.Series:
-    """The `split` column, null where it is empty."""
+    """A table's `split` column as "train", "dev" or "test", null where empty. Spellings such as "val" are accepted."""
     splits = table.text("split").str.to_lowercase().replace(_SPELLINGS)
     if len(unknown := (~splits.is_in(SPLITS)).arg_true()):
         row = unknown[0]
@@ -58,6 +62,7 @@ def read_splits(table: Table) -> pl.Series:
 
 
 def refuse_straddling(table: Table, groups: pl.Series, splits: pl.Series) -> None:
+    """Refuse a table in which one group has rows in more than one split."""
     rows = pl.DataFrame({"group": groups, "split": splits}).with_columns(first=pl.col("split").first().over("group"))
     if len(strays := (rows["split"] != rows["first"]).arg_true()):
         group, split, first = rows.row(strays[0])
@@ -67,23 +72,22 @@ def refuse_straddling(table: Table, groups: pl.Series, splits: pl.Series) -> Non
         )
 
 
-_COLUMNS = ("entity", "category", "group", "split", "attribute_*")
-
-
 def read_entities_table(origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Table:
-    return read_table(origin, name, expected=_COLUMNS, columns=columns, encoding=encoding)
+    """Read the table that gives each entity's category, group, split and attributes."""
+    return read_table(origin, name, expected=_ENTITY_COLUMNS, columns=columns, encoding=encoding)
 
 
 def settle_entities(table: Table | None, measured: Collection[str], seed: int, shares: Sequence[int]) -> pl.DataFrame:
-    """One row an entity, sorted by name: `entity`, `category` (may be null), `group`, `split`, `attribute_*`.
+    """List the entities with their splits, taken from the entities table or else drawn by the seed.
 
-    It holds the `measured` entities, and any that only the table lists, for the caller to report or drop.
+    One row an entity, sorted by name: `entity`, `category` (may be null), `group`, `split`, `attribute_*`. It holds the
+    `measured` entities, and any that only the table lists, for the caller to report or drop.
     """
     if table is None:
         names = pl.Series("entity", sorted(measured), pl.String)
         rows = pl.DataFrame(names).with_columns(category=pl.lit(None, pl.String), group=names)
     else:
-        rows = _described(table)
+        rows = _entity_rows(table)
         if unlisted := sorted(set(measured) - set(rows["entity"])):
             raise InputError(f"{table.name} has no row for {listed(unlisted, 50)}. Add one for each measured entity.")
     if "split" not in rows.columns:
@@ -91,7 +95,8 @@ def settle_entities(table: Table | None, measured: Collection[str], seed: int, s
     return rows.sort("entity")
 
 
-def _described(table: Table) -> pl.DataFrame:
+def _entity_rows(table: Table) -> pl.DataFrame:
+    """Check an entities table, and return its entity, group, category, attributes and any split as a frame."""
     names = table.text("entity", required=True)
     if len(repeats := (~names.is_first_distinct()).arg_true()):
         raise InputError(f'{table.place(repeats[0])}: the entity "{names[repeats[0]]}" is listed twice. Keep one row.')
@@ -108,15 +113,18 @@ def _described(table: Table) -> pl.DataFrame:
 
 
 def entity_counts(entities: pl.DataFrame, split: str) -> dict[str, int]:
+    """How many entities and how many groups one split holds."""
     rows = entities.filter(split=split)
     return {"entities": rows.height, "groups": rows["group"].n_unique()}
 
 
 def after_dropping(count: int) -> str:
+    """A sentence for an error message on how many entities were dropped for a missing measurement; "" if none."""
     return f'That is after missing = "drop" left out {count} that lack a measurement. ' if count else ""
 
 
 def require_entities(entities: pl.DataFrame, least: Mapping[str, int], dropped: int = 0) -> None:
+    """Refuse a study in which a split has fewer entities than `least` asks of it."""
     for split, count in least.items():
         if (held := entity_counts(entities, split)["entities"]) < count:
             raise InputError(

@@ -89,7 +89,7 @@ def test_a_flat_hdf5_file_is_the_same_study_as_its_arrays(h5py, tmp_path, bounds
     assert digest(*read_episodes(flat_file(h5py, tmp_path / "flat.h5", **bounds), **KEYS)) == expected
 
 
-def test_so_is_robomimics_with_several_keys_joined(h5py, tmp_path, expected):
+def test_a_robomimic_file_with_several_keys_joined_is_the_same_study(h5py, tmp_path, expected):
     path = grouped_file(h5py, tmp_path / "demos.hdf5")
     assert (
         digest(*read_episodes(path, observation=["obs/first", "obs/rest"], action="actions", state="states"))
@@ -98,7 +98,7 @@ def test_so_is_robomimics_with_several_keys_joined(h5py, tmp_path, expected):
 
 
 @pytest.mark.parametrize("in_each_file", [1, 20])
-def test_so_is_lerobots(tmp_path, in_each_file, expected, monkeypatch):
+def test_a_lerobot_folder_is_the_same_study(tmp_path, in_each_file, expected, monkeypatch):
     monkeypatch.setattr("latentcert.inputs.episodes.formats._WINDOW_BYTES", 2_000)
     table, latents = read_episodes(lerobot(tmp_path, in_each_file), **KEYS)
     assert digest(table, latents) == expected

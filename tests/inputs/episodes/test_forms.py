@@ -80,6 +80,7 @@ def test_every_form_is_the_same_study(seed, continuous):
     assert digests == dict.fromkeys(digests, digests["lists"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 def test_every_form_gives_the_same_figures(continuous):
     found = {}
@@ -90,6 +91,7 @@ def test_every_form_gives_the_same_figures(continuous):
     assert found["lists"][1]["captured"] > 0.99
 
 
+@pytest.mark.slow
 def test_a_study_file_takes_the_same_settings(tmp_path, cli):
     arguments = dict(forms(*system(0, False)))["padded, from"]
     np.savez(tmp_path / "data.npz", **{name: value for name, value in arguments.items() if name != "action_timing"})

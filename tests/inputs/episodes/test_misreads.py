@@ -230,7 +230,6 @@ def test_a_feature_that_is_no_plain_number_is_refused_by_name(cells):
     sensors["sound"] = sensors["sound"] | {"phase": cells(rng.standard_normal(400))}
     with pytest.raises(InputError, match=r'the column "phase" holds .* ignore = \["phase"\]'):
         latentcert.certify_substitution(sensors)
-    for options, names in (({"source": {"ignore": ["Phase"]}}, "."), ({"method_version": 1}, ', "phase".')):
-        said = latentcert.certify_substitution(sensors, unseal="never", **options).notes
-        left = f'These columns were passed over: "tone", "remark"{names}'
-        assert f'In modalities[sound], the numbers read are "level". {left}' in said
+    said = latentcert.certify_substitution(sensors, unseal="never", source={"ignore": ["Phase"]}).notes
+    left = 'These columns were passed over: "tone", "remark".'
+    assert f'In modalities[sound], the numbers read are "level". {left}' in said

@@ -1,4 +1,4 @@
-"""Where each episode's rows lie in arrays that are stacked, padded, listed or flat."""
+"""Finding each episode's rows in arrays that are stacked, padded, listed or flat, and spotting a wrong layout."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,42 +12,32 @@ from latentcert.checks.arrays import Array, Floats, Rows
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import StoredArray, read_arrays
-from latentcert.inputs.episodes.formats import runs_of
-from latentcert.inputs.episodes.values import as_numpy, complete, described
+from latentcert.inputs.episodes.values import as_columns, as_numpy, require_complete
+from latentcert.inputs.forest import runs_of
 from latentcert.inputs.in_memory import spooled
-from latentcert.inputs.observations import TIMINGS, Timing
+from latentcert.inputs.observations import TIMING_ADVICE, Timing
 
-
-def is_listed(value: Any) -> bool:
-    """Whether it is a list, or an array of objects, of things that have rows of their own."""
-    holds = isinstance(value, list | tuple) or (
-        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
-    )
-    return (
-        holds
-        and len(value) > 0
-        and (
-            isinstance(value[0], list | tuple)
-            or getattr(value[0], "ndim", 0) > 0
-            or isinstance(value[0], pl.DataFrame | pl.Series)
-        )
-    )
+_SAMPLE_VALUES = 2**22
+_TIME_MAJOR_RATIO = 0.5
+_LOOK_AHEAD_COSINE = 0.5
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """One input, with its episodes end to end."""
+    """One input, such as the actions, with the rows of all its episodes end to end."""
 
     values: Array
     counts: Array | None
-    """The rows that it has for each episode. None where it is flat, and does not say."""
+    """How many rows the input has for each episode. None if it was given flat, and does not say."""
     name: str
     shape: str
-    """As it was given, for messages."""
+    """The shape in which the input was given, in words, for messages."""
     precision: float = 0.0
+    """The machine epsilon of the type in which the values were stored."""
 
     @classmethod
     def of(cls, values: Array, name: str, flat: bool, precision: float = 0.0) -> Self:
+        """Wrap an array that is (episode, step, ...) or, if `flat`, has one row for each frame."""
         if values.ndim < 2 - flat:
             needs = "one row for each frame" if flat else "the axes (episode, step, ...), or one array for each episode"
             raise InputError(f"{name} has shape {values.shape}. Give {needs}.")
@@ -61,6 +51,7 @@ class Ragged:
     def of_list(
         cls, parts: list[Array], name: str, join: Callable[[list[Array]], Array], precision: float = 0.0
     ) -> Self:
+        """Join one array for each episode, with `join`. Refuses arrays that differ in more than their length."""
         filled = [(index, part) for index, part in enumerate(parts) if part.size] or [(0, parts[0])]
         for index, part in filled:
             if not part.ndim or part.shape[1:] != filled[0][1].shape[1:]:
@@ -73,7 +64,7 @@ class Ragged:
 
     @classmethod
     def of_numbers(cls, value: Any, name: str, flat: bool) -> Self:
-        """Representations or predictions."""
+        """Read representations or predictions, given as one array or as one for each episode, as floats."""
         if flat or not is_listed(value):
             stored = only_array(value, name)
             return cls.of(stored.values, stored.name, flat, stored.precision)
@@ -81,51 +72,49 @@ class Ragged:
         dtype = np.result_type(*{part.values.dtype for part in parts if part.values.size} or {np.dtype(np.float64)})
 
         def join(arrays: list[Array]) -> Array:
+            """Concatenate the episodes' arrays in their common dtype."""
             return spooled(array.astype(dtype, copy=False) for array in arrays)
 
         return cls.of_list([part.values for part in parts], name, join, max(part.precision for part in parts))
 
     @classmethod
     def of_values(cls, value: Any, name: str, flat: bool) -> Self:
-        """Actions or states, which may be labels."""
+        """Read actions or states, given as one array or as one for each episode, keeping labels as labels."""
         if flat or not is_listed(value):
             return cls.of(as_numpy(value, name), name, flat)
         parts = [as_numpy(part, f"{name}, episode {index}") for index, part in enumerate(value)]
         return cls.of_list(parts, name, np.ma.concatenate)
 
 
-def only_array(value: Any, name: str) -> StoredArray:
-    stored, *others = read_arrays(value, name).values()
-    if others:
-        raise InputError(f'{name} must be one array, and holds {1 + len(others)}. Pick one, as in "file.npz:name".')
-    return stored
-
-
 @dataclass(frozen=True)
 class Framing:
-    """The episodes, as the representations have them."""
+    """The episodes' names and lengths, as the representations have them. Other inputs are aligned to these."""
 
     names: pl.Series
     frames: Array
-    """How many each has."""
+    """How many real frames each episode has."""
     room: Array
-    """How many it has with its padding."""
+    """How many rows each episode takes, with its padding."""
     flat: bool = False
+    """Whether the inputs have one row for each frame, and no axis for the episode."""
 
     @classmethod
     def of_lengths(cls, lengths: Array, flat: bool = False) -> Self:
+        """Episodes of the given lengths, with no padding, named by their index."""
         return cls(pl.Series(np.arange(len(lengths))), lengths, lengths, flat)
 
     @classmethod
     def of_ids(cls, episode: Any, name: str) -> Self:
-        ids = complete(as_numpy(episode, name), name, lambda row: f"row {row}")
+        """The episodes of flat arrays, found from each row's episode id."""
+        ids = require_complete(as_numpy(episode, name), name, lambda row: f"row {row}")
         if ids.shape not in ((ids.size,), (ids.size, 1)):
             raise InputError(f"{name} has shape {ids.shape}. Give one id for each row of the flat arrays.")
         ids = ids.ravel()
         names, counts = runs_of(ids.astype(str) if ids.dtype == object else ids, lambda row: f"{name}, row {row}")
-        return cls(next(iter(described("episode", names).values())), counts, counts, True)
+        return cls(next(iter(as_columns("episode", names).values())), counts, counts, True)
 
     def cut_to(self, lengths: Array, name: str) -> Self:
+        """The same episodes with only their first `lengths` frames real, and the rest padding."""
         if len(lengths) != len(self.room):
             raise InputError(
                 f"{name} has {len(lengths):,} entries, for {len(self.room):,} episodes. Give one for each."
@@ -139,18 +128,20 @@ class Framing:
 
     @cached_property
     def episode(self) -> Array:
-        """Of each frame that is no padding."""
+        """The index of the episode of each real frame."""
         return np.repeat(np.arange(len(self.frames)), self.frames)
 
     @cached_property
     def step(self) -> Array:
+        """The index of each real frame within its episode."""
         return np.arange(len(self.episode)) - (np.cumsum(self.frames) - self.frames)[self.episode]
 
     def place(self, frame: int) -> str:
+        """Where a frame is, for messages, such as "episode 3, step 7"."""
         return f"episode {self.names[int(self.episode[frame])]}, step {self.step[frame]}"
 
     def rows(self, given: Ragged, ahead: int = 0, timing: Timing | None = None) -> tuple[Array, bool]:
-        """Each frame's row in an input, and whether that has a row for every frame.
+        """Align an input to the frames: each frame's row in it, and whether it has a row for every frame.
 
         An action spans one step, and a prediction `ahead` steps. Such an input may lack so many rows of each episode,
         and the frames that it does not reach get −1.
@@ -165,6 +156,7 @@ class Framing:
         raise InputError(f"{given.name} has {given.shape}, {self._mismatch(given, ahead)}")
 
     def _mismatch(self, given: Ragged, ahead: int) -> str:
+        """The end of an error message on why an input's rows do not fit the episodes, and how to mend that."""
         episodes, frames, counts = len(self.room), int(self.room.sum()), given.counts
         if counts is None:
             between = f", or {frames - ahead * episodes:,} with {ahead} fewer in each episode" if ahead else ""
@@ -196,42 +188,48 @@ class Framing:
         )
 
     def table(self, actions: Ragged, states: Ragged | None, timing: Timing | None) -> tuple[pl.DataFrame, Array]:
-        """One row a frame, with the action that led to it; and those actions as they were given."""
+        """Make the table of observations, a row for each frame, and return it with the actions as they were given."""
         rows, each_frame = self.rows(actions, 1, timing)
         if each_frame and timing is None:
-            raise InputError(f"{actions.name} has {actions.shape}: one action for each frame. {TIMINGS}")
+            raise InputError(f"{actions.name} has {actions.shape}: one action for each frame. {TIMING_ADVICE}")
         later = np.flatnonzero(rows >= 0)
-        taken = complete(
+        taken = require_complete(
             actions.values[rows[later]], actions.name, lambda row: f"on the way to {self.place(later[row])}"
         )
         led_by = pl.Series(np.cumsum(rows >= 0) - 1).set(pl.Series(rows < 0), None)
         columns = {"episode": self.names.gather(self.episode), "step": pl.Series(self.step)}
-        columns |= {name: column.gather(led_by) for name, column in described("action", taken).items()}
+        columns |= {name: column.gather(led_by) for name, column in as_columns("action", taken).items()}
         if states is not None:
-            columns |= described("state", complete(states.values[self.rows(states)[0]], states.name, self.place))
+            columns |= as_columns(
+                "state", require_complete(states.values[self.rows(states)[0]], states.name, self.place)
+            )
         return pl.DataFrame(columns), taken
 
 
-_MOST_VALUES = 2**22
-_SHARE = 0.5
+def is_listed(value: Any) -> bool:
+    """Whether a value is a list, or an array of objects, whose items are themselves arrays, lists or frames."""
+    is_objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+    if not (is_objects or isinstance(value, list | tuple)) or not len(value):
+        return False
+    return isinstance(value[0], list | tuple | pl.DataFrame | pl.Series) or getattr(value[0], "ndim", 0) > 0
 
 
-def _sample(rows: Array, values: Array) -> Array:
-    return rows[evenly_spaced(len(rows), max(8, min(2_000, _MOST_VALUES // max(values[:1].size, 1))))]
-
-
-def _flat(values: Array, rows: Array) -> Floats:
-    return np.asarray(values[rows], np.float64).reshape(len(rows), values[:1].size)
+def only_array(value: Any, name: str) -> StoredArray:
+    """Read the one array at a path or in memory. Refuses a file or dictionary that holds several."""
+    stored, *others = read_arrays(value, name).values()
+    if others:
+        raise InputError(f'{name} must be one array, and holds {1 + len(others)}. Pick one, as in "file.npz:name".')
+    return stored
 
 
 def layout_notes(framing: Framing, values: Array, rows: Array, padding_known: bool) -> list[str]:
-    """`rows` places each frame in `values`."""
+    """Notes that warn of arrays which look padded or time-major. `rows` gives each frame's row in `values`."""
     notes, frames = [], framing.frames
     if framing.flat or np.ptp(framing.room) or values.dtype.kind != "f" or frames.min() < 2 or not values.size:
         return []
     with np.errstate(all="ignore"):
         lasts = _sample(np.cumsum(frames) - 1, values)
-        blank, blank_first = (_is_blank(_flat(values, rows[at])) for at in (lasts, lasts - framing.step[lasts]))
+        blank, blank_first = (_is_blank(_flat_rows(values, rows[at])) for at in (lasts, lasts - framing.step[lasts]))
         if not padding_known and blank.mean() > 2 * blank_first.mean():
             notes.append(
                 f"{blank.mean():.0%} of the episodes end in a frame that is all one value, such as zero. Those were "
@@ -240,9 +238,10 @@ def layout_notes(framing: Framing, values: Array, rows: Array, padding_known: bo
         # In a time-major array, what passes for the next episode is the next step.
         starts = _sample(rows[(framing.step < frames.min() - 1) & (framing.episode < len(frames) - 1)], values)
         onward, across = (
-            np.square(_flat(values, starts + gap) - _flat(values, starts)).sum() for gap in (1, framing.room[0])
+            np.square(_flat_rows(values, starts + gap) - _flat_rows(values, starts)).sum()
+            for gap in (1, framing.room[0])
         )
-    if across < _SHARE * onward:
+    if across < _TIME_MAJOR_RATIO * onward:
         notes.append(
             "Frames are more alike from one episode to the next than from one step to the next. The arrays were read "
             "as (episode, step, ...). If they are time-major, swap their first two axes."
@@ -250,12 +249,8 @@ def layout_notes(framing: Framing, values: Array, rows: Array, padding_known: bo
     return notes
 
 
-def _is_blank(frames: Floats) -> Array:
-    return (frames == (frames[:, :1] if frames.shape[1] > 1 else 0)).all(axis=1)
-
-
 def refuse_state_as_site(sites: Mapping[str, Rows], table: pl.DataFrame) -> None:
-    """A whole log given as the representations has the true state among its arrays, and that would win the choice."""
+    """Refuse representations of which one site is the true state itself, as when a whole log is given."""
     rows = evenly_spaced(table.height, 200)
     states = [column.cast(pl.Float64, strict=False).to_numpy() for column in table[rows].select("^state(_.*)?$")]
     for name, site in sites.items():
@@ -269,12 +264,15 @@ def refuse_state_as_site(sites: Mapping[str, Rows], table: pl.DataFrame) -> None
 
 
 def refuse_filled_roots(stored: StoredArray, frames: Array, first_steps: Array) -> None:
-    """Under action_timing="from", a root's row predicts the next frame. One filler in all says that it does not."""
+    """Refuse predictions under action_timing="from" whose first row in each episode is only a filler.
+
+    Such a row must predict the next frame. `first_steps` is (n, 2) rows: an episode's first frame and its second.
+    """
 
     def fillers(rows: Array) -> Array:
-        """Whether they are blanks, and whether they are copies of their frames."""
-        values = _flat(stored.values, rows)
-        return np.array([_is_blank(values).all(), np.array_equal(values, _flat(frames, rows))])
+        """Whether these rows of the predictions are all blank, and whether they are all copies of their frames."""
+        values = _flat_rows(stored.values, rows)
+        return np.array([_is_blank(values).all(), np.array_equal(values, _flat_rows(frames, rows))])
 
     roots, seconds = _sample(first_steps, frames).T
     if (fillers(roots) & ~fillers(seconds)).any():
@@ -285,20 +283,35 @@ def refuse_filled_roots(stored: StoredArray, frames: Array, first_steps: Array) 
 
 
 def refuse_predictions_of_the_next(stored: StoredArray, frames: Array, steps: Array, roots: Array) -> None:
-    """With a row for every frame, row t is taken to predict frame t. Refuse an array that plainly looks ahead instead.
+    """Refuse predictions whose row t is taken to predict frame t, but plainly predicts frame t + 1.
 
     `steps` is (n, 2) rows of both arrays: a step's start and end. `roots` are the rows that nothing leads to.
     """
     steps, roots, predicted = _sample(steps, frames), _sample(roots, frames), stored.values
     with np.errstate(all="ignore"):
-        first = _flat(predicted, roots)
-        if not np.isfinite(first).all() or (first == first[:1]).all() or (first == _flat(frames, roots)).all():
+        first = _flat_rows(predicted, roots)
+        if not np.isfinite(first).all() or (first == first[:1]).all() or (first == _flat_rows(frames, roots)).all():
             return
-        start = _flat(frames, steps[:, 0])
-        offset, step = _flat(predicted, steps[:, 0]) - start, _flat(frames, steps[:, 1]) - start
+        start = _flat_rows(frames, steps[:, 0])
+        offset, step = _flat_rows(predicted, steps[:, 0]) - start, _flat_rows(frames, steps[:, 1]) - start
         agreement = (offset * step).sum() / (np.linalg.norm(offset) * np.linalg.norm(step))
-    if agreement > _SHARE:
+    if agreement > _LOOK_AHEAD_COSINE:
         raise InputError(
             f"{stored.name} has a row for every frame, and row t looks like a prediction of frame t + 1. Set "
             'action_timing="from" if it is, or action_timing="to" if row t predicts frame t.'
         )
+
+
+def _sample(rows: Array, values: Array) -> Array:
+    """An even sample of row numbers, small enough that those rows of `values` are quick to read."""
+    return rows[evenly_spaced(len(rows), max(8, min(2_000, _SAMPLE_VALUES // max(values[:1].size, 1))))]
+
+
+def _flat_rows(values: Array, rows: Array) -> Floats:
+    """The given rows of an array as float64, each flattened to a vector."""
+    return np.asarray(values[rows], np.float64).reshape(len(rows), values[:1].size)
+
+
+def _is_blank(frames: Floats) -> Array:
+    """Which rows look like padding: all one value, or zero if a row is a single number."""
+    return (frames == (frames[:, :1] if frames.shape[1] > 1 else 0)).all(axis=1)

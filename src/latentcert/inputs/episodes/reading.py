@@ -1,4 +1,4 @@
-"""Every form of trajectories, read into one type."""
+"""Reading trajectories, given as a table or as arrays, into one `Episodes`, with any stride or blocks applied."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,97 +19,15 @@ from latentcert.inputs.observations import Observations, Timing, renumbered
 from latentcert.inputs.source import TableSettings
 from latentcert.method import SPLITS
 
+Locate = Callable[[str], tuple[Any, str]]
+"""Turns a path setting into the file or object in memory that it stands for, and its name for messages."""
+
 _ACTIONS = pl.selectors.matches("^action(_.*)?$")
 
 
-def _kept(observations: Observations, rows: pl.DataFrame, kept: Array) -> Observations:
-    return replace(
-        observations,
-        rows=subforest(rows, kept),
-        places=observations.places[kept],
-        trees=observations.trees.gather(kept),
-    )
-
-
-def strided(observations: Observations, stride: int) -> Observations:
-    """Every `stride`-th frame from each root, with the actions between joined, the earliest first."""
-    rows = observations.rows
-    depths = roots_and_depths(rows["parent"].to_numpy())[1]
-    if depths.max() < stride:
-        raise InputError(f"stride is {stride}, and the longest episode has {depths.max()} steps. Lower it.")
-    kept = np.flatnonzero(depths % stride == 0)
-    walks = bare_forest(rows).lineage(kept, stride)
-    ends, parent = walks[:, -1], np.full(rows.height, -1)
-    parent[ends] = walks[:, 0]
-    between = [column.gather(step) for step in walks[:, 1:].T for column in rows.select(_ACTIONS)]
-    if "action" not in rows.columns:
-        joined = renumbered("action_", {f"action_{index}": column for index, column in enumerate(between)})
-    elif all(column.equals(between[0]) for column in between):
-        joined = {"action": between[0]}
-    else:
-        joined = {"action": pl.Series([joined_label(word) for word in zip(*between, strict=True)])}
-        if (count := joined["action"].n_unique()) > MOST_ACTIONS:
-            raise InputError(
-                f"With stride {stride}, the actions between two frames form {count:,} different words; the limit is "
-                f"{MOST_ACTIONS}. Lower the stride, or give the actions as one-hot numbers."
-            )
-    led_by = pl.Series(np.searchsorted(ends, np.arange(rows.height))).set(pl.Series(parent < 0), None)
-    rows = rows.drop(_ACTIONS).with_columns(parent=parent, **{n: column.gather(led_by) for n, column in joined.items()})
-    if not observations.branches:
-        rows = rows.with_columns(id=observations.trees + "/" + pl.Series(depths // stride).cast(pl.String))
-    return _kept(observations, rows, kept)
-
-
-def in_blocks(observations: Observations, count: int, shares: Sequence[int]) -> Observations:
-    """The recordings, in their order, as `count` episodes: the first for `train`, and the last for `test`.
-
-    Where one split gives way to the next within a recording, a block's worth of frames is left out.
-    """
-    rows, name = observations.rows, observations.name
-    if observations.branches:
-        raise InputError(f"{name} has rows with several children, and blocks cuts only recordings. Leave it out.")
-    for column in (column for column in ("split", "group", "unit") if column in observations.used):
-        raise InputError(f'blocks makes the splits and units itself, and {name} has "{column}". Drop either.')
-    roots, depths = roots_and_depths(rows["parent"].to_numpy())
-    order = np.lexsort((depths, roots))
-    recordings = np.split(order, np.flatnonzero(np.diff(roots[order])) + 1)
-    if count < len(recordings):
-        raise InputError(f"blocks is {count}, and there are {len(recordings):,} episodes already. Leave it out.")
-    edges = np.round(np.cumsum(shares)[:-1] / sum(shares) * count)
-    split_of = np.searchsorted(np.minimum(edges, count - 1), np.arange(count), side="right")
-    block, first = np.full(rows.height, -1), 0
-    for recording, share in zip(
-        recordings, _apportioned(count, np.array([len(each) for each in recordings])), strict=True
-    ):
-        own = np.arange(first, first := first + share)
-        slots = np.insert(own, np.flatnonzero(np.diff(split_of[own])) + 1, -1)
-        block[recording] = slots[np.arange(len(recording)) * len(slots) // len(recording)]
-    if np.median(np.bincount(block[block >= 0], minlength=count)) < 2:
-        raise InputError(
-            f"blocks is {count:,}, which leaves no step within a block of {rows.height:,} frames. Lower it."
-        )
-    parent = rows["parent"].to_numpy()
-    cut = (parent < 0) | (block != block[parent])
-    names = "block " + pl.Series(block).cast(pl.String).str.zfill(len(str(count)))
-    rows = rows.with_columns(
-        *(column.set(pl.Series(cut), None) for column in rows.select(_ACTIONS)),
-        parent=np.where(cut, -1, parent),
-        group=names,
-        unit=names,
-        split=pl.Series(SPLITS).gather(split_of[block]),
-    )
-    return _kept(replace(observations, trees=names), rows, np.flatnonzero(block >= 0))
-
-
-def _apportioned(count: int, sizes: Array) -> Array:
-    """One each, and the rest so that the blocks are as even as they can be."""
-    shares = 1 + (count - len(sizes)) * sizes // sizes.sum()
-    for _ in range(count - shares.sum()):
-        shares[np.argmax(sizes / shares)] += 1
-    return shares
-
-
 class EpisodeSettings(TableSettings):
+    """The settings of a source that reads trajectories from a table or from arrays."""
+
     paths: ClassVar[tuple[str, ...]] = ("observations", "representations", "actions", "states", "lengths", "episode")
     # They only say how to read the data, and the digest covers what was read.
     incidental = (*TableSettings.incidental, "action_timing", "stride", "blocks")
@@ -117,7 +35,7 @@ class EpisodeSettings(TableSettings):
     observations: str | None = None
     """A table with one row for each observation. Or give `actions`, and trajectories as arrays."""
     representations: str
-    """In the table's row order, or as (episode, step, ...). Each array in the file is a site."""
+    """The representations, in the table's row order or as (episode, step, ...). Each array in the file is a site."""
     actions: str | None = None
     """Without a table: an array, with one action between each two frames or one for each."""
     states: str | None = None
@@ -134,40 +52,41 @@ class EpisodeSettings(TableSettings):
     """Cut a few long recordings into so many episodes, in time order."""
 
 
-Locate = Callable[[str], tuple[Any, str]]
-
-
 @dataclass(frozen=True)
 class Placed:
-    """An array whose rows need not be in the table's order."""
+    """An array of representations or predictions, and which of its rows belongs to each observation."""
 
     stored: StoredArray
     rows: Array
     """For each row of the table as it was given, its row of the array, or −1."""
     each_frame: bool = True
+    """Whether the array has a row for every frame, and not only for those that it predicts."""
 
 
 @dataclass(frozen=True)
 class Episodes:
+    """A user's trajectories as they were read: the observations, and the representations at each site."""
+
     observations: Observations
     sites: dict[str, Placed]
     predictions: Callable[[Any, str, int], Placed]
-    """Reads an array, by its origin and name, that predicts so many steps ahead."""
+    """Reads an array of predictions, given its origin, its name and how many steps it looks ahead."""
     actions: OwnActions | None = None
-    """None where they came as a table's text."""
+    """The form in which the user gave the actions. None if they came in a table."""
     notes: list[str] = field(default_factory=list)
 
 
 def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
+    """Read the trajectories that the settings name, and apply their stride and blocks."""
     episodes = (_from_arrays if settings.observations is None else _from_table)(settings, locate, seed)
     observations, actions, notes = episodes.observations, episodes.actions, []
     if settings.stride > 1:
-        observations, actions = strided(observations, settings.stride), actions and replace(actions, shape=(-1,))
+        observations, actions = _strided(observations, settings.stride), actions and replace(actions, shape=(-1,))
         notes.append(
             f"With a stride of {settings.stride}, a step spans that many of yours, and their actions are joined."
         )
     if settings.blocks is not None:
-        observations = in_blocks(observations, settings.blocks, settings.shares)
+        observations = _in_blocks(observations, settings.blocks, settings.shares)
         notes.append(
             "The episodes are blocks in time order, with a gap between the splits. Neighbouring blocks count as "
             "independent, which holds only if each is longer than the system's memory."
@@ -176,6 +95,7 @@ def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> E
 
 
 def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
+    """Read trajectories given as a table of observations, with a row of each array for each row of the table."""
     if given := [name for name in ("actions", "states", "lengths", "episode") if getattr(settings, name) is not None]:
         raise InputError(
             f"With a table of observations, {given[0]} belongs in its columns. Put it there, or leave the table out."
@@ -191,6 +111,7 @@ def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episode
     parent = table.rows["parent"].to_numpy()
 
     def placed(stored: StoredArray, ahead: int) -> Placed:
+        """Align an array that looks `ahead` steps ahead to the table's rows."""
         if stored.values.ndim >= 2 and len(stored.values) != len(parent):
             raise InputError(
                 f"{stored.name} has {len(stored.values):,} rows, and {table.name} has {len(parent):,}. "
@@ -206,20 +127,19 @@ def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episode
 
 
 def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
+    """Read trajectories given as arrays of representations, actions and perhaps states, with no table."""
     if settings.actions is None:
         raise InputError("Give the trajectories' actions, or else a table of observations beside the representations.")
-    given, framing = _sites(settings, locate)
+    given, framing = _read_sites(settings, locate)
 
     def placed(ragged: Ragged, ahead: int = 0) -> Placed:
+        """Align an input that looks `ahead` steps ahead to the frames."""
         stored = StoredArray(ragged.values, ragged.precision, ragged.name)
         return Placed(stored, *framing.rows(ragged, ahead, settings.action_timing))
 
     sites = {site: placed(ragged) for site, ragged in given.items()}
-    actions, states = (
-        None if setting is None else Ragged.of_values(*locate(setting), framing.flat)
-        for setting in (settings.actions, settings.states)
-    )
-    assert actions is not None
+    actions = Ragged.of_values(*locate(settings.actions), framing.flat)
+    states = None if settings.states is None else Ragged.of_values(*locate(settings.states), framing.flat)
     table, taken = framing.table(actions, states, settings.action_timing)
     first = next(iter(sites.values()))
     return Episodes(
@@ -231,7 +151,8 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
     )
 
 
-def _sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ragged], Framing]:
+def _read_sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ragged], Framing]:
+    """Read the representations at each site, and work out from their shape where the episodes begin and end."""
     origin, name = locate(settings.representations)
     if settings.episode is not None and settings.lengths is not None:
         raise InputError("Give either lengths, for padded episodes, or episode, for flat arrays, and not both.")
@@ -245,10 +166,8 @@ def _sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ragged]
             given |= read_arrays(value if site is None else {site: value}, name)
     if not given:
         raise InputError(f"{name} holds no arrays. Give at least one.")
-    first, lengths = (
-        next(iter(given.values())),
-        None if settings.lengths is None else _lengths(*locate(settings.lengths)),
-    )
+    first = next(iter(given.values()))
+    lengths = None if settings.lengths is None else _read_lengths(*locate(settings.lengths))
     if first.values.dtype.kind != "f":
         raise InputError(f"{first.name} holds text. Give numbers; for a file an episode, give a list of their arrays.")
     rows, whole = len(first.values), isinstance(first, StoredArray)
@@ -278,10 +197,12 @@ def _sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ragged]
 
 
 def _has_frames(value: Any) -> bool:
+    """Whether an item of a list is a whole episode, with an axis of frames, and not a single frame."""
     return is_listed(value) or len(getattr(value, "shape", ())) > 1
 
 
-def _lengths(origin: Any, name: str) -> Array:
+def _read_lengths(origin: Any, name: str) -> Array:
+    """Read the episodes' lengths. Refuses anything but a flat array of whole numbers of at least zero."""
     lengths = np.asarray(as_numpy(origin, name))
     if (
         lengths.ndim != 1
@@ -290,3 +211,92 @@ def _lengths(origin: Any, name: str) -> Array:
     ):
         raise InputError(f"{name} must be one whole number for each episode, its frames. For a mask, give its sums.")
     return lengths.astype(np.int64)
+
+
+def _strided(observations: Observations, stride: int) -> Observations:
+    """Keep every `stride`-th frame from each root, and join the actions between two frames, the earliest first."""
+    rows = observations.rows
+    depths = roots_and_depths(rows["parent"].to_numpy())[1]
+    if depths.max() < stride:
+        raise InputError(f"stride is {stride}, and the longest episode has {depths.max()} steps. Lower it.")
+    kept = np.flatnonzero(depths % stride == 0)
+    walks = bare_forest(rows).lineage(kept, stride)
+    ends, parent = walks[:, -1], np.full(rows.height, -1)
+    parent[ends] = walks[:, 0]
+    between = [column.gather(step) for step in walks[:, 1:].T for column in rows.select(_ACTIONS)]
+    if "action" not in rows.columns:
+        joined = renumbered("action_", {f"action_{index}": column for index, column in enumerate(between)})
+    elif all(column.equals(between[0]) for column in between):
+        joined = {"action": between[0]}
+    else:
+        joined = {"action": pl.Series([joined_label(word) for word in zip(*between, strict=True)])}
+        if (count := joined["action"].n_unique()) > MOST_ACTIONS:
+            raise InputError(
+                f"With stride {stride}, the actions between two frames form {count:,} different words; the limit is "
+                f"{MOST_ACTIONS}. Lower the stride, or give the actions as one-hot numbers."
+            )
+    led_by = pl.Series(np.searchsorted(ends, np.arange(rows.height))).set(pl.Series(parent < 0), None)
+    rows = rows.drop(_ACTIONS).with_columns(parent=parent, **{n: column.gather(led_by) for n, column in joined.items()})
+    if not observations.branches:
+        rows = rows.with_columns(id=observations.trees + "/" + pl.Series(depths // stride).cast(pl.String))
+    return _kept(observations, rows, kept)
+
+
+def _in_blocks(observations: Observations, count: int, shares: Sequence[int]) -> Observations:
+    """Cut long recordings into `count` episodes in time order: the first for `train`, and the last for `test`.
+
+    Where one split gives way to the next within a recording, a block's worth of frames is left out.
+    """
+    rows, name = observations.rows, observations.name
+    if observations.branches:
+        raise InputError(f"{name} has rows with several children, and blocks cuts only recordings. Leave it out.")
+    for column in ("split", "group", "unit"):
+        if column in observations.used:
+            raise InputError(f'blocks makes the splits and units itself, and {name} has "{column}". Drop either.')
+    roots, depths = roots_and_depths(rows["parent"].to_numpy())
+    order = np.lexsort((depths, roots))
+    recordings = np.split(order, np.flatnonzero(np.diff(roots[order])) + 1)
+    if count < len(recordings):
+        raise InputError(f"blocks is {count}, and there are {len(recordings):,} episodes already. Leave it out.")
+    edges = np.round(np.cumsum(shares)[:-1] / sum(shares) * count)
+    split_of = np.searchsorted(np.minimum(edges, count - 1), np.arange(count), side="right")
+    block, first = np.full(rows.height, -1), 0
+    blocks_in = _apportioned(count, np.array([len(each) for each in recordings]))
+    for recording, blocks in zip(recordings, blocks_in, strict=True):
+        own = np.arange(first, first + blocks)
+        first += blocks
+        slots = np.insert(own, np.flatnonzero(np.diff(split_of[own])) + 1, -1)
+        block[recording] = slots[np.arange(len(recording)) * len(slots) // len(recording)]
+    if np.median(np.bincount(block[block >= 0], minlength=count)) < 2:
+        raise InputError(
+            f"blocks is {count:,}, which leaves no step within a block of {rows.height:,} frames. Lower it."
+        )
+    parent = rows["parent"].to_numpy()
+    cut = (parent < 0) | (block != block[parent])
+    names = "block " + pl.Series(block).cast(pl.String).str.zfill(len(str(count)))
+    rows = rows.with_columns(
+        *(column.set(pl.Series(cut), None) for column in rows.select(_ACTIONS)),
+        parent=np.where(cut, -1, parent),
+        group=names,
+        unit=names,
+        split=pl.Series(SPLITS).gather(split_of[block]),
+    )
+    return _kept(replace(observations, trees=names), rows, np.flatnonzero(block >= 0))
+
+
+def _apportioned(count: int, sizes: Array) -> Array:
+    """Share `count` blocks among recordings of these sizes: at least one each, and as even in length as can be."""
+    shares = 1 + (count - len(sizes)) * sizes // sizes.sum()
+    for _ in range(count - shares.sum()):
+        shares[np.argmax(sizes / shares)] += 1
+    return shares
+
+
+def _kept(observations: Observations, rows: pl.DataFrame, kept: Array) -> Observations:
+    """The observations cut down to the rows `kept`, with their table replaced by those of `rows`."""
+    return replace(
+        observations,
+        rows=subforest(rows, kept),
+        places=observations.places[kept],
+        trees=observations.trees.gather(kept),
+    )

@@ -1,4 +1,4 @@
-"""Actions and states: from what the user gave to a table's columns, and from their labels back."""
+"""Converting a user's actions and states to table columns, and actions back to the form that their model takes."""
 
 import math
 import os
@@ -23,7 +23,7 @@ _JOINED = re.compile(r"\[(.*\|.*)\]", re.DOTALL)
 
 
 def as_numpy(value: Any, name: str) -> Array:
-    """Whole numbers and text stay as they are, and so does a mask."""
+    """Convert a path, tensor, series or list to a NumPy array. Whole numbers, text and masks stay as they are."""
     if isinstance(value, str | os.PathLike):
         return read_as_stored(Path(value), name)
     if isinstance(value, Mapping):
@@ -45,8 +45,8 @@ def as_numpy(value: Any, name: str) -> Array:
         ) from None
 
 
-def complete(values: Array, name: str, place: Callable[[int], str]) -> Array:
-    """Plain values. A masked or absent one is refused, since it would pass for a label."""
+def require_complete(values: Array, name: str, place: Callable[[int], str]) -> Array:
+    """An array without its mask. Refuses a masked, None or non-finite value, whose row `place` names."""
     plain, missing = np.ma.getdata(values), np.ma.getmaskarray(values)
     if plain.dtype.kind == "O":
         missing = missing | np.fromiter(map(is_missing, plain.flat), bool).reshape(plain.shape)
@@ -67,85 +67,99 @@ def complete(values: Array, name: str, place: Callable[[int], str]) -> Array:
     return np.array(plain.tolist()) if is_numeric else plain
 
 
-def label(value: object) -> str:
+def _label(value: object) -> str:
+    """A value as the text of a label. Bytes are decoded."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def joined_label(parts: Iterable[object]) -> str:
-    """One label for several: the components of a discrete action, or the actions within a stride."""
-    return f"[{'|'.join(part for each in map(label, parts) for part in _parts(each) or [each])}]"
+    """Join the components of a discrete action, or the actions within a stride, into one label such as "[0|1]"."""
+    return f"[{'|'.join(part for each in map(_label, parts) for part in _label_parts(each) or [each])}]"
 
 
-def _parts(name: str) -> list[str] | None:
+def _label_parts(name: str) -> list[str] | None:
+    """The parts of a joined label such as "[0|1]", or None for a plain label."""
     return joined[1].split("|") if (joined := _JOINED.fullmatch(name)) else None
 
 
 def discrete_actions(values: Array, count: int | None = None) -> Array:
-    """(n, ...) components that are declared to be labels, as one label a row. Too many stay numbers."""
+    """Turn multi-discrete actions (n, ...) into one label a row, unless they have too many combinations.
+
+    `count` is the number of combinations, where a space declares it.
+    """
     rows = values.reshape(len(values), -1).astype(np.int64)
     if (count or len(np.unique(rows, axis=0))) > MOST_ACTIONS:
         return rows
     return rows[:, 0] if rows.shape[1] == 1 else np.array([joined_label(row) for row in rows.tolist()])
 
 
-def described(name: str, values: Array) -> dict[str, pl.Series]:
-    """One value a row as the column `name`; floats, or several numbers a row, as `name_0`, `name_1`, …"""
+def as_columns(name: str, values: Array) -> dict[str, pl.Series]:
+    """An array as table columns: one label a row as `name`; floats or several values a row as `name_0`, `name_1`, …"""
     if values.ndim == 1 and values.dtype.kind != "f":
-        return {name: pl.Series([label(value) for value in values.tolist()], dtype=pl.String)}
+        return {name: pl.Series([_label(value) for value in values.tolist()], dtype=pl.String)}
     columns = values.reshape(len(values), math.prod(values.shape[1:])).T
     try:
         return {f"{name}_{index}": pl.Series(column) for index, column in enumerate(columns.astype(np.float64))}
     except (ValueError, TypeError):
         if name == "state":
-            return {f"state_{index}": described(name, column)[name] for index, column in enumerate(columns)}
+            return {f"state_{index}": as_columns(name, column)[name] for index, column in enumerate(columns)}
         raise InputError(f"{name}s with several components must be numbers. Join labels into one text.") from None
 
 
 @dataclass(frozen=True)
 class OwnActions:
-    """How a user's own code gets the actions."""
+    """Remembers the form in which a user gave their actions, to hand them to the user's model in that form."""
 
     known: Mapping[str, Any] = field(default_factory=dict)
-    """Each label → the value that the user gave. Any other label stays text."""
+    """The value that the user gave for each label. Any other label stays text."""
     shape: tuple[int, ...] = (-1,)
-    """Of a continuous action."""
+    """The shape of one continuous action."""
     whole_numbers: bool = False
-    """Whether its components were given as integers."""
+    """Whether a continuous action's components were given as integers."""
     joined_as_floats: bool = False
+    """Whether a predictor gets the whole numbers of a joined label as floats."""
 
     @classmethod
     def of_values(cls, values: Array) -> Self:
+        """Note the form of actions that were given as an array: their shape, or the value behind each label."""
         if values.ndim > 1 or values.dtype.kind == "f":
             return cls(shape=values.shape[1:], whole_numbers=values.dtype.kind in "iu")
-        return cls({unicodedata.normalize("NFC", label(value).strip()): value for value in set(values.tolist())})
+        return cls({unicodedata.normalize("NFC", _label(value).strip()): value for value in set(values.tolist())})
 
     @classmethod
     def of_labels(cls, names: Collection[str]) -> Self:
-        """A table's labels are text. Where all are whole numbers they become such, to index an embedding."""
+        """Infer the form of actions from a table's labels: booleans or integers if all are such, and else text."""
         if {name.lower() for name in names} <= {"true", "false"}:
             return cls({name: name.lower() == "true" for name in names})
         return cls({name: int(name) for name in names} if all(map(WHOLE_NUMBER.fullmatch, names)) else {})
 
     def _value(self, name: str) -> Any:
-        if name in self.known or (parts := _parts(name)) is None:
+        """The user's own value for an action's label; for a joined label, an array of its parts."""
+        parts = _label_parts(name)
+        if name in self.known or parts is None:
             return self.known.get(name, name)
         return np.array([self.known.get(part, int(part) if WHOLE_NUMBER.fullmatch(part) else part) for part in parts])
 
     def for_predictor(self, predictor: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """It gets one plain label, or (n, components)."""
+        """Wrap a one-step predictor so that it gets the user's own action: one label, or an array (n, components)."""
 
         def call(h: Array, action: str | Array) -> Any:
-            if isinstance(action, str) and isinstance(action := self._value(action), np.ndarray):
-                as_floats = self.joined_as_floats and action.dtype.kind == "i"
-                action = np.tile(action.astype(h.dtype) if as_floats else action, (len(h), 1))
-            return predictor(h, action)
+            """Call the predictor with the user's own value for the action."""
+            if not isinstance(action, str):
+                return predictor(h, action)
+            value = self._value(action)
+            if isinstance(value, np.ndarray):
+                as_floats = self.joined_as_floats and value.dtype.kind == "i"
+                value = np.tile(value.astype(h.dtype) if as_floats else value, (len(h), 1))
+            return predictor(h, value)
 
         return call
 
     def for_model(self, model: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """It gets (n, steps, ...)."""
+        """Wrap a world model so that it gets the actions (n, steps, ...) in the user's own type and shape."""
 
         def call(context: Array, actions: Array) -> Any:
+            """Call the model with the user's own values for the actions."""
             if actions.dtype.kind == "f":
                 actions = actions.astype(np.int64) if self.whole_numbers else actions
                 return model(context, actions.reshape(*actions.shape[:2], *self.shape))

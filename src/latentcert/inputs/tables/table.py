@@ -1,4 +1,4 @@
-"""Reading a user's table, from a file or from memory."""
+"""Reading a user's table, from a file or from memory, and its columns as text, numbers or truth values."""
 
 import os
 import re
@@ -14,22 +14,36 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.errors import InputError, suggestion
-from latentcert.inputs.array_files import HDF5_SUFFIXES
-from latentcert.inputs.files import CELL_CHARACTERS, check_file
-from latentcert.inputs.tables import cells as numerals
-from latentcert.inputs.tables.cells import Grid, Naming, as_text, blank, from_values, is_plain
-from latentcert.inputs.tables.delimited import read_delimited
-from latentcert.inputs.tables.formats import read_json_lines, read_memory, read_parquet, read_workbook
+from latentcert.inputs import files
+from latentcert.inputs.arrays import SUFFIXES as ARRAY_SUFFIXES
+from latentcert.inputs.tables.cells import (
+    Grid,
+    Naming,
+    NumberFormat,
+    ambiguous,
+    as_text,
+    blank,
+    from_values,
+    is_plain,
+    marked_missing,
+    parse_numbers,
+    tidy_numbers,
+)
+from latentcert.inputs.tables.formats import read_delimited, read_json_lines, read_memory, read_parquet, read_workbook
 
 # With the words of German, French, Spanish and Dutch spreadsheets.
 _TRUE = ("true", "t", "yes", "y", "on", "1", "wahr", "ja", "vrai", "oui", "verdadero", "waar")
 _FALSE = ("false", "f", "no", "n", "off", "0", "falsch", "nein", "faux", "non", "falso", "onwaar")
 _POINT_ZERO = r"^(-?[0-9]+)[.,]0+$"
 _CHARACTERS_SHOWN = 60
+_NOT_TABLES = (*ARRAY_SUFFIXES, ".xls", ".ods", ".pkl", ".gz", ".zip", ".feather")
+_TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """A user's table under our column names. Its methods convert a column, or refuse it with the row at fault."""
+
     name: str
     cells: pl.DataFrame
     rows: Array
@@ -39,19 +53,22 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
+        """The names of the table's columns, in their order in the file."""
         return self.cells.columns
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def has(self, column: str) -> bool:
+        """Whether the table has a column of this name."""
         return column in self._by_name
 
     def starting(self, prefix: str) -> list[str]:
-        """The columns with this prefix in natural order, x2 before x10, wherever they stand in the file."""
+        """The names of the columns that start with a prefix, in natural order: x2 before x10."""
         return sorted((column for column in self.columns if column.startswith(prefix)), key=natural)
 
     def require(self, *columns: str) -> None:
+        """Refuse the table if it lacks one of these columns, and suggest the nearest name."""
         for column in columns:
             if not self.has(column):
                 raise InputError(
@@ -60,28 +77,30 @@ class Table:
                 )
 
     def place(self, index: int) -> str:
+        """Where a row stands, for messages, such as "data.csv, row 12". `index` counts from 0."""
         return f"{self.name}, row {self.rows[index]}"
 
     def text(self, column: str, *, required: bool = False, verbatim: bool = False) -> pl.Series:
-        """The column as text, null where empty."""
+        """A column as text, null where empty. It is trimmed unless `verbatim`; `required` refuses an empty cell."""
         cells = as_text(self._column(column))
         if not verbatim:
             # Some systems save é as two characters. A name must match itself across files.
             cells = cells.str.strip_chars().str.normalize("NFC")
-        cells = _without(cells, cells == "")
+        cells = _nulled(cells, cells == "")
         if required and cells.has_nulls():
             self._refuse(column, cells.is_null(), "")
         return cells
 
     def ids(self, *columns: str) -> list[pl.Series]:
-        """Columns that refer to one another, as text in which the same thing has the same name.
+        """Columns that refer to one another, such as id and parent, as text in which one thing has one name.
 
-        Where a later column has no blanks, a marker such as NA is one, unless the first has it as a name.
+        "3.0" matches "3". Where a later column has no blanks, a marker such as NA is one, unless the first has it as a
+        name.
         """
         ids = [self.text(column) for column in columns]
         for position, cells in enumerate(ids[1:], start=1):
-            if not cells.has_nulls() and (marked := numerals.missing(cells)).any():
-                ids[position] = _without(cells, marked & ~_among(cells, ids[0]))
+            if not cells.has_nulls() and (marked := marked_missing(cells)).any():
+                ids[position] = _nulled(cells, marked & ~_among(cells, ids[0]))
         for position, cells in enumerate(ids):
             if len(ids) > 1 and cells.str.contains(_POINT_ZERO).all():
                 others = pl.concat(ids[:position] + ids[position + 1 :])
@@ -91,7 +110,7 @@ class Table:
         return ids
 
     def numbers(self, columns: Sequence[str], *, finite: bool = True) -> Floats:
-        """(rows, len(columns)). Unless `finite`, what is empty, marked as missing or infinite is NaN."""
+        """Columns as floats, (rows, columns). A missing or infinite value is refused if `finite`, and is else NaN."""
         values = np.empty((len(self), len(columns)))
         for position, column in enumerate(columns):
             numbers = self._floats(column).to_numpy()
@@ -102,6 +121,7 @@ class Table:
         return values
 
     def integers(self, column: str) -> Array:
+        """A column as int64. Refuses a cell that is no whole number, or too large to be exact."""
         cells = self._column(column)
         if cells.dtype == pl.String or cells.dtype.is_integer():
             exact = cells.cast(pl.Int64, strict=False)
@@ -115,6 +135,7 @@ class Table:
         return values.astype(np.int64)
 
     def booleans(self, column: str) -> Array:
+        """A column as booleans, from words such as true, yes or 1. Refuses any other cell."""
         words = self.text(column).str.to_lowercase().str.replace(_POINT_ZERO, "${1}")
         known = words.is_in(_TRUE + _FALSE).fill_null(False)
         if not known.all():
@@ -122,25 +143,28 @@ class Table:
         return words.is_in(_TRUE).to_numpy(writable=True)
 
     def is_numeric(self, column: str) -> bool:
-        """Whether most of the filled cells are numbers, so that one typing slip does not hide a feature."""
+        """Whether most of a column's filled cells are numbers, so that one typing slip does not hide a feature."""
         self.require(column)
         cells = self._by_name[column]
         if cells.dtype != pl.String:
             return cells.dtype.is_numeric() and not blank(cells).all()
         if cells.cast(pl.Float64, strict=False).is_finite().sum() > len(cells) / 2:
             return True
-        filled = cells.filter(~numerals.missing(cells))
-        return numerals.parse(numerals.tidy(filled)).count() > len(filled) / 2
+        filled = cells.filter(~marked_missing(cells))
+        return parse_numbers(tidy_numbers(filled)).count() > len(filled) / 2
 
     @cached_property
     def _by_name(self) -> dict[str, pl.Series]:
+        """The table's columns by name, for quick look-up in a wide table."""
         return self.cells.to_dict()
 
     @cached_property
-    def _convention(self) -> numerals.Convention:
-        return numerals.Convention(self.cells, self.delimiter)
+    def _number_format(self) -> NumberFormat:
+        """What the whole table shows of its decimal marks and thousands separators."""
+        return NumberFormat(self.cells, self.delimiter)
 
     def _column(self, column: str) -> pl.Series:
+        """A column as it was read. Refuses one that is absent, or holds lists or objects."""
         self.require(column)
         cells = self._by_name[column]
         if not is_plain(cells):
@@ -148,24 +172,26 @@ class Table:
         return cells
 
     def _floats(self, column: str) -> pl.Series:
+        """A column as floats, null where missing. Refuses text that is no number."""
         cells = self._column(column)
         if cells.dtype.is_numeric():
             return cells.cast(pl.Float64)
         cells = as_text(cells)
         values = cells.cast(pl.Float64, strict=False)
-        if values.null_count() == cells.null_count() and self._convention.points_are_decimal:
+        if values.null_count() == cells.null_count() and self._number_format.points_are_decimal:
             return values
-        cells = numerals.tidy(cells)
-        values = numerals.parse(cells, "".join(m for m in ".," if self._means_thousand(column, cells, m)))
-        if values.has_nulls() and (wrong := values.is_null() & ~numerals.missing(cells)).any():
+        cells = tidy_numbers(cells)
+        values = parse_numbers(cells, "".join(m for m in ".," if self._means_thousand(column, cells, m)))
+        if values.has_nulls() and (wrong := values.is_null() & ~marked_missing(cells)).any():
             self._refuse(column, wrong, "is not a number. Write it like -1.5, with no unit or remark.")
         return values
 
     def _means_thousand(self, column: str, cells: pl.Series, mark: str) -> bool:
-        doubtful = numerals.ambiguous(cells, mark)
+        """Whether `mark` separates thousands in a column. Refuses a cell like 1,234 if nothing settles that."""
+        doubtful = ambiguous(cells, mark)
         if not doubtful.any():
             return False
-        if (thousand := self._convention.means_thousand(cells, mark)) is None:
+        if (thousand := self._number_format.means_thousand(cells, mark)) is None:
             shown = cells.filter(doubtful)[0]
             self._refuse(
                 column,
@@ -176,6 +202,7 @@ class Table:
         return thousand
 
     def _refuse(self, column: str, wrong: pl.Series | Array, complaint: str) -> NoReturn:
+        """Raise an `InputError` that quotes the first of a column's `wrong` cells, with its row and the complaint."""
         indices = np.flatnonzero(np.asarray(wrong))
         index = int(indices[0])
         value = self._by_name[column][index]
@@ -189,38 +216,6 @@ class Table:
         raise InputError(f"{self.place(index)}: {fault}{count}")
 
 
-def _without(cells: pl.Series, unwanted: pl.Series) -> pl.Series:
-    if not unwanted.any():
-        return cells
-    return pl.select(pl.when(~unwanted).then(cells).alias(cells.name)).to_series()
-
-
-def _among(cells: pl.Series, others: pl.Series) -> pl.Series:
-    return cells.is_in(others.drop_nulls().implode()).fill_null(False)
-
-
-def natural(column: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"([0-9]+)", column)
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)], column
-
-
-_NO_TABLES = (
-    ".xls",
-    ".ods",
-    ".npy",
-    ".npz",
-    ".pt",
-    ".pth",
-    ".safetensors",
-    ".pkl",
-    ".gz",
-    ".zip",
-    ".feather",
-    *HDF5_SUFFIXES,
-)
-_TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
-
-
 def read_table(
     origin: object,
     name: str,
@@ -229,10 +224,10 @@ def read_table(
     columns: Mapping[str, str] = MappingProxyType({}),
     encoding: str | None = None,
 ) -> Table:
-    """The table at a path or in memory, which messages call `name`.
+    """Read the table at a path or in memory, which messages call `name`.
 
-    `expected` holds our column names, plain or as a pattern like "action_*", and finds the header.
-    `columns` maps the user's names to ours. `encoding` is that of a text file, where the user names one.
+    `expected` holds our column names, plain or as a pattern like "action_*", and finds the header. `columns` maps the
+    user's names to ours. `encoding` is that of a text file, where the user names one.
     """
     naming = Naming(expected, columns)
     if isinstance(origin, str | os.PathLike):
@@ -255,10 +250,29 @@ def read_table(
     return table
 
 
+def natural(column: str) -> tuple[list[str | int], str]:
+    """A sort key that orders the digits within names by their value: x2 before x10."""
+    parts = re.split(r"([0-9]+)", column)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], column
+
+
+def _nulled(cells: pl.Series, unwanted: pl.Series) -> pl.Series:
+    """A column with its `unwanted` cells set to null."""
+    if not unwanted.any():
+        return cells
+    return pl.select(pl.when(~unwanted).then(cells).alias(cells.name)).to_series()
+
+
+def _among(cells: pl.Series, others: pl.Series) -> pl.Series:
+    """Which cells of a column hold a value that also occurs in `others`."""
+    return cells.is_in(others.drop_nulls().implode()).fill_null(False)
+
+
 def _read_file(path: Path, name: str, naming: Naming, encoding: str | None) -> Grid:
-    check_file(path)
+    """Read a table's file in the format that its extension names. An unknown extension means delimited text."""
+    files.check_file(path)
     suffix = path.suffix.lower()
-    if suffix in _NO_TABLES:
+    if suffix in _NOT_TABLES:
         raise InputError(f"{name}: a {suffix} file is not read as a table. Use CSV, TSV, Parquet, JSON Lines or xlsx.")
     if suffix in (".parquet", ".pq"):
         return read_parquet(path, name)
@@ -270,13 +284,14 @@ def _read_file(path: Path, name: str, naming: Naming, encoding: str | None) -> G
 
 
 def _simplified(cells: pl.Series) -> pl.Series:
-    """Categories, bytes and Python objects as the values they stand for."""
+    """Convert a column of categories, bytes or Python objects to the plain values that they stand for."""
     if cells.dtype in (pl.Categorical, pl.Enum, pl.Null):
         return cells.cast(pl.String)
     return from_values(cells.to_list()) if cells.dtype in (pl.Binary, pl.Object) else cells
 
 
 def _empty_rows(cells: pl.DataFrame) -> pl.Series:
+    """Which rows of a frame are blank in every column."""
     empty = pl.repeat(True, cells.height, eager=True)
     for column in cells:
         empty &= blank(column)
@@ -286,7 +301,7 @@ def _empty_rows(cells: pl.DataFrame) -> pl.Series:
 
 
 def _repeated_headers(cells: pl.DataFrame, headers: list[str], naming: Naming) -> pl.Series:
-    """Joining files end to end leaves their headers among the rows."""
+    """Which rows of a frame repeat its header, as happens when files are joined end to end."""
     written = {naming.ours(header): header for header in headers}
     repeated = pl.repeat(cells.width > 1, cells.height, eager=True)
     for column in cells:
@@ -298,7 +313,7 @@ def _repeated_headers(cells: pl.DataFrame, headers: list[str], naming: Naming) -
 
 
 def _check_no_totals(table: Table) -> None:
-    """A spreadsheet's closing row of sums would pass for one more observation."""
+    """Refuse a table whose last row is labelled as a total, since it would pass for one more observation."""
     labels = table.cells.to_series(0)
     label = labels[-1]
     if isinstance(label, str) and label.strip(" :").lower() in _TOTALS and (labels == label).sum() == 1:
@@ -309,9 +324,10 @@ def _check_no_totals(table: Table) -> None:
 
 
 def _check_cell_lengths(table: Table) -> None:
+    """Refuse a table with a text cell that is longer than the limit."""
     for column in table.cells:
-        if column.dtype == pl.String and (long := column.str.len_chars() > CELL_CHARACTERS).any():
+        if column.dtype == pl.String and (long := column.str.len_chars() > files.CELL_CHARACTERS).any():
             raise InputError(
                 f'{table.place(long.arg_true()[0])}: the cell in "{column.name}" is longer than the limit of '
-                f"{CELL_CHARACTERS:,} characters. Shorten it."
+                f"{files.CELL_CHARACTERS:,} characters. Shorten it."
             )

@@ -115,12 +115,11 @@ def learned(folder):
 
 
 @pytest.mark.parametrize("write", [closure, substitution, execution, learned])
-@pytest.mark.parametrize("version", [1, 2])
-def test_tables_saved_in_windows_1251_are_the_same_study(tmp_path, write, version):
+def test_tables_saved_in_windows_1251_are_the_same_study(tmp_path, write):
     study = write(tmp_path)
 
     def digest(**source):
-        overrides = {"method_version": version} | {f"source.{key}": value for key, value in source.items()}
+        overrides = {f"source.{key}": value for key, value in source.items()}
         return make_plan(read_study(study, overrides), Scheduler()).digest
 
     # Windows-1252 lacks the byte of the title's first letter, so no table can be read without the setting.

@@ -9,7 +9,7 @@ import pytest
 import xlsxwriter
 
 from latentcert.errors import InputError
-from latentcert.inputs import files as limits
+from latentcert.inputs import files
 from latentcert.inputs.tables.table import read_table
 
 EXPECTED = ("id", "x")
@@ -120,7 +120,7 @@ def test_a_missing_file_and_a_folder(tmp_path):
     ],
 )
 def test_limits(tmp_path, monkeypatch, limit, value, content, message):
-    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr(files, limit, value)
     with refused(message):
         read(tmp_path, content)
 
@@ -134,7 +134,7 @@ def test_a_workbook_with_two_fitting_sheets(tmp_path):
 
 
 def test_a_workbook_with_a_far_stray_cell(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "SHEET_CELLS", 1000)
+    monkeypatch.setattr(files, "SHEET_CELLS", 1000)
     with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
         book.add_worksheet().write("AB100", 1)
     with refused("spans 100 rows and 28 columns"):
@@ -146,7 +146,7 @@ def test_a_workbook_with_a_far_stray_cell(tmp_path, monkeypatch):
     [("WORKBOOK_UNPACKED_BYTES", "unpacks to 4.0 MiB"), ("RATIO_APPLIES_FROM_BYTES", "times its size")],
 )
 def test_a_workbook_that_unpacks_too_far(tmp_path, monkeypatch, limit, message):
-    monkeypatch.setattr(limits, limit, 2**20)
+    monkeypatch.setattr(files, limit, 2**20)
     with zipfile.ZipFile(tmp_path / "t.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", bytes(2**22))
     with refused(message):
@@ -154,7 +154,7 @@ def test_a_workbook_that_unpacks_too_far(tmp_path, monkeypatch, limit, message):
 
 
 def test_the_limit_on_a_parquet_files_cells_spares_real_measurements(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "PARQUET_CELLS", 1000)
+    monkeypatch.setattr(files, "PARQUET_CELLS", 1000)
     pl.DataFrame({"id": 0, "x": np.zeros(10**6)}).write_parquet(tmp_path / "same.parquet", row_group_size=10**6)
     pl.DataFrame({"id": 0, "x": np.random.default_rng(0).random(10**4)}).write_parquet(tmp_path / "real.parquet")
     assert len(read_table(tmp_path / "real.parquet", "t", expected=EXPECTED)) == 10**4
