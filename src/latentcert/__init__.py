@@ -1,74 +1,42 @@
 """Certificates that a learned representation can be used, not merely decoded.
 
-The names in `__all__` are the whole public interface. Every submodule is private.
+The names in `__all__` are the whole public interface. Every submodule is private. `__init__.pyi` says where each name
+is defined, and it is imported on first use, so that `latentcert --help` and the auditor start quickly.
 """
 
-import pkgutil
-from typing import TYPE_CHECKING
+import sys
+from types import ModuleType
 
-if TYPE_CHECKING:
-    from latentcert.api import (
-        certify_closure,
-        certify_execution,
-        certify_rollout,
-        certify_substitution,
-        run,
-        score_closure,
-        score_rollout,
-    )
-    from latentcert.errors import InputError, IntegrityError
-    from latentcert.inputs.episodes.collecting import collect_forest, read_episodes
-    from latentcert.report.certificate import Certificate, load
-    from latentcert.report.comparison import compare
-    from latentcert.stored.maps import Latents
+import lazy_loader
 
-__all__ = [
-    "Certificate",
-    "InputError",
-    "IntegrityError",
-    "Latents",
-    "certify_closure",
-    "certify_execution",
-    "certify_rollout",
-    "certify_substitution",
-    "collect_forest",
-    "compare",
-    "load",
-    "read_episodes",
-    "run",
-    "score_closure",
-    "score_rollout",
-]
+from latentcert.stored import pickles as _pickles
 
-# Each is imported on first use, so that `latentcert --help` and the auditor start quickly.
-_HOMES = {
-    "Certificate": "report.certificate",
-    "InputError": "errors",
-    "IntegrityError": "errors",
-    "Latents": "stored.maps",
-    "certify_closure": "api",
-    "certify_execution": "api",
-    "certify_rollout": "api",
-    "certify_substitution": "api",
-    "collect_forest": "inputs.episodes.collecting",
-    "compare": "report.comparison",
-    "load": "report.certificate",
-    "read_episodes": "inputs.episodes.collecting",
-    "run": "api",
-    "score_closure": "api",
-    "score_rollout": "api",
-}
+# Pickles need these under a public name. Users reach them only as parts of a certificate or a comparison.
+_NESTED = ("CellResult", "Diagnostic", "Event", "Finding", "GateChange", "Table")
+
+__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [name for name in _names if name not in _NESTED]
 
 
-def __getattr__(name: str) -> object:
-    if name == "__version__":
+class _Package(ModuleType):
+    """The type of the module `latentcert`, which keeps its subpackages from hiding its public names."""
+
+    @property
+    def __version__(self) -> str:
+        """The installed release."""
         from importlib.metadata import version
 
         return version("latentcert")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'latentcert' has no attribute {name!r}")
-    return pkgutil.resolve_name(f"latentcert.{_HOMES[name]}:{name}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Set an attribute, unless it is the subpackage `run` about to replace the function `run`."""
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        """List the public names."""
+        return __all__
 
 
-def __dir__() -> list[str]:
-    return __all__
+sys.modules[__name__].__class__ = _Package
+_pickles.register_old_modules()

@@ -3,13 +3,12 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Unpack, cast
 
 from latentcert.checks.findings import decide_all, measured
-from latentcert.checks.records import Claim, Verdict
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, suggestion
 from latentcert.method import OPEN_PARTS, Opened
@@ -19,6 +18,7 @@ from latentcert.run.plan import make_plan
 from latentcert.run.runner import run_plan
 from latentcert.run.studies import Draft, read_study
 from latentcert.run.versions import plan_and_folder, plan_for
+from latentcert.stored.records import Score
 from latentcert.workers.cache import UNNAMED_RUNS, leased
 from latentcert.workers.cluster import connect
 from latentcert.workers.machine import cache_folder, user_path
@@ -242,31 +242,6 @@ def _certify(draft: Draft, options: Options) -> Certificate:
 
 
 _OF_A_RUN = ("out", "follows")
-
-
-@dataclass(frozen=True)
-class Score:
-    """What the claims would be, were `dev` the holdout. It is no certificate, and has no standing.
-
-    Its fits were chosen on `dev`, so it flatters them a little. With the same episodes and `seed`, a later certificate
-    holds out the episodes that no score saw.
-    """
-
-    metrics: dict[str, float]
-    """Under the certificate's names. One that cannot be computed is absent."""
-    claims: dict[str, Claim]
-    """By name; the last is the headline."""
-    notes: list[str]
-    """How the input was understood, and any sign that it was stored otherwise."""
-
-    @property
-    def verdict(self) -> Verdict:
-        """The headline's."""
-        return list(self.claims.values())[-1].verdict
-
-    def __repr__(self) -> str:
-        name, claim = list(self.claims.items())[-1]
-        return f"<Score: on dev, {name} would be {claim.verdict}. {claim.reason}>"
 
 
 def score_closure(observations: Any = None, representations: Any = None, **arguments: Any) -> Score:

@@ -7,8 +7,11 @@ from typing import Any
 from latentcert.checks.arrays import Bundle, Json
 from latentcert.checks.records import Record
 from latentcert.checks.resampling import binomial_interval
-from latentcert.method import Opened, Power, TrialResult
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.method import OPEN_PARTS, Cell, Opened, Power, TrialResult
 from latentcert.run.steps import Step
+from latentcert.run.studies import find_method
+from latentcert.stored.folder import frozen_version
 from latentcert.stored.run import StoredRun
 from latentcert.workers.scheduler import Scheduler, Task
 
@@ -90,8 +93,23 @@ def _rate(results: list[str]) -> dict[str, Any]:
     return {"trials": len(results), "low": low, "high": high} | counts
 
 
+def development_step(run: StoredRun) -> Step:
+    """Return a finished run's first primary cell as a task's item, with nothing of its test rows."""
+    version, index = frozen_version(run.frozen), run.first_primary
+    method, frozen = find_method(run.certificate, version), run.cells[index]
+    protocol, gates = method.protocol_type(**frozen["protocol"]), method.gates_type(**frozen["gates"])
+    return Step(
+        run.certificate,
+        version,
+        Cell(frozen["seed"], run.frozen["identity"]["unseal"], protocol, gates),
+        run.places("loaded", index, OPEN_PARTS),
+        run.places("fitted", index, [""])[""],
+        run.places("scored", index, [DEVELOPMENT]),
+    )
+
+
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
-    step, key = run.step(sealed=False), partial(_key, run.frozen["digest"])
+    step, key = development_step(run), partial(_key, run.frozen["digest"])
     declared, opened = step.method.trials, step.opened(scheduler)
     task = Task("calibration-4", _run, key, on_device=True, pack=_Trial.packed)
 

@@ -1,44 +1,46 @@
-"""Fitted maps and probes as a user takes them away: frozen callables that know where they came from."""
+"""The maps, probes and latents that a user takes away from a run. Each knows the model and site that it came from."""
 
+import re
 import sys
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from latentcert.checks.arrays import Array, Floats
-from latentcert.checks.ridge import Affine
-from latentcert.errors import InputError
-from latentcert.inputs.state import as_given
-from latentcert.trajectories.closure.maps import ActionMap, Design
-from latentcert.trajectories.closure.sites import SiteFit
-from latentcert.trajectories.closure.subspace import Subspace
+from latentcert.checks.arrays import Array, Floats, Json, row_blocks
+from latentcert.errors import InputError, plain
+from latentcert.stored.pickles import public
 
-R = TypeVar("R", Affine, Design)
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
+@public
 class Latents(np.ndarray[Any, Any]):
     """An array of representations that carries its origin, so that a map from elsewhere refuses it."""
 
     model: str | None
+    """The name of the model that made the representations, if it is known."""
     site: str | None
+    """The place in the model at which they were taken, if it is known."""
 
     def __new__(cls, array: ArrayLike, *, model: str | None = None, site: str | None = None) -> Self:
+        """View `array` as latents of this model and site, without copying it."""
         latents = np.asarray(array).view(cls)
         latents.model, latents.site = model, site
         return latents
 
     def __array_finalize__(self, parent: Any) -> None:
+        """Give a slice or a copy the origin of the array that it was made from."""
         self.model, self.site = getattr(parent, "model", None), getattr(parent, "site", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # An array's own pickle holds its values alone.
+        """Pickle the origin too, which NumPy's own pickle would drop."""
         return partial(type(self), model=self.model, site=self.site), (np.asarray(self),)
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Map:
     """The map of one action, or of several in turn. Call it on representations of shape (..., width).
@@ -48,75 +50,82 @@ class Map:
     """
 
     actions: tuple[str, ...]
+    """The actions, in the order in which they are applied."""
     model: str | None
+    """The model on whose representations the map was fitted, if it is known."""
     site: str | None
-    _steps: tuple[ActionMap, ...]
-    _subspaces: tuple[Subspace | None, ...] = ()
-    """Of each step, unless none has one."""
+    """The site at which the map was fitted."""
+    _steps: tuple[dict[str, Array], ...]
+    """Each action's arrays: `centre`, `left`, `right` and `bias`; for a continuous action `state_mean`, `state_scale`,
+    `input_mean` and `input_scale`; in a subspace `reader` and `writer`."""
 
     def __repr__(self) -> str:
-        return f"Map({' then '.join(self.actions)}, site={self.site!r})"
+        """Name the map's actions and site."""
+        return plain(f"Map({' then '.join(self.actions)}, site={self.site!r})")
 
     def __call__(self, h: Any, *inputs: Any) -> Any:
-        """A map of continuous actions also takes, for each step, their components: (..., components)."""
+        """Apply the map to `h`. With continuous actions, also give each step's components: (..., components)."""
         _refuse_foreign(self, h, "The array")
-        library = _Tensors(h) if hasattr(h, "detach") else _Arrays()
-        values = library.given(h)
+        library = _Torch(h) if hasattr(h, "detach") else _NumPy()
+        values = library.convert(h)
         _require_width(self, values, self._width)
-        needed = len(self._steps) if self._steps[0].design else 0
+        needed = len(self._steps) if self._continuous else 0
         if len(inputs) != needed:
             raise InputError(f"{self!r} takes {needed} arrays of action components after the representations.")
         rows = values.reshape(-1, self._width)
-        for index, (step, subspace) in enumerate(self._placed):
-            features = rows if subspace is None else rows @ library.given(subspace.reader)
-            if step.design:
-                components = _components(library, step.design, inputs[index], values.shape[:-1])
-                features = library.record(step.design)(features, components, library.join)
-            moved = library.record(step.displacement)(features)
-            rows = rows + (moved if subspace is None else moved @ library.given(subspace.writer).T)
+        for index, arrays in enumerate(self._steps):
+            step = {name: library.convert(array) for name, array in arrays.items()}
+            features = rows @ step["reader"] if "reader" in step else rows
+            if "input_mean" in step:
+                components = _components(library, inputs[index], (*values.shape[:-1], len(step["input_mean"])))
+                features = _continuous_features(library, step, features, components)
+            moved = (features - step["centre"]) @ step["left"] @ step["right"] + step["bias"]
+            rows = rows + (moved @ step["writer"].T if "writer" in step else moved)
         rows = rows.reshape(values.shape)
-        return (
-            library.returned(rows) if isinstance(library, _Tensors) else Latents(rows, model=self.model, site=self.site)
-        )
+        if isinstance(library, _Torch):
+            return rows.to(h.dtype) if h.is_floating_point() else rows
+        return Latents(rows, model=self.model, site=self.site)
 
     @property
     def matrix(self) -> Floats:
-        """(width, width), such that the map is `h @ matrix.T + bias`."""
+        """The matrix (width, width) such that the map is `h @ matrix.T + bias`. Only discrete actions have one."""
         self._require_discrete()
         product = np.eye(self._width)
-        for step, subspace in self._placed:
-            left, right = step.displacement.left, step.displacement.right
-            if subspace is not None:
-                left, right = subspace.reader @ left, right @ subspace.writer.T
+        for step in self._steps:
+            left, right = step["left"], step["right"]
+            if "reader" in step:
+                left, right = step["reader"] @ left, right @ step["writer"].T
             product = product + product @ left @ right
         return product.T
 
     @property
     def bias(self) -> Floats:
-        """(width,)"""
+        """The vector (width,) such that the map is `h @ matrix.T + bias`. Only discrete actions have one."""
         self._require_discrete()
         return np.asarray(self(np.zeros(self._width)))
 
     def then(self, other: "Map") -> "Map":
-        """This map, and then `other`."""
+        """Return the map that applies this one and then `other`."""
         _refuse_foreign(self, other, repr(other))
-        steps, subspaces = zip(*self._placed, *other._placed, strict=True)
-        return Map(self.actions + other.actions, self.model, self.site, steps, subspaces)
-
-    @property
-    def _placed(self) -> list[tuple[ActionMap, Subspace | None]]:
-        return list(zip_longest(self._steps, self._subspaces))
+        return Map(self.actions + other.actions, self.model, self.site, self._steps + other._steps)
 
     @property
     def _width(self) -> int:
-        step, subspace = self._placed[0]
-        return len(step.displacement.bias if subspace is None else subspace.reader)
+        """The width of the representations that the map takes."""
+        return len(self._steps[0].get("reader", self._steps[0]["bias"]))
+
+    @property
+    def _continuous(self) -> bool:
+        """Whether the map's actions are numbers rather than labels."""
+        return "input_mean" in self._steps[0]
 
     def _require_discrete(self) -> None:
-        if self._steps[0].design:
+        """Raise an `InputError` if the actions are continuous, so that no one matrix and bias describe the map."""
+        if self._continuous:
             raise InputError(f"{self!r} has another matrix and bias for each action. Call it, with the components.")
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class StateProbe:
     """A run's probe. Call it on representations (..., width) for their states, as the run was given them.
@@ -127,74 +136,113 @@ class StateProbe:
     """
 
     variables: tuple[str, ...]
+    """The names of the state's variables, in the order in which they are returned."""
     model: str | None
+    """The model on whose representations the probe was fitted, if it is known."""
     site: str | None
-    _fit: SiteFit
-    _labels: tuple[str, ...]
+    """The site at which the probe was fitted."""
+    _arrays: dict[str, Array]
+    """`centre`, `weights` and `bias`, which give a score for each number and each label; in a subspace, `reader`."""
+    _state: list[Json]
+    """For each variable, its `labels`, or None and the `mean` and `scale` by which a number was standardised."""
 
     def __repr__(self) -> str:
-        return f"Probe({', '.join(self.variables)}, site={self.site!r})"
+        """Name the probe's variables and site."""
+        return plain(f"Probe({', '.join(self.variables)}, site={self.site!r})")
 
     def __call__(self, h: Any) -> Array:
+        """Read the state from each representation in `h`."""
         _refuse_foreign(self, h, "The array")
-        values, fit = _Arrays().given(h), self._fit
-        _require_width(self, values, len(fit.subspace.reader if fit.subspace else fit.probes["true"].centre))
+        values, arrays = _NumPy().convert(h), self._arrays
+        _require_width(self, values, len(arrays.get("reader", arrays["centre"])))
         rows = values.reshape(-1, values.shape[-1])
         if not np.isfinite(rows).all():
             raise InputError(f"{self!r} got a value that is not finite. Leave such rows out.")
-        read = fit.read(fit.subspace.coordinates(rows) if fit.subspace else rows, "true")
-        states = fit.state.decode(read) if fit.state else as_given(self._labels)[read] if read.ndim == 1 else read
+        readings = self._readings(rows @ arrays["reader"] if "reader" in arrays else rows)
+        columns = [_as_given(variable, read) for variable, read in zip(self._state, readings.T, strict=True)]
+        if all(variable["labels"] is None for variable in self._state):
+            states = np.column_stack(columns)
+        else:
+            states = columns[0] if len(columns) == 1 else np.column_stack([each.astype(object) for each in columns])
         return states.reshape((*values.shape[:-1], *states.shape[1:]))
 
+    def _readings(self, rows: Floats) -> Floats:
+        """Return (rows, variables): each number as standardised, and the index of each best-scoring label."""
+        centre, weights, bias = (self._arrays[name] for name in ("centre", "weights", "bias"))
+        edges = np.cumsum([len(variable["labels"] or [None]) for variable in self._state])[:-1]
+        readings = np.empty((len(rows), len(self._state)))
+        # Thousands of labels would make the scores far larger than the rows.
+        for block in row_blocks(len(rows), 8 * max(weights.shape)):
+            scores = np.split((rows[block] - centre) @ weights + bias, edges, axis=1)
+            for index, (variable, own) in enumerate(zip(self._state, scores, strict=True)):
+                readings[block, index] = own[:, 0] if variable["labels"] is None else own.argmax(axis=1)
+        return readings
 
-class _Arrays:
-    join, spread = staticmethod(np.hstack), staticmethod(np.broadcast_to)
 
-    def given(self, values: Any) -> Any:
+def _as_given(variable: Json, readings: Floats) -> Array:
+    """Convert one variable's readings to the user's own units or labels. Labels that were whole numbers are again."""
+    labels = variable["labels"]
+    if labels is None:
+        return readings * variable["scale"] + variable["mean"]
+    return np.array(labels).astype(np.int64 if all(map(_WHOLE_NUMBER.fullmatch, labels)) else str)[readings.astype(int)]
+
+
+class _NumPy:
+    """The operations that a map needs, on NumPy arrays."""
+
+    hstack, broadcast_to = staticmethod(np.hstack), staticmethod(np.broadcast_to)
+
+    def convert(self, values: Any) -> Any:
+        """Return an array or a tensor as a NumPy array of float64."""
         return np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values, np.float64)
 
-    def record(self, record: R) -> R:
-        return record
 
-
-class _Tensors:
-    """The same arithmetic on a tensor's own device."""
+class _Torch:
+    """The operations that a map needs, on tensors."""
 
     def __init__(self, like: Any) -> None:
-        self._torch, self._like = sys.modules["torch"], like
+        """Compute on the device of the tensor `like`, in the widest float that the device has."""
+        self._torch, self._device = sys.modules["torch"], like.device
         self._dtype = self._torch.float32 if like.device.type == "mps" else self._torch.float64
-        self.join, self.spread = self._torch.hstack, self._torch.broadcast_to
+        self.hstack, self.broadcast_to = self._torch.hstack, self._torch.broadcast_to
 
-    def given(self, values: Any) -> Any:
+    def convert(self, values: Any) -> Any:
+        """Return an array or a tensor as a float tensor on the device, keeping its gradients."""
         tensor = values if hasattr(values, "detach") else self._torch.tensor(np.array(values), dtype=self._dtype)
-        return tensor.to(self._like.device).to(self._dtype)
+        return tensor.to(self._device).to(self._dtype)
 
-    def record(self, record: R) -> R:
-        return replace(record, **{field.name: self.given(getattr(record, field.name)) for field in fields(record)})
 
-    def returned(self, values: Any) -> Any:
-        return values.to(self._like.dtype) if self._like.is_floating_point() else values
+def _components(library: _NumPy | _Torch, inputs: Any, shape: tuple[int, ...]) -> Any:
+    """Broadcast a continuous action's components to `shape`, and return them as rows (n, components)."""
+    given = library.convert(inputs)
+    try:
+        return library.broadcast_to(given, shape).reshape(-1, shape[-1])
+    except (ValueError, RuntimeError):
+        raise InputError(f"The action has shape {tuple(given.shape)}. Give its components as {shape}.") from None
+
+
+def _continuous_features(library: _NumPy | _Torch, step: dict[str, Any], h: Any, components: Any) -> Any:
+    """Return the features [z, v, v₁z, …, v_k z] of the standardised start z and the standardised action v."""
+    v = (components - step["input_mean"]) / step["input_scale"]
+    if not step["state_scale"][0]:  # A translation ignores the start.
+        return v
+    z = (h - step["state_mean"]) / step["state_scale"]
+    return library.hstack([z, v, *(component[:, None] * z for component in v.T)])
 
 
 def _refuse_foreign(own: Map | StateProbe, other: object, name: str) -> None:
+    """Raise an `InputError` if `other` is known to come from another model or site than the map or probe `own`."""
     if not isinstance(other, Latents | Map):
         return
     for what, ours, theirs in (("model", own.model, other.model), ("site", own.site, other.site)):
         if ours is not None and theirs is not None and ours != theirs:
             raise InputError(
-                f'{name} comes from the {what} "{theirs}", and {own!r} was fitted on "{ours}". '
+                f'{name} comes from the {what} "{plain(theirs)}", and {own!r} was fitted on "{plain(ours)}". '
                 "Use that origin's own maps, or pass np.asarray(h) to apply this one all the same."
             )
 
 
 def _require_width(own: Map | StateProbe, values: Any, width: int) -> None:
+    """Raise an `InputError` unless the last axis of `values` has the width that the map or probe takes."""
     if values.shape[-1:] != (width,):
         raise InputError(f"{own!r} takes representations of width {width}, and got shape {tuple(values.shape)}.")
-
-
-def _components(library: _Arrays | _Tensors, design: Design, inputs: Any, shape: tuple[int, ...]) -> Any:
-    needed, given = (*shape, len(design.input_mean)), library.given(inputs)
-    try:
-        return library.spread(given, needed).reshape(-1, needed[-1])
-    except (ValueError, RuntimeError):
-        raise InputError(f"The action has shape {tuple(given.shape)}. Give its components as {needed}.") from None

@@ -1,28 +1,109 @@
-"""Stored rows of evidence, in the ids, words and units that the user gave."""
+"""A run's test evidence, joined to the ids, labels and units that the user gave: its predictions, and its losses."""
 
-import numpy as np
 import polars as pl
 
-from latentcert.inputs.state import State, state_columns
+from latentcert.checks.arrays import Json
+from latentcert.stored.run import StoredRun
 
-_CODED = "^(row|unit|state(_.*)?|(.*_)?read(_.*)?|surprise_.*)$"
+_ENTITY_TABLES = {"substitution": ("test_responses", "errors"), "execution": ("test", "beliefs")}
+"""For the certificates that judge entities: the stage, and its table, that hold the main test evidence."""
+_ENCODED = "^(key|row|unit|state(_.*)?|(.*_)?read(_.*)?|surprise_.*)$"
+"""The columns of evidence that mean nothing without the run's own numbering and scales."""
+_STILL = 1e-6
+"""A step shorter than this share of the training steps' RMS length has no relative error."""
+
+
+def read_predictions(run: StoredRun) -> pl.DataFrame | None:
+    """Return the first primary cell's main table of test evidence, or None if no test row was predicted."""
+    rows, fit = _test_evidence(run, None)
+    if rows is None or run.certificate in _ENTITY_TABLES:
+        return rows
+    observations = _observations(run, None, rows)
+    given = observations.select("id", "unit", pl.col("^action(_.*)?$"), *state_columns(observations))
+    for index, variable in enumerate(fit.get("state") or []):
+        if f"read_{index}" in rows.columns:
+            given = given.with_columns(_decoded(variable, rows[f"read_{index}"]).alias(f"predicted_{variable['name']}"))
+    return given.hstack(rows.select(pl.exclude(_ENCODED)))
+
+
+def read_losses(run: StoredRun, cell: int, step: int | None = None) -> pl.DataFrame | None:
+    """Return each test `item` of a cell with its `unit` and `loss`, or None if it has no losses.
+
+    An item has the same name in every run, so two runs' losses can be joined on it. A rollout's are taken after
+    `step` steps.
+    """
+    rows, fit = _test_evidence(run, cell)
+    if rows is None:
+        return None
+    if run.certificate == "execution":
+        return rows.filter(row="fused").select(item="entity", unit="group", loss="energy")
+    if run.certificate == "substitution":
+        rows = rows.select(item="entity", unit="group", loss=pl.col("error") / pl.col("population").mean())
+    else:
+        rows = _step_losses(rows, fit) if run.certificate == "closure" else _state_losses(rows, fit, step)
+        if rows is None:
+            return None
+        item = pl.concat_str(pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
+        rows = _observations(run, cell, rows).select("unit", item=item, loss=rows["loss"])
+    # An entity has a row for each branch, and rollouts that fork later share their first steps.
+    return rows.group_by("item", "unit").agg(pl.col("loss").mean())
+
+
+def state_columns(observations: pl.DataFrame) -> list[str]:
+    """Return the names of the columns that hold the state, in the order of its variables."""
+    names = observations.columns
+    return ["state"] if "state" in names else sorted(name for name in names if name.startswith("state_"))
+
+
+def _test_evidence(run: StoredRun, cell: int | None) -> tuple[pl.DataFrame | None, Json]:
+    """Return a cell's main table of test evidence, or None, and the facts of the fit behind a table of steps."""
+    stage, table = _ENTITY_TABLES.get(run.certificate, ("test", "steps"))
+    if not run.places("scored", cell, [stage]):
+        return None, {}
+    fit = {} if run.certificate in _ENTITY_TABLES else run.bundle("fitted", cell).facts
+    if run.certificate == "closure":
+        table, fit = f"steps/{fit['primary']}", fit["sites"][fit["primary"]]
+    return run.bundle("scored", cell, stage).tables.get(table), fit
+
+
+def _observations(run: StoredRun, cell: int | None, rows: pl.DataFrame) -> pl.DataFrame:
+    """Return the test observation at which each row of evidence ends."""
+    return run.bundle("loaded", cell, "test").tables["observations"][rows["row"]]
+
+
+def _decoded(variable: Json, readings: pl.Series) -> pl.Series:
+    """Convert one variable's stored readings to the user's units, or to the text of its labels."""
+    if variable["labels"] is None:
+        return readings.cast(pl.Float64) * variable["scale"] + variable["mean"]
+    # A rollout that diverged, or a readout's unknown label, is stored as -1.
+    return pl.Series(variable["labels"]).gather(readings.cast(pl.Int64).set(readings < 0, None))
+
+
+def _step_losses(steps: pl.DataFrame, fit: Json) -> pl.DataFrame:
+    """Return the `row` and relative error, as `loss`, of each closure step that moved and repeats no known start."""
+    moved = pl.col("moved")
+    judged = steps.filter(~pl.col("repeat"), moved > 0, moved >= _STILL * fit["scales"]["displacement"])
+    return judged.select("row", loss=pl.col("map" if "map" in steps.columns else "moved") / moved)
+
+
+def _state_losses(steps: pl.DataFrame, fit: Json, step: int | None) -> pl.DataFrame | None:
+    """Return each rollout's `row` after `step` steps, and its `loss` there; None if the run had no state.
+
+    The loss is the mean over variables of the squared distance between standardised numbers or one-hot labels. It is
+    in the state's terms, so that different latents can be compared.
+    """
+    losses = []
+    for index, variable in enumerate(fit["state"] or []):
+        read, true = pl.col(f"read_{index}"), pl.col(f"state_{index}")
+        losses.append((read - true) ** 2 if variable["labels"] is None else 2.0 * (read != true))
+    return steps.filter(step=step).select("row", loss=pl.mean_horizontal(losses)) if losses else None
 
 
 def item_name(*leading: pl.Expr) -> pl.Expr:
-    """All that says which test item an observation is, so that it has one name in every run."""
-    return pl.concat_str(*leading, pl.col("^(id|action.*|state.*)$").cast(pl.String), separator="|")
+    """Unused; it goes with the last import of it."""
+    raise NotImplementedError
 
 
-def as_predictions(rows: pl.DataFrame, observations: pl.DataFrame, state: State | None) -> pl.DataFrame:
-    """Each row's own columns, the state read from its prediction, and then its figures."""
-    given = observations[rows["row"]].select("id", "unit", pl.col("^action(_.*)?$"), *state_columns(observations))
-    if state is not None and "read_0" in rows.columns:
-        for variable, read in state.each(state.from_columns("read", rows)):
-            if variable.labels is None:
-                values = pl.Series(variable.decode(read))
-            else:  # A rollout that diverged, or a readout's unknown label, is no label.
-                values = pl.Series(variable.labels).gather(
-                    pl.Series(read.astype(np.int64)).set(pl.Series(read < 0), None)
-                )
-            given = given.with_columns(values.alias(f"predicted_{variable.name}"))
-    return given.hstack(rows.select(pl.exclude(_CODED)))
+def as_predictions(*arguments: object) -> pl.DataFrame:
+    """Unused; it goes with the last import of it."""
+    raise NotImplementedError

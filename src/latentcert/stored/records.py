@@ -1,16 +1,30 @@
-"""The certificate: what a run concluded, and on what figures."""
+"""The records of a result: a certificate and its parts, the dossier behind its report, and a score."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
 
 from latentcert.checks.arrays import Json
 from latentcert.checks.exhibits import Exhibit
-from latentcert.checks.records import Claim, Record
+from latentcert.checks.exhibits import Table as Table
+from latentcert.checks.records import Check as Check
+from latentcert.checks.records import Claim as Claim
+from latentcert.checks.records import Record
+from latentcert.checks.records import Verdict as Verdict
+from latentcert.errors import plain
+from latentcert.stored.pickles import public
 
 Standing = Literal["first_look", "outcome_aware", "unrecorded"]
 
+# Users hold these too, inside the records below. The package takes them from here.
+public(Check)
+public(Claim)
+public(Table)
+public(Verdict)
 
+
+@public
 class GateChange(Record):
     """A threshold that the study moved."""
 
@@ -20,6 +34,7 @@ class GateChange(Record):
     """The study's threshold."""
 
 
+@public
 class Event(Record):
     """Something that becomes true during training, and stays true."""
 
@@ -33,32 +48,35 @@ class Event(Record):
     """Each replicate's own time; null where it is censored."""
 
 
+@public
 class Finding(Record):
     """A likely cause of the verdict."""
 
     weight: float
-    """From 0 to 1: how much of the verdict it accounts for. It ranks the findings."""
+    """From 0 to 1: how much of the verdict this cause accounts for. It ranks the findings."""
     text: str
     """The cause, with its figure."""
     advice: str
     """What to try next."""
 
 
+@public
 class Diagnostic(Record):
     """A measurement that explains a verdict and never changes one."""
 
     status: Literal["done", "failed", "not_applicable"]
-    """Whether it ran."""
+    """Whether the diagnostic ran."""
     summary: str
-    """What it found, or why it did not run."""
+    """What the diagnostic found, or why it did not run."""
     label: str | None = None
-    """Its outcome by name, for a labelled diagnostic."""
+    """The name of the outcome, for a diagnostic that chooses among named ones."""
     metrics: dict[str, float] = Field(default_factory=dict)
-    """Its figures."""
+    """The diagnostic's figures, by name."""
     findings: list[Finding] = Field(default_factory=list)
-    """What it adds to "Why this verdict"."""
+    """The likely causes that the diagnostic adds to "Why this verdict"."""
 
 
+@public
 class CellResult(Record):
     """One cell of a sweep."""
 
@@ -67,15 +85,15 @@ class CellResult(Record):
     primary: bool
     """Whether the certificate's own claims rest on this cell."""
     unsealed: bool
-    """Whether its test rows were opened."""
+    """Whether the cell's test rows were opened."""
     claims: dict[str, Claim]
-    """Its claims."""
+    """The cell's own claims, by name."""
     caveats: dict[str, str] = Field(default_factory=dict)
-    """The caveats of its headline."""
+    """The caveats of the cell's headline, by code."""
     metrics: dict[str, float]
-    """Its figures."""
+    """The cell's own figures, by name."""
     diagnostics: dict[str, Diagnostic] = Field(default_factory=dict)
-    """Its diagnostics."""
+    """The cell's own diagnostics, by name."""
 
 
 class CertificateRecord(Record):
@@ -118,6 +136,12 @@ class CertificateRecord(Record):
     notes: list[str]
     """Warnings and limits that belong to this run."""
 
+    @property
+    def judged_by(self) -> str:
+        """The release that judged the run, in words, such as `latentcert 0.2.0`."""
+        older_rules = self.method_version == 1 and self.release != "0.1.0"
+        return f"latentcert {self.release}{' with the rules of 0.1.0' if older_rules else ''}"
+
 
 class Dossier(Record):
     """The content of `dossier.json`: what a report shows beside the certificate."""
@@ -132,3 +156,30 @@ class Dossier(Record):
     """Figures and tables of each diagnostic."""
     provenance: dict[str, str]
     """Versions, hardware, time and memory, as labelled lines."""
+
+
+@public
+@dataclass(frozen=True)
+class Score:
+    """What the claims would be, were `dev` the holdout. It is no certificate, and has no standing.
+
+    Its fits were chosen on `dev`, so it flatters them a little. With the same episodes and `seed`, a later certificate
+    holds out the episodes that no score saw.
+    """
+
+    metrics: dict[str, float]
+    """The figures on `dev`, under the certificate's names. One that cannot be computed is absent."""
+    claims: dict[str, Claim]
+    """The claims by name; the last is the headline."""
+    notes: list[str]
+    """How the input was understood, and any sign that it was stored otherwise."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict of the headline claim."""
+        return list(self.claims.values())[-1].verdict
+
+    def __repr__(self) -> str:
+        """Give the headline's verdict and reason."""
+        name, claim = list(self.claims.items())[-1]
+        return plain(f"<Score: on dev, {name} would be {claim.verdict}. {claim.reason}>")

@@ -1,67 +1,59 @@
-"""Reading a finished run."""
+"""A finished run folder of any release, from which bundles are read and checked against the ledger."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import polars as pl
-
-from latentcert.checks.arrays import Bundle
-from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.errors import InputError
-from latentcert.method import OPEN_PARTS, Cell, Method, Opened
-from latentcert.run.folder import RunFolder
-from latentcert.run.steps import Step
-from latentcert.run.studies import find_method
+from latentcert.checks.arrays import Bundle, Json
+from latentcert.errors import InputError, IntegrityError
+from latentcert.stored.digests import bundle_digest
 from latentcert.stored.files import load_bundle
-from latentcert.stored.folder import FROZEN, LEDGER, frozen_version, read_frozen, verify_files
-from latentcert.workers.scheduler import Scheduler
-
-Rows = Callable[[Opened[Any, Any]], pl.DataFrame | None]
+from latentcert.stored.folder import FROZEN, LEDGER, Ledger, read_frozen, verify_files
 
 
 class StoredRun:
+    """A finished run's frozen study and stored bundles. Wherever `cell` is None, it means the first primary cell."""
+
     def __init__(self, path: Path) -> None:
+        """Open the folder, and refuse it if it is unfinished or its frozen study or ledger was altered."""
         verify_files(path, FROZEN, LEDGER)
         self.path = path
         self.frozen = read_frozen(path)
-        self.version = frozen_version(self.frozen)
-        self._folder = RunFolder(path)
-        self.cells = self.frozen["identity"]["cells"]
+        self.certificate: str = self.frozen["identity"]["certificate"]
+        self.cells: list[Json] = self.frozen["identity"]["cells"]
         self.first_primary = next(index for index, cell in enumerate(self.cells) if cell["primary"])
+        self._ledger = Ledger(path / LEDGER)
+        self._verified: set[Path] = set()
 
-    @property
-    def certificate(self) -> str:
-        return self.frozen["identity"]["certificate"]
-
-    def step(self, sealed: bool) -> Step:
-        """The first primary cell, as a task's item. Unless `sealed`, it holds nothing of the test rows."""
-        method, index = find_method(self.certificate, self.version), self.first_primary
-        frozen = self.cells[index]
-        protocol, gates = method.protocol_type(**frozen["protocol"]), method.gates_type(**frozen["gates"])
-        stages = method.sealed if sealed else ()
-        return Step(
-            self.certificate,
-            self.version,
-            Cell(frozen["seed"], self.frozen["identity"]["unseal"], protocol, gates),
-            self._folder.places("loaded", index, (*OPEN_PARTS, *stages)),
-            self._folder.place_of("fitted", index),
-            self._folder.places("scored", index, (DEVELOPMENT, *stages)),
-        )
-
-    def test_rows(self, table: Callable[[Method[Any, Any]], Rows | None]) -> pl.DataFrame | None:
-        """One of a method's tables of the first primary cell's test items. None where they stayed sealed."""
-        step = self.step(sealed=True)
-        rows = table(step.method)
-        return rows(step.opened(Scheduler())) if rows and step.method.sealed[-1] in step.earlier else None
+    def protocol(self, cell: int | None = None) -> dict[str, Json]:
+        """Return a cell's protocol settings, as they were frozen."""
+        return self.cells[self.first_primary if cell is None else cell]["protocol"]
 
     def bundle(self, event: str, cell: int | None = None, subject: str = "") -> Bundle:
-        """What the ledger recorded, held to its digest. The default cell is the first primary one."""
+        """Load the bundle that the ledger recorded for an event, such as `("loaded", 0, "train")`."""
         cell = self.first_primary if cell is None else cell
-        place = self._folder.place_of(event, cell, subject)
-        if place is None:
+        places = self.places(event, cell, [subject])
+        if not places:
             raise InputError(
                 f'{self.path} holds no "{subject or event}" for cell {cell}. It has {len(self.cells)} cells, '
                 "counted from 0, and stores a sealed part only once that is opened."
             )
-        return load_bundle(place)
+        return load_bundle(places[subject])
+
+    def places(self, event: str, cell: int | None, subjects: Sequence[str]) -> dict[str, Path]:
+        """Return the folder of each subject's bundle, leaving out the subjects for which the event never happened."""
+        cell = self.first_primary if cell is None else cell
+        entries = {subject: self._ledger.find(event, cell, subject) for subject in subjects}
+        return {subject: self._checked_place(entry["data"]) for subject, entry in entries.items() if entry}
+
+    def _checked_place(self, recorded: dict[str, str]) -> Path:
+        """Return the folder that a ledger entry names, after checking once that its bundle has the recorded digest."""
+        place = self.path / recorded["path"]
+        if place not in self._verified:
+            try:
+                whole = bundle_digest(load_bundle(place)) == recorded["digest"]
+            except Exception:  # Each file format has its own error for a damaged file.
+                whole = False
+            if not whole:
+                raise IntegrityError(f"{place} is not what the ledger recorded. Use a new --out folder.")
+            self._verified.add(place)
+        return place

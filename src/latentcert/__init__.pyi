@@ -1,0 +1,32 @@
+from .api import certify_closure as certify_closure
+from .api import certify_execution as certify_execution
+from .api import certify_rollout as certify_rollout
+from .api import certify_substitution as certify_substitution
+from .api import run as run
+from .api import score_closure as score_closure
+from .api import score_rollout as score_rollout
+from .errors import InputError as InputError
+from .errors import IntegrityError as IntegrityError
+from .inputs.episodes.collecting import collect_forest as collect_forest
+from .inputs.episodes.collecting import read_episodes as read_episodes
+from .report.certificate import Certificate as Certificate
+from .report.certificate import load as load
+from .report.comparison import Comparison as Comparison
+from .report.comparison import compare as compare
+from .stored.charts import PortableChart as PortableChart
+from .stored.charts import ReadoutChart as ReadoutChart
+from .stored.maps import Latents as Latents
+from .stored.maps import Map as Map
+from .stored.maps import StateProbe as StateProbe
+from .stored.records import CellResult as CellResult
+from .stored.records import Check as Check
+from .stored.records import Claim as Claim
+from .stored.records import Diagnostic as Diagnostic
+from .stored.records import Event as Event
+from .stored.records import Finding as Finding
+from .stored.records import GateChange as GateChange
+from .stored.records import Score as Score
+from .stored.records import Table as Table
+from .stored.records import Verdict as Verdict
+
+__version__: str
