@@ -1,11 +1,12 @@
 """Whole closure studies, with default diagnostics and their reports: `python -m benchmarks.study [--peer FOLDER]`.
 
 All data is synthetic, and times are processor time on one thread. FOLDER holds the latentcert package of an earlier
-release, such as its `src`; without it, method version 1 is the peer.
+release, such as its `src`; with it, a study of continuous actions is timed in both.
 """
 
 import argparse
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -20,8 +21,7 @@ from benchmarks.tall import write_closure, write_continuous
 from benchmarks.timing import Laps, hardware, measure, print_table
 from latentcert.audit.run import audit_run
 from latentcert.stored.records import CertificateRecord
-from latentcert.trajectories.closure.rules import SecondRules
-from latentcert.trajectories.closure.settings import UNBOUNDED
+from latentcert.trajectories.closure.settings import Bounds
 
 Row = list[str]
 _STEPS, _WIDTH, _BLOCK = 120_000, 512, 8_000
@@ -73,11 +73,12 @@ def actions(root: Path) -> list[Row]:
 
 
 def continuous(root: Path, peer: Path | None) -> list[Row]:
+    if peer is None:
+        return []
     study, laps = write_continuous(root, 4_000, 192, 10), Laps()
-    ours, theirs = "ten action components", "the release" if peer else "version 1"
-    before = f"import sys; sys.path.insert(0, {str(peer.resolve())!r}); " if peer else ""
-    for name, opening, changes in ((ours, "", {}), (theirs, before, {} if peer else {"method_version": 1})):
-        script = f"{opening}import latentcert; latentcert.run({str(study)!r}, {name!r}, set={changes}, record=False)"
+    ours, theirs = "ten action components", "the release"
+    for name, opening in ((ours, ""), (theirs, f"import sys; sys.path.insert(0, {str(peer.resolve())!r}); ")):
+        script = f"{opening}import latentcert; latentcert.run({str(study)!r}, {name!r}, record=False)"
         laps.time(name, partial(measure, root, "-c", script))
     return [_row(laps, theirs, ours)]
 
@@ -104,7 +105,9 @@ def sampling(root: Path) -> list[Row]:
     rows = []
     for name, study in studies.items():
         bounded = _run(study)
-        with patch.object(SecondRules, "sampling", UNBOUNDED):
+        with patch.multiple(
+            Bounds, dev_walks=sys.maxsize, spacing_starts=2_000, probing_starts=2_000, pairs=sys.maxsize
+        ):
             whole = _run(study)
         changed = sum(claim.verdict != whole.claims[key].verdict for key, claim in bounded.claims.items())
         moved = bounded.metrics["one_step.relative"] / whole.metrics["one_step.relative"] - 1

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from latentcert.papers.alchemy import CONTAINERS, SCAFFOLDS, AlchemyModel
-from latentcert.trajectories.closure.live_model import Reading
+from latentcert.trajectories.closure.language_model import Reading
 
 _UNDOING = [re.escape(text).replace(r"\{container\}", r"\w+") for text in SCAFFOLDS.values()]
 

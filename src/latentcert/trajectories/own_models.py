@@ -13,7 +13,7 @@ from latentcert.inputs.calling import Layout, seeded
 from latentcert.inputs.episodes.values import as_numpy
 from latentcert.inputs.forest import Forest, take
 from latentcert.stored.digests import array_digest, json_digest
-from latentcert.trajectories.closure.live_model import NotFinite
+from latentcert.trajectories.closure.evidence import NotFinite
 
 _PROBED_STEPS = 64
 

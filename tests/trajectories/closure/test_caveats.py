@@ -1,7 +1,6 @@
 """What stands beside closure's verdict: caveats, intervals, the rehearsal on dev, and the reference `true_state`."""
 
 import html
-import json
 
 import numpy as np
 import polars as pl
@@ -67,7 +66,6 @@ def test_every_gated_figure_of_the_headline_lies_in_its_interval(error):
         "guard_missed",
     }
     assert all(made.interval[0] - 1e-9 <= made.value <= made.interval[1] + 1e-9 for made in checks if made.interval)
-    assert not any(made.interval for claim in judge(data, version=1)[0].values() for made in claim.checks)
 
 
 def test_caveats_stand_wherever_the_headline_does(tmp_path, cli):
@@ -86,7 +84,6 @@ def test_caveats_stand_wherever_the_headline_does(tmp_path, cli):
     for place in places:
         assert all(text in " ".join(place.split()) for text in certificate.caveats.values())
     assert "last_action" in table
-    assert json.loads((tmp_path / "run" / "certificate.json").read_text())["method_version"] == 2
 
 
 @pytest.mark.usefixtures("no_report")
@@ -126,7 +123,7 @@ def test_the_first_finding_blames_the_world_only_where_the_true_state_fails_too(
         assert ("not affine" in max(findings, key=lambda finding: finding.weight).text) == (data is curved)
 
 
-def test_numbers_and_labels_share_a_state_which_version_1_refuses():
+def test_numbers_and_labels_share_a_state():
     data = make("latch")
     places, shut = data["states"].reshape(-1, 2).T
     episode, step = np.indices(data["states"].shape[:2]).reshape(2, -1)
@@ -137,8 +134,6 @@ def test_numbers_and_labels_share_a_state_which_version_1_refuses():
     claims, metrics, _ = judge_closure(arguments)
     assert claims["closure"].verdict == "SUPPORTED"
     assert (metrics["one_step.captured.state_latch"], metrics["probe.state_latch"]) == (1, 1)
-    with pytest.raises(latentcert.InputError, match=r"state_latch.*method_version = 2"):
-        judge_closure(arguments, method_version=1)
     with_units = table.with_columns(state_place=pl.format("{} m", "state_place"))
     with pytest.raises(latentcert.InputError, match="state_place"):
         judge_closure(arguments | {"observations": with_units})

@@ -91,7 +91,6 @@ def test_the_state_guards_alone_stop_a_code_for_the_last_action(s4):
     claims, _, _ = judge(s4.with_latents(latents), sources="roots")
     assert claims["state_available"].verdict == "SUPPORTED"
     assert failed(claims["one_step"]) == {"guard_state", "guard_change", "guard_effect"}
-    assert failed(judge(s4.with_latents(latents), version=1, sources="roots")[0]["one_step"]) == {"guard_state"}
 
 
 def test_a_site_of_zeros_is_not_informative(s4):

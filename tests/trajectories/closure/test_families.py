@@ -47,20 +47,6 @@ def test_each_family_gets_its_right_verdict(name, seed):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "cursor that ignores its keys",
-        "encoder blind to the block",
-        "wheel with a large drift",
-        "latch",
-    ],
-)
-def test_version_1_keeps_the_verdicts_that_version_2_corrects(name):
-    claims, _, _ = judged(name, method_version=1)
-    assert (claims["closure"].verdict == "SUPPORTED") != FAMILIES[name].closure
-
-
-@pytest.mark.parametrize(
     ("felt", "effect"), [("", 1.0), (", a quarter of the push", 4.0), (", thrice the push", 1 / 3)]
 )
 def test_the_effect_is_the_real_force_over_the_one_that_the_model_feels(felt, effect):

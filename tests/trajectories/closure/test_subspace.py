@@ -1,5 +1,6 @@
 """Closure in a subspace, found or given. LATENTCERT_TEST_SEEDS=20 runs more seeds."""
 
+import json
 import pickle
 
 import numpy as np
@@ -178,7 +179,6 @@ def test_directions_count_by_content_in_a_file_in_the_text_or_in_memory(tmp_path
         ({"protocol": {"subspace": np.full((27, 2), np.nan)}}, "Give finite numbers"),
         ({"protocol": {"subspace": "close"}}, 'takes "whole", "closed" or an array'),
         ({"protocol": CLOSED, "predictor": lambda h, action: h}, "for fitted maps"),
-        ({"protocol": CLOSED, "method_version": 1}, "needs method_version 2"),
     ],
 )
 def test_a_subspace_that_cannot_be_used_is_refused_before_anything_is_frozen(options, message, tmp_path):
@@ -200,8 +200,6 @@ def test_its_maps_and_probe_take_whole_representations(tmp_path):
 
 
 def test_calibration_runs_in_the_subspace(cli, tmp_path):
-    import json
-
     data, _ = planted(np.random.default_rng(0))
     latentcert.certify_closure(**data, protocol=CLOSED | {"diagnostics": []}, out=tmp_path / "run")
     found = json.loads(cli("calibrate", tmp_path / "run", "--trials", 2, "--power-trials", 1, "--json")[1])

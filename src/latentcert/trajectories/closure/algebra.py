@@ -1,4 +1,4 @@
-"""What is known of how the actions combine: from the study, or else from the states of `train` and `dev`."""
+"""Which actions commute, overwrite or undo one another: as the study declares, or as the states imply."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,12 +18,15 @@ _CLASH = -2
 
 @dataclass(frozen=True)
 class Algebra:
+    """What is known of how the actions combine, from the protocol and from a table of transitions between states."""
+
     protocol: ClosureProtocol
     table: dict[str, Array]
-    """Action → each state's next state. UNKNOWN where unseen or seen two ways, and as a last, extra entry."""
+    """Action → each state's next state, or UNKNOWN if unseen or seen two ways. An extra last entry is UNKNOWN."""
 
     @classmethod
     def implied(cls, protocol: ClosureProtocol, forests: Sequence[Forest], labels: Sequence[str]) -> Self:
+        """Tabulate the transitions seen in these forests. The table is empty unless states and actions are labels."""
         table: dict[str, Array] = {}
         for forest in forests:
             states = forest.states(labels)
@@ -37,7 +40,7 @@ class Algebra:
         return cls(protocol, {action: np.maximum(after, UNKNOWN) for action, after in table.items()})
 
     def _after(self, *word: str) -> Array:
-        """Where each state ends. UNKNOWN indexes the extra entry, so it stays UNKNOWN."""
+        """Each state's end after a word of actions. UNKNOWN indexes the table's extra entry, so it stays UNKNOWN."""
         if not all(action in self.table for action in word):
             return np.array([UNKNOWN])
         ends = self.table[word[0]]
@@ -46,14 +49,16 @@ class Algebra:
         return ends
 
     def _agreement(self, one: Array, other: Array) -> Array:
-        """At each state where both are known, whether they agree."""
+        """Whether two lists of end states agree, at each state where both are known."""
         return (one == other)[(one != UNKNOWN) & (other != UNKNOWN)]
 
     @cached_property
     def _declared(self) -> set[frozenset[str]] | None:
+        """The pairs that the protocol declares to commute. None if it declares nothing."""
         return None if self.protocol.commuting is None else {frozenset(pair) for pair in self.protocol.commuting}
 
     def commute(self, a: str, b: str) -> bool | None:
+        """Whether a-then-b and b-then-a end in the same state wherever both are known. None if that is nowhere."""
         if self._declared is not None:
             return frozenset((a, b)) in self._declared
         agree = self._agreement(self._after(a, b), self._after(b, a))
@@ -76,6 +81,7 @@ class Algebra:
         return len(agree) > 1 and bool(agree.all())
 
     def inverses(self, actions: Sequence[str]) -> dict[str, str]:
+        """Each action that has an inverse, with that inverse: as declared, or else the first that always leads back."""
         if self.protocol.inverses is not None:
             return dict(sorted(self.protocol.inverses.items()))
         found: dict[str, str] = {}

@@ -9,31 +9,33 @@ import polars as pl
 from latentcert.inputs.state import state_columns
 from latentcert.method import SPLITS, Cost
 from latentcert.trajectories.closure.caveats import LENGTHS
-from latentcert.trajectories.closure.diagnostics import DEAR
+from latentcert.trajectories.closure.diagnostics import EXPENSIVE
 from latentcert.trajectories.closure.diagnostics.context import MOST_ROWS
 from latentcert.trajectories.closure.diagnostics.refits import HALVINGS, MOST_CURVE_ROWS
-from latentcert.trajectories.closure.diagnostics.variants import untrained
-from latentcert.trajectories.closure.probes import MOST_WALKS
-from latentcert.trajectories.closure.settings import BOUNDED, UNBOUNDED, ClosureProtocol, Sampling
+from latentcert.trajectories.closure.fitting import MOST_WALKS
+from latentcert.trajectories.closure.settings import Bounds, ClosureProtocol
 from latentcert.trajectories.effect import MOST_STARTS
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
-"""About how often a dear diagnostic fits the maps again. The others count as once."""
-_DEAR = {each.__name__ for each in (*DEAR, untrained)}
+"""About how often an expensive diagnostic fits the maps again. The others count as once."""
+_EXPENSIVE = {each.__name__ for each in EXPENSIVE}
 
 
 @dataclass(frozen=True)
 class Variety:
+    """How many actions, action components and state variables a dataset has, which its cost grows with."""
+
     actions: int
     components: int = 0
     scores: int = 0
-    """That a probe gives: one for each number of the state, and one for each value of a label."""
+    """How many scores a probe gives: one for each number of the state, and one for each value of a label."""
     variables: int = 1
 
     @classmethod
     def of(cls, observations: pl.DataFrame) -> Self:
+        """Count the actions, action components and state variables of a table of observations."""
         states = observations.select(state_columns(observations))
         return cls(
             observations["action"].drop_nulls().n_unique() if "action" in observations.columns else 1,
@@ -43,54 +45,18 @@ class Variety:
         )
 
 
-@dataclass(frozen=True)
-class _Map:
-    rows: float
-    features: int
-    width: int
-
-    @property
-    def rank(self) -> float:
-        return min(self.rows, self.features)
-
-    @property
-    def size(self) -> float:
-        return 8 * self.rank * (self.features + self.width)
-
-    @property
-    def room(self) -> float:
-        """Bytes held for a while, to decompose it."""
-        return 8 * (4 * self.rank**2 + (2 * self.rows * self.features if self.rows <= self.features else 0))
-
-    @property
-    def step(self) -> float:
-        """Seconds to apply it to a row."""
-        flops = 2 * min(self.rank * (self.features + self.width), self.features * self.width)
-        return _FLOP * flops + 2 * _VALUE * (self.features + self.width)
-
-    def fit(self) -> float:
-        products = self.rows * self.rank * (self.features * (3 if self.rows <= self.features else 1) + 2 * self.width)
-        return 5e-4 + _FLOP * products + _EIGEN * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
-
-    def choose(self, dev: float, penalties: int, decomposed: int) -> float:
-        least = min(self.rank, self.width)
-        errors = 2 * _FLOP * dev * self.rank * (self.features + self.width + penalties * least)
-        return errors + decomposed * (3e-4 + 5e-8 * least**2 + _FLOP * least**2 * (self.rank + 2 * least))
-
-
 def closure_cost(
     protocol: ClosureProtocol,
     variety: Variety,
     counts: Mapping[str, Mapping[str, int]],
     widths: Sequence[int],
 ) -> Cost:
-    """Of a cell, with its diagnostics."""
-    bounded = True
+    """Estimate a cell's time, memory and disk, with diagnostics, from its splits' counts and its sites' widths."""
     # Where steps leave roots alone, most rows are the ends of paths.
     share = 3 if protocol.sources == "roots" else 1
     train, dev, test = (counts[part].get("steps", counts[part]["observations"]) // share for part in SPLITS)
-    sampling, units = BOUNDED if bounded else UNBOUNDED, counts["test"]["units"]
-    sites = [_Site(protocol, variety, sampling, width, train, dev, test, units) for width in widths]
+    units = counts["test"]["units"]
+    sites = [_SiteCost(protocol, variety, width, train, dev, test, units) for width in widths]
     widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())
     seconds = 0.6 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites) + widest.diagnostics
     maps, evidence = sum(site.maps for site in sites), sum(site.evidence for site in sites)
@@ -99,75 +65,127 @@ def closure_cost(
         "Use fewer rows": 450.0 * rows,
         f"Use fewer than {len(sites)} sites" if len(sites) > 1 else of_maps: 1.3 * maps + widest.room,
         "Use a state with fewer labels": 300.0 * variety.scores * widest.width,
-        "Use fewer actions, or method version 2" if not bounded else "Use fewer test rows": 2 * evidence,
+        "Use fewer test rows": 2 * evidence,
     }
     disk = maps + evidence / 2 + rows * (60.0 + 4 * sum(widths))
     return Cost(seconds, 2e8 + sum(memory.values()), disk, max(memory, key=memory.__getitem__))
 
 
 @dataclass(frozen=True)
-class _Site:
+class _MapCost:
+    """The cost of one map, which is fitted on `rows` rows and takes `features` inputs to `width` outputs."""
+
+    rows: float
+    features: int
+    width: int
+
+    @property
+    def rank(self) -> float:
+        """The largest rank that the map's training inputs can have."""
+        return min(self.rows, self.features)
+
+    @property
+    def size(self) -> float:
+        """The bytes that the fitted map takes."""
+        return 8 * self.rank * (self.features + self.width)
+
+    @property
+    def room(self) -> float:
+        """The bytes that are held for a while to decompose the map's training inputs."""
+        return 8 * (4 * self.rank**2 + (2 * self.rows * self.features if self.rows <= self.features else 0))
+
+    @property
+    def step(self) -> float:
+        """The seconds to apply the map to one row."""
+        flops = 2 * min(self.rank * (self.features + self.width), self.features * self.width)
+        return _FLOP * flops + 2 * _VALUE * (self.features + self.width)
+
+    def fit(self) -> float:
+        """The seconds to fit the map once."""
+        products = self.rows * self.rank * (self.features * (3 if self.rows <= self.features else 1) + 2 * self.width)
+        return 5e-4 + _FLOP * products + _EIGEN * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
+
+    def choose(self, dev: float, penalties: int, decomposed: int) -> float:
+        """The seconds to score `penalties` penalties on `dev` rows, with `decomposed` of them tried at every rank."""
+        least = min(self.rank, self.width)
+        errors = 2 * _FLOP * dev * self.rank * (self.features + self.width + penalties * least)
+        return errors + decomposed * (3e-4 + 5e-8 * least**2 + _FLOP * least**2 * (self.rank + 2 * least))
+
+
+@dataclass(frozen=True)
+class _SiteCost:
+    """The cost of fitting, scoring and diagnosing one site."""
+
     protocol: ClosureProtocol
     variety: Variety
-    sampling: Sampling
     width: int
     train: int
-    """Steps, as are the next two."""
+    """The number of steps in `train`. The next two fields count those of `dev` and `test`."""
     dev: int
     test: int
     test_units: int
 
-    def _map(self, rows: float, length: int = 1) -> _Map:
+    def _map(self, rows: float, length: int = 1) -> _MapCost:
+        """The cost of a map of words of this length, fitted on so many rows."""
         components = length * self.variety.components
-        return _Map(max(rows, 1), self.width * (1 + components) + components, self.width)
+        return _MapCost(max(rows, 1), self.width * (1 + components) + components, self.width)
 
     @property
-    def _action(self) -> _Map:
+    def _action(self) -> _MapCost:
+        """The cost of one action's map."""
         return self._map(self.train / self.variety.actions)
 
     @property
     def _pairs(self) -> int:
+        """The number of ordered pairs of distinct actions, and at least 1."""
         return max(self.variety.actions * (self.variety.actions - 1), 1)
 
     @property
-    def _direct(self) -> tuple[int, _Map]:
-        return min(self._pairs, self.train, self.sampling.pairs), self._map(0.8 * self.train / self._pairs, 2)
+    def _direct(self) -> tuple[int, _MapCost]:
+        """How many direct two-action maps are fitted, and the cost of one."""
+        return min(self._pairs, self.train, Bounds.pairs), self._map(0.8 * self.train / self._pairs, 2)
 
     @property
     def _commutators(self) -> int:
-        return min(self._pairs // 2, self.sampling.pairs) * min(self.test, self.sampling.probing_starts)
+        """The number of rows in the table of commutators."""
+        return min(self._pairs // 2, Bounds.pairs) * min(self.test, Bounds.probing_starts)
 
     @property
     def maps(self) -> float:
+        """The bytes that all of the site's fitted maps take."""
         count, direct = self._direct
         each = self.variety.actions * (self._action.size + 8 * self._action.rank * self.width)
         return each + count * direct.size + 16 * self.width * min(self.width, self.train)
 
     @property
     def room(self) -> float:
-        return max(self._action.room, self._direct[1].room, _Map(self.train, self.width, self.width).room)
+        """The bytes that are held for a while by the site's largest decomposition."""
+        return max(self._action.room, self._direct[1].room, _MapCost(self.train, self.width, self.width).room)
 
     @property
     def evidence(self) -> float:
+        """The bytes that the site's tables of evidence take."""
         return 250.0 * self.test + 60.0 * self._commutators
 
-    def _selected(self, fitted: _Map, dev: float, whole: bool = True) -> float:
+    def _selected(self, fitted: _MapCost, dev: float, every_penalty: bool = True) -> float:
+        """The seconds to fit a map and choose its settings on `dev` rows, trying ranks at every penalty or at one."""
         penalties = len(self.protocol.penalties)
-        return fitted.fit() + fitted.choose(min(dev, self.sampling.dev_walks), penalties, penalties if whole else 1)
+        return fitted.fit() + fitted.choose(min(dev, Bounds.dev_walks), penalties, penalties if every_penalty else 1)
 
     @property
     def seconds(self) -> float:
+        """The seconds to fit and score the site."""
         actions, action, (count, direct) = self.variety.actions, self._action, self._direct
-        plain = _Map(self.train, self.width, self.width)
+        plain = _MapCost(self.train, self.width, self.width)
         fitting = (
             actions * (self._selected(action, self.dev / actions) + action.fit() / 3)
-            + count * self._selected(direct, self.dev / self._pairs, self.sampling.whole_grids)
+            + count * self._selected(direct, self.dev / self._pairs, every_penalty=False)
             + self._selected(plain, self.dev)
         )
         walks, starts = min(self.dev, MOST_WALKS), min(self.test, MOST_STARTS)
         applied = 9 * self.test + 2 * self._commutators + 3 * walks + 3 * starts
         read = 18 * self.dev + 36 * walks + 8 * self.test
-        searched = self.sampling.spacing_starts * self.train * (2 * _FLOP * self.width + _VALUE)
+        searched = Bounds.spacing_starts * self.train * (2 * _FLOP * self.width + _VALUE)
         return (
             fitting
             + applied * action.step
@@ -175,26 +193,26 @@ class _Site:
             + read * self.variety.scores * (2 * _FLOP * self.width + _VALUE)
             + searched
             + self.test * min(self.train / actions, 20_000) * 2e-9
-            + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, self.sampling.pairs))
+            + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, Bounds.pairs))
             + 0.01 * actions
             + self.variety.variables * (0.05 + 3e-5 * starts)
         )
 
     @property
     def diagnostics(self) -> float:
+        """The seconds that the protocol's diagnostics take at this site."""
         wanted, actions = self.protocol.diagnostics, self.variety.actions
         every = wanted == "all"
-        named = _DEAR if every else set() if isinstance(wanted, str) else set(wanted)
+        named = _EXPENSIVE if every else set() if isinstance(wanted, str) else set(wanted)
         sample, dev = self._map(min(self.train / actions, MOST_ROWS)), min(self.dev / actions, MOST_ROWS)
-        seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _DEAR) for name in named)
+        seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _EXPENSIVE) for name in named)
         if "references" in named:
             seconds += actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:
             shares = (self._map(min(self.train / actions, MOST_CURVE_ROWS) / divisor) for divisor in HALVINGS)
-            whole = self.sampling.whole_grids
-            seconds += actions * sum(self._selected(m, dev) if whole else m.fit() + m.choose(0, 1, 1) for m in shares)
+            seconds += actions * sum(m.fit() + m.choose(0, 1, 1) for m in shares)
         if wanted:
             walks = {length: max(self.test - (length - 1) * self.test_units, 0) for length in LENGTHS}
-            words = sum(n * min(walks[n], self.sampling.probing_starts) for n in walks) + 2 * actions * sample.rows
+            words = sum(n * min(walks[n], Bounds.probing_starts) for n in walks) + 2 * actions * sample.rows
             seconds += words * self._action.step + 2e-4 * min(self._pairs, self.test) + 0.01 * actions
         return seconds

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import polars as pl
@@ -15,20 +15,38 @@ from latentcert.checks.neighbours import has_neighbour
 from latentcert.checks.resampling import figure_interval
 from latentcert.checks.ridge import probe_score
 from latentcert.checks.spectrum import Matrix
+from latentcert.errors import InputError
 from latentcert.inputs.forest import Forest, Moves, Word, lengths, take
 from latentcert.inputs.state import State
 from latentcert.trajectories.closure.algebra import Algebra
-from latentcert.trajectories.closure.live_model import Dynamics
 from latentcert.trajectories.closure.maps import ErrorMetric
 from latentcert.trajectories.closure.settings import ClosureCell
 from latentcert.trajectories.closure.sites import SiteFit
 
 ROUND_TRIP = "round_trip"
 _STORED = {1: "predicted/one_step", 2: "predicted/two_step"}
+_READ_BY = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"}
+_EMPTY = {"key": pl.String, "row": pl.Int64, "unit": pl.Int64, "moved": pl.Float64, "repeat": pl.Boolean}
+
+Columns = dict[str, Array]
+
+
+class NotFinite(InputError):
+    """Raised when a user's predictor returns NaN or infinity."""
+
+
+@runtime_checkable
+class Dynamics(Protocol):
+    """A user's own predictor, which stands in for the fitted maps."""
+
+    def step(self, h: Array, action: str | Array) -> Array:
+        """Predict the next representations of h (n, width). `action` is one name, or (n, components) numbers."""
 
 
 @dataclass(frozen=True)
 class Endpoints:
+    """Predicts where actions lead: by a user's live predictor, their stored predictions, or else the fitted maps."""
+
     fit: SiteFit
     dynamics: Dynamics | None = None
     stored: Forest | None = None
@@ -37,14 +55,19 @@ class Endpoints:
     """What a live predictor returned, by use and in order, for the audit."""
 
     @property
-    def own(self) -> bool:
+    def from_user(self) -> bool:
+        """Whether the predictions are the user's, live or stored, and not the fitted maps'."""
         return self.dynamics is not None or self.stored is not None
 
     def knows(self, action: str, kinds: tuple[str, ...] = ("action",)) -> bool:
+        """Whether this action can be applied: by a live predictor, or else by a fitted map of one of these kinds."""
         return self.dynamics is not None or any((action,) in self.fit.maps[kind] for kind in kinds)
 
     def after(self, h: Floats, word: Word, inputs: Floats | None = None, use: str | None = None) -> Floats | None:
-        """Apply the word's actions in turn. None where only predictions of observed walks were given."""
+        """Predict where starts h end after a word's actions in turn. None if predictions are only stored.
+
+        A live predictor's answer is recorded under `use`, if that is given.
+        """
         if self.stored is not None:
             return None
         for step, action in enumerate(word):
@@ -59,63 +82,39 @@ class Endpoints:
         return h
 
     def step_each(self, h: Floats, forest: Forest, rows: Array, use: str | None = None) -> Floats:
-        """One step from each of `h`, by the action that led to that row of the forest. Stored predictions cannot be
-        made again, so the fitted maps stand in for them.
+        """Predict one step from each of h, under the action that led to the matching one of the forest's `rows`.
+
+        Stored predictions cannot be made again, so the fitted maps stand in for them.
         """
-        ends, callable_ = np.empty_like(h), replace(self, stored=None)
+        ends, runnable = np.empty_like(h), replace(self, stored=None)
         for word, moves in forest.by_word(np.column_stack([np.arange(len(rows)), rows])).items():
-            ends[moves.start] = callable_.after(h[moves.start], word, moves.inputs)
+            ends[moves.start] = runnable.after(h[moves.start], word, moves.inputs)
         if self.dynamics is not None and use:
             self.recorded.setdefault(use, []).append(ends)
         return ends
 
     def observed(self, h: Floats, word: Word, moves: Moves, use: str | None = None) -> Floats | None:
-        """The predicted ends of observed walks."""
+        """The predicted ends of walks that are in the data. None if stored predictions do not cover their length."""
         if self.stored is None:
             return self.after(h, word, moves.inputs, use)
         predictions = self.stored.bundle.arrays.get(_STORED.get(len(word), ""))
         return None if predictions is None else take(predictions, moves.target)
 
     def recordings(self) -> dict[str, Floats]:
+        """All that the live predictor has returned, as one array for each use."""
         return {use: np.concatenate(blocks) for use, blocks in self.recorded.items()}
 
 
 def endpoints_for(fit: SiteFit, forest: Forest, live_model: object) -> Endpoints:
-    """What is on trial at the primary site."""
+    """What is judged at the primary site: the live predictor, else stored predictions, else the fitted maps."""
     if isinstance(live_model, Dynamics):
         return Endpoints(fit, dynamics=live_model)
     return Endpoints(fit, stored=forest if _STORED[1] in forest.bundle.arrays else None)
 
 
-Columns = dict[str, Array]
-_READ_BY = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"}
-_EMPTY = {"key": pl.String, "row": pl.Int64, "unit": pl.Int64, "moved": pl.Float64, "repeat": pl.Boolean}
-
-
-def pair_name(word: Word) -> str:
-    return " → ".join(word)
-
-
-def without_repeats(rows: pl.DataFrame) -> pl.DataFrame:
-    """The rows that claims are judged on: those whose start is no known one."""
-    return rows.filter(~pl.col("repeat"))
-
-
-def read_score(rows: pl.DataFrame, name: str) -> float | None:
-    """The probe's score, as a mean over variables, from the columns that `as_columns` made for it and for `state`."""
-    read, truth = (rows.select(pl.col(rf"^{prefix}(_\d+)?$")) for prefix in (name, "state"))
-    if not read.width or not truth.width:
-        return None
-    if not any(kind.is_integer() for kind in truth.dtypes):
-        return probe_score(read.to_numpy(), truth.to_numpy())
-    shaped = ([c.to_numpy() if c.dtype.is_integer() else c.to_numpy()[:, None] for c in each] for each in (read, truth))
-    scores = [score for pair in zip(*shaped, strict=True) if (score := probe_score(*pair)) is not None]
-    return fmean(scores) if scores else None
-
-
 @dataclass(frozen=True)
 class SiteEvaluation:
-    """One site's predictions, against one part."""
+    """Makes one site's tables of evidence, by comparing its predictions with the rows of a held-out part."""
 
     site: str
     fit: SiteFit
@@ -123,24 +122,28 @@ class SiteEvaluation:
     algebra: Algebra
     labels: list[str]
     known: tuple[Forest, ...]
-    """The parts that a start must not repeat."""
+    """The parts whose starts a held start must not repeat. The first is `train`."""
     held: Forest
+    """The part that is judged: `test`, or `dev` in a rehearsal."""
 
     @property
     def array(self) -> Array:
+        """The held rows' representations at the site, as (rows, width)."""
         return self.held.at(self.site)
 
     @cached_property
     def states(self) -> Array | None:
+        """Each held row's state as an index into `labels`, or as (rows, k) numbers. None if it is neither."""
         return self.held.states(self.labels)
 
     @cached_property
     def truth(self) -> Array | None:
-        return self.fit.truth(self.held, self.labels)
+        """Each held row's true state (rows, variables), encoded as the probes give it. None without a state."""
+        return self.fit.state.encode(self.held.table) if self.fit.state else None
 
     @cached_property
     def repeats(self) -> Array:
-        """For each row: whether the step that led to it begins at a known start of that action."""
+        """A mask of the held rows whose step begins at a start that `train` or `dev` has for the same action."""
         repeats = np.zeros(len(self.held), bool)
         searched: dict[bytes, Array] = {}
         for forest in self.known:
@@ -157,26 +160,32 @@ class SiteEvaluation:
         return repeats
 
     def probe_rows(self) -> pl.DataFrame | None:
-        """What each probe reads from each natural representation. None without states."""
-        if self.truth is None:
+        """The table of each held row's true state, and what each probe reads there. None without a state."""
+        state = self.fit.state
+        if state is None or self.truth is None:
             return None
         rows = np.flatnonzero(self.held.ordinary)
-        natural, columns = Matrix.of(self.array, rows), self.fit.as_columns("state", self.truth[rows])
+        natural, columns = Matrix.of(self.array, rows), state.as_columns("state", self.truth[rows])
         for probe in self.fit.probes:
             blocks = [self.fit.read(natural.read(block), probe) for block in natural.slices()]
-            columns |= self.fit.as_columns(_READ_BY[probe], np.concatenate([self.truth[:0], *blocks]))
+            columns |= state.as_columns(_READ_BY[probe], np.concatenate([self.truth[:0], *blocks]))
         return pl.DataFrame({"row": rows} | columns)
 
     def step_rows(self) -> pl.DataFrame:
+        """The table of held steps, with the distance of each prediction and control from the natural endpoint."""
         return self.rows(self.held.walks(1), self._step_columns)
 
     def path_rows(self) -> pl.DataFrame:
+        """The table of held two-step paths, with the distance of each prediction and control from the natural end."""
         return self.rows(self.held.paths(), self._path_columns)
 
     def rows(
         self, walks: Mapping[Word, Moves], columns: Callable[[Word, Moves, Floats, Floats], Columns]
     ) -> pl.DataFrame:
-        """One row a walk of scored actions. `columns` gets a block of walks, their starts and their ends."""
+        """A table with a row for each walk of scored actions.
+
+        `columns` makes the further columns from a word, a block of its walks, their starts and their natural ends.
+        """
         blocks: list[Columns] = []
         keys, relative = [], self.fit.scales.metric("relative")
         for word, every in walks.items():
@@ -190,8 +199,9 @@ class SiteEvaluation:
                     "unit": self.held.units[moves.start],
                     "moved": relative.divisors(lengths(self.array, moves), word),
                     "repeat": self.repeats[moves.rows[:, 1]],
-                    **({} if self.truth is None else self.fit.as_columns("state", self.truth[moves.target])),
                 }
+                if self.fit.state and self.truth is not None:
+                    shared |= self.fit.state.as_columns("state", self.truth[moves.target])
                 made = columns(word, moves, take(self.array, moves.start), take(self.array, moves.target))
                 blocks.append(shared | made)
                 keys.append(pair_name(word))
@@ -200,6 +210,7 @@ class SiteEvaluation:
         # With many actions a word has a walk or two, so a frame for each would cost more than its arithmetic.
         sizes = [len(block["row"]) for block in blocks]
         table = {"key": pl.Series(keys).gather(np.repeat(np.arange(len(keys)), sizes))}
+        # A column that only some blocks have, such as the direct map's, is null in the others.
         for name in dict.fromkeys(name for block in blocks for name in block):
             has = np.repeat([name in block for block in blocks], sizes)
             values = pl.Series(np.concatenate([block[name] for block in blocks if name in block]))
@@ -207,9 +218,11 @@ class SiteEvaluation:
         return pl.DataFrame(table)
 
     def _read(self, name: str, ends: Floats | None) -> Columns:
-        return {} if ends is None or not self.fit.probes else self.fit.as_columns(name, self.fit.read(ends))
+        """The state read from predicted endpoints, as columns. Empty without predictions or probes."""
+        return {} if ends is None or not self.fit.state else self.fit.state.as_columns(name, self.fit.read(ends))
 
     def _step_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
+        """For some steps of one action: each predictor's distance from the natural end, and the state that is read."""
         (action,), fit, u = word, self.fit, moves.input(0)
         ends = {
             "map": self.endpoints.observed(h, word, moves, "one_step"),
@@ -227,7 +240,7 @@ class SiteEvaluation:
             if self.endpoints.dynamics is not None:
                 inputs = None if mirrored is None else mirrored[:, None]
                 ends["wrong_action"] = self.endpoints.after(h, (other,), inputs, "wrong_action")
-        if self.endpoints.own:
+        if self.endpoints.from_user:
             ends["fitted"] = fit.map(action)(h, u)
         columns = _distances(ends, natural) | self._read("read", ends["map"])
         if self.states is not None and self.states.ndim == 1 and u is None:
@@ -236,10 +249,12 @@ class SiteEvaluation:
 
     @cached_property
     def _trained_states(self) -> dict[str, Array]:
+        """For each action, the states from which `train` takes it."""
         states = self.known[0].states(self.labels)
         return {} if states is None else {a: np.unique(states[m.start]) for a, m in self.known[0].steps().items()}
 
     def _path_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
+        """For some paths of one pair: each predictor's distance, the states read, and what is known of the order."""
         (a, b), fit, inputs = word, self.fit, moves.inputs
         composed = self.endpoints.observed(h, word, moves, "two_step")
         ends = {
@@ -249,7 +264,7 @@ class SiteEvaluation:
         }
         if shared := fit.maps["shared"].get(()):
             ends["shared"] = shared(shared(h))
-        if self.endpoints.own:
+        if self.endpoints.from_user:
             ends["fitted"] = Endpoints(fit).after(h, word, inputs)
         columns: Columns = {}
         if direct := fit.maps["direct"].get(word):
@@ -277,48 +292,80 @@ class SiteEvidence:
     cell: ClosureCell
     evaluation: SiteEvaluation
     tables: Mapping[str, pl.DataFrame]
-    intervals: bool
-    """Whether gated figures get one."""
-    shared: dict[str, Any] = field(default_factory=dict)
+    """The tables by name, such as `probe`, `steps` and `paths`."""
+    cache: dict[str, Any] = field(default_factory=dict)
     """What several claims need, once it has been worked out."""
 
     @property
     def fit(self) -> SiteFit:
+        """The site's scales, maps and probes."""
         return self.evaluation.fit
 
     @cached_property
     def metric(self) -> ErrorMetric:
+        """The error that the protocol gates, on the site's scales."""
         return self.fit.scales.metric(self.cell.protocol.error)
 
     @property
     def state(self) -> State:
-        """Only where each variable is read singly."""
+        """The variables of the state. Ask only if the data has a state."""
         assert self.fit.state is not None
         return self.fit.state
 
     @property
     def truth(self) -> Floats:
+        """Each held row's true state, as (rows, variables). Ask only if the data has a state."""
         assert self.evaluation.truth is not None
         return self.evaluation.truth
 
     def natural_readings(self, rows: Array) -> Floats:
-        """What the reader makes of these rows' own representations."""
+        """The state that the probe for predictions reads from these held rows' own representations."""
         probed = self.tables["probe"]
         return self.state.from_columns("reader_read", probed[np.searchsorted(probed["row"].to_numpy(), rows)])
 
-    def kept(self, table: str) -> pl.DataFrame:
-        if table not in self.shared:
-            self.shared[table] = without_repeats(self.tables[table])
-        return self.shared[table]
+    def without_repeats(self, table: str) -> pl.DataFrame:
+        """The named table of evidence, without the rows whose start repeats a known one."""
+        if table not in self.cache:
+            self.cache[table] = without_repeats(self.tables[table])
+        return self.cache[table]
 
     def interval(self, figure: Callable[..., Floats], terms: Sequence[Array], rows: pl.DataFrame) -> Interval:
-        return figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed) if self.intervals else None
+        """The bootstrap interval, over the rows' units, of a figure computed from the sums of per-row terms."""
+        return figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed)
 
     def error_interval(self, rows: pl.DataFrame, column: str = "map", metric: ErrorMetric | None = None) -> Interval:
+        """The bootstrap interval of one column's overall error, by default in the protocol's metric."""
         return self.interval(np.divide, (metric or self.metric).terms(rows, column), rows)
 
 
+def pair_name(word: Word) -> str:
+    """The `key` of a word of actions in tables of evidence, such as "a → b"."""
+    return " → ".join(word)
+
+
+def without_repeats(rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows of evidence that claims are judged on: those whose start repeats no known one."""
+    return rows.filter(~pl.col("repeat"))
+
+
+def read_score(rows: pl.DataFrame, name: str) -> float | None:
+    """The mean score over variables of the readings in the columns `name_0`, `name_1`, …. None without any."""
+    read, truth = (rows.select(pl.col(rf"^{prefix}_\d+$")) for prefix in (name, "state"))
+    if not read.width or not truth.width:
+        return None
+    if not any(kind.is_integer() for kind in truth.dtypes):
+        return probe_score(read.to_numpy(), truth.to_numpy())
+    scores = []
+    for pair in zip(read, truth, strict=True):
+        # Labels are scored as a vector, and numbers as a matrix.
+        score = probe_score(*(c.to_numpy() if c.dtype.is_integer() else c.to_numpy()[:, None] for c in pair))
+        if score is not None:
+            scores.append(score)
+    return fmean(scores) if scores else None
+
+
 def _distances(ends: Mapping[str, Floats | None], natural: Floats | None) -> Columns:
+    """For each named set of predicted endpoints that exists, every row's distance from `natural`."""
     return {
         name: norms(np.subtract(end, natural)) for name, end in ends.items() if end is not None and natural is not None
     }

@@ -1,4 +1,4 @@
-"""The guards, which stop a drift, or a code for the last action, from passing as dynamics."""
+"""The claim `state_available`, and the guards that stop a drift or a code for the last action from passing."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,13 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
-from latentcert.checks.check import ChecksAndMetrics, Metrics, check, untestable
+from latentcert.checks.check import ChecksAndMetrics, Metrics, all_pass, check, joined, untestable
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.spectrum import Matrix
 from latentcert.inputs.forest import Forest, all_rows, take
 from latentcert.trajectories.change import Change, Walks, captured_shares, change_checks, changes
-from latentcert.trajectories.closure.evidence import SiteEvidence, read_score
-from latentcert.trajectories.closure.probes import gated_variables
+from latentcert.trajectories.closure.evidence import SiteEvidence
 from latentcert.trajectories.closure.sites import MOTIONLESS
 from latentcert.trajectories.effect import (
     GUESSES,
@@ -28,9 +27,9 @@ from latentcert.trajectories.effect import (
     missed_checks,
     surprises,
 )
-from latentcert.trajectories.probes import score, score_interval
+from latentcert.trajectories.probes import NO_STATE, Readings, availability_checks, score, score_interval
 
-TABLES = {"one_step": "steps", "composition": "paths"}
+_TABLES = {"one_step": "steps", "composition": "paths"}
 _WALKS = {"one_step": "a predicted step", "composition": "two predicted steps"}
 _BLIND = {
     "guard_action": (
@@ -44,13 +43,75 @@ _BLIND = {
         "One map that is blind to the action does about as well, so the maps follow a drift, not the actions",
     ),
 }
+_NAME = "guard_effect"
+_NEGLIGIBLE = 0.05
+
+Stratum = dict[str, str] | None
 
 
-def blind_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
-    """The maps know which action was taken."""
-    rows, metric, checks = evidence.kept(TABLES[claim]), evidence.metric, []
+def state_checks(evidence: SiteEvidence, every_stratum: bool = True) -> ChecksAndMetrics:
+    """The checks of `state_available`: a probe reads the state on all held rows, and in each stratum.
+
+    With `every_stratum`, a stratum of `train` that the held rows lack is untestable, so leaving it out gains nothing.
+    """
+    if (rows := evidence.tables.get("probe")) is None:
+        return [untestable("probe", NO_STATE)], {}
+    held, train = evidence.evaluation.held, evidence.evaluation.known[0]
+    checks, metrics = _probe_checks(evidence, rows, None)
+    for column in evidence.cell.protocol.strata:
+        tags = held.table[column].gather(rows["row"])
+        for value in tags.drop_nulls().unique().sort():
+            stratum, figures = _probe_checks(evidence, rows.filter(tags.eq_missing(value)), {column: value})
+            checks += stratum
+            metrics[f"probe.{column}.{value}"] = figures["probe.accuracy"]
+        trained = set(train.table[column].filter(train.ordinary).drop_nulls().unique()) if every_stratum else set()
+        for value in sorted(trained - set(tags.drop_nulls().unique())):
+            absent = f'No test row has {column} "{value}", which protocol.strata gates. Hold some out.'
+            checks.append(untestable("probe", absent, {column: value}, "ours"))
+    return checks, metrics
+
+
+def _probe_checks(evidence: SiteEvidence, rows: pl.DataFrame, stratum: Stratum) -> ChecksAndMetrics:
+    """Check the probe of each gated variable on some rows of the table of probe readings."""
+    state, cell = evidence.state, evidence.cell
+    readings = Readings.of(state, rows, evidence.evaluation.held.units[rows["row"].to_numpy()])
+    return availability_checks(state, gated_variables(evidence), readings, cell.gates, cell.seed, stratum)
+
+
+def gated_variables(evidence: SiteEvidence) -> Array:
+    """A mask of the state's variables that the checks gate: those that change."""
+    return evidence.evaluation.held.gated_variables(evidence.state, evidence.truth)
+
+
+def guard_checks(evidence: SiteEvidence, claim: str, state_available: bool) -> ChecksAndMetrics:
+    """The guards of the claim `one_step` or `composition`. Those on the state gate only if the state is available."""
+    blind = _blind_guards(evidence, claim)
+    if not evidence.fit.state or not evidence.without_repeats("steps").height:
+        return blind
+    if "guards" not in evidence.cache:
+        read = (name for name, table in _TABLES.items() if "read_0" in evidence.tables[table].columns)
+        changes = {name: _walk_changes(evidence, name) for name in read}
+        evidence.cache["guards"] = changes, *_effect_guards(evidence, changes)
+    found, effect, missed = evidence.cache["guards"]
+    on_state = joined(_state_guards(evidence, claim), _change_guards(evidence, claim, found[claim]))
+    if claim == "one_step":
+        on_state = joined(on_state, (_motionless_actions(evidence), {}), effect, missed)
+    # Beside a large drift, an action-blind map is nearly as good as an exact one.
+    waived = state_available and bool(effect[0]) and all_pass(effect[0])
+    return joined(_gating(on_state, state_available), _gating(blind, not waived))
+
+
+def _gating(found: ChecksAndMetrics, gates: bool) -> ChecksAndMetrics:
+    """The checks and metrics as given if `gates` is true, and otherwise the metrics alone."""
+    return found if gates else ([], found[1])
+
+
+def _blind_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
+    """Check RMS error ÷ an action-blind map's < `shared_ratio`, and for a live predictor ÷ a wrong action's too."""
+    rows, metric, checks = evidence.without_repeats(_TABLES[claim]), evidence.metric, []
 
     def floored_ratio(ours: Floats, weights: Floats, theirs: Floats) -> Floats:
+        """The ratio of two weighted mean distances, with the floor added to each."""
         return (ours / weights + metric.floor) / (theirs / weights + metric.floor)
 
     # A curved predictor can beat the affine action-blind map while it ignores the action.
@@ -63,19 +124,9 @@ def blind_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
     return checks, {f"{claim}.shared_ratio": metric.rms_ratio(rows, "shared")}
 
 
-def pooled_state_guard(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
-    """The maps land in the right state."""
-    read = read_score(evidence.kept(TABLES[claim]), "read")
-    fails = "The probe cannot read the true end state from the predicted endpoint, so the maps miss the state"
-    made = check(
-        "guard_state", read, ">=", evidence.cell.gates.probe, origin="ours", measure="end state's score", fails=fails
-    )
-    return [made], {f"{claim}.probe": read}
-
-
-def variable_state_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
-    """The maps land on the right value of each variable that varies among the endpoints."""
-    state, cell, rows = evidence.state, evidence.cell, evidence.kept(TABLES[claim])
+def _state_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetrics:
+    """The checks `guard_state`: each gated variable is read from the predicted endpoints with a score ≥ `probe`."""
+    state, cell, rows = evidence.state, evidence.cell, evidence.without_repeats(_TABLES[claim])
     each = state.each(state.from_columns("read", rows), state.from_columns("state", rows))
     checks = [
         check(
@@ -96,8 +147,9 @@ def variable_state_guards(evidence: SiteEvidence, claim: str) -> ChecksAndMetric
     return checks, {f"{claim}.probe": min((made.value for made in checks if made.value is not None), default=None)}
 
 
-def walk_changes(evidence: SiteEvidence, claim: str) -> list[Change]:
-    state, rows = evidence.state, evidence.kept(TABLES[claim])
+def _walk_changes(evidence: SiteEvidence, claim: str) -> list[Change]:
+    """For each variable, how much of its change over a claim's walks is shown and is captured by the predictions."""
+    state, rows = evidence.state, evidence.without_repeats(_TABLES[claim])
     ends = rows["row"].to_numpy()
     starts = evidence.evaluation.held.lineage(ends, 1 if claim == "one_step" else 2)[:, 0]
     read_start, read_end = evidence.natural_readings(starts), evidence.natural_readings(ends)
@@ -106,8 +158,8 @@ def walk_changes(evidence: SiteEvidence, claim: str) -> list[Change]:
     return changes(state, walks, evidence.cell.gates, evidence.cell.seed)
 
 
-def change_guards(evidence: SiteEvidence, claim: str, found: list[Change]) -> ChecksAndMetrics:
-    """The maps change each variable as the world does."""
+def _change_guards(evidence: SiteEvidence, claim: str, found: list[Change]) -> ChecksAndMetrics:
+    """The checks `guard_change`: the predictions capture at least `captured` of each variable's squared change."""
     captured = captured_shares(found)
     metrics: Metrics = {f"{claim}.captured": min(captured.values(), default=None)}
     if len(evidence.state) > 1:
@@ -116,8 +168,8 @@ def change_guards(evidence: SiteEvidence, claim: str, found: list[Change]) -> Ch
     return change_checks("guard_change", evidence.state, found, evidence.cell.gates, when), metrics
 
 
-def unfelt_actions(evidence: SiteEvidence) -> list[Check]:
-    """An action that leaves the representation where it is has no steps on trial, and yet it changes the state."""
+def _motionless_actions(evidence: SiteEvidence) -> list[Check]:
+    """An untestable `guard_change` for each action that changes the state and never moves the representation."""
     return [
         untestable(
             "guard_change",
@@ -131,19 +183,19 @@ def unfelt_actions(evidence: SiteEvidence) -> list[Check]:
     ]
 
 
-_NAME = "guard_effect"
-_NEGLIGIBLE = 0.05
-
-
 def _pool(evidence: SiteEvidence) -> Array:
+    """An even sample of the scored actions' training steps (steps, 2), from which matched actions are drawn."""
     train = evidence.evaluation.known[0]
     steps = all_rows((train.steps()[action] for action in evidence.fit.scored), 1)
     return steps[evenly_spaced(len(steps), MOST_STARTS)]
 
 
 def effect_tables(evidence: SiteEvidence) -> dict[str, pl.DataFrame | None]:
-    """There are none where there is no state, no kept step, or no other action to match."""
-    evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.kept("steps")
+    """The tables of the state read after each held step's own action, and after an action matched on the state.
+
+    There are none without a state, a new step, or another action to match.
+    """
+    evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.without_repeats("steps")
     if not fit.state or not steps.height or not fit.maps["shared"]:
         return {}
     state, train, held, pool = fit.state, evaluation.known[0], evaluation.held, _pool(evidence)
@@ -153,13 +205,13 @@ def effect_tables(evidence: SiteEvidence) -> dict[str, pl.DataFrame | None]:
     known = Starts(state.encode(train.table[pool[:, 0]]), taken)
     matching = match(state, known, Starts(evidence.truth[starts], actions), evidence.cell.seed)
     matched, read = pool[matching.matched, 1], state.from_columns("read", steps)
-    unforetold = surprises(
+    action_surprise = surprises(
         Matrix.of(train.at(evaluation.site), pool[:, 0]), taken, Matrix.of(evaluation.array, starts), actions
     )
     rows = pl.DataFrame(
         {"row": ends, "unit": steps["unit"], "matched_row": matched}
         | matching.unexplained
-        | {f"surprise_{index}": column for index, column in enumerate(unforetold.T)}
+        | {f"surprise_{index}": column for index, column in enumerate(action_surprise.T)}
         | state.as_columns("read", read)
         | state.as_columns(
             "own_read", read if evaluation.endpoints.stored is None else _reading(evidence, starts, (held, ends))
@@ -170,7 +222,7 @@ def effect_tables(evidence: SiteEvidence) -> dict[str, pl.DataFrame | None]:
 
 
 def _reading(evidence: SiteEvidence, starts: Array, *actions: tuple[Forest, Array], use: str | None = None) -> Floats:
-    """The reader's word on where each start ends, under the actions that led to some rows of some forests."""
+    """The state read where each held start is predicted to end, under the actions that led to given rows of forests."""
     array, endpoints, inputs = evidence.evaluation.array, evidence.evaluation.endpoints, evidence.evaluation.held.inputs
     readings = []
     for block in row_blocks(len(starts), array.shape[1] * (1 if inputs is None else 1 + inputs.shape[1])):
@@ -182,8 +234,8 @@ def _reading(evidence: SiteEvidence, starts: Array, *actions: tuple[Forest, Arra
 
 
 def _later_rows(evidence: SiteEvidence, first: pl.DataFrame) -> pl.DataFrame | None:
-    """One step on, along each step's first path, for an action that shows in the state only then."""
-    evaluation, state, paths = evidence.evaluation, evidence.state, evidence.kept("paths")
+    """The table of effects one step further along each step's first path, for an action that shows only then."""
+    evaluation, state, paths = evidence.evaluation, evidence.state, evidence.without_repeats("paths")
     if evaluation.endpoints.stored is not None or not paths.height:
         return None
     held, ends = evaluation.held, paths["row"].to_numpy()
@@ -198,20 +250,24 @@ def _later_rows(evidence: SiteEvidence, first: pl.DataFrame) -> pl.DataFrame | N
 
 
 def _effects(evidence: SiteEvidence, rows: pl.DataFrame, found: list[Change], at: str = "read") -> Effects | None:
+    """The real and the predicted advantage of each row's own action over its matched one. None if no variable moves."""
     state, moving = evidence.state, np.array([change.moves for change in found])
     truth = evidence.truth[rows["row"].to_numpy()]
     own, matched, predicted = (state.from_columns(name, rows) for name in ("own_read", "matched_read", at))
     counted = moving & np.column_stack([variable.known(values) for variable, values in state.each(truth)])
     real, expected = ((advantages(state, own, matched, end) * counted).sum(axis=1) for end in (truth, predicted))
     unexplained = {name: evidence.tables["effects"][name].to_numpy() for name in (*GUESSES, "unit")}
-    unforetold = evidence.tables["effects"].select(pl.col("^surprise_.*$")).to_numpy()
-    return Effects(real, expected, unexplained, unforetold, rows["unit"].to_numpy()) if moving.any() else None
+    action_surprise = evidence.tables["effects"].select(pl.col("^surprise_.*$")).to_numpy()
+    return Effects(real, expected, unexplained, action_surprise, rows["unit"].to_numpy()) if moving.any() else None
 
 
-def effect_guards(
+def _effect_guards(
     evidence: SiteEvidence, found: Mapping[str, list[Change]]
 ) -> tuple[ChecksAndMetrics, ChecksAndMetrics]:
-    """`guard_effect`, and `guard_missed`. `found` has the changes of each claim's walks."""
+    """The checks `guard_effect` (real over predicted effect is within its gates), and apart from them `guard_missed`.
+
+    `found` has the changes over each claim's walks.
+    """
     if (first := evidence.tables.get("effects")) is None:
         return ([], {}), ([], {})
     cell, judged, effects = evidence.cell, [first], _effects(evidence, first, found["one_step"])
@@ -234,16 +290,17 @@ def effect_guards(
 
 
 def _missed_guard(evidence: SiteEvidence, tables: list[pl.DataFrame]) -> ChecksAndMetrics:
+    """The checks `guard_missed`: no action's effect is shown to be missed by `missed_effect` of its size."""
     held, gates, steps = evidence.evaluation.held, evidence.cell.gates, []
     code = ActionCode.of(evidence.evaluation.known[0], _pool(evidence)[:, 1])
     actions = code.judged(held, tables[0]["row"].to_numpy(), gates.min_units)
     for length, rows in enumerate(tables, start=1):
         walks = held.lineage(rows["row"].to_numpy(), length)
         start, end = evidence.natural_readings(walks[:, 0]), evidence.natural_readings(walks[:, -1])
-        unforetold = rows.select(pl.col("^surprise_.*$")).to_numpy()
+        action_surprise = rows.select(pl.col("^surprise_.*$")).to_numpy()
         steps.append(
             Responses(
-                actions, unforetold, start, end, evidence.state.from_columns("read", rows), rows["unit"].to_numpy()
+                actions, action_surprise, start, end, evidence.state.from_columns("read", rows), rows["unit"].to_numpy()
             )
         )
     return missed_checks("guard_missed", "action's effect missed", evidence.state, steps, gates)

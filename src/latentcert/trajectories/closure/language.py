@@ -8,50 +8,22 @@ from latentcert.checks.check import ChecksAndMetrics, Metrics, beats, check, unt
 from latentcert.checks.resampling import bootstrap_interval, sign_flip_p, stream, unit_means
 from latentcert.inputs.forest import SCAFFOLD, Forest, all_rows, take
 from latentcert.trajectories.closure.evidence import Endpoints
-from latentcert.trajectories.closure.live_model import LiveLanguageModel, positions
+from latentcert.trajectories.closure.language_model import LiveLanguageModel, positions
 from latentcert.trajectories.closure.settings import ClosureCell
 from latentcert.trajectories.closure.sites import SiteFit
 from latentcert.trajectories.closure.subspace import ProjectedForest
 from latentcert.workers.scheduler import Scheduler
 
+DONORS = ("target", "wrong", "map", "translation")
+"""What is patched in: the target's activation, a wrong state's, and the endpoints of the map and the translation."""
 _CONDITION = "tag_condition"
 _DEPTHS = ("0_actions", "1_action", "2_actions", "3_or_more_actions")
-
-
-def answers(forest: Forest) -> bool:
-    return forest.has("answer") and forest.has("model_answer")
-
-
-def accuracy(forest: Forest, rows: Array) -> float | None:
-    """Over those of the rows that have a right answer."""
-    asked = forest.table.select("answer", "model_answer")[rows].drop_nulls("answer")
-    return float(asked["answer"].eq_missing(asked["model_answer"]).to_numpy().mean()) if asked.height else None
-
-
-def scaffold_accuracies(forest: Forest) -> dict[str, float]:
-    if not forest.has(SCAFFOLD):
-        return {}
-    tags = forest.table[SCAFFOLD]
-    return {
-        name: (accuracy(forest, tags.eq_missing(name).arg_true().to_numpy()) if answers(forest) else None) or 0.0
-        for name in tags.drop_nulls().unique().sort()
-    }
-
-
-def best_scaffold(dev: Forest) -> str | None:
-    """The wording of inverse prompts that the model answers best; the first of a tie."""
-    scores = scaffold_accuracies(dev)
-    return max(scores, key=scores.__getitem__, default=None)
-
-
-def _conditions(forest: Forest) -> pl.Series:
-    if forest.has(_CONDITION):
-        return forest.table[_CONDITION]
-    return pl.Series(_DEPTHS).gather(forest.depths(len(_DEPTHS) - 1))
+_MOSTLY = 0.5
 
 
 def behaviour_checks(cell: ClosureCell, held: Forest) -> ChecksAndMetrics:
-    if not answers(held) or not held.table["answer"].count():
+    """Check that the model's own accuracy ≥ `behaviour` in each condition of the held prompts."""
+    if not has_answers(held) or not held.table["answer"].count():
         lacks = "No model answered. Give a causal model prompts and answers, or add answer and model_answer."
         return [untestable("accuracy", lacks)], {}
     conditions = _conditions(held)
@@ -80,41 +52,50 @@ def behaviour_checks(cell: ClosureCell, held: Forest) -> ChecksAndMetrics:
     return checks, metrics
 
 
-DONORS = ("target", "wrong", "map", "translation")
-_MOSTLY = 0.5
+def _conditions(forest: Forest) -> pl.Series:
+    """Each row's condition: its `tag_condition`, or else the number of actions since its root."""
+    if forest.has(_CONDITION):
+        return forest.table[_CONDITION]
+    return pl.Series(_DEPTHS).gather(forest.depths(len(_DEPTHS) - 1))
 
 
-def _matched(forest: Forest, answers: Array, count: int, seed: int) -> Array:
-    """(pairs, 3) rows of start, target and wrong-state donor, spread evenly over the units."""
-    steps = all_rows(forest.steps().values(), 1)
-    steps = steps[(answers[steps] >= 0).all(axis=1) & (answers[steps[:, 0]] != answers[steps[:, 1]])]
-    rng = stream(seed, "patch-pairs")
-    steps = steps[rng.permutation(len(steps))]
-    turn = pl.DataFrame({"unit": forest.units[steps[:, 0]]}).select(pl.int_range(pl.len()).over("unit")).to_series()
-    triples = []
-    for start, target in sorted(map(tuple, steps[np.argsort(turn.to_numpy(), kind="stable")[:count]])):
-        other = forest.ordinary & (answers >= 0) & (answers != answers[target])
-        other[start] = False
-        third = other & (answers != answers[start])
-        # A sibling differs from the target by its action alone, so it is the closest match.
-        for donors in (third & (forest.parent == start), third, other):
-            if donors.any():
-                triples.append((start, target, rng.choice(np.flatnonzero(donors))))
-                break
-    return np.array(triples, np.int64).reshape(-1, 3)
+def has_answers(forest: Forest) -> bool:
+    """Whether the forest's table has both the right answers and the model's."""
+    return forest.has("answer") and forest.has("model_answer")
+
+
+def accuracy(forest: Forest, rows: Array) -> float | None:
+    """The share of these rows that the model answers rightly, among those with an answer. None if none has one."""
+    asked = forest.table.select("answer", "model_answer")[rows].drop_nulls("answer")
+    return float(asked["answer"].eq_missing(asked["model_answer"]).to_numpy().mean()) if asked.height else None
+
+
+def best_scaffold(dev: Forest) -> str | None:
+    """The wording of inverse prompts that the model answers best, and the first of a tie. None without such prompts."""
+    if not dev.has(SCAFFOLD):
+        return None
+    tags = dev.table[SCAFFOLD]
+
+    def score(name: str) -> float:
+        """The model's accuracy on the prompts in one wording, or 0 without answers."""
+        rows = tags.eq_missing(name).arg_true().to_numpy()
+        return (accuracy(dev, rows) or 0.0) if has_answers(dev) else 0.0
+
+    return max(tags.drop_nulls().unique().sort().to_list(), key=score, default=None)
 
 
 def patch_rows(
-    cell: ClosureCell, held: ProjectedForest, site: str, fit: SiteFit | None, scheduler: Scheduler, flips: bool
+    cell: ClosureCell, held: ProjectedForest, site: str, fit: SiteFit | None, scheduler: Scheduler
 ) -> pl.DataFrame | None:
-    """The target-minus-start logit margin of each start prompt: as it is, and with each donor.
+    """Patch each donor into some start prompts, and tabulate what the model then answers. None without a model.
 
-    With `flips`, also whether the model then gives the target's answer.
+    A donor's column is the target-minus-start logit margin, and its `flip_` column says whether the target's answer is
+    the likeliest. With `fit`, the endpoints of the maps are donors too.
     """
     if not isinstance(cell.live_model, LiveLanguageModel) or not held.has("answer") or not len(held):
         return None
     answers = held.codes("answer", held.bundle.facts["answers"])
-    start, target, wrong = _matched(held, answers, cell.protocol.patch_pairs, cell.seed).T
+    start, target, wrong = _patch_triples(held, answers, cell.protocol.patch_pairs, cell.seed).T
     if not len(start):
         return None
     array = held.at(site)
@@ -133,12 +114,32 @@ def patch_rows(
     return pl.DataFrame(
         {"source_row": start, "target_row": target, "wrong_row": wrong, "unit": held.units[start]}
         | {name: z[pair, answers[target]].astype(np.float64) - z[pair, answers[start]] for name, z in logits.items()}
-        | {f"flip_{name}": z.argmax(axis=1) == answers[target] for name, z in logits.items() if flips}
+        | {f"flip_{name}": z.argmax(axis=1) == answers[target] for name, z in logits.items()}
     )
 
 
+def _patch_triples(forest: Forest, answers: Array, count: int, seed: int) -> Array:
+    """Draw up to `count` steps that change the answer, evenly over units, as rows (start, target, wrong donor)."""
+    steps = all_rows(forest.steps().values(), 1)
+    steps = steps[(answers[steps] >= 0).all(axis=1) & (answers[steps[:, 0]] != answers[steps[:, 1]])]
+    rng = stream(seed, "patch-pairs")
+    steps = steps[rng.permutation(len(steps))]
+    turn = pl.DataFrame({"unit": forest.units[steps[:, 0]]}).select(pl.int_range(pl.len()).over("unit")).to_series()
+    triples = []
+    for start, target in sorted(map(tuple, steps[np.argsort(turn.to_numpy(), kind="stable")[:count]])):
+        other = forest.ordinary & (answers >= 0) & (answers != answers[target])
+        other[start] = False
+        third = other & (answers != answers[start])
+        # A sibling differs from the target by its action alone, so it is the closest match.
+        for donors in (third & (forest.parent == start), third, other):
+            if donors.any():
+                triples.append((start, target, rng.choice(np.flatnonzero(donors))))
+                break
+    return np.array(triples, np.int64).reshape(-1, 3)
+
+
 def _predicted_donors(held: Forest, array: Array, fit: SiteFit, start: Array, target: Array) -> dict[str, Array]:
-    """A_a(h) and the translation. An action that has no such map leaves its start as it is."""
+    """The endpoints that the maps and the translations predict. An unscored action leaves its start as it is."""
     donors = {"map": take(array, start), "translation": take(array, start)}
     for (action,), moves in held.by_word(np.column_stack([start, target])).items():
         if action in fit.scored:
@@ -149,11 +150,13 @@ def _predicted_donors(held: Forest, array: Array, fit: SiteFit, start: Array, ta
 
 
 def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetrics:
+    """Check that margin(target patch) − margin(wrong patch) beats zero, and that its mean ≥ `causal_effect`."""
     if rows is None:
         lacks = 'Patching needs a causal language model: use kind = "prompts", with answers that the actions change.'
         return [untestable("effect", lacks)], {}
 
     def rise(donor: str, over: str) -> Array:
+        """For each unit, the mean of the margin with one donor minus the margin with another."""
         return unit_means((rows[donor] - rows[over]).to_numpy(), rows["unit"].to_numpy())
 
     effects = rise("target", "wrong")
@@ -182,16 +185,16 @@ def causal_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> ChecksAndMetr
     }
     donors = [name for name in DONORS if name in rows.columns]
     metrics |= {f"causal.rise.{name}": rise(name, "unpatched").mean() for name in donors}
-    if "flip_unpatched" in rows.columns:
-        # A model that gave the target's answer already has nothing to flip.
-        flippable = rows.filter(~pl.col("flip_unpatched"))
-        metrics["causal.flippable"] = flippable.height
-        for name in donors if flippable.height else ():
-            metrics[f"causal.flip_rate.{name}"] = flippable[f"flip_{name}"].to_numpy().mean()
+    # A model that gave the target's answer already has nothing to flip.
+    flippable = rows.filter(~pl.col("flip_unpatched"))
+    metrics["causal.flippable"] = flippable.height
+    if flippable.height:
+        metrics |= {f"causal.flip_rate.{name}": flippable[f"flip_{name}"].to_numpy().mean() for name in donors}
     return checks, metrics
 
 
 def flip_remark(metrics: Metrics) -> str:
+    """A sentence on how often a patch flips the model's answer. Empty if that was not measured."""
     if (rate := metrics.get("causal.flip_rate.target")) is None:
         return ""
     pairs = metrics["causal.flippable"] or 0

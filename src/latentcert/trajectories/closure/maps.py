@@ -1,4 +1,4 @@
-"""Action maps, A(h) = h + W h + b, and the errors by which they are chosen and judged."""
+"""Action maps, A(h) = h + W h + b: how they are fitted, and the error by which they are chosen and judged."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,33 +13,96 @@ from latentcert.checks.resampling import stream, unit_means
 from latentcert.checks.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Moves, displacements, lengths, take
-from latentcert.trajectories.closure.settings import ClosureProtocol, ErrorKind, Sampling
+from latentcert.trajectories.closure.settings import Bounds, ClosureProtocol, ErrorKind
 
 ERROR_NAMES = {"relative": "relative error", "nrmse": "NRMSE"}
 STILL = 1e-6
 """A row that moves less than this share of the training RMS displacement has not moved."""
+_TRANSLATION_PENALTY = 1e-10
+
+Sample = tuple[Array, Moves]
+"""Walks, with the array that their row numbers point into."""
+_Grid = Callable[[Sequence[float], Sequence[Rank]], Floats]
+"""The `dev` error of each penalty at each rank."""
+
+
+@dataclass(frozen=True)
+class ActionMap:
+    """A fitted map from a representation to the next: h plus an affine displacement.
+
+    With a `design`, for continuous actions, the displacement is affine in the design's features.
+    """
+
+    displacement: Affine
+    design: "Design | None" = None
+    penalty: float | None = None
+    rank: Rank = None
+    rows: int = 0
+    """How many training rows the map was fitted on."""
+    dev_errors: list[float] = field(default_factory=list)
+    """For each rank of the grid, the best error on `dev`."""
+
+    def __call__(self, h: Floats, inputs: Floats | None = None) -> Floats:
+        """The predicted endpoints of starts h (n, width), under continuous actions `inputs` (n, components) if any."""
+        moved = self.displacement(h if self.design is None or inputs is None else self.design(h, inputs))
+        moved += h
+        return moved
+
+
+@dataclass(frozen=True)
+class Design:
+    """The features of a map of continuous actions: [z, v, v₁z, …, v_k z], for standardised start z and action v."""
+
+    state_mean: Floats
+    state_scale: Floats
+    """The starts' RMS, as one number for all coordinates. Zero leaves the start out, as a translation does."""
+    input_mean: Floats
+    input_scale: Floats
+
+    @classmethod
+    def of(cls, starts: Matrix, inputs: Floats, with_state: bool) -> Self:
+        """The design that standardises these training starts and actions. Without state, its features are v alone."""
+        mean = starts.mean()
+        scale = np.sqrt(starts.scatter(mean) / starts.width) if with_state else 0.0
+        spread = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1.0)
+        return cls(mean, np.array([scale]), inputs.mean(axis=0), spread)
+
+    def __call__(self, h: Floats, inputs: Floats, join: Callable[[list[Floats]], Floats] = np.hstack) -> Floats:
+        """The features (n, features) of starts h (n, width) under actions (n, components)."""
+        v = (inputs - self.input_mean) / self.input_scale
+        if not self.state_scale[0]:
+            return v
+        z = (h - self.state_mean) / self.state_scale
+        return join([z, v, *(component[:, None] * z for component in v.T)])
 
 
 @dataclass(frozen=True)
 class ErrorMetric:
-    """One error at one site. Evidence rows have `key` (an action or a pair), `unit`, `moved` and distances."""
+    """Turns distances from the natural endpoints into a site's relative error or NRMSE.
+
+    Tables of evidence have the columns `key` (an action or a pair), `unit`, `moved` and a distance for each predictor.
+    """
 
     kind: ErrorKind
     floor: float
+    """The least length that counts as a move."""
     variance: float
-    """Of all training targets, summed over coordinates."""
+    """The variance of the training endpoints, summed over coordinates, which NRMSE divides by."""
     least_share: float = 0.0
     """A step counts as at least this share of its action's RMS training step."""
     step_sizes: Mapping[str, float] = field(default_factory=dict)
-    """Those RMS steps, by action."""
+    """The RMS length of each action's training steps."""
 
     def divisors(self, moved: Floats, word: Sequence[str] = (), size: float = 0.0) -> Floats:
-        """Lengths as a relative error divides by them, so that a step which does nothing is not noise over noise."""
+        """The lengths that a relative error divides by: `moved`, raised to a share of the word's usual step.
+
+        So a step that does nothing is not noise over noise.
+        """
         least = self.least_share * max([size, *(self.step_sizes.get(action, 0.0) for action in word)])
         return np.maximum(moved, least)
 
     def counts(self, moved: Floats) -> Array:
-        """Which rows the error is taken over."""
+        """A mask of the rows that the error is taken over: for a relative error, those that move."""
         return (
             (moved >= self.floor) & (moved > 0) if self.kind == "relative" else np.full(len(moved), self.variance > 0)
         )
@@ -49,33 +112,37 @@ class ErrorMetric:
         return distances / moved if self.kind == "relative" else np.square(distances) / self.variance
 
     def finish(self, mean_loss: Floats) -> Floats:
+        """The error from the mean of its per-row terms: that mean itself, or its root for NRMSE."""
         return mean_loss if self.kind == "relative" else np.sqrt(mean_loss)
 
     def error(self, distances: Floats, moved: Floats, word: Sequence[str] = ()) -> float | None:
+        """The error pooled over some walks of one word. None if no walk counts."""
         moved = self.divisors(moved, word)
         kept = self.counts(moved)
         return float(self.finish(self.losses(distances[kept], moved[kept]).mean())) if kept.any() else None
 
     def by_key(self, rows: pl.DataFrame, column: str) -> dict[str, float]:
-        """The error within each action or pair that has rows to take it over."""
+        """The error of one column of distances within each action or pair that has rows which count."""
         if column not in rows.columns:
             return {}
         moved, distances = rows["moved"].to_numpy(), rows[column].to_numpy()
         kept = np.flatnonzero(self.counts(moved) & rows[column].is_not_null().to_numpy())
         keys = rows["key"].rank("dense").to_numpy()[kept]
-        first = np.sort(np.unique(keys, return_index=True)[1])
-        sums, counts = (
-            np.bincount(keys, each)[keys[first]] for each in (self.losses(distances[kept], moved[kept]), None)
-        )
+        first = np.sort(np.unique(keys, return_index=True)[1])  # Each key's first row, in the table's order.
+        sums = np.bincount(keys, self.losses(distances[kept], moved[kept]))[keys[first]]
+        counts = np.bincount(keys)[keys[first]]
         return dict(zip(rows["key"].gather(kept[first]), self.finish(sums / counts).tolist(), strict=True))
 
     def overall(self, rows: pl.DataFrame, column: str) -> float | None:
-        """Averaged within an action or pair, then across them."""
+        """The error of one column of distances, taken within each action or pair and then averaged across them."""
         errors = self.by_key(rows, column)
         return fmean(errors.values()) if errors else None
 
     def terms(self, rows: pl.DataFrame, column: str) -> tuple[Floats, Floats]:
-        """Two terms a row, whose sums' ratio is `overall`: in a resample too, but for a root taken to first order."""
+        """Each row's weighted loss and weight, such that the ratio of their sums is the overall error.
+
+        They are what an interval resamples. NRMSE's root is taken to first order.
+        """
         kept, key = self.counts(rows["moved"].to_numpy()), rows["key"].rank("dense").to_numpy()
         losses, weights = np.zeros(rows.height), np.zeros(rows.height)
         losses[kept] = self.losses(rows[column].to_numpy()[kept], rows["moved"].to_numpy()[kept])
@@ -87,7 +154,7 @@ class ErrorMetric:
 
     @property
     def rms(self) -> "ErrorMetric":
-        """The plain RMS distance."""
+        """The metric whose error is the plain RMS distance."""
         return ErrorMetric("nrmse", self.floor, 1.0)
 
     def advantages(self, rows: pl.DataFrame, control: str, unit: str = "unit") -> Floats:
@@ -105,80 +172,29 @@ class ErrorMetric:
         return (ours + self.floor) / (theirs + self.floor)
 
 
-_TRANSLATION_PENALTY = 1e-10
-
-
-@dataclass(frozen=True)
-class Design:
-    """The features [z, v, v₁z, …, v_k z] of a standardised start z and a standardised action v."""
-
-    state_mean: Floats
-    state_scale: Floats
-    """One number for all coordinates. Zero leaves the start out, as a translation does."""
-    input_mean: Floats
-    input_scale: Floats
-
-    @classmethod
-    def of(cls, starts: Matrix, inputs: Floats, with_state: bool) -> Self:
-        mean = starts.mean()
-        scale = np.sqrt(starts.scatter(mean) / starts.width) if with_state else 0.0
-        spread = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1.0)
-        return cls(mean, np.array([scale]), inputs.mean(axis=0), spread)
-
-    def __call__(self, h: Floats, inputs: Floats, join: Callable[[list[Floats]], Floats] = np.hstack) -> Floats:
-        v = (inputs - self.input_mean) / self.input_scale
-        if not self.state_scale[0]:
-            return v
-        z = (h - self.state_mean) / self.state_scale
-        return join([z, v, *(component[:, None] * z for component in v.T)])
-
-
-@dataclass(frozen=True)
-class ActionMap:
-    displacement: Affine
-    design: Design | None = None
-    penalty: float | None = None
-    rank: Rank = None
-    rows: int = 0
-    """How many training rows it was fitted on."""
-    dev_errors: list[float] = field(default_factory=list)
-    """For each rank of the grid, the best error on `dev`."""
-
-    def __call__(self, h: Floats, inputs: Floats | None = None) -> Floats:
-        moved = self.displacement(h if self.design is None or inputs is None else self.design(h, inputs))
-        moved += h
-        return moved
-
-
-Sample = tuple[Array, Moves]
-"""Walks, with the array that their row numbers point into."""
-_Grid = Callable[[Sequence[float], Sequence[Rank]], Floats]
-"""The `dev` error of each penalty at each rank."""
-
-
 class MapFitter:
-    """Fits maps on one site's training rows. Walks that share their starts share one decomposition."""
+    """Fits action maps on one site's training rows. Walks that share their starts share one decomposition."""
 
-    def __init__(
-        self, array: Array, protocol: ClosureProtocol, metric: ErrorMetric, seed: int, sampling: Sampling
-    ) -> None:
+    def __init__(self, array: Array, protocol: ClosureProtocol, metric: ErrorMetric, seed: int) -> None:
+        """Prepare to fit on rows of `array` (rows, width), choosing among maps by `metric`."""
         self._array, self._protocol, self._metric, self._seed = array, protocol, metric, seed
-        self.sampling = sampling
         self._spectra: dict[bytes, Spectrum] = {}
         self._designed: tuple[Moves, Design, Spectrum] | None = None
 
     def spectrum(self, starts: Array) -> Spectrum:
+        """The principal components of the rows numbered `starts`, computed once for each set of rows."""
         key = starts.tobytes()
         if key not in self._spectra:
             self._spectra[key] = Spectrum.of(Matrix.of(self._array, starts))
         return self._spectra[key]
 
     def ridge(self, train: Moves, name: str = "") -> Ridge:
+        """The ridge problem of predicting these walks' displacements. `name` seeds any target noise."""
         design, spectrum = self._basis(train)
         return Ridge.of(spectrum, self._noisy(displacements(self._array, train), spectrum, name, design))
 
     def blind_ridge(self, pooled: Moves, each: Sequence[Ridge]) -> Ridge:
-        """Of all actions' steps together. `each` has the same steps, action by action."""
+        """The ridge problem of all actions' steps pooled, built where possible from `each` action's own."""
         # A direction too faint for one action's spectrum may count among them all, and the sums have lost it.
         whole = all(ridge.spectrum.rank == self._array.shape[1] for ridge in each)
         if pooled.inputs is None and whole and not self._protocol.target_noise:
@@ -188,7 +204,10 @@ class MapFitter:
     def select(
         self, train: Moves, dev: Sample | None, name: str = "", ridge: Ridge | None = None, size: float | None = None
     ) -> ActionMap:
-        """The map whose penalty and rank do best on `dev`. `train`'s ridge and RMS length are given if at hand."""
+        """Fit the map whose penalty and rank do best on `dev`.
+
+        `ridge` and `size`, the RMS length of the training walks, are computed unless given.
+        """
         design = None if train.inputs is None else self._basis(train)[0]
         ridge = ridge or self.ridge(train, name)
         if size is None:
@@ -196,22 +215,23 @@ class MapFitter:
         penalties, ranks = self._protocol.penalties, self._protocol.rank_grid
         (penalty, rank), dev_errors = self._without_dev(), []
         if dev and (errors := self._dev_errors(ridge, design, dev, size)):
-            if train.rows.shape[1] > 2 and not self.sampling.whole_grids:
+            if train.rows.shape[1] > 2:  # Direct maps are many, so they try the ranks at their best penalty alone.
                 penalties = [penalties[first_best(errors(penalties, ranks[-1:]))[0]]]
-            best = first_best(grid := errors(penalties, ranks))
+            grid = errors(penalties, ranks)
+            best = first_best(grid)
             penalty, rank, dev_errors = penalties[best[0]], ranks[best[1]], grid.min(axis=0).tolist()
         return ActionMap(ridge.fit(penalty, rank), design, penalty, rank, len(train), dev_errors)
 
     def refit(
         self, train: Moves, penalty: float, rank: Rank, order: Array | None = None, weights: Floats | None = None
     ) -> ActionMap:
-        """A map with given settings. `order` shuffles the displacements among the starts."""
+        """Fit a map with a given penalty and rank. `order` shuffles the displacements among the starts."""
         design, spectrum = self._basis(train, weights)
         targets = displacements(self._array, train if order is None else train[order])
         return ActionMap(Ridge.of(spectrum, targets).fit(penalty, rank), design, penalty, rank, len(train))
 
     def translation(self, train: Moves) -> ActionMap:
-        """The mean displacement; for continuous actions, linear in the action."""
+        """Fit the map that adds the mean displacement, or for continuous actions one that is linear in the action."""
         moved = displacements(self._array, train)
         if (inputs := train.all_inputs) is None:
             width = moved.width
@@ -222,10 +242,12 @@ class MapFitter:
         return ActionMap(ridge.fit(_TRANSLATION_PENALTY), design, _TRANSLATION_PENALTY, None, len(train))
 
     def _without_dev(self) -> tuple[float, Rank]:
+        """The penalty and rank to use where no `dev` walk can choose them."""
         penalty = min(self._protocol.penalties, key=lambda p: abs(np.log(p / PENALTY_WITHOUT_DEV)))
         return penalty, self._protocol.rank_grid[-1]
 
     def _basis(self, train: Moves, weights: Floats | None = None) -> tuple[Design | None, Spectrum]:
+        """The design (for continuous actions) and the principal components of these walks' regression inputs."""
         starts = Matrix.of(self._array, train.start)
         if (inputs := train.all_inputs) is None:
             return None, self.spectrum(train.start) if weights is None else Spectrum.of(starts, weights)
@@ -240,25 +262,30 @@ class MapFitter:
         return design, spectrum
 
     def _noisy(self, targets: Matrix, spectrum: Spectrum, name: str, design: Design | None) -> Matrix:
+        """The training targets plus the protocol's `target_noise`, which lies in the span of the starts."""
         if not self._protocol.target_noise or design is not None:
             return targets
         rng = stream(self._seed, "target-noise", name)
         spread = self._protocol.target_noise * np.sqrt(spectrum.scale / targets.rows)
 
         def read(block: slice) -> Floats:
+            """One block of the targets, with noise added."""
             clean = targets.read(block)
             return clean + spread * (rng.standard_normal(clean.shape) @ spectrum.axes @ spectrum.axes.T)
 
         return Matrix(targets.rows, targets.width, read)
 
     def _dev_errors(self, ridge: Ridge, design: Design | None, dev: Sample, size: float) -> _Grid | None:
-        """None where no `dev` walk counts."""
-        array, moves = dev[0], self.sampling.choosing(dev[1], self._seed)
+        """A function that gives the `dev` error of each penalty at each rank. None if no `dev` walk counts."""
+        array, moves = dev
+        if len(moves) > Bounds.dev_walks:
+            moves = moves[np.sort(stream(self._seed, "dev-sample").permutation(len(moves))[: Bounds.dev_walks])]
         moved = self._metric.divisors(lengths(array, moves), size=size)
         kept = self._metric.counts(moved)
         moves, moved = moves[kept], moved[kept]
 
         def grid(penalties: Sequence[float], ranks: Sequence[Rank]) -> Floats:
+            """The `dev` errors, as (penalties, ranks)."""
             total = np.zeros((len(penalties), len(ranks)))
             for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
                 h, inputs = take(array, moves.start[block]), moves[block].all_inputs

@@ -1,29 +1,21 @@
-"""The closure certificate's claims, fit and stages."""
+"""The closure certificate as the pipeline sees it: its claims, stages, methods paragraph and limits. Start here."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from statistics import fmean, stdev
-from typing import TypeVar
 
 from latentcert.checks.exhibits import Row, Table
 from latentcert.checks.findings import Findings, decide_all, with_rehearsal
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
-from latentcert.method import Method, Outcome, Summary
+from latentcert.method import Explanation, Method, Outcome, Summary
 from latentcert.trajectories.closure.calibration import TRIALS
 from latentcert.trajectories.closure.caveats import add_caveats
-from latentcert.trajectories.closure.diagnostics import CHEAP, DEAR, Diagnose, alignment
+from latentcert.trajectories.closure.diagnostics import CHEAP, EXPENSIVE, Diagnose
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext
-from latentcert.trajectories.closure.diagnostics.variants import (
-    replicated_causal_depth,
-    subspace,
-    true_state,
-    untrained,
-)
+from latentcert.trajectories.closure.diagnostics.variants import replicated_causal_depth
 from latentcert.trajectories.closure.figures import arrows_figure
 from latentcert.trajectories.closure.fitting import fit, require_widths
 from latentcert.trajectories.closure.maps import ERROR_NAMES
-from latentcert.trajectories.closure.rules import FirstRules, SecondRules
 from latentcert.trajectories.closure.scoring import (
     ScoringContext,
     score_development,
@@ -33,8 +25,8 @@ from latentcert.trajectories.closure.scoring import (
     stored_evidence,
 )
 from latentcert.trajectories.closure.settings import (
-    BOUNDED,
     HEADLINE_PARTS,
+    Bounds,
     ClosureCell,
     ClosureGates,
     ClosureProtocol,
@@ -56,34 +48,8 @@ _SHOWN = (
     "commutativity.dz",
     "inverse.error",
 )
+"""The metrics in the table of replicates."""
 _MOST_COLUMNS = 6
-
-
-def summarise_replicates(outcomes: Sequence[Outcome]) -> Summary:
-    replicates = [outcome for outcome in outcomes if outcome.averaged]
-    summary = Summary()
-    if len(replicates) < 2:
-        return summary
-    shown = replicates if len(replicates) <= _MOST_COLUMNS else []
-    rows: list[Row] = []
-    for name in (pattern.format(error=replicates[0].protocol.error) for pattern in _SHOWN):
-        if all(name in o.result.metrics for o in replicates):
-            values = [o.result.metrics[name] for o in replicates]
-            rows.append([name, fmean(values), stdev(values), *values[: len(shown)]])
-    if rows:
-        caption = "Each replicate's figure is at its own primary site. The SD is the sample SD across replicates."
-        columns = ["figure", "mean", "SD", *(o.replicate for o in shown)]
-        summary.exhibits.append(
-            Table(name="replicates", title="Replicates", caption=caption, columns=columns, rows=rows)
-        )
-    depths = [d for o in replicates if (d := o.result.diagnostics.get("causal_depth")) and d.status == "done"]
-    if len(depths) == len(replicates) and all(d.metrics.keys() == depths[0].metrics.keys() for d in depths):
-        summary.diagnostics["causal_depth"] = replicated_causal_depth(depths)
-    return summary
-
-
-C = TypeVar("C")
-R = TypeVar("R")
 
 RULES = (
     INFORMATIVE,
@@ -135,7 +101,61 @@ RULES = (
 )
 
 
-def _opening(cell: ClosureCell) -> str:
+def _development(opened: OpenedClosure) -> Findings:
+    """Score the development stage, with a rehearsal on `dev` if the test rows are to stay sealed."""
+    rehearsed = _rehearsal(opened) if opened.cell.unseal == "never" else None
+    return with_rehearsal(score_development(ScoringContext(opened)), rehearsed, RULES)
+
+
+def _rehearsal(opened: OpenedClosure) -> Findings | None:
+    """Score `dev` as if it were `test`. None if `dev` has no step."""
+    context = ScoringContext(opened, held="dev")
+    return score_held(context) if context.parts["dev"].steps() else None
+
+
+def _test(opened: OpenedClosure) -> Findings:
+    """Score the test rows, and add the caveats and the figure of the steps."""
+    context = ScoringContext(opened)
+    found = score_held(context)
+    claims = decide_all(RULES, opened.earlier[DEVELOPMENT], found)
+    evidence = stored_evidence(context, found, context.fitted.primary)
+    add_caveats(evidence, claims, found)
+    found.exhibits[1:1] = arrows_figure(evidence)
+    return found
+
+
+def _diagnose(diagnostic: Diagnose, opened: OpenedClosure) -> Explanation:
+    """Run one diagnostic on an opened cell."""
+    return diagnostic(DiagnosticContext(opened))
+
+
+def summarise_replicates(outcomes: Sequence[Outcome]) -> Summary:
+    """Tabulate the main metrics across replicates, and say whether the pattern of causal sites replicates."""
+    replicates = [outcome for outcome in outcomes if outcome.averaged]
+    summary = Summary()
+    if len(replicates) < 2:
+        return summary
+    shown = replicates if len(replicates) <= _MOST_COLUMNS else []
+    rows: list[Row] = []
+    for name in (pattern.format(error=replicates[0].protocol.error) for pattern in _SHOWN):
+        if all(name in o.result.metrics for o in replicates):
+            values = [o.result.metrics[name] for o in replicates]
+            rows.append([name, fmean(values), stdev(values), *values[: len(shown)]])
+    if rows:
+        caption = "Each replicate's figure is at its own primary site. The SD is the sample SD across replicates."
+        columns = ["figure", "mean", "SD", *(o.replicate for o in shown)]
+        summary.exhibits.append(
+            Table(name="replicates", title="Replicates", caption=caption, columns=columns, rows=rows)
+        )
+    found = [outcome.result.diagnostics.get("causal_depth") for outcome in replicates]
+    depths = [each for each in found if each and each.status == "done"]
+    if len(depths) == len(replicates) and all(d.metrics.keys() == depths[0].metrics.keys() for d in depths):
+        summary.diagnostics["causal_depth"] = replicated_causal_depth(depths)
+    return summary
+
+
+def _describe(cell: ClosureCell) -> str:
+    """The methods paragraph of a study, with its own settings and gates filled in."""
     protocol, gates = cell.protocol, cell.gates
     site = (
         f"The site was {protocol.site}. "
@@ -152,36 +172,22 @@ def _opening(cell: ClosureCell) -> str:
         "changed the state, and beating the identity, random and translation controls (one-sided sign-flip tests over "
         f"at least {gates.min_units} units, p ≤ {gates.alpha:g}; the last two waived where a translation met the "
         f"gate). Composition required an error under {gates.composition_error:g} on two-step paths, and beating the "
-        "reversed order where order matters."
-    )
-
-
-def _describe_first(cell: ClosureCell) -> str:
-    gates = cell.gates
-    return (
-        f"{_opening(cell)} It also required a gap under {gates.direct_gap:g} to a directly fitted map. Both "
-        f"required an RMS error under {gates.shared_ratio:g} of an action-blind map's, and a linear probe score of at "
-        f"least {gates.probe:g} on predicted endpoints where the state was decodable."
-    )
-
-
-def _describe_second(cell: ClosureCell) -> str:
-    gates = cell.gates
-    return (
-        f"{_opening(cell)} Fitted maps also needed a gap under {gates.direct_gap:g} to a directly fitted map. "
-        f"Every changing variable of the state had to be read by a linear probe with a score of at least "
+        "reversed order where order matters. "
+        f"Fitted maps also needed a gap under {gates.direct_gap:g} to a directly fitted map. "
+        "Every changing variable of the state had to be read by a linear probe with a score of at least "
         f"{gates.probe:g}, from natural and from predicted endpoints, and the predictions had to capture at least "
         f"{gates.captured:g} of its change over one and two steps. Against actions matched on the true state, the 95% "
         f"bootstrap interval of the real effect over the predicted one had to lie within {gates.effect_low:g} to "
         f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state. "
         f"It was a failure if any one action's effect was shown to be missed by {gates.missed_effect:g} of its size. "
-        f"Each map was chosen on at most {BOUNDED.dev_walks} seeded development walks, and at most {BOUNDED.pairs} "
+        f"Each map was chosen on at most {Bounds.dev_walks} seeded development walks, and at most {Bounds.pairs} "
         "pairs of actions had a direct map or a commutator."
         f"{_subspace_sentence(cell)}"
     )
 
 
 def _subspace_sentence(cell: ClosureCell) -> str:
+    """The methods paragraph's sentences on the subspace. Empty if whole sites are tested."""
     if cell.protocol.subspace == "whole":
         return ""
     found = (
@@ -193,77 +199,40 @@ def _subspace_sentence(cell: ClosureCell) -> str:
     return f" All of this was done in a subspace {how}. Any patch replaced that subspace alone."
 
 
-def _method(
-    rules: FirstRules,
-    stages: Mapping[str, Callable[[ScoringContext], Findings]],
-    cheap: Sequence[Diagnose],
-    dear: Sequence[Diagnose],
-    describe: Callable[[ClosureCell], str],
-) -> Method[ClosureProtocol, ClosureGates]:
-    def given(context: Callable[[FirstRules, OpenedClosure], C], use: Callable[[C], R]) -> Callable[[OpenedClosure], R]:
-        return lambda opened: use(context(rules, opened))
-
-    return Method(
-        protocol_type=ClosureProtocol,
-        gates_type=ClosureGates,
-        rules=RULES,
-        sealed=("test",),
-        fit=partial(fit, rules),
-        stages={name: given(ScoringContext, stage) for name, stage in stages.items()},
-        diagnostics={each.__name__: given(DiagnosticContext, each) for each in (*cheap, *dear)},
-        cheap=tuple(each.__name__ for each in cheap),
-        rehearsal=given(ScoringContext, _score_dev),
-        losses=given(ScoringContext, step_losses),
-        predictions=given(ScoringContext, step_predictions),
-        own_spaces=(
-            "Each error is a distance in its own run's representation, so a lower one need not mean a better model: "
-            "random weights often have the lower. Compare the verdicts and the probe: "
-            "captured counts only the variables that a run can read."
-        ),
-        key_metrics=(
-            *("probe.accuracy", "behaviour.accuracy", "causal.effect", "causal.flip_rate.target", "subspace.rank"),
-            *("one_step.relative", "one_step.nrmse"),
-            *("one_step.captured", "one_step.effect", "composition.relative", "composition.nrmse"),
-            *("composition.captured", "composition.direct_gap", "commutativity.auroc", "inverse.error"),
-        ),
-        summarise=summarise_replicates,
-        trials=TRIALS,
-        describe=describe,
-        tests="closure (Yang, arXiv:2608.13626)",
-        require_widths=require_widths,
-        limits=(
-            "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
-            "other families of maps or other sites.",
-            "It speaks of one and two steps, from starts like those held out, and not of longer words.",
-            ACTIONS_AS_CAUSES,
-            "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
-            "that the model takes by itself.",
-        ),
-    )
-
-
-def _score_dev(context: ScoringContext) -> Findings | None:
-    return score_held(replace(context, held="dev")) if context.parts["dev"].steps() else None
-
-
-def _development_with_rehearsal(context: ScoringContext) -> Findings:
-    exploring = context.opened.cell.unseal == "never"
-    return with_rehearsal(score_development(context), _score_dev(context) if exploring else None, RULES)
-
-
-def _test_with_caveats(context: ScoringContext) -> Findings:
-    found, development = score_held(context), context.opened.earlier[DEVELOPMENT]
-    claims = decide_all(RULES, development, found)
-    evidence = stored_evidence(context, found, context.fitted.primary)
-    add_caveats(evidence, claims, found)
-    found.exhibits[1:1] = arrows_figure(evidence)
-    return found
-
-
-METHOD = _method(
-    SecondRules(),
-    {DEVELOPMENT: _development_with_rehearsal, "test": _test_with_caveats},
-    (alignment, true_state, *CHEAP, subspace),
-    (*DEAR, untrained),
-    _describe_second,
+METHOD = Method(
+    protocol_type=ClosureProtocol,
+    gates_type=ClosureGates,
+    rules=RULES,
+    sealed=("test",),
+    fit=fit,
+    stages={DEVELOPMENT: _development, "test": _test},
+    diagnostics={each.__name__: partial(_diagnose, each) for each in (*CHEAP, *EXPENSIVE)},
+    cheap=tuple(each.__name__ for each in CHEAP),
+    rehearsal=_rehearsal,
+    losses=lambda opened: step_losses(ScoringContext(opened)),
+    predictions=lambda opened: step_predictions(ScoringContext(opened)),
+    own_spaces=(
+        "Each error is a distance in its own run's representation, so a lower one need not mean a better model: "
+        "random weights often have the lower. Compare the verdicts and the probe: "
+        "captured counts only the variables that a run can read."
+    ),
+    key_metrics=(
+        *("probe.accuracy", "behaviour.accuracy", "causal.effect", "causal.flip_rate.target", "subspace.rank"),
+        *("one_step.relative", "one_step.nrmse"),
+        *("one_step.captured", "one_step.effect", "composition.relative", "composition.nrmse"),
+        *("composition.captured", "composition.direct_gap", "commutativity.auroc", "inverse.error"),
+    ),
+    summarise=summarise_replicates,
+    trials=TRIALS,
+    describe=_describe,
+    tests="closure (Yang, arXiv:2608.13626)",
+    require_widths=require_widths,
+    limits=(
+        "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
+        "other families of maps or other sites.",
+        "It speaks of one and two steps, from starts like those held out, and not of longer words.",
+        ACTIONS_AS_CAUSES,
+        "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
+        "that the model takes by itself.",
+    ),
 )

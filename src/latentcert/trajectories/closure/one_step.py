@@ -1,15 +1,18 @@
-"""`one_step`: does each action's map carry unseen starts to their natural endpoints?"""
+"""The claim `one_step`, and its tables: does each action's map carry unseen starts to their natural endpoints?"""
 
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Floats, norms
-from latentcert.checks.check import ChecksAndMetrics, Metrics, beats, check, untestable
+from latentcert.checks.check import ChecksAndMetrics, Metrics, beats, check, joined, untestable
+from latentcert.checks.exhibits import Exhibit, Row, Table
+from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
-from latentcert.inputs.forest import Moves, Word
-from latentcert.trajectories.closure.evidence import ROUND_TRIP, Columns, SiteEvaluation, SiteEvidence, without_repeats
-from latentcert.trajectories.closure.language import accuracy, answers
-from latentcert.trajectories.closure.maps import ErrorMetric
+from latentcert.checks.resampling import benjamini_hochberg, bootstrap_interval, unit_means
+from latentcert.trajectories.closure.evidence import SiteEvaluation, SiteEvidence, without_repeats
+from latentcert.trajectories.closure.guards import guard_checks
+from latentcert.trajectories.closure.maps import ERROR_NAMES, ErrorMetric
+from latentcert.trajectories.closure.settings import ClosureCell
+from latentcert.trajectories.closure.sites import Fitted, SiteFit
 
 CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
 _UNBEATEN = {
@@ -19,8 +22,8 @@ _UNBEATEN = {
 }
 
 
-def one_step_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
-    """All but the guards."""
+def one_step_checks(evidence: SiteEvidence, state_available: bool) -> ChecksAndMetrics:
+    """All checks and metrics of `one_step`: each action's error and controls, and then the guards."""
     evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.tables["steps"]
     checks = [made for action in fit.scored for made in _action_checks(evidence, action, steps.filter(key=action))]
     for action in evaluation.held.steps():
@@ -29,10 +32,15 @@ def one_step_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
             checks.append(untestable("error", lacks, {"action": action}))
     if not fit.scored:
         checks.append(untestable("error", "No action both changes the state and moves the representation."))
-    return checks, _metrics(evaluation, evidence.metric, steps, evidence.kept("steps"))
+    metrics = _metrics(evaluation, evidence.metric, steps, evidence.without_repeats("steps"))
+    return joined((checks, metrics), guard_checks(evidence, "one_step", state_available))
 
 
 def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> list[Check]:
+    """Check that one action's error < `one_step_error`, and that its map beats the controls by a sign-flip test.
+
+    The random and translation controls are waived where a translation meets the gate itself.
+    """
     cell, metric, rows = evidence.cell, evidence.metric, without_repeats(steps)
     gate, scope = cell.gates.one_step_error, {"action": action}
     error = metric.overall(rows, "map")
@@ -76,6 +84,7 @@ def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> 
 
 
 def _metrics(evaluation: SiteEvaluation, metric: ErrorMetric, steps: pl.DataFrame, rows: pl.DataFrame) -> Metrics:
+    """The `one_step.*` errors and counts. `steps` has all held steps, and `rows` those that repeat no known start."""
     relative = evaluation.fit.scales.metric("relative")
     metrics: Metrics = {
         "one_step.relative": relative.overall(rows, "map"),
@@ -93,75 +102,38 @@ def _metrics(evaluation: SiteEvaluation, metric: ErrorMetric, steps: pl.DataFram
     return metrics
 
 
-def _inverses(evaluation: SiteEvaluation) -> dict[str, str]:
-    return {
-        a: b for a, b in evaluation.algebra.inverses(evaluation.fit.scored).items() if a not in evaluation.fit.left_out
-    }
-
-
-def round_trip_rows(evaluation: SiteEvaluation) -> pl.DataFrame:
-    """For each step of an action with an inverse, how far the round trip ends from its start."""
-    inverses = {a: b for a, b in _inverses(evaluation).items() if evaluation.endpoints.knows(b, ("undo", "action"))}
-
-    def columns(word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
-        back = evaluation.endpoints.after(h, (word[0], inverses[word[0]]), use=ROUND_TRIP)
-        return {} if back is None else {"map": norms(back - h)}
-
-    return evaluation.rows(
-        {word: moves for word, moves in evaluation.held.walks(1).items() if word[0] in inverses}, columns
-    )
-
-
-def inverse_checks(evidence: SiteEvidence, scaffold: str | None) -> ChecksAndMetrics:
-    cell, evaluation = evidence.cell, evidence.evaluation
-    inverses = _inverses(evaluation)
-    if not inverses:
-        return [untestable("round_trip", "No action is known to have an inverse. Name some in protocol.inverses.")], {}
-    rows = evidence.kept("round_trips")
-    relative = evaluation.fit.scales.metric("relative")
-    errors = relative.by_key(rows, "map")
-    checks = [
-        check(
-            "round_trip",
-            errors.get(action),
-            "<",
-            cell.gates.inverse_error,
-            origin="paper",
-            scope={"action": action},
-            interval=evidence.error_interval(rows.filter(key=action), "map", relative) if action in errors else None,
-            measure="round trip's error",
-            fails=f'The maps of "{action}" and then "{undo}" do not lead back to the start',
-            lacks=(
-                f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.'
-            ),
+def map_table(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
+    """The table of each action's fitted map: its training steps, penalty, rank and `dev` error."""
+    maps = {action: fit.map(action) for action in fit.scored}
+    return [
+        Table(
+            name="fitted-maps",
+            title="The fitted maps",
+            caption="Penalty and rank were chosen on dev, and each map was fitted on train alone. "
+            "The search for them finds a dev error only to about 1e-7.",
+            columns=["action", "training steps", "penalty", "rank", f"dev {ERROR_NAMES[cell.protocol.error]}"],
+            rows=[[a, m.rows, m.penalty, m.rank or "full", min(m.dev_errors, default=None)] for a, m in maps.items()],
         )
-        for action, undo in inverses.items()
     ]
-    metrics: Metrics = {
-        "inverse.error": relative.overall(rows, "map"),
-        "inverse.nrmse": evaluation.fit.scales.metric("nrmse").overall(rows, "map"),
-    }
-    if answers(evaluation.held):
-        undone = (
-            evaluation.held.undoing(scaffold).values()
-            if scaffold
-            else (moves for (a, b), moves in evaluation.held.walks(2, anywhere=True).items() if inverses.get(a) == b)
-        )
-        score = metrics["inverse.behaviour"] = accuracy(
-            evaluation.held, np.concatenate([np.empty(0, np.int64), *(m.target for m in undone)])
-        )
-        checks.append(
-            check(
-                "behaviour",
-                score,
-                ">=",
-                cell.gates.behaviour,
-                origin="paper",
-                prerequisite=True,
-                measure="accuracy on undoing",
-                form="percent",
-                fails="The model itself cannot follow an action and its undoing, so there is no inverse to look for",
-                lacks="No test prompt holds an action and then its inverse. Add some, with answers.",
-            )
-        )
-    return checks, metrics
+
+
+def action_table(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exhibit]:
+    """The table of each action's test error, its interval, and its adjusted p-value against each control."""
+    metric = fitted.sites[fitted.primary].scales.metric(cell.protocol.error)
+    steps = without_repeats(found.tables[f"steps/{fitted.primary}"])
+    errors = metric.by_key(steps, "map")
+    p_values = {name: found.values_of("one_step", f"beats_{name}") for name in ("identity", "random", "translation")}
+    adjusted = [benjamini_hochberg([each.get(action) for action in errors]) for each in p_values.values()]
+    rows: list[Row] = []
+    for index, (action, error) in enumerate(errors.items()):
+        own = steps.filter(key=action)
+        own = own.filter(metric.counts(own["moved"].to_numpy()))
+        losses = unit_means(metric.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy())
+        low, high = metric.finish(np.array(bootstrap_interval(losses, cell.seed))).tolist()
+        rows.append([action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)])
+    caption = (
+        "The 95% interval is a percentile bootstrap over units. Each q is a sign-flip p against that control, adjusted "
+        "across actions by Benjamini–Hochberg; it is blank where the control is waived."
+    )
+    columns = ["action", "steps", "units", ERROR_NAMES[metric.kind], "low", "high", *(f"q {name}" for name in p_values)]
+    return [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)] if rows else []

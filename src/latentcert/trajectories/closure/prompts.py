@@ -1,4 +1,4 @@
-"""A closure dataset from a user's table of prompts."""
+"""The source `prompts`: a closure dataset from a table of prompts, and a language model that reads them."""
 
 from functools import cached_property
 
@@ -15,17 +15,103 @@ from latentcert.lm.prompts import ModelSettings
 from latentcert.method import SPLITS, Cost
 from latentcert.stored.digests import table_digest
 from latentcert.trajectories.closure.cost import Variety, closure_cost
-from latentcert.trajectories.closure.language_model import PromptModel
-from latentcert.trajectories.closure.live_model import positions
+from latentcert.trajectories.closure.language_model import PromptModel, positions
 from latentcert.trajectories.closure.settings import ClosureProtocol
 from latentcert.trajectories.closure.source import require_fit
 from latentcert.workers.scheduler import Scheduler
 
 _FLOPS = 9e10
-"""Sustained by a small model in float32 on two cores."""
+"""The operations a second that a small model sustains in float32 on two cores."""
+
+
+class PromptsSettings(ModelSettings, TableSettings):
+    """A table of prompts, and the model that reads them."""
+
+    paths = ("observations",)
+    hub_names = ("model",)
+    incidental = (*TableSettings.incidental, "revision", "batch_size")
+
+    observations: str
+    """A table with one row for each prompt: its `text`, and optionally the right `answer`."""
+
+
+class Prompts(Source[PromptsSettings, ClosureProtocol]):
+    """The source that makes a closure dataset by running a language model on a user's table of prompts."""
+
+    settings_type = PromptsSettings
+
+    @cached_property
+    def _observations(self) -> Observations:
+        """The table of prompts, checked and split."""
+        return Observations.read(
+            *self.locate(self.settings.observations),
+            self.seed,
+            self.settings.renamed,
+            self.settings.encoding,
+            prompts=True,
+            shares=self.settings.shares,
+            positions=True,
+        )
+
+    @cached_property
+    def _live_model(self) -> PromptModel:
+        """The language model, which knows the table's distinct answers."""
+        rows = self._observations.rows
+        answers = rows["answer"].drop_nulls().unique().sort().to_list() if "answer" in rows.columns else []
+        loaded = self.locate(self.settings.model)[0] if self.settings.model.startswith(IN_MEMORY) else None
+        return PromptModel(self.settings, answers, loaded if isinstance(loaded, tuple) else None)
+
+    def live_model(self) -> PromptModel:
+        """The language model that scoring asks and patches."""
+        return self._live_model
+
+    def _require_sound_positions(self) -> None:
+        """Refuse a `position` column beside the setting of that name, or beside a text with two answers."""
+        rows, name = self._observations.rows, self._observations.name
+        if self.settings.position != -1:
+            raise InputError(
+                f'source.position is {self.settings.position!r}, and {name} has the column "position", which '
+                'gives each row\'s token. Leave the setting out, or set ignore = ["position"].'
+            )
+        answers = pl.col("answer").drop_nulls().n_unique().over("text")
+        if self._live_model.answers and len(ids := rows.filter(answers > 1)["id"]):
+            raise InputError(
+                f'{name}, row "{ids[0]}": its text has another answer in another row, and the model answers after a '
+                "text's last token. End each text at its position, or leave out the answer column."
+            )
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
+        """Check the prompts, and describe the study's inputs, size and cost, without running the model."""
+        table, live_model = self._observations, self._live_model
+        require_fit(table, self.protocol)
+        require_site(self.protocol.site, live_model.sites)
+        if "position" in table.rows.columns:
+            self._require_sound_positions()
+        live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list(), positions(table.rows))
+        parts = {split: table.part(split)[0] for split in SPLITS}
+        weights, counts = live_model.weights_digest, table.counts()
+        unseen = set(parts["test"]["text"]).difference(parts["train"]["text"], parts["dev"]["text"])
+        return Inventory(
+            identity={
+                "model": live_model.identity(),
+                "prompts": {split: table_digest(rows) for split, rows in parts.items()},
+            },
+            protocol=self.protocol,
+            counts=counts,
+            fingerprints=fingerprints(f"{reader}|{text}" for text in unseen for reader in (weights, ANY_MODEL)),
+            cost=prompts_cost(live_model, self.protocol, parts["train"], counts),
+            widths=live_model.widths,
+            provenance=live_model.provenance(),
+            notes=[*understood(table), *live_model.notes()],
+        )
+
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """Run the model on one split's prompts, and return that part."""
+        return read_prompts(self._live_model, self._observations.part(part)[0], scheduler)
 
 
 def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Scheduler) -> Bundle:
+    """Run the model on a table of prompts, and return a part with its activations and answers."""
     # In the order of their text, prompts that share a prefix are neighbours.
     order = table["text"].arg_sort().to_numpy()
     back = np.argsort(order)
@@ -57,7 +143,7 @@ def prompts_cost(
     sample: pl.DataFrame,
     counts: dict[str, dict[str, int]],
 ) -> Cost:
-    """Scaled up from a sample of whole trees. Patching is taken as a quarter more."""
+    """Estimate the cost of a study of prompts from a sample of whole trees. Patching is taken as a quarter more."""
     size = live_model.cost(sorted(sample["text"]))
     rows = sum(count["observations"] for count in counts.values())
     tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
@@ -71,81 +157,3 @@ def prompts_cost(
         "Use a smaller model, or fewer sites" if weights > maps.memory_bytes else maps.cut,
         weights,
     )
-
-
-class PromptsSettings(ModelSettings, TableSettings):
-    """A table of prompts, and the model that reads them."""
-
-    paths = ("observations",)
-    hub_names = ("model",)
-    incidental = (*TableSettings.incidental, "revision", "batch_size")
-
-    observations: str
-    """A table with one row for each prompt: its `text`, and optionally the right `answer`."""
-
-
-class Prompts(Source[PromptsSettings, ClosureProtocol]):
-    settings_type = PromptsSettings
-
-    @cached_property
-    def _observations(self) -> Observations:
-        return Observations.read(
-            *self.locate(self.settings.observations),
-            self.seed,
-            self.settings.renamed,
-            self.settings.encoding,
-            prompts=True,
-            shares=self.settings.shares,
-            positions=True,
-        )
-
-    @cached_property
-    def _live_model(self) -> PromptModel:
-        rows = self._observations.rows
-        answers = rows["answer"].drop_nulls().unique().sort().to_list() if "answer" in rows.columns else []
-        loaded = self.locate(self.settings.model)[0] if self.settings.model.startswith(IN_MEMORY) else None
-        return PromptModel(self.settings, answers, loaded if isinstance(loaded, tuple) else None)
-
-    def live_model(self) -> PromptModel:
-        return self._live_model
-
-    def _require_sound_positions(self) -> None:
-        rows, name = self._observations.rows, self._observations.name
-        if self.settings.position != -1:
-            raise InputError(
-                f'source.position is {self.settings.position!r}, and {name} has the column "position", which '
-                'gives each row\'s token. Leave the setting out, or set ignore = ["position"].'
-            )
-        answers = pl.col("answer").drop_nulls().n_unique().over("text")
-        if self._live_model.answers and len(ids := rows.filter(answers > 1)["id"]):
-            raise InputError(
-                f'{name}, row "{ids[0]}": its text has another answer in another row, and the model answers after a '
-                "text's last token. End each text at its position, or leave out the answer column."
-            )
-
-    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
-        table, live_model = self._observations, self._live_model
-        require_fit(table, self.protocol)
-        require_site(self.protocol.site, live_model.sites)
-        if "position" in table.rows.columns:
-            self._require_sound_positions()
-        live_model.validate(table.rows["text"].to_list(), table.rows["id"].to_list(), positions(table.rows))
-        parts = {split: table.part(split)[0] for split in SPLITS}
-        weights, counts = live_model.weights_digest, table.counts()
-        unseen = set(parts["test"]["text"]).difference(parts["train"]["text"], parts["dev"]["text"])
-        return Inventory(
-            identity={
-                "model": live_model.identity(),
-                "prompts": {split: table_digest(rows) for split, rows in parts.items()},
-            },
-            protocol=self.protocol,
-            counts=counts,
-            fingerprints=fingerprints(f"{reader}|{text}" for text in unseen for reader in (weights, ANY_MODEL)),
-            cost=prompts_cost(live_model, self.protocol, parts["train"], counts),
-            widths=live_model.widths,
-            provenance=live_model.provenance(),
-            notes=[*understood(table), *live_model.notes()],
-        )
-
-    def load(self, part: str, scheduler: Scheduler) -> Bundle:
-        return read_prompts(self._live_model, self._observations.part(part)[0], scheduler)

@@ -1,20 +1,17 @@
-"""The `[protocol]` and `[gates]` tables of a closure study."""
+"""The `[protocol]` and `[gates]` tables of a closure study, and the fixed bounds on its work."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import numpy as np
 from pydantic import Field
 
 from latentcert.checks.records import Count, Positive, Share
-from latentcert.checks.resampling import stable_hash, stream
 from latentcert.checks.ridge import PENALTIES, Rank
-from latentcert.inputs.forest import Moves, Word
 from latentcert.method import Cell, Opened
 from latentcert.study import ProtocolSettings
 from latentcert.trajectories.settings import StateGates
+
+HEADLINE_PARTS = ("state_available", "one_step", "composition")
+"""The claims that must all be supported for `closure` to be."""
 
 ErrorKind = Literal["relative", "nrmse"]
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
@@ -55,6 +52,7 @@ class ClosureProtocol(ProtocolSettings):
 
     @property
     def rank_grid(self) -> list[Rank]:
+        """The ranks to choose among, with None for a full rank."""
         return [None if rank == "full" else rank for rank in self.ranks]
 
 
@@ -93,50 +91,14 @@ ClosureCell = Cell[ClosureProtocol, ClosureGates]
 OpenedClosure = Opened[ClosureProtocol, ClosureGates]
 
 
-@dataclass(frozen=True)
-class Sampling:
-    dev_walks: int = sys.maxsize
-    """On which a map's penalty and rank are chosen."""
-    spacing_starts: int = 2_000
-    probing_starts: int = 2_000
-    """Of commutators, and of each length of word."""
-    pairs: int = sys.maxsize
-    """That get a direct map, and likewise a commutator."""
-    whole_grids: bool = True
-    """Whether direct maps and the learning curve try every penalty at every rank, as the maps on trial do."""
+class Bounds:
+    """Sample sizes that keep a study's cost near that of reading its data. None leaves out a test step or path."""
 
-    def notes(self, actions: int) -> list[str]:
-        if (pairs := actions * (actions - 1)) <= self.pairs:
-            return []
-        return [
-            f"The {actions} actions make {pairs:,} ordered pairs. Every test path is scored, but at most {self.pairs} "
-            "pairs have a direct map, or a commutator, and the counts of pairs that commute are of that sample."
-        ]
-
-    def choosing(self, dev: Moves, seed: int) -> Moves:
-        if len(dev) <= self.dev_walks:
-            return dev
-        return dev[np.sort(stream(seed, "dev-sample").permutation(len(dev))[: self.dev_walks])]
-
-    def direct(self, paths: Mapping[Word, Moves], seed: int) -> dict[Word, Moves]:
-        """Not the commonest, since the errors weigh all pairs alike."""
-        kept = set(sorted(paths, key=lambda word: stable_hash(seed, "pair", *word))[: self.pairs])
-        return {word: moves for word, moves in paths.items() if word in kept}
-
-    def commutators(
-        self, pairs: Sequence[tuple[str, str]], commute: Callable[[str, str], bool | None], seed: int
-    ) -> list[tuple[str, str]]:
-        """As many of one kind as of the other, since the few pairs that commute would be lost in a plain sample."""
-        if len(pairs) <= self.pairs:
-            return list(pairs)
-        kinds: dict[bool | None, list[tuple[str, str]]] = {True: [], False: [], None: []}
-        for pair in sorted(pairs, key=lambda pair: stable_hash(seed, "pair", *pair)):
-            kinds[commute(*pair)].append(pair)
-        kept = {*kinds[True][: self.pairs // 2], *kinds[False][: self.pairs // 2]}
-        return [pair for pair in pairs if pair in kept] or kinds[None][:1]
-
-
-UNBOUNDED = Sampling()
-BOUNDED = Sampling(dev_walks=500, spacing_starts=256, probing_starts=500, pairs=128, whole_grids=False)
-
-HEADLINE_PARTS = ("state_available", "one_step", "composition")
+    dev_walks = 500
+    """The most `dev` walks on which a map's penalty and rank are chosen."""
+    spacing_starts = 256
+    """The most training starts from which the repeat radius is measured."""
+    probing_starts = 500
+    """The most test starts at which commutators, and words of each length, are measured."""
+    pairs = 128
+    """The most pairs of actions that get a direct map, and the most that get a commutator."""

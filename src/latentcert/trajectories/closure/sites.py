@@ -1,232 +1,99 @@
-"""What is fitted at each site, and how that is stored."""
+"""What closure fits at each site of a representation, and how that is stored as a bundle."""
 
-from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array, Bundle, Floats, Json, prefixed, rms
-from latentcert.checks.neighbours import median_spacing
-from latentcert.checks.resampling import stream
-from latentcert.checks.ridge import Affine, Probe, Ridge
-from latentcert.checks.spectrum import Matrix
-from latentcert.inputs.forest import Forest, Moves, Word, all_rows, lengths
+from latentcert.checks.arrays import Array, Bundle, Floats, Json, prefixed
+from latentcert.checks.ridge import Affine, Probe
+from latentcert.inputs.forest import Word
 from latentcert.inputs.state import State
-from latentcert.trajectories.closure.maps import STILL, ActionMap, Design, ErrorMetric, MapFitter, Sample
-from latentcert.trajectories.closure.settings import ClosureCell, ErrorKind, Sampling
+from latentcert.trajectories.closure.maps import STILL, ActionMap, Design, ErrorMetric
+from latentcert.trajectories.closure.settings import ErrorKind
 from latentcert.trajectories.closure.subspace import Subspace
 from latentcert.trajectories.probes import read_state
 
-_REPEAT_SHARE = 0.1
-_COPY_SHARE, _COPY_GAP = 0.03, 4
+MOTIONLESS = "moves no training row"
+"""The reason for not scoring an action that changes the state and never moves the representation."""
+_KINDS = ("action", "random", "translation", "shared", "direct", "undo")
+
+Maps = dict[str, dict[Word, ActionMap]]
+"""Fitted maps by their kind, and then by the word of actions that each predicts."""
 
 
 @dataclass(frozen=True)
 class Scales:
-    """Of a site's training rows."""
+    """The typical sizes of a site's training rows, against which its errors are measured."""
 
     norm: float
     """The RMS length of the starts."""
     spread: float
-    """Their RMS distance from their mean."""
+    """The RMS distance of the starts from their mean."""
     displacement: float
     """The RMS length of a step."""
     rounding: float
     """The error that the dtype alone can put in a start."""
     variance: float
-    """Of the scored actions' targets, summed over coordinates."""
+    """The variance of the scored actions' endpoints, summed over coordinates."""
     repeat_radius: float
+    """A test start this near a known start is a repeat of it."""
     source_rank: int
+    """The number of dimensions that the starts span."""
     least_share: float = 0.0
+    """A relative error divides by at least this share of the action's step size."""
     step_sizes: dict[str, float] = field(default_factory=dict)
-    """As in `ErrorMetric`."""
+    """The RMS length of each action's steps."""
 
     def metric(self, kind: ErrorKind) -> ErrorMetric:
+        """The relative error or the NRMSE, on this site's scales."""
         return ErrorMetric(kind, STILL * self.displacement, self.variance, self.least_share, self.step_sizes)
-
-
-def repeat_radius(array: Array, starts: Array, units: Array, displacement: float, most: int) -> float:
-    """How near a known start a test start must lie to count as the same one."""
-    return max(_REPEAT_SHARE * _spacing(array, starts, units, displacement, most), STILL * displacement)
-
-
-def _spacing(array: Array, starts: Array, units: Array, displacement: float, most: int) -> float:
-    """How far apart different starts lie.
-
-    Near copies inside `train` would shrink that to their jitter, and hide the same copies in `test`. They show as
-    tight clumps with a gap around them, which starts that are merely dense do not have.
-    """
-    spacing, clump = median_spacing(array, starts, units, most), _COPY_SHARE * displacement
-    if spacing < clump and (apart := median_spacing(array, starts, units, most, clump)) > _COPY_GAP * clump:
-        return apart
-    return spacing
-
-
-MOTIONLESS = "moves no training row"
-Maps = dict[str, dict[Word, ActionMap]]
 
 
 @dataclass(frozen=True)
 class SiteFit:
+    """Everything fitted at one site: its scales, maps and probes."""
+
     scales: Scales
     left_out: dict[str, str]
     """Actions that are not scored, with the reason."""
     maps: Maps
-    """By kind: `action`, `random`, `translation`, `shared` (the empty word), `direct`, `undo`."""
+    """The maps by kind: `action`, `random`, `translation`, `shared` (the empty word), `direct`, `undo`."""
     target_means: dict[str, Floats]
-    """Of each scored action, in sorted order."""
+    """The mean training endpoint of each scored action, in sorted order."""
     probes: dict[str, Probe] = field(default_factory=dict)
-    """Where there are states: `true` and `permuted`, and perhaps a `reader` of predictions."""
-    probe_penalties: dict[str, float | list[float]] = field(default_factory=dict)
+    """With a state: the `true` probe, its `permuted` control, and the `reader`, which reads predictions."""
+    probe_penalties: dict[str, list[float]] = field(default_factory=dict)
+    """Each probe's penalty for each variable."""
     state: State | None = None
-    """Where the probes read each variable singly."""
+    """The variables that the probes read, if the data has a state."""
     subspace: Subspace | None = None
-    """If there is one, all else is in its coordinates."""
+    """The part of the site that is tested, unless it all is. The other fields are in its coordinates."""
     subspace_variance: float | None = None
+    """The subspace's share of the site's variance."""
 
     @cached_property
     def scored(self) -> list[str]:
+        """The actions that the claims judge, in sorted order."""
         return list(self.target_means)
 
     def map(self, action: str, kind: str = "action") -> ActionMap:
+        """One action's fitted map, or with `kind` its `random` or `translation` control."""
         return self.maps[kind][action,]
 
-    def truth(self, forest: Forest, labels: Sequence[str]) -> Array | None:
-        """Each row's state, as the probes give it."""
-        return self.state.encode(forest.table) if self.state else forest.states(labels)
-
-    def read(self, h: Floats, probe: str | None = None) -> Array:
-        """By default, with the probe that reads predictions."""
-        chosen = self.probes[probe or ("reader" if "reader" in self.probes else "true")]
-        return read_state(self.state, chosen, h) if self.state else chosen(h)
-
-    def as_columns(self, name: str, states: Array) -> dict[str, Array]:
-        """States, true or read, as columns `name_0`, `name_1`, … or, for pooled labels, the one column `name`."""
-        if self.state:
-            return self.state.as_columns(name, states)
-        return {name: states} if states.ndim == 1 else {f"{name}_{k}": column for k, column in enumerate(states.T)}
-
-
-def fit_site(
-    cell: ClosureCell,
-    train: Forest,
-    dev: Forest,
-    site: str,
-    scaffold: str | None,
-    least_share: float,
-    idle: Collection[str],
-    sampling: Sampling,
-) -> SiteFit:
-    array = train.at(site)
-    steps = train.steps()
-    moved = {action: lengths(array, moves) for action, moves in steps.items()}
-    displacement = rms(np.concatenate(list(moved.values())))
-    left_out = _left_out(idle, moved, STILL * displacement)
-    scored = {action: moves for action, moves in steps.items() if action not in left_out}
-    pooled = Moves.joined(list((scored or steps).values()))
-    targets = Matrix.of(array, pooled.target)
-    metric = ErrorMetric(cell.protocol.error, STILL * displacement, targets.scatter(targets.mean()), least_share)
-
-    fitter, starts = MapFitter(array, cell.protocol, metric, cell.seed, sampling), np.unique(pooled.start)
-    ridges = {action: fitter.ridge(moves, action) for action, moves in steps.items()}
-    blind = fitter.blind_ridge(pooled, [ridges[action] for action in scored or steps])
-    spectrum = blind.spectrum if len(starts) == len(pooled) else fitter.spectrum(starts)
-    spread = float(np.sqrt(spectrum.values.sum() / len(starts)))
-    norm = float(np.hypot(spread, np.linalg.norm(spectrum.mean)))
-    scales = Scales(
-        norm=norm,
-        spread=spread,
-        displacement=displacement,
-        rounding=train.rounding(site, norm),
-        variance=metric.variance,
-        repeat_radius=repeat_radius(array, starts, train.units[starts], displacement, sampling.spacing_starts),
-        source_rank=spectrum.rank,
-        least_share=least_share,
-        step_sizes={action: rms(each) for action, each in moved.items()},
-    )
-    return SiteFit(
-        scales,
-        left_out,
-        _step_maps(cell, fitter, train, dev, site, {a: moved[a] for a in scored}, ridges, blind)
-        | _longer_maps(cell, fitter, train, dev, site, scored, scaffold),
-        {action: Matrix.of(array, moves.target).mean() for action, moves in scored.items()},
-    )
-
-
-def _left_out(idle: Collection[str], moved: dict[str, Floats], floor: float) -> dict[str, str]:
-    reasons = {}
-    for action in moved:
-        if action in idle:
-            reasons[action] = "never changes the state"
-        elif not np.any((moved[action] >= floor) & (moved[action] > 0)):
-            reasons[action] = MOTIONLESS
-    return reasons
-
-
-def _held(dev: Forest, site: str, *each: Moves | None) -> Sample | None:
-    present = [moves for moves in each if moves is not None]
-    return (dev.at(site), Moves.joined(present)) if present else None
-
-
-def _step_maps(
-    cell: ClosureCell,
-    fitter: MapFitter,
-    train: Forest,
-    dev: Forest,
-    site: str,
-    scored: Mapping[str, Floats],
-    ridges: Mapping[str, Ridge],
-    blind: Ridge,
-) -> Maps:
-    """`scored` has the lengths of each scored action's steps."""
-    steps, dev_steps = train.steps(), dev.steps()
-    maps: Maps = {kind: {} for kind in ("action", "random", "translation", "shared")}
-    for action, moves in steps.items():
-        size = rms(scored[action]) if action in scored else None
-        held = _held(dev, site, dev_steps.get(action))
-        chosen = maps["action"][action,] = fitter.select(moves, held, ridge=ridges[action], size=size)
-        if action in scored and chosen.penalty is not None:
-            order = stream(cell.seed, "random-map", action).permutation(len(moves))
-            maps["random"][action,] = fitter.refit(moves, chosen.penalty, chosen.rank, order)
-            maps["translation"][action,] = fitter.translation(moves)
-    if len(scored) > 1 or (scored and train.inputs is not None):
-        pooled, size = Moves(all_rows(map(steps.__getitem__, scored), 1)), rms(np.concatenate(list(scored.values())))
-        maps["shared"][()] = fitter.select(pooled, _held(dev, site, *map(dev_steps.get, scored)), "", blind, size)
-    return maps
-
-
-def _longer_maps(
-    cell: ClosureCell,
-    fitter: MapFitter,
-    train: Forest,
-    dev: Forest,
-    site: str,
-    scored: Collection[str],
-    scaffold: str | None,
-) -> Maps:
-    dev_paths, dev_undoing = dev.paths(), dev.undoing(scaffold)
-    paths = {word: moves for word, moves in train.paths().items() if all(action in scored for action in word)}
-    return {
-        "direct": {
-            word: fitter.select(moves, _held(dev, site, dev_paths.get(word)), "|".join(word))
-            for word, moves in fitter.sampling.direct(paths, cell.seed).items()
-        },
-        "undo": {
-            (action,): fitter.select(moves, _held(dev, site, dev_undoing.get(action)), action)
-            for action, moves in train.undoing(scaffold).items()
-        },
-    }
-
-
-_KINDS = ("action", "random", "translation", "shared", "direct", "undo")
+    def read(self, h: Floats, probe: str = "reader") -> Array:
+        """The state (n, variables) that a probe reads from representations h; by default, the probe for predictions."""
+        assert self.state is not None
+        return read_state(self.state, self.probes[probe], h)
 
 
 @dataclass(frozen=True)
 class Fitted:
+    """Everything that a closure study fits before it opens the test rows, at all of its sites."""
+
     primary: str
+    """The name of the site that the claims are about."""
     sites: dict[str, SiteFit]
     labels: list[str]
     """The states of `train` and `dev`, sorted."""
@@ -237,15 +104,17 @@ class Fitted:
     dev_patches: dict[str, pl.DataFrame]
     """By site: the patches on `dev` that chose the primary site."""
     dev_predictions: dict[str, Array]
-    """What a live predictor made of the `dev` walks that chose the reader."""
+    """What a live predictor made of the `dev` walks on which the probe for predictions was chosen."""
     directions: Floats | None = None
-    """Those that the study gave for its subspace."""
+    """The directions (width, k) that the study gave for its subspace, if any."""
 
     @property
     def subspaces(self) -> dict[str, Subspace]:
+        """The subspace of each site that has one."""
         return {site: fit.subspace for site, fit in self.sites.items() if fit.subspace}
 
     def to_bundle(self) -> Bundle:
+        """The fit as the arrays, tables and facts that a run stores."""
         table = _ArrayTable()
         facts = {
             "primary": self.primary,
@@ -264,6 +133,7 @@ class Fitted:
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> Self:
+        """Read a fit back from the bundle that `to_bundle` made."""
         facts = bundle.facts
         return cls(
             facts["primary"],
@@ -278,18 +148,21 @@ class Fitted:
 
 
 class _ArrayTable:
-    """Numbers arrays as they come. Maps that share a decomposition store its axes once."""
+    """Collects arrays for storing, under numbers. An array that several maps share is stored once."""
 
     def __init__(self) -> None:
+        """Start with no arrays."""
         self.arrays: dict[str, Array] = {}
         self._names: dict[int, str] = {}
 
     def put(self, array: Array) -> str:
+        """Add an array unless it is there already, and return its name."""
         name = self._names.setdefault(id(array), str(len(self._names)))
         self.arrays[name] = array
         return name
 
     def put_fields(self, record: Any) -> dict[str, str | None] | None:
+        """Add each array of a dataclass, and return their names by field. None gives None."""
         if record is None:
             return None
         values = {field.name: getattr(record, field.name) for field in fields(record)}
@@ -297,6 +170,7 @@ class _ArrayTable:
 
 
 def _site_facts(fit: SiteFit, table: _ArrayTable) -> dict[str, Json]:
+    """One site's fit as JSON, in which arrays are replaced by their names in `table`."""
     return {
         "scales": asdict(fit.scales),
         "left_out": fit.left_out,
@@ -327,7 +201,10 @@ def _site_facts(fit: SiteFit, table: _ArrayTable) -> dict[str, Json]:
 
 
 def _site_fit(facts: dict[str, Json], arrays: dict[str, Array]) -> SiteFit:
+    """Rebuild one site's fit from its stored JSON and the arrays that this names."""
+
     def fetched(names: dict[str, str | None]) -> dict[str, Any]:
+        """The stored array for each field's name."""
         return {field: None if name is None else arrays[name] for field, name in names.items()}
 
     maps: dict[str, dict[Word, ActionMap]] = {kind: {} for kind in _KINDS}

@@ -1,4 +1,4 @@
-"""A subspace of a site, in which the whole certificate runs, and the forest as seen through it."""
+"""Subspaces of a site: the search for a closed one, the data seen through one, and what the certificate says of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 import scipy.linalg
 
 from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.check import ChecksAndMetrics, check
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.errors import InputError
@@ -15,19 +16,31 @@ from latentcert.inputs.forest import Forest, Moves, all_rows, take
 from latentcert.trajectories.closure.maps import Design
 
 _DEPENDENT = 1e-6
-"""Directions saved in float32 are dependent only up to its rounding."""
+"""Singular values under this share of the largest count as zero: directions saved in float32 are no more exact."""
+
+# The bounds and tolerances of the search, which docs/spec/subspaces.md explains.
+_MOST_COMPONENTS, _MOST_FEATURES, _STEPS_FOR_A_FEATURE = 256, 2_048, 3
+_STEPS_IN_ALL, _STEPS_OF_AN_ACTION = 12_000, 1_000
+_LEAST_EIGENVALUE = 1e-10
+_PENALTY, _LEAST_VARIANCE = 1e-3, 1e-3
+_KEPT_SHARE, _TIE = 0.8, 1e-6
 
 
 @dataclass(frozen=True)
 class Subspace:
-    """The coordinates of h are h · reader. Adding d · writerᵀ to h adds d to them, and changes nothing else."""
+    """A linear part of a site, in which the whole certificate can run.
+
+    The coordinates of h are h · reader. Adding d · writerᵀ to h adds d to them, and changes nothing else.
+    """
 
     reader: Floats
+    """(width, rank): takes a representation to its coordinates."""
     writer: Floats
-    """Both (width, rank). The writer's columns are orthonormal, so distances are the representation's own."""
+    """(width, rank), with orthonormal columns, so that distances are the representation's own."""
 
     @classmethod
     def spanned_by(cls, directions: Floats) -> Self:
+        """The subspace spanned by the columns of `directions` (width, k), which need not be independent."""
         lengths = np.linalg.norm(directions, axis=0)
         axes, singular, _ = np.linalg.svd(directions / np.where(lengths > 0, lengths, 1.0), full_matrices=False)
         basis = np.ascontiguousarray(axes[:, singular > _DEPENDENT * singular[0]])
@@ -35,20 +48,22 @@ class Subspace:
 
     @property
     def rank(self) -> int:
+        """The number of dimensions of the subspace."""
         return self.reader.shape[1]
 
     def coordinates(self, array: Array) -> Floats:
-        """With no direction there is one coordinate, always zero, so that nothing is informative."""
+        """The coordinates (rows, rank) of whole representations. At rank 0 there is one coordinate, always zero."""
         rows, values = Matrix.of(array), np.zeros((len(array), max(self.rank, 1)))
         for block in rows.slices():
             values[block, : self.rank] = rows.read(block) @ self.reader
         return values
 
     def written(self, h: Floats, coordinates: Floats) -> Floats:
+        """The representations h, moved within the subspace alone until they have the given coordinates."""
         return h + (coordinates[..., : self.rank] - h @ self.reader) @ self.writer.T
 
     def sizes(self, train: Forest, site: str) -> tuple[float, float]:
-        """Its share of the training rows' variance, and the error that their dtype alone can put in its coordinates."""
+        """The subspace's share of the training rows' variance, and the rounding noise in its coordinates."""
         rows = Matrix.of(train.at(site), np.flatnonzero(train.ordinary))
         mean = rows.mean()
         variance = rows.scatter(mean)
@@ -63,12 +78,14 @@ class ProjectedForest(Forest):
     """A forest whose sites give their subspaces' coordinates, where they have one."""
 
     def __init__(self, bundle: Bundle, roots_only: bool, subspaces: Mapping[str, Subspace]) -> None:
+        """View a stored part through `subspaces`, which are by site."""
         super().__init__(bundle, roots_only)
         self._subspaces = subspaces
         self._last: tuple[str, Floats] | None = None
-        """Sites are worked on one at a time, and a scan has too many to keep."""
+        """The last site asked for, with its coordinates. A scan has too many sites to keep them all."""
 
     def at(self, site: str) -> Array:
+        """Every row's coordinates in the site's subspace, or its whole representation if the site has none."""
         if site not in self._subspaces:
             return super().at(site)
         if self._last is None or self._last[0] != site:
@@ -82,6 +99,7 @@ class ProjectedForest(Forest):
 
 
 def require_directions(directions: Floats, widths: Mapping[str, int]) -> None:
+    """Refuse directions for a subspace that are all zero, or whose length is not every site's width."""
     for site, width in widths.items():
         if len(directions) != width:
             turned = " Transpose it." if directions.shape[1] == width else ""
@@ -94,15 +112,12 @@ def require_directions(directions: Floats, widths: Mapping[str, int]) -> None:
         raise InputError("protocol.subspace is all zeros. Give one direction a column.")
 
 
-_MOST_COMPONENTS, _MOST_FEATURES, _STEPS_FOR_A_FEATURE = 256, 2_048, 3
-_STEPS_IN_ALL, _STEPS_OF_AN_ACTION = 12_000, 1_000
-_LEAST_EIGENVALUE = 1e-10
-_PENALTY, _LEAST_VARIANCE = 1e-3, 1e-3
-_KEPT_SHARE, _TIE = 0.8, 1e-6
-
-
 def closed_subspace(train: Forest, site: str, idle: Sequence[str], unexplained: float) -> Subspace:
-    """The search is white, so no invertible mixing of the site's columns changes what it finds."""
+    """Find the largest part of a site whose next value affine maps predict from that part alone.
+
+    Directions are dropped until the maps leave under the share `unexplained` of the variance along each. The search
+    runs on whitened components, so no invertible mixing of the site's columns changes what it finds.
+    """
     array, every = train.at(site), train.steps()
     steps = [moves for action, moves in every.items() if action not in idle] or list(every.values())
     most = max(_STEPS_IN_ALL // len(steps), _STEPS_OF_AN_ACTION)
@@ -127,7 +142,7 @@ def closed_subspace(train: Forest, site: str, idle: Sequence[str], unexplained: 
 
 
 def _components(spectrum: Spectrum, steps: Sequence[Moves]) -> int:
-    """Few enough that no action's map can learn its steps by heart."""
+    """How many principal components the search starts from: too few for any map to learn its steps by heart."""
     terms = 1 if steps[0].inputs is None else 1 + steps[0].inputs.shape[2]
     features = min(min(map(len, steps)) // _STEPS_FOR_A_FEATURE, _MOST_FEATURES)
     sound = int((spectrum.values > _LEAST_EIGENVALUE * spectrum.values[:1]).sum())
@@ -135,14 +150,14 @@ def _components(spectrum: Spectrum, steps: Sequence[Moves]) -> int:
 
 
 def _untied(values: Floats, count: int) -> int:
-    """The largest count up to this one that splits no tie, since rounding would decide which half is kept."""
+    """The largest count up to `count` that splits no tie in `values`, where rounding would pick the half kept."""
     while 0 < count < len(values) and np.isclose(values[count], values[count - 1], rtol=_TIE, atol=0):
         count -= 1
     return count
 
 
 def _unexplained(z: Floats, steps: Sequence[Moves]) -> tuple[Floats, Floats]:
-    """Along each direction, rising: the variance of the maps' left-out errors over that of the endpoints."""
+    """The shares of the endpoints' variance that the maps leave unexplained, rising, and their directions."""
     errors = np.vstack([_left_out_errors(z, moves) for moves in steps])
     ends = z[np.concatenate([moves.target for moves in steps])]
     ends = ends - ends.mean(axis=0)
@@ -151,7 +166,7 @@ def _unexplained(z: Floats, steps: Sequence[Moves]) -> tuple[Floats, Floats]:
 
 
 def _left_out_errors(z: Floats, moves: Moves) -> Floats:
-    """Of ridge regression of the displacement, on each step as if it had been left out of the fit."""
+    """Each step's leave-one-out residual (steps, width) in a ridge regression of displacement on start."""
     x: Array = z[moves.start]
     y = z[moves.target] - x
     if (inputs := moves.all_inputs) is not None:
@@ -161,3 +176,21 @@ def _left_out_errors(z: Floats, moves: Moves) -> Floats:
     half = scipy.linalg.solve_triangular(factor, x.T, lower=True)
     leverage = 1 / len(x) + np.einsum("ji,ji->i", half, half)
     return (y - half.T @ (half @ y)) / (1 - leverage)[:, None]
+
+
+def subspace_checks(subspace: Subspace | None, variance: float | None) -> ChecksAndMetrics:
+    """The check `subspace_rank` ≥ 1 of the claim `informative`, if there is a subspace. `variance` is its share."""
+    if subspace is None:
+        return [], {}
+    made = check(
+        "subspace_rank",
+        subspace.rank,
+        ">=",
+        1,
+        origin="ours",
+        measure="closed dimensions",
+        fails="No part of the representation is closed: affine maps predict no direction from itself and its like",
+        advice="Try another site or more steps of the rarest action, and bring columns of very different sizes to one "
+        "scale.",
+    )
+    return [made], {"subspace.rank": subspace.rank, "subspace.variance": variance}

@@ -1,4 +1,8 @@
-"""Diagnostics say why a verdict fell as it did. They run after the claims are written, and never change one."""
+"""Diagnostics say why a verdict fell as it did. They run after the claims are written, and never change one.
+
+A diagnostic is a function from a `DiagnosticContext` to an `Explanation`, and users know it by its function's name.
+To add one, list it here and in docs/reference/diagnostics.md.
+"""
 
 from collections.abc import Callable
 
@@ -17,7 +21,14 @@ from latentcert.trajectories.closure.diagnostics.breakdowns import (
 )
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext
 from latentcert.trajectories.closure.diagnostics.refits import learning_curve, references, refit_bridge
-from latentcert.trajectories.closure.diagnostics.variants import causal_depth, early_sites, site_statistics
+from latentcert.trajectories.closure.diagnostics.variants import (
+    causal_depth,
+    early_sites,
+    site_statistics,
+    subspace,
+    true_state,
+    untrained,
+)
 from latentcert.trajectories.closure.diagnostics.wording import (
     entity_conditioning,
     held_template,
@@ -25,14 +36,17 @@ from latentcert.trajectories.closure.diagnostics.wording import (
     template_translation,
 )
 
+Diagnose = Callable[[DiagnosticContext], Explanation]
+
 
 def alignment(context: DiagnosticContext) -> Explanation:
+    """Test whether the logged actions are off by one step from the frames that they led to."""
     return action_alignment(context.opened, context.site, ["one_step"])
 
 
-Diagnose = Callable[[DiagnosticContext], Explanation]
-
 CHEAP: tuple[Diagnose, ...] = (
+    alignment,
+    true_state,
     strata,
     thresholds,
     quintiles,
@@ -43,8 +57,10 @@ CHEAP: tuple[Diagnose, ...] = (
     word_length,
     causal_depth,
     early_sites,
+    subspace,
 )
-DEAR: tuple[Diagnose, ...] = (
+"""The diagnostics that run by default."""
+EXPENSIVE: tuple[Diagnose, ...] = (
     references,
     held_template,
     template_translation,
@@ -54,4 +70,6 @@ DEAR: tuple[Diagnose, ...] = (
     entity_conditioning,
     lexical,
     refit_bridge,
+    untrained,
 )
+"""The diagnostics that run only when named, or with `diagnostics = "all"`."""

@@ -1,4 +1,4 @@
-"""The test evidence, cut in other ways: by threshold, by displacement, by stratum and by family."""
+"""Diagnostics that break the errors down: by gate, size of step, stratum, family, depth and length of word."""
 
 from collections.abc import Mapping
 
@@ -21,12 +21,14 @@ from latentcert.trajectories.closure.diagnostics.context import (
 )
 from latentcert.trajectories.closure.evidence import pair_name, read_score, without_repeats
 from latentcert.trajectories.closure.maps import ActionMap
+from latentcert.trajectories.closure.settings import Bounds
 
 _MOST_STRATA = 24
 _FIFTHS = ("smallest fifth", "second", "third", "fourth", "largest fifth")
 
 
 def thresholds(context: DiagnosticContext) -> Explanation:
+    """Give the share of actions whose one-step error is under each gate from .05 to 1."""
     errors = np.array(list(context.metric.by_key(context.evidence("steps"), "map").values()))
     worst = required(float(errors.max()) if len(errors) else None)
     gates = np.arange(1, 21) / 20
@@ -52,6 +54,7 @@ def thresholds(context: DiagnosticContext) -> Explanation:
 
 
 def quintiles(context: DiagnosticContext) -> Explanation:
+    """Give the one-step test error in each fifth of the step lengths, with edges from `train`."""
     rows = context.evidence("steps")
     edges = np.quantile(
         np.concatenate([steps.moved for steps in context.steps("train").values()]), [0.2, 0.4, 0.6, 0.8]
@@ -81,6 +84,7 @@ def quintiles(context: DiagnosticContext) -> Explanation:
 
 
 def strata(context: DiagnosticContext) -> Explanation:
+    """Give the probe's score and the one-step error in each value of each tag column, and of `group`."""
     table, probes = context.test.table, context.found.tables.get(f"probe/{context.site}")
     steps = without_repeats(context.found.tables[f"steps/{context.site}"])
     columns = {name: table[name] for name in table.columns if name.startswith("tag_") or name == "group"}
@@ -118,6 +122,7 @@ def strata(context: DiagnosticContext) -> Explanation:
 
 
 def families(context: DiagnosticContext) -> Explanation:
+    """Give the one- and two-step errors, and the effect of order, for each of the protocol's families of actions."""
     family = context.cell.protocol.families
     if not family:
         raise NotApplicable('No families are named. Give protocol.families, such as { fill_red = "fill" }.')
@@ -152,6 +157,7 @@ def families(context: DiagnosticContext) -> Explanation:
 
 
 def seen_sources(context: DiagnosticContext) -> Explanation:
+    """Compare the fitted maps' one-step error on training starts with that on test starts."""
     seen, held = (
         required(mean(context.errors(context.maps, context.steps(part)).values())) for part in ("train", "test")
     )
@@ -169,19 +175,12 @@ def seen_sources(context: DiagnosticContext) -> Explanation:
     return done(summary, {"seen": seen, "held": held}, findings=findings)
 
 
-def _composed(context: DiagnosticContext, maps: Mapping[str, ActionMap]) -> float:
-    array = context.test.at(context.site)
-
-    def predict(word: tuple[str, ...], moves: Moves) -> Floats:
-        return maps[word[1]](maps[word[0]](take(array, moves.start), moves.input(0)), moves.input(1))
-
-    return required(context.path_error(predict))
-
-
 def teacher_forcing(context: DiagnosticContext) -> Explanation:
+    """Compare the two-step error in the closed loop with that of a second step from the true first one."""
     evaluation = context.evaluation(context.site)
 
     def from_the_middle(word: tuple[str, ...], moves: Moves) -> Floats | None:
+        """Predict the paths' ends by one step from their true middle rows."""
         second = Moves(moves.rows[:, 1:], None if moves.inputs is None else moves.inputs[:, 1:])
         return evaluation.endpoints.observed(take(evaluation.array, second.start), word[1:], second)
 
@@ -214,18 +213,8 @@ def teacher_forcing(context: DiagnosticContext) -> Explanation:
     return done(summary, {"closed_loop": closed, "teacher_forced": forced}, findings=findings)
 
 
-def _from_depth(context: DiagnosticContext, forest: Forest, *depths: int) -> dict[str, Steps]:
-    """The scored actions' steps whose start lies at one of these depths."""
-    depth = forest.depths(max(depths) + 1)
-    walks = {a: moves[np.isin(depth[moves.start], depths)] for a, moves in forest.steps(anywhere=True).items()}
-    return {
-        a: Steps.of(forest.at(context.site), moves)
-        for a, moves in walks.items()
-        if a in context.fit.scored and len(moves)
-    }
-
-
 def depth_one(context: DiagnosticContext) -> Explanation:
+    """Compare the study's maps with maps fitted at depth one, on the test steps that start one action from a root."""
     train, dev, test = (
         _from_depth(context, forest, 1) for forest in (context.parts["train"], context.parts["dev"], context.test)
     )
@@ -240,6 +229,7 @@ def depth_one(context: DiagnosticContext) -> Explanation:
 
 
 def both_depths(context: DiagnosticContext) -> Explanation:
+    """Compare the two-step error of maps fitted on roots with that of maps fitted at depths zero and one."""
     if not context.test.roots_only:
         raise NotApplicable("The study's maps are already fitted at every depth.")
     usual = _composed(context, context.maps)
@@ -261,15 +251,39 @@ def both_depths(context: DiagnosticContext) -> Explanation:
     return done(summary, {"roots": usual, "both_depths": both}, findings=findings)
 
 
+def _from_depth(context: DiagnosticContext, forest: Forest, *depths: int) -> dict[str, Steps]:
+    """The scored actions' steps whose start lies at one of these depths."""
+    depth = forest.depths(max(depths) + 1)
+    walks = {a: moves[np.isin(depth[moves.start], depths)] for a, moves in forest.steps(anywhere=True).items()}
+    return {
+        a: Steps.of(forest.at(context.site), moves)
+        for a, moves in walks.items()
+        if a in context.fit.scored and len(moves)
+    }
+
+
+def _composed(context: DiagnosticContext, maps: Mapping[str, ActionMap]) -> float:
+    """The two-step test error of these one-step maps, applied in turn."""
+    array = context.test.at(context.site)
+
+    def predict(word: tuple[str, ...], moves: Moves) -> Floats:
+        """Predict the paths' ends by applying their two actions' maps in turn."""
+        return maps[word[1]](maps[word[0]](take(array, moves.start), moves.input(0)), moves.input(1))
+
+    return required(context.path_error(predict))
+
+
 def word_length(context: DiagnosticContext) -> Explanation:
+    """Give the closed-loop test error for words of 1 to 16 actions."""
     evaluation, kept = context.evaluation(context.site), context.evidence("steps")["row"].to_numpy()
     errors: dict[int, float] = {}
-    most = context.rules.sampling.probing_starts
     words = context.found.tables.get(f"words/{context.site}")
     stored = {} if words is None else words.partition_by("length", as_dict=True)
     for length in LENGTHS:
         rows = stored.get((length,))
-        if rows is not None or (rows := word_rows(evaluation, kept, length, most)) is not None:
+        if rows is None:
+            rows = word_rows(evaluation, kept, length, Bounds.probing_starts)
+        if rows is not None:
             with np.errstate(over="ignore"):
                 error = finite(context.metric.error(rows["map"].to_numpy(), rows["moved"].to_numpy()))
             errors |= {} if error is None else {length: error}

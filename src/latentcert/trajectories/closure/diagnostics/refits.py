@@ -1,4 +1,4 @@
-"""Diagnostics that fit the maps again in other ways: references, the refit bridge and the learning curve."""
+"""Diagnostics that fit the maps again in other ways: the learning curve, references and the refit bridge."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -14,9 +14,8 @@ from latentcert.checks.resampling import evenly_spaced, stable_hash, stream
 from latentcert.checks.spectrum import Chart, Standardiser
 from latentcert.inputs.forest import Moves
 from latentcert.method import SPLITS, Explanation
+from latentcert.trajectories.closure.composition import composition_checks
 from latentcert.trajectories.closure.diagnostics.context import (
-    MOST_ROWS,
-    ByAction,
     DiagnosticContext,
     Predict,
     Steps,
@@ -29,11 +28,17 @@ from latentcert.trajectories.closure.diagnostics.context import (
 from latentcert.trajectories.closure.evidence import Endpoints
 from latentcert.trajectories.closure.maps import ActionMap
 from latentcert.trajectories.closure.scoring import stored_evidence
+from latentcert.trajectories.closure.settings import Bounds
+
+HALVINGS = (8, 4, 2, 1)
+"""The learning curve divides the training rows by each of these."""
+MOST_CURVE_ROWS = 8_000
+_STILL_FALLING = 0.05
 
 FOLDS = 5
 _NETWORK_WIDTH = 128
 _LEAST_BANK_ROWS = 2
-_NAMES = {
+_REFERENCE_NAMES = {
     "affine": "affine maps",
     "mlp": "residual MLP",
     "rbf": "RBF kernel ridge",
@@ -42,12 +47,86 @@ _NAMES = {
     "ceiling": "in-sample ceiling*",
 }
 
+_MOST_BRIDGE_ROWS = 20_000
+_LEAST_GAIN = 0.01
+
+
+def learning_curve(context: DiagnosticContext) -> Explanation:
+    """Give the `dev` error as the training rows double, and say whether a miss lacks rows or lacks structure."""
+    dev = context.steps("dev", most=Bounds.dev_walks)
+    steps, train = context.parts["train"].steps(), {}
+    for action in context.fit.scored:
+        moves = steps[action][evenly_spaced(len(steps[action]), MOST_CURVE_ROWS)]
+        # The same order for every action, so that actions which share their starts lose the same ones.
+        train[action] = moves[stream(context.cell.seed, "learning-curve").permutation(len(moves))]
+    rows, errors = [], []
+    for divisor in HALVINGS:
+        kept = {action: moves[: max(len(moves) // divisor, 1)] for action, moves in train.items()}
+        rows.append(required(mean(map(len, kept.values()))))
+        maps = _refit_on_fewer(context, kept)
+        errors.append(required(mean(context.errors(maps, dev).values()), "It needs dev steps that move."))
+    half, full = errors[-2:]
+    fall = 1 - full / half if half else 0.0
+    told = f"Doubling the training rows to {rows[-1]:.0f} an action took the dev error from {half:.3g} to {full:.3g}"
+    if full < context.gate:
+        label, findings = "GATE_MET", []
+    elif fall >= _STILL_FALLING:
+        label = "LACKS_ROWS"
+        findings = [
+            finding(
+                0.5 + fall,
+                f"{told}, so it is still falling.",
+                "Add training rows before concluding anything about the model.",
+            )
+        ]
+    else:
+        label = "LACKS_STRUCTURE"
+        findings = [
+            finding(0.65, f"{told}, so more rows are unlikely to help.", "Try another site, or a nonlinear predictor.")
+        ]
+    panel = Lines(
+        x_axis="training steps an action",
+        axis="dev error",
+        series=[series("maps", errors, rows)],
+        gates=[Gate(label="gate", value=context.gate)],
+        log_x=True,
+    )
+    return done(
+        f"{told}.",
+        {f"share.{1 / divisor:g}": error for divisor, error in zip(HALVINGS, errors, strict=True)}
+        | {"last_fall": fall},
+        figure(
+            "learning-curve",
+            "The learning curve",
+            "A curve that is still falling lacks rows; a flat one lacks structure.",
+            panel,
+        ),
+        findings=findings,
+        label=label,
+    )
+
+
+def _refit_on_fewer(context: DiagnosticContext, train: Mapping[str, Moves]) -> dict[str, ActionMap]:
+    """Fit each action's map again on a part of its training steps, keeping its rank and its prior on the weights."""
+    array = context.parts["train"].at(context.site)
+    fitter, maps = context.fitter(array), {}
+    for action, moves in train.items():
+        # A penalty is a multiple of a sum over rows, so this is the same prior on the weights.
+        own = context.fit.map(action)
+        penalty = (own.penalty or 0.0) * own.rows / len(moves)
+        maps[action] = own if len(moves) == own.rows else fitter.refit(moves, penalty, own.rank)
+    return maps
+
 
 def references(context: DiagnosticContext) -> Explanation:
+    """Compare the maps' one-step error with that of nonlinear maps, and of maps that see test rows or true states."""
     train, dev, test = (context.steps(part) for part in SPLITS)
 
     def on_test(candidates: Callable[[Steps], Iterable[Predict]]) -> float | None:
+        """The mean test error of each action's best candidate predictor."""
+
         def best(action: str) -> Predict:
+            """The candidate for one action that does best on `dev`, or on `train` if it has no `dev` steps."""
             held = {action: dev.get(action) or train[action]}
             return min(
                 candidates(train[action]), key=lambda each: context.errors({action: each}, held).get(action, 0.0)
@@ -89,7 +168,7 @@ def references(context: DiagnosticContext) -> Explanation:
                     1 - within / affine, text, "Train on more varied groups, so that the held-out ones are less new."
                 )
             )
-    shown = {_NAMES[name]: error for name, error in errors.items() if error is not None}
+    shown = {_REFERENCE_NAMES[name]: error for name, error in errors.items() if error is not None}
     caption = "Those marked * see test rows or true states. They are not deployable, and only locate the difficulty."
     return done(
         "One-step error: " + "; ".join(f"{name} {error:.3g}" for name, error in shown.items()) + ". * Not deployable.",
@@ -105,7 +184,7 @@ def references(context: DiagnosticContext) -> Explanation:
 
 
 def cross_fit(context: DiagnosticContext, action: str, steps: Steps, units: Array) -> float | None:
-    """Five folds of whole units: three fit, the next selects, and the last is scored."""
+    """One action's error in five folds of whole units: three fit, one selects, one is scored. None with fewer."""
     distinct, index = np.unique(units, return_inverse=True)
     if len(distinct) < FOLDS:
         return None
@@ -117,21 +196,8 @@ def cross_fit(context: DiagnosticContext, action: str, steps: Steps, units: Arra
     return context.metric.error(distances, steps.moved, (action,))
 
 
-def _features(steps: Steps, most: int) -> Callable[[Floats, Floats | None], Floats]:
-    """The starts' leading coordinates at unit RMS, beside any standardised action components."""
-    chart = Chart.of(steps.before, most)
-    scale = np.sqrt(np.square(chart(steps.before)).sum() / max(chart(steps.before).size, 1)) or 1.0
-
-    def features(h: Floats, inputs: Floats | None) -> Floats:
-        columns = [chart(h) / scale, np.zeros((len(h), 1))]
-        if inputs is not None and steps.inputs is not None:
-            columns.append(Standardiser.of(steps.inputs)(inputs))
-        return np.hstack(columns)
-
-    return features
-
-
 def _networks(steps: Steps, seed: int) -> Iterable[Predict]:
+    """Yield residual MLPs fitted on these steps, one for each weight decay."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.neural_network import MLPRegressor
 
@@ -156,12 +222,14 @@ def _networks(steps: Steps, seed: int) -> Iterable[Predict]:
             )
 
         def predict(h: Floats, inputs: Floats | None, network: MLPRegressor = network) -> Floats:
+            """The starts plus the network's predicted displacements."""
             return h + moves.decode(scale * network.predict(features(h, inputs)).reshape(len(h), -1))
 
         yield predict
 
 
 def _kernels(steps: Steps) -> Iterable[Predict]:
+    """Yield RBF kernel ridge regressions of these steps' displacements, one for each width and penalty."""
     from sklearn.kernel_ridge import KernelRidge
 
     features = _features(steps, len(steps))
@@ -173,13 +241,32 @@ def _kernels(steps: Steps) -> Iterable[Predict]:
             )
 
             def predict(h: Floats, inputs: Floats | None, model: KernelRidge = model) -> Floats:
+                """The starts plus the regression's predicted displacements."""
                 return h + moves.mean(axis=0) + model.predict(features(h, inputs))
 
             yield predict
 
 
+def _features(steps: Steps, most: int) -> Callable[[Floats, Floats | None], Floats]:
+    """A function that gives a nonlinear map its inputs: up to `most` principal coordinates, and any action."""
+    chart = Chart.of(steps.before, most)
+    scale = np.sqrt(np.square(chart(steps.before)).sum() / max(chart(steps.before).size, 1)) or 1.0
+
+    def features(h: Floats, inputs: Floats | None) -> Floats:
+        """The starts' leading coordinates at unit RMS, beside any standardised action components."""
+        columns = [chart(h) / scale, np.zeros((len(h), 1))]
+        if inputs is not None and steps.inputs is not None:
+            columns.append(Standardiser.of(steps.inputs)(inputs))
+        return np.hstack(columns)
+
+    return features
+
+
 def _gated_bank(context: DiagnosticContext, *parts: dict[str, Steps]) -> float | None:
-    """One map for each action and true start state. A state with too few rows falls back on the action's map."""
+    """The one-step test error with a map for each action and true start state. None unless the state is a label.
+
+    A state with too few rows falls back on the action's map.
+    """
     states = [context.parts[name].states(context.fitted.labels) for name in SPLITS]
     if any(each is None or each.ndim > 1 for each in states):
         return None
@@ -199,34 +286,9 @@ def _gated_bank(context: DiagnosticContext, *parts: dict[str, Steps]) -> float |
     return mean(errors)
 
 
-_MOST_ROWS = 20_000
-_LEAST_GAIN = 0.01
-
-
-def _refit(context: DiagnosticContext, action: str, steps: Steps, weighted: bool) -> ActionMap:
-    array, moves = steps.stacked()
-    weights = None
-    if weighted:
-        moving = context.fit.scales.metric("relative").counts(steps.moved)
-        # A row that does not move has no relative error, so it must not get a boundless weight.
-        weights = 1 / np.square(np.where(moving, steps.moved, np.median(steps.moved[moving])))
-    return context.fitter(array).refit(moves, context.fit.map(action).penalty or 0.0, None, weights=weights)
-
-
-def _composition(context: DiagnosticContext, maps: dict[str, ActionMap]) -> tuple[bool, dict[str, float | None]]:
-    """The study's own composition checks, with nothing changed but the one-step maps."""
-    fit = replace(
-        context.fit, maps=context.fit.maps | {"action": {(action,): fitted for action, fitted in maps.items()}}
-    )
-    stored = stored_evidence(context, context.found, context.site)
-    evaluation = replace(stored.evaluation, fit=fit, endpoints=Endpoints(fit))
-    evidence = replace(stored, evaluation=evaluation, tables={**stored.tables, "paths": evaluation.path_rows()})
-    checks, metrics = context.rules.composition(evidence, all_pass(context.found.checks["state_available"]))
-    return all_pass(checks), metrics
-
-
 def refit_bridge(context: DiagnosticContext) -> Explanation:
-    train, dev, test = (context.steps(part, most=_MOST_ROWS) for part in SPLITS)
+    """Compare the selected maps with full-rank refits: plain, weighted by step length, with `dev`, and both."""
+    train, dev, test = (context.steps(part, most=_MOST_BRIDGE_ROWS) for part in SPLITS)
     wider = {
         action: Steps.joined([steps, *([dev[action]] if action in dev else [])]) for action, steps in train.items()
     }
@@ -237,7 +299,7 @@ def refit_bridge(context: DiagnosticContext) -> Explanation:
         "both": (wider, True),
     }
     variants = {"selected": context.maps} | {
-        name: {action: _refit(context, action, steps, weighted) for action, steps in rows.items()}
+        name: {action: _full_rank_refit(context, action, steps, weighted) for action, steps in rows.items()}
         for name, (rows, weighted) in refits.items()
     }
     errors = {name: context.errors(maps, test) for name, maps in variants.items()}
@@ -245,6 +307,7 @@ def refit_bridge(context: DiagnosticContext) -> Explanation:
     composed = {name: _composition(context, maps) for name, maps in variants.items()}
 
     def gain(before: str, after: str) -> float:
+        """The median over actions of how much the one-step error falls from one refit to another."""
         return median(errors[before][action] - errors[after][action] for action in errors[before])
 
     weighting, widening = max(gain("full", "weighted"), gain("train_plus_dev", "both")), gain("full", "train_plus_dev")
@@ -293,73 +356,24 @@ def refit_bridge(context: DiagnosticContext) -> Explanation:
     )
 
 
-HALVINGS = (8, 4, 2, 1)
-MOST_CURVE_ROWS = 8_000
-_STILL_FALLING = 0.05
+def _full_rank_refit(context: DiagnosticContext, action: str, steps: Steps, weighted: bool) -> ActionMap:
+    """Fit one action's map at full rank with its chosen penalty, weighting rows by 1 / length² if `weighted`."""
+    array, moves = steps.stacked()
+    weights = None
+    if weighted:
+        moving = context.fit.scales.metric("relative").counts(steps.moved)
+        # A row that does not move has no relative error, so it must not get a boundless weight.
+        weights = 1 / np.square(np.where(moving, steps.moved, np.median(steps.moved[moving])))
+    return context.fitter(array).refit(moves, context.fit.map(action).penalty or 0.0, None, weights=weights)
 
 
-def _refitted(context: DiagnosticContext, train: Mapping[str, Moves], dev: ByAction) -> dict[str, ActionMap]:
-    array = context.parts["train"].at(context.site)
-    if context.rules.sampling.whole_grids:
-        return context.select_each({action: Steps.of(array, moves, len(moves)) for action, moves in train.items()}, dev)
-    fitter, maps = context.fitter(array), {}
-    for action, moves in train.items():
-        # A penalty is a multiple of a sum over rows, so this is the same prior on the weights.
-        own = context.fit.map(action)
-        penalty = (own.penalty or 0.0) * own.rows / len(moves)
-        maps[action] = own if len(moves) == own.rows else fitter.refit(moves, penalty, own.rank)
-    return maps
-
-
-def learning_curve(context: DiagnosticContext) -> Explanation:
-    dev = context.steps("dev", most=min(MOST_ROWS, context.rules.sampling.dev_walks))
-    steps, train = context.parts["train"].steps(), {}
-    for action in context.fit.scored:
-        moves = steps[action][evenly_spaced(len(steps[action]), MOST_CURVE_ROWS)]
-        # The same order for every action, so that actions which share their starts lose the same ones.
-        train[action] = moves[stream(context.cell.seed, "learning-curve").permutation(len(moves))]
-    rows, errors = [], []
-    for divisor in HALVINGS:
-        kept = {action: moves[: max(len(moves) // divisor, 1)] for action, moves in train.items()}
-        rows.append(required(mean(map(len, kept.values()))))
-        maps = _refitted(context, kept, dev)
-        errors.append(required(mean(context.errors(maps, dev).values()), "It needs dev steps that move."))
-    half, full = errors[-2:]
-    fall = 1 - full / half if half else 0.0
-    told = f"Doubling the training rows to {rows[-1]:.0f} an action took the dev error from {half:.3g} to {full:.3g}"
-    if full < context.gate:
-        label, findings = "GATE_MET", []
-    elif fall >= _STILL_FALLING:
-        label = "LACKS_ROWS"
-        findings = [
-            finding(
-                0.5 + fall,
-                f"{told}, so it is still falling.",
-                "Add training rows before concluding anything about the model.",
-            )
-        ]
-    else:
-        label = "LACKS_STRUCTURE"
-        findings = [
-            finding(0.65, f"{told}, so more rows are unlikely to help.", "Try another site, or a nonlinear predictor.")
-        ]
-    panel = Lines(
-        x_axis="training steps an action",
-        axis="dev error",
-        series=[series("maps", errors, rows)],
-        gates=[Gate(label="gate", value=context.gate)],
-        log_x=True,
+def _composition(context: DiagnosticContext, maps: dict[str, ActionMap]) -> tuple[bool, dict[str, float | None]]:
+    """Whether `composition` passes, and its metrics, with nothing changed but the one-step maps."""
+    fit = replace(
+        context.fit, maps=context.fit.maps | {"action": {(action,): fitted for action, fitted in maps.items()}}
     )
-    return done(
-        f"{told}.",
-        {f"share.{1 / divisor:g}": error for divisor, error in zip(HALVINGS, errors, strict=True)}
-        | {"last_fall": fall},
-        figure(
-            "learning-curve",
-            "The learning curve",
-            "A curve that is still falling lacks rows; a flat one lacks structure.",
-            panel,
-        ),
-        findings=findings,
-        label=label,
-    )
+    stored = stored_evidence(context, context.found, context.site)
+    evaluation = replace(stored.evaluation, fit=fit, endpoints=Endpoints(fit))
+    evidence = replace(stored, evaluation=evaluation, tables={**stored.tables, "paths": evaluation.path_rows()})
+    checks, metrics = composition_checks(evidence, all_pass(context.found.checks["state_available"]))
+    return all_pass(checks), metrics

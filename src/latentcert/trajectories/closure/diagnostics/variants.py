@@ -1,4 +1,4 @@
-"""Diagnostics that look at other representations: other sites, a subspace, an untrained network, the true state."""
+"""Diagnostics that look at other representations: a subspace, an untrained network, the true state, other sites."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ from latentcert.inputs.forest import Forest, Moves, all_rows, lengths
 from latentcert.inputs.state import State
 from latentcert.method import OPEN_PARTS, SPLITS, Explanation, NotApplicable, Opened, Parts
 from latentcert.stored.records import Diagnostic
+from latentcert.trajectories.closure.caveats import describe_subspace
+from latentcert.trajectories.closure.composition import composition_checks
 from latentcert.trajectories.closure.diagnostics.context import (
     MOST_ROWS,
     ByAction,
@@ -30,55 +32,67 @@ from latentcert.trajectories.closure.diagnostics.context import (
 )
 from latentcert.trajectories.closure.diagnostics.wording import TEMPLATE
 from latentcert.trajectories.closure.fitting import fit
+from latentcert.trajectories.closure.guards import state_checks
 from latentcert.trajectories.closure.language import causal_checks
-from latentcert.trajectories.closure.live_model import Reinitialising, positions
-from latentcert.trajectories.closure.probes import described
+from latentcert.trajectories.closure.language_model import Reinitialising, positions
 from latentcert.trajectories.closure.scoring import ScoringContext, score_held, stored_evidence
 from latentcert.trajectories.closure.settings import HEADLINE_PARTS
 from latentcert.trajectories.closure.sites import SiteFit
 from latentcert.trajectories.settings import MOST_COLUMNS, narrow_state
 
+_STEPS_A_COLUMN = 2
+"""With fewer training steps than this for each column of the true state, a miss is put down to a lack of rows."""
+
 
 @dataclass(frozen=True)
 class _Variant:
+    """The study fitted and scored again at its primary site, with other representations or settings."""
+
     fit: SiteFit
     found: Findings
     figures: dict[str, float | None]
 
     @classmethod
     def of(cls, context: DiagnosticContext, parts: Parts, held: str, **protocol: str) -> Self:
+        """Fit on these parts with the protocol changed as given, and score the part named `held`."""
         cell, scheduler = context.cell, replace(context.opened.scheduler, progress=False)
         cell = replace(cell, protocol=cell.protocol.model_copy(update=protocol), live_model=None)
         parts = {name: replace(part, facts=part.facts | {"sites": [context.site]}) for name, part in parts.items()}
-        fitted = fit(context.rules, cell, {name: parts[name] for name in OPEN_PARTS}, scheduler)
-        scoring = ScoringContext(context.rules, Opened(cell, parts, fitted, {}, scheduler), held)
+        fitted = fit(cell, {name: parts[name] for name in OPEN_PARTS}, scheduler)
+        scoring = ScoringContext(Opened(cell, parts, fitted, {}, scheduler), held)
         found = score_held(scoring)
         return cls(scoring.fitted.sites[context.site], found, _figures(context, found))
 
     def passes(self, *claims: str) -> bool:
+        """Whether every check of all these claims passed in the variant."""
         return all(all_pass(self.found.checks[claim]) for claim in claims)
 
 
 def _figures(context: DiagnosticContext, found: Findings, prefix: str = "") -> dict[str, float | None]:
+    """The probe's score and the one- and two-step errors of a stage, whose metrics' names start with `prefix`."""
     kind = context.cell.protocol.error
     names = {"probe": "probe.accuracy", "one_step": f"one_step.{kind}", "composition": f"composition.{kind}"}
     return {name: found.metrics.get(prefix + metric) for name, metric in names.items()}
 
 
 def _stated(figures: dict[str, float | None]) -> str:
+    """A clause that states the probe's score and the two errors, where they were measured."""
     words = {"probe": "the probe scores", "one_step": "the one-step error is", "composition": "the two-step error is"}
     stated = [f"{words[name]} {number(value)}" for name, value in figures.items() if value is not None]
     return ", ".join(stated) or "nothing can be scored"
 
 
 def subspace(context: DiagnosticContext) -> Explanation:
-    """It is judged on `dev`, so that its advice is not chosen by the test rows."""
+    """Say whether maps that fail on the whole site would pass in its closed subspace.
+
+    It is judged on `dev`, so that its advice is not chosen by the test rows.
+    """
     if context.fit.subspace:
         raise NotApplicable("The study is in a subspace already.")
     if not context.parts["dev"].steps():
         raise NotApplicable("It needs steps in dev.")
     if "test" in context.opened.earlier:
-        own = context.evaluation(context.site).endpoints.own
+        own = context.evaluation(context.site).endpoints.from_user
         fails = any(any_fail(context.found.checks[claim]) for claim in ("one_step", "composition"))
     else:
         rehearsed = context.opened.earlier["development"].metrics
@@ -91,7 +105,7 @@ def subspace(context: DiagnosticContext) -> Explanation:
     metrics = {"rank": variant.fit.subspace.rank, "variance": variant.fit.subspace_variance}
     if not variant.fit.subspace.rank:
         return done("No part of the representation is closed.", metrics, label="NO_CLOSED_SUBSPACE")
-    summary = f"The closed subspace has {described(variant.fit)}. There, on dev, {_stated(variant.figures)}."
+    summary = f"The closed subspace has {describe_subspace(variant.fit)}. There, on dev, {_stated(variant.figures)}."
     # Without states, or without two-step paths, one step is all that can be asked.
     asked = [claim for claim in HEADLINE_PARTS if any(c.passed is not None for c in variant.found.checks[claim])]
     passes = variant.passes("one_step", *asked)
@@ -107,6 +121,7 @@ def subspace(context: DiagnosticContext) -> Explanation:
 
 
 def untrained(context: DiagnosticContext) -> Explanation:
+    """Run the same study on the same architecture with random weights, to show what training did not teach."""
     live_model, opened = context.cell.live_model, context.opened
     if not isinstance(live_model, Reinitialising):
         raise NotApplicable("It needs a live language model. For your own arrays, certify an untrained network's too.")
@@ -156,32 +171,19 @@ def untrained(context: DiagnosticContext) -> Explanation:
     )
 
 
-_STEPS_A_COLUMN = 2
-
-
-def _features(state: State, forest: Forest) -> Callable[[Array], Floats]:
-    states = state.encode(forest.table)
-    return lambda rows: state.features(states[rows], MOST_COLUMNS)
-
-
-def _steps(context: DiagnosticContext, state: State, forest: Forest) -> dict[str, Steps]:
-    sampled = {a: m[evenly_spaced(len(m), MOST_ROWS)] for a, m in forest.steps().items() if a in context.fit.scored}
-    features = _features(state, forest)
-    return {action: Steps(features(m.start), features(m.target), m.all_inputs, m.rows) for action, m in sampled.items()}
-
-
 def true_state(context: DiagnosticContext) -> Explanation:
+    """Fit affine maps on the true state itself, to tell a world that is not affine from a poor representation."""
     state, gates = narrow_state(context.fit.state), context.cell.gates
     part = "test" if "test" in context.parts else "dev"
-    forest, train = context.parts[part], _steps(context, state, context.parts["train"])
+    forest, train = context.parts[part], _state_steps(context, state, context.parts["train"])
     metric = context.fresh_metric(train)
-    maps = context.select_each(train, _steps(context, state, context.parts["dev"]), metric)
-    errors = context.errors(maps, _steps(context, state, forest), metric)
+    maps = context.select_each(train, _state_steps(context, state, context.parts["dev"]), metric)
+    errors = context.errors(maps, _state_steps(context, state, forest), metric)
     worst = required(max(errors.values(), default=None), f"No {part} step changes the state.")
 
     rows = all_rows((moves for word, moves in forest.paths().items() if set(word) <= maps.keys()), 2)
     rows, composed = rows[evenly_spaced(len(rows), MOST_ROWS)], []
-    array = _features(state, forest)(used := np.unique(rows))
+    array = _state_features(state, forest)(used := np.unique(rows))
     for (a, b), moves in forest.by_word(rows).items():
         walks = Moves(np.searchsorted(used, moves.rows))
         ends = maps[b](maps[a](array[walks.start], moves.input(0)), moves.input(1))
@@ -195,7 +197,7 @@ def true_state(context: DiagnosticContext) -> Explanation:
     findings = []
     fitted_maps_fail = (
         part == "test"
-        and not context.evaluation(context.site).endpoints.own
+        and not context.evaluation(context.site).endpoints.from_user
         and (context.failed("one_step") or context.failed("composition"))
     )
     fewest = min(train, key=lambda action: len(train[action].rows))
@@ -220,20 +222,21 @@ def true_state(context: DiagnosticContext) -> Explanation:
     )
 
 
-def _participation_ratio(rows: Floats) -> float | None:
-    """(tr C)² / tr(C²): about how many directions hold the variance."""
-    values = Spectrum.of(Matrix.of(rows)).values
-    return float(values.sum() ** 2 / np.square(values).sum()) if len(values) else None
+def _state_features(state: State, forest: Forest) -> Callable[[Array], Floats]:
+    """A function from a forest's row numbers to their true states, as numbers and one-hot labels."""
+    states = state.encode(forest.table)
+    return lambda rows: state.features(states[rows], MOST_COLUMNS)
 
 
-def _normalised(parts: ByAction) -> ByAction:
-    def unit(rows: Floats) -> Floats:
-        return rows / np.maximum(norms(rows), 1e-300)[:, None]
-
-    return {action: Steps(unit(s.before), unit(s.after), s.inputs, s.rows) for action, s in parts.items()}
+def _state_steps(context: DiagnosticContext, state: State, forest: Forest) -> dict[str, Steps]:
+    """A sample of each scored action's steps in a forest, with the true state in place of the representation."""
+    sampled = {a: m[evenly_spaced(len(m), MOST_ROWS)] for a, m in forest.steps().items() if a in context.fit.scored}
+    features = _state_features(state, forest)
+    return {action: Steps(features(m.start), features(m.target), m.all_inputs, m.rows) for action, m in sampled.items()}
 
 
 def site_statistics(context: DiagnosticContext) -> Explanation:
+    """Give each site's norms, its participation ratio, and its one-step error with rows scaled to unit length."""
     train = context.parts["train"]
     statistics = {}
     for site, site_fit in context.fitted.sites.items():
@@ -272,12 +275,24 @@ def site_statistics(context: DiagnosticContext) -> Explanation:
     )
 
 
-def _is_causal(context: DiagnosticContext, site: str) -> bool | None:
-    checks, _ = causal_checks(context.cell, context.found.tables.get(f"patches/{site}"))
-    return False if any_fail(checks) else all_pass(checks) or None
+def _participation_ratio(rows: Floats) -> float | None:
+    """About how many directions hold the rows' variance: (tr C)² / tr(C²), for their covariance C."""
+    values = Spectrum.of(Matrix.of(rows)).values
+    return float(values.sum() ** 2 / np.square(values).sum()) if len(values) else None
+
+
+def _normalised(parts: ByAction) -> ByAction:
+    """The same steps, with every start and end scaled to unit length."""
+
+    def unit(rows: Floats) -> Floats:
+        """The rows, each scaled to unit length."""
+        return rows / np.maximum(norms(rows), 1e-300)[:, None]
+
+    return {action: Steps(unit(s.before), unit(s.after), s.inputs, s.rows) for action, s in parts.items()}
 
 
 def causal_depth(context: DiagnosticContext) -> Explanation:
+    """Say at which sites a patch has a specific effect on the model's answer."""
     outcomes = {site: _is_causal(context, site) for site in context.fitted.sites}
     if len(outcomes) < 2 or None in outcomes.values():
         raise NotApplicable("It needs patches at two or more sites, over enough units.")
@@ -302,7 +317,7 @@ def causal_depth(context: DiagnosticContext) -> Explanation:
 
 
 def replicated_causal_depth(each: Sequence[Diagnostic]) -> Diagnostic:
-    """The label that only replicates can earn."""
+    """Merge the replicates' `causal_depth` diagnostics, and label whether every site has one outcome in all of them."""
     metrics = {name: float(np.mean([one.metrics[name] for one in each])) for name in each[0].metrics}
     shares = {name.removeprefix("causal."): share for name, share in metrics.items() if name.startswith("causal.")}
     counts = ", ".join(f"{site} {round(share * len(each))}" for site, share in shares.items())
@@ -316,6 +331,7 @@ def replicated_causal_depth(each: Sequence[Diagnostic]) -> Diagnostic:
 
 
 def early_sites(context: DiagnosticContext) -> Explanation:
+    """Say whether the first half of the sites has low one-step errors, yet neither composes nor affects the answer."""
     early = list(context.fitted.sites)[: len(context.fitted.sites) // 2]
     if not early:
         raise NotApplicable("It needs two or more sites.")
@@ -323,8 +339,8 @@ def early_sites(context: DiagnosticContext) -> Explanation:
     verdicts = []
     for site in early:
         evidence = stored_evidence(context, context.found, site)
-        available = all_pass(context.rules.state_available(evidence, every_stratum=False)[0])
-        composes = all_pass(context.rules.composition(evidence, available)[0])
+        available = all_pass(state_checks(evidence, every_stratum=False)[0])
+        composes = all_pass(composition_checks(evidence, available)[0])
         worst, causal = context.found.metrics.get(f"site.{site}.one_step.worst_action"), _is_causal(context, site)
         verdicts.append(worst is not None and worst < context.gate and not composes and not causal)
         metrics |= {
@@ -346,3 +362,9 @@ def early_sites(context: DiagnosticContext) -> Explanation:
     )
     advice = "Do not read a low early error as a mechanism."
     return done(summary, metrics, label="EARLY_LAYER_GEOMETRY_ONLY", findings=[finding(0.2, summary, advice)])
+
+
+def _is_causal(context: DiagnosticContext, site: str) -> bool | None:
+    """Whether the patches at a site pass `causal_use`. None if that cannot be tested."""
+    checks, _ = causal_checks(context.cell, context.found.tables.get(f"patches/{site}"))
+    return False if any_fail(checks) else all_pass(checks) or None

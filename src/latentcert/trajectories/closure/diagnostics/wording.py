@@ -22,36 +22,37 @@ from latentcert.trajectories.closure.diagnostics.context import (
 )
 from latentcert.trajectories.closure.diagnostics.refits import FOLDS, cross_fit
 from latentcert.trajectories.closure.evidence import read_score
-from latentcert.trajectories.closure.live_model import LiveLanguageModel, Rewording
+from latentcert.trajectories.closure.language_model import LiveLanguageModel, Rewording
 from latentcert.trajectories.closure.maps import ActionMap
 
 TEMPLATE = "tag_template"
 _MOST_TEMPLATES = 12
 
+_STRATUM, _CONFLICT = "tag_stratum", "conflict"
+_LAST_TOKENS = 16
+_GAPS = (16, 64)
+"""How many neutral tokens `lexical` puts between the action and the query."""
 
-def steps_of(context: DiagnosticContext, forest: Forest, site: str) -> dict[str, Steps]:
-    """The scored actions' steps in a forest that the claims never saw."""
-    return {a: Steps.of(forest.at(site), moves) for a, moves in forest.steps().items() if a in context.fit.scored}
+_MOST_ENTITIES, _LEAST_ENTITIES = 7, 4
+_MOST_ENTITY_ROWS, _LEAST_ENTITY_ROWS = 80, 10
+_DOMINANT_RATIO = 0.85
+"""Above this ratio of the error within an entity to that across entities, the maps count as the action's."""
 
-
-def _templates(context: DiagnosticContext) -> list[str]:
-    names = context.test.table[TEMPLATE].drop_nulls().unique().sort().to_list() if context.test.has(TEMPLATE) else []
-    return names[:_MOST_TEMPLATES] if len(names) > 1 else []
-
-
-def _worded(context: DiagnosticContext, part: str, template: str, inside: bool = True) -> ByAction:
-    tags = context.parts[part].table[TEMPLATE].eq_missing(template).to_numpy()
-    return {action: steps[tags[steps.rows[:, 1]] == inside] for action, steps in context.steps(part).items()}
+Errors = dict[str, float]
+"""Action → its one-step error."""
+ByEntity = dict[str, dict[str, Steps]]
+"""Entity → action → the same number of steps."""
 
 
 def held_template(context: DiagnosticContext) -> Explanation:
+    """Give the one-step error on each template of wording when the maps were fitted without it."""
     usual = required(mean(context.errors(context.maps, context.steps("test")).values()))
     errors = {}
     if isinstance(live_model := context.cell.live_model, Rewording):
-        held = context.seen(
+        held = context.projected(
             live_model.reworded("test", "held_template", context.opened.scheduler), context.test.roots_only
         )
-        errors["new_template"] = mean(context.errors(context.maps, steps_of(context, held, context.site)).values())
+        errors["new_template"] = mean(context.errors(context.maps, _steps_of(context, held, context.site)).values())
     for name in _templates(context):
         maps = context.select_each(_worded(context, "train", name, False), _worded(context, "dev", name, False))
         errors[f"without.{name}"] = mean(context.errors(maps, _worded(context, "test", name)).values())
@@ -83,6 +84,7 @@ def held_template(context: DiagnosticContext) -> Explanation:
 
 
 def template_translation(context: DiagnosticContext) -> Explanation:
+    """Compare the maps' one-step error with that of one fixed shift for each action and template."""
     if not (names := _templates(context)):
         raise NotApplicable(f"It needs a {TEMPLATE} column with two or more values.")
     errors: list[float] = []
@@ -109,58 +111,25 @@ def template_translation(context: DiagnosticContext) -> Explanation:
     )
 
 
-_STRATUM, _CONFLICT = "tag_stratum", "conflict"
-_LAST_TOKENS = 16
-_GAPS = (16, 64)
-
-Errors = dict[str, float]
-
-
-def _conflict_probe(context: DiagnosticContext, site: str) -> float | None:
-    rows = context.found.tables.get(f"probe/{site}")
-    if rows is None or not context.test.has(_STRATUM):
-        return None
-    return read_score(rows.filter(context.test.table[_STRATUM].gather(rows["row"]).eq_missing(_CONFLICT)), "read")
+def _templates(context: DiagnosticContext) -> list[str]:
+    """The first few names of templates among the test rows. Empty unless there are at least two."""
+    names = context.test.table[TEMPLATE].drop_nulls().unique().sort().to_list() if context.test.has(TEMPLATE) else []
+    return names[:_MOST_TEMPLATES] if len(names) > 1 else []
 
 
-def _token_errors(context: DiagnosticContext, live_model: LiveLanguageModel) -> Errors:
-    """The one-step protocol on the mean of the last input embeddings, which no layer has touched."""
-    parts = []
-    for part in SPLITS:
-        embedded = live_model.embed(
-            context.parts[part].table["text"].to_list(), _LAST_TOKENS, context.opened.scheduler
-        ).astype(np.float64)
-        parts.append(
-            {
-                a: Steps(embedded[s.rows[:, 0]], embedded[s.rows[:, 1]], s.inputs, s.rows)
-                for a, s in context.steps(part).items()
-            }
-        )
-    return context.fresh_errors(*parts)
+def _worded(context: DiagnosticContext, part: str, template: str, inside: bool = True) -> ByAction:
+    """A part's steps that are worded in this template or, if not `inside`, in any other."""
+    tags = context.parts[part].table[TEMPLATE].eq_missing(template).to_numpy()
+    return {action: steps[tags[steps.rows[:, 1]] == inside] for action, steps in context.steps(part).items()}
 
 
-def _gap_errors(context: DiagnosticContext, live_model: Rewording) -> dict[str, dict[int, Errors]]:
-    """Site → gap → errors. No gap is scored on the same contexts as the gaps, which may be fewer than all."""
-    told = {
-        gap: [context.seen(live_model.reworded(part, f"gap_{gap}", context.opened.scheduler), True) for part in SPLITS]
-        for gap in _GAPS
-    }
-    errors = {}
-    for site in context.fitted.sites:
-        plain = []
-        for part, forest in zip(SPLITS, told[_GAPS[0]], strict=True):
-            kept = context.parts[part].table["id"].is_in(forest.table["id"].implode()).to_numpy()
-            plain.append(
-                {action: s[kept[s.rows[:, 1]]] for action, s in steps_of(context, context.parts[part], site).items()}
-            )
-        errors[site] = {0: context.fresh_errors(*plain)} | {
-            gap: context.fresh_errors(*(steps_of(context, forest, site) for forest in forests))
-            for gap, forests in told.items()
-        }
-    return errors
+def _steps_of(context: DiagnosticContext, forest: Forest, site: str) -> dict[str, Steps]:
+    """A sample of each scored action's steps in any forest, with repeated starts left in."""
+    return {a: Steps.of(forest.at(site), moves) for a, moves in forest.steps().items() if a in context.fit.scored}
 
 
 def lexical(context: DiagnosticContext) -> Explanation:
+    """Say whether the prompt's last words, and not the state, could carry the one-step result."""
     live_model, sites = context.cell.live_model, context.fitted.sites
     probes = {site: _conflict_probe(context, site) for site in sites}
     if not isinstance(live_model, LiveLanguageModel) and probes[context.site] is None:
@@ -171,9 +140,11 @@ def lexical(context: DiagnosticContext) -> Explanation:
     gaps = _gap_errors(context, live_model) if isinstance(live_model, Rewording) else {}
 
     def passes(errors: Errors) -> bool:
+        """Whether every scored action has an error, and all are under the one-step gate."""
         return len(errors) == len(context.fit.scored) and max(errors.values()) < context.gate
 
     def label(site: str) -> str:
+        """The label that says whether the words suffice at this site, are excluded, or neither."""
         if passes(tokens):
             return "LEXICAL_CARRIER_SUFFICES"
         holds_state = (probes[site] or 0.0) >= context.cell.gates.probe
@@ -222,63 +193,60 @@ def lexical(context: DiagnosticContext) -> Explanation:
     )
 
 
-_ENTITIES, _LEAST_ENTITIES = 7, 4
-_ROWS, _LEAST_ROWS = 80, 10
-_RATIO = 0.85
+def _conflict_probe(context: DiagnosticContext, site: str) -> float | None:
+    """The probe's score at a site on the test rows whose stratum is `conflict`. None without such rows."""
+    rows = context.found.tables.get(f"probe/{site}")
+    if rows is None or not context.test.has(_STRATUM):
+        return None
+    return read_score(rows.filter(context.test.table[_STRATUM].gather(rows["row"]).eq_missing(_CONFLICT)), "read")
 
-Cells = dict[str, dict[str, Steps]]
-"""Entity → action → the same number of steps."""
 
-
-def _cells(context: DiagnosticContext) -> Cells:
-    cells: Cells = {}
+def _token_errors(context: DiagnosticContext, live_model: LiveLanguageModel) -> Errors:
+    """Each action's one-step error with the mean of the last input embeddings as the representation."""
+    parts = []
     for part in SPLITS:
-        for action, steps in context.steps(part).items():
-            groups = context.parts[part].table["group"].gather(steps.rows[:, 0]).to_numpy()
-            for group in np.unique(groups):
-                cells.setdefault(group, {})[action] = steps[groups == group]
-    sizes = {name: min(len(own.get(action, ())) for action in context.fit.scored) for name, own in cells.items()}
-    names = sorted(
-        (name for name in cells if sizes[name] >= _LEAST_ROWS),
-        key=lambda n: stable_hash(context.cell.seed, "entity", n),
-    )[:_ENTITIES]
-    if len(names) < _LEAST_ENTITIES or len(context.fit.scored) < 2:
-        raise NotApplicable(
-            f"It needs two or more discrete actions, and {_LEAST_ENTITIES} groups with {_LEAST_ROWS} steps of each."
+        embedded = live_model.embed(
+            context.parts[part].table["text"].to_list(), _LAST_TOKENS, context.opened.scheduler
+        ).astype(np.float64)
+        parts.append(
+            {
+                a: Steps(embedded[s.rows[:, 0]], embedded[s.rows[:, 1]], s.inputs, s.rows)
+                for a, s in context.steps(part).items()
+            }
         )
-    rows = min(_ROWS, *(sizes[name] for name in names)) // FOLDS * FOLDS
-    return {
-        name: {
-            a: s[stream(context.cell.seed, "entity-rows", name).permutation(len(s))[:rows]]
-            for a, s in cells[name].items()
-        }
-        for name in names
+    return context.fresh_errors(*parts)
+
+
+def _gap_errors(context: DiagnosticContext, live_model: Rewording) -> dict[str, dict[int, Errors]]:
+    """By site and then by gap, each action's one-step error with that many neutral tokens before the query.
+
+    The gap 0 is scored on the same contexts as the others, which may be fewer than all.
+    """
+    told = {
+        gap: [
+            context.projected(live_model.reworded(part, f"gap_{gap}", context.opened.scheduler), True)
+            for part in SPLITS
+        ]
+        for gap in _GAPS
     }
-
-
-def _across(context: DiagnosticContext, cells: Cells, start: int) -> float | None:
-    """Fit on all but three entities, select on one and hold out two, with the rows that one fold has."""
-    *fitting, chooser, first, second = (cells[name] for name in np.roll(list(cells), start))
-    errors: list[float] = []
-    for action in context.fit.scored:
-        fold = len(chooser[action]) // FOLDS
-        pooled = Steps.joined([own[action] for own in fitting])
-        in_turn = np.arange(len(pooled)).reshape(len(fitting), -1).T.ravel()
-        fitted = context.select(pooled[in_turn[: (FOLDS - 2) * fold]], chooser[action][:fold])
-        errors += context.errors({action: fitted}, {action: Steps.joined([first[action], second[action]])}).values()
-    return mean(errors)
-
-
-def _distance(one: ActionMap, other: ActionMap, centre: Floats, spread: float) -> float:
-    """Between the matrices in the Frobenius norm, and between the displacements of the mean start."""
-    left = np.hstack([one.displacement.left, -other.displacement.left])
-    right = np.vstack([one.displacement.right, other.displacement.right])
-    matrices = max(float(np.sum(left.T @ left * (right @ right.T))), 0.0)
-    return float(np.sqrt(matrices + np.square((one(centre) - other(centre)) / spread).sum()))
+    errors = {}
+    for site in context.fitted.sites:
+        plain = []
+        for part, forest in zip(SPLITS, told[_GAPS[0]], strict=True):
+            kept = context.parts[part].table["id"].is_in(forest.table["id"].implode()).to_numpy()
+            plain.append(
+                {action: s[kept[s.rows[:, 1]]] for action, s in _steps_of(context, context.parts[part], site).items()}
+            )
+        errors[site] = {0: context.fresh_errors(*plain)} | {
+            gap: context.fresh_errors(*(_steps_of(context, forest, site) for forest in forests))
+            for gap, forests in told.items()
+        }
+    return errors
 
 
 def entity_conditioning(context: DiagnosticContext) -> Explanation:
-    cells = _cells(context)
+    """Compare maps fitted within one entity (a `group`) with maps that must transfer across entities."""
+    cells = _entity_steps(context)
     within = required(
         mean(cross_fit(context, a, steps, np.arange(len(steps))) for own in cells.values() for a, steps in own.items())
     )
@@ -299,9 +267,9 @@ def entity_conditioning(context: DiagnosticContext) -> Explanation:
     ]
     # The floor keeps two rounding errors from having a ratio.
     ratio = (within + 1e-6) / (across + 1e-6)
-    dominant = ratio > _RATIO and apart[0] < apart[1]
+    dominant = ratio > _DOMINANT_RATIO and apart[0] < apart[1]
     findings = []
-    if ratio <= _RATIO and across >= context.gate:
+    if ratio <= _DOMINANT_RATIO and across >= context.gate:
         text = (
             f"Maps fitted within an entity reach {within:.3g}, and across entities {across:.3g}: they depend on "
             "the entity."
@@ -325,3 +293,55 @@ def entity_conditioning(context: DiagnosticContext) -> Explanation:
         findings=findings,
         label="ACTION_DOMINANT_GEOMETRY" if dominant else "ACTION_DOMINANCE_NOT_SHOWN",
     )
+
+
+def _entity_steps(context: DiagnosticContext) -> ByEntity:
+    """Sample equally many steps of each action for each of a few entities, from all splits."""
+    cells: ByEntity = {}
+    for part in SPLITS:
+        for action, steps in context.steps(part).items():
+            groups = context.parts[part].table["group"].gather(steps.rows[:, 0]).to_numpy()
+            for group in np.unique(groups):
+                cells.setdefault(group, {})[action] = steps[groups == group]
+    sizes = {name: min(len(own.get(action, ())) for action in context.fit.scored) for name, own in cells.items()}
+    names = sorted(
+        (name for name in cells if sizes[name] >= _LEAST_ENTITY_ROWS),
+        key=lambda n: stable_hash(context.cell.seed, "entity", n),
+    )[:_MOST_ENTITIES]
+    if len(names) < _LEAST_ENTITIES or len(context.fit.scored) < 2:
+        raise NotApplicable(
+            f"It needs two or more discrete actions, and {_LEAST_ENTITIES} groups with {_LEAST_ENTITY_ROWS} steps "
+            "of each."
+        )
+    rows = min(_MOST_ENTITY_ROWS, *(sizes[name] for name in names)) // FOLDS * FOLDS
+    return {
+        name: {
+            a: s[stream(context.cell.seed, "entity-rows", name).permutation(len(s))[:rows]]
+            for a, s in cells[name].items()
+        }
+        for name in names
+    }
+
+
+def _across(context: DiagnosticContext, cells: ByEntity, start: int) -> float | None:
+    """The one-step error across entities in one cyclic split: one selects, two are held out, and the rest fit.
+
+    It fits and selects on as many rows as the cross-fit within an entity does.
+    """
+    *fitting, chooser, first, second = (cells[name] for name in np.roll(list(cells), start))
+    errors: list[float] = []
+    for action in context.fit.scored:
+        fold = len(chooser[action]) // FOLDS
+        pooled = Steps.joined([own[action] for own in fitting])
+        in_turn = np.arange(len(pooled)).reshape(len(fitting), -1).T.ravel()
+        fitted = context.select(pooled[in_turn[: (FOLDS - 2) * fold]], chooser[action][:fold])
+        errors += context.errors({action: fitted}, {action: Steps.joined([first[action], second[action]])}).values()
+    return mean(errors)
+
+
+def _distance(one: ActionMap, other: ActionMap, centre: Floats, spread: float) -> float:
+    """The distance between two maps: of their matrices in the Frobenius norm, and of where they send `centre`."""
+    left = np.hstack([one.displacement.left, -other.displacement.left])
+    right = np.vstack([one.displacement.right, other.displacement.right])
+    matrices = max(float(np.sum(left.T @ left * (right @ right.T))), 0.0)
+    return float(np.sqrt(matrices + np.square((one(centre) - other(centre)) / spread).sum()))

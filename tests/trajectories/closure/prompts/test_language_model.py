@@ -1,3 +1,5 @@
+"""A Hugging Face model as closure loads, identifies, reads and patches it."""
+
 import json
 import pickle
 import shutil
@@ -15,8 +17,7 @@ from latentcert.lm import jobs as trie
 from latentcert.lm.model_files import Checkpoint
 from latentcert.lm.prompts import ModelSettings
 from latentcert.lm.runner import Runner
-from latentcert.trajectories.closure.language_model import PromptModel
-from latentcert.trajectories.closure.live_model import LiveLanguageModel
+from latentcert.trajectories.closure.language_model import LiveLanguageModel, PromptModel
 from latentcert.workers.scheduler import Scheduler
 from tests.lm.conftest import device as device
 from tests.lm.reference import ANSWERS, TEXTS, assert_close, assert_reads_as_reference, model_of
@@ -228,7 +229,8 @@ def test_bad_settings_are_refused(bad):
 def test_without_torch_the_subject_imports_and_names_the_extra():
     script = (
         "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
-        "from latentcert.sources.prompts.model import ModelSettings, PromptModel\n"
+        "from latentcert.lm.prompts import ModelSettings\n"
+        "from latentcert.trajectories.closure.language_model import PromptModel\n"
         "PromptModel(ModelSettings(model='tiny'), []).sites"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)

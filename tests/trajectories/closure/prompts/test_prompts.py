@@ -1,3 +1,5 @@
+"""Closure on a table of prompts, read by a tiny language model."""
+
 import itertools
 
 import numpy as np
@@ -64,8 +66,6 @@ def test_a_position_column_picks_each_rows_token(tmp_path, no_report):
         certified(table.with_columns(position=pl.lit("left")), tmp_path / "words")
     with pytest.raises(latentcert.InputError, match="its text has another answer"):
         certified(table.with_columns(text=pl.lit("the jar is"), position=0), tmp_path / "shared")
-    old = certified(table.with_columns(position=pl.lit("left")), tmp_path / "old", method_version=1)
-    assert "causal.flippable" not in old.metrics
 
 
 def test_a_patch_in_a_subspace_replaces_that_part_alone(tmp_path, no_report):
