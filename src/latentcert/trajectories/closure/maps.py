@@ -67,13 +67,13 @@ class Design:
         spread = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1.0)
         return cls(mean, np.array([scale]), inputs.mean(axis=0), spread)
 
-    def __call__(self, h: Floats, inputs: Floats, join: Callable[[list[Floats]], Floats] = np.hstack) -> Floats:
+    def __call__(self, h: Floats, inputs: Floats) -> Floats:
         """The features (n, features) of starts h (n, width) under actions (n, components)."""
         v = (inputs - self.input_mean) / self.input_scale
         if not self.state_scale[0]:
             return v
         z = (h - self.state_mean) / self.state_scale
-        return join([z, v, *(component[:, None] * z for component in v.T)])
+        return np.hstack([z, v, *(component[:, None] * z for component in v.T)])
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,6 @@ from latentcert.trajectories.closure.scoring import (
     ScoringContext,
     score_development,
     score_held,
-    step_losses,
-    step_predictions,
     stored_evidence,
 )
 from latentcert.trajectories.closure.settings import (
@@ -209,19 +207,6 @@ METHOD = Method(
     diagnostics={each.__name__: partial(_diagnose, each) for each in (*CHEAP, *EXPENSIVE)},
     cheap=tuple(each.__name__ for each in CHEAP),
     rehearsal=_rehearsal,
-    losses=lambda opened: step_losses(ScoringContext(opened)),
-    predictions=lambda opened: step_predictions(ScoringContext(opened)),
-    own_spaces=(
-        "Each error is a distance in its own run's representation, so a lower one need not mean a better model: "
-        "random weights often have the lower. Compare the verdicts and the probe: "
-        "captured counts only the variables that a run can read."
-    ),
-    key_metrics=(
-        *("probe.accuracy", "behaviour.accuracy", "causal.effect", "causal.flip_rate.target", "subspace.rank"),
-        *("one_step.relative", "one_step.nrmse"),
-        *("one_step.captured", "one_step.effect", "composition.relative", "composition.nrmse"),
-        *("composition.captured", "composition.direct_gap", "commutativity.auroc", "inverse.error"),
-    ),
     summarise=summarise_replicates,
     trials=TRIALS,
     describe=_describe,

@@ -12,7 +12,6 @@ from latentcert.checks.check import ChecksAndMetrics, all_pass, joined
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
 from latentcert.method import OPEN_PARTS
-from latentcert.stored.predictions import as_predictions, item_name
 from latentcert.trajectories.closure.algebra import Algebra
 from latentcert.trajectories.closure.caveats import development_notes, held_notes, held_remarks, subspace_caveat
 from latentcert.trajectories.closure.composition import composition_checks
@@ -147,21 +146,3 @@ def stored_evidence(context: ScoringContext, found: Findings, site: str) -> Site
     """One site's evidence, from findings that were scored earlier."""
     named = {name.partition("/"): rows for name, rows in found.tables.items()}
     return context.site_evidence(context.evaluation(site), {n: rows for (n, _, s), rows in named.items() if s == site})
-
-
-def step_predictions(context: ScoringContext) -> pl.DataFrame:
-    """The primary site's table of test steps, in the form that users read."""
-    site = context.fitted.primary
-    steps = context.opened.earlier["test"].tables[f"steps/{site}"].drop("key")
-    return as_predictions(steps, context.parts["test"].table, context.fitted.sites[site].state)
-
-
-def step_losses(context: ScoringContext) -> pl.DataFrame:
-    """Each kept test step's relative error, named by all that says which step it is."""
-    opened = context.opened
-    metric, table = context.fitted.sites[context.fitted.primary].scales.metric("relative"), context.parts["test"].table
-    steps = opened.earlier["test"].tables[f"steps/{context.fitted.primary}"]
-    steps = steps.filter(~steps["repeat"].to_numpy() & metric.counts(steps["moved"].to_numpy()))
-    return table[steps["row"]].select(
-        "unit", item=item_name(), loss=steps.get_column("map", default=steps["moved"]) / steps["moved"]
-    )

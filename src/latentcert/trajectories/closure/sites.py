@@ -41,9 +41,9 @@ class Scales:
     """A test start this near a known start is a repeat of it."""
     source_rank: int
     """The number of dimensions that the starts span."""
-    least_share: float = 0.0
+    least_share: float
     """A relative error divides by at least this share of the action's step size."""
-    step_sizes: dict[str, float] = field(default_factory=dict)
+    step_sizes: dict[str, float]
     """The RMS length of each action's steps."""
 
     def metric(self, kind: ErrorKind) -> ErrorMetric:
@@ -105,7 +105,7 @@ class Fitted:
     """By site: the patches on `dev` that chose the primary site."""
     dev_predictions: dict[str, Array]
     """What a live predictor made of the `dev` walks on which the probe for predictions was chosen."""
-    directions: Floats | None = None
+    directions: Floats | None
     """The directions (width, k) that the study gave for its subspace, if any."""
 
     @property
