@@ -13,43 +13,11 @@ Array = NDArray[Any]
 Floats = NDArray[np.float64]
 Json = Any
 
-
 LARGEST_VALUE = 1e100
-"""Past it, sums of squares of squares overflow, so such a value is as good as infinite."""
+"""The size from which a value counts as infinite, because sums of its fourth powers would overflow."""
 _BLOCK_VALUES = 2**22
-
-
-def row_blocks(rows: int, width: int) -> Iterator[slice]:
-    """Slices over `rows` rows, each of about four million values, so that memory stays flat."""
-    size = max(1, _BLOCK_VALUES // max(width, 1))
-    for start in range(0, rows, size):
-        yield slice(start, min(start + size, rows))
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Chosen rows of a possibly memory-mapped array. Nothing is read until it is indexed."""
-
-    array: Array
-    index: Array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.index), *self.array.shape[1:])
-
-    @property
-    def ndim(self) -> int:
-        return self.array.ndim
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, rows: slice | Array) -> Array:
-        return np.asarray(self.array[self.index[rows]])
+_ROUNDING = 1e-5
+"""How much another machine's rounding may change an array, as a share of its largest value."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +29,7 @@ class Bundle:
     facts: dict[str, Json] = field(default_factory=dict)
 
     def in_memory(self) -> "Bundle":
+        """A copy of the bundle in which every lazy `Rows` has been read into a NumPy array."""
         return replace(self, arrays={n: a[:] if isinstance(a, Rows) else a for n, a in self.arrays.items()})
 
     def under(self, prefix: str) -> dict[str, Array]:
@@ -70,27 +39,64 @@ class Bundle:
 
 
 def prefixed(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:
-    """The inverse of `Bundle.under`."""
+    """The arrays renamed to `prefix/name`, which `Bundle.under` undoes."""
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Chosen rows of a possibly memory-mapped array. Nothing is read until it is indexed."""
+
+    array: Array
+    index: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the chosen rows would have as an array."""
+        return (len(self.index), *self.array.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes of the underlying array."""
+        return self.array.ndim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The element type of the underlying array."""
+        return self.array.dtype
+
+    def __len__(self) -> int:
+        """The number of chosen rows."""
+        return len(self.index)
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        """Read some of the chosen rows into memory, by their positions among the chosen."""
+        return np.asarray(self.array[self.index[rows]])
+
+
+def row_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Slices that cover `rows` rows of this width in blocks of about four million values, to bound memory."""
+    size = max(1, _BLOCK_VALUES // max(width, 1))
+    for start in range(0, rows, size):
+        yield slice(start, min(start + size, rows))
+
+
 def rms(values: Floats) -> float:
+    """The root mean square of all the values."""
     return float(np.sqrt(np.square(values).mean()))
 
 
 def norms(vectors: Floats) -> Floats:
+    """The Euclidean length of each row: (n, d) → (n,)."""
     return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
-
-
-_ROUNDING = 1e-5
-"""What another machine may change, as a share of an array's largest value."""
-
-
-def same_answers(again: Array, stored: Array) -> bool:
-    tolerance = _ROUNDING * np.abs(stored).max(initial=1e-6)
-    return again.shape == stored.shape and np.allclose(again, stored, rtol=0, atol=tolerance)
 
 
 def finite(value: float | None) -> float | None:
     """The value as a plain float, or None where it is no finite number."""
     return float(value) if value is not None and math.isfinite(value) else None
+
+
+def same_answers(again: Array, stored: Array) -> bool:
+    """Whether a model's recomputed outputs equal its stored ones, up to another machine's rounding."""
+    tolerance = _ROUNDING * np.abs(stored).max(initial=1e-6)
+    return again.shape == stored.shape and np.allclose(again, stored, rtol=0, atol=tolerance)

@@ -11,7 +11,9 @@ from latentcert.checks.records import Check, Form, Operator, Origin, Settings, S
 from latentcert.checks.resampling import sign_flip_p
 
 Interval = tuple[float, float] | None
+"""The low and high ends of a 95% interval, or None where there is none."""
 Metrics = dict[str, float | None]
+"""Figures by name. None marks one that could not be measured."""
 ChecksAndMetrics = tuple[list[Check], Metrics]
 
 NOT_FINITE = "The figure is not a finite number. Look for constant or extreme values in the data."
@@ -22,6 +24,15 @@ _COMPARE: dict[Operator, Callable[[float, float], bool]] = {
     ">=": operator.ge,
     "==": operator.eq,
 }
+
+
+class GateSettings(Settings):
+    """The base of every `[gates]` table, with the thresholds of a test against a control."""
+
+    alpha: Share = 0.05
+    """The p-value at or under which a control is beaten."""
+    min_units: Annotated[int, Field(ge=2, le=2**40)] = 8
+    """The fewest independent units on which a control can be beaten."""
 
 
 def check(
@@ -40,10 +51,10 @@ def check(
     prerequisite: bool = False,
     interval: Interval = None,
 ) -> Check:
-    """`value op threshold`. `measure` names the value for a reader.
+    """Judge `value op threshold`. If either is None or not finite, the check neither passes nor fails.
 
-    `fails` is a sentence, without its stop, that says what failed and where, in the data's own words. `lacks` says
-    what to do where there is no value.
+    The rest is wording. `measure` names the value in plain words. `fails` is a sentence, without its full stop, that
+    says what failed and where, and `advice` says what to try then. `lacks` says what to do where there is no value.
     """
     value, threshold = finite(value), finite(threshold)
     passed = None if value is None or threshold is None else _COMPARE[op](value, threshold)
@@ -64,39 +75,6 @@ def check(
     )
 
 
-def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
-    """A check that the data gives no way to compute."""
-    return check(name, None, ">", 0.0, origin=origin, measure="", fails="", lacks=lacks, scope=scope)
-
-
-def advised(checks: Iterable[Check], advice: str) -> list[Check]:
-    """The same checks, with this advice on those that failed."""
-    return [made.model_copy(update={"advice": advice}) if made.passed is False else made for made in checks]
-
-
-def joined(*parts: ChecksAndMetrics) -> ChecksAndMetrics:
-    return [made for checks, _ in parts for made in checks], {n: v for _, metrics in parts for n, v in metrics.items()}
-
-
-def all_pass(checks: Iterable[Check]) -> bool:
-    """A check that could not be computed has not passed."""
-    return all(made.passed for made in checks)
-
-
-def any_fail(checks: Iterable[Check]) -> bool:
-    """Nor has it failed."""
-    return any(made.passed is False for made in checks)
-
-
-class GateSettings(Settings):
-    """The base of every `[gates]` table."""
-
-    alpha: Share = 0.05
-    """The p-value at or under which a control is beaten."""
-    min_units: Annotated[int, Field(ge=2, le=2**40)] = 8
-    """The fewest independent units on which a control can be beaten."""
-
-
 def beats(
     name: str,
     advantages: Floats,
@@ -108,9 +86,10 @@ def beats(
     fails: str,
     scope: Mapping[str, str] | None = None,
 ) -> Check:
-    """A one-sided sign-flip test. `advantages` holds, for each unit, the control's loss minus ours.
+    """Check that a model beats a control: p ≤ `alpha` in a one-sided sign-flip test on at least `min_units` units.
 
-    A large p-value shows no equality, so `fails` should say only that the lead is not shown.
+    `advantages` holds, for each unit, the control's loss minus the model's. A large p-value shows no equality, so
+    `fails` should say only that the lead is not shown.
     """
     units = len(advantages)
     about = "".join(f' of "{scope[key]}"' for key in ("action", "modality") if scope and key in scope)
@@ -129,3 +108,33 @@ def beats(
         lacks=NOT_FINITE if units >= gates.min_units else too_few,
         scope=scope,
     )
+
+
+def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
+    """A stand-in for a check that the data gives no way to compute. `lacks` says what is missing."""
+    return check(name, None, ">", 0.0, origin=origin, measure="", fails="", lacks=lacks, scope=scope)
+
+
+def advised(checks: Iterable[Check], advice: str) -> list[Check]:
+    """Copies of the checks, with `advice` set on each one that failed."""
+    return [made.model_copy(update={"advice": advice}) if made.passed is False else made for made in checks]
+
+
+def joined(*parts: ChecksAndMetrics) -> ChecksAndMetrics:
+    """Merge several pairs of checks and metrics into one list of checks and one dict of metrics."""
+    all_checks: list[Check] = []
+    all_metrics: Metrics = {}
+    for checks, metrics in parts:
+        all_checks += checks
+        all_metrics |= metrics
+    return all_checks, all_metrics
+
+
+def all_pass(checks: Iterable[Check]) -> bool:
+    """Whether every check passed. One that could not be computed has not passed."""
+    return all(made.passed for made in checks)
+
+
+def any_fail(checks: Iterable[Check]) -> bool:
+    """Whether at least one check failed. One that could not be computed has not failed."""
+    return any(made.passed is False for made in checks)

@@ -8,9 +8,12 @@ from pydantic import Field
 from latentcert.checks.arrays import finite
 from latentcert.checks.records import Record, Verdict
 
+Point = tuple[float, float]
+Row = list[str | int | float | None]
+
 
 class Series(Record):
-    """One set of marks. A null value is a gap."""
+    """One named set of values in a panel. A null value is a gap."""
 
     name: str
     values: list[float | None]
@@ -28,7 +31,7 @@ class Gate(Record):
 
 
 class Dots(Record):
-    """One row a category, with one mark a series, along a horizontal value axis."""
+    """A dot plot: a row for each category and a mark for each series, along a horizontal value axis."""
 
     kind: Literal["dots"] = "dots"
     title: str = ""
@@ -40,7 +43,7 @@ class Dots(Record):
 
 
 class Lines(Record):
-    """Curves over a numeric axis."""
+    """A panel of curves over a numeric axis."""
 
     kind: Literal["lines"] = "lines"
     title: str = ""
@@ -49,13 +52,13 @@ class Lines(Record):
     series: list[Series]
     gates: list[Gate] = Field(default_factory=list)
     marks: list[Gate] = Field(default_factory=list)
-    """Places on the horizontal axis."""
+    """Labelled positions on the horizontal axis."""
     log_x: bool = False
     log: bool = False
 
 
 class Grid(Record):
-    """A matrix of values. With `legend`, each value is an index into it; a null cell is blank."""
+    """A panel that shows a matrix of values. With `legend`, each value is an index into it; a null cell is blank."""
 
     kind: Literal["grid"] = "grid"
     title: str = ""
@@ -66,37 +69,37 @@ class Grid(Record):
     legend: list[str] = Field(default_factory=list)
 
 
-Point = tuple[float, float]
-
-
 class Arrows(Record):
-    """Steps in a plane whose axes have one scale: from each start to its true end, and to its predicted one."""
+    """A panel of steps in a plane, from each start to its true and its predicted end. Both axes share a scale."""
 
     kind: Literal["arrows"] = "arrows"
     title: str = ""
     axis: str
-    """What the plane is."""
+    """A label that says what the plane is."""
     points: list[Point]
-    """Others, which show where the steps lie."""
+    """Background points, which show where the steps lie in the data."""
     starts: list[Point]
     ends: list[Point]
     predicted: list[Point]
 
 
 class Margin(Record):
-    """The checks of one kind, each by how far it lies on the passing side of its gate."""
+    """A row of a `Margins` panel: how far each check of one kind lies on the passing side of its gate."""
 
     label: str
     value: str
+    """The worst check's value as text, or a remark that none was computed."""
     gate: str
-    """As text, those of the worst check. Where none was computed, `value` says so."""
+    """The worst check's gate as text."""
     margins: list[tuple[float, bool]]
-    """Each check's, with whether it passed. The worst is first."""
+    """Each check's margin and whether it passed, the worst first."""
     interval: tuple[float, float] | None = None
-    """The worst check's, as margins."""
+    """The ends of the worst check's interval, as margins."""
 
 
 class ClaimMargins(Record):
+    """One claim's verdict and rows in a `Margins` panel."""
+
     name: str
     verdict: Verdict
     side_branch: bool
@@ -104,7 +107,7 @@ class ClaimMargins(Record):
 
 
 class Margins(Record):
-    """Gated values, a row each, on scales that put all their gates on one line."""
+    """A panel of every gated value by claim, on scales that put all the gates on one line."""
 
     kind: Literal["margins"] = "margins"
     title: str = ""
@@ -116,7 +119,7 @@ Panel = Annotated[Dots | Lines | Grid | Arrows | Margins, Field(discriminator="k
 
 
 class Figure(Record):
-    """Panels under one title."""
+    """A figure of a report: panels under one title and caption."""
 
     kind: Literal["figure"] = "figure"
     name: str
@@ -126,11 +129,8 @@ class Figure(Record):
     panels: list[Panel]
 
 
-Row = list[str | int | float | None]
-
-
 class Table(Record):
-    """Rows under one title."""
+    """A table of a report: named columns and rows under one title."""
 
     kind: Literal["table"] = "table"
     name: str
@@ -145,6 +145,7 @@ Exhibit = Annotated[Figure | Table, Field(discriminator="kind")]
 
 
 def series(name: str, values: Iterable[float | None], x: Iterable[float] = (), role: str = "subject") -> Series:
+    """Build a `Series` from any numbers. A value that is not finite becomes a gap."""
     return Series.model_validate(
         {"name": name, "values": [finite(v) for v in values], "x": [float(v) for v in x], "role": role}
     )
@@ -157,7 +158,7 @@ def dots(
     gate: float | None = None,
     title: str = "",
 ) -> Dots:
-    """The first series is on trial and the others are its controls. An empty series is dropped."""
+    """Build a dot plot whose first series is on trial and whose others are controls. An empty series is dropped."""
     drawn = [
         series(name, each, role="control" if index else "subject") for index, (name, each) in enumerate(values.items())
     ]

@@ -1,5 +1,6 @@
-"""What scoring one stage of one cell yields."""
+"""`Findings`: the checks, metrics and evidence that one stage of a study yields."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -7,36 +8,35 @@ from typing import Self
 import polars as pl
 from pydantic import TypeAdapter
 
-from latentcert.checks.arrays import Array, Bundle, finite, prefixed
+from latentcert.checks.arrays import Array, Bundle, prefixed
 from latentcert.checks.exhibits import Exhibit, Table
 from latentcert.checks.records import Check, Claim, Verdict
 from latentcert.checks.verdicts import DEVELOPMENT, Rule, decide
 
 EXHIBITS = TypeAdapter(list[Exhibit])
 _CHECKS = TypeAdapter(dict[str, list[Check]])
-
-
-def measured(metrics: Mapping[str, float | None]) -> dict[str, float]:
-    """The finite figures. What was not measured is absent."""
-    return {name: number for name, value in metrics.items() if (number := finite(value)) is not None}
+_CAUTION = "The fits were chosen on dev, so these figures flatter them a little. They are no verdict."
 
 
 @dataclass
 class Findings:
+    """Everything that scoring one stage of one cell yields, before any verdict is decided."""
+
     checks: dict[str, list[Check]] = field(default_factory=dict)
-    """By claim."""
+    """The checks of each claim, by the claim's name."""
     metrics: dict[str, float | None] = field(default_factory=dict)
     tables: dict[str, pl.DataFrame] = field(default_factory=dict)
     """The per-row evidence."""
     arrays: dict[str, Array] = field(default_factory=dict)
     """Outputs of a live model, which an audit cannot make again."""
     exhibits: list[Exhibit] = field(default_factory=list)
-    """One replaces an earlier stage's of the same name."""
+    """Figures and tables for the report. Each replaces an earlier stage's exhibit of the same name."""
     remarks: dict[str, str] = field(default_factory=dict)
-    """By claim: a sentence to add to its reason."""
+    """A sentence to add to a claim's reason, by the claim's name."""
     notes: list[str] = field(default_factory=list)
+    """Sentences about the study as a whole."""
     caveats: dict[str, str] = field(default_factory=dict)
-    """By code: what a reader of the headline alone would wrongly conclude."""
+    """Warnings of what a reader of the headline alone would wrongly conclude, by code."""
 
     def values_of(self, claim: str, name: str) -> dict[str, float]:
         """The values of a claim's checks of one name, by scope."""
@@ -44,6 +44,7 @@ class Findings:
         return {", ".join(made.scope.values()) or "all": made.value for made in named if made.value is not None}
 
     def to_bundle(self) -> Bundle:
+        """Pack the findings as arrays, tables and JSON facts, for storing. Unmeasured metrics are dropped."""
         facts = {
             "checks": _CHECKS.dump_python(self.checks, mode="json"),
             "metrics": measured(self.metrics),
@@ -56,6 +57,7 @@ class Findings:
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> Self:
+        """Rebuild the findings that `to_bundle` packed."""
         facts = bundle.facts
         return cls(
             checks=_CHECKS.validate_python(facts["checks"]),
@@ -65,19 +67,26 @@ class Findings:
             exhibits=EXHIBITS.validate_python(facts["exhibits"]),
             remarks=facts["remarks"],
             notes=facts["notes"],
-            caveats=facts.get("caveats", {}),
+            caveats=facts["caveats"],
         )
 
 
-_CAUTION = "The fits were chosen on dev, so these figures flatter them a little. They are no verdict."
+def measured(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    """The metrics that have a finite value, as plain floats."""
+    return {name: float(value) for name, value in metrics.items() if value is not None and math.isfinite(value)}
 
 
 def decide_all(rules: Sequence[Rule], development: Findings, held: Findings) -> dict[str, Claim]:
-    """The claims of a certificate with one sealed part, of which `held` has the findings."""
+    """Decide every claim of a certificate with one sealed part, from its development and held-out findings."""
     return decide(rules, development.checks | held.checks, {rule.stage for rule in rules}, held.remarks)
 
 
 def with_rehearsal(development: Findings, rehearsed: Findings | None, rules: Sequence[Rule]) -> Findings:
+    """Add to the development findings a rehearsal of the sealed claims on `dev`, if one was made.
+
+    The rehearsal gives a table, a note, and metrics and evidence under `dev` names. It adds no check, so it changes no
+    verdict.
+    """
     if rehearsed is None:
         return development
     claims = decide_all(rules, development, rehearsed)
@@ -90,7 +99,10 @@ def with_rehearsal(development: Findings, rehearsed: Findings | None, rules: Seq
         columns=["claim", "on dev", "reason"],
         rows=[[name, str(claim.verdict), claim.reason] for name, claim in sealed.items()],
     )
-    shown = [e.model_copy(update={"name": f"dev-{e.name}", "title": f"On dev: {e.title}"}) for e in rehearsed.exhibits]
+    shown = [
+        exhibit.model_copy(update={"name": f"dev-{exhibit.name}", "title": f"On dev: {exhibit.title}"})
+        for exhibit in rehearsed.exhibits
+    ]
     headline = claims[rules[-1].name]
     return Findings(
         checks=development.checks,

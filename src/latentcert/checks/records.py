@@ -7,26 +7,30 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from latentcert.checks.arrays import Json
 
+Operator = Literal["<", "<=", ">", ">=", "=="]
+Origin = Literal["paper", "ours"]
+Form = Literal["number", "percent", "p"]
+
+Seed = Annotated[int, Field(ge=0, lt=2**53)]
+Count = Annotated[int, Field(ge=1, le=2**40)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 class Record(BaseModel):
-    """A frozen result. Its field docstrings become the JSON Schema's descriptions."""
+    """The base of every immutable result. Its field docstrings become the JSON Schema's descriptions."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class Settings(Record):
-    """A table of the study file. No value is coerced, and an unknown key is an error."""
+    """The base of every table of the study file. No value is coerced, and an unknown key is an error."""
 
     model_config = ConfigDict(strict=True, validate_default=True)
 
     def as_json(self, *without: str, **options: Any) -> dict[str, Json]:
         """The settings as JSON, leaving out those named. `options` are those of pydantic's `model_dump`."""
         return self.model_dump(mode="json", exclude=set(without), **options)
-
-
-Operator = Literal["<", "<=", ">", ">=", "=="]
-Origin = Literal["paper", "ours"]
-Form = Literal["number", "percent", "p"]
 
 
 class Verdict(StrEnum):
@@ -86,9 +90,3 @@ class Claim(Record):
     """Every check, whether it passed or not."""
     paper_verdict: Verdict
     """The verdict that the papers' checks alone would have given."""
-
-
-Seed = Annotated[int, Field(ge=0, lt=2**53)]
-Count = Annotated[int, Field(ge=1, le=2**40)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]

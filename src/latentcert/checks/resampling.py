@@ -1,4 +1,4 @@
-"""Tests, intervals and seeded draws over independent units."""
+"""Statistics over independent units: seeded draws, p-values, intervals and measures of effect."""
 
 import hashlib
 import math
@@ -11,14 +11,24 @@ from scipy import special
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
 
+_MANY_UNITS = 2_000
+"""Past this many units, tests and intervals make fewer draws."""
+_EXACT_UNITS = 20
+_FEW_FLIPS = 2**20
+_EXACT_RANK_PAIRS = 2_500
+_TIE = 1e-12
+"""Sums that differ by this share of their terms' total size are equal but for rounding."""
+_CONSTANT = 1e-10
+
 
 def stable_hash(seed: int, *names: object) -> int:
-    """The first eight bytes, big-endian, of the SHA-256 of `seed|name|name...`."""
+    """A hash that is the same on every machine: the first eight bytes of the SHA-256 of `seed|name|name...`."""
     text = "|".join(str(part) for part in (seed, *names))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
 
 
 def stream(seed: int, *names: object) -> np.random.Generator:
+    """A fresh random generator for the use that `names` describe, independent of the seed's other uses."""
     return np.random.default_rng(stable_hash(seed, *names))
 
 
@@ -28,15 +38,8 @@ def evenly_spaced(count: int, most: int) -> np.ndarray[tuple[int], np.dtype[np.i
     return np.arange(kept, dtype=np.int64) * count // max(kept, 1)
 
 
-_FEW_FLIPS = 2**20
-_EXACT_UNITS = 20
-_MANY_UNITS = 2_000
-_EXACT_RANK_PAIRS = 2_500
-_TIE = 1e-12
-
-
 def unit_means(values: Floats, units: Array) -> Floats:
-    """The mean within each unit, in the sorted order of the units. values (n,), units (n,) → (u,)"""
+    """The mean of the values within each unit, in the sorted order of the units: (n,) → (units,)."""
     _, index = np.unique(units, return_inverse=True)
     return np.bincount(index, values) / np.bincount(index)
 
@@ -95,16 +98,40 @@ def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
     return (hits + 1) / (draws + 1)
 
 
-def _all_finite(*arrays: Floats) -> bool:
-    return all(np.isfinite(values).all() for values in arrays)
+def rank_test_p(higher: Floats, lower: Floats) -> float:
+    """The one-sided Mann–Whitney p that `higher` tends to exceed `lower`. It is exact up to 2,500 pairs."""
+    from scipy import stats  # It takes half a second to import.
+
+    if not _all_finite(higher, lower):
+        return math.nan
+    method = "exact" if len(higher) * len(lower) <= _EXACT_RANK_PAIRS else "asymptotic"
+    p = float(stats.mannwhitneyu(higher, lower, alternative="greater", method=method).pvalue)
+    return p if math.isfinite(p) else 1.0
+
+
+def benjamini_hochberg(p_values: Sequence[float | None]) -> list[float | None]:
+    """The p-values adjusted for the false discovery rate. A None stays None, and still counts as a test."""
+    known = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    adjusted: list[float | None] = [None] * len(p_values)
+    lowest = 1.0
+    for rank in range(len(known), 0, -1):
+        p, index = known[rank - 1]
+        adjusted[index] = lowest = min(lowest, p * len(p_values) / rank)
+    return adjusted
 
 
 def _draws(units: int) -> int:
+    """How many random draws a permutation test makes on this many units."""
     return 9_999 if units <= _MANY_UNITS else 999
 
 
+def _all_finite(*arrays: Floats) -> bool:
+    """Whether none of the arrays holds a NaN or an infinity."""
+    return all(np.isfinite(values).all() for values in arrays)
+
+
 def bootstrap_interval(values: Floats, seed: int) -> tuple[float, float]:
-    """The percentile 95% interval of the mean."""
+    """The 95% percentile bootstrap interval of the mean of the values, of which each unit has one."""
     # About the first value, so that equal values give exactly that value.
     shifted = values - values[0]
     means = [shifted[drawn].mean(axis=1) for drawn in _resamples(len(values), 1, seed)]
@@ -115,9 +142,10 @@ def bootstrap_interval(values: Floats, seed: int) -> tuple[float, float]:
 def figure_interval(
     figure: Callable[..., Floats], terms: Sequence[Array], units: Array, seed: int
 ) -> tuple[float, float] | None:
-    """The percentile 95% interval of `figure(*sums)`, each sum being that of a term over the rows of resampled units.
+    """The 95% percentile bootstrap interval of `figure(*sums)`, where each term is summed over resampled units.
 
-    Resamples that give no finite figure are left out. None with under two units, or where none is left.
+    Each term, like `units`, has one entry a row. Resamples that give no finite figure are left out. The result is None
+    with under two units, or where no resample is left.
     """
     _, index = np.unique(units, return_inverse=True)
     if not index.any():
@@ -139,23 +167,19 @@ def _resamples(count: int, width: int, seed: int) -> Iterator[Array]:
         yield (rng.random((block.stop - block.start, count)) * count).astype(np.int64)
 
 
+def binomial_interval(passes: int, trials: int) -> tuple[float, float]:
+    """The Clopper–Pearson 95% interval of the rate `passes / trials`."""
+    low = special.betaincinv(passes, trials - passes + 1, 0.025) if passes else 0.0
+    high = special.betaincinv(passes + 1, trials - passes, 0.975) if passes < trials else 1.0
+    return float(low), float(high)
+
+
 def effect_size(differences: Floats) -> float | None:
-    """d_z: the mean paired difference over its sample SD. None with under two units."""
+    """Cohen's d_z: the mean paired difference over its sample SD. None with under two units."""
     if len(differences) < 2:
         return None
     spread = max(float(differences.std(ddof=1)), _TIE * float(np.abs(differences).max()))
     return float(differences.mean()) / spread if spread else 0.0
-
-
-def benjamini_hochberg(p_values: Sequence[float | None]) -> list[float | None]:
-    """Adjusted p-values. A missing test stays missing, and still counts in the family."""
-    known = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
-    adjusted: list[float | None] = [None] * len(p_values)
-    lowest = 1.0
-    for rank in range(len(known), 0, -1):
-        p, index = known[rank - 1]
-        adjusted[index] = lowest = min(lowest, p * len(p_values) / rank)
-    return adjusted
 
 
 def auroc(higher: Floats, lower: Floats) -> float:
@@ -167,34 +191,8 @@ def auroc(higher: Floats, lower: Floats) -> float:
     return float(wins.sum() / (2 * len(higher) * len(lower)))
 
 
-def rank_test_p(higher: Floats, lower: Floats) -> float:
-    """One-sided Mann–Whitney p: exact up to 2,500 comparisons, then by the normal approximation."""
-    from scipy import stats  # It takes half a second to import.
-
-    if not _all_finite(higher, lower):
-        return math.nan
-    method = "exact" if len(higher) * len(lower) <= _EXACT_RANK_PAIRS else "asymptotic"
-    p = float(stats.mannwhitneyu(higher, lower, alternative="greater", method=method).pvalue)
-    return p if math.isfinite(p) else 1.0
-
-
-def binomial_interval(passes: int, trials: int) -> tuple[float, float]:
-    """The Clopper–Pearson 95% interval of a rate."""
-    low = special.betaincinv(passes, trials - passes + 1, 0.025) if passes else 0.0
-    high = special.betaincinv(passes + 1, trials - passes, 0.975) if passes < trials else 1.0
-    return float(low), float(high)
-
-
-_CONSTANT = 1e-10
-
-
-def _ranks(values: ArrayLike) -> Floats:
-    _, index, counts = np.unique(np.asarray(values, np.float64), return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[index]
-
-
 def pearson(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
-    """With `given`, the partial correlation: that of what a linear fit on those leaves of x and y."""
+    """The Pearson correlation of x and y, after a linear fit on any `given` is removed. None if either is constant."""
     pair = np.column_stack([x, y]).astype(np.float64)
     design = np.column_stack([np.ones(len(pair)), *given])
     left = pair - design @ np.linalg.lstsq(design, pair, rcond=None)[0]
@@ -205,4 +203,10 @@ def pearson(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
 
 
 def spearman(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
+    """The rank correlation of x and y, controlling for the ranks of any `given`. None if either is constant."""
     return pearson(_ranks(x), _ranks(y), *map(_ranks, given))
+
+
+def _ranks(values: ArrayLike) -> Floats:
+    _, index, counts = np.unique(np.asarray(values, np.float64), return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[index]

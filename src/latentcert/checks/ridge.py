@@ -12,19 +12,20 @@ import scipy.sparse
 from latentcert.checks.arrays import Array, Floats, row_blocks
 from latentcert.checks.spectrum import Matrix, Spectrum
 
-PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
-PENALTY_WITHOUT_DEV = 1e-3
 Rank = int | None
-"""None is full rank."""
+"""The rank to which a fit is reduced, or None for full rank."""
 
-_TIED_VARIANCE = 1e-9
+PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+"""The default ridge penalties, as multiples of the features' mean non-zero eigenvalue."""
+PENALTY_WITHOUT_DEV = 1e-3
 TIED_ERROR = 1e-6
-"""A grid's errors come from expanded squares, which keep only half their digits."""
+"""Errors this close count as equal: they come from expanded squares, which keep only half their digits."""
+_TIED_VARIANCE = 1e-9
 
 
 @dataclass(frozen=True)
 class Affine:
-    """x ↦ (x − centre) · left · right + bias"""
+    """An affine map in factored form: x ↦ (x − centre) · left · right + bias."""
 
     centre: Floats
     left: Floats
@@ -32,6 +33,7 @@ class Affine:
     bias: Floats
 
     def __call__(self, x: Floats) -> Floats:
+        """Apply the map along the last axis of `x`."""
         centred = x - self.centre
         (inputs, rank), outputs = self.left.shape, self.right.shape[1]
         # One product does, where it is the cheaper and there are rows enough to pay for forming it.
@@ -42,25 +44,33 @@ class Affine:
 
     @cached_property
     def matrix(self) -> Floats:
+        """The map's linear part as one matrix, (inputs, outputs)."""
         return self.left @ self.right
 
 
 @dataclass(frozen=True)
 class Ridge:
-    """Every fit of one set of targets on one spectrum."""
+    """A ridge regression of targets on features, prepared so that a fit at any penalty and rank is cheap."""
 
     spectrum: Spectrum
+    """The principal axes of the features."""
     cross: Floats
+    """(axes, targets): the cross-products of the centred features, along those axes, with the targets."""
     bias: Floats
+    """The mean of the targets."""
     _directions: dict[float, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, spectrum: Spectrum, targets: Matrix) -> Self:
+        """Prepare the regression of `targets` on the rows from which `spectrum` was computed."""
         return cls(spectrum, *spectrum.cross(targets))
 
     @classmethod
     def pooled(cls, each: Sequence[Self], features: Matrix) -> Self:
-        """Of all their unweighted rows together, from sums of cross-products. No row of `features` is read."""
+        """Merge several unweighted regressions into the regression on all their rows, without reading a row.
+
+        `features` is those rows together. It is only kept in the result's spectrum.
+        """
         counts = np.array([ridge.spectrum.rows.rows for ridge in each])
         x, y = np.stack([ridge.spectrum.mean for ridge in each]), np.stack([ridge.bias for ridge in each])
         mean, bias = Matrix.of(x).mean(counts), Matrix.of(y).mean(counts)
@@ -74,22 +84,26 @@ class Ridge:
         return cls(spectrum, spectrum.axes.T @ cross, bias)
 
     @cached_property
-    def _reached(self) -> tuple[Floats, Floats | None]:
-        """`cross` in the smaller of the two spaces, and the basis of the targets' space in which that is."""
+    def _compact_cross(self) -> tuple[Floats, Floats | None]:
+        """The cross-products with no more columns than rows, and the basis of targets that they are then in.
+
+        The basis is None where the targets are no wider than the features' rank, and so stay as they are.
+        """
         if self.cross.shape[0] >= self.cross.shape[1]:
             return self.cross, None
         basis, triangle = np.linalg.qr(self.cross.T)
         return np.ascontiguousarray(triangle.T), basis
 
     def _shrinkage(self, penalty: float) -> Floats:
+        """The ridge factor of each principal axis: 1 / (eigenvalue + penalty × mean eigenvalue)."""
         return 1.0 / (self.spectrum.values + penalty * self.spectrum.scale)
 
     def _leading(self, penalty: float, most: int) -> tuple[Floats, Floats]:
-        """The fitted values' leading variances, and their directions in the basis of `_reached`."""
+        """The fitted values' `most` + 1 largest variances and their directions, in the basis of `_compact_cross`."""
         count = most + 1
         # The directions that a grid has found serve the fit of any of its ranks.
         if penalty not in self._directions or len(self._directions[penalty][0]) < count:
-            fitted = (np.sqrt(self.spectrum.values) * self._shrinkage(penalty))[:, None] * self._reached[0]
+            fitted = (np.sqrt(self.spectrum.values) * self._shrinkage(penalty))[:, None] * self._compact_cross[0]
             size = fitted.shape[1]
             if size <= 4 * count:
                 variances, vectors = np.linalg.eigh(fitted.T @ fitted)
@@ -101,26 +115,28 @@ class Ridge:
             self._directions[penalty] = np.maximum(variances[::-1][:count], 0.0), leading
         return self._directions[penalty]
 
-    def _is_full(self, rank: Rank) -> bool:
+    def _is_full_rank(self, rank: Rank) -> bool:
+        """Whether reducing a fit to this rank would leave it unchanged."""
         return rank is None or rank >= min(self.cross.shape)
 
     def fit(self, penalty: float, rank: Rank = None) -> Affine:
+        """The ridge map at this penalty, with its outputs projected on the fitted values' `rank` leading axes."""
         spectrum = self.spectrum
         shrinkage = self._shrinkage(penalty)[:, None]
-        if rank is None or self._is_full(rank):
+        if rank is None or self._is_full_rank(rank):
             return Affine(spectrum.mean, spectrum.axes, shrinkage * self.cross, self.bias)
-        (variances, directions), (cross, basis) = self._leading(penalty, rank), self._reached
-        directions = directions[:, : _clean_cut(variances, rank)]
+        (variances, directions), (cross, basis) = self._leading(penalty, rank), self._compact_cross
+        directions = directions[:, : _untied_rank(variances, rank)]
         right = np.ascontiguousarray((directions if basis is None else basis @ directions).T)
         return Affine(spectrum.mean, spectrum.axes @ (shrinkage * (cross @ directions)), right, self.bias)
 
     def squared_errors(
         self, features: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
     ) -> Floats:
-        """‖fit(x) − y‖² for every penalty, rank and row, without forming any fit. → (penalties, ranks, rows)"""
+        """The squared error ‖fit(x) − y‖² of new rows, as (penalties, ranks, rows), without forming any fit."""
         coordinates, residual = (features - self.spectrum.mean) @ self.spectrum.axes, targets - self.bias
         base = np.einsum("ij,ij->i", residual, residual)
-        reduced = [rank for rank in ranks if rank is not None and not self._is_full(rank)]
+        reduced = [rank for rank in ranks if rank is not None and not self._is_full_rank(rank)]
         errors = np.empty((len(penalties), len(ranks), len(features)))
         if not reduced and self.cross.shape[0] < self.cross.shape[1]:
             # No direction is wanted, so inner products do, at a fraction of the cost of a basis.
@@ -129,7 +145,7 @@ class Ridge:
                 weighted = coordinates * self._shrinkage(penalty)
                 row[:] = base + np.einsum("ij,ij->i", weighted, weighted @ gram - twice)
             return np.maximum(errors, 0.0)
-        cross, basis = self._reached
+        cross, basis = self._compact_cross
         twice = 2 * (residual if basis is None else residual @ basis)
         for row, penalty in zip(errors, penalties, strict=True):
             predicted = (coordinates * self._shrinkage(penalty)) @ cross
@@ -139,8 +155,15 @@ class Ridge:
                 along = predicted @ directions
                 gains = along * (along - twice @ directions)
                 for rank in reduced:
-                    row[list(ranks).index(rank)] = base + gains[:, : _clean_cut(variances, rank)].sum(axis=1)
+                    row[list(ranks).index(rank)] = base + gains[:, : _untied_rank(variances, rank)].sum(axis=1)
         return np.maximum(errors, 0.0)
+
+
+def _untied_rank(variances: Floats, rank: int) -> int:
+    """The largest rank up to `rank` that splits no tie of variances, since half a tie would depend on row order."""
+    while rank and variances[rank - 1] - variances[rank] <= _TIED_VARIANCE * variances[0]:
+        rank -= 1
+    return rank
 
 
 def first_best(errors: Floats) -> tuple[int, ...]:
@@ -149,16 +172,9 @@ def first_best(errors: Floats) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(flat, errors.shape))
 
 
-def _clean_cut(variances: Floats, rank: int) -> int:
-    """The largest count up to `rank` that splits no tie, since half a tie would depend on row order."""
-    while rank and variances[rank - 1] - variances[rank] <= _TIED_VARIANCE * variances[0]:
-        rank -= 1
-    return rank
-
-
 @dataclass(frozen=True)
 class Probe:
-    """h ↦ (h − centre) · weights + bias: the state's numbers, or a score for each label."""
+    """A linear probe, h ↦ (h − centre) · weights + bias, which gives a state's numbers or a score for each label."""
 
     centre: Floats
     weights: Floats
@@ -167,6 +183,7 @@ class Probe:
     """The label of each score; None for numeric states."""
 
     def __call__(self, h: Floats) -> Array:
+        """Read the state from each row of `h`: its numbers, or the label with the highest score."""
         if self.labels is None:
             return self._scores(h)
         best = np.empty(len(h), np.int64)
@@ -175,25 +192,17 @@ class Probe:
         return self.labels[best]
 
     def _scores(self, h: Floats) -> Floats:
+        """The probe's linear outputs for each row of `h`, before any label is picked."""
         scores = (h - self.centre) @ self.weights
         scores += self.bias
         return scores
 
 
-def probe_score(read: Array, truth: Array) -> float | None:
-    """Accuracy for labels (n,); for numbers (n, k), R² averaged over the columns that vary."""
-    if not len(truth):
-        return None
-    if truth.ndim == 1:
-        return float(np.mean(read == truth))
-    varies = np.ptp(truth, axis=0) > 0
-    if not varies.any():
-        return None
-    return float(np.mean(1 - np.square(read - truth).mean(axis=0)[varies] / truth.var(axis=0)[varies]))
-
-
 def fit_probe(spectrum: Spectrum, truth: Array, dev: Matrix, dev_truth: Array) -> tuple[Probe, float]:
-    """The probe with the best `dev` score, and its penalty. Of a tie, the most regularised."""
+    """Fit a linear probe of `truth` at each penalty, and return the best on `dev` with its penalty.
+
+    The most regularised wins a tie. Where `dev` cannot be scored, a default penalty is used.
+    """
     at = discriminants(spectrum, truth) if truth.ndim == 1 else regressions(spectrum, truth)
     if probe_score(dev_truth, dev_truth) is None:
         return at(PENALTY_WITHOUT_DEV), PENALTY_WITHOUT_DEV
@@ -206,18 +215,19 @@ def fit_probe(spectrum: Spectrum, truth: Array, dev: Matrix, dev_truth: Array) -
 
 
 def regressions(spectrum: Spectrum, truth: Floats) -> Callable[[float], Probe]:
-    """The probe of numbers (n, k) at any penalty."""
+    """A function from a penalty to the ridge probe that reads the numbers `truth` (n, k) from the spectrum's rows."""
     ridge = Ridge.of(spectrum, Matrix.of(truth))
 
     def at(penalty: float) -> Probe:
-        fit: Affine = ridge.fit(penalty)
+        """The ridge probe at this penalty."""
+        fit = ridge.fit(penalty)
         return Probe(fit.centre, fit.matrix, fit.bias, None)
 
     return at
 
 
 def discriminants(spectrum: Spectrum, truth: Array) -> Callable[[float], Probe]:
-    """The probe of labels (n,) at any penalty."""
+    """A function from a penalty to the linear discriminant probe of the labels `truth` (n,), with equal priors."""
     labels, index = np.unique(truth, return_inverse=True)
     counts = np.bincount(index)
     sums = np.zeros((len(labels), spectrum.rows.width))
@@ -230,8 +240,24 @@ def discriminants(spectrum: Spectrum, truth: Array) -> Callable[[float], Probe]:
     rotated = means @ rotation
 
     def at(penalty: float) -> Probe:
+        """The discriminant probe whose within-class scatter is regularised by this penalty."""
         whitened = rotated / (np.maximum(within, 0.0) + penalty * spectrum.scale)
         bias = -0.5 * np.einsum("ij,ij->i", whitened, rotated)
         return Probe(spectrum.mean, spectrum.axes @ (rotation @ whitened.T), bias, labels)
 
     return at
+
+
+def probe_score(read: Array, truth: Array) -> float | None:
+    """Score a probe's readings: accuracy for labels (n,), or for numbers (n, k) the mean R² of the varying columns.
+
+    It is None where there is no row, or no column varies.
+    """
+    if not len(truth):
+        return None
+    if truth.ndim == 1:
+        return float(np.mean(read == truth))
+    varies = np.ptp(truth, axis=0) > 0
+    if not varies.any():
+        return None
+    return float(np.mean(1 - np.square(read - truth).mean(axis=0)[varies] / truth.var(axis=0)[varies]))

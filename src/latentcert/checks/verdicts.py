@@ -7,19 +7,20 @@ from latentcert.checks.reasons import failure_and_advice
 from latentcert.checks.records import Check, Claim, Verdict
 
 DEVELOPMENT = "development"
+"""The stage that sees only `train` and `dev`. Every other stage is named after the sealed part that it opens."""
 _WORST_FIRST = (Verdict.NOT_SUPPORTED, Verdict.NOT_TESTED, Verdict.UNTESTABLE, Verdict.SUPPORTED)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The declaration of a claim."""
+    """The declaration of a claim: what it asks, at which stage it is judged, and what it depends on."""
 
     name: str
     question: str
     holds: str
-    """The reason given when it is SUPPORTED."""
+    """The reason to give when the claim is SUPPORTED."""
     stage: str
-    """`DEVELOPMENT`, or the sealed part that it needs."""
+    """`DEVELOPMENT`, or the name of the sealed part that the claim needs."""
     requires: tuple[str, ...] = ()
     """Prerequisites other than the development claims, which every later claim requires."""
     parts: tuple[str, ...] = ()
@@ -28,24 +29,25 @@ class Rule:
 
 @dataclass(frozen=True)
 class _Decision:
+    """A claim's verdict, with its cause and its advice kept apart so that a headline can join them."""
+
     verdict: Verdict
     cause: str
     advice: str = ""
 
     @property
     def reason(self) -> str:
+        """The cause and then the advice, as one text."""
         return f"{self.cause} {self.advice}".strip()
-
-
-def weakest(verdicts: Iterable[Verdict]) -> Verdict:
-    """How parts and replicates combine."""
-    return min(verdicts, key=_WORST_FIRST.index)
 
 
 def decide(
     rules: Sequence[Rule], checks: Mapping[str, Sequence[Check]], stages: Collection[str], remarks: Mapping[str, str]
 ) -> dict[str, Claim]:
-    """Every claim, given the checks made so far, the stages reached, and a remark to add to any reason."""
+    """Decide each rule's claim from the checks made so far and the stages reached.
+
+    `checks` and `remarks` are by claim. A remark is added to the reason of a claim that was tested.
+    """
     development = [rule.name for rule in rules if rule.stage == DEVELOPMENT]
     ours: dict[str, _Decision] = {}
     papers: dict[str, _Decision] = {}
@@ -73,8 +75,44 @@ def decide(
     return {rule.name: claims[rule.name] for rule in rules}
 
 
+def _judge(
+    rule: Rule,
+    requires: Sequence[str],
+    checks: Sequence[Check],
+    decided: Mapping[str, _Decision],
+    stages: Collection[str],
+) -> _Decision:
+    """Decide one claim from its required claims, its stage, and then its parts or its checks."""
+    for name in requires:
+        required = decided[name]
+        if required.verdict != Verdict.SUPPORTED:
+            blocked = f'It needs the claim "{name}", which is {required.verdict.replace("_", " ").lower()}.'
+            return _Decision(Verdict.NOT_TESTED, f"{blocked} {required.reason}" if rule.parts else blocked)
+    if rule.stage not in stages:
+        return _Decision(Verdict.NOT_TESTED, 'Its test rows stayed sealed. Set unseal = "if-ready" to open them.')
+    if rule.parts:
+        verdict = weakest(decided[name].verdict for name in rule.parts)
+        if verdict == Verdict.SUPPORTED:
+            return _Decision(verdict, rule.holds)
+        culprits = [decided[name] for name in rule.parts if decided[name].verdict == verdict]
+        return _Decision(verdict, " ".join(dict.fromkeys(each.cause for each in culprits)), culprits[0].advice)
+    if failed := [made for made in checks if made.passed is False]:
+        verdict = Verdict.NOT_TESTED if any(made.prerequisite for made in failed) else Verdict.NOT_SUPPORTED
+        return _Decision(verdict, *failure_and_advice(checks))
+    if lacking := [made for made in checks if made.passed is None]:
+        return _Decision(Verdict.UNTESTABLE, lacking[0].note)
+    if not checks:
+        return _Decision(Verdict.UNTESTABLE, "The data gives nothing to check.")
+    return _Decision(Verdict.SUPPORTED, rule.holds)
+
+
+def _wholly_ours(checks: Sequence[Check]) -> bool:
+    """Whether there are checks, and no paper states any of them."""
+    return bool(checks) and all(made.origin == "ours" for made in checks)
+
+
 def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
-    """One claim over several labelled cells: the weakest of them."""
+    """Merge one claim of several labelled cells into a claim with their weakest verdict and all their checks."""
     if len(cells) == 1:
         return cells[0][1]
     verdict = weakest(claim.verdict for _, claim in cells)
@@ -96,34 +134,6 @@ def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
     )
 
 
-def _wholly_ours(checks: Sequence[Check]) -> bool:
-    return bool(checks) and all(made.origin == "ours" for made in checks)
-
-
-def _judge(
-    rule: Rule,
-    requires: Sequence[str],
-    checks: Sequence[Check],
-    decided: Mapping[str, _Decision],
-    stages: Collection[str],
-) -> _Decision:
-    for name in requires:
-        if (required := decided[name]).verdict != Verdict.SUPPORTED:
-            blocked = f'It needs the claim "{name}", which is {required.verdict.replace("_", " ").lower()}.'
-            return _Decision(Verdict.NOT_TESTED, f"{blocked} {required.reason}" if rule.parts else blocked)
-    if rule.stage not in stages:
-        return _Decision(Verdict.NOT_TESTED, 'Its test rows stayed sealed. Set unseal = "if-ready" to open them.')
-    if rule.parts:
-        verdict = weakest(decided[name].verdict for name in rule.parts)
-        if verdict == Verdict.SUPPORTED:
-            return _Decision(verdict, rule.holds)
-        culprits = [decided[name] for name in rule.parts if decided[name].verdict == verdict]
-        return _Decision(verdict, " ".join(dict.fromkeys(each.cause for each in culprits)), culprits[0].advice)
-    if failed := [made for made in checks if made.passed is False]:
-        verdict = Verdict.NOT_TESTED if any(made.prerequisite for made in failed) else Verdict.NOT_SUPPORTED
-        return _Decision(verdict, *failure_and_advice(checks))
-    if lacking := [made for made in checks if made.passed is None]:
-        return _Decision(Verdict.UNTESTABLE, lacking[0].note)
-    if not checks:
-        return _Decision(Verdict.UNTESTABLE, "The data gives nothing to check.")
-    return _Decision(Verdict.SUPPORTED, rule.holds)
+def weakest(verdicts: Iterable[Verdict]) -> Verdict:
+    """The weakest of the verdicts, in the order NOT_SUPPORTED, NOT_TESTED, UNTESTABLE, SUPPORTED."""
+    return min(verdicts, key=_WORST_FIRST.index)
