@@ -373,11 +373,6 @@ def no_shared_tail(out):
 
 
 @study
-def no_shared_tail_version_1(out):
-    execution(out, made=driven_steps_scored(), method_version=1)
-
-
-@study
 def more_than_order(out):
     """The tails are shared, but one word pushes harder than its reverse."""
     made = tanks.tables()

@@ -42,12 +42,12 @@ def checks_of_order(run):
 @pytest.mark.parametrize(
     ("name", "donor", "words"),
     [
-        ("no_shared_tail", "no_shared_tail_version_1", ("shared_tail", "is missing")),
-        ("no_shared_tail_version_1", "no_shared_tail", ("shared_tail", "not one that the method makes")),
+        ("no_shared_tail", "history", ("shared_tail", "is missing")),
+        ("history", "no_shared_tail", ("shared_tail", "not one that the auditor makes")),
         ("history", "no_shared_tail", ("commutator_beats_zero", "is missing")),
     ],
 )
-def test_order_is_decided_where_the_version_says(copy, built, name, donor, words):
+def test_order_is_decided_only_where_words_share_their_tails(copy, built, name, donor, words):
     run = copy(name)
     index = bundle(run, "scored", "test") / "bundle.json"
     edit(index, ["facts", "checks", "ordered_execution"], checks_of_order(built(donor)))
@@ -59,10 +59,3 @@ def test_reversed_words_must_differ_in_order_alone(built):
     run = built("more_than_order")
     assert audit_run(run).faults == []
     assert [check["name"] for check in checks_of_order(run)] == ["shared_tail"]
-
-
-def test_version_1_has_no_history(copy):
-    run = copy("no_shared_tail_version_1")
-    edit(run / "frozen.json", ["identity", "cells", 0, "protocol", "history"], 3)
-    rewrite_all(run)
-    assert caught(run, "frozen.json", "protocol.history", "lacks")

@@ -37,8 +37,9 @@ from tests.audit.forging import (
         ("two_sensors", ["metrics", "distance.same.high"], double, "distance.same.high"),
         ("step_executor", ["metrics", "energy.fused"], nudge, "energy.fused"),
         ("own_executor", ["metrics", "table.error"], nudge, "table.error"),
-        ("carrier_sweep", ["metrics", "stress.warp.one_step.0.4"], nudge, "stress.warp"),
-        ("learned", ["events", "K", "status"], "OBSERVED", "event K"),
+        ("carrier_sweep", ["metrics", "h5.all.rho"], 1.0, "h5.all.rho has no source"),
+        ("noisy", ["metrics", "stress.parity.passed"], 1.0, "stress.parity.passed has no source"),
+        ("noisy", ["events", "K"], {"status": "OBSERVED", "meaning": "", "time": 1.0, "replicates": {}}, "events"),
         ("learned", ["cells", 1, "metrics", "learned.parameters"], nudge, "cell 1"),
     ],
 )

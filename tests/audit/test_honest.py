@@ -9,6 +9,13 @@ from latentcert.audit.run import audit_run
 from tests.audit.forging import caught, files, rewrite_all, sha256
 from tests.audit.studies import BUILDERS
 
+NOT_RECOMPUTED = {
+    "own_executor": ("table.error",),
+    "own_history": ("table.error",),
+    "carrier_sweep": ("stress.", "reproduction."),
+    "learned": ("learned.", "h5."),
+}
+
 
 def certificate(run):
     return json.loads((run / "certificate.json").read_text())
@@ -22,9 +29,12 @@ def test_an_honest_run_passes_after_being_moved(copy, name):
     assert audit.faults == []
     assert audit.passed
     assert audit.digest == stored["digest"]
-    if name in ("own_executor", "own_history"):
-        del stored["metrics"]["table.error"]
-        assert any("table.error" in sentence for sentence in audit.not_verified)
+    listed = {
+        metric for sentence in audit.not_verified for metric in sentence.removesuffix(".").replace(",", "").split()
+    }
+    for metric in [metric for metric in stored["metrics"] if metric.startswith(NOT_RECOMPUTED.get(name, ()))]:
+        assert metric in listed
+        del stored["metrics"][metric]
     assert audit.recomputed == pytest.approx(stored["metrics"], rel=1e-7, abs=1e-12)
     assert {file: sha256(run / file) for file in files(run)} == before
 
@@ -54,7 +64,12 @@ def test_a_posted_digest(built):
 
 @pytest.mark.parametrize(
     ("name", "word"),
-    [("live_predictor", "live predictor"), ("three_sensors", "own regressors"), ("step_executor", "training")],
+    [
+        ("live_predictor", "live predictor"),
+        ("three_sensors", "own regressors"),
+        ("step_executor", "training"),
+        ("learned", "Events over training"),
+    ],
 )
 def test_it_says_what_it_took_on_trust(built, name, word):
     assert any(word in sentence for sentence in audit_run(built(name)).not_verified)
@@ -69,5 +84,10 @@ def test_it_needs_neither_torch_nor_our_fitting_code(built):
     runs = [built(name) for name in ("prompts", "two_sensors", "step_executor")]
     modules = subprocess.run([sys.executable, "-c", script, *runs], capture_output=True, text=True, check=True)
     loaded = [name.split(".") for name in modules.stdout.split()]
-    assert {name[1] for name in loaded if name[0] == "latentcert" and name[1:]} == {"audit", "schema"}
+    assert {name[1] for name in loaded if name[0] == "latentcert" and name[1:]} == {
+        "audit",
+        "checks",
+        "errors",
+        "stored",
+    }
     assert not {"torch", "transformers", "sklearn"} & {name[0] for name in loaded}

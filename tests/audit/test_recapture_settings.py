@@ -132,10 +132,10 @@ def test_a_prompt_that_has_its_beginning_token(study, tmp_path):
     recaptures(study(saved(tmp_path / "begins", wrap=f"{tiny.BEGIN} $A"), prefix=tiny.BEGIN))
 
 
-@pytest.mark.parametrize(("version", "date"), [(1, {}), (2, {}), (2, {"date": "2011-12-13"})])
-def test_a_template_that_prints_the_date(study, tmp_path, version, date):
+@pytest.mark.parametrize("date", [{}, {"date": "2011-12-13"}])
+def test_a_template_that_prints_the_date(study, tmp_path, date):
     model = saved(tmp_path / "dated", wrap=f"{tiny.BEGIN} $A", chat_template=TEMPLATE)
-    recaptures(study(model, options={"method_version": version}, chat_template=True, **date))
+    recaptures(study(model, chat_template=True, **date))
 
 
 def test_a_template_in_a_file_of_its_own(study, tmp_path):

@@ -201,7 +201,7 @@ def test_a_sweep_of_the_pendulum_passes(tmp_path, no_report):
     latentcert.run(path, tmp_path / "run")
     audit = audit_run(tmp_path / "run")
     assert audit.faults == []
-    assert "Cells of the sweep recomputed: 2." in audit.verified
+    assert "Cells of the sweep that agree with the certificate: 2." in audit.verified
 
 
 @pytest.mark.parametrize(("name", "trusted"), [("discrete", []), ("sampled", ["model"]), ("readout", ["readout"])])

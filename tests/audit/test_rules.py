@@ -40,7 +40,7 @@ def test_the_repeat_radius(positions, units, radius):
 def test_claims_are_in_the_order_of_the_manual(page, method):
     text = (Path(__file__).parents[2] / "docs" / "spec" / f"{page}.md").read_text(encoding="utf-8")
     table = text.split("\n| Claim |")[1].split("\n\n")[0]
-    assert list(decide(method[max(method)].rules, {}, [])) == re.findall(r"^\| `(\w+)`", table, re.MULTILINE)
+    assert list(decide(method.rules, {}, [])) == re.findall(r"^\| `(\w+)`", table, re.MULTILINE)
 
 
 @pytest.mark.parametrize(("passed", "verdict"), [(True, "SUPPORTED"), (False, "NOT_TESTED")])
@@ -49,7 +49,7 @@ def test_a_claim_requires_a_development_claim_that_is_listed_after_it(passed, ve
         return [Check(name="any", origin="paper", value=float(passed), op=">", threshold=0.5, passed=passed)]
 
     given = {"design": checks(True), "attribute_access": checks(True), "oracle_development": checks(passed)}
-    assert decide(EXECUTION[1].rules, given, ["development", "test"])["attribute_access"].verdict == verdict
+    assert decide(EXECUTION.rules, given, ["development", "test"])["attribute_access"].verdict == verdict
 
 
 def test_the_action_guard_is_the_shared_guard_with_the_wrong_action(built):

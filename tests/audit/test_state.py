@@ -84,7 +84,7 @@ def test_a_change_that_is_only_noise_has_no_check(fresh, kind):
     assert sorted(check["scope"]["variable"] for check in stored) == ["state_0", "state_1", "state_2"]
     added = stored[0] | {"scope": stored[0]["scope"] | {"variable": "state_3"}}
     forge(run, ["checks", claim], lambda checks: [*checks, added])
-    assert caught(run, "state_3", "is not one that the method makes")
+    assert caught(run, "state_3", "is not one that the auditor makes")
 
 
 def test_a_change_that_is_shown_by_luck_has_a_stand_in(tmp_path):

@@ -1,7 +1,5 @@
 """Cross-fitting, intervals, pairs and caveats, forged so that every hash matches."""
 
-import json
-
 import numpy as np
 import polars as pl
 import pytest
@@ -186,15 +184,6 @@ def test_an_unstable_verdict_is_borderline(copy, monkeypatch):
     assert "borderline" not in facts(bundle(run, "scored", "test_responses"))["caveats"]
     monkeypatch.setattr("latentcert.audit.substitution.caveats.stability", lambda *_: 0.45)
     assert caught(run, "caveats", "borderline")
-
-
-def test_version_1_has_no_folds(copy):
-    run = copy("folds")
-    frozen = json.loads((run / "frozen.json").read_text())
-    del frozen["identity"]["method_version"]
-    (run / "frozen.json").write_text(json.dumps(frozen))
-    rewrite_all(run)
-    assert caught(run, "frozen.json", "protocol.folds", "lacks")
 
 
 def test_leaving_groups_out_from_one_fit_is_leaving_them_out():

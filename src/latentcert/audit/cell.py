@@ -100,19 +100,21 @@ class Summary:
     """What spans a sweep's cells."""
 
     metrics: dict[str, float] = field(default_factory=dict)
-    events: dict[str, Json] = field(default_factory=dict)
+    """Recomputed."""
+    as_stored: tuple[str, ...] = ()
+    """How the names begin of the metrics that are not recomputed. The audit lists each as not verified."""
+    has_events: bool = False
+    """Whether the certificate may hold events over training, which are not recomputed either."""
 
 
 @dataclass(frozen=True)
 class Method:
     rules: dict[str, Rule]
     sealed: tuple[str, ...]
-    gates: dict[str, float]
-    """The defaults."""
+    gates: dict[str, float] | None
+    """The default gates; None for another release's run."""
     stages: Callable[[Cell], Iterator[tuple[str, Stage]]]
     summary: Callable[[list[Outcome]], Summary] = lambda _: Summary()
-    lacks: tuple[str, ...] = ()
-    """Keys of `[protocol]` that only later versions have."""
 
 
 SHARED_GATES = {"alpha": 0.05, "min_units": 8}

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 from pydantic import ValidationError
 
-from latentcert.audit.cell import Method, Outcome
+from latentcert.audit.cell import Method, Outcome, Summary
 from latentcert.audit.figures import Near, compare_metrics, slack_of
 from latentcert.audit.findings import Fault, Findings
 from latentcert.audit.folder import Folder
-from latentcert.audit.frozen import method_version
 from latentcert.audit.verdicts import Decided, weakest
 from latentcert.checks.arrays import Json
 from latentcert.checks.records import Check, Claim
@@ -40,6 +39,15 @@ def mean_metrics(cells: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: Near(np.mean(values), np.mean([slack_of(v) for v in values])) for name, values in shared.items()}
 
 
+def read_certificate(folder: Folder) -> CertificateRecord:
+    """Parses `certificate.json`; a malformed one is a fault."""
+    try:
+        return CertificateRecord.model_validate_json(folder.text(CERTIFICATE), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Fault(CERTIFICATE, f"{'.'.join(map(str, first['loc']))} is malformed ({first['msg']})") from None
+
+
 def check_certificate(
     folder: Folder,
     frozen: Json,
@@ -47,20 +55,17 @@ def check_certificate(
     method: Method,
     cells: list[Outcome],
     recomputed: dict[str, float],
-    events: dict[str, Json],
+    summary: Summary,
     findings: Findings,
 ) -> None:
-    here = findings.about(CERTIFICATE)
-    try:
-        record = CertificateRecord.model_validate_json(folder.text(CERTIFICATE), strict=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise Fault(CERTIFICATE, f"{'.'.join(map(str, first['loc']))} is malformed ({first['msg']})") from None
-
-    headline = list(method.rules)[-1]
+    """Compares every field of `certificate.json` but its wording with the frozen study and the audited cells."""
+    here, record, headline = findings.about(CERTIFICATE), read_certificate(folder), list(method.rules)[-1]
     with findings.verifying("The certificate's digest, standing and changed gates follow from the frozen study."):
         here.equal("the kind of certificate", record.certificate, frozen["identity"]["certificate"])
-        here.equal("the method version", record.method_version, method_version(frozen))
+        if frozen["format"] != 1:
+            here.equal("the format", record.format, frozen["format"])
+        here.equal("the release", record.release, frozen["identity"].get("release", record.release))
+        here.equal("earlier_digest", record.earlier_digest, (frozen.get("earlier") or {}).get("digest"))
         here.equal("the digest", record.digest, frozen["digest"])
         here.equal("the headline", record.headline, headline)
         here.equal("the standing", record.standing, standing)
@@ -73,19 +78,18 @@ def check_certificate(
     alike = [cell for cell in primary if cell.claims[headline].verdict == joined[headline].verdict]
     _check_caveats(record.caveats, {code for cell in alike for code in cell.caveats}, here)
     carried = mean_metrics([cell.stored for cell in headline_cells(cells, frozen["identity"]["replicates"])])
-    _check_metrics(record.metrics, recomputed, carried, here)
-
-    with findings.verifying("Events over training recomputed: {}.", len(events)):
-        here.equal("the set of events", sorted(record.events), sorted(events))
-        for name in events.keys() & record.events.keys():
-            for key, value in events[name].items():
-                here.equal(f"the {key} of event {name}", getattr(record.events[name], key), value)
+    spanning = sorted(name for name in record.metrics if name.startswith(summary.as_stored))
+    _check_metrics(record.metrics, recomputed, {name: record.metrics[name] for name in spanning} | carried, here)
+    if spanning:
+        here.on_trust(f"Metrics across cells, which were not recomputed and decide no verdict: {', '.join(spanning)}.")
+    if record.events and here.require(summary.has_events, "holds events over training, though nothing was trained"):
+        here.on_trust(f"Events over training, which were not recomputed: {', '.join(record.events)}.")
 
     swept = cells if frozen["study"].get("sweep") else []
     if here.equal("the number of cells", len(record.cells), len(swept)):
         for number, (stored, cell) in enumerate(zip(record.cells, swept, strict=True)):
             about = here.about(f"cell {number}")
-            with findings.verifying("Cells of the sweep recomputed: {}."):
+            with findings.verifying("Cells of the sweep that agree with the certificate: {}."):
                 about.equal("settings", stored.settings, cell.settings)
                 about.equal("primary", stored.primary, cell.identity["primary"])
                 about.equal("unsealed", stored.unsealed, cell.opened)
@@ -100,9 +104,11 @@ def check_certificate(
 
 
 def _check_gates(record: CertificateRecord, method: Method, cells: list[Outcome], here: Findings) -> None:
-    for gate in sorted(method.gates.keys() | record.gates_changed.keys()):
-        default = method.gates.get(gate)
-        moved = [value for cell in cells if (value := cell.identity["gates"].get(gate)) != default]
+    """Checks that `gates_changed` lists just the gates that some cell moved from their defaults."""
+    defaults = method.gates or {gate: change.default for gate, change in record.gates_changed.items()}
+    for gate in sorted(defaults.keys() | record.gates_changed.keys()):
+        default = defaults.get(gate)
+        moved = {cell.identity["gates"].get(gate) for cell in cells} - {default}
         change = record.gates_changed.get(gate)
         told = (change.default == default and change.value in moved) if change else not moved
         here.require(told, f"gates_changed does not say what frozen.json does of the gate {gate}")
@@ -143,7 +149,7 @@ def _check_claims(stored: dict[str, Claim], mine: dict[str, Decided], here: Find
 
 def _check_caveats(stored: dict[str, str], mine: set[str], here: Findings) -> None:
     if here.equal("the list of caveats", sorted(stored), sorted(mine)) and mine:
-        here.verified("Caveats that follow from the figures: {}.", len(mine))
+        here.verified("Caveats that are those of the evidence: {}.", len(mine))
         here.on_trust("The wording of the caveats.")
 
 
@@ -153,8 +159,6 @@ def _check_metrics(stored: dict[str, float], mine: dict[str, float], carried: di
     compare_metrics(stored, {name: value for name, value in carried.items() if name not in mine}, here)
     for name in stored.keys() - mine.keys() - carried.keys():
         here.fault(f"metric {name} has no source in the evidence")
-    if trusted := sorted(stored.keys() - mine.keys()):
-        here.on_trust(f"Metrics that do not follow from the stored data: {', '.join(trusted)}.")
 
 
 def _check_diagnostics(stored: dict[str, Diagnostic], cell: Outcome, here: Findings) -> None:

@@ -107,8 +107,12 @@ class Expected:
         return self.value is not None and in_doubt(self.value, self.threshold)
 
     def as_check(self) -> Check:
-        passed = None if self.value is None else bool(_OPERATORS[self.op](self.value, self.threshold))
-        return Check(**vars(self), passed=passed)
+        return Check(**vars(self), passed=passes(self))
+
+
+def passes(check: Check | Expected) -> bool | None:
+    """Whether `value op threshold` holds; None for a check without a value."""
+    return None if check.value is None else bool(_OPERATORS[check.op](check.value, check.threshold))
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,8 @@ class Stage:
     metrics: dict[str, float] = field(default_factory=dict)
     caveats: set[str] = field(default_factory=set)
     claimed: Claimed = field(default_factory=Claimed)
+    as_stored: set[str] = field(default_factory=set)
+    """The metrics that the stored data does not determine. The audit lists them as not verified."""
 
     def measure(self, name: str, value: float | None) -> None:
         """Records a metric, unless it is missing or not finite."""
@@ -219,7 +225,7 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
         about = here.about(f"check {_label(check)} of {claim}")
         expected = waiting.pop(_label(check), None)
         if expected is None:
-            about.fault("is not one that the method makes, or is given twice")
+            about.fault("is not one that the auditor makes for this run, or is given twice")
             continue
         about.require(agrees(check.value, expected.value), f"is {check.value}, recomputed as {_shown(expected.value)}")
         about.require(
@@ -236,8 +242,7 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
         cautious = expected.value is None and check.origin == "paper"
         for key in ("op", "prerequisite") if cautious else ("op", "prerequisite", "origin"):
             about.equal(key, getattr(check, key), getattr(expected, key))
-        outcome = None if check.value is None else _OPERATORS[check.op](check.value, check.threshold)
-        about.equal("passed", check.passed, outcome)
+        about.equal("passed", check.passed, passes(check))
     for label in waiting:
         here.fault(f"check {label} of {claim} is missing")
     if len(here.faults) > before:

@@ -20,6 +20,8 @@ class Audit(Record):
     """Whether no fault was found."""
     digest: str
     """The digest of the frozen study, recomputed; empty if the study cannot be read."""
+    release: str
+    """The release whose rules judged the run; empty if that cannot be read. Only that release recomputes the run."""
     verified: list[str]
     """What was recomputed and found to agree."""
     not_verified: list[str]
@@ -27,7 +29,7 @@ class Audit(Record):
     faults: list[str]
     """What is wrong, each with its file."""
     recomputed: dict[str, float]
-    """The auditor's own figures, keyed like the certificate's `metrics`."""
+    """The auditor's own figures, keyed like the certificate's `metrics`; empty for a run of another release."""
     ignored: list[str]
     """Files in the folder that the ledger does not name. They are no part of the run, and nothing vouches for them."""
 
@@ -104,15 +106,16 @@ class Findings:
     def fatal(self, text: str) -> Fault:
         return Fault(self.prefix.removesuffix(": "), text)
 
-    def close(self, digest: str, recomputed: dict[str, float], ignored: list[str]) -> Audit:
+    def close(self, digest: str, release: str, recomputed: dict[str, float], ignored: list[str]) -> Audit:
         faults = list(dict.fromkeys(self.faults))
         if len(faults) > _MOST_FAULTS:
             faults[_MOST_FAULTS:] = [f"And {len(faults) - _MOST_FAULTS} more faults."]
         return Audit(
             passed=not faults,
             digest=digest,
+            release=_encodable(release),
             verified=[sentence.replace("{}", f"{count:,}") for sentence, count in self.tally.items()],
-            not_verified=list(self.trusted),
+            not_verified=list(map(_encodable, self.trusted)),
             faults=list(map(_encodable, faults)),
             recomputed={name: float(value) for name, value in recomputed.items()},
             ignored=list(map(_encodable, ignored)),

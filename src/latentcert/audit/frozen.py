@@ -11,44 +11,78 @@ from latentcert.audit.findings import Findings, brief
 from latentcert.audit.folder import Folder
 from latentcert.checks.arrays import Json
 
-FROZEN = "frozen.json"
+FROZEN, REFROZEN = "frozen.json", "refrozen.json"
+STUDY_FILES = {FROZEN: "study.toml", REFROZEN: "refrozen-study.toml"}
+"""For each frozen record, the study file that is written beside it."""
 
 
-def check_digest(frozen: Json, posted: str | None, findings: Findings) -> str:
-    here = findings.about(FROZEN)
-    digest = json_digest(frozen["identity"])
-    with findings.verifying("The study's digest is that of its frozen identity."):
+def check_digest(frozen: Json, posted: str | None, here: Findings) -> str:
+    """Recomputes and returns the study's digest, and compares it with the stored and the posted one."""
+    digest, earlier = json_digest(frozen["identity"]), frozen.get("earlier")
+    with here.verifying("The study's digest is that of its frozen identity."):
         here.equal("the digest", frozen["digest"], digest)
-    if posted is None:
-        findings.on_trust("That the study was fixed before its test rows were seen: that takes a posted digest.")
-    elif here.require(
-        posted.strip().lower().removeprefix("sha256:") == digest,
-        f"the study's digest is {digest}, not the posted {posted}",
-    ):
-        findings.verified("It is the posted digest.")
+    given = None if posted is None else posted.strip().lower().removeprefix("sha256:")
+    if given is None:
+        here.on_trust("That the study was fixed before its test rows were seen: that takes a posted digest.")
+    elif earlier and given == json_digest(earlier["identity"]):
+        here.verified("The posted digest is the one that an earlier release gave this study.")
+        if changed := _changed_settings(earlier["identity"], frozen["identity"]):
+            here.on_trust(f"That the release alone changed these since the digest was posted: {', '.join(changed)}.")
+    elif here.require(given == digest, f"the study's digest is {digest}, not the posted {posted}"):
+        here.verified("It is the posted digest.")
     return digest
 
 
-def method_version(frozen: Json) -> int:
-    return frozen["identity"].get("method_version", 1)
+def _changed_settings(old: Json, new: Json) -> list[str]:
+    """The names of the settings that two identities both have, with different values in some cell."""
+    changed = {"replicates"} if old["replicates"] != new["replicates"] else set()
+    for before, after in zip(old["cells"], new["cells"], strict=False):
+        changed |= {"primary"} if before["primary"] != after["primary"] else set()
+        for section in ("source", "protocol", "gates", "parts"):
+            first, second = before[section] or {}, after[section] or {}
+            changed |= {f"{section}.{key}" for key in first.keys() & second.keys() if first[key] != second[key]}
+    return sorted(changed)
 
 
-def check_study(folder: Folder, frozen: Json, findings: Findings) -> None:
-    here, study, identity = findings.about(FROZEN), frozen["study"], frozen["identity"]
+def check_earlier(folder: Folder, name: str, frozen: Json, findings: Findings) -> None:
+    """Checks that the study which an earlier release froze, if one did, is the one that this record continues."""
+    here, earlier, identity = findings.about(name).about("earlier"), frozen.get("earlier"), frozen["identity"]
+    if not earlier:
+        here.require(name == FROZEN, f"is null, though the study was frozen before in {FROZEN}")
+        return
+    old = earlier["identity"]
+    with here.verifying("The study that an earlier release froze has the same seeds and inputs."):
+        here.equal("the digest", earlier["digest"], json_digest(old))
+        for key in ("certificate", "unseal"):
+            here.equal(key, old[key], identity[key])
+        for key in ("seed", "inputs"):
+            here.equal(f"each cell's {key}", *([cell[key] for cell in each["cells"]] for each in (old, identity)))
+        if name == REFROZEN:
+            original = folder.json(FROZEN)
+            for key in ("digest", "identity", "standing"):
+                here.require(earlier[key] == original[key], f"its {key} is not that of {FROZEN}")
+            looks = [{look["digest"] for look in each["earlier_looks"]} for each in (original, frozen)]
+            here.require(looks[0] <= looks[1], f"an earlier look of {FROZEN} was dropped")
+
+
+def check_study(folder: Folder, name: str, frozen: Json, findings: Findings) -> None:
+    """Checks that the study, as the frozen record `name` and its study file write it out, agrees with the identity."""
+    here, study, identity = findings.about(name), frozen["study"], frozen["identity"]
     with findings.verifying("The study as written, and its sweep, agree with the identity."):
-        here.equal("the format", frozen["format"], 1)
-        here.equal("the study's method_version", study.get("method_version", 1), method_version(frozen))
+        here.require(frozen["format"] in (1, 2), f"the format {brief(frozen['format'])} is not one that can be read")
+        here.equal("the format", frozen["format"], identity["format"])
+        here.equal("the study's release", study.get("release"), identity.get("release", study.get("release")))
         for key in ("certificate", "unseal", "replicates"):
             here.equal(f"the study's {key}", study[key], identity[key])
         _check_sweep(frozen, here)
         for number, (settings, cell) in enumerate(zip(frozen["settings"], identity["cells"], strict=True)):
             _check_cell(study, settings, cell, here.about(f"cell {number}"))
-        with findings.guard("study.toml"):
-            written = tomllib.loads(folder.text("study.toml"))
+        with findings.guard(STUDY_FILES[name]):
+            written = tomllib.loads(folder.text(STUDY_FILES[name]))
             differing = sorted(key for key in written.keys() | study.keys() if written.get(key) != study.get(key))
-            findings.about("study.toml").require(not differing, f"differs from {FROZEN} in {brief(differing)}")
+            findings.about(STUDY_FILES[name]).require(not differing, f"differs from {name} in {brief(differing)}")
         with findings.guard("preregistration.txt"):
-            quoted = frozen["digest"] in folder.text("preregistration.txt")
+            quoted = (frozen if name == FROZEN else folder.json(FROZEN))["digest"] in folder.text("preregistration.txt")
             findings.about("preregistration.txt").require(quoted, "does not give the study's digest")
 
 
@@ -108,10 +142,14 @@ def _value(cell: Json, settings: dict[str, Json], axis: str) -> Json:
     return cell
 
 
-def expected_standing(frozen: Json, recorded: bool, findings: Findings) -> str:
-    """The certificate's standing, given whether every opening was recorded."""
-    standing = "outcome_aware" if frozen["follows"] or frozen["earlier_looks"] else "first_look"
+def expected_standing(frozen: Json, recorded: bool, late_look: bool, here: Findings) -> str:
+    """The certificate's standing, given whether every opening was recorded and whether a look came to light later."""
+    inherited = (frozen.get("earlier") or {}).get("standing", "first_look")
     if frozen["standing"] == "unrecorded":
         return "unrecorded"
-    findings.about(FROZEN).equal("the standing", frozen["standing"], standing)
-    return standing if recorded else "unrecorded"
+    aware = inherited == "first_look" and (frozen["follows"] or frozen["earlier_looks"])
+    standing = "outcome_aware" if aware else inherited
+    here.equal("the standing", frozen["standing"], standing)
+    if not recorded:
+        return "unrecorded"
+    return "outcome_aware" if late_look else standing

@@ -72,10 +72,3 @@ def add_rehearsal(rules: Mapping[str, Rule], development: Stage, rehearsed: Stag
         if rules[name].stage == TEST:
             rehearsed.measure(name, float(claim.verdict == Verdict.SUPPORTED))
     development.metrics |= {f"dev.{name}": value for name, value in rehearsed.metrics.items()}
-
-
-def refuse_other_metrics(cell: Cell, name: str, stage: Stage) -> None:
-    """A source's own measures may join those of the stage with that name."""
-    given = {metric for part in cell.parts for metric in cell.bundle("loaded", part).facts.get("measures", {})}
-    for metric in sorted(cell.bundle("scored", name).facts["metrics"].keys() - stage.metrics.keys() - given):
-        cell.about("scored", name).fault(f"metric {metric} is not one that the method gives here")

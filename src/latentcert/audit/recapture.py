@@ -1,6 +1,5 @@
 """Runs a sample of the stored prompts and patches through the model again."""
 
-import os
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,9 +10,8 @@ from latentcert.audit.blocks import take
 from latentcert.audit.cell import Cell
 from latentcert.audit.digests import json_digest
 from latentcert.audit.findings import Findings
-from latentcert.audit.frozen import cell_study
 from latentcert.audit.maps import stored_map
-from latentcert.audit.revisions import revision_of
+from latentcert.audit.revisions import locate_model
 from latentcert.audit.subspace import stored_subspace
 from latentcert.checks.arrays import Floats, Json
 from latentcert.errors import missing_extra
@@ -52,12 +50,7 @@ def run_again(cells: list[Cell], frozen: Json, count: int, name: str | None, dev
     # Unseeded, so that whoever made the run cannot know which rows will be looked at.
     random = np.random.default_rng()
     for members in by_model.values():
-        source = cell_study(frozen["study"], frozen["settings"][members[0].number])["source"]
-        settings = _settings(members[0])
-        address = os.path.expanduser(name or source["model"])  # noqa: PTH111 (a hub name is no path)
-        # Another repository need not have the run's commit.
-        revision = revision_of(members[0], frozen) if name in (None, source["model"]) else source.get("revision")
-        model = PlainModel(address, revision, settings, device)
+        model = PlainModel(*locate_model(members[0], frozen, name), _settings(members[0]), device)
         for cell in members:
             _sites(model, cell)
         parts = {cell.events["loaded", part]["path"]: (cell, part) for cell in members for part in cell.parts}

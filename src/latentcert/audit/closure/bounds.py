@@ -1,7 +1,6 @@
 """The bounds that a method version puts on the work."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from latentcert.audit.forest import Walks, Word
 from latentcert.audit.inference import stream, stream_seed
@@ -9,35 +8,30 @@ from latentcert.audit.inference import stream, stream_seed
 Pair = tuple[str, str]
 
 
-@dataclass(frozen=True)
-class Bounds:
-    """None is no bound."""
-
-    radius_starts: int = 2000
-    starts: int = 2000
-    """Of commutators, and of each length of word."""
-    dev_walks: int | None = None
-    pairs: int | None = None
-    direct_in_stages: bool = False
-    """Whether a direct map's penalty is chosen before its rank."""
-
-    def dev_sample(self, walks: Walks, seed: int) -> Walks:
-        if self.dev_walks is None or len(walks) <= self.dev_walks:
-            return walks
-        return walks[stream(seed, "dev-sample").permutation(len(walks))[: self.dev_walks]]
-
-    def direct_pairs(self, paths: Mapping[Word, Walks], scored: list[str], seed: int) -> list[Word]:
-        words = [word for word, walks in paths.items() if len(walks) and set(scored).issuperset(word)]
-        return sorted(sorted(words, key=lambda word: _hash(seed, word))[: self.pairs])
-
-    def commutator_pairs(self, known: dict[Pair, bool | None], seed: int) -> dict[Pair, bool | None]:
-        if self.pairs is None or len(known) <= self.pairs:
-            return known
-        ranked = sorted(known, key=lambda pair: _hash(seed, pair))
-        kinds = ([pair for pair in ranked if known[pair] is kind] for kind in (True, False))
-        chosen = {pair for pairs in kinds for pair in pairs[: self.pairs // 2]} or {ranked[0]}
-        return {pair: commute for pair, commute in known.items() if pair in chosen}
+MOST_RADIUS_STARTS = 256
+MOST_WORD_STARTS = 500
+"""The most starts for the commutators, and for each length of word."""
+_MOST_DEV_WALKS, _MOST_PAIRS = 500, 128
 
 
-def _hash(seed: int, pair: Word) -> int:
-    return stream_seed(seed, "pair", *pair)
+def dev_sample(walks: Walks, seed: int) -> Walks:
+    """The dev walks, at most 500, on which a map's penalty and rank are chosen."""
+    if len(walks) <= _MOST_DEV_WALKS:
+        return walks
+    return walks[stream(seed, "dev-sample").permutation(len(walks))[:_MOST_DEV_WALKS]]
+
+
+def direct_pairs(paths: Mapping[Word, Walks], scored: list[str], seed: int) -> list[Word]:
+    """The pairs of scored actions, at most 128, that get a map fitted directly on their paths."""
+    words = [word for word, walks in paths.items() if len(walks) and set(scored).issuperset(word)]
+    return sorted(sorted(words, key=lambda word: stream_seed(seed, "pair", *word))[:_MOST_PAIRS])
+
+
+def commutator_pairs(known: dict[Pair, bool | None], seed: int) -> dict[Pair, bool | None]:
+    """The pairs of actions, at most 128, whose commutators are measured. `known` says which pairs commute."""
+    if len(known) <= _MOST_PAIRS:
+        return known
+    ranked = sorted(known, key=lambda pair: stream_seed(seed, "pair", *pair))
+    kinds = ([pair for pair in ranked if known[pair] is kind] for kind in (True, False))
+    chosen = {pair for pairs in kinds for pair in pairs[: _MOST_PAIRS // 2]} or {ranked[0]}
+    return {pair: commute for pair, commute in known.items() if pair in chosen}

@@ -8,12 +8,12 @@ import numpy as np
 
 from latentcert.audit.blocks import norms, small_blocks, take
 from latentcert.audit.cell import Cell
+from latentcert.audit.closure.bounds import MOST_WORD_STARTS
 from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.columns import Columns, as_frame, stacked
 from latentcert.audit.figures import Stage
 from latentcert.audit.forest import Walks, spread_evenly
-from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.last_action import last_action
 from latentcert.audit.verdicts import Decided
 from latentcert.checks.arrays import Floats
@@ -24,7 +24,7 @@ _MISREAD = 0.5
 
 
 def caveats(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked, claims: Mapping[str, Decided]) -> None:
-    if isinstance(rows.site.readout, ByVariable) and rows.algebra.discrete:
+    if rows.site.readout and rows.algebra.discrete:
         stage.caveats = last_action(stage, rows.site.readout, rows.train, rows.part)
     supported = claims["closure"].verdict == Verdict.SUPPORTED
     errors = _word_errors(cell, rows, _LENGTHS if supported and not rows.given else ())
@@ -40,7 +40,7 @@ def caveats(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked, claims: Map
 
 def _misreads_an_action(cell: Cell, rows: SiteRows, steps: Walked) -> bool:
     readout = rows.site.readout
-    if not isinstance(readout, ByVariable):
+    if readout is None:
         return False
     for own, place in product(steps.kept.by_key().values(), readout.gated(rows.part)):
         variable, true = readout.variables[place], own["state"][:, place]
@@ -62,7 +62,7 @@ def _word_errors(cell: Cell, rows: SiteRows, lengths: tuple[int, ...]) -> dict[i
     for length in lengths:
         walks = part.walks(length, roots_only=False, ends=spread_evenly(len(kept), 100_000))
         walks = walks[kept[walks.rows[:, 1]]]
-        walks = walks[spread_evenly(len(walks), site.bounds.starts)]
+        walks = walks[spread_evenly(len(walks), MOST_WORD_STARTS)]
         walks = walks[np.flatnonzero(scored[walks.rows[:, 1:]].all(axis=1))]
         if not len(walks):
             break

@@ -10,7 +10,7 @@ from scipy.stats import mannwhitneyu
 
 from latentcert.audit.blocks import norms, take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.bounds import Pair
+from latentcert.audit.closure.bounds import MOST_WORD_STARTS, Pair, commutator_pairs
 from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.figures import Near, Stage
@@ -29,9 +29,9 @@ def commutativity(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked) -> No
         known: dict[Pair, bool | None] = dict(pairs)
     else:
         known = {pair: rows.algebra.commute(*pair) for pair in itertools.combinations(rows.site.scored, 2)}
-        known = rows.site.bounds.commutator_pairs(known, cell.seed)
+        known = commutator_pairs(known, cell.seed)
     sources = np.unique(rows.part.parent[steps.kept["row"].astype(np.int64)])
-    sources = sources[spread_evenly(len(sources), rows.site.bounds.starts)]
+    sources = sources[spread_evenly(len(sources), MOST_WORD_STARTS)]
     if not rows.algebra.discrete or not len(sources) or (rows.own and not rows.live):
         known = {}
     table = _table(rows, known, sources)

@@ -1,6 +1,5 @@
 """The claims `one_step`, `composition` and `inverse`, from their rows."""
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import numpy as np
@@ -8,56 +7,32 @@ import polars as pl
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.errors import Walked
+from latentcert.audit.closure.guards import Guards
 from latentcert.audit.closure.rows import SiteRows
-from latentcert.audit.figures import Interval, Near, Stage, difference
+from latentcert.audit.figures import Near, Stage, difference
 
 _STEP_CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
 _PATH_CONTROLS = ("reversed", "last", "shared", "fitted")
 
 
-class Dynamics(ABC):
-    """What the method versions share. `probe` is the site's table of that name."""
+class Dynamics:
+    """Adds the checks of `one_step`, `composition` and `inverse` at one site to a stage."""
 
     def __init__(self, stage: Stage, cell: Cell, rows: SiteRows, probe: pl.DataFrame) -> None:
-        self.stage, self.rows, self.probe, self.gates, self.seed = stage, rows, probe, cell.gates, cell.seed
+        self.stage, self.rows, self.gates = stage, rows, cell.gates
         self.site, self.train, self.test = rows.site, rows.train, rows.part
-        self.cell = cell
+        self._declared = cell.protocol["commuting"] is not None
         self.steps, self.paths, self._trips = (
             Walked.of(table, self.site.scales, cell.protocol["error"])
             for table in (rows.steps(), rows.paths(), rows.round_trips())
         )
-        self.state_available = stage.passes("state_available")
-
-    @abstractmethod
-    def _guards(self, claim: str, rows: Walked) -> None:
-        """Of at least one kept row."""
-
-    @abstractmethod
-    def _interval(self, rows: Walked, kind: str, column: str, less: str | None = None) -> Interval | None:
-        """Of an error, or of the difference of two."""
-
-    @abstractmethod
-    def _gap_gates(self) -> bool: ...
-
-    @abstractmethod
-    def _order_gates(self, ordered: Walked) -> bool:
-        """Given the counted paths on which order matters."""
-
-    @abstractmethod
-    def _order_gain(self, rows: Walked) -> tuple[float | None, Interval | None]: ...
-
-    def _ratios(self, claim: str, rows: Walked) -> dict[str, str]:
-        """The guards that are a ratio to a control, each with its control."""
-        controls = {"guard_action": "wrong_action"} if self.rows.live else {}
-        if rows.has("shared"):
-            self.stage.measure(f"{claim}.shared_ratio", rows.ratio_to("shared"))
-        return {name: control for name, control in (controls | {"guard_shared": "shared"}).items() if rows.has(control)}
+        self._guards = Guards(stage, cell, rows, probe, self.steps, self.paths)
 
     def _error(
         self, claim: str, name: str, rows: Walked, kind: str, gate: str, scope: dict[str, str] | None = None
     ) -> None:
         error = rows.error(kind=kind)
-        interval = None if error is None else self._interval(rows, kind, "map")
+        interval = None if error is None else rows.interval(kind, "map")
         self.stage.check(claim, name, error, "<", self.gates[gate], scope=scope, interval=interval)
 
     def _errors(self, claim: str, rows: Walked, controls: tuple[str, ...]) -> None:
@@ -78,7 +53,7 @@ class Dynamics(ABC):
         if "one_step" not in stage.checks:
             stage.untestable("one_step", "error")
         if len(kept):
-            self._guards("one_step", kept)
+            self._guards.check("one_step", kept)
         self._errors("one_step", kept, _STEP_CONTROLS)
         stage.measure("one_step.worst_action", max((e for e in errors.values() if e is not None), default=None))
         stage.measure("one_step.steps", len(kept))
@@ -115,10 +90,10 @@ class Dynamics(ABC):
         if len(overwritten.counted()):
             cost = difference(overwritten.error(), overwritten.error("last"))
             stage.measure("composition.overwrite_cost", cost)
-            interval = None if cost is None else self._interval(overwritten, kept.kind, "map", "last")
+            interval = None if cost is None else overwritten.interval(kept.kind, "map", "last")
             gate = self.gates["overwrite_slack"]
             stage.check("composition", "overwrite_cost", cost, "<=", gate, "ours", interval=interval)
-        self._guards("composition", kept)
+        self._guards.check("composition", kept)
 
     def _direct(self, kept: Walked) -> None:
         self.stage.measure("composition.control.direct", kept.where(np.isfinite(kept["direct"])).error("direct"))
@@ -143,13 +118,14 @@ class Dynamics(ABC):
             values = list(gaps.values())
             gap = Near(np.mean(values), np.ptp(values + doubtful) * min(1, len(doubtful) / len(gaps)))
             self.stage.measure("composition.direct_gap", gap)
-            if self._gap_gates():
-                interval = self._interval(kept.where(np.isin(kept["key"], list(gaps))), kept.kind, "direct_gap")
+            if not self.rows.own:
+                interval = kept.where(np.isin(kept["key"], list(gaps))).interval(kept.kind, "direct_gap")
                 self.stage.check("composition", "direct_gap", gap, "<", self.gates["direct_gap"], interval=interval)
 
     def _order(self, counted: Walked) -> None:
         stage, gates = self.stage, self.gates
-        gated = self._order_gates(counted.where(counted["order_matters"]))
+        units = len(np.unique(counted.where(counted["order_matters"])["unit"]))
+        gated = units >= (1 if self._declared else max(gates["min_units"], 1))
         if not counted.has("reversed"):
             if gated:
                 stage.untestable("composition", "beats_reversed")
@@ -158,7 +134,7 @@ class Dynamics(ABC):
         advantage = rows.advantage(
             "reversed", "unordered" if len(set(rows["unordered"])) >= gates["min_units"] else "unit"
         )
-        gain, interval = self._order_gain(rows) if rows.has("read") else (None, None)
+        gain, interval = self._guards.order_gain(rows) if rows.has("read") else (None, None)
         stage.measure("composition.order_advantage", difference(rows.error("reversed"), rows.error()))
         stage.measure("composition.order_p", advantage.p())
         stage.measure("composition.order_dz", advantage.dz())
@@ -168,7 +144,7 @@ class Dynamics(ABC):
         if gated:
             p = advantage.p(gates["min_units"])
             stage.check("composition", "beats_reversed", p, "<=", gates["alpha"])
-            if self.state_available:
+            if self._guards.state_available:
                 stage.check("composition", "order_probe_gain", gain, ">=", gates["order_probe_gain"], interval=interval)
 
     def inverse(self, scaffold: str | None) -> None:

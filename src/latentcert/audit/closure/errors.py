@@ -8,8 +8,9 @@ import polars as pl
 
 from latentcert.audit.closure.scales import Scales
 from latentcert.audit.columns import states_in
-from latentcert.audit.figures import finite
+from latentcert.audit.figures import Interval, finite
 from latentcert.audit.inference import Paired, codes, means_within
+from latentcert.audit.ratios import ROUNDING, Summed
 from latentcert.checks.arrays import Array, Floats
 
 
@@ -84,6 +85,17 @@ class Walked:
             terms = np.where(root > 0, (terms / root + root) / 2, 0.0)
         found[counts] = np.column_stack([terms, np.ones(len(terms))]) / np.bincount(key)[key, None]
         return found
+
+    def interval(self, kind: str, column: str, less: str | None = None) -> Interval | None:
+        """The bootstrap interval of a column's error, or of that error minus the error of the column `less`."""
+        terms, weights = self.summands(column, kind, self.counts(kind)).T
+        others = self.summands(less, kind, self.counts(kind))[:, 0] if less else np.zeros(len(self))
+
+        def error(first: Floats, second: Floats, weight: Floats) -> tuple[Floats, Floats]:
+            """The difference of the two errors, and how far rounding could move it."""
+            return (first - second) / weight, ROUNDING * (first + second) / weight
+
+        return Summed([terms, others, weights], self["unit"], error).interval()
 
     def advantage(self, control: str, units: str = "unit") -> Paired:
         rows = self.counted()

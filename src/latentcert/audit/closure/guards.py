@@ -6,14 +6,13 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.dynamics import Dynamics
 from latentcert.audit.closure.effects import effects_tables
 from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.rows import SiteRows
 from latentcert.audit.columns import states_in
 from latentcert.audit.figures import Interval, Stage
 from latentcert.audit.inference import places
-from latentcert.audit.ratios import ROUNDING, Summed, bounded_ratio, ratio
+from latentcert.audit.ratios import bounded_ratio, ratio
 from latentcert.audit.state.by_variable import ByVariable
 from latentcert.audit.state.change import Change, guard_change, measure_captured, moving_places
 from latentcert.audit.state.effect import Contrast, guard_effect
@@ -25,25 +24,33 @@ from latentcert.checks.arrays import Array, Floats
 _DELAYED = 0.05
 
 
-class ByChange(Dynamics):
-    def __init__(self, stage: Stage, cell: Cell, rows: SiteRows, probe: pl.DataFrame) -> None:
-        super().__init__(stage, cell, rows, probe)
+class Guards:
+    """Adds the guards of `one_step` and `composition`, which judge predictions by the state that is read from them."""
+
+    def __init__(
+        self, stage: Stage, cell: Cell, rows: SiteRows, probe: pl.DataFrame, steps: Walked, paths: Walked
+    ) -> None:
+        """`probe`, `steps` and `paths` are the site's tables of those names."""
+        self.stage, self.cell, self.rows, self.probe, self.steps, self.paths = stage, cell, rows, probe, steps, paths
+        self.site, self.test, self.gates = rows.site, rows.part, cell.gates
+        self.state_available = stage.passes("state_available")
         self._changed = cache(self._changes)
-        self._declared = cell.protocol["commuting"] is not None
-        readout = self.site.readout
-        self._readout = readout if isinstance(readout, ByVariable) else None
+        self._readout = self.site.readout
         self._variables = self._readout.variables if self._readout else []
         self._gated = self._readout.gated(self.test) if self._readout else []
 
-    def _guards(self, claim: str, rows: Walked) -> None:
+    def check(self, claim: str, rows: Walked) -> None:
         if self._readout:
             self._level(claim, rows)
             self._change(claim)
             if claim == "one_step" and rows.has("shared"):
                 self._effect(self._readout)
         waived = self.stage.passes("one_step", "guard_effect")
-        for name, control in self._ratios(claim, rows).items():
-            if not waived:
+        if rows.has("shared"):
+            self.stage.measure(f"{claim}.shared_ratio", rows.ratio_to("shared"))
+        controls = {"guard_action": "wrong_action"} if self.rows.live else {}
+        for name, control in (controls | {"guard_shared": "shared"}).items():
+            if rows.has(control) and not waived:
                 value, gate = rows.ratio_to(control), self.gates["shared_ratio"]
                 interval = None if value is None else self._ratio_interval(rows, control)
                 self.stage.check(claim, name, value, "<", gate, "ours", interval=interval)
@@ -97,7 +104,7 @@ class ByChange(Dynamics):
     def _effect(self, readout: ByVariable) -> None:
         stage, gates = self.stage, self.gates
         interval: Interval | None = None
-        tables = effects_tables(self.rows, readout, self.steps, self.seed)
+        tables = effects_tables(self.rows, readout, self.steps, self.cell.seed)
         judged = dict(list(tables.items())[:1])
         first = chosen = self._contrast("one_step", tables["one_step"])
         if first.moving:
@@ -141,27 +148,12 @@ class ByChange(Dynamics):
         if self.state_available and value is not None:
             self.stage.check("one_step", "guard_missed", value, "<", self.gates["missed_effect"], "ours")
 
-    def _interval(self, rows: Walked, kind: str, column: str, less: str | None = None) -> Interval | None:
-        terms, weights = rows.summands(column, kind, rows.counts(kind)).T
-        others = rows.summands(less, kind, rows.counts(kind))[:, 0] if less else np.zeros(len(rows))
-
-        def error(first: Floats, second: Floats, weight: Floats) -> tuple[Floats, Floats]:
-            return (first - second) / weight, ROUNDING * (first + second) / weight
-
-        return Summed([terms, others, weights], rows["unit"], error).interval()
-
     def _ratio_interval(self, rows: Walked, control: str) -> Interval | None:
         every, floor = np.ones(len(rows), bool), self.site.scales.floor
         (ours, weights), (theirs, _) = (rows.summands(column, "rms", every).T for column in ("map", control))
         return ratio(ours + floor * weights, theirs + floor * weights, rows["unit"]).interval()
 
-    def _gap_gates(self) -> bool:
-        return not self.rows.own
-
-    def _order_gates(self, ordered: Walked) -> bool:
-        return len(np.unique(ordered["unit"])) >= (1 if self._declared else max(self.gates["min_units"], 1))
-
-    def _order_gain(self, rows: Walked) -> tuple[float | None, Interval | None]:
+    def order_gain(self, rows: Walked) -> tuple[float | None, Interval | None]:
         ours, theirs = np.zeros((2, len(rows)))
         for place in self._gated:
             for total, name in ((ours, "read"), (theirs, "reversed_read")):

@@ -8,7 +8,7 @@ import numpy as np
 
 from latentcert.audit.blocks import rows_of, take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.bounds import Bounds
+from latentcert.audit.closure.bounds import dev_sample, direct_pairs
 from latentcert.audit.closure.grid import Choice, Grid
 from latentcert.audit.closure.regression import Regression, design_for, with_noise
 from latentcert.audit.closure.scales import Scales
@@ -56,10 +56,7 @@ class Maps:
 
 
 class MapAudit:
-    def __init__(
-        self, cell: Cell, name: str, train: Forest, dev: Forest, scales: Scales, bounds: Bounds, here: Findings
-    ) -> None:
-        self.bounds = bounds
+    def __init__(self, cell: Cell, name: str, train: Forest, dev: Forest, scales: Scales, here: Findings) -> None:
         self.cell, self.train, self.dev, self.scales, self.here = cell, train, dev, scales, here
         self.site, self.arrays = train.site(name), cell.bundle("fitted").arrays
         self.facts = cell.bundle("fitted").facts["sites"][name]
@@ -79,7 +76,7 @@ class MapAudit:
                 self._pooled.add(regression.ridge(0))
         if len(scored) > 1 or (scored and train.inputs is not None):
             self._selected("shared", (), train.steps_of(scored), dev.steps_of(scored))
-        for word in self.bounds.direct_pairs(train.paths, scored, self.cell.seed):
+        for word in direct_pairs(train.paths, scored, self.cell.seed):
             self._selected("direct", word, train.paths[word], dev.paths.get(word, joined([], 2)))
         held = dev.undoings(scaffold)
         for action, walks in train.undoings(scaffold).items():
@@ -105,14 +102,14 @@ class MapAudit:
                 regression.span, lambda span: with_noise(clean, span, ratio, self.cell.seed, "|".join(word)), None
             )
         step_size = np.sqrt(np.mean(self.scales.divisors(self.site, walks, 0) ** 2)) if self.scales.least_share else 0.0
-        held = self.bounds.dev_sample(held, self.cell.seed)
+        held = dev_sample(held, self.cell.seed)
 
         def on_dev(grid: Grid) -> Callable[[int], Floats]:
             return cache(lambda trial: grid.errors(regression, trial, held, step_size))
 
         grid, choice, stored = self.grid, (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
         with here.verifying(_MAPS):
-            if kind == "direct" and self.bounds.direct_in_stages:
+            if kind == "direct":
                 first = replace(grid, ranks=grid.ranks[-1:])
                 (penalty, _), _ = self._choice(first, on_dev(first), (choice[0], grid.ranks[-1]), None, here)
                 grid = replace(grid, penalties=[penalty])

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.blocks import rows_of
-from latentcert.audit.closure.bounds import Bounds
+from latentcert.audit.closure.bounds import MOST_RADIUS_STARTS
 from latentcert.audit.closure.neighbours import repeat_radius
 from latentcert.audit.figures import Near, agrees
 from latentcert.audit.findings import Findings, brief
@@ -68,7 +68,6 @@ def check_scales(
     acting: list[str],
     least_share: float,
     rounding: float | None,
-    bounds: Bounds,
     here: Findings,
 ) -> tuple[Scales, list[str]]:
     """Also gives the scored actions: those of `acting` that move. `rounding` is given in a subspace."""
@@ -84,7 +83,7 @@ def check_scales(
     norm, spread = np.sqrt(sources.mean_square()), np.sqrt(sources.mean_square(span(0).mean))
     variance = ends.mean_square(ends.mean())
 
-    radius = repeat_radius(site, rows, train.unit, displacement, bounds.radius_starts)
+    radius = repeat_radius(site, rows, train.unit, displacement, MOST_RADIUS_STARTS)
     ranks = [len(span(trial).values) for trial in range(len(CUT_FACTORS))]
     blur = 1e-13 * norm
     mine = {

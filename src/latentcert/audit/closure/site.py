@@ -1,37 +1,22 @@
 """One site's fit, once it has been checked."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from latentcert.audit.blocks import Tall, take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.bounds import Bounds
 from latentcert.audit.closure.refit import MapAudit, Maps
-from latentcert.audit.closure.scales import Scales, check_scales
+from latentcert.audit.closure.scales import Scales, changes_beyond_jitter, check_scales
 from latentcert.audit.closure.subspaces import Reduced
-from latentcert.audit.findings import Findings
-from latentcert.audit.forest import Forest, Walks, spread_evenly
-from latentcert.audit.state.readout import Readout, Sample
-from latentcert.checks.arrays import Json
+from latentcert.audit.forest import Forest, spread_evenly
+from latentcert.audit.state.by_variable import ByVariable, Sample
 
 
-@dataclass(frozen=True)
-class Fitting:
-    """What a method version decides of a site's fit."""
-
-    probes: Callable[[Cell, str, Json, Forest, Forest, Findings], Readout]
-    """Checks those of the site with that name and facts, from `train` and `dev`."""
-    changes_state: Callable[[Forest, Walks], bool]
-    least_share: Callable[[Cell], float] = lambda _: 0.0
-    subspace: Callable[[Cell], str] = lambda _: "whole"
-    bounds: Bounds = field(default_factory=Bounds)
-
-    def acting(self, train: Forest) -> list[str]:
-        """The actions that are not idle by their state."""
-        stateless = not train.variables.width
-        return [action for action, steps in train.steps.items() if stateless or self.changes_state(train, steps)]
+def acting_actions(train: Forest) -> list[str]:
+    """The actions whose training steps change the state; all of them where there is no state."""
+    stateless = not train.variables.width
+    return [action for action, steps in train.steps.items() if stateless or changes_beyond_jitter(train, steps)]
 
 
 @dataclass(frozen=True)
@@ -42,11 +27,10 @@ class Site:
     hidden: list[str]
     """The actions that change the state, and never move."""
     maps: Maps
-    readout: Readout | None
+    readout: ByVariable | None
     """None without a state."""
     reduced: Reduced | None
     """None on the whole site."""
-    bounds: Bounds
 
     def dev_error(self) -> float | None:
         errors = [self.maps.dev_error[action] for action in self.scored if action in self.maps.dev_error]
@@ -58,20 +42,18 @@ def has_live_predictor(cell: Cell) -> bool:
 
 
 def check_site(
-    cell: Cell, name: str, train: Forest, dev: Forest, scaffold: str | None, fitting: Fitting, reduced: Reduced | None
+    cell: Cell, name: str, train: Forest, dev: Forest, scaffold: str | None, reduced: Reduced | None
 ) -> Site:
     """In a subspace, the parts give its coordinates."""
     here, facts = cell.about("fitted").about(f"site {name}"), cell.bundle("fitted").facts["sites"][name]
-    acting, rounding = fitting.acting(train), reduced.rounding if reduced else None
-    scales, scored = check_scales(train, name, facts, acting, fitting.least_share(cell), rounding, fitting.bounds, here)
-    maps = MapAudit(cell, name, train, dev, scales, fitting.bounds, here).run(scored, scaffold)
+    acting, rounding = acting_actions(train), reduced.rounding if reduced else None
+    scales, scored = check_scales(train, name, facts, acting, cell.gates["least_step"], rounding, here)
+    maps = MapAudit(cell, name, train, dev, scales, here).run(scored, scaffold)
     if not train.variables.width:
         here.require(not facts["probes"], "holds probes, though there is no state to read")
-        return Site(name, scales, scored, [], maps, None, reduced, fitting.bounds)
+        return Site(name, scales, scored, [], maps, None, reduced)
     hidden = [action for action in acting if action not in scored]
-    return Site(
-        name, scales, scored, hidden, maps, fitting.probes(cell, name, facts, train, dev, here), reduced, fitting.bounds
-    )
+    return Site(name, scales, scored, hidden, maps, ByVariable.of_rows(cell, name, facts, train, dev, here), reduced)
 
 
 def reader_sample(cell: Cell, site: Site, dev: Forest, on_trial: bool) -> Sample:

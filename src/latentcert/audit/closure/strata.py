@@ -5,11 +5,11 @@ import polars as pl
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Stage
 from latentcert.audit.forest import Forest
-from latentcert.audit.state.readout import CLAIM, Readout
+from latentcert.audit.state.by_variable import CLAIM, ByVariable
 
 
 def state_available(
-    stage: Stage, cell: Cell, readout: Readout | None, part: Forest, table: pl.DataFrame, train: Forest | None = None
+    stage: Stage, cell: Cell, readout: ByVariable | None, part: Forest, table: pl.DataFrame, train: Forest | None = None
 ) -> None:
     """`table` has the probe's reads of `part`. With `train`, each of its strata must be there."""
     if readout is None or table.is_empty():

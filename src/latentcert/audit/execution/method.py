@@ -1,8 +1,6 @@
 """The execution certificate's claims, its stages in order, and what a sweep of budgets adds."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -22,7 +20,7 @@ _TEST = "test"
 _BELIEF_CLAIMS = ("fusion_closure", "ordered_execution", "off_diagonal")
 
 
-def _stages(cell: Cell, needs_tail: bool) -> Iterator[tuple[str, Stage]]:
+def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     entities = {part: cell.bundle("loaded", part).tables["entities"] for part in cell.parts}
     counts = {part: {"entities": table.height, "groups": table["group"].n_unique()} for part, table in entities.items()}
     cell.check_parts(
@@ -37,16 +35,17 @@ def _stages(cell: Cell, needs_tail: bool) -> Iterator[tuple[str, Stage]]:
     oracle(dev, development)
     check_checkpoint(cell, development)
     probes = check_probes(cell) if trained else {}
-    if "table/values" in fitted.arrays and fitted.facts["executor"] != "own":
+    if "table/values" in fitted.arrays and fitted.facts["executor"] == "own":
+        development.as_stored.add("table.error")
+    elif "table/values" in fitted.arrays:
         development.measure("table.error", table_error(fitted, cell.bundle("loaded", "train")))
     if trained and cell.unseal == "never":
         development.metrics |= {f"dev.{name}": value for name, value in Fusion(dev, *beliefs(dev)).figures().items()}
     replayed = {name.rsplit("/", 2)[0] for name in fitted.arrays if name.endswith("/mlp/w1")}
-    if _TEST not in entities:
-        development.measure("checks.passed", checks_passed(development))
-        yield DEVELOPMENT, development
-        return
+    development.measure("checks.passed", checks_passed(development))
     yield DEVELOPMENT, development
+    if _TEST not in entities:
+        return
 
     stage, test = Stage(claimed=Claimed.of(cell.bundle("scored", _TEST).facts)), Performance(cell, _TEST)
     oracle(test, stage)
@@ -58,7 +57,7 @@ def _stages(cell: Cell, needs_tail: bool) -> Iterator[tuple[str, Stage]]:
         attribute_access(test, probes, stage)
         fusion = Fusion(test, *beliefs(test))
         stage.metrics |= fusion.figures()
-        fusion.check(stage, ordered=not needs_tail or test.isolates_order())
+        fusion.check(stage, ordered=test.isolates_order())
     else:
         for claim in ("attribute_access", *_BELIEF_CLAIMS):
             stage.untestable(claim, "compilers")
@@ -91,7 +90,7 @@ def _summary(cells: list[Outcome]) -> Summary:
     return Summary(found.metrics)
 
 
-_FIRST = Method(
+EXECUTION = Method(
     rules={
         "design": Rule(DEVELOPMENT),
         "attribute_access": Rule(_TEST),
@@ -102,12 +101,6 @@ _FIRST = Method(
     },
     sealed=(_TEST,),
     gates=SHARED_GATES | {"oracle_nmse": 0.8, "attribute_r2": 0.8, "information_floor": 0.001},
-    stages=partial(_stages, needs_tail=False),
+    stages=_stages,
     summary=_summary,
-    lacks=("history",),
 )
-
-_SECOND = replace(_FIRST, stages=partial(_stages, needs_tail=True), lacks=())
-
-EXECUTION = {1: _FIRST, 2: _SECOND}
-"""By method version."""

@@ -14,8 +14,7 @@ from latentcert.audit.rollout.coordinates import Frames, Projection, check_proje
 from latentcert.audit.rollout.linear import Linear, Steps, check_linear, side_by_side
 from latentcert.audit.rollout.sites import check_site
 from latentcert.audit.rollout.windows import starts, windows
-from latentcert.audit.state.by_variable import ByVariable
-from latentcert.audit.state.readout import Sample
+from latentcert.audit.state.by_variable import ByVariable, Sample
 from latentcert.audit.tables import close
 from latentcert.checks.arrays import Array, Floats
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from latentcert.audit.cell import SHARED_GATES, Cell, Method
 from latentcert.audit.figures import Stage
 from latentcert.audit.forest import Forest
-from latentcert.audit.held import TEST, Held, add_rehearsal, refuse_other_metrics
+from latentcert.audit.held import TEST, Held, add_rehearsal
 from latentcert.audit.informative import INFORMATIVE_GATES, informative
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.parts import check_forests
@@ -32,7 +32,6 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     with cell.about("scored", DEVELOPMENT).reading():
         if cell.unseal == "never" and _has_start(cell, dev):
             add_rehearsal(_RULES, development, _score(cell, fit, Held.rehearsal(cell, parts)))
-        refuse_other_metrics(cell, DEVELOPMENT, development)
     yield DEVELOPMENT, development
     if TEST not in parts:
         return
@@ -40,7 +39,6 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
         stage = _score(cell, fit, Held.test(cell, parts))
         if fit.probes and train.inputs is None:
             stage.caveats = last_action(stage, fit.probes, train, parts[TEST])
-        refuse_other_metrics(cell, TEST, stage)
     yield TEST, stage
 
 
@@ -68,5 +66,4 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
     return score(Rows(cell, fit, held))
 
 
-ROLLOUT = {2: Method(_RULES, (TEST,), SHARED_GATES | INFORMATIVE_GATES | STATE_GATES, _stages)}
-"""By method version."""
+ROLLOUT = Method(_RULES, (TEST,), SHARED_GATES | INFORMATIVE_GATES | STATE_GATES, _stages)

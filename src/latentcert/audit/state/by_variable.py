@@ -1,28 +1,40 @@
 """The probes and the checks of `state_available` where each variable is read and gated apart."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import polars as pl
 
-from latentcert.audit.blocks import rows_of
+from latentcert.audit.blocks import Tall, rows_of
 from latentcert.audit.cell import Cell
-from latentcert.audit.columns import states_in
+from latentcert.audit.columns import Columns, states_in
 from latentcert.audit.figures import Stage, agrees
 from latentcert.audit.findings import Findings
 from latentcert.audit.forest import Forest
 from latentcert.audit.inference import stream
+from latentcert.audit.probes import read_points
 from latentcert.audit.ratios import ratio
 from latentcert.audit.ridge import spans
 from latentcert.audit.state.readers import Reader, Refit
-from latentcert.audit.state.readout import CLAIM, Readout, Sample
 from latentcert.audit.state.variables import check_variables, gated, scope_of, state_matrix
 from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.records import Origin
 
+CLAIM = "state_available"
+_COLUMNS = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"}
 
-class ByVariable(Readout):
+
+@dataclass(frozen=True)
+class Sample:
+    """Points, and the row of their part whose state each should be read as."""
+
+    points: Tall
+    rows: Array
+
+
+class ByVariable:
     def __init__(
         self, cell: Cell, facts: Json, train: Forest, dev: Forest, fitted_on: Sample, chosen_on: Sample, here: Findings
     ) -> None:
@@ -30,7 +42,7 @@ class ByVariable(Readout):
         self._cell, self._facts, self._dev, self._here = cell, facts, dev, here
         self.variables = check_variables(train, fitted_on.rows, self._facts["state"], here)
         self.gated = cache(lambda part: gated(self.variables, part))
-        self.probes, self.readers = {}, dict[str, Reader]()
+        self.readers: dict[str, Reader] = {}
         span, states = spans(fitted_on.points), self.states(train)[fitted_on.rows]
         order = stream(cell.seed, "permuted-labels").permutation(len(states))
         self._refit = Refit(self.variables, span, states)
@@ -54,7 +66,7 @@ class ByVariable(Readout):
         about.equal("its labels", entry["labels"], None)
         states = self.states(self._dev)[sample.rows]
         found = refit.settle(stored, self._facts["probe_penalties"][kind], sample.points, states, about)
-        self.probes[kind] = self.readers[kind] = found
+        self.readers[kind] = found
 
     @property
     def reader(self) -> Reader:
@@ -71,6 +83,14 @@ class ByVariable(Readout):
         if name == "state" or self.variables[int(place)].labels:
             return 1e-12
         return max(reader.parts[int(place)].blur(np.full((1, 1), 10 * size))[0] for reader in self.readers.values())
+
+    def columns(self, part: Forest, site: str, claimed: Callable[[str], Array | None] = lambda _: None) -> Columns:
+        """The probe's table."""
+        rows = np.flatnonzero(part.plain)
+        found = {"row": rows, "state": self.states(part)[rows]}
+        for kind, probe in self.readers.items():
+            found[_COLUMNS[kind]] = read_points(probe, rows_of(part.site(site), rows), claimed(_COLUMNS[kind]))
+        return found
 
     def judge(
         self, stage: Stage, part: Forest, rows: pl.DataFrame, origin: Origin, scope: dict[str, str]

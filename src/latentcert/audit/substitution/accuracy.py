@@ -93,11 +93,11 @@ def check_accuracy(
     stage.check("accuracy", "beats_population", p, "<=", cell.gates["alpha"], "ours", branch.scope)
 
 
-def accuracy(stage: Stage, cell: Cell, split: Split, distances: pl.DataFrame | None, intervals: bool) -> None:
+def accuracy(stage: Stage, cell: Cell, split: Split, distances: pl.DataFrame | None) -> None:
     errors = _errors(cell, split, RESPONSES)
     for branch, rows in zip(split.branches, errors, strict=True):
         error, population = rows["error"].to_numpy(), rows["population"].to_numpy()
-        bounds = ratio(error, population, split.groups).interval() if intervals else None
+        bounds = ratio(error, population, split.groups).interval()
         stage.measure(f"nmmse.test.{branch.name}", _nmmse(rows))
         stage.measure_interval(f"nmmse.test.{branch.name}", bounds)
         check_accuracy(stage, cell, branch, error, population, split.groups, bounds)

@@ -54,7 +54,7 @@ def _to_others(points: Floats, others: Floats) -> Floats:
     return (to_all - squares(points - others)) / (count - 1) if count > 1 else np.full(count, np.nan)
 
 
-def agreement(stage: Stage, cell: Cell, split: Split, intervals: bool) -> pl.DataFrame | None:
+def agreement(stage: Stage, cell: Cell, split: Split) -> pl.DataFrame | None:
     table = distances(split)
     if table is not None:
         size = np.nan_to_num(table["population"].to_numpy()).max(initial=0)
@@ -65,7 +65,7 @@ def agreement(stage: Stage, cell: Cell, split: Split, intervals: bool) -> pl.Dat
         if len(pairs := pairs_of(split)) > 1:
             for a, b in pairs:
                 _measure(stage, f"distance.{a}.{b}", table.filter(a=a, b=b))
-    check_agreement(stage, cell, table, intervals)
+    check_agreement(stage, cell, table, intervals=True)
     return table
 
 

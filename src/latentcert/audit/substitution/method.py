@@ -1,12 +1,10 @@
 """The substitution certificate's claims, and its stages in order."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 from latentcert.audit.cell import SHARED_GATES, Cell, Method
 from latentcert.audit.figures import Claimed, Stage
-from latentcert.audit.held import refuse_other_metrics
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.substitution.accuracy import accuracy, development
 from latentcert.audit.substitution.agreement import agreement, pairs_of
@@ -25,50 +23,33 @@ _RULES = {
 }
 
 
-@dataclass(frozen=True)
-class _Version:
-    dev_has_every_query: bool = False
-    intervals: bool = False
-    caveats: bool = False
-    judges_pairs: bool = False
-    refuses_other_metrics: bool = False
-
-
-def _stages(version: _Version, cell: Cell) -> Iterator[tuple[str, Stage]]:
+def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     stages: dict[str, Stage] = {}
 
     def begin(name: str) -> Stage:
         facts = cell.bundle("scored", name).facts
         return stages.setdefault(name, Stage(claimed=Claimed.of(facts)))
 
-    def end(name: str) -> tuple[str, Stage]:
-        if version.refuses_other_metrics:
-            refuse_other_metrics(cell, name, stages[name])
-        return name, stages[name]
-
     check_parts(cell)
-    fits, dev = check_fits(cell), cell.bundle("loaded", "dev")
-    dev = on_bridge(cell, dev) if version.dev_has_every_query else dev
+    fits, dev = check_fits(cell), on_bridge(cell, cell.bundle("loaded", "dev"))
     development(begin(DEVELOPMENT), cell, stored_split(cell, fits, "dev", dev, cell.bundle("fitted")))
-    yield end(DEVELOPMENT)
+    yield DEVELOPMENT, stages[DEVELOPMENT]
     if EVIDENCE not in cell.parts:
         return
 
     part = cell.bundle("loaded", EVIDENCE)
     part = replace(part, arrays=part.arrays | cell.bundle("loaded", RESPONSES).arrays)
     test = stored_split(cell, fits, "test", part, cell.bundle("scored", EVIDENCE))
-    distances = agreement(begin(EVIDENCE), cell, test, version.intervals)
-    yield end(EVIDENCE)
+    distances = agreement(begin(EVIDENCE), cell, test)
+    yield EVIDENCE, stages[EVIDENCE]
 
     last = begin(RESPONSES)
-    accuracy(last, cell, test, distances, version.intervals)
+    accuracy(last, cell, test, distances)
     within_category(last, cell, test)
     claims = decide(_RULES, {claim: each.outcomes(claim) for each in stages.values() for claim in each.checks}, stages)
-    if version.caveats:
-        caveats(last, cell, test, claims)
-    if version.judges_pairs:
-        _judge_pairs(last, test, claims)
-    yield end(RESPONSES)
+    caveats(last, cell, test, claims)
+    _judge_pairs(last, test, claims)
+    yield RESPONSES, stages[RESPONSES]
 
 
 def _judge_pairs(stage: Stage, test: Split, claims: Mapping[str, Decided]) -> None:
@@ -80,22 +61,9 @@ def _judge_pairs(stage: Stage, test: Split, claims: Mapping[str, Decided]) -> No
         stage.measure(f"pair.{a}.{b}", float(all(check.passed for check in own)))
 
 
-_FIRST = Method(
+SUBSTITUTION = Method(
     rules=_RULES,
     sealed=(EVIDENCE, RESPONSES),
     gates=SHARED_GATES | {"development_nmmse": 1.0, "test_nmmse": 1.0, "agreement_ratio": 1.0},
-    stages=partial(_stages, _Version()),
-    lacks=("folds", "bridge"),
+    stages=_stages,
 )
-
-_SECOND = replace(
-    _FIRST,
-    stages=partial(
-        _stages,
-        _Version(dev_has_every_query=True, intervals=True, caveats=True, judges_pairs=True, refuses_other_metrics=True),
-    ),
-    lacks=(),
-)
-
-SUBSTITUTION = {1: _FIRST, 2: _SECOND}
-"""By method version."""

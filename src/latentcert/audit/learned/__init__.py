@@ -1,1 +1,0 @@
-"""The audit of what a learned world adds to the closure certificate."""
