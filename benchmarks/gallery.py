@@ -12,6 +12,7 @@ PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
 
 
 def keep(certificate, figure, name):
+    """Print a certificate, and copy one of its figures into the docs' pictures under `name`."""
     print(f"{name}:\n{certificate}\n")
     shutil.copyfile(certificate.path / "figures" / f"{figure}.svg", PICTURES / f"{name}.svg")
 

@@ -16,6 +16,7 @@ from tests.report.browser import assert_page_is_sound
 AWKWARD = ["<script>alert(1)</script>", "[/bold]", "$\\frac$", "=1+1"]
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_a_page_that_links_a_sound_report_of_each_certificate(cli, tmp_path, home):
     pytest.importorskip("torch")
     status, printed, _ = cli("demo", "--out", tmp_path)
@@ -29,6 +30,7 @@ def test_the_demo_ends_with_a_page_that_links_a_sound_report_of_each_certificate
         assert_page_is_sound(tmp_path / name / "report.html")
 
 
+@pytest.mark.slow
 def test_awkward_action_names_stay_text_everywhere(cli, tmp_path):
     data = worlds.carried(*worlds.setters(4), np.random.default_rng(0), trees=50, width=12, noise=0.5)
     study = data.write(tmp_path, "[gates]\none_step_error = 0.01\n[[sweep]]\nseed = [0, 1]\n")

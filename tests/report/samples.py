@@ -2,7 +2,7 @@
 
 import math
 
-from latentcert.checks.exhibits import Dots, Figure, Gate, Grid, Lines, Series, Table
+from latentcert.checks.exhibits import ClaimMargins, Dots, Figure, Gate, Grid, Lines, Margin, Margins, Series, Table
 from latentcert.checks.records import Check, Claim, Verdict
 from latentcert.stored.records import CellResult, CertificateRecord, Diagnostic, Dossier, Event, Finding, GateChange
 
@@ -70,6 +70,7 @@ def certificate(**changes):
         Finding(weight=0.9, text="A kernel map reaches 0.21 on drain.", advice="Try a later site."),
     ]
     fields = {
+        "release": "0.2.0",
         "certificate": "closure",
         "title": "Alchemy on a small language model",
         "digest": "3fa9" * 16,
@@ -177,13 +178,17 @@ def awkward():
         ),
         Table(name="names", title=words, caption=words, columns=AWKWARD, rows=[AWKWARD, [words] * len(AWKWARD)]),
     ]
-    claims = {"closure": claim(NOT_SUPPORTED, words, words, checks=[check(1, scope={words: words}, note=words)])}
+    checks = [check(1, scope={words: words}, note=words, measure=words)]
+    claims = {"closure": claim(NOT_SUPPORTED, words, words, checks=checks)}
     finding = Finding(weight=1, text=words, advice=words)
     record = certificate(
         title=words,
         claims=claims,
         metrics={words: 1},
         notes=[words],
+        caveats={"weak": words},
+        gates_changed={words: GateChange(default=1, value=2)},
+        events={words: Event(status="OBSERVED", meaning=words, time=1, replicates={words: 1})},
         cells=[CellResult(settings={words: words}, primary=True, unsealed=True, claims=claims, metrics={})],
         diagnostics={"lexical": Diagnostic(status="failed", summary=words, label=words, findings=[finding])},
     )
@@ -204,9 +209,14 @@ def extreme_panels():
 
     states = [f"state {index}" for index in range(120)]
     long = [f"pour the second beaker into the third one and then stir it well, variant {n}" for n in range(100)]
+    close = Margin(label=long[0], value="0.12345678901234566", gate="< 0.12345678901234568", margins=[(0, True)])
+    absent = Margin(label=long[1], value="300 not computed", gate="", margins=[])
     return [
+        Margins(claims=[ClaimMargins(name=long[0], verdict=NOT_SUPPORTED, side_branch=True, rows=[close, absent])]),
         dots(0, 1e-16, 1e-3, None, 40, log=True),
         dots(0, 0, log=True),
+        dots(-3, 0, 1e-4, 500, log=True),
+        dots(0, 0.2, 0.4, log=True),
         dots(None),
         dots(1e6, 1e6 + 0.002),
         dots(3e-31, 8e-31),
@@ -217,6 +227,9 @@ def extreme_panels():
         Grid(rows=["a"], columns=["b"], values=[[0]]),
         Grid(rows=states[:3], columns=list("abcd"), values=[[0, 1, 2, 3]] * 3, legend=list(Verdict)),
         Grid(axis="Gain", rows=states, columns=states, values=[one.values for one in many(120, 120)]),
+        Grid(axis=long[0], rows=long[:2], columns=long[:30], values=[one.values for one in many(2, 30)]),
+        Grid(rows=long[:1], columns=long[:2], values=[[1, 2]]),
+        Dots(axis=long[0], categories=long[:2], series=[Series(name=long[0], values=[-1.25e-5, -1.2e-5])]),
         Dots(axis="Value", categories=long[:3], series=many(12, 3)),
         Dots(axis="Value", categories=long, series=many(2, 100)),
     ]

@@ -12,6 +12,16 @@ CLIPPED_LABELS = """[...document.querySelectorAll('svg text')].filter(text => {
   return own.left < frame.left - 1 || own.right > frame.right + 1
     || own.top < frame.top - 1 || own.bottom > frame.bottom + 1;
 }).map(text => text.textContent)"""
+# A line of text is taken without the blank above and below its letters, which the next line may share.
+OVERLAPPING_LABELS = """[...document.querySelectorAll('svg')].flatMap(svg => {
+  const labels = [...svg.querySelectorAll('text')].map(text => [text.textContent, text.getBoundingClientRect()]);
+  return labels.flatMap(([name, a], at) => labels.slice(0, at).filter(([, b]) =>
+    Math.min(a.right, b.right) - Math.max(a.left, b.left) > 2
+    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 2
+  ).map(([other]) => [name, other]));
+})"""
+
+pytestmark = pytest.mark.slow
 
 
 def saved(folder, content):
@@ -47,11 +57,13 @@ class TestInOneBrowser:
         assert not faults_of(page, saved(tmp_path, report_files(*samples.awkward())["report.html"]))
         assert all(plain(name) in page.inner_text("h1") for name in samples.AWKWARD)
         assert not page.evaluate(CLIPPED_LABELS)
+        assert not page.evaluate(OVERLAPPING_LABELS)
 
     def test_a_large_sweep_with_extreme_panels_fits(self, page, tmp_path):
         dossier = samples.dossier(exhibits=[samples.figure(*samples.extreme_panels())])
         assert not faults_of(page, saved(tmp_path, report_files(samples.sweep(), dossier)["report.html"]))
         assert not page.evaluate(CLIPPED_LABELS)
+        assert not page.evaluate(OVERLAPPING_LABELS)
 
     def test_a_wide_screen_shows_the_verdict_its_caveat_and_every_gate_at_once(self, page, tmp_path):
         run = closure_run(tmp_path / "run", noise=0.3)
@@ -61,6 +73,7 @@ class TestInOneBrowser:
         left, right = (panel.bounding_box() for panel in page.locator(".gates svg").all())
         assert left["y"] == right["y"] and left["y"] + max(left["height"], right["height"]) < 800
         assert not page.evaluate(CLIPPED_LABELS)
+        assert not page.evaluate(OVERLAPPING_LABELS)
 
     def test_a_phone_shows_the_answer_at_once_and_paper_shows_the_checks(self, page, tmp_path):
         content = report_files(samples.certificate(), samples.dossier())["report.html"]

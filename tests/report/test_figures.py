@@ -1,25 +1,26 @@
 import base64
 import io
 import re
+import warnings
 from xml.etree import ElementTree
 
 import matplotlib
+import numpy as np
 import pytest
+from matplotlib.text import Text
 from PIL import Image
 
 from latentcert.checks.exhibits import Dots, Grid, Lines, Series
 from latentcert.errors import plain
-from latentcert.report.figures.lettering import width_of, wrap
-from latentcert.report.figures.marks import series_styles
-from latentcert.report.figures.scale import scale_for
-from latentcert.report.figures.svg import draw_panels, figure_svg
+from latentcert.report.figures.layout import draw_figure, figure_svg, panel_svgs
+from latentcert.report.figures.style import BLUE, series_styles, width_of, wrap
 from tests.report import samples
 
 XLINK = "{http://www.w3.org/1999/xlink}href"
 
 
 def drawn(*panels):
-    return ElementTree.fromstring(figure_svg("Title", draw_panels(samples.figure(*panels))))
+    return ElementTree.fromstring(figure_svg("Title", panel_svgs(samples.figure(*panels))))
 
 
 def place(node):
@@ -33,13 +34,13 @@ def label_at(svg, text):
 
 
 def markers(svg):
-    return [place(node) for node in svg.findall(".//{*}use")]
+    return [place(node) for node in svg.findall(".//{*}g[@clip-path]/{*}use") if BLUE in node.get("style")]
 
 
 def test_a_dot_lies_level_with_its_category_and_above_its_tick():
-    series = [Series(name="", values=[1, None, 0.25])]
+    series = [Series(name="", values=[1, None, 0])]
     svg = drawn(Dots(axis="Error", categories=["a", "b", "c"], series=series))
-    expected = [(label_at(svg, tick)[0], label_at(svg, name)[1]) for name, tick in [("a", "1"), ("c", "0.25")]]
+    expected = [(label_at(svg, tick)[0], label_at(svg, name)[1]) for name, tick in [("a", "1"), ("c", "0")]]
     assert markers(svg) == [pytest.approx(point, abs=0.5) for point in expected]
 
 
@@ -77,9 +78,9 @@ def test_awkward_names_are_written_as_they_are():
 
 def test_the_users_matplotlib_settings_neither_apply_nor_change():
     figure = samples.dossier().exhibits[0]
-    usual = draw_panels(figure)
+    usual = panel_svgs(figure)
     with matplotlib.rc_context({"text.usetex": True, "figure.facecolor": "black", "svg.fonttype": "path"}):
-        assert draw_panels(figure) == usual
+        assert panel_svgs(figure) == usual
         assert matplotlib.rcParams["svg.fonttype"] == "path"
 
 
@@ -93,18 +94,45 @@ def test_twelve_series_differ_without_colour():
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize(
     "values",
-    [[0], [5], [-2, -2], [0.4, 0.41], [1e6, 1e6 + 0.002], [3e-31, 8e-31], [-1, 0, 1e-16, 40], [1, 1e300]],
+    [
+        [0],
+        [5],
+        [-2, -2],
+        [0.4, 0.41],
+        [1e6, 1e6 + 0.002],
+        [3e-31, 8e-31],
+        [-1, 0, 1e-16, 40],
+        [1, 1e300],
+        [0, 1e-300, 1e200],
+    ],
 )
 def test_every_value_is_on_the_axis_and_every_tick_says_where_it_is(values, log):
-    scale = scale_for(values, log)
-    low, high = scale.limits
-    assert all(low < scale.place(value) < high for value in values)
-    assert len(set(scale.labels)) == len(scale.labels) >= 2
-    stated = [scale.place(float(label.removeprefix("≤"))) for label in scale.labels]
-    assert stated == pytest.approx(scale.ticks, rel=0, abs=(high - low) / 500)
+    panel = Dots(axis="Value", categories=["a"] * len(values), series=[Series(name="", values=values)], log=log)
+    (axes,) = draw_figure([panel]).axes
+
+    def along(numbers):
+        return axes.transLimits.transform(axes.transScale.transform([(each, 0) for each in numbers]))[:, 0]
+
+    assert all(0 < place < 1 for place in along(values))
+    low, high = axes.get_xlim()
+    ticks = [tick for tick in axes.get_xticks() if low <= tick <= high]
+    labels = axes.xaxis.get_major_formatter().format_ticks(ticks)
+    assert len(set(labels)) == len(labels) >= 2
+    np.testing.assert_allclose(along(map(float, labels)), along(ticks), rtol=0, atol=1 / 500)
+
+
+def test_a_users_figure_keeps_names_as_text_and_whole_under_their_own_settings():
+    panels = samples.awkward()[1].exhibits[0].panels
+    figure = draw_figure(panels)
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(io.BytesIO(), format="png")
+        extent = figure.get_tightbbox()
+    assert {text.get_text() for text in figure.findobj(Text)} >= set(map(plain, samples.AWKWARD))
+    assert figure.bbox_inches.contains(*extent.min) and figure.bbox_inches.contains(*extent.max)
 
 
 def test_a_long_name_is_cut_in_the_middle():
-    lines = wrap("pour the second beaker into the third and stir it well, variant 17", 110, 2)
+    lines = wrap("pour the second beaker into the third and stir it well, variant 17", 110, 2).splitlines()
     assert len(lines) == 2 and max(map(width_of, lines)) <= 110
     assert lines[0].startswith("pour") and lines[1].endswith("variant 17")

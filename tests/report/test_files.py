@@ -76,6 +76,16 @@ def test_the_header_explains_the_verdict_and_its_standing():
     assert "outcome-aware" in other and "stayed sealed" in other and "changed" not in other
 
 
+def test_the_page_and_the_tables_name_the_release_that_judged_and_an_earlier_digest(files):
+    assert "judged by latentcert 0.2.0" in words(files["report.html"], end="</header>")
+    assert {row["judged_by"] for row in rows(files["tables/claims.csv"])} == {"latentcert 0.2.0"}
+    assert not any("earlier release" in content for content in files.values())
+    resumed = report_files(samples.certificate(earlier_digest="e" * 64), BARE)
+    said = f"An earlier release froze this study under the digest {'e' * 64}."
+    assert said in words(resumed["report.html"], end="</header>")
+    assert rows(resumed["tables/claims.csv"])[-1]["reason"].endswith(said)
+
+
 def test_the_five_weightiest_findings_are_given_across_diagnostics():
     def diagnostic(*weights):
         findings = [Finding(weight=weight / 10, text=f"cause{weight}", advice="Retry.") for weight in weights]
@@ -107,11 +117,12 @@ def test_a_sweep_shows_failed_checks_first_and_saves_them_all():
     cells = rows(files["tables/cells.csv"])
     assert len(cells) == 400 and cells[0]["sites"] == '["h4"]'
     assert [cells[101][key] for key in ["seed", "unsealed", "closure"]] == ["1", "no", "NOT_SUPPORTED"]
+    assert cells[101]["judged_by"] == "latentcert 0.2.0"
 
 
 def test_no_file_holds_a_control_character_or_a_users_tag():
     for path, content in report_files(*samples.awkward()).items():
-        assert not re.search("[\x00-\x09\x0b-\x1f]", content), path
+        assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f]", content), path
         assert "<script" not in content or path.endswith((".csv", ".txt")), path
 
 

@@ -35,6 +35,14 @@ def test_the_summary_gives_each_claims_deciding_figure():
     assert "one_step ✗ NOT_SUPPORTED error = 0.519 (needs < 0.5)" in lines
 
 
+@pytest.mark.parametrize("show", [print_summary, print_details])
+def test_a_verdict_comes_with_the_release_that_judged_it_and_an_earlier_digest(show):
+    usual = printed(show, samples.certificate())
+    assert "latentcert 0.2.0" in usual and "earlier release" not in usual
+    resumed = " ".join(printed(show, samples.certificate(earlier_digest="e" * 64)).split())
+    assert f"An earlier release froze this study under the digest {'e' * 64}." in resumed
+
+
 def test_a_study_with_no_title_is_named_by_its_kind():
     assert printed(print_summary, samples.certificate(title="")).startswith("A study of closure\n")
 

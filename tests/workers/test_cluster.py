@@ -21,7 +21,7 @@ from latentcert.errors import InputError
 from latentcert.workers.scheduler import Scheduler, Task
 from tests.workers.loopback_cluster import CONFINED, NODES, loopback_cluster
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason='needs the "ray" extra')
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason='needs the "ray" extra')]
 
 SWEEP = {"source.tree_paths": 2, "protocol.diagnostics": [], "sweep": [{"source.fold": [0, 1, 2]}]}
 

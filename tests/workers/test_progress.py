@@ -66,6 +66,13 @@ def test_bars_nest_in_a_terminal_and_leave_standard_output_alone(clock, capsys, 
     assert capsys.readouterr().out == "0\n1\n"
 
 
+@pytest.mark.parametrize("stream", [Terminal, io.StringIO])
+def test_an_escape_in_a_label_is_spelled_out(clock, monkeypatch, stream):
+    monkeypatch.setattr(sys, "stderr", stream())
+    list(loop(clock, "a\x1b]0;title\x07", 4, 1))
+    assert "\x1b]" not in sys.stderr.getvalue() and r"a\x1b]0;title\x07: done" in sys.stderr.getvalue()
+
+
 def test_an_interrupted_bar_gives_the_cursor_back(clock, monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     with pytest.raises(KeyboardInterrupt), progress("Fitting", 5, True) as advance:

@@ -1,1 +1,1 @@
-"""From a certificate to a page, figures, tables and a terminal summary."""
+"""Showing a stored run: as a page, figures, tables and a terminal summary."""

@@ -1,4 +1,4 @@
-"""HTML pages: one file each, with no script and nothing fetched."""
+"""Rendering HTML pages, each one file with no script and nothing fetched, and guarding the files they replace."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -10,62 +10,44 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from latentcert.checks import reasons
 from latentcert.checks.exhibits import Exhibit, Figure
-from latentcert.checks.reasons import digits_apart, number
+from latentcert.checks.reasons import digits_apart, measure_of, number
 from latentcert.errors import InputError, plain
-from latentcert.report import tables, text
-from latentcert.report import text as reading
-from latentcert.report import text as wording
-from latentcert.report.exhibits import named_apart
-from latentcert.report.figures.svg import Drawing, draw_panels
+from latentcert.report import text
+from latentcert.report.exhibits import named_apart, sweep_axes, sweep_claims
+from latentcert.report.figures.layout import PanelSvg, panel_svgs
 from latentcert.stored.records import CertificateRecord, Dossier
 
-_SHORT_TABLE = 12
+_SHORT_TABLE_ROWS = 12
+_OPENING_BYTES = 2**17
 
 
 @dataclass(frozen=True)
-class Shown:
-    """An exhibit with its panels drawn."""
+class DrawnExhibit:
+    """A figure with the SVG of its panels, or a table with none."""
 
     exhibit: Exhibit
-    drawings: list[Drawing]
+    panels: list[PanelSvg]
 
     @property
     def is_long_table(self) -> bool:
-        return not isinstance(self.exhibit, Figure) and len(self.exhibit.rows) > _SHORT_TABLE
+        """Whether the exhibit is a table of many rows, which the page puts after the others."""
+        return not isinstance(self.exhibit, Figure) and len(self.exhibit.rows) > _SHORT_TABLE_ROWS
 
 
-def prepare(exhibits: Iterable[Exhibit]) -> list[Shown]:
-    return [Shown(exhibit, draw_panels(exhibit) if isinstance(exhibit, Figure) else []) for exhibit in exhibits]
-
-
-def _printable(value: object) -> object:
-    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("latentcert.report"),
-        autoescape=True,
-        finalize=_printable,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(reasons=reasons, reading=reading, tables=tables, text=text, wording=wording)
-    environment.globals.update(number=number, digits_apart=digits_apart)
-    return environment
+def draw_exhibits(exhibits: Iterable[Exhibit]) -> list[DrawnExhibit]:
+    """The exhibits, with the panels of each figure drawn as SVG."""
+    return [DrawnExhibit(exhibit, panel_svgs(exhibit) if isinstance(exhibit, Figure) else []) for exhibit in exhibits]
 
 
 def certificate_page(
     certificate: CertificateRecord,
     dossier: Dossier,
-    gates: Shown,
-    exhibits: list[Shown],
-    diagnostics: dict[str, list[Shown]],
+    gates: DrawnExhibit,
+    exhibits: list[DrawnExhibit],
+    diagnostics: dict[str, list[DrawnExhibit]],
 ) -> str:
+    """The HTML of a run's report, from its records and its drawn exhibits."""
     template = _environment().get_template("certificate.html")
     return template.render(
         certificate=certificate, dossier=dossier, gates=gates, exhibits=exhibits, diagnostic_exhibits=diagnostics
@@ -79,7 +61,7 @@ def exhibit_page(
     exhibits: list[Exhibit],
     links: Sequence[tuple[str, str, str]] = (),
 ) -> str:
-    """A page of exhibits in the report's style. A link is a label, a relative URL and a description."""
+    """The HTML of a page of exhibits in the report's style. A link is a label, a relative URL and a description."""
     # With its colon quoted, a folder's name cannot be taken for a scheme.
     relative = [(label, quote(href, safe="/#%"), description) for label, href, description in links]
     template = _environment().get_template("exhibits.html")
@@ -87,16 +69,45 @@ def exhibit_page(
         title=title,
         introduction=introduction,
         warnings=warnings,
-        exhibits=prepare(named_apart(exhibits, set())),
+        exhibits=draw_exhibits(named_apart(exhibits, set())),
         links=relative,
     )
 
 
-_OPENING_BYTES = 2**17
+def _printable(value: object) -> object:
+    """A value on its way into a template, with any control characters in its text spelled out."""
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _environment() -> Environment:
+    """The Jinja environment of the report's templates, which escapes everything that they print."""
+    environment = Environment(
+        loader=PackageLoader("latentcert.report"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(text=text, sweep_axes=sweep_axes, sweep_claims=sweep_claims)
+    environment.globals.update(number=number, digits_apart=digits_apart, measure_of=measure_of)
+    return environment
+
+
+def require_page_or_nothing(page: Path, title: str) -> None:
+    """Raise an `InputError` if anything lies at `page` but a page of ours with this title."""
+    heading = f'<p class="eyebrow">latentcert</p>\n<h1>{title}</h1>'.encode()
+
+    def is_ours(opening: bytes) -> bool:
+        """Whether a file's first bytes are those of our page with this title."""
+        return opening.startswith(b"<!doctype html>") and heading in opening.replace(b"\r", b"")
+
+    require_replaceable(page, f'page "{title}"', is_ours)
 
 
 def require_replaceable(file: Path, what: str, is_ours: Callable[[bytes], bool]) -> None:
-    """Refuse a file that exists, unless `is_ours` knows its opening."""
+    """Raise an `InputError` if `file` exists, unless `is_ours` says from its first bytes that we wrote it."""
     if not os.path.lexists(file):
         return
     if file.is_file() and not file.is_symlink():
@@ -104,12 +115,3 @@ def require_replaceable(file: Path, what: str, is_ours: Callable[[bytes], bool])
             if is_ours(stream.read(_OPENING_BYTES)):
                 return
     raise InputError(f"{file} exists, and is no {what} that latentcert wrote. Move it, or choose another place.")
-
-
-def require_page_or_nothing(page: Path, title: str) -> None:
-    heading = f'<p class="eyebrow">latentcert</p>\n<h1>{title}</h1>'.encode()
-
-    def is_ours(opening: bytes) -> bool:
-        return opening.startswith(b"<!doctype html>") and heading in opening.replace(b"\r", b"")
-
-    require_replaceable(page, f'page "{title}"', is_ours)

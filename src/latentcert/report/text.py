@@ -1,4 +1,4 @@
-"""The words that the page and the terminal share, and making a user's text safe to show."""
+"""The wording that the page, the tables and the terminal share, and their choice of what to say of a certificate."""
 
 import json
 from typing import NamedTuple
@@ -12,28 +12,12 @@ from latentcert.stored.records import CertificateRecord, Event, Finding, Standin
 Cell = str | int | float | None
 
 MISSING = "–"
-
-
-def cell_text(value: Cell) -> str:
-    if value is None:
-        return MISSING
-    return plain(value) if isinstance(value, str) else number(value)
-
-
-def setting_cell(value: Json) -> Cell:
-    """A study's setting as a table's cell. Numbers stay numbers."""
-    if value is None or type(value) in (str, int, float):
-        return value
-    return json.dumps(value, ensure_ascii=False)
-
-
-def numeric_columns(rows: list[list[Cell]], width: int) -> list[bool]:
-    """Which columns hold no text, and so are set flush right."""
-    textual = {column for row in rows for column, value in enumerate(row) if isinstance(value, str)}
-    return [column not in textual for column in range(width)]
+OPERATORS = {"<": "<", "<=": "≤", ">": ">", ">=": "≥", "==": "="}
 
 
 class Term(NamedTuple):
+    """How the report names and explains one verdict, standing or state of the holdout."""
+
     word: str
     meaning: str
     symbol: str = ""
@@ -60,34 +44,48 @@ HOLDOUTS = {
     False: Term("Stayed sealed", "No test row was scored. Every figure comes from training or development rows."),
 }
 
-OPERATORS = {"<": "<", "<=": "≤", ">": ">", ">=": "≥", "==": "="}
+
+def judged_by(certificate: CertificateRecord) -> str:
+    """The release whose rules gave a certificate's verdicts, such as "latentcert 0.2.0"."""
+    return f"latentcert {certificate.release or '(release not recorded)'}"
+
+
+def earlier_freeze_text(certificate: CertificateRecord) -> str:
+    """A sentence with the digest under which an earlier release froze the study, or "" if none did."""
+    digest = certificate.earlier_digest
+    return f"An earlier release froze this study under the digest {digest}." if digest else ""
 
 
 def scope_text(check: Check) -> str:
+    """Where a check was made, such as "action: drain; variable: x"."""
     return "; ".join(f"{key}: {value}" for key, value in check.scope.items())
 
 
 def event_text(event: Event) -> str:
+    """Whether an event of training was observed, and by how many examples, in words."""
     if event.status == "RIGHT_CENSORED":
         return "Right-censored: not reached by every replicate within the budget"
     return "Observed" if event.time is None else f"Observed by {number(event.time)} training examples"
 
 
 def caveat_text(code: str, text: str) -> str:
+    """A caveat as one sentence that begins with its code."""
     return f"Caveat ({code}): {text}"
 
 
 def title(certificate: CertificateRecord) -> str:
+    """The study's title, or one made from its kind of certificate if it has none."""
     return certificate.title or f"A study of {certificate.certificate}"
 
 
 def top_findings(certificate: CertificateRecord, count: int | None) -> list[Finding]:
+    """The `count` weightiest findings of all diagnostics, weightiest first; all of them if `count` is None."""
     findings = [finding for entry in certificate.diagnostics.values() for finding in entry.findings]
     return sorted(findings, key=lambda finding: -finding.weight)[:count]
 
 
 def main_line(certificate: CertificateRecord) -> set[str]:
-    """The headline and every claim that it rests on. The others are side branches."""
+    """The names of the headline and of every claim that it rests on. All other claims are side branches."""
     found: set[str] = set()
     waiting = [certificate.headline]
     while waiting:
@@ -99,7 +97,7 @@ def main_line(certificate: CertificateRecord) -> set[str]:
 
 
 def ladder_stop(certificate: CertificateRecord) -> str | None:
-    """The first claim on the way to the headline that is not supported."""
+    """The name of the first claim on the way to the headline that is not supported, or None."""
     line = main_line(certificate)
     for name, claim in certificate.claims.items():
         if name in line and claim.verdict != Verdict.SUPPORTED:
@@ -108,7 +106,10 @@ def ladder_stop(certificate: CertificateRecord) -> str | None:
 
 
 def deciding_figure(certificate: CertificateRecord, name: str, brief: bool = False) -> str:
-    """The figure that a claim's verdict turns on. A headline has that of the parts that share its verdict."""
+    """The figure that a claim's verdict turns on, as text with its gate, or "" if there is none.
+
+    A headline has the figure of those of its parts that share its verdict.
+    """
     claim = certificate.claims[name]
     unmet = [each for each in claim.requires if certificate.claims[each].verdict != Verdict.SUPPORTED]
     if unmet:
@@ -121,5 +122,25 @@ def deciding_figure(certificate: CertificateRecord, name: str, brief: bool = Fal
 
 
 def worst_first(claim: Claim) -> list[Check]:
-    """Failed checks, then those that could not be computed, then those that passed."""
+    """A claim's checks in the order failed, not computed, passed."""
     return sorted(claim.checks, key=lambda check: (False, None, True).index(check.passed))
+
+
+def cell_text(value: Cell) -> str:
+    """A table's cell as harmless text: a rounded number, a string, or a dash for a null."""
+    if value is None:
+        return MISSING
+    return plain(value) if isinstance(value, str) else number(value)
+
+
+def setting_cell(value: Json) -> Cell:
+    """A study's setting as a table's cell. Numbers stay numbers."""
+    if value is None or type(value) in (str, int, float):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def numeric_columns(rows: list[list[Cell]], width: int) -> list[bool]:
+    """For each of a table's `width` columns, whether it holds no text, and so is set flush right."""
+    textual = {column for row in rows for column, value in enumerate(row) if isinstance(value, str)}
+    return [column not in textual for column in range(width)]

@@ -9,47 +9,27 @@ from functools import cache
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from latentcert.errors import plain
+
 _QUIET_SECONDS = 2.0
 _LOG_SECONDS = 15.0
 _BAR_SECONDS = 0.1
 
 
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    if seconds < 5400:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h" if seconds < 172_800 else f"{seconds / 86_400:.0f} days"
-
-
-@cache
-def _bars() -> Progress:
-    """One display for all loops, so that an inner loop's bar stands under the outer one's."""
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TextColumn("{task.fields[status]}"),
-        console=Console(stderr=True, force_jupyter=False),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-
-
 @contextmanager
 def progress(label: str, total: int, shown: bool) -> Iterator[Callable[[], None]]:
-    """Yield a function to call after each item. Work that ends within two seconds prints nothing."""
+    """Show a loop's progress, and yield the function to call after each item. Under two seconds prints nothing."""
     if not shown:
         yield lambda: None
         return
-    bars, start = _bars(), time.monotonic()
+    label, bars, start = plain(label), _bars(), time.monotonic()
     # FORCE_COLOR makes rich take a log for a terminal.
     terminal = sys.stderr.isatty() and bars.console.is_interactive
     bar = bars.add_task(label, total=total, visible=False, status="")
     done, due = 0, start + _QUIET_SECONDS
 
     def advance() -> None:
+        """Count one item as done, and update the bar or print a line if one is due."""
         nonlocal done, due
         done += 1
         now = time.monotonic()
@@ -71,5 +51,30 @@ def progress(label: str, total: int, shown: bool) -> Iterator[Callable[[], None]
             bars.refresh()
         elif bars.live.is_started:
             bars.stop()
-    if (elapsed := time.monotonic() - start) >= _QUIET_SECONDS:
+    elapsed = time.monotonic() - start
+    if elapsed >= _QUIET_SECONDS:
         bars.console.out(f"{label}: done in {duration(elapsed)}", highlight=False)
+
+
+def duration(seconds: float) -> str:
+    """A length of time in its most readable unit, such as "40 s" or "1.5 h"."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 172_800 else f"{seconds / 86_400:.0f} days"
+
+
+@cache
+def _bars() -> Progress:
+    """The one display that all progress bars share, so that an inner loop's bar stands under the outer one's."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[status]}"),
+        console=Console(stderr=True, force_jupyter=False),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

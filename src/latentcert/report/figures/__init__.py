@@ -1,1 +1,1 @@
-"""Panels, for matplotlib and as SVG. Sizes are in points. Layout is by hand, so that each is drawn only once."""
+"""Drawing figures with Matplotlib. All sizes are in points."""

@@ -28,6 +28,7 @@ def sixty(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_every_computed_check_has_one_mark_on_the_side_of_its_outcome(sixty):
     rows = rows_of(sixty)
     for name, claim in sixty.claims.items():
@@ -40,6 +41,7 @@ def test_every_computed_check_has_one_mark_on_the_side_of_its_outcome(sixty):
     assert error.interval[0] <= error.margins[0][0] <= error.interval[1]
 
 
+@pytest.mark.slow
 def test_sixty_actions_give_no_figure_that_outgrows_a_page(sixty):
     assert {"gates", "one-step", "commutators", "inverse"} <= set(sixty.figures)
     for name in set(sixty.figures) - {"arrows"}:

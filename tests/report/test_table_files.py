@@ -5,7 +5,7 @@ import re
 import pytest
 
 from latentcert.checks.exhibits import Table
-from latentcert.report.tables import table_csv, table_latex
+from latentcert.report.files import table_csv, table_latex
 
 
 def table(*rows, columns=("name",)):

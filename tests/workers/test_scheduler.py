@@ -1,3 +1,6 @@
+"""The cached map, in this process and in local workers, and the bundles that it stores."""
+
+import joblib
 import numpy as np
 import polars as pl
 import pytest
@@ -6,7 +9,7 @@ import threadpoolctl
 from latentcert.checks.arrays import Bundle
 from latentcert.stored import files as storage
 from latentcert.stored.digests import bundle_digest, file_digest
-from latentcert.workers.scheduler import Scheduler, Task
+from latentcert.workers.scheduler import Scheduler, Task, run_locally
 
 
 @pytest.mark.parametrize("own_file_bytes", [0, 2**30])
@@ -68,3 +71,19 @@ def test_threads_are_limited_inside_each_worker(monkeypatch):
 
     for result in Scheduler(workers=2).map(Task("threads", threads), [0, 1], ""):
         assert result.facts["most"] <= max(1, result.facts["cores"] // 2)
+
+
+def test_polars_gets_a_workers_share_of_the_cores(monkeypatch):
+    monkeypatch.setenv("POLARS_MAX_THREADS", "64")
+    assert set(run_locally(lambda _: pl.thread_pool_size(), [0, 1], 2)) == {max(1, joblib.cpu_count() // 2)}
+
+
+def test_a_worker_that_is_replaced_for_its_memory_loses_no_task_where_warnings_are_errors():
+    def grow(number):
+        from joblib.externals.loky import process_executor
+
+        # Any growth now counts as a leak, and at once.
+        process_executor._MAX_MEMORY_LEAK_SIZE, process_executor._MEMORY_LEAK_CHECK_DELAY = -(10**12), 0
+        return number
+
+    assert list(run_locally(grow, range(8), 2)) == list(range(8))

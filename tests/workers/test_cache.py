@@ -40,7 +40,7 @@ def test_the_entries_used_longest_ago_go_when_a_study_ends(cache, monkeypatch, n
 def test_nothing_goes_while_another_study_runs_and_a_killed_one_holds_nothing(cache, cli, monkeypatch):
     monkeypatch.setenv("LATENTCERT_CACHE_GB", "0")
     script = (
-        "import sys, pathlib; from latentcert.work.eviction import leased\n"
+        "import sys, pathlib; from latentcert.workers.cache import leased\n"
         "with leased(pathlib.Path(sys.argv[1])): print(flush=True); input()"
     )
     command = [sys.executable, "-c", script, cache.folder.parent]
