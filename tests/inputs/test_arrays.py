@@ -16,8 +16,7 @@ from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save_file
 
 from latentcert.errors import InputError
-from latentcert.inputs import files
-from latentcert.inputs import in_memory
+from latentcert.inputs import files, in_memory
 from latentcert.inputs.arrays import first_non_finite, read_arrays, sibling_names, split_pick
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3) / 4

@@ -224,7 +224,7 @@ def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl
     is_root, components = parent < 0, table.starting("action_")
     if components and not table.has("action"):
         numbers = table.numbers(components, finite=False)
-        own = _action_rows(table, parent, timing, np.isfinite(numbers).any(axis=1))
+        own = _action_rows(table, parent, timing, np.isfinite(numbers).sum(axis=1) > 0)
         numbers = numbers[own]
         lacking, stray = np.isnan(numbers).any(axis=1), np.nan_to_num(numbers).any(axis=1)
         numbers[is_root] = np.nan
