@@ -119,22 +119,20 @@ class Forest:
 
     @cached_property
     def label(self) -> pl.Series | None:
-        """Each row's state as one label, where all its variables are labels."""
+        """Each row's whole state joined into one label. None unless all its variables are labels."""
         states = self.table.select(state_columns(self.table))
         if set(states.dtypes) != {pl.String}:
             return None
         return states.select(pl.concat_str(pl.all(), separator=_BETWEEN_LABELS)).to_series()
 
     def states(self, labels: Sequence[str]) -> Array | None:
-        """Each row's label as its index in `labels`, or −1; or (rows, k) where the state is all numbers."""
+        """Each row's whole state: its label's index in `labels` (−1 if absent), or (rows, k) if all are numbers.
+
+        None if there is no state, if it mixes labels and numbers, or if it is labels and `labels` is empty.
+        """
         if self.label is not None:
             return _codes(self.label, labels) if labels else None
         return None if pl.String in self.table.select(state_columns(self.table)).dtypes else self.numbers("state_")
-
-    def keeps_state(self, moves: Moves) -> bool:
-        """Whether there is a state, and none of these walks changes it."""
-        states = self.table.select(state_columns(self.table))
-        return states.width > 0 and states[moves.start].equals(states[moves.target])
 
     def action_codes(self, names: tuple[str, ...]) -> Array:
         """Each row's discrete action as its index in `names`, or −1. Cached, since every batch asks for it."""
