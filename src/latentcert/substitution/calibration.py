@@ -1,5 +1,6 @@
-"""Trials for `calibrate`, on a run's own `train` and `dev` entities, split afresh."""
+"""The null and power trials that `calibrate` runs for substitution, on a run's open entities split afresh."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.records import Check
 from latentcert.checks.resampling import stable_hash, stream
 from latentcert.checks.spectrum import Matrix, Spectrum, Standardiser
-from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.checks.verdicts import DEVELOPMENT, decide
 from latentcert.errors import InputError
 from latentcert.method import (
     Method,
@@ -18,54 +20,55 @@ from latentcert.method import (
     Power,
     TrialResult,
     Trials,
-    claims_of,
-    judge_in_memory,
     matching_noise,
     trial_result,
 )
+from latentcert.substitution.checks import CHECKS, RULES
 from latentcert.substitution.fitting import fold_fits
-from latentcert.substitution.held import Pool
+from latentcert.substitution.heldout import HeldOut, Pool
 from latentcert.substitution.response_chart import stored_chart
-from latentcert.substitution.scoring import STAGES
-from latentcert.substitution.settings import OpenedSubstitution
+from latentcert.substitution.settings import OpenedSubstitution, SubstitutionCell
 
 _NOISES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
 
 
-def _judged(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> OpenedSubstitution:
-    order, folds = pool.shuffled(stream(opened.cell.seed, "calibration-split", trial)), opened.cell.protocol.folds
-    if folds:
-        parts = pool.dealt(order, folds)
+def _refit(pool: Pool, cell: SubstitutionCell, trial: int) -> HeldOut:
+    """Split the pool's groups afresh for one trial, and fit the study on that split."""
+    order = pool.shuffled_groups(stream(cell.seed, "calibration-split", trial))
+    if cell.protocol.folds:
+        parts = pool.fold_into(order, cell.protocol.folds)
     else:
+        # A run that an early release stored has only the bridge responses of `dev`, which cannot be trained on.
         trainable = pool.groups[np.isfinite(pool.responses).all(axis=(1, 2))]
         fitting = order[np.isin(order, trainable)][: len(order) * 3 // 5]
         rest = order[~np.isin(order, fitting)]
         if len(rest) < 4:
             raise InputError("train and dev have too few groups to be split afresh. Calibration needs ten or more.")
-        parts = pool.parts(fitting, rest[::2], rest[1::2])
-    cell = replace(opened.cell, seed=stable_hash(opened.cell.seed, trial) % 2**32)
-    # A trial asks for the headline alone, which version 2 decides as version 1 does.
-    return judge_in_memory(replace(method, stages=STAGES), cell, parts, opened.scheduler)
+        parts = pool.split(fitting, rest[::2], rest[1::2])
+    return HeldOut.fit(replace(cell, seed=stable_hash(cell.seed, trial) % 2**32), parts)
 
 
-def _judge(pool: Pool, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
-    judged = _judged(pool, method, opened, trial)
-    groups = judged.parts["test_responses"].tables["entities"]["group"].n_unique()
-    return trial_result([claims_of(method, judged.earlier)["substitution"]], groups, opened.cell.gates.min_units)
+def _judge(pool: Pool, cell: SubstitutionCell, trial: int) -> TrialResult:
+    """Fit and judge the study on a fresh split of the pool, and say whether its headline passes."""
+    held = _refit(pool, cell, trial)
+    checks = {claim: held.checks(claim) for claim in CHECKS}
+    headline = decide(RULES, checks, {rule.stage for rule in RULES}, {})["substitution"]
+    return trial_result([headline], held.test.entities["group"].n_unique(), cell.gates.min_units)
 
 
 def _strata(opened: OpenedSubstitution, column: str) -> Array:
-    """Each open entity's category or group, numbered. Those that are alone in theirs are put together."""
+    """Number each open entity by its category or group. Entities that are alone in theirs share the number 0."""
     names = Pool.of(opened).entities[column]
     return np.where(names.is_duplicated(), names.rank("dense").fill_null(0), 0)
 
 
 def _has_strata(column: str, opened: OpenedSubstitution) -> bool:
+    """Whether the open entities fall into more than one stratum of a column, "category" or "group"."""
     return len(np.unique(_strata(opened, column))) > 1
 
 
 def _exchanged(strata: Array, rng: np.random.Generator) -> Array:
-    """For each entity, another of its stratum. A plain permutation of small strata would leave many in place."""
+    """For each entity, the row of another in its stratum. A plain permutation would leave many in place."""
     donors = np.arange(len(strata))
     for stratum in np.unique(strata):
         members = rng.permutation(np.flatnonzero(strata == stratum))
@@ -74,52 +77,61 @@ def _exchanged(strata: Array, rng: np.random.Generator) -> Array:
 
 
 def _null_trial(within: str | None, method: Method[Any, Any], opened: OpenedSubstitution, trial: int) -> TrialResult:
+    """Run one trial with one modality's evidence shuffled among entities, freely or `within` a column's strata."""
     pool, rng = Pool.of(opened), stream(opened.cell.seed, "calibration-null", trial)
     modality = list(pool.evidence)[trial % len(pool.evidence)]
     donors = _exchanged(_strata(opened, within), rng) if within else rng.permutation(pool.entities.height)
-    return _judge(
-        replace(pool, evidence=pool.evidence | {modality: pool.evidence[modality][donors]}), method, opened, trial
-    )
+    evidence = pool.evidence | {modality: pool.evidence[modality][donors]}
+    return _judge(replace(pool, evidence=evidence), opened.cell, trial)
 
 
 def _planted(opened: OpenedSubstitution, trial: int, noise: float) -> Pool:
+    """Replace the open entities' data by a noisy linear system in the run's own chart, which should pass."""
     pool, rng = Pool.of(opened), stream(opened.cell.seed, "calibration-power", trial)
     fitted = fold_fits(opened.fitted)[0]
     chart, spread = stored_chart(fitted), fitted.arrays["coordinates"].std(axis=0)
     white = rng.standard_normal((pool.entities.height, len(spread)))
 
     def noisy(signal: Floats) -> Floats:
+        """Add Gaussian noise to a signal, with an SD of `noise` times the signal's own."""
         return signal + noise * np.sqrt(signal.var(axis=0).mean()) * rng.standard_normal(signal.shape)
 
-    def seen(own: Floats) -> Floats:
+    def sensed(own: Floats) -> Floats:
+        """Make up a modality's evidence, which shows the planted coordinates along its real leading axes."""
         rows = own.reshape(len(own), -1)
         spectrum = Spectrum.of(Matrix.of(Standardiser.of(rows)(rows)))
         rank = min(spectrum.rank, len(spread))
-        return noisy(white[:, :rank] * np.sqrt(spectrum.values[:rank] / len(own)) @ spectrum.axes[:, :rank].T).reshape(
-            own.shape
-        )
+        signal = white[:, :rank] * np.sqrt(spectrum.values[:rank] / len(own)) @ spectrum.axes[:, :rank].T
+        return noisy(signal).reshape(own.shape)
 
-    evidence = {modality: seen(own) for modality, own in pool.evidence.items()}
+    evidence = {modality: sensed(own) for modality, own in pool.evidence.items()}
     return replace(pool, evidence=evidence, responses=noisy(chart.decode(white * spread, len(pool.bridge))))
 
 
 def _power_trial(method: Method[Any, Any], opened: OpenedSubstitution, trial: int, noise: float) -> TrialResult:
-    return _judge(_planted(opened, trial, noise), method, opened, trial)
+    """Run one trial on a planted system with this much noise."""
+    return _judge(_planted(opened, trial, noise), opened.cell, trial)
 
 
-def _dev_nmmse(opened: OpenedSubstitution) -> float | None:
-    values = [made.value for made in opened.earlier[DEVELOPMENT].checks["development"] if made.value is not None]
+def _mean_nmmse(checks: Sequence[Check]) -> float | None:
+    """The mean of the branches' NMMSE among these checks, or None if none was computed."""
+    values = [made.value for made in checks if made.name == "nmmse" and made.value is not None]
     return fmean(values) if values else None
 
 
 def _noises(method: Method[Any, Any], opened: OpenedSubstitution) -> tuple[tuple[float, ...], float | None]:
-    def error(noise: float) -> float | None:
-        return _dev_nmmse(_judged(_planted(opened, 0, noise), method, opened, 0))
+    """The noise levels for the power trials, and the level at which a planted system is as noisy as the run."""
 
-    return _NOISES, matching_noise(error, _dev_nmmse(opened), _NOISES[-1])
+    def error(noise: float) -> float | None:
+        """The mean `dev` NMMSE of a planted system with this much noise."""
+        return _mean_nmmse(_refit(_planted(opened, 0, noise), opened.cell, 0).checks("development"))
+
+    own = _mean_nmmse(opened.earlier[DEVELOPMENT].checks["development"])
+    return _NOISES, matching_noise(error, own, _NOISES[-1])
 
 
 def _null_within(column: str) -> Null:
+    """The null in which one modality knows only each entity's category, or only its group."""
     return Null(
         f"within_{column}",
         f"One modality's evidence is exchanged among the entities of each {column}, so it tells the {column} and no "

@@ -1,121 +1,265 @@
-"""The substitution certificate's claims, fit and stages."""
+"""The substitution certificate as the pipeline runs it: three stages of scoring, and its methods paragraph.
 
+The stages are `development`, then the test entities' evidence, and only then their responses.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
-from latentcert.checks.verdicts import DEVELOPMENT, Rule
-from latentcert.method import Method
-from latentcert.substitution import second
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Floats, same_answers
+from latentcert.checks.check import Metrics, advised, any_fail
+from latentcert.checks.exhibits import Figure
+from latentcert.checks.findings import Findings
+from latentcert.checks.records import Check
+from latentcert.checks.resampling import bootstrap_interval, pearson, unit_means
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.errors import InputError, IntegrityError
+from latentcert.method import Method, claims_of
+from latentcert.substitution import figures
 from latentcert.substitution.calibration import TRIALS
-from latentcert.substitution.figures import queries
+from latentcert.substitution.checks import CHECKS, RULES, Responses, SubstitutionGates, describe_checks, group_numbers
+from latentcert.substitution.diagnostics import add_caveats, add_pairs, query_worth
 from latentcert.substitution.fitting import fit
-from latentcert.substitution.scoring import STAGES, entity_losses
+from latentcert.substitution.heldout import DISTANCES, HeldOut
 from latentcert.substitution.settings import (
+    OpenedSubstitution,
     Regressors,
     SubstitutionCell,
-    SubstitutionGates,
     SubstitutionProtocol,
     as_list,
 )
 
-RULES = (
-    Rule(
-        "development",
-        "Does every branch predict development entities better than the population does?",
-        "Every branch predicts the development responses better than the population's response.",
-        DEVELOPMENT,
-    ),
-    Rule(
-        "agreement",
-        "Do two sensors of one unseen entity imply the same responses?",
-        "Two sensors of one entity agree better than those of two entities, and than they do with the population.",
-        "test_evidence",
-    ),
-    Rule(
-        "accuracy",
-        "Are the implied responses the measured ones?",
-        "Every branch beats the population's response on unseen entities.",
-        "test_responses",
-    ),
-    Rule(
-        "within_category",
-        "Do the sensors tell entities of one category apart?",
-        "Decoded responses fit their own entity better than others of its category.",
-        "test_responses",
-    ),
-    Rule(
-        "substitution",
-        "Can one sensor stand in for another, on entities and queries that neither has seen?",
-        "Sensors fitted apart agree on unseen entities, and what they agree on is accurate.",
-        "test_responses",
-        parts=("agreement", "accuracy"),
-    ),
-)
+
+def _refuse_exploring_with_folds(cell: SubstitutionCell, widths: Mapping[str, int]) -> None:
+    """Refuse `unseal = "never"` with folds, which would spend the holdout and give no verdict for it."""
+    if cell.protocol.folds and cell.unseal == "never":
+        raise InputError(
+            'unseal = "never" cannot keep a holdout with protocol.folds, because cross-fitting fits on every entity, '
+            "whatever its split. To explore with the test entities unseen, leave out protocol.folds. "
+            'To judge all entities now, set unseal = "if-ready".'
+        )
 
 
-_SECOND_RULES = (
-    *RULES[:-1],
-    replace(
-        RULES[-1],
-        holds="Sensors fitted apart agree on unseen entities, and each predicts them better than the population does.",
-    ),
-)
+def _score_development(opened: OpenedSubstitution) -> Findings:
+    """Score every branch on the development entities, before anything is unsealed."""
+    held, cell, facts = HeldOut.of(opened), opened.cell, opened.parts["train"].facts
+    checks = _stage_checks(held, DEVELOPMENT)
+    if cell.unseal == "if-ready" and len(facts["modalities"]) > 2:
+        advice = 'To judge each pair of sensors all the same, set unseal = "always".'
+        checks["development"] = advised(checks["development"], advice)
+    metrics = _nmmse_metrics(held.dev, "dev") | {
+        "ceiling.dev": _repeat_nmmse(held),
+        "chart.rank": min(fold.fitted.arrays["coordinates"].shape[1] for fold in held.folds),
+    }
+    for compiler in opened.fitted.facts.get("compilers", []):
+        if not compiler["own"]:
+            metrics[f"ridge.{compiler['modality']}.{compiler['panel']}"] = compiler["ridge"]
+    return Findings(
+        checks=checks,
+        metrics=metrics,
+        tables={"errors": _error_rows(held.dev)},
+        exhibits=[
+            figures.query_grid(facts["queries"], cell.protocol),
+            figures.nmmse_figure(cell, list(held.dev.decoded), metrics),
+        ],
+        notes=["The claims are about your own regressors, where you gave them."] if held.has_own_compilers else [],
+    )
 
 
-def _compilers(cell: SubstitutionCell) -> str:
+def _score_evidence(opened: OpenedSubstitution) -> Findings:
+    """Score how well the sensors agree on the test entities, whose responses are still sealed."""
+    held = HeldOut.of(opened)
+    # In the process that fitted them, the user's compilers are those very ones. Elsewhere they are fitted again.
+    if not all(same_answers(answer, opened.fitted.arrays[name]) for name, answer in held.ask_own("dev").items()):
+        raise IntegrityError(
+            "The compiler was fitted in another process, and answers differently when fitted again here. "
+            "Seed it, or run with one worker, into a new folder."
+        )
+    answers = held.ask_own("test")
+    held = replace(held, answers=answers)
+    found = Findings(checks=_stage_checks(held, "test_evidence"), arrays=answers)
+    if (rows := held.distances) is not None:
+        found.tables["distances"] = rows
+        found.exhibits = figures.distance_exhibits(rows)
+        found.metrics = _distance_metrics(rows, "distance", opened.cell.seed)
+        pairs = rows.partition_by("a", "b", as_dict=True)
+        if len(pairs) > 1:
+            for (a, b), own in pairs.items():
+                found.metrics |= _distance_metrics(own, f"distance.{a}.{b}", opened.cell.seed)
+    return found
+
+
+def _score_responses(opened: OpenedSubstitution) -> Findings:
+    """Score every branch against the test entities' measured responses, and add the caveats."""
+    held, cell = HeldOut.of(opened), opened.cell
+    test, modalities = held.test, opened.parts["train"].facts["modalities"]
+    found = Findings(_stage_checks(held, "test_responses"), _nmmse_metrics(test, "test"), {"errors": _error_rows(test)})
+    if held.has_own_compilers:
+        by_ridge = _nmmse_metrics(replace(held, answers={}).test, "test")
+        found.metrics |= {f"fitted.{name}": value for name, value in by_ridge.items() if name.startswith("nmmse")}
+    errors = np.mean([test.errors(points) for points in test.decoded.values()], axis=0)
+    if (distances := opened.earlier["test_evidence"].tables.get("distances")) is not None:
+        same = distances["same"].to_numpy().reshape(-1, len(errors)).mean(axis=0)
+        found.metrics["distance.error_correlation"] = pearson(same, errors)
+    for made in found.checks["accuracy"]:
+        if made.name == "nmmse":
+            name = f"nmmse.test.{made.scope['modality']}.{made.scope['panel']}"
+            found.metrics[f"{name}.low"], found.metrics[f"{name}.high"] = made.interval or (None, None)
+    found.remarks = _remarks(cell.protocol, found)
+
+    claims = claims_of(METHOD, {**opened.earlier, "test_responses": found})
+    add_caveats(opened, held, claims, found)
+    found.exhibits = [
+        figures.nmmse_figure(cell, list(test.decoded), opened.earlier[DEVELOPMENT].metrics | found.metrics),
+        _median_entity_figure(held, errors),
+    ]
+    if len(modalities) > 2:
+        add_pairs(modalities, held, claims, found)
+    return found
+
+
+def _stage_checks(held: HeldOut, stage: str) -> dict[str, list[Check]]:
+    """Make the checks of every claim that is decided at this stage, by claim."""
+    return {rule.name: held.checks(rule.name) for rule in RULES if rule.stage == stage and rule.name in CHECKS}
+
+
+def _error_rows(responses: Responses) -> pl.DataFrame:
+    """The table of each entity's squared error for each branch, beside the population's and the chart's floor."""
+    return pl.concat(
+        responses.entities.with_columns(
+            modality=pl.lit(modality),
+            panel=pl.lit(panel),
+            error=responses.errors(points),
+            population=responses.errors(0.0),
+            floor=responses.off_chart,
+        )
+        for (modality, panel), points in responses.decoded.items()
+    )
+
+
+def _nmmse_metrics(responses: Responses, split: str) -> Metrics:
+    """Each branch's NMMSE on a split, and the floor: the NMMSE of the best coordinates that the chart has."""
+    metrics = {
+        f"nmmse.{split}.{modality}.{panel}": responses.nmmse(responses.errors(points))
+        for (modality, panel), points in responses.decoded.items()
+    }
+    return metrics | {f"floor.{split}": responses.nmmse(responses.off_chart)}
+
+
+def _repeat_nmmse(held: HeldOut) -> float | None:
+    """The NMMSE of one repeat as a prediction of another, over the development entities that have both."""
+    error = population = 0.0
+    for fold in held.folds:
+        arrays, bridge = fold.parts["dev"].arrays, fold.bridge
+        if "repeated" in arrays:
+            again, measured = bridge.standardised(arrays["repeated"]), bridge.standardised(arrays["responses"])
+            errors = np.square(again - measured).sum(axis=(1, 2))
+            whole = np.isfinite(errors)
+            error += errors[whole].sum()
+            population += np.square(measured[whole].reshape(-1, len(bridge.centre)) - bridge.centre).sum()
+    return float(error / population) if population else None
+
+
+def _distance_metrics(rows: pl.DataFrame, prefix: str, seed: int) -> Metrics:
+    """The mean and the interval of each of the three distances, and how the same-entity one compares with the wrong."""
+    metrics: Metrics = {}
+    for name in DISTANCES:
+        values = rows[name].to_numpy()
+        low, high = bootstrap_interval(unit_means(values, group_numbers(rows)), seed)
+        metrics |= {f"{prefix}.{name}": values.mean(), f"{prefix}.{name}.low": low, f"{prefix}.{name}.high": high}
+    same, wrong = rows["same"].to_numpy(), rows["wrong"].to_numpy()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        metrics[f"{prefix}.median_ratio"] = float(np.median(wrong / same))
+    return metrics | {f"{prefix}.wins": float(np.mean(same < wrong))}
+
+
+def _remarks(protocol: SubstitutionProtocol, found: Findings) -> dict[str, str]:
+    """The sentences to add to the reasons of `accuracy` and of the headline, by claim."""
+    remarks, sentences = {}, []
+    if errors := found.values_of("accuracy", "nmmse").values():
+        least, most = (f"{max(1 - error, 0):.0%}" for error in (max(errors), min(errors)))
+        remarks["accuracy"] = f"The branches explain {least} to {most} of the variation among unseen entities."
+        sentences.append(remarks["accuracy"])
+    if any_fail(found.checks["within_category"]):
+        sentences.append("The evidence is at the category level only: it does not tell entities of one category apart.")
+    if as_list(protocol.evidence_repeat) == as_list(protocol.response_repeat):
+        sentences.append("Evidence and response come from one repeat, so they may share that recording's noise.")
+    return {"substitution": " ".join(sentences), **remarks}
+
+
+def _median_entity_figure(held: HeldOut, errors: Floats) -> Figure:
+    """Draw the decoded responses of the test entity whose error is the median."""
+    typical = held.test.entities.row(int(np.argsort(errors, kind="stable")[len(errors) // 2]), named=True)
+    fold = held.folds[typical.get("fold", 0)]
+    part = fold.parts["test_responses"]
+    row = part.tables["entities"]["entity"].to_list().index(typical["entity"])
+    return figures.decoded_figure(fold.bridge, part, fold.coordinates("test", held.answers), row)
+
+
+def _describe(cell: SubstitutionCell) -> str:
+    """Write the methods paragraph of a substitution study."""
+    protocol = cell.protocol
+    scored = f"{len(protocol.bridge)} fixed queries" if protocol.bridge else "the queries"
+    paragraph = (
+        "The training entities' standardised "
+        f"{protocol.response} responses ({_describe_repeats(protocol.response_repeat)}) gave a basis of rank at most "
+        f"{protocol.basis_rank} and a chart of rank at most {protocol.chart_rank}, which were then frozen. For each "
+        f"modality and each of two disjoint panels ({len(protocol.panel_queries)} queries in all, from "
+        f"{_describe_repeats(protocol.evidence_repeat)}), {_describe_compilers(cell)} was fitted from that evidence to "
+        f"the chart, with no matching loss and no entity identifier. All figures were taken on {scored} outside both "
+        f"panels. {describe_checks(cell.gates, sealed=not protocol.folds)}"
+    )
+    if protocol.folds:
+        paragraph += (
+            f" All of this was cross-fitted: groups were dealt into {protocol.folds} folds, each of which was the test "
+            "split once, with the next as the development split. Every fold was fitted before any was scored, and "
+            "each check pooled all entities' held-out losses. Every entity was open to some fit."
+        )
+    return paragraph
+
+
+def _describe_compilers(cell: SubstitutionCell) -> str:
+    """Say which kind of compiler was fitted, as a phrase of the methods paragraph."""
     protocol = cell.protocol
     ridge = "chosen by leaving out one training group at a time" if protocol.ridge == "auto" else f"{protocol.ridge:g}"
     fitted = f"a linear-kernel ridge compiler (penalty {ridge})"
     if not isinstance(cell.live_model, Regressors):
         return fitted
-    return (
-        f"a compiler of our own ({cell.live_model.description()}; {fitted} for any other modality, and for reference)"
-    )
+    own = cell.live_model.description()
+    return f"a compiler of our own ({own}; {fitted} for any other modality, and for reference)"
 
 
-def _repeats(repeats: int | list[int] | None) -> str:
+def _describe_repeats(repeats: int | list[int] | None) -> str:
+    """Say which repeats were used, as a phrase of the methods paragraph."""
     *others, last = as_list(repeats)
-    return (
-        f"the mean of those present of repeats {', '.join(map(str, others))} and {last}" if others else f"repeat {last}"
-    )
+    if not others:
+        return f"repeat {last}"
+    return f"the mean of those present of repeats {', '.join(map(str, others))} and {last}"
 
 
-def _describe(cell: SubstitutionCell) -> str:
-    protocol, gates = cell.protocol, cell.gates
-    scored = f"{len(protocol.bridge)} fixed queries" if protocol.bridge else "the queries"
-    folds, before = "", " before the test evidence was opened"
-    recorded = ", and was recorded before the test responses were opened"
-    if protocol.folds:
-        before = recorded = ""
-        folds = (
-            f" All of this was cross-fitted: groups were dealt into {protocol.folds} folds, each of which was the test "
-            "split once, with the next as the development split. Every fold was fitted before any was scored, and "
-            "each check pooled all entities' held-out losses. Every entity was open to some fit."
-        )
-    return (
-        "The training entities' standardised "
-        f"{protocol.response} responses ({_repeats(protocol.response_repeat)}) gave a basis of rank at most "
-        f"{protocol.basis_rank} and a chart of rank at most {protocol.chart_rank}, which were then frozen. For each "
-        f"modality and each of two disjoint panels ({len(protocol.panel_queries)} queries in all, from "
-        f"{_repeats(protocol.evidence_repeat)}), {_compilers(cell)} was fitted from that evidence to the chart, with "
-        f"no matching loss and no entity identifier. All figures were taken on {scored} outside both panels. Every "
-        f"branch had to reach a development NMMSE under {gates.development_nmmse:g}{before}. Agreement required the "
-        f"same-entity distance between modalities to be under {gates.agreement_ratio:g} times both the wrong-entity "
-        f"and the population distances{recorded}. Accuracy required every branch to have a test NMMSE under "
-        f"{gates.test_nmmse:g} and to beat the population's response (one-sided sign-flip test over groups, "
-        f"p ≤ {gates.alpha:g}).{folds}"
-    )
+def entity_losses(opened: OpenedSubstitution) -> pl.DataFrame:
+    """Each test entity's share of the NMMSE, averaged over the branches."""
+    rows = opened.earlier["test_responses"].tables["errors"]
+    rows = rows.with_columns(loss=pl.col("error") / pl.col("population").mean())
+    return rows.group_by(item="entity", unit="group").agg(pl.col("loss").mean())
 
 
-_FIRST = Method(
+METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
     protocol_type=SubstitutionProtocol,
     gates_type=SubstitutionGates,
     rules=RULES,
     sealed=("test_evidence", "test_responses"),
+    require_widths=_refuse_exploring_with_folds,
     fit=fit,
-    stages=STAGES,
-    losses=entity_losses,
+    stages={DEVELOPMENT: _score_development, "test_evidence": _score_evidence, "test_responses": _score_responses},
+    diagnostics={"queries": query_worth},
+    cheap=("queries",),
     trials=TRIALS,
+    losses=entity_losses,
+    predictions=lambda opened: opened.earlier["test_responses"].tables["errors"],
     key_metrics=(
         "nmmse.dev.*",
         "nmmse.test.*[01]",
@@ -126,7 +270,6 @@ _FIRST = Method(
     ),
     describe=_describe,
     tests="substitution (Tan et al., arXiv:2608.19492)",
-    predictions=lambda opened: opened.earlier["test_responses"].tables["errors"],
     limits=(
         "It holds for this apparatus, these queries and entities like those held out.",
         "The sensors are shown to agree on what the low-rank chart keeps, and to beat the population. "
@@ -134,17 +277,3 @@ _FIRST = Method(
         "Knowing only an entity's category can pass the headline; within_category tells that case apart.",
     ),
 )
-
-_SECOND = replace(
-    _FIRST,
-    rules=_SECOND_RULES,
-    stages={
-        DEVELOPMENT: second.score_development,
-        "test_evidence": second.score_evidence,
-        "test_responses": partial(second.score_responses, _SECOND_RULES),
-    },
-    diagnostics={"queries": queries},
-    cheap=("queries",),
-)
-
-METHOD = _SECOND

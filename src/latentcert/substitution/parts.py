@@ -21,14 +21,14 @@ from latentcert.substitution.settings import SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 
 PARTS = {"train": "train", "dev": "dev", "test_evidence": "test", "test_responses": "test"}
-"""Each part's split."""
+"""The split whose entities each part holds."""
 _QUERIES_PER_PANEL_QUERY = 6
 _GROUPS_IN_A_FOLD, _LEAST_GROUPS = 2, 9
 
 
 @dataclass(frozen=True)
 class Request:
-    """Measurements that a part needs, of every entity in its split."""
+    """One repeat of one modality on some queries, which a part needs of every entity in its split."""
 
     name: str
     """The array's name in the part."""
@@ -36,36 +36,33 @@ class Request:
     queries: list[str]
     repeat: int
     optional: bool = False
-    """If so, what is missing may be NaN."""
+    """Whether a missing measurement may be given as NaN, and is no fault."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What was measured."""
+    """The modalities, queries and repeats that a data set has."""
 
     modalities: list[str]
     queries: list[str]
-    """In sorted order."""
+    """The queries of the response modality, sorted."""
     repeats: list[int]
-    """Of the response modality, in rising order."""
+    """The repeats of the response modality, in rising order."""
     common: list[str] | None = None
     """The queries that every modality has, where that is not all."""
     embedded: Collection[str] = ()
     """The modalities that have one measurement of each entity, and no query."""
 
-    def settle(self, protocol: SubstitutionProtocol, seed: int, apart: bool) -> SubstitutionProtocol:
-        """The protocol with its defaults filled in. An error lists every fault at once.
-
-        With `apart`, a default repeat avoids the one that is set.
-        """
+    def settle(self, protocol: SubstitutionProtocol, seed: int) -> SubstitutionProtocol:
+        """Fill in the protocol's default response, panels and repeats, or raise one error that lists every fault."""
         free = [query for query in self.common or self.queries if query not in (protocol.bridge or ())]
         size = max(1, min(len(self.queries) // _QUERIES_PER_PANEL_QUERY, len(free) // 2))
         dealt = sorted(free, key=lambda query: stable_hash(seed, "panel", query))
         defaults = {
             "response": self.modalities[0],
             "panels": [sorted(dealt[:size]), sorted(dealt[size : 2 * size])],
-            "evidence_repeat": self._repeat_besides(protocol.response_repeat if apart else None, self.repeats[0]),
-            "response_repeat": self._repeat_besides(protocol.evidence_repeat if apart else None, self.repeats[:2][-1]),
+            "evidence_repeat": self._repeat_besides(protocol.response_repeat, self.repeats[0]),
+            "response_repeat": self._repeat_besides(protocol.evidence_repeat, self.repeats[:2][-1]),
         }
         settled = protocol.model_copy(update={k: v for k, v in defaults.items() if getattr(protocol, k) is None})
         if faults := list(self._faults(settled)):
@@ -73,10 +70,12 @@ class Layout:
         return settled
 
     def _repeat_besides(self, other: int | list[int] | None, usual: int) -> int:
+        """The first repeat that the `other` setting does not use, trying `usual` first and falling back on it."""
         taken = [] if other is None else as_list(other)
         return next((repeat for repeat in (usual, *self.repeats) if repeat not in taken), usual)
 
     def _faults(self, protocol: SubstitutionProtocol) -> Iterator[str]:
+        """Yield a message for each way in which a protocol does not suit the measurements."""
         chosen = protocol.panel_queries
         if protocol.response not in self.modalities:
             yield (
@@ -84,8 +83,9 @@ class Layout:
                 f"{suggestion(str(protocol.response), self.modalities)}"
             )
         for key, names in (("panels", chosen), ("bridge", protocol.bridge or [])):
-            for query in (query for query in names if query not in self.queries):
-                yield f'protocol.{key} names "{query}", which is no query. {suggestion(query, self.queries)}'
+            for query in names:
+                if query not in self.queries:
+                    yield f'protocol.{key} names "{query}", which is no query. {suggestion(query, self.queries)}'
         if twice := [query for query, count in Counter(chosen).items() if count > 1]:
             yield f"protocol.panels holds {listed(twice, len(twice))} twice. Keep the panels disjoint."
         if scored := [query for query in chosen if query in (protocol.bridge or ())]:
@@ -101,33 +101,31 @@ class Layout:
         if any(isinstance(each, list) for each in repeats) and set(as_list(repeats[0])) & set(as_list(repeats[1])):
             yield "protocol.evidence_repeat and protocol.response_repeat share a repeat. Keep it in one list."
 
-    def requests(self, part: str, protocol: SubstitutionProtocol, further: bool) -> list[Request]:
-        """A settled protocol's needs. Those of one name are averaged, over the repeats that are present.
-
-        `further` adds what caveats need: `dev` entities that can be trained on, and a second repeat of `test`.
-        """
+    def requests(self, part: str, protocol: SubstitutionProtocol) -> list[Request]:
+        """The measurements that a part needs under a settled protocol. Requests of one name become one array."""
         response, repeats = str(protocol.response), as_list(protocol.response_repeat)
         bridge = list(compress(self.queries, protocol.in_bridge(self.queries)))
 
-        def each(name: str, modality: str, queries: list[str], repeats: list[int]) -> list[Request]:
+        def for_repeats(name: str, modality: str, queries: list[str], repeats: list[int]) -> list[Request]:
+            """One request for each repeat. Where there are several, any may be missing."""
             asked = queries[:1] if modality in self.embedded else queries
             return [Request(name, modality, asked, repeat, optional=len(repeats) > 1) for repeat in repeats]
 
         evidence = [
             request
             for modality in sorted(self.modalities)
-            for request in each(
+            for request in for_repeats(
                 f"evidence/{modality}", modality, protocol.panel_queries, as_list(protocol.evidence_repeat)
             )
         ]
-        whole = part == "train" or (further and part == "dev")
-        responses = each("responses", response, self.queries if whole else bridge, repeats)
+        # `dev` has the responses to all queries, so that a fresh split can train on its entities.
+        responses = for_repeats("responses", response, bridge if part == "test_responses" else self.queries, repeats)
         again = [Request("repeated", response, bridge, r, optional=True) for r in self.repeats if r not in repeats]
         return {
             "train": evidence + responses,
-            "dev": evidence + responses + (again if further else again[:1]),
+            "dev": evidence + responses + again,
             "test_evidence": evidence,
-            "test_responses": responses + (again if further else []),
+            "test_responses": responses + again,
         }[part]
 
 
@@ -136,44 +134,42 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
 
     @property
     @abstractmethod
-    def layout(self) -> Layout: ...
+    def layout(self) -> Layout:
+        """The modalities, queries and repeats that were measured."""
 
     @property
     @abstractmethod
     def listed(self) -> pl.DataFrame:
-        """The entities, as `settle_entities` gives them."""
+        """Every entity with its category, group and split, including any that will be dropped."""
 
     @property
     def dropped(self) -> Collection[str]:
-        """Those that lack a measurement, and are left out for it."""
+        """The names of the entities that are left out because they lack a measurement."""
         return ()
 
     @abstractmethod
     def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
-        """For each request, (entities, queries, features). Nothing else may be read."""
-
-    @property
-    def as_used(self) -> bool:
-        """Whether the method asks only for the measurements that it uses."""
-        return True
+        """Read what each request asks of these entities, and nothing else, as (entities, queries, features)."""
 
     @property
     def entities(self) -> pl.DataFrame:
+        """The table of the entities that the study uses: those listed, less those dropped."""
         return self.listed.filter(~pl.col("entity").is_in(list(self.dropped)))
 
     def settled(self) -> SubstitutionProtocol:
+        """The study's protocol, with its defaults filled in from the data."""
         return self._settled(self.protocol)
 
     def _settled(self, protocol: SubstitutionProtocol) -> SubstitutionProtocol:
-        if not self.as_used and any(isinstance(r, list) for r in (protocol.evidence_repeat, protocol.response_repeat)):
-            raise InputError("A list of repeats needs method_version 2. Give one, or use a new run folder.")
-        return self.layout.settle(protocol, self.seed, apart=self.as_used)
+        """Fill in the defaults of the given protocol from this source's layout and seed."""
+        return self.layout.settle(protocol, self.seed)
 
     def requests(self, part: str) -> list[Request]:
-        return self.layout.requests(part, self.protocol, self.as_used)
+        """The measurements that the named part needs."""
+        return self.layout.requests(part, self.protocol)
 
     def members(self, part: str, among: pl.DataFrame | None = None) -> pl.DataFrame:
-        """With folds, every part has every entity."""
+        """The table of a part's entities. With folds, every part has every entity, with its `fold`."""
         rows = self.entities if among is None else among
         if (folds := self.protocol.folds) is None:
             return rows.filter(split=PARTS[part]).select("entity", "category", "group")
@@ -182,6 +178,7 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         )
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """Read one part, with each list of repeats averaged over those that are present."""
         rows, requests = self.members(part), self.requests(part)
         repeats = defaultdict(list)
         for request, array in zip(requests, self.measure(rows["entity"].to_list(), requests, scheduler), strict=True):
@@ -189,11 +186,13 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         facts: dict[str, Any] = {"modalities": sorted(self.layout.modalities), "queries": self.layout.queries}
         if part == "train" and len(repeats["responses"]) > 1:
             facts["repeat_share"] = repeat_share(repeats["responses"])
-        arrays = {name: (first_present if name == "repeated" else mean_of_present)(r) for name, r in repeats.items()}
+        arrays = {
+            name: first_present(each) if name == "repeated" else mean_of_present(each) for name, each in repeats.items()
+        }
         return Bundle(arrays, {"entities": rows}, facts)
 
     def counts(self) -> dict[str, dict[str, int]]:
-        """For the inventory. It refuses splits that are too small to fit or to compare."""
+        """Count each part's entities and groups, and refuse splits that are too small to fit or to compare."""
         if (folds := self.protocol.folds) is None:
             require_entities(self.entities, {"train": 3, "dev": 1, "test": 2}, len(self.dropped))
         elif (groups := self.entities["group"].n_unique()) < _GROUPS_IN_A_FOLD * folds or groups < _LEAST_GROUPS:
@@ -205,24 +204,28 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         return {part: {"entities": rows.height, "groups": rows["group"].n_unique()} for part, rows in members.items()}
 
     def split_notes(self) -> list[str]:
-        dropped, folds = sorted(self.dropped), self.protocol.folds
-        units = self.members("test_responses")["group"].n_unique()
-        notes = {
-            f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}.": dropped,
-            f"The groups are dealt into {folds} folds, whatever their split, so every part lists them all and no fit "
-            "sees what it is scored on. All count as looked at.": folds,
-            f"Test has {units} independent units, which is too few to judge. Set protocol.folds, such as 5.": (
-                not folds and units < GateSettings().min_units
-            ),
-        }
-        return [note for note, applies in notes.items() if applies]
+        """Notes for the user on entities that were dropped, on folds, and on a test split that is too small."""
+        dropped, notes = sorted(self.dropped), []
+        if dropped:
+            notes.append(f"{len(dropped)} entities lack a measurement and are dropped: {listed(dropped, 20)}.")
+        if folds := self.protocol.folds:
+            notes.append(
+                f"The groups are dealt into {folds} folds, so every part lists them all and no fit sees what it is "
+                "scored on. A split column is not used, and nothing stays sealed: all entities count as looked at, "
+                "those marked test too. To keep a holdout, leave out protocol.folds."
+            )
+        elif (units := self.members("test_responses")["group"].n_unique()) < GateSettings().min_units:
+            notes.append(
+                f"Test has {units} independent units, which is too few to judge. Set protocol.folds, such as 5."
+            )
+        return notes
 
     def dropped_sentence(self) -> str:
-        """For the methods paragraph."""
+        """The sentence of the methods paragraph that counts the dropped entities, or "" if there are none."""
         count = len(self.dropped)
         return f"Of {self.listed.height} entities, {count} lacked a measurement and were left out." if count else ""
 
     def cost(self, features: Mapping[str, int]) -> Cost:
-        """Of fitting and scoring, given each modality's number of features."""
+        """Estimate the time, memory and disk of fitting and scoring, from each modality's number of features."""
         values = self.entities.height * len(self.layout.queries) * max(features.values())
         return Cost(0.5 + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)

@@ -1,4 +1,4 @@
-"""A substitution dataset from a table or an array for each modality."""
+"""The `files` source of a substitution study: a table or an array for each modality, checked for copies."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,67 +19,16 @@ from latentcert.inputs.measurements import EMBEDDING, Measurements, is_whole, me
 from latentcert.inputs.source import FITTED, Inventory, OwnCode, TableSettings
 from latentcert.inputs.splits import read_entities_table, settle_entities
 from latentcert.method import OPEN_PARTS
-from latentcert.stored.digests import array_digest, bundle_digest
+from latentcert.stored.digests import bundle_digest
 from latentcert.substitution.own_compilers import OwnRegressors, answers_digest
 from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 
-_TWIN = 0.999999
-_MOST_ENTITIES, _LEAST_ENTITIES, _LEAST_STANDING_OUT = 500, 8, 3
-
-
-def refuse_copied_entities(entities: pl.DataFrame, measured: Sequence[Floats]) -> None:
-    prints = np.bitwise_xor.reduce([row_fingerprints(each) * np.uint64(2 * i + 1) for i, each in enumerate(measured)])
-    rows = entities.with_columns(content=prints)
-    copies = rows.filter(pl.col("split").n_unique().over("content") > 1).sort("content", "entity")["entity"]
-    if len(copies) and len(np.unique(prints)) > 1:
-        raise InputError(
-            f"Entities in different splits have the very same measurements: {listed(copies.to_list(), 20)}. "
-            "Remove the copies, or give them one group in the entities table."
-        )
-
-
-def refuse_twin_columns(measured: Mapping[Measurements, Floats], exactly: bool) -> None:
-    """Each array is (entities, queries, features), of the same entities and queries."""
-    for (first, one), (second, other) in itertools.combinations(measured.items(), 2):
-        for ours, theirs in (_equal if exactly else _correlated)(one, other):
-            how = "value for value" if exactly else f"as {first.feature(ours)}, up to its scale and offset"
-            raise InputError(
-                f"{second.name}: {second.feature(theirs)} is also in {first.name}, {how}, so it is no measurement of "
-                "this sensor. Remove it, or name it in the setting ignore. "
-                "A clock, a row number or an id is the usual cause."
-            )
-
-
-def _equal(one: Floats, other: Floats) -> Iterator[tuple[int, int]]:
-    ours, theirs = (
-        {array_digest(each[:, :, c]): c for c in np.flatnonzero(np.ptp(each, axis=0).any(axis=0)).tolist()}
-        for each in (one, other)
-    )
-    return ((ours[digest], column) for digest, column in theirs.items() if digest in ours)
-
-
-def _correlated(one: Floats, other: Floats) -> Iterator[tuple[int, int]]:
-    """Over entities: a column that only names the query tells nothing of them, and is no twin."""
-    rows = evenly_spaced(len(one), _MOST_ENTITIES)
-    both = is_whole(one[rows]) & is_whole(other[rows])
-    if not (queries := both.sum(axis=0) >= _LEAST_ENTITIES).any():
-        return iter(())
-
-    def directions(measured: Floats) -> Floats:
-        shifted = np.where(both[..., None], measured[rows], np.nan)[:, queries].astype(np.float64)
-        shifted -= np.nanmedian(shifted, axis=0)
-        # A flag that both sensors raise for one object is no clock, and could pass no test over entities.
-        telling = (np.abs(shifted) > 0).any(axis=1).sum(axis=0) >= _LEAST_STANDING_OUT
-        centred = telling * np.nan_to_num(shifted - np.nanmean(shifted, axis=0)).reshape(-1, measured.shape[2])
-        lengths = np.linalg.norm(centred, axis=0)
-        return centred / np.where(lengths > 0, lengths, 1.0)
-
-    return ((a, b) for a, b in np.argwhere(np.abs(directions(one).T @ directions(other)) > _TWIN).tolist())
-
-
 _HOLES_SHOWN = 50
+_TWIN = 0.999999
+"""Two sensors' features that are correlated above this are one feature."""
+_MOST_ENTITIES, _LEAST_ENTITIES, _LEAST_STANDING_OUT = 500, 8, 3
 
 
 class SubstitutionFilesSettings(TableSettings):
@@ -98,12 +47,15 @@ class SubstitutionFilesSettings(TableSettings):
 
 
 class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
+    """Reads the measurements of a substitution study from the user's own tables or arrays."""
+
     settings_type = SubstitutionFilesSettings
     exportable = False
     own_code = OwnCode("compiler", {FITTED: "*own/*", "test_evidence": "*own/*"})
 
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:
+        """Each modality's measurements, by name, read once."""
         return {
             name: read_measurements(*self.locate(setting), self.settings.renamed, self.settings.encoding)
             for name, setting in self.settings.modalities.items()
@@ -111,23 +63,21 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
 
     @cached_property
     def layout(self) -> Layout:
+        """The modalities, queries and repeats in the files. The response modality must have queries."""
         measured = self._modalities
         response = measured.get(self.protocol.response or "", next(iter(measured.values())))
         embedded = [name for name, each in measured.items() if each.queries == EMBEDDING]
-        for each in (measured[name] for name in embedded if measured[name] is response or not self.as_used):
+        if response.queries == EMBEDDING:
             raise InputError(
-                f"{each.name} has no query, as a column or an axis. Add it. Under method version 2, one measurement of "
-                "each entity can be evidence; then name another modality in protocol.response."
-            )
-        if not self.as_used:
-            return Layout(
-                list(measured), sorted({q for each in measured.values() for q in each.queries}), response.repeats
+                f"{response.name} has no query, as a column or an axis. Add it. One measurement of each entity can "
+                "be evidence; then name another modality in protocol.response."
             )
         common = set.intersection(*(set(each.queries) for name, each in measured.items() if name not in embedded))
         return Layout(list(measured), sorted(response.queries), response.repeats, sorted(common), embedded)
 
     @cached_property
     def listed(self) -> pl.DataFrame:
+        """Every entity with its category, group and split, from the entities table or else dealt by the seed."""
         settings = self.settings
         table = (
             read_entities_table(*self.locate(settings.entities), settings.renamed, settings.encoding)
@@ -138,20 +88,18 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return settle_entities(table, names, self.seed, settings.shares)
 
     def _needed(self) -> Iterator[tuple[Measurements, list[str], list[str], list[int]]]:
-        """Entities, queries, and the repeats of which one must be present."""
-        if not self.as_used:
-            names = self.listed["entity"].to_list()
-            yield from ((m, names, self.layout.queries, [r]) for m in self._modalities.values() for r in m.repeats)
-            return
+        """Yield what must be present: a modality, entities, queries, and repeats of which one is enough."""
         for part in PARTS:
             names = self.members(part, self.listed)["entity"].to_list()
             for name, same in groupby(super().requests(part), attrgetter("name")):
-                if (requests := list(same)) and name != "repeated":
+                if name != "repeated":
+                    requests = list(same)
                     repeats = list(dict.fromkeys(map(self._repeat, requests)))
                     yield self._modalities[requests[0].modality], names, requests[0].queries, repeats
 
     @cached_property
     def dropped(self) -> set[str]:
+        """The entities that lack a measurement which the study uses. Unless `missing = "drop"`, any is an error."""
         holes: dict[tuple[str, str], str] = {}
         for measured, names, queries, repeats in self._needed():
             for name, text in measured.holes(names, queries, repeats).items():
@@ -165,8 +113,9 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return {name for _, name in holes}
 
     def _repeat(self, request: Request) -> int:
+        """The repeat to read for a request. An evidence modality with a single repeat always gives that one."""
         measured = self._modalities[request.modality]
-        if self.as_used and len(measured.repeats) == 1 and request.modality != self.protocol.response:
+        if len(measured.repeats) == 1 and request.modality != self.protocol.response:
             return measured.repeats[0]
         if request.repeat not in measured.repeats and not (request.optional and request.repeat in self.layout.repeats):
             raise InputError(
@@ -176,10 +125,8 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return request.repeat
 
     def requests(self, part: str) -> list[Request]:
-        """The open parts also hold each sensor's evidence of every query, for the diagnostic `queries`."""
-        surveyed = (
-            sorted(self._modalities.keys() - set(self.layout.embedded)) if self.as_used and part in OPEN_PARTS else []
-        )
+        """The measurements that a part needs. Open parts also survey every query, for the diagnostic `queries`."""
+        surveyed = sorted(self._modalities.keys() - set(self.layout.embedded)) if part in OPEN_PARTS else []
         return super().requests(part) + [
             Request(f"survey/{modality}", modality, self.layout.queries, repeat, optional=True)
             for modality in surveyed
@@ -187,48 +134,47 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         ]
 
     def measure(self, entities: Sequence[str], requests: Sequence[Request], scheduler: Scheduler) -> list[Floats]:
+        """Take what each request asks of these entities, as (entities, queries, features)."""
         return [self._modalities[r.modality].take(entities, r.queries, self._repeat(r)) for r in requests]
 
     def live_model(self) -> OwnRegressors | None:
-        for name in self.settings.compilers.keys() - self.settings.modalities.keys():
-            raise InputError(
-                f'A compiler is given for "{name}", which is no modality. {suggestion(name, self.settings.modalities)}'
-            )
+        for name in self.settings.compilers:
+            if name not in self.settings.modalities:
+                hint = suggestion(name, self.settings.modalities)
+                raise InputError(f'A compiler is given for "{name}", which is no modality. {hint}')
         regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
-        return OwnRegressors(regressors, fitted={} if self.as_used else None) if regressors else None
+        return OwnRegressors(regressors, fitted={}) if regressors else None
 
     def sampled_answers(self, cell: SubstitutionCell, scheduler: Scheduler) -> str | None:
         if cell.live_model is None:
             return None
         return answers_digest(cell, {part: self.load(part, scheduler) for part in OPEN_PARTS})
 
-    def _own_queries(self, measured: Measurements) -> list[str]:
+    def _queries_of(self, measured: Measurements) -> list[str]:
+        """The queries at which to read a modality: the study's, or the single placeholder of an embedding."""
         return EMBEDDING if measured.queries == EMBEDDING else self.layout.queries
 
     def _refuse_copies(self) -> None:
-        """An entity that copies one in another split, or a feature that two sensors share, would pass by itself."""
+        """Refuse an entity that is copied across splits, or a feature that two sensors share. Either could pass."""
         rows = self.members("train").rename({"fold": "split"}) if self.protocol.folds else self.entities
-        names = rows["entity"].to_list()
-        values = {
-            name: mean_of_present(
-                [m.take(names, self._own_queries(m), r) for r in m.repeats[: None if self.as_used else 1]]
-            )
-            for name, m in self._modalities.items()
-        }
-        refuse_copied_entities(rows, list(values.values()))
-        if self.as_used:
-            panels = self.protocol.panel_queries
-            values = {
-                name: np.hstack([self._modalities[name].take(names, panels, self._repeat(r)) for r in repeats])
-                for name, repeats in groupby(super().requests("test_evidence"), attrgetter("modality"))
-            }
-        refuse_twin_columns({self._modalities[name]: each for name, each in values.items()}, exactly=not self.as_used)
+        names, panels = rows["entity"].to_list(), self.protocol.panel_queries
+        averaged = [
+            mean_of_present([measured.take(names, self._queries_of(measured), repeat) for repeat in measured.repeats])
+            for measured in self._modalities.values()
+        ]
+        _refuse_copied_entities(rows, averaged)
+        evidence = {}
+        for modality, requests in groupby(self.requests("test_evidence"), attrgetter("modality")):
+            measured = self._modalities[modality]
+            evidence[measured] = np.hstack([measured.take(names, panels, self._repeat(each)) for each in requests])
+        _refuse_twin_features(evidence)
 
     def _fingerprints(self, test: Sequence[str]) -> Array:
+        """Hash the test entities' names and measurements, by which the record of looks knows them."""
         others = sorted(set(self.entities["entity"]) - set(test))
         prints = [name_fingerprints(test, self.layout.queries)]
         for measured in self._modalities.values():
-            queries = self._own_queries(measured)
+            queries = self._queries_of(measured)
             named = fingerprints(f"{entity}|{query}" for entity in test for query in queries)
             for repeat in measured.repeats:
                 seen, known = (measured.take(entities, queries, repeat) for entities in (test, others))
@@ -239,6 +185,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return np.concatenate(prints)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
+        """Check the files and settle the protocol, and return the hashes, counts and notes to freeze."""
         notes = [note for each in self._modalities.values() for note in each.notes()]
         self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
@@ -259,3 +206,50 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
             notes=[*notes, *embedded, *self.split_notes()],
             methods=" ".join([*embedded, self.dropped_sentence()]).strip(),
         )
+
+
+def _refuse_copied_entities(entities: pl.DataFrame, measured: Sequence[Floats]) -> None:
+    """Refuse entities in different splits that have exactly the same measurements in every modality."""
+    prints = np.bitwise_xor.reduce([row_fingerprints(each) * np.uint64(2 * i + 1) for i, each in enumerate(measured)])
+    rows = entities.with_columns(content=prints)
+    copies = rows.filter(pl.col("split").n_unique().over("content") > 1).sort("content", "entity")["entity"]
+    if len(copies) and len(np.unique(prints)) > 1:
+        raise InputError(
+            f"Entities in different splits have the very same measurements: {listed(copies.to_list(), 20)}. "
+            "Remove the copies, or give them one group in the entities table."
+        )
+
+
+def _refuse_twin_features(evidence: Mapping[Measurements, Floats]) -> None:
+    """Refuse a feature that two sensors both have, such as a clock. Each array is (entities, queries, features)."""
+    for (first, one), (second, other) in itertools.combinations(evidence.items(), 2):
+        if twins := _twin_features(one, other):
+            ours, theirs = twins[0]
+            raise InputError(
+                f"{second.name}: {second.feature(theirs)} is also in {first.name}, as {first.feature(ours)}, up to its "
+                "scale and offset, so it is no measurement of this sensor. Remove it, or name it in the setting "
+                "ignore. A clock, a row number or an id is the usual cause."
+            )
+
+
+def _twin_features(one: Floats, other: Floats) -> list[tuple[int, int]]:
+    """The pairs of features, one from each sensor, that are almost perfectly correlated across entities.
+
+    Each query's mean is removed first, since a feature that only names the query says nothing of the entities.
+    """
+    rows = evenly_spaced(len(one), _MOST_ENTITIES)
+    both = is_whole(one[rows]) & is_whole(other[rows])
+    if not (queries := both.sum(axis=0) >= _LEAST_ENTITIES).any():
+        return []
+
+    def directions(measured: Floats) -> Floats:
+        """Each feature's deviations from its query means, as a column of length 1, or of zeros."""
+        shifted = np.where(both[..., None], measured[rows], np.nan)[:, queries].astype(np.float64)
+        shifted -= np.nanmedian(shifted, axis=0)
+        # A flag that both sensors raise for one object is no clock, and could pass no test over entities.
+        informative = (np.abs(shifted) > 0).any(axis=1).sum(axis=0) >= _LEAST_STANDING_OUT
+        centred = informative * np.nan_to_num(shifted - np.nanmean(shifted, axis=0)).reshape(-1, measured.shape[2])
+        lengths = np.linalg.norm(centred, axis=0)
+        return centred / np.where(lengths > 0, lengths, 1.0)
+
+    return [(a, b) for a, b in np.argwhere(np.abs(directions(one).T @ directions(other)) > _TWIN).tolist()]

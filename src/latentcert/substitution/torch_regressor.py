@@ -1,4 +1,4 @@
-"""Training a user's torch module as a regressor."""
+"""Training a user's torch module as a regressor. It is imported only when one is given, since it needs torch."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -14,10 +14,14 @@ from latentcert.errors import InputError
 _UPDATES, _CHECK_EVERY, _BATCH = 600, 10, 256
 _RATE, _DECAY = 3e-3, 0.1
 _HELD_SHARE = 5
+"""One row in so many is kept back to choose the checkpoint."""
 
 
 def trained(module: nn.Module, features: Floats, targets: Floats, seed: int) -> Callable[[Floats], Floats]:
-    """A module with one output is copied for each target. The user's own is left as it is."""
+    """Train copies of a torch module from features to targets, and return the function that predicts with them.
+
+    A module with one output is copied for each target. The user's own is left as it is.
+    """
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         x, y = (torch.tensor(each, dtype=torch.float32) for each in (features, targets))
@@ -32,7 +36,7 @@ def trained(module: nn.Module, features: Floats, targets: Floats, seed: int) -> 
 
 
 def _fresh(module: nn.Module, x: Tensor) -> nn.Module:
-    """Whatever it learnt before may have come from the test entities, so all that can learn starts again."""
+    """Copy a module and reset its trainable layers, since what it has learnt may have come from test entities."""
     fresh = copy.deepcopy(module).to("cpu", torch.float32).eval()
     try:
         with torch.no_grad():
@@ -51,15 +55,17 @@ def _fresh(module: nn.Module, x: Tensor) -> nn.Module:
 
 
 def _outputs(module: nn.Module, x: Tensor) -> Tensor:
+    """Call a module on a batch, and flatten its answer to (rows, outputs)."""
     return module(x).reshape(len(x), -1)
 
 
 def _train(module: nn.Module, x: Tensor, y: Tensor) -> nn.Module:
-    """A fifth of the rows are kept back, to choose among its checkpoints."""
+    """Train a module by AdamW on squared error, and return its checkpoint that is best on rows kept back."""
     order = torch.randperm(len(x))
     held, rows = order[: max(len(x) // _HELD_SHARE, 1)], order[max(len(x) // _HELD_SHARE, 1) :]
 
     def loss(chosen: Tensor) -> Tensor:
+        """The module's mean squared error on the chosen rows."""
         return nn.functional.mse_loss(_outputs(module, x[chosen])[:, : y.shape[1]], y[chosen])
 
     optimiser = torch.optim.AdamW((p for p in module.parameters() if p.requires_grad), _RATE, weight_decay=_DECAY)
@@ -79,6 +85,7 @@ def _train(module: nn.Module, x: Tensor, y: Tensor) -> nn.Module:
 
 
 def _predict(copies: Sequence[nn.Module], count: int, new: Floats) -> Floats:
+    """The first `count` outputs of the trained modules, side by side, for new features."""
     with torch.no_grad():
         x = torch.tensor(new, dtype=torch.float32)
         return torch.hstack([_outputs(module, x) for module in copies])[:, :count].double().numpy()

@@ -1,0 +1,172 @@
+"""Data as laboratories have it: lost trials, unlike sensors, shared clocks, and settings that do not suit it."""
+
+import json
+import tomllib
+
+import numpy as np
+import polars as pl
+import pytest
+
+import latentcert
+from latentcert import InputError
+from latentcert.inputs.splits import assign_splits
+from tests import sensors
+from tests.sensors import judge, related, sensed, shared_latent
+from tests.substitution.conftest import FOLDS, LISTS, PANELS, caveats, named
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+def test_panels_are_chosen_by_the_seed_and_frozen(cli, tmp_path):
+    study = sensors.write(tmp_path, shared_latent(np.random.default_rng(0)), panels=None)
+    chosen = []
+    for seed in (0, 1):
+        assert cli("freeze", study, "--out", tmp_path / f"run{seed}", "--set", f"seed={seed}")[0] == 0
+        chosen.append(tomllib.loads((tmp_path / f"run{seed}/study.toml").read_text())["protocol"]["panels"])
+    assert chosen[0] != chosen[1]
+    assert len({*chosen[0][0], *chosen[0][1]}) == 4
+
+
+def test_every_fault_of_the_panels_is_listed_at_once(certify):
+    queries = sensors.NAMES["queries"]
+    with pytest.raises(
+        latentcert.InputError, match=r'(?s)"q99", which is no query.*"q04", "q05" twice.*bridge is empty'
+    ):
+        certify(shared_latent(np.random.default_rng(0)), **{"protocol.panels": [[*queries[:6], "q99"], queries[4:]]})
+
+
+def test_missing_measurements_are_named_or_dropped(certify):
+    modalities = shared_latent(np.random.default_rng(0))
+    modalities["sound"][1, 2, 0, 2] = modalities["touch"][90, 8, 1, 0] = np.nan
+    with pytest.raises(
+        latentcert.InputError,
+        match=r'(?s)sound\.csv, row 30: entity "e001", query "q02".*touch\.csv, row 2179: entity "e090"',
+    ):
+        certify(modalities)
+    assert (
+        '2 entities lack a measurement and are dropped: "e001", "e090".'
+        in certify(modalities, **{"source.missing": "drop"}).notes
+    )
+
+
+def test_lists_of_repeats_are_averaged_over_those_that_are_present(rng):
+    data = related(rng, repeats=5)
+    for values in data.values():
+        values[rng.integers(100, size=30), rng.integers(18, size=30), rng.choice([0, 2], 30), 3] = np.nan
+    lists = judge(data, protocol={"evidence_repeat": [0, 1], "response_repeat": [2, 3, 4]})[1]
+    by_hand = {}
+    for name, values in data.items():
+        lost = np.where(np.isnan(values).any(axis=3, keepdims=True), np.nan, values)
+        by_hand[name] = np.stack([np.nanmean(lost[:, :, :2], 2), np.nanmean(lost[:, :, 2:], 2)], axis=2)
+    assert lists["nmmse.test.sound.0"] == pytest.approx(judge(by_hand)[1]["nmmse.test.sound.0"])
+
+
+def test_only_the_measurements_that_are_used_must_exist(rng):
+    data = related(rng, repeats=5)
+    expected = judge(data, protocol=PANELS)[1]["nmmse.test.sound.1"]
+    data["touch"][7, :, 4] = data["sound"][:, :, 1] = np.nan
+    assert judge(data | {"sound": data["sound"][:, :6]}, protocol=PANELS)[1]["nmmse.test.sound.1"] == expected
+    assert judge(data | {"sound": data["sound"][:, :4]})[0]["substitution"].verdict == "SUPPORTED"
+
+
+def test_one_embedding_for_each_entity_is_evidence(rng):
+    latent = rng.standard_normal((100, 3))
+    touch, embedding = sensed(latent, rng), sensed(latent, rng, features=30)[:, 0, 0]
+    claims, metrics, _ = judge({"touch": touch, "image": embedding})
+    table = named(**{f"e{index}": column for index, column in enumerate(embedding.T)})
+    assert (claims["substitution"].verdict, metrics["nmmse.test.image.0"]) == (
+        "SUPPORTED",
+        metrics["nmmse.test.image.1"],
+    )
+    assert judge({"touch": touch, "image": table})[1]["nmmse.test.image.0"] == metrics["nmmse.test.image.0"]
+    assert judge({"touch": touch, "image": rng.permutation(embedding)})[0]["substitution"].verdict != "SUPPORTED"
+    with pytest.raises(InputError, match="name another modality"):
+        judge({"image": embedding, "touch": touch})
+
+
+def test_a_clock_that_two_sensors_log_is_refused_and_a_setting_of_the_query_is_not(rng):
+    data = related(rng)
+    for values, scale in zip(data.values(), (1, 1000), strict=True):
+        values[..., 0] = scale * np.arange(18)[:, None]
+    assert judge(data)[0]["substitution"].verdict == "SUPPORTED"
+    for values, scale in zip(data.values(), (1, 1000), strict=True):
+        values[..., 4] = scale * (1.8e9 + 5 * np.arange(3600).reshape(100, 18, 2) + 0.01 * rng.random((100, 18, 2)))
+    with pytest.raises(InputError, match=r"feature 4 is also in .*a clock|A clock"):
+        judge(data)
+
+
+@pytest.mark.parametrize("lose", [np.s_[:, 0, 0], np.s_[::2, :, 0], np.s_[::3, :, 2]])
+def test_a_clock_is_found_whichever_repeats_are_lost(lose, rng):
+    data, clock = related(rng, 40, repeats=4), rng.random((40, 18, 4))
+    for values in data.values():
+        values[..., 0] = clock
+    data["touch"][lose] = np.nan
+    with pytest.raises(InputError, match="is also in"):
+        judge(data, protocol=FOLDS | PANELS | LISTS)
+
+
+def test_a_flag_that_both_sensors_raise_for_one_object_is_no_clock(rng):
+    for values in (data := related(rng)).values():
+        values[..., 0] = (np.arange(100) == 7)[:, None, None]
+    assert caveats(data)[0] == "SUPPORTED"
+
+
+def test_a_fixed_bridge_scores_different_panels_on_the_same_responses(rng):
+    data, bridge = related(rng), {"bridge": ["12", "15", "17"]}
+    one, other = (
+        judge(data, protocol=bridge | panels)[2].earlier["test_responses"].tables["errors"]
+        for panels in (PANELS, {"panels": [["6"], ["7"]]})
+    )
+    assert one["population"].to_list() == pytest.approx(other["population"].to_list())
+    assert one["error"].sum() < other["error"].sum()
+
+
+@pytest.mark.parametrize(("given", "both"), [({"evidence_repeat": 1}, (1, 0)), ({"response_repeat": 0}, (1, 0))])
+def test_a_repeat_that_is_not_set_avoids_the_one_that_is(given, both, rng):
+    protocol = judge(related(rng), protocol=given)[2].cell.protocol
+    assert (protocol.evidence_repeat, protocol.response_repeat) == both
+
+
+def test_a_stray_value_and_dropped_entities_are_told(rng, tmp_path):
+    data = related(rng)
+    data["sound"][17, 4, 0, 2], data["touch"][:5] = 9999, np.nan
+    certificate = latentcert.certify_substitution(data, source={"missing": "drop"}, out=tmp_path)
+    (note,) = (note for note in certificate.notes if "usual range" in note)
+    assert 'entity "17", query "4" has a value in feature 2' in note
+    assert "Of 100 entities, 5 lacked a measurement" in json.loads((tmp_path / "dossier.json").read_text())["methods"]
+
+
+def test_shares_set_the_sizes_of_the_splits(rng):
+    parts = judge(related(rng), source={"shares": [5, 1, 4]})[2].parts
+    assert [part.tables["entities"].height for part in parts.values()] == [50, 10, 40, 40]
+
+
+def test_splits_keep_groups_whole_and_balance_categories():
+    groups = pl.Series([f"g{i // 2}" for i in range(200)])
+    categories = pl.Series([f"c{i // 50}" for i in range(200)])
+    rows = pl.DataFrame({"group": groups, "category": categories, "split": assign_splits(groups, categories, 0)})
+    assert rows.unique().height == 100
+    assert sorted(rows.unique().group_by("category", "split").len()["len"]) == [5] * 8 + [15] * 4
+    assert assign_splits(groups.reverse(), categories.reverse(), 0).reverse().equals(rows["split"])
+    assert not assign_splits(groups, categories, 1).equals(rows["split"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"protocol": {"evidence_repeat": [0, 1], "response_repeat": 1}}, "share a repeat"),
+        ({"protocol": {"response_repeat": [1, 7]}}, "has no repeat 7"),
+        ({"protocol": PANELS | {"bridge": ["5", "6"]}}, '"5", which a panel holds too'),
+        ({"protocol": {"folds": 60}}, "60 folds need 120"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(options, message, rng):
+    with pytest.raises(InputError, match=message):
+        judge(related(rng), **options)
+
+
+def test_a_split_that_dropping_empties_says_so(rng):
+    data, splits = related(rng), ["train"] * 90 + ["dev"] * 7 + ["test"] * 3
+    data["sound"][97:] = np.nan
+    with pytest.raises(InputError, match=r'test split has 0 .* after missing = "drop" left out 3'):
+        judge(data, named(split=splits), {"missing": "drop"})
