@@ -14,11 +14,10 @@ import torch
 
 from latentcert.checks.arrays import Bundle
 from latentcert.execution.fitting import fit, instrument, with_table
-from latentcert.execution.neural.compiler_training import CompilerTraining, beginning, belief_loss, compiler_trainings
-from latentcert.execution.neural.executor_training import AdamW
-from latentcert.execution.neural.networks import one_thread
-from latentcert.execution.parts import evidence_of, evidence_units, patched
-from latentcert.execution.readout_chart import response_chart
+from latentcert.execution.networks import one_thread
+from latentcert.execution.parts import as_patches, evidence_of, evidence_scaling
+from latentcert.execution.readout_chart import stored_chart
+from latentcert.execution.training import CompilerTraining, Learner, belief_loss, compiler_trainings, start_of_training
 from latentcert.run.plan import make_plan
 from latentcert.run.studies import read_study
 from latentcert.workers.scheduler import Scheduler
@@ -29,15 +28,15 @@ TARGET_RATIO, TARGET_ERROR = 15, 0.005
 def updater(training: CompilerTraining) -> tuple[Callable[[], float], float, torch.Tensor]:
     """A function that times one update on every training entity; and the loss and gradient at the first weights."""
     loss, count = belief_loss(training, "train", "cpu")
-    adam, updates = AdamW(beginning(training)[0], "cpu"), iter(range(1, 10**9))
+    learner = Learner(start_of_training(training)[0], "cpu", training.rate)
 
     def update() -> float:
         start = time.perf_counter()
-        adam.step(loss(adam.named(adam.flat), np.arange(count)), next(updates), training.rate)
+        learner.step(loss(learner.weights, np.arange(count)))
         return time.perf_counter() - start
 
-    first = loss(adam.named(adam.flat), np.arange(count))
-    return update, float(first.detach()), torch.autograd.grad(first, adam.flat)[0]
+    first = loss(learner.weights, np.arange(count))
+    return update, float(first.detach()), torch.autograd.grad(first, learner.flat)[0]
 
 
 def main() -> None:
@@ -52,14 +51,14 @@ def main() -> None:
     cell, parts = planned.cell, {part: planned.source.load(part, scheduler) for part in ("train", "dev")}
     train = parts["train"]
     plain = fit(replace(cell, protocol=cell.protocol.model_copy(update={"compiler_updates": 0})), parts, scheduler)
-    tabled, chart = with_table(plain, train, cell, scheduler), response_chart(plain)
+    tabled, chart = with_table(plain, train, cell, scheduler), stored_chart(plain)
     table = tabled.facts["table"]
     print(f"Synthetic oscillator, one thread. The table has {table['size']} points an axis.")
     print(f"Table error: {table['error']:.3%} (target: at most {TARGET_ERROR:.1%})")
     if not table["used"]:
         raise SystemExit("No table is accurate enough, so compilers would train through rollouts.")
 
-    evidence = patched(evidence_of(train), Bundle(evidence_units(evidence_of(train))))
+    evidence = as_patches(evidence_of(train), Bundle(evidence_scaling(evidence_of(train))))
     splits = {"train": (evidence, chart.responses(train, chart.words))}
     ways = [
         compiler_trainings(["full"], instrument(each, train), splits, cell.protocol, cell.seed)

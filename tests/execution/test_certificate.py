@@ -13,7 +13,6 @@ from latentcert.errors import InputError
 from latentcert.execution.calibration import null_trial
 from latentcert.execution.method import METHOD
 from latentcert.execution.parts import readouts_of
-from latentcert.execution.readout_chart import response_chart
 from latentcert.stored.digests import bundle_digest
 from latentcert.stored.run import StoredRun
 from tests.execution import tanks
@@ -29,9 +28,7 @@ def cached(tank_run, monkeypatch):
 
 @pytest.fixture
 def untrainable(monkeypatch):
-    monkeypatch.setattr(
-        "latentcert.execution.neural.executor_training.AdamW.step", lambda *_: pytest.fail("It trained.")
-    )
+    monkeypatch.setattr("latentcert.execution.training.Learner.step", lambda *_: pytest.fail("It trained."))
 
 
 def verdicts(certificate):
@@ -128,15 +125,13 @@ def test_the_program_executor_learns_its_words_and_not_their_primitives(tank_run
     assert (stopped.verdict, "compiler_updates" in stopped.reason) == ("UNTESTABLE", True)
 
 
-@pytest.mark.parametrize(("version", "verdict"), [(1, "NOT_SUPPORTED"), (2, "UNTESTABLE")])
-def test_no_fit_tells_the_two_laws_of_the_proposition_apart(version, verdict, tmp_path):
+def test_no_fit_tells_the_two_laws_of_the_proposition_apart(tmp_path):
     gamma, fits, errors, orders = 0.8, [], [], []
     for sign in (1, -1):
         source = {"kind": "proposition", "sign": sign, "strength": gamma}
         protocol = {"executor_updates": 400, "executor_width": 32, "executor_rate": 0.01, "compiler_updates": 60}
         made = latentcert.run(
-            {"certificate": "execution", "method_version": version, "source": source, "protocol": protocol},
-            tmp_path / str(sign),
+            {"certificate": "execution", "source": source, "protocol": protocol}, tmp_path / str(sign)
         )
         fits.append(StoredRun(made.path).bundle("fitted"))
         rms = made.metrics["true_commutator.rms"] / fits[-1].arrays["readout/gain"][0]
@@ -147,11 +142,11 @@ def test_no_fit_tells_the_two_laws_of_the_proposition_apart(version, verdict, tm
         orders.append(made.claims["ordered_execution"].verdict)
     assert bundle_digest(fits[0]) == bundle_digest(fits[1])
     assert max(errors) >= 4 * gamma**2
-    assert orders[np.argmax(errors)] == verdict
+    assert orders[np.argmax(errors)] == "UNTESTABLE"
 
 
-def test_the_chart_can_be_taken_away(opened):
-    chart = pickle.loads(pickle.dumps(response_chart(opened.fitted)))
+def test_the_chart_can_be_taken_away(tank_run, opened):
+    chart = pickle.loads(pickle.dumps(tank_run[1].chart()))
     readouts = readouts_of(opened.parts["train"], chart.words)
     theta = chart(readouts)
     assert np.cov(theta.T, bias=True) == pytest.approx(np.eye(2), abs=1e-9)

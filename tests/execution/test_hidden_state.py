@@ -60,16 +60,9 @@ def test_reversed_words_that_are_scored_on_different_inputs_show_no_order(tmp_pa
     assert certified(tmp_path / "tail", **options).claims["ordered_execution"].verdict != "UNTESTABLE"
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"method_version": 1}, "needs method_version 2"),
-        ({"protocol": {"executor": "program"}}, "for the step executor"),
-    ],
-)
-def test_history_is_refused_where_nothing_would_use_it(options, message, tmp_path):
-    with pytest.raises(latentcert.InputError, match=message):
-        certified(tmp_path, **options | {"protocol": {"history": 2} | options.get("protocol", {})})
+def test_history_is_refused_where_nothing_would_use_it(tmp_path):
+    with pytest.raises(latentcert.InputError, match="for the step executor"):
+        certified(tmp_path, protocol={"history": 2, "executor": "program"})
 
 
 @pytest.mark.parametrize(

@@ -7,24 +7,30 @@ from scipy.special import expit
 
 from latentcert.checks.arrays import Bundle
 from latentcert.errors import InputError
-from latentcert.execution.fitting import fit, instrument, joined
-from latentcert.execution.neural.compiler_training import beginning, belief_loss, compiler_trainings
-from latentcert.execution.neural.executor_training import AdamW, checkpoints, executor_training
-from latentcert.execution.neural.frozen import FrozenExecutor
-from latentcert.execution.neural.networks import (
+from latentcert.execution.evaluation import FrozenExecutor
+from latentcert.execution.fitting import fit, instrument, merge_bundles, table_error, tabulate
+from latentcert.execution.networks import (
     STATE,
-    Factor,
-    factor,
+    Likelihood,
     gru,
+    likelihood,
     new_compiler,
     new_gru,
     nodes,
     posterior,
+    table_executor,
     tensors,
 )
-from latentcert.execution.neural.table import table_error, table_executor, tabulate
-from latentcert.execution.parts import Script, evidence_of, evidence_units, patched, script_of
-from latentcert.execution.readout_chart import response_chart
+from latentcert.execution.parts import Script, as_patches, evidence_of, evidence_scaling, script_of
+from latentcert.execution.readout_chart import stored_chart
+from latentcert.execution.training import (
+    Learner,
+    belief_loss,
+    checkpoints,
+    compiler_trainings,
+    executor_training,
+    start_of_training,
+)
 from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks
 from tests.lm.conftest import device as device
@@ -44,10 +50,10 @@ def test_the_gru_is_that_of_torch():
 
 def test_the_optimiser_is_adamw_with_clipping():
     start = np.array([2.0, -1.0, 0.1], np.float32)
-    ours, theirs = AdamW({"w": start}, "cpu", decay=0.1), torch.tensor(start, requires_grad=True)
+    ours, theirs = Learner({"w": start}, "cpu", rate=0.1, decay=0.1), torch.tensor(start, requires_grad=True)
     reference = torch.optim.AdamW([theirs], lr=0.1, weight_decay=0.1)
-    for update in range(1, 30):
-        ours.step(ours.flat.pow(4).sum(), update, 0.1)
+    for _ in range(29):
+        ours.step(ours.flat.pow(4).sum())
         reference.zero_grad()
         theirs.pow(4).sum().backward()
         torch.nn.utils.clip_grad_norm_([theirs], 1.0)
@@ -57,7 +63,7 @@ def test_the_optimiser_is_adamw_with_clipping():
 
 def test_fusing_two_blind_sensors_gives_the_covariances_of_the_proposition():
     noise, readings = 0.25, torch.tensor([[1.0, -2.0]], dtype=torch.float64)
-    sensors = [Factor(readings, torch.diag(axis)[None] / noise) for axis in torch.eye(2, dtype=torch.float64)]
+    sensors = [Likelihood(readings, torch.diag(axis)[None] / noise) for axis in torch.eye(2, dtype=torch.float64)]
     alpha = noise / (1 + noise)
     assert posterior(sensors[:1])[1][0].numpy() == pytest.approx(np.diag([alpha, 1]))
     mean, covariance = posterior(sensors)
@@ -69,7 +75,7 @@ def test_fusing_two_blind_sensors_gives_the_covariances_of_the_proposition():
 def test_the_nodes_have_the_mean_and_covariance_of_the_belief(rank, count):
     rng, columns = np.random.default_rng(0), max(1, rank - 1)
     weights = tensors(new_compiler(rng, "full", 2, rank, columns), dtype=torch.float64)
-    belief = [factor(weights, "full", torch.from_numpy(rng.standard_normal((1, 4, 2))), rank)]
+    belief = [likelihood(weights, "full", torch.from_numpy(rng.standard_normal((1, 4, 2))), rank)]
     (points,), (mean, covariance) = nodes("full", belief).numpy(), posterior(belief)
     assert (len(points), np.linalg.matrix_rank(belief[0].information[0].numpy())) == (count, columns)
     assert points.mean(axis=0) == pytest.approx(mean[0].numpy())
@@ -103,14 +109,14 @@ def test_rollouts_equal_the_stored_equations_word_by_word(opened):
 @pytest.mark.parametrize("executor", ["step", "program"])
 def test_a_resumed_checkpoint_is_the_one_trained_straight_through(opened, tmp_path, device, executor):
     def last(count, folder):
-        cell = changed(opened.cell, executor=executor, executor_updates=90, executor_checkpoints=count)
+        cell = changed(opened.cell, executor=executor, executor_updates=150, executor_checkpoints=count)
         training = executor_training(opened.parts["train"], opened.fitted, cell.protocol, 0)
         return dict(checkpoints(training, Scheduler(device=device, cache=tmp_path / folder)))
 
     straight, resumed = last(1, "a"), last(3, "b")
-    assert list(resumed) == [30, 60, 90]
-    assert all(np.array_equal(straight[90][name], weight) for name, weight in resumed[90].items())
-    assert not np.array_equal(resumed[60]["mlp/w1"], resumed[90]["mlp/w1"])
+    assert list(resumed) == [50, 100, 150]
+    assert all(np.array_equal(straight[150][name], weight) for name, weight in resumed[150].items())
+    assert not np.array_equal(resumed[100]["mlp/w1"], resumed[150]["mlp/w1"])
 
 
 @pytest.mark.parametrize("rank", [1, 3])
@@ -126,20 +132,23 @@ def test_the_table_reproduces_a_cubic_exactly_up_to_its_edges(rank):
 
 
 def test_the_table_is_as_accurate_as_recorded_at_new_coordinates(opened):
-    fitted, theta = opened.fitted, response_chart(opened.fitted).coordinates(opened.parts["dev"])
+    fitted, theta = opened.fitted, stored_chart(opened.fitted).coordinates(opened.parts["dev"])
     true = FrozenExecutor(fitted, script_of(opened.parts["dev"], tanks.FIT), None)("any", theta)
     assert 0 < table_error(fitted.under("table"), theta, true) < 2 * fitted.facts["table"]["error"] < 0.01
 
 
 def test_the_loss_and_its_gradient_through_the_table_are_those_through_rollouts(opened, device):
-    train, chart, results = opened.parts["train"], response_chart(opened.fitted), []
-    splits = {"train": (patched(evidence_of(train), opened.fitted), chart.responses(train, tanks.FIT))}
+    train, chart, results = opened.parts["train"], stored_chart(opened.fitted), []
+    splits = {"train": (as_patches(evidence_of(train), opened.fitted), chart.responses(train, tanks.FIT))}
     for used in (True, False):
-        through = instrument(joined(opened.fitted, Bundle(facts={"table": {"used": used}})), train)
+        through = instrument(merge_bundles(opened.fitted, Bundle(facts={"table": {"used": used}})), train)
         _, training = next(compiler_trainings(["full"], through, splits, opened.cell.protocol, 0))
-        (loss, count), adam = belief_loss(training, "train", device), AdamW(beginning(training)[0], device)
-        value = loss(adam.named(adam.flat), np.arange(count))
-        results.append((value.item(), torch.autograd.grad(value, adam.flat)[0]))
+        (loss, count), learner = (
+            belief_loss(training, "train", device),
+            Learner(start_of_training(training)[0], device, 0.1),
+        )
+        value = loss(learner.weights, np.arange(count))
+        results.append((value.item(), torch.autograd.grad(value, learner.flat)[0]))
     (tabled, gradient), (rolled, true_gradient) = results
     assert tabled != rolled
     assert tabled == pytest.approx(rolled, rel=1e-3)
@@ -163,7 +172,7 @@ def test_a_chart_of_high_rank_is_not_tabulated(opened):
 def test_long_evidence_is_read_in_patches_and_a_shared_feature_is_zero():
     measured = np.random.default_rng(0).standard_normal((6, 41, 2))
     measured[:, :, 1] = 0.1 * np.arange(41)
-    (evidence,) = patched([measured], Bundle(evidence_units([measured])))
+    (evidence,) = as_patches([measured], Bundle(evidence_scaling([measured])))
     assert evidence.shape == (6, 14, 6)
     steps, centred = evidence.reshape(6, 42, 2), measured[:, :, 0] - measured[:, :, 0].mean(axis=0)
     assert not steps[:, 0].any()
@@ -174,3 +183,9 @@ def test_long_evidence_is_read_in_patches_and_a_shared_feature_is_zero():
 def test_an_absent_device_is_named(opened):
     with pytest.raises(InputError, match='"cuda:99"'):
         fit(opened.cell, opened.parts, Scheduler(device="cuda:99"))
+
+
+def test_a_gradient_that_is_not_finite_leaves_the_weights_finite():
+    learner = Learner({"w": np.array([0.0, 4.0], np.float32)}, "cpu", rate=0.1)
+    learner.step(learner.weights["w"].sqrt().sum())
+    assert learner.arrays(learner.flat)["w"] == pytest.approx([0.0, 3.9])

@@ -4,6 +4,7 @@ import pytest
 import latentcert
 from latentcert import compare
 from latentcert.errors import InputError
+from latentcert.execution.readout_chart import stored_chart
 from latentcert.stored.run import StoredRun
 from tests.execution import tanks
 
@@ -43,7 +44,7 @@ def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(own_run, cli):
     assert (certificate.claims["ordered_execution"].verdict, hasattr(executor, "weights")) == ("SUPPORTED", False)
     stored = StoredRun(certificate.path)
     assert not stored.bundle("fitted").under("executor")
-    true = certificate.chart().responses(stored.bundle("loaded", subject="test"), tanks.TEST)
+    true = stored_chart(stored.bundle("fitted")).responses(stored.bundle("loaded", subject="test"), tanks.TEST)
     fused, prior = (stored.bundle("scored", subject="test").arrays[f"test/{n}/responses"] for n in ("fused", "prior"))
     nmse = np.square(fused.mean(axis=1) - true).sum() / np.square(prior.mean(axis=1) - true).sum()
     assert certificate.metrics["nmse.fused"] == pytest.approx(nmse)

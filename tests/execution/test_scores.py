@@ -4,8 +4,8 @@ import torch
 from scipy import integrate
 from scipy.spatial.distance import cdist
 
-from latentcert.execution.beliefs import energy_score
-from latentcert.execution.neural.compiler_training import energy_loss
+from latentcert.execution.evaluation import energy_score
+from latentcert.execution.training import energy_loss
 
 NODES, OBSERVED = np.array([[0.0], [2.0]]), np.array([1.0])
 WEIGHTED = [((0.5, 0.5), 0.5), ((0.75, 0.25), 0.625)]

@@ -3,7 +3,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import latentcert
-from latentcert.execution.design import design_checks
+from latentcert.execution.checks import design_checks
 from latentcert.execution.parts import script_of, sensitivities
 from latentcert.execution.readout_chart import ReadoutChart
 from latentcert.papers import oscillator as physics

@@ -90,7 +90,7 @@ def _with_splits(given):
 @pytest.mark.parametrize("split_column", [True, False])
 def test_exploring_with_folds_is_refused_and_leaves_the_holdout_unspent(split_column, rng, tmp_path, home):
     data, entities = related(rng, 50), _with_splits(split_column)
-    with pytest.raises(InputError, match="fits on every entity.*leave out protocol.folds"):
+    with pytest.raises(InputError, match=r"fits on every entity.*leave out protocol\.folds"):
         latentcert.certify_substitution(data, entities, protocol=FOLDS, unseal="never", out=tmp_path / "explore")
     assert not [*tmp_path.rglob("frozen.json"), *home.rglob("looks")]
     latentcert.certify_substitution(data, entities, unseal="never", out=tmp_path / "explore")

@@ -1,4 +1,4 @@
-"""One trial of the null: would `fusion_closure` pass if no evidence belonged to its entity?"""
+"""Execution's null trial for `calibrate`: would `fusion_closure` pass if no evidence belonged to its entity?"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +11,11 @@ from latentcert.checks.arrays import Array, Bundle
 from latentcert.checks.check import all_pass, any_fail
 from latentcert.checks.resampling import stable_hash, stream
 from latentcert.errors import InputError
-from latentcert.execution.beliefs import Comparison, Scores
-from latentcert.execution.checks import fusion_checks
+from latentcert.execution.checks import OpenedExecution, Scores, fusion_checks
+from latentcert.execution.evaluation import Comparison, FrozenExecutor
 from latentcert.execution.fitting import fit_compilers
-from latentcert.execution.neural.frozen import FrozenExecutor
-from latentcert.execution.neural.networks import one_thread
+from latentcert.execution.networks import one_thread
 from latentcert.execution.parts import script_of
-from latentcert.execution.settings import OpenedExecution
 from latentcert.method import Method, TrialResult
 
 _BY_ENTITY = ("observed/", "evidence/")
@@ -26,7 +24,7 @@ _CHOOSING_SHARE = 0.25
 
 @one_thread()
 def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *, permute: bool = True) -> TrialResult:
-    """Whether `fusion_closure` passes with evidence permuted across entities, on `train` and `dev` split afresh.
+    """Run one trial of whether `fusion_closure` passes with evidence permuted among the open entities.
 
     The chart, the executor and its table stay frozen, and the development words stand in for the test words.
     With `permute=False` the evidence stays true, which shows whether such a trial can pass at all.
@@ -60,14 +58,18 @@ def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *,
 
 
 def _split_afresh(opened: OpenedExecution, rng: np.random.Generator, permute: bool) -> list[Bundle]:
-    """Entities to fit on, to choose checkpoints on, and to hold out: as many groups as `dev` has."""
+    """Split the open entities into three parts: to fit on, to choose checkpoints on, and to hold out.
+
+    As many groups are held out as `dev` has.
+    """
     parts, protocol = [opened.parts["train"], opened.parts["dev"]], opened.cell.protocol
     groups = pl.concat([part.tables["entities"]["group"] for part in parts]).rank("dense").to_numpy()
     in_dev = np.arange(len(groups)) >= parts[0].tables["entities"].height
     # Where training entities lack the development words, only those of `dev` can be held out.
     able = in_dev | set(protocol.dev_words).issubset(parts[0].facts["words"])
     held = np.isin(groups, rng.permutation(np.unique(groups[able]))[: len(np.unique(groups[in_dev]))])
-    if len(rest := rng.permutation(np.unique(groups[~held]))) < 2:
+    rest = rng.permutation(np.unique(groups[~held]))
+    if len(rest) < 2:
         raise InputError("The training entities form one group, which cannot be split afresh. Add groups.")
     choosing = np.isin(groups, rest[: max(1, int(_CHOOSING_SHARE * len(rest)))])
     # One permutation for all modalities: they agree with one another, and only the link to the responses is cut.
@@ -77,10 +79,12 @@ def _split_afresh(opened: OpenedExecution, rng: np.random.Generator, permute: bo
 
 
 def _subset(parts: Sequence[Bundle], rows: Array, sensed: Array, words: Sequence[str]) -> Bundle:
+    """A part with these rows of `train` and `dev` together. Row i takes its evidence from row `sensed[i]`."""
     train, dev = parts
     first = train.tables["entities"].height
 
     def take(name: str, wanted: Array) -> Array:
+        """The wanted rows of a named array, counting through `train` and then `dev`."""
         return np.array([train.arrays[name][row] if row < first else dev.arrays[name][row - first] for row in wanted])
 
     arrays = {name: array for name, array in dev.arrays.items() if not name.startswith(_BY_ENTITY)}

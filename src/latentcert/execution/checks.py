@@ -1,15 +1,86 @@
-"""Checks 3 to 16, from the beliefs' scores alone."""
+"""The rules of the execution certificate: its gates, its claims, and the checks that decide them.
 
-from collections.abc import Iterable
+Each claim has one pure function that makes its checks: `design_checks`, `attribute_checks`, `oracle_checks` (for both
+oracle claims), `fusion_checks`, `order_checks` and `off_diagonal_checks`. Add a check to the list that it returns.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
-from latentcert.checks.check import beats, check, untestable
-from latentcert.checks.records import Check
+from latentcert.checks.arrays import Bundle, Floats
+from latentcert.checks.check import GateSettings, beats, check, untestable
+from latentcert.checks.records import Check, Positive, Share
 from latentcert.checks.resampling import unit_means
-from latentcert.execution.beliefs import Scores
+from latentcert.checks.verdicts import DEVELOPMENT, Rule
+from latentcert.errors import listed
+from latentcert.execution.parts import (
+    adjacencies,
+    neighbours,
+)
+from latentcert.execution.settings import ExecutionProtocol
+from latentcert.method import Cell, Opened
 
-NUMBERED = 16
+_ORACLE = ("oracle_execution",)
+RULES = (
+    Rule(
+        "design",
+        "Are the test words' orders, and the held-out entities, really unseen?",
+        "No test adjacency occurs in a fitting or development word, and the splits are disjoint.",
+        DEVELOPMENT,
+    ),
+    Rule(
+        "attribute_access",
+        "Can the true attributes be read from what the sensors encode?",
+        "Together, the modalities let a linear probe read every attribute of unseen entities.",
+        "test",
+    ),
+    Rule(
+        "oracle_development",
+        "Given an entity's exact coordinate, does the executor predict the development words?",
+        "With exact coordinates, the executor beats entity-blind predictions of the development words.",
+        DEVELOPMENT,
+    ),
+    Rule(
+        "oracle_execution",
+        "Given an entity's exact coordinate, does the executor predict the unseen orders?",
+        "With exact coordinates, the executor beats entity-blind predictions of the test words.",
+        "test",
+    ),
+    Rule(
+        "fusion_closure",
+        "Do the sensors together predict an unseen entity better than each alone?",
+        "Each modality beats the prior, and their fusion beats each, wrong-entity fusion and point estimates.",
+        "test",
+        requires=_ORACLE,
+    ),
+    Rule(
+        "ordered_execution",
+        "Does the fused belief predict what reversing the order changes?",
+        "The fused belief predicts the commutator better than zero, the prior and point estimates do.",
+        "test",
+        requires=_ORACLE,
+    ),
+    Rule(
+        "off_diagonal",
+        "Does the full information matrix do better than a diagonal one?",
+        "The full information matrix beats a diagonal one, on the responses and on the commutator.",
+        "test",
+        requires=_ORACLE,
+    ),
+    Rule(
+        "execution",
+        "Does evidence from several sensors predict what an unseen entity does in an unseen order?",
+        "Fused beliefs predict unseen entities in unseen orders better than each sensor and each gated control.",
+        "test",
+        requires=_ORACLE,
+        parts=("fusion_closure", "ordered_execution", "off_diagonal"),
+    ),
+)
+NUMBERED_CHECKS = 16
+"""The paper numbers its checks, and each of ours that is one of them has the number in its scope."""
 _NO_PAIR = 'No two of these words are each other\'s reverse. Hold out such a pair, like "A B" and "B A".'
 _NO_DONOR = (
     "Too few entities have another that agrees on protocol.match_on and has other evidence. "
@@ -26,34 +97,135 @@ _CONTROLS = {
     "zero": "no effect of order",
     "diagonal": "a diagonal",
 }
-"""By the check's name, or else by its control."""
+"""How a reason names each control, by the check's name or else by the control's row."""
 
 
-def _beats(scores: Scores, number: int, name: str, ours: str, control: str, score: str, fails: str) -> Check:
-    advantages, scope = scores.of(control, score) - scores.of(ours, score), {"check": str(number)}
-    for row in (ours, control):
-        if row.startswith("modality."):
-            scope["modality"] = row.removeprefix("modality.")
-    known = ~np.isnan(advantages)
-    if score == "commutator_error" and not known.any():
-        return untestable(name, _NO_PAIR, scope)
-    units = unit_means(advantages[known], scores.information["group"].rank("dense").to_numpy()[known])
-    if control == "wrong" and not known.all() and len(units) < scores.cell.gates.min_units:
-        return untestable(name, _NO_DONOR, scope)
-    called = _CONTROLS.get(name) or _CONTROLS[control]
-    return beats(
-        name,
-        units,
-        scores.cell.gates,
-        scores.cell.seed,
-        origin="paper",
-        control=called,
-        fails=fails.format(scope.get("modality")),
-        scope=scope,
+class ExecutionGates(GateSettings):
+    """The thresholds of the execution claims."""
+
+    oracle_nmse: Positive = 0.8
+    """Given an entity's exact coordinate, the executor's NMSE must be under this, on `dev` and on `test`."""
+    attribute_r2: Share = 0.8
+    """The modalities together must reach this R² on every attribute."""
+    information_floor: Positive = 1e-3
+    """The fused information has full rank if its least eigenvalue is above this. The prior's is 1."""
+
+
+ExecutionCell = Cell[ExecutionProtocol, ExecutionGates]
+OpenedExecution = Opened[ExecutionProtocol, ExecutionGates]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How well each belief and each control predicts the responses of every held-out entity."""
+
+    cell: ExecutionCell
+    modalities: Sequence[str]
+    rows: pl.DataFrame
+    """`energy`, `squared_error` and `commutator_error` for each `row`, which is a belief or a control, and entity."""
+    information: pl.DataFrame
+    """Each entity's posterior traces, `least_information` and true `commutator`, in the same order of entities."""
+
+    def of(self, row: str, score: str) -> Floats:
+        """One row's score for each entity, or NaN where it has none. The row `zero` predicts no effect of order."""
+        if row == "zero":
+            return self.information["commutator"].to_numpy()
+        values = self.rows.filter(row=row)[score].to_numpy()
+        return values if len(values) else np.full(self.information.height, np.nan)
+
+    def mean(self, name: str) -> float:
+        """The mean over entities of a column of `information`."""
+        return float(self.information[name].to_numpy().mean())
+
+
+def design_checks(protocol: ExecutionProtocol, train: Bundle, dev: Bundle) -> list[Check]:
+    """Check that the test is a real one: no test adjacency, word or entity was seen, and blind sensors are blind."""
+    known = [("fitting", word) for word in protocol.fit_words] + [("development", word) for word in protocol.dev_words]
+    seen = [
+        f'The test word "{word}" holds the adjacency "{pair}", and so does the {role} word "{other}"'
+        for word in protocol.test_words
+        for role, other in known
+        for pair in sorted(set(adjacencies(word)) & set(adjacencies(other)))
+    ]
+    words = protocol.fit_words + protocol.dev_words + protocol.test_words
+    twice = sorted({word for word in words if words.count(word) > 1})
+    copies = [
+        f'The entities "{a}" and "{b}" are in different splits and have the same fitting trajectories'
+        for a, b in dev.facts["copies"]
+    ]
+    return [
+        _no_faults("seen_adjacencies", "orders seen before", seen, "Remove one."),
+        _no_faults(
+            "shared_words",
+            "words in two lists",
+            [f"Two lists of words share {listed(twice)}"] * len(twice),
+            "Keep each in one.",
+        ),
+        _no_faults("shared_entities", "entities in two splits", copies, "Keep one."),
+        *_blindness(protocol, train, dev),
+    ]
+
+
+def attribute_checks(r2: Mapping[str, float | None], gates: ExecutionGates) -> list[Check]:
+    """Check that a linear probe of all the sensors' states reads each true attribute: test R² ≥ attribute_r2."""
+    if not r2:
+        lacks = "There are no true attributes to probe. Add attribute_* columns to the entities table."
+        return [untestable("attribute_r2", lacks)]
+    return [
+        check(
+            "attribute_r2",
+            value,
+            ">=",
+            gates.attribute_r2,
+            origin="ours",
+            scope={"attribute": name},
+            measure="probe R²",
+            fails=f'Not even the sensors together let a linear probe read "{name}"',
+            lacks=f'Every test entity has the same "{name}". Hold out some that differ, or remove the column.',
+        )
+        for name, value in r2.items()
+    ]
+
+
+def oracle_checks(rows: pl.DataFrame, gates: ExecutionGates, split: str, advice: str = "") -> list[Check]:
+    """Check that, given exact coordinates, the executor's error over each baseline's is under oracle_nmse.
+
+    The baselines are the entity-blind mean and its own prediction at θ = 0. These are checks 1 (`dev`) and 2 (`test`).
+    """
+    advice = (
+        advice
+        or {
+            "dev": "Raise protocol.executor_updates, or protocol.chart_rank if the chart's residual is high.",
+            "test": "The executor does not carry over to these words, so they say nothing of the representation.",
+        }[split]
     )
+    return [
+        check(
+            name,
+            oracle_nmse(rows, baseline),
+            "<",
+            gates.oracle_nmse,
+            origin="paper" if baseline == "centre" else "ours",
+            scope={"check": "1" if split == "dev" else "2"},
+            measure=f"error ÷ the {short}'s",
+            fails=f"Even with exact coordinates, the executor does not clearly beat {what} on the {split} words",
+            advice=advice,
+            lacks=f"The {split} entities all respond alike to the {split} words. Use entities or words that differ.",
+        )
+        for name, baseline, short, what in (
+            ("nmse_against_mean", "blind", "mean", "an entity-blind mean"),
+            ("nmse_against_centre", "centre", "centre", "its own prediction at the chart's centre"),
+        )
+    ]
 
 
 def fusion_checks(scores: Scores) -> list[Check]:
+    """Check that fusing the sensors helps (3 to 11).
+
+    In energy score, each sensor beats the prior, and the fusion beats each sensor, the prior, a wrong entity and point
+    estimates. Its mean beats each sensor's in squared error. Its mean posterior trace is under each sensor's, and the
+    least eigenvalue of its information is over information_floor.
+    """
     singles = [f"modality.{name}" for name in scores.modalities]
     on_energy = {
         6: ("prior", "The sensors together are not shown to predict better than the prior"),
@@ -97,7 +269,13 @@ def fusion_checks(scores: Scores) -> list[Check]:
     ]
 
 
-def order_checks(scores: Scores) -> list[Check]:
+def order_checks(scores: Scores, false_order: str | None = None) -> list[Check]:
+    """Check that the fused belief has less commutator error than zero, the prior and point estimates (12 to 14).
+
+    `false_order` says why the test words would show an order on any device. The claim is then untestable.
+    """
+    if false_order:
+        return [untestable("shared_tail", false_order, origin="ours")]
     controls = {12: ("zero", "assuming none"), 13: ("prior", "the prior"), 14: ("point", "point estimates")}
     fails = "The sensors together are not shown to predict the effect of order better than"
     return [
@@ -107,6 +285,7 @@ def order_checks(scores: Scores) -> list[Check]:
 
 
 def off_diagonal_checks(scores: Scores, rank: int) -> list[Check]:
+    """Check that full beliefs beat diagonal ones, in energy score and in commutator error (15 and 16)."""
     if rank == 1:
         return [untestable("beats_diagonal", "A chart of rank 1 has nothing off the diagonal. Raise its rank.")]
     fails = "Beliefs that mix the chart's coordinates are not shown to predict {} better than diagonal ones"
@@ -125,9 +304,86 @@ def off_diagonal_checks(scores: Scores, rank: int) -> list[Check]:
 
 
 def passed_of_sixteen(checks: Iterable[Check]) -> int:
-    """A numbered check may have several parts, such as one for each modality. It passes if they all do."""
+    """Count the paper's numbered checks that pass. One with several parts passes if they all do."""
     outcomes: dict[str, bool] = {}
     for made in checks:
         if number := made.scope.get("check"):
             outcomes[number] = outcomes.get(number, True) and bool(made.passed)
     return sum(outcomes.values())
+
+
+def hidden_state_advice(fit_nmse: float | None, protocol: ExecutionProtocol, gates: ExecutionGates) -> str:
+    """The advice for a step executor that fails even on its fitting words, or "" for any other executor."""
+    if protocol.executor != "step" or (fit_nmse or 0.0) < gates.oracle_nmse:
+        return ""
+    return (
+        f"It even fails on the words that it was fitted on (NMSE {fit_nmse:.3g}), "
+        "so the observations may hide part of the state. Set protocol.history, to "
+        f"{protocol.history + 2} say; if that does not help, raise protocol.executor_updates."
+    )
+
+
+def oracle_nmse(rows: pl.DataFrame, *against: str) -> float | None:
+    """The executor's mean squared error with exact coordinates, over that of the best of the named baselines.
+
+    The default is both, "centre" and "blind", since an untrained executor's own prediction at θ = 0 is easy to beat.
+    """
+    error, *baselines = (float(rows[name].to_numpy().mean()) for name in ("oracle", *(against or ("centre", "blind"))))
+    return ratio(error, min(baselines))
+
+
+def ratio(top: float, bottom: float) -> float | None:
+    """`top / bottom`, or None if `bottom` is not positive."""
+    return top / bottom if bottom > 0 else None
+
+
+def _no_faults(name: str, measure: str, faults: list[str], advice: str) -> Check:
+    """Check that a list of faults is empty. If it is not, the first one is the reason."""
+    return check(
+        name, len(faults), "==", 0, origin="paper", measure=measure, fails=faults[0] if faults else "", advice=advice
+    )
+
+
+def _blindness(protocol: ExecutionProtocol, *parts: Bundle) -> Iterator[Check]:
+    """Check that a modality's evidence is exactly equal for entities that differ only in a `blind` attribute."""
+    entities = pl.concat([part.tables["entities"] for part in parts])
+    for modality, attributes in sorted(protocol.blind.items()):
+        evidence = np.concatenate([part.arrays[f"evidence/{modality}"] for part in parts])
+        for attribute in attributes:
+            gaps = [np.abs(evidence[a] - evidence[b]).max() for a, b in neighbours(entities, attribute)]
+            yield check(
+                "blindness",
+                max(gaps, default=None),
+                "==",
+                0,
+                origin="paper",
+                scope={"modality": modality, "attribute": attribute},
+                measure="change in blind evidence",
+                fails=f'The evidence of "{modality}" changes with "{attribute}", against protocol.blind',
+                lacks=f'No two entities differ in "{attribute}" alone. Add a pair, or drop it from protocol.blind.',
+            )
+
+
+def _beats(scores: Scores, number: int, name: str, ours: str, control: str, score: str, fails: str) -> Check:
+    """Check that the row `ours` has a lower `score` than the row `control`: sign-flip p ≤ alpha over groups."""
+    advantages, scope = scores.of(control, score) - scores.of(ours, score), {"check": str(number)}
+    for row in (ours, control):
+        if row.startswith("modality."):
+            scope["modality"] = row.removeprefix("modality.")
+    known = ~np.isnan(advantages)
+    if score == "commutator_error" and not known.any():
+        return untestable(name, _NO_PAIR, scope)
+    units = unit_means(advantages[known], scores.information["group"].rank("dense").to_numpy()[known])
+    if control == "wrong" and not known.all() and len(units) < scores.cell.gates.min_units:
+        return untestable(name, _NO_DONOR, scope)
+    called = _CONTROLS.get(name) or _CONTROLS[control]
+    return beats(
+        name,
+        units,
+        scores.cell.gates,
+        scores.cell.seed,
+        origin="paper",
+        control=called,
+        fails=fails.format(scope.get("modality")),
+        scope=scope,
+    )

@@ -1,11 +1,13 @@
-"""The dataset of an execution study: words, trajectories and evidence, in a bundle for each split."""
+"""The data of an execution study: words, trajectories and evidence, in a bundle for each split.
 
-import itertools
+A *word* is a sequence of named actions, its *primitives*. Its *readout* is the observations on its scored steps.
+"""
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 import polars as pl
@@ -14,20 +16,25 @@ from latentcert.checks.arrays import Array, Bundle, Floats
 from latentcert.checks.spectrum import Standardiser
 
 _SAME_INPUT = 1e-6
+ATTRIBUTE = "attribute_"
+Evidence = list[Floats]
+"""What the compilers read of each modality, in sorted order: (entities, patches, patch length × features)."""
+_MOST_PATCHES = 20
 
 
 def adjacencies(word: str) -> list[str]:
-    return [" ".join(pair) for pair in itertools.pairwise(word.split())]
+    """The pairs of consecutive primitives in a word: "A B C" gives "A B" and "B C"."""
+    return [" ".join(pair) for pair in pairwise(word.split())]
 
 
 def reverse_pairs(words: Sequence[str]) -> list[tuple[str, str]]:
     """The pairs of words that are each other's reverse, in the order of the list."""
-    return [(a, b) for a, b in itertools.combinations(words, 2) if a.split() == b.split()[::-1]]
+    return [(a, b) for a, b in combinations(words, 2) if a.split() == b.split()[::-1]]
 
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    """Some words, as every entity performs them. A *response* is their readouts, end to end and flattened."""
+    """The inputs of some words, which every entity performs alike. A *response* is their readouts, end to end."""
 
     words: list[str]
     actions: list[Floats]
@@ -37,11 +44,15 @@ class Script:
 
     @cached_property
     def readouts(self) -> list[int]:
+        """The number of scored steps of each word."""
         return [int(marks.sum()) for marks in self.scored]
 
     @cached_property
     def tree(self) -> tuple[list[int], Floats, list[int]]:
-        """The steps, shared prefixes merged: each one's parent (−1 at the start) and action, and the scored ones."""
+        """Merge the words' shared prefixes into a tree of steps, so that each is executed once.
+
+        Returns each step's parent (−1 at the start), each step's action, and the scored steps, word after word.
+        """
         numbers: dict[tuple[int, bytes], int] = {}
         inputs: list[Floats] = []
         read = []
@@ -56,7 +67,10 @@ class Script:
         return [parent for parent, _ in numbers], np.array(inputs), read
 
     def recent_actions(self, history: int) -> Floats:
-        """(steps of the tree, history, components), the oldest first. Before a word they are zero."""
+        """The last `history` actions at each step of the tree, the oldest first: (steps, history, components).
+
+        Before a word starts, the actions are zero.
+        """
         parents, actions, _ = self.tree
         above, padded = np.array([*parents, -1]), np.vstack([actions, np.zeros(actions.shape[1])])
         steps = [np.arange(len(parents))]
@@ -65,7 +79,7 @@ class Script:
         return padded[np.column_stack(steps)]
 
     def false_order(self) -> str | None:
-        """Why two reversed words would differ even for a device to which order is nothing."""
+        """Explain why two reversed words would differ even on a device that ignores order, or return None."""
         inputs = dict(zip(self.words, self.actions, strict=True))
         steps = {word: np.flatnonzero(marks) for word, marks in zip(self.words, self.scored, strict=True)}
         rounding = _SAME_INPUT * max(np.abs(actions).max() for actions in self.actions)
@@ -84,28 +98,25 @@ class Script:
         return None
 
     def readout(self, responses: Floats, word: str) -> Floats:
-        """One word's share of some responses (..., width)."""
+        """Cut one word's readout out of responses (..., width) to all the words."""
         index = self.words.index(word)
         edges = np.cumsum([0, *self.readouts]) * (responses.shape[-1] // sum(self.readouts))
         return responses[..., edges[index] : edges[index + 1]]
 
     def commutators(self, responses: Floats) -> Floats | None:
-        """r(word) − r(its reverse) for every such pair, end to end. None without a pair."""
+        """The effect of order: readout(word) − readout(its reverse) for each such pair, or None without one."""
         gaps = [self.readout(responses, a) - self.readout(responses, b) for a, b in reverse_pairs(self.words)]
         return np.concatenate(gaps, axis=-1) if gaps else None
 
 
-ATTRIBUTE = "attribute_"
-
-
 @dataclass(frozen=True)
 class Names:
-    """The columns behind the last axis of each array."""
+    """The names of the user's columns, which label the last axis of a part's arrays."""
 
     observables: list[str]
     actions: list[str]
     features: dict[str, list[str]]
-    """By modality."""
+    """Each modality's feature columns."""
 
 
 def execution_part(
@@ -116,9 +127,10 @@ def execution_part(
     names: Names,
     copies: Sequence[Sequence[str]] = (),
 ) -> Bundle:
-    """observed: for each word, (entities, steps + 1, observables). evidence: (entities, steps, features).
+    """Pack one split's entities, trajectories and evidence into a bundle.
 
-    `copies` names pairs of entities, in different splits, whose fitting trajectories are the same.
+    `observed` has (entities, steps + 1, observables) for each word, and `evidence` has (entities, steps, features) for
+    each modality. `copies` names pairs of entities, in different splits, whose fitting trajectories are the same.
     """
     arrays = {f"evidence/{modality}": evidence[modality] for modality in sorted(evidence)}
     for word, actions, scored, seen in zip(script.words, script.actions, script.scored, observed, strict=True):
@@ -136,6 +148,7 @@ def execution_part(
 
 
 def script_of(part: Bundle, words: Sequence[str]) -> Script:
+    """Read the actions and the scored steps of these words from a part."""
     actions, scored = ([np.asarray(part.arrays[f"{kind}/{word}"]) for word in words] for kind in ("actions", "scored"))
     return Script(list(words), actions, scored)
 
@@ -146,32 +159,32 @@ def readouts_of(part: Bundle, words: Sequence[str]) -> Floats:
 
 
 def evidence_of(part: Bundle) -> list[Floats]:
+    """Each modality's measured sequences in a part, in sorted order: (entities, steps, features)."""
     return [np.asarray(part.arrays[f"evidence/{modality}"]) for modality in part.facts["modalities"]]
 
 
 def attribute_names(entities: pl.DataFrame) -> list[str]:
+    """The sorted names of the true attributes in an entities table, without their `attribute_` prefix."""
     return sorted(name.removeprefix(ATTRIBUTE) for name in entities.columns if name.startswith(ATTRIBUTE))
 
 
 def attribute_values(entities: pl.DataFrame, names: Sequence[str]) -> Floats:
-    """(entities, len(names))"""
+    """The values of the named attributes for each entity: (entities, attributes)."""
     return np.array([entities[ATTRIBUTE + name].to_numpy() for name in names]).reshape(len(names), entities.height).T
 
 
-def classes(rows: Array) -> Array:
+def equality_classes(rows: Array) -> Array:
     """For each row, a number that exactly the equal rows share. Numbers rise in order of first appearance."""
     seen: dict[bytes, int] = {}
     # Adding zero turns −0 into 0.
     return np.array([seen.setdefault((row + 0.0).tobytes(), len(seen)) for row in rows], np.int64)
 
 
-Evidence = list[Floats]
-"""For each modality, in sorted order: (entities, patches, patch length × features)."""
-_MOST_PATCHES = 20
+def evidence_scaling(measured: Sequence[Floats]) -> dict[str, Array]:
+    """The means and gains that standardise each modality's evidence, under their stored names.
 
-
-def evidence_units(measured: Sequence[Floats]) -> dict[str, Array]:
-    """Each step is centred by itself: the course that all entities share would dwarf their differences."""
+    Each step is centred by itself, since the course that all entities share would dwarf their differences.
+    """
     arrays: dict[str, Array] = {}
     for number, sequences in enumerate(measured):
         # About the first entity, so that a feature which all entities share becomes exactly zero.
@@ -180,8 +193,11 @@ def evidence_units(measured: Sequence[Floats]) -> dict[str, Array]:
     return arrays
 
 
-def patched(measured: Sequence[Floats], fitted: Bundle) -> Evidence:
-    """Standardised, and cut into at most 20 patches. A GRU's cost lies in its number of steps, not in their width."""
+def as_patches(measured: Sequence[Floats], fitted: Bundle) -> Evidence:
+    """Standardise each modality's evidence, and cut it into at most 20 patches of consecutive steps.
+
+    A GRU's cost lies in its number of steps, not in their width.
+    """
     evidence = []
     for number, sequences in enumerate(measured):
         units, (entities, steps, features) = fitted.under(f"evidence/{number}"), sequences.shape
@@ -192,8 +208,10 @@ def patched(measured: Sequence[Floats], fitted: Bundle) -> Evidence:
 
 
 def neighbours(entities: pl.DataFrame, attribute: str) -> list[tuple[int, int]]:
-    """Pairs of rows that agree on every other attribute, and follow one another in this one."""
-    others = classes(attribute_values(entities, [name for name in attribute_names(entities) if name != attribute]))
+    """The pairs of entities (by row) that are at neighbouring levels of one attribute, and equal in all others."""
+    others = equality_classes(
+        attribute_values(entities, [name for name in attribute_names(entities) if name != attribute])
+    )
     values = attribute_values(entities, [attribute])[:, 0]
     order = np.lexsort((values, others))
     return [(a, b) for a, b in pairwise(order) if others[a] == others[b] and values[a] != values[b]]
@@ -201,8 +219,9 @@ def neighbours(entities: pl.DataFrame, attribute: str) -> list[tuple[int, int]]:
 
 def sensitivities(entities: pl.DataFrame, responses: Floats) -> dict[str, float | None]:
     """The RMS change in the response between neighbouring levels of each attribute."""
-    return {
-        f"sensitivity.{name}": float(np.sqrt(np.mean([np.square(responses[a] - responses[b]) for a, b in pairs])))
-        for name in attribute_names(entities)
-        if (pairs := neighbours(entities, name))
-    }
+    metrics: dict[str, float | None] = {}
+    for name in attribute_names(entities):
+        if pairs := neighbours(entities, name):
+            changes = [np.square(responses[a] - responses[b]) for a, b in pairs]
+            metrics[f"sensitivity.{name}"] = float(np.sqrt(np.mean(changes)))
+    return metrics

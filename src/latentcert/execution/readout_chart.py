@@ -1,38 +1,24 @@
-"""The response chart: an entity's coordinate θ, from its readouts of the fitting words."""
+"""The chart that gives each entity its coordinate θ, and the training steps labelled with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.arrays import Array, Bundle, Floats, prefixed
 from latentcert.checks.spectrum import Chart, Standardiser
 from latentcert.errors import InputError
 from latentcert.execution.parts import readouts_of
+from latentcert.stored import charts
 
 
-def invertible_standardiser(values: Floats) -> Standardiser:
-    """A feature that is constant in training is centred and left unscaled, so that later changes in it still count."""
-    fitted = Standardiser.of(values)
-    return Standardiser(fitted.mean, np.where(fitted.gain > 0, fitted.gain, 1.0))
-
-
-@dataclass(frozen=True, eq=False)
-class ReadoutChart:
-    """Calling it maps readouts (..., scored steps, observables), in the user's units, to θ (..., rank).
-
-    The readouts are those of `words`, end to end. Each coordinate has mean 0 and SD 1 over the training entities.
-    """
-
-    words: tuple[str, ...]
-    standardiser: Standardiser
-    chart: Chart
-    scales: Floats
+class ReadoutChart(charts.ReadoutChart):
+    """The chart that users take away, extended so that it can be fitted on a study's parts and applied to them."""
 
     @classmethod
     def of(cls, train: Bundle, words: Sequence[str], rank: int) -> Self:
+        """Fit a chart of at most this rank to the training entities' readouts of these words."""
         readouts = readouts_of(train, words)
         if not np.ptp(readouts, axis=0).any():
             raise InputError(
@@ -44,35 +30,30 @@ class ReadoutChart:
         # The last bits of θ seed all later training, so they must not depend on the number of threads.
         with threadpool_limits(1):
             chart = Chart.of(responses, rank)
-            return cls(tuple(words), standardiser, chart, chart(responses).std(axis=0))
+            scales = chart(responses).std(axis=0)
+        axes = {"mean": chart.mean, "axes": chart.axes, "scales": scales}
+        return cls(tuple(words), prefixed("readout", vars(standardiser)) | prefixed("chart", axes))
 
     @property
-    def rank(self) -> int:
-        return len(self.scales)
+    def arrays(self) -> dict[str, Array]:
+        """The chart's arrays, under the names that they have in a fitted bundle."""
+        return dict(self._arrays)
 
-    def __call__(self, readouts: Floats) -> Floats:
-        readouts = np.asarray(readouts, np.float64)
-        observables = len(self.standardiser.mean)
-        if readouts.shape[-2:] != (shape := (len(self.chart.mean) // observables, observables)):
-            raise InputError(
-                f"The readouts have shape {readouts.shape}, and the chart takes (..., {shape[0]}, {shape[1]}). "
-                "Give the scored steps of every fitting word, end to end."
-            )
-        return self.chart(self.standardiser(readouts).reshape(*readouts.shape[:-2], -1)) / self.scales
-
-    def decode(self, theta: Floats) -> Floats:
-        """The readouts, in the user's units, that the chart gives a coordinate."""
-        flat = self.chart.decode(np.asarray(theta) * self.scales)
-        return self.standardiser.restore(flat.reshape(*flat.shape[:-1], -1, len(self.standardiser.mean)))
+    @property
+    def chart(self) -> Chart:
+        """The principal axes of the training entities' standardised responses."""
+        return Chart(self._arrays["chart/mean"], self._arrays["chart/axes"])
 
     def coordinates(self, part: Bundle) -> Floats:
+        """The exact coordinate θ of each entity in a part, from its readouts of the fitting words: (entities, rank)."""
         with threadpool_limits(1):
             return self(readouts_of(part, self.words))
 
     def responses(self, part: Bundle, words: Sequence[str]) -> Floats:
-        """Standardised and flattened, as everything is scored: (entities, width)."""
+        """A part's readouts of these words, standardised and flattened as they are scored: (entities, width)."""
         readouts = readouts_of(part, words)
-        return self.standardiser(readouts).reshape(len(readouts), -1)
+        standardiser = Standardiser(self._arrays["readout/mean"], self._arrays["readout/gain"])
+        return standardiser(readouts).reshape(len(readouts), -1)
 
     def residual(self, part: Bundle) -> float:
         """The share of the centred fitting responses' Frobenius norm that the chart misses."""
@@ -80,23 +61,55 @@ class ReadoutChart:
         missed = responses - self.chart.decode(self.chart(responses))
         return float(np.linalg.norm(missed) / np.linalg.norm(responses - self.chart.mean))
 
-    def arrays(self) -> dict[str, Array]:
-        return {
-            "readout/mean": self.standardiser.mean,
-            "readout/gain": self.standardiser.gain,
-            "chart/mean": self.chart.mean,
-            "chart/axes": self.chart.axes,
-            "chart/scales": self.scales,
-        }
+
+def stored_chart(fitted: Bundle) -> ReadoutChart:
+    """Read the chart from a fitted bundle."""
+    names = [name for name in fitted.arrays if name.startswith(("readout/", "chart/"))]
+    return ReadoutChart(tuple(fitted.facts["fit_words"]), {name: np.array(fitted.arrays[name]) for name in names})
 
 
-ResponseChart = ReadoutChart
-"""The name by which charts that users have already pickled find their class."""
+def invertible_standardiser(values: Floats) -> Standardiser:
+    """Fit a standardiser that centres a constant feature but keeps its scale, so that later changes count."""
+    fitted = Standardiser.of(values)
+    return Standardiser(fitted.mean, np.where(fitted.gain > 0, fitted.gain, 1.0))
 
 
-def response_chart(fitted: Bundle) -> ReadoutChart:
-    """A run's chart, as a frozen callable that needs neither torch nor the run folder."""
-    readout, chart = ({k: np.array(v) for k, v in fitted.under(name).items()} for name in ("readout", "chart"))
-    return ReadoutChart(
-        tuple(fitted.facts["fit_words"]), Standardiser(**readout), Chart(chart["mean"], chart["axes"]), chart["scales"]
+class Transitions(NamedTuple):
+    """One row for each step of each fitting word of each training entity, in the user's units."""
+
+    observation: Floats
+    action: Floats
+    theta: Floats
+    next_observation: Floats
+
+
+def transitions(train: Bundle, chart: ReadoutChart, history: int = 1) -> Transitions:
+    """Tabulate the training steps that an executor learns from, by entity, then word, then step.
+
+    With a history, each row has that many last observations and actions. Before a word, the system rests.
+    """
+    if history > 1:
+        observed = [_windows(train.arrays[f"observed/{word}"][:, :-1], history, "edge") for word in chart.words]
+        taken = np.concatenate(
+            [_windows(train.arrays[f"actions/{w}"][None], history, "constant")[0] for w in chart.words]
+        )
+        before = np.concatenate(observed, axis=1)
+        return transitions(train, chart)._replace(
+            observation=before.reshape(-1, *before.shape[2:]), action=np.tile(taken, (len(before), 1, 1))
+        )
+    observed = [train.arrays[f"observed/{word}"] for word in chart.words]
+    before, after = (np.concatenate([each[:, cut] for each in observed], axis=1) for cut in (np.s_[:-1], np.s_[1:]))
+    actions = np.concatenate([train.arrays[f"actions/{word}"] for word in chart.words])
+    entities, steps, observables = before.shape
+    return Transitions(
+        before.reshape(-1, observables),
+        np.tile(actions, (entities, 1)),
+        np.repeat(chart.coordinates(train), steps, axis=0),
+        after.reshape(-1, observables),
     )
+
+
+def _windows(values: Floats, history: int, before: Literal["edge", "constant"]) -> Floats:
+    """The last `history` values at each step, with padding: (n, steps, width) → (n, steps, history, width)."""
+    padded = np.pad(values, ((0, 0), (history - 1, 0), (0, 0)), before)
+    return np.lib.stride_tricks.sliding_window_view(padded, history, axis=1).swapaxes(2, 3)

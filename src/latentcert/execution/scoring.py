@@ -1,106 +1,163 @@
-"""Scoring `dev` and then `test`, in float64 and always with the real executor."""
+"""The two stages of an execution study, `development` and `test`. Both use the real executor, never its table."""
 
 from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
 
 from latentcert.checks.arrays import Bundle, prefixed, rms
 from latentcert.checks.check import untestable
 from latentcert.checks.findings import Findings
+from latentcert.checks.ridge import Probe, probe_score
 from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.execution import figures as exhibits
-from latentcert.execution.beliefs import Comparison, Scores, belief_metrics
-from latentcert.execution.checks import NUMBERED, fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
-from latentcert.execution.design import design_checks
-from latentcert.execution.neural.frozen import FrozenExecutor
-from latentcert.execution.neural.networks import one_thread
-from latentcert.execution.oracle import attribute_findings, oracle_checks, oracle_metrics, oracle_rows
-from latentcert.execution.parts import script_of, sensitivities
-from latentcert.execution.readout_chart import response_chart
-from latentcert.execution.settings import OpenedExecution
+from latentcert.execution import figures
+from latentcert.execution.checks import (
+    NUMBERED_CHECKS,
+    OpenedExecution,
+    Scores,
+    attribute_checks,
+    design_checks,
+    fusion_checks,
+    hidden_state_advice,
+    off_diagonal_checks,
+    oracle_checks,
+    oracle_nmse,
+    order_checks,
+    passed_of_sixteen,
+    ratio,
+)
+from latentcert.execution.evaluation import SCORES, Comparison, FrozenExecutor, oracle_rows, representations
+from latentcert.execution.networks import one_thread
+from latentcert.execution.parts import attribute_names, attribute_values, script_of, sensitivities
+from latentcert.execution.readout_chart import stored_chart
 
 _BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "off_diagonal")
 _NO_COMPILERS = "No compiler was trained. Set protocol.compiler_updates above 0."
 _ROLLOUTS = "Compilers trained through rollouts, which is slow:"
 
 
-def _oracle(opened: OpenedExecution, part: Bundle, name: str, words: Sequence[str], found: Findings) -> FrozenExecutor:
-    perform = FrozenExecutor(opened.fitted, script_of(part, words), opened.cell.live_model)
-    rows = found.tables[f"oracle_{name}"] = oracle_rows(perform, response_chart(opened.fitted), part, words)
-    found.metrics |= oracle_metrics(rows, name)
-    found.arrays |= prefixed(name, perform.record)
-    return perform
-
-
-def _compare(opened: OpenedExecution, split: str, perform: FrozenExecutor, found: Findings) -> Scores:
-    part = opened.parts[split]
-    comparison = Comparison(opened.cell, part, perform)
-    rows = comparison.rows([*comparison.beliefs, "diagonal", "point", "wrong", "direct"])
-    scores = Scores(opened.cell, part.facts["modalities"], rows, comparison.information())
-    metrics = belief_metrics(scores)
-    found.tables |= {"beliefs": scores.rows, "information": scores.information}
-    found.arrays |= prefixed(split, perform.record)
-    found.metrics |= metrics if split == "test" else {f"dev.{name}": value for name, value in metrics.items()}
-    found.exhibits += [
-        exhibits.trajectories(
-            part, perform.script, comparison.true, comparison.means["fused"], scores.of("fused", "energy")
-        ),
-        *exhibits.comparison(list(rows["row"].unique(maintain_order=True)), metrics, split),
-    ]
-    return scores
-
-
 @one_thread()
 def score_development(opened: OpenedExecution) -> Findings:
+    """Check the design, and the executor with exact coordinates on `dev`. When exploring, score beliefs too."""
     cell, fitted, train, dev = opened.cell, opened.fitted, opened.parts["train"], opened.parts["dev"]
     found = Findings(notes=_notes(opened))
-    _oracle(opened, dev, "fit", cell.protocol.fit_words, found)
-    perform = _oracle(opened, dev, "dev", cell.protocol.dev_words, found)
+    _score_oracle(opened, dev, "fit", cell.protocol.fit_words, found)
+    executor = _score_oracle(opened, dev, "dev", cell.protocol.dev_words, found)
+    advice = hidden_state_advice(found.metrics["oracle.nmse.fit"], cell.protocol, cell.gates)
     found.checks = {
         "design": design_checks(cell.protocol, train, dev),
-        "oracle_development": oracle_checks(found.tables["oracle_dev"], cell.gates, "dev"),
+        "oracle_development": oracle_checks(found.tables["oracle_dev"], cell.gates, "dev", advice),
     }
     found.metrics |= {
-        "chart.residual": response_chart(fitted).residual(train),
+        "chart.residual": stored_chart(fitted).residual(train),
         "executor.updates": fitted.facts["updates"] or None,
         "table.error": fitted.facts.get("table", {}).get("error"),
         "checks.passed": passed_of_sixteen(found.checks["oracle_development"]),
     }
-    found.exhibits = [exhibits.oracle(cell, fitted.facts["checkpoints"], found.metrics)]
+    found.exhibits = [figures.oracle_figure(cell, fitted.facts["checkpoints"], found.metrics)]
     if cell.unseal == "never" and fitted.facts["compilers"]:
-        _compare(opened, "dev", perform, found)
+        _score_beliefs(opened, "dev", executor, found)
     return found
 
 
 @one_thread()
 def score_test(opened: OpenedExecution) -> Findings:
+    """Score the executor, the attribute probes and every belief on the test entities and the test words."""
     cell, fitted, test, earlier = opened.cell, opened.fitted, opened.parts["test"], opened.earlier[DEVELOPMENT]
-    found = attribute_findings(opened) if fitted.facts["compilers"] else Findings()
-    perform = _oracle(opened, test, "test", cell.protocol.test_words, found)
+    found = _score_attributes(opened) if fitted.facts["compilers"] else Findings()
+    executor = _score_oracle(opened, test, "test", cell.protocol.test_words, found)
     found.checks["oracle_execution"] = oracle_checks(found.tables["oracle_test"], cell.gates, "test")
-    true = response_chart(fitted).responses(test, cell.protocol.test_words)
-    if (commutators := perform.script.commutators(true)) is not None:
+    true = stored_chart(fitted).responses(test, cell.protocol.test_words)
+    if (commutators := executor.script.commutators(true)) is not None:
         found.metrics["true_commutator.rms"] = rms(commutators)
     found.metrics |= sensitivities(test.tables["entities"], true)
-    found.exhibits = [exhibits.oracle(cell, fitted.facts["checkpoints"], earlier.metrics | found.metrics)]
+    found.exhibits = [figures.oracle_figure(cell, fitted.facts["checkpoints"], earlier.metrics | found.metrics)]
 
     if fitted.facts["compilers"]:
-        scores = _compare(opened, "test", perform, found)
+        scores = _score_beliefs(opened, "test", executor, found)
         found.checks |= {
             "fusion_closure": fusion_checks(scores),
-            "ordered_execution": order_checks(scores),
+            "ordered_execution": order_checks(scores, executor.script.false_order()),
             "off_diagonal": off_diagonal_checks(scores, fitted.facts["rank"]),
         }
-        found.exhibits += exhibits.probes(test, found.metrics, cell.gates.attribute_r2)
+        found.exhibits += figures.probe_exhibits(test, found.metrics, cell.gates.attribute_r2)
     else:
         found.checks |= {claim: [untestable("compilers", _NO_COMPILERS)] for claim in _BELIEF_CLAIMS}
-    count_checks(opened, found)
+    _count_checks(opened, found)
     return found
 
 
-def count_checks(opened: OpenedExecution, found: Findings) -> None:
+def _score_oracle(
+    opened: OpenedExecution, part: Bundle, name: str, words: Sequence[str], found: Findings
+) -> FrozenExecutor:
+    """Add the executor's errors on these words, given exact coordinates, to the findings, and return it."""
+    executor = FrozenExecutor(opened.fitted, script_of(part, words), opened.cell.live_model)
+    rows = found.tables[f"oracle_{name}"] = oracle_rows(executor, stored_chart(opened.fitted), part, words)
+    found.metrics[f"oracle.nmse.{name}"] = oracle_nmse(rows)
+    found.metrics |= {f"oracle.{baseline}.{name}": oracle_nmse(rows, baseline) for baseline in ("centre", "blind")}
+    found.arrays |= prefixed(name, executor.record)
+    return executor
+
+
+def _score_beliefs(opened: OpenedExecution, split: str, executor: FrozenExecutor, found: Findings) -> Scores:
+    """Add the scores, metrics and figures of every belief and control on a split, and return the scores."""
+    part = opened.parts[split]
+    comparison = Comparison(opened.cell, part, executor)
+    rows = comparison.rows([*comparison.beliefs, "diagonal", "point", "wrong", "direct"])
+    scores = Scores(opened.cell, part.facts["modalities"], rows, comparison.information())
+    metrics = _belief_metrics(scores)
+    found.tables |= {"beliefs": scores.rows, "information": scores.information}
+    found.arrays |= prefixed(split, executor.record)
+    found.metrics |= metrics if split == "test" else {f"dev.{name}": value for name, value in metrics.items()}
+    found.exhibits += [
+        figures.trajectory_figure(
+            part, executor.script, comparison.true, comparison.means["fused"], scores.of("fused", "energy")
+        ),
+        *figures.belief_exhibits(list(rows["row"].unique(maintain_order=True)), metrics, split),
+    ]
+    return scores
+
+
+def _belief_metrics(scores: Scores) -> dict[str, float | None]:
+    """Each row's mean energy score, NMSE and commutator error, and the mean uncertainty of the beliefs."""
+    metrics: dict[str, float | None] = {}
+    prior, zero = scores.of("prior", "squared_error"), scores.of("zero", "commutator_error")
+    for row in scores.rows["row"].unique(maintain_order=True):
+        known = ~np.isnan(scores.of(row, "energy"))
+        if known.any():
+            energy, error, commutator = (float(scores.of(row, score)[known].mean()) for score in SCORES)
+            metrics[f"energy.{row}"] = energy
+            metrics[f"nmse.{row}"] = ratio(error, float(prior[known].mean()))
+            metrics[f"commutator.{row}"] = ratio(commutator**0.5, float(zero[known].mean()) ** 0.5)
+    metrics |= {name: scores.mean(name) for name in scores.information.columns if name.startswith("trace.")}
+    return metrics | {"information.least": scores.information["least_information"].to_numpy().min()}
+
+
+def _score_attributes(opened: OpenedExecution) -> Findings:
+    """Read each true attribute of the test entities with the fitted probes, and check `attribute_access`."""
+    test, found, frames = opened.parts["test"], Findings(), []
+    entities = test.tables["entities"]
+    names = attribute_names(entities)
+    for number, (source, states) in enumerate(representations(opened.fitted, test).items()):
+        for column, name in enumerate(names):
+            probe = Probe(**opened.fitted.under(f"probe/{number}/{column}"), labels=None)
+            read, true = probe(states), attribute_values(entities, [name])
+            found.metrics[f"probe.{source}.{name}"] = probe_score(read, true)
+            labels = {"representation": pl.lit(source), "attribute": pl.lit(name)}
+            frames.append(entities.select("entity").with_columns(**labels, true=true[:, 0], read=read[:, 0]))
+    if frames:
+        found.tables["probes"] = pl.concat(frames)
+    together = {name: found.metrics[f"probe.together.{name}"] for name in names}
+    found.checks["attribute_access"] = attribute_checks(together, opened.cell.gates)
+    return found
+
+
+def _count_checks(opened: OpenedExecution, found: Findings) -> None:
+    """Add how many of the paper's sixteen checks pass to the findings, as a metric and in the headline's reason."""
     stages = (opened.earlier[DEVELOPMENT], found)
     passed = passed_of_sixteen(made for stage in stages for each in stage.checks.values() for made in each)
     found.metrics["checks.passed"] = passed
-    found.remarks["execution"] = f"In all, {passed} of {NUMBERED} checks pass."
+    found.remarks["execution"] = f"In all, {passed} of {NUMBERED_CHECKS} checks pass."
     fused, diagonal = (found.metrics.get(f"nmse.{row}") for row in ("fused", "diagonal"))
     if fused and diagonal and diagonal < fused / 2:
         found.remarks["execution"] += (
@@ -110,12 +167,14 @@ def count_checks(opened: OpenedExecution, found: Findings) -> None:
 
 
 def _notes(opened: OpenedExecution) -> list[str]:
+    """Notes for the reader on a user's own executor, a chart of lower rank than asked, and a poor table."""
     facts, protocol, notes = opened.fitted.facts, opened.cell.protocol, []
     if facts["executor"] == "own":
         notes.append("Your own executor was judged. Nothing here shows that it was made without the test rows.")
     if facts["rank"] < protocol.chart_rank:
         notes.append(f"The training responses span only {facts['rank']} dimensions, so that is the chart's rank.")
-    if (table := facts.get("table")) and table["error"] is None:
+    table = facts.get("table")
+    if table and table["error"] is None:
         notes.append(f"{_ROLLOUTS} a chart of rank {facts['rank']} is too large to tabulate.")
     elif table and table["error"] > protocol.table_error:
         miss = f"the best table of the executor is {table['error']:.2%} off, and protocol.table_error allows less."

@@ -1,33 +1,38 @@
-"""The `[protocol]` and `[gates]` tables of an execution study."""
+"""The `[protocol]` table of an execution study, its estimated cost, and whether it suits the data."""
 
-from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal, Self
 
-import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
-from latentcert.checks.arrays import Bundle, Floats
-from latentcert.checks.check import GateSettings
-from latentcert.checks.records import Positive, Share
-from latentcert.execution.readout_chart import ReadoutChart
-from latentcert.method import Cell, Cost, Opened
+from latentcert.checks.arrays import Floats
+from latentcert.checks.records import Share
+from latentcert.errors import InputError, listed, suggestion
+from latentcert.execution.parts import ATTRIBUTE, adjacencies
+from latentcert.method import Cost
 from latentcert.study import ProtocolSettings
 
 HIGHEST_TABLE_RANK = 7
-"""Above it, a table of the executor cannot hold the four points an axis that a cubic needs."""
+"""The highest rank at which a table of the executor can hold the four points an axis that a cubic needs."""
+Rank = Annotated[int, Field(ge=1, le=64)]
+Size = Annotated[int, Field(ge=1, le=4096)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+OwnStep = Callable[[Floats, Floats, Floats], Floats]
+"""A user's executor: observation (n, d), action (n, k), theta (n, rank) → the next observation, in their units.
+
+With a history, the first two are (n, history, d) and (n, history, k), the oldest first.
+"""
 
 
-def _spelled(words: list[str]) -> list[str]:
+def _tidy_words(words: list[str]) -> list[str]:
+    """Put single spaces between each word's primitives, and refuse a word that is empty or listed twice."""
     tidy = [" ".join(word.split()) for word in words]
     if "" in tidy or len(set(tidy)) < len(tidy):
         raise ValueError('a word is empty or listed twice. List each once, with spaces between its primitives: "A B"')
     return tidy
 
 
-Words = Annotated[list[str], Field(min_length=1), AfterValidator(_spelled)]
-Rank = Annotated[int, Field(ge=1, le=64)]
-Size = Annotated[int, Field(ge=1, le=4096)]
-Rate = Annotated[float, Field(gt=0, le=1)]
+Words = Annotated[list[str], Field(min_length=1), AfterValidator(_tidy_words)]
 
 
 class ExecutionProtocol(ProtocolSettings):
@@ -50,7 +55,7 @@ class ExecutionProtocol(ProtocolSettings):
     executor_checkpoints: Annotated[int, Field(ge=1, le=100)] = 2
     """`dev` chooses among this many checkpoints, evenly spaced up to the budget."""
     executor_width: Size = 128
-    """Of each of the executor's two hidden layers."""
+    """The width of each of the executor's two hidden layers."""
     executor_batch: Size = 256
     """Examples in one update of the executor."""
     executor_rate: Rate = 1e-3
@@ -72,12 +77,14 @@ class ExecutionProtocol(ProtocolSettings):
 
     @model_validator(mode="after")
     def _history_is_for_steps(self) -> Self:
+        """Refuse a `history` for any executor but the step executor, which alone uses one."""
         if self.history > 1 and self.executor != "step":
             raise ValueError('history is for the step executor. Set executor = "step", or leave it out.')
         return self
 
     @property
     def primitives(self) -> list[str]:
+        """The sorted names of all the actions that the words are made of."""
         return sorted({name for word in self.fit_words + self.dev_words + self.test_words for name in word.split()})
 
     def words_of(self, split: str) -> list[str]:
@@ -86,72 +93,37 @@ class ExecutionProtocol(ProtocolSettings):
         return list(dict.fromkeys(self.fit_words + held))
 
 
-class ExecutionGates(GateSettings):
-    """The thresholds of the execution claims."""
-
-    oracle_nmse: Positive = 0.8
-    """Given an entity's exact coordinate, the executor's NMSE must be under this, on `dev` and on `test`."""
-    attribute_r2: Share = 0.8
-    """The modalities together must reach this R² on every attribute."""
-    information_floor: Positive = 1e-3
-    """The fused information has full rank if its least eigenvalue is above this. The prior's is 1."""
-
-
-ExecutionCell = Cell[ExecutionProtocol, ExecutionGates]
-OpenedExecution = Opened[ExecutionProtocol, ExecutionGates]
-
-
 def execution_cost(protocol: ExecutionProtocol, entities: int, steps: int, modalities: int) -> Cost:
-    """`steps` is the length of all the fitting words together. Compilers are taken to train through a table."""
-    executor = protocol.executor_updates * (
-        5e-4 + 4e-6 * protocol.executor_batch * (protocol.executor_width / 128) ** 2
-    )
-    compilers = protocol.compiler_updates * 1.2e-2 * (3 * modalities + 1) + 7e-3 * steps * bool(
-        protocol.compiler_updates
-    )
-    return Cost(5.0 + executor + compilers, 8e8 + 300.0 * entities * steps, 2e6 + 40.0 * entities * steps)
+    """Estimate a study's time, memory and disk. `steps` is the length of all the fitting words together.
+
+    Compilers are taken to train through a table of the executor.
+    """
+    executor_update = 5e-4 + 4e-6 * protocol.executor_batch * (protocol.executor_width / 128) ** 2
+    seconds = 5.0 + protocol.executor_updates * executor_update
+    if protocol.compiler_updates:
+        seconds += protocol.compiler_updates * 1.2e-2 * (3 * modalities + 1) + 7e-3 * steps
+    return Cost(seconds, 8e8 + 300.0 * entities * steps, 2e6 + 40.0 * entities * steps)
 
 
-OwnStep = Callable[[Floats, Floats, Floats], Floats]
-"""observation (n, d), action (n, k), theta (n, rank) → the next observation (n, d), in the user's units.
+def require_names(protocol: ExecutionProtocol, modalities: Sequence[str], attributes: Sequence[str]) -> None:
+    """Refuse a protocol whose `blind` or `match_on` names a modality or an attribute that the data lacks."""
+    for modality in sorted(protocol.blind):
+        if modality not in modalities:
+            hint = suggestion(modality, modalities)
+            raise InputError(f'protocol.blind names "{modality}", which is no modality. {hint}')
+    named = {"match_on": protocol.match_on, "blind": [name for names in protocol.blind.values() for name in names]}
+    for setting, names in named.items():
+        if unknown := sorted(set(names) - set(attributes)):
+            raise InputError(
+                f'protocol.{setting} names "{unknown[0]}", and the entities have no column "{ATTRIBUTE}{unknown[0]}". '
+                f"{suggestion(unknown[0], attributes)}"
+            )
 
-With a history, the first two are (n, history, d) and (n, history, k), the oldest first.
-"""
 
-
-class Transitions(NamedTuple):
-    """One row for each step of each fitting word of each training entity, in the user's units."""
-
-    observation: Floats
-    action: Floats
-    theta: Floats
-    next_observation: Floats
-
-
-def transitions(train: Bundle, chart: ReadoutChart, history: int = 1) -> Transitions:
-    """Rows run over entities, then words, then steps. Before a word, the system rests, with actions of zero."""
-    if history > 1:
-        observed = [_windows(train.arrays[f"observed/{word}"][:, :-1], history, "edge") for word in chart.words]
-        taken = np.concatenate(
-            [_windows(train.arrays[f"actions/{w}"][None], history, "constant")[0] for w in chart.words]
+def require_an_order(protocol: ExecutionProtocol) -> None:
+    """Refuse test words of one primitive each. They hold no order, so `design` would always pass."""
+    if not any(map(adjacencies, protocol.test_words)):
+        raise InputError(
+            f"Each of the test words {listed(protocol.test_words)} is one primitive, so they hold no order to test. "
+            'Put spaces between the primitives of every word, as in "A B", or hold out a longer word.'
         )
-        before = np.concatenate(observed, axis=1)
-        return transitions(train, chart)._replace(
-            observation=before.reshape(-1, *before.shape[2:]), action=np.tile(taken, (len(before), 1, 1))
-        )
-    observed = [train.arrays[f"observed/{word}"] for word in chart.words]
-    before, after = (np.concatenate([each[:, cut] for each in observed], axis=1) for cut in (np.s_[:-1], np.s_[1:]))
-    actions = np.concatenate([train.arrays[f"actions/{word}"] for word in chart.words])
-    entities, steps, observables = before.shape
-    return Transitions(
-        before.reshape(-1, observables),
-        np.tile(actions, (entities, 1)),
-        np.repeat(chart.coordinates(train), steps, axis=0),
-        after.reshape(-1, observables),
-    )
-
-
-def _windows(values: Floats, history: int, before: Literal["edge", "constant"]) -> Floats:
-    """(n, steps, width) → (n, steps, history, width)"""
-    padded = np.pad(values, ((0, 0), (history - 1, 0), (0, 0)), before)
-    return np.lib.stride_tricks.sliding_window_view(padded, history, axis=1).swapaxes(2, 3)

@@ -16,17 +16,22 @@ from latentcert.checks.arrays import Array, Bundle, Floats, Json
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, listed
-from latentcert.execution.design import require_an_order, require_equal_readouts, require_names, require_new_actions
 from latentcert.execution.parts import Names, Script, attribute_names, execution_part
-from latentcert.execution.readout_chart import ReadoutChart
+from latentcert.execution.readout_chart import ReadoutChart, Transitions, transitions
 from latentcert.execution.settings import (
     HIGHEST_TABLE_RANK,
     ExecutionProtocol,
-    Transitions,
     execution_cost,
-    transitions,
+    require_an_order,
+    require_names,
 )
-from latentcert.execution.tables import Sequences, Trajectories, write_execution_files
+from latentcert.execution.tables import (
+    Sequences,
+    Trajectories,
+    require_equal_readouts,
+    require_new_actions,
+    write_execution_files,
+)
 from latentcert.inputs.arrays import read_arrays
 from latentcert.inputs.fingerprints import name_fingerprints, row_fingerprints, unshared
 from latentcert.inputs.source import Inventory, OwnCode, Source, TableSettings

@@ -1,4 +1,4 @@
-"""The tables of an execution study: trajectories by entity, word and step, and evidence by entity and step."""
+"""Reading, checking and writing the user's tables of an execution study: trajectories, and each sensor's evidence."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, Bundle, Floats, Json
 from latentcert.errors import InputError, listed, suggestion
-from latentcert.execution.parts import script_of
+from latentcert.execution.parts import Script, adjacencies, reverse_pairs, script_of
 from latentcert.inputs.measurements import feature_columns, passed_over
 from latentcert.inputs.tables.table import Table, read_table
 from latentcert.method import SPLITS, Parts
@@ -19,37 +19,22 @@ _KEYS = ("entity", "word", "step", "scored")
 _SAME_ACTION = 1e-6
 
 
-def _runs(table: Table, keys: Mapping[str, pl.Series], steps: Array) -> dict[tuple[str, ...], Array]:
-    """For each combination of the keys, its rows in the order of their steps."""
-    frame = pl.DataFrame({**keys, "step": steps}).with_row_index("row").sort(*keys, "step", "row")
-    rows = frame["row"].to_numpy().astype(np.int64)
-    begins = frame.select(pl.any_horizontal(pl.col(key).ne_missing(pl.col(key).shift()) for key in keys)).to_series()
-    if len(again := np.flatnonzero(~begins.to_numpy()[1:] & (np.diff(steps[rows]) == 0))):
-        row = int(rows[again + 1].min())
-        what = ", ".join(f'{key} "{values[row]}"' for key, values in keys.items())
-        raise InputError(f"{table.place(row)}: {what} has step {steps[row]} twice. Keep one row.")
-    names = frame.filter(begins).select(*keys).rows()
-    return dict(zip(names, np.split(rows, np.flatnonzero(begins.to_numpy())[1:]), strict=True))
-
-
-def _features(table: Table, keys: Sequence[str]) -> list[str]:
-    """True attributes are passed over, since among the features they would hand a model the answer."""
-    return feature_columns(table, [*keys, *table.starting("attribute_")])
-
-
 @dataclass(frozen=True)
 class Trajectories:
+    """The user's table of what each entity did under each word, with a row for each step."""
+
     table: Table
     observables: list[str]
     action_names: list[str]
     runs: dict[tuple[str, ...], Array]
-    """(entity, word) → its rows, from step 0."""
+    """The table's rows of each (entity, word), from step 0."""
     observations: Floats
     actions: Floats
     scored: Array
 
     @classmethod
     def read(cls, origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Self:
+        """Read and check a table of trajectories, from a file or an object in memory."""
         table = read_table(origin, name, expected=(*_KEYS, "action", "action_*"), columns=columns, encoding=encoding)
         table.require(*_KEYS)
         plain = ["action"] if table.has("action") and table.is_numeric("action") else []
@@ -57,7 +42,7 @@ class Trajectories:
             raise InputError(
                 f'{name} has no action column. Give the input that led to each step in "action_*" columns.'
             )
-        observables = _features(table, [*_KEYS, *action_names])
+        observables = _feature_names(table, [*_KEYS, *action_names])
         steps, actions = table.integers("step"), table.numbers(action_names, finite=False)
         if len(empty := np.argwhere(np.isnan(actions) & (steps != 0)[:, None])):
             raise InputError(
@@ -65,7 +50,7 @@ class Trajectories:
                 "Only step 0 may lack an action: write 0 for no input."
             )
         words = table.text("word", required=True).str.replace_all(r"\s+", " ")
-        runs = _runs(table, {"entity": table.text("entity", required=True), "word": words}, steps)
+        runs = _sorted_rows(table, {"entity": table.text("entity", required=True), "word": words}, steps)
         for (entity, word), rows in runs.items():
             if len(wrong := np.flatnonzero(steps[rows] != np.arange(len(rows)))):
                 raise InputError(
@@ -77,21 +62,25 @@ class Trajectories:
         )
 
     def notes(self) -> list[str]:
+        """Notes that tell the user which of the table's columns were not used."""
         return passed_over(self.table, _KEYS, [*self.action_names, *self.observables])
 
     @property
     def entities(self) -> set[str]:
+        """The names of the entities in the table."""
         return {entity for entity, _ in self.runs}
 
     @property
     def words(self) -> set[str]:
+        """The words in the table."""
         return {word for _, word in self.runs}
 
     def has(self, entities: Sequence[str], word: str) -> bool:
+        """Whether every one of these entities performed the word."""
         return all((entity, word) in self.runs for entity in entities)
 
     def rows(self, entities: Sequence[str], word: str) -> Array:
-        """(entities, steps + 1). Every entity must have performed the word, and alike."""
+        """The table's rows of one word for these entities, (entities, steps + 1). All must have had one input."""
         if absent := [entity for entity in entities if (entity, word) not in self.runs]:
             if word not in self.words:
                 raise InputError(f'{self.table.name} has no word "{word}". {suggestion(word, self.words)}')
@@ -126,7 +115,7 @@ class Trajectories:
 
 @dataclass(frozen=True)
 class Sequences:
-    """One modality's evidence."""
+    """The user's table of what one sensor measured, with a row for each entity and step."""
 
     table: Table
     features: list[str]
@@ -136,17 +125,19 @@ class Sequences:
 
     @classmethod
     def read(cls, origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Self:
+        """Read and check one modality's table, from a file or an object in memory."""
         table = read_table(origin, name, expected=("entity", "step"), columns=columns, encoding=encoding)
         table.require("entity", "step")
-        features, steps = _features(table, ["entity", "step"]), table.integers("step")
-        runs = _runs(table, {"entity": table.text("entity", required=True)}, steps)
+        features, steps = _feature_names(table, ["entity", "step"]), table.integers("step")
+        runs = _sorted_rows(table, {"entity": table.text("entity", required=True)}, steps)
         return cls(table, features, runs, steps, table.numbers(features))
 
     def notes(self) -> list[str]:
+        """Notes that tell the user which of the table's columns were not used."""
         return passed_over(self.table, ("entity", "step"), self.features)
 
     def take(self, entities: Sequence[str]) -> Floats:
-        """(entities, steps, features)"""
+        """The measurements of these entities, as (entities, steps, features). All must have the same steps."""
         if absent := [entity for entity in entities if (entity,) not in self.runs]:
             raise InputError(f"{self.table.name} has no rows for {listed(absent)}. Add them, or remove those entities.")
         runs = [self.runs[entity,] for entity in entities]
@@ -159,8 +150,52 @@ class Sequences:
         return self.values[np.array(runs)]
 
 
+def _sorted_rows(table: Table, keys: Mapping[str, pl.Series], steps: Array) -> dict[tuple[str, ...], Array]:
+    """Group a table's rows by the keys, each group in the order of its steps. A step given twice is refused."""
+    frame = pl.DataFrame({**keys, "step": steps}).with_row_index("row").sort(*keys, "step", "row")
+    rows = frame["row"].to_numpy().astype(np.int64)
+    begins = frame.select(pl.any_horizontal(pl.col(key).ne_missing(pl.col(key).shift()) for key in keys)).to_series()
+    if len(again := np.flatnonzero(~begins.to_numpy()[1:] & (np.diff(steps[rows]) == 0))):
+        row = int(rows[again + 1].min())
+        what = ", ".join(f'{key} "{values[row]}"' for key, values in keys.items())
+        raise InputError(f"{table.place(row)}: {what} has step {steps[row]} twice. Keep one row.")
+    names = frame.filter(begins).select(*keys).rows()
+    return dict(zip(names, np.split(rows, np.flatnonzero(begins.to_numpy())[1:]), strict=True))
+
+
+def _feature_names(table: Table, keys: Sequence[str]) -> list[str]:
+    """A table's columns of features: not the keys, nor true attributes, which would give away the answer."""
+    return feature_columns(table, [*keys, *table.starting("attribute_")])
+
+
+def require_new_actions(test: Script, known: Script, table: str) -> None:
+    """Refuse a test word whose actions were already fitted under another name, which `design` would miss."""
+    for word, actions in zip(test.words, test.actions, strict=True):
+        for other, others in zip(known.words, known.actions, strict=True):
+            openly = word == other or set(adjacencies(word)) & set(adjacencies(other))
+            if not openly and np.array_equal(actions, others[: len(actions)]):
+                raise InputError(
+                    f'{table}: the test word "{word}" has the actions that "{other}" begins with, '
+                    "so it tests nothing new. Correct its actions, or hold out another word."
+                )
+
+
+def require_equal_readouts(script: Script, table: str) -> None:
+    """Refuse two reversed words with different numbers of scored steps, since they are subtracted."""
+    lengths = dict(zip(script.words, script.readouts, strict=True))
+    for a, b in reverse_pairs(script.words):
+        if lengths[a] != lengths[b]:
+            raise InputError(
+                f'{table}: "{a}" has {lengths[a]} scored steps and its reverse "{b}" has {lengths[b]}. '
+                "Their readouts are subtracted, so score as many of each."
+            )
+
+
 def write_execution_files(parts: Parts, folder: Path) -> dict[str, Json]:
-    """Returns their `[source]` table. The trajectories go to Parquet, since they run to millions of rows."""
+    """Write a study's parts as the tables that a user would give, and return their `[source]` table.
+
+    The trajectories go to Parquet, since they run to millions of rows.
+    """
     facts, bundles = parts["train"].facts, [parts[split] for split in SPLITS]
     entities = [parts[split].tables["entities"].with_columns(split=pl.lit(split)) for split in SPLITS]
     pl.concat(entities).write_csv(folder / "entities.csv")
@@ -169,7 +204,7 @@ def write_execution_files(parts: Parts, folder: Path) -> dict[str, Json]:
     files = {}
     for number, name in enumerate(facts["modalities"]):
         files[name] = f"modality-{name if name.isascii() and name.isalnum() else number}.csv"
-        frames = [_long(part, part.arrays[f"evidence/{name}"], facts["features"][name]) for part in bundles]
+        frames = [_long_rows(part, part.arrays[f"evidence/{name}"], facts["features"][name]) for part in bundles]
         pl.concat(frames).write_csv(folder / files[name])
     return {
         "kind": "files",
@@ -179,8 +214,8 @@ def write_execution_files(parts: Parts, folder: Path) -> dict[str, Json]:
     }
 
 
-def _long(part: Bundle, values: Floats, columns: list[str]) -> pl.DataFrame:
-    """(entities, steps, columns) as one row a step."""
+def _long_rows(part: Bundle, values: Floats, columns: list[str]) -> pl.DataFrame:
+    """Turn values (entities, steps, columns) into a table with a row for each entity and step."""
     entities, steps, _ = values.shape
     names = part.tables["entities"]["entity"].gather(np.repeat(np.arange(entities), steps))
     keys = {"entity": names, "step": np.tile(np.arange(steps), entities)}
@@ -188,8 +223,11 @@ def _long(part: Bundle, values: Floats, columns: list[str]) -> pl.DataFrame:
 
 
 def _trajectory_rows(part: Bundle, word: str) -> pl.DataFrame:
+    """One word's actions and observations in a part, as rows of the table of trajectories."""
     script, observed = script_of(part, [word]), part.arrays[f"observed/{word}"]
     actions = np.tile(np.pad(script.actions[0], ((1, 0), (0, 0))), (len(observed), 1, 1))
-    rows = _long(part, np.concatenate([actions, observed], axis=2), part.facts["actions"] + part.facts["observables"])
+    rows = _long_rows(
+        part, np.concatenate([actions, observed], axis=2), part.facts["actions"] + part.facts["observables"]
+    )
     scored = pl.Series("scored", np.tile(np.pad(script.scored[0], (1, 0)), len(observed)))
     return rows.select("entity", pl.lit(word).alias("word"), "step", scored, pl.exclude("entity", "step"))

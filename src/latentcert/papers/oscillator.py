@@ -12,9 +12,8 @@ from scipy import special
 from latentcert.checks.arrays import Array, Bundle, Floats
 from latentcert.checks.resampling import stream
 from latentcert.errors import InputError, listed
-from latentcert.execution.design import require_an_order, require_names
 from latentcert.execution.parts import ATTRIBUTE, Names, Script, attribute_names, execution_part
-from latentcert.execution.settings import ExecutionProtocol, execution_cost
+from latentcert.execution.settings import ExecutionProtocol, execution_cost, require_an_order, require_names
 from latentcert.inputs.fingerprints import fingerprints
 from latentcert.inputs.source import Inventory, S, Source
 from latentcert.method import SPLITS

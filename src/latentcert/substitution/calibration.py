@@ -24,9 +24,8 @@ from latentcert.method import (
     trial_result,
 )
 from latentcert.substitution.checks import CHECKS, RULES
-from latentcert.substitution.fitting import fold_fits
+from latentcert.substitution.fitting import fold_fits, stored_chart
 from latentcert.substitution.heldout import HeldOut, Pool
-from latentcert.substitution.response_chart import stored_chart
 from latentcert.substitution.settings import OpenedSubstitution, SubstitutionCell
 
 _NOISES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)

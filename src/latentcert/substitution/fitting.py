@@ -10,10 +10,9 @@ from typing import Self
 import numpy as np
 
 from latentcert.checks.arrays import Array, Bundle, Floats, prefixed
-from latentcert.checks.spectrum import Standardiser
+from latentcert.checks.spectrum import Chart, Standardiser
 from latentcert.method import Parts
 from latentcert.substitution.checks import Branch, group_numbers
-from latentcert.substitution.response_chart import ResponseChart, chart_arrays
 from latentcert.substitution.settings import Regressors, SubstitutionCell, SubstitutionProtocol
 from latentcert.workers.scheduler import Scheduler
 
@@ -100,6 +99,45 @@ def own_coordinates(cell: SubstitutionCell, train: Bundle, held: Bundle, branch:
     standardiser = Standardiser.of(features := evidence(train, cell.protocol, branch))
     new = standardiser(evidence(held, cell.protocol, branch))
     return cell.live_model.predict(branch[0], standardiser(features), coordinates, new, cell.seed)
+
+
+@dataclass(frozen=True, eq=False)
+class ResponseChart:
+    """A low-rank model of entities' standardised responses to all queries, with a few coordinates an entity."""
+
+    standardiser: Standardiser
+    basis: Chart
+    """The principal axes of single responses."""
+    chart: Chart
+    """The principal axes of whole profiles, which are every query's coefficients side by side."""
+
+    @classmethod
+    def of(cls, responses: Floats, basis_rank: int, chart_rank: int) -> tuple[Self, Floats]:
+        """Fit the chart to training responses (entities, queries, features), and return it with their coordinates."""
+        standardiser = Standardiser.of(responses)
+        rows = standardiser(responses).reshape(-1, responses.shape[-1])
+        basis = Chart.of(rows, basis_rank)
+        profiles = basis(rows).reshape(len(responses), -1)
+        chart = Chart.of(profiles, chart_rank) if profiles.size else Chart(np.zeros(0), np.zeros((0, 0)))
+        return cls(standardiser, basis, chart), chart(profiles)
+
+    def decode(self, coordinates: Floats, queries: int) -> Floats:
+        """The standardised responses that coordinates stand for: (n, rank) → (n, queries, features)."""
+        profiles = self.chart.decode(coordinates)
+        return self.basis.decode(profiles.reshape(len(coordinates), queries, self.basis.axes.shape[1]))
+
+
+def chart_arrays(chart: ResponseChart) -> dict[str, Array]:
+    """A chart's arrays, under the names that they have in a fitted bundle."""
+    pieces = {"standardiser": chart.standardiser, "basis": chart.basis, "chart": chart.chart}
+    return {name: array for key, piece in pieces.items() for name, array in prefixed(key, vars(piece)).items()}
+
+
+def stored_chart(fitted: Bundle) -> ResponseChart:
+    """Read the response chart from one fold's fitted bundle."""
+    return ResponseChart(
+        Standardiser(**fitted.under("standardiser")), Chart(**fitted.under("basis")), Chart(**fitted.under("chart"))
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from latentcert.method import OPEN_PARTS, Parts
 from latentcert.substitution.checks import Branch, Distances, Responses, group_numbers, no_distances, run_checks
 from latentcert.substitution.fitting import (
     Compiler,
+    ResponseChart,
     branches,
     evidence,
     fit_fold,
@@ -23,8 +24,8 @@ from latentcert.substitution.fitting import (
     fold_parts,
     own_coordinates,
     select_entities,
+    stored_chart,
 )
-from latentcert.substitution.response_chart import ResponseChart, stored_chart
 from latentcert.substitution.settings import OpenedSubstitution, SubstitutionCell
 
 DISTANCES = ("same", "wrong", "population")

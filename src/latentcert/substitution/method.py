@@ -240,13 +240,6 @@ def _describe_repeats(repeats: int | list[int] | None) -> str:
     return f"the mean of those present of repeats {', '.join(map(str, others))} and {last}"
 
 
-def entity_losses(opened: OpenedSubstitution) -> pl.DataFrame:
-    """Each test entity's share of the NMMSE, averaged over the branches."""
-    rows = opened.earlier["test_responses"].tables["errors"]
-    rows = rows.with_columns(loss=pl.col("error") / pl.col("population").mean())
-    return rows.group_by(item="entity", unit="group").agg(pl.col("loss").mean())
-
-
 METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
     protocol_type=SubstitutionProtocol,
     gates_type=SubstitutionGates,
@@ -258,16 +251,6 @@ METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
     diagnostics={"queries": query_worth},
     cheap=("queries",),
     trials=TRIALS,
-    losses=entity_losses,
-    predictions=lambda opened: opened.earlier["test_responses"].tables["errors"],
-    key_metrics=(
-        "nmmse.dev.*",
-        "nmmse.test.*[01]",
-        "nmmse.category_mean",
-        "distance.same",
-        "distance.wrong",
-        "distance.population",
-    ),
     describe=_describe,
     tests="substitution (Tan et al., arXiv:2608.19492)",
     limits=(

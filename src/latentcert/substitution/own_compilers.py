@@ -15,8 +15,7 @@ from latentcert.errors import InputError
 from latentcert.inputs.calling import seeded
 from latentcert.method import Parts
 from latentcert.stored.digests import array_digest, json_digest
-from latentcert.substitution.fitting import fold_parts, own_coordinates
-from latentcert.substitution.response_chart import ResponseChart
+from latentcert.substitution.fitting import ResponseChart, fold_parts, own_coordinates
 from latentcert.substitution.settings import SubstitutionCell
 
 Predict = Callable[[Floats], Floats]

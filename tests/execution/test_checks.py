@@ -5,11 +5,18 @@ import polars as pl
 import pytest
 
 from latentcert.checks.verdicts import decide
-from latentcert.execution.beliefs import SCORES, Scores, donors
-from latentcert.execution.checks import fusion_checks, off_diagonal_checks, order_checks, passed_of_sixteen
-from latentcert.execution.method import RULES
-from latentcert.execution.oracle import oracle_checks
-from latentcert.execution.settings import ExecutionGates, ExecutionProtocol
+from latentcert.execution.checks import (
+    RULES,
+    ExecutionGates,
+    Scores,
+    fusion_checks,
+    off_diagonal_checks,
+    oracle_checks,
+    order_checks,
+    passed_of_sixteen,
+)
+from latentcert.execution.evaluation import SCORES, donors
+from latentcert.execution.settings import ExecutionProtocol
 from latentcert.method import Cell
 from tests.execution import tanks
 

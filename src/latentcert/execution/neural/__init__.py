@@ -1,1 +1,0 @@
-"""The networks of the execution certificate. All its work in torch is here."""
