@@ -1,6 +1,7 @@
-"""What a finished run gives in Python: its figures, its rows, and its comparison with another."""
+"""What a finished run gives in Python: its figures, its rows, and its text."""
 
 import io
+import shutil
 from importlib.metadata import version
 
 import numpy as np
@@ -69,19 +70,40 @@ def test_substitutions_predictions_give_its_metrics_again_and_a_sealed_run_has_n
         closure_run(tmp_path / "sealed", unseal="never").predictions()
 
 
-def test_compare_takes_certificates_and_folders_and_writes_only_when_asked(run, tmp_path, monkeypatch):
-    noisier = closure_run(tmp_path / "noisier", noise=0.2)
-    (tmp_path / "here").mkdir()
-    monkeypatch.chdir(tmp_path / "here")
-    comparison = latentcert.compare([run, noisier.path])
-    assert comparison.paired.rows[0][0] == "noisier" and comparison.paired.rows[0][4] > 0
-    assert "Paired differences" in str(comparison) and not list((tmp_path / "here").iterdir())
-    with pytest.raises(latentcert.InputError, match="Give a list"):
-        latentcert.compare(str(run.path))
+def test_a_certificate_says_which_release_judged_it(run):
+    release = version("latentcert")
+    assert (run.release, run.method_version) == (release, None)
+    assert f"Judged by: latentcert {release}\n" in str(run) and f"Judged by latentcert {release}." in repr(run)
 
 
-def test_the_methods_paragraph_names_the_paper_and_both_versions(run):
-    opening = f"We tested closure (Yang, arXiv:2608.13626) with latentcert {version('latentcert')} (method version 2)."
+@pytest.mark.usefixtures("no_report")
+def test_terminal_escapes_in_names_and_titles_are_inert_in_all_that_is_printed(tmp_path):
+    escape = "\x1b]0;owned\x07\x1b[2J\x9b\u202e"
+    rng = np.random.default_rng(0)
+    keys = rng.integers(2, size=(50, 4))
+    table = {
+        "episode": np.repeat(np.arange(50), 4),
+        "step": np.tile(np.arange(4), 50),
+        "action": [f"{escape}{key}" if step else None for each in keys for step, key in enumerate(each)],
+        f"state_{escape}": rng.standard_normal(200),  # No latent holds it, so the reasons name it.
+        "state_count": keys.cumsum(axis=1).ravel() * 1.0,
+    }
+    latents = {escape: np.column_stack([table["state_count"], rng.standard_normal(200)])}
+    protocol = {"diagnostics": []}
+    certificate = latentcert.certify_closure(table, latents, title=escape, protocol=protocol, out=tmp_path / "run")
+    other = shutil.copytree(certificate.path, tmp_path / "copy\u202e")
+    held = [
+        *(certificate, latentcert.score_closure(table, latents), latentcert.compare([certificate, other])),
+        *(certificate.probe(), *certificate.maps().values()),
+    ]
+    assert escape in certificate.claims["state_available"].reason
+    for text in [show(each) for each in held for show in (str, repr)]:
+        assert not set(text) & set("\x1b\x07\x9b\u202e"), ascii(text)
+        assert "\\u202e" in text
+
+
+def test_the_methods_paragraph_names_the_paper_and_the_release(run):
+    opening = f"We tested closure (Yang, arXiv:2608.13626) with latentcert {version('latentcert')}."
     assert (run.path / "methods.txt").read_text().startswith(opening)
 
 

@@ -11,6 +11,7 @@ import pytest
 import latentcert
 from latentcert import InputError, Latents
 from latentcert.stored.run import StoredRun
+from latentcert.stored.upgrade import chart_of_all_entities, pooled_probe
 from tests.families import FAMILIES
 
 STORED = Path(__file__).parents[1] / "fixtures" / "format-1" / "closure"
@@ -42,9 +43,9 @@ def test_a_pickle_that_holds_no_origin_still_loads():
     assert (type(loaded), loaded.tolist(), loaded.model, loaded.site) == (Latents, [1.0, 2.0], None, None)
 
 
-def certified(name, out, **options):
+def certified(name, out):
     data = FAMILIES[name].make(np.random.default_rng(0))
-    return data, latentcert.certify_closure(**data, protocol={"diagnostics": []}, out=out, **options)
+    return data, latentcert.certify_closure(**data, protocol={"diagnostics": []}, out=out)
 
 
 def test_a_map_is_its_matrix_and_bias_and_they_compose():
@@ -77,9 +78,9 @@ def test_continuous_actions_have_gradients_too_and_no_single_matrix(tmp_path, no
         _ = step.matrix
 
 
-@pytest.mark.parametrize(("name", "version"), [("cursor that obeys", 1), ("cursor that obeys", 2), ("dials", 2)])
-def test_the_probe_gives_states_as_they_were_given(name, version, tmp_path, no_report):
-    data, certificate = certified(name, tmp_path, method_version=version)
+@pytest.mark.parametrize("name", ["cursor that obeys", "dials"])
+def test_the_probe_gives_states_as_they_were_given(name, tmp_path, no_report):
+    data, certificate = certified(name, tmp_path)
     read, states = pickled(5, certificate.probe())(data["representations"]), data["states"]
     assert read.tolist() == states.tolist() if name == "dials" else read == pytest.approx(states, abs=0.02)
     with pytest.raises(InputError, match="takes representations of width"):
@@ -88,12 +89,36 @@ def test_the_probe_gives_states_as_they_were_given(name, version, tmp_path, no_r
         certificate.probe()(np.nan * data["representations"])
 
 
-def test_a_stored_version_1_probe_reads_its_labels():
+def test_a_probe_of_the_first_release_reads_its_labels():
     certificate = latentcert.load(STORED)
     states = StoredRun(STORED).bundle("loaded", None, "test").tables["observations"]["state"].to_numpy()
     assert (certificate.probe()(certificate.latents("test")).astype(str) == states).mean() == certificate.metrics[
         "probe.accuracy"
     ]
+
+
+def test_a_probe_of_the_first_release_reads_numbers_in_their_own_units():
+    stored = {
+        "centre": np.array([1.0, 0.0]),
+        "weights": np.array([[2.0, 0.0], [0.0, 3.0]]),
+        "bias": np.array([5.0, 7.0]),
+    }
+    names = ("state_x", "state_y")
+    probe = latentcert.StateProbe(names, None, None, *pooled_probe(stored, names, []))
+    assert probe([[2.0, 1.0]]).tolist() == [[7.0, 10.0]]
+
+
+def test_a_probe_of_the_first_release_never_reads_a_label_that_training_lacked():
+    stored = {"centre": np.zeros(1), "weights": np.array([[-1.0, 1.0]]), "bias": np.full(2, -9.0), "labels": [0, 2]}
+    probe = latentcert.StateProbe(("state",), None, None, *pooled_probe(stored, ["state"], ["low", "mid", "top"]))
+    assert probe([[-1.0], [1.0]]).tolist() == ["low", "top"]
+
+
+def test_the_chart_of_an_old_run_in_folds_is_defined_where_axes_tie_or_features_are_constant():
+    corners = np.array([[1.0, 1.0, 4.0], [1.0, -1.0, 4.0], [-1.0, 1.0, 4.0], [-1.0, -1.0, 4.0]])[:, None]
+    chart = latentcert.PortableChart(("q",), chart_of_all_entities(corners, basis_rank=3, chart_rank=3))
+    assert chart(corners) == pytest.approx(corners[:, 0, :2])
+    assert chart.decode(chart(corners)) == pytest.approx(corners)
 
 
 def test_the_arrows_of_an_exact_system_end_on_the_true_steps_and_those_of_a_noisy_one_do_not(tmp_path, no_report):

@@ -14,21 +14,23 @@ _TEXT_BLOCK = 100_000
 
 
 def json_digest(value: Json) -> str:
-    """SHA-256 of the RFC 8785 canonical form."""
+    """Return the SHA-256, in hexadecimal, of a JSON value's RFC 8785 canonical form."""
     return hashlib.sha256(rfc8785.dumps(value)).hexdigest()
 
 
 def content_digest(content: bytes) -> str:
+    """Return the SHA-256 of some bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's bytes, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def array_digest(array: Array | Rows) -> str:
-    """SHA-256 of `dtype|shape|`, then the values in C order."""
+    """Return the SHA-256 of an array: of the text `dtype|shape|`, and then its values in C order."""
     shape = ",".join(str(size) for size in array.shape)
     digest = hashlib.sha256(f"{array.dtype.name}|{shape}|".encode())
     if not array.shape:
@@ -40,6 +42,7 @@ def array_digest(array: Array | Rows) -> str:
 
 
 def _column_digest(column: pl.Series) -> str:
+    """Return the SHA-256 of a column: of which rows are null, and then its values as UTF-8 text or float64."""
     digest = hashlib.sha256(column.is_null().to_numpy().astype(np.uint8).tobytes())
     if column.dtype == pl.String:
         text = column.fill_null("")
@@ -52,11 +55,12 @@ def _column_digest(column: pl.Series) -> str:
 
 
 def table_digest(table: pl.DataFrame) -> str:
-    """Columns hold text, numbers or booleans. Their order does not count."""
+    """Return the SHA-256 of a table of text, numbers or booleans. The order of its columns does not count."""
     return json_digest({column.name: _column_digest(column) for column in table.get_columns()})
 
 
 def bundle_digest(bundle: Bundle) -> str:
+    """Return the SHA-256 of a bundle: of its facts, and the digests of its arrays and tables."""
     return json_digest(
         {
             "arrays": {name: array_digest(array) for name, array in bundle.arrays.items()},

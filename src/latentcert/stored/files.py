@@ -24,11 +24,12 @@ _DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
 
 
 def _draft_in(folder: Path) -> Path:
+    """Return an unused path in a folder, at which to write something before renaming it into place."""
     return folder / f".draft-{uuid.uuid4().hex}"
 
 
 def remove_drafts(folder: Path) -> None:
-    """Remove what killed writers left in a folder that nobody else is writing."""
+    """Remove the drafts that killed writers left in a folder that nobody else is writing."""
     for entry in list(folder.glob(".draft-*")):
         if _DRAFT.fullmatch(entry.name):
             if entry.is_dir():
@@ -38,11 +39,13 @@ def remove_drafts(folder: Path) -> None:
 
 
 def remove_if_empty(folder: Path) -> None:
+    """Remove a folder if it exists and is empty."""
     with suppress(OSError):
         folder.rmdir()
 
 
 def write_file(path: Path, content: str | bytes) -> None:
+    """Write a file whole or not at all, making its folder if need be. Text is written as UTF-8."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft_in(path.parent)
     try:
@@ -56,10 +59,12 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def json_text(value: Json) -> str:
+    """Return a value as the indented JSON that a run's files hold. NaN and infinity are errors."""
     return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def read_json(path: Path) -> Json:
+    """Return the value that a JSON file holds."""
     return json.loads(path.read_bytes())
 
 
@@ -97,7 +102,7 @@ def write_array(path: Path, array: Array | Rows) -> None:
 
 
 def save_bundle(bundle: Bundle, folder: Path) -> None:
-    """Files are numbered, because names may be a user's text. `bundle.json` says which is which."""
+    """Write a bundle to a folder. Files are numbered, since names may be a user's text, and `bundle.json` lists them."""
     with published(folder, _INDEX) as draft:
         arrays: dict[str, str] = {}
         packed: dict[str, Array] = {}
@@ -120,16 +125,18 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
 
 
 def holds_bundle(folder: Path) -> bool:
+    """Return whether a folder holds a completely written bundle."""
     return (folder / _INDEX).is_file()
 
 
 def bundle_files(folder: Path) -> set[str]:
+    """Return the names of the files that make up the bundle in a folder."""
     index = read_json(folder / _INDEX)
     return {_INDEX, *index["arrays"].values(), *index["tables"].values()}
 
 
 def remove_bundle(folder: Path) -> None:
-    """Its files are known by their names, since the index may be damaged. Any others stay."""
+    """Remove a bundle's files, known by their names since its index may be damaged. Other files in the folder stay."""
     for file in list(folder.glob("*")):
         if _BUNDLE_FILE.fullmatch(file.name):
             file.unlink(missing_ok=True)
@@ -137,11 +144,12 @@ def remove_bundle(folder: Path) -> None:
 
 
 def load_facts(folder: Path) -> dict[str, Json]:
+    """Read a stored bundle's JSON facts, without its arrays or tables."""
     return read_json(folder / _INDEX)["facts"]
 
 
 def load_bundle(folder: Path) -> Bundle:
-    """Large arrays come back memory-mapped."""
+    """Read the bundle in a folder. Large arrays come back memory-mapped."""
     index = read_json(folder / _INDEX)
     packed = safetensors.numpy.load_file(folder / _PACKED) if _PACKED in index["arrays"].values() else {}
     return Bundle(

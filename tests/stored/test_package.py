@@ -1,0 +1,32 @@
+"""The package's public names, which are imported on first use."""
+
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import version
+from pathlib import Path
+
+import latentcert
+from latentcert.run import calibration
+
+
+def test_the_subpackage_run_does_not_hide_the_function_run():
+    assert calibration.__package__ == "latentcert.run"
+    assert callable(latentcert.run)
+
+
+def test_the_package_lists_its_public_names_and_gives_its_version():
+    assert dir(latentcert) == latentcert.__all__ and "CellResult" not in latentcert.__all__
+    assert latentcert.__version__ == version("latentcert")
+
+
+def test_importing_the_package_imports_no_heavy_library():
+    script = "import sys, latentcert; print(*{'numpy', 'polars', 'pydantic'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_the_wheel_holds_the_stub_from_which_the_names_are_read(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert "latentcert/__init__.pyi" in wheel.namelist()
