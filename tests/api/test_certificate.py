@@ -78,7 +78,7 @@ def test_a_certificate_says_which_release_judged_it(run):
 
 @pytest.mark.usefixtures("no_report")
 def test_terminal_escapes_in_names_and_titles_are_inert_in_all_that_is_printed(tmp_path):
-    escape = "\x1b]0;owned\x07\x1b[2J\x9b\u202e"
+    escape = "\x1b]0;owned\x07\x1b[31m\x9b\u202e"
     rng = np.random.default_rng(0)
     keys = rng.integers(2, size=(50, 4))
     table = {

@@ -57,6 +57,7 @@ def test_a_map_is_its_matrix_and_bias_and_they_compose():
     assert first.then(second).bias == pytest.approx(second.matrix @ first.bias + second.bias)
 
 
+@pytest.mark.slow
 def test_a_tensor_gives_a_tensor_whose_gradient_is_the_matrix():
     torch = pytest.importorskip("torch")
     turn, h = latentcert.load(STORED).maps()["turn"], np.array(latentcert.load(STORED).latents()[:3])
@@ -67,6 +68,7 @@ def test_a_tensor_gives_a_tensor_whose_gradient_is_the_matrix():
     assert turn(torch.empty(2, h.shape[1], device="meta")).device.type == "meta"
 
 
+@pytest.mark.slow
 def test_continuous_actions_have_gradients_too_and_no_single_matrix(tmp_path, no_report):
     torch = pytest.importorskip("torch")
     data, certificate = certified("tanks with their pump", tmp_path)
@@ -78,7 +80,7 @@ def test_continuous_actions_have_gradients_too_and_no_single_matrix(tmp_path, no
         _ = step.matrix
 
 
-@pytest.mark.parametrize("name", ["cursor that obeys", "dials"])
+@pytest.mark.parametrize("name", ["cursor that obeys", pytest.param("dials", marks=pytest.mark.slow)])
 def test_the_probe_gives_states_as_they_were_given(name, tmp_path, no_report):
     data, certificate = certified(name, tmp_path)
     read, states = pickled(5, certificate.probe())(data["representations"]), data["states"]

@@ -102,7 +102,7 @@ def write_array(path: Path, array: Array | Rows) -> None:
 
 
 def save_bundle(bundle: Bundle, folder: Path) -> None:
-    """Write a bundle to a folder. Files are numbered, since names may be a user's text, and `bundle.json` lists them."""
+    """Write a bundle to a folder. `bundle.json` lists its files, which are numbered as names may be a user's text."""
     with published(folder, _INDEX) as draft:
         arrays: dict[str, str] = {}
         packed: dict[str, Array] = {}
