@@ -106,7 +106,7 @@ def _probe(state: Fields) -> Fields:
 
 def _portable_chart(state: Fields) -> Fields:
     """Convert an old pickle's state into the arguments of `PortableChart`."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, part in vars(state["_chart"]).items():
         arrays |= prefixed(name, _arrays(part))
     return {"queries": state["queries"], "_arrays": arrays}
