@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions: certify, score or run a study."""
 
 import re
 import secrets
@@ -8,84 +8,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Unpack, cast
 
+import numpy as np
+
 from latentcert.checks.findings import decide_all, measured
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, suggestion
+from latentcert.inputs.fingerprints import part_fingerprints
 from latentcert.method import OPEN_PARTS, Opened
+from latentcert.papers import CATALOGUE
 from latentcert.report.certificate import Certificate, load
 from latentcert.run.arguments import EpisodeOptions, Options, PathLike, closure_draft, draft_of, rollout_draft
+from latentcert.run.history import record_score
+from latentcert.run.pipeline import run_plan
+from latentcert.run.placing import default_folder
 from latentcert.run.plan import make_plan
-from latentcert.run.runner import run_plan
 from latentcert.run.studies import Draft, read_study
-from latentcert.run.versions import plan_and_folder, plan_for
 from latentcert.stored.records import Score
 from latentcert.workers.cache import UNNAMED_RUNS, leased
 from latentcert.workers.cluster import connect
 from latentcert.workers.machine import cache_folder, user_path
 from latentcert.workers.scheduler import Scheduler
-
-
-def run(
-    study: PathLike | Mapping[str, Any],
-    out: PathLike | None = None,
-    *,
-    set: Mapping[str, Any] | None = None,
-    follows: PathLike | None = None,
-    record: bool = True,
-    workers: int = 1,
-    device: str = "cpu",
-    ray: str | None = None,
-    progress: bool = True,
-) -> Certificate:
-    """Freeze, fit, unseal, score and decide a study. Called again with the same `out`, it resumes.
-
-    Args:
-        study: A TOML file, a preset's name, or the same content as a dictionary.
-        out: The run folder. By default, one under `./runs` that is named after the study.
-        set: Dotted keys to change, such as `{"gates.one_step_error": 0.4}`.
-        follows: An earlier run that this one builds on; the standing is then `outcome_aware`.
-        record: Whether to consult and extend the record of opened holdouts.
-        workers: Processes on this machine. Like `device` and `ray`, it never changes the study's identity.
-        device: Where torch computes, such as "cuda".
-        ray: The address of a Ray cluster to work on.
-        progress: Whether to show progress, on standard error.
-    """
-    scheduler = make_scheduler(workers, device, ray, progress)
-    folder, followed = None if out is None else user_path(out), user_path(follows) if follows else None
-    return run_draft(read_study(study, set or {}), folder, followed, record, scheduler)
-
-
-def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None, progress: bool = True) -> Scheduler:
-    if workers < 1:
-        raise InputError(f"workers is {workers}. Give 1 or more.")
-    if not re.fullmatch(r"[a-z]+(:[0-9]+)?", device):
-        raise InputError(f'The device is "{device}". Give one such as cpu, cuda, cuda:1 or mps.')
-    if ray:
-        connect(ray)  # A wrong address is better heard of now than after the data is loaded.
-    return Scheduler(workers, device, ray, progress)
-
-
-def run_draft(
-    draft: Draft,
-    out: Path | None,
-    follows: Path | None,
-    record: bool,
-    scheduler: Scheduler,
-    required: Sequence[str] = (),
-) -> Certificate:
-    """`required` names claims that the study must have, so that a misspelt one costs no look."""
-    from latentcert.report.files import report_files  # Only a run pays for importing matplotlib.
-
-    if out is None:
-        plan, folder = plan_and_folder(draft, scheduler, record, follows is not None)
-    else:
-        plan, folder = plan_for(draft, out, scheduler), out
-    claims = [rule.name for rule in plan.method.rules]
-    for name in (name for name in required if name not in claims):
-        raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {suggestion(name, claims)}')
-    with leased(scheduler.cache):
-        run_plan(plan, folder, scheduler, report_files, follows, record)
-    return load(folder)
 
 
 def certify_closure(
@@ -230,47 +172,119 @@ def certify_execution(
     return _certify(draft_of("execution", "files", inputs, {"modalities": modalities}, options), options)
 
 
-def _certify(draft: Draft, options: Options) -> Certificate:
-    scheduler = make_scheduler(
-        options.get("workers", 1), options.get("device", "cpu"), options.get("ray"), options.get("progress", True)
-    )
-    out = (
-        options.get("out") or cache_folder() / UNNAMED_RUNS / f"{draft.document['certificate']}-{secrets.token_hex(4)}"
-    )
-    follows = user_path(followed) if (followed := options.get("follows")) else None
-    return run_draft(draft, user_path(out), follows, options.get("record", True), scheduler)
-
-
-_OF_A_RUN = ("out", "follows")
-
-
 def score_closure(observations: Any = None, representations: Any = None, **arguments: Any) -> Score:
-    """Takes the data, model and settings of `certify_closure`. It writes nothing, and never scores a test row."""
+    """Judge `dev` as `certify_closure` would judge the test rows, for a training loop. It takes the same arguments.
+
+    It writes no run and scores no test row. The episodes that it used go in the record of looks, so a later certificate
+    that holds one of them out, as after another `seed` or more data, is `outcome_aware`.
+    """
     return _score(closure_draft, observations, representations, arguments)
 
 
 def score_rollout(observations: Any = None, representations: Any = None, **arguments: Any) -> Score:
-    """Takes the data, model and settings of `certify_rollout`. It writes nothing, and never scores a test row."""
+    """Judge `dev` as `certify_rollout` would judge the test rows, for a training loop. It takes the same arguments.
+
+    It writes no run and scores no test row. The episodes that it used go in the record of looks, so a later certificate
+    that holds one of them out, as after another `seed` or more data, is `outcome_aware`.
+    """
     return _score(rollout_draft, observations, representations, arguments)
 
 
+def run(
+    study: PathLike | Mapping[str, Any],
+    out: PathLike | None = None,
+    *,
+    set: Mapping[str, Any] | None = None,
+    follows: PathLike | None = None,
+    record: bool = True,
+    workers: int = 1,
+    device: str = "cpu",
+    ray: str | None = None,
+    progress: bool = True,
+) -> Certificate:
+    """Freeze, fit, unseal, score and decide a study. Called again with the same `out`, it resumes.
+
+    Args:
+        study: A TOML file, a preset's name, or the same content as a dictionary.
+        out: The run folder. By default, one under `./runs` that is named after the study.
+        set: Dotted keys to change, such as `{"gates.one_step_error": 0.4}`.
+        follows: An earlier run that this one builds on; the standing is then `outcome_aware`.
+        record: Whether to consult and extend the record of opened holdouts.
+        workers: Processes on this machine. Like `device` and `ray`, it never changes the study's identity.
+        device: Where torch computes, such as "cuda".
+        ray: The address of a Ray cluster to work on.
+        progress: Whether to show progress, on standard error.
+    """
+    scheduler = make_scheduler(workers, device, ray, progress)
+    folder, followed = None if out is None else user_path(out), user_path(follows) if follows else None
+    return run_draft(read_study(study, set or {}, CATALOGUE), folder, followed, record, scheduler)
+
+
+def make_scheduler(workers: int = 1, device: str = "cpu", ray: str | None = None, progress: bool = True) -> Scheduler:
+    """Check the options that say where work is done, and return the scheduler that does it there."""
+    if workers < 1:
+        raise InputError(f"workers is {workers}. Give 1 or more.")
+    if not re.fullmatch(r"[a-z]+(:[0-9]+)?", device):
+        raise InputError(f'The device is "{device}". Give one such as cpu, cuda, cuda:1 or mps.')
+    if ray:
+        connect(ray)  # A wrong address is better heard of now than after the data is loaded.
+    return Scheduler(workers, device, ray, progress)
+
+
+def run_draft(
+    draft: Draft,
+    out: Path | None,
+    follows: Path | None,
+    record: bool,
+    scheduler: Scheduler,
+    required: Sequence[str] = (),
+) -> Certificate:
+    """Plan and run a study. `required` names claims that it must have, so that a misspelt one costs no look."""
+    from latentcert.report.files import report_files  # Only a run pays for importing matplotlib.
+
+    plan = make_plan(draft, scheduler)
+    claims = [rule.name for rule in plan.method.rules]
+    for name in required:
+        if name not in claims:
+            hint = suggestion(name, claims)
+            raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {hint}')
+    out = out or default_folder(plan, follows, record, scheduler)
+    with leased(scheduler.cache):
+        return load(run_plan(plan, out, scheduler, report_files, follows, record))
+
+
+def _scheduler_of(options: Options, progress: bool) -> Scheduler:
+    """The scheduler that a call's keywords ask for. `progress` is the default of that keyword."""
+    where = options.get("workers", 1), options.get("device", "cpu"), options.get("ray")
+    return make_scheduler(*where, options.get("progress", progress))
+
+
+def _certify(draft: Draft, options: Options) -> Certificate:
+    """Run the study of a `certify_*` call, in its `out` or else in a new folder of the cache."""
+    unnamed = cache_folder() / UNNAMED_RUNS / f"{draft.document['certificate']}-{secrets.token_hex(4)}"
+    out, follows = user_path(options.get("out") or unnamed), options.get("follows")
+    scheduler = _scheduler_of(options, progress=True)
+    return run_draft(draft, out, user_path(follows) if follows else None, options.get("record", True), scheduler)
+
+
 def _score(draft_of: Callable[..., Draft], observations: Any, representations: Any, arguments: dict[str, Any]) -> Score:
-    for name in (name for name in _OF_A_RUN if arguments.get(name) is not None):
-        raise InputError(f'A score writes nothing, so it takes no "{name}". Leave it out, or certify instead.')
+    """Fit a study on `train` and judge it on `dev`, in memory."""
+    for name in ("out", "follows"):
+        if arguments.get(name) is not None:
+            raise InputError(f'A score writes nothing of a run, so it takes no "{name}". Leave it out, or certify.')
     inputs = {name: arguments.pop(name) for name in draft_of.__kwdefaults__ or () if name in arguments}
     options = cast(EpisodeOptions, arguments | {"unseal": "always"})
-    scheduler = make_scheduler(
-        options.get("workers", 1), options.get("device", "cpu"), options.get("ray"), options.get("progress", False)
-    )
     with TemporaryDirectory() as cache:
-        scheduler = replace(scheduler, cache=Path(cache))
+        scheduler = replace(_scheduler_of(options, progress=False), cache=Path(cache))
         plan = make_plan(draft_of(options, observations, representations, **inputs), scheduler)
         method, planned = plan.method, plan.first_primary
         parts = {name: planned.source.load(name, scheduler).in_memory() for name in OPEN_PARTS}
+        if options.get("record", True):
+            record_score(np.concatenate([part_fingerprints(part) for part in parts.values()]))
         opened = Opened(planned.cell, parts, method.fit(planned.cell, parts, scheduler), {}, scheduler)
         development = method.stages[DEVELOPMENT](opened)
         held = method.rehearsal(replace(opened, earlier={DEVELOPMENT: development})) if method.rehearsal else None
     if held is None:
         raise InputError("A score is measured on dev, which has nothing to predict. Put more or longer episodes in it.")
-    claims, notes = decide_all(method.rules, development, held), [*planned.inventory.notes, *development.notes]
+    claims, notes = decide_all(method.rules, development, held), [*plan.notes, *development.notes]
     return Score(measured(development.metrics | held.metrics), claims, notes)

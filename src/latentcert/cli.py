@@ -1,4 +1,4 @@
-"""The command line: parse, call, print."""
+"""The command line: parse, call, print. Each command imports what it needs when it runs, so that help is instant."""
 
 import io
 import json
@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +17,7 @@ from rich.console import Console
 from typer import Argument, Exit, Option
 
 from latentcert.checks.exhibits import Table
-from latentcert.errors import InputError, IntegrityError, plain
+from latentcert.errors import InputError, IntegrityError, plain, plain_lines
 from latentcert.report.terminal import print_details, print_summary, print_table
 from latentcert.workers.machine import user_path
 
@@ -29,26 +29,6 @@ if TYPE_CHECKING:
 
 BAD_INPUT, REQUIREMENT_UNMET, INTEGRITY_FAILED, INTERRUPTED = 2, 3, 4, 130
 """Exit statuses."""
-
-
-def console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)
-
-
-def _plain_lines(text: str) -> str:
-    return "\n".join(map(plain, text.split("\n")))
-
-
-def say(text: str) -> None:
-    print(_plain_lines(text))
-
-
-def warn(text: str) -> None:
-    print(_plain_lines(text), file=sys.stderr)
-
-
-def say_json(value: object) -> None:
-    print(json.dumps(value, indent=1, allow_nan=False))
 
 
 Study = Annotated[str, Argument(metavar="STUDY", help="A TOML file, or a preset's name.", show_default=False)]
@@ -65,44 +45,28 @@ Ray = Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to wor
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
-def _draft(study: str, changes: list[str] | None) -> "Draft":
-    from latentcert.run.studies import parse_changes, read_study
-
-    return read_study(study, parse_changes(changes or []))
+_IGNORED_SHOWN = 20
 
 
-def _planned(study: str, changes: list[str] | None, out: Path | None = None) -> "Plan":
-    from latentcert.api import make_scheduler
-    from latentcert.run.versions import plan_for
+class Document(StrEnum):
+    """The files of which `schema` can print a JSON Schema."""
 
-    return plan_for(_draft(study, changes), out, make_scheduler())
-
-
-def _warn_if_too_large(plan: "Plan") -> None:
-    """It may yet be run on another machine."""
-    from latentcert.api import make_scheduler
-    from latentcert.run.plan import too_large
-
-    if refusal := too_large(plan, make_scheduler()):
-        warn(f"It would be refused on this machine's processor. {refusal}")
-
-
-def _summarise(certificate: "Certificate") -> None:
-    print_summary(certificate, console())
-    say(f"The rest: latentcert show {shlex.quote(str(certificate.path))}")
+    study = "study"
+    certificate = "certificate"
 
 
 def demo(
     out: Annotated[Path, Option(metavar="DIR", parser=user_path, help="Where the runs go.")] = Path("latentcert-demo"),
 ) -> None:
     """Run one small built-in study of each certificate, offline."""
-    from latentcert.papers.demo import CAVEAT, run_demo
+    from latentcert import api
+    from latentcert.papers.demo import NOTE, run_demo
 
-    certificates, page = run_demo(out)
+    certificates, page = run_demo(out, api.run)
     for certificate in certificates:
         _summarise(certificate)
         say(f"Report: {certificate.report}\n")
-    say(f"{CAVEAT}\n")
+    say(f"{NOTE}\n")
     say(f"All reports: {page}")
 
 
@@ -111,14 +75,15 @@ def init(
     folder: Annotated[Path, Argument(metavar="[DIR]", parser=user_path, help="Where study.toml goes.")] = Path(),
 ) -> None:
     """Write a commented study.toml from a preset."""
+    from latentcert.papers import CATALOGUE
     from latentcert.run.templates import preset_summaries, starter_text
     from latentcert.stored.files import write_file
 
     if preset is None:
-        for name, summary in preset_summaries().items():
+        for name, summary in preset_summaries(CATALOGUE).items():
             say(f"{name:18}{summary}")
         return
-    text, path = starter_text(preset), folder / "study.toml"
+    text, path = starter_text(preset, CATALOGUE), folder / "study.toml"
     if os.path.lexists(path):
         raise InputError(f"{path} already exists. Move it, or name another folder.")
     write_file(path, text)
@@ -135,11 +100,10 @@ def check(study: Study, changes: Changes = None) -> None:
     rows = [[part, *(held.get(kind) for kind in kinds)] for part, held in counts.items()]
     say(f"The {plan.study.certificate} study is valid, with {len(plan.cells)} cell{'s' * (len(plan.cells) > 1)}.")
     print_table(Table(name="splits", title="Splits", columns=["part", *kinds], rows=rows), console())
-    for note in dict.fromkeys(note for cell in plan.cells for note in cell.inventory.notes):
+    for note in plan.notes:
         say(note)
     say(cost_line(plan))
     _warn_if_too_large(plan)
-    say(f"Method version: {plan.version}")
     say(f"Digest: {plan.digest}")
 
 
@@ -150,10 +114,14 @@ def freeze(
     follows: Follows = None,
 ) -> None:
     """Preregister: fix the study, its gates, splits and input hashes, and print a digest to publish."""
-    from latentcert.run.runner import freeze_plan
+    from latentcert.api import make_scheduler
+    from latentcert.run.pipeline import freeze_plan
     from latentcert.stored.folder import PREREGISTRATION
 
-    frozen = freeze_plan(plan := _planned(study, changes, out), out, follows)
+    plan = _planned(study, changes)
+    frozen = freeze_plan(plan, out, follows, make_scheduler())
+    for note in plan.draft.notes:
+        warn(note)
     _warn_if_too_large(plan)
     warn(f"Frozen, with the standing {frozen['standing']}. Post {out / PREREGISTRATION} on a registry. The digest:")
     say(frozen["digest"])
@@ -197,19 +165,11 @@ def export(
     ],
     changes: Changes = None,
 ) -> None:
-    """Write a built-in source's data as user files, with a study.toml that reads them."""
+    """Write the data of a built-in source, or of a run made from arrays, as files with a study.toml."""
     from latentcert.api import make_scheduler
-    from latentcert.run.exporting import export_plan
+    from latentcert.run.exporting import export_study
 
-    say(f"Wrote {export_plan(_planned(study, changes), folder, make_scheduler())}")
-
-
-_IGNORED_SHOWN = 20
-
-
-class Document(StrEnum):
-    study = "study"
-    certificate = "certificate"
+    say(f"Wrote {export_study(_draft(study, changes), folder, make_scheduler())}")
 
 
 def show(run: Run, as_json: AsJson = False) -> None:
@@ -235,6 +195,10 @@ def audit(
     """Recompute the certificate with separate code."""
     from latentcert.audit.run import audit_run
 
+    if recapture and model is None:
+        from latentcert.run.history import remembered_model
+
+        model = remembered_model(run)
     found = audit_run(run, digest=digest, recapture=recapture, model=model, device=device)
     if as_json:
         say_json(found.model_dump(mode="json"))
@@ -299,9 +263,10 @@ def compare(
 
 def schema(document: Annotated[Document, Argument(show_default=False)]) -> None:
     """Print the JSON Schema of a study file or of a certificate."""
+    from latentcert.papers import CATALOGUE
     from latentcert.run.templates import certificate_schema, study_schema
 
-    say_json(study_schema() if document == Document.study else certificate_schema())
+    say_json(study_schema(CATALOGUE) if document == Document.study else certificate_schema())
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Remove every cached result.")] = False) -> None:
@@ -322,16 +287,64 @@ def cache(clear: Annotated[bool, Option("--clear", help="Remove every cached res
         say(f"Runs that were given no out take {size_text(runs)} more, in {folder / UNNAMED_RUNS}. They are kept.")
 
 
+def _draft(study: str, changes: list[str] | None) -> "Draft":
+    """The study that a command names, with its `--set` changes."""
+    from latentcert.papers import CATALOGUE
+    from latentcert.run.studies import parse_changes, read_study
+
+    return read_study(study, parse_changes(changes or []), CATALOGUE)
+
+
+def _planned(study: str, changes: list[str] | None) -> "Plan":
+    """The study that a command names, validated and with its inputs hashed."""
+    from latentcert.api import make_scheduler
+    from latentcert.run.plan import make_plan
+
+    return make_plan(_draft(study, changes), make_scheduler())
+
+
+def _warn_if_too_large(plan: "Plan") -> None:
+    """Warn if the study would not fit in this machine's memory. It is no error, since it may be run elsewhere."""
+    from latentcert.api import make_scheduler
+    from latentcert.run.plan import too_large
+
+    if refusal := too_large(plan, make_scheduler()):
+        warn(f"It would be refused on this machine's processor. {refusal}")
+
+
+def _summarise(certificate: "Certificate") -> None:
+    """Print a certificate's summary, and the command that shows the rest."""
+    print_summary(certificate, console())
+    say(f"The rest: latentcert show {shlex.quote(str(certificate.path))}")
+
+
+def console() -> Console:
+    """A console for standard output that reads no markup in users' text."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def say(text: str) -> None:
+    """Print a result on standard output, with any terminal escapes in it made inert."""
+    print(plain_lines(text))
+
+
+def warn(text: str) -> None:
+    """Print a message on standard error, with any terminal escapes in it made inert."""
+    print(plain_lines(text), file=sys.stderr)
+
+
+def say_json(value: object) -> None:
+    """Print a value as JSON on standard output."""
+    print(json.dumps(value, indent=1, allow_nan=False))
+
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-_COMMANDS: tuple[Callable[..., None], ...] = (
-    *(demo, init, check, freeze, run, export),
-    *(show, audit, calibrate, compare, schema, cache),
-)
-for command in _COMMANDS:
+for command in (demo, init, check, freeze, run, export, show, audit, calibrate, compare, schema, cache):
     app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:
+    """Print the installed version and exit, if `--version` was given."""
     if wanted:
         say(f"latentcert {version('latentcert')}")
         raise typer.Exit
@@ -347,6 +360,7 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, turning the errors that users can mend into a message and an exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A narrow code page must not end a finished run.

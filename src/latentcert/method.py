@@ -1,4 +1,4 @@
-"""What the pipeline asks of a certificate, and the work that it hands one."""
+"""What the pipeline asks of a certificate, what it hands one, and judging a cell in memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ from latentcert.workers.scheduler import Scheduler
 OPEN_PARTS = ("train", "dev")
 SPLITS = (*OPEN_PARTS, "test")
 
+_LOG_RANGE, _HALVINGS = 12.0, 9
+
 P = TypeVar("P", bound=ProtocolSettings)
 G = TypeVar("G", bound=GateSettings)
 Parts = Mapping[str, Bundle]
@@ -27,21 +29,21 @@ Parts = Mapping[str, Bundle]
 
 @dataclass(frozen=True)
 class Cell(Generic[P, G]):
-    """What a certificate knows of the cell that it works on."""
+    """The settings of one cell of a study, as a certificate's code gets them."""
 
     seed: int
     unseal: Unseal
     protocol: P
     gates: G
     live_model: Any = None
-    """A live model or predictor, where the source has one."""
+    """The user's own code or the language model that the certificate may call, where the source has one."""
     arrays: Mapping[str, Floats] = field(default_factory=dict)
     """The matrices that the protocol gives, by setting. A stored run's cell has none, since its fit holds them."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """A rough estimate, for one cell on one core."""
+    """A rough estimate of the time, memory and disk that one cell takes on one core."""
 
     seconds: float = 0.0
     memory_bytes: float = 0.0
@@ -71,7 +73,7 @@ class Outcome:
 
 @dataclass
 class Summary:
-    """What spans cells: replication, events, crossings."""
+    """What a source or certificate finds across all the cells of a sweep, such as events and replication."""
 
     events: dict[str, Event] = field(default_factory=dict)
     metrics: dict[str, float | None] = field(default_factory=dict)
@@ -86,7 +88,7 @@ class NotApplicable(Exception):
 
 @dataclass(frozen=True)
 class Explanation:
-    """What one diagnostic found."""
+    """What one diagnostic found, with its figures and tables."""
 
     diagnostic: Diagnostic
     exhibits: list[Exhibit] = field(default_factory=list)
@@ -94,7 +96,7 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Opened(Generic[P, G]):
-    """All that a cell has when it is scored or diagnosed."""
+    """All that a certificate's code may read when it scores or diagnoses a cell."""
 
     cell: Cell[P, G]
     parts: Parts
@@ -106,6 +108,8 @@ class Opened(Generic[P, G]):
 
 
 class TrialResult(StrEnum):
+    """How one trial of `calibrate` ended."""
+
     PASSED = "passed"
     FAILED = "failed"
     UNDECIDED = "undecided"
@@ -121,7 +125,7 @@ class Null:
     name: str
     description: str
     trial: Callable[["Method[Any, Any]", Opened[Any, Any], int], TrialResult]
-    """It is given the trial's number."""
+    """Runs the trial with this number."""
     applies: Callable[[Opened[Any, Any]], bool] = lambda opened: True
 
 
@@ -131,14 +135,14 @@ class Power:
 
     description: str
     trial: Callable[["Method[Any, Any]", Opened[Any, Any], int, float], TrialResult]
-    """It is given the trial's number and the noise."""
+    """Runs the trial with this number, at this level of noise."""
     noises: Callable[["Method[Any, Any]", Opened[Any, Any]], tuple[Sequence[float], float | None]]
     """The levels to try, and the run's own, where that can be estimated."""
 
 
 @dataclass(frozen=True)
 class Trials:
-    """What `calibrate` runs."""
+    """The trials that `calibrate` runs for a certificate."""
 
     nulls: tuple[Null, ...]
     """The first breaks every link, and always applies. The others keep a confound."""
@@ -148,6 +152,7 @@ class Trials:
 
 
 def _no_summary(outcomes: Sequence[Outcome]) -> Summary:
+    """The summary of a certificate that finds nothing across cells."""
     return Summary()
 
 
@@ -158,17 +163,17 @@ class Method(Generic[P, G]):
     protocol_type: type[P]
     gates_type: type[G]
     rules: tuple[Rule, ...]
-    """The last is the headline."""
+    """The claims, in order. The last is the headline."""
     sealed: tuple[str, ...]
     """The sealed parts, in the order in which they are opened."""
     fit: Callable[[Cell[P, G], Parts, Scheduler], Bundle]
-    """It is handed `train` and `dev` alone."""
+    """Fits a cell. It is handed `train` and `dev` alone."""
     stages: Mapping[str, Callable[[Opened[P, G]], Findings]]
     """How to score `development`, and each sealed part."""
     describe: Callable[[Cell[P, G]], str]
     """A methods paragraph, but for the first sentence, which names the software and its version."""
     tests: str
-    """What that sentence says was tested, with the paper that states the method."""
+    """What a methods paragraph says was tested, with the paper that states the method."""
     limits: tuple[str, ...]
     """What the certificate does not prove."""
     trials: Trials
@@ -190,10 +195,8 @@ class Method(Generic[P, G]):
     """Refuses, before the freeze, a cell that does not suit sites of these widths."""
 
 
-_LOG_RANGE, _HALVINGS = 12.0, 9
-
-
 def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, Claim]:
+    """Decide every claim of a cell from the findings of the stages that it has reached."""
     checks = {claim: made for stage in found.values() for claim, made in stage.checks.items()}
     remarks = {claim: text for stage in found.values() for claim, text in stage.remarks.items()}
     return decide(method.rules, checks, found, remarks)
@@ -210,7 +213,7 @@ def judge_in_memory(method: Method[P, G], cell: Cell[P, G], parts: Parts, schedu
 
 
 def trial_result(claims: Sequence[Claim], units: int, min_units: int) -> TrialResult:
-    """Of a trial that passes if all these claims do, and whose fresh test split has so many units."""
+    """How a trial ended that passes if all these claims do, and whose fresh test split has so many units."""
     verdict = weakest(claim.verdict for claim in claims)
     if verdict == Verdict.SUPPORTED:
         return TrialResult.PASSED
@@ -220,7 +223,7 @@ def trial_result(claims: Sequence[Claim], units: int, min_units: int) -> TrialRe
 
 
 def matching_noise(error: Callable[[float], float | None], own: float | None, most: float) -> float | None:
-    """The noise, up to `most`, at which a planted system's error is the run's own. To two digits, by bisection."""
+    """The noise, up to `most`, at which a planted system's error equals the run's `own`, found by bisection."""
     if own is None or (error(most) or 0.0) < own:
         return None
     low, high = -_LOG_RANGE, 0.0

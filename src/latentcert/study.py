@@ -10,10 +10,14 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from latentcert.checks.arrays import Json
-from latentcert.checks.records import Count, Seed, Settings
+from latentcert.checks.records import Seed, Settings
 from latentcert.errors import InputError, suggestion
 
 Unseal = Literal["if-ready", "always", "never"]
+M = TypeVar("M", bound=BaseModel)
+
+_MOST_CELLS = 5_000
+_SWEPT_TABLES = ("source.", "protocol.", "gates.")
 
 
 class Study(Settings):
@@ -21,8 +25,8 @@ class Study(Settings):
 
     format: Literal[1] = 1
     """The version of the study file's layout."""
-    method_version: Count | None = None
-    """Which rules judge the study. Default: the newest, or that of a run folder which is already frozen."""
+    release: str | None = None
+    """The release of latentcert that wrote this file, if one did. The installed release always judges the study."""
     certificate: str
     """`closure`, `rollout`, `substitution` or `execution`."""
     title: str = ""
@@ -49,11 +53,11 @@ class SourceSettings(Settings):
     """The base of every `[source]` table."""
 
     paths: ClassVar[tuple[str, ...]] = ()
-    """Fields that hold a path, or a table of paths. Inputs count by content, never by path."""
+    """The fields that hold a path, or a table of paths. A study's digest covers their content and not the path."""
     hub_names: ClassVar[tuple[str, ...]] = ()
-    """Fields that hold a folder or else a name on a model hub."""
+    """The fields that hold a folder or else a name on a model hub."""
     incidental: ClassVar[tuple[str, ...]] = ()
-    """Other fields that are no part of the study's identity."""
+    """The other fields that a study's digest leaves out, since the data that they lead to is hashed."""
 
     kind: str
     """Which source this is."""
@@ -63,17 +67,14 @@ class ProtocolSettings(Settings):
     """The base of every `[protocol]` table."""
 
     arrays: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """Fields that hold a matrix or its path, each with the words that it may hold instead."""
+    """The fields that hold a matrix or its path, each with the words that it may hold instead."""
 
     diagnostics: Literal["all", "cheap"] | list[str] = "cheap"
     """Which diagnostics to run: `cheap`, `all` or a list of names. They never change a claim."""
 
 
-M = TypeVar("M", bound=BaseModel)
-
-
 def validated(model: type[M], table: Mapping[str, Json], name: str = "") -> M:
-    """`table` as a `model`. `name` is the table's name in the study file."""
+    """The table as an instance of `model`, or an `InputError` that names each wrong key as the study file does."""
     try:
         return model.model_validate(table)
     except ValidationError as error:
@@ -86,6 +87,7 @@ def validated(model: type[M], table: Mapping[str, Json], name: str = "") -> M:
 
 
 def _describe(model: type[BaseModel], problem: ErrorDetails, name: str) -> tuple[str, str]:
+    """One of pydantic's errors as two phrases: which key is wrong, and what it should be."""
     path = [name] if name else []
     about = ""
     for step in map(str, problem["loc"]):
@@ -106,6 +108,7 @@ def _describe(model: type[BaseModel], problem: ErrorDetails, name: str) -> tuple
 
 
 def set_key(document: dict[str, Json], dotted: str, value: Json) -> None:
+    """Set a dotted key, such as `protocol.site`, in a study's nested tables."""
     *tables, last = dotted.split(".")
     for name in tables:
         document = document.setdefault(name, {})
@@ -115,19 +118,15 @@ def set_key(document: dict[str, Json], dotted: str, value: Json) -> None:
 
 
 def dotted_keys(table: Mapping[str, Json], prefix: str = "") -> dict[str, Json]:
-    """Flatten a table, so that `protocol.site` means the same with and without quotes."""
+    """Flatten nested tables to dotted keys, so that `protocol.site` means the same with and without quotes."""
     flat: dict[str, Json] = {}
     for key, value in table.items():
         flat |= dotted_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
 
 
-_MOST_CELLS = 5_000
-_SWEPT_TABLES = ("source.", "protocol.", "gates.")
-
-
 def sweep_cells(study: Study) -> list[dict[str, Json]]:
-    """Each cell's values on the axes. Without a sweep there is one cell, with no axes."""
+    """For each cell of the study's sweep, its value on every axis. Without a sweep there is one cell, with no axes."""
     tables = [dotted_keys(table) for table in study.sweep] or [{}]
     for key, values in (axis for table in tables for axis in table.items()):
         if (key != "seed" and not key.startswith(_SWEPT_TABLES)) or key in ("source.kind", "protocol.diagnostics"):
@@ -142,4 +141,5 @@ def sweep_cells(study: Study) -> list[dict[str, Json]]:
 
 
 def label(settings: dict[str, Json]) -> str:
+    """A cell's values on the sweep's axes as text, such as `seed=1, protocol.site=h2`."""
     return ", ".join(f"{key}={value}" for key, value in settings.items())

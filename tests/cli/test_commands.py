@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from latentcert.run.studies import presets
+from latentcert.papers import CATALOGUE
 from tests import worlds
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -44,7 +44,7 @@ def test_an_interrupt_exits_130(cli, data, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("latentcert.run.pipeline.Pipeline.run", interrupt)
+    monkeypatch.setattr("latentcert.run.pipeline.Pipeline.fit", interrupt)
     assert cli("run", data.write(tmp_path), "--out", tmp_path / "run")[0] == 130
 
 
@@ -56,12 +56,14 @@ def test_check_shows_the_splits_and_writes_nothing(cli, data, tmp_path, home):
     assert not list(home.iterdir())
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", CATALOGUE.presets)
 def test_init_writes_the_preset_with_its_other_settings_as_comments(cli, tmp_path, preset):
     assert preset in cli("init")[1]
     assert cli("init", preset, tmp_path)[0] == 0
     text = (tmp_path / "study.toml").read_text()
-    assert {key: value for key, value in tomllib.loads(text).items() if value != {}} == tomllib.loads(presets()[preset])
+    assert {key: value for key, value in tomllib.loads(text).items() if value != {}} == tomllib.loads(
+        CATALOGUE.presets[preset]
+    )
     assert "# alpha = 0.05" in text
     assert cli("init", preset, tmp_path)[0] == 2
 

@@ -61,7 +61,7 @@ def test_standing_follows_the_record_of_looks(data, study, tmp_path):
     assert standing("follows", follows=tmp_path / "first") == "outcome_aware"
     resaved = data.with_latents(data.latents.astype(np.float32)).write(tmp_path / "resaved")
     assert standing("other", resaved) == "outcome_aware"
-    assert [e["data"]["shared"] for e in ledger(tmp_path / "other") if e["event"] == "earlier_look"] == [120]
+    assert [list(e["data"]) for e in ledger(tmp_path / "other") if e["event"] == "earlier_look"] == [["digest"]]
 
 
 def test_paths_and_workers_are_no_part_of_the_digest_and_gates_are(study, tmp_path):

@@ -14,6 +14,7 @@ import latentcert
 from latentcert.run.folder import writing
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_loses_nothing(study, tmp_path, monkeypatch):
     expected = latentcert.run(study, tmp_path / "whole").model_dump()
     for failing in itertools.count():
@@ -43,7 +44,7 @@ def test_a_full_disk_at_any_write_loses_nothing(study, tmp_path, monkeypatch):
 KILLED = """
 import os, signal, sys
 import latentcert
-from latentcert.runs.ledger import Ledger
+from latentcert.stored.folder import Ledger
 record = Ledger.record
 def dying(self, event, *arguments, **data):
     if event == sys.argv[3]:
@@ -56,6 +57,7 @@ latentcert.run(sys.argv[1], sys.argv[2])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 @pytest.mark.parametrize("event", ["frozen", "fitted", "unsealed", "finished"])
 def test_a_process_killed_in_the_middle_of_a_line_resumes(study, tmp_path, event):

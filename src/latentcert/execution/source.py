@@ -20,6 +20,7 @@ from latentcert.execution.parts import Names, Script, attribute_names, execution
 from latentcert.execution.readout_chart import ReadoutChart, Transitions, transitions
 from latentcert.execution.settings import (
     HIGHEST_TABLE_RANK,
+    ExecutionCell,
     ExecutionProtocol,
     execution_cost,
     require_an_order,
@@ -37,7 +38,7 @@ from latentcert.inputs.fingerprints import name_fingerprints, row_fingerprints, 
 from latentcert.inputs.source import Inventory, OwnCode, Source, TableSettings
 from latentcert.inputs.splits import entity_counts, read_entities_table, require_entities, settle_entities
 from latentcert.method import OPEN_PARTS, SPLITS, Parts
-from latentcert.stored.digests import array_digest, bundle_digest
+from latentcert.stored.digests import bundle_digest
 from latentcert.workers.scheduler import Scheduler
 
 _PROBED_STEPS = 1_024
@@ -45,15 +46,15 @@ _PROBED_STEPS = 1_024
 
 @dataclass(frozen=True)
 class OwnExecutor:
-    """It is called as `f(observation, action, theta)`, with float64 NumPy arrays in the user's units."""
+    """A user's `executor(observation, action, theta)`, called with float64 NumPy arrays in their own units."""
 
     function: Callable[[Floats, Floats, Floats], Any]
-    digest: str
-    """A function has no content to hash, so it is known by what it makes of some training steps."""
+    sampled: Floats | None = None
+    """What it answered to an even sample of the training steps."""
 
     @classmethod
     def of(cls, given: Any, training: Transitions) -> Self:
-        """If it has a `fit` method, a copy of it is fitted on the training steps, once."""
+        """Check a user's executor on the training steps, after fitting a copy of it there if it has a `fit` method."""
         if not callable(given):
             raise InputError(
                 "source.executor must be a callable f(observation, action, theta), which only certify_execution can "
@@ -63,12 +64,13 @@ class OwnExecutor:
             given = copy.deepcopy(given)
             given.fit(*(array.copy() for array in training))
         probed = [array[evenly_spaced(len(array), _PROBED_STEPS)] for array in training[:3]]
-        first, second = (cls(given, "")(*probed) for _ in range(2))
+        first, second = (cls(given)(*probed) for _ in range(2))
         if not np.allclose(first, second, rtol=1e-6, atol=0):
             raise InputError("The executor answered the same steps differently twice. Turn off its dropout or noise.")
-        return cls(given, array_digest(first.astype(np.float32)))
+        return cls(given, first)
 
     def __call__(self, observation: Floats, action: Floats, theta: Floats) -> Floats:
+        """The next observation of each row, refusing a wrong shape or a NaN."""
         # Copies, so that an executor which works in place cannot alter the evidence.
         result = self.function(observation.copy(), action.copy(), theta.copy())
         if not isinstance(result, np.ndarray):
@@ -104,18 +106,22 @@ class ExecutionFilesSettings(TableSettings):
 
 
 class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
+    """An execution study's data from a user's tables, perhaps with their own executor."""
+
     settings_type = ExecutionFilesSettings
     exportable = False
-    own_code = OwnCode("executor", {DEVELOPMENT: "*/responses", "test": "*/responses"})
+    own_code = OwnCode("executor", (DEVELOPMENT, "test"), ("*/responses",))
 
     @cached_property
     def _trajectories(self) -> Trajectories:
+        """The table of trajectories, read once."""
         return Trajectories.read(
             *self.locate(self.settings.trajectories), self.settings.renamed, self.settings.encoding
         )
 
     @cached_property
     def _modalities(self) -> dict[str, Sequences]:
+        """Each sensor's table of evidence, by name."""
         given = sorted(self.settings.modalities.items())
         return {
             name: Sequences.read(*self.locate(setting), self.settings.renamed, self.settings.encoding)
@@ -124,6 +130,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
 
     @cached_property
     def _entities(self) -> pl.DataFrame:
+        """Every entity with its category, group, split and attributes."""
         setting = self.settings.entities
         table = (
             read_entities_table(*self.locate(setting), self.settings.renamed, self.settings.encoding)
@@ -133,16 +140,17 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         return settle_entities(table, self._trajectories.entities, self.seed, self.settings.shares)
 
     def _names(self, *splits: str) -> list[str]:
+        """The entities of these splits."""
         return [name for split in splits for name in self._entities.filter(split=split)["entity"]]
 
     def _words(self, part: str) -> list[str]:
-        """`train` keeps the development words if it has them all, so that `calibrate` can hold its entities out."""
+        """The words that a part holds. `train` has the development words too if it can, for `calibrate`."""
         whole = part == "train" and all(self._trajectories.has(self._names(part), w) for w in self.protocol.dev_words)
         return self.protocol.words_of("dev" if whole else part)
 
     @cached_property
     def _rows(self) -> dict[tuple[str, str], Array]:
-        """(part, word) → its rows of the table. A word is held to one input across all the parts that have it."""
+        """For each part and word, its rows of the table. A word must have the same inputs in every part."""
         words = {part: self._words(part) for part in SPLITS}
         rows: dict[tuple[str, str], Array] = {}
         for word in dict.fromkeys(itertools.chain(*words.values())):
@@ -153,16 +161,18 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         return rows
 
     def _script(self, part: str, words: list[str]) -> Script:
+        """The inputs and the scored steps of these words."""
         steps = [self._rows[part, word][0, 1:] for word in words]
         return Script(
             words, [self._trajectories.actions[s] for s in steps], [self._trajectories.scored[s] for s in steps]
         )
 
     def _observed(self, part: str, word: str) -> Floats:
+        """What was observed of a part's entities under one word: (entities, steps, observables)."""
         return self._trajectories.observations[self._rows[part, word]]
 
     def _copies(self) -> list[tuple[str, str]]:
-        """Entities that repeat one of an earlier split. Of the sealed ones, only hashes and names are taken."""
+        """Pairs of entities in different splits whose responses to the fitting words are equal."""
         first: dict[int, tuple[str, str]] = {}
         copies = []
         for part in SPLITS:
@@ -174,6 +184,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         return copies
 
     def _fingerprints(self) -> Array:
+        """What the test entities and their trajectories are known by in the record of looks."""
         prints = [name_fingerprints(self._names("test"), self._words("test"))]
         for word in self._words("test"):
             test = self._observed("test", word)
@@ -182,6 +193,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         return np.concatenate(prints)
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """One split's entities, trajectories and evidence."""
         read, words = self._trajectories, self._words(part)
         return execution_part(
             self._entities.filter(split=part),
@@ -196,6 +208,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
 
     @cached_property
     def _own(self) -> OwnExecutor | None:
+        """The user's executor, fitted and checked once, if they gave one."""
         if self.settings.executor is None:
             return None
         if self.protocol.chart_rank > HIGHEST_TABLE_RANK or self.protocol.executor != "step":
@@ -208,9 +221,15 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         return OwnExecutor.of(self.locate(self.settings.executor)[0], transitions(train, chart, self.protocol.history))
 
     def live_model(self) -> OwnExecutor | None:
+        """The user's executor, if they gave one."""
         return self._own
 
+    def sampled_answers(self, cell: ExecutionCell, scheduler: Scheduler) -> Bundle | None:
+        """What the user's executor makes of some training steps."""
+        return None if self._own is None else Bundle({"executor": np.asarray(self._own.sampled, np.float32)})
+
     def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
+        """Check the tables against the protocol's words, and hash the splits."""
         protocol, entities = self.protocol, self._entities
         tables: list[Trajectories | Sequences] = [self._trajectories, *self._modalities.values()]
         notes = [note for each in tables for note in each.notes()]
@@ -229,7 +248,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             notes.append(f"ordered_execution will be UNTESTABLE. {why}")
         steps = sum(map(len, self._script("train", protocol.fit_words).actions))
         return Inventory(
-            identity={"executor": self._own and self._own.digest},
+            identity={"executor": True if self._own else None},
             protocol=protocol,
             counts={part: entity_counts(entities, part) | {"words": len(self._words(part))} for part in SPLITS},
             fingerprints=self._fingerprints(),
@@ -240,4 +259,5 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
 
     @classmethod
     def write(cls, parts: Parts, protocol: ExecutionProtocol, folder: Path) -> dict[str, Json]:
+        """Write the splits as a user's tables, and return the `[source]` table that names them."""
         return write_execution_files(parts, folder)

@@ -14,6 +14,8 @@ from latentcert.checks.arrays import Array
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import read_arrays
 
+_ROUNDING = 1e-4
+
 _log = logging.getLogger("latentcert")
 
 
@@ -26,14 +28,15 @@ class Layout:
 
     @classmethod
     def of(cls, rows: Array) -> Self:
+        """The layout of one row of this array."""
         return cls(rows.shape[1:], rows.dtype)
 
     def given(self, flat: Array) -> Array:
-        """(..., width) → (..., *shape). It is a copy, so that code which works in place cannot alter the evidence."""
+        """A copy of flat frames (..., width) in the user's shape and dtype, which their code is free to alter."""
         return np.array(flat, self.dtype).reshape(*flat.shape[:-1], *self.shape)
 
     def returned(self, result: object, leading: tuple[int, ...], who: str, advice: str) -> Array:
-        """(*leading, *shape) → (*leading, width)"""
+        """Check that a user's code returned the shape (*leading, *shape), and flatten it to (*leading, width)."""
         expected = (*leading, *self.shape)
         if result is None or (isinstance(result, tuple | dict) and len(result) not in (1, leading[0])):
             raise InputError(
@@ -47,7 +50,7 @@ class Layout:
 
 
 def with_tensors(function: Callable[..., Any], representations: object) -> Callable[..., Any]:
-    """The function, handed tensors where it is a torch module or the representations are a tensor."""
+    """Wrap a user's function so that it gets tensors, if it is a torch module or the representations are a tensor."""
     torch = sys.modules.get("torch")
     if torch is None:
         return function
@@ -75,7 +78,7 @@ def with_tensors(function: Callable[..., Any], representations: object) -> Calla
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """NumPy's and torch's global generators, which are then put back as they were."""
+    """Seed NumPy's and torch's global generators for the length of a block, and then put them back as they were."""
     with ExitStack() as stack:
         stack.callback(np.random.set_state, np.random.get_state())
         np.random.seed(seed)
@@ -85,3 +88,16 @@ def seeded(seed: int) -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng(range(count), device_type=kind))
             torch.manual_seed(seed)
         yield
+
+
+def same_answers(again: Array, stored: Array) -> bool:
+    """Whether two sets of a user's answers agree but for the rounding by which processors differ.
+
+    The tolerance follows each value and a typical row, so that a few wild answers hide no change in the others.
+    """
+    if again.shape != stored.shape:
+        return False
+    sizes = np.abs(np.nan_to_num(stored, posinf=0, neginf=0), dtype=np.float64)
+    largest = sizes.max(axis=-1, initial=0) if sizes.ndim > 1 else sizes
+    typical = np.median(largest[largest > 0]) if largest.any() else 0.0
+    return np.allclose(again, stored, rtol=_ROUNDING, atol=_ROUNDING * max(typical, 1e-6), equal_nan=True)

@@ -7,9 +7,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array, Floats, Rows, row_blocks
+from latentcert.checks.arrays import Array, Bundle, Floats, Rows, row_blocks
 from latentcert.inputs.source import Coincidences
 from latentcert.inputs.state import state_columns
+
+ANY_MODEL = "any model"
+"""Stands in place of a model's weights, in the fingerprint of a prompt whatever model read it."""
+_FEW = 3
+_LEAST_TOGETHER = 4
+_UNIQUE_BITS = 32
+_BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def fingerprint(content: bytes | str) -> int:
@@ -19,18 +26,19 @@ def fingerprint(content: bytes | str) -> int:
 
 
 def fingerprints(texts: Iterable[str]) -> Array:
+    """The fingerprint of each text."""
     return np.fromiter(map(fingerprint, texts), np.uint64)
 
 
 def mixed(keys: Array) -> Array:
-    """SplitMix64's finaliser: a one-to-one scrambling of uint64, after which sums of keys do not collide."""
+    """Scramble uint64 keys one to one (SplitMix64's finaliser), so that sums of keys do not collide."""
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return keys ^ (keys >> np.uint64(31))
 
 
 def row_keys(array: Array | Rows) -> Array:
-    """Like `row_fingerprints` and far quicker, but with other values. The record of looks holds both kinds."""
+    """A quick 64-bit hash of each row of an array, at float32 precision."""
     width = math.prod(array.shape[1:])
     keys, weights = np.empty(len(array), np.uint64), mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
     for block in row_blocks(len(array), width):
@@ -50,29 +58,24 @@ def row_fingerprints(array: Array | Rows) -> Array:
     return prints
 
 
-ANY_MODEL = "any model"
-"""In place of the weights, for a prompt that any model may have read."""
-_FEW = 3
-_LEAST_TOGETHER = 4
-
-
 def unshared(test: Array, others: Array) -> Array:
-    """Which test rows are not also among the others."""
+    """A mask of the test rows that are not also among the other rows."""
     return ~np.isin(row_keys(test), row_keys(others))
 
 
 def name_fingerprints(entities: Sequence[str], queries: Sequence[str]) -> Array:
-    """Of each named entity under each query or word. Any other data set may have the same bare numbers."""
+    """A fingerprint for each named entity under each query or word. Bare numbers are no names, so they get none."""
     asked = {query if _is_name(query) else "" for query in queries}
     return fingerprints(f"names|{entity}|{query}" for entity in entities if _is_name(entity) for query in asked)
 
 
 def _is_name(text: str) -> bool:
+    """Whether an identifier has a letter, and so is unlikely to be another data set's too."""
     return any(character.isalpha() for character in text)
 
 
 def holders(keys: Array, groups: Array) -> Array:
-    """For each row, how many groups have its key."""
+    """For each row, the number of groups that have a row with its key."""
     repeated, held_by = pl.Series(keys).is_duplicated().to_numpy(), np.ones(len(keys), np.uint32)
     table = pl.DataFrame({"key": keys[repeated], "group": groups[repeated]})
     held_by[repeated] = table.select(pl.col("group").n_unique().over("key")).to_series().to_numpy()
@@ -80,15 +83,15 @@ def holders(keys: Array, groups: Array) -> Array:
 
 
 def seen_again(held_by: Array) -> Array:
-    """The rows that a few groups share. By Good and Turing, they tell how often a row of one group will recur.
+    """A mask of the rows that just a few groups share, which shows a world so small that fresh data repeats it.
 
-    A fixed reset or an absorbing state is shared by many, and says nothing of the other rows.
+    A fixed reset or an absorbing state is shared by many groups, and says nothing of the other rows.
     """
     return (held_by > 1) & (held_by <= _FEW)
 
 
 def site_fingerprints(sites: Iterable[Rows], groups: Array, test: Array) -> tuple[Array, list[Coincidences]]:
-    """Of the test rows that are in no other split, and those of them that fresh data may hold too."""
+    """Fingerprints of the test rows that are in no other split, and which of them fresh data may hold by chance."""
     prints, coincidences = [], []
     for values in sites:
         keys = row_keys(values)
@@ -101,19 +104,10 @@ def site_fingerprints(sites: Iterable[Rows], groups: Array, test: Array) -> tupl
     return np.concatenate(prints), coincidences
 
 
-_UNIQUE_BITS = 32
-_BASE = np.uint64(0x9E3779B97F4A7C15)
-
-
 def tree_fingerprints(rows: pl.DataFrame, groups: Array, test: Array) -> Array:
-    """Of each test tree that chance would not draw again, and likewise of the test trees as a whole."""
-    parent = rows["parent"].to_numpy()
-    actions = _keys(rows, sorted(name for name in rows.columns if name.partition("_")[0] == "action"))
-    states = _keys(rows, state_columns(rows))
-    root, paths = _paths(parent, mixed(mixed(actions) + states + _BASE))
-    trees, roots = np.zeros(len(parent), np.uint64), parent < 0
-    np.add.at(trees, root, mixed(paths))
-    bits = np.bincount(root, _action_bits(actions, parent) + _state_bits(states, groups, roots), len(parent))
+    """A fingerprint of each test tree that chance would not draw again, and one of the test trees as a whole."""
+    trees, bits, root = _tree_keys(rows, groups)
+    roots = root == np.arange(len(root))
     trees, bits, groups, test = trees[roots], bits[roots], groups[roots], test[roots]
 
     held_by = holders(trees, groups)
@@ -124,6 +118,32 @@ def tree_fingerprints(rows: pl.DataFrame, groups: Array, test: Array) -> Array:
     together = np.where(unique, bits, _surprisal(trees))[test].sum() - _log2_orders(trees[test])
     whole = mixed(trees[test]).sum(keepdims=True)
     return np.concatenate([trees[unique & test], whole if together >= _UNIQUE_BITS else whole[:0]])
+
+
+def part_fingerprints(part: Bundle) -> Array:
+    """Fingerprints of a part of trajectories, by which a later study knows any of its trees among its test rows.
+
+    A tree is known by its actions and states, a prompt by its text, and a tree too short for that by its last row.
+    """
+    rows = part.tables["observations"]
+    trees, bits, root = _tree_keys(rows, rows["group"].rank("dense").to_numpy())
+    roots, from_the_end = np.unique(root[::-1], return_index=True)
+    last_rows = (len(root) - 1 - from_the_end)[bits[roots] < 2 * _UNIQUE_BITS]
+    sites = [row_fingerprints(Rows(site, last_rows)) for site in part.under("site").values()]
+    texts = fingerprints(f"{ANY_MODEL}|{text}" for text in (rows["text"] if "text" in rows.columns else ()))
+    return np.concatenate([trees[roots], *sites, texts])
+
+
+def _tree_keys(rows: pl.DataFrame, groups: Array) -> tuple[Array, Array, Array]:
+    """At each root's row, a hash of its tree's actions and states and the bits that they hold; and each row's root."""
+    parent = rows["parent"].to_numpy()
+    actions = _keys(rows, sorted(name for name in rows.columns if name.partition("_")[0] == "action"))
+    states = _keys(rows, state_columns(rows))
+    root, paths = _paths(parent, mixed(mixed(actions) + states + _BASE))
+    trees = np.zeros(len(parent), np.uint64)
+    np.add.at(trees, root, mixed(paths))
+    bits = np.bincount(root, _action_bits(actions, parent) + _state_bits(states, groups, parent < 0), len(parent))
+    return trees, bits, root
 
 
 def _keys(rows: pl.DataFrame, names: list[str]) -> Array:
@@ -150,13 +170,13 @@ def _paths(parent: Array, keys: Array) -> tuple[Array, Array]:
 
 
 def _surprisal(keys: Array) -> Floats:
-    """−log₂ of each key's frequency among these."""
+    """For each key, −log₂ of its frequency among the keys."""
     _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return np.log2(len(keys) / counts)[which]
 
 
 def _action_bits(actions: Array, parent: Array) -> Floats:
-    """Where a tree branches, its actions were listed and not drawn."""
+    """The bits of chance in each row's action. Where a tree branches, its actions were listed, and hold none."""
     drawn, bits = parent >= 0, np.zeros(len(parent))
     drawn[drawn] = np.bincount(parent[drawn])[parent[drawn]] == 1
     bits[drawn] = _surprisal(actions[drawn])
@@ -164,7 +184,7 @@ def _action_bits(actions: Array, parent: Array) -> Floats:
 
 
 def _state_bits(states: Array, groups: Array, roots: Array) -> Floats:
-    """Where states recur, the world is small, and they may all follow from the root's and the actions."""
+    """The bits of chance in each row's state. Where states recur, all but a root's may follow from the actions."""
     held_by, bits = holders(states, groups), np.zeros(len(states))
     if not seen_again(held_by).any():
         bits = np.where(held_by == 1, _surprisal(states), 0.0)
@@ -173,6 +193,6 @@ def _state_bits(states: Array, groups: Array, roots: Array) -> Floats:
 
 
 def _log2_orders(keys: Array) -> float:
-    """Of how many distinct orders these have. A split is a set, so their order tells nothing."""
+    """Log₂ of the number of distinct orders in which these keys could come."""
     counts = np.unique(keys, return_counts=True)[1]
     return (math.lgamma(len(keys) + 1) - sum(math.lgamma(count + 1) for count in counts[counts > 1])) / math.log(2)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 from pydantic import AfterValidator, Field
 
 from latentcert.checks.arrays import Array, Bundle, Json
+from latentcert.errors import InputError
 from latentcert.inputs.arrays import split_pick
 from latentcert.inputs.files import codec_name
 from latentcert.inputs.splits import SHARES
@@ -36,7 +37,7 @@ class Inventory(Generic[P]):
     """What a source says before the freeze: hashes and counts. It may read the test part to hash and check it."""
 
     identity: Json
-    """Hashes of the inputs, or a generator's version. With the settings, it fixes the data."""
+    """Hashes of the inputs, or a generator's version. With the settings and `part_digests`, it fixes the data."""
     protocol: P
     """The protocol, with whatever the data or the world settles filled in."""
     counts: dict[str, dict[str, int]]
@@ -51,26 +52,30 @@ class Inventory(Generic[P]):
     methods: str = ""
     """What to add to the methods paragraph, such as that the user's own model was judged."""
     coincidences: Sequence[Coincidences] = ()
-    """Those of the fingerprints that are no evidence singly."""
+    """The fingerprints that fresh data may share by chance, and so are no evidence singly."""
     all_seen: bool = False
     """Whether `train` holds the test observations too, as in cross-fitting, so that loading it spends the look."""
     widths: Mapping[str, int] = field(default_factory=dict)
-    """Of each site, where that is known."""
+    """The width of each site, where that is known before anything is loaded."""
 
 
 @dataclass(frozen=True)
 class OwnCode:
-    """A user's function that a source puts on trial as its live model."""
+    """A user's function that a source puts on trial, and where a run stores what it answered."""
 
     name: str
-    answers: Mapping[str, str]
-    """`FITTED`, or a stage → the pattern of the names of the arrays in which it stores the function's answers."""
+    """What messages call it, such as "predictor"."""
+    stages: tuple[str, ...]
+    """The stages that call it: `FITTED`, the development stage, or a sealed part."""
+    answers: tuple[str, ...] = ("*own/*",)  # TEMPORARY
+    """Patterns of the names of the arrays, and of the `table/column`s, that hold its answers in those stages."""
 
 
 class Source(ABC, Generic[S, P]):
-    """Data in parts. No fit or score gets a sealed part before the pipeline opens it, and logs that.
+    """The data of a study, in parts: `train`, `dev` and the sealed ones.
 
-    An inventory may `load` one to hash and check it, and an export to write it. Scores load `train` and `dev` alone.
+    No fit or score gets a sealed part before the pipeline opens it, and logs that. An inventory may `load` one to hash
+    and check it, and an export to write it.
     """
 
     settings_type: ClassVar[type[SourceSettings]]
@@ -90,7 +95,13 @@ class Source(ABC, Generic[S, P]):
 
     def locate(self, setting: str) -> tuple[Any, str]:
         """The file or the object in memory that a path setting stands for, and its name for messages."""
-        if setting.startswith(IN_MEMORY) and (name := setting.removeprefix(IN_MEMORY)) in self.attachments:
+        if setting.startswith(IN_MEMORY):
+            name = setting.removeprefix(IN_MEMORY)
+            if name not in self.attachments:
+                raise InputError(
+                    f"This study's {name} was given in Python, and is in no file. Repeat that call, or write a "
+                    "finished run's data as files with `latentcert export RUN DIR`."
+                )
             return self.attachments[name], name
         file, key = split_pick(Path(setting))
         return Path(setting), ":".join([file.name, *([key] if key else [])])
@@ -101,13 +112,14 @@ class Source(ABC, Generic[S, P]):
 
     @abstractmethod
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
-        """One part, as the certificate's dataset."""
+        """Make one part of the data, in the form that the certificate takes."""
 
     def live_model(self) -> Any:
+        """The model that the certificate may call: a user's own code, or a language model. None if there is none."""
         return None
 
-    def sampled_answers(self, cell: Cell[P, Any], scheduler: Scheduler) -> str | None:
-        """A digest of what the user's code does, where the inventory lacks one."""
+    def sampled_answers(self, cell: Cell[P, Any], scheduler: Scheduler) -> Bundle | None:
+        """What the user's own code answers to a fixed sample of training rows, by which a study's digest knows it."""
         return None
 
     def export(self, folder: Path) -> dict[str, Json] | None:
@@ -116,12 +128,12 @@ class Source(ABC, Generic[S, P]):
 
     @classmethod
     def write(cls, parts: Parts, protocol: P, folder: Path) -> dict[str, Json]:
-        """For a `files` source: write parts as the files that it reads, and return their `[source]` table."""
+        """Write parts as the files that a `files` source reads, and return the `[source]` table that names them."""
         raise NotImplementedError
 
     @classmethod
     def prepare(cls, sources: Sequence[Self], scheduler: Scheduler) -> None:
-        """Heavy work that several cells share, such as training. It touches no sealed row."""
+        """Do the heavy work that several cells share, such as training. It touches no sealed row."""
 
     @classmethod
     def preparing_seconds(cls, sources: Sequence[Self]) -> float:
@@ -130,6 +142,7 @@ class Source(ABC, Generic[S, P]):
 
     @classmethod
     def summarise(cls, outcomes: Sequence[Outcome]) -> Summary:
+        """The events, metrics and figures that this source draws from all the finished cells of a sweep."""
         return Summary()
 
 
@@ -137,7 +150,7 @@ Shares = Annotated[list[Annotated[int, Field(ge=1, le=10**6)]], Field(min_length
 
 
 class TableSettings(SourceSettings):
-    """A source that reads tables."""
+    """The `[source]` settings of every source that reads a user's tables."""
 
     incidental: ClassVar[tuple[str, ...]] = ("columns", "ignore", "encoding")
 
@@ -152,4 +165,5 @@ class TableSettings(SourceSettings):
 
     @property
     def renamed(self) -> dict[str, str]:
+        """What each column is to be read as: one of our names, or `IGNORED`."""
         return self.columns | dict.fromkeys(self.ignore, IGNORED)

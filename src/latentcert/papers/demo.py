@@ -1,9 +1,9 @@
 """One small built-in study of each certificate, offline."""
 
+from collections.abc import Callable
 from itertools import starmap
 from pathlib import Path
 
-from latentcert.api import run
 from latentcert.checks.arrays import Json
 from latentcert.report.certificate import Certificate
 from latentcert.report.page import exhibit_page, require_page_or_nothing
@@ -11,7 +11,7 @@ from latentcert.report.text import caveat_text
 from latentcert.stored.files import write_file
 from latentcert.stored.folder import REPORT
 
-CAVEAT = (
+NOTE = (
     "The execution study is cut to a small world and a short training, so expect it to miss some checks, and to show "
     "how a certificate says no. The preset oscillator is the whole study."
 )
@@ -35,8 +35,8 @@ _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
 }
 
 
-def run_demo(out: Path) -> tuple[list[Certificate], Path]:
-    """The certificates, and the page that links their reports."""
+def run_demo(out: Path, run: Callable[..., Certificate]) -> tuple[list[Certificate], Path]:
+    """Run each study with `run`, which is `latentcert.run`. Return the certificates, and the page that links them."""
     page = out.absolute() / REPORT
     require_page_or_nothing(page, _TITLE)
     certificates = [
@@ -44,12 +44,12 @@ def run_demo(out: Path) -> tuple[list[Certificate], Path]:
     ]
     links = [
         (
-            f"{c.certificate}: {c.verdict}",
+            f"{c.certificate}: {c.verdict} (latentcert {c.release})",
             f"{c.path.name}/{REPORT}",
             " ".join([f"{c.title}.", c.claims[c.headline].reason, *starmap(caveat_text, c.caveats.items())]),
         )
         for c in certificates
     ]
-    about = f"One small study of each certificate, on synthetic data. {CAVEAT}"
+    about = f"One small study of each certificate, on synthetic data. {NOTE}"
     write_file(page, exhibit_page(_TITLE, about, [], [], links))
     return certificates, page

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -14,7 +14,7 @@ from latentcert.inputs.calling import with_tensors
 from latentcert.inputs.episodes.framing import is_listed
 from latentcert.inputs.observations import Timing
 from latentcert.inputs.source import IN_MEMORY
-from latentcert.run.studies import Draft, read_study
+from latentcert.run.studies import Catalogue, Draft, read_study, refuse_retired
 from latentcert.study import Study, Unseal
 
 PathLike = str | os.PathLike[str]
@@ -26,9 +26,9 @@ class Options(TypedDict, total=False):
     out: PathLike
     """The run folder. By default a new one in the cache, so give it for a run that you will cite."""
     title: str
-    """For the report."""
+    """Shown at the top of the report."""
     seed: int
-    """It deals the splits, and seeds every draw. By default 0."""
+    """Deals the splits, and seeds every draw. By default 0."""
     unseal: Unseal
     """The default, "if-ready", opens the test rows if the claims on `dev` pass. Or "always", or "never"."""
     source: Mapping[str, Any]
@@ -37,24 +37,22 @@ class Options(TypedDict, total=False):
     """As `[protocol]` in a study file, such as `{"folds": 5}`."""
     gates: Mapping[str, Any]
     """Thresholds that differ from the defaults."""
-    method_version: int
-    """The rules. By default the newest, or those of a folder that is already frozen."""
     follows: PathLike
-    """As for `run`."""
+    """An earlier run that this one builds on; the standing is then `outcome_aware`."""
     record: bool
-    """As for `run`."""
+    """Whether to consult and extend the record of opened holdouts."""
     workers: int
-    """As for `run`."""
+    """Processes on this machine."""
     device: str
-    """As for `run`."""
+    """Where torch computes, such as "cuda"."""
     ray: str | None
-    """As for `run`."""
+    """The address of a Ray cluster to work on."""
     progress: bool
-    """As for `run`."""
+    """Whether to show progress, on standard error."""
 
 
 class EpisodeOptions(Options, total=False):
-    """What the functions that take trajectories take besides."""
+    """The further keywords of the functions that take trajectories."""
 
     lengths: Any
     """For padded episodes, each one's number of real frames."""
@@ -81,6 +79,7 @@ def closure_draft(
     model: Any = None,
     tokenizer: Any = None,
 ) -> Draft:
+    """The study that the arguments of `certify_closure` or `score_closure` describe."""
     inputs, others = _trajectories(closure_draft, options, observations, representations, actions, states)
     if model is not None and actions is not None:
         raise InputError("Closure's model is a language model, for prompts. Give a model of dynamics as predictor.")
@@ -91,7 +90,7 @@ def closure_draft(
             raise InputError("A loaded model needs its tokenizer. Pass tokenizer=...")
         model = (model, tokenizer)
     if predictor is not None:
-        # A dictionary or an even list of tensors that is given as `representations` has always meant NumPy arrays.
+        # As the manual states, a dictionary or an even list of tensors in `representations` means NumPy arrays.
         ragged = is_listed(representations) and len({len(episode) for episode in representations}) > 1
         like = _first(inputs["representations"]) if representations is None or ragged else representations
         predictor = with_tensors(predictor, like)
@@ -118,6 +117,7 @@ def rollout_draft(
     horizon: int | None = None,
     samples: int | None = None,
 ) -> Draft:
+    """The study that the arguments of `certify_rollout` or `score_rollout` describe."""
     inputs, others = _trajectories(rollout_draft, options, observations, representations, actions, states)
     if inputs["representations"] is None:
         raise InputError("Give trajectories with their actions, or a table of observations and its representations.")
@@ -137,23 +137,30 @@ def _trajectories(
     actions: Any,
     states: Any,
 ) -> tuple[dict[str, Any], Options]:
-    """The inputs of either form, a table or arrays; and the options, with those of episodes moved into `source`."""
+    """Sort the arguments into the source's inputs and the other options, with those of episodes moved to `source`."""
     if representations is None and (actions is not None or getattr(observations, "ndim", 0) > 2):
         observations, representations = None, observations
     others: Any = dict(options)
-    for name in others.keys() - EpisodeOptions.__annotations__.keys():
-        known = [*list(inspect.signature(draft).parameters)[1:], *EpisodeOptions.__annotations__]
-        raise InputError(
-            f'There is no argument "{name}". Settings go in source=, protocol= or gates=. {suggestion(name, known)}'
-        )
+    _refuse_unknown(others, EpisodeOptions.__annotations__, list(inspect.signature(draft).parameters)[1:])
     inputs = {"observations": observations, "representations": representations, "actions": actions, "states": states}
     inputs |= {name: others.pop(name, None) for name in ("lengths", "episode")}
     settings = {name: others.pop(name, None) for name in ("action_timing", "stride", "blocks")}
     return inputs, others | {"source": _merged(others, "source", settings)}
 
 
+def _refuse_unknown(options: Iterable[str], known: Collection[str], others: Collection[str] = ()) -> None:
+    """Refuse a keyword that is not known, and suggest the nearest of the known ones and the function's `others`."""
+    refuse_retired(options)
+    for name in options:
+        if name not in known:
+            raise InputError(
+                f'There is no argument "{name}". Settings go in source=, protocol= or gates=. '
+                + suggestion(name, [*known, *others])
+            )
+
+
 def _merged(options: Mapping[str, Any], table: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A table of settings, with those that were given as arguments of their own."""
+    """The options' table of settings, with the settings that were given as arguments of their own."""
     if not isinstance(given := options.get(table, {}), Mapping):
         raise InputError(f"{table} must be a dictionary of settings.")
     settings = dict(given)
@@ -165,7 +172,7 @@ def _merged(options: Mapping[str, Any], table: str, arguments: Mapping[str, Any]
 
 
 def _first(representations: Any) -> Any:
-    """The first array among sites and episodes."""
+    """The first array of representations that are given by site or by episode."""
     if isinstance(representations, dict):
         representations = next(iter(representations.values()), None)
     return representations[0] if is_listed(representations) else representations
@@ -174,11 +181,8 @@ def _first(representations: Any) -> Any:
 def draft_of(
     certificate: str, kind: str, inputs: Mapping[str, Any], named: Mapping[str, Mapping[str, Any]], options: Options
 ) -> Draft:
-    for name in options.keys() - Options.__annotations__.keys():
-        raise InputError(
-            f'certify_{certificate} has no argument "{name}". Settings go in source=, protocol= or gates=. '
-            + suggestion(name, Options.__annotations__)
-        )
+    """A study whose source reads these paths or objects in memory. `named` holds those that come in a table by name."""
+    _refuse_unknown(options, Options.__annotations__)
     if not isinstance(options.get("source", {}), Mapping):
         raise InputError('source must be a dictionary of settings, such as {"missing": "drop"}.')
     attachments: dict[str, Any] = {}
@@ -199,5 +203,7 @@ def draft_of(
     if isinstance(protocol := options.get("protocol"), Mapping) and "subspace" in protocol:
         subspace = "whole" if protocol["subspace"] is None else protocol["subspace"]
         study["protocol"] = {**protocol, "subspace": setting("subspace", subspace)}
-    draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
+    draft = read_study(
+        study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {}, Catalogue()
+    )
     return replace(draft, name=f"certify_{certificate}", attachments=attachments)

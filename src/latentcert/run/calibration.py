@@ -7,16 +7,19 @@ from typing import Any
 from latentcert.checks.arrays import Bundle, Json
 from latentcert.checks.records import Record
 from latentcert.checks.resampling import binomial_interval
-from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.errors import InputError
 from latentcert.method import OPEN_PARTS, Cell, Opened, Power, TrialResult
+from latentcert.run.plan import RELEASE
 from latentcert.run.steps import Step
 from latentcert.run.studies import find_method
-from latentcert.stored.folder import frozen_version
+from latentcert.stored.folder import frozen_release
 from latentcert.stored.run import StoredRun
 from latentcert.workers.scheduler import Scheduler, Task
 
 
 class Rate(Record):
+    """How often one kind of trial passed."""
+
     trials: int
     passes: int
     untestable: int
@@ -29,16 +32,22 @@ class Rate(Record):
 
 
 class NullRate(Rate):
+    """How often the test passed data with no true link, and how that data was made."""
+
     method: str
 
 
 class PowerPoint(Rate):
+    """How often the test passed an exact system at one level of noise."""
+
     noise: float
 
 
 class Calibration(Record):
+    """The result of `calibrate`, and the content of `calibration.json`."""
+
     digest: str
-    """Of the run's study."""
+    """The digest of the run that was calibrated."""
     null: Rate
     """The first of `nulls`, which breaks every link."""
     nulls: dict[str, NullRate]
@@ -50,26 +59,32 @@ class Calibration(Record):
 
 @dataclass(frozen=True)
 class _Trial:
+    """One trial of a null or of power, as a task's item."""
+
     step: Step
     number: int = 0
     null: str | None = None
     noise: float = 0.0
-    """For a trial of power, which names no null."""
+    """The noise of a trial of power. Such a trial names no null."""
 
     def opened(self, scheduler: Scheduler) -> Opened[Any, Any]:
+        """The run's cell with its bundles loaded. A trial shows no progress of its own."""
         return self.step.opened(replace(scheduler, progress=False))
 
     def packed(self) -> "_Trial":
+        """The trial with its bundles in memory, for a worker that cannot see the run folder."""
         return replace(self, step=self.step.packed())
 
 
 def _power(step: Step) -> Power:
+    """How the step's certificate plants an exact system."""
     power = step.method.trials.power
     assert power is not None
     return power
 
 
 def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
+    """Run one trial, and return its result as a fact."""
     given = trial.step.method, trial.opened(scheduler), trial.number
     if trial.null is None:
         return Bundle(facts={"result": _power(trial.step).trial(*given, trial.noise).value})
@@ -78,38 +93,41 @@ def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
 
 
 def _find_noises(trial: _Trial, scheduler: Scheduler) -> Bundle:
+    """The levels of noise at which to measure power, and which of them is the run's own."""
     levels, own = _power(trial.step).noises(trial.step.method, trial.opened(scheduler))
     return Bundle(facts={"levels": sorted({*levels} if own is None else {*levels, own}), "own": own})
 
 
 def _key(digest: str, trial: _Trial) -> list[Json]:
+    """All that a trial's cached result depends on."""
     return [digest, trial.number, trial.null, trial.noise]
 
 
 def _rate(results: list[str]) -> dict[str, Any]:
+    """The fields of a `Rate`, from each trial's result."""
     passes, too_small = results.count(TrialResult.PASSED), results.count(TrialResult.TOO_SMALL)
     low, high = binomial_interval(passes, len(results) - too_small)
     counts = {"passes": passes, "untestable": too_small, "undecided": results.count(TrialResult.UNDECIDED)}
     return {"trials": len(results), "low": low, "high": high} | counts
 
 
-def development_step(run: StoredRun) -> Step:
-    """Return a finished run's first primary cell as a task's item, with nothing of its test rows."""
-    version, index = frozen_version(run.frozen), run.first_primary
-    method, frozen = find_method(run.certificate, version), run.cells[index]
+def _development_step(run: StoredRun) -> Step:
+    """A finished run's first primary cell as it was just before its test rows were opened."""
+    if (release := frozen_release(run.frozen)) != RELEASE:
+        raise InputError(
+            f"{run.path} was judged by latentcert {release}, and calibration measures the rules of {RELEASE}. "
+            "Run its study again into that folder, and calibrate the new run."
+        )
+    method, frozen = find_method(run.certificate), run.cells[run.first_primary]
     protocol, gates = method.protocol_type(**frozen["protocol"]), method.gates_type(**frozen["gates"])
-    return Step(
-        run.certificate,
-        version,
-        Cell(frozen["seed"], run.frozen["identity"]["unseal"], protocol, gates),
-        run.places("loaded", index, OPEN_PARTS),
-        run.places("fitted", index, [""])[""],
-        run.places("scored", index, [DEVELOPMENT]),
-    )
+    cell = Cell(frozen["seed"], run.frozen["identity"]["unseal"], protocol, gates)
+    step = Step.at(method.sealed[0], run.certificate, cell, run.ledger, run.first_primary)
+    return replace(step, parts={name: step.parts[name] for name in OPEN_PARTS})
 
 
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
-    step, key = development_step(run), partial(_key, run.frozen["digest"])
+    """Run trials of each null, and of power at each level of noise, on a finished run's `train` and `dev`."""
+    step, key = _development_step(run), partial(_key, run.frozen["digest"])
     declared, opened = step.method.trials, step.opened(scheduler)
     task = Task("calibration-4", _run, key, on_device=True, pack=_Trial.packed)
 

@@ -1,126 +1,198 @@
-"""The order of a run: fit every cell, decide the development claims, open each sealed part once, diagnose."""
+"""A whole run, in order: freeze, fit, judge `dev`, unseal and judge the test rows, diagnose, write."""
 
-from collections.abc import Sequence
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from latentcert.checks.arrays import Bundle, Json
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Claim, Verdict
 from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.errors import IntegrityError
+from latentcert.errors import InputError, IntegrityError, plain
+from latentcert.inputs.source import FITTED
 from latentcert.method import OPEN_PARTS, claims_of
-from latentcert.run.folder import RunFolder
-from latentcert.run.looks import record_look
-from latentcert.run.plan import Plan
+from latentcert.run.folder import RunFolder, writing
+from latentcert.run.freezing import freeze, same_study
+from latentcert.run.history import gave_other_results, record_look
+from latentcert.run.own_code import require_same_code, with_stored_answers
+from latentcert.run.placing import earlier_freeze, place_run
+from latentcert.run.plan import Plan, too_large
 from latentcert.run.steps import DIAGNOSE, FIT, LOAD, SCORE, Step
+from latentcert.run.summary import CellFindings, certificate_files, provenance, summarise
 from latentcert.stored.files import load_facts
+from latentcert.stored.folder import LEDGER, Frozen, Ledger, is_finished, verify_files
+from latentcert.stored.records import CertificateRecord, Dossier, Standing
 from latentcert.workers.scheduler import Scheduler, Task
+
+Render = Callable[[CertificateRecord, Dossier], Mapping[str, str]]
+"""Gives the report's files, by their paths in the run folder."""
+
+_log = logging.getLogger("latentcert")
+
+
+def freeze_plan(plan: Plan, out: Path, follows: Path | None, scheduler: Scheduler) -> Frozen:
+    """Freeze a plan without running it, and return the frozen record. One that is already there stays as it is."""
+    if earlier := earlier_freeze(plan, out, scheduler):
+        return earlier
+    if is_finished(out):
+        return same_study(plan, out, follows)
+    with writing(out) as folder:
+        return freeze(plan, folder, follows, record=True)
+
+
+def run_plan(plan: Plan, out: Path, scheduler: Scheduler, render: Render, follows: Path | None, record: bool) -> Path:
+    """Start or resume a run, and return its folder. A finished run is left exactly as it is."""
+    started = time.monotonic()
+    out, earlier = place_run(plan, out, follows, scheduler)
+    plan = with_stored_answers(plan, out)
+    if is_finished(out):
+        frozen = same_study(plan, out, follows)
+        verify_files(out, LEDGER)
+        require_same_code(plan, out, Ledger(out / LEDGER), scheduler)
+    else:
+        if refusal := too_large(plan, scheduler):
+            raise InputError(refusal)
+        with writing(out) as folder:
+            frozen = freeze(plan, folder, follows, record, earlier)
+            folder.require_room_to_finish()
+            require_same_code(plan, out, folder.ledger, scheduler)
+            pipeline = Pipeline(plan, folder, scheduler, record)
+            pipeline.fit()
+            pipeline.judge(DEVELOPMENT)
+            for part in plan.method.sealed:
+                pipeline.unseal(part)
+                pipeline.judge(part)
+            pipeline.diagnose(frozen["diagnostics"])
+            pipeline.write(frozen, render, started)
+    if (frozen["diagnostics"], frozen["study"]["title"]) != (plan.diagnostics, plan.study.title):
+        _log.warning(
+            "%s keeps the title and diagnostics that it was frozen with. "
+            "To change them, run into a new folder with --follows %s.",
+            *[plain(str(out))] * 2,
+        )
+    return out
 
 
 class Pipeline:
-    """Every move is recorded in the ledger, and one that is already recorded is not made again."""
+    """The moves of a frozen run. Each is recorded in the ledger, and one that is already there is not made again."""
 
     def __init__(self, plan: Plan, folder: RunFolder, scheduler: Scheduler, record: bool) -> None:
         self._plan, self._folder, self._scheduler, self._record = plan, folder, scheduler, record
-        self._stages = (DEVELOPMENT, *plan.method.sealed)
+        self._ledger = folder.ledger
+        self._cells = range(len(plan.cells))
 
-    def run(self, diagnostics: Sequence[str]) -> None:
-        cells = list(range(len(self._plan.cells)))
-        unfitted = [self._plan.cells[i].source for i in cells if not self._folder.ledger.find("fitted", i)]
-        if unfitted:
-            type(unfitted[0]).prepare(unfitted, self._scheduler)
-        seen = [cell.inventory.fingerprints for cell in self._plan.cells if cell.inventory.all_seen]
-        if seen and self._record:
-            record_look(self._plan.digest, self._plan.study.title, seen)
+    def fit(self) -> None:
+        """Load `train` and `dev`, and fit every cell on them."""
+        unfitted = self._without("fitted", self._cells)
+        sources = [self._plan.cells[cell].source for cell in unfitted]
+        if sources:
+            type(sources[0]).prepare(sources, self._scheduler)
+        self._record_look([cell for cell in self._cells if self._plan.cells[cell].inventory.all_seen])
         for part in OPEN_PARTS:
-            self._load(cells, part)
-        self._do(FIT, cells, "fitted", "fitted", "Fitting")
-        self._score(cells, DEVELOPMENT)
+            self._load(self._cells, part)
+        self._run(FIT, {cell: self._step(FITTED, cell) for cell in unfitted}, "Fitting", "fitted")
 
-        ready = [cell for cell in cells if self._is_ready(cell)]
-        for part in self._plan.method.sealed if ready else ():
-            self._unseal(ready, part)
-            self._load(ready, part)
-            self._score(ready, part)
-        if diagnostics:
-            self._do(DIAGNOSE, cells, "diagnostics", "diagnosed", "Diagnosing", names=tuple(diagnostics))
+    def unseal(self, part: str) -> None:
+        """Open a sealed part of each cell that is ready. The look is recorded first, so that no crash can hide it."""
+        ready = [cell for cell in self._cells if self._is_ready(cell)]
+        closed = self._without("loaded", ready, part)
+        self._record_look(closed)
+        for cell in closed:
+            self._ledger.record("unsealed", cell, part, recorded=self._record)
+        self._load(ready, part)
 
-    def findings(self, cell: int) -> dict[str, Findings]:
-        """Each scored stage's findings, without their evidence rows."""
-        places = self._folder.places("scored", cell, self._stages)
+    def judge(self, stage: str) -> None:
+        """Score a stage in each cell that has reached it, and record the verdicts of that stage's claims."""
+        cells = [cell for cell in self._cells if stage == DEVELOPMENT or self._ledger.find("loaded", cell, stage)]
+        steps = {cell: self._step(stage, cell) for cell in self._without("scored", cells, stage)}
+        self._run(SCORE, steps, f"Scoring {stage}", "scored", stage)
+        for cell in cells:
+            verdicts = {name: claim.verdict.value for name, claim in self._claims(cell, stage).items()}
+            self._ledger.record("decided", cell, stage, verdicts=verdicts)
+
+    def diagnose(self, names: Sequence[str]) -> None:
+        """Run the named diagnostics in every cell."""
+        cells = self._without("diagnosed", self._cells) if names else []
+        steps = {cell: replace(self._step(None, cell), names=tuple(names)) for cell in cells}
+        self._run(DIAGNOSE, steps, "Diagnosing", "diagnosed")
+
+    def write(self, frozen: Frozen, render: Render, started: float) -> None:
+        """Write the certificate and its report, and close the folder. `started` is when this process began the run."""
+        if not self._ledger.find("finished"):
+            found = [CellFindings(self._findings(cell), self._diagnostics(cell)) for cell in self._cells]
+            lines = provenance(self._plan, self._scheduler, frozen["time"], started)
+            record, dossier = summarise(self._plan, found, frozen, self._standing(frozen, found), lines)
+            self._folder.add_files("finished", {**certificate_files(record, dossier), **render(record, dossier)})
+        if not is_finished(self._folder.path):
+            self._folder.close()
+
+    def _standing(self, frozen: Frozen, found: Sequence[CellFindings]) -> Standing:
+        """The run's standing: that of the freeze, unless opening the test rows has shown it to be less."""
+        openings, digest = self._ledger.every("unsealed"), self._plan.digest
+        if not all(entry["data"]["recorded"] for entry in openings):
+            return "unrecorded"
+        if openings and self._record and any(cell.answers is not None for cell in self._plan.cells):
+            stages = [stage for cell in found for stage in cell.stages.values()]
+            if gave_other_results(digest, [c for stage in stages for checks in stage.checks.values() for c in checks]):
+                self._ledger.record("earlier_look", subject=digest, digest=digest)
+        seen_before = frozen["standing"] == "first_look" and self._ledger.every("earlier_look")
+        return "outcome_aware" if seen_before else frozen["standing"]
+
+    def _findings(self, cell: int) -> dict[str, Findings]:
+        """What each scored stage of a cell found, without its rows of evidence."""
+        places = self._ledger.places("scored", cell, (DEVELOPMENT, *self._plan.method.sealed))
         return {stage: Findings.from_bundle(Bundle(facts=load_facts(place))) for stage, place in places.items()}
 
-    def claims(self, cell: int) -> dict[str, Claim]:
-        return claims_of(self._plan.method, self.findings(cell))
-
-    def diagnosed(self, cell: int) -> dict[str, Json]:
-        place = self._folder.place_of("diagnosed", cell)
+    def _diagnostics(self, cell: int) -> dict[str, Json]:
+        """What each diagnostic of a cell found, as it is stored."""
+        place = self._ledger.place("diagnosed", cell)
         return load_facts(place) if place else {}
 
+    def _claims(self, cell: int, stage: str) -> dict[str, Claim]:
+        """A cell's claims that are decided at this stage."""
+        claims = claims_of(self._plan.method, self._findings(cell))
+        return {rule.name: claims[rule.name] for rule in self._plan.method.rules if rule.stage == stage}
+
     def _is_ready(self, cell: int) -> bool:
+        """Whether the study's `unseal` setting lets this cell's test rows be opened."""
         if self._plan.study.unseal != "if-ready":
             return self._plan.study.unseal == "always"
-        claims = self.claims(cell)
-        development = [rule.name for rule in self._plan.method.rules if rule.stage == DEVELOPMENT]
-        return all(claims[name].verdict == Verdict.SUPPORTED for name in development)
+        return all(claim.verdict == Verdict.SUPPORTED for claim in self._claims(cell, DEVELOPMENT).values())
 
-    def _unseal(self, cells: Sequence[int], part: str) -> None:
-        """The look is spent before the part is read, so that no crash can hide it."""
-        cells = [cell for cell in cells if not self._folder.ledger.find("loaded", cell, part)]
+    def _record_look(self, cells: Sequence[int]) -> None:
+        """Add the test observations of these cells to the user's record of looks."""
         if cells and self._record:
             seen = [self._plan.cells[cell].inventory.fingerprints for cell in cells]
             record_look(self._plan.digest, self._plan.study.title, seen)
-        for cell in cells:
-            self._folder.ledger.record("unsealed", cell, part, recorded=self._record)
 
     def _load(self, cells: Sequence[int], part: str) -> None:
-        todo = [cell for cell in cells if not self._folder.ledger.find("loaded", cell, part)]
-        sources = [self._plan.cells[cell].source for cell in todo]
+        """Store a part of each cell's data in the run folder, and hold it to the digest that was frozen."""
+        unloaded, label = self._without("loaded", cells, part), f"Loading {part}"
+        sources = [self._plan.cells[cell].source for cell in unloaded]
         if len(sources) > 1 and sources[0].generated:
             # On this machine alone: what `prepare` made lies in its cache.
-            loaded = replace(self._scheduler, ray=None).map(
-                LOAD, [(source, part) for source in sources], f"Loading {part}"
-            )
+            bundles = replace(self._scheduler, ray=None).map(LOAD, [(source, part) for source in sources], label)
         else:
-            loaded = (
-                source.load(part, self._scheduler) for source in self._scheduler.counting(sources, f"Loading {part}")
-            )
-        for cell, bundle in zip(todo, loaded, strict=True):
-            self._folder.keep(bundle, "data", "loaded", cell, part)
+            bundles = (source.load(part, self._scheduler) for source in self._scheduler.counting(sources, label))
+        for cell, bundle in zip(unloaded, bundles, strict=True):
+            self._folder.add_bundle(bundle, "loaded", cell, part)
         for cell in cells:
             frozen = self._plan.cells[cell].inventory.part_digests.get(part)
-            if frozen not in (None, self._folder.digest_of("loaded", cell, part)):
+            entry = self._ledger.find("loaded", cell, part)
+            if entry and frozen not in (None, entry["data"]["digest"]):
                 raise IntegrityError(f"The {part} data changed after the freeze. Use a new --out folder.")
 
-    def _score(self, cells: Sequence[int], stage: str) -> None:
-        self._do(SCORE, cells, "evidence", "scored", f"Scoring {stage}", subject=stage, names=(stage,))
-        names = [rule.name for rule in self._plan.method.rules if rule.stage == stage]
-        for cell in cells:
-            claims = self.claims(cell)
-            self._folder.ledger.record("decided", cell, stage, verdicts={n: claims[n].verdict.value for n in names})
+    def _without(self, event: str, cells: Sequence[int], subject: str = "") -> list[int]:
+        """Those of the cells for which the ledger has no such event yet."""
+        return [cell for cell in cells if not self._ledger.find(event, cell, subject)]
 
-    def _do(
-        self,
-        task: Task[Step],
-        cells: Sequence[int],
-        subfolder: str,
-        event: str,
-        label: str,
-        subject: str = "",
-        names: tuple[str, ...] = (),
-    ) -> None:
-        todo = [cell for cell in cells if not self._folder.ledger.find(event, cell, subject)]
-        steps = [
-            Step(
-                self._plan.study.certificate,
-                self._plan.version,
-                self._plan.cells[cell].cell,
-                self._folder.places("loaded", cell, (*OPEN_PARTS, *self._plan.method.sealed)),
-                self._folder.place_of("fitted", cell),
-                self._folder.places("scored", cell, self._stages),
-                names,
-            )
-            for cell in todo
-        ]
-        for cell, result in zip(todo, self._scheduler.map(task, steps, label), strict=True):
-            self._folder.keep(result, subfolder, event, cell, subject)
+    def _step(self, stage: str | None, cell: int) -> Step:
+        """The work item for a stage of a cell."""
+        return Step.at(stage, self._plan.study.certificate, self._plan.cells[cell].cell, self._ledger, cell)
+
+    def _run(self, task: Task[Step], steps: Mapping[int, Step], label: str, event: str, subject: str = "") -> None:
+        """Run a task on each cell's step, and store each result in the run folder as it arrives."""
+        for cell, result in zip(steps, self._scheduler.map(task, list(steps.values()), label), strict=True):
+            self._folder.add_bundle(result, event, cell, subject)

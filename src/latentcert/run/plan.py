@@ -1,21 +1,22 @@
-"""A study made definite: every cell's settings, the hashes of its inputs, and its cost."""
+"""A study made definite: every cell's settings with all their defaults, the hashes of its inputs, and its cost."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import metadata
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from latentcert.checks.arrays import Floats, Json
+from latentcert.checks.arrays import Bundle, Floats, Json
 from latentcert.errors import InputError, listed, suggestion
-from latentcert.inputs.arrays import first_non_finite, read_arrays, split_pick
+from latentcert.inputs.arrays import first_non_finite, read_arrays
 from latentcert.inputs.source import IN_MEMORY, Inventory, Source
 from latentcert.method import Cell, Method
-from latentcert.run.studies import Draft, find_method, find_source, newest_version
-from latentcert.stored.digests import array_digest, json_digest
+from latentcert.run.studies import Draft, find_method
+from latentcert.stored.digests import array_digest, bundle_digest, json_digest
 from latentcert.study import (
     ProtocolSettings,
     SourceSettings,
@@ -30,54 +31,32 @@ from latentcert.workers.machine import MEMORY_SETTING, memory_bound, size_text, 
 from latentcert.workers.progress import duration
 from latentcert.workers.scheduler import Scheduler
 
-_MOST_VALUES = 2**26
+RELEASE = metadata.version("latentcert")
 
-
-def given_arrays(protocol: ProtocolSettings) -> dict[str, Any]:
-    """The settings that hold a matrix or its path, and not one of their words."""
-    return {name: value for name, words in protocol.arrays.items() if (value := getattr(protocol, name)) not in words}
-
-
-def read_given(protocol: ProtocolSettings, source: Source[Any, Any]) -> dict[str, Floats]:
-    arrays = {}
-    for key, value in given_arrays(protocol).items():
-        origin, name = source.locate(value) if isinstance(value, str) else (value, key)
-        try:
-            arrays[key] = _matrix(origin, name)
-        except InputError as error:
-            raise InputError(f"protocol.{key} takes {listed(protocol.arrays[key])} or an array. {error}") from None
-    return arrays
-
-
-def _matrix(origin: object, name: str) -> Floats:
-    first, *others = read_arrays(origin, name).values()
-    values = first.values
-    if others:
-        raise InputError(f'{name} holds several arrays. Pick one, as in "{first.name}".')
-    if values.dtype.kind != "f" or values.ndim not in (1, 2) or not 0 < values.size <= _MOST_VALUES:
-        raise InputError(
-            f"{name} has the shape {values.shape} and the type {values.dtype}. "
-            f"Give a matrix of at most {_MOST_VALUES:,} numbers."
-        )
-    if (place := first_non_finite(values)) is not None:
-        raise InputError(f"{name} has {values[place]} at {place}. Give finite numbers.")
-    return np.array(values, np.float64, order="C").reshape(len(values), -1)
+_MOST_GIVEN_VALUES = 2**26
+_SECONDS_TO_START_AND_REPORT = 2.0
 
 
 @dataclass(frozen=True, eq=False)
 class PlannedCell:
+    """One cell of a plan: its settings, and its source with the inputs checked and hashed."""
+
     settings: dict[str, Json]
-    """Its values on the sweep's axes."""
+    """The cell's values on the sweep's axes."""
     primary: bool
     source: Source[Any, Any]
     inventory: Inventory[Any]
     cell: Cell[Any, Any]
+    answers: Bundle | None
+    """What the user's own code answered to a sample of training rows, if any is on trial."""
 
     @property
     def array_digests(self) -> dict[str, str]:
+        """The hash of each matrix that the protocol gives, by setting."""
         return {name: f"sha256:{array_digest(array)}" for name, array in self.cell.arrays.items()}
 
-    def identity(self, version: int) -> dict[str, Json]:
+    @property
+    def identity(self) -> dict[str, Json]:
         """All that can change this cell's claims."""
         source: SourceSettings = self.source.settings
         return {
@@ -88,71 +67,43 @@ class PlannedCell:
             "gates": self.cell.gates.as_json(),
             "inputs": self.inventory.identity,
             "parts": self.inventory.part_digests,
+            "answers": None if self.answers is None else bundle_digest(self.answers),
             "counts": self.inventory.counts,
         }
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A validated study, ready to be frozen and run."""
+
+    draft: Draft
+    """The study as written, but with each input by a short name, so that no path reaches a run folder."""
     study: Study
-    version: int
     method: Method[Any, Any]
     cells: list[PlannedCell]
     diagnostics: list[str]
 
     @cached_property
     def identity(self) -> dict[str, Json]:
+        """All that can change the study's claims: the rules, the settings and the content of the inputs."""
         return {
-            "format": self.study.format,
-            # The digests of version 1 were fixed before there were versions.
-            **({"method_version": self.version} if self.version > 1 else {}),
+            "format": 2,
+            "release": RELEASE,
             "certificate": self.study.certificate,
             "unseal": self.study.unseal,
             "replicates": self.study.replicates,
-            "cells": [cell.identity(self.version) for cell in self.cells],
+            "cells": [cell.identity for cell in self.cells],
         }
 
     @cached_property
     def digest(self) -> str:
+        """The SHA-256 of the study's identity, which an author posts to preregister it."""
         return json_digest(self.identity)
 
     @property
     def first_primary(self) -> PlannedCell:
+        """The cell that figures and the methods paragraph describe."""
         return next(cell for cell in self.cells if cell.primary)
-
-    @property
-    def methods(self) -> str:
-        first = self.first_primary
-        software = f"latentcert {metadata.version('latentcert')} (method version {self.version})"
-        opening = f"We tested {self.method.tests} with {software}."
-        return " ".join(
-            filter(
-                None,
-                [
-                    opening,
-                    _data_sentence(first.inventory),
-                    self.method.describe(first.cell),
-                    first.inventory.methods,
-                    self._sweep_sentence,
-                ],
-            )
-        )
-
-    @property
-    def _sweep_sentence(self) -> str:
-        if len(self.cells) == 1:
-            return ""
-        axes = list(dict.fromkeys(axis for cell in self.cells for axis in cell.settings))
-        return (
-            f"The study was a sweep of {len(self.cells)} cells, over {', '.join(axes)}; this describes the cell "
-            f"{label(self.first_primary.settings)}. Each claim has the weakest verdict among "
-            f"{sum(cell.primary for cell in self.cells)} of them, "
-            f"and the metrics are means over {len(self.replicates)}."
-        )
-
-    def condition(self, cell: PlannedCell) -> dict[str, Json]:
-        """A cell's values on the axes that are not replicates."""
-        return {key: value for key, value in cell.settings.items() if key not in self.study.replicates}
 
     @property
     def replicates(self) -> list[PlannedCell]:
@@ -160,122 +111,55 @@ class Plan:
         first = self.condition(self.first_primary)
         return [cell for cell in self.cells if cell.primary and self.condition(cell) == first]
 
+    @property
+    def notes(self) -> list[str]:
+        """How the study and its inputs were understood, for a user to check."""
+        return list(dict.fromkeys([*self.draft.notes, *(note for cell in self.cells for note in cell.inventory.notes)]))
+
+    def condition(self, cell: PlannedCell) -> dict[str, Json]:
+        """A cell's values on the axes that are not replicates."""
+        return {key: value for key, value in cell.settings.items() if key not in self.study.replicates}
+
 
 def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
-    """Check and hash the study's inputs, sealed rows too. Nothing is written, and only a user's own code is fitted."""
+    """Validate a study, and check and hash its inputs, sealed rows too. Only a user's own code is fitted."""
     try:
+        method = find_method(validated(Study, draft.document).certificate)
+        draft = _with_short_names(draft, method)
         study = validated(Study, draft.document)
-        version = study.method_version or newest_version(study.certificate)
-        method = find_method(study.certificate, version)
         axes = sweep_cells(study)
-        drafts = [_settle(draft, version, settings) for settings in axes]
-        primary = [
-            _is_primary(study, version, on, cell, source) for on, (source, cell) in zip(axes, drafts, strict=True)
-        ]
+        settled = [_settle(draft, method, settings) for settings in axes]
+        primary = [_is_primary(study, settings, *each) for settings, each in zip(axes, settled, strict=True)]
         if not any(primary):
             raise InputError(f"[primary] ({label(study.primary)}) matches no cell. Use values that the sweep has.")
-        diagnostics = _diagnostics(method, drafts[0][1].protocol.diagnostics)
+        diagnostics = _diagnostics(method, settled[0][1].protocol.diagnostics)
     except InputError as error:
         raise InputError(f"{draft.name}: {error}") from None
     cells, known = [], dict[str, tuple[Source[Any, Any], Inventory[Any]]]()
-    for settings, is_primary, (fresh, cell) in zip(axes, primary, drafts, strict=True):
+    for settings, is_primary, (unread, cell) in zip(axes, primary, settled, strict=True):
         # A source never sees the gates, so cells that differ only in those read and hash their data once.
-        if (key := repr([(k, v) for k, v in settings.items() if not k.startswith("gates.")])) not in known:
-            known[key] = fresh, fresh.inventory(scheduler)
+        key = repr([(name, value) for name, value in settings.items() if not name.startswith("gates.")])
+        if key not in known:
+            known[key] = unread, _without_paths(unread.inventory(scheduler), draft)
         source, inventory = known[key]
         source.protocol = inventory.protocol
-        settled = replace(cell, protocol=inventory.protocol, live_model=source.live_model())
+        cell = replace(cell, protocol=inventory.protocol, live_model=source.live_model())
         if method.require_widths:
-            method.require_widths(settled, inventory.widths)
-        if answers := source.sampled_answers(settled, scheduler):
-            inventory = replace(inventory, identity=inventory.identity | {"answers": answers})
-        cells.append(PlannedCell(settings, is_primary, source, inventory, settled))
-    return Plan(study, version, method, cells, diagnostics)
-
-
-def _settle(draft: Draft, version: int, settings: dict[str, Json]) -> tuple[Source[Any, Any], Cell[Any, Any]]:
-    document = copy.deepcopy({key: value for key, value in draft.document.items() if key != "sweep"})
-    for key, value in settings.items():
-        set_key(document, key, value)
-    study = validated(Study, document)
-    method, kind = find_method(study.certificate, version), find_source(study.certificate, study.source.get("kind"))
-    source = _with_paths_found(validated(kind.settings_type, study.source, "source"), draft.folders)
-    protocol = validated(method.protocol_type, {**kind.protocol_defaults, **study.protocol}, "protocol")
-    gates = validated(method.gates_type, study.gates, "gates")
-    found = {name: _found(value, draft.folders, draft.folders[0]) for name, value in given_arrays(protocol).items()}
-    protocol = protocol.model_copy(update=found)
-    provider = kind(source, protocol, study.seed, draft.attachments)
-    return provider, Cell(study.seed, study.unseal, protocol, gates, arrays=read_given(protocol, provider))
-
-
-def _with_paths_found(settings: SourceSettings, folders: tuple[Path, ...]) -> SourceSettings:
-    found = {name: _found(getattr(settings, name), folders, folders[0]) for name in settings.paths}
-    return settings.model_copy(
-        update=found | {name: _found(getattr(settings, name), folders, None) for name in settings.hub_names}
-    )
-
-
-def _found(value: Json, folders: tuple[Path, ...], otherwise: Path | None) -> Json:
-    if isinstance(value, dict):
-        return {name: _found(inner, folders, otherwise) for name, inner in value.items()}
-    if not isinstance(value, str) or value.startswith(IN_MEMORY):
-        return value
-    path = user_path(value)
-    for folder in folders:
-        file = folder / path
-        if split_pick(file)[0].exists():
-            return str(file)
-    return str(otherwise / path) if otherwise else value
-
-
-def _is_primary(
-    study: Study, version: int, axes: dict[str, Json], cell: Cell[Any, Any], source: Source[Any, Any]
-) -> bool:
-    tables = {"source": source.settings, "protocol": cell.protocol, "gates": cell.gates}
-    values = dotted_keys({"seed": cell.seed} | {name: table.as_json() for name, table in tables.items()})
-    # A matrix's path is picked as the sweep wrote it, and not as it was found.
-    values |= {key: value for key, value in axes.items() if key.removeprefix("protocol.") in cell.arrays}
-    wanted = dotted_keys(study.primary)
-    for key in [*wanted, *study.replicates]:
-        if key not in values:
-            raise InputError(f'"{key}", in primary or replicates, is no setting. {suggestion(key, values)}')
-    for key in study.replicates:
-        if key in wanted:
-            raise InputError(f'[primary] picks one value of "{key}", but every replicate counts. Remove it.')
-    return all(values[key] == value for key, value in wanted.items())
-
-
-def _diagnostics(method: Method[Any, Any], wanted: str | list[str]) -> list[str]:
-    if isinstance(wanted, str):
-        return list(method.diagnostics if wanted == "all" else method.cheap)
-    for name in wanted:
-        if name not in method.diagnostics:
-            raise InputError(f'protocol.diagnostics names "{name}". {suggestion(name, method.diagnostics)}')
-    return [name for name in method.diagnostics if name in wanted]
-
-
-def _data_sentence(inventory: Inventory[Any]) -> str:
-    model = f"The model was {name}. " if (name := inventory.provenance.get("model")) else ""
-    parts = list(inventory.counts.values())
-    kind = next((kind for kind in ("entities", "units") if parts and all(kind in held for held in parts)), None)
-    if kind is None:
-        return model.strip()
-    train, dev, test, *_ = (held[kind] for held in parts)
-    if inventory.all_seen:
-        return f"{model}There were {train:,} {kind}."
-    return f"{model}The training, development and test splits held {train:,}, {dev:,} and {test:,} {kind}."
-
-
-_START_AND_REPORT = 2.0
+            method.require_widths(cell, inventory.widths)
+        answers = source.sampled_answers(cell, scheduler)
+        cells.append(PlannedCell(settings, is_primary, source, inventory, cell, answers))
+    return Plan(draft, study, method, cells, diagnostics)
 
 
 def expected_seconds(plan: Plan) -> float:
+    """Roughly how long the plan takes with one worker and nothing cached, a user's own code aside."""
     sources = [cell.source for cell in plan.cells]
-    shared = _START_AND_REPORT + type(sources[0]).preparing_seconds(sources)
+    shared = _SECONDS_TO_START_AND_REPORT + type(sources[0]).preparing_seconds(sources)
     return shared + sum(cell.inventory.cost.seconds for cell in plan.cells)
 
 
 def cost_line(plan: Plan) -> str:
+    """A sentence that gives the plan's expected time, memory and disk."""
     costs, seconds = [cell.inventory.cost for cell in plan.cells], expected_seconds(plan)
     return (
         f"Expected with one worker, nothing cached and your own code aside: about {duration(seconds)}, "
@@ -285,7 +169,7 @@ def cost_line(plan: Plan) -> str:
 
 
 def too_large(plan: Plan, scheduler: Scheduler) -> str | None:
-    """Why the study would not fit in this machine's memory, and what to cut."""
+    """Why the study would not fit in this machine's memory, and what to cut. None if it fits."""
     if scheduler.ray and len(plan.cells) > 1:  # They run on other machines.
         return None
     costs, on_gpu = [cell.inventory.cost for cell in plan.cells], scheduler.device != "cpu"
@@ -298,3 +182,131 @@ def too_large(plan: Plan, scheduler: Scheduler) -> str | None:
         f"This study needs about {size_text(needed)} of memory, and there is {size_text(bound)}. {cut}, or set "
         f"{MEMORY_SETTING}=inf to try all the same."
     )
+
+
+def _with_short_names(draft: Draft, method: Method[Any, Any]) -> Draft:
+    """The draft with each input that it gives by a whole path renamed to the shortest ending that tells it apart.
+
+    Its `places` then have the whole path of every input that exists.
+    """
+    settings = draft.catalogue.source(draft.document["certificate"], draft.document["source"].get("kind")).settings_type
+    keys = [f"source.{name}" for name in (*settings.paths, *settings.hub_names)]
+    keys += [f"protocol.{name}" for name in method.protocol_type.arrays]
+    words = {word for each in method.protocol_type.arrays.values() for word in each}
+
+    def renamed(value: Json, rename: Callable[[str], Json], dotted: str = "") -> Json:
+        if isinstance(value, dict):
+            return {key: renamed(inner, rename, f"{dotted}{key}.") for key, inner in value.items()}
+        if isinstance(value, list):
+            return [renamed(inner, rename, dotted) for inner in value]
+        is_input = dotted.removeprefix("sweep.").removeprefix("primary.").startswith(tuple(f"{key}." for key in keys))
+        is_path = is_input and isinstance(value, str) and value not in words and not value.startswith(IN_MEMORY)
+        return rename(value) if is_path else value
+
+    written: list[str] = []
+    renamed(draft.document, written.append)
+    found = {name: place for name in written if (place := draft.locate(name))}
+    short = {name: _short_name(name, list(found)) for name in found}
+    document = renamed(draft.document, lambda name: short.get(name, name))
+    return replace(draft, document=document, places={short[name]: place for name, place in found.items()})
+
+
+def _short_name(name: str, others: list[str]) -> str:
+    """A path that stays inside the study's folder as it is, and any other as its shortest ending that is unique."""
+    path = user_path(name)
+    if not path.is_absolute() and ".." not in path.parts:
+        return name
+    rivals = [user_path(other).parts for other in others if other != name]
+    for length in range(1, len(path.parts)):
+        if all(rival[-length:] != path.parts[-length:] for rival in rivals):
+            return PurePath(*path.parts[-length:]).as_posix()
+    return PurePath(*path.parts[1:]).as_posix()
+
+
+def _without_paths(inventory: Inventory[Any], draft: Draft) -> Inventory[Any]:
+    """The inventory with each input in its provenance, such as a local model's folder, by its short name."""
+    short = {place: name for name, place in draft.places.items()}
+    return replace(inventory, provenance={key: short.get(text, text) for key, text in inventory.provenance.items()})
+
+
+def _settle(draft: Draft, method: Method[Any, Any], axes: dict[str, Json]) -> tuple[Source[Any, Any], Cell[Any, Any]]:
+    """Validate the tables of the cell with these values on the sweep's axes, and make its source, still unread."""
+    document = copy.deepcopy({key: value for key, value in draft.document.items() if key != "sweep"})
+    for key, value in axes.items():
+        set_key(document, key, value)
+    study = validated(Study, document)
+    kind = draft.catalogue.source(study.certificate, study.source.get("kind"))
+    settings = validated(kind.settings_type, study.source, "source")
+    protocol = validated(method.protocol_type, {**kind.protocol_defaults, **study.protocol}, "protocol")
+    gates = validated(method.gates_type, study.gates, "gates")
+    paths = {name: _whole_path(draft, getattr(settings, name)) for name in settings.paths}
+    folders = {name: draft.places.get(getattr(settings, name), getattr(settings, name)) for name in settings.hub_names}
+    source = kind(settings.model_copy(update=paths | folders), protocol, study.seed, draft.attachments)
+    return source, Cell(study.seed, study.unseal, protocol, gates, arrays=_given_matrices(draft, protocol, source))
+
+
+def _whole_path(draft: Draft, value: Json) -> Json:
+    """A path setting, or a table of them, as whole paths. A missing file is put beside the study, to be reported."""
+    if isinstance(value, dict):
+        return {name: _whole_path(draft, inner) for name, inner in value.items()}
+    if not isinstance(value, str):
+        return value
+    return draft.locate(value) or str(Path(draft.folders[0], user_path(value)))
+
+
+def _given_matrices(draft: Draft, protocol: ProtocolSettings, source: Source[Any, Any]) -> dict[str, Floats]:
+    """Read each matrix that the protocol gives in its own text, in a file or in memory."""
+    matrices = {}
+    for key, words in protocol.arrays.items():
+        value = getattr(protocol, key)
+        if value in words:
+            continue
+        try:
+            matrices[key] = _matrix(
+                *source.locate(_whole_path(draft, value)) if isinstance(value, str) else (value, key)
+            )
+        except InputError as error:
+            raise InputError(f"protocol.{key} takes {listed(words)} or an array. {error}") from None
+    return matrices
+
+
+def _matrix(origin: object, name: str) -> Floats:
+    """Read one matrix of finite numbers from a file or an object. A vector becomes one column."""
+    first, *others = read_arrays(origin, name).values()
+    values = first.values
+    if others:
+        raise InputError(f'{name} holds several arrays. Pick one, as in "{first.name}".')
+    if values.dtype.kind != "f" or values.ndim not in (1, 2) or not 0 < values.size <= _MOST_GIVEN_VALUES:
+        raise InputError(
+            f"{name} has the shape {values.shape} and the type {values.dtype}. "
+            f"Give a matrix of at most {_MOST_GIVEN_VALUES:,} numbers."
+        )
+    if (place := first_non_finite(values)) is not None:
+        raise InputError(f"{name} has {values[place]} at {place}. Give finite numbers.")
+    return np.array(values, np.float64, order="C").reshape(len(values), -1)
+
+
+def _is_primary(study: Study, axes: dict[str, Json], source: Source[Any, Any], cell: Cell[Any, Any]) -> bool:
+    """Whether the cell matches the study's `[primary]` table, so that the certificate's own claims rest on it."""
+    tables = {"source": source.settings, "protocol": cell.protocol, "gates": cell.gates}
+    values = dotted_keys({"seed": cell.seed} | {name: table.as_json() for name, table in tables.items()})
+    # A path is picked as the sweep wrote it, and not as it was found.
+    values |= {key: value for key, value in axes.items() if isinstance(value, str)}
+    wanted = dotted_keys(study.primary)
+    for key in [*wanted, *study.replicates]:
+        if key not in values:
+            raise InputError(f'"{key}", in primary or replicates, is no setting. {suggestion(key, values)}')
+    for key in study.replicates:
+        if key in wanted:
+            raise InputError(f'[primary] picks one value of "{key}", but every replicate counts. Remove it.')
+    return all(values[key] == value for key, value in wanted.items())
+
+
+def _diagnostics(method: Method[Any, Any], wanted: str | list[str]) -> list[str]:
+    """The names of the diagnostics that `protocol.diagnostics` asks for, in the method's order."""
+    if isinstance(wanted, str):
+        return list(method.diagnostics if wanted == "all" else method.cheap)
+    for name in wanted:
+        if name not in method.diagnostics:
+            raise InputError(f'protocol.diagnostics names "{name}". {suggestion(name, method.diagnostics)}')
+    return [name for name in method.diagnostics if name in wanted]

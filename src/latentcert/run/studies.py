@@ -1,4 +1,4 @@
-"""Reading a study from a file, a preset or a dictionary, with the changes asked for."""
+"""Reading a study from a file, a preset or a dictionary, and finding the rules, source and files that it names."""
 
 import os
 import pkgutil
@@ -8,69 +8,122 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from latentcert import papers as builtin
 from latentcert.checks.arrays import Json
 from latentcert.errors import InputError, suggestion
+from latentcert.inputs.arrays import split_pick
 from latentcert.inputs.files import read_text
-from latentcert.inputs.source import Source
+from latentcert.inputs.source import IN_MEMORY, Source
 from latentcert.method import Method
-from latentcert.stored.folder import STUDY
+from latentcert.run.history import remembered_inputs
+from latentcert.stored.folder import FROZEN, STUDY
+from latentcert.stored.studies import RETIRED, upgraded_study
 from latentcert.study import dotted_keys, set_key
 from latentcert.workers.machine import user_path
 
 _STUDY_BYTES = 2**22
 _DEEPEST = 16
 
+CERTIFICATES = {
+    "closure": "latentcert.trajectories.closure.method:METHOD",
+    "rollout": "latentcert.trajectories.rollout.method:METHOD",
+    "substitution": "latentcert.substitution.method:METHOD",
+    "execution": "latentcert.execution.method:METHOD",
+}
+USER_SOURCES = {
+    "closure": {
+        "files": "latentcert.trajectories.closure.source:ClosureFiles",
+        "prompts": "latentcert.trajectories.closure.prompts:Prompts",
+    },
+    "rollout": {"files": "latentcert.trajectories.rollout.source:RolloutFiles"},
+    "substitution": {"files": "latentcert.substitution.source:SubstitutionFiles"},
+    "execution": {"files": "latentcert.execution.source:ExecutionFiles"},
+}
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """The built-in sources and presets that a study may name, besides a user's own files."""
+
+    sources: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By certificate and kind, each source as "module:Class", so that it is imported only when a study uses it."""
+    presets: Mapping[str, str] = field(default_factory=dict)
+    """The text of each preset, by name."""
+
+    def kinds(self, certificate: str) -> dict[str, str]:
+        """Every source of a certificate, by its `kind`."""
+        return {**USER_SOURCES[certificate], **self.sources.get(certificate, {})}
+
+    def source(self, certificate: str, kind: object) -> type[Source[Any, Any]]:
+        """The class of the source that a study's `source.kind` names."""
+        kinds = self.kinds(certificate)
+        if kind is None:
+            raise InputError(f'[source] has no kind. Add kind = "files", or one of: {", ".join(kinds)}.')
+        if not isinstance(kind, str) or kind not in kinds:
+            raise InputError(f'source.kind "{kind}" is no source of {certificate}. {suggestion(str(kind), kinds)}')
+        return pkgutil.resolve_name(kinds[kind])
+
 
 @dataclass(frozen=True)
 class Draft:
-    """A study as written, before it is checked."""
+    """A study as written, before it is validated."""
 
     document: dict[str, Json]
     name: str
-    """What messages call it."""
+    """What messages call the study."""
+    catalogue: Catalogue
     folders: tuple[Path, ...]
     """Where its relative paths are looked for, in order."""
+    places: Mapping[str, str] = field(default_factory=dict)
+    """The whole path of each input that the document gives by a short name."""
     attachments: Mapping[str, Any] = field(default_factory=dict)
     """Objects in memory that stand in for files."""
-    run_folder: Path | None = None
-    """Where a `study.toml` lies, since it may be a frozen run's own."""
+    notes: tuple[str, ...] = ()
+    """What was dropped from a file of an earlier release."""
+
+    def locate(self, name: str) -> str | None:
+        """The whole path of an input that the study names, or None if there is no such file."""
+        if name.startswith(IN_MEMORY):
+            return name
+        paths = [folder / user_path(self.places.get(name, name)) for folder in self.folders]
+        return next((str(path) for path in paths if split_pick(path)[0].exists()), None)
 
 
-def presets() -> dict[str, str]:
-    """The text of each preset, by name."""
-    files = Path(builtin.__file__).parent.glob("presets/*.toml")
-    found = {file.stem: file.read_text("utf-8") for file in files}
-    return dict(sorted(found.items()))
+def find_method(certificate: str) -> Method[Any, Any]:
+    """The rules of the certificate with this name."""
+    if certificate not in CERTIFICATES:
+        raise InputError(f'unknown certificate "{certificate}". {suggestion(certificate, CERTIFICATES)}')
+    return pkgutil.resolve_name(CERTIFICATES[certificate])
 
 
-def read_study(study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapping[str, Json]) -> Draft:
-    folders: tuple[Path, ...] = (Path.cwd(),)
-    run_folder = None
+def read_study(
+    study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapping[str, Json], catalogue: Catalogue | None = None
+) -> Draft:
+    """Read a study from a file, a folder that holds one, a preset's name or a dictionary, and set `changes` in it."""
+    catalogue = catalogue or pkgutil.resolve_name("latentcert.papers:CATALOGUE")  # TEMPORARY
     if isinstance(study, Mapping):
-        name, document = "the study", _plain(study)
-    elif not user_path(study).is_file() and str(study) in presets():
-        name, document = f"preset {study}", tomllib.loads(presets()[str(study)])
+        draft = Draft(_as_toml_types(study), "the study", catalogue, (Path.cwd(),))
+    elif not user_path(study).is_file() and str(study) in catalogue.presets:
+        draft = Draft(tomllib.loads(catalogue.presets[str(study)]), f"preset {study}", catalogue, (Path.cwd(),))
     else:
-        path = user_path(study)
-        path = path / STUDY if path.is_dir() else path
-        if not path.is_file():
-            raise InputError(f'"{study}" is no study file and no preset. {suggestion(str(study), presets())}')
-        name, document = path.name, _parse(read_text(path, _STUDY_BYTES), path.name)
-        # A path typed on the command line may be relative to where it was typed.
-        typed = any(key.startswith(("source", "protocol")) for key in changes)
-        folders = (path.absolute().parent, *(folders if typed else ()))
-        run_folder = path.parent if path.name == STUDY else None
-    _refuse_deep(document, name)
+        draft = _read_file(study, changes, catalogue)
+    _refuse_deep(draft.document, draft.name)
     _refuse_deep(dict(changes), "--set")
     for key, value in changes.items():
-        set_key(document, key, _plain(value))
-        _pin_axis(document, key, _plain(value))
-    return Draft(document, name, folders, run_folder=run_folder)
+        set_key(draft.document, key, _as_toml_types(value))
+        _pin_axis(draft.document, key, _as_toml_types(value))
+    refuse_retired(dotted_keys(draft.document))
+    return draft
+
+
+def refuse_retired(keys: Iterable[str]) -> None:
+    """Refuse a setting that only an earlier release had, and say what took its place."""
+    for key in keys:
+        if key in RETIRED:
+            raise InputError(f'"{key}" no longer exists. {RETIRED[key]}')
 
 
 def parse_changes(assignments: Iterable[str]) -> dict[str, Json]:
-    """`dotted.key=VALUE` pairs. A value is TOML, or else plain text."""
+    """The values that `--set dotted.key=VALUE` options give, by key. A value is TOML, or else plain text."""
     changes = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -83,8 +136,31 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, Json]:
     return changes
 
 
+def study_file(study: str | os.PathLike[str]) -> Path:
+    """The study file that a path stands for: itself, or the `study.toml` in a folder."""
+    path = user_path(study)
+    return path / STUDY if path.is_dir() else path
+
+
+def _read_file(study: str | os.PathLike[str], changes: Mapping[str, Json], catalogue: Catalogue) -> Draft:
+    """Read a study file, upgrading one that an earlier release wrote."""
+    path = study_file(study)
+    if not path.is_file():
+        raise InputError(f'"{study}" is no study file and no preset. {suggestion(str(study), catalogue.presets)}')
+    document, notes = _parse(read_text(path, _STUDY_BYTES), path.name), list[str]()
+    _refuse_deep(document, path.name)
+    if (certificate := str(document.get("certificate"))) in CERTIFICATES:
+        document, notes = upgraded_study(document, find_method(certificate).gates_type().model_dump())
+    # A path typed on the command line may be relative to where it was typed.
+    typed = any(key.startswith(("source", "protocol")) for key in changes)
+    folders = (path.absolute().parent, *([Path.cwd()] if typed else []))
+    remembered = remembered_inputs(path.parent) if (path.parent / FROZEN).is_file() else {}
+    places = {name: place for name, place in remembered.items() if name not in map(str, changes.values())}
+    return Draft(document, path.name, catalogue, folders, places, notes=tuple(notes))
+
+
 def _pin_axis(document: dict[str, Json], key: str, value: Json) -> None:
-    """A key that is set stops being swept; otherwise the sweep would silently undo the change."""
+    """Fix a swept key at the value that was set, which the sweep would otherwise silently undo."""
     sweep, primary = document.get("sweep"), document.get("primary")
     if isinstance(sweep, list) and all(isinstance(table, dict) for table in sweep):
         tables = [dotted_keys(table) for table in sweep]
@@ -93,20 +169,21 @@ def _pin_axis(document: dict[str, Json], key: str, value: Json) -> None:
         document["primary"] = dotted_keys(primary) | {key: value}
 
 
-def _plain(value: Any, depth: int = 0) -> Json:
+def _as_toml_types(value: Any, depth: int = 0) -> Json:
     """A copy in the types that TOML has, so that tuples, paths and NumPy's numbers mean what they seem to."""
     if depth > _DEEPEST:
         return value
     if isinstance(value, Mapping):
-        return {str(key): _plain(inner, depth + 1) for key, inner in value.items()}
+        return {str(key): _as_toml_types(inner, depth + 1) for key, inner in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(inner, depth + 1) for inner in value]
+        return [_as_toml_types(inner, depth + 1) for inner in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _parse(text: str, name: str) -> dict[str, Json]:
+    """Parse TOML, with an error that names the file and the commonest causes."""
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -116,59 +193,9 @@ def _parse(text: str, name: str) -> dict[str, Json]:
 
 
 def _refuse_deep(value: Json, name: str, depth: int = 0) -> None:
+    """Refuse tables and lists that nest far deeper than any setting does."""
     if depth > _DEEPEST:
         raise InputError(f"{name} nests more than {_DEEPEST} levels deep. No setting needs that; flatten it.")
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             _refuse_deep(inner, name, depth + 1)
-
-
-SOURCES = {
-    "closure": {
-        "files": "trajectories.closure.source:ClosureFiles",
-        "prompts": "trajectories.closure.prompts:Prompts",
-        "alchemy": "papers.alchemy:Alchemy",
-        "carrier": "papers.carrier:Carrier",
-        "learned": "papers.learned.source:Learned",
-    },
-    "rollout": {"files": "trajectories.rollout.source:RolloutFiles", "pendulum": "papers.pendulum:Pendulum"},
-    "substitution": {
-        "files": "substitution.source:SubstitutionFiles",
-        "haptic": "papers.haptic.source:Haptic",
-        "haptic-synthetic": "papers.haptic.synthetic:SyntheticHaptic",
-    },
-    "execution": {
-        "files": "execution.source:ExecutionFiles",
-        "oscillator": "papers.oscillator:Oscillator",
-        "proposition": "papers.oscillator:Proposition",
-    },
-}
-
-
-def method_versions(certificate: str) -> Mapping[int, Method[Any, Any]]:
-    if certificate not in SOURCES:
-        raise InputError(f'unknown certificate "{certificate}". {suggestion(certificate, SOURCES)}')
-    package = f"trajectories.{certificate}" if certificate in ("closure", "rollout") else certificate
-    return dict.fromkeys((1, 2), pkgutil.resolve_name(f"latentcert.{package}.method:METHOD"))
-
-
-def newest_version(certificate: str) -> int:
-    return max(method_versions(certificate))
-
-
-def find_method(certificate: str, version: int) -> Method[Any, Any]:
-    if version not in (versions := method_versions(certificate)):
-        raise InputError(
-            f"method_version is {version}, and this latentcert has {' and '.join(map(str, versions))} for "
-            f"{certificate}. Choose one of those, or upgrade latentcert."
-        )
-    return versions[version]
-
-
-def find_source(certificate: str, kind: object) -> type[Source[Any, Any]]:
-    kinds = SOURCES[certificate]
-    if kind is None:
-        raise InputError(f'[source] has no kind. Add kind = "files", or one of: {", ".join(kinds)}.')
-    if not isinstance(kind, str) or kind not in kinds:
-        raise InputError(f'source.kind "{kind}" is no source of {certificate}. {suggestion(str(kind), kinds)}')
-    return pkgutil.resolve_name(f"latentcert.{kinds[kind]}")

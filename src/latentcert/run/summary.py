@@ -1,32 +1,67 @@
-"""The one step that spans cells: from each cell's findings to the certificate and its dossier."""
+"""From each cell's findings to the certificate, its dossier and its provenance."""
 
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from latentcert.checks.arrays import Json
 from latentcert.checks.exhibits import Exhibit, Table
-from latentcert.checks.findings import EXHIBITS, measured
+from latentcert.checks.findings import EXHIBITS, Findings, measured
 from latentcert.checks.records import Verdict
 from latentcert.checks.verdicts import combine
-from latentcert.method import Outcome
-from latentcert.run.pipeline import Pipeline
-from latentcert.run.plan import Plan, PlannedCell
+from latentcert.method import Outcome, claims_of
+from latentcert.run.freezing import methods_paragraph
+from latentcert.run.plan import RELEASE, Plan, PlannedCell
+from latentcert.stored.files import json_text
+from latentcert.stored.folder import CERTIFICATE, DOSSIER, PROVENANCE, STATEMENT, Frozen, now
 from latentcert.stored.records import CellResult, CertificateRecord, Diagnostic, Dossier, GateChange, Standing
 from latentcert.study import label
+from latentcert.workers.progress import duration
+from latentcert.workers.scheduler import Scheduler
+
+_PACKAGES = ("latentcert", "numpy", "scipy", "polars", "torch", "transformers", "ray")
+_STANDINGS: dict[Standing, str] = {
+    "first_look": "By our local record, no other study had opened the test rows.",
+    "outcome_aware": "An earlier study had opened the test rows, or led to this one, so it is exploratory.",
+    "unrecorded": "No record was kept of earlier looks at the test rows.",
+}
+_LOCAL_HASH = (
+    "A local hash shows tampering. It proves neither the date of the freeze nor that the author never looked "
+    "at the test rows; a digest posted on a registry beforehand fixes the date."
+)
+
+
+@dataclass(frozen=True)
+class CellFindings:
+    """All that a run found in one cell."""
+
+    stages: dict[str, Findings]
+    """The findings of each stage that was scored."""
+    diagnostics: dict[str, Json]
+    """By name, each diagnostic's stored `diagnostic` and `exhibits`."""
 
 
 def summarise(
-    plan: Plan, pipeline: Pipeline, title: str, standing: Standing, provenance: dict[str, str]
+    plan: Plan, cells: Sequence[CellFindings], frozen: Frozen, standing: Standing, provenance: dict[str, str]
 ) -> tuple[CertificateRecord, Dossier]:
-    averaged = {plan.cells.index(cell) for cell in plan.replicates}
-    outcomes = [_outcome(plan, pipeline, index, index in averaged) for index in range(len(plan.cells))]
+    """Join the findings of a plan's cells into its certificate, and the dossier that its report is drawn from."""
+    averaged = set(plan.replicates)
+    outcomes = [_outcome(plan, cell, each, cell in averaged) for cell, each in zip(plan.cells, cells, strict=True)]
     primary = [outcome for outcome in outcomes if outcome.result.primary]
     replicates = [outcome for outcome in outcomes if outcome.averaged]
     spans = [type(plan.cells[0].source).summarise(outcomes), plan.method.summarise(outcomes)]
-    shown = plan.cells.index(plan.first_primary)
-    found = pipeline.findings(shown).values()
-
-    notes = [note for cell in plan.cells for note in cell.inventory.notes]
+    shown = cells[plan.cells.index(plan.first_primary)]
+    found, notes = shown.stages.values(), plan.notes
     notes += [note for stage in found for note in stage.notes] + [note for span in spans for note in span.notes]
     if len(plan.cells) > 1:
         notes.append(_scope_note(outcomes, primary, replicates))
@@ -37,10 +72,11 @@ def summarise(
     headline = plan.method.rules[-1].name
     caveats = _caveats(primary, headline, claims[headline].verdict)
     record = CertificateRecord(
-        method_version=plan.version,
+        release=RELEASE,
         certificate=plan.study.certificate,
-        title=title,
+        title=frozen["study"]["title"],
         digest=plan.digest,
+        earlier_digest=frozen["earlier"] and frozen["earlier"]["digest"],
         headline=headline,
         standing=standing,
         unsealed=any(outcome.result.unsealed for outcome in outcomes),
@@ -51,34 +87,96 @@ def summarise(
         gates_changed={name: change for cell in plan.cells for name, change in _changed_gates(cell).items()},
         cells=[outcome.result for outcome in outcomes] if plan.study.sweep else [],
         events={name: event for span in spans for name, event in span.events.items()},
-        diagnostics={name: _across(replicates, name) for name in primary[0].result.diagnostics}
+        diagnostics={name: _over_replicates(replicates, name) for name in primary[0].result.diagnostics}
         | {name: diagnostic for span in spans for name, diagnostic in span.diagnostics.items()},
         notes=list(dict.fromkeys(notes)),
     )
     cell = label(plan.first_primary.settings) if len(plan.cells) > 1 else ""
-    exhibits = [e for span in spans for e in span.exhibits] + _of(cell, (e for stage in found for e in stage.exhibits))
+    exhibits = [e for span in spans for e in span.exhibits] + _named_for(
+        cell, (e for stage in found for e in stage.exhibits)
+    )
     dossier = Dossier(
-        methods=" ".join([plan.methods, _as_it_went(record), *(f"Caveat: {c}" for c in caveats.values())]),
+        methods=" ".join(
+            [methods_paragraph(plan), _outcome_sentence(record), *(f"Caveat: {c}" for c in caveats.values())]
+        ),
         limits=[*plan.method.limits, _LOCAL_HASH],
         exhibits=list({(exhibit.kind, exhibit.name): exhibit for exhibit in exhibits}.values()),
         diagnostic_exhibits={
-            name: _of(cell, EXHIBITS.validate_python(entry["exhibits"]))
-            for name, entry in pipeline.diagnosed(shown).items()
+            name: _named_for(cell, EXHIBITS.validate_python(entry["exhibits"]))
+            for name, entry in shown.diagnostics.items()
         },
         provenance=provenance,
     )
     return record, dossier
 
 
-def _as_it_went(record: CertificateRecord) -> str:
-    """The methods were written at the freeze, before anything was run."""
+def certificate_files(record: CertificateRecord, dossier: Dossier) -> dict[str, str]:
+    """The JSON files of a finished run, by name. One is the certificate as an in-toto Statement, ready to be signed."""
+    certificate = record.model_dump(mode="json")
+    statement = {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [{"name": "study", "digest": {"sha256": record.digest}}],
+        "predicateType": "urn:latentcert:certificate:v1",
+        "predicate": certificate,
+    }
+    contents = {
+        CERTIFICATE: certificate,
+        DOSSIER: dossier.model_dump(mode="json"),
+        PROVENANCE: dossier.provenance,
+        STATEMENT: statement,
+    }
+    return {name: json_text(content) for name, content in contents.items()}
+
+
+def provenance(plan: Plan, scheduler: Scheduler, frozen_at: str, started: float) -> dict[str, str]:
+    """Where, when and with what a run was made. `started` is `time.monotonic()` when it began or resumed."""
+    lines = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            lines[package] = metadata.version(package)
+    if commit := _code_commit():
+        lines["code commit"] = commit
+    lines |= {
+        "system": platform.platform(),
+        "hardware": f"{platform.machine()}, {os.cpu_count()} cores",
+        "device": scheduler.device,
+        "workers": "a Ray cluster" if scheduler.ray else str(scheduler.workers),
+        "frozen": frozen_at,
+        "finished": now(),
+        "time since the last start": duration(time.monotonic() - started),
+    }
+    if sys.platform != "win32":
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        lines["peak memory of the driver"] = f"{peak / 1e9:.2f} GB"
+    for key in dict.fromkeys(key for cell in plan.cells for key in cell.inventory.provenance):
+        lines[key] = "; ".join(dict.fromkeys(cell.inventory.provenance.get(key, "") for cell in plan.cells))
+    return lines
+
+
+def _code_commit() -> str | None:
+    """The commit of latentcert's code: that of a checkout, or the one that pip noted when it installed from git."""
+    checkout = Path(__file__).parents[3]
+    if (checkout / ".git").exists() and (checkout / "src" / "latentcert").is_dir():
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
+    with suppress(metadata.PackageNotFoundError, KeyError, ValueError):
+        origin = metadata.distribution("latentcert").read_text("direct_url.json") or "{}"
+        return json.loads(origin)["vcs_info"]["commit_id"]
+    return None
+
+
+def _outcome_sentence(record: CertificateRecord) -> str:
+    """What to add to a methods paragraph that was written at the freeze: how far the run got, and its standing."""
     if not record.unsealed:
         return "That was the plan. The study stopped at the development split, and no test row was scored."
     return f"A check was made only where the data gave occasion for it. {_STANDINGS[record.standing]}"
 
 
-def _of(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
-    """In a sweep, each names its cell in itself, so that an export cannot pass for the whole study's."""
+def _named_for(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
+    """The exhibits with a sweep's cell named in each, so that an exported one cannot pass for the whole study's."""
 
     def named(exhibit: Exhibit) -> Exhibit:
         change: dict[str, Any] = {"title": f"{exhibit.title} ({cell})"}
@@ -92,28 +190,17 @@ def _of(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
     return [named(exhibit) if cell else exhibit for exhibit in exhibits]
 
 
-_STANDINGS: dict[Standing, str] = {
-    "first_look": "By our local record, no other study had opened the test rows.",
-    "outcome_aware": "An earlier study had opened the test rows, or led to this one, so it is exploratory.",
-    "unrecorded": "No record was kept of earlier looks at the test rows.",
-}
-_LOCAL_HASH = (
-    "A local hash shows tampering. It proves neither the date of the freeze nor that the author never looked "
-    "at the test rows; a digest posted on a registry beforehand fixes the date."
-)
-
-
-def _outcome(plan: Plan, pipeline: Pipeline, index: int, averaged: bool) -> Outcome:
-    planned = plan.cells[index]
-    found = pipeline.findings(index)
+def _outcome(plan: Plan, planned: PlannedCell, cell: CellFindings, averaged: bool) -> Outcome:
+    """One finished cell's result and settings, as a summary across cells takes them."""
+    found = cell.stages
     result = CellResult(
         settings=planned.settings,
         primary=planned.primary,
         unsealed=len(found) > 1,
-        claims=pipeline.claims(index),
+        claims=claims_of(plan.method, found),
         caveats={code: text for stage in found.values() for code, text in stage.caveats.items()},
         metrics=measured({name: value for stage in found.values() for name, value in stage.metrics.items()}),
-        diagnostics={name: entry["diagnostic"] for name, entry in pipeline.diagnosed(index).items()},
+        diagnostics={name: entry["diagnostic"] for name, entry in cell.diagnostics.items()},
     )
     repeats = plan.study.replicates
     return Outcome(
@@ -129,7 +216,7 @@ def _outcome(plan: Plan, pipeline: Pipeline, index: int, averaged: bool) -> Outc
 
 
 def _caveats(primary: Sequence[Outcome], headline: str, verdict: Verdict) -> dict[str, str]:
-    """Those of the cells whose verdict the certificate has."""
+    """The caveats of the primary cells whose headline has the certificate's own verdict."""
     caveats: dict[str, str] = {}
     for cell in (outcome.result for outcome in primary if outcome.result.claims[headline].verdict == verdict):
         where = f" ({label(cell.settings)})" if len(primary) > 1 else ""
@@ -138,11 +225,12 @@ def _caveats(primary: Sequence[Outcome], headline: str, verdict: Verdict) -> dic
 
 
 def _mean(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """A figure that some replicate lacks is left out, or its mean would describe the luckier ones."""
+    """The mean of each metric that every replicate has. Any other mean would describe only the luckier ones."""
     return {name: fmean(m[name] for m in metrics) for name in metrics[0] if all(name in m for m in metrics)}
 
 
 def _changed_gates(planned: PlannedCell) -> dict[str, GateChange]:
+    """The gates of a cell that differ from their defaults."""
     gates = planned.cell.gates
     defaults = type(gates)().model_dump()
     return {
@@ -152,7 +240,8 @@ def _changed_gates(planned: PlannedCell) -> dict[str, GateChange]:
     }
 
 
-def _across(replicates: Sequence[Outcome], name: str) -> Diagnostic:
+def _over_replicates(replicates: Sequence[Outcome], name: str) -> Diagnostic:
+    """One diagnostic over all replicates: the first one's text, with the means of their metrics."""
     each = [outcome.result.diagnostics[name] for outcome in replicates]
     unfinished = [diagnostic for diagnostic in each if diagnostic.status != "done"]
     if unfinished or len(each) == 1:
@@ -169,6 +258,7 @@ def _across(replicates: Sequence[Outcome], name: str) -> Diagnostic:
 
 
 def _scope_note(outcomes: Sequence[Outcome], primary: Sequence[Outcome], replicates: Sequence[Outcome]) -> str:
+    """The note that says which cells of a sweep the claims, the metrics and the figures rest on."""
     condition = label(primary[0].condition)
     return (
         f"The claims rest on {len(primary)} of {len(outcomes)} cells, and take the weakest verdict. "

@@ -10,24 +10,25 @@ from pydantic.json_schema import models_json_schema
 
 from latentcert.checks.arrays import Json
 from latentcert.errors import InputError, suggestion
-from latentcert.run.studies import SOURCES, find_method, find_source, newest_version, presets
+from latentcert.run.studies import CERTIFICATES, Catalogue, find_method
 from latentcert.stored.records import CertificateRecord
 from latentcert.study import Study
 
-
-def preset_summaries() -> dict[str, str]:
-    """Each preset's first comment."""
-    return {name: text.splitlines()[0].removeprefix("# ") for name, text in presets().items()}
+_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 
-def starter_text(preset: str) -> str:
-    if preset not in presets():
-        raise InputError(f'There is no preset "{preset}". {suggestion(preset, presets())}')
-    text = presets()[preset]
+def preset_summaries(catalogue: Catalogue) -> dict[str, str]:
+    """A line on each preset, by name: the first comment of its file."""
+    return {name: text.splitlines()[0].removeprefix("# ") for name, text in catalogue.presets.items()}
+
+
+def starter_text(preset: str, catalogue: Catalogue) -> str:
+    """A preset as a study file to edit: its own text, and under each table every other setting, commented out."""
+    if preset not in catalogue.presets:
+        raise InputError(f'There is no preset "{preset}". {suggestion(preset, catalogue.presets)}')
+    text = catalogue.presets[preset]
     study = tomllib.loads(text)
-    certificate, version = study["certificate"], newest_version(study["certificate"])
-    method, source = find_method(certificate, version), find_source(certificate, study["source"]["kind"])
-    text = text.replace("\nformat = 1\n", f"\nformat = 1\n# method_version = {version}\n")
+    method, source = find_method(study["certificate"]), catalogue.source(study["certificate"], study["source"]["kind"])
     tables = {"source": source.settings_type, "protocol": method.protocol_type, "gates": method.gates_type}
     for name, model in tables.items():
         others = _commented(model, study.get(name, {}), source.protocol_defaults if name == "protocol" else {})
@@ -41,6 +42,7 @@ def starter_text(preset: str) -> str:
 
 
 def _commented(model: type[BaseModel], given: Collection[str], defaults: Mapping[str, Json]) -> str:
+    """Comment lines that give the description and default of each setting of a table that is not in `given`."""
     lines = []
     for key, field in model.model_fields.items():
         if key in given:
@@ -56,22 +58,20 @@ def _commented(model: type[BaseModel], given: Collection[str], defaults: Mapping
     return "".join(f"\n{line}" for line in lines)
 
 
-_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-
-
 def certificate_schema() -> dict[str, Json]:
+    """The JSON Schema of `certificate.json`."""
     return _DIALECT | CertificateRecord.model_json_schema()
 
 
-def study_schema() -> dict[str, Json]:
-    """The certificate picks the `protocol` and `gates` tables, and with `source.kind` the `source` table."""
+def study_schema(catalogue: Catalogue) -> dict[str, Json]:
+    """The JSON Schema of a study file, whose three tables depend on its certificate and its source's kind."""
     tables: list[tuple[dict[str, Json], str, type[BaseModel]]] = []
-    for certificate, kinds in SOURCES.items():
-        method, chosen = find_method(certificate, newest_version(certificate)), {"certificate": {"const": certificate}}
+    for certificate in CERTIFICATES:
+        method, chosen = find_method(certificate), {"certificate": {"const": certificate}}
         tables += [(chosen, "protocol", method.protocol_type), (chosen, "gates", method.gates_type)]
-        for kind in kinds:
+        for kind in catalogue.kinds(certificate):
             source = {"source": {"properties": {"kind": {"const": kind}}}}
-            tables.append((chosen | source, "source", find_source(certificate, kind).settings_type))
+            tables.append((chosen | source, "source", catalogue.source(certificate, kind).settings_type))
     references, definitions = models_json_schema([(model, "validation") for _, _, model in tables])
     rules = [
         {"if": {"properties": condition}, "then": {"properties": {name: references[model, "validation"]}}}
@@ -80,10 +80,10 @@ def study_schema() -> dict[str, Json]:
     rules += [
         {
             "if": {"properties": {"certificate": {"const": certificate}}},
-            "then": {"properties": {"source": {"properties": {"kind": {"enum": list(kinds)}}}}},
+            "then": {"properties": {"source": {"properties": {"kind": {"enum": list(catalogue.kinds(certificate))}}}}},
         }
-        for certificate, kinds in SOURCES.items()
+        for certificate in CERTIFICATES
     ]
     schema = Study.model_json_schema()
-    schema["properties"]["certificate"]["enum"] = list(SOURCES)
+    schema["properties"]["certificate"]["enum"] = list(CERTIFICATES)
     return _DIALECT | schema | {"allOf": rules} | definitions

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from latentcert.checks.arrays import Bundle, Json
-from latentcert.errors import InputError, IntegrityError
-from latentcert.stored.digests import bundle_digest
+from latentcert.errors import InputError
 from latentcert.stored.files import load_bundle
 from latentcert.stored.folder import FROZEN, LEDGER, Ledger, read_frozen, verify_files
 
@@ -21,8 +20,7 @@ class StoredRun:
         self.certificate: str = self.frozen["identity"]["certificate"]
         self.cells: list[Json] = self.frozen["identity"]["cells"]
         self.first_primary = next(index for index, cell in enumerate(self.cells) if cell["primary"])
-        self._ledger = Ledger(path / LEDGER)
-        self._verified: set[Path] = set()
+        self.ledger = Ledger(path / LEDGER)
 
     def protocol(self, cell: int | None = None) -> dict[str, Json]:
         """Return a cell's protocol settings, as they were frozen."""
@@ -41,19 +39,4 @@ class StoredRun:
 
     def places(self, event: str, cell: int | None, subjects: Sequence[str]) -> dict[str, Path]:
         """Return the folder of each subject's bundle, leaving out the subjects for which the event never happened."""
-        cell = self.first_primary if cell is None else cell
-        entries = {subject: self._ledger.find(event, cell, subject) for subject in subjects}
-        return {subject: self._checked_place(entry["data"]) for subject, entry in entries.items() if entry}
-
-    def _checked_place(self, recorded: dict[str, str]) -> Path:
-        """Return the folder that a ledger entry names, after checking once that its bundle has the recorded digest."""
-        place = self.path / recorded["path"]
-        if place not in self._verified:
-            try:
-                whole = bundle_digest(load_bundle(place)) == recorded["digest"]
-            except Exception:  # Each file format has its own error for a damaged file.
-                whole = False
-            if not whole:
-                raise IntegrityError(f"{place} is not what the ledger recorded. Use a new --out folder.")
-            self._verified.add(place)
-        return place
+        return self.ledger.places(event, self.first_primary if cell is None else cell, subjects)

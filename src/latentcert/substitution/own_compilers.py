@@ -3,13 +3,13 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from latentcert.checks.arrays import Floats
+from latentcert.checks.arrays import Bundle, Floats
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError
 from latentcert.inputs.calling import seeded
@@ -23,9 +23,11 @@ Predict = Callable[[Floats], Floats]
 
 @dataclass(frozen=True)
 class OwnRegressors:
+    """A user's regressors, which stand in for the kernel ridge compilers of some modalities."""
+
     by_modality: Mapping[str, Any]
-    fitted: dict[str, Predict] | None = None
-    """Each fit, by what it was fitted on, so that the one which scored `dev` scores `test`. Version 1 keeps none."""
+    fitted: dict[str, Predict] = field(default_factory=dict)
+    """Each fit, by what it was fitted on, so that the one which scored `dev` scores `test`."""
 
     def __post_init__(self) -> None:
         for modality, regressor in self.by_modality.items():
@@ -37,33 +39,34 @@ class OwnRegressors:
                 )
 
     def covers(self, modality: str) -> bool:
+        """Whether the user gave a regressor for this modality."""
         return modality in self.by_modality
 
     def identity(self) -> dict[str, Any]:
+        """Each regressor's class and parameters, for the study's digest."""
         return {modality: _described(regressor) for modality, regressor in self.by_modality.items()}
 
     def description(self) -> str:
+        """Which regressor serves which modality, for a methods paragraph."""
         return ", ".join(
             f"for {modality}, {'the torch module ' * _is_module(each)}{type(each).__name__}"
             for modality, each in self.by_modality.items()
         )
 
     def predict(self, modality: str, features: Floats, coordinates: Floats, new: Floats, seed: int) -> Floats:
+        """The chart coordinates of `new` features, by the modality's regressor fitted on these training rows alone."""
         # Many regressors assume targets of about unit size.
         scales, seed = coordinates.std(axis=0), stable_hash(seed, "regressor") % 2**32
         fit = partial(_fitted, self.by_modality[modality], features, coordinates / scales, seed)
         if not len(scales):
             return np.empty((len(new), 0))
         try:
-            if self.fitted is None:
-                predicted = fit()(new)
-            else:
-                key = json_digest([modality, array_digest(features), array_digest(coordinates), seed])
-                with seeded(seed):
-                    if key not in self.fitted:
-                        self.fitted[key] = fit()
-                with seeded(seed):
-                    predicted = self.fitted[key](new)
+            key = json_digest([modality, array_digest(features), array_digest(coordinates), seed])
+            with seeded(seed):
+                if key not in self.fitted:
+                    self.fitted[key] = fit()
+            with seeded(seed):
+                predicted = self.fitted[key](new)
         except InputError:
             raise
         except ValueError as error:
@@ -79,12 +82,13 @@ class OwnRegressors:
 
 
 def _is_module(value: Any) -> bool:
+    """Whether a compiler is a torch module, and not a scikit-learn estimator."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module) and not hasattr(value, "get_params")
 
 
 def _fitted(regressor: Any, features: Floats, targets: Floats, seed: int) -> Predict:
-    """One fresh copy a coordinate, so single-output regressors work and nothing it had learnt survives."""
+    """Fit a fresh copy of the regressor for each coordinate, and return the function that predicts them all."""
     if _is_module(regressor):
         from latentcert.substitution.torch_regressor import trained
 
@@ -100,20 +104,21 @@ def _fitted(regressor: Any, features: Floats, targets: Floats, seed: int) -> Pre
 
 
 def _each_predicts(regressors: Sequence[Any], new: Floats) -> Floats:
+    """Each regressor's predictions, as one column of an array."""
     return np.column_stack([np.ravel(regressor.predict(new)) for regressor in regressors]).astype(np.float64)
 
 
-def answers_digest(cell: SubstitutionCell, parts: Parts) -> str:
-    """Parameters do not show the code in a regressor, so it is also known by one panel's coordinates of `dev`."""
+def sampled_coordinates(cell: SubstitutionCell, parts: Parts) -> Bundle:
+    """The coordinates that each of the user's regressors gives `dev`, from one panel: the answers it is known by."""
     first = fold_parts(parts, cell.protocol.folds)[0]
     train, protocol = first["train"], cell.protocol
     _, coordinates = ResponseChart.of(train.arrays["responses"], protocol.basis_rank, protocol.chart_rank)
-    digests = {}
+    sampled = {}
     for modality in cell.live_model.by_modality:
         answers = own_coordinates(cell, train, first["dev"], (modality, 0), coordinates) / coordinates.std(axis=0)
         # Rounding drops the last digits, which differ between machines, and adding zero drops the sign of −0.
-        digests[modality] = array_digest(answers.round(5) + 0.0)
-    return json_digest(digests)
+        sampled[f"compiler/{modality}"] = answers.round(5) + 0.0
+    return Bundle(sampled)
 
 
 def _described(value: Any) -> Any:
@@ -127,3 +132,6 @@ def _described(value: Any) -> Any:
     if isinstance(value, list | tuple) or np.ndim(value):
         return [_described(inner) for inner in value]
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+answers_digest = sampled_coordinates  # TEMPORARY

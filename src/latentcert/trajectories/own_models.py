@@ -12,7 +12,6 @@ from latentcert.errors import InputError
 from latentcert.inputs.calling import Layout, seeded
 from latentcert.inputs.episodes.values import as_numpy
 from latentcert.inputs.forest import Forest, take
-from latentcert.stored.digests import array_digest, json_digest
 from latentcert.trajectories.closure.evidence import NotFinite
 
 _PROBED_STEPS = 64
@@ -20,23 +19,25 @@ _PROBED_STEPS = 64
 
 @dataclass(frozen=True)
 class Predictor:
-    """It is called as `f(h, action)`, with NumPy arrays in the dtype of the user's own representations."""
+    """A user's one-step `predictor(h, action)`, called with arrays in the shape and dtype of their representations."""
 
     function: Callable[[Array, Any], Any]
     layout: Layout
 
     def __call__(self, h: Array, action: str | Array) -> Array:
+        """Predict the next frame of each row of `h` (n, width), under one named action or (n, components) numbers."""
         given = action if isinstance(action, str) else np.array(action, self.layout.dtype)
         result = self.function(self.layout.given(h), given)
         return self.layout.returned(result, h.shape[:1], "predictor", "Return one row for each.")
 
     def step(self, h: Array, action: str | Array) -> Floats:
+        """The predictions of the next frames in float64, refusing any that is not finite."""
         if not np.isfinite(result := self(h, action)).all():
             raise NotFinite("The predictor returned a value that is not finite. Check it on these representations.")
         return np.array(result, np.float64)
 
     def ignores_labels(self, train: Forest, site: str) -> bool:
-        """Whether there are several discrete actions, and it makes the same of them all."""
+        """Whether there are several discrete actions, and the predictor answers alike for them all."""
         h, actions = take(train.at(site), evenly_spaced(len(train), _PROBED_STEPS)), list(train.steps())
         if len(actions) < 2:
             return False
@@ -44,25 +45,26 @@ class Predictor:
             first = np.array(self(h, actions[0]))
             return all(np.array_equal(first, self(h, action)) for action in actions[1:])
 
-    def digest(self, train: Forest, site: str) -> str:
-        """A function has no content to hash, so it is known by what it makes of some training steps."""
-        digests = {}
+    def sampled_answers(self, train: Forest, site: str) -> dict[str, Array]:
+        """What the predictor makes of an even sample of each action's training steps, by action."""
+        answers = {}
         for action, every in train.steps().items():
             moves = every[evenly_spaced(len(every), _PROBED_STEPS)]
             inputs = moves.input(0)
             ends = self.step(take(train.at(site), moves.start), action if inputs is None else inputs)
-            digests[action] = array_digest(ends.astype(np.float32))
-        return json_digest(digests)
+            answers[action] = ends.astype(np.float32)
+        return answers
 
 
 @dataclass(frozen=True)
 class WorldModel:
-    """It is called as `model(context, actions)`."""
+    """A user's `model(context, actions)`, called with arrays in the shape and dtype of their representations."""
 
     function: Callable[[Array, Array], Any]
     layout: Layout
 
     def __call__(self, frames: Array, actions: Array, seed: int) -> Array:
+        """Roll the model out from `frames` (n, history, width) under `actions`, giving (n, steps, width)."""
         steps = actions.shape[1] - frames.shape[1] + 1
         with seeded(seed):
             given = np.array(actions, self.layout.dtype if actions.dtype.kind == "f" else None)
@@ -80,11 +82,12 @@ class WorldModel:
 
 @dataclass(frozen=True)
 class MarkovModel:
-    """A predictor of one step, fed its own results. It sees only the context's last frame."""
+    """A one-step predictor as a world model: it is fed its own results, and sees only the context's last frame."""
 
     predictor: Predictor
 
     def __call__(self, frames: Array, actions: Array, seed: int) -> Array:
+        """Roll the predictor out from `frames` (n, history, width) under `actions`, giving (n, steps, width)."""
         coming, h = actions[:, frames.shape[1] - 1 :], frames[:, -1]
         rolled = np.full((*coming.shape[:2], h.shape[1]), np.nan, self.predictor.layout.dtype)
         step = self._by_batch if actions.dtype.kind == "f" or self._draws(h, coming[0, 0], seed) else self._by_rows
@@ -97,18 +100,20 @@ class MarkovModel:
         return rolled
 
     def _draws(self, h: Array, action: str, seed: int) -> bool:
+        """Whether the predictor is random: two calls in a row answer differently."""
         with seeded(seed):
             first, second = (np.array(self.predictor(h, action)) for _ in range(2))
         return not np.array_equal(first, second, equal_nan=True)
 
     def _by_rows(self, h: Array, taken: Array, seed: int) -> Array:
+        """Take one step, calling the predictor once for each action on the rows that take it."""
         following = np.empty_like(h)
         for action in sorted(set(taken)):
             following[taken == action] = self.predictor(h[taken == action], action)
         return following
 
     def _by_batch(self, h: Array, taken: Array, seed: int) -> Array:
-        """Every action is applied to the whole batch, so that a row's random numbers do not depend on its action."""
+        """Take one step, applying each action to the whole batch, so that a row's draws do not depend on its action."""
         if taken.dtype.kind == "f":
             return self.predictor(h, taken)
         following = np.empty_like(h)
@@ -120,10 +125,13 @@ class MarkovModel:
 
 @dataclass(frozen=True)
 class Readout:
+    """A user's `readout(latents)`, which reads the state in place of the linear probe."""
+
     function: Callable[[Array], Any]
     layout: Layout
 
     def __call__(self, frames: Floats) -> Array:
+        """Read the states (n, variables) of flat frames (n, width), in the user's own units and labels."""
         with seeded(0):
             states = as_numpy(self.function(self.layout.given(frames)), "the readout's result")
         if states.shape[:1] != frames.shape[:1]:

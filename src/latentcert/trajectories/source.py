@@ -16,7 +16,7 @@ from latentcert.inputs.calling import Layout
 from latentcert.inputs.episodes.framing import refuse_state_as_site
 from latentcert.inputs.episodes.reading import Episodes, EpisodeSettings, Placed, read_trajectories
 from latentcert.inputs.fingerprints import site_fingerprints, tree_fingerprints
-from latentcert.inputs.forest import forest_part
+from latentcert.inputs.forest import Forest, forest_part
 from latentcert.inputs.observations import Observations, understood, user_table
 from latentcert.inputs.source import Inventory, Source
 from latentcert.inputs.tables.table import natural
@@ -27,30 +27,33 @@ from latentcert.workers.scheduler import Scheduler
 
 _WIDEST = 2**20
 
-
 F = TypeVar("F", bound=EpisodeSettings)
 
 
 def flat_rows(placed: Placed, rows: Array) -> Rows:
-    """Those of these rows of the table as it was given."""
+    """Some rows of a user's array, each flattened. `rows` counts the observations in the order they were given."""
     values = placed.stored.values
     return Rows(values.reshape(len(values), -1), placed.rows[rows])
 
 
 class ForestFiles(Source[F, P]):
+    """The base of closure's and rollout's source of a user's own trajectories, from files or from memory."""
+
     exportable = False
 
     @cached_property
     def _episodes(self) -> Episodes:
+        """The user's trajectories, read once."""
         return read_trajectories(self.settings, self.locate, self.seed)
 
     @property
     def _observations(self) -> Observations:
+        """The table of observations, with each row's split."""
         return self._episodes.observations
 
     @cached_property
     def _given_sites(self) -> dict[str, Placed]:
-        """In the user's shape."""
+        """Each site's array in the user's own shape, checked and in natural order."""
         origin, sites = self.locate(self.settings.representations)[0], self._episodes.sites
         if isinstance(origin, Latents) and origin.site:
             sites = dict(zip([origin.site], sites.values(), strict=True))
@@ -67,11 +70,17 @@ class ForestFiles(Source[F, P]):
 
     @cached_property
     def _sites(self) -> dict[str, Rows]:
-        """With a row for each observation."""
+        """Each site's representations, with one flat row for each observation."""
         rows = np.arange(self._observations.rows.height)
         return {site: self._finite_rows(placed, rows) for site, placed in self._given_sites.items()}
 
+    @cached_property
+    def _train(self) -> Forest:
+        """The training split, on which a user's own code is tried before anything is frozen."""
+        return Forest(self.load("train", Scheduler()), False)
+
     def _finite_rows(self, placed: Placed, rows: Array) -> Rows:
+        """These observations' rows of a user's array, refusing a value that is not finite."""
         values: Any = flat_rows(placed, self._observations.places[rows])
         if place := first_non_finite(values):
             row, padded = int(values.index[place[0]]), self.settings.observations is None and not self.settings.lengths
@@ -83,21 +92,23 @@ class ForestFiles(Source[F, P]):
         return values
 
     def _layout(self, site: str) -> Layout:
+        """The shape and dtype of one frame of a site, as the user gave it."""
         return Layout.of(self._given_sites[site].stored.values)
 
     @property
     def _labels(self) -> list[str]:
-        """Of the discrete actions."""
+        """The sorted names of the discrete actions."""
         rows = self._observations.rows
         return rows["action"].drop_nulls().unique().sort().to_list() if "action" in rows.columns else []
 
     def _own_site(self, named: str | None) -> str:
-        """The site that a user's own code is for."""
+        """The site that a user's own code is for: the named one, or else the only one."""
         if named is None and len(self._sites) > 1:
             raise InputError("A predictor is for one site, and there are several. Name it in protocol.site.")
         return named or next(iter(self._sites))
 
     def _callable(self, setting: str | None, name: str, advice: str) -> Callable[..., Any] | None:
+        """The user's function that a setting stands for, or None if it is not set."""
         function = None if setting is None else self.locate(setting)[0]
         if function is not None and not callable(function):
             raise InputError(f"source.{name} must be a callable, which only {advice}")
@@ -111,7 +122,7 @@ class ForestFiles(Source[F, P]):
         site: str | None,
         cost: Callable[[Mapping[str, Mapping[str, int]], Sequence[int]], Cost],
     ) -> Inventory[P]:
-        """`site` is the one that the protocol names."""
+        """Count, hash and fingerprint the splits. `site` is the one that the protocol names, if any."""
         rows, counts = self._observations.rows, self._observations.counts()
         if site is None and len(self._sites) > 1:
             refuse_state_as_site(self._sites, rows)
@@ -130,6 +141,7 @@ class ForestFiles(Source[F, P]):
         )
 
     def _part(self, table: pl.DataFrame, original: Array, arrays: Mapping[str, Rows] | None = None) -> Bundle:
+        """One split as a bundle: its table, its rows of each site, and any further `arrays`."""
         origin, _ = self.locate(self.settings.representations)
         return forest_part(
             table,
@@ -141,6 +153,7 @@ class ForestFiles(Source[F, P]):
 
     @classmethod
     def write(cls, parts: Parts, protocol: P, folder: Path) -> dict[str, Json]:
+        """Write the splits as `observations.csv` and `latents.npz`, and return the `[source]` table that names them."""
         table = pl.concat([user_table(parts[split].tables["observations"], split) for split in SPLITS])
         table.write_csv(folder / "observations.csv")
         names = {f"site/{site}": site for site in parts["train"].facts["sites"]}

@@ -2,26 +2,37 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array, Bundle, Json, Rows, row_blocks
+from latentcert.checks.arrays import Array, Bundle, Json, Rows, prefixed, row_blocks
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, suggestion
 from latentcert.inputs.episodes.framing import refuse_filled_roots, refuse_predictions_of_the_next
 from latentcert.inputs.episodes.reading import EpisodeSettings, Placed
 from latentcert.inputs.episodes.values import OwnActions
-from latentcert.inputs.forest import Forest, require_site
+from latentcert.inputs.forest import require_site
 from latentcert.inputs.observations import Observations
 from latentcert.inputs.source import Inventory, OwnCode
-from latentcert.method import OPEN_PARTS, Parts
+from latentcert.method import SPLITS, Parts
 from latentcert.trajectories.closure.cost import Variety, closure_cost
-from latentcert.trajectories.closure.settings import ClosureProtocol
+from latentcert.trajectories.closure.settings import ClosureCell, ClosureProtocol
 from latentcert.trajectories.own_models import Predictor
 from latentcert.trajectories.source import ForestFiles
 from latentcert.workers.scheduler import Scheduler
+
+_ALIKE = "The predictor answers alike for every action."
+_AS_TEXT = (
+    ' With a table, closure hands it each action as text, such as "{0}", so a test like action == 1 never holds. '
+    "Convert it first, as with int(action)."
+)
+_NO_DEV_PREDICTIONS = (
+    "The stored predictions do not cover the dev rows, so whatever is chosen or rehearsed on dev uses the fitted maps "
+    "in their place. Fill them in to explore your own."
+)
 
 
 def require_fit(table: Observations, protocol: ClosureProtocol) -> None:
@@ -31,6 +42,7 @@ def require_fit(table: Observations, protocol: ClosureProtocol) -> None:
 
 
 def require_known(rows: pl.DataFrame, table: str, protocol: ClosureProtocol) -> None:
+    """Refuse a protocol that names a stratum or an action which the table lacks."""
     tags = [name for name in rows.columns if name.startswith("tag_")]
     for column in protocol.strata:
         if column not in tags:
@@ -45,19 +57,10 @@ def require_known(rows: pl.DataFrame, table: str, protocol: ClosureProtocol) -> 
         "families": [protocol.families],
     }
     for key, groups in named.items():
-        for action in (action for group in groups for action in group if action not in actions):
-            raise InputError(f'protocol.{key} names "{action}", no action of {table}. {suggestion(action, actions)}')
-
-
-_ALIKE = "The predictor answers alike for every action."
-_AS_TEXT = (
-    ' With a table, closure hands it each action as text, such as "{0}", so a test like action == 1 never holds. '
-    "Convert it first, as with int(action)."
-)
-_NO_DEV_PREDICTIONS = (
-    "The stored predictions do not cover the dev rows, so whatever is chosen or rehearsed on dev uses the fitted maps "
-    "in their place. Fill them in to explore your own."
-)
+        for action in chain(*groups):
+            if action not in actions:
+                hint = suggestion(action, actions)
+                raise InputError(f'protocol.{key} names "{action}", no action of {table}. {hint}')
 
 
 class ClosureFilesSettings(EpisodeSettings):
@@ -74,16 +77,19 @@ class ClosureFilesSettings(EpisodeSettings):
 
 
 class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
+    """A closure study's data from a user's trajectories, perhaps with their own predictor or its stored predictions."""
+
     settings_type = ClosureFilesSettings
-    own_code = OwnCode("predictor", {DEVELOPMENT: "dev/predicted/*", "test": "predicted/*"})
+    own_code = OwnCode("predictor", (DEVELOPMENT, "test"), ("*predicted/*",))
 
     @property
     def _primary(self) -> str:
+        """The site that the user's predictor or stored predictions are for."""
         return self._own_site(self.protocol.site)
 
     @cached_property
     def _stored(self) -> dict[str, Placed]:
-        """The predictions, by their use."""
+        """The user's stored predictions of one and of two steps, checked against the representations' shape."""
         settings, site, stored = self.settings, self._given_sites, {}
         for ahead, use, setting in (
             (1, "one_step", settings.predictions),
@@ -105,7 +111,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         return stored
 
     def _predictions(self, table: pl.DataFrame, original: Array) -> dict[str, Rows]:
-        """Rows with no parent, or no grandparent, may hold anything: they stand in for nothing."""
+        """One split's rows of the stored predictions. A row with no parent gets another's, which is never used."""
         parent = table["parent"].to_numpy()
         needs = {"one_step": parent >= 0, "two_step": (parent >= 0) & (parent[parent] >= 0)}
         return {
@@ -115,6 +121,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         }
 
     def _refuse_shifted_predictions(self) -> None:
+        """Refuse stored predictions that are of each row's successor, and not of the row itself."""
         placed = self._stored.get("one_step")
         if placed is None or self.settings.action_timing == "to" or not placed.each_frame:
             return
@@ -130,7 +137,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
 
     @cached_property
     def _dev_predictions(self) -> dict[str, Rows]:
-        """Only those of `test` are required, so these may have been left as NaN or zeros."""
+        """The stored predictions of `dev`, or none if the user left those rows as NaN or zeros."""
         try:
             arrays = self._predictions(*self._observations.part("dev"))
         except InputError:  # A fault of the whole array is raised again for `test`.
@@ -139,6 +146,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         return arrays if filled else {}
 
     def live_model(self) -> Predictor | None:
+        """The user's predictor, if they gave one."""
         advice = "certify_closure can pass. In a study file, give its outputs as source.predictions."
         if (function := self._callable(self.settings.predictor, "predictor", advice)) is None:
             return None
@@ -146,6 +154,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         return Predictor(actions.for_predictor(function), self._layout(self._primary))
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
+        """Check the trajectories and any predictor against the protocol, and hash the splits."""
         require_fit(self._observations, self.protocol)
         require_site(self.protocol.site, list(self._sites))
         settings = self.settings
@@ -162,23 +171,29 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
                 "of them out, or use certify_rollout, which gates nothing on distances in the representation."
             )
         lacking = settings.predictions and not self._dev_predictions
-        digest, notes = None, [_NO_DEV_PREDICTIONS] if lacking else []
-        if predictor is not None:
-            train = Forest(self.load("train", scheduler), False)
-            digest = predictor.digest(train, self._primary)
-            if predictor.ignores_labels(train, self._primary):
-                notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
+        notes = [_NO_DEV_PREDICTIONS] if lacking else []
+        if predictor is not None and predictor.ignores_labels(self._train, self._primary):
+            notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
         cost = partial(closure_cost, protocol, Variety.of(self._observations.rows))
-        inventory = self._inventory(scheduler, {"predictor": digest}, protocol, protocol.site, cost)
+        inventory = self._inventory(
+            scheduler, {"predictor": True if predictor else None}, protocol, protocol.site, cost
+        )
         return replace(
             inventory,
             notes=[*inventory.notes, *notes],
             methods=f"{whose} of our own stood in for the maps." if own else "",
         )
 
+    def sampled_answers(self, cell: ClosureCell, scheduler: Scheduler) -> Bundle | None:
+        """What the user's predictor makes of some training steps of each action."""
+        if cell.live_model is None:
+            return None
+        return Bundle(prefixed("predictor", cell.live_model.sampled_answers(self._train, self._primary)))
+
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """One split's observations and representations, with the stored predictions of `dev` and `test`."""
         table, original = self._observations.part(part)
         if part == "test":
             return self._part(table, original, self._predictions(table, original))
@@ -186,10 +201,13 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
 
     @classmethod
     def write(cls, parts: Parts, protocol: ClosureProtocol, folder: Path) -> dict[str, Json]:
+        """Write the splits and any stored predictions as files, and return the `[source]` table that names them."""
         table_of = super().write(parts, protocol, folder)
-        before = sum(parts[split].tables["observations"].height for split in OPEN_PARTS)
         for use, key in (("one_step", "predictions"), ("two_step", "two_step_predictions")):
-            if (test := parts["test"].arrays.get(f"predicted/{use}")) is not None:
-                np.save(folder / f"{key}.npy", np.pad(test[:], ((before, 0), (0, 0))))
+            if (name := f"predicted/{use}") in parts["test"].arrays:
+                width = parts["test"].arrays[name].shape[1]
+                blank = {split: np.zeros((parts[split].tables["observations"].height, width), "f4") for split in SPLITS}
+                rows = [parts[split].arrays.get(name, blank[split])[:] for split in SPLITS]
+                np.save(folder / f"{key}.npy", np.concatenate(rows))
                 table_of[key] = f"{key}.npy"
         return table_of

@@ -1,5 +1,6 @@
 """What a rollout study is expected to cost, the user's own model aside."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,21 +15,23 @@ from latentcert.inputs.episodes.values import OwnActions
 from latentcert.inputs.forest import SCAFFOLD, Forest, bare_forest, require_site
 from latentcert.inputs.source import FITTED, Inventory, OwnCode
 from latentcert.inputs.state import state_columns
-from latentcert.stored.digests import array_digest, json_digest
 from latentcert.trajectories.own_models import MarkovModel, Predictor, Readout, WorldModel
 from latentcert.trajectories.rollout.cost import rollout_cost
 from latentcert.trajectories.rollout.settings import (
     OwnModels,
+    RolloutCell,
     RolloutProtocol,
     actions_at,
     require_starts,
     start_windows,
     units_with_starts,
+    windows,
 )
 from latentcert.trajectories.source import ForestFiles
 from latentcert.workers.scheduler import Scheduler
 
 _PROBED_STARTS = 16
+_STRETCHES = (3, 100)
 _ONLY_IN_PYTHON = "certify_rollout can pass. A study file never names code to run."
 _ONE_SAMPLE = (
     "The model is random, and one sample's noise counts against it. Average several, as with samples=8. If the noise "
@@ -54,12 +57,17 @@ class RolloutFilesSettings(EpisodeSettings):
 
 
 class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
+    """A rollout study's data from a user's trajectories, perhaps with their own model and readout."""
+
     settings_type = RolloutFilesSettings
     own_code = OwnCode(
-        "model or readout", {FITTED: "predicted/*", DEVELOPMENT: "dev/predicted/*", "test": "predicted/*"}
+        "model or readout",
+        (FITTED, DEVELOPMENT, "test"),
+        ("*predicted/*", "*steps/diverged", "*steps/*read_*", "*probe/read_*"),
     )
 
     def live_model(self) -> OwnModels | None:
+        """The user's model and readout, or None if they gave neither."""
         model, predictor, readout = (
             self._callable(getattr(self.settings, name), name, _ONLY_IN_PYTHON)
             for name in ("model", "predictor", "readout")
@@ -77,6 +85,7 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         )
 
     def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
+        """Check that the episodes are long enough, try any model on training starts, and hash the splits."""
         observations, protocol = self._observations, self.protocol
         observations.require_steps()
         forests = {split: bare_forest(observations.part(split)[0]) for split in ("train", "test")}
@@ -86,52 +95,77 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         own = self.live_model() or OwnModels()
         if own.readout and not state_columns(observations.rows):
             raise InputError("A readout needs the true states to be compared with. Give them, or leave it out.")
-        answers: dict[str, str | None] = {"model": None, "readout": None}
         notes = []
         if own.model or own.readout:
-            site = self._own_site(protocol.site)
-            protocol, train = protocol.model_copy(update={"site": site}), Forest(self.load("train", scheduler), False)
-            made, again = (_answers(own, train, site, protocol) for _ in range(2))
-            answers |= {name: _digest(values) for name, values in made.items()}
-            if own.model and not _alike(made["model"], again["model"]):
+            protocol = protocol.model_copy(update={"site": self._own_site(protocol.site)})
+        if own.model:
+            starts = start_windows(self._train, protocol.history, protocol.horizon, _PROBED_STARTS)
+            first = self._rolled(own, starts)
+            if not _alike(first, self._rolled(own, starts)):
                 notes = [_UNSEEDED]
-            elif own.model and protocol.samples == 1:
-                notes = [] if _alike(made["model"], _answers(own, train, site, protocol, 1)["model"]) else [_ONE_SAMPLE]
+            elif protocol.samples == 1 and not _alike(first, self._rolled(own, starts, seed=1)):
+                notes = [_ONE_SAMPLE]
+        given = {"model": True if own.model else None, "readout": True if own.readout else None}
         cost = partial(rollout_cost, protocol, len(state_columns(self._observations.rows)))
-        inventory = self._inventory(scheduler, answers, protocol, protocol.site, cost)
+        inventory = self._inventory(scheduler, given, protocol, protocol.site, cost)
         return replace(inventory, notes=[*inventory.notes, *notes, *_too_short(forests["test"], protocol)])
 
+    def sampled_answers(self, cell: RolloutCell, scheduler: Scheduler) -> Bundle | None:
+        """The model's rollouts from some training starts, and the readout's states of true and of unseen frames.
+
+        A rare action has starts of its own, so that the sample covers every action that training has.
+        """
+        if (own := cell.live_model) is None:
+            return None
+        history, horizon = cell.protocol.history, cell.protocol.horizon
+        starts = start_windows(self._train, history, horizon, _PROBED_STARTS)
+        frames = self._train.at(self._own_site(cell.protocol.site))[starts[:, history - 1]]
+        answers = {}
+        if own.model:
+            answers["model"] = self._rolled(own, starts)
+            if self._train.inputs is None:
+                answers["model/each_action"] = self._rolled(own, _window_for_each_action(self._train, history, horizon))
+        if own.readout:
+            answers["readout"] = own.readout(frames)
+            unseen = [frames + (frames - frames.mean(axis=0)) * stretch for stretch in _STRETCHES]
+            unseen += [np.nan_to_num(answers["model"][:, -1])] if own.model else []
+            # No study need ever ask these of the readout, so it is free to refuse them.
+            with suppress(Exception), np.errstate(all="ignore"):
+                answers["readout/unseen"] = own.readout(np.concatenate(unseen))
+        with np.errstate(over="ignore"):
+            numbers = {name: each.astype(np.float32) for name, each in answers.items() if each.dtype.kind == "f"}
+        return Bundle(numbers, facts={name: answers[name].astype(str).tolist() for name in answers.keys() - numbers})
+
+    def _rolled(self, own: OwnModels, windows: Array, seed: int = 0) -> Array:
+        """The frames that the user's model predicts for these training windows, under their logged actions."""
+        assert own.model is not None
+        frames = self._train.at(self._own_site(self.protocol.site))[windows[:, : self.protocol.history]]
+        with np.errstate(all="ignore"):
+            return own.model(frames, actions_at(self._train, windows[:, 1:]), seed)
+
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """One split's observations and representations."""
         table, original = self._observations.part(part)
         return self._part(table.drop(SCAFFOLD, strict=False), original)
 
 
 def _too_short(test: Forest, protocol: RolloutProtocol) -> list[str]:
-    """`check` should say so before a look is spent."""
+    """A note if too few test episodes are long enough to judge, so that `check` says so before a look is spent."""
     long, needed = units_with_starts(test, protocol), protocol.history + protocol.horizon
     if long >= min(len(np.unique(test.units)), GateSettings().min_units):
         return []
     return [f"Only {long} test units have the {needed} frames that a rollout takes, which is too few to judge."]
 
 
-def _answers(own: OwnModels, train: Forest, site: str, protocol: RolloutProtocol, seed: int = 0) -> dict[str, Array]:
-    """A function has no content to hash, so it is known by what it makes of some training windows."""
-    rows = start_windows(train, protocol.history, protocol.horizon, _PROBED_STARTS)
-    context = rows[:, : protocol.history]
-    frames = train.at(site)[context]
-    with np.errstate(all="ignore"):
-        made = {"model": own.model(frames, actions_at(train, rows[:, 1:]), seed)} if own.model else {}
-    return made | ({"readout": own.readout(frames[:, -1])} if own.readout else {})
-
-
-def _digest(values: Array) -> str:
-    if values.dtype.kind != "f":
-        return json_digest(values.astype(str).tolist())
-    with np.errstate(over="ignore"):
-        return array_digest(np.nan_to_num(values.astype(np.float32)))
+def _window_for_each_action(train: Forest, history: int, horizon: int) -> Array:
+    """For each discrete action that a training rollout takes, one window in which it comes as early as in any."""
+    candidates = windows(train, history + horizon, len(train))
+    codes = train.table["action"].rank("dense").fill_null(0).to_numpy()
+    _, first = np.unique(codes[candidates[:, history:]].T, return_index=True)
+    return candidates[first % len(candidates)]
 
 
 def _alike(first: Array, second: Array) -> bool:
-    """A GPU's sums may differ in their last bits."""
+    """Whether two rollouts of a model agree, but for the last bits in which a GPU's sums may differ."""
     largest = np.abs(first[np.isfinite(first)]).max(initial=0)
     return np.allclose(first, second, rtol=0, atol=1e-3 * largest, equal_nan=True)
