@@ -21,8 +21,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import scipy.interpolate
+import scipy.io.wavfile
 import scipy.signal
-import soundfile
 from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import Laps, hardware, print_table, times
@@ -74,10 +74,10 @@ def plain_features(files: dict[str, Path]) -> Floats:
     cycles, densities = scipy.signal.welch(turned, 5000 / speed, nperseg=window, noverlap=window - hop)
     spectra = [np.interp(np.linspace(1, 16, 64), cycles, density) for density in densities]
 
-    sound, rate = soundfile.read(files["audio"])
+    rate, sound = scipy.io.wavfile.read(files["audio"])
     seconds = 2 / 3 * length / speed
     first = int((middle - seconds / 2 - stamps[0]) * rate)
-    hertz, density = scipy.signal.welch(sound[first : first + int(seconds * rate)], rate, nperseg=4096)
+    hertz, density = scipy.signal.welch(sound[first : first + int(seconds * rate)] / 2**15, rate, nperseg=4096)
     limits = itertools.pairwise(np.geomspace(100, 18000, 33))
     bands = [density[(hertz >= low) & (hertz < high)].sum() * hertz[1] for low, high in limits]
     return np.log10(np.concatenate([*spectra, bands]))

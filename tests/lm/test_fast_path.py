@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from latentcert.errors import InputError
-from latentcert.lm import passes as sharing
-from latentcert.lm import runner
+from latentcert.lm import passes, runner
 from latentcert.lm.jobs import build_trie
 from latentcert.workers.scheduler import Scheduler
 from tests.lm.reference import (
@@ -25,7 +24,7 @@ TOKENS = [np.array(tiny_tokenizer().encode(text)) for text in TEXTS]
 @pytest.fixture(autouse=True)
 def _hooks_only_watch(monkeypatch):
     """The hooks here count tokens, and would otherwise send the model down the plain path."""
-    monkeypatch.setattr(sharing, "is_hooked", lambda _: False)
+    monkeypatch.setattr(passes, "is_hooked", lambda _: False)
 
 
 def tokens_through(module):

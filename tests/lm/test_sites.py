@@ -1,11 +1,15 @@
 """Every kind of site and position, against a forward pass of one prompt with hooks written here."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from latentcert.errors import InputError
+from latentcert.lm.jobs import Job, Site
 from latentcert.lm.prompts import ModelSettings
+from latentcert.lm.runner import Runner
 from latentcert.trajectories.closure.language_model import PromptModel
 from latentcert.workers.scheduler import Scheduler
 from tests.lm.reference import ANSWERS, TEXTS, assert_close, model_of
@@ -93,11 +97,6 @@ def test_a_self_patch_changes_nothing_and_another_equals_a_plain_pass(architectu
 
 @pytest.mark.parametrize("position", [0, None])
 def test_a_self_patch_changes_nothing_in_an_encoder(position):
-    from dataclasses import replace
-
-    from latentcert.lm.jobs import Job, Site
-    from latentcert.lm.runner import Runner
-
     runner, top = Runner(tiny_model("bert")), Site(BLOCKS)
     prompts = [np.array(tokenizer_of("bert").encode(text)) for text in TEXTS]
     job = Job(prompts, np.empty((len(TEXTS), 0), int), position, (*map(Site.parse, SITES), top))

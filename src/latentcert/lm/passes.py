@@ -15,8 +15,14 @@ from latentcert.lm.activations import Anatomy, Marked, Mean, Weighted, is_encode
 from latentcert.lm.jobs import Job, Outputs, Site, Trie
 from latentcert.lm.model_files import is_hooked
 
+_MASS_EVERY = 16
+
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_WINDOWS = ("sliding_window", "attention_chunk_size", "attention_window_size")
+
 
 def run_plain(model: Any, anatomy: Anatomy, job: Job, tokens_a_pass: int) -> Outputs:
+    """Compute a job by the model's ordinary forward pass, in batches of prompts of equal length."""
     outputs = Outputs.blank(job, anatomy.width_of)
     lengths, places = job.lengths, job.places
     with ExitStack() as hooks:
@@ -40,76 +46,10 @@ def run_plain(model: Any, anatomy: Anatomy, job: Job, tokens_a_pass: int) -> Out
     return outputs
 
 
-_MASS_EVERY = 16
-
-
-@contextmanager
-def _narrow_head(head: nn.Linear, places: Array, answers: Array, sampled: Array) -> Iterator[None]:
-    """Make the head give the answers' logits at `places`, then whole rows for the `sampled` ones, flat.
-
-    The model goes on to scale or cap these as it would any logits.
-    """
-    tokens, columns = np.unique(answers, return_inverse=True)
-    weight, bias = head.weight[tokens], None if head.bias is None else head.bias[tokens]
-    held: list[Tensor] = []
-
-    def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        held.append(args[0][0, places])
-        return held[0][None, sampled]
-
-    def after(_: nn.Module, args: tuple[Tensor, ...], whole: Tensor) -> Tensor:
-        chosen = torch.as_tensor(columns.reshape(answers.shape), device=weight.device)
-        narrow = nn.functional.linear(held[0], weight, bias).gather(1, chosen)
-        return torch.cat([narrow.flatten(), whole.flatten()])[None, None]
-
-    with head.register_forward_pre_hook(before), head.register_forward_hook(after):
-        yield
-
-
-@contextmanager
-def _sparse_mlp(mlp: nn.Module, places: Array, size: int) -> Iterator[None]:
-    """In the deepest block, no later token reads the feed-forward output, so compute it only at `places`."""
-
-    def after(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        full = output.new_zeros(1, size, output.shape[-1])
-        full[:, places] = output
-        return full
-
-    with mlp.register_forward_pre_hook(lambda _, args: args[0][:, places]), mlp.register_forward_hook(after):
-        yield
-
-
-def _last_mlp(blocks: nn.ModuleList, job: Job) -> nn.Module | None:
-    """The deepest feed-forward part, unless it routes among experts, takes more than the tokens or is read whole."""
-    depth = len(blocks) if job.asks else job.tapped[-1].depth
-    if job.position is None or Site(depth, "mlp") in job.tapped:
-        return None
-    mlp = getattr(blocks[depth - 1], "mlp", None) if depth else None
-    if mlp is None or hasattr(mlp, "experts") or len(inspect.signature(mlp.forward).parameters) != 1:
-        return None
-    return mlp
-
-
-def _inputs(model: Any, trie: Trie, nodes: Array, keys: Array) -> dict[str, Any]:
-    # An additive mask, because eager attention would add a boolean one as zeros and ones.
-    hidden = torch.tensor(~trie.sees(nodes, keys), device=model.device)
-    mask = torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, torch.finfo(model.dtype).min)
-    return {
-        "input_ids": torch.tensor(trie.token[nodes], device=model.device)[None],
-        "position_ids": torch.tensor(trie.depth[nodes], device=model.device)[None],
-        "attention_mask": mask[None, None],
-        "use_cache": True,
-    }
-
-
-def runs(trie: Trie, tokens_a_pass: int) -> list[Array]:
-    """The nodes of each forward pass."""
-    return np.array_split(np.arange(len(trie)), -(-len(trie) // tokens_a_pass))
-
-
 def run_trie(model: Any, anatomy: Anatomy, job: Job, trie: Trie, tokens_a_pass: int) -> Outputs:
+    """Compute a job by the fast path: each node of its token trie once, under a tree-shaped attention mask."""
     outputs = Outputs.blank(job, anatomy.width_of)
-    mlp, lengths = _last_mlp(anatomy.blocks, job), job.lengths
+    mlp, lengths = _skippable_mlp(anatomy.blocks, job), job.lengths
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache, keys = transformers.DynamicCache(), np.empty(0, np.int64)
     for nodes in runs(trie, tokens_a_pass):
@@ -136,7 +76,7 @@ def run_trie(model: Any, anatomy: Anatomy, job: Job, trie: Trie, tokens_a_pass: 
             if job.asks:
                 head = model.get_output_embeddings()
                 hooks.enter_context(_narrow_head(head, ends, job.answers[ending], sampled))
-            inputs = _inputs(model, trie, nodes, keys) | {cache_name: cache}
+            inputs = _trie_inputs(model, trie, nodes, keys) | {cache_name: cache}
             activations, logits = tapped_pass(model, anatomy, inputs, job, marked, tokens)
         for site, values in activations.items():
             outputs.activations[site][marked] += values
@@ -145,7 +85,79 @@ def run_trie(model: Any, anatomy: Anatomy, job: Job, trie: Trie, tokens_a_pass: 
     return outputs
 
 
+def runs(trie: Trie, tokens_a_pass: int) -> list[Array]:
+    """Cut a trie's nodes into consecutive runs of at most `tokens_a_pass`, one for each forward pass."""
+    return np.array_split(np.arange(len(trie)), -(-len(trie) // tokens_a_pass))
+
+
+def _trie_inputs(model: Any, trie: Trie, nodes: Array, keys: Array) -> dict[str, Any]:
+    """The model's keyword arguments for a pass over some nodes of a trie, which attend to the nodes in `keys`."""
+    # An additive mask, because eager attention would add a boolean one as zeros and ones.
+    hidden = torch.tensor(~trie.sees(nodes, keys), device=model.device)
+    mask = torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, torch.finfo(model.dtype).min)
+    return {
+        "input_ids": torch.tensor(trie.token[nodes], device=model.device)[None],
+        "position_ids": torch.tensor(trie.depth[nodes], device=model.device)[None],
+        "attention_mask": mask[None, None],
+        "use_cache": True,
+    }
+
+
+def _skippable_mlp(blocks: nn.ModuleList, job: Job) -> nn.Module | None:
+    """The deepest feed-forward part that a job needs, if it may be computed at only some tokens, or else None.
+
+    It may not if it routes among experts, takes more than the tokens, or is read whole.
+    """
+    depth = len(blocks) if job.asks else job.tapped[-1].depth
+    if job.position is None or Site(depth, "mlp") in job.tapped:
+        return None
+    mlp = getattr(blocks[depth - 1], "mlp", None) if depth else None
+    if mlp is None or hasattr(mlp, "experts") or len(inspect.signature(mlp.forward).parameters) != 1:
+        return None
+    return mlp
+
+
+@contextmanager
+def _sparse_mlp(mlp: nn.Module, places: Array, size: int) -> Iterator[None]:
+    """Make a feed-forward part compute only the tokens at `places`, and give zeros for the rest.
+
+    In the deepest block, no later token reads the feed-forward output.
+    """
+
+    def after(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        full = output.new_zeros(1, size, output.shape[-1])
+        full[:, places] = output
+        return full
+
+    with mlp.register_forward_pre_hook(lambda _, args: args[0][:, places]), mlp.register_forward_hook(after):
+        yield
+
+
+@contextmanager
+def _narrow_head(head: nn.Linear, places: Array, answers: Array, sampled: Array) -> Iterator[None]:
+    """Make the head give the answers' logits at `places`, then whole rows for the `sampled` ones, flat.
+
+    The model goes on to scale or cap these as it would any logits.
+    """
+    tokens, columns = np.unique(answers, return_inverse=True)
+    weight, bias = head.weight[tokens], None if head.bias is None else head.bias[tokens]
+    held: list[Tensor] = []
+
+    def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        held.append(args[0][0, places])
+        return held[0][None, sampled]
+
+    def after(_: nn.Module, args: tuple[Tensor, ...], whole: Tensor) -> Tensor:
+        chosen = torch.as_tensor(columns.reshape(answers.shape), device=weight.device)
+        narrow = nn.functional.linear(held[0], weight, bias).gather(1, chosen)
+        return torch.cat([narrow.flatten(), whole.flatten()])[None, None]
+
+    with head.register_forward_pre_hook(before), head.register_forward_hook(after):
+        yield
+
+
 def _read_answers(flat: Tensor, rows: Array, sampled: Array, outputs: Outputs) -> None:
+    """Store the answers' logits, and the sampled rows' answer mass, from the flat output of a narrowed head."""
     count = len(rows) * outputs.logits.shape[1]
     logits = flat[:count].view(len(rows), -1)
     outputs.logits[rows] = to_numpy(logits)
@@ -154,12 +166,8 @@ def _read_answers(flat: Tensor, rows: Array, sampled: Array, outputs: Outputs) -
         outputs.mass[rows[sampled]] = to_numpy((logits[sampled].logsumexp(1) - total).exp().clamp(max=1))
 
 
-_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-_WINDOWS = ("sliding_window", "attention_chunk_size", "attention_window_size")
-
-
 def obstacle(model: Any, longest: int) -> str | None:
-    """Why a tree mask would give wrong results for prompts of up to `longest` tokens, if that is known."""
+    """The reason why the fast path would be wrong for this model on prompts of `longest` tokens, or None."""
     config = model.config.get_text_config()
     if is_encoder(config):
         return "each of the model's tokens sees the whole text"
@@ -188,7 +196,7 @@ def obstacle(model: Any, longest: int) -> str | None:
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """The relative difference that a change in the order of sums can explain."""
+    """The largest relative difference between the fast and the plain pass that rounding in this dtype explains."""
     return max(5e-5, 8 * torch.finfo(dtype).eps)
 
 

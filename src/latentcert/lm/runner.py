@@ -1,4 +1,4 @@
-"""Runs jobs on one loaded model: by the fast path where it proves equal, in passes that fit in memory."""
+"""Running jobs on a loaded model, by the fast path where it proves equal, and the cached tasks that do so by shard."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,6 +28,8 @@ class _CannotShare(Exception):
 
 
 class Runner:
+    """Runs jobs on one loaded model, by the fast path where a self-check proves it equal to the plain pass."""
+
     def __init__(self, model: Any) -> None:
         self.model = unwrapped(model)
         self.anatomy = Anatomy.of(self.model)
@@ -38,35 +40,37 @@ class Runner:
         """For each kind of job, the greatest length and displacement at which the fast path was equal."""
 
     def run(self, job: Job, batch_size: int | None = None) -> tuple[Outputs, str | None]:
-        """The outputs, and the reason if they come from the plain forward pass."""
+        """Compute a job's outputs. Returns them with the reason why the plain pass was used, or None if it was not."""
         with evaluating(self.model):
             reason = obstacle(self.model, job.lengths.max()) or self._failure
             if job.position is None and job.vectors is not None:
                 reason = "a patch of the mean changes every token"
-            if reason is None:
-                try:
-                    return self._fast(job, batch_size), None
-                except _CannotShare as failure:
-                    reason = str(failure)
-                outputs = self._plain(job, batch_size)
-                # Only now is it clear that the fault lay with the fast path.
-                self._failure = reason
-                return outputs, reason
-            return self._plain(job, batch_size), reason
+            if reason is not None:
+                return self._plain(job, batch_size), reason
+            try:
+                return self._fast(job, batch_size), None
+            except _CannotShare as failure:
+                reason = str(failure)
+            outputs = self._plain(job, batch_size)
+            # Only now is it clear that the fault lay with the fast path.
+            self._failure = reason
+            return outputs, reason
 
     def embed(self, prompts: list[Array]) -> Array:
-        """(n, width): the mean input embedding of each prompt."""
+        """The mean input embedding of each prompt, as (n, width)."""
         table = self.model.get_input_embeddings()
         with evaluating(self.model):
             ids = (torch.tensor(prompt, device=table.weight.device).long() for prompt in prompts)
             return to_numpy(torch.stack([table(row).float().mean(0) for row in ids]))
 
     def _plain(self, job: Job, batch_size: int | None) -> Outputs:
+        """Compute a job by the ordinary forward pass, in batches that fit in memory."""
         longest = int(job.lengths.max())
         tokens = batch_size * longest if batch_size else _PLAIN_TOKENS[self._kind]
         return self._backing_off(partial(run_plain, self.model, self.anatomy, job), tokens)
 
     def _fast(self, job: Job, batch_size: int | None) -> Outputs:
+        """Compute a job by the fast path, checking a sample against the plain pass, or raise `_CannotShare`."""
         short = self._shortened(job)
         trie = build_trie(short.prompts, short.places, patched=job.vectors is not None)
         tokens = batch_size * -(-len(trie) // len(job)) if batch_size else _TRIE_TOKENS[self._kind]
@@ -92,7 +96,7 @@ class Runner:
         return outputs
 
     def _shortened(self, job: Job) -> Job:
-        """The job without the tokens that its outputs cannot depend on."""
+        """The job with its prompts cut down to the tokens that its outputs can depend on."""
         if job.position is None:
             return job
         if not job.asks:
@@ -103,6 +107,7 @@ class Runner:
         return job
 
     def _backing_off(self, attempt: Callable[[int], Outputs], tokens: int) -> Outputs:
+        """Call `attempt` with a number of tokens a pass, and halve that number for as long as memory runs out."""
         while True:
             tokens = min(tokens, self._fits)
             try:
@@ -122,25 +127,32 @@ class Runner:
 
 
 def _displacements(trie: Trie, tokens_a_pass: int) -> Array:
-    """How many tokens of other prompts precede each prompt's last one in its pass: what a mask must hide."""
+    """For each prompt, the number of other prompts' tokens that precede its last token in its forward pass.
+
+    These are what the tree mask must hide.
+    """
     starts = np.array([nodes[0] for nodes in runs(trie, tokens_a_pass)])
     start = starts[np.searchsorted(starts, trie.final, side="right") - 1]
     return trie.final - start + trie.depth[start] - trie.depth[trie.final]
 
 
 _kept: dict[tuple[str, str, str], Runner] = {}
+"""The runner of the one model that this process keeps loaded, under its digest, dtype and device."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One task's input: a job of a few thousand tokens, and the address of the model that runs it."""
+
     address: Address
     job: Job
     batch_size: int | None = None
     runner: Runner | None = None
-    """Set for a model that the user has loaded, whose shards never leave this process."""
+    """The runner of a model that the user has loaded, whose shards never leave this process."""
 
 
-def _runner(shard: Shard, scheduler: Scheduler) -> Runner:
+def _runner_for(shard: Shard, scheduler: Scheduler) -> Runner:
+    """The runner for a shard's model, which is loaded unless this process has it already."""
     if shard.runner is not None:
         return shard.runner
     address = shard.address
@@ -157,19 +169,22 @@ def _runner(shard: Shard, scheduler: Scheduler) -> Runner:
     return _kept[key]
 
 
-def _key(shard: Shard) -> Json:
+def _shard_key(shard: Shard) -> Json:
+    """The cache key of a shard: the model's content, its dtype, and the job."""
     return {"model": shard.address.digest, "dtype": shard.address.dtype, **shard.job.key()}
 
 
 def _forward(shard: Shard, scheduler: Scheduler) -> Bundle:
-    outputs, reason = _runner(shard, scheduler).run(shard.job, shard.batch_size)
+    """Run a shard's job, and bundle its activations, `logits` and `mass` with any reason for the plain pass."""
+    outputs, reason = _runner_for(shard, scheduler).run(shard.job, shard.batch_size)
     sites = {str(site): values for site, values in outputs.activations.items()}
     return Bundle({**sites, "logits": outputs.logits, "mass": outputs.mass}, facts={"plain": reason})
 
 
 def _embed(shard: Shard, scheduler: Scheduler) -> Bundle:
-    return Bundle({"means": _runner(shard, scheduler).embed(list(shard.job.prompts))})
+    """Compute the mean input embedding of each of a shard's prompts, and bundle them as `means`."""
+    return Bundle({"means": _runner_for(shard, scheduler).embed(list(shard.job.prompts))})
 
 
-FORWARD = Task("language-forward-1", _forward, _key, on_device=True)
-EMBED = Task("language-embed-1", _embed, _key, on_device=True)
+FORWARD = Task("language-forward-1", _forward, _shard_key, on_device=True)
+EMBED = Task("language-embed-1", _embed, _shard_key, on_device=True)

@@ -1,4 +1,4 @@
-"""Alchemy: prompts about dye that is poured into containers, for a language model to read."""
+"""The closure source `alchemy`: prompts about dye that is poured into containers, for a language model to read."""
 
 import itertools
 import math
@@ -49,9 +49,31 @@ _NEUTRAL = (
 )
 _NEUTRAL_TOKENS = 8
 
+PAIRS = list(itertools.permutations(SETTERS, 2))
+_QUERIED = {"train": slice(0, 4), "dev": slice(4, 5), "test": slice(5, 7)}
+_COLUMNS = (
+    *("id", "parent", "action", "state", "answer", "text", "group", "unit", "split"),
+    *("tag_template", "tag_condition", "tag_stratum", "tag_scaffold"),
+)
+_DEPTHS = ("0_actions", "1_action", "2_actions")
+
+_PROTOCOL_DEFAULTS = {
+    "sources": "roots",
+    "strata": ["tag_stratum"],
+    "matched_pairs": [[a, b, ON_ANOTHER + b] for a, b in PAIRS],
+    "inverses": dict.fromkeys(SETTERS, UNDO),
+    "families": {action: "empty" if state == EMPTY else "fill" for action, state in SETTERS.items()},
+}
+"""The protocol settings that describe Alchemy's actions: their families, inverses and matched pairs."""
+
+_VERSION = 1
+"""The generator's version, which must be raised when a prompt changes."""
+
 
 @dataclass(frozen=True)
 class Template:
+    """One wording of Alchemy's prompts, as format strings for each kind of sentence."""
+
     opening: str
     holds: str
     fills: str
@@ -59,10 +81,14 @@ class Template:
     query: str
 
     def action(self, container: str, state: str) -> str:
+        """The sentence in which a container is filled with a colour, or emptied."""
         return (self.empties if state == EMPTY else self.fills).format(container=container, state=state)
 
     def prompt(self, contents: Mapping[str, str], sentences: Sequence[str], container: str, gap: int = 0) -> str:
-        """`gap` asks for about that many tokens of neutral text before the query."""
+        """A whole prompt: the containers' contents, the actions' sentences, and the query about one container.
+
+        `gap` puts about that many tokens of neutral text before the query.
+        """
         held = [self.holds.format(container=name, state=ANSWERS[state]) for name, state in contents.items()]
         neutral = [_NEUTRAL[index % len(_NEUTRAL)] for index in range(gap // _NEUTRAL_TOKENS)]
         return " ".join([self.opening, *held, *sentences, *neutral, self.query.format(container=container)])
@@ -92,14 +118,6 @@ HELD_TEMPLATE = Template(
     "In the end her {container} contains",
 )
 
-PAIRS = list(itertools.permutations(SETTERS, 2))
-_QUERIED = {"train": slice(0, 4), "dev": slice(4, 5), "test": slice(5, 7)}
-_COLUMNS = (
-    *("id", "parent", "action", "state", "answer", "text", "group", "unit", "split"),
-    *("tag_template", "tag_condition", "tag_stratum", "tag_scaffold"),
-)
-_DEPTHS = ("0_actions", "1_action", "2_actions")
-
 
 class AlchemySettings(ModelSettings, SourceSettings):
     """Generated prompts about containers, and the model that reads them."""
@@ -119,17 +137,113 @@ class AlchemySettings(ModelSettings, SourceSettings):
     """The share of contexts that the `lexical` diagnostic tells again with gaps, which make long prompts."""
 
     def contexts(self, split: str) -> int:
+        """The number of contexts in a split."""
         return getattr(self, f"{split}_contexts")
 
     def paths_in(self, split: str) -> int:
+        """The number of two-step paths that each context of a split gets."""
         return len(PAIRS) if split == "test" else self.fit_paths
 
     def prompts(self, split: str) -> int:
+        """The number of prompts in a split."""
         return self.contexts(split) * (1 + 2 * len(SETTERS) + len(SCAFFOLDS) + self.paths_in(split))
+
+
+class AlchemyModel(PromptModel):
+    """A language model that can also read Alchemy's prompts in other wordings, for the `lexical` diagnostic."""
+
+    def __init__(self, settings: AlchemySettings, seed: int) -> None:
+        super().__init__(settings, sorted(ANSWERS.values()))
+        self._arguments = (settings, seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    def reworded(self, part: str, variant: str, scheduler: Scheduler) -> Bundle:
+        """A part's prompts in a variant (`held_template`, `gap_<tokens>`), with the activations and answers."""
+        return read_prompts(self, alchemy_part(*self._arguments, part, variant), scheduler)
+
+
+class Alchemy(Source[AlchemySettings, ClosureProtocol]):
+    """A closure source that generates prompts about containers, and captures a language model's activations on them."""
+
+    settings_type = AlchemySettings
+    protocol_defaults = _PROTOCOL_DEFAULTS
+
+    @cached_property
+    def _live_model(self) -> AlchemyModel:
+        """The study's language model, made once."""
+        return AlchemyModel(self.settings, self.seed)
+
+    def live_model(self) -> AlchemyModel:
+        """The language model that closure's checks can prompt and patch."""
+        return self._live_model
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
+        """Check the model on a sample of prompts and describe the parts, without loading the weights."""
+        settings, live_model = self.settings, self._live_model
+        require_site(self.protocol.site, live_model.sites)
+        sample = alchemy_table(settings.model_copy(update={"train_contexts": 8}), self.seed, "train")
+        require_known(Observations.read(sample, "Alchemy", self.seed).rows, "Alchemy", self.protocol)
+        live_model.validate(sample["text"].to_list(), sample["id"].to_list())
+        counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
+        models = (live_model.weights_digest, ANY_MODEL)
+        items = (
+            f"alchemy|{self.seed}|{index}|{reader}" for index in range(settings.test_contexts) for reader in models
+        )
+        return Inventory(
+            identity={"generator": _VERSION, "model": live_model.identity()},
+            protocol=self.protocol,
+            counts=counts,
+            fingerprints=fingerprints(items),
+            cost=prompts_cost(live_model, self.protocol, sample, counts),
+            widths=live_model.widths,
+            provenance=live_model.provenance() | {"model": settings.public_name},
+        )
+
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """One split's prompts, with the model's activations and answers."""
+        return read_prompts(self._live_model, alchemy_part(self.settings, self.seed, part), scheduler)
+
+    def export(self, folder: Path) -> dict[str, Json]:
+        """Write all prompts to `prompts.csv`, and return the `[source]` table that runs the same model on them."""
+        pl.concat([alchemy_table(self.settings, self.seed, split) for split in SPLITS]).write_csv(
+            folder / "prompts.csv"
+        )
+        model = self.settings.model_dump(mode="json", include=set(ModelSettings.model_fields), exclude_defaults=True)
+        return {"kind": "prompts", "observations": "prompts.csv", **model}
+
+
+def alchemy_part(settings: AlchemySettings, seed: int, split: str, variant: str = "") -> pl.DataFrame:
+    """One split's prompts, checked and ordered as a part's table of observations."""
+    table = alchemy_table(settings, seed, split, variant)
+    return Observations.read(table, "Alchemy", seed, prompts=True).part(split)[0]
+
+
+def alchemy_table(settings: AlchemySettings, seed: int, split: str, variant: str = "") -> pl.DataFrame:
+    """One split's prompts, as the table that a user would write.
+
+    A variant (`held_template`, `gap_<tokens>`) has roots and single steps alone.
+    """
+    gap = int(variant.removeprefix("gap_")) if variant.startswith("gap_") else 0
+    count = math.ceil(settings.contexts(split) * settings.gap_share) if gap else None
+    rows = [
+        row
+        for context in itertools.islice(_contexts(settings, seed, split), count)
+        for row in _rows(
+            context,
+            HELD_TEMPLATE if variant == "held_template" else TEMPLATES[context.template],
+            gap,
+            not variant,
+        )
+    ]
+    return pl.DataFrame(rows, schema=dict.fromkeys(_COLUMNS, pl.String), orient="row")
 
 
 @dataclass(frozen=True)
 class _Context:
+    """The starting contents of the containers and the random choices from which one tree of prompts is written."""
+
     name: str
     split: str
     template: str
@@ -142,6 +256,7 @@ class _Context:
 
 
 def _contexts(settings: AlchemySettings, seed: int, split: str) -> Iterator[_Context]:
+    """Draw a split's contexts. Each split asks about containers of its own."""
     queried = [CONTAINERS[i] for i in stream(seed, "alchemy-containers").permutation(len(CONTAINERS))][_QUERIED[split]]
     for index in range(settings.contexts(split)):
         rng = stream(seed, "alchemy-context", split, index)
@@ -164,9 +279,10 @@ def _contexts(settings: AlchemySettings, seed: int, split: str) -> Iterator[_Con
 
 
 def _rows(context: _Context, template: Template, gap: int, whole: bool) -> Iterator[tuple[str | None, ...]]:
+    """Yield one context's table rows: its root and single actions, and if `whole` its longer words and controls."""
     start = context.contents[context.queried]
 
-    def told(action: str) -> str:
+    def sentence(action: str) -> str:
         container = context.other if action.startswith(ON_ANOTHER) else context.queried
         return template.action(container, SETTERS[action.removeprefix(ON_ANOTHER)])
 
@@ -174,7 +290,8 @@ def _rows(context: _Context, template: Template, gap: int, whole: bool) -> Itera
         word: tuple[str, ...], state: str, condition: str, conflict: bool = False, scaffold: str | None = None
     ) -> tuple[str | None, ...]:
         sentences = [
-            SCAFFOLDS[scaffold].format(container=context.queried) if scaffold and a == UNDO else told(a) for a in word
+            SCAFFOLDS[scaffold].format(container=context.queried) if scaffold and a == UNDO else sentence(a)
+            for a in word
         ]
         return (
             "/".join([context.name, *word]) + (f"/{scaffold}" if scaffold else ""),
@@ -194,93 +311,3 @@ def _rows(context: _Context, template: Template, gap: int, whole: bool) -> Itera
             yield row((ON_ANOTHER + action,), start, "another_entity", conflict=mentioned != start)
         for scaffold in SCAFFOLDS:
             yield row((context.undone, UNDO), start, UNDO, scaffold=scaffold)
-
-
-def alchemy_table(settings: AlchemySettings, seed: int, split: str, variant: str = "") -> pl.DataFrame:
-    """One split, as a user's table. A variant (`held_template`, `gap_<tokens>`) has roots and single steps alone."""
-    gap = int(variant.removeprefix("gap_")) if variant.startswith("gap_") else 0
-    count = math.ceil(settings.contexts(split) * settings.gap_share) if gap else None
-    rows = [
-        row
-        for context in itertools.islice(_contexts(settings, seed, split), count)
-        for row in _rows(
-            context,
-            HELD_TEMPLATE if variant == "held_template" else TEMPLATES[context.template],
-            gap,
-            not variant,
-        )
-    ]
-    return pl.DataFrame(rows, schema=dict.fromkeys(_COLUMNS, pl.String), orient="row")
-
-
-def alchemy_part(settings: AlchemySettings, seed: int, split: str, variant: str = "") -> pl.DataFrame:
-    table = alchemy_table(settings, seed, split, variant)
-    return Observations.read(table, "Alchemy", seed, prompts=True).part(split)[0]
-
-
-WORLD = {
-    "sources": "roots",
-    "strata": ["tag_stratum"],
-    "matched_pairs": [[a, b, ON_ANOTHER + b] for a, b in PAIRS],
-    "inverses": dict.fromkeys(SETTERS, UNDO),
-    "families": {action: "empty" if state == EMPTY else "fill" for action, state in SETTERS.items()},
-}
-"""What the protocol should know of this world."""
-
-_VERSION = 1
-"""Raise it when a prompt changes."""
-
-
-class AlchemyModel(PromptModel):
-    def __init__(self, settings: AlchemySettings, seed: int) -> None:
-        super().__init__(settings, sorted(ANSWERS.values()))
-        self._told = (settings, seed)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._told
-
-    def reworded(self, part: str, variant: str, scheduler: Scheduler) -> Bundle:
-        return read_prompts(self, alchemy_part(*self._told, part, variant), scheduler)
-
-
-class Alchemy(Source[AlchemySettings, ClosureProtocol]):
-    settings_type = AlchemySettings
-    protocol_defaults = WORLD
-
-    @cached_property
-    def _live_model(self) -> AlchemyModel:
-        return AlchemyModel(self.settings, self.seed)
-
-    def live_model(self) -> AlchemyModel:
-        return self._live_model
-
-    def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
-        settings, live_model = self.settings, self._live_model
-        require_site(self.protocol.site, live_model.sites)
-        sample = alchemy_table(settings.model_copy(update={"train_contexts": 8}), self.seed, "train")
-        require_known(Observations.read(sample, "Alchemy", self.seed).rows, "Alchemy", self.protocol)
-        live_model.validate(sample["text"].to_list(), sample["id"].to_list())
-        counts = {s: {"observations": settings.prompts(s), "units": settings.contexts(s)} for s in SPLITS}
-        readers = (live_model.weights_digest, ANY_MODEL)
-        items = (
-            f"alchemy|{self.seed}|{index}|{reader}" for index in range(settings.test_contexts) for reader in readers
-        )
-        return Inventory(
-            identity={"generator": _VERSION, "model": live_model.identity()},
-            protocol=self.protocol,
-            counts=counts,
-            fingerprints=fingerprints(items),
-            cost=prompts_cost(live_model, self.protocol, sample, counts),
-            widths=live_model.widths,
-            provenance=live_model.provenance(),
-        )
-
-    def load(self, part: str, scheduler: Scheduler) -> Bundle:
-        return read_prompts(self._live_model, alchemy_part(self.settings, self.seed, part), scheduler)
-
-    def export(self, folder: Path) -> dict[str, Json]:
-        pl.concat([alchemy_table(self.settings, self.seed, split) for split in SPLITS]).write_csv(
-            folder / "prompts.csv"
-        )
-        model = self.settings.model_dump(mode="json", include=set(ModelSettings.model_fields), exclude_defaults=True)
-        return {"kind": "prompts", "observations": "prompts.csv", **model}

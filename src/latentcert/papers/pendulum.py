@@ -1,4 +1,4 @@
-"""A damped pendulum under random torques, seen through a synthetic representation."""
+"""The rollout source `pendulum`: a damped pendulum under random torques, seen through a synthetic representation."""
 
 from functools import cached_property
 
@@ -24,12 +24,12 @@ _TIME_STEP, _SUBSTEPS, _DAMPING = 0.05, 5, 0.1
 
 
 class PendulumSettings(SourceSettings):
-    """The angle and the speed, mixed with columns of pure noise into 16 dimensions."""
+    """A pendulum's angle and speed, mixed with columns of pure noise into 16 dimensions."""
 
     episodes: int = Field(default=40, ge=1, le=100_000)
-    """How many are in `test`, and in `dev`. Three times as many are in `train`."""
+    """The number of episodes in `test`, and in `dev`. Three times as many are in `train`."""
     steps: int = Field(default=40, ge=1, le=1_000)
-    """Of each episode."""
+    """The number of steps in each episode."""
     swing: float = Field(default=2.0, gt=0, le=3)
     """The largest starting angle, in radians. The wider the swing, the less linear it is."""
     torque: float = Field(default=0.5, ge=0, le=10)
@@ -39,10 +39,13 @@ class PendulumSettings(SourceSettings):
 
 
 class Pendulum(Source[PendulumSettings, RolloutProtocol]):
+    """A rollout source that simulates episodes of a pendulum, and mixes its state with noise into latents."""
+
     settings_type = PendulumSettings
     generated = True
 
     def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
+        """Check that the episodes are long enough for the protocol, and describe the parts without simulating."""
         settings = self.settings
         require_site(self.protocol.site, [_SITE])
         one = pl.DataFrame({"parent": np.arange(-1, settings.steps)})
@@ -62,10 +65,11 @@ class Pendulum(Source[PendulumSettings, RolloutProtocol]):
         )
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """Simulate one part's episodes, with their torques, states and latents."""
         count, frames = _SHARES[part] * self.settings.episodes, self.settings.steps + 1
         # Each episode has its own stream, so that it is the same however many there are.
         draws = np.stack([stream(self.seed, "pendulum", part, each).uniform(-1, 1, frames) for each in range(count)])
-        states = self._swung(self.settings.swing * draws[:, 0], draws[:, 1:]).reshape(-1, 2)
+        states = self._simulate(self.settings.swing * draws[:, 0], draws[:, 1:]).reshape(-1, 2)
         rng, (episode, step) = stream(self.seed, "pendulum-noise", part), np.divmod(np.arange(len(states)), frames)
         mixed = np.hstack([states, rng.standard_normal((len(states), _NUISANCES))]) @ self._mixing
         names = pl.Series([f"{part}-{each:06d}" for each in episode])
@@ -85,10 +89,11 @@ class Pendulum(Source[PendulumSettings, RolloutProtocol]):
 
     @cached_property
     def _mixing(self) -> Floats:
+        """The random matrix with orthonormal rows that takes the state and the nuisances to the latents."""
         return np.linalg.qr(stream(self.seed, "pendulum-mixing").standard_normal((_WIDTH, 2 + _NUISANCES)))[0].T
 
-    def _swung(self, angle: Floats, actions: Floats) -> Floats:
-        """(episodes, frames, 2), from rest, by semi-implicit Euler steps."""
+    def _simulate(self, angle: Floats, actions: Floats) -> Floats:
+        """Swing pendulums from rest by semi-implicit Euler steps. Returns angle and speed: (episodes, frames, 2)."""
         speed = np.zeros_like(angle)
         frames = [np.column_stack([angle, speed])]
         for action in actions.T:

@@ -21,9 +21,15 @@ _MODULUS = 11
 NO_ACTION = -1
 """Stands for an action's number where there is none."""
 
+_COLUMNS = ("state", "action", "next_state")
+# The least leaves states to fit on, to select on and to hold out. Every pair of actions gets a map of its own.
+_SIZES = {"states": (6, 4_096), "actions": (2, 64)}
+
 
 @dataclass(frozen=True, eq=False)
 class World:
+    """A finite set of named states, and actions that each take every state to one next state."""
+
     states: tuple[str, ...]
     actions: tuple[str, ...]
     table: Array
@@ -31,17 +37,19 @@ class World:
 
     @classmethod
     def of(cls, states: Sequence[T], name: Callable[[T], str], actions: Mapping[str, Callable[[T], T]]) -> Self:
+        """Build a world from its states, a function that names them, and each action as a function on states."""
         index = {state: number for number, state in enumerate(states)}
         table = np.array([[index[act(state)] for act in actions.values()] for state in states])
         return cls(tuple(map(name, states)), tuple(actions), table)
 
     def after(self, starts: Array, words: Array) -> Array:
-        """Where each word ends. starts (n,), words (n, length) → (n,)"""
+        """The state in which each word ends. starts (n,), words (n, length) → (n,)"""
         for actions in words.T:
             starts = self.table[starts, actions]
         return starts
 
     def commuting(self) -> list[list[str]]:
+        """The names of each pair of actions whose two orders end alike from every state."""
         return [
             [self.actions[a], self.actions[b]]
             for a, b in itertools.combinations(range(len(self.actions)), 2)
@@ -49,18 +57,19 @@ class World:
         ]
 
     def undoing(self) -> Array:
-        """For each action, the number of the first that undoes it, or `NO_ACTION`."""
+        """For each action, the number of the first action that undoes it, or `NO_ACTION`."""
         stay = np.arange(len(self.states))[:, None]
         undoes = np.array([(self.table[ends] == stay).all(axis=0) for ends in self.table.T])
         return np.where(undoes.any(axis=1), undoes.argmax(axis=1), NO_ACTION)
 
     def inverses(self) -> dict[str, str]:
+        """The name of each action that can be undone → the name of the action that undoes it."""
         return {self.actions[a]: self.actions[b] for a, b in enumerate(self.undoing()) if b != NO_ACTION}
 
 
 @cache
 def symmetric(size: int) -> World:
-    """The orders of `size` items, named by their digits. Each action swaps two places."""
+    """The world of the permutations of `size` items, named by their digits, in which each action swaps two places."""
 
     def swap(i: int, j: int) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
         return lambda order: tuple(order[{i: j, j: i}.get(place, place)] for place in range(size))
@@ -71,7 +80,7 @@ def symmetric(size: int) -> World:
 
 @cache
 def lattice() -> World:
-    """The points of Z11², under four translations, a swap, a negation and four shears."""
+    """The world of the points of Z11², under four translations, a swap, a negation and four shears."""
 
     def affine(
         xx: int, xy: int, yx: int, yy: int, dx: int = 0, dy: int = 0
@@ -96,13 +105,12 @@ WORLDS: dict[str, Callable[[], World]] = {
     "z11": lattice,
 }
 
-_COLUMNS = ("state", "action", "next_state")
-# The least leaves states to fit on, to select on and to hold out. Every pair of actions gets a map of its own.
-_SIZES = {"states": (6, 4_096), "actions": (2, 64)}
-
 
 def read_world(origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> World:
-    """States and actions are sorted by name, so that the order of the rows changes nothing."""
+    """Read a world from a table of `state`, `action` and `next_state`, which must have every state and action.
+
+    States and actions are sorted by name, so that the order of the rows changes nothing.
+    """
     table = read_table(origin, name, expected=_COLUMNS, columns=columns, encoding=encoding)
     table.require(*_COLUMNS)
     _, action, _ = (table.text(column, required=True) for column in _COLUMNS)
@@ -136,6 +144,7 @@ def read_world(origin: object, name: str, columns: Mapping[str, str], encoding: 
 
 
 def _require_function(table: Table, rows: pl.DataFrame) -> None:
+    """Refuse a table in which one action leads from one state to two different states."""
     rows = rows.with_row_index("first").with_columns(
         pl.col("first").first().over("state", "action"), earlier=pl.col("target").first().over("state", "action")
     )
@@ -149,18 +158,22 @@ def _require_function(table: Table, rows: pl.DataFrame) -> None:
 
 @dataclass(frozen=True)
 class Trees:
-    """A part's table, and for each of its rows what a source needs to make the representation."""
+    """A part's table of observations, with each row's tree, word and state as numbers."""
 
     table: pl.DataFrame
     root: Array
-    """Its tree's number among the starts."""
+    """For each row, the index of its tree among the starts."""
     word: Array
-    """(rows, 2): its actions, padded with `NO_ACTION`."""
+    """(rows, 2): each row's actions, padded with `NO_ACTION`."""
     state: Array
+    """For each row, the number of the state that its word leads to."""
 
 
 def grow_trees(world: World, starts: Array, names: Sequence[str], paths: int, rng: np.random.Generator) -> Trees:
-    """From each start: every action, and at most `paths` two-step paths. Start states are the groups."""
+    """Grow a tree from each start state, with every action and at most `paths` two-step paths.
+
+    The start states are the groups.
+    """
     count = len(world.actions)
     pairs = np.array(list(itertools.permutations(range(count), 2)), np.int64)
     paths = min(paths, len(pairs))
@@ -191,7 +204,7 @@ def grow_trees(world: World, starts: Array, names: Sequence[str], paths: int, rn
 
 
 def with_algebra(protocol: ClosureProtocol, world: World) -> ClosureProtocol:
-    """The protocol, told which actions commute and invert, unless the study says so itself."""
+    """Fill in the protocol's commuting pairs and inverses from the world, where the study does not give them."""
     known = {"commuting": world.commuting(), "inverses": dict(sorted(world.inverses().items()))}
     settled = protocol.model_copy(update={key: value for key, value in known.items() if getattr(protocol, key) is None})
     require_known(pl.DataFrame({"action": world.actions}), "the world", settled)

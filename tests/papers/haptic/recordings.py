@@ -4,7 +4,7 @@ import shutil
 import zipfile
 
 import polars as pl
-import soundfile
+import pytest
 
 from latentcert.run.plan import make_plan
 from latentcert.run.studies import read_study
@@ -19,6 +19,11 @@ SIGNAL = {"window_mm": 4.0, "hop_mm": 2.0}
 def plan_of(source, scheduler=None, **protocol):
     study = {"certificate": "substitution", "source": source, "protocol": protocol}
     return make_plan(read_study(study, {}), scheduler or Scheduler())
+
+
+def digest_of(path, **settings):
+    """The digest of a study of the recordings at `path`."""
+    return plan_of({"kind": "haptic", "path": str(path), **SIGNAL, **settings}).digest
 
 
 def planned(path, scheduler=None, **settings):
@@ -50,6 +55,7 @@ def zipped(root, path, rename=lambda name: f"any name/{name}", compression=zipfi
 def mirror_file(file):
     """Replace a CSV by Parquet with whole nanoseconds, or a WAV by FLAC."""
     if file.suffix == ".wav":
+        soundfile = pytest.importorskip("soundfile")
         soundfile.write(new := file.with_suffix(".flac"), *soundfile.read(file, dtype="int16"))
     else:
         frame = pl.read_csv(file, infer_schema_length=None)

@@ -1,11 +1,12 @@
 import shutil
+import sys
 import zipfile
 
 import numpy as np
 import pytest
 
 from latentcert.errors import InputError
-from latentcert.papers.haptic import signals as scans
+from latentcert.papers.haptic.features import AccelCut
 from latentcert.workers.scheduler import Scheduler
 from tests.papers.haptic.recordings import SIGNAL, features, file_of, first_of, mirror_file, plan_of, planned, zipped
 
@@ -31,8 +32,8 @@ def refusal(*arguments, **settings):
 @pytest.fixture
 def reduced(monkeypatch):
     """The names of the accelerometer files whose features are computed."""
-    names, compute = [], scans.AccelCut.features
-    monkeypatch.setattr(scans.AccelCut, "features", lambda cut: names.append(cut.log.name) or compute(cut))
+    names, compute = [], AccelCut.features
+    monkeypatch.setattr(AccelCut, "features", lambda cut: names.append(cut.log.name) or compute(cut))
     return names
 
 
@@ -141,6 +142,19 @@ def test_damaged_and_overblown_members_of_a_zip_are_named(root, tmp_path):
     assert "accel/2_0_40_500_0.csv does not match its checksum" in message
     rewrite(path, first_half)
     assert "all.zip is no folder and no whole zip" in refusal(path)
+
+
+def test_only_compressed_audio_needs_the_extra_and_its_lack_drops_no_surface(root, monkeypatch):
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "soundfile", None)
+        surfaces = planned(root).source.entities.height
+    mirror_file(file_of(root, "audio", "3"))
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "soundfile", None)
+        assert 'audio/3_0_40_500_0.flac is no uncompressed WAV, and reading it needs the "audio" extra' in refusal(
+            root, missing="drop"
+        )
+    assert planned(root, missing="drop").source.entities.height == surfaces
 
 
 def test_a_wrong_place_is_explained(root, tmp_path):

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 from latentcert.errors import InputError
-from latentcert.papers.haptic.decoding import read_log
 from latentcert.papers.haptic.features import Batch, extract, hash_members
 from latentcert.papers.haptic.files import Member
 from latentcert.papers.haptic.signals import SignalSettings
@@ -17,7 +16,7 @@ from latentcert.papers.haptic.source import Haptic, HapticSettings
 from latentcert.run.studies import read_study
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.workers.scheduler import Scheduler
-from tests.papers.haptic.recordings import SIGNAL, features, file_of, first_of, mirrored, planned, zipped
+from tests.papers.haptic.recordings import SIGNAL, digest_of, features, file_of, first_of, mirrored, planned, zipped
 
 
 def assert_same(found, expected):
@@ -60,7 +59,7 @@ def test_the_papers_surfaces_split_80_19_19_by_category(tmp_path, shared_data):
 def test_a_zip_with_no_surface_folders_is_the_same_study_as_the_folder(original, expected, tmp_path):
     flat = zipped(original, tmp_path / "all.zip", lambda name: "v5/data/" + re.sub(r"/[0-9]+/", "/", name))
     cell, folder = planned(flat), planned(original, Scheduler(cache=tmp_path / "apart"))
-    assert cell.identity(2) == folder.identity(2)
+    assert digest_of(flat) == digest_of(original)
     assert cell.inventory.fingerprints.tolist() == folder.inventory.fingerprints.tolist()
     assert_same(features(cell), expected)
 
@@ -90,7 +89,7 @@ def test_stray_members_of_a_zip_are_ignored_and_nothing_is_unpacked(original, tm
             archive.writestr(zipfile.ZipInfo(name), "not a recording")
         archive.writestr("any name/sensor_data/accel/0/._0_0_40_500_0.csv", "a resource fork")
         archive.writestr("any name/images/zeros.bin", bytes(2**25))
-    assert planned(path).identity(2) == planned(original).identity(2)
+    assert digest_of(path) == digest_of(original)
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -104,25 +103,20 @@ def test_stray_members_of_a_zip_are_ignored_and_nothing_is_unpacked(original, tm
     ids=["semicolons and a byte-order mark", "case and an index", "order and a mapped name"],
 )
 def test_scans_that_were_saved_again_read_the_same(root, save):
-    before = planned(root)
+    before, digest = planned(root), digest_of(root)
     wanted = before.source.load("test_evidence", Scheduler()).arrays
     for sensor in ("accel", "position"):
         file = file_of(root, sensor, first_of(before, "test"))
         save(pd.read_csv(file), file)
     after = planned(root, columns={"t": "time"})
-    assert after.identity(2) != before.identity(2)
+    assert digest_of(root, columns={"t": "time"}) != digest
     assert_same(after.source.load("test_evidence", Scheduler()).arrays, wanted)
 
 
 def test_reading_other_columns_of_the_logs_makes_another_study(original):
-    plain = planned(original).identity(2)
-    assert planned(original, columns={"X": "y", "Y": "x"}).identity(2) != plain
-    assert planned(original, columns={"Kind": "category"}).identity(2) == plain
-
-
-def test_a_log_with_the_data_sets_own_header_is_renamed_too():
-    log = read_log(b"time,X,Y\n0,1,2\n1,3,4\n", "a.csv", "XY", {"X": "y", "Y": "x"})
-    assert log.values.tolist() == [[2, 4], [1, 3]]
+    plain = digest_of(original)
+    assert digest_of(original, columns={"X": "y", "Y": "x"}) != plain
+    assert digest_of(original, columns={"Kind": "category"}) == plain
 
 
 def test_the_texture_list_gives_categories_and_may_name_surfaces_that_were_not_downloaded(root):

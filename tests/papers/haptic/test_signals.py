@@ -3,8 +3,8 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io.wavfile
 import scipy.signal
-import soundfile
 
 from benchmarks import haptic as benchmark
 from latentcert.errors import InputError
@@ -45,7 +45,7 @@ def ridges(condition, bins, rig=RIG):
 def tone(hertz, rate, channels=(0.5,)):
     file = io.BytesIO()
     wave = np.sin(2 * np.pi * hertz * np.arange(int(1.6 * rate)) / rate)
-    soundfile.write(file, np.outer(wave, channels), rate, format="WAV", subtype="PCM_16")
+    scipy.io.wavfile.write(file, rate, (2**15 * np.outer(wave, channels)).round().astype(np.int16))
     return file.getvalue()
 
 

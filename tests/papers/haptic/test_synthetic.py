@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -33,6 +35,7 @@ def test_it_is_supported_its_export_agrees_and_shuffled_audio_is_not(cli, tmp_pa
 
 
 def test_no_file_of_a_test_surface_is_written_while_it_is_sealed(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "soundfile", None)  # The preset needs no extra.
     files, write = [], synthetic.write_file
     monkeypatch.setattr(synthetic, "write_file", lambda path, content: files.append(path) or write(path, content))
     cell = plan_of({"kind": "haptic-synthetic", **TINY}).cells[0]

@@ -145,6 +145,7 @@ def test_a_users_table_runs_and_its_row_order_changes_nothing(tmp_path):
     assert "learned.pairs" in certificate.metrics
     assert "learned.loops" not in certificate.metrics
     assert any("No action has an inverse" in note for note in certificate.notes)
+    assert str(tmp_path) not in (tmp_path / "run/certificate.json").read_text()
 
     world = read_world(write(tmp_path, [*CORRIDOR[::-1], CORRIDOR[0]]), "world.csv", {})
     assert (world.states[7], world.actions, world.table[7].tolist()) == ("007", ("down", "go up"), [6, 8])

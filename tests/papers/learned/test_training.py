@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from latentcert.errors import InputError
-from latentcert.papers.learned import recipe as training_tasks
+from latentcert.papers.learned import training
 from latentcert.papers.learned.network import Transformer, advance, read
 from latentcert.papers.learned.recipe import PAD
 from latentcert.papers.learned.source import LearnedSettings
@@ -20,6 +20,11 @@ from latentcert.papers.worlds import WORLDS
 from latentcert.workers.scheduler import Scheduler
 
 SMALL = {"kind": "learned", "layers": 2, "width": 32, "batch": 160, "examples": 1600}
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return request.param
 
 
 def recipe(seed=0, **changes):
@@ -74,6 +79,28 @@ def test_training_learns_one_action_and_its_labels_are_the_worlds(supervise, dev
     assert np.mean(answers == states[:, 1]) > 0.25  # Chance is 1 in 24.
 
 
+def test_training_equals_torchs_adamw_with_decay_on_the_matrices_alone():
+    plan = recipe(weight_decay=5.0)
+    sizes = plan.shape.layout().values()
+    pieces = torch.tensor(plan.shape.initial_weights(0)).split([int(np.prod(size)) for size in sizes])
+    parts = [piece.clone().requires_grad_() for piece in pieces]
+    groups = [{"params": part, "weight_decay": 5.0 * (len(size) == 2)} for part, size in zip(parts, sizes, strict=True)]
+    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98))
+    for step in range(plan.steps):
+        tokens, states, shares = map(torch.tensor, plan.examples(step))
+        model = Transformer(plan.shape, torch.cat(parts))
+        logits = model.logits(model.residuals(tokens)[-1])
+        optimiser.zero_grad()
+        (torch.nn.functional.cross_entropy(logits.mT, states, reduction="none") * shares).sum().backward()
+        torch.nn.utils.clip_grad_norm_(parts, 1.0)
+        for group in optimiser.param_groups:
+            group["lr"] = plan.rate(step)
+        optimiser.step()
+    ours = advance(plan, None, range(plan.steps), torch.device("cpu"))["weights"]
+    # A key's bias has no gradient but rounding error, which Adam magnifies, so a few weights differ more.
+    assert np.quantile(np.abs(ours - torch.cat(parts).detach().numpy()), 0.99) < 1e-6
+
+
 def test_neither_pauses_nor_threads_change_a_bit(device):
     plan, where, threads = recipe(), torch.device(device), torch.get_num_threads()
     whole = advance(plan, None, range(10), where)
@@ -88,14 +115,15 @@ def test_neither_pauses_nor_threads_change_a_bit(device):
 
 KILLED = f"""
 import os, signal, sys
-from latentcert.models.transformer import recipe as training_recipe, tasks as training_tasks
-from latentcert.builtin.finite.worlds import WORLDS
-from latentcert.builtin.learned.settings import LearnedSettings
-from latentcert.work.scheduler import Scheduler
-rate = training_recipe.Recipe.rate
-training_recipe.Recipe.rate = lambda self, step: os.kill(os.getpid(), signal.SIGKILL) if step == 7 else rate(self, step)
-training_tasks._MOST_STEPS = 3
-training_tasks.train([(LearnedSettings(**{SMALL}).recipe(WORLDS["s4"](), 0), 10)], Scheduler(device=sys.argv[1]))
+from latentcert.papers.learned import training
+from latentcert.papers.learned.recipe import Recipe
+from latentcert.papers.learned.source import LearnedSettings
+from latentcert.papers.worlds import WORLDS
+from latentcert.workers.scheduler import Scheduler
+rate = Recipe.rate
+Recipe.rate = lambda self, step: os.kill(os.getpid(), signal.SIGKILL) if step == 7 else rate(self, step)
+training._MAX_STRETCH_STEPS = 3
+training.train([(LearnedSettings(**{SMALL}).recipe(WORLDS["s4"](), 0), 10)], Scheduler(device=sys.argv[1]))
 """
 
 
@@ -103,7 +131,7 @@ training_tasks.train([(LearnedSettings(**{SMALL}).recipe(WORLDS["s4"](), 0), 10)
 def test_killed_training_resumes_from_its_last_stop_to_the_same_weights(device, monkeypatch):
     assert subprocess.run([sys.executable, "-c", KILLED, device], check=False).returncode == -signal.SIGKILL
     plan, scheduler, stretches = recipe(), Scheduler(device=device), []
-    monkeypatch.setattr(training_tasks, "_MOST_STEPS", 3)
+    monkeypatch.setattr(training, "_MAX_STRETCH_STEPS", 3)
     monkeypatch.setattr(
         "latentcert.papers.learned.network.advance", lambda *given: stretches.append(given[2]) or advance(*given)
     )

@@ -1,36 +1,27 @@
-"""Decoding."""
+"""Decoding a recording's bytes: sensor logs from CSV or Parquet, and sound from WAV or FLAC."""
 
 import bisect
 import io
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import soundfile
+import scipy.io.wavfile
 
-from latentcert.checks.arrays import Floats
+from latentcert.checks.arrays import Array, Floats
 from latentcert.errors import InputError
 from latentcert.inputs.files import first_line
 from latentcert.inputs.tables.cells import normalise
 from latentcert.inputs.tables.table import read_table
 
-
-@contextmanager
-def as_file(content: bytes, name: str) -> Iterator[Path]:
-    """A passing copy, for the readers that take a path."""
-    with tempfile.TemporaryDirectory(prefix="latentcert-") as folder:
-        path = Path(folder, Path(name).name)
-        path.write_bytes(content)
-        yield path
-
-
 SAMPLES = 2**24
-"""The most that one scan may hold, or be resampled to."""
+"""The most samples that one scan may hold, or be resampled to."""
 _COLUMNS = {"time", "time_ns", "x", "y", "z"}
 _LARGEST = 1e30
 _UNKNOWN_LENGTH = 0xFFFFFFFF
@@ -39,6 +30,8 @@ _SMALL_BYTES = 2**14
 
 
 class Log(NamedTuple):
+    """A sensor's samples with their time stamps, and the name of their file."""
+
     name: str
     times: Floats
     """(samples,), in seconds."""
@@ -46,15 +39,33 @@ class Log(NamedTuple):
     """(axes, samples)"""
 
 
-def log_renames(columns: Mapping[str, str]) -> dict[str, str]:
-    """Those of the user's names that decide what is read from a log."""
-    names = {normalise(theirs): normalise(ours) for theirs, ours in columns.items()}
-    return {theirs: ours for theirs, ours in names.items() if theirs != ours and ours in _COLUMNS}
+class Sound(NamedTuple):
+    """A decoded audio file."""
+
+    name: str
+    rate: int
+    """In Hz."""
+    samples: Array
+    """(frames, channels): integers as the file stores them, or floats with a full scale of 1."""
+
+    def excerpt(self, start: int, count: int, channel: int) -> Floats:
+        """`count` samples of one channel from frame `start` on, with a full scale of 1."""
+        if channel >= (channels := self.samples.shape[1]):
+            raise InputError(f"{self.name} has no channel {channel}. Set source.audio_channel under {channels}.")
+        samples = self.samples[start : start + count, channel].astype(np.float64)
+        if self.samples.dtype.kind in "iu":
+            lowest, full_scale = np.iinfo(self.samples.dtype).min, 2 ** (8 * self.samples.itemsize - 1)
+            samples -= lowest + full_scale
+            samples /= full_scale
+        if len(samples) < count or not np.abs(samples).max() <= _LARGEST:
+            raise InputError(f"{self.name} has samples that are missing or not finite.")
+        return samples
 
 
 def read_log(
     content: bytes, name: str, axes: Sequence[str], columns: Mapping[str, str], encoding: str | None = None
 ) -> Log:
+    """Decode a CSV or Parquet log into its times and the given axes. `columns` maps the user's names to ours."""
     quick = _plain_parquet if name.lower().endswith(".parquet") else _plain_csv
     try:
         # The quick readers take each header at its word.
@@ -73,8 +84,14 @@ def read_log(
     return Log(name, numbers[0], numbers[1:])
 
 
+def log_renames(columns: Mapping[str, str]) -> dict[str, str]:
+    """The user's column renamings that change what is read from a log: those onto the clock or an axis."""
+    names = {normalise(theirs): normalise(ours) for theirs, ours in columns.items()}
+    return {theirs: ours for theirs, ours in names.items() if theirs != ours and ours in _COLUMNS}
+
+
 def rows_between(content: bytes, axes: Sequence[str], first: float, last: float) -> bytes:
-    """A plain CSV with only the rows that span these times, found by bisection. Any other file stays whole."""
+    """Cut a plain CSV log down to the rows that span two times, found by bisection. Any other file stays whole."""
     if not (body := _plain_body(content, axes)):
         return content
 
@@ -93,12 +110,13 @@ def rows_between(content: bytes, axes: Sequence[str], first: float, last: float)
 
 
 def _plain_body(content: bytes, axes: Sequence[str]) -> int:
-    """Where the rows start, if the file has the data set's own header and a number follows. Otherwise 0."""
+    """The offset of a CSV log's first row, if it has the data set's own header and a number follows. Otherwise 0."""
     header = re.match(",".join(["time", *axes]).encode() + rb"\r?\n(?=[-0-9])", content)
     return header.end() if header else 0
 
 
 def _plain_csv(content: bytes, name: str, axes: Sequence[str]) -> Floats | None:
+    """Quickly parse a CSV log that has the data set's own header, as (1 + axes, samples). None for any other."""
     if not _plain_body(content, axes):
         return None
     if len(content) < _SMALL_BYTES:
@@ -109,6 +127,7 @@ def _plain_csv(content: bytes, name: str, axes: Sequence[str]) -> Floats | None:
 
 
 def _plain_parquet(content: bytes, name: str, axes: Sequence[str]) -> Floats | None:
+    """Quickly read a Parquet log that has the data set's own columns, as (1 + axes, samples), in seconds."""
     frame = pl.scan_parquet(io.BytesIO(content))
     if (rows := frame.select(pl.len()).collect().item()) > SAMPLES:
         raise InputError(f"{name} has {rows:,} rows; the limit for a scan is {SAMPLES:,}.")
@@ -120,6 +139,7 @@ def _plain_parquet(content: bytes, name: str, axes: Sequence[str]) -> Floats | N
 def _any_table(
     content: bytes, name: str, axes: Sequence[str], columns: Mapping[str, str], encoding: str | None = None
 ) -> Floats:
+    """Read a log in any table format or dialect, as (1 + axes, samples), naming the row of any fault."""
     with as_file(content, name) as path:
         table = read_table(path, name, expected=("time", "time_ns", *axes), columns=columns, encoding=encoding)
     clock, per_second = ("time_ns", 1e9) if table.has("time_ns") else ("time", 1.0)
@@ -129,30 +149,45 @@ def _any_table(
 
 
 @contextmanager
-def open_sound(content: bytes, name: str) -> Iterator[Any]:
-    """A `soundfile.SoundFile` that is as long as its header says."""
-    # The library reads a WAV that was cut short without a word.
+def as_file(content: bytes, name: str) -> Iterator[Path]:
+    """Write bytes to a temporary file of this name, for functions that need a path, and remove it afterwards."""
+    with tempfile.TemporaryDirectory(prefix="latentcert-") as folder:
+        path = Path(folder, Path(name).name)
+        path.write_bytes(content)
+        yield path
+
+
+def read_sound(content: bytes, name: str) -> Sound:
+    """Decode an audio file. Anything but an uncompressed WAV needs soundfile, and raises ImportError without it."""
+    # Both libraries would decode a WAV that was cut short.
     promised = int.from_bytes(content[4:8], "little")
     if content.startswith(b"RIFF") and len(content) < promised < _UNKNOWN_LENGTH:
         raise InputError(f"{name} is cut short: it has {len(content):,} of {promised + 8:,} bytes.")
+    return _plain_wav(content, name) or _any_sound(content, name)
+
+
+def _plain_wav(content: bytes, name: str) -> Sound | None:
+    """An uncompressed WAV of a permitted length, decoded by SciPy. None for any other content."""
+    # SciPy raises errors of many types on a damaged header, and warns of harmless metadata.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        rate, samples = scipy.io.wavfile.read(io.BytesIO(content))
+        if rate > 0 and 0 < samples.size <= SAMPLES:
+            return Sound(name, rate, samples.reshape(len(samples), -1))
+    return None
+
+
+def _any_sound(content: bytes, name: str) -> Sound:
+    """Decode FLAC, or any other audio that soundfile knows, or raise an error that says what is wrong with it."""
+    import soundfile
+
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
             if not 0 < sound.frames * sound.channels <= SAMPLES:
                 raise InputError(f"{name} has {sound.frames:,} samples; a scan needs 1 to {SAMPLES:,}.")
-            if sound.format == "FLAC":
-                sound.seek(sound.frames - 1)
-                sound.read(1)
-            yield sound
+            samples = sound.read(sound.frames, always_2d=True)
+            if len(samples) < sound.frames:
+                raise InputError(f"{name} is cut short: it has {len(samples):,} of {sound.frames:,} samples.")
+            return Sound(name, sound.samplerate, samples)
     except soundfile.SoundFileError as error:
         reason = getattr(error, "error_string", "").rstrip(".") or first_line(error)
         raise InputError(f"{name} is cut short, or is no WAV or FLAC ({reason}).") from None
-
-
-def read_stretch(sound: Any, name: str, start: int, count: int, channel: int) -> Floats:
-    if channel >= sound.channels:
-        raise InputError(f"{name} has no channel {channel}. Set source.audio_channel under {sound.channels}.")
-    sound.seek(start)
-    samples = sound.read(count, always_2d=True)[:, channel]
-    if len(samples) < count or not np.abs(samples).max() <= _LARGEST:
-        raise InputError(f"{name} has samples that are missing or not finite.")
-    return samples

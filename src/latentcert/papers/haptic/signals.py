@@ -1,4 +1,4 @@
-"""Signals."""
+"""Signal processing for scans, and its settings: resampling to an even clock, finding the stroke, and spectra."""
 
 import math
 from collections.abc import Iterator
@@ -20,8 +20,23 @@ Amount = Annotated[float, Field(ge=1e-6, le=1e9)]
 Bins = Annotated[int, Field(ge=1, le=4096)]
 Range = Annotated[list[Amount], Field(min_length=2, max_length=2)]
 
+REACH = 10
+"""Resampled samples that the low-pass filter sees to either side."""
+_KAISER_BETA = 5.0
+_BLOCK = 16
+
+_MAX_STRAY_SHARE = 0.1
+_REST_S = 0.03
+_OUTLAST_S = 0.25
+
+FLOOR = 1e-20
+"""A power that is added before the logarithm, so that silence is finite. It lies far under any sensor's noise."""
+_BLOCK_VALUES = 2**15
+
 
 class _PathSettings(Settings):
+    """The settings that affect the features of both acceleration and audio."""
+
     central_share: float = Field(default=2 / 3, gt=0, le=1)
     """The share of the path that is used, about its middle."""
     max_gap_s: Amount = 0.05
@@ -29,7 +44,7 @@ class _PathSettings(Settings):
 
 
 class AccelSettings(_PathSettings):
-    """All that the acceleration features depend on."""
+    """The settings that the acceleration features depend on."""
 
     sensor_angle: float = Field(default=0.0, ge=-360, le=360)
     """Degrees from the machine's X axis to the accelerometer's, turning towards the machine's Y."""
@@ -44,13 +59,13 @@ class AccelSettings(_PathSettings):
     cycles_per_mm: Range = [1.0, 16.0]
     """The lowest and the highest spatial frequency."""
     spatial_bins: Bins = 64
-    """Spatial frequencies for each of the three axes."""
+    """The number of spatial frequencies for each of the three axes."""
     spacing: Literal["linear", "log"] = "linear"
     """How the spatial frequencies are spread."""
 
 
 class AudioSettings(_PathSettings):
-    """All that the audio features depend on."""
+    """The settings that the audio features depend on."""
 
     audio_channel: int = Field(default=0, ge=0, le=1023)
     """The channel that is used, counted from 0."""
@@ -61,17 +76,37 @@ class AudioSettings(_PathSettings):
     audio_hz: Range = [100.0, 18000.0]
     """The outer edges of the audio bands."""
     audio_bands: Bins = 32
-    """Bands, evenly spread in log frequency."""
+    """The number of audio bands, which are evenly spread in log frequency."""
 
 
-REACH = 10
-"""Resampled samples that the low-pass filter sees to either side."""
-_KAISER_BETA = 5.0
-_BLOCK = 16
+class SignalSettings(AudioSettings, AccelSettings):
+    """The settings by which recordings of acceleration and audio become features."""
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        """Refuse a frequency range in the wrong order, and a window too short for the lowest frequency."""
+        for name, (low, high) in {"cycles_per_mm": self.cycles_per_mm, "audio_hz": self.audio_hz}.items():
+            if low >= high:
+                raise ValueError(f"{name} is [{low:g}, {high:g}]. Give the lower end first.")
+        if self.cycles_per_mm[0] * self.window_mm < 1:
+            raise ValueError(
+                f"a window of {self.window_mm:g} mm holds no whole cycle at {self.cycles_per_mm[0]:g} "
+                "cycles/mm. Raise window_mm or cycles_per_mm."
+            )
+        return self
+
+    def deciding(self, modality: str) -> dict[str, Json]:
+        """The settings that can change one modality's features, for its cache key."""
+        fields = (AccelSettings if modality == "accel" else AudioSettings).model_fields
+        return self.model_dump(mode="json", include=set(fields))
+
+    def width(self, modality: str) -> int:
+        """The number of features that a scan has in one modality."""
+        return 3 * self.spatial_bins if modality == "accel" else self.audio_bands
 
 
 def in_order(log: Log, max_step_back: float) -> Log:
-    """Stamps that strictly rise. Samples that share a stamp are averaged."""
+    """Sort a log so that its stamps strictly rise, averaging samples that share one. Refuses a long step back."""
     name, times, values = log
     steps = np.diff(times)
     if steps.min() < 0:
@@ -98,12 +133,18 @@ def in_order(log: Log, max_step_back: float) -> Log:
 
 
 def oversampling(logged_hz: float, rate_hz: float) -> int:
-    """A clock of twice the logged rate or more folds none of the signal, nor its first image."""
+    """How many times finer than `rate_hz` a clock must be to run at twice the logged rate, and at least 2.
+
+    Such a clock folds none of the signal, nor its first image.
+    """
     return max(2, math.ceil(2 * logged_hz / rate_hz))
 
 
 def resample(log: Log, start: float, count: int, rate_hz: float, factor: int) -> Floats:
-    """(axes, count) at `start + i / rate_hz`: put on a clock `factor` times finer, low-passed and thinned."""
+    """Resample an unevenly stamped log to the times `start + i / rate_hz`, as (axes, count).
+
+    The log is put on a clock `factor` times finer, low-passed and thinned.
+    """
     kernel, blocks = _low_pass(factor), math.ceil(count / _BLOCK)
     ticks = (log.times - start) * (rate_hz * factor) + REACH * factor + 0.5
     even = np.empty((len(log.values), blocks, _BLOCK))
@@ -137,7 +178,7 @@ def _tick_means(ticks: Floats, values: Floats, count: int) -> Iterator[Floats]:
 
 @cache
 def _low_pass(factor: int) -> Floats:
-    """A Kaiser-windowed sinc, as the banded matrix that gives a block of kept samples in one product."""
+    """A Kaiser-windowed sinc filter, as a banded matrix that filters and thins one block in one product."""
     offsets = np.arange(-REACH * factor, REACH * factor + 1)
     taps = np.sinc(offsets / factor) * np.kaiser(len(offsets), _KAISER_BETA)
     kernel = np.zeros(((_BLOCK + 2 * REACH) * factor, _BLOCK))
@@ -146,28 +187,29 @@ def _low_pass(factor: int) -> Floats:
     return kernel
 
 
-_STRAY_SHARE = 0.1
-_REST_S = 0.03
-_OUTLAST_S = 0.25
-
-
 @dataclass(frozen=True)
 class Stroke:
+    """The straight, steady movement of the tool in one scan, as fitted to its position log."""
+
     name: str
     heading: float
-    """Radians from the machine's X axis towards its Y."""
+    """The direction, in radians from the machine's X axis towards its Y."""
     speed: float
-    """In mm/s, measured over the central stretch."""
+    """The speed in mm/s, measured over the central stretch."""
     middle: float
-    """When half of the path is behind."""
+    """The time at which half of the path is behind."""
     central_mm: float
+    """The length of the central stretch, from which features are computed."""
     logged: tuple[float, float]
     """The first and the last stamp."""
     at_rest: bool
     """Whether the tool has stopped by the last stamp."""
 
     def require_whole(self, ends: float) -> None:
-        """A position log that was cut short would pass for a shorter path, and shift the stretch."""
+        """Refuse a position log that stops in mid-stroke, well before its recording `ends`.
+
+        Such a log would pass for a shorter path, and shift the central stretch.
+        """
         if not self.at_rest and ends > self.logged[1] + _OUTLAST_S:
             raise InputError(
                 f"{self.name} is cut short: it ends in mid-stroke at {self.logged[1]:.3f} s, and the scan goes on."
@@ -175,7 +217,10 @@ class Stroke:
 
 
 def find_stroke(log: Log, central_share: float) -> Stroke:
-    """The stroke runs from the first position to the farthest. Pauses and a way back do not count."""
+    """Fit a straight, steady stroke to a position log, from its first position to the farthest.
+
+    Pauses and a way back do not count.
+    """
     offsets = log.values - log.values[:, :1]
     distances = np.hypot(*offsets)
     end = int(distances.argmax())
@@ -192,7 +237,7 @@ def find_stroke(log: Log, central_share: float) -> Stroke:
     velocity = places @ delays / (delays @ delays)
     speed = math.hypot(*velocity)
     stray = float(np.hypot(*(places - centre[:, None] - np.outer(velocity, delays))).max())
-    if speed == 0 or stray > _STRAY_SHARE * length:
+    if speed == 0 or stray > _MAX_STRAY_SHARE * length:
         raise InputError(
             f"{log.name} shows no straight stroke at a steady speed: it strays {stray:.3g} mm from one. "
             "Keep one stroke a file, or lower source.central_share."
@@ -210,21 +255,18 @@ def find_stroke(log: Log, central_share: float) -> Stroke:
 
 
 def to_path(values: Floats, heading: float, sensor_angle: float, mirrored: bool) -> Floats:
-    """The sensor's X, Y, Z (3, samples) → along the path, across it, and normal to the surface."""
+    """Rotate the sensor's X, Y and Z (3, samples) to lie along the path, across it, and normal to the surface."""
     turn = heading - math.radians(sensor_angle)
     cos, sin, hand = math.cos(turn), math.sin(turn), -1.0 if mirrored else 1.0
     return np.array([[cos, hand * sin, 0], [-sin, hand * cos, 0], [0, 0, 1]]) @ values
 
 
-FLOOR = 1e-20
-"""Added before the logarithm, so that silence is finite. It lies far under any sensor's noise."""
-_BLOCK_VALUES = 2**15
-
-
 def welch(signal: Floats, rate: float, window: int, hop: int) -> Floats:
-    """One-sided density, averaged over Hann windows that have each lost their mean.
+    """Welch's one-sided power spectral density, over Hann windows that have each lost their mean.
 
-    signal (samples,) → (window // 2 + 1,), at multiples of `rate / window`
+    signal (samples,) → (window
+
+    2 + 1,), at multiples of `rate / window`
     """
     taper, segments = _hann(window), sliding_window_view(signal, window)[::hop]
     squares, step = np.zeros(2 * (window // 2 + 1)), max(1, _BLOCK_VALUES // window)
@@ -240,25 +282,26 @@ def welch(signal: Floats, rate: float, window: int, hop: int) -> Floats:
 
 
 def spatial_frequencies(settings: AccelSettings) -> Floats:
+    """The frequencies, in cycles/mm, at which the acceleration spectra are sampled."""
     low, high = settings.cycles_per_mm
     return (np.linspace if settings.spacing == "linear" else np.geomspace)(low, high, settings.spatial_bins)
 
 
 def spatial_spectra(axes: Floats, per_mm: float, window: int, hop: int, settings: AccelSettings) -> Floats:
-    """log₁₀ density in g² per cycle/mm. axes (3, samples) → (3 × bins,), one axis after another"""
+    """The acceleration features: each axis's log₁₀ density in g² per cycle/mm. axes (3, samples) → (3 × bins,)"""
     wanted, known = spatial_frequencies(settings), np.fft.rfftfreq(window, 1 / per_mm)
     densities = [np.interp(wanted, known, welch(axis, per_mm, window, hop)) for axis in axes]
     return np.log10(np.concatenate(densities) + FLOOR)
 
 
 def band_edges(rate: float, settings: AudioSettings) -> Array:
-    """Band i holds the Welch bins from edge i up to, and without, edge i + 1."""
+    """The edges of the audio bands, as Welch bins: band i runs from edge i up to, and without, edge i + 1."""
     low, high = settings.audio_hz
     return _band_edges(rate, settings.audio_window, low, high, settings.audio_bands)
 
 
 def band_powers(sound: Floats, rate: float, settings: AudioSettings) -> Floats:
-    """log₁₀ mean square in each band, where full scale is 1. sound (samples,) → (bands,)"""
+    """The audio features: the log₁₀ mean square in each band, where full scale is 1. sound (samples,) → (bands,)"""
     window, edges = settings.audio_window, band_edges(rate, settings)
     density = welch(sound, rate, window, window // 2)
     return np.log10(np.add.reduceat(density[: edges[-1]], edges[:-1]) * rate / window + FLOOR)
@@ -266,33 +309,11 @@ def band_powers(sound: Floats, rate: float, settings: AudioSettings) -> Floats:
 
 @lru_cache(maxsize=16)
 def _band_edges(rate: float, window: int, low: float, high: float, bands: int) -> Array:
+    """The Welch bins at which log-spaced bands from `low` to `high` Hz begin and end, cached."""
     return np.searchsorted(np.fft.rfftfreq(window, 1 / rate), np.geomspace(low, high, bands + 1))
 
 
 @lru_cache(maxsize=32)
 def _hann(window: int) -> Floats:
+    """A periodic Hann window of this many samples."""
     return np.hanning(window + 1)[:-1]
-
-
-class SignalSettings(AudioSettings, AccelSettings):
-    """How a recording becomes features."""
-
-    @model_validator(mode="after")
-    def _ranges_rise(self) -> Self:
-        for name, (low, high) in {"cycles_per_mm": self.cycles_per_mm, "audio_hz": self.audio_hz}.items():
-            if low >= high:
-                raise ValueError(f"{name} is [{low:g}, {high:g}]. Give the lower end first.")
-        if self.cycles_per_mm[0] * self.window_mm < 1:
-            raise ValueError(
-                f"a window of {self.window_mm:g} mm holds no whole cycle at {self.cycles_per_mm[0]:g} "
-                "cycles/mm. Raise window_mm or cycles_per_mm."
-            )
-        return self
-
-    def deciding(self, modality: str) -> dict[str, Json]:
-        """The settings that can change this modality's features."""
-        fields = (AccelSettings if modality == "accel" else AudioSettings).model_fields
-        return self.model_dump(mode="json", include=set(fields))
-
-    def width(self, modality: str) -> int:
-        return 3 * self.spatial_bins if modality == "accel" else self.audio_bands

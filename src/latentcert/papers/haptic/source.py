@@ -1,4 +1,4 @@
-"""Recordings in the Cluster Haptic layout, from a folder or a zip."""
+"""The substitution source `haptic`: recordings in the Cluster Haptic layout, from a folder or a zip."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -48,6 +48,8 @@ class HapticSettings(ScanSettings, TableSettings):
 
 
 class Haptic(ScannedSource[HapticSettings]):
+    """A substitution source that reads recorded scans of surfaces from a folder or a zip."""
+
     settings_type = HapticSettings
     exportable = False
     _hashed: dict[tuple[str, Scan], Recording]
@@ -55,6 +57,7 @@ class Haptic(ScannedSource[HapticSettings]):
 
     @cached_property
     def _catalogue(self) -> Catalogue:
+        """The files found at `source.path`. If there is nothing, the error says how to get the data set."""
         if self.settings.path is None:
             raise InputError(f"source.path is not set. {_HOW_TO_GET}")
         if not (path := Path(self.settings.path)).exists():
@@ -63,19 +66,22 @@ class Haptic(ScannedSource[HapticSettings]):
 
     @cached_property
     def _recorded(self) -> set[Scan]:
-        """Any one file is a scan's witness, so that the lack of its others is noticed."""
+        """Every scan that has a file from any sensor, so that the lack of its other files is noticed."""
         return set(chain(*self._catalogue.files.values()))
 
     @cached_property
     def conditions(self) -> list[Condition]:
+        """The combinations of direction, speed and force that the files' names show, sorted."""
         return sorted({scan.condition for scan in self._recorded})
 
     @cached_property
     def layout(self) -> Layout:
+        """The modalities, queries and repeats that the files' names show."""
         return grid_layout(self.conditions, {scan.repeat for scan in self._recorded})
 
     @cached_property
     def _table(self) -> Table | None:
+        """The table of surfaces: `source.entities`, or else the data set's texture list, or else None."""
         columns = {"texture_id": "entity", **self.settings.renamed}
         if self.settings.entities is not None:
             return read_entities_table(*self.locate(self.settings.entities), columns, self.settings.encoding)
@@ -86,6 +92,7 @@ class Haptic(ScannedSource[HapticSettings]):
 
     @cached_property
     def listed(self) -> pl.DataFrame:
+        """The surfaces, with their categories, groups and splits, before any is dropped."""
         table, surfaces = self._table, {scan.surface for scan in self._recorded}
         if table is not None and self.settings.entities is None:
             # The data set's own list names every surface, however few of them were downloaded.
@@ -95,12 +102,15 @@ class Haptic(ScannedSource[HapticSettings]):
 
     @property
     def dropped(self) -> Collection[str]:
+        """The surfaces that are left out because a recording of theirs is missing or unusable."""
         return self._faulty
 
     def holds(self, modality: str, scan: Scan) -> bool:
+        """Whether a scan has both a file in this modality and a position log."""
         return scan in self._catalogue.files[modality] and scan in self._catalogue.files["position"]
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
+        """Hash and check every recording that the study needs, and describe the parts. No feature is computed."""
         protocol = self.protocol = self.settled()
         self.counts()
         faults = [*self.lost_trials(), *self._hash_and_check(list(chain(*self.needs_by_part().values())), scheduler)]
@@ -128,31 +138,38 @@ class Haptic(ScannedSource[HapticSettings]):
         )
 
     def extracted(self, needs: Sequence[Need], scheduler: Scheduler) -> Iterable[Bundle]:
+        """Compute each need's features from its files, or take them from the cache."""
         return scheduler.map(EXTRACT, [self._batch(need) for need in needs], "Extracting features")
 
     def _hash_and_check(self, needs: Sequence[Need], scheduler: Scheduler) -> list[tuple[str, str]]:
-        """Each fault, after its surface. Sealed recordings are checked too: a fault found after the unsealing would
-        cost the first look.
+        """Hash and check the needed files, keep their hashes, and return (surface, message) for each fault.
+
+        Sealed recordings are checked too: a fault found after the unsealing would cost the first look.
         """
         files, folders = self._catalogue.files, {"audio": self.settings.audio_folder}
-        wanted = sorted({(s, scan) for modality, scan in recordings_of(needs) for s in (modality, "position")})
-        faults = [
-            (scan.surface, f"{folders.get(s, s)}/{scan.stem} is missing.") for s, scan in wanted if scan not in files[s]
-        ]
-        members = {(sensor, scan): files[sensor][scan] for sensor, scan in wanted if scan in files[sensor]}
+        wanted = {(sensor, scan) for modality, scan in recordings_of(needs) for sensor in (modality, "position")}
+        members, faults = {}, []
+        for sensor, scan in sorted(wanted):
+            if scan in files[sensor]:
+                members[sensor, scan] = files[sensor][scan]
+            else:
+                faults.append((scan.surface, f"{folders.get(sensor, sensor)}/{scan.stem} is missing."))
         hashed, unreadable = hash_members(list(members.values()), scheduler)
         self._hashed = {key: hashed[member] for key, member in members.items() if member in hashed}
-        checks = scheduler.map(CHECK, [self._batch(need) for need in needs], "Checking recordings")
         faults += [(scan.surface, unreadable[member]) for (_, scan), member in members.items() if member in unreadable]
-        checked = zip(needs, checks, strict=True)
-        return faults + [(need.scans[0].surface, fault) for need, check in checked for fault in check.facts["faults"]]
+        checks = scheduler.map(CHECK, [self._batch(need) for need in needs], "Checking recordings")
+        for need, check in zip(needs, checks, strict=True):
+            faults += [(need.scans[0].surface, fault) for fault in check.facts["faults"]]
+        return faults
 
     def _batch(self, need: Need) -> Batch:
+        """The task's input for a need: those of its scans whose position log and recording were both hashed."""
         pairs = [[self._hashed.get((sensor, scan)) for sensor in ("position", need.modality)] for scan in need.scans]
         whole = [(position, recording) for position, recording in pairs if position and recording]
         return Batch(need.modality, whole, self.settings, self.settings.renamed, self.settings.encoding)
 
     def _notes(self) -> list[str]:
+        """The certificate's notes on the table of surfaces: that there is none, or that it lists unrecorded ones."""
         if self._table is None:
             return [
                 "The recordings have no texture list, so the split is not balanced by category. "

@@ -1,4 +1,4 @@
-"""What a sweep over checkpoints shows: the events E, D, J and K, H5, and figures over training."""
+"""The summary of a sweep over checkpoints: when the events E, D, J and K occur, hypothesis H5, and training curves."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,65 +16,117 @@ from latentcert.stored.records import Diagnostic, Event
 
 _CHECKPOINT = "source.checkpoint"
 
+_ERRORS = ("one_step.nrmse", "composition.nrmse", "inverse.nrmse")
+_H5_METRICS = (*_ERRORS[:2], "learned.incoherence", "learned.endpoints")
+# Beyond an intercept and two covariates, fewer points leave next to nothing to correlate.
+_MIN_POINTS = 6
+_DRAWS = 2_000
+_SCOPES = {"all": "trained checkpoints", "eligible": "checkpoints that pass E"}
+
+_TIMELINE_LEGEND = ["sealed", "does not hold", "holds, and is lost later", "holds from here on"]
+_BEHAVIOUR_CURVES = {
+    "endpoints": "learned.endpoints",
+    "inverse loops": "learned.loops",
+    "equivalent routes": "learned.routes",
+    "ordered pairs": "learned.pairs",
+    "longer words": "learned.endpoints.longer",
+}
+_STATE_CURVES = {"probe": "probe.accuracy", "shared chart": "learned.chart"}
+_ERROR_CURVES = {"one step": "one_step.nrmse", "two steps": "composition.nrmse", "round trip": "inverse.nrmse"}
+
+
+def summarise_training(outcomes: Sequence[Outcome]) -> Summary:
+    """Summarise the cells of a sweep over checkpoints as events, the H5 correlation, exhibits and notes."""
+    runs = _trajectories(outcomes)
+    diagnostic = _h5(runs)
+    summary = Summary(
+        events={name: _event(name, runs) for name in EVENTS},
+        metrics={f"h5.{name}": value for name, value in diagnostic.metrics.items()},
+        diagnostics={"h5": diagnostic},
+        exhibits=[_onset_table(runs), _timelines(runs), *_curves(runs)],
+    )
+    if controls := sum(not trajectory.counted for trajectory in runs):
+        summary.notes.append(
+            f"The events rest on {len(runs) - controls} of {len(runs)} trajectories. "
+            "The others are capacity controls, or have no primary cell."
+        )
+    if sealed := sum(not outcome.result.unsealed for outcome in outcomes):
+        summary.notes.append(f"{sealed} of {len(outcomes)} cells stayed sealed, and no event counts as true in those.")
+    if unprobed := sum(_shares_chart(outcome) and not _probe_reads_state(outcome) for outcome in outcomes):
+        summary.notes.append(
+            f"In {unprobed} of {len(outcomes)} cells J holds, but the probe does not read the state. J compares "
+            "centroids, and those can line up in a model that keeps only the start state."
+        )
+    return summary
+
 
 def _reaches(outcome: Outcome, metric: str, least: float) -> bool:
-    """A figure that is sealed or missing reaches nothing."""
+    """Whether a cell's metric is at least this value. A sealed or missing metric is not."""
     return metric in outcome.result.metrics and outcome.result.metrics[metric] >= least
 
 
-def probed(outcome: Outcome) -> bool:
+def _probe_reads_state(outcome: Outcome) -> bool:
+    """Whether the state probe's accuracy at a checkpoint reaches `event_probe`."""
     return _reaches(outcome, "probe.accuracy", outcome.source.event_probe)
 
 
-def eligible(outcome: Outcome) -> bool:
+def _does_task(outcome: Outcome) -> bool:
+    """Whether event E holds at a checkpoint: the behavioural tests and the state probe reach their thresholds."""
     settings = outcome.source
     lengths = ("", ".longer") if settings.needs_longer else ("",)
     tests = [f"learned.{test}{suffix}" for test in settings.event_tests for suffix in lengths]
     able = all(_reaches(outcome, test, settings.event_accuracy) for test in tests)
-    return able and probed(outcome)
+    return able and _probe_reads_state(outcome)
 
 
-def charted(outcome: Outcome) -> bool:
+def _shares_chart(outcome: Outcome) -> bool:
+    """Whether event J holds at a checkpoint: the shared chart identifies enough held states."""
     return _reaches(outcome, "learned.chart", outcome.source.event_chart)
 
 
-def _closed(outcome: Outcome) -> bool:
-    """An untrained model's errors can be spuriously low, so it is barred whatever the thresholds are."""
+def _closes(outcome: Outcome) -> bool:
+    """Whether event K holds at a checkpoint: E holds, and `one_step` and `composition` are SUPPORTED.
+
+    An untrained model's errors can be spuriously low, so it never counts.
+    """
     passed = all(outcome.result.claims[name].verdict == Verdict.SUPPORTED for name in ("one_step", "composition"))
-    return outcome.source.seen > 0 and eligible(outcome) and passed
+    return outcome.source.seen > 0 and _does_task(outcome) and passed
 
 
 EVENTS: dict[str, tuple[str, Callable[[Outcome], bool]]] = {
-    "E": ("The model does the task, and a probe reads the state.", eligible),
+    "E": ("The model does the task, and a probe reads the state.", _does_task),
     "D": (
         "The model gets both orders of non-commuting actions right.",
         lambda outcome: _reaches(outcome, "learned.pairs", outcome.source.event_order),
     ),
-    "J": ("One rigid chart identifies held states after zero, one and two actions.", charted),
-    "K": ("E holds, and affine maps step and compose on held source states.", _closed),
+    "J": ("One rigid chart identifies held states after zero, one and two actions.", _shares_chart),
+    "K": ("E holds, and affine maps step and compose on held source states.", _closes),
 }
+"""Each event's meaning, and the test of whether it holds at a checkpoint."""
 
 
 @dataclass(frozen=True)
 class Trajectory:
+    """The cells of a sweep that differ in nothing but their checkpoint."""
+
     name: str
     checkpoints: list[Outcome]
-    """In order of training examples, one for each count."""
+    """One cell for each number of training examples, in rising order."""
     counted: bool
-    """Whether the events rest on it."""
+    """Whether the events rest on this trajectory: it has a primary cell, and is no capacity control."""
 
-    def onset(self, event: str) -> float | None:
-        """Examples at the first checkpoint from which the event stays true."""
+    def onset(self, _event: str) -> float | None:
+        """The training examples at the first checkpoint from which an event stays true, or None if there is none."""
         time = None
         for outcome in reversed(self.checkpoints):
-            if not EVENTS[event][1](outcome):
+            if not EVENTS[_event][1](outcome):
                 break
             time = float(outcome.source.seen)
         return time
 
 
-def trajectories(outcomes: Sequence[Outcome]) -> list[Trajectory]:
-    """Cells that differ in nothing but their checkpoint."""
+def _trajectories(outcomes: Sequence[Outcome]) -> list[Trajectory]:
+    """Group a sweep's cells into trajectories, whose cells differ in nothing but their checkpoint."""
     groups: dict[tuple[object, ...], list[Outcome]] = {}
     for o in outcomes:
         source = o.source.model_dump_json(exclude={"checkpoint"})
@@ -83,6 +135,7 @@ def trajectories(outcomes: Sequence[Outcome]) -> list[Trajectory]:
 
 
 def _trajectory(cells: Sequence[Outcome]) -> Trajectory:
+    """Make a trajectory of one training run's cells, named by their settings and ordered by checkpoint."""
     axes = {key.removeprefix("source."): v for key, v in cells[0].result.settings.items() if key != _CHECKPOINT}
     # In a short budget, several shares round to one step and so to one model.
     by_examples = {cell.source.seen: cell for cell in cells}
@@ -93,8 +146,9 @@ def _trajectory(cells: Sequence[Outcome]) -> Trajectory:
     )
 
 
-def event(name: str, every: Sequence[Trajectory]) -> Event:
-    times = {trajectory.name: trajectory.onset(name) for trajectory in every if trajectory.counted}
+def _event(name: str, runs: Sequence[Trajectory]) -> Event:
+    """The record of an event: OBSERVED at the latest onset if every counted trajectory has one, else censored."""
+    times = {trajectory.name: trajectory.onset(name) for trajectory in runs if trajectory.counted}
     reached = [time for time in times.values() if time is not None]
     observed = len(reached) == len(times) > 0
     return Event(
@@ -105,28 +159,21 @@ def event(name: str, every: Sequence[Trajectory]) -> Event:
     )
 
 
-_ERRORS = ("one_step.nrmse", "composition.nrmse", "inverse.nrmse")
-_NEEDED = (*_ERRORS[:2], "learned.incoherence", "learned.endpoints")
-# Beyond an intercept and two covariates, fewer points leave next to nothing to correlate.
-_LEAST_POINTS = 6
-_DRAWS = 2_000
-_SCOPES = {"all": "trained checkpoints", "eligible": "checkpoints that pass E"}
-
-
-def _point(outcome: Outcome) -> list[float]:
-    """Violation, incoherence, and the two that are held fixed."""
+def _h5_point(outcome: Outcome) -> list[float]:
+    """A checkpoint's four values for H5: mean map error, incoherence, log training examples, and accuracy."""
     metrics = outcome.result.metrics
     violation = fmean(metrics[name] for name in _ERRORS if name in metrics)
     return [violation, metrics["learned.incoherence"], math.log(outcome.source.seen), metrics["learned.endpoints"]]
 
 
 def _rho(clusters: Sequence[Floats]) -> float | None:
+    """The partial Spearman correlation of the pooled clusters' points, or None where it is undefined."""
     points = np.concatenate(clusters)
-    return spearman(*points.T) if len(np.unique(points, axis=0)) >= _LEAST_POINTS else None
+    return spearman(*points.T) if len(np.unique(points, axis=0)) >= _MIN_POINTS else None
 
 
-def association(clusters: Sequence[Floats], seed: int) -> dict[str, float]:
-    """The partial rank correlation, and its 95% interval over clusters resampled whole. Each is (points, 4)."""
+def _association(clusters: Sequence[Floats], seed: int) -> dict[str, float]:
+    """The partial Spearman correlation over clusters, each (points, 4), and its 95% interval by cluster bootstrap."""
     figures: dict[str, float] = {"checkpoints": sum(map(len, clusters)), "trajectories": len(clusters)}
     if not clusters or (rho := _rho(clusters)) is None:
         return figures
@@ -135,23 +182,26 @@ def association(clusters: Sequence[Floats], seed: int) -> dict[str, float]:
         draws = np.sort(stream(seed, "h5").integers(len(clusters), size=(_DRAWS, len(clusters))), axis=1)
         distinct, which = np.unique(draws, axis=0, return_inverse=True)
         each = [_rho([clusters[index] for index in draw]) for draw in distinct]
-        if defined := [value for index in which.ravel() if (value := each[index]) is not None]:
+        resampled = (each[index] for index in which.ravel())
+        if defined := [value for value in resampled if value is not None]:
             figures["low"], figures["high"] = map(float, np.percentile(defined, [2.5, 97.5]))
     return figures
 
 
-def h5(every: Sequence[Trajectory]) -> Diagnostic:
+def _h5(runs: Sequence[Trajectory]) -> Diagnostic:
+    """The diagnostic H5: whether larger map errors go with less coherent answers, at equal training and accuracy."""
+    trained = (outcome for trajectory in runs for outcome in trajectory.checkpoints if outcome.source.seen)
+    measured = [outcome for outcome in trained if all(name in outcome.result.metrics for name in _H5_METRICS)]
     metrics: dict[str, float] = {}
     sentences = []
     for scope, words in _SCOPES.items():
         clusters: dict[tuple[int, str], list[list[float]]] = {}
-        for o in (outcome for trajectory in every for outcome in trajectory.checkpoints):
-            if o.source.seen and all(m in o.result.metrics for m in _NEEDED) and (scope == "all" or eligible(o)):
-                # Two sites or protocols of one training run are not independent, so they are drawn together.
-                clusters.setdefault((o.seed, o.source.training), []).append(_point(o))
-        figures = association([np.array(points) for points in clusters.values()], every[0].checkpoints[0].seed)
+        for outcome in measured if scope == "all" else filter(_does_task, measured):
+            # Two sites or protocols of one training run are not independent, so they are drawn together.
+            clusters.setdefault((outcome.seed, outcome.source.training), []).append(_h5_point(outcome))
+        figures = _association([np.array(points) for points in clusters.values()], runs[0].checkpoints[0].seed)
         metrics |= {f"{scope}.{name}": value for name, value in figures.items()}
-        sentences.append(_sentence(words, figures))
+        sentences.append(_h5_sentence(words, figures))
     return Diagnostic(
         status="done" if "all.rho" in metrics else "not_applicable",
         summary="Partial Spearman correlation of violation with incoherence, given examples and accuracy. "
@@ -160,10 +210,11 @@ def h5(every: Sequence[Trajectory]) -> Diagnostic:
     )
 
 
-def _sentence(words: str, figures: dict[str, float]) -> str:
+def _h5_sentence(words: str, figures: dict[str, float]) -> str:
+    """A sentence that reports the H5 correlation over the checkpoints that `words` describes."""
     opening = f"Over {words} ({figures['checkpoints']})"
     if "rho" not in figures:
-        return f"{opening} it is undefined: it needs {_LEAST_POINTS} or more, across which both figures vary."
+        return f"{opening} it is undefined: it needs {_MIN_POINTS} or more, across which both figures vary."
     if "low" not in figures:
         return f"{opening} it is {figures['rho']:.2f}; an interval needs several trajectories."
     return (
@@ -172,45 +223,12 @@ def _sentence(words: str, figures: dict[str, float]) -> str:
     )
 
 
-_STATES = ["sealed", "does not hold", "holds, and is lost later", "holds from here on"]
-_BEHAVIOUR = {
-    "endpoints": "learned.endpoints",
-    "inverse loops": "learned.loops",
-    "equivalent routes": "learned.routes",
-    "ordered pairs": "learned.pairs",
-    "longer words": "learned.endpoints.longer",
-}
-_STATE = {"probe": "probe.accuracy", "shared chart": "learned.chart"}
-_ERRORS_SUMMARY = {"one step": "one_step.nrmse", "two steps": "composition.nrmse", "round trip": "inverse.nrmse"}
+def _onset_table(runs: Sequence[Trajectory]) -> Table:
+    """A table of the training examples at which each trajectory reached each event."""
 
-
-def summarise_training(outcomes: Sequence[Outcome]) -> Summary:
-    every = trajectories(outcomes)
-    association = h5(every)
-    summary = Summary(
-        events={name: event(name, every) for name in EVENTS},
-        metrics={f"h5.{name}": value for name, value in association.metrics.items()},
-        diagnostics={"h5": association},
-        exhibits=[_onsets(every), _timelines(every), *_curves(every)],
-    )
-    if controls := sum(not trajectory.counted for trajectory in every):
-        summary.notes.append(
-            f"The events rest on {len(every) - controls} of {len(every)} trajectories. "
-            "The others are capacity controls, or have no primary cell."
-        )
-    if sealed := sum(not outcome.result.unsealed for outcome in outcomes):
-        summary.notes.append(f"{sealed} of {len(outcomes)} cells stayed sealed, and no event counts as true in those.")
-    if hollow := sum(charted(outcome) and not probed(outcome) for outcome in outcomes):
-        summary.notes.append(
-            f"In {hollow} of {len(outcomes)} cells J holds, but the probe does not read the state. J compares "
-            "centroids, and those can line up in a model that keeps only the start state."
-        )
-    return summary
-
-
-def _onsets(every: Sequence[Trajectory]) -> Table:
     def time(trajectory: Trajectory, name: str) -> int | str:
-        return "censored" if (onset := trajectory.onset(name)) is None else int(onset)
+        onset = trajectory.onset(name)
+        return "censored" if onset is None else int(onset)
 
     return Table(
         name="event_times",
@@ -220,13 +238,14 @@ def _onsets(every: Sequence[Trajectory]) -> Table:
         columns=["Trajectory", "Counted", "Last checkpoint", *EVENTS],
         rows=[
             [t.name, "yes" if t.counted else "no", t.checkpoints[-1].source.seen, *(time(t, name) for name in EVENTS)]
-            for t in every
+            for t in runs
         ],
     )
 
 
-def _timelines(every: Sequence[Trajectory]) -> Figure:
-    times = sorted({outcome.source.seen for trajectory in every for outcome in trajectory.checkpoints})
+def _timelines(runs: Sequence[Trajectory]) -> Figure:
+    """A figure with a grid for each event, which shows at which checkpoints of each trajectory it holds."""
+    times = sorted({outcome.source.seen for trajectory in runs for outcome in trajectory.checkpoints})
 
     def row(trajectory: Trajectory, name: str) -> list[float | None]:
         onset, states = trajectory.onset(name), {}
@@ -238,10 +257,10 @@ def _timelines(every: Sequence[Trajectory]) -> Figure:
     panels: list[Panel] = [
         Grid(
             title=f"{name}: {meaning}",
-            rows=[trajectory.name for trajectory in every],
+            rows=[trajectory.name for trajectory in runs],
             columns=[f"{time:,}" for time in times],
-            values=[row(trajectory, name) for trajectory in every],
-            legend=_STATES,
+            values=[row(trajectory, name) for trajectory in runs],
+            legend=_TIMELINE_LEGEND,
         )
         for name, (meaning, _) in EVENTS.items()
     ]
@@ -249,12 +268,12 @@ def _timelines(every: Sequence[Trajectory]) -> Figure:
     return Figure(name="event_timelines", title="Events over training", caption=caption, panels=panels)
 
 
-def _curves(every: Sequence[Trajectory]) -> list[Exhibit]:
-    """One figure for each set of replicates."""
+def _curves(runs: Sequence[Trajectory]) -> list[Exhibit]:
+    """Figures of accuracy and closure error against training examples, one for each set of replicates."""
     families: dict[str, list[Outcome]] = {}
-    for trajectory in every:
+    for trajectory in runs:
         axes = trajectory.checkpoints[0].condition
-        name = ", ".join(f"{key}={value}" for key, value in axes.items() if key != "source.checkpoint")
+        name = ", ".join(f"{key}={value}" for key, value in axes.items() if key != _CHECKPOINT)
         families.setdefault(name, []).extend(o for o in trajectory.checkpoints if o.result.unsealed)
     return [
         Figure(
@@ -263,9 +282,9 @@ def _curves(every: Sequence[Trajectory]) -> list[Exhibit]:
             caption="Means over replicates. Errors are on held source states; a low one says nothing until the "
             "model has learned the task.",
             panels=[
-                _lines("Behaviour", "accuracy", _BEHAVIOUR, cells, cells[0].source.event_accuracy),
-                _lines("State", "accuracy", _STATE, cells, cells[0].source.event_probe),
-                _lines("Closure", "NRMSE", _ERRORS_SUMMARY, cells, cells[0].gates.one_step_error),
+                _lines("Behaviour", "accuracy", _BEHAVIOUR_CURVES, cells, cells[0].source.event_accuracy),
+                _lines("State", "accuracy", _STATE_CURVES, cells, cells[0].source.event_probe),
+                _lines("Closure", "NRMSE", _ERROR_CURVES, cells, cells[0].gates.one_step_error),
             ],
         )
         for number, (name, cells) in enumerate(families.items(), start=1)
@@ -274,6 +293,7 @@ def _curves(every: Sequence[Trajectory]) -> list[Exhibit]:
 
 
 def _lines(title: str, axis: str, metrics: Mapping[str, str], cells: Sequence[Outcome], gate: float) -> Lines:
+    """A panel that plots some metrics, averaged over replicates, against training examples."""
     times = sorted({cell.source.seen for cell in cells})
 
     def mean(metric: str, time: int) -> float | None:

@@ -1,4 +1,4 @@
-"""The settings of a learned world, the words that its model is asked, and the figures of one checkpoint."""
+"""The measures of one checkpoint: its accuracy on behavioural tests, and whether its depths share one chart."""
 
 import itertools
 from dataclasses import dataclass
@@ -13,25 +13,33 @@ from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.resampling import stream
 from latentcert.papers.worlds import NO_ACTION, World
 
-_MOST_PAIRS = 8_192
+_MAX_PAIRS = 8_192
 _SEARCH_ROUNDS, _SEARCH_WIDTH = 32, 64
 
 Cases = tuple[Array, Array]
-"""starts (cases,), words (cases, words in a case, length)"""
+"""A test's start states (cases,), and its words (cases, words in a case, length)."""
+
+_CHART_DEPTHS = (1, 2)
+_RANK_TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
 class Questions:
+    """The words of all behavioural tests, with their start states and right answers."""
+
     table: pl.DataFrame
     """One row a word: `test`, `case`, `length`, `start`, `word` and `answer`."""
     starts: Array
     words: Array
-    """Filled out with `NO_ACTION`."""
+    """Each row's actions, filled out with `NO_ACTION`."""
 
 
 @lru_cache(maxsize=8)
 def questions(world: World, seed: int, length: int, count: int) -> Questions:
-    """The same for every checkpoint and scale of a seed, so that their figures differ by the model alone."""
+    """Draw `count` cases of each behavioural test at each length, up to twice the trained `length`.
+
+    They are the same for every checkpoint and scale of a seed, so that figures differ by the model alone.
+    """
     longest = 2 * length
     draws = {
         "endpoints": (_endpoints, range(longest + 1)),
@@ -59,11 +67,12 @@ def questions(world: World, seed: int, length: int, count: int) -> Questions:
 
 
 def _endpoints(world: World, length: int, count: int, rng: np.random.Generator) -> Cases:
+    """Draw cases of one random word from a random start state."""
     return rng.integers(len(world.states), size=count), rng.integers(len(world.actions), size=(count, 1, length))
 
 
 def _loops(world: World, length: int, count: int, rng: np.random.Generator) -> Cases:
-    """A word, and then its inverses from last to first."""
+    """Draw words that return to their start: random actions, and then their inverses from last to first."""
     undo = world.undoing()
     invertible = np.flatnonzero(undo != NO_ACTION)
     count = count if len(invertible) else 0
@@ -72,7 +81,7 @@ def _loops(world: World, length: int, count: int, rng: np.random.Generator) -> C
 
 
 def _routes(world: World, length: int, count: int, rng: np.random.Generator) -> Cases:
-    """Two different words of one length, with the same start and end. A word that finds no partner is dropped."""
+    """Draw pairs of different words with the same length, start and end. A word that finds no partner is dropped."""
     starts, drawn = _endpoints(world, length, count, rng)
     words = np.repeat(drawn, 2, axis=1)
     ends, alone = world.after(starts, words[:, 0]), np.arange(count)
@@ -87,18 +96,21 @@ def _routes(world: World, length: int, count: int, rng: np.random.Generator) -> 
 
 
 def _pairs(world: World, length: int, count: int, rng: np.random.Generator) -> Cases:
-    """Both orders of two actions, from each start at which the orders end apart."""
+    """List both orders of two actions, from each start state at which the two orders end in different states."""
     pairs = np.array(list(itertools.combinations(range(len(world.actions)), 2)))
     a, b = pairs.T
     apart = np.argwhere(world.table[world.table[:, a], b] != world.table[world.table[:, b], a])
-    starts, pair = apart[np.sort(rng.permutation(len(apart))[:_MOST_PAIRS])].T
+    starts, pair = apart[np.sort(rng.permutation(len(apart))[:_MAX_PAIRS])].T
     return starts, np.stack([pairs[pair], pairs[pair, ::-1]], axis=1)
 
 
 def behaviour_measures(rows: pl.DataFrame, trained_length: int) -> dict[str, float]:
-    """A case is right when all of its words are. A test with no case has no figure."""
+    """The model's accuracy on each behavioural test, and its incoherence, from rows with its `model_answer`.
+
+    A case is right when all of its words are. A test with no case has no figure.
+    """
     cases = rows.group_by("test", "case", "length").agg(
-        right=(pl.col("answer") == pl.col("model_answer")).all(), torn=pl.col("model_answer").n_unique() > 1
+        right=(pl.col("answer") == pl.col("model_answer")).all(), inconsistent=pl.col("model_answer").n_unique() > 1
     )
     trained = pl.col("length") <= trained_length
     measures = {}
@@ -110,36 +122,40 @@ def behaviour_measures(rows: pl.DataFrame, trained_length: int) -> dict[str, flo
 
     faults = [1 - measures["learned.loops"]] if "learned.loops" in measures else []
     if len(routes := cases.filter(trained, test="routes")):
-        faults.append(float(routes["torn"].to_numpy().mean()))
+        faults.append(float(routes["inconsistent"].to_numpy().mean()))
     return measures | ({"learned.incoherence": fmean(faults)} if faults else {})
 
 
-DEPTHS = (1, 2)
-_NULL = 1e-9
+def chart_measures(
+    site: Array, start: Array, depth: Array, state: Array, train: Array, held: Array
+) -> dict[str, float]:
+    """The share of held states that one rigid motion identifies at each depth, and the least of those shares.
+
+    The arrays hold every part's rows. A row that ends where it started is left out: copying the start would pass.
+    """
+    count = int(np.count_nonzero(depth == 0))
+    roots = _centroids(site[depth == 0], state[depth == 0], count)
+    measures = {}
+    for each in _CHART_DEPTHS:
+        rows = (depth == each) & (state != start)
+        deeper = _centroids(site[rows], state[rows], count)
+        measures[f"learned.chart.depth.{each}"] = identified(roots, deeper, train, held)
+    return measures | {"learned.chart": min(measures.values())}
 
 
-def centroids(site: Array, states: Array, count: int) -> Floats:
-    """Each state's mean representation; NaN where it has none. site (n, width), states (n,) → (count, width)"""
+def _centroids(site: Array, states: Array, count: int) -> Floats:
+    """Each state's mean representation, or NaN if it has no row. site (n, width), states (n,) → (count, width)"""
     sums = np.zeros((count, site.shape[1]))
     np.add.at(sums, states, site)
     rows = np.bincount(states, minlength=count)[:, None]
     return np.divide(sums, rows, out=np.full_like(sums, np.nan), where=rows > 0)
 
 
-def alignment(moving: Floats, fixed: Floats) -> Floats:
-    """The orthogonal R that minimises ‖moving R − fixed‖, and of several the one nearest the identity.
-
-    With fewer states than dimensions the fit leaves most of R open, and an SVD would fill that in at random.
-    """
-    left, values, right = np.linalg.svd(moving.T @ fixed)
-    rank = np.count_nonzero(values > _NULL * values[0])
-    free_left, free_right = left[:, rank:], right[rank:]
-    inner_left, _, inner_right = np.linalg.svd(free_left.T @ free_right.T)
-    return left[:, :rank] @ right[:rank] + free_left @ inner_left @ inner_right @ free_right
-
-
 def identified(roots: Floats, deeper: Floats, train: Array, held: Array) -> float:
-    """The share of held states whose deeper centroid, once aligned, is nearer its own root than any other state's."""
+    """The share of held states whose deeper centroid lies nearest to their own root's, after a rigid motion.
+
+    The motion is fitted on the `train` states. roots and deeper are (states, width).
+    """
     known = ~np.isnan(deeper[:, 0])
     train, present = train[known[train]], held[known[held]]
     if not len(train):
@@ -152,15 +168,13 @@ def identified(roots: Floats, deeper: Floats, train: Array, held: Array) -> floa
     return int(np.count_nonzero((distances <= own[:, None]).sum(axis=1) == 1)) / len(held)
 
 
-def chart_measures(
-    site: Array, start: Array, depth: Array, state: Array, train: Array, held: Array
-) -> dict[str, float]:
-    """From every part's rows. One that ends where it started is left out: copying the start would pass."""
-    count = int(np.count_nonzero(depth == 0))
-    roots = centroids(site[depth == 0], state[depth == 0], count)
-    measures = {}
-    for each in DEPTHS:
-        rows = (depth == each) & (state != start)
-        deeper = centroids(site[rows], state[rows], count)
-        measures[f"learned.chart.depth.{each}"] = identified(roots, deeper, train, held)
-    return measures | {"learned.chart": min(measures.values())}
+def alignment(moving: Floats, fixed: Floats) -> Floats:
+    """The orthogonal R that minimises ‖moving R − fixed‖, and of several the one nearest the identity.
+
+    With fewer states than dimensions the fit leaves most of R open, and an SVD would fill that in at random.
+    """
+    left, values, right = np.linalg.svd(moving.T @ fixed)
+    rank = np.count_nonzero(values > _RANK_TOLERANCE * values[0])
+    free_left, free_right = left[:, rank:], right[rank:]
+    inner_left, _, inner_right = np.linalg.svd(free_left.T @ free_right.T)
+    return left[:, :rank] @ right[:rank] + free_left @ inner_left @ inner_right @ free_right

@@ -1,4 +1,4 @@
-"""A pre-norm decoder-only transformer, as functions of one flat vector of weights."""
+"""The small transformer in torch: its forward pass and its training steps, on one flat vector of weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -11,13 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adamw import adamw
 
 from latentcert.checks.arrays import Array, row_blocks
 from latentcert.papers.learned.recipe import PAD, Recipe, Shape
-from latentcert.workers.devices import adam_step
+
+_STATE = ("weights", "momentum", "variance")
+_ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
+_MAX_GRADIENT_NORM = 1.0
+_CPU_SHARD = 64
 
 
 class Transformer:
+    """A pre-norm decoder-only transformer whose parameters are views of one flat vector."""
+
     def __init__(self, shape: Shape, weights: Tensor) -> None:
         self._shape = shape
         layout = shape.layout()
@@ -25,7 +32,7 @@ class Transformer:
         self._parts = {name: piece.view(size) for (name, size), piece in zip(layout.items(), pieces, strict=True)}
 
     def residuals(self, tokens: Tensor) -> list[Tensor]:
-        """The embedding, then each block's raw output. tokens (n, length) → each (n, length, width)"""
+        """The residual stream after the embedding and each block. tokens (n, length) → each (n, length, width)"""
         table = self._parts["tokens"]
         # A product's gradient is summed in a fixed order on every device; a look-up's need not be.
         chosen = (tokens[..., None] == torch.arange(len(table), device=tokens.device)).to(table.dtype)
@@ -37,10 +44,12 @@ class Transformer:
         return stream
 
     def logits(self, last: Tensor) -> Tensor:
+        """The logits over states, from the last block's output."""
         return self._linear("head", self._norm("final_norm", last))
 
     def _attend(self, layer: int, h: Tensor) -> Tensor:
-        """Written out, because the fused kernels do not promise the same gradient twice."""
+        """The output of one block's causal multi-head self-attention. h (n, length, width)"""
+        # Written out, because the fused kernels do not promise the same gradient twice.
         count, length, width = h.shape
         mixed = self._linear(f"{layer}.attend_in", h).view(count, length, 3, self._shape.heads, -1)
         query, key, value = (part.transpose(1, 2) for part in mixed.unbind(2))
@@ -50,14 +59,19 @@ class Transformer:
         return self._linear(f"{layer}.attend_out", mean.transpose(1, 2).reshape(count, length, width))
 
     def _linear(self, name: str, h: Tensor) -> Tensor:
+        """Apply the linear layer of this name."""
         return functional.linear(h, self._parts[f"{name}.weight"], self._parts[f"{name}.bias"])
 
     def _norm(self, name: str, h: Tensor) -> Tensor:
+        """Apply the layer norm of this name."""
         return functional.layer_norm(h, h.shape[-1:], self._parts[f"{name}.weight"], self._parts[f"{name}.bias"])
 
 
 def read(shape: Shape, weights: Array, tokens: Array, depth: int | None, device: torch.device) -> dict[str, Array]:
-    """At each row's last token, in float32: the `answers`, and with a depth the `site`. Rows end in `PAD`s."""
+    """Run the model in float32 on rows of tokens, and return what it computes at each row's last token.
+
+    `answers` is the predicted state. With a depth, `site` is the residual stream there. Rows may end in `PAD`s.
+    """
     model = Transformer(shape, torch.tensor(weights, device=device))
     lengths = (tokens != PAD).sum(axis=1)
     answers = np.empty(len(tokens), np.int64)
@@ -74,36 +88,32 @@ def read(shape: Shape, weights: Array, tokens: Array, depth: int | None, device:
     return {"answers": answers} | ({} if depth is None else {"site": site})
 
 
-_STATE = ("weights", "momentum", "variance")
-_BETAS = (0.9, 0.98)
-_CPU_SHARD = 64
-
-
 def advance(recipe: Recipe, state: Mapping[str, Array] | None, steps: range, device: torch.device) -> dict[str, Array]:
-    """The weights and the optimiser's moments after these steps. No state means a new model."""
+    """Train for these steps, and return the weights and AdamW's moments. With no state, start from a new model."""
     if state is None:
         first = recipe.shape.initial_weights(recipe.seed)
         state = dict(zip(_STATE, (first, np.zeros_like(first), np.zeros_like(first)), strict=True))
     weights, momentum, variance = (torch.tensor(state[name], device=device) for name in _STATE)
     decays = torch.tensor(recipe.shape.matrices(), device=device).float()
     shard = _CPU_SHARD if device.type == "cpu" else recipe.batch
-    with _fixed_order(device) as each:
+    with _shard_mapper(device) as map_shards:
         for step in steps:
-            shards = zip(
-                *(torch.split(torch.tensor(a, device=device), shard) for a in recipe.examples(step)), strict=True
-            )
-            gradient = reduce(Tensor.add_, each(partial(_gradient, recipe, weights), shards))
-            rate = recipe.rate(step)
+            shards = [torch.tensor(array, device=device).split(shard) for array in recipe.examples(step)]
+            gradient = reduce(Tensor.add_, map_shards(partial(_gradient, recipe, weights), *shards))
+            gradient /= (gradient.norm() / _MAX_GRADIENT_NORM).clamp(min=1)
+            rate, done = recipe.rate(step), torch.tensor(float(step), device=device)
+            # AdamW would decay all of the flat vector, and only the matrices should shrink.
             weights.addcmul_(weights, decays, value=-rate * recipe.weight_decay)
-            adam_step(weights, gradient, (momentum, variance), _BETAS, step + 1, rate)
+            # The functional form takes the moments and the step as arguments, so resuming needs no other state.
+            adamw([weights], [gradient], [momentum], [variance], [], [done], lr=rate, weight_decay=0.0, **_ADAMW)
     return {name: values.cpu().numpy() for name, values in zip(_STATE, (weights, momentum, variance), strict=True)}
 
 
-def _gradient(recipe: Recipe, weights: Tensor, examples: tuple[Tensor, ...]) -> Tensor:
-    tokens, states, shares = examples
+def _gradient(recipe: Recipe, weights: Tensor, tokens: Tensor, states: Tensor, shares: Tensor) -> Tensor:
+    """The gradient, by the flat weights, of the cross-entropy on some examples, weighted by `shares`."""
     leaf = weights.detach().requires_grad_()
-    halved = weights.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    with torch.enable_grad(), torch.autocast("cuda" if halved else "cpu", torch.bfloat16, enabled=halved):
+    use_bfloat16 = weights.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    with torch.enable_grad(), torch.autocast("cuda" if use_bfloat16 else "cpu", torch.bfloat16, enabled=use_bfloat16):
         model = Transformer(recipe.shape, leaf)
         logits = model.logits(model.residuals(tokens)[-1])
         losses = functional.cross_entropy(logits.flatten(0, 1), states.flatten(), reduction="none")
@@ -112,11 +122,11 @@ def _gradient(recipe: Recipe, weights: Tensor, examples: tuple[Tensor, ...]) -> 
 
 
 @contextmanager
-def _fixed_order(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map` for a batch's shards.
+def _shard_mapper(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Give a `map` over a batch's shards whose results do not depend on the number of threads.
 
-    Torch splits a sum by its number of threads, which would tie the rounding to the number of workers.
-    So each shard gets one thread, and the cores are used by running shards side by side.
+    Torch splits a sum by its number of threads, which would tie the rounding to the number of workers. So each shard
+    gets one thread, and the cores are used by running shards side by side.
     """
     cores = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""A training trajectory of the small transformer, and the cached tasks that train and read it."""
+"""The definition of one training run of the small transformer: its architecture, examples and learning rate."""
 
 import math
 from dataclasses import dataclass, fields
@@ -14,14 +14,15 @@ from latentcert.stored.digests import array_digest, json_digest
 if TYPE_CHECKING:
     pass
 
-
 PAD = -1
-"""Fills a word out to the length of its array."""
+"""The token that fills a short word out to the length of its array."""
+
+_WARM_UP_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class Shape:
-    """It reads a start state and then actions, and answers with a state at every position."""
+    """The architecture of a transformer that reads a start state and actions, and names the state after each."""
 
     states: int
     actions: int
@@ -31,7 +32,7 @@ class Shape:
     heads: int
 
     def layout(self) -> dict[str, tuple[int, ...]]:
-        """Each part's shape, in the vector's order. A matrix is (outputs, inputs)."""
+        """The name and shape of each parameter, in the order of the flat vector. A matrix is (outputs, inputs)."""
         width = self.width
         parts: dict[str, tuple[int, ...]] = {
             "tokens": (self.states + self.actions, width),
@@ -52,10 +53,11 @@ class Shape:
 
     @property
     def parameters(self) -> int:
+        """The number of weights in the model."""
         return sum(map(math.prod, self.layout().values()))
 
     def initial_weights(self, seed: int) -> Array:
-        """Drawn in NumPy, so that every device starts from the same model."""
+        """The flat weights of an untrained model, drawn in NumPy so that every device starts alike."""
         pieces = []
         for name, size in self.layout().items():
             if len(size) == 1:
@@ -67,20 +69,22 @@ class Shape:
         return np.concatenate(pieces)
 
     def matrices(self) -> Array:
-        """Which entries of the vector belong to a matrix, and so decay."""
+        """A boolean mask over the flat weights: true for the entries of matrices, which weight decay shrinks."""
         sizes = list(self.layout().values())
         return np.repeat([len(size) == 2 for size in sizes], [math.prod(size) for size in sizes])
 
     def tokens(self, starts: Array, words: Array) -> Array:
-        """starts (n,), words (n, length) → (n, 1 + length). Actions follow the states, and a negative one pads."""
+        """The model's input for start states (n,) and words (n, length), as tokens (n, 1 + length).
+
+        Actions are numbered after the states, and a negative action becomes `PAD`.
+        """
         return np.column_stack([starts, np.where(words < 0, PAD, words + self.states)]).astype(np.int64)
-
-
-_WARM_UP = 0.05
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
+    """Everything that determines a training run: the world, the architecture, the seed and the optimiser's settings."""
+
     table: Array
     """(states, actions): the state that each action leads to."""
     shape: Shape
@@ -95,20 +99,25 @@ class Recipe:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of all the recipe's fields, which names the training run in the cache."""
         plain = {field.name: getattr(self, field.name) for field in fields(self)}
         return json_digest(plain | {"table": array_digest(self.table), "shape": vars(self.shape)})
 
     @property
     def step_flops(self) -> float:
+        """The approximate number of floating-point operations in one training step."""
         return 6.0 * self.shape.parameters * self.batch * (self.length + 1)
 
     def rate(self, step: int) -> float:
-        """A linear rise over the first twentieth of the budget, under half a cosine that ends at zero."""
-        rise = min(1.0, (step + 1) / (_WARM_UP * self.steps))
+        """The learning rate at a step: a linear warm-up, times half a cosine that ends at zero."""
+        rise = min(1.0, (step + 1) / (_WARM_UP_SHARE * self.steps))
         return self.learning_rate * rise * (1 + math.cos(math.pi * step / self.steps)) / 2
 
     def examples(self, step: int) -> tuple[Array, Array, Array]:
-        """Tokens, the state after each, and each position's share of the loss. Each is (batch, 1 + length)."""
+        """The training batch of a step: tokens, the state after each token, and each position's share of the loss.
+
+        Each is (batch, 1 + length), and depends on the seed and the step alone.
+        """
         rng = stream(self.seed, "batch", step)
         states = [rng.integers(self.shape.states, size=self.batch)]
         words = rng.integers(self.shape.actions, size=(self.batch, self.length))

@@ -3,7 +3,7 @@ import datetime
 import pytest
 
 from latentcert.errors import InputError
-from latentcert.lm.prompts import Encoder
+from latentcert.lm.prompts import ModelSettings, PromptEncoder
 from latentcert.workers.scheduler import Scheduler
 from tests.lm.reference import assert_reads_as_reference, model_of
 from tests.tiny_models import BEGIN, END, LIMIT, tiny_model, tiny_tokenizer
@@ -21,7 +21,7 @@ def model():
 @pytest.mark.parametrize(("text", "chat"), [("the jar", True), ("the jar", False), (f"{BEGIN}the", False)])
 def test_a_prompt_has_exactly_one_beginning_token_and_no_end_token(text, chat):
     tokenizer = tiny_tokenizer(f"{BEGIN} $A {END}", CHAT)
-    (tokens,) = Encoder(tokenizer, "", chat, None, None, DAY).encode([text])
+    (tokens,) = PromptEncoder(tokenizer, "", chat, None, None, DAY).encode([text])
     assert tokens[0] == tokenizer.bos_token_id
     assert not {tokenizer.bos_token_id, tokenizer.eos_token_id} & set(tokens[1:])
 
@@ -46,7 +46,7 @@ def test_the_thinking_mode_must_be_explicit_and_shows_in_the_final_token(model):
 def test_a_chat_template_that_fails_is_an_input_error():
     tokenizer = tiny_tokenizer(chat_template="{{ raise_exception('a system message comes first') }}")
     with pytest.raises(InputError, match=r"system message comes first.*chat_template = false"):
-        Encoder(tokenizer, "", True, None, None, DAY)
+        PromptEncoder(tokenizer, "", True, None, None, DAY)
 
 
 @pytest.mark.parametrize(("text", "answers"), [("a red", []), ("a", ["red"])])
@@ -63,7 +63,7 @@ def test_answers_that_begin_alike_are_refused(model):
 
 def test_an_answer_takes_the_token_that_follows_its_own_prompt():
     tokenizer, texts = tiny_tokenizer(), ["the jar is", "the jar is\n"]
-    encoder = Encoder(tokenizer, "", False, None, None, DAY)
+    encoder = PromptEncoder(tokenizer, "", False, None, None, DAY)
     tokens = encoder.answer_tokens(texts, encoder.encode(texts), ["red"], str)
     assert [tokenizer.decode(row) for row in tokens] == [" red", "red"]
 
@@ -101,3 +101,10 @@ def test_the_lexical_window_holds_the_users_words_and_not_the_template(model):
     chatting = model_of(model, tiny_tokenizer(chat_template=CHAT), chat_template=True)
     want = model.model.embed_tokens.weight[tiny_tokenizer().encode(" red jar")].mean(0).detach().numpy()
     assert chatting.embed(["the red jar"], 2, Scheduler())[0] == pytest.approx(want)
+
+
+def test_a_published_name_keeps_a_hub_name_whole_and_only_the_end_of_a_folder(tmp_path, monkeypatch):
+    (tmp_path / "models/mine").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    given = ["owner/model", "models/mine", f"{tmp_path}/models/mine/"]
+    assert [ModelSettings(model=name).public_name for name in given] == ["owner/model", "mine", "mine"]

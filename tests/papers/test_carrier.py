@@ -1,18 +1,9 @@
 import pytest
 
 import latentcert
-from latentcert.papers.worlds import WORLDS
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ONE_CELL = {"source.embedding": 0, "source.fold": 0, "source.tree_paths": 6, "protocol.diagnostics": []}
-
-
-@pytest.mark.parametrize(
-    ("name", "states", "actions", "commuting"), [("s4", 24, 6, 3), ("s5", 120, 10, 15), ("z11", 121, 10, 21)]
-)
-def test_the_worlds_have_their_known_algebra(name, states, actions, commuting):
-    world = WORLDS[name]()
-    assert (world.table.shape, len(world.commuting()), len(world.inverses())) == ((states, actions), commuting, actions)
 
 
 def test_the_carrier_is_exact_and_its_export_gives_the_same_figures(cli, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -42,6 +43,7 @@ def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatc
 
     first = latentcert.run("alchemy", tmp_path / "first", set=small)
     assert first.verdict == "NOT_SUPPORTED"
+    assert json.loads((tmp_path / "first/provenance.json").read_text())["model"] == Path(small["source.model"]).name
     assert first.claims["inverse"].verdict == "NOT_TESTED"
     for name in ("probe.accuracy", "causal.effect", "one_step.relative", "composition.relative", "commutativity.dz"):
         assert {f"site.h2.{name}", f"site.h4.{name}"} <= first.metrics.keys()
