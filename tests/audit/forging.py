@@ -6,10 +6,8 @@ import json
 import polars as pl
 from safetensors.numpy import load_file, save_file
 
-from latentcert.audit.digests import bundle_digest, json_digest
-from latentcert.audit.folder import Folder
+from latentcert.audit.folder import Folder, bundle_digest, json_digest, read_bundle
 from latentcert.audit.run import audit_run
-from latentcert.audit.store import read_bundle
 
 
 def sha256(path):
@@ -56,6 +54,10 @@ def facts(folder):
 def edit_array(folder, name, change):
     arrays = load_file(folder / "arrays.safetensors")
     save_file(arrays | {name: change(arrays[name].copy())}, folder / "arrays.safetensors")
+
+
+def read_table(folder, name):
+    return pl.read_parquet((folder / json.loads((folder / "bundle.json").read_text())["tables"][name]).read_bytes())
 
 
 def edit_table(folder, name, change):

@@ -109,6 +109,53 @@ def continuous(out):
     latentcert.certify_closure(representations=sites, actions=pushes, states=states[..., 1:], out=out)
 
 
+def lamp_and_cursor(rng):
+    """Numbers and labels, a constant, a policy, a step that does nothing, and a predictor that falls a little short."""
+    moves = np.array([[0.4, 0], [0, 0.4], [-0.3, -0.3], [0, 0]])
+    x, frames, keys = np.column_stack([rng.standard_normal((60, 2)), np.zeros(60)]), [], []
+
+    def step(x, key, felt=1.0):
+        return np.column_stack([x[:, :2] + felt * moves[key], np.where(key == 3, 1, np.where(key == 0, 0, x[:, 2]))])
+
+    for _ in range(12):
+        frames.append(x)
+        keys.append(np.where(rng.random(60) < 0.3, 2 * (x[:, 0] > 0), rng.integers(4, size=60)))
+        x = step(x, keys[-1])
+    states, keys = np.stack(frames, axis=1), np.stack(keys[:-1], axis=1)
+    lamp = np.where(states[..., 2] > 0, "lit", "dark").astype(object)
+    lamp[np.arange(60), -1] = [f"broken {episode}" if episode % 10 == 4 else "lit" for episode in range(60)]
+    episode, time = np.divmod(np.arange(60 * 12), 12)
+    table = {
+        "id": [f"{e:02}/{t:02}" for e, t in zip(episode, time, strict=True)],
+        "parent": [f"{e:02}/{t - 1:02}" if t else None for e, t in zip(episode, time, strict=True)],
+        "action": [str(keys[e, t - 1]) if t else None for e, t in zip(episode, time, strict=True)],
+        "split": np.array(["train", "train", "train", "dev", "test"])[episode % 5],
+        "state_x": states[..., 0].ravel(),
+        "state_y": states[..., 1].ravel(),
+        "state_lamp": lamp.ravel().astype(str),
+        "state_mass": rng.standard_normal(60)[episode],
+    }
+    latents = states.reshape(-1, 3) + 0.005 * rng.standard_normal((60 * 12, 3))
+    return table, latents, lambda h, key: step(h, np.full(len(h), int(key)), felt=0.85)
+
+
+@study
+def lamp(out):
+    table, latents, predictor = lamp_and_cursor(rng())
+    latentcert.certify_closure(table, latents, predictor=predictor, protocol={"diagnostics": []}, out=out)
+
+
+@study
+def one_failed_part(out):
+    """Noisy enough that dev selects a penalty, and with a gate that only `composition` fails."""
+    closure(out, hexagon(noise=0.15), gates={"composition_error": 0.01})
+
+
+@study
+def linear_rollout(out):
+    latentcert.certify_rollout(**families.wheel(rng()), history=2, horizon=4, protocol={"diagnostics": []}, out=out)
+
+
 def on_a_ring(out, moves, episodes, steps):
     """Each action is a sign and a shift of a place on a ring of eleven, so only some pairs commute."""
     random = rng()

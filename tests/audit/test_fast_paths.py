@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from latentcert.audit.blocks import rows_of
-from latentcert.audit.closure.grid import Grid
-from latentcert.audit.closure.neighbours import nearest
-from latentcert.audit.closure.regression import Regression
-from latentcert.audit.closure.scales import Scales
-from latentcert.audit.execution.networks import Network, rollout
+from latentcert.audit.closure.refit import Grid, Regression
+from latentcert.audit.closure.scales import Scales, nearest
+from latentcert.audit.execution.fit import Network, rollout
 from latentcert.audit.forest import Walks
-from latentcert.audit.maps import Map
-from latentcert.audit.ridge import Pooled, Ridge, spans
+from latentcert.audit.ridge import Map, Pooled, Ridge, rows_of, spans
 from latentcert.checks.arrays import Bundle
 
 ROWS, WIDTH = 600, 12

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests.audit.forging import bundle, caught, edit, facts, ledger, nudge, rewrite_all
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

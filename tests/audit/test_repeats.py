@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentcert.audit.closure.neighbours import EXACT_SEARCH, repeats
+from latentcert.audit.closure.scales import EXACT_SEARCH, repeats
 
 
 def test_the_approximate_search_is_tolerant_one_way():

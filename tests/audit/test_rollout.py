@@ -11,7 +11,7 @@ import pytest
 
 import latentcert
 from latentcert.audit.findings import Findings
-from latentcert.audit.rollout.coordinates import Frames, check_projection, refit_projection
+from latentcert.audit.rollout.linear import Frames, check_projection, refit_projection
 from latentcert.audit.run import audit_run
 from tests import families
 from tests.audit.forging import bundle, caught, edit, edit_array, edit_json, edit_table, first, nudge, rewrite_all

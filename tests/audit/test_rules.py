@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 import pytest
 
+from latentcert.audit.cell import decide
 from latentcert.audit.closure.method import CLOSURE
-from latentcert.audit.closure.neighbours import repeat_radius
+from latentcert.audit.closure.scales import repeat_radius
 from latentcert.audit.execution.method import EXECUTION
 from latentcert.audit.substitution.method import SUBSTITUTION
-from latentcert.audit.verdicts import decide
 from latentcert.checks.records import Check
 from tests.audit.forging import bundle, caught, edit, facts, rewrite_all
 

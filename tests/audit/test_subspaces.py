@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from latentcert.audit.closure.search import _before_a_tie, _left_out
+from latentcert.audit.closure.subspaces import _before_a_tie, _left_out
 from latentcert.audit.run import audit_run
 from tests.audit.forging import bundle, caught, edit, edit_array, edit_json, facts, nudge, rewrite_all
 

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from latentcert.audit.run import audit_run
-from latentcert.audit.substitution.kernel import DECADES, Kernel
+from latentcert.audit.substitution.fit import DECADES, Kernel
 from tests.audit.forging import bundle, caught, double, edit, edit_array, edit_table, facts, first, nudge, rewrite_all
 
 PARTS = ("train", "dev", "test_evidence", "test_responses")
@@ -130,6 +130,14 @@ def test_a_changed_metric(copy, name, metric):
     assert caught(run, f"metric {metric}", "recomputed as")
 
 
+def test_a_check_or_gate_that_the_auditor_does_not_know_is_named(copy):
+    run = copy("two_sensors")
+    edit(run / "frozen.json", ["identity", "cells", 0, "gates", "worst_entity"], 2.0)
+    forge(run, "test_responses", ["checks", "accuracy"], lambda checks: [*checks, checks[0] | {"name": "worst_error"}])
+    assert caught(run, "the gate worst_entity is not one that the auditor knows")
+    assert caught(run, "check worst_error", "of accuracy", "is not one that the auditor makes")
+
+
 def test_stability_where_the_method_gives_none(copy):
     run = copy("folds_own_compiler")
     forge(run, "test_responses", ["metrics", "stability"], 1.0)
@@ -182,7 +190,7 @@ def test_near_copies_need_eight_entities_in_all_folds(built, name, measured):
 def test_an_unstable_verdict_is_borderline(copy, monkeypatch):
     run = copy("offsets")
     assert "borderline" not in facts(bundle(run, "scored", "test_responses"))["caveats"]
-    monkeypatch.setattr("latentcert.audit.substitution.caveats.stability", lambda *_: 0.45)
+    monkeypatch.setattr("latentcert.audit.substitution.method.stability", lambda *_: 0.45)
     assert caught(run, "caveats", "borderline")
 
 

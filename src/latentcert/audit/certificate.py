@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 from pydantic import ValidationError
 
-from latentcert.audit.cell import Method, Outcome, Summary
+from latentcert.audit.cell import Decided, Method, Outcome, Summary, weakest
 from latentcert.audit.figures import Near, compare_metrics, slack_of
 from latentcert.audit.findings import Fault, Findings
 from latentcert.audit.folder import Folder
-from latentcert.audit.verdicts import Decided, weakest
 from latentcert.checks.arrays import Json
 from latentcert.checks.records import Check, Claim
 from latentcert.stored.records import CertificateRecord, Diagnostic
@@ -19,6 +18,7 @@ CERTIFICATE, STATEMENT = "certificate.json", "statement.intoto.json"
 
 
 def check_statement(folder: Folder, digest: str, findings: Findings) -> None:
+    """Checks that the in-toto statement holds this certificate, and names the study's digest."""
     statement, here = folder.json(STATEMENT), findings.about(STATEMENT)
     with findings.verifying("The in-toto statement binds this certificate to the study's digest."):
         here.equal("the type", statement["_type"], "https://in-toto.io/Statement/v1")
@@ -28,13 +28,14 @@ def check_statement(folder: Folder, digest: str, findings: Findings) -> None:
 
 
 def headline_cells(cells: list[Outcome], replicates: list[str]) -> list[Outcome]:
-    """The primary cells that share the first one's condition."""
+    """The cells whose metrics the certificate averages: the primary ones in the first one's condition."""
     primary = [cell for cell in cells if cell.identity["primary"]]
     conditions = [{axis: value for axis, value in cell.settings.items() if axis not in replicates} for cell in primary]
     return [cell for cell, condition in zip(primary, conditions, strict=True) if condition == conditions[0]]
 
 
 def mean_metrics(cells: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The mean over cells of each metric that all of them have."""
     shared = {name: [cell[name] for cell in cells] for name in cells[0] if all(name in cell for cell in cells)}
     return {name: Near(np.mean(values), np.mean([slack_of(v) for v in values])) for name, values in shared.items()}
 
@@ -115,6 +116,7 @@ def _check_gates(record: CertificateRecord, method: Method, cells: list[Outcome]
 
 
 def _join(claims: list[Decided]) -> Decided:
+    """Merges one claim across the primary cells: the weakest verdicts, and all the checks."""
     return replace(
         claims[0],
         verdict=weakest(claim.verdict for claim in claims),
@@ -124,11 +126,15 @@ def _join(claims: list[Decided]) -> Decided:
 
 
 def _check_claims(stored: dict[str, Claim], mine: dict[str, Decided], here: Findings, several: bool = False) -> None:
+    """Compares the certificate's claims with the decided ones. `several` says that they join several cells."""
+
     def content(check: Check) -> Json:
+        """A check's fields, without its note and its cell."""
         scope = {key: value for key, value in check.scope.items() if not (several and key == "cell")}
         return vars(check) | {"scope": scope, "note": ""}
 
     def place(check: Check) -> Json:
+        """The name and scope by which checks are sorted."""
         return check.name, sorted(content(check)["scope"].items())
 
     if not here.equal("the list of claims", list(stored), list(mine)):
@@ -148,12 +154,14 @@ def _check_claims(stored: dict[str, Claim], mine: dict[str, Decided], here: Find
 
 
 def _check_caveats(stored: dict[str, str], mine: set[str], here: Findings) -> None:
+    """Compares the codes of the certificate's caveats with those that the cells earned."""
     if here.equal("the list of caveats", sorted(stored), sorted(mine)) and mine:
         here.verified("Caveats that are those of the evidence: {}.", len(mine))
         here.on_trust("The wording of the caveats.")
 
 
 def _check_metrics(stored: dict[str, float], mine: dict[str, float], carried: dict[str, float], here: Findings) -> None:
+    """Compares the certificate's metrics with the recomputed ones, and the rest with the evidence's."""
     here.verified("Metrics recomputed: {}.", compare_metrics(stored, mine, here))
     # What cannot be recomputed must at least be what the evidence says.
     compare_metrics(stored, {name: value for name, value in carried.items() if name not in mine}, here)
@@ -162,6 +170,7 @@ def _check_metrics(stored: dict[str, float], mine: dict[str, float], carried: di
 
 
 def _check_diagnostics(stored: dict[str, Diagnostic], cell: Outcome, here: Findings) -> None:
+    """Checks that the certificate repeats each diagnostic as its bundle has it."""
     for name, entry in cell.diagnostics.items():
         same = stored.get(name) == Diagnostic.model_validate(entry)
         here.require(same, f"the diagnostic {name} differs from its bundle")

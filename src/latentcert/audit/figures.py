@@ -12,14 +12,16 @@ from latentcert.checks.records import Check, Operator, Origin
 
 _RELATIVE = 1e-9
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}
+Interval = tuple[float, float]
 
 
 class Near(float):
-    """A figure that rounding can move by more than its last digits, such as a difference or a p-value."""
+    """A figure with a `slack`: how far rounding could move it beyond its last digits, as in a difference."""
 
     slack: float
 
     def __new__(cls, value: SupportsFloat, slack: SupportsFloat) -> "Near":
+        """Makes the figure, with its slack."""
         self = super().__new__(cls, value)
         self.slack = float(slack)
         return self
@@ -43,7 +45,7 @@ class Sampled(float):
         return self.least - _RELATIVE * abs(self.least) <= other <= self.most + _RELATIVE * abs(self.most)
 
     def accept(self, stored: float | None) -> float:
-        """The first stored value that was offered and is within range, so that all its copies must agree; else self."""
+        """The first stored value that was offered within range, which all its copies must repeat; else this figure."""
         if self._accepted is None and stored is not None and self.allows(stored):
             self._accepted = stored
         return self if self._accepted is None else self._accepted
@@ -51,9 +53,6 @@ class Sampled(float):
     def through(self, rising: Callable[[float], float]) -> "Sampled":
         """The figure and its range, passed through a function that never falls."""
         return Sampled(rising(self), rising(self.least), rising(self.most))
-
-
-Interval = tuple[float, float]
 
 
 def accepted(mine: float, stored: float | None) -> float:
@@ -69,22 +68,26 @@ def in_doubt(value: float, gate: float) -> bool:
 
 
 def slack_of(value: float) -> float:
+    """How far a stored figure may lie from this recomputed one by rounding alone."""
     return _RELATIVE * abs(value) + getattr(value, "slack", 0.0)
 
 
 def agrees(stored: float | None, mine: float | None) -> bool:
+    """Whether a stored figure equals the recomputed one up to rounding, or both are missing."""
     if stored is None or mine is None:
         return stored is mine
     return abs(stored - mine) <= slack_of(mine)
 
 
 def difference(first: float | None, second: float | None) -> float | None:
+    """One figure minus another, with the slack of their rounding; None if either is missing."""
     if first is None or second is None:
         return None
     return Near(first - second, 1e-12 * (abs(first) + abs(second)))
 
 
 def finite(value: float | None) -> float | None:
+    """The value if it is a finite number, and else None."""
     return value if value is not None and math.isfinite(value) else None
 
 
@@ -107,6 +110,7 @@ class Expected:
         return self.value is not None and in_doubt(self.value, self.threshold)
 
     def as_check(self) -> Check:
+        """The recomputed check as a certificate's `Check`, with its outcome."""
         return Check(**vars(self), passed=passes(self))
 
 
@@ -154,7 +158,7 @@ class Claimed:
 
 @dataclass
 class Stage:
-    """The checks, by claim, the metrics and the caveats of one stage of one cell."""
+    """The recomputed checks (by claim), metrics and caveats of one stage of one cell."""
 
     checks: dict[str, list[Expected]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
@@ -188,6 +192,7 @@ class Stage:
         prerequisite: bool = False,
         interval: Interval | None = None,
     ) -> None:
+        """Adds the check `value op threshold` to a claim. Sampled figures give way to stored ones in range."""
         if threshold is None or not math.isfinite(threshold):
             value, threshold = None, 0.0
         stored = self.claimed.check(claim, name, scope or {})
@@ -200,6 +205,7 @@ class Stage:
         self.checks.setdefault(claim, []).append(found)
 
     def outcomes(self, claim: str) -> list[Check]:
+        """A claim's checks with their outcomes. One that rounding or draws could decide falls as the evidence says."""
         return [
             check.as_check().model_copy(update={"passed": self.claimed.passed(claim, check)})
             if check.at_its_gate
@@ -212,12 +218,12 @@ class Stage:
         return {check.passed for check in self.outcomes(claim) if name in (None, check.name)} == {True}
 
     def untestable(self, claim: str, name: str, scope: dict[str, str] | None = None, origin: Origin = "paper") -> None:
-        """The check that stands in for an experiment which the data does not allow."""
+        """Adds the stand-in check for an experiment which the data does not allow."""
         self.check(claim, name, None, ">", 0.0, origin, scope)
 
 
 def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Findings) -> list[Check]:
-    """The stored checks if they agree with ours, so that a figure within rounding of its gate falls as it did."""
+    """Compares a claim's stored checks with the recomputed ones. Returns the stored if all agree, else ours."""
     theirs = [Check.model_validate(check) for check in stored]
     waiting = {_label(check): check for check in mine}
     before = len(here.faults)
@@ -260,11 +266,12 @@ def _shown(*figures: float | None) -> str:
 
 
 def _label(check: Check | Expected) -> str:
+    """A check's name and scope, as a fault names it."""
     return f"{check.name} {dict(sorted(check.scope.items()))}" if check.scope else check.name
 
 
 def compare_metrics(stored: Mapping[str, float], mine: Mapping[str, float], here: Findings) -> int:
-    """How many agree. Stored metrics that are not among ours are left to the caller."""
+    """Faults each recomputed metric that the stored ones lack or contradict, and returns how many agree."""
     return sum(
         agrees(stored.get(name), value)
         or here.require(False, f"metric {name} is {stored.get(name, 'missing')}, recomputed as {_shown(value)}")

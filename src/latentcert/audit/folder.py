@@ -1,14 +1,21 @@
-"""The files of a run, and their manifest. Every read goes through here, so none leaves the folder."""
+"""Reads a run folder: its files, manifest, bundles and digests. Every read goes through here, so none leaves it."""
 
 import hashlib
 import json
+import math
 import os
 import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+import polars as pl
+import rfc8785
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
 from latentcert.audit.findings import Fault, Findings
-from latentcert.checks.arrays import Json
+from latentcert.checks.arrays import Array, Bundle, Json, row_blocks
 from latentcert.errors import InputError
 
 MANIFEST, SUCCESS = "manifest-sha256.txt", "SUCCESS"
@@ -19,9 +26,10 @@ _LINE = re.compile(r"([0-9a-f]{64}) [ *](.+)")
 
 
 class Folder:
-    """An inventory of plain files. A name from the run is looked up in it, never joined to a path."""
+    """The inventory of a run's plain files. A name from the run is looked up in it, never joined to a path."""
 
     def __init__(self, root: Path) -> None:
+        """Lists the folder's files, without following links. A folder that is no run is an `InputError`."""
         if not any(os.path.lexists(root / name) for name in _SIGNS_OF_A_RUN):
             raise InputError(f'"{root}" is not a run folder. Give the folder that `latentcert run --out` wrote.')
         self.files: dict[str, Path] = {}
@@ -45,6 +53,7 @@ class Folder:
                 self._unread[within.removesuffix("/") or "."] = f"cannot be listed ({error.strerror})"
 
     def path(self, name: str) -> Path:
+        """The path of one of the run's files. One that is missing, or differs from the manifest, is a fault."""
         if name not in self.files:
             for place, why in self._unread.items():
                 if place == "." or f"{name}/".startswith(f"{place}/"):
@@ -55,22 +64,25 @@ class Folder:
         return self.files[name]
 
     def sha256(self, name: str) -> str:
+        """A file's SHA-256, in hexadecimal."""
         if name not in self._hashes:
             with self.path(name).open("rb") as stream:
                 self._hashes[name] = hashlib.file_digest(stream, "sha256").hexdigest()
         return self._hashes[name]
 
     def text(self, name: str) -> str:
+        """A file's content as UTF-8 text."""
         try:
             return self.path(name).read_bytes().decode()
         except UnicodeDecodeError:
             raise Fault(name, "is not UTF-8 text") from None
 
     def json(self, name: str) -> Json:
+        """A file's content, parsed as JSON."""
         return parse_json(self.text(name), name)
 
     def check_line_ends(self, own: set[str] | None, findings: Findings) -> bool:
-        """Whether they are as written. A conversion changes every text file, which would be as many faults."""
+        """Whether the text files' line ends are as written. A conversion to CRLF gives one fault for all."""
         converted = []
         with suppress(Fault, OSError):
             lines = map(_LINE.fullmatch, self.text(MANIFEST).replace("\r\n", "\n").split("\n"))
@@ -91,7 +103,10 @@ class Folder:
         return not converted
 
     def check_manifest(self, own: set[str] | None, findings: Findings) -> None:
-        """`own` is what the ledger names. Where that cannot be read, all that the manifest lists counts."""
+        """Checks `SUCCESS`, and each of the run's `own` files against the manifest.
+
+        `own` is what the ledger names. Where that is None, all that the manifest lists counts.
+        """
         if SUCCESS not in self.files:
             findings.about(SUCCESS).fault("is missing, so the run is unfinished or incomplete")
         else:
@@ -116,7 +131,7 @@ class Folder:
                 findings.verified("Files that match the manifest: {}.")
 
     def others(self, own: set[str]) -> list[str]:
-        """What lies in the folder and is no part of the run."""
+        """The names of the files that lie in the folder and are no part of the run."""
         known = {MANIFEST, SUCCESS, *own, *(str(parent) for name in own for parent in PurePosixPath(name).parents)}
         with suppress(Fault, OSError):
             if self.text(_GIT_ATTRIBUTES).split() == ["*", "-text"]:
@@ -125,7 +140,10 @@ class Folder:
 
 
 def parse_json(text: str, file: str) -> Json:
+    """Parses the JSON text of a file. Invalid text, or a key that is given twice, is a fault."""
+
     def unique(pairs: list[tuple[str, Json]]) -> Json:
+        """Makes a dictionary of an object's pairs, and refuses a repeated key."""
         # Readers differ on which of two equal keys wins, so such a file could show two verdicts.
         if len(found := dict(pairs)) < len(pairs):
             raise ValueError("an object repeats a key")
@@ -135,3 +153,77 @@ def parse_json(text: str, file: str) -> Json:
         return json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise Fault(file, f"is not valid JSON ({error})") from None
+
+
+def bundle_files(folder: Folder, path: str) -> set[str]:
+    """The names of all the files of the bundle at that path."""
+    index = folder.json(f"{path}/bundle.json")
+    return {f"{path}/{file}" for file in ("bundle.json", *index["arrays"].values(), *index["tables"].values())}
+
+
+def read_bundle(folder: Folder, path: str) -> Bundle:
+    """Reads the bundle at that path in the run, with its large arrays memory-mapped."""
+    index = folder.json(f"{path}/bundle.json")
+    packed: dict[str, dict[str, Array]] = {}
+    arrays, tables = {}, {}
+    file = f"{path}/bundle.json"
+    try:
+        for name, short in index["arrays"].items():
+            file = f"{path}/{short}"
+            if file.endswith(".npy"):
+                # A memory map cannot hold objects, so nothing is unpickled.
+                arrays[name] = np.asarray(np.lib.format.open_memmap(folder.path(file), mode="r"))
+                continue
+            if file not in packed:
+                packed[file] = load_file(folder.path(file))
+            arrays[name] = packed[file][name]
+        for name, short in index["tables"].items():
+            file = f"{path}/{short}"
+            tables[name] = pl.read_parquet(folder.path(file).read_bytes())
+    except (ValueError, KeyError, TypeError, OSError, SafetensorError, pl.exceptions.PolarsError) as error:
+        raise Fault(file, f"cannot be read ({type(error).__name__}: {str(error)[:200]})") from None
+    return Bundle(arrays, tables, index["facts"])
+
+
+def json_digest(value: Json) -> str:
+    """The SHA-256 of a JSON value's canonical (RFC 8785) form."""
+    return hashlib.sha256(rfc8785.dumps(value)).hexdigest()
+
+
+def array_digest(array: Array) -> str:
+    """The SHA-256 of an array's dtype, shape and values."""
+    state = hashlib.sha256(f"{array.dtype.name}|{','.join(map(str, array.shape))}|".encode())
+    rows = np.atleast_1d(array)
+    for block in row_blocks(len(rows), math.prod(rows.shape[1:])):
+        state.update(rows[block].astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return state.hexdigest()
+
+
+def directions_digest(directions: Array) -> str:
+    """The digest of a subspace's given directions, as a study's identity holds it."""
+    return f"sha256:{array_digest(directions.astype(np.float64).reshape(len(directions), -1))}"
+
+
+def column_digest(column: pl.Series) -> str:
+    """The SHA-256 of a column's nulls and values."""
+    state = hashlib.sha256(column.is_null().to_numpy().astype(np.uint8).tobytes())
+    if column.dtype == pl.String:
+        text = column.fill_null("")
+        state.update(text.str.len_bytes().to_numpy().astype("<i8").tobytes())
+        for start in range(0, len(text), 50_000):
+            state.update(text.slice(start, 50_000).str.join("").item().encode())
+    else:
+        state.update(column.cast(pl.Float64).fill_null(0).to_numpy().astype("<f8").tobytes())
+    return state.hexdigest()
+
+
+def table_digest(table: pl.DataFrame) -> str:
+    """The digest of a table's column names and their digests."""
+    return json_digest({column.name: column_digest(column) for column in table})
+
+
+def bundle_digest(bundle: Bundle) -> str:
+    """The digest of a bundle's arrays, tables and facts."""
+    arrays = {name: array_digest(array) for name, array in bundle.arrays.items()}
+    tables = {name: table_digest(table) for name, table in bundle.tables.items()}
+    return json_digest({"arrays": arrays, "tables": tables, "facts": bundle.facts})

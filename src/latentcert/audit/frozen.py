@@ -1,4 +1,4 @@
-"""Checks `frozen.json`: its digest, and that what it says outside the digest agrees with what is inside."""
+"""Checks a run's frozen record: its digest, and that what it says outside the digest agrees with what is inside."""
 
 import itertools
 import tomllib
@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from latentcert.audit.digests import directions_digest, json_digest
 from latentcert.audit.findings import Findings, brief
-from latentcert.audit.folder import Folder
+from latentcert.audit.folder import Folder, directions_digest, json_digest
 from latentcert.checks.arrays import Json
 
 FROZEN, REFROZEN = "frozen.json", "refrozen.json"
@@ -87,17 +86,19 @@ def check_study(folder: Folder, name: str, frozen: Json, findings: Findings) -> 
 
 
 def cell_study(study: Json, settings: dict[str, Json]) -> dict[str, Json]:
-    """The study with one cell's values on the sweep's axes."""
+    """The study's settings, with one cell's values on the sweep's axes filled in."""
     for key, value in settings.items():
         study = _with(study, key.split("."), value)
     return study
 
 
 def _with(table: Json, keys: list[str], value: Json) -> Any:
+    """A copy of nested tables, with a value set where the keys lead."""
     return {**table, keys[0]: _with(table.get(keys[0]) or {}, keys[1:], value)} if keys else value
 
 
 def _check_sweep(frozen: Json, here: Findings) -> None:
+    """Checks that the frozen cells are just the combinations of the study's sweep."""
     cells = frozen["settings"]
     covered: set[int] = set()
     for table in frozen["study"].get("sweep") or [{}]:
@@ -113,9 +114,11 @@ def _check_sweep(frozen: Json, here: Findings) -> None:
 
 
 def _check_cell(study: Json, settings: dict[str, Json], cell: Json, here: Findings) -> None:
+    """Checks one cell's identity against the study as written: its seed, settings, and whether it is primary."""
     written = cell_study(study, settings)
     here.equal("the study's seed", written["seed"], cell["seed"])
-    if _stands_for(cell["protocol"].get("subspace"), directions := written["protocol"].get("subspace")):
+    directions = written["protocol"].get("subspace")
+    if _stands_for(cell["protocol"].get("subspace"), directions):
         cell = _with(cell, ["protocol", "subspace"], directions)
     # The identity leaves out paths, and the study leaves out what is null or differs between cells.
     for section in ("source", "protocol", "gates"):
@@ -134,7 +137,7 @@ def _stands_for(frozen: Json, written: Json) -> bool:
 
 
 def _value(cell: Json, settings: dict[str, Json], axis: str) -> Json:
-    """A cell that an axis does not pass through has the study's own value on it."""
+    """A cell's value on an axis of the sweep, which is the study's own where the axis does not pass through it."""
     if axis in settings:
         return settings[axis]
     for key in axis.split("."):

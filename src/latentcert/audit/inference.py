@@ -1,4 +1,4 @@
-"""The shared statistics: streams, units, the sign-flip test, intervals and effect sizes."""
+"""The shared statistics: units, the sign-flip test, bootstrap intervals and effect sizes."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -9,20 +9,24 @@ import numpy as np
 import polars as pl
 from scipy.stats import betabinom
 
-from latentcert.audit.figures import Near, Sampled
+from latentcert.audit.figures import Near, Sampled, finite
 from latentcert.checks.arrays import Array, Floats, row_blocks
 
 _EXACT_UNITS, _MANY_UNITS = 13, 2000
 _FALSE_ALARM = 1e-11
 """The chance that an honest figure lies beyond one end of its range. Over 10,000 intervals that adds up to 4e-7."""
+ROUNDING = 2e-14
+"""How far rounding can move a sum, as a share of the sum of its terms' sizes."""
 
 
 def stream_seed(seed: int, *names: object) -> int:
+    """The integer that seeds the specification's named random stream."""
     text = "|".join(map(str, (seed, *names)))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
 
 
 def stream(seed: int, *names: object) -> np.random.Generator:
+    """The specification's random generator for a seed and some names."""
     return np.random.default_rng(stream_seed(seed, *names))
 
 
@@ -32,12 +36,13 @@ def codes(names: pl.Series) -> Array:
 
 
 def places(names: pl.Series, known: list[str]) -> Array:
-    """Each name's place among the known ones, or -1."""
+    """Each name's place among the known ones; -1 for an unknown name."""
     numbers = {name: number for number, name in enumerate(known)}
     return names.replace_strict(numbers, default=-1, return_dtype=pl.Int64).to_numpy()
 
 
 def means_within(values: Floats, units: Array) -> Floats:
+    """The mean of the values in each unit, in the sorted order of the units."""
     index = np.unique(units, return_inverse=True)[1]
     return np.bincount(index, values) / np.bincount(index)
 
@@ -97,21 +102,24 @@ def percentiles(figures: Floats, doubts: Floats | float, units: int) -> tuple[Sa
 
 @dataclass(frozen=True)
 class Paired:
-    """Each unit's mean advantage, and how far the order of the arithmetic could move it."""
+    """A paired comparison: each unit's mean advantage, and how far the order of the arithmetic could move it."""
 
     values: Floats
     noise: Floats
 
     @classmethod
     def of(cls, larger: Floats, smaller: Floats, units: Array) -> "Paired":
+        """Compares two columns, by the mean in each unit of the first less the second."""
         noise = np.where(larger == smaller, 0.0, 2e-15 * (np.abs(larger) + np.abs(smaller)))
         return cls(means_within(larger - smaller, units), means_within(noise, units))
 
     @property
     def defined(self) -> bool:
+        """Whether there are units, and every advantage is finite."""
         return len(self.values) > 0 and bool(np.isfinite(self.values).all())
 
     def mean(self) -> float | None:
+        """The mean of the units' advantages; None if it is undefined."""
         return Near(self.values.mean(), self.noise.max()) if self.defined else None
 
     def p(self, min_units: int = 1) -> float | None:
@@ -134,6 +142,7 @@ class Paired:
         return Sampled(found, 2.0**-count, found.most) if count <= 20 and found.least <= 1e-4 else found
 
     def dz(self) -> float | None:
+        """The effect size: the mean advantage over its sample SD. None with under two units."""
         if len(self.values) < 2 or not self.defined:
             return None
         if not self.values.any():
@@ -169,19 +178,19 @@ def _random_resamples(random: np.random.Generator, draws: int, units: int) -> Ar
 
 
 def _weights(draw: Callable[..., Array], units: int) -> Iterable[Array]:
-    """All the auditor's draws, in blocks. They are seeded, so that an audit gives the same answer each time."""
+    """All the auditor's random weights on units, in blocks. They are seeded, so that an audit can be repeated."""
     random = stream(0, "audit")
     return (draw(random, rows.stop - rows.start, units) for rows in row_blocks(own_draws(units), 8 * units))
 
 
 @lru_cache(maxsize=4)
 def _kept_weights(draw: Callable[..., Array], units: int) -> Iterable[Array]:
-    """The draws for a few units, kept because a cell makes dozens of tests on the same ones."""
+    """The random weights on a few units, cached because a cell makes dozens of tests on the same ones."""
     return list(_weights(draw, units))
 
 
 def _weighted_sums(draw: Callable[..., Array], values: Floats) -> Floats:
-    """For each draw, the sum of the units' values under its weights."""
+    """The sum of the units' values under each random draw of weights."""
     blocks = (_kept_weights if len(values) <= _MANY_UNITS else _weights)(draw, len(values))
     return np.concatenate([block.astype(np.float64) @ values for block in blocks])
 
@@ -196,3 +205,52 @@ def resampled_sums(values: Floats) -> Floats:
 def mean_interval(values: Floats, slack: float = 0.0) -> tuple[Sampled, Sampled] | None:
     """The bootstrap interval of the mean of the units' values, each of which is good to `slack`."""
     return percentiles(resampled_sums(values) / len(values), slack + 1e-14 * np.abs(values).max(), len(values))
+
+
+@dataclass(frozen=True)
+class Summed:
+    """A figure that is a function of sums over rows, so that resampling units gives its interval."""
+
+    terms: list[Floats]
+    """The columns that are summed, each with one value for each row."""
+    units: Array
+    formula: Callable[..., tuple[Floats, Floats]]
+    """From the terms' sums to the figure, and to how far rounding could move it."""
+
+    def value(self) -> float | None:
+        """The figure on all rows; None if it is not finite."""
+        return finite(Near(*self.formula(*(np.sum(term, dtype=np.float64) for term in self.terms))))
+
+    def interval(self) -> tuple[Sampled, Sampled] | None:
+        """The figure's 95% bootstrap interval over units; None with under two units."""
+        names, index = np.unique(self.units, return_inverse=True)
+        if len(names) < 2:
+            return None
+        sums = np.column_stack([np.bincount(index, term) for term in self.terms])
+        return percentiles(*self.formula(*resampled_sums(sums).T), len(names))
+
+
+def ratio(above: Array, below: Array, units: Array) -> Summed:
+    """The figure Σ above / Σ below."""
+
+    def formula(top: Floats, bottom: Floats) -> tuple[Floats, Floats]:
+        """The ratio of two sums, and how far rounding could move it."""
+        return top / bottom, ROUNDING * (1 + np.abs(top / bottom))
+
+    return Summed([above, below], units, formula)
+
+
+def bounded_ratio(above: Floats, below: Floats, size: Floats, units: Array) -> Summed:
+    """The figure Σ above / Σ below, with its divisor kept positive and its value within ±1e6.
+
+    `size` is that of the values whose differences the two are.
+    """
+
+    def formula(top: Floats, bottom: Floats, total: Floats, rows: Floats) -> tuple[Floats, Floats]:
+        """The bounded ratio of two sums, and how far rounding could move it."""
+        divisor = np.maximum(bottom, 1e-12 * rows)
+        found = top / divisor
+        doubt = ROUNDING * total * (1 + np.abs(found) * (bottom + ROUNDING * total >= divisor)) / divisor
+        return np.clip(found, -1e6, 1e6), np.where(np.abs(found) - doubt > 1e6, 0.0, doubt)
+
+    return Summed([above, below, size, np.ones(len(units))], units, formula)

@@ -3,11 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from latentcert.audit.digests import bundle_digest, json_digest
 from latentcert.audit.findings import Fault, Findings
-from latentcert.audit.folder import Folder, parse_json
+from latentcert.audit.folder import Folder, bundle_digest, bundle_files, json_digest, parse_json, read_bundle
 from latentcert.audit.frozen import FROZEN, REFROZEN, STUDY_FILES
-from latentcert.audit.store import bundle_files, read_bundle
 from latentcert.checks.arrays import Json
 
 LEDGER = "ledger.jsonl"
@@ -137,7 +135,7 @@ def _check_cell_order(
 
 
 def own_files(folder: Folder) -> set[str] | None:
-    """The files that the ledger names, itself included. None if it is too damaged to say; later checks tell why."""
+    """The files that the ledger names, itself included; None if it is too damaged to say."""
     own = {LEDGER, *_FROZEN_FILES, *_FINISHED_FILES}
     try:
         for data in (line["data"] for line in _read_lines(folder)):

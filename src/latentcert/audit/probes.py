@@ -1,4 +1,4 @@
-"""Refits a linear probe, with its selection on dev, and reads with it."""
+"""Refits linear probes, standardisers and principal axes from train, and compares them with the stored ones."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,10 +7,9 @@ from functools import cache, cached_property
 import numpy as np
 from scipy import sparse
 
-from latentcert.audit.blocks import Tall, norms, rows_of
 from latentcert.audit.figures import Near
-from latentcert.audit.findings import Findings
-from latentcert.audit.ridge import Ridge, Span, behaves_alike, disturbance
+from latentcert.audit.findings import Findings, close
+from latentcert.audit.ridge import Ridge, Span, Tall, behaves_alike, disturbance, norms, rows_of
 from latentcert.checks.arrays import Array, Floats
 
 PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -18,32 +17,36 @@ PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 @dataclass(frozen=True)
 class Probe:
+    """A linear probe, which reads numbers or, where it has `labels`, the label with the highest score."""
+
     centre: Floats
     weights: Floats
     bias: Floats
     labels: Array | None
 
     def scores(self, points: Floats) -> Floats:
+        """The probe's outputs at these points: (points − centre) · weights + bias."""
         found = (points - self.centre) @ self.weights
         found += self.bias
         return found
 
     def chunks(self, rows: int) -> Iterator[slice]:
-        """At least one, each with few enough scores to stay in the processor's cache."""
+        """Slices over that many rows, at least one, each with few enough scores to stay in the processor's cache."""
         size = max(2**18 // max(len(self.bias), 1), len(self.centre), 1)
         return (slice(start, start + size) for start in range(0, max(rows, 1), size))
 
     @cached_property
     def _largest(self) -> tuple[float, float]:
+        """The largest norm of a column of the probe's weights, and its largest bias."""
         return np.linalg.norm(self.weights, axis=0).max(), np.abs(self.bias).max()
 
     def blur(self, points: Floats) -> Floats:
-        """How far rounding, in the points or in the sums, could move each row's scores."""
+        """How far rounding, in the points or in the sums, could move each point's scores."""
         gain, offset = self._largest
         return 1e-12 * ((norms(points) + np.linalg.norm(self.centre)) * gain + offset)
 
     def read(self, points: Floats, claimed: Array | None = None) -> Array:
-        """A claimed label stands where it ties with the best up to rounding."""
+        """Reads each point's numbers or label. A claimed label stands where it ties with the best up to rounding."""
         reads = [
             self.decode(self.scores(points[rows]), points[rows], None if claimed is None else claimed[rows])
             for rows in self.chunks(len(points))
@@ -51,6 +54,7 @@ class Probe:
         return np.concatenate(reads)
 
     def decode(self, scores: Floats, points: Floats, claimed: Array | None) -> Array:
+        """Turns scores into readings. A claimed label stands where it ties with the best up to rounding."""
         if self.labels is None:
             return scores
         best = self.labels[scores.argmax(axis=1)]
@@ -61,7 +65,7 @@ class Probe:
 
 
 def score(states: Array, reads: Array) -> float | None:
-    """Accuracy, or R² over the columns that vary."""
+    """The accuracy of read labels, or the R² of read numbers over the columns that vary."""
     if not len(states):
         return None
     if states.ndim == 1:
@@ -72,6 +76,7 @@ def score(states: Array, reads: Array) -> float | None:
 
 
 def read_points(probe: Probe, points: Tall, claimed: Array | None = None) -> Array:
+    """Reads a tall matrix of points with a probe, a block at a time."""
     reads = [probe.read(np.empty((0, points.width)))]
     for rows, block in points.blocks(len(probe.bias)):
         reads.append(probe.read(block, None if claimed is None else claimed[rows]))
@@ -79,6 +84,7 @@ def read_points(probe: Probe, points: Tall, claimed: Array | None = None) -> Arr
 
 
 def discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
+    """Fits a linear discriminant of labels, and returns the function from a penalty to its probe."""
     labels, index, counts = np.unique(states, return_inverse=True, return_counts=True)
     members = sparse.csc_array((1 / counts[index], (index, np.arange(len(index)))))
     means = span.total(lambda rows, coordinates: members[:, rows] @ coordinates)
@@ -88,6 +94,7 @@ def discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
     values, axes = np.linalg.eigh(within)
 
     def probe(penalty: float) -> Probe:
+        """The discriminant with that much shrinkage of the covariance within labels."""
         weights = axes @ (axes.T @ means.T / (values + penalty * span.unit)[:, None])
         return Probe(span.mean, span.axes @ weights, -np.sum(means.T * weights, axis=0) / 2, labels)
 
@@ -95,6 +102,7 @@ def discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
 
 
 def _regression(span: Span, states: Floats) -> Callable[[float], Probe]:
+    """Fits a ridge regression of numbers, and returns the function from a penalty to its probe."""
     ridge = Ridge(span, Tall(len(states), states.shape[1], lambda rows: states[rows]))
     return lambda penalty: Probe(span.mean, span.axes @ ridge.weights(penalty), ridge.intercept, None)
 
@@ -123,7 +131,7 @@ def hits(probe: Probe, penalty: float, points: Floats, labels: Array) -> Array:
 
 
 def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, float] | None]:
-    """For each penalty's probe, the least and the most that it could score on dev, if near ties fell either way."""
+    """The least and the most that each penalty's probe could score on dev, if near ties fell either way."""
     if not len(dev.rows):
         return [None] * len(probes)
     if dev.states.ndim > 1:
@@ -136,12 +144,14 @@ def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, 
 
 
 def _r2_range(probe: Probe, penalty: float, dev: Labelled) -> tuple[float, float] | None:
+    """The least and the most that rounding could make a probe's R² on dev."""
     found = score(dev.states, read_points(probe, rows_of(dev.site, dev.rows)))
     doubt = 1e-9 + 1e-15 / penalty
     return None if found is None else (found - doubt * (2 - found), found + doubt * (2 - found))
 
 
 def _choices(ranges: list[tuple[float, float] | None]) -> list[float]:
+    """Every penalty that dev could select, given the range of each one's score."""
     known = [each for each in ranges if each is not None]
     if not known:
         return [1e-3]
@@ -153,13 +163,14 @@ def _choices(ranges: list[tuple[float, float] | None]) -> list[float]:
 def settle_probe(
     stored: Probe, penalty: float | None, span: Callable[[int], Span], states: Array, dev: Labelled, here: Findings
 ) -> Probe:
-    """The stored probe if it agrees with a refit, or else the refit. `penalty` is the stored one, if any is."""
+    """Compares a stored probe with a refit. Returns the stored if they agree, and else the refit."""
     fit = cache(lambda trial: (discriminant if states.ndim == 1 else _regression)(span(trial), states))
     allowed = _choices(_dev_ranges({each: fit(0)(each) for each in PENALTIES}, dev))
     reach = np.sqrt(span(0).values.sum() / len(states)) or 1.0
     size = np.abs(states).max() if states.ndim > 1 else 0.0
 
     def matches(choice: float) -> bool:
+        """Whether the stored probe behaves as the refit with that penalty does."""
         same_labels = np.array_equal(np.asarray(stored.labels), np.asarray(fit(0)(choice).labels))
         return same_labels and behaves_alike(
             stored.scores, lambda trial: fit(trial)(choice).scores, span(0), reach, size, here
@@ -173,3 +184,34 @@ def settle_probe(
         here.verified("Probes refitted from train, with their selection on dev: {}.")
         return stored
     return fit(0)(allowed[-1])
+
+
+def check_standardiser(name: str, values: Floats, arrays: dict[str, Array], here: Findings, flat: float = 0) -> None:
+    """Checks a stored mean and gain against the training values. `flat` is the gain of a constant column."""
+    size, deviation, gain = np.abs(values).max(axis=0), values.std(axis=0), arrays[f"{name}/gain"]
+    here.require(close(arrays[f"{name}/mean"], values.mean(axis=0), 1e-12 * size, 0), f"{name}/mean is not the refit's")
+    constant = np.ptp(values, axis=0) == 0
+    dropped = (gain == flat) & (deviation <= 1e-11 * size)
+    scaled = ~constant & (np.abs(gain * deviation - 1) <= 1e-9 + 1e-14 * size / deviation)
+    here.require(np.all(dropped | scaled), f"{name}/gain is not the refit's")
+
+
+def check_axes(name: str, values: Floats, most: int, arrays: dict[str, Array], here: Findings) -> Floats:
+    """Checks stored principal axes against the training values, and returns the values' scores on them.
+
+    Tied axes are not unique, so they are checked as eigenvectors.
+    """
+    axes, mean = arrays[f"{name}/axes"], arrays[f"{name}/mean"]
+    same = close(mean, values.mean(axis=0), 1e-11 * np.abs(values).max(initial=0), 0)
+    here.require(same, f"{name}/mean is not the refit's")
+    centred = values - mean
+    spectrum = np.linalg.svd(centred, compute_uv=False) ** 2
+    largest, rank = spectrum.max(initial=0), axes.shape[1]
+    fewest, allowed = (min(most, int(np.sum(spectrum > cut * largest))) for cut in (2e-14, 0.5e-14))
+    scores = centred @ axes
+    if here.require(fewest <= rank <= allowed, f"{name}/axes has {rank} axes, not {fewest}"):
+        leading = close(centred.T @ scores, axes * spectrum[:rank], 1e-8 * largest, 0)
+        orthonormal = close(axes.T @ axes, np.eye(rank), 1e-8)
+        upright = np.all(axes.max(axis=0, initial=0) >= -axes.min(axis=0, initial=0) - 1e-6)
+        here.require(leading and orthonormal and upright, f"{name}/axes are not the leading principal axes of train")
+    return scores

@@ -1,24 +1,28 @@
-"""Runs a sample of the stored prompts and patches through the model again."""
+"""Runs a sample of the stored prompts and patches through the language model again."""
 
+import os
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 from scipy.special import softmax
 
-from latentcert.audit.blocks import take
 from latentcert.audit.cell import Cell
-from latentcert.audit.digests import json_digest
 from latentcert.audit.findings import Findings
-from latentcert.audit.maps import stored_map
-from latentcert.audit.revisions import locate_model
-from latentcert.audit.subspace import stored_subspace
+from latentcert.audit.folder import json_digest
+from latentcert.audit.forest import stored_subspace
+from latentcert.audit.frozen import cell_study
+from latentcert.audit.ridge import stored_map, take
 from latentcert.checks.arrays import Floats, Json
-from latentcert.errors import missing_extra
+from latentcert.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
     from latentcert.audit.forward import PlainModel
 
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 # The part that was patched, the event whose bundle has the tables, and how their names begin.
 _PATCHES = (
     ("dev", ("fitted", ""), "patches/"),
@@ -27,16 +31,8 @@ _PATCHES = (
 )
 
 
-def has_model(cell: Cell) -> bool:
-    return isinstance(cell.identity["inputs"].get("model"), dict)
-
-
-def _settings(cell: Cell) -> dict[str, Json]:
-    return {"date": cell.identity["source"].get("date")} | cell.identity["inputs"]["model"]
-
-
 def run_again(cells: list[Cell], frozen: Json, count: int, name: str | None, device: str, findings: Findings) -> None:
-    """`count` prompts and as many patches, for each of the study's models."""
+    """Runs `count` random prompts, and as many patches, through each of the study's models, and compares them."""
     by_model: dict[str, list[Cell]] = {}
     for cell in filter(has_model, cells):
         by_model.setdefault(json_digest(_settings(cell)), []).append(cell)
@@ -71,8 +67,45 @@ def run_again(cells: list[Cell], frozen: Json, count: int, name: str | None, dev
     findings.on_trust("The model's hashes: recapture knows the model by its outputs on the sample.")
 
 
+def recorded_revision(cell: Cell, frozen: Json) -> str:
+    """The revision that the provenance gives for a cell's model: a commit, or `local`. Empty if it does not say."""
+    sources = (cell_study(frozen["study"], settings)["source"] for settings in frozen["settings"])
+    asked = [(source.get("model"), source.get("revision")) for source in sources]
+    distinct = list(dict.fromkeys(asked))
+    # The provenance of a sweep lists each different revision once, in the order of the cells.
+    recorded = str(cell.folder.json("provenance.json").get("revision")).split("; ")
+    if len(recorded) == 1:
+        return recorded[0]
+    return recorded[distinct.index(asked[cell.number])] if len(recorded) == len(distinct) else ""
+
+
+def locate_model(cell: Cell, frozen: Json, given: str | None) -> tuple[str, str | None]:
+    """The folder or hub name of a cell's model, or the one `given` in its place, and the revision to load."""
+    source = cell_study(frozen["study"], frozen["settings"][cell.number])["source"]
+    address = os.path.expanduser(given or source["model"])  # noqa: PTH111 (a hub name is no path)
+    asked, recorded = source.get("revision"), recorded_revision(cell, frozen)
+    if given is None and recorded == "local" and not Path(address).is_dir():
+        raise InputError(
+            f'The run used a local model, of which it holds only the folder\'s name, "{address}". There is no such '
+            "folder here. Say where the model is with --model."
+        )
+    # A branch may have moved on since the run, but another repository need not have the run's commit.
+    pinned = given in (None, source["model"]) and _COMMIT.fullmatch(recorded) and not _COMMIT.fullmatch(asked or "")
+    return address, recorded if pinned else asked
+
+
+def has_model(cell: Cell) -> bool:
+    """Whether a cell's representations came from a language model that latentcert ran."""
+    return isinstance(cell.identity["inputs"].get("model"), dict)
+
+
+def _settings(cell: Cell) -> dict[str, Json]:
+    """A cell's frozen hashes and settings of its language model."""
+    return {"date": cell.identity["source"].get("date")} | cell.identity["inputs"]["model"]
+
+
 def _sample(sizes: list[int], count: int, random: np.random.Generator) -> list[tuple[int, int]]:
-    """Rows drawn evenly from several tables, each as its table's place and its own."""
+    """Draws rows at random from tables of these sizes. Each is given as its table's place and its own."""
     starts = np.cumsum([0, *sizes])
     drawn = np.sort(random.choice(starts[-1], min(count, starts[-1]), replace=False))
     places = np.searchsorted(starts, drawn, side="right") - 1
@@ -80,15 +113,17 @@ def _sample(sizes: list[int], count: int, random: np.random.Generator) -> list[t
 
 
 def _observations(cell: Cell, part: str) -> pl.DataFrame:
+    """The table of observations of one of a cell's parts."""
     return cell.bundle("loaded", part).tables["observations"]
 
 
 def _logit_slack(model: "PlainModel", logits: Floats) -> float:
+    """How far another device or order of sums could move these logits."""
     return model.tolerance * max(np.abs(logits[np.isfinite(logits)]).max(), 1.0)
 
 
 def _sites(model: "PlainModel", cell: Cell) -> None:
-    """That no site of the study was left out, which for "all" only the model can tell."""
+    """Checks that no site of the study was left out, which for "all" only the model can tell."""
     asked = cell.identity["source"].get("sites")
     if names := set([asked] if isinstance(asked, str) else asked or []):
         every = {f"h{number + 1}" for number in range(len(model.blocks))} if "all" in names else set()
@@ -97,6 +132,7 @@ def _sites(model: "PlainModel", cell: Cell) -> None:
 
 
 def _prompt(model: "PlainModel", cell: Cell, part: str, row: int) -> None:
+    """Runs one stored prompt again, and compares its activations and its answers' logits."""
     bundle, stored = cell.bundle("loaded", part), _observations(cell, part).row(row, named=True)
     here = cell.about("loaded", part).about(f'the prompt "{stored["id"]}"')
     sites, logits = model.run(stored, bundle.facts["sites"])
@@ -116,7 +152,7 @@ def _prompt(model: "PlainModel", cell: Cell, part: str, row: int) -> None:
 
 
 def _donors(cell: Cell, part: str, site: str, patch: dict[str, Json]) -> dict[str, Floats]:
-    """What each donor writes at the site."""
+    """The vector that each donor of a stored patch writes at the site."""
     fitted, target = cell.bundle("fitted"), _observations(cell, part).row(patch["target_row"], named=True)
     rows = np.array([patch[f"{name}_row"] for name in ("source", "target", "wrong")])
     whole, subspace = take(cell.bundle("loaded", part).arrays[f"site/{site}"], rows), stored_subspace(fitted, site)
@@ -134,6 +170,7 @@ def _donors(cell: Cell, part: str, site: str, patch: dict[str, Json]) -> dict[st
 
 
 def _patch(model: "PlainModel", cell: Cell, part: str, site: str, patch: dict[str, Json], here: Findings) -> None:
+    """Runs one stored patch again with each donor, and compares its margins and flips."""
     source, target = (_observations(cell, part).row(patch[key], named=True) for key in ("source_row", "target_row"))
     here, answers = here.about(f'the patch of "{target["id"]}" at {site}'), cell.bundle("loaded", part).facts["answers"]
     tokens = model.tokens.answers(source["text"], answers)

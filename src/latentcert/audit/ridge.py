@@ -1,32 +1,79 @@
-"""Ridge regression in row blocks, and how far rounding alone can move it."""
+"""Ridge regression on tall matrices, the affine maps that it gives, and how far rounding alone can move them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 import scipy.linalg
 
-from latentcert.audit.blocks import Tall
 from latentcert.audit.findings import Findings
-from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.arrays import Array, Floats, Json, row_blocks
 
 Affine = Callable[[Floats], Floats]
-
-# A refit is repeated with its sums disturbed at the level of rounding, and with the manual's cut-offs times these.
-# The first is the refit itself. How far the others land from it is the slack that a stored fit is given.
+# Each refit has three trials, with its sums disturbed at the level of rounding and its cut-offs times these factors.
+# Trial 0 is the refit itself. How far the others land from it is the slack that a stored fit is given.
 CUT_FACTORS = (1.0, 0.6, 1.6)
 _DISTURBANCE = 1e-15
 _MARGIN = 10.0
 _FAINT = 1e-8
 """An eigenvalue under this share of the largest marks nearly collinear data."""
 _CLEAR = 1e-6
+_MOST_GAIN = 10.0
+
+
+def small_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Slices over rows, small enough for the processor's cache and large enough for a matrix product."""
+    return row_blocks(rows, max(width, min(8 * width, 4096)))
+
+
+@dataclass(frozen=True)
+class Tall:
+    """A tall matrix that is read a block of rows at a time, in float64."""
+
+    rows: int
+    width: int
+    read: Callable[[slice], Floats]
+
+    def blocks(self, beside: int = 0) -> Iterator[tuple[slice, Floats]]:
+        """Yields each block's slice and rows. `beside` is the width of whatever else is made for each row."""
+        return ((rows, self.read(rows)) for rows in small_blocks(self.rows, max(self.width, beside)))
+
+    def mean(self) -> Floats:
+        """The mean of the matrix's rows."""
+        # Summing departures from one row keeps a constant column exactly constant.
+        first = self.read(slice(0, 1))[0]
+        return first + sum((block - first).sum(axis=0) for _, block in self.blocks()) / self.rows
+
+    def mean_square(self, about: Floats | float = 0.0) -> float:
+        """The rows' mean squared distance from a point, by default the origin."""
+        return float(sum(squares(block - about).sum() for _, block in self.blocks())) / self.rows
+
+
+def take(array: Array, rows: Array | slice) -> Floats:
+    """Reads some rows of an array as float64."""
+    return array[rows].astype(np.float64)
+
+
+def rows_of(array: Array, rows: Array) -> Tall:
+    """Some rows of an array, as a tall matrix that is not yet read."""
+    return Tall(len(rows), array.shape[1], lambda block: take(array, rows[block]))
+
+
+def squares(rows: Floats) -> Floats:
+    """Each row's squared length."""
+    return np.einsum("ij,ij->i", rows, rows)
+
+
+def norms(rows: Floats) -> Floats:
+    """Each row's length."""
+    return np.sqrt(squares(rows))
 
 
 @dataclass(frozen=True)
 class Span:
-    """The centred rows' eigenvectors whose eigenvalues count as non-zero."""
+    """The principal axes of a tall matrix whose eigenvalues count as non-zero, in one trial of rounding."""
 
     data: Tall
     mean: Floats
@@ -36,6 +83,7 @@ class Span:
 
     @property
     def unit(self) -> float:
+        """The mean eigenvalue, which is the unit of a ridge penalty."""
         return float(self.values.mean()) if len(self.values) else 0.0
 
     @property
@@ -44,10 +92,11 @@ class Span:
         return len(self.values) == self.data.width and bool(self.values.min() > _CLEAR * self.values.max())
 
     def coordinates(self, rows: Floats) -> Floats:
+        """The rows' centred coordinates on the principal axes."""
         return (rows - self.mean) @ self.axes
 
     def total(self, term: Callable[[slice, Floats], Floats], beside: int = 0) -> Floats:
-        """The sum over blocks, in order, of a term that is some matrix times the block's coordinates."""
+        """Sums, over the blocks in order, a term that is some matrix times the block's coordinates."""
         # Turning the sum saves turning every row, but would let the rounding of strong axes into faint ones.
         turn_last = len(self.values) > self.data.width / 2 and self.values.min() > _FAINT * self.values.max()
         blocks = self.data.blocks(beside)
@@ -63,7 +112,7 @@ def disturbance(values: Floats, trial: int) -> Floats:
 
 
 def spans(data: Tall) -> Callable[[int], Span]:
-    """The span in each trial. The sums are taken once."""
+    """Finds a tall matrix's principal axes, and returns the function from a trial of rounding to its `Span`."""
     mean = data.mean()
     if data.rows < data.width:
         _, singular, right = np.linalg.svd(data.read(slice(0, data.rows)) - mean, full_matrices=False)
@@ -78,8 +127,11 @@ def spans(data: Tall) -> Callable[[int], Span]:
 
 
 def _trials(data: Tall, mean: Floats, values: Floats, axes: Floats) -> Callable[[int], Span]:
+    """The function from a trial of rounding to the `Span` of this eigendecomposition."""
+
     @cache
     def span(trial: int) -> Span:
+        """The span in one trial. Trial 0 is undisturbed."""
         own_values, own_axes = values, axes
         if trial:
             own_values, turn = np.linalg.eigh(np.diag(values) + disturbance(values, trial))
@@ -91,18 +143,20 @@ def _trials(data: Tall, mean: Floats, values: Floats, axes: Floats) -> Callable[
 
 
 class Ridge:
-    """`targets` is read once, in order, unless the centred cross-products and the targets' mean are `known`."""
+    """A ridge regression with an intercept, on the principal axes of its inputs, for any penalty."""
 
     def __init__(self, span: Span, targets: Tall, known: tuple[Floats, Floats] | None = None) -> None:
+        """Takes the sums. `targets` is read once, in order, unless the cross-products and their mean are `known`."""
         self.span = span
         self._cross, self.intercept = (span.axes.T @ known[0], known[1]) if known else self._sums(targets)
 
     def _sums(self, targets: Tall) -> tuple[Floats, Floats]:
+        """The centred cross-products of the inputs' coordinates with the targets, and the targets' mean."""
         span = self.span
         shift, total, squared = np.zeros(targets.width), np.zeros(targets.width), np.zeros(1)
 
         def products(rows: slice, coordinates: Floats) -> Floats:
-            """With the targets less their first block's mean, and in the last line with a constant."""
+            """One block's cross-products with the shifted targets, and in the last line with a constant."""
             wanted = targets.read(rows)
             squared[:] += np.vdot(wanted, wanted)
             if not rows.start:
@@ -125,28 +179,29 @@ class Ridge:
         return cross, shift + total / targets.rows
 
     def cross_products(self) -> Floats:
-        """Centred, and in the rows' own basis."""
+        """The centred cross-products of inputs and targets, in the inputs' own basis."""
         return self.span.axes @ self._cross
 
     def _divisors(self, penalty: float) -> Floats:
+        """The inputs' eigenvalues, with the penalty added."""
         return self.span.values + penalty * self.span.unit
 
     def weights(self, penalty: float) -> Floats:
-        """From coordinates in the span."""
+        """The regression's weights, from coordinates on the principal axes to the targets."""
         return self._cross / self._divisors(penalty)[:, None]
 
     def slopes(self, penalty: float) -> Floats:
-        """Of each target on its fitted values, or 1 where those hardly vary."""
+        """The slope of each target on its fitted values; 1 where those hardly vary."""
         weights = self.weights(penalty)
         fitted = self.span.values @ weights**2
         return np.where(fitted > 1e-12 * self.span.data.rows, np.sum(weights * self._cross, axis=0) / fitted, 1.0)
 
     def predict(self, coordinates: Floats, penalty: float) -> Floats:
-        """At full rank, without the intercept."""
+        """The full-rank predictions at these coordinates, without the intercept."""
         return coordinates / self._divisors(penalty) @ self._cross
 
     def outputs(self, penalty: float, ranks: list[int | None]) -> tuple[Floats, list[int | None]]:
-        """The outputs' leading axes as orthonormal columns, and how many each rank keeps; None if it is full."""
+        """The fitted values' leading axes as orthonormal columns, and how many each rank keeps (None for all)."""
         cuts = [rank if rank is not None and rank < min(self._cross.shape) else None for rank in ranks]
         if all(rank is None for rank in cuts):
             return np.empty((len(self.intercept), 0)), cuts
@@ -158,14 +213,16 @@ class Ridge:
 
 
 class Pooled:
-    """The sums of several regressions, which give the one on all their rows without another pass."""
+    """The sums of several regressions, which give the regression on all their rows without another pass."""
 
     def __init__(self) -> None:
+        """Starts with no rows."""
         self._gram = self._cross = np.zeros(())
         self._parts: list[tuple[int, Floats, Floats]] = []
         self.usable = True
 
     def add(self, ridge: Ridge) -> None:
+        """Adds one regression's sums. One with a faint or dropped axis makes the pool unusable."""
         span = ridge.span
         self.usable = self.usable and span.clear
         if self.usable:
@@ -174,7 +231,7 @@ class Pooled:
             self._parts.append((span.data.rows, span.mean, ridge.intercept))
 
     def sums(self, data: Tall) -> tuple[Callable[[int], Span], tuple[Floats, Floats]]:
-        """The spans of `data`, which holds all the rows, and what `Ridge` may take as known."""
+        """The spans of `data`, which holds all the pooled rows, and the sums that `Ridge` may take as known."""
         counts, means, intercepts = map(np.array, zip(*self._parts, strict=True))
         mean, intercept = (each[0] + counts @ (each - each[0]) / data.rows for each in (means, intercepts))
         between = (means - mean).T * counts
@@ -183,7 +240,7 @@ class Pooled:
 
 
 def _leading(matrix: Floats, count: int) -> tuple[Floats, Floats]:
-    """At least that many eigenvalues of a symmetric matrix, the largest first, and their vectors."""
+    """At least `count` of a symmetric matrix's largest eigenvalues, in falling order, with their vectors."""
     size = len(matrix)
     if size >= max(4 * count, 128):
         with suppress(np.linalg.LinAlgError):
@@ -196,11 +253,12 @@ def _leading(matrix: Floats, count: int) -> tuple[Floats, Floats]:
 
 
 def predictions(inputs: Tall, targets: Floats, others: Tall, penalty: float) -> Callable[[int], Floats]:
-    """In each trial, what a regression of the targets on the inputs gives for other inputs."""
+    """Regresses targets on inputs, and returns the function from a trial to the predictions for `others`."""
     span = spans(inputs)
 
     @cache
     def predict(trial: int) -> Floats:
+        """The predictions in one trial of rounding."""
         ridge = Ridge(span(trial), Tall(len(targets), targets.shape[1], targets.__getitem__))
         blocks = [ridge.predict(ridge.span.coordinates(block), penalty) for _, block in others.blocks()]
         return np.vstack(blocks) + ridge.intercept
@@ -217,7 +275,7 @@ def first_lowest(errors: Floats, slack: Floats | float) -> Array:
 
 
 def leeway(compute: Callable[[int], Floats]) -> Floats:
-    """How far a result moves between trials, with a margin."""
+    """How far a result moves between the trials of rounding, with a margin."""
     return _MARGIN * np.max([np.abs(compute(trial) - compute(0)) for trial in range(1, len(CUT_FACTORS))], axis=0)
 
 
@@ -231,7 +289,7 @@ def behaves_alike(
     """
 
     def gap_on(offsets: Floats) -> float:
-        """Relative to the outputs; infinite if rounding does not explain it."""
+        """The two functions' relative gap at these offsets from the mean; infinite if beyond rounding."""
         points = span.mean + offsets
         mine = refit(0)(points)
         gap, scale = np.abs(stored(points) - mine).max(), np.abs(mine).max() + 1e-4 * size
@@ -247,3 +305,57 @@ def behaves_alike(
             "since their data has directions at the edge of its precision."
         )
     return gap < np.inf
+
+
+@dataclass(frozen=True)
+class Design:
+    """The means and scales with which a continuous action's map standardises its inputs."""
+
+    state_mean: Floats
+    state_scale: Floats
+    input_mean: Floats
+    input_scale: Floats
+
+    def features(self, states: Floats, inputs: Floats) -> Floats:
+        """The standardised state z and action v, with all their products; v alone where the state's scale is 0."""
+        v = (inputs - self.input_mean) / self.input_scale
+        if not self.state_scale.any():
+            return v
+        z = (states - self.state_mean) / self.state_scale
+        return np.hstack([z, v, *(column[:, None] * z for column in v.T)])
+
+
+@dataclass(frozen=True)
+class Map:
+    """The affine map h + (x − centre) · left · right + bias, where x is h or the features of its `design`."""
+
+    centre: Floats
+    left: Floats
+    right: Floats | None
+    bias: Floats
+    design: Design | None = None
+
+    def displacement(self, features: Floats) -> Floats:
+        """The step that the map adds, given its input features."""
+        inner = (features - self.centre) @ self.left
+        return (inner if self.right is None else inner @ self.right) + self.bias
+
+    def merged(self) -> "Map":
+        """The same map as one matrix, where that is cheaper to apply and is rounded much as the two are."""
+        if self.right is None or len(self.left) * self.right.shape[1] >= self.left.size + self.right.size:
+            return self
+        if np.linalg.norm(self.left) * np.linalg.norm(self.right) > _MOST_GAIN * len(self.left):
+            return self
+        return replace(self, left=self.left @ self.right, right=None)
+
+    def __call__(self, states: Floats, inputs: Floats | None = None) -> Floats:
+        """Applies the map to representations, with their action vectors if it is continuous."""
+        if self.design is None or inputs is None:
+            return states + self.displacement(states)
+        return states + self.displacement(self.design.features(states, inputs))
+
+
+def stored_map(entry: Json, arrays: dict[str, Array]) -> Map:
+    """Reads a map from its entry in the fitted bundle's facts."""
+    design = entry["design"] and Design(**{key: arrays[name] for key, name in entry["design"].items()})
+    return Map(**{key: arrays[name] for key, name in entry["displacement"].items()}, design=design)

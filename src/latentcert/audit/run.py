@@ -1,12 +1,17 @@
-"""The audit of a run, from its manifest to its certificate."""
+"""The audit of a run, from its manifest to its certificate.
+
+A run of the installed release is recomputed. Another release's was judged by rules that this one does not have, so its
+checks and metrics are read from its evidence bundles, and its verdicts must follow from them.
+"""
 
 import os
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
-from latentcert.audit.cell import Cell, Outcome
+from latentcert.audit.cell import Cell, Method, Outcome, Rule, Summary, audit_cell, decide_cell, preset_summary
 from latentcert.audit.certificate import (
     CERTIFICATE,
     STATEMENT,
@@ -14,21 +19,25 @@ from latentcert.audit.certificate import (
     check_statement,
     headline_cells,
     mean_metrics,
+    read_certificate,
 )
 from latentcert.audit.closure.method import CLOSURE
 from latentcert.audit.execution.method import EXECUTION
+from latentcert.audit.figures import passes
 from latentcert.audit.findings import Audit, Fault, Findings, brief
 from latentcert.audit.folder import MANIFEST, Folder
 from latentcert.audit.frozen import check_digest, check_earlier, check_study, expected_standing
 from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, frozen_file, own_files, read_ledger
 from latentcert.audit.recapture import has_model, run_again
-from latentcert.audit.releases import INSTALLED, nothing_recomputed, read_cell, release_of, stored_method
 from latentcert.audit.rollout.method import ROLLOUT
-from latentcert.audit.stages import audit_cell
 from latentcert.audit.substitution.method import SUBSTITUTION
 from latentcert.checks.arrays import Json
+from latentcert.checks.records import Check
 from latentcert.errors import InputError
 
+INSTALLED = version("latentcert")
+_RELEASES_OF_FORMAT_1 = ("0.1.0", "0.2.0", INSTALLED)
+_PROVENANCE = "provenance.json"
 _METHODS = {"closure": CLOSURE, "rollout": ROLLOUT, "substitution": SUBSTITUTION, "execution": EXECUTION}
 
 
@@ -57,9 +66,9 @@ def audit_run(
     with findings.guard(name), np.errstate(all="ignore"):
         frozen = folder.json(name)
         with findings.guard("provenance.json" if frozen["format"] == 1 else name):
-            release = release_of(folder, frozen)
+            release = _release_of(folder, frozen)
         if release not in (INSTALLED, "") and CERTIFICATE in folder.files:
-            findings.on_trust(nothing_recomputed(release))
+            findings.on_trust(_nothing_recomputed(release))
         found = check_digest(frozen, digest, findings.about(name))
         kind = frozen["identity"]["certificate"]
         if release == INSTALLED and kind not in _METHODS:
@@ -93,7 +102,7 @@ def audit_run(
 
 
 def _cells(folder: Folder, frozen: Json, ledger: Ledger, findings: Findings) -> Iterator[Cell]:
-    """One at a time, since a cell keeps the bundles that it has read."""
+    """Yields a run's cells one at a time, since each keeps the bundles that it has read."""
     for number, events in enumerate(ledger.cells):
         yield Cell(number, frozen["identity"]["cells"][number], frozen["identity"]["unseal"], events, folder, findings)
 
@@ -103,11 +112,11 @@ def _audit_cells(
 ) -> dict[str, float]:
     """Audits each cell and then the certificate, and returns the recomputed metrics. Another release's run has none."""
     identity = frozen["identity"]
-    method = _METHODS[identity["certificate"]] if recompute else stored_method(folder, ledger)
+    method = _METHODS[identity["certificate"]] if recompute else _stored_method(folder, ledger)
     outcomes: list[Outcome] = []
     for cell in _cells(folder, frozen, ledger, findings):
         with findings.guard(f"the bundles of cell {cell.number} in {LEDGER}"):
-            outcomes.append((audit_cell if recompute else read_cell)(cell, method, frozen["settings"][cell.number]))
+            outcomes.append((audit_cell if recompute else _read_cell)(cell, method, frozen["settings"][cell.number]))
     if len(outcomes) < len(ledger.cells):
         findings.on_trust("The certificate's claims and metrics: a fault stopped the audit of a cell.")
         return {}
@@ -117,3 +126,67 @@ def _audit_cells(
     with findings.guard(CERTIFICATE):
         check_certificate(folder, frozen, standing, method, outcomes, recomputed, summary, findings)
     return recomputed
+
+
+def _release_of(folder: Folder, frozen: Json) -> str:
+    """The release whose rules judge a run. Format 1 names it only in the provenance of a finished run."""
+    if frozen["format"] != 1:
+        return str(frozen["identity"]["release"])
+    if _PROVENANCE not in folder.files or CERTIFICATE not in folder.files:
+        return "0.2.0" if "method_version" in frozen["study"] else "0.1.0"
+    release = folder.json(_PROVENANCE)["latentcert"]
+    if release not in _RELEASES_OF_FORMAT_1:
+        raise Fault(_PROVENANCE, f"names the release {brief(release)}, which did not write format 1")
+    return str(release)
+
+
+def _nothing_recomputed(release: str) -> str:
+    """The sentence that tells the user what the audit of another release's run leaves out."""
+    return (
+        f"Nothing was recomputed: no fit, row of evidence, figure, interval or caveat, nor which checks are due. "
+        f"The run says that latentcert {release} judged it, and this is {INSTALLED}. "
+        f"To recompute it, audit it with latentcert {release}."
+    )
+
+
+def _stored_method(folder: Folder, ledger: Ledger) -> Method:
+    """The claims, with their stages, requirements and parts, as the run itself states them."""
+    stages = {
+        claim: subject
+        for events in ledger.cells
+        for (event, subject), data in events.items()
+        if event == "decided"
+        for claim in data["verdicts"]
+    }
+    rules = {
+        name: Rule(stages.get(name, "never opened"), tuple(claim.requires), tuple(claim.parts))
+        for name, claim in read_certificate(folder).claims.items()
+    }
+    return Method(rules, ledger.unsealed_parts, gates=None, stages=lambda _: iter(()), summary=_stored_summary)
+
+
+def _stored_summary(cells: list[Outcome]) -> Summary:
+    """Names the metrics that span a sweep's cells, all of which are taken as stored."""
+    if "executor" in cells[0].identity["protocol"]:
+        return Summary(as_stored=("sweep.", "crossing."))
+    return preset_summary(cells)
+
+
+def _read_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome:
+    """Takes a cell's checks and metrics from its evidence, and checks that their outcomes and verdicts follow."""
+    checks: dict[str, list[Check]] = {}
+    metrics: dict[str, float] = {}
+    caveats: set[str] = set()
+    scored = [subject for event, subject in cell.events if event == "scored"]
+    for stage in scored:
+        facts, here = cell.bundle("scored", stage).facts, cell.about("scored", stage)
+        with here.reading():
+            for claim, stored in facts["checks"].items():
+                here.equal(f"the stage that decides {claim}", method.rules[claim].stage, stage)
+                checks[claim] = [Check.model_validate(check) for check in stored]
+                for check in checks[claim]:
+                    with here.verifying("Stored checks whose outcome follows from their value and threshold: {}."):
+                        here.about(f"check {check.name} of {claim}").equal("passed", check.passed, passes(check))
+            metrics |= facts["metrics"]
+            caveats.update(facts.get("caveats", {}))
+    return decide_cell(cell, method, settings, checks, caveats, {}, metrics)

@@ -1,24 +1,34 @@
-"""The claims `one_step`, `composition` and `inverse`, from their rows."""
+"""The claims `one_step`, `composition`, `inverse` and `commutativity`, from their rows of evidence."""
 
+import itertools
+import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import polars as pl
+from scipy.stats import mannwhitneyu
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.errors import Walked
 from latentcert.audit.closure.guards import Guards
-from latentcert.audit.closure.rows import SiteRows
+from latentcert.audit.closure.rows import SiteRows, Walked
+from latentcert.audit.closure.scales import MOST_WORD_STARTS, Pair, commutator_pairs
 from latentcert.audit.figures import Near, Stage, difference
+from latentcert.audit.forest import spread_evenly
+from latentcert.audit.inference import Paired
+from latentcert.audit.ridge import norms, take
+from latentcert.checks.arrays import Array, Floats
 
 _STEP_CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
 _PATH_CONTROLS = ("reversed", "last", "shared", "fitted")
+_COMMUTATIVITY = "commutativity"
 
 
 class Dynamics:
     """Adds the checks of `one_step`, `composition` and `inverse` at one site to a stage."""
 
     def __init__(self, stage: Stage, cell: Cell, rows: SiteRows, probe: pl.DataFrame) -> None:
+        """Recomputes the site's steps, paths and round trips. `probe` is its table of that name."""
         self.stage, self.rows, self.gates = stage, rows, cell.gates
         self.site, self.train, self.test = rows.site, rows.train, rows.part
         self._declared = cell.protocol["commuting"] is not None
@@ -31,17 +41,20 @@ class Dynamics:
     def _error(
         self, claim: str, name: str, rows: Walked, kind: str, gate: str, scope: dict[str, str] | None = None
     ) -> None:
+        """Adds the check that the map's error on these rows is under a gate."""
         error = rows.error(kind=kind)
         interval = None if error is None else rows.interval(kind, "map")
         self.stage.check(claim, name, error, "<", self.gates[gate], scope=scope, interval=interval)
 
     def _errors(self, claim: str, rows: Walked, controls: tuple[str, ...]) -> None:
+        """Records both kinds of error of the map on these rows, and each control's error."""
         for kind in ("relative", "nrmse"):
             self.stage.measure(f"{claim}.{kind}", rows.error(kind=kind))
         for control in filter(rows.has, controls):
             self.stage.measure(f"{claim}.control.{control}", rows.error(control))
 
     def one_step(self) -> None:
+        """Adds the checks and metrics of the claim `one_step`."""
         stage, kept = self.stage, self.steps.kept
         by_action = kept.by_key()
         errors = {action: rows.error() for action, rows in by_action.items()}
@@ -65,6 +78,7 @@ class Dynamics:
             stage.measure("one_step.unseen_error", kept.where(~kept["seen"]).error())
 
     def _action(self, action: str, rows: Walked) -> None:
+        """Adds one action's checks: its error is under the gate, and its map beats the controls."""
         gate, scope = self.gates["one_step_error"], {"action": action}
         self._error("one_step", "error", rows, rows.kind, "one_step_error", scope)
         translation = rows.error("translation")
@@ -77,6 +91,7 @@ class Dynamics:
             self.stage.check("one_step", f"beats_{control}", p, "<=", self.gates["alpha"], scope=scope)
 
     def composition(self) -> None:
+        """Adds the checks and metrics of the claim `composition`."""
         stage, kept = self.stage, self.paths.kept
         if kept.error() is None:
             stage.untestable("composition", "error")
@@ -96,6 +111,7 @@ class Dynamics:
         self._guards.check("composition", kept)
 
     def _direct(self, kept: Walked) -> None:
+        """Adds the check on the gap between two composed maps and the map that was fitted directly on their pair."""
         self.stage.measure("composition.control.direct", kept.where(np.isfinite(kept["direct"])).error("direct"))
         fitted_on = {" → ".join(word): len(walks) for word, walks in self.train.paths.items()}
         gaps, left_out, doubtful = {}, 0, []
@@ -123,6 +139,7 @@ class Dynamics:
                 self.stage.check("composition", "direct_gap", gap, "<", self.gates["direct_gap"], interval=interval)
 
     def _order(self, counted: Walked) -> None:
+        """Adds the checks that the maps predict better in the true order than in the reverse."""
         stage, gates = self.stage, self.gates
         units = len(np.unique(counted.where(counted["order_matters"])["unit"]))
         gated = units >= (1 if self._declared else max(gates["min_units"], 1))
@@ -148,6 +165,7 @@ class Dynamics:
                 stage.check("composition", "order_probe_gain", gain, ">=", gates["order_probe_gain"], interval=interval)
 
     def inverse(self, scaffold: str | None) -> None:
+        """Adds the checks and metrics of the claim `inverse`: an action and its inverse lead back to the start."""
         stage, test, inverses = self.stage, self.test, self.rows.inverses()
         if not inverses:
             stage.untestable("inverse", "round_trip")
@@ -167,3 +185,99 @@ class Dynamics:
             rows = np.concatenate([rows, *undone])
         stage.measure("inverse.behaviour", test.accuracy(rows))
         stage.check("inverse", "behaviour", test.accuracy(rows), ">=", self.gates["behaviour"], prerequisite=True)
+
+
+def commutativity(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked) -> None:
+    """Adds the checks that the maps' commutators are larger for actions that do not commute."""
+    maps, triples = rows.site.maps, cell.protocol["matched_pairs"]
+    if triples:
+        triples = [triple for triple in triples if all(maps.get("action", action) for action in triple)]
+        pairs = {(a, other): other == c for a, b, c in triples for other in (b, c)}
+        known: dict[Pair, bool | None] = dict(pairs)
+    else:
+        known = {pair: rows.algebra.commute(*pair) for pair in itertools.combinations(rows.site.scored, 2)}
+        known = commutator_pairs(known, cell.seed)
+    sources = np.unique(rows.part.parent[steps.kept["row"].astype(np.int64)])
+    sources = sources[spread_evenly(len(sources), MOST_WORD_STARTS)]
+    if not rows.algebra.discrete or not len(sources) or (rows.own and not rows.live):
+        known = {}
+    table = _table(rows, known, sources)
+    values = dict(zip(known, table["commutator"].to_numpy().reshape(len(known), -1), strict=True)) if known else {}
+    if triples and values:
+        _matched(stage, cell, [(values[a, b], values[a, c]) for a, b, c in triples], rows.part.unit[sources])
+        return
+    apart, together = (
+        np.array([values[pair].mean() for pair in known if known[pair] is kind]) for kind in (False, True)
+    )
+    if not len(apart) or not len(together):
+        stage.untestable(_COMMUTATIVITY, "auroc")
+        return
+    auroc, p = _ranking(stage, apart, together)
+    stage.measure(f"{_COMMUTATIVITY}.p", p)
+    if 1 / math.comb(len(apart) + len(together), len(apart)) >= cell.gates["alpha"]:
+        stage.untestable(_COMMUTATIVITY, "rank_test", origin="ours")
+        return
+    stage.check(_COMMUTATIVITY, "auroc", auroc, ">=", cell.gates["commutator_auroc"])
+    stage.check(_COMMUTATIVITY, "rank_test", p, "<", cell.gates["alpha"], "ours")
+
+
+def _table(rows: SiteRows, known: dict[Pair, bool | None], sources: Array) -> pl.DataFrame:
+    """Recomputes the table of commutators: for each pair and start, the relative distance between its two orders."""
+    h, maps, scales = take(rows.points, sources), rows.site.maps, rows.site.scales
+    moved = cache(lambda action: maps.action(action)(h))
+    found, slack = [np.zeros(0)], [np.zeros(0)]
+    for number, (a, b) in enumerate(known):
+        one, other = maps.action(b)(moved(a)), maps.action(a)(moved(b))
+        composed, single = (
+            np.mean([norms(end - h) for end in ends], axis=0) for ends in ((one, other), (moved(a), moved(b)))
+        )
+        divisor = np.maximum(np.maximum(composed, single), scales.floor)
+        commutator = norms(one - other) / divisor
+        if rows.live:
+            rows.here.on_trust("The live predictor's commutators: its outputs for them are not stored.")
+            claimed = rows.stored("commutators", "commutator", slice(number * len(h), (number + 1) * len(h)))
+            commutator = commutator if claimed is None else claimed
+        slack.append(1e-11 * (scales.norm + scales.displacement) / divisor)
+        found.append(commutator)
+    pairs = pl.DataFrame(
+        [(a, b, commute) for (a, b), commute in known.items()],
+        {"a": pl.String, "b": pl.String, "commute": pl.Boolean},
+        orient="row",
+    )
+    mine = pairs[np.arange(len(known)).repeat(len(h))].with_columns(
+        row=np.tile(sources, len(known)),
+        unit=np.tile(rows.part.unit[sources], len(known)),
+        commutator=np.concatenate(found),
+    )
+    return rows.settle("commutators", mine, np.concatenate(slack))
+
+
+def _ranking(stage: Stage, apart: Floats, together: Floats) -> tuple[float, float]:
+    """Records and returns the AUROC of non-commuting over commuting pairs, with its Mann-Whitney p-value.
+
+    Means that differ only in their last digits may rank either way, or tie.
+    """
+    method = "exact" if len(apart) * len(together) <= 2500 else "asymptotic"
+    untied = [values * (1 + 1e-13 * np.linspace(0, 1, len(values))) for values in (apart, together)]
+    readings = [(apart, together), (untied[0] * (1 - 1e-12), untied[1]), (untied[0] * (1 + 1e-12), untied[1])]
+    readings += [(apart.round(12), together.round(12))] * (method == "asymptotic")
+    tests = [mannwhitneyu(*reading, alternative="greater", method=method) for reading in readings]
+    areas, ps = [test.statistic / (len(apart) * len(together)) for test in tests], [test.pvalue for test in tests]
+    auroc = Near(areas[0], np.ptp(areas))
+    stage.measure(f"{_COMMUTATIVITY}.auroc", auroc)
+    stage.measure(f"{_COMMUTATIVITY}.commuting", together.mean())
+    stage.measure(f"{_COMMUTATIVITY}.non_commuting", apart.mean())
+    return auroc, Near(ps[0], np.ptp(ps))
+
+
+def _matched(stage: Stage, cell: Cell, triples: list[tuple[Floats, Floats]], units: Array) -> None:
+    """Adds the paired checks on commutators, where the study matches each non-commuting pair with a commuting one."""
+    apart, together = np.array(triples).transpose(1, 0, 2)
+    _ranking(stage, apart.mean(axis=1), together.mean(axis=1))
+    gap = Paired.of(apart.ravel(), together.ravel(), np.tile(units, len(triples)))
+    stage.measure(f"{_COMMUTATIVITY}.difference", gap.mean())
+    stage.measure_interval(f"{_COMMUTATIVITY}.difference", gap.interval())
+    stage.measure(f"{_COMMUTATIVITY}.dz", gap.dz())
+    stage.measure(f"{_COMMUTATIVITY}.share_positive", np.mean(apart > together))
+    stage.check(_COMMUTATIVITY, "beats_matched", gap.p(cell.gates["min_units"]), "<=", cell.gates["alpha"])
+    stage.check(_COMMUTATIVITY, "effect_size", gap.dz(), ">=", cell.gates["commutator_effect"], "ours")

@@ -1,31 +1,57 @@
-"""The closure certificate's claims, and its stages in order."""
+"""Takes a closure cell through its stages, and recomputes its caveats."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
-from latentcert.audit.cell import SHARED_GATES, Cell, Method
-from latentcert.audit.closure.algebra import Algebra
-from latentcert.audit.closure.answers import behaviour, choose_scaffold
-from latentcert.audit.closure.caveats import caveats
-from latentcert.audit.closure.commutators import commutativity
-from latentcert.audit.closure.dynamics import Dynamics
-from latentcert.audit.closure.parts import read_parts
-from latentcert.audit.closure.patches import causal_use, flip_rates
-from latentcert.audit.closure.primary import choose_primary
-from latentcert.audit.closure.rows import SiteRows
-from latentcert.audit.closure.site import Site, acting_actions, check_site, reader_sample
-from latentcert.audit.closure.strata import state_available
+import numpy as np
+
+from latentcert.audit.cell import SHARED_GATES, Cell, Decided, Method, Rule, preset_summary
+from latentcert.audit.closure.dynamics import Dynamics, commutativity
+from latentcert.audit.closure.rows import Algebra, SiteRows, Walked
+from latentcert.audit.closure.scales import MOST_WORD_STARTS
+from latentcert.audit.closure.site import (
+    Site,
+    acting_actions,
+    behaviour,
+    causal_use,
+    check_answers,
+    check_site,
+    choose_primary,
+    choose_scaffold,
+    flip_rates,
+    reader_sample,
+    state_available,
+)
 from latentcert.audit.closure.subspaces import Reduced, check_subspace
 from latentcert.audit.figures import Claimed, Stage
-from latentcert.audit.forest import Forest
-from latentcert.audit.held import TEST, Held, add_rehearsal, decide_opened, under
-from latentcert.audit.informative import INFORMATIVE_GATES, informative
+from latentcert.audit.findings import Columns, as_frame, stacked
+from latentcert.audit.forest import (
+    INFORMATIVE_GATES,
+    TEST,
+    Forest,
+    Held,
+    Walks,
+    add_rehearsal,
+    check_forests,
+    decide_opened,
+    informative,
+    spread_evenly,
+    state_labels,
+    under,
+)
 from latentcert.audit.ledger import DEVELOPMENT
-from latentcert.audit.stages import preset_summary
-from latentcert.audit.state.gates import STATE_GATES
-from latentcert.audit.verdicts import Rule
+from latentcert.audit.ridge import norms, small_blocks, take
+from latentcert.audit.state.change import last_action
+from latentcert.audit.state.readers import STATE_GATES
+from latentcert.checks.arrays import Floats
+from latentcert.checks.records import Verdict
 
+_MOST_TUPLES = 20_000
+_LENGTHS = (3, 4, 6, 8, 12, 16)
+_MISREAD = 0.5
 _SEALED_CLAIMS = ("state_available", "behaviour", "causal_use", "one_step", "composition", "commutativity")
 _RULES = {
     "informative": Rule(DEVELOPMENT),
@@ -37,6 +63,8 @@ _RULES = {
 
 @dataclass(frozen=True)
 class _Fit:
+    """Everything that a closure cell fitted, once it has been checked."""
+
     sites: list[Site]
     primary: Site
     scaffold: str | None
@@ -44,6 +72,7 @@ class _Fit:
 
 
 def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
+    """Recomputes a closure cell, and yields each stage with its name."""
     whole, labels = read_parts(cell)
     reduced = _check_subspaces(cell, whole["train"])
     subspaces = {name: each.subspace for name, each in reduced.items() if each}
@@ -61,8 +90,23 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     yield TEST, stage
 
 
+def read_parts(cell: Cell) -> tuple[dict[str, Forest], list[str]]:
+    """Reads and checks a cell's parts. Returns them as forests, with the state labels of train and dev."""
+    bundles = {part: cell.bundle("loaded", part) for part in cell.parts}
+    tables = {part: bundle.tables["observations"] for part, bundle in bundles.items()}
+    known = [state_labels(tables[part]) for part in ("train", "dev")]
+    labels = sorted({label for column in known if column is not None for label in column.drop_nulls().unique()})
+    if len(labels) > _MOST_TUPLES and "state" not in tables["train"].columns:
+        labels = []
+    parts = {part: Forest(bundle, labels, cell.protocol["sources"] == "roots") for part, bundle in bundles.items()}
+    check_forests(cell, parts)
+    for part, forest in parts.items():
+        check_answers(forest, cell.about("loaded", part))
+    return parts, labels
+
+
 def _check_subspaces(cell: Cell, train: Forest) -> dict[str, Reduced | None]:
-    """For each site, in order."""
+    """Checks each site's stored subspace. A site that is used whole has None."""
     setting, acting = cell.protocol["subspace"], acting_actions(train)
     with cell.about("fitted").reading():
         return {name: check_subspace(cell, name, setting, train, acting) for name in train.bundle.facts["sites"]}
@@ -71,6 +115,7 @@ def _check_subspaces(cell: Cell, train: Forest) -> dict[str, Reduced | None]:
 def _check_fit(
     cell: Cell, train: Forest, dev: Forest, labels: list[str], reduced: Mapping[str, Reduced | None]
 ) -> _Fit:
+    """Refits every site, and checks the choices of the scaffold and the primary site."""
     facts, here = cell.bundle("fitted").facts, cell.about("fitted")
     scaffold = choose_scaffold(train, dev)
     here.equal("the list of labels", facts["labels"] or [], labels)
@@ -87,8 +132,22 @@ def _check_fit(
     return _Fit(sites, primary, scaffold, Algebra(cell.protocol, [train, dev], len(labels)))
 
 
+def _development(cell: Cell, site: Site, states: int) -> Stage:
+    """Recomputes the development stage, from the primary site's scales."""
+    scales = site.scales
+    stage = informative(cell, scales.norm, scales.spread, scales.displacement, scales.rounding)
+    if site.reduced:
+        stage.check("informative", "subspace_rank", site.reduced.subspace.rank, ">=", 1.0, "ours")
+        stage.metrics |= site.reduced.metrics
+        stage.caveats.add("subspace")
+    stage.measure("chart.rank", scales.source_rank)
+    stage.measure("states", states or None)
+    stage.measure("one_step.dev", site.dev_error())
+    return stage
+
+
 def _score(cell: Cell, fit: _Fit, held: Held) -> tuple[Stage, Dynamics]:
-    """The sealed claims on a held part, and the primary site's rows."""
+    """Recomputes the sealed claims on a held part. Also returns the primary site's dynamics."""
     scored, by_site = {}, dict[str, float]()
     for site in fit.sites:
         on_trial = site is fit.primary
@@ -105,20 +164,8 @@ def _score(cell: Cell, fit: _Fit, held: Held) -> tuple[Stage, Dynamics]:
     return stage, primary
 
 
-def _development(cell: Cell, site: Site, states: int) -> Stage:
-    scales = site.scales
-    stage = informative(cell, scales.norm, scales.spread, scales.displacement, scales.rounding)
-    if site.reduced:
-        stage.check("informative", "subspace_rank", site.reduced.subspace.rank, ">=", 1.0, "ours")
-        stage.metrics |= site.reduced.metrics
-        stage.caveats.add("subspace")
-    stage.measure("chart.rank", scales.source_rank)
-    stage.measure("states", states or None)
-    stage.measure("one_step.dev", site.dev_error())
-    return stage
-
-
 def _sealed(stage: Stage, cell: Cell, rows: SiteRows, scaffold: str | None) -> Dynamics:
+    """Adds the sealed claims that belong to one site to a stage, and returns that site's dynamics."""
     site, probe = rows.site, rows.probe()
     if rows.live:
         rows.here.on_trust("What the live predictor returned: it is scored as stored.")
@@ -133,6 +180,87 @@ def _sealed(stage: Stage, cell: Cell, rows: SiteRows, scaffold: str | None) -> D
     commutativity(stage, cell, rows, dynamics.steps)
     dynamics.inverse(scaffold)
     return dynamics
+
+
+def caveats(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked, claims: Mapping[str, Decided]) -> None:
+    """Adds closure's own caveats to the test stage, with the metrics behind them."""
+    if rows.site.readout and rows.algebra.discrete:
+        stage.caveats = last_action(stage, rows.site.readout, rows.train, rows.part)
+    supported = claims["closure"].verdict == Verdict.SUPPORTED
+    errors = _word_errors(cell, rows, _LENGTHS if supported and not rows.given else ())
+    for length, error in errors.items():
+        stage.measure(f"word_error.{length}", error)
+    due = {
+        "behaviour": supported and claims["behaviour"].verdict == Verdict.NOT_SUPPORTED,
+        "misread_action": supported and _misreads_an_action(cell, rows, steps),
+        "diverges": not all(error < cell.gates["composition_error"] for error in errors.values()),
+    }
+    stage.caveats |= {code for code, holds in due.items() if holds}
+
+
+def _misreads_an_action(cell: Cell, rows: SiteRows, steps: Walked) -> bool:
+    """Whether, after some action, the state that is read from the predictions is mostly wrong."""
+    readout = rows.site.readout
+    if readout is None:
+        return False
+    for own, place in product(steps.kept.by_key().values(), readout.gated(rows.part)):
+        variable, true = readout.variables[place], own["state"][:, place]
+        seen = variable.seen(true)
+        losses = variable.loss(true, own["read"][:, place])[seen] / (2 if variable.labels else 1)
+        if len(np.unique(own["unit"][seen])) >= max(cell.gates["min_units"], 1) and losses.mean() > _MISREAD:
+            return True
+    return False
+
+
+def _word_errors(cell: Cell, rows: SiteRows, lengths: tuple[int, ...]) -> dict[int, float]:
+    """Recomputes the table `words`, and returns the maps' error by length of word, up to the first that fails."""
+    part, site, scales = rows.part, rows.site, rows.site.scales
+    kept = np.zeros(len(part.parent), bool)
+    kept[part.steps_of(site.scored).end] = True
+    kept &= ~rows.repeat
+    scored = part.action.is_in(site.scored).fill_null(False).to_numpy()
+    pieces: list[Columns] = []
+    errors, start = {}, 0
+    for length in lengths:
+        walks = part.walks(length, roots_only=False, ends=spread_evenly(len(kept), 100_000))
+        walks = walks[kept[walks.rows[:, 1]]]
+        walks = walks[spread_evenly(len(walks), MOST_WORD_STARTS)]
+        walks = walks[np.flatnonzero(scored[walks.rows[:, 1:]].all(axis=1))]
+        if not len(walks):
+            break
+        missed, slack = _distances(rows, walks)
+        claimed = rows.stored("words", "map", slice(start, start + len(walks)))
+        if rows.live:
+            rows.here.on_trust("The live predictor's errors on longer words: its outputs for them are not stored.")
+        moved = scales.divisors(rows.points, walks, scales.largest_step(site.scored))
+        if claimed is not None:
+            missed = np.where(rows.live | (np.abs(claimed - missed) <= slack), claimed, missed)
+        pieces.append({"length": np.full(len(walks), length), "row": walks.end, "moved": moved, "map": missed})
+        start += len(walks)
+        if cell.protocol["error"] == "nrmse":
+            errors[length] = math.sqrt(np.mean(missed**2) / scales.variance)
+        elif (moves := scales.moves(moved)).any():
+            errors[length] = float(np.mean(missed[moves] / moved[moves]))
+        if not errors.get(length, math.inf) < cell.gates["composition_error"]:
+            break
+    mine = as_frame(stacked(pieces))
+    rows.settle("words", mine, rows.slacks(mine))
+    return errors
+
+
+def _distances(rows: SiteRows, walks: Walks) -> tuple[Floats, Floats]:
+    """The distances of the maps' predicted ends from the true ones, and how far rounding could move each."""
+    maps, random, found = rows.site.maps, np.random.default_rng(0), []
+    inputs = 1 if rows.part.inputs is None else 1 + rows.part.inputs.shape[1]
+    for block in small_blocks(len(walks), inputs * rows.points.shape[1]):
+        some = walks[block]
+        plain = shaken = take(rows.points, some.source)
+        for step in some.rows.T[1:]:
+            shaken = shaken + 1e-13 * rows.size * random.standard_normal(shaken.shape)
+            plain, shaken = maps.apply(plain, rows.part, step), maps.apply(shaken, rows.part, step)
+        found.append([norms(plain - take(rows.points, some.end)), norms(plain - shaken) + 1e-11 * rows.size])
+    missed, slack = np.hstack(found)
+    return missed, slack
 
 
 CLOSURE = Method(

@@ -1,4 +1,4 @@
-"""Refits every map of a site, and compares each with the stored one by what it does."""
+"""Refits every map of a site, with its selection on dev, and compares each with the stored one by what it does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,49 +6,195 @@ from functools import cache, partial
 
 import numpy as np
 
-from latentcert.audit.blocks import rows_of, take
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.bounds import dev_sample, direct_pairs
-from latentcert.audit.closure.grid import Choice, Grid
-from latentcert.audit.closure.regression import Regression, design_for, with_noise
-from latentcert.audit.closure.scales import Scales
-from latentcert.audit.findings import Findings, brief
-from latentcert.audit.forest import Forest, Walks, Word, joined
+from latentcert.audit.closure.scales import Scales, dev_sample, direct_pairs
+from latentcert.audit.findings import Findings, brief, close
+from latentcert.audit.forest import Forest, Walks, Word, displacements, joined
 from latentcert.audit.inference import stream
-from latentcert.audit.informative import displacements
-from latentcert.audit.maps import Design, Map, stored_map
-from latentcert.audit.ridge import Pooled, Span, behaves_alike, leeway
-from latentcert.audit.tables import close
+from latentcert.audit.ridge import (
+    Design,
+    Map,
+    Pooled,
+    Ridge,
+    Span,
+    Tall,
+    behaves_alike,
+    first_lowest,
+    leeway,
+    rows_of,
+    spans,
+    squares,
+    stored_map,
+    take,
+)
 from latentcert.checks.arrays import Array, Floats, Json
 
+_CANCELLED = 1e-4
+Choice = tuple[float, int | None]
+"""A penalty and a rank."""
 _MAPS = "Maps refitted from train, with their selection on dev: {}."
+
+
+def design_for(part: Forest, site: Array, walks: Walks, with_state: bool) -> Design | None:
+    """The features of the map of a continuous action on these walks; None for discrete actions."""
+    inputs = part.inputs_of(walks)
+    return None if inputs is None else design_of(rows_of(site, walks.source), inputs, with_state)
+
+
+def design_of(sources: Tall, inputs: Floats, with_state: bool) -> Design:
+    """The means and scales that standardise the starts and the action vectors of a continuous map."""
+    mean = sources.mean()
+    scale = np.sqrt(sources.mean_square(mean) / sources.width) if with_state else 0.0
+    deviation = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1.0)
+    return Design(mean, np.array([scale]), inputs.mean(axis=0), deviation)
+
+
+def features(part: Forest, site: Array, walks: Walks, design: Design | None) -> Tall:
+    """The inputs of a map's regression, one row for each walk."""
+    inputs = part.inputs_of(walks)
+    if design is None or inputs is None:
+        return rows_of(site, walks.source)
+
+    def read(rows: slice) -> Floats:
+        """The features of a block of walks."""
+        return design.features(take(site, walks.source[rows]), inputs[rows])
+
+    return Tall(len(walks), read(slice(0, 0)).shape[1], read)
+
+
+def with_noise(targets: Tall, span: Span, ratio: float, seed: int, name: str) -> Tall:
+    """The targets of a regression, with the protocol's seeded noise added within the span of its inputs."""
+    random, size = stream(seed, "target-noise", name), ratio * np.sqrt(span.unit / targets.rows)
+
+    def read(rows: slice) -> Floats:
+        """A block of noisy targets. Blocks must be read once, in order."""
+        clean = targets.read(rows)
+        return clean + size * random.standard_normal(clean.shape) @ span.axes @ span.axes.T
+
+    return Tall(targets.rows, targets.width, read)
+
+
+class Regression:
+    """The ridge regression behind one map, in each of the trials that gauge its rounding."""
+
+    def __init__(
+        self,
+        span: Callable[[int], Span],
+        targets: Callable[[Span], Tall],
+        design: Design | None,
+        known: tuple[Floats, Floats] | None = None,
+    ) -> None:
+        """Sets up the regression. Its `known` sums, if any, serve the first trial alone."""
+        self.span, self.design = span, design
+        self.ridge = cache(lambda trial: Ridge(span(trial), targets(span(trial)), None if trial else known))
+
+    @classmethod
+    def of(cls, part: Forest, site: Array, walks: Walks, design: Design | None) -> "Regression":
+        """The regression of these walks' displacements on their features."""
+        return cls(spans(features(part, site, walks, design)), lambda _: displacements(site, walks), design)
+
+    @classmethod
+    def pooled(cls, site: Array, walks: Walks, parts: Pooled) -> "Regression | None":
+        """The regression on all the walks that `parts` has summed; None where pooling would lose digits."""
+        if not parts.usable:
+            return None
+        span, known = parts.sums(rows_of(site, walks.source))
+        return cls(span, lambda _: displacements(site, walks), None, known) if span(0).clear else None
+
+    def map(self, trial: int, penalty: float, rank: int | None) -> Map:
+        """The fitted map at a penalty and a rank, in one trial."""
+        ridge = self.ridge(trial)
+        span, weights = ridge.span, ridge.weights(penalty)
+        outputs, (kept,) = ridge.outputs(penalty, [rank])
+        if kept is None:
+            return Map(span.mean, span.axes, weights, ridge.intercept, self.design)
+        return Map(span.mean, span.axes @ (weights @ outputs), outputs.T, ridge.intercept, self.design)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The penalties and ranks that a map may have, and the error on dev by which one pair is chosen."""
+
+    penalties: list[float]
+    ranks: list[int | None]
+    relative: bool
+    scales: Scales
+    dev: Forest
+    site: Array
+
+    def errors(self, regression: Regression, trial: int, walks: Walks, step_size: float = 0.0) -> Floats:
+        """The dev errors by penalty and rank, and the most that rounding could make them; empty without rows."""
+        divisors = self.scales.divisors(self.site, walks, step_size)
+        if self.relative:
+            moves = self.scales.moves(divisors)
+            walks, divisors = walks[moves], divisors[moves]
+        if not len(walks) or not (self.relative or self.scales.variance > 0):
+            return np.empty((2, 0, 0))
+        ridge, wanted = regression.ridge(trial), displacements(self.site, walks)
+        totals = np.zeros((2, len(self.penalties), len(self.ranks)))
+        outputs = [ridge.outputs(penalty, self.ranks) for penalty in self.penalties]
+        for rows, block in features(self.dev, self.site, walks, regression.design).blocks(wanted.width):
+            coordinates, target = ridge.span.coordinates(block), wanted.read(rows) - ridge.intercept
+            size = squares(target)
+            for p, penalty in enumerate(self.penalties):
+                full = ridge.predict(coordinates, penalty)
+                missed = _misses(full, target, *outputs[p])
+                missed = np.array([missed, missed + 1e-14 * (squares(full) + size)])
+                totals[:, p] += np.sum(np.sqrt(missed) / divisors[rows] if self.relative else missed, axis=2)
+        return totals / len(walks) if self.relative else np.sqrt(totals / len(walks) / self.scales.variance)
+
+    def choices(self, errors: Floats, slack: Floats | float) -> list[Choice]:
+        """Every penalty and rank that dev could select if each error were off by its slack."""
+        if not errors.size:
+            return [(min(self.penalties, key=lambda penalty: abs(np.log(penalty) - np.log(1e-3))), self.ranks[-1])]
+        places = first_lowest(errors.ravel(), np.ravel(slack))
+        return [(self.penalties[place // len(self.ranks)], self.ranks[place % len(self.ranks)]) for place in places]
+
+
+def _misses(full: Floats, target: Floats, axes: Floats, kept: list[int | None]) -> Floats:
+    """The squared distances of predictions from their targets, by rank and row, once projected on that many axes.
+
+    Each is a sum of squares: of the miss along the kept axes, and of the target along the rest and outside them all.
+    """
+    miss, along, whole = full - target, target @ axes, squares(target)
+    outside = whole - squares(along)
+    # Where the axes hold nearly all of a target, that difference has lost its digits.
+    lost = np.flatnonzero(outside < _CANCELLED * whole)
+    outside[lost] = squares(target[lost] - along[lost] @ axes.T)
+    miss_along = miss @ axes
+    return np.array(
+        [squares(miss) if k is None else squares(miss_along[:, :k]) + squares(along[:, k:]) + outside for k in kept]
+    )
 
 
 @dataclass
 class Maps:
-    """Each map is the stored one if it agrees with the refit, and else the refit."""
+    """A site's checked maps. Each is the stored one if that agrees with the refit, and else the refit."""
 
     by_name: dict[tuple[str, Word], Map] = field(default_factory=dict)
     target_means: dict[str, Floats] = field(default_factory=dict)
     dev_error: dict[str, float] = field(default_factory=dict)
-    """Each action's lowest."""
+    """Each action's lowest error on dev."""
 
     def get(self, kind: str, *word: str) -> Map | None:
+        """The map of that kind for these actions, if there is one."""
         return self.by_name.get((kind, word))
 
     def action(self, name: str) -> Map:
+        """The map that was fitted on one action's steps."""
         return self.by_name["action", (name,)]
 
     def apply(self, points: Floats, part: Forest, rows: Array) -> Floats:
-        """To each point, the action that led to its row of the part."""
+        """Moves each point by the map of the action that led to its row of the part."""
         ends = np.empty_like(points)
-        for name in (actions := part.action.gather(rows)).unique():
+        actions = part.action.gather(rows)
+        for name in actions.unique():
             chosen = (actions == name).to_numpy()
             ends[chosen] = self.action(name)(points[chosen], None if part.inputs is None else part.inputs[rows[chosen]])
         return ends
 
     def follow(self, part: Forest, site: str, walks: Walks) -> Floats:
-        """The walks' predicted endpoints, in a closed loop."""
+        """The walks' predicted ends, each step starting from the last prediction."""
         points = take(part.site(site), walks.source)
         for rows in walks.rows.T[1:]:
             points = self.apply(points, part, rows)
@@ -56,7 +202,10 @@ class Maps:
 
 
 class MapAudit:
+    """Refits the maps of one site, and compares them with the stored ones."""
+
     def __init__(self, cell: Cell, name: str, train: Forest, dev: Forest, scales: Scales, here: Findings) -> None:
+        """Reads the stored maps of the site with that name."""
         self.cell, self.train, self.dev, self.scales, self.here = cell, train, dev, scales, here
         self.site, self.arrays = train.site(name), cell.bundle("fitted").arrays
         self.facts = cell.bundle("fitted").facts["sites"][name]
@@ -68,6 +217,7 @@ class MapAudit:
         self._pooled.usable = train.inputs is None and not protocol["target_noise"]
 
     def run(self, scored: list[str], scaffold: str | None) -> Maps:
+        """Checks every map that is due, and that there is no other. Returns the checked maps."""
         train, dev = self.train, self.dev
         for action, walks in train.steps.items():
             regression, penalty, rank = self._selected("action", (action,), walks, dev.steps_of([action]))
@@ -86,12 +236,14 @@ class MapAudit:
         return self.maps
 
     def _entry(self, kind: str, word: Word) -> tuple[Json, Findings]:
+        """The stored description of a map, and the findings that name it. A missing map is a fault."""
         about = self.here.about(f"the {kind} map {list(word)}")
         if (kind, word) not in self.entries:
             raise about.fatal("is missing")
         return self.entries[kind, word], about
 
     def _selected(self, kind: str, word: Word, walks: Walks, held: Walks) -> tuple[Regression, float, int | None]:
+        """Checks a map whose penalty and rank are chosen on dev. Returns its regression and that choice."""
         entry, here = self._entry(kind, word)
         design = None if kind == "shared" else design_for(self.train, self.site, walks, with_state=True)
         pooled = Regression.pooled(self.site, walks, self._pooled) if kind == "shared" else None
@@ -105,6 +257,7 @@ class MapAudit:
         held = dev_sample(held, self.cell.seed)
 
         def on_dev(grid: Grid) -> Callable[[int], Floats]:
+            """The function from a trial to the grid's dev errors."""
             return cache(lambda trial: grid.errors(regression, trial, held, step_size))
 
         grid, choice, stored = self.grid, (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
@@ -122,12 +275,13 @@ class MapAudit:
     def _choice(
         self, grid: Grid, on_dev: Callable[[int], Floats], choice: Choice, stored: Floats | None, here: Findings
     ) -> tuple[Choice, Floats]:
-        """The choice and each rank's lowest error: as stored if dev bears them out, and else as recomputed."""
+        """The penalty and rank, with each rank's lowest error: as stored if dev bears them out, else recomputed."""
         errors, highest = on_dev(0)
         lowest = errors.min(axis=0, initial=np.inf)
         claimed = lowest if stored is None else stored
 
         def faults(slack: Floats) -> list[str]:
+            """What is wrong with the stored choice, if each dev error may be off by its slack."""
             allowed, found = grid.choices(errors, slack), []
             if choice not in allowed:
                 found.append(f"has the penalty and rank {choice}, but dev selects {brief(allowed[:1])}")
@@ -144,6 +298,7 @@ class MapAudit:
         return choice, claimed
 
     def _controls(self, action: str, walks: Walks, regression: Regression, penalty: float, rank: int | None) -> None:
+        """Checks an action's controls: its random map, its translation and its mean target."""
         shuffled = displacements(self.site, walks[stream(self.cell.seed, "random-map", action).permutation(len(walks))])
         entry, here = self._entry("random", (action,))
         with here.verifying(_MAPS):
@@ -169,10 +324,11 @@ class MapAudit:
     def _settle_regression(
         self, kind: str, word: Word, regression: Regression, penalty: float, rank: int | None
     ) -> None:
+        """Compares a stored map with the regression's at that penalty and rank."""
         self._settle(kind, word, regression.span(0), cache(partial(regression.map, penalty=penalty, rank=rank)))
 
     def _settle(self, kind: str, word: Word, span: Span, mine: Callable[[int], Map]) -> None:
-        """`mine` gives the refitted map in each trial."""
+        """Compares a stored map with the refit that `mine` gives in each trial, and keeps the one to use."""
         entry, here = self._entry(kind, word)
         here.equal("the number of training rows", entry["rows"], span.data.rows)
         stored, design = stored_map(entry, self.arrays), mine(0).design
@@ -189,6 +345,7 @@ class MapAudit:
 
 
 def _same_design(stored: Design | None, mine: Design | None, size: float) -> bool:
+    """Whether two continuous maps standardise their inputs alike, or neither is continuous."""
     if stored is None or mine is None:
         return stored is mine
     return (

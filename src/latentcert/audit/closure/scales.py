@@ -1,24 +1,138 @@
-"""A site's scales and its scored actions, from train."""
+"""A site's scales, its scored actions and repeated steps, and the samples that bound the work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
-from latentcert.audit.blocks import rows_of
-from latentcert.audit.closure.bounds import MOST_RADIUS_STARTS
-from latentcert.audit.closure.neighbours import repeat_radius
 from latentcert.audit.figures import Near, agrees
 from latentcert.audit.findings import Findings, brief
-from latentcert.audit.forest import Forest, Walks, joined
-from latentcert.audit.informative import lengths
-from latentcert.audit.ridge import CUT_FACTORS, spans
-from latentcert.checks.arrays import Array, Floats, Json
+from latentcert.audit.forest import Forest, Walks, Word, joined, lengths, spread_evenly
+from latentcert.audit.inference import stream, stream_seed
+from latentcert.audit.ridge import CUT_FACTORS, norms, rows_of, spans, squares, take
+from latentcert.checks.arrays import Array, Floats, Json, row_blocks
+
+EXACT_SEARCH = 20_000
+_SPOT_CHECKS = 200
+
+Pool = list[tuple[Array, Array]]
+"""Sites, each with chosen rows."""
+Pair = tuple[str, str]
+MOST_RADIUS_STARTS = 256
+MOST_WORD_STARTS = 500
+"""The most starts for the commutators, and for each length of word."""
+_MOST_DEV_WALKS, _MOST_PAIRS = 500, 128
+
+
+def nearest(
+    points: Floats, site: Array, rows: Array, units: tuple[Array, Array] | None = None, least: float = 0.0
+) -> Floats:
+    """Each point's distance to the nearest of the rows that is at least `least` away, or infinity if none is.
+
+    With the units of both, only rows in another unit count.
+    """
+    centre = points.mean(axis=0)
+    centred, found, each = points - centre, np.full(len(points), np.inf), np.arange(len(points))
+    # A score is the squared distance less the point's own square.
+    doubled, own = -2 * centred, squares(centred)
+    for block, others in rows_of(site, rows).blocks(len(points)):
+        shifted = others - centre
+        scores = doubled @ shifted.T
+        scores += squares(shifted)
+        if units is not None:
+            scores[units[0][:, None] == units[1][block]] = np.inf
+        if least:
+            scores[scores < (least**2 - own)[:, None]] = np.inf
+        best = scores.argmin(axis=1)
+        # The expansion loses small distances, so a winner that could be the nearest so far is measured directly.
+        doubt = 1e-10 * (own + squares(shifted)[best])
+        closer = np.flatnonzero(scores[each, best] + own - doubt < found**2)
+        found[closer] = np.minimum(found[closer], norms(points[closer] - others[best[closer]]))
+    return found
+
+
+def repeat_radius(site: Array, sources: Array, unit: Array, displacement: float, most: int) -> float:
+    """The distance within which a start repeats another: a tenth of the usual spacing between units' starts.
+
+    `sources` are the distinct starts of train's scored steps, and `unit` is by row.
+    """
+    sample = sources[spread_evenly(len(sources), most)]
+    points, units = take(site, sample), (unit[sample], unit[sources])
+
+    def spacing(least: float) -> float:
+        """The median distance to the nearest start of another unit, at least `least` away; 0 if one has none."""
+        gaps = nearest(points, site, sources, units, least)
+        return float(np.median(gaps)) if np.isfinite(gaps).all() else 0.0
+
+    usual, jitter = spacing(0.0), 0.03 * displacement
+    if usual < jitter and (between_clumps := spacing(jitter)) > 0.12 * displacement:
+        usual = between_clumps
+    return max(1e-6 * displacement, usual / 10)
+
+
+def _to_pool(site: Array, rows: Array, pool: Pool) -> Floats:
+    """Each row's distance to the nearest row of the pool."""
+    found = np.full(len(rows), np.inf)
+    for block in row_blocks(len(rows), max(site.shape[1], 2048)):
+        points = take(site, rows[block])
+        for other, chosen in pool:
+            found[block] = np.minimum(found[block], nearest(points, other, chosen))
+    return found
+
+
+def _fingerprints(site: Array, rows: Array) -> Array:
+    """A 64-bit hash of each row's values, by which exact repeats are found."""
+    # Python's hash of bytes is a keyed 64-bit one. Adding zero makes -0.0 and 0.0 the same bytes.
+    hashes = (hash(row.tobytes()) for _, block in rows_of(site, rows).blocks() for row in block + 0.0)
+    return np.fromiter(hashes, np.int64, len(rows))
+
+
+def repeats(site: Array, rows: Array, pool: Pool, radius: float, claimed: Array, errors: Floats) -> tuple[Array, int]:
+    """Which rows repeat one of the pool, and how many of the `claimed` repeats were not looked into.
+
+    A claim is followed wherever rounding, or an approximate search, could have gone either way.
+    """
+    if sum(len(chosen) for _, chosen in pool) <= EXACT_SEARCH:
+        distances = _to_pool(site, rows, pool)
+        return np.where((np.abs(distances - radius) < 1e-6 * radius), claimed, distances <= radius), 0
+    exact = np.isin(_fingerprints(site, rows), np.concatenate([_fingerprints(*each) for each in pool]))
+    # A missed near repeat is allowed. Leaving out a step that is none is not, and pays most where the error is largest.
+    doubtful = np.flatnonzero(claimed & ~exact)
+    worst = doubtful[np.argsort(-errors[doubtful])[:_SPOT_CHECKS]]
+    sample = np.union1d(worst, np.random.default_rng(0).permutation(doubtful)[:_SPOT_CHECKS])
+    found = claimed | exact
+    found[sample] = _to_pool(site, rows[sample], pool) <= radius * (1 + 1e-6)
+    return found, len(doubtful) - len(sample)
+
+
+def dev_sample(walks: Walks, seed: int) -> Walks:
+    """The dev walks, at most 500, on which a map's penalty and rank are chosen."""
+    if len(walks) <= _MOST_DEV_WALKS:
+        return walks
+    return walks[stream(seed, "dev-sample").permutation(len(walks))[:_MOST_DEV_WALKS]]
+
+
+def direct_pairs(paths: Mapping[Word, Walks], scored: list[str], seed: int) -> list[Word]:
+    """The pairs of scored actions, at most 128, that get a map fitted directly on their paths."""
+    words = [word for word, walks in paths.items() if len(walks) and set(scored).issuperset(word)]
+    return sorted(sorted(words, key=lambda word: stream_seed(seed, "pair", *word))[:_MOST_PAIRS])
+
+
+def commutator_pairs(known: dict[Pair, bool | None], seed: int) -> dict[Pair, bool | None]:
+    """The pairs of actions, at most 128, whose commutators are measured. `known` says which pairs commute."""
+    if len(known) <= _MOST_PAIRS:
+        return known
+    ranked = sorted(known, key=lambda pair: stream_seed(seed, "pair", *pair))
+    kinds = ([pair for pair in ranked if known[pair] is kind] for kind in (True, False))
+    chosen = {pair for pairs in kinds for pair in pairs[: _MOST_PAIRS // 2]} or {ranked[0]}
+    return {pair: commute for pair, commute in known.items() if pair in chosen}
 
 
 @dataclass(frozen=True)
 class Scales:
+    """The sizes of a site's training rows and steps, against which errors are measured."""
+
     norm: float
     spread: float
     displacement: float
@@ -31,16 +145,19 @@ class Scales:
 
     @property
     def floor(self) -> float:
+        """The least move that is more than rounding."""
         return 1e-6 * self.displacement
 
     def moves(self, lengths: Floats) -> Array:
+        """Whether each length is a real move, and more than rounding."""
         return (lengths > 0) & (lengths >= self.floor)
 
     def largest_step(self, actions: Iterable[str]) -> float:
+        """The largest RMS step of any of these actions."""
         return max(self.step_sizes.get(action, 0.0) for action in actions)
 
     def divisors(self, site: Array, walks: Walks, step_size: float) -> Floats:
-        """What relative errors are divided by: for a longer walk, the larger of its net move and its first step."""
+        """The divisor of each walk's relative error: its net move, or its first step where that is larger."""
         found = lengths(site, walks)
         if walks.length > 1:
             found = np.maximum(found, lengths(site, Walks(walks.rows[:, :2])))
@@ -70,7 +187,10 @@ def check_scales(
     rounding: float | None,
     here: Findings,
 ) -> tuple[Scales, list[str]]:
-    """Also gives the scored actions: those of `acting` that move. `rounding` is given in a subspace."""
+    """Recomputes a site's scales. Returns them with the scored actions: those of `acting` that move the site.
+
+    `rounding` is given in a subspace.
+    """
     site = train.site(name)
     moved = {action: lengths(site, walks) for action, walks in train.steps.items()}
     displacement = np.sqrt(np.mean(np.concatenate(list(moved.values())) ** 2))

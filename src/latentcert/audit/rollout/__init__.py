@@ -1,1 +1,1 @@
-"""The rollout certificate."""
+"""The audit of a rollout certificate."""

@@ -1,0 +1,265 @@
+"""What mistakes in the fitting and scoring code would have stored, planted in honest runs whose hashes are rewritten."""
+
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+from safetensors.numpy import load_file
+
+from latentcert.audit import audit_run
+from tests.audit.forging import bundle, caught, edit, edit_array, edit_table, facts, read_table, rewrite_all
+
+RUN = "one_failed_part"
+
+
+def entry(run, kind):
+    """The first stored map of that kind."""
+    return next(each for each in facts(bundle(run, "fitted"))["sites"]["latent"]["maps"] if each["kind"] == kind)
+
+
+def read_map(run, kind):
+    """A stored map as the matrix and the offset of its displacement."""
+    arrays = load_file(bundle(run, "fitted") / "arrays.safetensors")
+    centre, left, right, bias = (
+        arrays[entry(run, kind)["displacement"][key]] for key in ("centre", "left", "right", "bias")
+    )
+    return left @ right, bias - centre @ left @ right
+
+
+def write_map(run, kind, matrix, offset):
+    fitted, names = bundle(run, "fitted"), entry(run, kind)["displacement"]
+    centre = load_file(fitted / "arrays.safetensors")[names["centre"]]
+    for key, array in {"left": np.eye(len(matrix)), "right": matrix, "bias": offset + centre @ matrix}.items():
+        edit_array(fitted, names[key], lambda _, array=array: np.ascontiguousarray(array))
+    rewrite_all(run)
+
+
+def steps(run, part):
+    """The starts and the ends of the first action's steps in a part."""
+    folder = bundle(run, "loaded", part)
+    rows = read_table(folder, "observations").with_row_index().filter(action=entry(run, "action")["word"][0])
+    site = load_file(folder / "arrays.safetensors")["site/latent"]
+    return site[rows["parent"].to_numpy()], site[rows["index"].to_numpy()]
+
+
+def ridge(starts, ends, penalty, scaled=True):
+    x, y = starts - starts.mean(axis=0), ends - starts
+    unit = np.trace(x.T @ x) / x.shape[1] if scaled else 1
+    matrix = np.linalg.solve(x.T @ x + penalty * unit * np.eye(x.shape[1]), x.T @ y)
+    return matrix, y.mean(axis=0) - starts.mean(axis=0) @ matrix
+
+
+def refit(run, leaked=0, **options):
+    """Fits the first action's map again, on train and that many steps of test."""
+    rows = (
+        np.vstack([known, held[:leaked]]) for known, held in zip(steps(run, "train"), steps(run, "test"), strict=True)
+    )
+    write_map(run, "action", *ridge(*rows, **{"penalty": entry(run, "action")["penalty"]} | options))
+
+
+def test_a_map_that_is_refitted_without_a_fault_passes(copy):
+    run = copy(RUN)
+    refit(run)
+    assert audit_run(run).faults == []
+
+
+@pytest.mark.parametrize("fault", [{"scaled": False}, {"penalty": 1.0}, {"leaked": 1}], ids=str)
+def test_a_map_with_another_penalty_or_one_test_row(copy, cli, fault):
+    run = copy(RUN)
+    refit(run, **fault)
+    status, _, errors = cli("audit", run)
+    assert status == 4
+    assert "fitted/" in errors
+    assert caught(run, "the action map", "refit")
+
+
+def test_a_map_with_the_wrong_sign(copy):
+    run = copy(RUN)
+    write_map(run, "action", *map(np.negative, read_map(run, "action")))
+    assert caught(run, "the action map", "refit")
+
+
+def test_a_map_that_is_chosen_on_train(copy):
+    run = copy(RUN)
+    place = facts(bundle(run, "fitted"))["sites"]["latent"]["maps"].index(entry(run, "action"))
+    keys = ["facts", "sites", "latent", "maps", place]
+    edit(bundle(run, "fitted") / "bundle.json", keys, lambda old: old | {"penalty": 1e-10, "rank": None})
+    refit(run)
+    assert caught(run, "the action map", "dev selects")
+
+
+def test_a_random_map_that_is_not_shuffled(copy):
+    run = copy(RUN)
+    write_map(run, "random", *read_map(run, "action"))
+    assert caught(run, "the random map", "refit")
+
+
+def test_a_probe_without_its_bias(copy):
+    run = copy(RUN)
+    fitted = bundle(run, "fitted")
+    edit_array(fitted, facts(fitted)["sites"]["latent"]["probes"]["true"]["bias"], np.zeros_like)
+    rewrite_all(run)
+    assert caught(run, "the true probe", "refit")
+
+
+def test_a_headline_that_takes_its_strongest_part(copy):
+    run = copy(RUN)
+    claims = json.loads((run / "certificate.json").read_text())["claims"]
+    assert [claims[name]["verdict"] for name in ("one_step", "closure")] == ["SUPPORTED", "NOT_SUPPORTED"]
+    edit(run / "certificate.json", ["claims", "closure", "verdict"], "SUPPORTED")
+    rewrite_all(run)
+    assert caught(run, "verdict of closure")
+
+
+def columns(**expressions):
+    return lambda table: table.with_columns(**expressions)
+
+
+WRONG_ROWS = {
+    "swapped order": (RUN, "test", "paths/latent", columns(map="reversed", reversed="map")),
+    "reversal that is none": (RUN, "test", "paths/latent", columns(reversed="map")),
+    "rows as units": (RUN, "test", "steps/latent", columns(unit="row")),
+    "no least step": ("lamp", "test", "steps/latent", columns(moved="identity")),
+    "change against a perfect reader": ("lamp", "test", "probe/latent", columns(reader_read_2="state_2")),
+    "farther neighbours": ("lamp", "test", "effects/latent", columns(neighbours="mean")),
+    "policy left in the surprises": (
+        "lamp",
+        "test",
+        "effects/latent",
+        columns(surprise_0=pl.col("surprise_0").round()),
+    ),
+    "own actions as matched ones": ("linear_rollout", "test", "steps", columns(matched_read_0="read_0")),
+    "dynamics that stand still": ("linear_rollout", "test", "steps", columns(error="staying")),
+    "kept against a perfect reader": ("linear_rollout", "test", "steps", columns(true_read_0="state_0")),
+    "same panel on both sides": ("two_sensors", "test_evidence", "distances", columns(same=pl.col("same") / 2)),
+    "own entity among the wrong": (
+        "two_sensors",
+        "test_evidence",
+        "distances",
+        columns(wrong=pl.col("wrong") + (pl.col("same") - pl.col("wrong")) / pl.len()),
+    ),
+    "error inside the chart alone": (
+        "two_sensors",
+        "test_responses",
+        "errors",
+        columns(error=pl.col("error") - pl.col("floor")),
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "stage", "table", "change"), WRONG_ROWS.values(), ids=WRONG_ROWS)
+def test_wrong_rows(copy, name, stage, table, change):
+    run = copy(name)
+    edit_table(bundle(run, "scored", stage), table, change)
+    rewrite_all(run)
+    assert caught(run, f"table {table}", "differs in")
+
+
+def narrowed(check):
+    """The check with a 68% interval in place of its 95% one."""
+    return check | {"interval": [(check["value"] + end) / 2 for end in check["interval"]]}
+
+
+def by_its_estimate(check):
+    middle = sum(check["interval"]) / 2
+    return check | {"value": middle, "interval": [middle, middle]}
+
+
+WRONG_CHECKS = {
+    "backward sign-flip": (RUN, "one_step", "beats_identity", lambda c: [c | {"value": 1.0, "passed": False}]),
+    "p-value over rows": (RUN, "one_step", "beats_identity", lambda c: [c | {"value": 1e-4}]),
+    "narrow interval": (RUN, "one_step", "error", lambda c: [narrowed(c)]),
+    "gain over the rarest label": ("lamp", "state_available", "probe_gain", lambda c: [c | {"value": 0.9}]),
+    "one gate for all variables": (
+        "lamp",
+        "state_available",
+        "probe",
+        lambda c: [c, c | {"scope": {"variable": "state_mass"}}],
+    ),
+    "nothing is shown": (
+        "lamp",
+        "one_step",
+        "guard_change",
+        lambda c: [c | {"value": None, "passed": None, "op": ">"}],
+    ),
+    "effect by its estimate": ("lamp", "one_step", "guard_effect", lambda c: [by_its_estimate(c)]),
+    "missed effect without its margin": (
+        "lamp",
+        "one_step",
+        "guard_missed",
+        lambda c: [c | {"value": c["value"] + 0.01}],
+    ),
+    "guard that was waived": ("lamp", "one_step", "guard_missed", lambda c: [c, c | {"name": "guard_shared"}]),
+    "gap that gates a predictor": ("lamp", "composition", "error", lambda c: [c, c | {"name": "direct_gap"}]),
+}
+
+
+@pytest.mark.parametrize(("name", "claim", "check", "change"), WRONG_CHECKS.values(), ids=WRONG_CHECKS)
+def test_a_wrong_check(copy, name, claim, check, change):
+    def planted(checks):
+        place = [each["name"] for each in checks].index(check)
+        return [*checks[:place], *change(checks[place]), *checks[place + 1 :]]
+
+    run = copy(name)
+    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "checks", claim], planted)
+    rewrite_all(run)
+    assert caught(run, "evidence/", "check ", f"of {claim}")
+
+
+WRONG_METRICS = {
+    "unsquared NRMSE": (RUN, "one_step.nrmse", np.square),
+    "rarest outcome of an action": (RUN, "last_action.accuracy", lambda share: share / 2),
+    "unseen labels as misses": ("lamp", "probe.state_lamp", lambda share: 0.98 * share),
+    "blind guess at its worst": ("lamp", "one_step.captured", lambda share: (1 + share) / 2),
+    "effect upside down": ("lamp", "one_step.effect", np.reciprocal),
+    "overlap by the worse guess": ("lamp", "one_step.overlap", lambda share: 1.1 * share),
+    "reach past a failure": ("linear_rollout", "reach", lambda reach: reach + 1),
+    "first action alone": ("linear_rollout", "missed_step", lambda share: share + 0.01),
+}
+
+
+@pytest.mark.parametrize(("name", "metric", "change"), WRONG_METRICS.values(), ids=WRONG_METRICS)
+def test_a_wrong_metric(copy, name, metric, change):
+    run = copy(name)
+    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "metrics", metric], change)
+    edit(run / "certificate.json", ["metrics", metric], change)
+    rewrite_all(run)
+    assert caught(run, "evidence/", f"metric {metric} is")
+
+
+@pytest.mark.parametrize("code", ["last_action", "borderline", "diverges"])
+def test_a_caveat_that_is_not_due(copy, code):
+    run = copy(RUN)
+    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "caveats"], {code: "Not so."})
+    edit(run / "certificate.json", ["caveats"], {code: "Not so."})
+    rewrite_all(run)
+    assert caught(run, "evidence/", "caveats", code)
+
+
+def test_a_wrong_lasting_share(copy):
+    run = copy("lamp")
+    keys = ["facts", "sites", "latent", "state", 2, "lasting"]
+    edit(bundle(run, "fitted") / "bundle.json", keys, lambda share: share / 2)
+    rewrite_all(run)
+    assert caught(run, "fitted/", "lasting")
+
+
+def test_a_shrunken_reader(copy):
+    run = copy("linear_rollout")
+    fitted = bundle(run, "fitted")
+    edit_array(fitted, "probe/reader/weights", lambda weights: 0.9 * weights)
+    rewrite_all(run)
+    assert caught(run, "the reader", "refit")
+
+
+@pytest.mark.parametrize(
+    ("array", "factor", "words"),
+    [("standardiser/gain", np.sqrt(1 - 1 / 1000), "standardiser/gain"), ("compiler/0/gain", 2.0, "compiler/0/gain")],
+    ids=["sample SD", "kernel without its 1/d"],
+)
+def test_a_wrong_scale_in_substitution(copy, array, factor, words):
+    run = copy("two_sensors")
+    edit_array(bundle(run, "fitted"), array, lambda gain: factor * gain)
+    rewrite_all(run)
+    assert caught(run, "fitted/", words)
