@@ -1,4 +1,4 @@
-"""What mistakes in the fitting and scoring code would have stored, planted in honest runs whose hashes are rewritten."""
+"""What mistakes in fitting and scoring would have stored, planted in honest runs whose hashes are rewritten."""
 
 import json
 
@@ -43,10 +43,12 @@ def steps(run, part):
     return site[rows["parent"].to_numpy()], site[rows["index"].to_numpy()]
 
 
-def ridge(starts, ends, penalty, scaled=True):
+def ridge(starts, ends, penalty, rank, scaled=True):
     x, y = starts - starts.mean(axis=0), ends - starts
     unit = np.trace(x.T @ x) / x.shape[1] if scaled else 1
     matrix = np.linalg.solve(x.T @ x + penalty * unit * np.eye(x.shape[1]), x.T @ y)
+    axes = np.linalg.svd(x @ matrix, full_matrices=False)[2][:rank]
+    matrix = matrix @ axes.T @ axes
     return matrix, y.mean(axis=0) - starts.mean(axis=0) @ matrix
 
 
@@ -55,7 +57,7 @@ def refit(run, leaked=0, **options):
     rows = (
         np.vstack([known, held[:leaked]]) for known, held in zip(steps(run, "train"), steps(run, "test"), strict=True)
     )
-    write_map(run, "action", *ridge(*rows, **{"penalty": entry(run, "action")["penalty"]} | options))
+    write_map(run, "action", *ridge(*rows, **{key: entry(run, "action")[key] for key in ("penalty", "rank")} | options))
 
 
 def test_a_map_that_is_refitted_without_a_fault_passes(copy):
