@@ -36,7 +36,7 @@ bench: .venv-peers/ready
 .venv-peers/ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q torch==2.13.0
-	.venv-peers/bin/pip install -q -e ".[lm,hdf5]" -r benchmarks/peers.txt
+	.venv-peers/bin/pip install -q -e ".[lm,audio,hdf5]" -r benchmarks/peers.txt
 	touch $@
 
 .venv-lowest/ready: pyproject.toml
@@ -50,5 +50,5 @@ bench: .venv-peers/ready
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -c constraints.txt
-	$(BIN)/pip install -q -e ".[lm,gym,hdf5,ray,dev,docs]" minari peft -c constraints.txt
+	$(BIN)/pip install -q -e ".[lm,audio,gym,hdf5,ray,dev,docs]" minari peft -c constraints.txt
 	touch $@

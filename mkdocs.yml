@@ -88,5 +88,4 @@ nav:
       - Execution: spec/execution.md
       - Learned worlds: spec/learned-worlds.md
       - The run folder: spec/run-folder.md
-      - Method versions: spec/versions.md
   - Architecture: architecture.md

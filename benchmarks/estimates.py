@@ -12,7 +12,7 @@ from latentcert.run.plan import expected_seconds, make_plan
 from latentcert.run.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 
-_ALL, _FIRST = {"protocol.diagnostics": "all"}, {"method_version": 1}
+_ALL = {"protocol.diagnostics": "all"}
 # Name → the study's writer or its preset, and changes to it.
 STUDIES: dict[str, tuple[Callable[[Path], Path] | str, dict[str, object]]] = {
     "small": (partial(write_closure, steps=1_000, width=16), {}),
@@ -26,7 +26,6 @@ STUDIES: dict[str, tuple[Callable[[Path], Path] | str, dict[str, object]]] = {
     "tall": (partial(write_closure, steps=2_000_000, width=512), {}),
     "narrow": (partial(write_closure, steps=1_000_000, width=32), {}),
     "diagnostics": (partial(write_closure, steps=4_000, width=128), _ALL),
-    "version-1": (partial(write_closure, steps=16_000, width=64, count=20), _FIRST),
     "rollout": (partial(write_continuous, steps=20_000, width=192, components=10, certificate="rollout"), {}),
     "substitution": (partial(write_substitution, entities=20_000), {}),
     "carrier": ("carrier", {}),

@@ -1,6 +1,6 @@
 """Time and memory of whole rollout certificates, on synthetic episodes: `python -m benchmarks.rollout`.
 
-Its peer is closure under method version 1, on the same data and model. With `--peer FOLDER`, that closure is run by
+Its peer is closure, on the same data and model. With `--peer FOLDER`, that closure is run by
 the latentcert package in FOLDER, such as the `src` of an earlier release.
 """
 
@@ -24,7 +24,7 @@ def step(h, action):
     return np.float32(0.9) * h + (action.astype(np.float32) @ push).reshape(h.shape)
 """
 _ROLLOUT = "assert latentcert.certify_rollout(latents, predictor=step, out='rollout', **data).verdict == 'SUPPORTED'"
-_CLOSURE = "latentcert.certify_closure(latents, predictor=step, out='closure', **data{version})"
+_CLOSURE = "latentcert.certify_closure(latents, predictor=step, out='closure', **data)"
 
 
 def write(folder: Path, shape: tuple[int, ...]) -> None:
@@ -57,8 +57,7 @@ def main() -> None:
         found["rollout"] = measure(folder, "-c", _LOAD + _ROLLOUT)
         found["its audit"] = measure(folder, "-m", "latentcert", "audit", "rollout")
         peer = f"import sys; sys.path.insert(0, {str(arguments.peer.resolve())!r})" if arguments.peer else ""
-        closure = _CLOSURE.format(version="" if peer else ", method_version=1")
-        found["closure, version 1"] = measure(folder, "-c", peer + _LOAD + closure)
+        found["closure"] = measure(folder, "-c", peer + _LOAD + _CLOSURE)
     if not arguments.no_tokens:
         with tempfile.TemporaryDirectory() as scratch:
             write(Path(scratch), _TOKENS)

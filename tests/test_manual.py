@@ -62,6 +62,7 @@ def run_command(line, cli, monkeypatch):
         assert {"demo": "latentcert demo", "test": "pytest", "docs": "zensical build"}[arguments[0]] in recipe
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text("utf-8")], ids=lambda page: page.stem)
 def test_every_block_runs_and_prints_what_it_says(page, cli, capsys, tmp_path, monkeypatch):
@@ -106,7 +107,7 @@ def test_every_term_that_the_guide_sets_in_italics_is_in_the_glossary():
 
 
 def test_the_links_of_the_readme_and_of_contributing_lead_to_files():
-    for page in ("README.md", "CONTRIBUTING.md"):
+    for page in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md"):
         for link in re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text("utf-8")):
             assert (ROOT / link).is_file(), f"{page}: {link}"
 
