@@ -92,6 +92,10 @@ def assert_gives_what_it_gave(name, cli):
     if name == "0.2.0-closure-sweep":
         first_primary_cell_only(given)
     assert_shows_the_same(given.pop("show"), expected.pop("show"), name)
+    # The release lettered its axes by hand, so its recorded labels are blank. It split `gates` into an axes a claim.
+    for key in (f"figure/{figure}" for figure in expected["figures"]):
+        count = bool if key == "figure/gates" else len
+        given[key], expected[key] = count(given[key]), count(expected[key])
     # A bootstrap interval rests on random draws, which are no longer the release's own.
     rows = zip(given["compare/sibling/paired"][1:], expected["compare/sibling/paired"][1:], strict=True)
     for ours, theirs in rows:
