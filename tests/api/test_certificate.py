@@ -4,6 +4,7 @@ import io
 import shutil
 from importlib.metadata import version
 
+import matplotlib
 import numpy as np
 import polars as pl
 import pytest
@@ -27,7 +28,9 @@ def test_the_figures_are_the_reports_own(run):
 
 def test_a_figure_looks_the_same_at_any_resolution_and_saves_as_a_pdf(run, tmp_path):
     def picture(dpi):
-        run.figure("one-step").savefig(stream := io.BytesIO(), dpi=dpi)
+        # Hinting snaps letters to pixels, and the layout follows their sizes.
+        with matplotlib.rc_context({"text.hinting": "no_hinting"}):
+            run.figure("one-step").savefig(stream := io.BytesIO(), dpi=dpi)
         return np.array(Image.open(stream).convert("L").resize((40, 40), Image.Resampling.BOX), float)
 
     assert np.corrcoef(picture(100).ravel(), picture(300).ravel())[0, 1] > 0.95
