@@ -283,6 +283,7 @@ def test_certify_and_calibrate_give_the_local_figures(cluster, cli, tmp_path, mo
 
 def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_report):
     from latentcert.audit.run import audit_run
+    from latentcert.run import pipeline
     from latentcert.run.steps import SCORE
 
     local = latentcert.run("carrier", tmp_path / "local", set=SWEEP, record=False)
@@ -305,7 +306,7 @@ def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_
                 return cluster.second_node("kill")
         return None
 
-    monkeypatch.setattr("latentcert.run.pipeline.SCORE", replace(SCORE, run=score))
+    monkeypatch.setattr(pipeline, "SCORE", replace(SCORE, run=score))
     over, killer = threading.Event(), threading.Thread(target=kill)
     killer.start()
     try:

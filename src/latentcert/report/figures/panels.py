@@ -193,10 +193,10 @@ def _draw_grid(axes: Axes, panel: Grid) -> float:
         return height + _PADDING
     low, high = cells.get_clim()
     shape = {"aspect": plot_width / 7, "fraction": 10 / (cell_height * rows), "pad": 5 / (cell_height * rows)}
-    bar = axes.figure.colorbar(cells, location="bottom", label=axis_name, **shape)  # type: ignore[arg-type]
+    bar = axes.figure.colorbar(cells, location="bottom", label=axis_name, **shape)
     bar.solids.set(edgecolor="face", linewidth=0.4)  # type: ignore[union-attr]
     bar.set_ticks([low, high], labels=[number(end, digits_apart(low, high)) for end in (low, high)])
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.outline.set_visible(False)
     return height + 2 * _PADDING
 
 
@@ -266,9 +266,17 @@ def _draw_margins(axes: Axes, panel: Margins) -> float:
     scale = _SMALL_FONT / FONT_SIZE
     label_width = scale * _MEASURE_ROOM + 14
     value_width = min(scale * width_of("value", *(row.value for row in rows if row.margins)), _NUMBER_ROOM) + 4
-    # A table's columns keep their distances from the plot, wherever the layout puts that.
-    columns = {"claim": (0, -label_width), "measure": (0, 10 - label_width), "plot": (0, 0), "beside": (1, 4)}
-    columns |= {"value": (1, value_width), "gate": (1, value_width + 5), "fails": (0.5, -4), "passes": (0.5, 4)}
+    # Each column is at a share of the plot's width plus some points, so it follows the plot in the layout.
+    columns: dict[str, tuple[float, float]] = {
+        "claim": (0, -label_width),
+        "measure": (0, 10 - label_width),
+        "plot": (0, 0),
+        "fails": (0.5, -4),
+        "passes": (0.5, 4),
+        "beside": (1, 4),
+        "value": (1, value_width),
+        "gate": (1, value_width + 5),
+    }
 
     def write(column: str, y: float, text: str, color: str = INK, **font: str | float) -> None:
         """Write one entry of the table."""
