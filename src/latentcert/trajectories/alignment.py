@@ -16,8 +16,8 @@ from latentcert.trajectories.effect import ActionCode
 
 _MOST_WALKS, _LEAST_WALKS, _MOST_FEATURES, _MOST_COMPONENTS, _SKETCH = 3_000, 20, 400, 48, 256
 _MUCH_BETTER, _LEAST_GAIN = 2.0, 0.05
-_SHIFTS = {"before": 1, "own": 2, "after": 3}
-_WAYS = {
+_ACTION_PLACES = {"before": 1, "own": 2, "after": 3}
+_WORDING = {
     "before": (
         "the action that is logged one step earlier",
         'If each action in your log is taken from its frame, set action_timing="from". If the world itself answers a '
@@ -31,7 +31,10 @@ _WAYS = {
 
 
 def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explanation:
-    """There is a finding only where these `claims` do not all pass: a policy's next action also tells of a step."""
+    """Diagnose whether the actions are logged one step off, from which of three best explains each step.
+
+    There is a finding only where `claims` do not all pass, because under a policy the next action also tells of a step.
+    """
     forests = [Forest(opened.parts[name], False) for name in OPEN_PARTS]
     walks = [every[evenly_spaced(len(every), _MOST_WALKS)] for every in (f.ordinary_walks(3) for f in forests)]
     if min(map(len, walks)) < _LEAST_WALKS:
@@ -49,7 +52,7 @@ def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explana
     moved = [each[:, 1] - each[:, 0] for each in frames]
 
     def error(place: int | None) -> float:
-        """Of the best regression of the middle step on its start, one of the three actions, and their products."""
+        """The least `dev` error of the middle step, regressed on its start, the action at `place` and products."""
         features = []
         for forest, rows, z in zip(forests, walks, starts, strict=True):
             v = np.empty((len(z), 0)) if place is None else code(forest, rows[:, place])
@@ -57,20 +60,21 @@ def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explana
         ridge = Ridge.of(Spectrum.of(Matrix.of(features[0])), Matrix.of(moved[0]))
         return float(min(np.square(ridge.fit(penalty)(features[1]) - moved[1]).sum() for penalty in PENALTIES[2::2]))
 
-    if (blind := error(None)) <= 1e-12 * np.square(moved[1]).sum():
+    blind = error(None)
+    if blind <= 1e-12 * np.square(moved[1]).sum():
         raise NotApplicable("The start alone explains every step.")
-    explained = {name: 1 - error(place) / blind for name, place in _SHIFTS.items()}
-    best, own = max(_WAYS, key=explained.__getitem__), max(explained["own"], 0.0)
+    explained = {name: 1 - error(place) / blind for name, place in _ACTION_PLACES.items()}
+    best, own = max(_WORDING, key=explained.__getitem__), max(explained["own"], 0.0)
     # Where actions are smooth, even the wrong one explains nearly all, so what is left unexplained counts too.
     shifted = explained[best] >= _LEAST_GAIN and (
         explained[best] > _MUCH_BETTER * own or (_MUCH_BETTER * (1 - explained[best]) < 1 - own > _LEAST_GAIN / 10)
     )
     summary = (
-        f"On dev, each step's own action explains {own:.0%} of what its start does not, and {_WAYS[best][0]} explains "
-        f"{max(explained[best], 0):.0%}."
+        f"On dev, each step's own action explains {own:.0%} of what its start does not, and {_WORDING[best][0]} "
+        f"explains {max(explained[best], 0):.0%}."
     )
     holds = "test" in opened.earlier and all(all_pass(opened.earlier["test"].checks[claim]) for claim in claims)
-    finding = Finding(weight=1.0, text=f"The actions look misaligned by one step. {summary}", advice=_WAYS[best][1])
+    finding = Finding(weight=1.0, text=f"The actions look misaligned by one step. {summary}", advice=_WORDING[best][1])
     return Explanation(
         Diagnostic(
             status="done",
@@ -83,7 +87,7 @@ def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explana
 
 
 def _sketched(array: Array, rows: Array, seed: int) -> Floats:
-    """(walks, 2, columns). A wide frame's columns are summed into a few with random signs, which keeps distances."""
+    """The frames at `rows` (walks, 2). Wide ones are summed into fewer columns, which keeps distances."""
     if (width := array.shape[1]) <= _SKETCH:
         return take(array, rows)
     signs, edges = stream(seed, "alignment").choice([-1.0, 1.0], width), evenly_spaced(width, _SKETCH)

@@ -1,7 +1,8 @@
 """Change: does each variable move, in the predictions, as it does in the world?
 
 captured = (L_blind − L_predicted) / (L_blind − L_true). A perfect model scores 1, and one that leaves the variable
-alone 0 or less, however slowly the variable moves and however small a part of the representation it is.
+alone 0 or less, however slowly the variable moves and however small a part of the representation it is. The losses are
+squared errors, so a gate of .5 allows an RMS miss of 71% of a change.
 """
 
 from dataclasses import dataclass, field
@@ -19,18 +20,9 @@ _LEAST_LASTING = 0.1
 _LEAST_DIVISOR, _LARGEST_RATIO = 1e-12, 1e6
 
 
-def bounded_ratio(above: Floats, below: Floats, rows: Floats) -> Floats:
-    """A ratio of sums over `rows` rows. A divisor that is nothing, or less, gives a huge figure and no NaN."""
-    return np.clip(above / np.maximum(below, _LEAST_DIVISOR * rows), -_LARGEST_RATIO, _LARGEST_RATIO)
-
-
-def overall_ratio(terms: list[Floats]) -> float:
-    return float(bounded_ratio(*np.sum(terms, axis=1)))
-
-
 @dataclass(frozen=True)
 class Walks:
-    """The states of some held walks, true and as the reader has them."""
+    """The states at the ends of held-out walks, each (walks, variables): true, and as read from representations."""
 
     start: Floats
     end: Floats
@@ -42,22 +34,24 @@ class Walks:
 
 @dataclass(frozen=True)
 class Change:
-    """Of one variable."""
+    """How one variable changes over held-out walks, and how much of that the predictions capture."""
 
     variable: Variable
     units: int
-    """In how many it changes. None, if its change is only noise."""
+    """The number of test units in which the variable changes, or 0 if its change is only noise."""
     moves: bool = False
-    """Whether the units are enough, and show the change significantly."""
+    """Whether the variable changes in enough units, and the true representations show that significantly."""
     shown: float = 0.0
-    """The share of the true change that reading the true endpoint shows. Where it moves, the least that it may be."""
+    """The share of the true change that reading the true endpoint shows. If the variable moves, its lower bound."""
     captured: float | None = None
+    """The share of the shown change that the predictions capture, or None if no change is shown."""
     interval: Interval = None
     gains: Floats | None = field(default=None, compare=False)
     """(2, walks whose end is known): what the predicted and the true endpoint each take off the blind loss."""
 
 
 def changes(state: State, walks: Walks, gates: StateGates, seed: int, intervals: bool = True) -> list[Change]:
+    """Measure each variable's change over the walks, leaving out walks that end on a label unseen in training."""
     found = []
     for variable, *columns in state.each(
         walks.start, walks.end, walks.read_start, walks.read_end, walks.read_predicted
@@ -72,8 +66,10 @@ def changes(state: State, walks: Walks, gates: StateGates, seed: int, intervals:
 def _change(
     variable: Variable, columns: list[Floats], units: Array, gates: StateGates, seed: int, interval: bool
 ) -> Change:
+    """Measure one variable's change from its five columns of `Walks`, in the order of their fields."""
     start, end, read_start, read_end, read_predicted = columns
-    if not (count := len(np.unique(units[variable.differs(start, end)]))):
+    count = len(np.unique(units[variable.differs(start, end)]))
+    if not count:
         return Change(variable, 0)
     constant = variable.loss(variable.commonest, end)
     blind = min(variable.loss(read_start, end), constant, key=np.sum)
@@ -103,18 +99,25 @@ def _change(
 
 
 def captured_shares(found: list[Change]) -> dict[str, float]:
-    """By name, of the variables that move."""
+    """The `captured` share of each variable that moves, by the variable's name."""
     return {c.variable.name: c.captured for c in found if c.moves and c.captured is not None}
 
 
 def change_checks(
     name: str, state: State, found: list[Change], gates: StateGates, when: str = "", advice: str = ""
 ) -> list[Check]:
-    """A variable that cannot be gated stops a pass too, unless it is only noise or is predicted well."""
+    """Check `captured` ≥ its gate for each variable that moves.
+
+    A variable that changes but cannot be gated gets a stand-in, which stops a pass, unless its change is only noise or
+    is predicted well.
+    """
     checks = []
-    for change in (change for change in found if change.units):
+    for change in found:
+        if not change.units:
+            continue
         scope, called = state.scope(change.variable), state.called(change.variable)
-        if (lasting := change.variable.lasting) >= _LEAST_LASTING and change.shown < gates.shown_change * lasting:
+        lasting = change.variable.lasting
+        if lasting >= _LEAST_LASTING and change.shown < gates.shown_change * lasting:
             lacks = (
                 f"The true representations may show as little as {max(change.shown, 0):.0%} of the change in {called}, "
                 "so no prediction of them can be held to it. Use longer steps, or a representation that follows it."
@@ -149,3 +152,13 @@ def change_checks(
         )
         checks.append(untestable(name, lacks, origin="ours"))
     return checks
+
+
+def bounded_ratio(above: Floats, below: Floats, rows: Floats) -> Floats:
+    """The ratio of two sums over `rows` rows, clipped to ±1e6, so that a divisor of zero or less gives no NaN."""
+    return np.clip(above / np.maximum(below, _LEAST_DIVISOR * rows), -_LARGEST_RATIO, _LARGEST_RATIO)
+
+
+def overall_ratio(terms: list[Floats]) -> float:
+    """The `bounded_ratio` of three per-row terms (numerator, divisor and ones), each summed over all rows."""
+    return float(bounded_ratio(*np.sum(terms, axis=1)))

@@ -1,4 +1,4 @@
-"""The thresholds of the checks on the state."""
+"""What closure and rollout both declare about the state: its gates, its widest form, and shared notes."""
 
 from typing import Annotated
 
@@ -9,9 +9,16 @@ from latentcert.checks.records import Positive, Share
 from latentcert.inputs.state import State
 from latentcert.method import NotApplicable
 
+ACTIONS_AS_CAUSES = (
+    "It takes the logged actions as causes. Whatever drove both an action and its outcome, and is in neither "
+    "the state nor the representation, passes as the action's effect. Random actions rule that out."
+)
+MOST_COLUMNS = 512
+"""The most columns, with labels one-hot, that a diagnostic may use in place of the representation."""
+
 
 class StateGates(GateSettings):
-    """Each holds for every variable of the state singly, but for those of the actions' effect."""
+    """The thresholds of the checks on the state. Each holds for every variable singly, but those on the actions."""
 
     rounding_ratio: Positive = 1.0
     """Spread and displacement must exceed this many times the rounding noise."""
@@ -24,31 +31,27 @@ class StateGates(GateSettings):
     shown_change: Annotated[float, Field(le=1)] = 0.50
     """The least share of a variable's change that the true representations must show."""
     captured: Annotated[float, Field(le=1)] = 0.50
-    """The least share of that change which the predictions must capture."""
+    """The least share of a variable's squared change that predictions must capture. 0.5 allows an RMS miss of 71%."""
     effect_low: float = 0.5
     """The actions' real effect over the predicted one must be at least this."""
     effect_high: Positive = 2.0
-    """And at most this."""
+    """The actions' real effect over the predicted one must be at most this."""
     missed_effect: Positive = 0.50
     """The share of any one action's effect that the predictions miss must not be shown to reach this."""
     overlap: Share = 0.10
-    """The least share of the actions' variance that the state must leave open. The representation: a tenth of it."""
+    """The least share of the actions' variance that the state must leave unexplained.
 
-
-ACTIONS_AS_CAUSES = (
-    "It takes the logged actions as causes. Whatever drove both an action and its outcome, and is in neither "
-    "the state nor the representation, passes as the action's effect. Random actions rule that out."
-)
+    The representation must leave a tenth as much.
+    """
 
 
 def site_note(site: str, fixed: bool) -> str:
+    """A sentence for the report that names the site on trial, and says how it was picked."""
     return f"The claims are about the site {site}, {'fixed by the study' if fixed else 'chosen on dev'}."
 
 
-MOST_COLUMNS = 512
-
-
 def narrow_state(state: State | None) -> State:
+    """Return the state, or raise `NotApplicable` if there is none or it is too wide for a diagnostic."""
     if state is None or sum(state.widths) > MOST_COLUMNS:
         raise NotApplicable(f"It needs a state of at most {MOST_COLUMNS} numbers and labels.")
     return state

@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 
 from latentcert.inputs.forest import Forest, bare_forest
-from latentcert.trajectories.rollout.fitting import Fitted, Frames
+from latentcert.trajectories.rollout.fitted import Fitted, Frames
 from latentcert.trajectories.rollout.settings import start_windows, windows
 from tests.families import coasting
 from tests.worlds import judge_rollout

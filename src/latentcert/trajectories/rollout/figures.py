@@ -14,7 +14,10 @@ _LOWEST_DRAWN, _WILDEST_DRAWN = -1.0, 20.0
 
 
 def state_figures(rollouts: Rollouts, ids: list[str]) -> list[Exhibit]:
-    """`ids` names each start."""
+    """The figures on the state: change captured by step, sample trajectories, and own against matched actions.
+
+    `ids` names each start. There is no figure where no variable moves.
+    """
     steps = range(1, rollouts.cell.protocol.horizon + 1)
     captured = [rollouts.captured(step) for step in steps]
     names = list(dict.fromkeys(name for each in captured for name in each))
@@ -41,23 +44,17 @@ def state_figures(rollouts: Rollouts, ids: list[str]) -> list[Exhibit]:
     ]
 
 
-def _losses(rollouts: Rollouts, name: str) -> Floats:
-    """(horizon, starts), summed over the variables that move."""
-    each = zip(rollouts.by_step(name), rollouts.by_step("state"), strict=True)
-    return (np.stack([rollouts.state.losses(*step) for step in each]) * rollouts.counted).sum(axis=2)
-
-
 def _trajectories(rollouts: Rollouts, names: list[str], ids: list[str]) -> Figure:
+    """A figure of the true and predicted course of the variables `names`, from a typical start and the worst."""
     state, order = rollouts.state, np.argsort(_losses(rollouts, "read").sum(axis=0), kind="stable")
-    truth, read = (
-        np.concatenate([state.from_columns(first, rollouts.starts)[None], rollouts.by_step(then)])
-        for first, then in (("state", "state"), ("true_read", "read"))
-    )
     panels: list[Panel] = []
     for kind, start in (("Typical", order[len(order) // 2]), ("Worst", order[-1])):
+        first, steps = rollouts.starts.slice(start, 1), rollouts.steps.filter(start=start)
+        truth = np.vstack([state.from_columns("state", first), state.from_columns("state", steps)])
+        read = np.vstack([state.from_columns("true_read", first), state.from_columns("read", steps)])
         for index, variable in enumerate(state):
             if variable.name in names:
-                true, predicted = truth[:, start, index], read[:, start, index]
+                true, predicted = truth[:, index], read[:, index]
                 curves = [
                     series("true", _drawn(variable, true), range(len(true)), "truth"),
                     series("predicted", _drawn(variable, predicted), range(len(true))),
@@ -71,13 +68,14 @@ def _trajectories(rollouts: Rollouts, names: list[str], ids: list[str]) -> Figur
 
 
 def _drawn(variable: Variable, values: Floats) -> Floats:
-    """In the user's units. A wild value is a gap, or it would flatten the rest."""
+    """A variable's values in the user's units, for a plot. A wild value becomes a gap, or it would flatten the rest."""
     if variable.labels is not None:
         return np.where(values >= 0, values, np.nan)
     return np.where(np.abs(values) < _WILDEST_DRAWN, variable.mean + variable.scale * values, np.nan)
 
 
 def _own_and_matched(rollouts: Rollouts) -> Figure:
+    """A figure of the loss at each step, under the starts' own actions and under those of their matches."""
     steps = range(1, rollouts.cell.protocol.horizon + 1)
     curves = [
         series(label, _losses(rollouts, name).mean(axis=1), steps, role)
@@ -91,7 +89,14 @@ def _own_and_matched(rollouts: Rollouts) -> Figure:
     return Figure(name="actions", title="Own and matched actions", caption=caption, panels=[panel])
 
 
+def _losses(rollouts: Rollouts, name: str) -> Floats:
+    """The loss of the readings `name` against the true state, (horizon, starts), summed over the moving variables."""
+    steps = zip(rollouts.by_step(name), rollouts.by_step("state"), rollouts.counted, strict=True)
+    return np.stack([(rollouts.state.losses(read, truth) * counted).sum(axis=1) for read, truth, counted in steps])
+
+
 def latent_figure(cell: RolloutCell, metrics: Metrics) -> Figure:
+    """A figure of the latent error and of `choice` at each step, neither of which needs a state."""
     steps = range(1, cell.protocol.horizon + 1)
     panels: list[Panel] = [
         Lines(

@@ -1,212 +1,82 @@
-"""What a rollout study fits: the coordinates of frames, linear dynamics and probes."""
+"""The fitting stage of a rollout study, which sees only `train` and `dev`."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from dataclasses import replace
 
 import numpy as np
 
-from latentcert.checks.arrays import Array, Bundle, Floats, prefixed, row_blocks
-from latentcert.checks.resampling import evenly_spaced
-from latentcert.checks.ridge import PENALTIES, PENALTY_WITHOUT_DEV, Affine, Probe, Ridge, first_best
-from latentcert.checks.spectrum import Matrix, Spectrum, Standardiser
-from latentcert.inputs.forest import Forest
-from latentcert.inputs.state import State
+from latentcert.checks.arrays import Bundle, rms
+from latentcert.checks.spectrum import Matrix
+from latentcert.inputs.forest import Forest, Moves, lengths
+from latentcert.method import Parts
 from latentcert.trajectories.effect import ActionCode
-from latentcert.trajectories.probes import Chosen
+from latentcert.trajectories.probes import Candidates, Labelled, fit_probes, read_state, score
+from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, Frames, LinearDynamics, Steps
+from latentcert.trajectories.rollout.predicting import Predictor, windows_of
+from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, start_windows, windows
+from latentcert.workers.scheduler import Scheduler
 
-_MOST_COLUMNS, _MOST_COMPONENTS, _SAMPLE = 1_024, 512, 2_048
-# The Gram matrix squares the condition number, so a smaller component would be mostly rounding.
-_LEAST_EIGENVALUE = 1e-10
-
-
-@dataclass(frozen=True)
-class Frames:
-    mean: Floats | None = None
-    axes: Floats | None = None
-    """(width, components), orthonormal."""
-
-    @classmethod
-    def of(cls, array: Array, history: int) -> Self:
-        """From a sample of the rows, a block of columns at a time, since a frame of patch tokens is very wide."""
-        width = array.shape[1]
-        if history * width <= _MOST_COLUMNS:
-            return cls()
-        sample = np.asarray(array[evenly_spaced(len(array), _SAMPLE)])
-        mean, blocks = sample.mean(axis=0, dtype=np.float64), list(row_blocks(width, len(sample)))
-        gram = np.zeros((len(sample), len(sample)))
-        for block in blocks:
-            centred = sample[:, block] - mean[block]
-            gram += centred @ centred.T
-        values, vectors = np.linalg.eigh(gram)
-        kept = np.flatnonzero(values > _LEAST_EIGENVALUE * max(values[-1], 0))[::-1]
-        kept = kept[: min(_MOST_COMPONENTS, _MOST_COLUMNS // history)]
-        if not len(kept):
-            return cls(mean, np.eye(width, 1))
-        mix, axes = vectors[:, kept] / np.sqrt(values[kept]), np.empty((width, len(kept)))
-        for block in blocks:
-            axes[block] = (sample[:, block] - mean[block]).T @ mix
-        return cls(mean, axes)
-
-    def __call__(self, frames: Array) -> Floats:
-        """(..., width) → (..., components)"""
-        if self.axes is None:
-            return np.asarray(frames, np.float64)
-        return ((frames - self.mean).reshape(-1, len(self.axes)) @ self.axes).reshape(*frames.shape[:-1], -1)
-
-    def decode(self, coordinates: Floats) -> Floats:
-        return coordinates if self.axes is None or self.mean is None else self.mean + coordinates @ self.axes.T
+_READER_STARTS = 500
 
 
-class Coordinates:
-    """Those of the rows that some windows hold. Each frame is projected once, however many windows it is in."""
-
-    def __init__(self, frames: Frames, array: Array, *windows: Array) -> None:
-        self._values, self._rows = array, None
-        if frames.axes is not None:
-            self._rows = np.unique(np.concatenate([each.ravel() for each in windows]))
-            self._values = np.empty((len(self._rows), frames.axes.shape[1]))
-            for block in row_blocks(len(self._rows), array.shape[1]):
-                self._values[block] = frames(array[self._rows[block]])
-
-    def __getitem__(self, rows: Array) -> Floats:
-        """(...) → (..., components)"""
-        return np.asarray(self._values[rows if self._rows is None else np.searchsorted(self._rows, rows)], np.float64)
-
-    @property
-    def width(self) -> int:
-        return self._values.shape[1]
-
-    def side_by_side(self, windows: Array) -> Matrix:
-        """One row a window, the oldest frame first."""
-        width = windows.shape[1] * self.width
-        return Matrix(len(windows), width, lambda block: self[windows[block]].reshape(-1, width))
+def fit(cell: RolloutCell, parts: Parts, scheduler: Scheduler) -> Bundle:
+    """Fit every candidate site, and return the fits of the one whose worst-read variable is read best on `dev`."""
+    train, dev = Forest(parts["train"], False), Forest(parts["dev"], False)
+    sites = [cell.protocol.site] if cell.protocol.site else train.sites
+    fits = (fit_site(cell, train, dev, site) for site in scheduler.counting(sites, "Fitting sites"))
+    return max(fits, key=lambda each: each[1])[0].to_bundle()
 
 
-@dataclass(frozen=True)
-class Steps:
-    """Windows of one part, each with one frame more than the history."""
+def fit_site(cell: RolloutCell, train: Forest, dev: Forest, site: str) -> tuple[Fitted, float]:
+    """Fit one site's coordinates, dynamics and probes. Also return the probe's lowest `dev` score on a variable.
 
-    forest: Forest
-    coordinates: Coordinates
-    windows: Array
-
-
-@dataclass(frozen=True)
-class LinearDynamics:
-    scale: float
-    """The RMS of the frames about their mean, for each coordinate. It puts them on a par with the actions."""
-    maps: list[Affine]
-    """One for each discrete action, or one for continuous actions."""
-    penalties: list[float]
-    discrete: bool
-
-    @classmethod
-    def fit(cls, code: ActionCode, train: Steps, dev: Steps) -> Self:
-        starts = train.coordinates.side_by_side(train.windows[:, -2:-1])
-        scale = float(np.sqrt(starts.scatter(starts.mean()) / starts.width)) or 1.0
-        dynamics = cls(scale, [], [], code.standardiser is None)
-        for fitting, choosing in zip(dynamics._by_map(code, train), dynamics._by_map(code, dev), strict=True):
-            ridge = Ridge.of(Spectrum.of(fitting[0]), fitting[1])
-            dynamics.penalties.append(_best_penalty(ridge, *choosing))
-            dynamics.maps.append(ridge.fit(dynamics.penalties[-1]))
-        return dynamics
-
-    def _features(self, frames: Floats, actions: Floats) -> Floats:
-        """frames (n, history, components), actions (n, history, columns). A discrete last action picks the map."""
-        actions = actions[:, :-1] if self.discrete else actions
-        return np.hstack([frames.reshape(len(frames), -1) / self.scale, actions.reshape(len(frames), -1)])
-
-    def _by_map(self, code: ActionCode, steps: Steps) -> list[tuple[Matrix, Matrix]]:
-        """Each map's features and displacements."""
-        forest, at, frames = steps.forest, steps.coordinates, steps.windows.shape[1] - 1
-        width = frames * at.width + (frames - self.discrete) * len(code.names)
-
-        def matrices(rows: Array) -> tuple[Matrix, Matrix]:
-            return (
-                Matrix(len(rows), width, lambda b: self._features(at[rows[b, :-1]], code(forest, rows[b, 1:]))),
-                Matrix(len(rows), at.width, lambda b: at[rows[b, -1]] - at[rows[b, -2]]),
-            )
-
-        if not self.discrete:
-            return [matrices(steps.windows)]
-        last = forest.action_codes(tuple(code.names))[steps.windows[:, -1]]
-        return [matrices(steps.windows[last == index]) for index in range(len(code.names))]
-
-    def roll(self, context: Floats, actions: Floats) -> Floats:
-        """context (n, history, components), actions (n, history − 1 + k, columns) → (n, k, components)
-
-        A discrete action with no map leaves the frame as it is.
-        """
-        history, steps = context.shape[1], actions.shape[1] - context.shape[1] + 1
-        frames = np.concatenate([context, np.empty((len(context), steps, context.shape[2]))], axis=1)
-        for step in range(steps):
-            features = self._features(frames[:, step : step + history], actions[:, step : step + history])
-            following = frames[:, step + history]
-            following[:] = frames[:, step + history - 1]
-            for index, fitted in enumerate(self.maps):
-                rows = actions[:, step + history - 1, index] > 0 if self.discrete else slice(None)
-                following[rows] += fitted(features[rows])
-        return frames[:, history:]
+    Only variables that change count, and the score is 0 where there is none.
+    """
+    history, frames = cell.protocol.history, Frames.of(train.at(site), cell.protocol.history)
+    seen, steps = ([windows(forest, history + more) for forest in (train, dev)] for more in (0, 1))
+    at = [Coordinates(frames, f.at(site), *rows) for f, *rows in zip((train, dev), seen, steps, strict=True)]
+    code = ActionCode.of(train, steps[0][:, -1])
+    dynamics = LinearDynamics.fit(code, Steps(train, at[0], steps[0]), Steps(dev, at[1], steps[1]))
+    state = train.fitted_state(seen[0][:, -1])
+    fitted = Fitted(site, _sizes(train, site, Moves(steps[0][:, -2:])), frames, code, dynamics, state, {})
+    if state is None:
+        return fitted, 0.0
+    truth, held = (state.encode(f.table)[rows[:, -1]] for f, rows in zip((train, dev), seen, strict=True))
+    natural = at[1].side_by_side(seen[1])
+    fitting = at[0].side_by_side(seen[0])
+    candidates, probes = fit_probes(state, fitting, truth, (natural, held), cell.seed)
+    read = np.vstack([held[:0], *(read_state(state, probes["true"][0], natural.read(b)) for b in natural.slices())])
+    scores = [score(variable, *columns) for variable, *columns in state.each(read, held) if variable.changes]
+    lowest = min((each for each in scores if each is not None), default=0.0)
+    return _with_reader(cell, replace(fitted, probes=probes), dev, candidates.unshrunk(fitting, truth)), lowest
 
 
-def _best_penalty(ridge: Ridge, features: Matrix, moved: Matrix) -> float:
-    missed, total = np.zeros(len(PENALTIES)), 0.0
-    for block in features.slices():
-        targets = moved.read(block)
-        missed += ridge.squared_errors(features.read(block), targets, PENALTIES, [None]).sum(axis=(1, 2))
-        total += float(np.square(targets).sum())
-    return PENALTIES[first_best(np.sqrt(missed / total))[0]] if total else PENALTY_WITHOUT_DEV
+def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
+    """The RMS spread of the steps' starts, the steps' RMS length, and the rounding noise that both must exceed."""
+    starts = Matrix.of(train.at(site), np.unique(steps.start))
+    mean = starts.mean()
+    spread = float(np.sqrt(starts.scatter(mean)))
+    rounding = train.rounding(site, float(np.hypot(spread, np.linalg.norm(mean))))
+    return {"spread": spread, "displacement": rms(lengths(train.at(site), steps)), "rounding": rounding}
 
 
-@dataclass(frozen=True)
-class Fitted:
-    site: str
-    sizes: dict[str, float]
-    """The training steps' `spread`, `displacement` and `rounding`."""
-    frames: Frames
-    code: ActionCode
-    dynamics: LinearDynamics
-    state: State | None
-    probes: Chosen
-    """`true`, `permuted` and `reader`, where there is a state."""
-    dev_predictions: dict[str, Array] = field(default_factory=dict)
-    """The windows that a user's model predicted on `dev`, by which the reader was chosen."""
+def _with_reader(cell: RolloutCell, fitted: Fitted, dev: Forest, candidates: Candidates) -> Fitted:
+    """Add the reader to the fits: the candidate probe that best reads true and predicted windows of `dev`.
 
-    def to_bundle(self) -> Bundle:
-        records: dict[str, Any] = {"frames": self.frames, "actions": self.code.standardiser}
-        records |= {f"map/{index}": fitted for index, fitted in enumerate(self.dynamics.maps)}
-        records |= {f"probe/{name}": probe for name, (probe, _) in self.probes.items()}
-        arrays = {
-            f"{name}/{each.name}": array
-            for name, record in records.items()
-            for each in (fields(record) if record else ())
-            if (array := getattr(record, each.name)) is not None
-        }
-        facts = {
-            "site": self.site,
-            "sizes": self.sizes,
-            "actions": self.code.names,
-            "scale": self.dynamics.scale,
-            "map_penalties": self.dynamics.penalties,
-            "state": self.state and self.state.to_facts(),
-            "probe_penalties": {name: penalties for name, (_, penalties) in self.probes.items()},
-        }
-        return Bundle(arrays | prefixed("predicted", self.dev_predictions), facts=facts)
-
-    @classmethod
-    def from_bundle(cls, bundle: Bundle) -> Self:
-        facts, standardiser = bundle.facts, bundle.under("actions")
-        maps = [Affine(**bundle.under(f"map/{index}")) for index in range(len(facts["map_penalties"]))]
-        return cls(
-            facts["site"],
-            facts["sizes"],
-            Frames(**bundle.under("frames")),
-            ActionCode(facts["actions"], Standardiser(**standardiser) if standardiser else None),
-            LinearDynamics(facts["scale"], maps, facts["map_penalties"], not standardiser),
-            State.from_facts(facts["state"]) if facts["state"] else None,
-            {
-                name: (Probe(**bundle.under(f"probe/{name}"), labels=None), penalties)
-                for name, penalties in facts["probe_penalties"].items()
-            },
-            bundle.under("predicted"),
-        )
+    The windows are those that end at the first step and at the horizon.
+    """
+    own, history, horizon = cell.live_model or OwnModels(), cell.protocol.history, cell.protocol.horizon
+    starts = start_windows(dev, history, horizon, _READER_STARTS)
+    if own.readout or not len(starts):
+        return replace(fitted, probes=fitted.probes | {"reader": fitted.probes["true"]})
+    predictor, states = Predictor(cell, fitted, own, dev, starts), candidates.state.encode(dev.table)
+    first_and_last = []
+    for batch in predictor.batches():
+        context = predictor.coordinates[starts[batch, :history]]
+        first_and_last.append(windows_of(context, predictor.predict(starts[batch]).frames)[:, [0, -1]])
+    predicted = np.concatenate(first_and_last)
+    samples: list[Labelled] = []
+    for index, step in enumerate((1, horizon)):
+        true, truth = starts[:, step : step + history], states[starts[:, step + history - 1]]
+        samples += [(predictor.coordinates.side_by_side(true), truth), (Matrix.of(predicted[:, index]), truth)]
+    probes = fitted.probes | {"reader": candidates.best(samples)}
+    return replace(fitted, probes=probes, dev_predictions={"windows": predicted} if own.model else {})

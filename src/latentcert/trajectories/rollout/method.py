@@ -1,4 +1,4 @@
-"""The rollout certificate's stages, diagnostics and calibration trials."""
+"""The rollout certificate as the pipeline sees it: its `Method`, with its diagnostics and calibration trials."""
 
 from dataclasses import replace
 from typing import Any
@@ -28,16 +28,14 @@ from latentcert.stored.records import Diagnostic, Finding
 from latentcert.trajectories.alignment import alignment as action_alignment
 from latentcert.trajectories.calibration import PERMUTED_ACTIONS, REMEMBERED_ACTIONS, ForestTrials, PlantedSystem
 from latentcert.trajectories.rollout.evidence import Evaluation, Rollouts
-from latentcert.trajectories.rollout.fitting import Coordinates, Fitted
-from latentcert.trajectories.rollout.predicting import fit, fit_site
+from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
+from latentcert.trajectories.rollout.fitting import fit, fit_site
 from latentcert.trajectories.rollout.scoring import (
     RULES,
     evaluation_of,
     score_dev,
     score_development,
     score_test,
-    start_losses,
-    step_predictions,
 )
 from latentcert.trajectories.rollout.settings import (
     OpenedRollout,
@@ -50,46 +48,23 @@ from latentcert.trajectories.rollout.settings import (
 )
 from latentcert.trajectories.settings import ACTIONS_AS_CAUSES, MOST_COLUMNS, narrow_state
 
-_SITE = "state"
-
-
-def _held(opened: OpenedRollout) -> Evaluation:
-    evaluation = evaluation_of(opened, "test" if "test" in opened.parts else "dev")
-    if evaluation.fitted.state is None:
-        raise NotApplicable("It needs a state.")
-    return evaluation
-
-
-def _rolled(evaluation: Evaluation, subject: str) -> tuple[Rollouts, Diagnostic]:
-    state, horizon = evaluation.fitted.state, evaluation.cell.protocol.horizon
-    if state is None or not len(evaluation.windows):
-        raise NotApplicable("There is no new start to roll out from.")
-    rollouts = Rollouts(evaluation.cell, state, evaluation.start_rows(), evaluation.step_rows()[0])
-    if not (captured := rollouts.captured(horizon)):
-        raise NotApplicable("No variable is seen to move.")
-    worst = min(captured, key=captured.__getitem__)
-    summary = (
-        f'At step {horizon}, {subject} capture {captured[worst]:.2g} of the change in "{worst}", their worst variable, '
-        f"and their reach is {rollouts.reach}."
-    )
-    metrics = {"reach": rollouts.reach, "captured": captured[worst]} | {f"captured.{n}": v for n, v in captured.items()}
-    return rollouts, Diagnostic(status="done", summary=summary, metrics=measured(metrics))
-
-
-def _change_failed(opened: OpenedRollout) -> bool:
-    return "test" in opened.earlier and any_fail(opened.earlier["test"].checks["state_change"])
+_STATE_SITE = "state"
+_MOST_STEPS = 2_000
+_PASS = "A pass is rollout SUPPORTED, for fitted linear dynamics."
 
 
 def alignment(opened: OpenedRollout) -> Explanation:
+    """Diagnose whether the logged actions are one step off from the frames."""
     return action_alignment(opened, opened.fitted.facts["site"], ["state_change", "action_effect"])
 
 
 def fitted(opened: OpenedRollout) -> Explanation:
-    evaluation = _held(opened)
+    """Diagnose whether linear dynamics of the same representation do better than the user's model."""
+    evaluation = _held_evaluation(opened)
     if evaluation.own.model is None:
         raise NotApplicable("No model was given, so the fitted dynamics are what the claims are about.")
     linear = replace(evaluation, own=OwnModels(readout=evaluation.own.readout))
-    rollouts, diagnostic = _rolled(linear, "linear dynamics fitted on the same representation")
+    rollouts, diagnostic = _reference_rollouts(linear, "linear dynamics fitted on the same representation")
     findings = []
     if _change_failed(opened) and all_pass(rollouts.change_checks[-1]):
         text = f"{diagnostic.summary} So the representation is enough, and the model falls short of it."
@@ -99,19 +74,21 @@ def fitted(opened: OpenedRollout) -> Explanation:
 
 
 def true_state(opened: OpenedRollout) -> Explanation:
-    evaluation = _held(opened)
+    """Diagnose whether the world can be predicted to the horizon at all, by linear dynamics of the true state."""
+    evaluation = _held_evaluation(opened)
     state = narrow_state(evaluation.fitted.state)
 
     def of_states(table: pl.DataFrame) -> Forest:
+        """A forest of these observations in which the true state is the representation."""
         features = state.features(state.encode(table), MOST_COLUMNS)
-        return Forest(forest_part(table, {_SITE: features}, {_SITE: 0.0}), False)
+        return Forest(forest_part(table, {_STATE_SITE: features}, {_STATE_SITE: 0.0}), False)
 
     cell = replace(opened.cell, live_model=None)
     train, dev, held = map(
         of_states, (evaluation.train.table, opened.parts["dev"].tables["observations"], evaluation.held.table)
     )
-    on_states = Evaluation(cell, fit_site(cell, train, dev, _SITE)[0], OwnModels(), train, held, opened.scheduler)
-    rollouts, diagnostic = _rolled(on_states, "linear dynamics of the true state itself")
+    on_states = Evaluation(cell, fit_site(cell, train, dev, _STATE_SITE)[0], OwnModels(), train, held, opened.scheduler)
+    rollouts, diagnostic = _reference_rollouts(on_states, "linear dynamics of the true state itself")
     findings = []
     if _change_failed(opened):
         holds = all_pass(rollouts.change_checks[-1])
@@ -130,20 +107,53 @@ def true_state(opened: OpenedRollout) -> Explanation:
     return Explanation(diagnostic.model_copy(update={"findings": findings}))
 
 
-_MOST_STEPS = 2_000
+def _held_evaluation(opened: OpenedRollout) -> Evaluation:
+    """The evaluation on `test` if that is open, and else on `dev`. Raises `NotApplicable` without a state."""
+    evaluation = evaluation_of(opened, "test" if "test" in opened.parts else "dev")
+    if evaluation.fitted.state is None:
+        raise NotApplicable("It needs a state.")
+    return evaluation
+
+
+def _reference_rollouts(evaluation: Evaluation, subject: str) -> tuple[Rollouts, Diagnostic]:
+    """Roll out a reference model, which `subject` names, and summarise its reach and its worst variable."""
+    state, horizon = evaluation.fitted.state, evaluation.cell.protocol.horizon
+    if state is None or not len(evaluation.windows):
+        raise NotApplicable("There is no new start to roll out from.")
+    rollouts = Rollouts(evaluation.cell, state, evaluation.start_rows(), evaluation.step_rows()[0])
+    captured = rollouts.captured(horizon)
+    if not captured:
+        raise NotApplicable("No variable is seen to move.")
+    worst = min(captured, key=captured.__getitem__)
+    summary = (
+        f'At step {horizon}, {subject} capture {captured[worst]:.2g} of the change in "{worst}", their worst variable, '
+        f"and their reach is {rollouts.reach}."
+    )
+    metrics = {"reach": rollouts.reach, "captured": captured[worst]} | {f"captured.{n}": v for n, v in captured.items()}
+    return rollouts, Diagnostic(status="done", summary=summary, metrics=measured(metrics))
+
+
+def _change_failed(opened: OpenedRollout) -> bool:
+    """Whether `test` was opened and a check of `state_change` failed there."""
+    return "test" in opened.earlier and any_fail(opened.earlier["test"].checks["state_change"])
 
 
 class _RolloutTrials(ForestTrials):
+    """The calibration trials of rollout, in which fitted linear dynamics are on trial."""
+
     def site(self, opened: OpenedRollout) -> str:
+        """The name of the site that the run fitted."""
         site: str = opened.fitted.facts["site"]
         return site
 
     def forests(self, opened: OpenedRollout) -> tuple[Forest, Forest]:
+        """The run's `train` and `dev`, with wide frames replaced by their fitted coordinates."""
         fitted, (train, dev) = Fitted.from_bundle(opened.fitted), (Forest(opened.parts[n], False) for n in OPEN_PARTS)
         if fitted.state is None:
             raise InputError("Without states no rollout can pass, so there is nothing to calibrate. Give the states.")
 
         def projected(forest: Forest) -> Forest:
+            """A copy of the forest whose representations are the frames' coordinates."""
             rows = np.arange(len(forest))
             values = Coordinates(fitted.frames, forest.at(fitted.site), rows)[rows]
             return Forest(forest_part(forest.table, {fitted.site: values}, forest.bundle.facts["precision"]), False)
@@ -151,11 +161,13 @@ class _RolloutTrials(ForestTrials):
         return (train, dev) if fitted.frames.axes is None else (projected(train), projected(dev))
 
     def result(self, method: Method[Any, Any], judged: OpenedRollout, whole: bool) -> TrialResult:
+        """A trial's result, from its `rollout` verdict and the number of test units that have a start."""
         test, protocol = Forest(judged.parts["test"], False), judged.cell.protocol
         units = len(np.unique(test.units[start_windows(test, protocol.history, protocol.horizon)[:, 0]]))
         return trial_result([claims_of(method, judged.earlier)["rollout"]], units, judged.cell.gates.min_units)
 
     def system(self, opened: OpenedRollout) -> tuple[PlantedSystem | None, float | None]:
+        """A system to plant that resembles the run's linear dynamics, and the run's own probe error on `dev`."""
         fitted, (train, dev) = Fitted.from_bundle(opened.fitted), self.forests(opened)
         rows = windows(train, opened.cell.protocol.history + 1, _MOST_STEPS)
         frames = np.asarray(train.at(fitted.site)[rows], np.float64)
@@ -164,31 +176,16 @@ class _RolloutTrials(ForestTrials):
         return system, self.error(opened, opened.cell, {"train": train.bundle, "dev": dev.bundle})
 
     def error(self, opened: OpenedRollout, cell: RolloutCell, parts: Parts) -> float | None:
+        """One minus the probe's lowest `dev` score, after fitting these parts."""
         return 1 - fit_site(cell, Forest(parts["train"], False), Forest(parts["dev"], False), self.site(opened))[1]
 
     def noise_scale(self, opened: OpenedRollout, system: PlantedSystem) -> float:
-        """A reader averages the noise over the columns. At this much, it is as large as the signal that is read."""
+        """The noise level at which the noise, averaged over the columns by a probe, is as large as the signal."""
         return float(np.sqrt(system.axes.shape[0] / system.axes.shape[1]))
 
 
-_TRIALS = _RolloutTrials()
-_PASS = "A pass is rollout SUPPORTED, for fitted linear dynamics."
-TRIALS = Trials(
-    nulls=(
-        Null("permuted", f"{PERMUTED_ACTIONS} {_PASS}", _TRIALS.permuted),
-        Null("remembered_action", f"{REMEMBERED_ACTIONS} {_PASS}", _TRIALS.remembered),
-    ),
-    power=Power(
-        "The same trees carry an exact system with the spectrum and the step length that linear dynamics explain, "
-        f"plus isotropic noise as a share of its RMS. {_PASS} At the run's own noise, the probe's score on dev is "
-        "the run's.",
-        _TRIALS.power,
-        _TRIALS.noises,
-    ),
-)
-
-
 def _describe(cell: RolloutCell) -> str:
+    """A paragraph for a paper's methods section that states this cell's protocol and gates."""
     protocol, gates, own = cell.protocol, cell.gates, cell.live_model
     model = "Our own model was" if own and own.model else "Linear dynamics, fitted on the training episodes, were"
     sampled = f", averaging {protocol.samples} samples" if own and own.model and protocol.samples > 1 else ""
@@ -207,6 +204,20 @@ def _describe(cell: RolloutCell) -> str:
     )
 
 
+_TRIALS = _RolloutTrials()
+TRIALS = Trials(
+    nulls=(
+        Null("permuted", f"{PERMUTED_ACTIONS} {_PASS}", _TRIALS.permuted),
+        Null("remembered_action", f"{REMEMBERED_ACTIONS} {_PASS}", _TRIALS.remembered),
+    ),
+    power=Power(
+        "The same trees carry an exact system with the spectrum and the step length that linear dynamics explain, "
+        f"plus isotropic noise as a share of its RMS. {_PASS} At the run's own noise, the probe's score on dev is "
+        "the run's.",
+        _TRIALS.power,
+        _TRIALS.noises,
+    ),
+)
 METHOD = Method(
     protocol_type=RolloutProtocol,
     gates_type=RolloutGates,
@@ -217,16 +228,14 @@ METHOD = Method(
     rehearsal=score_dev,
     diagnostics={"alignment": alignment, "fitted": fitted, "true_state": true_state},
     cheap=("alignment", "fitted", "true_state"),
-    losses=start_losses,
-    predictions=step_predictions,
-    key_metrics=("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
     trials=TRIALS,
     describe=_describe,
     tests="rollouts",
     limits=(
         "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "
         "like those held out. A planner may seek out others, where the model is wrong.",
-        "The gates allow an error of up to half of a variable's change. A task may need more precision than that.",
+        "The gate on captured change is on squared error: at 0.5 it allows an RMS miss of 71% of a variable's change. "
+        "A task may need more precision than that.",
         ACTIONS_AS_CAUSES,
     ),
 )

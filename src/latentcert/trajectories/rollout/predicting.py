@@ -1,26 +1,24 @@
 """Rolling a model out from held starts, a batch at a time, and reading the state from what it predicts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import polars as pl
+import scipy  # It loads `stats`, which takes half a second, on first use.
 
-from latentcert.checks.arrays import LARGEST_VALUE, Array, Bundle, Floats, rms
+from latentcert.checks.arrays import LARGEST_VALUE, Array, Floats
 from latentcert.checks.resampling import stable_hash
-from latentcert.checks.spectrum import Matrix
 from latentcert.errors import InputError
-from latentcert.inputs.forest import Forest, Moves, lengths
+from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State, Variable
-from latentcert.method import Parts
-from latentcert.trajectories.effect import ActionCode
-from latentcert.trajectories.probes import Candidates, Labelled, fit_probes, read_state, score
-from latentcert.trajectories.rollout.fitting import Coordinates, Fitted, Frames, LinearDynamics, Steps
-from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, actions_at, start_windows, windows
-from latentcert.workers.scheduler import Scheduler
+from latentcert.trajectories.probes import read_state
+from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
+from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, actions_at
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 512
+_NO_STARTS = slice(0)
 _WILD_NUMBER, _WILD_LABEL = 1e6, -2.0
 """What is read from a frame that has diverged: far from any truth."""
 
@@ -30,17 +28,21 @@ Plan = tuple[Forest, Array]
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model's rollouts from one batch of starts, and the states that are read from them."""
+
     frames: Floats
-    """(samples, starts, horizon, components). Zero from where a rollout diverged."""
+    """(starts, horizon, components): the mean over the samples. A sample is zero from where it diverged."""
+    samples: Floats
+    """(samples, kept starts, horizon, components): each sample's frames, for the starts that were asked for."""
     diverged: Array
-    """(starts, horizon): whether any sample had by then."""
+    """(starts, horizon): whether any sample had diverged by that step."""
     readings: Floats | None
-    """(starts, horizon, variables)"""
+    """(starts, horizon, variables): the state that is read at each step, if it was asked for."""
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """What is on trial, at the starts `windows` of one part."""
+    """Rolls out the model on trial, the user's or the fitted dynamics, from the starts `windows` of one part."""
 
     cell: RolloutCell
     fitted: Fitted
@@ -50,33 +52,45 @@ class Predictor:
 
     @cached_property
     def coordinates(self) -> Coordinates:
+        """The coordinates of the true frames in the starts' windows."""
         return Coordinates(self.fitted.frames, self.held.at(self.fitted.site), self.windows)
 
     def batches(self, count: int | None = None) -> Iterator[slice]:
-        """Their size follows from the study alone, since a stochastic model's draws depend on it."""
+        """Slices that cover the starts in batches, whose size is fixed by the study since random draws depend on it."""
         count = len(self.windows) if count is None else count
-        values = self.windows.shape[1] * self.held.at(self.fitted.site).shape[1]
-        size = int(np.clip(_BATCH_VALUES // values, 1, _LARGEST_BATCH))
+        size = batch_size(self.windows.shape[1], self.held.at(self.fitted.site).shape[1])
         return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
-    def predict(self, windows: Array, plan: Plan | None = None, read: bool = True) -> Prediction:
-        """By default, under the windows' own actions. The random numbers depend on the windows, not on the plan."""
+    def predict(
+        self, windows: Array, plan: Plan | None = None, read: bool = True, keep: Array | slice = _NO_STARTS
+    ) -> Prediction:
+        """Roll out from these windows, under the actions of `plan` or else their own, and `read` the state.
+
+        The single samples are returned only for the starts `keep`. The random numbers depend on the windows and not on
+        the plan.
+        """
         history, read = self.cell.protocol.history, read and "reader" in self.fitted.probes
         context, plan = self.coordinates[windows[:, :history]], plan or (self.held, windows[:, history:])
-        samples, readings, diverged = [], [], np.zeros(plan[1].shape, bool)
-        for sample in range(self.cell.protocol.samples if self.own.model else 1):
+        count, shape = self.cell.protocol.samples if self.own.model else 1, plan[1].shape
+        total, samples, diverged = np.zeros((*shape, context.shape[2])), [], np.zeros(shape, bool)
+        readings = np.empty((count, *shape, len(self._state) if read else 0))
+        for sample in range(count):
             with np.errstate(all="ignore"):
                 rolled = self._roll(windows, context, plan, sample)
                 lost = np.logical_or.accumulate(~(np.abs(rolled).max(axis=2) < np.float64(LARGEST_VALUE)), axis=1)
             rolled[lost], diverged = 0, diverged | lost
-            samples.append(self.fitted.frames(rolled) if self.own.model else rolled)
+            frames = self.fitted.frames(rolled) if self.own.model else rolled
+            total += frames
+            samples.append(frames[keep].copy())  # A view would hold on to the whole batch.
             if read and self.own.readout:
-                readings.append(self.read_out(rolled if self.own.model else self.fitted.frames.decode(rolled)))
+                readings[sample] = self.read_out(rolled if self.own.model else self.fitted.frames.decode(rolled))
             elif read:
-                readings.append(self.read(windows_of(context, samples[-1])))
-        return Prediction(np.stack(samples), diverged, _agreed(self._state, readings, diverged) if read else None)
+                readings[sample] = self.read(windows_of(context, frames))
+        consensus = _consensus(self._state, readings, diverged) if read else None
+        return Prediction(total / count, np.stack(samples), diverged, consensus)
 
     def _roll(self, windows: Array, context: Floats, plan: Plan, sample: int) -> Array:
+        """One sample of each rollout: whole frames from a user's model, or coordinates from the fitted dynamics."""
         history = self.cell.protocol.history
         past = (self.held, windows[:, 1:history])
         if self.own.model is None:
@@ -87,16 +101,17 @@ class Predictor:
 
     @property
     def _state(self) -> State:
+        """The study's state variables, which must exist."""
         assert self.fitted.state is not None
         return self.fitted.state
 
     def read(self, windows: Floats, probe: str = "reader") -> Floats:
-        """(..., history × components) → (..., variables)"""
+        """Read the state from windows with a fitted probe: (..., history × components) → (..., variables)."""
         states = read_state(self._state, self.fitted.probes[probe][0], windows.reshape(-1, windows.shape[-1]))
         return states.reshape(*windows.shape[:-1], -1)
 
     def read_out(self, frames: Array) -> Floats:
-        """(..., width) → (..., variables), by the user's readout."""
+        """Read the state from whole frames with the user's readout: (..., width) → (..., variables)."""
         assert self.own.readout is not None
         values, state = self.own.readout(frames.reshape(-1, frames.shape[-1])), self._state
         if values.shape[1] != len(state):
@@ -108,7 +123,7 @@ class Predictor:
         return states.reshape(*frames.shape[:-1], -1)
 
     def read_true(self, windows: Array, probe: str = "reader") -> Floats:
-        """The states at the last frames of (n, history) true windows."""
+        """Read the state at the last frame of each true window (n, history), by the readout if there is one."""
         if self.own.readout is None or probe == "permuted":
             rows = self.coordinates.side_by_side(windows)
             return np.vstack([self.read(rows.read(block), probe) for block in rows.slices()])
@@ -116,13 +131,19 @@ class Predictor:
         return np.vstack([self.read_out(array[windows[batch, -1]]) for batch in self.batches(len(windows))])
 
 
+def batch_size(frames: int, width: int) -> int:
+    """How many starts are rolled out at once, if each has this many frames of this width."""
+    return int(np.clip(_BATCH_VALUES // (frames * width), 1, _LARGEST_BATCH))
+
+
 def windows_of(context: Floats, predicted: Floats) -> Floats:
-    """(n, horizon, history × components): at each step, the last frames, true or predicted."""
+    """The last `history` frames, true or predicted, at each step of a rollout: (n, horizon, history × components)."""
     frames, history = np.concatenate([context, predicted], axis=1), context.shape[1]
     return np.concatenate([frames[:, first : first + predicted.shape[1]] for first in range(1, history + 1)], axis=2)
 
 
 def _encoded(variable: Variable, values: Array) -> Floats:
+    """Convert one variable's values from a user's readout to the form of states: label places, or standard units."""
     if variable.labels is not None:
         names = [str(int(v) if isinstance(v, float) and v.is_integer() else v).strip() for v in values.tolist()]
         return variable.encode(pl.Series(names, dtype=pl.String))
@@ -133,75 +154,12 @@ def _encoded(variable: Variable, values: Array) -> Floats:
     return np.clip(np.nan_to_num(numbers, nan=_WILD_NUMBER), -_WILD_NUMBER, _WILD_NUMBER)
 
 
-def _agreed(state: State, samples: list[Floats], diverged: Array) -> Floats:
-    """The mean of a number, and the commonest of a label."""
-    stacked, is_label = np.stack(samples), np.array([variable.labels is not None for variable in state])
-    readings = np.clip(stacked.mean(axis=0), -_WILD_NUMBER, _WILD_NUMBER)
-    if len(samples) > 1 and is_label.any():
-        from scipy import stats  # It takes a second to import, and every study loads this module.
-
-        readings[..., is_label] = stats.mode(stacked[..., is_label], axis=0).mode
+def _consensus(state: State, samples: Floats, diverged: Array) -> Floats:
+    """Merge the samples' readings (first axis): a number's mean, a label's commonest, and a wild value if diverged."""
+    is_label = np.array([variable.labels is not None for variable in state])
+    readings = np.clip(samples.mean(axis=0), -_WILD_NUMBER, _WILD_NUMBER)
+    if len(samples) > 1:
+        for index in np.flatnonzero(is_label):
+            readings[..., index] = scipy.stats.mode(samples[..., index], axis=0).mode
     readings[diverged] = np.where(is_label, _WILD_LABEL, _WILD_NUMBER)
     return readings
-
-
-_READER_STARTS = 500
-
-
-def fit(cell: RolloutCell, parts: Parts, scheduler: Scheduler) -> Bundle:
-    train, dev = Forest(parts["train"], False), Forest(parts["dev"], False)
-    sites = [cell.protocol.site] if cell.protocol.site else train.sites
-    fits = (fit_site(cell, train, dev, site) for site in scheduler.counting(sites, "Fitting sites"))
-    return max(fits, key=lambda each: each[1])[0].to_bundle()
-
-
-def fit_site(cell: RolloutCell, train: Forest, dev: Forest, site: str) -> tuple[Fitted, float]:
-    """With the lowest `dev` score of the probe on a variable that changes, by which a site is chosen."""
-    history, frames = cell.protocol.history, Frames.of(train.at(site), cell.protocol.history)
-    seen, steps = ([windows(forest, history + more) for forest in (train, dev)] for more in (0, 1))
-    at = [Coordinates(frames, f.at(site), *rows) for f, *rows in zip((train, dev), seen, steps, strict=True)]
-    code = ActionCode.of(train, steps[0][:, -1])
-    dynamics = LinearDynamics.fit(code, Steps(train, at[0], steps[0]), Steps(dev, at[1], steps[1]))
-    state = train.fitted_state(seen[0][:, -1])
-    fitted = Fitted(site, _sizes(train, site, Moves(steps[0][:, -2:])), frames, code, dynamics, state, {})
-    if state is None:
-        return fitted, 0.0
-    truth, held = (state.encode(f.table)[rows[:, -1]] for f, rows in zip((train, dev), seen, strict=True))
-    natural = at[1].side_by_side(seen[1])
-    fitting = at[0].side_by_side(seen[0])
-    candidates, probes = fit_probes(state, fitting, truth, (natural, held), cell.seed)
-    read = np.vstack([held[:0], *(read_state(state, probes["true"][0], natural.read(b)) for b in natural.slices())])
-    scores = [score(variable, *columns) for variable, *columns in state.each(read, held) if variable.changes]
-    lowest = min((each for each in scores if each is not None), default=0.0)
-    return _with_reader(cell, replace(fitted, probes=probes), dev, candidates.unshrunk(fitting, truth)), lowest
-
-
-def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
-    starts = Matrix.of(train.at(site), np.unique(steps.start))
-    mean = starts.mean()
-    spread = float(np.sqrt(starts.scatter(mean)))
-    rounding = train.rounding(site, float(np.hypot(spread, np.linalg.norm(mean))))
-    return {"spread": spread, "displacement": rms(lengths(train.at(site), steps)), "rounding": rounding}
-
-
-def _with_reader(cell: RolloutCell, fitted: Fitted, dev: Forest, candidates: Candidates) -> Fitted:
-    """It is chosen on the true and the predicted windows at the first and the last step."""
-    own, history, horizon = cell.live_model or OwnModels(), cell.protocol.history, cell.protocol.horizon
-    starts = start_windows(dev, history, horizon, _READER_STARTS)
-    if own.readout or not len(starts):
-        return replace(fitted, probes=fitted.probes | {"reader": fitted.probes["true"]})
-    predictor, states = Predictor(cell, fitted, own, dev, starts), candidates.state.encode(dev.table)
-    predicted = np.concatenate(
-        [
-            windows_of(predictor.coordinates[starts[batch, :history]], predictor.predict(starts[batch]).frames.mean(0))[
-                :, [0, -1]
-            ]
-            for batch in predictor.batches()
-        ]
-    )
-    samples: list[Labelled] = []
-    for index, step in enumerate((1, horizon)):
-        true, truth = starts[:, step : step + history], states[starts[:, step + history - 1]]
-        samples += [(predictor.coordinates.side_by_side(true), truth), (Matrix.of(predicted[:, index]), truth)]
-    probes = fitted.probes | {"reader": candidates.best(samples)}
-    return replace(fitted, probes=probes, dev_predictions={"windows": predicted} if own.model else {})

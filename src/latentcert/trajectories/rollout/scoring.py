@@ -1,6 +1,6 @@
-"""The two stages of a rollout study, and the checks of `state_change` and `action_effect`."""
+"""The claims of a rollout study, and the stages that score them from the rollouts' evidence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,6 @@ from latentcert.checks.verdicts import DEVELOPMENT, Rule
 from latentcert.errors import listed
 from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import Variable
-from latentcert.stored.predictions import as_predictions, item_name
 from latentcert.trajectories.change import bounded_ratio, overall_ratio
 from latentcert.trajectories.effect import (
     GUESSES,
@@ -37,131 +36,10 @@ from latentcert.trajectories.probes import (
 )
 from latentcert.trajectories.rollout.evidence import Evaluation, Rollouts, latent_metrics
 from latentcert.trajectories.rollout.figures import latent_figure, state_figures
-from latentcert.trajectories.rollout.fitting import Fitted
+from latentcert.trajectories.rollout.fitted import Fitted
 from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, start_windows
 from latentcert.trajectories.settings import site_note
 
-_CONSTANT = 1e-12
-_MEASURES = {"throughout": "change captured on the way", "kept": "still state kept"}
-
-
-def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
-    horizon = rollouts.cell.protocol.horizon
-    metrics: Metrics = {"reach": rollouts.reach}
-    for step in range(1, horizon + 1):
-        captured = rollouts.captured(step)
-        metrics[f"captured.{step}"] = min(captured.values(), default=None)
-        if len(rollouts.state) > 1:
-            metrics |= {f"captured.{step}.{name}": value for name, value in captured.items()}
-    metrics["captured"] = metrics[f"captured.{horizon}"]
-    checks = sorted(rollouts.change_checks[-1], key=lambda made: np.inf if made.value is None else made.value)
-    checks = [made.model_copy(update={"scope": made.scope | {"step": str(horizon)}}) for made in checks]
-    for name, fails, ratios in (
-        ("throughout", "On the way to the horizon, the predictions do not change {} as the world does", _throughout),
-        (
-            "kept",
-            "At the horizon the true frames still show {}, which hardly moves, and the predictions lose it",
-            _kept,
-        ),
-    ):
-        made = [_share_check(rollouts, name, fails, *each) for each in ratios(rollouts)]
-        checks, metrics[name] = checks + made, min((each.value or 0.0 for each in made), default=None)
-    return checks, metrics
-
-
-def _share_check(rollouts: Rollouts, name: str, fails: str, variable: Variable, gains: Floats) -> Check:
-    """`gains` is (2, starts): those of the predictions, and of the true frames."""
-    state, terms = rollouts.state, [*gains, np.ones(gains.shape[1])]
-    return check(
-        name,
-        overall_ratio(terms),
-        ">=",
-        rollouts.cell.gates.captured,
-        origin="ours",
-        scope=state.scope(variable),
-        measure=_MEASURES[name],
-        form="percent",
-        fails=fails.format(state.called(variable)),
-        interval=figure_interval(bounded_ratio, terms, rollouts.units, rollouts.cell.seed),
-    )
-
-
-def _throughout(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
-    """Change, summed over the steps at which a variable moves. A model may be right at the horizon alone."""
-    for index, variable in enumerate(rollouts.state):
-        if rollouts.counted[:-1, :, index].any():
-            gains = np.zeros((2, len(rollouts.units)))
-            for found, counted in zip(rollouts.changes, rollouts.counted[..., index], strict=True):
-                if found[index].moves and (own := found[index].gains) is not None:
-                    gains[:, counted] += own
-            yield variable, gains
-
-
-def _kept(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
-    """A variable that does not move, such as a goal, must still be there at the horizon, if true frames show it."""
-    if len(np.unique(rollouts.units)) < rollouts.cell.gates.min_units:
-        return  # With so few, even a variable that travels far is not shown to move.
-    ends = rollouts.state.each(*(rollouts.by_step(name)[-1] for name in ("state", "read", "true_read")))
-    for change, (variable, truth, *readings) in zip(rollouts.changes[-1], ends, strict=True):
-        known = variable.known(truth)
-        blind = variable.loss(variable.commonest, truth) * known
-        gains = np.stack([blind - variable.loss(read, truth) * known for read in readings])
-        if not change.moves and blind.mean() > _CONSTANT and gains[1].sum() >= rollouts.cell.gates.probe * blind.sum():
-            yield variable, gains
-
-
-def course(rollouts: Rollouts) -> str:
-    """The reach, where the rollouts give way after it, and any failure before it."""
-    reach, horizon = rollouts.reach, rollouts.cell.protocol.horizon
-    failures = {}
-    for step, checks in enumerate(rollouts.change_checks, start=1):
-        if (made := worst(checks)) and not made.passed:
-            failures[step] = f'"{made.scope["variable"]}"' if made.scope else "the state"
-    sentences = [f"The reach is {reach} of {horizon} steps"]
-    if later := [step for step in failures if step > reach]:
-        unjudged = ", and the steps between cannot be judged" * (later[0] > reach + 1)
-        sentences[0] += f": {failures[later[0]]} fails at step {later[0]}{unjudged}"
-    if earlier := [step for step in failures if step < reach]:
-        sentences.append(f"Before it begins to hold, {failures[earlier[-1]]} fails, as late as step {earlier[-1]}")
-    return ". ".join(sentences) + "."
-
-
-_JUDGED_STEPS = 16
-
-
-def action_effect(
-    rollouts: Rollouts, overlap: pl.DataFrame, actions: Callable[[int], list[str | None]]
-) -> ChecksAndMetrics:
-    """`actions` names those that can be judged at a step."""
-    state, gates, horizon, units = rollouts.state, rollouts.cell.gates, rollouts.cell.protocol.horizon, rollouts.units
-    truth, true, own, matched = map(rollouts.by_step, ("state", "true_read", "read", "matched_read"))
-    surprises = rollouts.steps.select("^surprise_.*$").to_numpy().reshape(len(units), horizon, -1).swapaxes(0, 1)
-
-    def summed(targets: Floats) -> Floats:
-        each = np.stack([advantages(state, *step) for step in zip(own, matched, targets, strict=True)])
-        return (each * rollouts.counted).sum(axis=(0, 2))
-
-    def responses(step: int, last: int) -> list[Responses]:
-        """To the action that led to `step`, from then until `last`."""
-        start = true[step - 2] if step > 1 else state.from_columns("true_read", rollouts.starts)
-        taken, stood = (
-            (actions(step), apart_from_start(state, surprises[step - 1], start)),
-            own[step - 2] if step > 1 else None,
-        )
-        return [Responses(*taken, start, true[at], own[at], units, stood) for at in range(step - 1, min(last, horizon))]
-
-    guesses = {name: overlap[name].to_numpy() for name in (*GUESSES, "unit")}
-    effects = Effects(summed(truth), summed(own), guesses, surprises[0], units)
-    judged = (horizon - evenly_spaced(horizon, _JUDGED_STEPS))[::-1].tolist()
-    each_step = [at for step in judged for at in responses(step, step + 1)]
-    return joined(
-        effect_checks("effect", effects if rollouts.counted.any() else None, gates, rollouts.cell.seed),
-        missed_checks("missed", "first action's effect missed", state, responses(1, horizon), gates),
-        missed_checks("missed_step", "any action's effect missed", state, each_step, gates),
-    )
-
-
-_ALL_REPEATS = "Every test start repeats a training one. Hold out new episodes, or use a longer horizon."
 RULES = (
     INFORMATIVE,
     STATE_AVAILABLE,
@@ -185,15 +63,18 @@ RULES = (
         parts=("state_available", "state_change", "action_effect"),
     ),
 )
-
-
-def evaluation_of(opened: OpenedRollout, part: str) -> Evaluation:
-    train, held = Forest(opened.parts["train"], False), Forest(opened.parts[part], False)
-    own = opened.cell.live_model or OwnModels()
-    return Evaluation(opened.cell, Fitted.from_bundle(opened.fitted), own, train, held, opened.scheduler)
+_ALL_REPEATS = "Every test start repeats a training one. Hold out new episodes, or use a longer horizon."
+_MEASURES = {"throughout": "change captured on the way", "kept": "still state kept"}
+_FAILURES = {
+    "throughout": "On the way to the horizon, the predictions do not change {} as the world does",
+    "kept": "At the horizon the true frames still show {}, which hardly moves, and the predictions lose it",
+}
+_CONSTANT = 1e-12
+_JUDGED_STEPS = 16
 
 
 def score_development(opened: OpenedRollout) -> Findings:
+    """The development stage: check that the representation is informative, and rehearse if nothing is unsealed."""
     fitted = Fitted.from_bundle(opened.fitted)
     checks, metrics = informative_checks(opened.cell.gates, **fitted.sizes)
     found = Findings(checks={"informative": checks}, metrics=metrics, notes=_development_notes(opened, fitted))
@@ -201,6 +82,7 @@ def score_development(opened: OpenedRollout) -> Findings:
 
 
 def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
+    """Notes for the report on the site, on which model is on trial, and on how frames and states are taken."""
     own, notes = opened.cell.live_model or OwnModels(), []
     if len(opened.parts["train"].facts["sites"]) > 1:
         notes.append(site_note(fitted.site, fixed=bool(opened.cell.protocol.site)))
@@ -215,12 +97,14 @@ def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
 
 
 def score_dev(opened: OpenedRollout) -> Findings | None:
+    """Score the sealed claims on `dev`, as a rehearsal. None where no episode of `dev` is long enough."""
     protocol = opened.cell.protocol
     has_starts = len(start_windows(Forest(opened.parts["dev"], False), protocol.history, protocol.horizon))
     return _score_held(evaluation_of(opened, "dev")) if has_starts else None
 
 
 def score_test(opened: OpenedRollout) -> Findings:
+    """The test stage: score the sealed claims on `test`, and add the caveats."""
     evaluation = evaluation_of(opened, "test")
     found = _score_held(evaluation)
     found.caveats |= borderline(decide_all(RULES, opened.earlier[DEVELOPMENT], found))
@@ -230,10 +114,18 @@ def score_test(opened: OpenedRollout) -> Findings:
     return found
 
 
+def evaluation_of(opened: OpenedRollout, part: str) -> Evaluation:
+    """Set up the evaluation of a cell's model on one of its opened parts."""
+    train, held = Forest(opened.parts["train"], False), Forest(opened.parts[part], False)
+    own = opened.cell.live_model or OwnModels()
+    return Evaluation(opened.cell, Fitted.from_bundle(opened.fitted), own, train, held, opened.scheduler)
+
+
 def _score_held(evaluation: Evaluation) -> Findings:
-    state, kept = evaluation.fitted.state, len(evaluation.windows)
-    repeats = len(evaluation.candidates) - kept
-    found = Findings(metrics={"starts": kept, "left_out.repeats": repeats})
+    """Roll the model out on a held-out part, and gather the checks, metrics, evidence and figures of its claims."""
+    state, judged_starts = evaluation.fitted.state, len(evaluation.windows)
+    repeats = len(evaluation.candidates) - judged_starts
+    found = Findings(metrics={"starts": judged_starts, "left_out.repeats": repeats})
     if repeats:
         found.notes.append(f"{repeats:,} test starts repeat a training window's frames and actions, and are left out.")
     lacks = NO_STATE if state is None else _ALL_REPEATS
@@ -242,7 +134,7 @@ def _score_held(evaluation: Evaluation) -> Findings:
         "state_change": ([untestable("change", lacks, origin="ours")], {}),
         "action_effect": ([untestable("effect", lacks, origin="ours")], {}),
     }
-    if kept:
+    if judged_starts:
         starts = found.tables["starts"] = evaluation.start_rows()
         steps, frames = evaluation.step_rows(starts["matched_row"].to_numpy() if state else None)
         steps = steps.hstack(evaluation.surprise_columns()) if state else steps
@@ -260,6 +152,7 @@ def _score_held(evaluation: Evaluation) -> Findings:
 
 
 def _state_available(evaluation: Evaluation, found: Findings) -> ChecksAndMetrics:
+    """The checks of `state_available` on a held-out part. Their table and notes are added to `found`."""
     state, cell, rows = evaluation.fitted.state, evaluation.cell, evaluation.probe_rows()
     if state is None or rows is None:
         return [untestable("probe", NO_STATE)], {}
@@ -280,6 +173,7 @@ def _state_available(evaluation: Evaluation, found: Findings) -> ChecksAndMetric
 
 
 def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -> dict[str, ChecksAndMetrics]:
+    """The checks of `state_change` and `action_effect`, by claim. Their remarks and figures are added to `found`."""
     code, held, history = evaluation.fitted.code, evaluation.held, evaluation.history
     overlap = found.tables["overlap"] = evaluation.overlap_rows(rollouts.state)
     checks, metrics = state_change(rollouts)
@@ -289,7 +183,7 @@ def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -
             lacks = f"There is no training step of {listed(unknown)}, so the dynamics lack it. Put some in train."
             checks, metrics = [untestable("change", lacks)], {}
     diverged = rollouts.steps.filter("diverged")["step"].to_numpy()
-    remarks = [course(rollouts)] if metrics else []
+    remarks = [_reach_in_words(rollouts)] if metrics else []
     if len(diverged):
         share = f"{np.sum(diverged == diverged.max())} of {rollouts.starts.height:,} starts"
         remarks.append(f"The model diverges to NaN or infinity from step {diverged.min()}, on {share} by the last.")
@@ -297,26 +191,123 @@ def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -
     found.exhibits += state_figures(rollouts, held.table["id"].gather(rollouts.starts["row"]).to_list())
 
     def actions(step: int) -> list[str | None]:
+        """The action names, with None for each that too few units take at this step."""
         return code.judged(held, evaluation.windows[:, history + step - 1], evaluation.cell.gates.min_units)
 
     return {"state_change": (checks, metrics), "action_effect": action_effect(rollouts, overlap, actions)}
 
 
-def step_predictions(opened: OpenedRollout) -> pl.DataFrame | None:
-    if (steps := opened.earlier["test"].tables.get("steps")) is None:
-        return None
-    return as_predictions(steps, opened.parts["test"].tables["observations"], Fitted.from_bundle(opened.fitted).state)
+def _reach_in_words(rollouts: Rollouts) -> str:
+    """Sentences that give the reach, which variable fails first after it, and any failure before it."""
+    reach, horizon = rollouts.reach, rollouts.cell.protocol.horizon
+    failures = {}
+    for step, checks in enumerate(rollouts.change_checks, start=1):
+        made = worst(checks)
+        if made and not made.passed:
+            failures[step] = f'"{made.scope["variable"]}"' if made.scope else "the state"
+    sentences = [f"The reach is {reach} of {horizon} steps"]
+    if later := [step for step in failures if step > reach]:
+        unjudged = ", and the steps between cannot be judged" * (later[0] > reach + 1)
+        sentences[0] += f": {failures[later[0]]} fails at step {later[0]}{unjudged}"
+    if earlier := [step for step in failures if step < reach]:
+        sentences.append(f"Before it begins to hold, {failures[earlier[-1]]} fails, as late as step {earlier[-1]}")
+    return ". ".join(sentences) + "."
 
 
-def start_losses(opened: OpenedRollout) -> pl.DataFrame:
-    """Each kept test start's loss at the horizon. It is in the state's terms, so different latents can be compared."""
-    state, tables, table = (
-        Fitted.from_bundle(opened.fitted).state,
-        opened.earlier["test"].tables,
-        opened.parts["test"].tables["observations"],
+def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
+    """Check that rollouts capture each moving variable's change, at the horizon and on the way, and keep the rest.
+
+    Each value is (L_blind − L_predicted) / (L_blind − L_true), and must reach the gate `captured`.
+    """
+    horizon = rollouts.cell.protocol.horizon
+    metrics: Metrics = {"reach": rollouts.reach}
+    for step in range(1, horizon + 1):
+        captured = rollouts.captured(step)
+        metrics[f"captured.{step}"] = min(captured.values(), default=None)
+        if len(rollouts.state) > 1:
+            metrics |= {f"captured.{step}.{name}": value for name, value in captured.items()}
+    metrics["captured"] = metrics[f"captured.{horizon}"]
+    checks = sorted(rollouts.change_checks[-1], key=lambda made: np.inf if made.value is None else made.value)
+    checks = [made.model_copy(update={"scope": made.scope | {"step": str(horizon)}}) for made in checks]
+    for name, gains in (("throughout", _gains_on_the_way(rollouts)), ("kept", _gains_of_still_variables(rollouts))):
+        made = [_share_check(rollouts, name, *each) for each in gains]
+        checks, metrics[name] = checks + made, min((each.value or 0.0 for each in made), default=None)
+    return checks, metrics
+
+
+def _share_check(rollouts: Rollouts, name: str, variable: Variable, gains: Floats) -> Check:
+    """Check that Σ predicted gain / Σ true gain ≥ `captured` for one variable, where `gains` is (2, starts)."""
+    state, terms = rollouts.state, [*gains, np.ones(gains.shape[1])]
+    return check(
+        name,
+        overall_ratio(terms),
+        ">=",
+        rollouts.cell.gates.captured,
+        origin="ours",
+        scope=state.scope(variable),
+        measure=_MEASURES[name],
+        form="percent",
+        fails=_FAILURES[name].format(state.called(variable)),
+        interval=figure_interval(bounded_ratio, terms, rollouts.units, rollouts.cell.seed),
     )
-    if state is None or "steps" not in tables:
-        return pl.DataFrame(schema={"item": pl.String, "unit": pl.String, "loss": pl.Float64})
-    last = tables["steps"].filter(step=(horizon := opened.cell.protocol.horizon))
-    losses = state.losses(state.from_columns("read", last), state.from_columns("state", last))
-    return table[last["row"]].select("unit", item=item_name(pl.lit(horizon)), loss=np.mean(losses, axis=1))
+
+
+def _gains_on_the_way(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
+    """Yield each variable that moves before the horizon, with its gains summed over the steps at which it moves.
+
+    They make the check `throughout`, since a model may be right at the horizon alone.
+    """
+    for index, variable in enumerate(rollouts.state):
+        if rollouts.counted[:-1, :, index].any():
+            yield variable, rollouts.summed_gains[index]
+
+
+def _gains_of_still_variables(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
+    """Yield each readable variable that does not move, with its gains over a constant guess at the horizon.
+
+    They make the check `kept`, since a model may lose what stands still, such as a goal.
+    """
+    if len(np.unique(rollouts.units)) < rollouts.cell.gates.min_units:
+        return  # With so few, even a variable that travels far is not shown to move.
+    horizon = rollouts.cell.protocol.horizon
+    ends = rollouts.state.each(*(rollouts.at(name, horizon) for name in ("state", "read", "true_read")))
+    for change, (variable, truth, *readings) in zip(rollouts.changes[-1], ends, strict=True):
+        known = variable.known(truth)
+        blind = variable.loss(variable.commonest, truth) * known
+        gains = np.stack([blind - variable.loss(read, truth) * known for read in readings])
+        if not change.moves and blind.mean() > _CONSTANT and gains[1].sum() >= rollouts.cell.gates.probe * blind.sum():
+            yield variable, gains
+
+
+def action_effect(
+    rollouts: Rollouts, overlap: pl.DataFrame, actions: Callable[[int], list[str | None]]
+) -> ChecksAndMetrics:
+    """Check that the rollouts respond to actions as the world does: overall, and for each action at each step.
+
+    `actions` gives the names of the actions that can be judged at a step.
+    """
+    state, gates, horizon, units = rollouts.state, rollouts.cell.gates, rollouts.cell.protocol.horizon, rollouts.units
+    true, own = list(rollouts.by_step("true_read")), list(rollouts.by_step("read"))
+    surprises = rollouts.steps.select("^surprise_.*$").to_numpy().reshape(len(units), horizon, -1).swapaxes(0, 1)
+
+    def summed(targets: Iterable[Floats]) -> Floats:
+        """Each start's advantage of its own over matched actions at `targets`, summed over steps and variables."""
+        steps = zip(own, rollouts.by_step("matched_read"), targets, rollouts.counted, strict=True)
+        return np.sum([(advantages(state, *step) * counted).sum(axis=1) for *step, counted in steps], axis=0)
+
+    def responses(step: int, last: int) -> list[Responses]:
+        """The responses to the action that led to `step`, at each step from that one until `last`."""
+        start = true[step - 2] if step > 1 else state.from_columns("true_read", rollouts.starts)
+        taken = actions(step), apart_from_start(state, surprises[step - 1], start)
+        stood = own[step - 2] if step > 1 else None
+        return [Responses(*taken, start, true[at], own[at], units, stood) for at in range(step - 1, min(last, horizon))]
+
+    guesses = {name: overlap[name].to_numpy() for name in (*GUESSES, "unit")}
+    effects = Effects(summed(rollouts.by_step("state")), summed(own), guesses, surprises[0], units)
+    judged = (horizon - evenly_spaced(horizon, _JUDGED_STEPS))[::-1].tolist()
+    each_step = [at for step in judged for at in responses(step, step + 1)]
+    return joined(
+        effect_checks("effect", effects if rollouts.counted.any() else None, gates, rollouts.cell.seed),
+        missed_checks("missed", "first action's effect missed", state, responses(1, horizon), gates),
+        missed_checks("missed_step", "any action's effect missed", state, each_step, gates),
+    )

@@ -17,6 +17,9 @@ from latentcert.study import ProtocolSettings
 from latentcert.trajectories.effect import MOST_STARTS
 from latentcert.trajectories.settings import StateGates
 
+MOST_STARTS_A_TREE = 64
+_MOST_WINDOWS = 50_000
+
 
 class RolloutProtocol(ProtocolSettings):
     """How a model is rolled out."""
@@ -41,6 +44,8 @@ OpenedRollout = Opened[RolloutProtocol, RolloutGates]
 
 @dataclass(frozen=True)
 class OwnModels:
+    """The user's own world model and readout, either of which may be absent."""
+
     model: Callable[[Array, Array, int], Array] | None = None
     """Frames (n, history, width), actions (n, history − 1 + k) as names or with an axis of components, and a seed
     → frames (n, k, width), which need not be finite."""
@@ -48,38 +53,39 @@ class OwnModels:
     """Frames (n, width) → states (n, variables), in the user's own units and labels."""
 
 
-_STARTS_A_TREE = 64
-_MOST_WINDOWS = 50_000
+def windows(forest: Forest, frames: int, most: int = _MOST_WINDOWS) -> Array:
+    """The row numbers of runs of consecutive frames, (windows, frames), sampled evenly down to `most`."""
+    ends, _ = _last_rows(forest, frames)
+    return forest.lineage(ends[evenly_spaced(len(ends), most)], frames - 1)
+
+
+def start_windows(forest: Forest, history: int, horizon: int, most: int = MOST_STARTS) -> Array:
+    """The row numbers of each start's context and the frames to predict, (starts, history + horizon).
+
+    A long episode gives no more than 64 starts, so that it does not outweigh the others.
+    """
+    ends, roots = _last_rows(forest, history + horizon)
+    trees = np.split(ends, np.flatnonzero(np.diff(roots)) + 1)
+    ends = np.concatenate([tree[evenly_spaced(len(tree), MOST_STARTS_A_TREE)] for tree in trees])
+    return forest.lineage(ends[evenly_spaced(len(ends), most)], history + horizon - 1)
 
 
 def _last_rows(forest: Forest, frames: int) -> tuple[Array, Array]:
-    """Where windows of this many frames end, by tree and then by time; and those rows' roots."""
+    """The rows at which a window of this many frames can end, ordered by tree and then time, and their roots."""
     roots, depths = roots_and_depths(forest.parent)
     order = np.lexsort((depths, roots))
     order = order[depths[order] >= frames - 1]
     return order, roots[order]
 
 
-def windows(forest: Forest, frames: int, most: int = _MOST_WINDOWS) -> Array:
-    """(windows, frames): an even sample of them all."""
-    ends, _ = _last_rows(forest, frames)
-    return forest.lineage(ends[evenly_spaced(len(ends), most)], frames - 1)
-
-
-def start_windows(forest: Forest, history: int, horizon: int, most: int = MOST_STARTS) -> Array:
-    """(starts, history + horizon). A long episode gives no more than 64, so that it does not outweigh the others."""
-    ends, roots = _last_rows(forest, history + horizon)
-    trees = np.split(ends, np.flatnonzero(np.diff(roots)) + 1)
-    ends = np.concatenate([tree[evenly_spaced(len(tree), _STARTS_A_TREE)] for tree in trees])
-    return forest.lineage(ends[evenly_spaced(len(ends), most)], history + horizon - 1)
-
-
 def units_with_starts(forest: Forest, protocol: RolloutProtocol) -> int:
+    """The number of units that have an episode long enough for the history and the horizon."""
     ends, _ = _last_rows(forest, protocol.history + protocol.horizon)
     return len(np.unique(forest.units[ends]))
 
 
 def require_starts(forest: Forest, protocol: RolloutProtocol, name: str) -> None:
+    """Raise an `InputError` unless some episode of the part `name` is long enough for the history and horizon."""
     needed, longest = protocol.history + protocol.horizon, int(roots_and_depths(forest.parent)[1].max()) + 1
     if longest < needed:
         raise InputError(
@@ -89,10 +95,11 @@ def require_starts(forest: Forest, protocol: RolloutProtocol, name: str) -> None
 
 
 def repeats(train: Forest, held: Forest, site: str, starts: Array, history: int) -> Array:
-    """Which held starts have exactly the frames and actions of a training window. A real rig retraces its path."""
+    """Which held-out starts have exactly the context and actions of a training window, and so test nothing new."""
     names = () if train.inputs is not None else train.action_names
 
     def keys(forest: Forest, ends: Array) -> Array:
+        """A hash of the context frames and the actions of each window that ends at these rows."""
         frames = row_keys(forest.at(site))
         actions = forest.action_codes(names).astype(np.uint64) if forest.inputs is None else row_keys(forest.inputs)
         found = np.zeros(len(ends), np.uint64)
