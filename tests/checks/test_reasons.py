@@ -1,3 +1,5 @@
+"""Which check decides a claim, and on which side of its gate a value is drawn."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 

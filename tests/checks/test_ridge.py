@@ -1,11 +1,15 @@
+"""Ridge regression and linear probes, against scikit-learn and plain algebra."""
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge as OutsideRidge
+from sklearn.metrics import r2_score
 
-from latentcert.checks import arrays as bundle
-from latentcert.checks.ridge import PENALTIES, Ridge, first_best
+from latentcert.checks import arrays
+from latentcert.checks.ridge import PENALTIES, Ridge, first_best, fit_probe, probe_score
 from latentcert.checks.spectrum import Matrix, Spectrum
 
 
@@ -68,7 +72,7 @@ def test_tied_singular_values_and_shuffled_rows_give_the_same_map():
 def test_blocks_of_rows_equal_the_whole(monkeypatch):
     x, y, new, _ = problem(200, 8)
     whole = ridge(x, y).fit(0.01)(new)
-    monkeypatch.setattr(bundle, "_BLOCK_VALUES", 56)
+    monkeypatch.setattr(arrays, "_BLOCK_VALUES", 56)
     np.testing.assert_allclose(ridge(x, y).fit(0.01)(new), whole, rtol=1e-10)
 
 
@@ -103,3 +107,22 @@ def test_few_targets_are_fitted_as_if_the_rest_were_zero(rank):
     x, y, new, _ = problem(40, 30)
     padded = ridge(x, np.hstack([y[:, :5], np.zeros((40, 60))])).fit(0.1, rank)(new)
     np.testing.assert_allclose(ridge(x, y[:, :5]).fit(0.1, rank)(new), padded[:, :5], atol=1e-8)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
+def test_the_probe_reads_as_scikit_learn_does_at_any_scale(scale):
+    rng = np.random.default_rng(0)
+    labels = np.arange(900) % 3
+    x = (rng.standard_normal((900, 5)) + labels[:, None]) @ rng.standard_normal((5, 5))
+    probe, _ = fit_probe(
+        Spectrum.of(Matrix.of(x[:600] * scale)), labels[:600], Matrix.of(x[:600] * scale), labels[:600]
+    )
+    outside = LinearDiscriminantAnalysis().fit(x[:600], labels[:600])
+    assert np.mean(probe(x[600:] * scale) == outside.predict(x[600:])) > 0.96
+
+
+def test_numeric_states_are_scored_by_r_squared():
+    rng = np.random.default_rng(0)
+    truth = rng.standard_normal((50, 2))
+    read = truth + rng.standard_normal((50, 2)) * [0.1, 0.7]
+    assert probe_score(read, truth) == pytest.approx(r2_score(truth, read))

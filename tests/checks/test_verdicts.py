@@ -1,3 +1,5 @@
+"""How checks decide claims, and how the reasons read."""
+
 import pytest
 
 from latentcert.checks.check import check

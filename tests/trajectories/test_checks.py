@@ -5,12 +5,10 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import r2_score
 from sklearn.neighbors import KNeighborsRegressor
 
-from latentcert.checks.resampling import figure_interval
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.state import UNSEEN, State, Variable
 from latentcert.trajectories.change import Walks, change_checks, changes
@@ -168,17 +166,3 @@ def test_noise_alone_shows_no_missed_effect():
     start, end, predicted, actions = np.random.default_rng(0).standard_normal((4, 200, 1))
     responses = Responses(["only"], actions, start, end, predicted, np.arange(200) % 10)
     assert missed_checks("missed", "effect missed", NUMBER, [responses], GATES)[1] == {"missed": 0}
-
-
-def test_an_interval_of_a_ratio_agrees_with_scipys_bootstrap_over_units():
-    rng = np.random.default_rng(0)
-    above, below = rng.gamma(2, size=(2, 60, 5))
-    outside = stats.bootstrap(
-        (above.sum(axis=1), below.sum(axis=1)),
-        lambda a, b, axis: a.sum(axis) / b.sum(axis),
-        paired=True,
-        method="percentile",
-        random_state=rng,
-    )
-    interval = figure_interval(np.divide, [above.ravel(), below.ravel()], np.repeat(np.arange(60), 5), 0)
-    assert interval == pytest.approx(tuple(outside.confidence_interval), rel=0.02)

@@ -2,19 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+import warnings
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import scipy  # It loads `stats`, which takes half a second, on first use.
 from numpy.typing import ArrayLike
-from scipy import special
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
 
 _MANY_UNITS = 2_000
 """Past this many units, tests and intervals make fewer draws."""
-_EXACT_UNITS = 20
-_FEW_FLIPS = 2**20
+_EXACT_UNITS = 13
+"""Up to this many units, there are fewer choices of signs than a test would draw."""
+_BATCH_VALUES = 2**18
+"""How many numbers are drawn at once."""
 _EXACT_RANK_PAIRS = 2_500
 _TIE = 1e-12
 """Sums that differ by this share of their terms' total size are equal but for rounding."""
@@ -45,40 +47,40 @@ def unit_means(values: Floats, units: Array) -> Floats:
 
 
 def sign_flip_p(differences: Floats, seed: int, draws: int | None = None) -> float:
-    """One-sided p that the mean difference is above zero: exact up to 20 units, else (hits + 1) / (draws + 1).
+    """The one-sided p that the units' mean difference is above zero, by flipping signs. NaN if any is not finite.
 
-    A flip is a hit when the flipped differences sum to at most zero, which is when the mean does not fall.
+    It is the share of the choices of signs whose mean is at least the observed one: of them all up to 13 units, and
+    (hits + 1) / (draws + 1) past that, or where `draws` is given.
     """
     if not _all_finite(differences):
         return math.nan
-    count = len(differences)
-    tie = _TIE * np.abs(differences).sum()
-    if draws is None and count <= _EXACT_UNITS:
-        # Every subset joins one of the first half with one of the second, so those are counted and never listed.
-        first, second = (np.sort(_subset_sums(half)) for half in np.array_split(differences, 2))
-        return float(np.searchsorted(second, tie - first, side="right").sum() / 2**count)
-    draws = draws or _draws(count)
-    flips = _few_flips(seed, draws, count) if draws * count <= _FEW_FLIPS else _flips(seed, draws, count)
-    return (sum(int(np.count_nonzero(flipped @ differences <= tie)) for flipped in flips) + 1) / (draws + 1)
+    if not differences.any():
+        return 1.0
+    count, tie = len(differences), _TIE * np.abs(differences).sum()
+    rng, exact = stream(seed, "sign-flip"), draws is None and count <= _EXACT_UNITS
 
+    def flips(size: tuple[int, int]) -> Array:
+        """Rows of bits that mark the signs to flip: every choice but the observed one, or random choices."""
+        if exact:
+            return np.arange(1, 2**count)[:, None] >> np.arange(count) & 1
+        return np.unpackbits(rng.integers(256, size=(size[0], -(-count // 8)), dtype=np.uint8), axis=1, count=count)
 
-def _subset_sums(values: Floats) -> Floats:
-    sums = np.zeros(1)
-    for value in values:
-        sums = np.concatenate([sums, sums + value])
-    return sums
+    def fall(flipped: Array, axis: int) -> Floats:
+        """Half of how far the sum falls when these signs are flipped, or zero if that is only rounding."""
+        sums = flipped.astype(np.float64) @ differences
+        return np.where(np.abs(sums) <= tie, 0.0, sums)
 
-
-def _flips(seed: int, draws: int, count: int) -> Iterator[Floats]:
-    rng = stream(seed, "sign-flip")
-    for block in row_blocks(draws, count):
-        yield (rng.random((block.stop - block.start, count)) < 0.5).astype(np.float64)
-
-
-@lru_cache(1)
-def _few_flips(seed: int, draws: int, count: int) -> list[Floats]:
-    """An action's controls are tested in turn, on the same units, and drawing is most of a test's time."""
-    return list(_flips(seed, draws, count))
+    # `permutation_test` gives the same p, but shuffles each unit's pair of signs singly, at many times the cost.
+    test = scipy.stats.monte_carlo_test(
+        np.zeros(count),
+        flips,
+        fall,
+        vectorized=True,
+        n_resamples=2**count - 1 if exact else draws or _draws(count),
+        batch=None if exact else _batch(count),
+        alternative="less",
+    )
+    return float(test.pvalue)
 
 
 def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
@@ -100,29 +102,27 @@ def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
 
 def rank_test_p(higher: Floats, lower: Floats) -> float:
     """The one-sided Mann–Whitney p that `higher` tends to exceed `lower`. It is exact up to 2,500 pairs."""
-    from scipy import stats  # It takes half a second to import.
-
     if not _all_finite(higher, lower):
         return math.nan
     method = "exact" if len(higher) * len(lower) <= _EXACT_RANK_PAIRS else "asymptotic"
-    p = float(stats.mannwhitneyu(higher, lower, alternative="greater", method=method).pvalue)
+    p = float(scipy.stats.mannwhitneyu(higher, lower, alternative="greater", method=method).pvalue)
     return p if math.isfinite(p) else 1.0
 
 
 def benjamini_hochberg(p_values: Sequence[float | None]) -> list[float | None]:
     """The p-values adjusted for the false discovery rate. A None stays None, and still counts as a test."""
-    known = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
-    adjusted: list[float | None] = [None] * len(p_values)
-    lowest = 1.0
-    for rank in range(len(known), 0, -1):
-        p, index = known[rank - 1]
-        adjusted[index] = lowest = min(lowest, p * len(p_values) / rank)
-    return adjusted
+    adjusted = scipy.stats.false_discovery_control([1.0 if p is None or math.isnan(p) else p for p in p_values])
+    return [None if p is None else float(q) for p, q in zip(p_values, np.atleast_1d(adjusted), strict=True)]
 
 
 def _draws(units: int) -> int:
     """How many random draws a permutation test makes on this many units."""
     return 9_999 if units <= _MANY_UNITS else 999
+
+
+def _batch(units: int) -> int:
+    """How many draws of this many units to make at once, so that memory stays flat."""
+    return max(1, _BATCH_VALUES // units)
 
 
 def _all_finite(*arrays: Floats) -> bool:
@@ -132,11 +132,12 @@ def _all_finite(*arrays: Floats) -> bool:
 
 def bootstrap_interval(values: Floats, seed: int) -> tuple[float, float]:
     """The 95% percentile bootstrap interval of the mean of the values, of which each unit has one."""
+    if not _all_finite(values):
+        return math.nan, math.nan
     # About the first value, so that equal values give exactly that value.
     shifted = values - values[0]
-    means = [shifted[drawn].mean(axis=1) for drawn in _resamples(len(values), 1, seed)]
-    low, high = np.percentile(np.concatenate(means), [2.5, 97.5]) + values[0]
-    return float(low), float(high)
+    low, high = _bootstrap(lambda total: total / len(values), [shifted], seed) or (0.0, 0.0)
+    return float(values[0] + low), float(values[0] + high)
 
 
 def figure_interval(
@@ -148,29 +149,36 @@ def figure_interval(
     with under two units, or where no resample is left.
     """
     _, index = np.unique(units, return_inverse=True)
-    if not index.any():
+    return _bootstrap(figure, [np.bincount(index, term) for term in terms], seed)
+
+
+def _bootstrap(figure: Callable[..., Floats], terms: Sequence[Floats], seed: int) -> tuple[float, float] | None:
+    """The 95% percentile interval of the finite values of `figure(*sums)`, for terms that have one entry a unit."""
+    count = len(terms[0])
+    if count < 2:
         return None
-    sums = [np.bincount(index, term) for term in terms]
-    with np.errstate(all="ignore"):
-        blocks = _resamples(len(sums[0]), len(terms), seed)
-        figures = np.concatenate([figure(*(each[drawn].sum(axis=1) for each in sums)) for drawn in blocks])
-    if not len(figures := figures[np.isfinite(figures)]):
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning), np.errstate(all="ignore"):
+        figures = scipy.stats.bootstrap(
+            (np.arange(count),),
+            lambda drawn, axis: figure(*(term.take(drawn).sum(axis=axis) for term in terms)),
+            vectorized=True,
+            n_resamples=2_000 if count <= _MANY_UNITS else 500,
+            batch=_batch(count),
+            method="percentile",
+            rng=stream(seed, "bootstrap"),
+        ).bootstrap_distribution
+    # SciPy's own interval is NaN as soon as one resample gives no figure.
+    figures = figures[np.isfinite(figures)]
+    if not len(figures):
         return None
     low, high = np.percentile(figures, [2.5, 97.5])
     return float(low), float(high)
 
 
-def _resamples(count: int, width: int, seed: int) -> Iterator[Array]:
-    """Blocks of (draws, count) indices."""
-    rng = stream(seed, "bootstrap")
-    for block in row_blocks(2_000 if count <= _MANY_UNITS else 500, count * width):
-        yield (rng.random((block.stop - block.start, count)) * count).astype(np.int64)
-
-
 def binomial_interval(passes: int, trials: int) -> tuple[float, float]:
     """The Clopper–Pearson 95% interval of the rate `passes / trials`."""
-    low = special.betaincinv(passes, trials - passes + 1, 0.025) if passes else 0.0
-    high = special.betaincinv(passes + 1, trials - passes, 0.975) if passes < trials else 1.0
+    low = scipy.special.betaincinv(passes, trials - passes + 1, 0.025) if passes else 0.0
+    high = scipy.special.betaincinv(passes + 1, trials - passes, 0.975) if passes < trials else 1.0
     return float(low), float(high)
 
 
@@ -204,9 +212,4 @@ def pearson(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
 
 def spearman(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
     """The rank correlation of x and y, controlling for the ranks of any `given`. None if either is constant."""
-    return pearson(_ranks(x), _ranks(y), *map(_ranks, given))
-
-
-def _ranks(values: ArrayLike) -> Floats:
-    _, index, counts = np.unique(np.asarray(values, np.float64), return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[index]
+    return pearson(*map(scipy.stats.rankdata, (x, y, *given)))
