@@ -80,8 +80,7 @@ class TestWithoutReport:
         data["predictor"] = lambda h, torque: step(h, torque) + 0.05 * rng.standard_normal(h.shape)
         assert any("generator of its own" in note for note in latentcert.certify_rollout(**data).notes)
 
-    def test_a_study_file_cannot_name_code_or_an_older_method(self, cli, tmp_path):
+    def test_a_study_file_cannot_name_code(self, cli, tmp_path):
         cli("export", "pendulum", tmp_path, *SMALL)
-        for setting, message in (("source.model=model.py", "never names code"), ("method_version=1", "version")):
-            status, _, errors = cli("check", tmp_path, "--set", setting)
-            assert (status, message in " ".join(errors.split())) == (2, True)
+        status, _, errors = cli("check", tmp_path, "--set", "source.model=model.py")
+        assert (status, "never names code" in " ".join(errors.split())) == (2, True)

@@ -126,7 +126,8 @@ class Evaluation:
         """
         predictor, state, history, horizon = self.predictor, self.fitted.state, self.history, self.cell.protocol.horizon
         plans = None if matched_rows is None else self.train.lineage(matched_rows, horizon - 1)
-        stored, tables, frames = evenly_spaced(len(self.windows), STORED_STARTS), [], []
+        stored, frames = evenly_spaced(len(self.windows), STORED_STARTS), []
+        table: dict[str, Array] = {}
         for batch in self.scheduler.counting(list(predictor.batches()), "Rolling out"):
             rows = self.windows[batch]
             keep = stored[(stored >= batch.start) & (stored < batch.stop)] - batch.start
@@ -147,9 +148,12 @@ class Evaluation:
                 if plans is not None:
                     theirs = np.asarray(predictor.predict(rows, (self.train, plans[batch])).readings)
                     columns |= state.as_columns("matched_read", theirs.reshape(-1, len(state)))
-            tables.append(pl.DataFrame(columns))
+            # Whole columns are filled in place, so that Polars and `Rollouts` can share them with no copy.
+            table = table or {name: np.empty(len(self.windows) * horizon, c.dtype) for name, c in columns.items()}
+            for name, column in columns.items():
+                table[name][batch.start * horizon : batch.stop * horizon] = column
             frames.append(ours.samples)
-        return pl.concat(tables), np.concatenate(frames, axis=1)
+        return pl.DataFrame(table), np.concatenate(frames, axis=1)
 
     def choice_rows(self) -> pl.DataFrame:
         """The table `choices`: whether the true actions predict the true frame better than other starts' actions do."""
@@ -189,8 +193,9 @@ class Rollouts:
 
     def at(self, name: str, step: int) -> Floats:
         """The states `name` (such as `read`) of every start at one step, counted from 1: (starts, variables)."""
-        columns = self.steps.select(f"^{name}_[0-9]+$")
-        return self.state.from_columns(name, columns.gather_every(self.cell.protocol.horizon, step - 1))
+        rows = slice(step - 1, None, self.cell.protocol.horizon)
+        columns = [self.steps[f"{name}_{index}"].to_numpy()[rows] for index in range(len(self.state))]
+        return np.array(columns, np.float64).T
 
     def by_step(self, name: str) -> Iterator[Floats]:
         """The states `name` at each step in turn, so that the steps are never all copied at once."""

@@ -19,6 +19,16 @@ _MOST_COLUMNS, _MOST_COMPONENTS, _SAMPLE = 1_024, 512, 2_048
 _LEAST_EIGENVALUE = 1e-10
 
 
+def is_projected(history: int, width: int) -> bool:
+    """Whether a window of frames of this width is too wide to be used without projecting them."""
+    return history * width > _MOST_COLUMNS
+
+
+def most_components(history: int) -> int:
+    """The most principal axes on which frames are projected, with this many frames in a window."""
+    return min(_MOST_COMPONENTS, _MOST_COLUMNS // history)
+
+
 @dataclass(frozen=True)
 class Frames:
     """The coordinates in which frames are fitted and read: as they are, or on principal axes if they are wide."""
@@ -31,7 +41,7 @@ class Frames:
     def of(cls, array: Array, history: int) -> Self:
         """Choose the coordinates for training frames, from a sample that is read a block of columns at a time."""
         width = array.shape[1]
-        if history * width <= _MOST_COLUMNS:
+        if not is_projected(history, width):
             return cls()
         sample = np.asarray(array[evenly_spaced(len(array), _SAMPLE)])
         mean, blocks = sample.mean(axis=0, dtype=np.float64), list(row_blocks(width, len(sample)))
@@ -41,7 +51,7 @@ class Frames:
             gram += centred @ centred.T
         values, vectors = np.linalg.eigh(gram)
         kept = np.flatnonzero(values > _LEAST_EIGENVALUE * max(values[-1], 0))[::-1]
-        kept = kept[: min(_MOST_COMPONENTS, _MOST_COLUMNS // history)]
+        kept = kept[: most_components(history)]
         if not len(kept):
             return cls(mean, np.eye(width, 1))
         mix, axes = vectors[:, kept] / np.sqrt(values[kept]), np.empty((width, len(kept)))
