@@ -88,6 +88,7 @@ def test_a_constant_latent_is_not_informative():
     assert (claims["informative"].verdict, claims["rollout"].verdict) == ("NOT_SUPPORTED", "NOT_TESTED")
 
 
+@pytest.mark.slow
 def test_several_labels_are_rolled_out_each_by_itself():
     claims, metrics, _ = judged("dials", horizon=4)
     assert (claims["rollout"].verdict, metrics["captured.4.state_7"]) == ("SUPPORTED", 1)

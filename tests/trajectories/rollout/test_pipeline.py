@@ -17,6 +17,7 @@ def data():
     return joints(np.random.default_rng(0), felt=1)
 
 
+@pytest.mark.slow
 def test_the_report_draws_the_reach_the_trajectories_and_the_matched_actions(tmp_path):
     certificate = latentcert.certify_rollout(**swelling(np.random.default_rng(0)), out=tmp_path)
     drawn = {file.stem: file.read_text() for file in (tmp_path / "figures").glob("*.svg")}
@@ -39,6 +40,7 @@ class TestWithoutReport:
         exported = latentcert.run(tmp_path / "files", tmp_path / "exported")
         assert exported.metrics == pytest.approx(driven.metrics)
 
+    @pytest.mark.slow
     def test_calibration_passes_no_null_and_the_planted_system_at_the_runs_own_noise(self, cli, tmp_path):
         cli("run", "pendulum", *SMALL, "--out", tmp_path / "run")
         found = json.loads(cli("calibrate", tmp_path / "run", "--trials", 3, "--power-trials", 1, "--json")[1])
@@ -49,6 +51,7 @@ class TestWithoutReport:
         passes = {point["noise"]: point["passes"] for point in found["power"]}
         assert (passes[found["own_noise"]], passes[max(passes)]) == (1, 0)
 
+    @pytest.mark.slow
     def test_two_models_are_compared_on_the_same_starts(self, cli, data, tmp_path):
         latentcert.certify_rollout(**data, out=tmp_path / "right")
         wrong = latentcert.certify_rollout(**joints(np.random.default_rng(0), felt=0), out=tmp_path / "deaf")
@@ -56,6 +59,7 @@ class TestWithoutReport:
         assert (status, wrong.standing) == (0, "outcome_aware")
         assert all(word in text for word in ("reach", "NOT_SUPPORTED", "96"))
 
+    @pytest.mark.slow
     def test_a_folder_knows_its_model_by_its_answers(self, data, tmp_path):
         first = latentcert.certify_rollout(**data, out=tmp_path)
         assert latentcert.certify_rollout(**joints(np.random.default_rng(0), felt=1), out=tmp_path) == first
