@@ -97,13 +97,3 @@ def _state_losses(steps: pl.DataFrame, fit: Json, step: int | None) -> pl.DataFr
         read, true = pl.col(f"read_{index}"), pl.col(f"state_{index}")
         losses.append((read - true) ** 2 if variable["labels"] is None else 2.0 * (read != true))
     return steps.filter(step=step).select("row", loss=pl.mean_horizontal(losses)) if losses else None
-
-
-def item_name(*leading: pl.Expr) -> pl.Expr:
-    """Unused; it goes with the last import of it."""
-    raise NotImplementedError
-
-
-def as_predictions(*arguments: object) -> pl.DataFrame:
-    """Unused; it goes with the last import of it."""
-    raise NotImplementedError
