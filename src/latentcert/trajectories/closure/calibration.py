@@ -1,6 +1,7 @@
 """Closure's trials for `calibrate`, on a run's own `train` and `dev` trees at its primary site, split afresh."""
 
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,6 @@ from latentcert.inputs.forest import Forest, lengths, take
 from latentcert.inputs.state import state_columns
 from latentcert.method import Method, Null, Parts, Power, TrialResult, Trials, claims_of, trial_result
 from latentcert.trajectories.calibration import PERMUTED_ACTIONS, REMEMBERED_ACTIONS, ForestTrials, PlantedSystem
-from latentcert.trajectories.closure.diagnostics.context import mean
 from latentcert.trajectories.closure.evidence import endpoints_for
 from latentcert.trajectories.closure.fitting import fit_site, forests, sampled_walks
 from latentcert.trajectories.closure.settings import ClosureCell, OpenedClosure
@@ -46,11 +46,12 @@ class _Steps:
             if recorded is None
             else np.split(recorded, np.cumsum([len(h) for h in starts])[:-1])
         )
-        error = mean(
+        each = (
             metric.error(norms(guess - end), lengths(array, moves), word)
             for (word, moves), guess, end in zip(sample.items(), predicted, ends, strict=True)
         )
-        return cls(np.vstack(starts), np.vstack(predicted), np.vstack(ends), error)
+        errors = [error for error in each if error is not None]
+        return cls(np.vstack(starts), np.vstack(predicted), np.vstack(ends), fmean(errors) if errors else None)
 
 
 class _ClosureTrials(ForestTrials):

@@ -26,8 +26,10 @@ from latentcert.trajectories.probes import add_last_action
 from latentcert.trajectories.settings import site_note
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
+"""The lengths of word at which the closed-loop error is measured."""
 _MOST_ENDS = 100_000
 _MISREAD = 0.5
+"""Above this mean loss, a variable is read more wrongly than rightly."""
 _SAFE_ROUNDING_RATIO = 20
 _GEOMETRIC = ("one_step", "composition", "commutativity", "inverse")
 _TAUTOLOGY = "At the last block this is a tautology: nothing but the read-out follows the patch."
