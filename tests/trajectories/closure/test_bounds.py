@@ -22,6 +22,7 @@ def set_bounds(monkeypatch, walks, pairs):
     monkeypatch.setattr(Bounds, "pairs", pairs)
 
 
+@pytest.mark.slow
 def test_many_actions_are_bounded_in_pairs_and_lose_no_test_row(tmp_path, monkeypatch):
     draft = read_study(write_closure(tmp_path, 9_000, 16, 18), {})
     claims, metrics, opened = judge_draft(draft)

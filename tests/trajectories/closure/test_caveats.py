@@ -68,6 +68,7 @@ def test_every_gated_figure_of_the_headline_lies_in_its_interval(error):
     assert all(made.interval[0] - 1e-9 <= made.value <= made.interval[1] + 1e-9 for made in checks if made.interval)
 
 
+@pytest.mark.slow
 def test_caveats_stand_wherever_the_headline_does(tmp_path, cli):
     data = carried(*worlds.setters(), np.random.default_rng(0), trees=50)
     data = worlds.replace(data, table=data.table.with_columns(answer="state", model_answer=pl.lit("0")))

@@ -10,7 +10,13 @@ import pytest
 from tests import worlds
 from tests.worlds import carried, judge
 
-SEEDS = range(int(os.environ.get("LATENTCERT_TEST_SEEDS", "2")))
+SEEDS = [
+    0,
+    *(
+        pytest.param(seed, marks=pytest.mark.slow)
+        for seed in range(1, int(os.environ.get("LATENTCERT_TEST_SEEDS", "2")))
+    ),
+]
 
 GROUPS = {
     "s4": lambda: worlds.permutations(4),

@@ -80,6 +80,7 @@ def test_a_model_that_remembers_can_undo(alchemy):
     assert certificate.metrics["behaviour.answer_mass"] == 0
 
 
+@pytest.mark.slow
 def test_the_opposite_labels_of_sites_and_words(alchemy):
     class Fickle(stand_in.Tracker):
         """Its words carry the state, and so does h1, which the answer follows in one seed only."""
@@ -220,6 +221,7 @@ def test_a_diagnostic_that_fails_or_does_not_apply_changes_no_claim(tmp_path, mo
     ]
 
 
+@pytest.mark.slow
 def test_the_papers_preset_runs_on_a_tiny_qwen3_and_diagnostics_capture_only_new_prompts(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     from latentcert.lm import runner as shard_tasks

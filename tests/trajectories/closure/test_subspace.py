@@ -199,6 +199,7 @@ def test_its_maps_and_probe_take_whole_representations(tmp_path):
     assert certificate.subspace().shape == directions.shape
 
 
+@pytest.mark.slow
 def test_calibration_runs_in_the_subspace(cli, tmp_path):
     data, _ = planted(np.random.default_rng(0))
     latentcert.certify_closure(**data, protocol=CLOSED | {"diagnostics": []}, out=tmp_path / "run")

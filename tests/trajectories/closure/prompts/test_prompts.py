@@ -86,6 +86,7 @@ def test_a_patch_in_a_subspace_replaces_that_part_alone(tmp_path, no_report):
     assert patches["patches/h2"]["flip_target"].to_list() == (logits.argmax(axis=1) == answer[target]).tolist()
 
 
+@pytest.mark.slow
 def test_the_untrained_diagnostic_is_the_study_of_a_random_twin(tmp_path, no_report):
     table, protocol = pl.DataFrame(paintings()), {"diagnostics": ["untrained"]}
     found = certified(table, tmp_path / "a", model=tiny_model("llama", seed=5), protocol=protocol)
@@ -95,6 +96,7 @@ def test_the_untrained_diagnostic_is_the_study_of_a_random_twin(tmp_path, no_rep
     assert floor.metrics["passes.state_available"] == (twin.claims["state_available"].verdict == "SUPPORTED")
 
 
+@pytest.mark.slow
 def test_compare_pairs_prompts_with_their_stored_activations_and_warns_across_spaces(cli, tmp_path, no_report):
     table = pl.DataFrame(paintings()).drop("position")
     certified(table, tmp_path / "prompts")
@@ -107,6 +109,7 @@ def test_compare_pairs_prompts_with_their_stored_activations_and_warns_across_sp
     assert "share no opened test item" not in said
 
 
+@pytest.mark.slow
 def test_a_scan_gets_one_figure_of_every_gated_value_against_depth(tmp_path):
     sites = ["all", *(f"h{depth}.mlp" for depth in (1, 2))]
     certificate = certified(pl.DataFrame(paintings()), tmp_path, {"sites": sites})
