@@ -45,4 +45,4 @@ def test_a_sweep_of_gates_reads_its_data_once(tmp_path, monkeypatch):
     monkeypatch.setattr(ClosureFiles, "inventory", lambda *given: calls.append(given[0].seed) or inventory(*given))
     sweep = {"sweep": [{"seed": [0, 1], "gates.one_step_error": [0.3, 0.4, 0.5]}]}
     plan = make_plan(read_study(write_closure(tmp_path, 1_000, 16), sweep), Scheduler())
-    assert (sorted(calls), len({str(cell.identity(2)) for cell in plan.cells})) == ([0, 1], 6)
+    assert (sorted(calls), len({str(cell.identity) for cell in plan.cells})) == ([0, 1], 6)
