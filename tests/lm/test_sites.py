@@ -1,6 +1,7 @@
 """Every kind of site and position, against a forward pass of one prompt with hooks written here."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -25,10 +26,12 @@ MODULES = {
     "bert": ("bert.encoder.layer.{}", "attention.output.dense", "output.dense"),
 }
 SITES = ["h2.attn.1", "h2.attn.3", "h2.attn", "h2.mlp", "h2", "h4.attn", "h4.mlp"]
+ANSWER_TOKENS = [tiny_tokenizer().encode(f" {answer}")[0] for answer in ANSWERS]
 PLACES = np.arange(len(TEXTS)) % 3 - 1
 POSITIONS = {"last": -1, "mean": "mean", "each": PLACES}
 
 
+@cache
 def tokenizer_of(architecture):
     return tiny_tokenizer(f"{BEGIN} $A {END}") if architecture == "bert" else tiny_tokenizer()
 
@@ -53,7 +56,7 @@ def plain(model, architecture, text, site, position, vector=None):
         hook = module.register_forward_hook(lambda _, __, y: note(y if torch.is_tensor(y) else y[0]))
     with hook:
         logits = model(torch.tensor([tokenizer_of(architecture).encode(text)])).logits[0, -1]
-    return seen[0], logits[[tiny_tokenizer().encode(f" {answer}")[0] for answer in ANSWERS]].numpy()
+    return seen[0], logits[ANSWER_TOKENS].numpy()
 
 
 def live(model, architecture, position, **settings):

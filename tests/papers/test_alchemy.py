@@ -57,6 +57,7 @@ def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatc
     assert (look["digest"], look["shared"]) == (first.digest, 2 * small["source.test_contexts"])
 
 
+@pytest.mark.slow
 def test_the_exported_prompts_at_another_batch_size_give_the_same_verdicts(small, cli, tmp_path, monkeypatch):
     direct = latentcert.run("alchemy", tmp_path / "direct", set=small)
     assert (

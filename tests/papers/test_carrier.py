@@ -6,6 +6,13 @@ pytestmark = pytest.mark.usefixtures("no_report")
 ONE_CELL = {"source.embedding": 0, "source.fold": 0, "source.tree_paths": 6, "protocol.diagnostics": []}
 
 
+def test_one_cell_of_the_carrier_is_exact(tmp_path):
+    certificate = latentcert.run("carrier", tmp_path, set=ONE_CELL)
+    assert certificate.claims["closure"].verdict == "SUPPORTED"
+    assert certificate.metrics["one_step.nrmse"] < 1e-7
+
+
+@pytest.mark.slow
 def test_the_carrier_is_exact_and_its_export_gives_the_same_figures(cli, tmp_path):
     changes = {"source.embedding": 1, "source.tree_paths": 6}
     direct = latentcert.run("carrier", tmp_path / "direct", set=changes)
@@ -17,6 +24,7 @@ def test_the_carrier_is_exact_and_its_export_gives_the_same_figures(cli, tmp_pat
     assert latentcert.run(tmp_path / "files/study.toml", tmp_path / "exported").metrics == direct.metrics
 
 
+@pytest.mark.slow
 def test_embeddings_reproduce_each_other_in_a_study_that_names_no_inverses(cli, tmp_path):
     changes = {"source.fold": 0, "source.tree_paths": 6, "protocol.diagnostics": [], "protocol.inverses": {}}
     metrics = latentcert.run("carrier", tmp_path, set=changes).metrics
@@ -30,6 +38,7 @@ def test_target_noise_gives_the_error_that_least_squares_predicts(tmp_path):
     assert metrics["one_step.nrmse"] == pytest.approx(0.4 * (24 / 576) ** 0.5, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_stress_sweep_passes_at_zero_and_fails_at_the_strongest_conjugacy(tmp_path):
     sweep = [{"source.stress": ["warp", "conjugacy"], "source.strength": [0.0, 0.1, 0.8]}, {"source.split": ["parity"]}]
     certificate = latentcert.run("carrier", tmp_path, set=ONE_CELL | {"sweep": sweep})

@@ -80,6 +80,7 @@ def test_a_refused_study_never_simulates_a_test_word(tmp_path, monkeypatch):
     assert not [pushes for pushes in simulated if {physics.PULSES["A"], physics.PULSES["B"]} <= pushes]
 
 
+@pytest.mark.slow
 def test_the_export_gives_the_same_figures_with_any_number_of_workers(cli, tmp_path, monkeypatch):
     pytest.importorskip("torch")
     changes = SMALL | {"unseal": "always"}

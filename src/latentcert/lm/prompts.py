@@ -15,11 +15,7 @@ from pydantic import Field, field_validator, model_validator
 from latentcert.checks.arrays import Array
 from latentcert.checks.records import Settings
 from latentcert.errors import InputError
-from latentcert.lm.jobs import (
-    ALL,
-    Job,
-    Site,
-)
+from latentcert.lm.jobs import ALL, Job, Site
 
 _TEXTS_AT_ONCE = 1024
 _ENDING_TOKENS = 3

@@ -68,6 +68,7 @@ def test_parquet_and_flac_give_the_same_features(original, expected, tmp_path):
     assert_same(features(planned(mirrored(original, tmp_path / "mirror"))), expected)
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_same_features(original, expected):
     scheduler = Scheduler(workers=2)
     assert_same(features(planned(original, scheduler), scheduler), expected)

@@ -19,6 +19,7 @@ def shuffle_among_surfaces(folder):
             file.write_bytes(contents[other + file.name.removeprefix(surface)])
 
 
+@pytest.mark.slow
 def test_it_is_supported_its_export_agrees_and_shuffled_audio_is_not(cli, tmp_path):
     direct = latentcert.run("haptic-synthetic", tmp_path / "direct", set=SMALL, progress=False)
     assert direct.claims["substitution"].verdict == "SUPPORTED"

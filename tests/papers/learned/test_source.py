@@ -47,6 +47,7 @@ def test_check_counts_training_once_as_far_as_the_last_checkpoint():
 
 
 @pytest.mark.parametrize("preset", ["learned-s5", "learned-z11"])
+@pytest.mark.slow
 def test_a_paper_preset_runs_when_cut_down(preset, tmp_path):
     pytest.importorskip("torch")
     cut = {"source.scale": "large", "source.checkpoint": 1.0, "source.tree_paths": 2, "seed": 0}
@@ -94,6 +95,7 @@ def test_a_sealed_run_shows_no_event_and_no_test_figure(tmp_path, monkeypatch):
     assert not [name for name in certificate.metrics if name.startswith("learned.")]
 
 
+@pytest.mark.slow
 def test_a_real_untrained_model_earns_nothing(tmp_path):
     pytest.importorskip("torch")
     certificate = latentcert.run("learned-s4", tmp_path, set={"seed": 0, "source.checkpoint": 0.0})
@@ -101,6 +103,7 @@ def test_a_real_untrained_model_earns_nothing(tmp_path):
     assert {event.status for event in certificate.events.values()} == {"RIGHT_CENSORED"}
 
 
+@pytest.mark.slow
 def test_check_needs_no_torch_and_run_names_the_extra(tmp_path):
     script = (
         "import sys; sys.modules['torch'] = None; import latentcert\n"

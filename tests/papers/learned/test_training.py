@@ -68,6 +68,7 @@ def test_a_later_action_changes_no_earlier_position(device):
 
 
 @pytest.mark.parametrize("supervise", ["endpoint", "prefixes"])
+@pytest.mark.slow
 def test_training_learns_one_action_and_its_labels_are_the_worlds(supervise, device):
     world, plan = WORLDS["s4"](), recipe(supervise=supervise, length=2, batch=64, examples=12800, learning_rate=1e-2)
     tokens, states, shares = plan.examples(3)
@@ -128,6 +129,7 @@ training.train([(LearnedSettings(**{SMALL}).recipe(WORLDS["s4"](), 0), 10)], Sch
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_killed_training_resumes_from_its_last_stop_to_the_same_weights(device, monkeypatch):
     assert subprocess.run([sys.executable, "-c", KILLED, device], check=False).returncode == -signal.SIGKILL
     plan, scheduler, stretches = recipe(), Scheduler(device=device), []
@@ -141,6 +143,7 @@ def test_killed_training_resumes_from_its_last_stop_to_the_same_weights(device, 
     assert [path.name for path in (scheduler.cache / TRAIN.name).iterdir()] == [Stop(plan, 10, checkpoint=True).entry]
 
 
+@pytest.mark.slow
 def test_workers_and_a_damaged_checkpoint_change_nothing(device):
     plans, scheduler = [recipe(0), recipe(1)], Scheduler(workers=2, device=device)
     train([(plan, step) for plan in plans for step in (0, 4)], scheduler)

@@ -98,7 +98,7 @@ def advance(recipe: Recipe, state: Mapping[str, Array] | None, steps: range, dev
     shard = _CPU_SHARD if device.type == "cpu" else recipe.batch
     with _shard_mapper(device) as map_shards:
         for step in steps:
-            shards = [torch.tensor(array, device=device).split(shard) for array in recipe.examples(step)]
+            shards = [torch.split(torch.tensor(array, device=device), shard) for array in recipe.examples(step)]
             gradient = reduce(Tensor.add_, map_shards(partial(_gradient, recipe, weights), *shards))
             gradient /= (gradient.norm() / _MAX_GRADIENT_NORM).clamp(min=1)
             rate, done = recipe.rate(step), torch.tensor(float(step), device=device)
