@@ -10,6 +10,9 @@ import pytest
 
 import latentcert
 from latentcert.papers.alchemy import ANSWERS, SETTERS, AlchemySettings, alchemy_table
+from latentcert.run.plan import make_plan
+from latentcert.run.studies import read_study
+from latentcert.workers.scheduler import Scheduler
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -53,8 +56,13 @@ def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatc
     changes = {"gates.one_step_error": 0.3, "gates.behaviour": 0.5}
     assert latentcert.run("alchemy", tmp_path / "second", set=small | changes).metrics == first.metrics
     (look,) = json.loads((tmp_path / "second/frozen.json").read_text())["earlier_looks"]
+    assert look["digest"] == first.digest
     # Each context has a fingerprint for these weights, and one for any model.
-    assert (look["digest"], look["shared"]) == (first.digest, 2 * small["source.test_contexts"])
+    before, after = (
+        set(make_plan(read_study("alchemy", study), Scheduler()).cells[0].inventory.fingerprints)
+        for study in (small, small | changes)
+    )
+    assert len(before & after) == 2 * small["source.test_contexts"]
 
 
 @pytest.mark.slow
