@@ -85,8 +85,9 @@ class Learner:
     def step(self, loss: Tensor) -> None:
         """Make one update down the gradient of a loss, clipped to length 1. Entries that are not finite are dropped."""
         (gradient,) = torch.autograd.grad(loss, self.flat)
-        self.flat.grad = gradient.nan_to_num(0.0, 0.0, 0.0)
-        torch.nn.utils.clip_grad_norm_(self.flat, 1.0)
+        gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+        # For one small tensor, `clip_grad_norm_` takes longer to start than this takes in all.
+        self.flat.grad = gradient / gradient.norm().clamp(min=1.0)
         self.optimiser.step()
 
     def state(self) -> dict[str, Array]:

@@ -10,10 +10,12 @@ _FULL = ("out of memory", "can't allocate memory", "not enough memory", "bad_all
 
 
 def out_of_memory(error: Exception) -> bool:
+    """Whether an exception says that the CPU or a GPU ran out of memory."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in str(error) for words in _FULL)
 
 
 def find_device(name: str) -> torch.device:
+    """The torch device of this name, or an `InputError` that lists the devices which this machine has."""
     try:
         torch.zeros(1, device=name).cpu()
     except Exception as error:  # Each missing backend raises a type of its own.
