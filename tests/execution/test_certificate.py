@@ -1,3 +1,5 @@
+"""Whole execution studies of the leaky tanks, and what must make them fail."""
+
 import json
 import pickle
 import subprocess
@@ -17,7 +19,7 @@ from latentcert.stored.digests import bundle_digest
 from latentcert.stored.run import StoredRun
 from tests.execution import tanks
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 LATER = ("attribute_access", "oracle_execution", "fusion_closure", "ordered_execution", "off_diagonal", "execution")
 
 

@@ -1,21 +1,23 @@
-"""Each numbered check, on planted evidence rows."""
+"""Each check of execution, on planted evidence."""
 
 import numpy as np
 import polars as pl
 import pytest
 
+from latentcert.checks.arrays import Bundle
 from latentcert.checks.verdicts import decide
 from latentcert.execution.checks import (
     RULES,
     ExecutionGates,
     Scores,
+    attribute_checks,
+    design_checks,
     fusion_checks,
     off_diagonal_checks,
     oracle_checks,
     order_checks,
     passed_of_sixteen,
 )
-from latentcert.execution.evaluation import SCORES, donors
 from latentcert.execution.settings import ExecutionProtocol
 from latentcert.method import Cell
 from tests.execution import tanks
@@ -29,6 +31,7 @@ INFORMATION = {
     "least_information": 1,
     "commutator": 2,
 }
+SCORES = ("energy", "squared_error", "commutator_error")
 PARTS = ("fusion_closure", "ordered_execution", "off_diagonal")
 
 
@@ -115,8 +118,32 @@ def test_what_cannot_be_tested_says_why(given, claim, reason):
     assert reason in claims[claim].reason
 
 
-def test_a_donor_matches_and_has_another_group_and_other_evidence():
-    entities = pl.DataFrame({"group": list("aabcd"), "attribute_k": [1.0, 1.0, 1.0, 1.0, 2.0]})
-    measured = np.array([0.0, 1.0, 0.0, 2.0, 3.0])
-    drawn = np.array([donors(entities, measured, ["k"], np.random.default_rng(seed)) for seed in range(30)])
-    assert [set(column) for column in drawn.T.tolist()] == [{3}, {2, 3}, {1, 3}, {0, 1, 2}, {-1}]
+def test_reversed_words_that_differ_in_more_than_order_are_untestable():
+    (made,) = order_checks(None, false_order="They have no shared tail.")
+    assert (made.name, made.passed, made.note) == ("shared_tail", None, "They have no shared tail.")
+
+
+@pytest.mark.parametrize(
+    ("r2", "passed"),
+    [({"leak": 0.9, "pump": 0.8}, [True, True]), ({"leak": 0.9, "pump": 0.7}, [True, False]), ({}, [None])],
+)
+def test_every_attribute_must_be_read(r2, passed):
+    assert [made.passed for made in attribute_checks(r2, CELL.gates)] == passed
+
+
+@pytest.mark.parametrize(
+    ("changes", "copies", "failed"),
+    [
+        ({}, [], []),
+        ({"test_words": ["top fill drain"]}, [], ["seen_adjacencies"]),
+        ({"test_words": ["fill top", "fill"]}, [], ["shared_words"]),
+        ({}, [["007", "150"]], ["shared_entities"]),
+        ({"blind": {"drip": ["pump"]}}, [], []),
+        ({"blind": {"hum": ["pump"]}}, [], ["blindness"]),
+    ],
+)
+def test_each_fault_of_the_design_fails_its_own_check(changes, copies, failed):
+    evidence = {"evidence/drip": np.zeros((2, 1, 1)), "evidence/hum": np.arange(2.0).reshape(2, 1, 1)}
+    part = Bundle(evidence, {"entities": pl.DataFrame({"attribute_pump": [1.0, 2.0]})}, {"copies": copies})
+    checks = design_checks(ExecutionProtocol(**tanks.PROTOCOL | changes), part, part)
+    assert [made.name for made in checks if not made.passed] == failed

@@ -1,3 +1,5 @@
+"""The tables of an execution study: what is refused, and what leaves the study the same."""
+
 import re
 
 import polars as pl

@@ -19,6 +19,7 @@ def certified(out, change=lambda table: table, protocol=None, **options):
     return latentcert.certify_execution(trajectories, made, protocol=QUICK | (protocol or {}), out=out, **options)
 
 
+@pytest.mark.slow
 def test_the_plate_alone_fails_with_advice_that_then_works():
     without, with_history = hotplates.main()
     assert (without.claims["oracle_development"].verdict, without.unsealed) == ("NOT_SUPPORTED", False)

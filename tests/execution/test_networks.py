@@ -1,3 +1,5 @@
+"""The networks, their training, and the table of the executor, against plain computations."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -89,6 +91,7 @@ def test_shared_prefixes_are_stepped_once():
     assert read == [1, 2, 1, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_rollouts_equal_the_stored_equations_word_by_word(opened):
     a, dev, theta = opened.fitted.arrays, opened.parts["dev"], np.array([0.7, -1.1])
     w, expected = opened.fitted.under("executor/mlp"), []
@@ -107,6 +110,7 @@ def test_rollouts_equal_the_stored_equations_word_by_word(opened):
 
 
 @pytest.mark.parametrize("executor", ["step", "program"])
+@pytest.mark.slow
 def test_a_resumed_checkpoint_is_the_one_trained_straight_through(opened, tmp_path, device, executor):
     def last(count, folder):
         cell = changed(opened.cell, executor=executor, executor_updates=150, executor_checkpoints=count)
@@ -131,12 +135,14 @@ def test_the_table_reproduces_a_cubic_exactly_up_to_its_edges(rank):
     assert execute(torch.from_numpy(theta)).numpy() == pytest.approx(cubic(theta.clip(low, high)))
 
 
+@pytest.mark.slow
 def test_the_table_is_as_accurate_as_recorded_at_new_coordinates(opened):
     fitted, theta = opened.fitted, stored_chart(opened.fitted).coordinates(opened.parts["dev"])
     true = FrozenExecutor(fitted, script_of(opened.parts["dev"], tanks.FIT), None)("any", theta)
     assert 0 < table_error(fitted.under("table"), theta, true) < 2 * fitted.facts["table"]["error"] < 0.01
 
 
+@pytest.mark.slow
 def test_the_loss_and_its_gradient_through_the_table_are_those_through_rollouts(opened, device):
     train, chart, results = opened.parts["train"], stored_chart(opened.fitted), []
     splits = {"train": (as_patches(evidence_of(train), opened.fitted), chart.responses(train, tanks.FIT))}
@@ -155,6 +161,7 @@ def test_the_loss_and_its_gradient_through_the_table_are_those_through_rollouts(
     assert (gradient - true_gradient).norm() < 0.01 * true_gradient.norm()
 
 
+@pytest.mark.slow
 def test_an_inaccurate_table_gives_way_to_rollouts(opened, device, caplog):
     cell = changed(opened.cell, executor_updates=20, compiler_updates=2, table_error=0.0)
     fitted = fit(replace(cell, unseal="always"), opened.parts, Scheduler(device=device))
@@ -164,6 +171,7 @@ def test_an_inaccurate_table_gives_way_to_rollouts(opened, device, caplog):
     assert "through rollouts" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_chart_of_high_rank_is_not_tabulated(opened):
     through = instrument(opened.fitted, opened.parts["train"])
     assert tabulate(through, np.zeros((9, 6)), 0.005, 0, None, Scheduler()).facts["used"] is False
@@ -180,6 +188,7 @@ def test_long_evidence_is_read_in_patches_and_a_shared_feature_is_zero():
     assert steps[:, 1:, 0] == pytest.approx(centred / centred.std())
 
 
+@pytest.mark.slow
 def test_an_absent_device_is_named(opened):
     with pytest.raises(InputError, match='"cuda:99"'):
         fit(opened.cell, opened.parts, Scheduler(device="cuda:99"))

@@ -1,3 +1,5 @@
+"""A user's own executor in place of ours."""
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,7 @@ def own_run(tmp_path_factory):
     return executor, with_executor(executor, tmp_path_factory.mktemp("own") / "run", compiler_updates=40)
 
 
+@pytest.mark.slow
 def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(own_run, cli):
     executor, certificate = own_run
     assert (certificate.claims["ordered_execution"].verdict, hasattr(executor, "weights")) == ("SUPPORTED", False)
@@ -51,6 +54,7 @@ def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(own_run, cli):
     assert cli("audit", certificate.path)[0] == 0
 
 
+@pytest.mark.slow
 def test_the_predictions_hold_each_entitys_share_of_the_energy_score(own_run):
     certificate = own_run[1]
     fused = certificate.predictions().filter(row="fused")
@@ -58,11 +62,13 @@ def test_the_predictions_hold_each_entitys_share_of_the_energy_score(own_run):
     assert fused["energy"].mean() == pytest.approx(certificate.metrics["energy.fused"])
 
 
+@pytest.mark.slow
 def test_calibration_says_that_it_lacks_the_executor(own_run, cli):
     status, _, message = cli("calibrate", own_run[1].path, "--trials", 1)
     assert (status, "your own executor" in message) == (2, True)
 
 
+@pytest.mark.slow
 def test_its_paired_difference_from_ours_is_that_of_the_fused_energy_scores(own_run, tank_run, tmp_path):
     own, ours = own_run[1], tank_run[1]
     bare = with_executor(Bilinear(), tmp_path / "bare", compiler_updates=0)

@@ -1,10 +1,13 @@
+"""The energy score, the training loss that stands for it, and the choice of wrong entities."""
+
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from scipy import integrate
 from scipy.spatial.distance import cdist
 
-from latentcert.execution.evaluation import energy_score
+from latentcert.execution.evaluation import donors, energy_score
 from latentcert.execution.training import energy_loss
 
 NODES, OBSERVED = np.array([[0.0], [2.0]]), np.array([1.0])
@@ -50,3 +53,10 @@ def test_the_training_loss_in_a_subspace_is_the_score_in_the_whole_space(count):
     outside = np.square(true - true @ axes @ axes.T).sum(axis=1)
     loss = energy_loss(*map(torch.from_numpy, (points, owner, true @ axes, outside)))
     assert loss.numpy() / 4 == pytest.approx(energy_score(points[owner] @ axes.T, np.full(count, 1 / count), true))
+
+
+def test_a_donor_matches_and_has_another_group_and_other_evidence():
+    entities = pl.DataFrame({"group": list("aabcd"), "attribute_k": [1.0, 1.0, 1.0, 1.0, 2.0]})
+    measured = np.array([0.0, 1.0, 0.0, 2.0, 3.0])
+    drawn = np.array([donors(entities, measured, ["k"], np.random.default_rng(seed)) for seed in range(30)])
+    assert [set(column) for column in drawn.T.tolist()] == [{3}, {2, 3}, {1, 3}, {0, 1, 2}, {-1}]

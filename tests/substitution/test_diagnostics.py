@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_each_way_to_pass_for_the_wrong_reason_has_its_caveat(seed):
     rng = np.random.default_rng(seed)
     assert caveats(related(rng)) == ("SUPPORTED", set())
@@ -35,6 +36,7 @@ def test_a_pass_that_fresh_splits_do_not_repeat_is_borderline(rng):
     assert "fresh splits" in opened.earlier["test_responses"].caveats["borderline"]
 
 
+@pytest.mark.slow
 def test_identical_objects_that_lost_different_repeats_of_a_drifting_rig_get_a_caveat(rng):
     gain, lost = 1 + 0.25 * np.arange(4)[:, None], rng.random(40) < 0.4
     same = {name: gain * sensed(np.ones((40, 3)), rng, noise=0.1, repeats=4) for name in ("touch", "sound")}
@@ -54,6 +56,7 @@ def test_the_share_of_lost_repeats_is_that_of_known_effects(rng):
     assert repeat_share([own + 5 * lost, np.where(lost, np.nan, own)]) == 0
 
 
+@pytest.mark.slow
 def test_near_copies_are_seen_through_lost_repeats_and_not_told_from_one_entity(rng):
     latent = rng.standard_normal((10, 3)).repeat(4, axis=0)
     copies, honest = {name: sensed(latent, rng, repeats=3) for name in ("touch", "sound")}, related(rng, 40)

@@ -24,6 +24,7 @@ def test_thirty_entities_are_too_few_for_one_split_and_enough_for_five_folds(see
     assert caveats(unrelated(rng, 30), protocol=FOLDS)[0] != "SUPPORTED"
 
 
+@pytest.mark.slow
 def test_no_entity_is_scored_by_a_fit_that_saw_it_or_its_group(rng):
     data, entities = related(rng, 40), named(group=[f"g{index // 2}" for index in range(40)])
 
@@ -58,6 +59,7 @@ def test_each_fold_gives_the_errors_of_a_plain_study_with_that_split(rng):
     assert "The branches explain" in claims["substitution"].reason
 
 
+@pytest.mark.slow
 def test_folds_spend_the_look_and_all_else_works(rng, cli, tmp_path):
     data = related(rng, 30)
     certificate = latentcert.certify_substitution(data, protocol=FOLDS, out=tmp_path / "run")

@@ -47,6 +47,7 @@ def test_a_users_compiler_is_fitted_once_and_that_fit_scores_dev_and_test(rng, t
 
 
 @pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.slow
 def test_a_torch_module_is_trained_as_a_compiler_and_left_as_it_was(outputs, rng, tmp_path):
     torch = pytest.importorskip("torch")
     data, options = related(rng), {"protocol": {"diagnostics": []}, "out": tmp_path}
