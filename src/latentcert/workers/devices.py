@@ -1,7 +1,6 @@
 """Where torch computes, and how a device says that it is full."""
 
 import torch
-from torch import Tensor
 
 from latentcert.errors import InputError
 
@@ -22,24 +21,3 @@ def find_device(name: str) -> torch.device:
         known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
         raise InputError(f'The device "{name}" is not available here. Use {" or ".join(known)}.') from error
     return torch.device(name)
-
-
-_EPSILON = 1e-8
-_LONGEST_GRADIENT = 1.0
-
-
-def adam_step(
-    weights: Tensor,
-    gradient: Tensor,
-    moments: tuple[Tensor, Tensor],
-    betas: tuple[float, float],
-    update: int,
-    rate: float,
-) -> None:
-    """In place, and it uses up the gradient, which is first clipped to length 1. `update` counts from 1."""
-    first, second = moments
-    gradient /= gradient.norm().clamp(min=_LONGEST_GRADIENT)
-    first.lerp_(gradient, 1 - betas[0])
-    second.lerp_(gradient.square_(), 1 - betas[1])
-    scale = (second / (1 - betas[1] ** update)).sqrt_().add_(_EPSILON)
-    weights.addcdiv_(first, scale, value=-rate / (1 - betas[0] ** update))
