@@ -152,7 +152,7 @@ def figure_interval(
     return _bootstrap(figure, [np.bincount(index, term) for term in terms], seed)
 
 
-def _bootstrap(figure: Callable[..., Floats], terms: Sequence[Floats], seed: int) -> tuple[float, float] | None:
+def _bootstrap(figure: Callable[..., Floats], terms: Sequence[Array], seed: int) -> tuple[float, float] | None:
     """The 95% percentile interval of the finite values of `figure(*sums)`, for terms that have one entry a unit."""
     count = len(terms[0])
     if count < 2:

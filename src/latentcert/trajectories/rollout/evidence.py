@@ -212,7 +212,7 @@ class Rollouts:
             walks = Walks(start, end, read_start, true, read, self.units)
             found = changes(self.state, walks, gates, seed, intervals=step == horizon)
             for change, total, values in zip(found, gains, end.T, strict=True):
-                if change.moves:
+                if change.moves and change.gains is not None:
                     total[:, change.variable.known(values)] += change.gains
             by_step.append([replace(change, gains=None) for change in found])
         return by_step, gains
