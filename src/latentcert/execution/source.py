@@ -16,11 +16,11 @@ from latentcert.checks.arrays import Array, Bundle, Floats, Json
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, listed
+from latentcert.execution.checks import ExecutionCell
 from latentcert.execution.parts import Names, Script, attribute_names, execution_part
 from latentcert.execution.readout_chart import ReadoutChart, Transitions, transitions
 from latentcert.execution.settings import (
     HIGHEST_TABLE_RANK,
-    ExecutionCell,
     ExecutionProtocol,
     execution_cost,
     require_an_order,
