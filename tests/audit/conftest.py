@@ -23,6 +23,12 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture
+def beside_the_model(built, monkeypatch):
+    """Works in the folder that holds the model of the run `prompts`, which knows it only by its folder's name."""
+    monkeypatch.chdir(built("prompts").parent)
+
+
+@pytest.fixture
 def copy(built, tmp_path):
     """A run by name, moved to where a test may spoil it."""
     return lambda name: shutil.copytree(built(name), tmp_path / "moved [1]" / name)

@@ -4,6 +4,7 @@ import pytest
 from tests.audit.forging import bundle, caught, edit, edit_table, first, rewrite_all
 
 pytest.importorskip("transformers")
+pytestmark = [pytest.mark.usefixtures("beside_the_model"), pytest.mark.slow]
 
 
 def forged(run, change):

@@ -3,8 +3,10 @@ import pytest
 
 from latentcert.audit.run import audit_run
 from latentcert.errors import InputError
-from tests.audit.forging import bundle, caught, edit, edit_array, edit_table, rewrite_all
+from tests.audit.forging import bundle, caught, edit_array, edit_table, rewrite_all
 from tests.tiny_models import save_tiny
+
+pytestmark = [pytest.mark.usefixtures("beside_the_model"), pytest.mark.slow]
 
 
 def test_an_honest_run_is_recaptured(built):
@@ -47,13 +49,12 @@ def test_a_model_that_cannot_be_loaded_is_no_fault_of_the_run(built, tmp_path):
         audit_run(built("prompts"), recapture=1, model=str(tmp_path))
 
 
-def test_a_local_model_that_is_no_folder_here_must_be_given(copy, built):
-    run, folder = copy("prompts"), built("prompts").with_name("model")
-    edit(run / "frozen.json", ["study", "source", "model"], "elsewhere")
-    rewrite_all(run)
-    with pytest.raises(InputError, match=r"local model.*elsewhere.*--model"):
+def test_a_local_model_that_is_no_folder_here_must_be_given(built, tmp_path, monkeypatch):
+    run = built("prompts")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r'local model.*"model".*--model'):
         audit_run(run, recapture=1)
-    assert any("Prompts run again" in sentence for sentence in audit_run(run, recapture=1, model=str(folder)).verified)
+    assert audit_run(run, recapture=1, model=str(run.with_name("model"))).passed
 
 
 def test_a_study_without_a_model_has_nothing_to_recapture(built):

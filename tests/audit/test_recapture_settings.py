@@ -12,14 +12,17 @@ from tests.audit.forging import bundle, caught, edit, edit_table, rewrite_all
 from tests.audit.studies import ask, jars
 
 tiny = pytest.importorskip("tests.tiny_models")
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 
 PARTS = ["h1.attn", "h2.attn.1", "h3.mlp"]
 TEMPLATE = "{{ strftime_now('%d %b %Y') }}: {{ messages[0].content }}{% if add_generation_prompt %} so{% endif %}"
 
 
 @pytest.fixture
-def study(tmp_path):
+def study(tmp_path, monkeypatch):
+    """Runs a study beside its model, where the audit finds that by its folder's name."""
+    monkeypatch.chdir(tmp_path)
+
     def run(model="llama", table=None, protocol=None, options=None, **source):
         if model in tiny.ARCHITECTURES:
             model = tiny.save_tiny(model, tmp_path / "model")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import latentcert
+from latentcert.audit.folder import json_digest
 from latentcert.audit.run import audit_run
 from tests.audit.forging import bundle, caught, edit, facts, ledger, nudge, rewrite_all
 
@@ -21,11 +22,6 @@ def read(path):
     return json.loads(path.read_text())
 
 
-@pytest.fixture(params=FINISHED)
-def old(request, tmp_path):
-    return shutil.copytree(FIXTURES / request.param, tmp_path / "run")
-
-
 @pytest.mark.parametrize("name", FINISHED)
 def test_an_intact_run_passes_and_says_that_nothing_was_recomputed(name):
     run, release = FIXTURES / name, "0.2.0" if name.startswith("0.2.0") else "0.1.0"
@@ -37,7 +33,9 @@ def test_an_intact_run_passes_and_says_that_nothing_was_recomputed(name):
     assert not any("recomputed" in sentence or "refitted" in sentence for sentence in audit.verified)
 
 
-def test_tampering_shows_even_where_the_hashes_are_rewritten(old):
+@pytest.mark.parametrize("name", FINISHED)
+def test_tampering_shows_even_where_the_hashes_are_rewritten(name, tmp_path):
+    old = shutil.copytree(FIXTURES / name, tmp_path / "run")
     path, evidence = old / "certificate.json", bundle(old, "scored", "development")
     stored = read(path)
     headline, metric, claim = stored["headline"], next(iter(stored["metrics"])), next(iter(facts(evidence)["checks"]))
@@ -101,3 +99,94 @@ def test_todays_run_names_the_installed_release(built):
     assert audit.release == latentcert.__version__
     assert audit.recomputed
     assert not any("Nothing was recomputed" in sentence for sentence in audit.not_verified)
+
+
+def relabel(run, release):
+    """Makes a run say throughout that another release judged it."""
+    old = read(run / "frozen.json")["digest"]
+    for section in ("identity", "study"):
+        edit(run / "frozen.json", [section, "release"], release)
+    edit(run / "certificate.json", ["release"], release)
+    edit(run / "provenance.json", ["latentcert"], release)
+    new = json_digest(read(run / "frozen.json")["identity"])
+    for name in ("frozen.json", "certificate.json", "statement.intoto.json", "preregistration.txt", "ledger.jsonl"):
+        (run / name).write_text((run / name).read_text().replace(old, new))
+    study = run / "study.toml"
+    study.write_text(study.read_text().replace(f'release = "{latentcert.__version__}"', f'release = "{release}"'))
+    rewrite_all(run)
+    return old
+
+
+def test_a_relabelled_run_says_that_nothing_was_recomputed_and_loses_its_digest(copy, cli):
+    run = copy("sealed")
+    posted = relabel(run, "0.2.0")
+    audit = audit_run(run)
+    assert (audit.faults, audit.release, audit.recomputed) == ([], "0.2.0", {})
+    assert caught(run, "not the posted", digest=posted)
+    assert "Nothing was recomputed" in "".join(cli("audit", run)[1:])
+    told = json.loads(cli("audit", run, "--json")[1])
+    assert (told["release"], told["not_verified"][0]) == ("0.2.0", audit.not_verified[0])
+
+
+def test_provenance_does_not_decide_the_release_of_format_2(copy):
+    run = copy("sealed")
+    edit(run / "provenance.json", ["latentcert"], "0.2.0")
+    rewrite_all(run)
+    assert audit_run(run).recomputed
+
+
+def test_format_1_cannot_pass_for_the_installed_release(labels):
+    edit(labels / "provenance.json", ["latentcert"], latentcert.__version__)
+    rewrite_all(labels)
+    assert caught(labels, "provenance.json", "did not write format 1")
+
+
+def test_other_answers_than_were_frozen(copy):
+    run = copy("live_predictor")
+    edit(bundle(run, "sampled") / "bundle.json", ["facts", "more"], 1)
+    rewrite_all(run)
+    assert caught(run, "ledger.jsonl", "other answers than were frozen")
+    rewrite_all(run, [line for line in ledger(run) if line["event"] != "sampled"])
+    assert caught(run, "ledger.jsonl", "sampled", "is due")
+
+
+def test_a_late_look_makes_a_run_outcome_aware(copy):
+    run = copy("sealed")
+    lines, digest = ledger(run), read(run / "frozen.json")["digest"]
+    look = lines[-1] | {"event": "earlier_look", "subject": digest, "data": {"digest": digest}}
+    edit(run / "certificate.json", ["standing"], "first_look")
+    rewrite_all(run, [*lines[:-1], look, lines[-1]])
+    assert caught(run, "certificate.json", "the standing")
+    edit(run / "certificate.json", ["standing"], "outcome_aware")
+    rewrite_all(run)
+    assert audit_run(run).faults == []
+
+
+@pytest.fixture
+def refrozen(tmp_path, no_report):
+    """A study that release 0.2.0 froze and fitted, and this one finished."""
+    case = FIXTURES / "0.2.0/substitution-categories"
+    study = shutil.copytree(case / "inputs", tmp_path / "inputs") / "study.toml"
+    return latentcert.run(study, shutil.copytree(case / "fitted", tmp_path / "run")).path
+
+
+def test_a_study_that_was_frozen_again_has_both_digests(refrozen):
+    for name in ("frozen.json", "refrozen.json"):
+        audit = audit_run(refrozen, digest=read(refrozen / name)["digest"])
+        assert (audit.faults, audit.ignored, audit.release) == ([], [], latentcert.__version__)
+        assert not any("since the digest was posted" in sentence for sentence in audit.not_verified)
+    assert caught(refrozen, "not the posted", digest="0" * 64)
+
+
+def test_a_study_that_was_frozen_again_cannot_depart_from_the_first(refrozen):
+    lines, record = ledger(refrozen), refrozen / "refrozen.json"
+    opening = next(line for line in lines if line["event"] == "unsealed")
+    edit(record, ["identity", "cells", 0, "seed"], 7)
+    edit(record, ["identity", "cells", 0, "gates", "test_nmmse"], 2.0)
+    edit(record, ["earlier", "standing"], "outcome_aware")
+    edit(refrozen / "certificate.json", ["earlier_digest"], None)
+    rewrite_all(refrozen, [lines[0], dict(opening), *lines[1:]])
+    audit = audit_run(refrozen, digest=read(refrozen / "frozen.json")["digest"])
+    for words in ("each cell's seed", "its standing is not that of", "unsealed before the study was", "earlier_digest"):
+        assert any(words in fault for fault in audit.faults), words
+    assert any("gates.test_nmmse" in sentence for sentence in audit.not_verified)

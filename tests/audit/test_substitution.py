@@ -7,7 +7,19 @@ from safetensors.numpy import load_file, save_file
 
 from latentcert.audit.run import audit_run
 from latentcert.audit.substitution.fit import DECADES, Kernel
-from tests.audit.forging import bundle, caught, double, edit, edit_array, edit_table, facts, first, nudge, rewrite_all
+from tests.audit.forging import (
+    bundle,
+    caught,
+    double,
+    edit,
+    edit_array,
+    edit_json,
+    edit_table,
+    facts,
+    first,
+    nudge,
+    rewrite_all,
+)
 
 PARTS = ("train", "dev", "test_evidence", "test_responses")
 
@@ -76,6 +88,16 @@ def test_a_changed_answer_of_the_users_compiler(copy, place, array, table):
     edit_array(bundle(run, *place), array, nudge)
     rewrite_all(run)
     assert caught(run, f"table {table}")
+
+
+@pytest.mark.parametrize(("missing", "words"), [(False, "the chart of all entities: chart/axes"), (True, "lacks")])
+def test_the_chart_of_all_entities(copy, missing, words):
+    run = copy("folds")
+    edit_array(bundle(run, "fitted"), "chart/axes", nudge)
+    if missing:
+        edit_json(bundle(run, "fitted") / "bundle.json", lambda index: index["arrays"].pop("chart/axes"))
+    rewrite_all(run)
+    assert caught(run, "fitted/", words)
 
 
 def test_a_changed_embedding_compiler(copy):

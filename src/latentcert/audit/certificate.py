@@ -63,9 +63,8 @@ def check_certificate(
     here, record, headline = findings.about(CERTIFICATE), read_certificate(folder), list(method.rules)[-1]
     with findings.verifying("The certificate's digest, standing and changed gates follow from the frozen study."):
         here.equal("the kind of certificate", record.certificate, frozen["identity"]["certificate"])
-        if frozen["format"] != 1:
-            here.equal("the format", record.format, frozen["format"])
-        here.equal("the release", record.release, frozen["identity"].get("release", record.release))
+        here.equal("the format", record.format, frozen["format"])
+        here.equal("the release", record.release, frozen["identity"].get("release", ""))
         here.equal("earlier_digest", record.earlier_digest, (frozen.get("earlier") or {}).get("digest"))
         here.equal("the digest", record.digest, frozen["digest"])
         here.equal("the headline", record.headline, headline)

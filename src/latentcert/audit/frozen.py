@@ -70,7 +70,7 @@ def check_study(folder: Folder, name: str, frozen: Json, findings: Findings) -> 
     with findings.verifying("The study as written, and its sweep, agree with the identity."):
         here.require(frozen["format"] in (1, 2), f"the format {brief(frozen['format'])} is not one that can be read")
         here.equal("the format", frozen["format"], identity["format"])
-        here.equal("the study's release", study.get("release"), identity.get("release", study.get("release")))
+        here.equal("the study's release", study.get("release"), identity.get("release"))
         for key in ("certificate", "unseal", "replicates"):
             here.equal(f"the study's {key}", study[key], identity[key])
         _check_sweep(frozen, here)

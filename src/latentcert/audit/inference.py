@@ -226,7 +226,7 @@ class Summed:
         names, index = np.unique(self.units, return_inverse=True)
         if len(names) < 2:
             return None
-        sums = np.column_stack([np.bincount(index, term) for term in self.terms])
+        sums = np.column_stack([np.bincount(index, term) for term in self.terms]).astype(np.float64)
         return percentiles(*self.formula(*resampled_sums(sums).T), len(names))
 
 

@@ -36,7 +36,7 @@ from latentcert.checks.records import Check
 from latentcert.errors import InputError
 
 INSTALLED = version("latentcert")
-_RELEASES_OF_FORMAT_1 = ("0.1.0", "0.2.0", INSTALLED)
+_RELEASES_OF_FORMAT_1 = ("0.1.0", "0.2.0")
 _PROVENANCE = "provenance.json"
 _METHODS = {"closure": CLOSURE, "rollout": ROLLOUT, "substitution": SUBSTITUTION, "execution": EXECUTION}
 

@@ -301,7 +301,7 @@ def check_fits(cell: Cell) -> list[Fit]:
     train, fitted, here = cell.bundle("loaded", "train"), cell.bundle("fitted"), cell.about("fitted")
     if not (count := cell.protocol.get("folds")):
         return [check_fit(cell, train, fitted, here)]
-    if "chart/axes" in fitted.arrays:
+    if here.require("chart/axes" in fitted.arrays, "lacks the chart of all entities"):
         check_chart(cell, train, fitted.arrays, here.about("the chart of all entities"))
     every = zip(training_rows(train.tables["entities"]["fold"].to_numpy(), count), fitted.facts["folds"], strict=True)
     return [
