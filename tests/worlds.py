@@ -12,7 +12,7 @@ from latentcert.method import claims_of, judge_in_memory
 from latentcert.papers.worlds import World, symmetric
 from latentcert.run.arguments import closure_draft, rollout_draft
 from latentcert.run.plan import make_plan
-from latentcert.run.studies import Draft
+from latentcert.run.studies import Catalogue, Draft
 from latentcert.workers.scheduler import Scheduler
 
 
@@ -133,14 +133,13 @@ def as_table(latents, actions, states):
     return framing.table(*given, None)[0], latents.reshape(-1, *latents.shape[2:])
 
 
-def judge(data, seed=0, live_model=None, gates=None, version=None, **protocol):
+def judge(data, seed=0, live_model=None, gates=None, **protocol):
     """The claims and metrics, by the pipeline's own steps but with no folder and no report."""
     source = {"kind": "files", "observations": "memory:table", "representations": "memory:latents"}
     source |= {"predictor": "memory:predictor"} if live_model else {}
     document = {"certificate": "closure", "seed": seed, "source": source, "protocol": protocol, "gates": gates or {}}
-    document |= {"method_version": version}
     attachments = {"table": data.table, "latents": data.latents, "predictor": live_model}
-    return judge_draft(Draft(document, "test", (Path(),), attachments))
+    return judge_draft(Draft(document, "test", Catalogue(), (Path(),), attachments=attachments))
 
 
 def judge_closure(arguments, **options):

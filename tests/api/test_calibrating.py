@@ -12,6 +12,7 @@ import pytest
 import latentcert
 from latentcert.audit.run import audit_run
 from latentcert.method import Null, Power, TrialResult, Trials
+from latentcert.run.calibration import development_step
 from latentcert.stored.run import StoredRun
 from latentcert.trajectories.closure.method import METHOD
 from latentcert.workers.scheduler import Scheduler
@@ -103,7 +104,7 @@ def two_dials(rng):
 
 
 def power_at_own_noise(run):
-    step = StoredRun(run.path).step(sealed=False)
+    step = development_step(StoredRun(run.path))
     power, given = step.method.trials.power, (step.method, step.opened(Scheduler()))
     _, own = power.noises(*given)
     return own, [power.trial(*given, trial, own) for trial in range(2)]

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from safetensors.numpy import load_file
 
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from tests.audit.forging import bundle, caught, edit, edit_array, edit_table, facts, read_table, rewrite_all
 
 RUN = "one_failed_part"

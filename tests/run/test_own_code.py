@@ -15,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import latentcert
 from latentcert import IntegrityError
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from latentcert.run.pipeline import Pipeline
 from tests import sensors
 from tests.stored import cases, scripts

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import latentcert
-from latentcert.audit import audit_run
+from latentcert.audit.run import audit_run
 from latentcert.run.studies import find_method
 from tests import sensors
 from tests.families import joints
@@ -104,7 +104,9 @@ def closure_of_arrays(out):
 
 
 def rollout_of_arrays(out):
-    return latentcert.certify_rollout(**joints(np.random.default_rng(0), felt=1) | {"predictor": None}, horizon=3, out=out)
+    return latentcert.certify_rollout(
+        **joints(np.random.default_rng(0), felt=1) | {"predictor": None}, horizon=3, out=out
+    )
 
 
 def substitution_of_arrays(out, **protocol):

@@ -57,7 +57,6 @@ class Observations:
         encoding: str | None = None,
         prompts: bool = False,
         timing: Timing | None = None,
-        positions: bool = False,
         shares: Sequence[int] = SHARES,
     ) -> Self:
         """Read and check a table of observations. Without a `split` column, groups are split by `seed` and `shares`.
@@ -84,7 +83,7 @@ class Observations:
             "split": split,
             **{c: table.text(c) for c in (*table.starting("tag_"), "answer", "model_answer") if table.has(c)},
             **({"text": table.text("text", required=True, verbatim=True)} if prompts else {}),
-            **({"position": _positions(table)} if positions and table.has("position") else {}),
+            **({"position": _positions(table)} if prompts and table.has("position") else {}),
         }
         # The rows always have an id, but a table of episodes gave it by other columns.
         known = set(rows) if table.has("parent") else {*rows, "episode", "step"} - {"id"}

@@ -198,7 +198,7 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
             fingerprints=fingerprints(items),
             cost=prompts_cost(live_model, self.protocol, sample, counts),
             widths=live_model.widths,
-            provenance=live_model.provenance() | {"model": settings.public_name},
+            provenance=live_model.provenance(),
         )
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:

@@ -14,7 +14,6 @@ from latentcert.report.text import (
     Cell,
     caveat_text,
     earlier_freeze_text,
-    judged_by,
     main_line,
     scope_text,
     setting_cell,
@@ -137,7 +136,7 @@ def _claims_table(certificate: CertificateRecord) -> Table:
                 ", ".join(claim.requires),
                 claim.question,
                 " ".join([claim.reason, *(remarks if name == certificate.headline else ())]),
-                judged_by(certificate),
+                certificate.judged_by,
             ]
             for name, claim in certificate.claims.items()
         ],
@@ -173,7 +172,7 @@ def _sweep_tables(certificate: CertificateRecord) -> list[Table]:
     for cell in cells:
         settings = [setting_cell(cell.settings.get(axis)) for axis in axes]
         outcomes = [str(cell.claims[name].verdict) if name in cell.claims else None for name in claims]
-        verdicts.append([*settings, _YES_NO[cell.primary], _YES_NO[cell.unsealed], *outcomes, judged_by(certificate)])
+        verdicts.append([*settings, _YES_NO[cell.primary], _YES_NO[cell.unsealed], *outcomes, certificate.judged_by])
         figures.append([*settings, *(cell.metrics.get(name) for name in metrics)])
     return [
         Table(

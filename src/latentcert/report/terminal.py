@@ -18,7 +18,6 @@ from latentcert.report.text import (
     deciding_figure,
     earlier_freeze_text,
     event_text,
-    judged_by,
     numeric_columns,
     title,
     top_findings,
@@ -44,7 +43,7 @@ Fact = tuple[str, str]
 def print_summary(certificate: CertificateRecord, console: Console) -> None:
     """Print the verdict and each claim's deciding figure, with as much of the rest as fits in `SUMMARY_LINES`."""
     holdout = HOLDOUTS[certificate.unsealed].word.lower()
-    standing = f"{certificate.standing}; holdout {holdout}; judged by {judged_by(certificate)}"
+    standing = f"{certificate.standing}; holdout {holdout}; judged by {certificate.judged_by}"
     opening = [*_opening_facts(certificate), ("Standing", standing)]
     # The title, the verdict and three blank lines are the others.
     room = SUMMARY_LINES - 5
@@ -66,7 +65,7 @@ def print_details(certificate: CertificateRecord, console: Console) -> None:
     standing, holdout = STANDINGS[certificate.standing], HOLDOUTS[certificate.unsealed]
     opening = [
         *_opening_facts(certificate),
-        ("Judged by", judged_by(certificate)),
+        ("Judged by", certificate.judged_by),
         ("Standing", f"{certificate.standing}. {standing.meaning}"),
         ("Holdout", f"{holdout.word}. {holdout.meaning}"),
     ]

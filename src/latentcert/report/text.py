@@ -45,11 +45,6 @@ HOLDOUTS = {
 }
 
 
-def judged_by(certificate: CertificateRecord) -> str:
-    """The release whose rules gave a certificate's verdicts, such as "latentcert 0.2.0"."""
-    return f"latentcert {certificate.release or '(release not recorded)'}"
-
-
 def earlier_freeze_text(certificate: CertificateRecord) -> str:
     """A sentence with the digest under which an earlier release froze the study, or "" if none did."""
     digest = certificate.earlier_digest

@@ -111,7 +111,7 @@ def _rate(results: list[str]) -> dict[str, Any]:
     return {"trials": len(results), "low": low, "high": high} | counts
 
 
-def _development_step(run: StoredRun) -> Step:
+def development_step(run: StoredRun) -> Step:
     """A finished run's first primary cell as it was just before its test rows were opened."""
     if (release := frozen_release(run.frozen)) != RELEASE:
         raise InputError(
@@ -127,7 +127,7 @@ def _development_step(run: StoredRun) -> Step:
 
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
     """Run trials of each null, and of power at each level of noise, on a finished run's `train` and `dev`."""
-    step, key = _development_step(run), partial(_key, run.frozen["digest"])
+    step, key = development_step(run), partial(_key, run.frozen["digest"])
     declared, opened = step.method.trials, step.opened(scheduler)
     task = Task("calibration-4", _run, key, on_device=True, pack=_Trial.packed)
 

@@ -140,7 +140,7 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         # A source never sees the gates, so cells that differ only in those read and hash their data once.
         key = repr([(name, value) for name, value in settings.items() if not name.startswith("gates.")])
         if key not in known:
-            known[key] = unread, _without_paths(unread.inventory(scheduler), draft)
+            known[key] = unread, unread.inventory(scheduler)
         source, inventory = known[key]
         source.protocol = inventory.protocol
         cell = replace(cell, protocol=inventory.protocol, live_model=source.live_model())
@@ -221,12 +221,6 @@ def _short_name(name: str, others: list[str]) -> str:
         if all(rival[-length:] != path.parts[-length:] for rival in rivals):
             return PurePath(*path.parts[-length:]).as_posix()
     return PurePath(*path.parts[1:]).as_posix()
-
-
-def _without_paths(inventory: Inventory[Any], draft: Draft) -> Inventory[Any]:
-    """The inventory with each input in its provenance, such as a local model's folder, by its short name."""
-    short = {place: name for name, place in draft.places.items()}
-    return replace(inventory, provenance={key: short.get(text, text) for key, text in inventory.provenance.items()})
 
 
 def _settle(draft: Draft, method: Method[Any, Any], axes: dict[str, Json]) -> tuple[Source[Any, Any], Cell[Any, Any]]:

@@ -6,12 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from latentcert.checks.arrays import Json
-from latentcert.checks.exhibits import Exhibit
-from latentcert.checks.exhibits import Table as Table
-from latentcert.checks.records import Check as Check
-from latentcert.checks.records import Claim as Claim
-from latentcert.checks.records import Record
-from latentcert.checks.records import Verdict as Verdict
+from latentcert.checks.exhibits import Exhibit, Table
+from latentcert.checks.records import Check, Claim, Record, Verdict
 from latentcert.errors import plain
 from latentcert.stored.pickles import public
 

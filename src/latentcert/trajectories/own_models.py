@@ -1,4 +1,4 @@
-"""A user's own predictor, world model and readout, as closure and rollout call them."""
+"""Per-row evidence: how far each prediction and each control lands from the natural endpoint."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,11 @@ from latentcert.errors import InputError
 from latentcert.inputs.calling import Layout, seeded
 from latentcert.inputs.episodes.values import as_numpy
 from latentcert.inputs.forest import Forest, take
-from latentcert.trajectories.closure.evidence import NotFinite
+
+
+class NotFinite(InputError):
+    """Raised when a user's predictor returns NaN or infinity."""
+
 
 _PROBED_STEPS = 64
 

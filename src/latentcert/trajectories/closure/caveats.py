@@ -16,12 +16,13 @@ from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.ridge import TIED_ERROR
 from latentcert.errors import listed
 from latentcert.inputs.forest import Forest, Moves, lengths, take
-from latentcert.trajectories.closure.evidence import NotFinite, SiteEvaluation, SiteEvidence
+from latentcert.trajectories.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.trajectories.closure.guards import gated_variables
 from latentcert.trajectories.closure.language import flip_remark
 from latentcert.trajectories.closure.language_model import LiveLanguageModel
 from latentcert.trajectories.closure.settings import HEADLINE_PARTS, Bounds, ClosureCell
 from latentcert.trajectories.closure.sites import Fitted, SiteFit
+from latentcert.trajectories.own_models import NotFinite
 from latentcert.trajectories.probes import add_last_action
 from latentcert.trajectories.settings import site_note
 

@@ -15,7 +15,6 @@ from latentcert.checks.neighbours import has_neighbour
 from latentcert.checks.resampling import figure_interval
 from latentcert.checks.ridge import probe_score
 from latentcert.checks.spectrum import Matrix
-from latentcert.errors import InputError
 from latentcert.inputs.forest import Forest, Moves, Word, lengths, take
 from latentcert.inputs.state import State
 from latentcert.trajectories.closure.algebra import Algebra
@@ -29,10 +28,6 @@ _READ_BY = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"
 _EMPTY = {"key": pl.String, "row": pl.Int64, "unit": pl.Int64, "moved": pl.Float64, "repeat": pl.Boolean}
 
 Columns = dict[str, Array]
-
-
-class NotFinite(InputError):
-    """Raised when a user's predictor returns NaN or infinity."""
 
 
 @runtime_checkable

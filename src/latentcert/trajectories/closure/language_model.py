@@ -200,7 +200,7 @@ class PromptModel:
     def provenance(self) -> dict[str, str]:
         """The model's name, revision and dtype, and the versions of the libraries that run it."""
         return {
-            "model": self.settings.model,
+            "model": self.settings.public_name,
             "revision": self._model.revision or "local",
             "dtype": self._model.dtype,
             **{library: metadata.version(library) for library in ("torch", "transformers", "tokenizers")},

@@ -50,7 +50,6 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             self.settings.encoding,
             prompts=True,
             shares=self.settings.shares,
-            positions=True,
         )
 
     @cached_property

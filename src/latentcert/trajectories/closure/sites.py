@@ -41,10 +41,10 @@ class Scales:
     """A test start this near a known start is a repeat of it."""
     source_rank: int
     """The number of dimensions that the starts span."""
-    least_share: float = 0.0
+    least_share: float
     """A relative error divides by at least this share of the action's step size."""
-    step_sizes: dict[str, float] = field(default_factory=dict)
-    """The RMS length of each action's steps. The oldest runs, which `calibrate` still opens, stored none."""
+    step_sizes: dict[str, float]
+    """The RMS length of each action's steps."""
 
     def metric(self, kind: ErrorKind) -> ErrorMetric:
         """The relative error or the NRMSE, on this site's scales."""
