@@ -18,8 +18,9 @@ from latentcert.execution.networks import one_thread
 from latentcert.execution.parts import as_patches, evidence_of, evidence_scaling
 from latentcert.execution.readout_chart import stored_chart
 from latentcert.execution.training import CompilerTraining, Learner, belief_loss, compiler_trainings, start_of_training
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.papers import CATALOGUE
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 
 TARGET_RATIO, TARGET_ERROR = 15, 0.005
@@ -46,7 +47,7 @@ def main() -> None:
     options = parser.parse_args()
 
     scheduler = Scheduler(progress=True)
-    study = read_study("oscillator", {"protocol.executor_updates": options.executor_updates})
+    study = read_study("oscillator", {"protocol.executor_updates": options.executor_updates}, CATALOGUE)
     planned = make_plan(study, scheduler).first_primary
     cell, parts = planned.cell, {part: planned.source.load(part, scheduler) for part in ("train", "dev")}
     train = parts["train"]

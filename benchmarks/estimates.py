@@ -8,8 +8,9 @@ from pathlib import Path
 
 from benchmarks.tall import write_closure, write_continuous, write_substitution
 from benchmarks.timing import hardware, measure, print_table
-from latentcert.run.plan import expected_seconds, make_plan
-from latentcert.run.studies import read_study
+from latentcert.papers import CATALOGUE
+from latentcert.runs.plan import expected_seconds, make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 
 _ALL = {"protocol.diagnostics": "all"}
@@ -37,7 +38,7 @@ def row(name: str) -> list[str]:
     write, changes = STUDIES[name]
     with tempfile.TemporaryDirectory() as scratch:
         study = write if isinstance(write, str) else write(Path(scratch))
-        plan = make_plan(read_study(study, changes), Scheduler())
+        plan = make_plan(read_study(study, changes, CATALOGUE), Scheduler())
         options = (f"--set={key}={value}" for key, value in changes.items())
         seconds, peak = measure(Path(scratch), "-m", "latentcert", "run", study, "--out", "run", *options)
     expected = expected_seconds(plan), max(cell.inventory.cost.memory_bytes for cell in plan.cells) / 1e9

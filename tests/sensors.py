@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from latentcert.run.arguments import draft_of
+from latentcert.runs.arguments import draft_of
 from tests.worlds import judge_draft
 
 ENTITIES, QUERIES, CATEGORIES = 95, 12, 4

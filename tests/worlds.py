@@ -10,9 +10,9 @@ import polars as pl
 from latentcert.inputs.episodes.framing import Framing, Ragged
 from latentcert.method import claims_of, judge_in_memory
 from latentcert.papers.worlds import World, symmetric
-from latentcert.run.arguments import closure_draft, rollout_draft
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import Catalogue, Draft
+from latentcert.runs.arguments import closure_draft, rollout_draft
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import Catalogue, Draft
 from latentcert.workers.scheduler import Scheduler
 
 

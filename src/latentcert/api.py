@@ -17,12 +17,12 @@ from latentcert.inputs.fingerprints import part_fingerprints
 from latentcert.method import OPEN_PARTS, Opened
 from latentcert.papers import CATALOGUE
 from latentcert.report.certificate import Certificate, load
-from latentcert.run.arguments import EpisodeOptions, Options, PathLike, closure_draft, draft_of, rollout_draft
-from latentcert.run.history import record_score
-from latentcert.run.pipeline import run_plan
-from latentcert.run.placing import default_folder
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import Draft, read_study
+from latentcert.runs.arguments import EpisodeOptions, Options, PathLike, closure_draft, draft_of, rollout_draft
+from latentcert.runs.history import record_score
+from latentcert.runs.pipeline import run_plan
+from latentcert.runs.placing import default_folder
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import Draft, read_study
 from latentcert.stored.records import Score
 from latentcert.workers.cache import UNNAMED_RUNS, leased
 from latentcert.workers.cluster import connect
@@ -67,7 +67,7 @@ def certify_closure(
         two_step_predictions: Likewise, each from two frames before.
         model: A language model, for prompts. Its settings, such as `sites`, go in `source`.
         tokenizer: That of a loaded model.
-        **options: See [EpisodeOptions][latentcert.run.arguments.EpisodeOptions].
+        **options: See [EpisodeOptions][latentcert.runs.arguments.EpisodeOptions].
     """
     draft = closure_draft(
         options,
@@ -112,7 +112,7 @@ def certify_rollout(
         history: The frames that the model sees; by default 1.
         horizon: The steps that it predicts; by default 10.
         samples: For a model with noise of its own, the rollouts to average from each start; by default 1.
-        **options: See [EpisodeOptions][latentcert.run.arguments.EpisodeOptions].
+        **options: See [EpisodeOptions][latentcert.runs.arguments.EpisodeOptions].
     """
     draft = rollout_draft(
         options,
@@ -141,7 +141,7 @@ def certify_substitution(
         entities: A table with `entity`, and any of `category`, `group` and `split`.
         compiler: A scikit-learn regressor or a torch module, or a dictionary of them by modality, in place of kernel
             ridge.
-        **options: See [Options][latentcert.run.arguments.Options].
+        **options: See [Options][latentcert.runs.arguments.Options].
     """
     compilers = (
         compiler if isinstance(compiler, Mapping) else {} if compiler is None else dict.fromkeys(modalities, compiler)
@@ -165,7 +165,7 @@ def certify_execution(
         modalities: By the sensor's name, a table with `entity`, `step` and features.
         entities: A table with `entity`, and any of `category`, `group`, `split` and `attribute_*`.
         executor: `executor(observation, action, theta)` gives the next observation, in place of the trained network.
-        **options: See [Options][latentcert.run.arguments.Options]. `protocol` must list `fit_words`, `dev_words` and
+        **options: See [Options][latentcert.runs.arguments.Options]. `protocol` must list `fit_words`, `dev_words` and
             `test_words`.
     """
     inputs = {"trajectories": trajectories, "entities": entities, "executor": executor}

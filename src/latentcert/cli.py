@@ -23,8 +23,8 @@ from latentcert.workers.machine import user_path
 
 if TYPE_CHECKING:
     from latentcert.report.certificate import Certificate
-    from latentcert.run.plan import Plan
-    from latentcert.run.studies import Draft
+    from latentcert.runs.plan import Plan
+    from latentcert.runs.studies import Draft
 
 
 BAD_INPUT, REQUIREMENT_UNMET, INTEGRITY_FAILED, INTERRUPTED = 2, 3, 4, 130
@@ -76,7 +76,7 @@ def init(
 ) -> None:
     """Write a commented study.toml from a preset."""
     from latentcert.papers import CATALOGUE
-    from latentcert.run.templates import preset_summaries, starter_text
+    from latentcert.runs.templates import preset_summaries, starter_text
     from latentcert.stored.files import write_file
 
     if preset is None:
@@ -92,7 +92,7 @@ def init(
 
 def check(study: Study, changes: Changes = None) -> None:
     """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
-    from latentcert.run.plan import cost_line
+    from latentcert.runs.plan import cost_line
 
     plan = _planned(study, changes)
     counts = plan.first_primary.inventory.counts
@@ -115,7 +115,7 @@ def freeze(
 ) -> None:
     """Preregister: fix the study, its gates, splits and input hashes, and print a digest to publish."""
     from latentcert.api import make_scheduler
-    from latentcert.run.pipeline import freeze_plan
+    from latentcert.runs.pipeline import freeze_plan
     from latentcert.stored.folder import PREREGISTRATION
 
     plan = _planned(study, changes)
@@ -167,7 +167,7 @@ def export(
 ) -> None:
     """Write the data of a built-in source, or of a run made from arrays, as files with a study.toml."""
     from latentcert.api import make_scheduler
-    from latentcert.run.exporting import export_study
+    from latentcert.runs.exporting import export_study
 
     say(f"Wrote {export_study(_draft(study, changes), folder, make_scheduler())}")
 
@@ -196,7 +196,7 @@ def audit(
     from latentcert.audit.run import audit_run
 
     if recapture and model is None:
-        from latentcert.run.history import remembered_model
+        from latentcert.runs.history import remembered_model
 
         model = remembered_model(run)
     found = audit_run(run, digest=digest, recapture=recapture, model=model, device=device)
@@ -264,7 +264,7 @@ def compare(
 def schema(document: Annotated[Document, Argument(show_default=False)]) -> None:
     """Print the JSON Schema of a study file or of a certificate."""
     from latentcert.papers import CATALOGUE
-    from latentcert.run.templates import certificate_schema, study_schema
+    from latentcert.runs.templates import certificate_schema, study_schema
 
     say_json(study_schema(CATALOGUE) if document == Document.study else certificate_schema())
 
@@ -290,7 +290,7 @@ def cache(clear: Annotated[bool, Option("--clear", help="Remove every cached res
 def _draft(study: str, changes: list[str] | None) -> "Draft":
     """The study that a command names, with its `--set` changes."""
     from latentcert.papers import CATALOGUE
-    from latentcert.run.studies import parse_changes, read_study
+    from latentcert.runs.studies import parse_changes, read_study
 
     return read_study(study, parse_changes(changes or []), CATALOGUE)
 
@@ -298,7 +298,7 @@ def _draft(study: str, changes: list[str] | None) -> "Draft":
 def _planned(study: str, changes: list[str] | None) -> "Plan":
     """The study that a command names, validated and with its inputs hashed."""
     from latentcert.api import make_scheduler
-    from latentcert.run.plan import make_plan
+    from latentcert.runs.plan import make_plan
 
     return make_plan(_draft(study, changes), make_scheduler())
 
@@ -306,7 +306,7 @@ def _planned(study: str, changes: list[str] | None) -> "Plan":
 def _warn_if_too_large(plan: "Plan") -> None:
     """Warn if the study would not fit in this machine's memory. It is no error, since it may be run elsewhere."""
     from latentcert.api import make_scheduler
-    from latentcert.run.plan import too_large
+    from latentcert.runs.plan import too_large
 
     if refusal := too_large(plan, make_scheduler()):
         warn(f"It would be refused on this machine's processor. {refusal}")

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
-import polars as pl
-
 from latentcert.checks.arrays import Bundle, Floats, Json
 from latentcert.checks.check import GateSettings
 from latentcert.checks.exhibits import Exhibit
@@ -183,16 +181,8 @@ class Method(Generic[P, G]):
     summarise: Callable[[Sequence[Outcome]], Summary] = _no_summary
     rehearsal: Callable[[Opened[P, G]], Findings | None] | None = None
     """Scores `dev` as if it were the sealed part. It gives None where `dev` has nothing to score."""
-    losses: Callable[[Opened[P, G]], pl.DataFrame] | None = None
-    """For comparing runs: each test `item`, its `unit` and its `loss`. An item has one name in every run."""
-    predictions: Callable[[Opened[P, G]], pl.DataFrame | None] | None = None
-    """The main table of test evidence, for a user to read."""
-    own_spaces: str = ""
-    """For comparing runs on different data: why their losses may not be on one scale."""
-    key_metrics: tuple[str, ...] = ()
-    """Patterns of the metrics that a comparison shows."""
-    require_widths: Callable[[Cell[P, G], Mapping[str, int]], None] | None = None
-    """Refuses, before the freeze, a cell that does not suit sites of these widths."""
+    validate: Callable[[Cell[P, G], Mapping[str, int]], None] | None = None
+    """Refuses, before the freeze, a cell whose settings do not go together or do not suit the sites' widths."""
 
 
 def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, Claim]:

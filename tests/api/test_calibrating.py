@@ -12,7 +12,7 @@ import pytest
 import latentcert
 from latentcert.audit.run import audit_run
 from latentcert.method import Null, Power, TrialResult, Trials
-from latentcert.run.calibration import development_step
+from latentcert.runs.calibration import development_step
 from latentcert.stored.run import StoredRun
 from latentcert.trajectories.closure.method import METHOD
 from latentcert.workers.scheduler import Scheduler

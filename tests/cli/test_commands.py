@@ -44,7 +44,7 @@ def test_an_interrupt_exits_130(cli, data, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("latentcert.run.pipeline.Pipeline.fit", interrupt)
+    monkeypatch.setattr("latentcert.runs.pipeline.Pipeline.fit", interrupt)
     assert cli("run", data.write(tmp_path), "--out", tmp_path / "run")[0] == 130
 
 

@@ -4,8 +4,8 @@ import pytest
 
 import latentcert
 from latentcert.method import Opened
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.stored.run import StoredRun
 from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks

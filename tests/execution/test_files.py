@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from latentcert.errors import InputError
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks
 

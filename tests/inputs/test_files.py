@@ -10,8 +10,8 @@ from latentcert.errors import InputError
 from latentcert.inputs.files import codec_name, read_text
 from latentcert.inputs.tables.table import read_table
 from latentcert.papers.haptic.decoding import read_log
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 from tests import sensors, worlds
 from tests.execution import tanks

@@ -9,9 +9,10 @@ import polars as pl
 import pytest
 
 import latentcert
+from latentcert.papers import CATALOGUE
 from latentcert.papers.alchemy import ANSWERS, SETTERS, AlchemySettings, alchemy_table
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -59,7 +60,7 @@ def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatc
     assert look["digest"] == first.digest
     # Each context has a fingerprint for these weights, and one for any model.
     before, after = (
-        set(make_plan(read_study("alchemy", study), Scheduler()).cells[0].inventory.fingerprints)
+        set(make_plan(read_study("alchemy", study, CATALOGUE), Scheduler()).cells[0].inventory.fingerprints)
         for study in (small, small | changes)
     )
     assert len(before & after) == 2 * small["source.test_contexts"]

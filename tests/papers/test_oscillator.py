@@ -6,9 +6,10 @@ import latentcert
 from latentcert.execution.checks import design_checks
 from latentcert.execution.parts import script_of, sensitivities
 from latentcert.execution.readout_chart import ReadoutChart
+from latentcert.papers import CATALOGUE
 from latentcert.papers import oscillator as physics
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -25,7 +26,7 @@ SMALL = {
 
 @pytest.fixture(scope="module")
 def world():
-    source = make_plan(read_study("oscillator", {}), Scheduler()).first_primary.source
+    source = make_plan(read_study("oscillator", {}, CATALOGUE), Scheduler()).first_primary.source
     return source.protocol, {part: source.load(part, Scheduler()) for part in ("train", "dev", "test")}
 
 
@@ -100,7 +101,7 @@ def test_test_words_need_two_primitives_with_a_space_between(cli, words, said):
 
 
 def test_the_sweep_holds_the_registered_budget_and_rests_on_the_converged_cells():
-    cells = make_plan(read_study("oscillator-sweep", {}), Scheduler()).cells
+    cells = make_plan(read_study("oscillator-sweep", {}, CATALOGUE), Scheduler()).cells
     budgets = [(cell.cell.protocol.executor, cell.cell.protocol.executor_updates) for cell in cells]
     assert budgets.count(("step", 1200)) == budgets.count(("program", 30_000)) == 3
     assert [budget for budget, cell in zip(budgets, cells, strict=True) if cell.primary] == [("step", 30_000)] * 3

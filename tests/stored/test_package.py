@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import latentcert
-from latentcert.run import calibration
+from latentcert.runs import calibration
 
 
 def test_the_subpackage_run_does_not_hide_the_function_run():

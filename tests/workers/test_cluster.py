@@ -283,8 +283,8 @@ def test_certify_and_calibrate_give_the_local_figures(cluster, cli, tmp_path, mo
 
 def test_a_sweep_survives_the_loss_of_a_node(cluster, tmp_path, monkeypatch, no_report):
     from latentcert.audit.run import audit_run
-    from latentcert.run import pipeline
-    from latentcert.run.steps import SCORE
+    from latentcert.runs import pipeline
+    from latentcert.runs.steps import SCORE
 
     local = latentcert.run("carrier", tmp_path / "local", set=SWEEP, record=False)
     log, meet = tmp_path / "log", _meeting(tmp_path / "met")

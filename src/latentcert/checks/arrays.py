@@ -16,8 +16,6 @@ Json = Any
 LARGEST_VALUE = 1e100
 """The size from which a value counts as infinite, because sums of its fourth powers would overflow."""
 _BLOCK_VALUES = 2**22
-_ROUNDING = 1e-5
-"""How much another machine's rounding may change an array, as a share of its largest value."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +92,3 @@ def norms(vectors: Floats) -> Floats:
 def finite(value: float | None) -> float | None:
     """The value as a plain float, or None where it is no finite number."""
     return float(value) if value is not None and math.isfinite(value) else None
-
-
-def same_answers(again: Array, stored: Array) -> bool:
-    """Whether a model's recomputed outputs equal its stored ones, up to another machine's rounding."""
-    tolerance = _ROUNDING * np.abs(stored).max(initial=1e-6)
-    return again.shape == stored.shape and np.allclose(again, stored, rtol=0, atol=tolerance)

@@ -67,7 +67,7 @@ class OwnCode:
     """What messages call it, such as "predictor"."""
     stages: tuple[str, ...]
     """The stages that call it: `FITTED`, the development stage, or a sealed part."""
-    answers: tuple[str, ...] = ("*own/*",)  # TEMPORARY
+    answers: tuple[str, ...]
     """Patterns of the names of the arrays, and of the `table/column`s, that hold its answers in those stages."""
 
 

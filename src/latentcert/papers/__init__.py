@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from latentcert.run.studies import Catalogue
+from latentcert.runs.studies import Catalogue
 
 CATALOGUE = Catalogue(
     sources={

@@ -6,7 +6,7 @@ from pathlib import Path
 from latentcert.checks.exhibits import Exhibit, Figure, Lines, Table, series
 from latentcert.errors import InputError
 from latentcert.report.page import exhibit_page, require_page_or_nothing, require_replaceable
-from latentcert.run.calibration import Calibration, Rate, calibrate
+from latentcert.runs.calibration import Calibration, Rate, calibrate
 from latentcert.stored.files import json_text, write_file
 from latentcert.stored.folder import REPORT
 from latentcert.stored.run import StoredRun

@@ -18,7 +18,7 @@ from latentcert.errors import InputError, listed, plain
 from latentcert.report.certificate import Certificate, load
 from latentcert.report.page import exhibit_page, require_page_or_nothing
 from latentcert.report.terminal import print_table
-from latentcert.run.folder import require_outside_runs
+from latentcert.runs.folder import require_outside_runs
 from latentcert.stored.digests import table_digest
 from latentcert.stored.files import write_file
 from latentcert.stored.pickles import public

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Floats, same_answers
+from latentcert.checks.arrays import Floats
 from latentcert.checks.check import Metrics, advised, any_fail
 from latentcert.checks.exhibits import Figure
 from latentcert.checks.findings import Findings
@@ -17,6 +17,7 @@ from latentcert.checks.records import Check
 from latentcert.checks.resampling import bootstrap_interval, pearson, unit_means
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, IntegrityError
+from latentcert.inputs.calling import same_answers
 from latentcert.method import Method, claims_of
 from latentcert.substitution import figures
 from latentcert.substitution.calibration import TRIALS
@@ -245,7 +246,7 @@ METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
     gates_type=SubstitutionGates,
     rules=RULES,
     sealed=("test_evidence", "test_responses"),
-    require_widths=_refuse_exploring_with_folds,
+    validate=_refuse_exploring_with_folds,
     fit=fit,
     stages={DEVELOPMENT: _score_development, "test_evidence": _score_evidence, "test_responses": _score_responses},
     diagnostics={"queries": query_worth},

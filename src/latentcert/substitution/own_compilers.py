@@ -132,6 +132,3 @@ def _described(value: Any) -> Any:
     if isinstance(value, list | tuple) or np.ndim(value):
         return [_described(inner) for inner in value]
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-
-
-answers_digest = sampled_coordinates  # TEMPORARY

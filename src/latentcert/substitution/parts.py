@@ -5,18 +5,20 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Bundle, Floats
+from latentcert.checks.arrays import Bundle, Floats, Json
 from latentcert.checks.check import GateSettings
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.measurements import first_present, mean_of_present, repeat_share
 from latentcert.inputs.source import S, Source
 from latentcert.inputs.splits import after_dropping, deal, require_entities
-from latentcert.method import Cost
+from latentcert.method import Cost, Parts
 from latentcert.substitution.settings import SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 
@@ -229,3 +231,41 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         """Estimate the time, memory and disk of fitting and scoring, from each modality's number of features."""
         values = self.entities.height * len(self.layout.queries) * max(features.values())
         return Cost(0.5 + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)
+
+
+def write_measurements(parts: Parts, protocol: SubstitutionProtocol, folder: Path) -> dict[str, Json]:
+    """Write parts as a table for each modality and one of entities, and return the `[source]` table that reads them.
+
+    A part holds only what its protocol used, with several repeats averaged, so each of those is written as the mean.
+    """
+    facts, response = parts["train"].facts, str(protocol.response)
+    bridge = list(compress(facts["queries"], protocol.in_bridge(facts["queries"])))
+    evidence, responses = as_list(protocol.evidence_repeat), as_list(protocol.response_repeat)
+    other = min({*evidence, max(responses) + 1} - set(responses))
+    tables = defaultdict(list)
+    for part in parts.values():
+        entities = part.tables["entities"]["entity"]
+        for modality, values in part.under("evidence").items():
+            tables[modality] += [_measurement_rows(values, entities, protocol.panel_queries, r) for r in evidence]
+        for name, repeats in (("responses", responses), ("repeated", [other])):
+            if name in part.arrays:
+                values = part.arrays[name]
+                queries = bridge if values.shape[1] == len(bridge) else facts["queries"]
+                tables[response] += [_measurement_rows(values, entities, queries, repeat) for repeat in repeats]
+    files = {modality: f"modality-{number}.parquet" for number, modality in enumerate(sorted(tables))}
+    for modality, file in files.items():
+        pl.concat(tables[modality]).unique(maintain_order=True).write_parquet(folder / file)
+    splits = [parts[part].tables["entities"].with_columns(split=pl.lit(split)) for part, split in PARTS.items()]
+    rows = pl.concat(splits).unique("entity", maintain_order=True).drop("fold", strict=False)
+    rows.drop(["split"] if protocol.folds else []).write_parquet(folder / "entities.parquet")
+    return {"kind": "files", "modalities": files, "entities": "entities.parquet"}
+
+
+def _measurement_rows(values: Floats, entities: pl.Series, queries: list[str], repeat: int) -> pl.DataFrame:
+    """Measurements (entities, queries, features) as a user's table, without those that are missing."""
+    count, asked, width = values.shape
+    keys = {"entity": entities.gather(np.repeat(np.arange(count), asked))}
+    if asked == len(queries):  # An embedding has one row for each entity, and no query.
+        keys |= {"query": pl.Series(queries * count), "repeat": pl.Series([repeat] * count * asked)}
+    features = {f"feature_{index:06}": pl.Series(column) for index, column in enumerate(values.reshape(-1, width).T)}
+    return pl.DataFrame(keys | features).drop_nans(list(features))

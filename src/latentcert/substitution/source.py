@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.arrays import Array, Bundle, Floats
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.fingerprints import fingerprints, name_fingerprints, row_fingerprints, unshared
@@ -20,7 +20,7 @@ from latentcert.inputs.source import FITTED, Inventory, OwnCode, TableSettings
 from latentcert.inputs.splits import read_entities_table, settle_entities
 from latentcert.method import OPEN_PARTS
 from latentcert.stored.digests import bundle_digest
-from latentcert.substitution.own_compilers import OwnRegressors, answers_digest
+from latentcert.substitution.own_compilers import OwnRegressors, sampled_coordinates
 from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
@@ -51,7 +51,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
 
     settings_type = SubstitutionFilesSettings
     exportable = False
-    own_code = OwnCode("compiler", {FITTED: "*own/*", "test_evidence": "*own/*"})
+    own_code = OwnCode("compiler", (FITTED, "test_evidence"), ("*own/*",))
 
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:
@@ -138,17 +138,19 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return [self._modalities[r.modality].take(entities, r.queries, self._repeat(r)) for r in requests]
 
     def live_model(self) -> OwnRegressors | None:
+        """The user's own compilers, if they gave any."""
         for name in self.settings.compilers:
             if name not in self.settings.modalities:
                 hint = suggestion(name, self.settings.modalities)
                 raise InputError(f'A compiler is given for "{name}", which is no modality. {hint}')
         regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
-        return OwnRegressors(regressors, fitted={}) if regressors else None
+        return OwnRegressors(regressors) if regressors else None
 
-    def sampled_answers(self, cell: SubstitutionCell, scheduler: Scheduler) -> str | None:
+    def sampled_answers(self, cell: SubstitutionCell, scheduler: Scheduler) -> Bundle | None:
+        """The coordinates that the user's own compilers give `dev`."""
         if cell.live_model is None:
             return None
-        return answers_digest(cell, {part: self.load(part, scheduler) for part in OPEN_PARTS})
+        return sampled_coordinates(cell, {part: self.load(part, scheduler) for part in OPEN_PARTS})
 
     def _queries_of(self, measured: Measurements) -> list[str]:
         """The queries at which to read a modality: the study's, or the single placeholder of an embedding."""

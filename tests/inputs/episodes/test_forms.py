@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latentcert
-from latentcert.run.arguments import closure_draft
-from latentcert.run.plan import make_plan
+from latentcert.runs.arguments import closure_draft
+from latentcert.runs.plan import make_plan
 from latentcert.workers.scheduler import Scheduler
 from tests.families import joints, wheel
 from tests.worlds import judge_closure, judge_rollout

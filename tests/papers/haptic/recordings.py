@@ -6,8 +6,9 @@ import zipfile
 import polars as pl
 import pytest
 
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.papers import CATALOGUE
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.substitution.parts import PARTS
 from latentcert.workers.scheduler import Scheduler
 
@@ -18,7 +19,7 @@ SIGNAL = {"window_mm": 4.0, "hop_mm": 2.0}
 
 def plan_of(source, scheduler=None, **protocol):
     study = {"certificate": "substitution", "source": source, "protocol": protocol}
-    return make_plan(read_study(study, {}), scheduler or Scheduler())
+    return make_plan(read_study(study, {}, CATALOGUE), scheduler or Scheduler())
 
 
 def digest_of(path, **settings):

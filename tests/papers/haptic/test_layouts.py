@@ -9,11 +9,12 @@ import pandas as pd
 import pytest
 
 from latentcert.errors import InputError
+from latentcert.papers import CATALOGUE
 from latentcert.papers.haptic.features import Batch, extract, hash_members
 from latentcert.papers.haptic.files import Member
 from latentcert.papers.haptic.signals import SignalSettings
 from latentcert.papers.haptic.source import Haptic, HapticSettings
-from latentcert.run.studies import read_study
+from latentcert.runs.studies import read_study
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.workers.scheduler import Scheduler
 from tests.papers.haptic.recordings import SIGNAL, digest_of, features, file_of, first_of, mirrored, planned, zipped
@@ -36,7 +37,7 @@ def names_only(path, surfaces, texture_list=None):
             archive.writestr(f"sensor_data/audio/{surface}_0_40_500_0.wav", "")
         if texture_list:
             archive.write(texture_list, "texture_list.csv")
-    study = read_study("cluster-haptic", {"source.path": str(path)}).document
+    study = read_study("cluster-haptic", {"source.path": str(path)}, CATALOGUE).document
     return Haptic(HapticSettings(**study["source"]), SubstitutionProtocol(**study["protocol"]), 0, {})
 
 

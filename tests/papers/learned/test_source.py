@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import latentcert
+from latentcert.papers import CATALOGUE
 from latentcert.papers.learned.recipe import PAD
 from latentcert.papers.learned.source import Learned
 from latentcert.papers.worlds import WORLDS, read_world
-from latentcert.run.plan import cost_line, make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.plan import cost_line, make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.progress import duration
 from latentcert.workers.scheduler import Scheduler
 
@@ -27,7 +28,7 @@ def checkpoints(*shares):
 
 @pytest.mark.parametrize(("preset", "cells", "primary"), [("learned-s5", 144, 6), ("learned-z11", 108, 9)])
 def test_the_paper_presets_have_the_papers_sizes(preset, cells, primary):
-    plan = make_plan(read_study(preset, {}), Scheduler())
+    plan = make_plan(read_study(preset, {}, CATALOGUE), Scheduler())
     assert (len(plan.cells), sum(cell.primary for cell in plan.cells)) == (cells, primary)
     sizes = {cell.source.settings.scale: cell.source.recipe.shape.parameters for cell in plan.cells}
     assert sizes == pytest.approx({"small": 3.2e6, "medium": 25.3e6, "large": 85.2e6}, rel=0.03)
@@ -37,7 +38,8 @@ def test_the_paper_presets_have_the_papers_sizes(preset, cells, primary):
 def test_check_counts_training_once_as_far_as_the_last_checkpoint():
     def training(*shares):
         plan = make_plan(
-            read_study("learned-s4", {"primary": {}, "source.scale": "large"} | checkpoints(*shares)), Scheduler()
+            read_study("learned-s4", {"primary": {}, "source.scale": "large"} | checkpoints(*shares), CATALOGUE),
+            Scheduler(),
         )
         seconds = Learned.preparing_seconds([cell.source for cell in plan.cells])
         assert duration(seconds + sum(cell.inventory.cost.seconds for cell in plan.cells)) in cost_line(plan)
@@ -130,7 +132,7 @@ def test_check_needs_no_torch_and_run_names_the_extra(tmp_path):
 def test_settings_that_cannot_work_are_refused(change, message):
     key, value = change.split("=")
     with pytest.raises(latentcert.InputError, match=message):
-        make_plan(read_study("learned-s4", {key: int(value) if value.isdigit() else value}), Scheduler())
+        make_plan(read_study("learned-s4", {key: int(value) if value.isdigit() else value}, CATALOGUE), Scheduler())
 
 
 CORRIDOR = [f"{n:03},{name},{min(max(n + by, 0), 8):03}" for n in range(9) for name, by in (("go up", 1), ("down", -1))]
@@ -152,9 +154,9 @@ def test_a_users_table_runs_and_its_row_order_changes_nothing(tmp_path):
 
     world = read_world(write(tmp_path, [*CORRIDOR[::-1], CORRIDOR[0]]), "world.csv", {})
     assert (world.states[7], world.actions, world.table[7].tolist()) == ("007", ("down", "go up"), [6, 8])
-    assert make_plan(read_study("learned-s4", changes), Scheduler()).digest == certificate.digest
+    assert make_plan(read_study("learned-s4", changes, CATALOGUE), Scheduler()).digest == certificate.digest
     write(tmp_path, ["000,go up,002", *CORRIDOR[1:]])
-    assert make_plan(read_study("learned-s4", changes), Scheduler()).digest != certificate.digest
+    assert make_plan(read_study("learned-s4", changes, CATALOGUE), Scheduler()).digest != certificate.digest
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.tall import write_closure
-from latentcert.run.studies import read_study
+from latentcert.runs.studies import read_study
 from latentcert.trajectories.closure.relations import sampled_pairs
 from latentcert.trajectories.closure.settings import Bounds
 from latentcert.trajectories.closure.sites import Fitted

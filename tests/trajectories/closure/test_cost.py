@@ -4,8 +4,8 @@ import pytest
 
 import latentcert
 from benchmarks.tall import write_closure, write_continuous
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.trajectories.closure.source import ClosureFiles
 from latentcert.workers.scheduler import Scheduler
 

@@ -211,7 +211,7 @@ METHOD = Method(
     trials=TRIALS,
     describe=_describe,
     tests="closure (Yang, arXiv:2608.13626)",
-    require_widths=require_widths,
+    validate=require_widths,
     limits=(
         "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
         "other families of maps or other sites.",

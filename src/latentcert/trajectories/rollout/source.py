@@ -1,4 +1,4 @@
-"""What a rollout study is expected to cost, the user's own model aside."""
+"""A rollout study's data from a user's trajectories, and their own model and readout."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -106,7 +106,8 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             elif protocol.samples == 1 and not _alike(first, self._rolled(own, starts, seed=1)):
                 notes = [_ONE_SAMPLE]
         given = {"model": True if own.model else None, "readout": True if own.readout else None}
-        cost = partial(rollout_cost, protocol, len(state_columns(self._observations.rows)))
+        columns = len(self._labels) or sum(name.startswith("action_") for name in observations.rows.columns)
+        cost = partial(rollout_cost, protocol, len(state_columns(observations.rows)), actions=columns)
         inventory = self._inventory(scheduler, given, protocol, protocol.site, cost)
         return replace(inventory, notes=[*inventory.notes, *notes, *_too_short(forests["test"], protocol)])
 

@@ -16,7 +16,7 @@ from sklearn.preprocessing import FunctionTransformer
 import latentcert
 from latentcert import IntegrityError
 from latentcert.audit.run import audit_run
-from latentcert.run.pipeline import Pipeline
+from latentcert.runs.pipeline import Pipeline
 from tests import sensors
 from tests.stored import cases, scripts
 
@@ -57,7 +57,7 @@ def test_an_edited_compiler_in_a_new_folder_is_a_second_look(tmp_path):
 def test_an_edited_method_is_refused(tmp_path, monkeypatch, finished):
     with monkeypatch.context() as patch, contextlib.suppress(ZeroDivisionError):
         if not finished:
-            patch.setattr("latentcert.run.pipeline.record_look", lambda *_: 1 / 0)
+            patch.setattr("latentcert.runs.pipeline.record_look", lambda *_: 1 / 0)
         with_compiler(scripts.Shrunk(), tmp_path)
     before = cases.contents(tmp_path)
     monkeypatch.setattr(scripts.Shrunk, "predict", lambda self, x: np.tanh(x) @ self.weights_)
@@ -69,7 +69,7 @@ def test_an_edited_method_is_refused(tmp_path, monkeypatch, finished):
 SCRIPT = """
 import sys
 import latentcert.report.files
-from tests.run.test_own_code import clipping, with_compiler
+from tests.runs.test_own_code import clipping, with_compiler
 latentcert.report.files.report_files = lambda *_: {"report.html": ""}
 print(with_compiler(clipping(-9), sys.argv[1]).model_dump_json())
 """

@@ -11,11 +11,11 @@ from latentcert.checks.arrays import Json
 from latentcert.errors import InputError
 from latentcert.inputs.source import IN_MEMORY
 from latentcert.method import OPEN_PARTS
-from latentcert.run.folder import require_outside_runs
-from latentcert.run.freezing import study_text
-from latentcert.run.history import record_look
-from latentcert.run.plan import Plan, PlannedCell, make_plan
-from latentcert.run.studies import Draft, find_method
+from latentcert.runs.folder import require_outside_runs
+from latentcert.runs.freezing import study_text
+from latentcert.runs.history import record_look
+from latentcert.runs.plan import Plan, PlannedCell, make_plan
+from latentcert.runs.studies import Draft, find_method
 from latentcert.stored.files import published, write_file
 from latentcert.stored.folder import STUDY, is_finished
 from latentcert.stored.run import StoredRun

@@ -11,7 +11,7 @@ from latentcert.checks.findings import EXHIBITS, Findings
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.inputs.source import FITTED, Source
 from latentcert.method import OPEN_PARTS, Cell, Explanation, Method, NotApplicable, Opened
-from latentcert.run.studies import find_method
+from latentcert.runs.studies import find_method
 from latentcert.stored.files import load_bundle
 from latentcert.stored.folder import Ledger
 from latentcert.stored.records import Diagnostic

@@ -14,8 +14,8 @@ from latentcert.checks.arrays import Array, Bundle
 from latentcert.errors import IntegrityError
 from latentcert.inputs.calling import same_answers
 from latentcert.inputs.source import FITTED, OwnCode
-from latentcert.run.plan import Plan
-from latentcert.run.steps import FIT, SCORE, Step
+from latentcert.runs.plan import Plan
+from latentcert.runs.steps import FIT, SCORE, Step
 from latentcert.stored.files import load_bundle
 from latentcert.stored.folder import FROZEN, LEDGER, Ledger
 from latentcert.workers.scheduler import Scheduler

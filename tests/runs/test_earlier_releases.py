@@ -11,7 +11,7 @@ import pytest
 import latentcert
 from latentcert import InputError, IntegrityError
 from latentcert.audit.run import audit_run
-from latentcert.run.studies import find_method
+from latentcert.runs.studies import find_method
 from tests.stored import scripts, scripts_0_2_0
 from tests.stored.cases import contents, copied
 

@@ -9,9 +9,9 @@ from latentcert.checks.records import Record
 from latentcert.checks.resampling import binomial_interval
 from latentcert.errors import InputError
 from latentcert.method import OPEN_PARTS, Cell, Opened, Power, TrialResult
-from latentcert.run.plan import RELEASE
-from latentcert.run.steps import Step
-from latentcert.run.studies import find_method
+from latentcert.runs.plan import RELEASE
+from latentcert.runs.steps import Step
+from latentcert.runs.studies import find_method
 from latentcert.stored.folder import frozen_release
 from latentcert.stored.run import StoredRun
 from latentcert.workers.scheduler import Scheduler, Task
@@ -129,7 +129,7 @@ def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: 
     """Run trials of each null, and of power at each level of noise, on a finished run's `train` and `dev`."""
     step, key = development_step(run), partial(_key, run.frozen["digest"])
     declared, opened = step.method.trials, step.opened(scheduler)
-    task = Task("calibration-4", _run, key, on_device=True, pack=_Trial.packed)
+    task = Task("calibration-5", _run, key, on_device=True, pack=_Trial.packed)
 
     def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:
         done = scheduler.map(task, [_Trial(step, number, null, noise) for number in range(count)], label)

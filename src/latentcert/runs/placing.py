@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from latentcert.errors import InputError, IntegrityError
-from latentcert.run.freezing import INPUT_DATA, another_study, require_following, require_frozen_files
-from latentcert.run.plan import RELEASE, Plan, PlannedCell
+from latentcert.runs.freezing import INPUT_DATA, another_study, require_following, require_frozen_files
+from latentcert.runs.plan import RELEASE, Plan, PlannedCell
 from latentcert.stored.digests import json_digest
 from latentcert.stored.folder import FROZEN, LEDGER, REFROZEN, Frozen, Ledger, frozen_release, is_finished, read_frozen
 from latentcert.stored.studies import EARLIER_RELEASES, changed_setting, earlier_part_digest, same_inputs

@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from latentcert.checks.arrays import Json
 from latentcert.errors import InputError, suggestion
-from latentcert.run.studies import CERTIFICATES, Catalogue, find_method
+from latentcert.runs.studies import CERTIFICATES, Catalogue, find_method
 from latentcert.stored.records import CertificateRecord
 from latentcert.study import Study
 

@@ -171,7 +171,7 @@ def test_bad_input_removes_only_what_the_run_wrote(study, tmp_path, monkeypatch,
 
     put(out, *before)
     with monkeypatch.context() as patch:
-        patch.setattr("latentcert.run.pipeline.Pipeline.judge", refuse)
+        patch.setattr("latentcert.runs.pipeline.Pipeline.judge", refuse)
         with pytest.raises(InputError, match="bad input"):
             latentcert.run(study, out)
     assert files(out) == sorted(before + added)

@@ -15,7 +15,7 @@ from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.arrays import first_non_finite, read_arrays
 from latentcert.inputs.source import IN_MEMORY, Inventory, Source
 from latentcert.method import Cell, Method
-from latentcert.run.studies import Draft, find_method
+from latentcert.runs.studies import Draft, find_method
 from latentcert.stored.digests import array_digest, bundle_digest, json_digest
 from latentcert.study import (
     ProtocolSettings,
@@ -144,8 +144,8 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
         source, inventory = known[key]
         source.protocol = inventory.protocol
         cell = replace(cell, protocol=inventory.protocol, live_model=source.live_model())
-        if method.require_widths:
-            method.require_widths(cell, inventory.widths)
+        if method.validate:
+            method.validate(cell, inventory.widths)
         answers = source.sampled_answers(cell, scheduler)
         cells.append(PlannedCell(settings, is_primary, source, inventory, cell, answers))
     return Plan(draft, study, method, cells, diagnostics)

@@ -20,8 +20,8 @@ from latentcert.checks.findings import EXHIBITS, Findings, measured
 from latentcert.checks.records import Verdict
 from latentcert.checks.verdicts import combine
 from latentcert.method import Outcome, claims_of
-from latentcert.run.freezing import methods_paragraph
-from latentcert.run.plan import RELEASE, Plan, PlannedCell
+from latentcert.runs.freezing import methods_paragraph
+from latentcert.runs.plan import RELEASE, Plan, PlannedCell
 from latentcert.stored.files import json_text
 from latentcert.stored.folder import CERTIFICATE, DOSSIER, PROVENANCE, STATEMENT, Frozen, now
 from latentcert.stored.records import CellResult, CertificateRecord, Diagnostic, Dossier, GateChange, Standing

@@ -9,7 +9,7 @@ import pytest
 
 import latentcert
 from latentcert.audit.run import audit_run
-from latentcert.run.studies import find_method
+from latentcert.runs.studies import find_method
 from tests import sensors
 from tests.families import joints
 from tests.stored.cases import FIXTURES

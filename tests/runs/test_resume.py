@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import latentcert
-from latentcert.run.folder import writing
+from latentcert.runs.folder import writing
 
 
 @pytest.mark.slow

@@ -13,14 +13,14 @@ from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, IntegrityError, plain
 from latentcert.inputs.source import FITTED
 from latentcert.method import OPEN_PARTS, claims_of
-from latentcert.run.folder import RunFolder, writing
-from latentcert.run.freezing import freeze, same_study
-from latentcert.run.history import gave_other_results, record_look
-from latentcert.run.own_code import require_same_code, with_stored_answers
-from latentcert.run.placing import earlier_freeze, place_run
-from latentcert.run.plan import Plan, too_large
-from latentcert.run.steps import DIAGNOSE, FIT, LOAD, SCORE, Step
-from latentcert.run.summary import CellFindings, certificate_files, provenance, summarise
+from latentcert.runs.folder import RunFolder, writing
+from latentcert.runs.freezing import freeze, same_study
+from latentcert.runs.history import gave_other_results, record_look
+from latentcert.runs.own_code import require_same_code, with_stored_answers
+from latentcert.runs.placing import earlier_freeze, place_run
+from latentcert.runs.plan import Plan, too_large
+from latentcert.runs.steps import DIAGNOSE, FIT, LOAD, SCORE, Step
+from latentcert.runs.summary import CellFindings, certificate_files, provenance, summarise
 from latentcert.stored.files import load_facts
 from latentcert.stored.folder import LEDGER, Frozen, Ledger, is_finished, verify_files
 from latentcert.stored.records import CertificateRecord, Dossier, Standing

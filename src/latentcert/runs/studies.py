@@ -14,7 +14,7 @@ from latentcert.inputs.arrays import split_pick
 from latentcert.inputs.files import read_text
 from latentcert.inputs.source import IN_MEMORY, Source
 from latentcert.method import Method
-from latentcert.run.history import remembered_inputs
+from latentcert.runs.history import remembered_inputs
 from latentcert.stored.folder import FROZEN, STUDY
 from latentcert.stored.studies import RETIRED, upgraded_study
 from latentcert.study import dotted_keys, set_key
@@ -99,7 +99,7 @@ def read_study(
     study: str | os.PathLike[str] | Mapping[str, Json], changes: Mapping[str, Json], catalogue: Catalogue | None = None
 ) -> Draft:
     """Read a study from a file, a folder that holds one, a preset's name or a dictionary, and set `changes` in it."""
-    catalogue = catalogue or pkgutil.resolve_name("latentcert.papers:CATALOGUE")  # TEMPORARY
+    catalogue = catalogue or Catalogue()
     if isinstance(study, Mapping):
         draft = Draft(_as_toml_types(study), "the study", catalogue, (Path.cwd(),))
     elif not user_path(study).is_file() and str(study) in catalogue.presets:

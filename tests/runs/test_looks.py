@@ -8,9 +8,9 @@ import latentcert
 from latentcert.inputs.fingerprints import row_fingerprints
 from latentcert.method import SPLITS
 from latentcert.papers.alchemy import AlchemySettings, alchemy_table
-from latentcert.run.history import earlier_looks, record_look
-from latentcert.run.plan import make_plan
-from latentcert.run.studies import read_study
+from latentcert.runs.history import earlier_looks, record_look
+from latentcert.runs.plan import make_plan
+from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 from tests import sensors, worlds
 from tests.execution import tanks

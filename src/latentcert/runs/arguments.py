@@ -14,7 +14,7 @@ from latentcert.inputs.calling import with_tensors
 from latentcert.inputs.episodes.framing import is_listed
 from latentcert.inputs.observations import Timing
 from latentcert.inputs.source import IN_MEMORY
-from latentcert.run.studies import Catalogue, Draft, read_study, refuse_retired
+from latentcert.runs.studies import Draft, read_study, refuse_retired
 from latentcert.study import Study, Unseal
 
 PathLike = str | os.PathLike[str]
@@ -203,7 +203,5 @@ def draft_of(
     if isinstance(protocol := options.get("protocol"), Mapping) and "subspace" in protocol:
         subspace = "whole" if protocol["subspace"] is None else protocol["subspace"]
         study["protocol"] = {**protocol, "subspace": setting("subspace", subspace)}
-    draft = read_study(
-        study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {}, Catalogue()
-    )
+    draft = read_study(study | {"certificate": certificate, "source": {**options.get("source", {}), **source}}, {})
     return replace(draft, name=f"certify_{certificate}", attachments=attachments)

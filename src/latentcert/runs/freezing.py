@@ -10,9 +10,9 @@ import tomlkit
 from latentcert.checks.arrays import Json
 from latentcert.errors import IntegrityError, plain_lines
 from latentcert.inputs.source import Inventory
-from latentcert.run.folder import RunFolder
-from latentcert.run.history import earlier_looks, remember_inputs
-from latentcert.run.plan import RELEASE, Plan
+from latentcert.runs.folder import RunFolder
+from latentcert.runs.history import earlier_looks, remember_inputs
+from latentcert.runs.plan import RELEASE, Plan
 from latentcert.stored.files import json_text, write_file
 from latentcert.stored.folder import (
     FROZEN,
