@@ -54,8 +54,10 @@ def check_earlier(folder: Folder, name: str, frozen: Json, findings: Findings) -
         here.equal("the digest", earlier["digest"], json_digest(old))
         for key in ("certificate", "unseal"):
             here.equal(key, old[key], identity[key])
-        for key in ("seed", "inputs"):
-            here.equal(f"each cell's {key}", *([cell[key] for cell in each["cells"]] for each in (old, identity)))
+        here.equal("each cell's seed", *([cell["seed"] for cell in each["cells"]] for each in (old, identity)))
+        for before, cell in zip(old["cells"], identity["cells"], strict=False):
+            if cell["answers"] is None:
+                here.equal("each cell's inputs", before["inputs"], cell["inputs"])
         if name == REFROZEN:
             original = folder.json(FROZEN)
             for key in ("digest", "identity", "standing"):

@@ -242,7 +242,7 @@ def write_measurements(parts: Parts, protocol: SubstitutionProtocol, folder: Pat
     bridge = list(compress(facts["queries"], protocol.in_bridge(facts["queries"])))
     evidence, responses = as_list(protocol.evidence_repeat), as_list(protocol.response_repeat)
     other = min({*evidence, max(responses) + 1} - set(responses))
-    tables = defaultdict(list)
+    tables: dict[str, list[pl.DataFrame]] = defaultdict(list)
     for part in parts.values():
         entities = part.tables["entities"]["entity"]
         for modality, values in part.under("evidence").items():

@@ -5,23 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.arrays import Array, Bundle, Floats, Json
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.fingerprints import fingerprints, name_fingerprints, row_fingerprints, unshared
 from latentcert.inputs.measurements import EMBEDDING, Measurements, is_whole, mean_of_present, read_measurements
 from latentcert.inputs.source import FITTED, Inventory, OwnCode, TableSettings
 from latentcert.inputs.splits import read_entities_table, settle_entities
-from latentcert.method import OPEN_PARTS
+from latentcert.method import OPEN_PARTS, Parts
 from latentcert.stored.digests import bundle_digest
 from latentcert.substitution.own_compilers import OwnRegressors, sampled_coordinates
-from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request
+from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request, write_measurements
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 
@@ -185,6 +186,11 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
                 prints.append((row_fingerprints(singly) ^ named)[unshared(singly, known_singly) & is_whole(singly)])
                 prints.append(row_fingerprints(seen)[unshared(seen, known) & is_whole(seen).any(axis=1)])
         return np.concatenate(prints)
+
+    @classmethod
+    def write(cls, parts: Parts, protocol: SubstitutionProtocol, folder: Path) -> dict[str, Json]:
+        """Write the measurements that the parts hold as tables, and return the `[source]` table that names them."""
+        return write_measurements(parts, protocol, folder)
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         """Check the files and settle the protocol, and return the hashes, counts and notes to freeze."""
