@@ -1,5 +1,6 @@
 import functools
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,20 @@ from tests.audit.studies import BUILDERS
 
 # Drawing is most of a small run's time, and the audit only hashes what is drawn.
 _REPORT = {"report.html": "<!doctype html>", "figures/one.svg": "<svg/>"}
+
+# The runs that the quick tests share: closures, substitutions, an execution, and the rollouts of `test_rollout`.
+_QUICK_RUNS = {"noisy", "drift", "sealed", "closed", "lamp", "one_failed_part", "two_sensors", "category_only"}
+_QUICK_RUNS |= {"step_executor", "linear_rollout", "discrete", "deaf"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks a test slow if its parameter `name` asks for any other run to be made."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent and hasattr(item, "callspec"):
+            runs = {*BUILDERS, *getattr(item.module, "STUDIES", ())}
+            if item.callspec.params.get("name") in runs - _QUICK_RUNS:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

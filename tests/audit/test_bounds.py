@@ -4,6 +4,8 @@ import pytest
 
 from tests.audit.forging import bundle, caught, edit, facts, rewrite_all
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_direct_maps_are_bounded(built):
     (site,) = facts(bundle(built("many_actions"), "fitted"))["sites"].values()

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import latentcert
 from latentcert.audit.run import audit_run
@@ -19,6 +20,7 @@ def dial(rng):
     return {"representations": latents, "actions": actions, "states": states}
 
 
+@pytest.mark.slow
 def test_a_misread_action_has_a_caveat_that_cannot_be_dropped(tmp_path, no_report):
     run = tmp_path / "run"
     latentcert.certify_closure(**dial(np.random.default_rng(0)), out=run, protocol={"diagnostics": []})

@@ -10,6 +10,7 @@ from latentcert.errors import InputError
 from tests.audit.forging import bundle, caught, edit, files, ledger, rewrite_manifest, write_ledger
 
 
+@pytest.mark.slow
 def test_changing_or_deleting_any_one_file_is_caught_by_name(copy):
     run = copy("two_sensors")
     for name in files(run):
@@ -51,6 +52,7 @@ def test_an_empty_lock_means_nothing(copy):
     assert audit_run(run).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"a": 1}', b"\xff\x00", b"[" * 100_000])
 def test_a_malformed_file_under_a_matching_manifest_is_a_fault(copy, content):
     run = copy("sealed")

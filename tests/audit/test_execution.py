@@ -6,6 +6,8 @@ import pytest
 from latentcert.audit.run import audit_run
 from tests.audit.forging import bundle, caught, edit, edit_array, facts, nudge, rewrite_all
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("columns", [slice(0, 6), slice(6, 12)], ids=["observations", "actions"])
 def test_an_executor_that_reads_the_newest_first(copy, columns):

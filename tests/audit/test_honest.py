@@ -46,6 +46,7 @@ def test_covering_traces_is_not_itself_what_gives_a_forgery_away(copy, name):
     assert audit_run(run).faults == []
 
 
+@pytest.mark.slow
 def test_a_preset_passes_with_its_report_and_diagnostics(tmp_path):
     latentcert.run("carrier", tmp_path / "run", set={"source.embedding": 0, "source.fold": 0, "source.tree_paths": 1})
     audit = audit_run(tmp_path / "run")
@@ -75,6 +76,7 @@ def test_it_says_what_it_took_on_trust(built, name, word):
     assert any(word in sentence for sentence in audit_run(built(name)).not_verified)
 
 
+@pytest.mark.slow
 def test_it_needs_neither_torch_nor_our_fitting_code(built):
     script = (
         "import sys; from pathlib import Path; from latentcert.audit import audit_run\n"

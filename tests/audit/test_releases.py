@@ -33,6 +33,7 @@ def test_an_intact_run_passes_and_says_that_nothing_was_recomputed(name):
     assert not any("recomputed" in sentence or "refitted" in sentence for sentence in audit.verified)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FINISHED)
 def test_tampering_shows_even_where_the_hashes_are_rewritten(name, tmp_path):
     old = shutil.copytree(FIXTURES / name, tmp_path / "run")

@@ -192,6 +192,7 @@ def test_only_a_step_that_fails_ends_the_reach(fresh):
     assert audit.recomputed["reach"] == 3
 
 
+@pytest.mark.slow
 def test_a_sweep_of_the_pendulum_passes(tmp_path, no_report):
     path = tmp_path / "study.toml"
     path.write_text(
@@ -359,6 +360,7 @@ def test_a_readout_is_clipped_on_true_frames_too(fresh):
     assert caught(run, "table steps", "true_read do not hold readings")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("event", "subject", "kind"), [("fitted", "", "arrays"), ("scored", "test", "tables"), ("scored", "test", "arrays")]
 )

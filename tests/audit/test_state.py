@@ -13,6 +13,8 @@ from latentcert.audit.run import audit_run
 from tests import families
 from tests.audit.forging import bundle, caught, double, edit, facts, nudge, rewrite_all
 
+pytestmark = pytest.mark.slow
+
 PREFIX = {"closure": "one_step.", "rollout": ""}
 CHANGE = {"closure": ("one_step", "guard_change"), "rollout": ("state_change", "change")}
 EFFECT = {"closure": ("one_step", "guard_effect"), "rollout": ("action_effect", "effect")}

@@ -29,6 +29,7 @@ def forge(run, stage, keys, new):
     rewrite_all(run)
 
 
+@pytest.mark.slow
 def test_an_entity_scored_by_a_fit_that_saw_it(copy):
     run = copy("folds")
     path = bundle(run, "fitted") / "arrays.safetensors"
@@ -39,6 +40,7 @@ def test_an_entity_scored_by_a_fit_that_saw_it(copy):
     assert caught(run, "fold 0", "standardiser/mean is not the refit's")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fold", range(4))
 def test_every_fold_is_refitted(copy, fold):
     run = copy("folds")
@@ -47,6 +49,7 @@ def test_every_fold_is_refitted(copy, fold):
     assert caught(run, f"fold {fold}: compiler 2", "refit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "change", "word"),
     [
@@ -63,6 +66,7 @@ def test_changed_folds(copy, parts, change, word):
     assert caught(run, "data/", word)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "array"),
     [
@@ -79,6 +83,7 @@ def test_a_part_with_other_values(copy, part, array):
     assert caught(run, part, f"the array {array} is not that of the other parts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "array", "table"),
     [(("fitted",), "fold/1/own/2/dev", "errors"), (("scored", "test_evidence"), "fold/2/own/3/test", "distances")],
@@ -90,6 +95,7 @@ def test_a_changed_answer_of_the_users_compiler(copy, place, array, table):
     assert caught(run, f"table {table}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("missing", "words"), [(False, "the chart of all entities: chart/axes"), (True, "lacks")])
 def test_the_chart_of_all_entities(copy, missing, words):
     run = copy("folds")
@@ -100,6 +106,7 @@ def test_the_chart_of_all_entities(copy, missing, words):
     assert caught(run, "fitted/", words)
 
 
+@pytest.mark.slow
 def test_a_changed_embedding_compiler(copy):
     run = copy("folds_own_compiler")
     edit_array(bundle(run, "fitted"), "fold/0/compiler/1/mean", lambda mean: mean[::-1].copy())
@@ -107,6 +114,7 @@ def test_a_changed_embedding_compiler(copy):
     assert caught(run, "compiler/1/mean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bridge", "word"), [(["9", "12", "8"], "table errors"), (None, "the bridge has a query of a panel")]
 )
@@ -118,6 +126,7 @@ def test_another_bridge(copy, bridge, word):
     assert caught(run, word)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "keys", "new", "word"),
     [
@@ -160,6 +169,7 @@ def test_a_check_or_gate_that_the_auditor_does_not_know_is_named(copy):
     assert caught(run, "check worst_error", "of accuracy", "is not one that the auditor makes")
 
 
+@pytest.mark.slow
 def test_stability_where_the_method_gives_none(copy):
     run = copy("folds_own_compiler")
     forge(run, "test_responses", ["metrics", "stability"], 1.0)
@@ -194,6 +204,7 @@ def test_a_dropped_caveat(copy, name, code):
     assert caught(run, "certificate.json", "caveats", code)
 
 
+@pytest.mark.slow
 def test_lost_repeats_rest_on_a_share_that_is_taken_as_given(built):
     run = built("lost_repeats")
     audit = audit_run(run)
@@ -209,6 +220,7 @@ def test_near_copies_need_eight_entities_in_all_folds(built, name, measured):
     assert ("near_copies" in audit.recomputed) == measured
 
 
+@pytest.mark.slow
 def test_an_unstable_verdict_is_borderline(copy, monkeypatch):
     run = copy("offsets")
     assert "borderline" not in facts(bundle(run, "scored", "test_responses"))["caveats"]
