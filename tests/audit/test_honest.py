@@ -81,7 +81,7 @@ def test_it_needs_neither_torch_nor_our_fitting_code(built):
     script = (
         "import sys; from pathlib import Path; from latentcert.audit import audit_run\n"
         "assert all(audit_run(Path(run)).passed for run in sys.argv[1:])\n"
-        "print(*sys.modules)"
+        "print(*(name for name, module in list(sys.modules.items()) if vars(module).get('__file__')))"
     )
     runs = [built(name) for name in ("prompts", "two_sensors", "step_executor")]
     modules = subprocess.run([sys.executable, "-c", script, *runs], capture_output=True, text=True, check=True)
