@@ -13,7 +13,8 @@ TABLE = pl.DataFrame({"entity": range(24), "category": list("abc" * 8), "group":
 
 
 def responses(measured, decoded):
-    return Responses("touch", TABLE, {("touch", 0): measured, ("sound", 0): decoded}, measured, np.zeros(24))
+    """A record in which sound predicts `decoded`. Touch is good but not exact, so that no figure of it is zero."""
+    return Responses("touch", TABLE, {("touch", 0): 0.8 * measured, ("sound", 0): decoded}, measured, np.zeros(24))
 
 
 def failing(claim, record):

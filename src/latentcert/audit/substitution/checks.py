@@ -1,12 +1,13 @@
 """Substitution's claims, default gates and checks.
 
 Each claim has a function of its name here, which adds its checks with `stage.check` and its metrics with
-`stage.measure`. To audit a new check, add it there, and put its gate in `GATES`. A check in `check_agreement` or
-`check_accuracy` also counts on the fresh splits of `stability`.
+`stage.measure`. To audit a new check, add it there, and put its gate in `GATES`. A check of `agreement` or `accuracy`
+belongs in `check_agreement` or `check_accuracy`, which the caveats call again on other data.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -80,14 +81,14 @@ def check_agreement(stage: Stage, cell: Cell, table: pl.DataFrame | None, interv
 def accuracy(stage: Stage, cell: Cell, split: Split, distances: pl.DataFrame | None) -> None:
     """Adds the checks and metrics of `accuracy`, from each branch's errors on the test responses."""
     errors = _errors(cell, split, RESPONSES)
-    for branch, rows in zip(split.branches, errors, strict=True):
-        error, population = rows["error"].to_numpy(), rows["population"].to_numpy()
-        bounds = ratio(error, population, split.groups).interval()
+    terms = [(rows["error"].to_numpy(), rows["population"].to_numpy()) for rows in errors]
+    intervals = [ratio(error, population, split.groups).interval() for error, population in terms]
+    check_accuracy(stage, cell, split, terms, intervals)
+    for branch, rows, bounds in zip(split.branches, errors, intervals, strict=True):
         stage.measure(f"nmmse.test.{branch.name}", _nmmse(rows))
         stage.measure_interval(f"nmmse.test.{branch.name}", bounds)
-        check_accuracy(stage, cell, branch, error, population, split.groups, bounds)
         if any(each.own for each in split.branches):
-            fitted = split.pooled(_kernel_error, branch).sum() / population.sum()
+            fitted = split.pooled(_kernel_error, branch).sum() / rows["population"].to_numpy().sum()
             stage.measure(f"fitted.nmmse.test.{branch.name}", Near(fitted, 1e-15))
     stage.measure("floor.test", _nmmse(errors[0], "floor"))
     if distances is None:
@@ -102,16 +103,18 @@ def accuracy(stage: Stage, cell: Cell, split: Split, distances: pl.DataFrame | N
 def check_accuracy(
     stage: Stage,
     cell: Cell,
-    branch: Branch,
-    error: Floats,
-    population: Floats,
-    groups: Array,
-    interval: Interval | None = None,
+    split: Split,
+    terms: Sequence[tuple[Floats, Floats]],
+    intervals: Sequence[Interval | None] = (),
 ) -> None:
-    """Adds one branch's checks of `accuracy`: its NMMSE is under the gate, and it beats the population."""
-    nmmse, p = error.sum() / population.sum(), beats(cell, error, population, groups)
-    stage.check("accuracy", "nmmse", nmmse, "<", cell.gates["test_nmmse"], scope=branch.scope, interval=interval)
-    stage.check("accuracy", "beats_population", p, "<=", cell.gates["alpha"], "ours", branch.scope)
+    """Adds every check of `accuracy`: each branch's NMMSE is under the gate, and it beats the population.
+
+    `terms` has each branch's squared errors, entity by entity, beside the population's.
+    """
+    for branch, (error, population), bounds in itertools.zip_longest(split.branches, terms, intervals):
+        nmmse, p = error.sum() / population.sum(), beats(cell, error, population, split.groups)
+        stage.check("accuracy", "nmmse", nmmse, "<", cell.gates["test_nmmse"], scope=branch.scope, interval=bounds)
+        stage.check("accuracy", "beats_population", p, "<=", cell.gates["alpha"], "ours", branch.scope)
 
 
 def within_category(stage: Stage, cell: Cell, split: Split) -> None:

@@ -56,7 +56,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     stages: dict[str, Stage] = {}
 
     def begin(name: str) -> Stage:
-        """Starts the stage with that name, knowing what its evidence claims."""
+        """Starts the stage `name`, with what its stored evidence claims."""
         facts = cell.bundle("scored", name).facts
         return stages.setdefault(name, Stage(claimed=Claimed.of(facts)))
 
@@ -163,8 +163,7 @@ def _trial(cell: Cell, known: Bundle, sides: list[tuple[Array, Array]]) -> Stage
     stage, split = Stage(), Split(known.tables["entities"].filter(tested), folds)
     check_agreement(stage, cell, distances(split), intervals=False)
     population = split.pooled(squared_population)
-    for branch in split.branches:
-        check_accuracy(stage, cell, branch, split.pooled(squared_error, branch), population, split.groups)
+    check_accuracy(stage, cell, split, [(split.pooled(squared_error, branch), population) for branch in split.branches])
     return stage
 
 
@@ -186,7 +185,7 @@ def _refit(cell: Cell, train: Bundle) -> Fit:
 
 
 def _standardise(name: str, values: Floats, arrays: dict[str, Array]) -> Floats:
-    """Standardises columns, and puts their mean and gain in `arrays` under that name."""
+    """Returns the columns standardised, and puts their mean and gain in `arrays` under `name`."""
     mean, deviation = values.mean(axis=0), values.std(axis=0)
     gain = np.where(deviation <= 1e-12 * np.abs(values).max(axis=0), 0, 1 / deviation)
     arrays |= {f"{name}/mean": mean, f"{name}/gain": gain}
@@ -194,7 +193,7 @@ def _standardise(name: str, values: Floats, arrays: dict[str, Array]) -> Floats:
 
 
 def _scores(name: str, values: Floats, most: int, arrays: dict[str, Array]) -> Floats:
-    """The values' scores on their leading principal axes, which go in `arrays` under that name."""
+    """The values' scores on their leading principal axes, which go in `arrays` under `name`."""
     mean = values.mean(axis=0)
     _, singular, right = np.linalg.svd(values - mean, full_matrices=False)
     axes = right[singular**2 > 1e-14 * singular.max(initial=0) ** 2][:most].T
@@ -239,8 +238,7 @@ def _passes_without_offsets(stage: Stage, cell: Cell, split: Split) -> bool:
     trial = Stage(claimed=Claimed.outcome("accuracy", "offset_only" not in stage.claimed.caveats))
     population = split.pooled(_without_offsets, None)
     errors = [split.pooled(_without_offsets, branch) for branch in split.branches]
-    for branch, error in zip(split.branches, errors, strict=True):
-        check_accuracy(trial, cell, branch, error, population, split.groups)
+    check_accuracy(trial, cell, split, [(error, population) for error in errors])
     stage.measure("nmmse.without_offsets", Near(max(error.sum() for error in errors) / population.sum(), 1e-15))
     return trial.passes("accuracy")
 
