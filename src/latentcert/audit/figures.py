@@ -138,7 +138,7 @@ class Claimed:
         return cls(metrics={claim: float(held)})
 
     def check(self, claim: str, name: str, scope: dict[str, str]) -> dict[str, Json]:
-        """The stored check of that name and scope; empty if there is none."""
+        """A claim's stored check with this `name` and `scope`; empty if there is none."""
         return next((each for each in self.checks.get(claim, []) if (each["name"], each["scope"]) == (name, scope)), {})
 
     def passed(self, claim: str, check: Expected) -> bool:
@@ -214,7 +214,7 @@ class Stage:
         ]
 
     def passes(self, claim: str, name: str | None = None) -> bool:
-        """Whether the claim has checks, of that name if one is given, and all of them pass."""
+        """Whether the claim has checks and all of them pass. With `name`, only the checks so named count."""
         return {check.passed for check in self.outcomes(claim) if name in (None, check.name)} == {True}
 
     def untestable(self, claim: str, name: str, scope: dict[str, str] | None = None, origin: Origin = "paper") -> None:

@@ -57,11 +57,11 @@ class Findings:
     trusted: dict[str, None] = field(default_factory=dict)
 
     def about(self, place: str) -> "Findings":
-        """The same collection, set to name a file or a place within one in each fault."""
+        """A view of these findings that begins each new fault with `place`: a file, or a place within one."""
         return replace(self, prefix=f"{self.prefix}{place}: ")
 
     def uncounted(self) -> "Findings":
-        """The same collection, set not to count what it verifies, because that is verified again elsewhere."""
+        """A view of these findings that records faults but counts nothing, for what is verified again elsewhere."""
         return replace(self, tally=Counter())
 
     def fault(self, text: str) -> None:
@@ -198,7 +198,7 @@ def settle_table(
 
 
 def states_in(table: pl.DataFrame, name: str) -> Array:
-    """A table's column of that name, or else its numbered columns `name_0`, `name_1`, … as a matrix."""
+    """A table's states: its column `name`, or else its numbered columns `name_0`, `name_1`, … as a matrix."""
     if name in table.columns:
         return table[name].to_numpy()
     # A query costs far more than a look-up, and this is done for each pair of actions.

@@ -86,7 +86,7 @@ class Walks:
 
 
 def joined(walks: list[Walks], length: int = 1) -> Walks:
-    """Joins lists of walks of that length into one, which may be empty."""
+    """Concatenates several `Walks`, each of `length` steps, into one. An empty list gives no walks."""
     return Walks(np.concatenate([np.empty((0, length + 1), np.int64), *(each.rows for each in walks)]))
 
 
@@ -172,7 +172,7 @@ class Forest:
         return above
 
     def walks(self, length: int, roots_only: bool, ends: Array | None = None) -> Walks:
-        """All walks of that many actions through rows without a scaffold, or those with the given `ends`."""
+        """All walks of `length` actions through rows without a scaffold, or those with the given `ends`."""
         rows = [np.flatnonzero(self.plain) if ends is None else ends[self.plain[ends]]]
         for _ in range(length):
             above = self.parent[rows[0]]
@@ -206,7 +206,7 @@ class Forest:
         return joined([self.steps[action] for action in actions if action in self.steps])
 
     def paths_of(self, actions: list[str]) -> Walks:
-        """The paths in which both actions are among these."""
+        """The two-step paths that use only these `actions`."""
         allowed = set(actions)
         return joined([walks for word, walks in self.paths.items() if allowed.issuperset(word)], 2)
 
@@ -286,7 +286,7 @@ class Held:
         return cls(parts["dev"], [parts["train"]], evidence, cell.about("scored", DEVELOPMENT), claimed, "dev/")
 
     def table(self, name: str) -> pl.DataFrame | None:
-        """The stored table of evidence with that name, if there is one."""
+        """The stored table of evidence called `name`; None if there is none."""
         return self.evidence.tables.get(self.prefix + name)
 
     def stored(self, name: str, column: str, rows: slice) -> Array | None:
@@ -297,7 +297,7 @@ class Held:
         return states_in(table[rows], column)
 
     def settle(self, name: str, mine: pl.DataFrame, slack: Slack | Mapping[str, Slack]) -> pl.DataFrame:
-        """Compares a recomputed table with the stored one of that name, and returns the one to go on from."""
+        """Compares a recomputed table with the stored table `name`, and returns the one to go on from."""
         return settle_table(self.prefix + name, self.evidence.tables, mine, slack, self.here)
 
 

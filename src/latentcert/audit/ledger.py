@@ -65,7 +65,7 @@ def frozen_file(folder: Folder) -> str:
 
 
 def read_ledger(folder: Folder, cells: int, findings: Findings) -> Ledger:
-    """Reads the ledger of a run with that many cells, and checks its hash chain."""
+    """Reads a run's ledger and checks its hash chain. `cells` is how many cells the run has."""
     here, lines, previous = findings.about(LEDGER), _read_lines(folder), None
     with findings.verifying("Ledger events in an unbroken hash chain: {}.", len(lines)):
         for number, line in enumerate(lines, 1):

@@ -31,7 +31,7 @@ class Probe:
         return found
 
     def chunks(self, rows: int) -> Iterator[slice]:
-        """Slices over that many rows, at least one, each with few enough scores to stay in the processor's cache."""
+        """At least one slice, covering `rows` rows, each with few enough scores to stay in the processor's cache."""
         size = max(2**18 // max(len(self.bias), 1), len(self.centre), 1)
         return (slice(start, start + size) for start in range(0, max(rows, 1), size))
 

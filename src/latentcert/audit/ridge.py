@@ -341,7 +341,7 @@ class Map:
         return (inner if self.right is None else inner @ self.right) + self.bias
 
     def merged(self) -> "Map":
-        """The same map as one matrix, where that is cheaper to apply and is rounded much as the two are."""
+        """This map with its two factors multiplied out, if that is cheaper to apply and about as exact."""
         if self.right is None or len(self.left) * self.right.shape[1] >= self.left.size + self.right.size:
             return self
         if np.linalg.norm(self.left) * np.linalg.norm(self.right) > _MOST_GAIN * len(self.left):

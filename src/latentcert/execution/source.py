@@ -140,7 +140,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         return settle_entities(table, self._trajectories.entities, self.seed, self.settings.shares)
 
     def _names(self, *splits: str) -> list[str]:
-        """The entities of these splits."""
+        """The names of the entities in these splits, split by split."""
         return [name for split in splits for name in self._entities.filter(split=split)["entity"]]
 
     def _words(self, part: str) -> list[str]:

@@ -72,7 +72,7 @@ class Trajectories:
 
     @property
     def words(self) -> set[str]:
-        """The words in the table."""
+        """Every word of actions that some entity in the table performed."""
         return {word for _, word in self.runs}
 
     def has(self, entities: Sequence[str], word: str) -> bool:

@@ -64,12 +64,14 @@ def with_tensors(function: Callable[..., Any], representations: object) -> Calla
         return function
 
     def converted(value: Any) -> Any:
+        """A numeric array as a tensor, on the device of `like` if that is given. Other values pass through."""
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
             return value
         tensor = torch.as_tensor(value)
         return tensor if like is None else tensor.to(like if tensor.is_floating_point() else like.device)
 
     def call(*arguments: Any) -> Any:
+        """Call the user's function without gradients, with its numeric arrays as tensors."""
         with torch.no_grad():
             return function(*map(converted, arguments))
 

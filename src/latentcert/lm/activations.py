@@ -143,6 +143,7 @@ def tapped_pass(
     visits: list[Site] = []
 
     def visit(site: Site, hidden: Tensor) -> Tensor:
+        """Patch and capture a site's activations as the job asks, and end the pass once nothing more is needed."""
         visits.append(site)
         if hidden.shape[:-1] != inputs["input_ids"].shape:
             raise InputError(
@@ -183,11 +184,13 @@ def _hook(anatomy: Anatomy, site: Site, visit: Callable[[Tensor], Tensor]) -> An
     """Register a hook that passes a site's tensor through `visit`, and return the handle that removes it."""
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Pass a module's input through `visit`, whether it comes by position or by name."""
         if args:
             return (visit(args[0]), *args[1:]), kwargs
         return args, {**kwargs, "hidden_states": visit(kwargs["hidden_states"])}
 
     def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        """Pass a module's output, or the first of its outputs, through `visit`."""
         return visit(output) if isinstance(output, Tensor) else type(output)([visit(output[0]), *output[1:]])
 
     module = anatomy.projection(site) if site.part else anatomy.blocks[max(site.depth - 1, 0)]

@@ -89,7 +89,7 @@ class Job:
         return sorted({*self.sites, *([] if self.patch_site is None else [self.patch_site])})
 
     def take(self, rows: Array | slice) -> "Job":
-        """The same job for only some of its prompts."""
+        """A copy of the job that runs only the chosen prompts."""
         index = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         return replace(
             self,
@@ -135,6 +135,7 @@ class Outputs:
         """Outputs of the right shapes for a job, to be filled in: zero activations, and NaN for the rest."""
 
         def missing(*shape: int) -> Array:
+            """An array of this shape, filled with NaN."""
             return np.full(shape, np.nan, np.float32)
 
         activations = {site: np.zeros((len(job), width_of(site)), np.float32) for site in job.sites}

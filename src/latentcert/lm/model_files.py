@@ -232,6 +232,7 @@ def hub_folder(name: str, revision: str | None) -> Path:
     """
 
     def snapshot(weights: str, offline: bool) -> Path:
+        """The folder of the model's descriptions and matching weights, which are downloaded unless `offline`."""
         wanted = [*_DESCRIPTIONS, *_ADAPTER, weights]
         return Path(
             huggingface_hub.snapshot_download(

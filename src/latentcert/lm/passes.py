@@ -125,6 +125,7 @@ def _sparse_mlp(mlp: nn.Module, places: Array, size: int) -> Iterator[None]:
     """
 
     def after(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        """Put the computed tokens' outputs back at their places, among zeros."""
         full = output.new_zeros(1, size, output.shape[-1])
         full[:, places] = output
         return full
@@ -144,10 +145,12 @@ def _narrow_head(head: nn.Linear, places: Array, answers: Array, sampled: Array)
     held: list[Tensor] = []
 
     def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        """Keep the hidden states at `places`, and give the head only the `sampled` ones."""
         held.append(args[0][0, places])
         return held[0][None, sampled]
 
     def after(_: nn.Module, args: tuple[Tensor, ...], whole: Tensor) -> Tensor:
+        """Return the answers' logits and then the sampled whole rows, as one flat tensor."""
         chosen = torch.as_tensor(columns.reshape(answers.shape), device=weight.device)
         narrow = nn.functional.linear(held[0], weight, bias).gather(1, chosen)
         return torch.cat([narrow.flatten(), whole.flatten()])[None, None]

@@ -69,7 +69,7 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _think_only_in_a_template(self) -> Self:
-        """Refuse `thinking` without `chat_template`."""
+        """Raise an error if `thinking` is set without `chat_template`."""
         if self.thinking is not None and not self.chat_template:
             raise ValueError("`thinking` is a switch of the chat template. Set chat_template = true")
         return self

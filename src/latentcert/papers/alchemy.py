@@ -283,12 +283,14 @@ def _rows(context: _Context, template: Template, gap: int, whole: bool) -> Itera
     start = context.contents[context.queried]
 
     def sentence(action: str) -> str:
+        """The sentence that tells one action, on the queried container or on the other one."""
         container = context.other if action.startswith(ON_ANOTHER) else context.queried
         return template.action(container, SETTERS[action.removeprefix(ON_ANOTHER)])
 
     def row(
         word: tuple[str, ...], state: str, condition: str, conflict: bool = False, scaffold: str | None = None
     ) -> tuple[str | None, ...]:
+        """The row of the observations table for the prompt that tells the actions of `word`."""
         sentences = [
             SCAFFOLDS[scaffold].format(container=context.queried) if scaffold and a == UNDO else sentence(a)
             for a in word

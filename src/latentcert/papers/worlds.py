@@ -72,6 +72,7 @@ def symmetric(size: int) -> World:
     """The world of the permutations of `size` items, named by their digits, in which each action swaps two places."""
 
     def swap(i: int, j: int) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+        """The action that exchanges the items at places i and j."""
         return lambda order: tuple(order[{i: j, j: i}.get(place, place)] for place in range(size))
 
     swaps = {f"swap_{i + 1}{j + 1}": swap(i, j) for i, j in itertools.combinations(range(size), 2)}
@@ -85,6 +86,7 @@ def lattice() -> World:
     def affine(
         xx: int, xy: int, yx: int, yy: int, dx: int = 0, dy: int = 0
     ) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+        """The action that takes a point through a 2 × 2 matrix and then shifts it, modulo `_MODULUS`."""
         return lambda p: ((xx * p[0] + xy * p[1] + dx) % _MODULUS, (yx * p[0] + yy * p[1] + dy) % _MODULUS)
 
     actions = {"swap": affine(0, 1, 1, 0), "negate": affine(-1, 0, 0, -1)}

@@ -188,6 +188,7 @@ def draft_of(
     attachments: dict[str, Any] = {}
 
     def setting(name: str, value: Any) -> str:
+        """An input as a study names it: its path, or the name under which an object in memory is attached."""
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)
         attachments[name] = value

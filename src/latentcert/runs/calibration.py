@@ -132,6 +132,7 @@ def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: 
     task = Task("calibration-5", _run, key, on_device=True, pack=_Trial.packed)
 
     def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:
+        """Run `count` trials of the planted system or of a null, and return the fields of their `Rate`."""
         done = scheduler.map(task, [_Trial(step, number, null, noise) for number in range(count)], label)
         return _rate([each.facts["result"] for each in done])
 

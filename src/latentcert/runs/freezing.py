@@ -109,6 +109,7 @@ def study_text(document: dict[str, Json]) -> str:
     """A study as the text of a TOML file, which has no way to write a null."""
 
     def without_nulls(value: Json) -> Json:
+        """A JSON value with every key whose value is null dropped from its nested tables."""
         if isinstance(value, dict):
             return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
         return value

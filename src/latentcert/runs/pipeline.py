@@ -185,7 +185,7 @@ class Pipeline:
                 raise IntegrityError(f"The {part} data changed after the freeze. Use a new --out folder.")
 
     def _without(self, event: str, cells: Sequence[int], subject: str = "") -> list[int]:
-        """Those of the cells for which the ledger has no such event yet."""
+        """The cells among `cells` for which the ledger does not yet record `event`."""
         return [cell for cell in cells if not self._ledger.find(event, cell, subject)]
 
     def _step(self, stage: str | None, cell: int) -> Step:

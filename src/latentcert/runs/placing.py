@@ -21,6 +21,7 @@ def default_folder(plan: Plan, follows: Path | None, record: bool, scheduler: Sc
     stem = re.sub(r"[^\w-]+", "-", plan.draft.name.removeprefix("preset ").removesuffix(".toml"))
 
     def named(digest: str, diagnostics: list[str]) -> Path:
+        """The default run folder for a study with this digest and these diagnostics."""
         variant = json_digest([digest, plan.study.title, diagnostics, record, follows is not None])
         return _DEFAULT_RUNS / f"{stem}-{variant[:8]}"
 

@@ -195,6 +195,7 @@ def _with_short_names(draft: Draft, method: Method[Any, Any]) -> Draft:
     words = {word for each in method.protocol_type.arrays.values() for word in each}
 
     def renamed(value: Json, rename: Callable[[str], Json], dotted: str = "") -> Json:
+        """A study's value with `rename` applied to each input path in it. `dotted` is the value's key."""
         if isinstance(value, dict):
             return {key: renamed(inner, rename, f"{dotted}{key}.") for key, inner in value.items()}
         if isinstance(value, list):

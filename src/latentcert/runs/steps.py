@@ -56,7 +56,7 @@ class Step:
 
     @property
     def method(self) -> Method[Any, Any]:
-        """The certificate's rules."""
+        """The `Method` of the step's certificate: its claims, its fit and its stages."""
         return find_method(self.certificate)
 
     def packed(self) -> Self:

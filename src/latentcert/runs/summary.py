@@ -179,6 +179,7 @@ def _named_for(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
     """The exhibits with a sweep's cell named in each, so that an exported one cannot pass for the whole study's."""
 
     def named(exhibit: Exhibit) -> Exhibit:
+        """A copy of a table or figure with the cell's name in its titles, and in a new column of a table."""
         change: dict[str, Any] = {"title": f"{exhibit.title} ({cell})"}
         if isinstance(exhibit, Table):
             change |= {"columns": [*exhibit.columns, "cell"], "rows": [[*row, cell] for row in exhibit.rows]}

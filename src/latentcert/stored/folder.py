@@ -107,7 +107,7 @@ class Ledger:
         return body | {"hash": json_digest(body)}
 
     def _keep(self, entry: Entry) -> None:
-        """Add a line to those held in memory."""
+        """Add a ledger entry to the copy in memory, where it can be found by event, cell and subject."""
         if entry["event"] == "refrozen":
             self._known.clear()
         self.entries.append(entry)

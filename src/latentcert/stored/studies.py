@@ -79,6 +79,7 @@ def _answer_digests(answers: Bundle) -> dict[str, str]:
     """The hashes by which format 1 knew a user's code, under their keys in a cell's `inputs`."""
 
     def digest(values: Array) -> str:
+        """The digest of an array, with its values that are not finite replaced as `nan_to_num` does."""
         return array_digest(np.nan_to_num(values))
 
     digests: dict[str, str] = {

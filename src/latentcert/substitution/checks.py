@@ -58,7 +58,7 @@ class Responses:
         return np.square(points - self.measured).sum(axis=1) + self.off_chart
 
     def nmmse(self, errors: Floats) -> float | None:
-        """The sum of these squared errors over that of the population's response, or None if the latter is zero."""
+        """The sum of `errors` over the population response's total squared error, or None if that is zero."""
         population = self.errors(0.0).sum()
         return float(errors.sum() / population) if population else None
 

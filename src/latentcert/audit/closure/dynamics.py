@@ -47,7 +47,7 @@ class Dynamics:
         self.stage.check(claim, name, error, "<", self.gates[gate], scope=scope, interval=interval)
 
     def _errors(self, claim: str, rows: Walked, controls: tuple[str, ...]) -> None:
-        """Records both kinds of error of the map on these rows, and each control's error."""
+        """Records as metrics the map's relative error and NRMSE on these rows, and each control's error."""
         for kind in ("relative", "nrmse"):
             self.stage.measure(f"{claim}.{kind}", rows.error(kind=kind))
         for control in filter(rows.has, controls):

@@ -152,7 +152,7 @@ class Grid:
 
 
 def _misses(full: Floats, target: Floats, axes: Floats, kept: list[int | None]) -> Floats:
-    """The squared distances of predictions from their targets, by rank and row, once projected on that many axes.
+    """The squared distances of predictions from their targets, by rank and row, on each count of axes in `kept`.
 
     Each is a sum of squares: of the miss along the kept axes, and of the target along the rest and outside them all.
     """
@@ -177,7 +177,7 @@ class Maps:
     """Each action's lowest error on dev."""
 
     def get(self, kind: str, *word: str) -> Map | None:
-        """The map of that kind for these actions, if there is one."""
+        """The map of one `kind`, such as "action", for the actions of `word`; None if there is none."""
         return self.by_name.get((kind, word))
 
     def action(self, name: str) -> Map:
@@ -205,7 +205,7 @@ class MapAudit:
     """Refits the maps of one site, and compares them with the stored ones."""
 
     def __init__(self, cell: Cell, name: str, train: Forest, dev: Forest, scales: Scales, here: Findings) -> None:
-        """Reads the stored maps of the site with that name."""
+        """Reads the stored maps of the site `name`."""
         self.cell, self.train, self.dev, self.scales, self.here = cell, train, dev, scales, here
         self.site, self.arrays = train.site(name), cell.bundle("fitted").arrays
         self.facts = cell.bundle("fitted").facts["sites"][name]

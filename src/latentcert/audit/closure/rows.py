@@ -117,15 +117,15 @@ class SiteRows:
         self._states = site.readout.states(self.part) if site.readout else None
 
     def _name(self, kind: str) -> str:
-        """The stored name of this site's table of that kind."""
+        """The name under which one of this site's tables is stored: `<kind>/<site>`."""
         return f"{kind}/{self.site.name}"
 
     def table(self, kind: str) -> pl.DataFrame | None:
-        """This site's stored table of that kind, if there is one."""
+        """This site's stored table `<kind>/<site>`; None if there is none."""
         return self.held.table(self._name(kind))
 
     def returned(self, name: str) -> Array:
-        """The stored answers of the user's live predictor under that name."""
+        """The answers of the user's live predictor that are stored as `predicted/<name>`."""
         return self.held.evidence.arrays[f"{self.held.prefix}predicted/{name}"]
 
     def stored(self, kind: str, column: str, rows: slice) -> Array | None:
@@ -311,7 +311,7 @@ class Walked:
         return self.columns[column] if self.columns else np.zeros(0, bool)
 
     def has(self, column: str) -> bool:
-        """Whether the table has that column."""
+        """Whether these rows have a column called `column`."""
         return column in self.columns
 
     def where(self, keep: Array) -> "Walked":
@@ -335,11 +335,11 @@ class Walked:
         return self.where(self.scales.moves(self["moved"]))
 
     def counted(self, kind: str | None = None) -> "Walked":
-        """The rows that count in an error of that kind: for a relative error, only those that move."""
+        """The rows that count in an error: those that move if its `kind` is "relative", and otherwise all."""
         return self.moving if (kind or self.kind) == "relative" else self
 
     def counts(self, kind: str) -> Array:
-        """Whether each row counts in an error of that kind."""
+        """A mask of the rows that count in an error: those that move if `kind` is "relative", and otherwise all."""
         return self.scales.moves(self["moved"]) | (kind != "relative")
 
     def _terms(self, column: str, kind: str) -> Floats:

@@ -14,7 +14,7 @@ class Network:
     """The stored weights of one network, with its layers in NumPy."""
 
     def __init__(self, fitted: Bundle, name: str) -> None:
-        """Reads the weights under that name in the fitted bundle."""
+        """Reads a network's weights, stored under `name` in the fitted bundle."""
         self._weights = {key: array.astype(np.float64) for key, array in fitted.under(name).items()}
 
     def _layer(self, x: Floats, weight: str, bias: str) -> Floats:

@@ -144,7 +144,7 @@ def _factor(kind: str, output: Floats, rank: int) -> Factor:
 
 
 def _corners(rank: int) -> Floats:
-    """The quadrature nodes of a standard normal belief with that many coordinates."""
+    """The quadrature nodes of a standard normal belief with `rank` coordinates."""
     if rank <= 5:
         return np.array(list(itertools.product((-1.0, 1.0), repeat=rank)))
     return np.sqrt(rank) * np.vstack([-np.eye(rank), np.eye(rank)])
@@ -219,7 +219,7 @@ def beliefs(performance: Performance) -> tuple[pl.DataFrame, pl.DataFrame]:
     evidence = [patched(performance.part.arrays[f"evidence/{name}"], fitted, n) for n, name in enumerate(names)]
 
     def compiled(kind: str) -> list[Floats]:
-        """The outputs of each modality's compiler of that kind."""
+        """The outputs of each modality's "full" or "diagonal" compiler on its evidence."""
         networks = [Network(fitted, f"{kind}/{number}") for number in range(len(names))]
         return [network.mlp(network.gru("gru", x)) for network, x in zip(networks, evidence, strict=True)]
 

@@ -98,7 +98,7 @@ class Kernel:
         self.theta = theta
 
     def weights(self, ridge: float) -> Floats:
-        """The compiler's weights at that penalty."""
+        """The compiler's weights when it is fitted with the penalty `ridge`."""
         return self.right.T @ ((self.singular / (self.singular**2 + ridge))[:, None] * (self.left.T @ self.theta))
 
     def left_out_errors(self, groups: Array) -> Floats:

@@ -114,7 +114,7 @@ class Framing:
         return cls(next(iter(as_columns("episode", names).values())), counts, counts, True)
 
     def cut_to(self, lengths: Array, name: str) -> Self:
-        """The same episodes with only their first `lengths` frames real, and the rest padding."""
+        """A copy of the episodes in which only the first `lengths` frames are real, and the rest are padding."""
         if len(lengths) != len(self.room):
             raise InputError(
                 f"{name} has {len(lengths):,} entries, for {len(self.room):,} episodes. Give one for each."

@@ -293,7 +293,7 @@ def _apportioned(count: int, sizes: Array) -> Array:
 
 
 def _kept(observations: Observations, rows: pl.DataFrame, kept: Array) -> Observations:
-    """The observations cut down to the rows `kept`, with their table replaced by those of `rows`."""
+    """The observations cut down to the rows `kept`, whose table is taken from `rows`."""
     return replace(
         observations,
         rows=subforest(rows, kept),

@@ -96,9 +96,11 @@ def rows_between(content: bytes, axes: Sequence[str], first: float, last: float)
         return content
 
     def row_at(offset: int) -> int:
+        """The offset at which the line that holds this byte begins."""
         return content.rfind(b"\n", 0, offset) + 1
 
     def stamp(offset: int) -> float:
+        """The time stamp of the line that holds this byte."""
         return float(content[row_at(offset) : content.index(b",", row_at(offset))])
 
     try:

@@ -262,6 +262,7 @@ class _SyntheticBatch:
         """Write the scans' files to a temporary folder, and extract their features as from recorded ones."""
 
         def recorded(sensor: str, scan: Scan) -> Recording:
+            """Simulate one sensor's recording of a scan, write it to a file, and return its place and digest."""
             path = _file_path(Path(folder), sensor, scan)
             content = self.rig.record(sensor, scan)
             write_file(path, content)

@@ -227,6 +227,7 @@ def _onset_table(runs: Sequence[Trajectory]) -> Table:
     """A table of the training examples at which each trajectory reached each event."""
 
     def time(trajectory: Trajectory, name: str) -> int | str:
+        """The training examples seen at the onset of an event, or "censored" if it has none."""
         onset = trajectory.onset(name)
         return "censored" if onset is None else int(onset)
 
@@ -248,6 +249,7 @@ def _timelines(runs: Sequence[Trajectory]) -> Figure:
     times = sorted({outcome.source.seen for trajectory in runs for outcome in trajectory.checkpoints})
 
     def row(trajectory: Trajectory, name: str) -> list[float | None]:
+        """For each checkpoint, how many hold: it was unsealed, the event holds, and its onset has come."""
         onset, states = trajectory.onset(name), {}
         for outcome in trajectory.checkpoints:
             stays = onset is not None and outcome.source.seen >= onset
@@ -297,6 +299,7 @@ def _lines(title: str, axis: str, metrics: Mapping[str, str], cells: Sequence[Ou
     times = sorted({cell.source.seen for cell in cells})
 
     def mean(metric: str, time: int) -> float | None:
+        """A metric's mean over the replicates at one checkpoint, or None if any of them lacks it."""
         each = [cell.result.metrics for cell in cells if cell.source.seen == time]
         return fmean(m[metric] for m in each) if all(metric in m for m in each) else None
 

@@ -279,7 +279,7 @@ def _draw_margins(axes: Axes, panel: Margins) -> float:
     }
 
     def write(column: str, y: float, text: str, color: str = INK, **font: str | float) -> None:
-        """Write one entry of the table."""
+        """Draw one cell's text in a column of the table, at height `y`."""
         x, points = columns[column]
         shifted = offset_copy(axes.get_yaxis_transform(), axes.figure, x=points, units="points")  # type: ignore[arg-type]
         side = "right" if column in ("value", "fails") else "left"

@@ -76,7 +76,7 @@ class Reinitialising(Protocol):
     """A network that can be built again with random weights."""
 
     def untrained(self, site: str, seed: int, device: str) -> LiveLanguageModel:
-        """The same architecture with random weights, which reads only `site` and gives no answers."""
+        """A model of this architecture with random weights, which reads only `site` and gives no answers."""
 
 
 @runtime_checkable
@@ -177,7 +177,7 @@ class PromptModel:
         return site
 
     def untrained(self, site: str, seed: int, device: str) -> "PromptModel":
-        """The same architecture with weights drawn by `seed`, which reads only `site` and gives no answers."""
+        """A model of this architecture with weights drawn by `seed`, which reads `site` and gives no answers."""
         model = self._model
         from latentcert.lm.model_files import untrained_model
         from latentcert.workers.devices import find_device

@@ -282,7 +282,7 @@ def _participation_ratio(rows: Floats) -> float | None:
 
 
 def _normalised(parts: ByAction) -> ByAction:
-    """The same steps, with every start and end scaled to unit length."""
+    """A copy of the steps with every start and end scaled to unit length."""
 
     def unit(rows: Floats) -> Floats:
         """The rows, each scaled to unit length."""

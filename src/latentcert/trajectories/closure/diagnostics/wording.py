@@ -218,7 +218,7 @@ def _token_errors(context: DiagnosticContext, live_model: LiveLanguageModel) -> 
 
 
 def _gap_errors(context: DiagnosticContext, live_model: Rewording) -> dict[str, dict[int, Errors]]:
-    """By site and then by gap, each action's one-step error with that many neutral tokens before the query.
+    """Each action's one-step error, by site and then by gap: the number of neutral tokens before the query.
 
     The gap 0 is scored on the same contexts as the others, which may be fewer than all.
     """
