@@ -156,7 +156,7 @@ def parse_json(text: str, file: str) -> Json:
 
 
 def bundle_files(folder: Folder, path: str) -> set[str]:
-    """The names of all the files of the bundle at that path."""
+    """The paths of all the files of the bundle at `path`, within the run folder."""
     index = folder.json(f"{path}/bundle.json")
     return {f"{path}/{file}" for file in ("bundle.json", *index["arrays"].values(), *index["tables"].values())}
 

@@ -60,7 +60,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def column(self, key: str, streamed: bool) -> Column:
-        """Open one key for reading. `streamed` says that its rows will be encoded, and not kept."""
+        """Open the data set's field `key` as a column. `streamed` says that its rows will be encoded, and not kept."""
 
 
 @contextmanager

@@ -236,7 +236,7 @@ def _decimal_marks(columns: Iterable[pl.Series]) -> set[str]:
 
 
 def _fraction(cells: pl.Series, mark: str) -> pl.Series:
-    """Which cells read as a number with `mark` as its decimal mark."""
+    """Which cells are a number with decimals after `mark`, such as 1,5 for a comma. Whole numbers are not."""
     return cells.str.contains(rf"^[+-]?[0-9]*[{mark}][0-9]+{_EXPONENT}$").fill_null(False)
 
 
