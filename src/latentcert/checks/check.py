@@ -1,5 +1,6 @@
 """Making a check: one figure against one gate, or a test against a control."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated
@@ -17,6 +18,7 @@ Metrics = dict[str, float | None]
 ChecksAndMetrics = tuple[list[Check], Metrics]
 
 NOT_FINITE = "The figure is not a finite number. Look for constant or extreme values in the data."
+_MOST_TIMES = 100
 _COMPARE: dict[Operator, Callable[[float, float], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -50,20 +52,30 @@ def check(
     scope: Mapping[str, str] | None = None,
     prerequisite: bool = False,
     interval: Interval = None,
+    units: int = 0,
 ) -> Check:
     """Judge `value op threshold`. If either is None or not finite, the check neither passes nor fails.
+
+    With an `interval`, both its ends must agree. Otherwise the check is undecided, and says about how many `units` would
+    settle it, given that the interval came from so many.
 
     The rest is wording. `measure` names the value in plain words. `fails` is a sentence, without its full stop, that
     says what failed and where, and `advice` says what to try then. `lacks` says what to do where there is no value.
     """
     value, threshold = finite(value), finite(threshold)
-    passed = None if value is None or threshold is None else _COMPARE[op](value, threshold)
+    passed = None
+    if value is None or threshold is None:
+        value = interval = None
+    elif len(outcomes := {_COMPARE[op](end, threshold) for end in interval or [value]}) == 1:
+        (passed,) = outcomes
+    elif interval and lacks == NOT_FINITE:
+        lacks = _undecided(measure, scope or {}, value, interval, threshold, units)
     return Check(
         name=name,
         scope=dict(scope or {}),
         origin=origin,
-        value=None if passed is None else value,
-        interval=None if passed is None else interval,
+        value=value,
+        interval=interval,
         op=op,
         threshold=threshold or 0.0,
         passed=passed,
@@ -73,6 +85,27 @@ def check(
         advice=advice if passed is False else "",
         prerequisite=prerequisite,
     )
+
+
+def _undecided(
+    measure: str, scope: Mapping[str, str], value: float, interval: tuple[float, float], gate: float, units: int
+) -> str:
+    """Say that an interval holds its gate, and about how much data would make it narrow enough to decide."""
+    low, high = interval
+    reach = max(value - low if gate < value else high - value, 1e-12)
+    times = max(1.2, (reach / max(abs(value - gate), 1e-12)) ** 2)
+    amount = (
+        f"{math.ceil(times * units):,} independent units in place of {units:,}"
+        if units
+        else f"{times:.2g} times the data"
+    )
+    more = (
+        f"About {amount} would settle it."
+        if times < _MOST_TIMES
+        else "It lies too near the gate for more data to settle."
+    )
+    where = "".join(f", {key} {name}" for key, name in scope.items())
+    return f"The {measure} is undecided{where}: its interval, {low:.3g} to {high:.3g}, holds the gate of {gate:.3g}. {more}"
 
 
 def beats(

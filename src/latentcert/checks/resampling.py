@@ -213,3 +213,20 @@ def pearson(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
 def spearman(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
     """The rank correlation of x and y, controlling for the ranks of any `given`. None if either is constant."""
     return pearson(*map(scipy.stats.rankdata, (x, y, *given)))
+
+
+def ratio_interval(above: Floats, below: Floats, tries: int = 1) -> tuple[Floats, Floats, Floats]:
+    """The ratio of two sums over units (the first axis), and the ends of its t interval.
+
+    The lower end allows for `tries`, the number of such ratios in which a large one was looked for.
+    """
+    count, total = len(above), np.maximum(below.sum(axis=0), 1e-300)
+    ratio = above.sum(axis=0) / total
+    if count < 2:
+        return ratio, np.full_like(ratio, -np.inf), np.full_like(ratio, np.inf)
+    error = np.sqrt(np.square(above - ratio * below).sum(axis=0) * count / (count - 1)) / total
+    return (
+        ratio,
+        ratio + scipy.special.stdtrit(count - 1, 0.025 / tries) * error,
+        ratio - scipy.special.stdtrit(count - 1, 0.025) * error,
+    )

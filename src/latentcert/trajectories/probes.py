@@ -41,6 +41,7 @@ NO_STATE = "There are no state labels. Add a state column, or state_* columns."
 
 _PENALTIES = PENALTIES[::-1]
 _LARGEST_LOSS = 4.0
+_SLACK = 0.25, 1e-4
 _TIE, _ROUNDING = 1e-6, 1e-12
 _CONSTANT = 1e-12
 _LARGEST_RATIO = 1e18
@@ -99,14 +100,17 @@ class Candidates:
                     sums += np.minimum(losses, _LARGEST_LOSS).sum(axis=0)
         return total
 
-    def best(self, samples: Sequence[Labelled]) -> tuple[Probe, list[float]]:
-        """Assemble a probe from each variable's best candidate on the samples, and return it with their penalties.
+    def best(self, samples: Sequence[Labelled], predicted: Sequence[Labelled] = ()) -> tuple[Probe, list[float]]:
+        """The probe with the least loss on each variable, and its penalties. A tie goes to the most regularised.
 
-        The most regularised wins a tie.
+        Of those that read the true `samples` about as well as the best, it is the one that best reads any `predicted`.
         """
         chosen = np.full(len(self.state), _PENALTIES.index(PENALTY_WITHOUT_DEV))
         if count := sum(rows.rows for rows, _ in samples):
             losses = self.losses(samples) / count
+            if more := sum(rows.rows for rows, _ in predicted):
+                is_close = losses <= losses.min(axis=0) * (1 + _SLACK[0]) + _SLACK[1]
+                losses = np.where(is_close, losses + self.losses(predicted) / more, np.inf)
             chosen = np.argmax(losses <= losses.min(axis=0) * (1 + _TIE) + _ROUNDING, axis=0)
         weights, bias = np.empty_like(self.probes[0].weights), np.empty_like(self.probes[0].bias)
         for index, probe in enumerate(self.probes):

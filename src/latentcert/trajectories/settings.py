@@ -30,7 +30,7 @@ class StateGates(GateSettings):
     """The largest share of test rows that may have a label which no training row has."""
     shown_change: Annotated[float, Field(le=1)] = 0.50
     """The least share of a variable's change that the true representations must show."""
-    captured: Annotated[float, Field(le=1)] = 0.50
+    captured: Annotated[float, Field(le=1)] = 0.75
     """The least share of a variable's squared change that predictions must capture. 0.5 allows an RMS miss of 71%."""
     effect_low: float = 0.5
     """The actions' real effect over the predicted one must be at least this."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from latentcert.method import Cost
 from latentcert.trajectories.effect import MOST_STARTS
-from latentcert.trajectories.rollout.evidence import CHOICE_STARTS, CHOICES, STORED_STARTS
+
+CHOICE_STARTS = CHOICES = STORED_STARTS = 16
 from latentcert.trajectories.rollout.fitted import is_projected, most_components
 from latentcert.trajectories.rollout.predicting import batch_size
 from latentcert.trajectories.rollout.settings import MOST_STARTS_A_TREE, RolloutProtocol
@@ -32,14 +33,14 @@ def rollout_cost(
     rows, width = sum(count["observations"] for count in counts.values()), max(widths)
     starts = max(_most_starts(protocol, count) for part, count in counts.items() if part != "train")
     steps = starts * protocol.horizon
-    predicted = (2 * starts + CHOICE_STARTS * CHOICES) * protocol.horizon * protocol.samples
+    predicted = (2 * starts + CHOICE_STARTS * CHOICES) * protocol.horizon * 1
 
     seconds = 0.5 + sum(rows * (2e-5 + 6e-8 * each) for each in widths) + predicted * (3e-5 + 2e-8 * width)
     seconds += variables * (0.06 + 3e-7 * predicted + 6e-3 * protocol.horizon)
 
     projected = is_projected(protocol.history, width)
     components = min(width, most_components(protocol.history)) if projected else width
-    stored_frames = _FLOAT * protocol.samples * STORED_STARTS * protocol.horizon * components
+    stored_frames = _FLOAT * 1 * STORED_STARTS * protocol.horizon * components
     data = rows * (500 + _FLOAT * (5 * variables + projected * components)) + 16e3 * width
     matching = 3 * _FLOAT * min(counts["train"]["observations"] * starts, 2**22)
     evidence = steps * (100 + _FLOAT * (_READINGS_AT_PEAK * variables + 3 * actions)) + 2 * stored_frames
@@ -64,5 +65,5 @@ def _most_starts(protocol: RolloutProtocol, count: Mapping[str, int]) -> int:
 def _batch_bytes(protocol: RolloutProtocol, starts: int, width: int, components: int, variables: int) -> float:
     """The memory that rolling out one batch takes: its frames, the reader's windows, and every sample's readings."""
     batch = min(starts, batch_size(protocol.history + protocol.horizon, width))
-    values = 3 * width + (3 + protocol.history) * components + (protocol.samples + 4) * variables
+    values = 3 * width + (3 + protocol.history) * components + (1 + 4) * variables
     return _FLOAT * batch * protocol.horizon * values

@@ -1,18 +1,18 @@
 """What a rollout study fits: the coordinates of frames, linear dynamics and probes."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 
-from latentcert.checks.arrays import Array, Bundle, Floats, prefixed, row_blocks
+from latentcert.checks.arrays import Array, Bundle, Floats, row_blocks
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.ridge import PENALTIES, PENALTY_WITHOUT_DEV, Affine, Probe, Ridge, first_best
-from latentcert.checks.spectrum import Matrix, Spectrum, Standardiser
+from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State
-from latentcert.trajectories.effect import ActionCode
 from latentcert.trajectories.probes import Chosen
+from latentcert.trajectories.transitions import ActionCode, actions_at
 
 _MOST_COLUMNS, _MOST_COMPONENTS, _SAMPLE = 1_024, 512, 2_048
 # The Gram matrix squares the condition number, so a smaller component would be mostly rounding.
@@ -122,7 +122,7 @@ class LinearDynamics:
         """Fit the maps on `train`, choosing each one's penalty on `dev`."""
         starts = train.coordinates.side_by_side(train.windows[:, -2:-1])
         scale = float(np.sqrt(starts.scatter(starts.mean()) / starts.width)) or 1.0
-        dynamics = cls(scale, [], [], code.standardiser is None)
+        dynamics = cls(scale, [], [], bool(code.names))
         for fitting, choosing in zip(dynamics._by_map(code, train), dynamics._by_map(code, dev), strict=True):
             ridge = Ridge.of(Spectrum.of(fitting[0]), fitting[1])
             dynamics.penalties.append(_best_penalty(ridge, *choosing))
@@ -140,12 +140,14 @@ class LinearDynamics:
     def _by_map(self, code: ActionCode, steps: Steps) -> list[tuple[Matrix, Matrix]]:
         """The inputs and the target displacements of the steps that belong to each map."""
         forest, at, frames = steps.forest, steps.coordinates, steps.windows.shape[1] - 1
-        width = frames * at.width + (frames - self.discrete) * len(code.names)
+        width = frames * at.width + (frames - self.discrete) * len(code.names or code.mean)
 
         def matrices(rows: Array) -> tuple[Matrix, Matrix]:
             """The inputs and the target displacements of these windows, read on demand."""
             return (
-                Matrix(len(rows), width, lambda b: self._features(at[rows[b, :-1]], code(forest, rows[b, 1:]))),
+                Matrix(
+                    len(rows), width, lambda b: self._features(at[rows[b, :-1]], code(actions_at(forest, rows[b, 1:])))
+                ),
                 Matrix(len(rows), at.width, lambda b: at[rows[b, -1]] - at[rows[b, -2]]),
             )
 
@@ -194,12 +196,10 @@ class Fitted:
     state: State | None
     probes: Chosen
     """The probes `true`, `permuted` and `reader`, where there is a state."""
-    dev_predictions: dict[str, Array] = field(default_factory=dict)
-    """The windows that a user's model predicted on `dev`, by which the reader was chosen."""
 
     def to_bundle(self) -> Bundle:
         """Pack the fits as arrays and JSON facts, for storing."""
-        records: dict[str, Any] = {"frames": self.frames, "actions": self.code.standardiser}
+        records: dict[str, Any] = {"frames": self.frames}
         records |= {f"map/{index}": fitted for index, fitted in enumerate(self.dynamics.maps)}
         records |= {f"probe/{name}": probe for name, (probe, _) in self.probes.items()}
         arrays = {
@@ -211,29 +211,28 @@ class Fitted:
         facts = {
             "site": self.site,
             "sizes": self.sizes,
-            "actions": self.code.names,
+            "actions": list(self.code.names),
             "scale": self.dynamics.scale,
             "map_penalties": self.dynamics.penalties,
             "state": self.state and self.state.to_facts(),
             "probe_penalties": {name: penalties for name, (_, penalties) in self.probes.items()},
         }
-        return Bundle(arrays | prefixed("predicted", self.dev_predictions), facts=facts)
+        return Bundle(arrays | {"actions/mean": self.code.mean, "actions/scale": self.code.scale}, facts=facts)
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> Self:
         """Rebuild the fits that `to_bundle` packed."""
-        facts, standardiser = bundle.facts, bundle.under("actions")
+        facts = bundle.facts
         maps = [Affine(**bundle.under(f"map/{index}")) for index in range(len(facts["map_penalties"]))]
         return cls(
             facts["site"],
             facts["sizes"],
             Frames(**bundle.under("frames")),
-            ActionCode(facts["actions"], Standardiser(**standardiser) if standardiser else None),
-            LinearDynamics(facts["scale"], maps, facts["map_penalties"], not standardiser),
+            ActionCode(tuple(facts["actions"]), **bundle.under("actions")),
+            LinearDynamics(facts["scale"], maps, facts["map_penalties"], bool(facts["actions"])),
             State.from_facts(facts["state"]) if facts["state"] else None,
             {
                 name: (Probe(**bundle.under(f"probe/{name}"), labels=None), penalties)
                 for name, penalties in facts["probe_penalties"].items()
             },
-            bundle.under("predicted"),
         )

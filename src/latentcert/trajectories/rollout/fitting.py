@@ -8,14 +8,14 @@ from latentcert.checks.arrays import Bundle, rms
 from latentcert.checks.spectrum import Matrix
 from latentcert.inputs.forest import Forest, Moves, lengths
 from latentcert.method import Parts
-from latentcert.trajectories.effect import ActionCode
-from latentcert.trajectories.probes import Candidates, Labelled, fit_probes, read_state, score
+from latentcert.trajectories.probes import Labelled, fit_probes, read_state, score
 from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, Frames, LinearDynamics, Steps
-from latentcert.trajectories.rollout.predicting import Predictor, windows_of
-from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, start_windows, windows
+from latentcert.trajectories.rollout.predicting import Predictor
+from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
+from latentcert.trajectories.transitions import ActionCode, Transitions
 from latentcert.workers.scheduler import Scheduler
 
-_READER_STARTS = 500
+_READER_STARTS = 200
 
 
 def fit(cell: RolloutCell, parts: Parts, scheduler: Scheduler) -> Bundle:
@@ -47,7 +47,9 @@ def fit_site(cell: RolloutCell, train: Forest, dev: Forest, site: str) -> tuple[
     read = np.vstack([held[:0], *(read_state(state, probes["true"][0], natural.read(b)) for b in natural.slices())])
     scores = [score(variable, *columns) for variable, *columns in state.each(read, held) if variable.changes]
     lowest = min((each for each in scores if each is not None), default=0.0)
-    return _with_reader(cell, replace(fitted, probes=probes), dev, candidates.unshrunk(fitting, truth)), lowest
+    predicted = _predicted_windows(cell, fitted, dev)
+    probes["reader"] = candidates.unshrunk(fitting, truth).best([(natural, held)], predicted)
+    return replace(fitted, probes=probes), lowest
 
 
 def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
@@ -56,27 +58,24 @@ def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
     mean = starts.mean()
     spread = float(np.sqrt(starts.scatter(mean)))
     rounding = train.rounding(site, float(np.hypot(spread, np.linalg.norm(mean))))
-    return {"spread": spread, "displacement": rms(lengths(train.at(site), steps)), "rounding": rounding}
+    return {
+        "spread": spread,
+        "displacement": rms(lengths(train.at(site), steps)),
+        "rounding": rounding,
+        "norm": float(np.linalg.norm(mean)),
+    }
 
 
-def _with_reader(cell: RolloutCell, fitted: Fitted, dev: Forest, candidates: Candidates) -> Fitted:
-    """Add the reader to the fits: the candidate probe that best reads true and predicted windows of `dev`.
+def _predicted_windows(cell: RolloutCell, fitted: Fitted, dev: Forest) -> list[Labelled]:
+    """The windows that the model predicts one step on from some starts of `dev`, with their true states.
 
-    The windows are those that end at the first step and at the horizon.
+    A barely regularised probe would misread a good prediction that lies slightly off the data.
     """
-    own, history, horizon = cell.live_model or OwnModels(), cell.protocol.history, cell.protocol.horizon
-    starts = start_windows(dev, history, horizon, _READER_STARTS)
-    if own.readout or not len(starts):
-        return replace(fitted, probes=fitted.probes | {"reader": fitted.probes["true"]})
-    predictor, states = Predictor(cell, fitted, own, dev, starts), candidates.state.encode(dev.table)
-    first_and_last = []
-    for batch in predictor.batches():
-        context = predictor.coordinates[starts[batch, :history]]
-        first_and_last.append(windows_of(context, predictor.predict(starts[batch]).frames)[:, [0, -1]])
-    predicted = np.concatenate(first_and_last)
-    samples: list[Labelled] = []
-    for index, step in enumerate((1, horizon)):
-        true, truth = starts[:, step : step + history], states[starts[:, step + history - 1]]
-        samples += [(predictor.coordinates.side_by_side(true), truth), (Matrix.of(predicted[:, index]), truth)]
-    probes = fitted.probes | {"reader": candidates.best(samples)}
-    return replace(fitted, probes=probes, dev_predictions={"windows": predicted} if own.model else {})
+    own, starts = (
+        cell.live_model or OwnModels(),
+        Transitions.of(dev, cell.protocol.history, cell.protocol.horizon, _READER_STARTS),
+    )
+    if own.readout or fitted.state is None or not len(starts):
+        return []
+    windows = Predictor(cell, fitted, own, Scheduler()).first_windows(starts)
+    return [(Matrix.of(windows), fitted.state.encode(dev.table[starts.future[:, 0]]))]

@@ -1,13 +1,9 @@
 """The rollout certificate as the pipeline sees it: its `Method`, with its diagnostics and calibration trials."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import polars as pl
 
-from latentcert.checks.check import all_pass, any_fail
-from latentcert.checks.findings import measured
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError
 from latentcert.inputs.forest import Forest, forest_part
@@ -15,7 +11,6 @@ from latentcert.method import (
     OPEN_PARTS,
     Explanation,
     Method,
-    NotApplicable,
     Null,
     Parts,
     Power,
@@ -24,29 +19,25 @@ from latentcert.method import (
     claims_of,
     trial_result,
 )
-from latentcert.stored.records import Diagnostic, Finding
 from latentcert.trajectories.alignment import alignment as action_alignment
 from latentcert.trajectories.calibration import PERMUTED_ACTIONS, REMEMBERED_ACTIONS, ForestTrials, PlantedSystem
-from latentcert.trajectories.rollout.evidence import Evaluation, Rollouts
 from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
 from latentcert.trajectories.rollout.fitting import fit, fit_site
 from latentcert.trajectories.rollout.scoring import (
     RULES,
-    evaluation_of,
     score_dev,
     score_development,
     score_test,
 )
 from latentcert.trajectories.rollout.settings import (
     OpenedRollout,
-    OwnModels,
     RolloutCell,
     RolloutGates,
     RolloutProtocol,
     start_windows,
     windows,
 )
-from latentcert.trajectories.settings import ACTIONS_AS_CAUSES, MOST_COLUMNS, narrow_state
+from latentcert.trajectories.settings import ACTIONS_AS_CAUSES
 
 _STATE_SITE = "state"
 _MOST_STEPS = 2_000
@@ -56,86 +47,6 @@ _PASS = "A pass is rollout SUPPORTED, for fitted linear dynamics."
 def alignment(opened: OpenedRollout) -> Explanation:
     """Diagnose whether the logged actions are one step off from the frames."""
     return action_alignment(opened, opened.fitted.facts["site"], ["state_change", "action_effect"])
-
-
-def fitted(opened: OpenedRollout) -> Explanation:
-    """Diagnose whether linear dynamics of the same representation do better than the user's model."""
-    evaluation = _held_evaluation(opened)
-    if evaluation.own.model is None:
-        raise NotApplicable("No model was given, so the fitted dynamics are what the claims are about.")
-    linear = replace(evaluation, own=OwnModels(readout=evaluation.own.readout))
-    rollouts, diagnostic = _reference_rollouts(linear, "linear dynamics fitted on the same representation")
-    findings = []
-    if _change_failed(opened) and all_pass(rollouts.change_checks[-1]):
-        text = f"{diagnostic.summary} So the representation is enough, and the model falls short of it."
-        advice = "Check how the model takes its actions and history, and train it on longer rollouts."
-        findings.append(Finding(weight=0.9, text=text, advice=advice))
-    return Explanation(diagnostic.model_copy(update={"findings": findings}))
-
-
-def true_state(opened: OpenedRollout) -> Explanation:
-    """Diagnose whether the world can be predicted to the horizon at all, by linear dynamics of the true state."""
-    evaluation = _held_evaluation(opened)
-    state = narrow_state(evaluation.fitted.state)
-
-    def of_states(table: pl.DataFrame) -> Forest:
-        """A forest of these observations in which the true state is the representation."""
-        features = state.features(state.encode(table), MOST_COLUMNS)
-        return Forest(forest_part(table, {_STATE_SITE: features}, {_STATE_SITE: 0.0}), False)
-
-    cell = replace(opened.cell, live_model=None)
-    train, dev, held = map(
-        of_states, (evaluation.train.table, opened.parts["dev"].tables["observations"], evaluation.held.table)
-    )
-    on_states = Evaluation(cell, fit_site(cell, train, dev, _STATE_SITE)[0], OwnModels(), train, held, opened.scheduler)
-    rollouts, diagnostic = _reference_rollouts(on_states, "linear dynamics of the true state itself")
-    findings = []
-    if _change_failed(opened):
-        holds = all_pass(rollouts.change_checks[-1])
-        meaning = (
-            "So the world can be predicted that far."
-            if holds
-            else "So the world is random, or curved, or the state leaves something out. Even the best model captures "
-            "only the share of a change that can be predicted."
-        )
-        advice = (
-            "Look to the model or the representation."
-            if holds
-            else "Try a shorter horizon or a longer history, and leave out of the state what changes at random."
-        )
-        findings.append(Finding(weight=0.6 if holds else 0.8, text=f"{diagnostic.summary} {meaning}", advice=advice))
-    return Explanation(diagnostic.model_copy(update={"findings": findings}))
-
-
-def _held_evaluation(opened: OpenedRollout) -> Evaluation:
-    """The evaluation on `test` if that is open, and else on `dev`. Raises `NotApplicable` without a state."""
-    evaluation = evaluation_of(opened, "test" if "test" in opened.parts else "dev")
-    if evaluation.fitted.state is None:
-        raise NotApplicable("It needs a state.")
-    return evaluation
-
-
-def _reference_rollouts(evaluation: Evaluation, subject: str) -> tuple[Rollouts, Diagnostic]:
-    """Roll out a reference model, which `subject` names, and summarise its reach and its worst variable."""
-    state, horizon = evaluation.fitted.state, evaluation.cell.protocol.horizon
-    if state is None or not len(evaluation.windows):
-        raise NotApplicable("There is no new start to roll out from.")
-    rollouts = Rollouts(evaluation.cell, state, evaluation.start_rows(), evaluation.step_rows()[0])
-    captured = rollouts.captured(horizon)
-    if not captured:
-        raise NotApplicable("No variable is seen to move.")
-    worst = min(captured, key=captured.__getitem__)
-    summary = (
-        f'At step {horizon}, {subject} capture {captured[worst]:.2g} of the change in "{worst}", their worst variable, '
-        f"and their reach is {rollouts.reach}."
-    )
-    metrics = {"reach": rollouts.reach, "captured": captured[worst]} | {f"captured.{n}": v for n, v in captured.items()}
-    return rollouts, Diagnostic(status="done", summary=summary, metrics=measured(metrics))
-
-
-def _change_failed(opened: OpenedRollout) -> bool:
-    """Whether `test` was opened and a check of `state_change` failed there."""
-    return "test" in opened.earlier and any_fail(opened.earlier["test"].checks["state_change"])
 
 
 class _RolloutTrials(ForestTrials):
@@ -188,7 +99,7 @@ def _describe(cell: RolloutCell) -> str:
     """A paragraph for a paper's methods section that states this cell's protocol and gates."""
     protocol, gates, own = cell.protocol, cell.gates, cell.live_model
     model = "Our own model was" if own and own.model else "Linear dynamics, fitted on the training episodes, were"
-    sampled = f", averaging {protocol.samples} samples" if own and own.model and protocol.samples > 1 else ""
+    sampled = f", averaging {protocol.samples} samples" if own and own.model and (protocol.samples or 1) > 1 else ""
     reader = "our own readout" if own and own.readout else "a linear reader fitted on true training representations"
     return (
         f"{model} rolled out for {protocol.horizon} steps from "
@@ -226,8 +137,8 @@ METHOD = Method(
     fit=fit,
     stages={DEVELOPMENT: score_development, "test": score_test},
     rehearsal=score_dev,
-    diagnostics={"alignment": alignment, "fitted": fitted, "true_state": true_state},
-    cheap=("alignment", "fitted", "true_state"),
+    diagnostics={"alignment": alignment},
+    cheap=("alignment",),
     trials=TRIALS,
     describe=_describe,
     tests="rollouts",

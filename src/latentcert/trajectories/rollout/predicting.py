@@ -1,134 +1,195 @@
-"""Rolling a model out from held starts, a batch at a time, and reading the state from what it predicts."""
+"""Rolling a model out from starts, a batch at a time, and reading the state from true and from predicted frames."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
 
 import numpy as np
 import polars as pl
-import scipy  # It loads `stats`, which takes half a second, on first use.
 
-from latentcert.checks.arrays import LARGEST_VALUE, Array, Floats
-from latentcert.checks.resampling import stable_hash
+from latentcert.checks.arrays import LARGEST_VALUE, Array, Floats, row_blocks
+from latentcert.checks.resampling import evenly_spaced, stable_hash
 from latentcert.errors import InputError
 from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State, Variable
 from latentcert.trajectories.probes import read_state
+from latentcert.trajectories.reader import MOST_ROWS, Reader
 from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
-from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, actions_at
+from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
+from latentcert.trajectories.space import Space, per_variable
+from latentcert.trajectories.transitions import Transitions, actions_at
+from latentcert.workers.scheduler import Scheduler
 
-_BATCH_VALUES, _LARGEST_BATCH = 2**23, 512
-_NO_STARTS = slice(0)
-_WILD_NUMBER, _WILD_LABEL = 1e6, -2.0
-"""What is read from a frame that has diverged: far from any truth."""
+STORED_STARTS = 16
+"""How many starts have their predicted frames stored."""
 
-Plan = tuple[Forest, Array]
-"""A forest, and (starts, horizon) rows of it: the actions that led to those rows are the ones to take."""
+_BATCH_VALUES, _LARGEST_BATCH = 2**23, 1_024
+_WILD_NUMBER, _WILD_FRAME = 1e6, 1e4
+_SAMPLING_SHARE, _MOST_SAMPLES, _TRIAL_SAMPLES, _TRIAL_STARTS = 0.02, 256, 4, 64
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """A model's rollouts from one batch of starts, and the states that are read from them."""
+    """A model's rollouts from some starts. Each array is (starts, horizon, ...)."""
 
+    states: Floats
+    """The state's columns, averaged over the samples. NaN from where a rollout diverged."""
+    error: Floats
+    staying: Floats
+    """The squared distances from the true frame: of the mean prediction, and of the start."""
     frames: Floats
-    """(starts, horizon, components): the mean over the samples. A sample is zero from where it diverged."""
-    samples: Floats
-    """(samples, kept starts, horizon, components): each sample's frames, for the starts that were asked for."""
-    diverged: Array
-    """(starts, horizon): whether any sample had diverged by that step."""
-    readings: Floats | None
-    """(starts, horizon, variables): the state that is read at each step, if it was asked for."""
+    """The mean predicted coordinates of a few evenly spread starts."""
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """Rolls out the model on trial, the user's or the fitted dynamics, from the starts `windows` of one part."""
+    """The model on trial, the user's or the fitted dynamics, with the reader of its frames."""
 
     cell: RolloutCell
     fitted: Fitted
     own: OwnModels
-    held: Forest
-    windows: Array
+    scheduler: Scheduler
+    reader: Reader | None = None
+    samples: int = 1
+    _logged: dict[int, tuple[Transitions, Prediction]] = field(default_factory=dict)
 
-    @cached_property
-    def coordinates(self) -> Coordinates:
-        """The coordinates of the true frames in the starts' windows."""
-        return Coordinates(self.fitted.frames, self.held.at(self.fitted.site), self.windows)
+    @classmethod
+    def of(cls, cell: RolloutCell, fitted: Fitted, own: OwnModels, train: Forest, scheduler: Scheduler) -> Self:
+        """Fit the reader on `train`, and find how many samples a random model needs there."""
+        predictor, history = cls(cell, fitted, own, scheduler), cell.protocol.history
+        if (state := fitted.state) is not None:
+            steps, seen = windows(train, 2), windows(train, history, MOST_ROWS)
+            truth = state.encode(train.table[steps.ravel()]).reshape(len(steps), 2, -1)
+            space = Space.of(state, truth)
+            step = per_variable(np.square(np.diff(space.embed(truth), axis=1)).mean(axis=(0, 1)), space.owner)
+            rows, ends = predictor._windows(train, seen), seen[:, -1]
+            linear = partial(read_state, state, fitted.probes["reader"][0])
+            known = rows, state.encode(train.table[ends]), train.units[ends], None if own.readout else step
+            predictor = replace(predictor, reader=Reader.of(space, linear, *known))
+        return replace(predictor, samples=cell.protocol.samples or predictor._samples_needed(train), _logged={})
 
-    def batches(self, count: int | None = None) -> Iterator[slice]:
-        """Slices that cover the starts in batches, whose size is fixed by the study since random draws depend on it."""
-        count = len(self.windows) if count is None else count
-        size = batch_size(self.windows.shape[1], self.held.at(self.fitted.site).shape[1])
-        return (slice(start, min(start + size, count)) for start in range(0, count, size))
+    def read(self, forest: Forest, rows: Array) -> Floats:
+        """The state's columns, as read from the true windows that end at these rows."""
+        assert self.reader is not None
+        array, read = forest.at(self.fitted.site), []
+        for block in row_blocks(len(rows), self.cell.protocol.history * array.shape[1]):
+            if self.own.readout:
+                read.append(self._read_out(array[rows[block]]))
+            else:
+                read.append(self.reader(self._windows(forest, self._lineage(forest, rows[block]))))
+        return np.vstack(read)
 
-    def predict(
-        self, windows: Array, plan: Plan | None = None, read: bool = True, keep: Array | slice = _NO_STARTS
-    ) -> Prediction:
-        """Roll out from these windows, under the actions of `plan` or else their own, and `read` the state.
-
-        The single samples are returned only for the starts `keep`. The random numbers depend on the windows and not on
-        the plan.
-        """
-        history, read = self.cell.protocol.history, read and "reader" in self.fitted.probes
-        context, plan = self.coordinates[windows[:, :history]], plan or (self.held, windows[:, history:])
-        count, shape = self.cell.protocol.samples if self.own.model else 1, plan[1].shape
-        total, samples, diverged = np.zeros((*shape, context.shape[2])), [], np.zeros(shape, bool)
-        readings = np.empty((count, *shape, len(self._state) if read else 0))
-        for sample in range(count):
-            with np.errstate(all="ignore"):
-                rolled = self._roll(windows, context, plan, sample)
-                lost = np.logical_or.accumulate(~(np.abs(rolled).max(axis=2) < np.float64(LARGEST_VALUE)), axis=1)
-            rolled[lost], diverged = 0, diverged | lost
-            frames = self.fitted.frames(rolled) if self.own.model else rolled
-            total += frames
-            samples.append(frames[keep].copy())  # A view would hold on to the whole batch.
-            if read and self.own.readout:
-                readings[sample] = self.read_out(rolled if self.own.model else self.fitted.frames.decode(rolled))
-            elif read:
-                readings[sample] = self.read(windows_of(context, frames))
-        consensus = _consensus(self._state, readings, diverged) if read else None
-        return Prediction(total / count, np.stack(samples), diverged, consensus)
-
-    def _roll(self, windows: Array, context: Floats, plan: Plan, sample: int) -> Array:
-        """One sample of each rollout: whole frames from a user's model, or coordinates from the fitted dynamics."""
-        history = self.cell.protocol.history
-        past = (self.held, windows[:, 1:history])
-        if self.own.model is None:
-            return self.fitted.dynamics.roll(context, np.concatenate([self.fitted.code(*p) for p in (past, plan)], 1))
-        actions = np.concatenate([actions_at(*each) for each in (past, plan)], axis=1)
-        seed = stable_hash(self.cell.seed, "rollout", windows[0, -1], sample) % 2**32
-        return self.own.model(self.held.at(self.fitted.site)[windows[:, :history]], actions, seed)
-
-    @property
-    def _state(self) -> State:
-        """The study's state variables, which must exist."""
+    def read_permuted(self, forest: Forest, rows: Array) -> Floats:
+        """The encoded states that the probe of shuffled states reads from the windows that end at these rows."""
         assert self.fitted.state is not None
-        return self.fitted.state
+        seen = self._windows(forest, self._lineage(forest, rows))
+        return read_state(self.fitted.state, self.fitted.probes["permuted"][0], seen)
 
-    def read(self, windows: Floats, probe: str = "reader") -> Floats:
-        """Read the state from windows with a fitted probe: (..., history × components) → (..., variables)."""
-        states = read_state(self._state, self.fitted.probes[probe][0], windows.reshape(-1, windows.shape[-1]))
-        return states.reshape(*windows.shape[:-1], -1)
+    def leading(self, forest: Forest, rows: Array) -> Floats:
+        """A few leading components of the true windows that end at these rows."""
+        assert self.reader is not None
+        return self.reader.leading(self._windows(forest, self._lineage(forest, rows)))
 
-    def read_out(self, frames: Array) -> Floats:
-        """Read the state from whole frames with the user's readout: (..., width) → (..., variables)."""
-        assert self.own.readout is not None
-        values, state = self.own.readout(frames.reshape(-1, frames.shape[-1])), self._state
-        if values.shape[1] != len(state):
-            raise InputError(
-                f"The readout gave {values.shape[1]} values a frame, and the state has {len(state)} variables. "
-                "Return the states as you gave them: for a label, the label itself and not its scores."
+    def roll(self, transitions: Transitions, actions: Array | None) -> Floats:
+        """The state's columns after each step, under these actions or else the logged ones."""
+        return self.logged(transitions).states if actions is None else self._predict(transitions, actions).states
+
+    def logged(self, transitions: Transitions) -> Prediction:
+        """The rollouts under the logged actions, which are made once."""
+        if id(transitions) not in self._logged:
+            made = self._predict(transitions, actions_at(transitions.forest, transitions.future))
+            self._logged[id(transitions)] = transitions, made
+        return self._logged[id(transitions)][1]
+
+    def first_windows(self, transitions: Transitions) -> Floats:
+        """The coordinates, side by side, of the window that ends in each start's first predicted frame."""
+        made = []
+        for part in (transitions[batch] for batch in self._batches(transitions)):
+            context = Coordinates(self.fitted.frames, part.forest.at(self.fitted.site), part.context)[part.context]
+            frames, _ = self._sample(part, context, actions_at(part.forest, part.future), 0)
+            made.append(windows_of(context, frames)[:, 0])
+        return np.vstack(made)
+
+    def _predict(self, transitions: Transitions, actions: Array) -> Prediction:
+        """Roll out every start. The random numbers depend on the starts and not on the actions."""
+        made, stored = [], evenly_spaced(len(transitions), STORED_STARTS)
+        for batch in self.scheduler.counting(list(self._batches(transitions)), "Rolling out"):
+            part = transitions[batch]
+            true = Coordinates(self.fitted.frames, part.forest.at(self.fitted.site), part.rows)
+            context, future = true[part.context], true[part.future]
+            each = (self._sample(part, context, actions[batch], sample) for sample in range(self.samples))
+            frames, states = next(each)
+            for more_frames, more_states in each:
+                frames, states = frames + more_frames, states + more_states
+            frames, states = frames / self.samples, states / self.samples
+            distances = (np.square(one - future).sum(axis=2) for one in (frames, context[:, -1:]))
+            made.append(
+                (states, *distances, frames[stored[(stored >= batch.start) & (stored < batch.stop)] - batch.start])
             )
-        states = np.column_stack([_encoded(variable, column) for variable, column in state.each(values)])
-        return states.reshape(*frames.shape[:-1], -1)
+        return Prediction(*map(np.concatenate, zip(*made, strict=True)))
 
-    def read_true(self, windows: Array, probe: str = "reader") -> Floats:
-        """Read the state at the last frame of each true window (n, history), by the readout if there is one."""
-        if self.own.readout is None or probe == "permuted":
-            rows = self.coordinates.side_by_side(windows)
-            return np.vstack([self.read(rows.read(block), probe) for block in rows.slices()])
-        array = self.held.at(self.fitted.site)
-        return np.vstack([self.read_out(array[windows[batch, -1]]) for batch in self.batches(len(windows))])
+    def _sample(self, part: Transitions, context: Floats, actions: Array, sample: int) -> tuple[Floats, Floats]:
+        """One sample of each rollout: the frames' coordinates, zero once diverged, and the state's columns, then NaN."""
+        actions = np.concatenate([actions_at(part.forest, part.context[:, 1:]), actions], axis=1)
+        with np.errstate(all="ignore"):
+            if self.own.model is None:
+                rolled = self.fitted.dynamics.roll(context, self.fitted.code(actions))
+            else:
+                seed = stable_hash(self.cell.seed, "rollout", part.future[0, 0], sample) % 2**32
+                rolled = self.own.model(part.forest.at(self.fitted.site)[part.context], actions, seed)
+            largest = min(LARGEST_VALUE, _WILD_FRAME * (self.fitted.sizes["spread"] + self.fitted.sizes["norm"]))
+            lost = np.logical_or.accumulate(~(np.abs(rolled).max(axis=2) <= np.float64(largest)), axis=1)
+        rolled[lost] = 0
+        frames = self.fitted.frames(rolled) if self.own.model else rolled
+        if self.reader is None:
+            states = np.zeros((*lost.shape, 1))
+        elif self.own.readout:
+            whole = rolled if self.own.model else self.fitted.frames.decode(rolled)
+            states = self._read_out(whole.reshape(lost.size, -1)).reshape(*lost.shape, -1)
+        else:
+            states = self.reader(windows_of(context, frames).reshape(lost.size, -1)).reshape(*lost.shape, -1)
+        states[lost] = np.nan
+        return frames, states
+
+    def _samples_needed(self, train: Forest) -> int:
+        """How many samples leave a random model's mean with little noise beside its change. 1 if it is not random."""
+        if self.own.model is None:
+            return 1
+        part = Transitions.of(train, self.cell.protocol.history, self.cell.protocol.horizon, _TRIAL_STARTS)
+        part = part[next(self._batches(part))]
+        context = Coordinates(self.fitted.frames, train.at(self.fitted.site), part.context)[part.context]
+        sample = partial(self._sample, part, context, actions_at(train, part.future))
+        drawn = [sample(0), sample(1)]
+        if np.allclose(drawn[0][0], drawn[1][0], rtol=0, atol=1e-3 * self.fitted.sizes["displacement"]):
+            return 1
+        drawn += [sample(index) for index in range(2, _TRIAL_SAMPLES)]
+        if self.reader is None:
+            changes = np.stack([frames - context[:, -1:] for frames, _ in drawn])
+        else:
+            changes = np.nan_to_num(np.stack([states for _, states in drawn]) - self.read(train, part.start)[:, None])
+        noise = changes.var(axis=0, ddof=1).mean(axis=0).sum(axis=1)
+        signal = np.square(changes).mean(axis=(0, 1)).sum(axis=1) - noise
+        needed = noise / (_SAMPLING_SHARE * np.maximum(signal, 0.2 * noise) + 1e-300)
+        return int(np.clip(np.ceil(needed.max()), _TRIAL_SAMPLES, _MOST_SAMPLES))
+
+    def _batches(self, transitions: Transitions) -> Iterator[slice]:
+        """Slices that cover the starts, of a size that the study fixes, since random draws depend on it."""
+        size = batch_size(transitions.rows.shape[1], transitions.forest.at(self.fitted.site).shape[1])
+        return (slice(start, min(start + size, len(transitions))) for start in range(0, len(transitions), size))
+
+    def _lineage(self, forest: Forest, rows: Array) -> Array:
+        """The windows of `history` frames that end at these rows."""
+        return forest.lineage(rows, self.cell.protocol.history - 1)
+
+    def _windows(self, forest: Forest, rows: Array) -> Floats:
+        """The coordinates of each true window's frames, side by side."""
+        return Coordinates(self.fitted.frames, forest.at(self.fitted.site), rows)[rows].reshape(len(rows), -1)
+
+    def _read_out(self, frames: Array) -> Floats:
+        """The state's columns, as the user's readout reads them from whole frames (n, width)."""
+        assert self.own.readout is not None and self.reader is not None
+        return self.reader.space.embed(_encoded_states(self.reader.space.state, self.own.readout(frames)))
 
 
 def batch_size(frames: int, width: int) -> int:
@@ -142,6 +203,16 @@ def windows_of(context: Floats, predicted: Floats) -> Floats:
     return np.concatenate([frames[:, first : first + predicted.shape[1]] for first in range(1, history + 1)], axis=2)
 
 
+def _encoded_states(state: State, values: Array) -> Floats:
+    """What a user's readout returned, (n, variables) in their own units and labels, as encoded states."""
+    if values.shape[1] != len(state):
+        raise InputError(
+            f"The readout gave {values.shape[1]} values a frame, and the state has {len(state)} variables. "
+            "Return the states as you gave them: for a label, the label itself and not its scores."
+        )
+    return np.column_stack([_encoded(variable, column) for variable, column in state.each(values)])
+
+
 def _encoded(variable: Variable, values: Array) -> Floats:
     """Convert one variable's values from a user's readout to the form of states: label places, or standard units."""
     if variable.labels is not None:
@@ -152,14 +223,3 @@ def _encoded(variable: Variable, values: Array) -> Floats:
     except ValueError:
         raise InputError(f'The readout gave text for "{variable.name}", which is a number. Return numbers.') from None
     return np.clip(np.nan_to_num(numbers, nan=_WILD_NUMBER), -_WILD_NUMBER, _WILD_NUMBER)
-
-
-def _consensus(state: State, samples: Floats, diverged: Array) -> Floats:
-    """Merge the samples' readings (first axis): a number's mean, a label's commonest, and a wild value if diverged."""
-    is_label = np.array([variable.labels is not None for variable in state])
-    readings = np.clip(samples.mean(axis=0), -_WILD_NUMBER, _WILD_NUMBER)
-    if len(samples) > 1:
-        for index in np.flatnonzero(is_label):
-            readings[..., index] = scipy.stats.mode(samples[..., index], axis=0).mode
-    readings[diverged] = np.where(is_label, _WILD_LABEL, _WILD_NUMBER)
-    return readings

@@ -1,84 +1,123 @@
 """The claims of a rollout study, and the stages that score them from the rollouts' evidence."""
 
-from collections.abc import Callable, Iterable, Iterator
-
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Floats
-from latentcert.checks.check import ChecksAndMetrics, Metrics, any_fail, check, joined, untestable
-from latentcert.checks.findings import Findings, decide_all, with_rehearsal
-from latentcert.checks.reasons import borderline, worst
+from latentcert.checks.arrays import prefixed
+from latentcert.checks.check import untestable
+from latentcert.checks.findings import Findings, with_rehearsal
 from latentcert.checks.records import Check
-from latentcert.checks.resampling import evenly_spaced, figure_interval
-from latentcert.checks.verdicts import DEVELOPMENT, Rule
+from latentcert.checks.verdicts import Rule
 from latentcert.errors import listed
 from latentcert.inputs.forest import Forest
-from latentcert.inputs.state import Variable
-from latentcert.trajectories.change import bounded_ratio, overall_ratio
-from latentcert.trajectories.effect import (
-    GUESSES,
-    Effects,
-    Responses,
-    advantages,
-    apart_from_start,
-    effect_checks,
-    missed_checks,
-)
-from latentcert.trajectories.probes import (
-    INFORMATIVE,
-    NO_STATE,
-    STATE_AVAILABLE,
-    Readings,
-    add_last_action,
-    availability_checks,
-    informative_checks,
-)
-from latentcert.trajectories.rollout.evidence import Evaluation, Rollouts, latent_metrics
-from latentcert.trajectories.rollout.figures import latent_figure, state_figures
+from latentcert.method import OPEN_PARTS
+from latentcert.trajectories.availability import Readings, probe_checks
+from latentcert.trajectories.evidence import Evidence
+from latentcert.trajectories.probes import INFORMATIVE, NO_STATE, informative_checks
 from latentcert.trajectories.rollout.fitted import Fitted
-from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, start_windows
+from latentcert.trajectories.rollout.predicting import Predictor
+from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, RolloutGates, repeats, windows
 from latentcert.trajectories.settings import site_note
+from latentcert.trajectories.state_checks import (
+    Shares,
+    captured_checks,
+    captured_shares,
+    effect_checks,
+    shown_checks,
+    state_metrics,
+    suspect_check,
+    wild_check,
+)
+from latentcert.trajectories.transitions import Transitions
+from latentcert.trajectories.trial import most_starts, try_model, units_of
 
 RULES = (
     INFORMATIVE,
-    STATE_AVAILABLE,
+    Rule(
+        "state_available",
+        "Can the state, and its change, be read from the representation?",
+        "The state and its change are read from unseen frames.",
+        "test",
+    ),
     Rule(
         "state_change",
-        "At the horizon and on the way, has every variable changed as it does in the world?",
-        "The rollouts capture the change in every variable that moves, and keep those that do not.",
+        "At every step to the horizon, does every variable change as it does in the world?",
+        "The rollouts capture all the change that can be foreseen, to within the gate, and keep still what stays still.",
         "test",
     ),
     Rule(
         "action_effect",
-        "Is that change because of the actions?",
-        "Other actions from like states change the rollouts as they change the world, to within the gates.",
+        "Does the model respond to the logged actions as the world does?",
+        "Where the logged actions differ by chance, the rollouts differ as the world does, to within the gates.",
         "test",
     ),
     Rule(
         "rollout",
-        "Rolled out to the horizon, does the model move every variable as the world does, because of the actions?",
-        "The state can be read, and the rollouts move it to the horizon as the world does, because of the actions.",
+        "Under the logged actions, does the model move every variable as the world does, at every step to the horizon?",
+        "The state can be read, and under the logged actions the rollouts move it as the world does, to the horizon.",
         "test",
         parts=("state_available", "state_change", "action_effect"),
     ),
 )
-_ALL_REPEATS = "Every test start repeats a training one. Hold out new episodes, or use a longer horizon."
-_MEASURES = {"throughout": "change captured on the way", "kept": "still state kept"}
-_FAILURES = {
-    "throughout": "On the way to the horizon, the predictions do not change {} as the world does",
-    "kept": "At the horizon the true frames still show {}, which hardly moves, and the predictions lose it",
-}
-_CONSTANT = 1e-12
-_JUDGED_STEPS = 16
+
+_ALL_REPEATS = (
+    "Every test start repeats the frames and actions of a training one, so the episodes are copies or the world is "
+    "very small. Hold out new episodes, or use a longer horizon."
+)
+_STATELESS_STARTS = 2_000
+_CLAIM_OF = {"reading": "state_available", "change": "state_change", "effect": "action_effect"}
 
 
 def score_development(opened: OpenedRollout) -> Findings:
     """The development stage: check that the representation is informative, and rehearse if nothing is unsealed."""
     fitted = Fitted.from_bundle(opened.fitted)
-    checks, metrics = informative_checks(opened.cell.gates, **fitted.sizes)
+    sizes = (fitted.sizes[name] for name in ("spread", "displacement", "rounding"))
+    checks, metrics = informative_checks(opened.cell.gates, *sizes)
     found = Findings(checks={"informative": checks}, metrics=metrics, notes=_development_notes(opened, fitted))
     return with_rehearsal(found, score_dev(opened) if opened.cell.unseal == "never" else None, RULES)
+
+
+def score_dev(opened: OpenedRollout) -> Findings | None:
+    """Score the sealed claims on `dev`, as a rehearsal. None where no episode of `dev` is long enough."""
+    protocol = opened.cell.protocol
+    has_starts = len(windows(Forest(opened.parts["dev"], False), protocol.history + protocol.horizon))
+    return score_held(opened, "dev") if has_starts else None
+
+
+def score_test(opened: OpenedRollout) -> Findings:
+    """The test stage: score the sealed claims on `test`."""
+    return score_held(opened, "test")
+
+
+def score_held(opened: OpenedRollout, part: str) -> Findings:
+    """Roll the model out on a held-out part, and gather the checks, metrics and evidence of its claims."""
+    cell, fitted, own = opened.cell, Fitted.from_bundle(opened.fitted), opened.cell.live_model or OwnModels()
+    forests = {name: Forest(opened.parts[name], False) for name in (*OPEN_PARTS, part)}
+    predictor = Predictor.of(cell, fitted, own, forests["train"], opened.scheduler)
+    history, horizon, reader = cell.protocol.history, cell.protocol.horizon, predictor.reader
+    most = most_starts(reader.space, horizon) if reader else _STATELESS_STARTS
+    folds = cell.protocol.folds if part == "test" else None
+    rows = sum(len(forest) for name, forest in forests.items() if name != part)
+    counts = {name: most if name == part else most * len(forest) // rows + 1 for name, forest in forests.items()}
+    starts = {name: Transitions.of(forests[name], history, horizon, count) for name, count in counts.items()}
+    held = starts[part][~repeats(forests["train"], starts[part], fitted.site)]
+    left_out = len(starts.pop(part)) - len(held)
+    found = Findings(metrics={"starts": len(held), "left_out.repeats": left_out, "samples": predictor.samples})
+    if left_out:
+        found.notes.append(f"{left_out:,} test starts repeat a training window's frames and actions, and are left out.")
+    lacks = NO_STATE if reader is None else _ALL_REPEATS if not len(held) else _unfitted_actions(predictor, held)
+    if len(held):
+        _add_steps(found, predictor, held)
+    if lacks or reader is None:
+        found.checks = {claim: [untestable("captured", lacks, origin="ours")] for claim in _CLAIM_OF.values()}
+        return found
+    evidence = try_model(predictor, reader.space, list(starts.values()), held, cell.gates.captured, cell.seed, folds)
+    found.arrays |= prefixed("state", evidence.arrays())
+    found.tables |= evidence.tables(reader.unfinished, reader.flexible)
+    if folds:
+        found.arrays |= {f"state/rows/{name}": each.rows for name, each in starts.items()}
+    _add_checks(found, predictor, evidence, held)
+    return found
 
 
 def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
@@ -96,218 +135,65 @@ def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
     return notes + (fitted.state.notes() if fitted.state else [])
 
 
-def score_dev(opened: OpenedRollout) -> Findings | None:
-    """Score the sealed claims on `dev`, as a rehearsal. None where no episode of `dev` is long enough."""
-    protocol = opened.cell.protocol
-    has_starts = len(start_windows(Forest(opened.parts["dev"], False), protocol.history, protocol.horizon))
-    return _score_held(evaluation_of(opened, "dev")) if has_starts else None
+def _unfitted_actions(predictor: Predictor, held: Transitions) -> str:
+    """Why fitted dynamics cannot be judged, if the held-out starts take an action that training never did."""
+    if predictor.own.model or held.forest.inputs is not None:
+        return ""
+    taken = held.forest.table["action"].gather(held.future.ravel()).unique().sort()
+    unknown = [action for action in taken if action not in predictor.fitted.code.names]
+    return f"There is no training step of {listed(unknown)}, so the dynamics lack it. Put some in train." * bool(
+        unknown
+    )
 
 
-def score_test(opened: OpenedRollout) -> Findings:
-    """The test stage: score the sealed claims on `test`, and add the caveats."""
-    evaluation = evaluation_of(opened, "test")
-    found = _score_held(evaluation)
-    found.caveats |= borderline(decide_all(RULES, opened.earlier[DEVELOPMENT], found))
-    if state := evaluation.fitted.state:
-        gated = evaluation.held.gated_variables(state, evaluation.truth)
-        add_last_action(state, gated, evaluation.train, evaluation.held, found)
-    return found
+def _add_steps(found: Findings, predictor: Predictor, held: Transitions) -> None:
+    """Add the tables `starts` and `steps`, and each step's error in the representation as a metric."""
+    made, valid, forest = predictor.logged(held), held.valid, held.forest
+    (start, step), diverged = np.nonzero(valid), np.isnan(made.states[valid, 0])
+    columns = {"start": start, "step": step + 1, "row": held.future[valid], "diverged": diverged}
+    columns |= {"error": made.error[valid], "staying": made.staying[valid]}
+    if predictor.reader:
+        space, read = predictor.reader.space, np.nan_to_num(made.states[valid])
+        columns |= space.state.as_columns("state", space.state.encode(forest.table)[held.future[valid]])
+        columns |= space.state.as_columns("read", space.nearest(read))
+    found.tables["starts"] = pl.DataFrame({"row": held.start, "unit": units_of(forest, held.start, valid.shape[1])})
+    found.tables["steps"] = pl.DataFrame(columns)
+    found.arrays |= {"predicted/frames": made.frames} if predictor.own.model else {}
+    for number, (error, staying) in enumerate(
+        zip(*((each * valid).sum(axis=0) for each in (made.error, made.staying)), strict=True)
+    ):
+        found.metrics[f"latent.{number + 1}"] = float(np.sqrt(error / staying)) if staying else None
 
 
-def evaluation_of(opened: OpenedRollout, part: str) -> Evaluation:
-    """Set up the evaluation of a cell's model on one of its opened parts."""
-    train, held = Forest(opened.parts["train"], False), Forest(opened.parts[part], False)
-    own = opened.cell.live_model or OwnModels()
-    return Evaluation(opened.cell, Fitted.from_bundle(opened.fitted), own, train, held, opened.scheduler)
-
-
-def _score_held(evaluation: Evaluation) -> Findings:
-    """Roll the model out on a held-out part, and gather the checks, metrics, evidence and figures of its claims."""
-    state, judged_starts = evaluation.fitted.state, len(evaluation.windows)
-    repeats = len(evaluation.candidates) - judged_starts
-    found = Findings(metrics={"starts": judged_starts, "left_out.repeats": repeats})
-    if repeats:
-        found.notes.append(f"{repeats:,} test starts repeat a training window's frames and actions, and are left out.")
-    lacks = NO_STATE if state is None else _ALL_REPEATS
-    judged: dict[str, ChecksAndMetrics] = {
-        "state_available": _state_available(evaluation, found),
-        "state_change": ([untestable("change", lacks, origin="ours")], {}),
-        "action_effect": ([untestable("effect", lacks, origin="ours")], {}),
+def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, held: Transitions) -> None:
+    """Add the checks of the three sealed claims, their metrics, and the table `probe`."""
+    assert predictor.reader is not None
+    gates, steps, shares = predictor.cell.gates, range(held.valid.shape[1]), captured_shares(evidence)
+    forest, space, unfinished = held.forest, evidence.space, predictor.reader.unfinished
+    rows = windows(forest, predictor.cell.protocol.history)[:, -1]
+    truth, read = space.state.encode(forest.table[rows]), space.nearest(predictor.read(forest, rows))
+    readings = Readings(truth, read, predictor.read_permuted(forest, rows), units_of(forest, rows, len(steps)))
+    found.tables["probe"] = readings.table(space.state, rows)
+    who = "Your readout" if predictor.own.readout else "The reader"
+    available, metrics = probe_checks(space, readings, evidence.excusable, unfinished, gates, who)
+    checks = {
+        "state_available": [*available, *shown_checks(evidence, shares, unfinished, gates)],
+        "state_change": [wild_check(evidence, steps), *captured_checks(evidence, shares, steps, gates)],
+        "action_effect": effect_checks(evidence, gates),
     }
-    if judged_starts:
-        starts = found.tables["starts"] = evaluation.start_rows()
-        steps, frames = evaluation.step_rows(starts["matched_row"].to_numpy() if state else None)
-        steps = steps.hstack(evaluation.surprise_columns()) if state else steps
-        found.tables |= {"steps": steps, "choices": evaluation.choice_rows()}
-        found.arrays |= {"predicted/frames": frames} if evaluation.own.model else {}
-        found.metrics |= latent_metrics(steps, found.tables["choices"])
-        if state is not None:
-            judged |= _on_the_state(evaluation, Rollouts(evaluation.cell, state, starts, steps), found)
-        found.exhibits.append(latent_figure(evaluation.cell, found.metrics))
-    for claim, (checks, metrics) in judged.items():
-        # No paper states this certificate, so none of it is theirs.
-        found.checks[claim] = [made.model_copy(update={"origin": "ours"}) for made in checks]
-        found.metrics |= metrics
-    return found
+    for suspect in evidence.suspects:
+        checks[_CLAIM_OF[suspect.what]].append(suspect_check(evidence, suspect, unfinished, gates))
+    # No paper states this certificate, so none of it is theirs.
+    found.checks = {claim: [c.model_copy(update={"origin": "ours"}) for c in made] for claim, made in checks.items()}
+    found.metrics |= metrics | state_metrics(evidence, shares, available, checks["action_effect"])
+    found.metrics["reach"] = reach = _reach(evidence, shares, checks, gates)
+    found.remarks |= dict.fromkeys(("state_change", "rollout"), f"The reach is {reach} of {len(steps)} steps.")
 
 
-def _state_available(evaluation: Evaluation, found: Findings) -> ChecksAndMetrics:
-    """The checks of `state_available` on a held-out part. Their table and notes are added to `found`."""
-    state, cell, rows = evaluation.fitted.state, evaluation.cell, evaluation.probe_rows()
-    if state is None or rows is None:
-        return [untestable("probe", NO_STATE)], {}
-    found.tables["probe"] = rows
-    gated = evaluation.held.gated_variables(state, evaluation.truth)
-    readings = Readings.of(state, rows, rows["unit"].to_numpy())
-    checks, metrics = availability_checks(state, gated, readings, cell.gates, cell.seed)
-    if evaluation.own.readout and any_fail(checks):
-        found.remarks["state_available"] = "Your readout stood in for the probe: check its units and its order."
-    unread = [
-        v.name
-        for v, g in zip(state, gated, strict=True)
-        if not g and (metrics[f"probe.{v.name}"] or 1) < cell.gates.probe
-    ]
-    if unread:
-        found.notes.append(f"No claim is about {listed(unread)}: it never changes, and cannot be read.")
-    return checks, metrics
-
-
-def _on_the_state(evaluation: Evaluation, rollouts: Rollouts, found: Findings) -> dict[str, ChecksAndMetrics]:
-    """The checks of `state_change` and `action_effect`, by claim. Their remarks and figures are added to `found`."""
-    code, held, history = evaluation.fitted.code, evaluation.held, evaluation.history
-    overlap = found.tables["overlap"] = evaluation.overlap_rows(rollouts.state)
-    checks, metrics = state_change(rollouts)
-    if evaluation.own.model is None and held.inputs is None:
-        taken = held.table["action"].gather(evaluation.windows[:, history:].ravel()).unique().sort()
-        if unknown := [action for action in taken if action not in code.names]:
-            lacks = f"There is no training step of {listed(unknown)}, so the dynamics lack it. Put some in train."
-            checks, metrics = [untestable("change", lacks)], {}
-    diverged = rollouts.steps.filter("diverged")["step"].to_numpy()
-    remarks = [_reach_in_words(rollouts)] if metrics else []
-    if len(diverged):
-        share = f"{np.sum(diverged == diverged.max())} of {rollouts.starts.height:,} starts"
-        remarks.append(f"The model diverges to NaN or infinity from step {diverged.min()}, on {share} by the last.")
-    found.remarks |= dict.fromkeys(("state_change", "rollout"), " ".join(remarks).strip())
-    found.exhibits += state_figures(rollouts, held.table["id"].gather(rollouts.starts["row"]).to_list())
-
-    def actions(step: int) -> list[str | None]:
-        """The action names, with None for each that too few units take at this step."""
-        return code.judged(held, evaluation.windows[:, history + step - 1], evaluation.cell.gates.min_units)
-
-    return {"state_change": (checks, metrics), "action_effect": action_effect(rollouts, overlap, actions)}
-
-
-def _reach_in_words(rollouts: Rollouts) -> str:
-    """Sentences that give the reach, which variable fails first after it, and any failure before it."""
-    reach, horizon = rollouts.reach, rollouts.cell.protocol.horizon
-    failures = {}
-    for step, checks in enumerate(rollouts.change_checks, start=1):
-        made = worst(checks)
-        if made and not made.passed:
-            failures[step] = f'"{made.scope["variable"]}"' if made.scope else "the state"
-    sentences = [f"The reach is {reach} of {horizon} steps"]
-    if later := [step for step in failures if step > reach]:
-        unjudged = ", and the steps between cannot be judged" * (later[0] > reach + 1)
-        sentences[0] += f": {failures[later[0]]} fails at step {later[0]}{unjudged}"
-    if earlier := [step for step in failures if step < reach]:
-        sentences.append(f"Before it begins to hold, {failures[earlier[-1]]} fails, as late as step {earlier[-1]}")
-    return ". ".join(sentences) + "."
-
-
-def state_change(rollouts: Rollouts) -> ChecksAndMetrics:
-    """Check that rollouts capture each moving variable's change, at the horizon and on the way, and keep the rest.
-
-    Each value is (L_blind − L_predicted) / (L_blind − L_true), and must reach the gate `captured`.
-    """
-    horizon = rollouts.cell.protocol.horizon
-    metrics: Metrics = {"reach": rollouts.reach}
-    for step in range(1, horizon + 1):
-        captured = rollouts.captured(step)
-        metrics[f"captured.{step}"] = min(captured.values(), default=None)
-        if len(rollouts.state) > 1:
-            metrics |= {f"captured.{step}.{name}": value for name, value in captured.items()}
-    metrics["captured"] = metrics[f"captured.{horizon}"]
-    checks = sorted(rollouts.change_checks[-1], key=lambda made: np.inf if made.value is None else made.value)
-    checks = [made.model_copy(update={"scope": made.scope | {"step": str(horizon)}}) for made in checks]
-    for name, gains in (("throughout", _gains_on_the_way(rollouts)), ("kept", _gains_of_still_variables(rollouts))):
-        made = [_share_check(rollouts, name, *each) for each in gains]
-        checks, metrics[name] = checks + made, min((each.value or 0.0 for each in made), default=None)
-    return checks, metrics
-
-
-def _share_check(rollouts: Rollouts, name: str, variable: Variable, gains: Floats) -> Check:
-    """Check that Σ predicted gain / Σ true gain ≥ `captured` for one variable, where `gains` is (2, starts)."""
-    state, terms = rollouts.state, [*gains, np.ones(gains.shape[1])]
-    return check(
-        name,
-        overall_ratio(terms),
-        ">=",
-        rollouts.cell.gates.captured,
-        origin="ours",
-        scope=state.scope(variable),
-        measure=_MEASURES[name],
-        form="percent",
-        fails=_FAILURES[name].format(state.called(variable)),
-        interval=figure_interval(bounded_ratio, terms, rollouts.units, rollouts.cell.seed),
-    )
-
-
-def _gains_on_the_way(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
-    """Yield each variable that moves before the horizon, with its gains summed over the steps at which it moves.
-
-    They make the check `throughout`, since a model may be right at the horizon alone.
-    """
-    for index, variable in enumerate(rollouts.state):
-        if rollouts.counted[:-1, :, index].any():
-            yield variable, rollouts.summed_gains[index]
-
-
-def _gains_of_still_variables(rollouts: Rollouts) -> Iterator[tuple[Variable, Floats]]:
-    """Yield each readable variable that does not move, with its gains over a constant guess at the horizon.
-
-    They make the check `kept`, since a model may lose what stands still, such as a goal.
-    """
-    if len(np.unique(rollouts.units)) < rollouts.cell.gates.min_units:
-        return  # With so few, even a variable that travels far is not shown to move.
-    horizon = rollouts.cell.protocol.horizon
-    ends = rollouts.state.each(*(rollouts.at(name, horizon) for name in ("state", "read", "true_read")))
-    for change, (variable, truth, *readings) in zip(rollouts.changes[-1], ends, strict=True):
-        known = variable.known(truth)
-        blind = variable.loss(variable.commonest, truth) * known
-        gains = np.stack([blind - variable.loss(read, truth) * known for read in readings])
-        if not change.moves and blind.mean() > _CONSTANT and gains[1].sum() >= rollouts.cell.gates.probe * blind.sum():
-            yield variable, gains
-
-
-def action_effect(
-    rollouts: Rollouts, overlap: pl.DataFrame, actions: Callable[[int], list[str | None]]
-) -> ChecksAndMetrics:
-    """Check that the rollouts respond to actions as the world does: overall, and for each action at each step.
-
-    `actions` gives the names of the actions that can be judged at a step.
-    """
-    state, gates, horizon, units = rollouts.state, rollouts.cell.gates, rollouts.cell.protocol.horizon, rollouts.units
-    true, own = list(rollouts.by_step("true_read")), list(rollouts.by_step("read"))
-    surprises = rollouts.steps.select("^surprise_.*$").to_numpy().reshape(len(units), horizon, -1).swapaxes(0, 1)
-
-    def summed(targets: Iterable[Floats]) -> Floats:
-        """Each start's advantage of its own over matched actions at `targets`, summed over steps and variables."""
-        steps = zip(own, rollouts.by_step("matched_read"), targets, rollouts.counted, strict=True)
-        return np.sum([(advantages(state, *step) * counted).sum(axis=1) for *step, counted in steps], axis=0)
-
-    def responses(step: int, last: int) -> list[Responses]:
-        """The responses to the action that led to `step`, at each step from that one until `last`."""
-        start = true[step - 2] if step > 1 else state.from_columns("true_read", rollouts.starts)
-        taken = actions(step), apart_from_start(state, surprises[step - 1], start)
-        stood = own[step - 2] if step > 1 else None
-        return [Responses(*taken, start, true[at], own[at], units, stood) for at in range(step - 1, min(last, horizon))]
-
-    guesses = {name: overlap[name].to_numpy() for name in (*GUESSES, "unit")}
-    effects = Effects(summed(rollouts.by_step("state")), summed(own), guesses, surprises[0], units)
-    judged = (horizon - evenly_spaced(horizon, _JUDGED_STEPS))[::-1].tolist()
-    each_step = [at for step in judged for at in responses(step, step + 1)]
-    return joined(
-        effect_checks("effect", effects if rollouts.counted.any() else None, gates, rollouts.cell.seed),
-        missed_checks("missed", "first action's effect missed", state, responses(1, horizon), gates),
-        missed_checks("missed_step", "any action's effect missed", state, each_step, gates),
-    )
+def _reach(evidence: Evidence, shares: Shares, checks: dict[str, list[Check]], gates: RolloutGates) -> int:
+    """The number of steps for which the headline would hold: none, unless the level is read and the effect holds."""
+    holds = (shares.low >= gates.captured).all(axis=1) & (shares.units >= gates.min_units) & ~evidence.wild.any(axis=0)
+    for made in (made for each in checks.values() for made in each if not made.passed):
+        if made.name not in ("captured", "shown", "wild"):
+            holds[int(made.scope.get("step", 1)) - 1] = False
+    return int(np.logical_and.accumulate(holds).sum())

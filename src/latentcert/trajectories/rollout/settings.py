@@ -14,8 +14,8 @@ from latentcert.inputs.fingerprints import mixed, row_keys
 from latentcert.inputs.forest import Forest, roots_and_depths
 from latentcert.method import Cell, Opened
 from latentcert.study import ProtocolSettings
-from latentcert.trajectories.effect import MOST_STARTS
 from latentcert.trajectories.settings import StateGates
+from latentcert.trajectories.transitions import Transitions
 
 MOST_STARTS_A_TREE = 64
 _MOST_WINDOWS = 50_000
@@ -30,8 +30,10 @@ class RolloutProtocol(ProtocolSettings):
     """How many frames the model and the reader see."""
     horizon: Annotated[int, Field(ge=1, le=1_000)] = 10
     """How many steps are predicted from each start."""
-    samples: Annotated[int, Field(ge=1, le=256)] = 1
-    """How many times a stochastic model is rolled out. Its readings are averaged."""
+    samples: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many rollouts of a random model are averaged. Default: enough to make its own noise small."""
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None
+    """For your own model, if it saw none of the episodes: test them all, cross-fitting the challenger in these folds."""
 
 
 class RolloutGates(StateGates):
@@ -59,7 +61,7 @@ def windows(forest: Forest, frames: int, most: int = _MOST_WINDOWS) -> Array:
     return forest.lineage(ends[evenly_spaced(len(ends), most)], frames - 1)
 
 
-def start_windows(forest: Forest, history: int, horizon: int, most: int = MOST_STARTS) -> Array:
+def start_windows(forest: Forest, history: int, horizon: int, most: int) -> Array:
     """The row numbers of each start's context and the frames to predict, (starts, history + horizon).
 
     A long episode gives no more than 64 starts, so that it does not outweigh the others.
@@ -94,27 +96,16 @@ def require_starts(forest: Forest, protocol: RolloutProtocol, name: str) -> None
         )
 
 
-def repeats(train: Forest, held: Forest, site: str, starts: Array, history: int) -> Array:
+def repeats(train: Forest, held: Transitions, site: str) -> Array:
     """Which held-out starts have exactly the context and actions of a training window, and so test nothing new."""
     names = () if train.inputs is not None else train.action_names
 
-    def keys(forest: Forest, ends: Array) -> Array:
-        """A hash of the context frames and the actions of each window that ends at these rows."""
-        frames = row_keys(forest.at(site))
+    def keys(windows: Transitions) -> Array:
+        """A hash of each window's context frames and of its actions."""
+        forest, found = windows.forest, np.zeros(len(windows), np.uint64)
         actions = forest.action_codes(names).astype(np.uint64) if forest.inputs is None else row_keys(forest.inputs)
-        found = np.zeros(len(ends), np.uint64)
-        for place in reversed(range(starts.shape[1])):
-            found = mixed(
-                mixed(found + actions[ends] * np.uint64(place > 0)) + frames[ends] * np.uint64(place < history)
-            )
-            ends = forest.parent[ends]
-        return found
+        for column in (*row_keys(forest.at(site))[windows.context].T, *actions[windows.rows[:, 1:]].T):
+            found = mixed(found + column + np.uint64(1))
+        return mixed(found + windows.valid.sum(axis=1).astype(np.uint64))
 
-    return np.isin(keys(held, starts[:, -1]), keys(train, _last_rows(train, starts.shape[1])[0]))
-
-
-def actions_at(forest: Forest, rows: Array) -> Array:
-    """The actions that led to these rows: names in their shape, or numbers with an axis of components."""
-    if forest.inputs is not None:
-        return forest.inputs[rows]
-    return forest.table["action"].gather(rows.ravel()).to_numpy().reshape(rows.shape)
+    return np.isin(keys(held), keys(Transitions.of(train, held.context.shape[1], held.valid.shape[1], len(train))))

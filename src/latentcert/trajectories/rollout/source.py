@@ -21,22 +21,18 @@ from latentcert.trajectories.rollout.settings import (
     OwnModels,
     RolloutCell,
     RolloutProtocol,
-    actions_at,
     require_starts,
     start_windows,
     units_with_starts,
     windows,
 )
 from latentcert.trajectories.source import ForestFiles
+from latentcert.trajectories.transitions import actions_at
 from latentcert.workers.scheduler import Scheduler
 
 _PROBED_STARTS = 16
 _STRETCHES = (3, 100)
 _ONLY_IN_PYTHON = "certify_rollout can pass. A study file never names code to run."
-_ONE_SAMPLE = (
-    "The model is random, and one sample's noise counts against it. Average several, as with samples=8. If the noise "
-    "is dropout, call eval()."
-)
 _UNSEEDED = (
     "The model answers differently when called again with the same seed, so it keeps a state or a generator of its "
     "own. Its noise then counts as an effect that the world lacks. Draw from NumPy's or torch's global generator."
@@ -103,8 +99,6 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             first = self._rolled(own, starts)
             if not _alike(first, self._rolled(own, starts)):
                 notes = [_UNSEEDED]
-            elif protocol.samples == 1 and not _alike(first, self._rolled(own, starts, seed=1)):
-                notes = [_ONE_SAMPLE]
         given = {"model": True if own.model else None, "readout": True if own.readout else None}
         columns = len(self._labels) or sum(name.startswith("action_") for name in observations.rows.columns)
         cost = partial(rollout_cost, protocol, len(state_columns(observations.rows)), actions=columns)

@@ -1,0 +1,102 @@
+"""The reader of states from representations: a linear probe, and a flexible learner where a line does clearly worse."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from latentcert.checks.arrays import Array, Floats, row_blocks
+from latentcert.trajectories.learner import GROUPS, HELD, Inputs, Learner
+from latentcert.trajectories.space import Space, per_variable
+
+MOST_ROWS = 3_000
+"""The most training rows that the flexible part is fitted on."""
+
+_COMPONENTS, _LEADING = 48, 8
+_LANDMARKS = 300
+_MATTERS = 0.01
+_CLEARLY_BETTER, _STILL_LEARNING = 0.85, 0.04
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the columns of a `Space` from representations (n, width)."""
+
+    space: Space
+    linear: Callable[[Floats], Floats]
+    """Reads encoded states, by a linear probe or the user's readout."""
+    centre: Floats
+    axes: Floats
+    """The representations' leading principal axes, scaled so that their scores have a total variance of 1."""
+    learner: Learner
+    """Predicts what the linear reading gets wrong."""
+
+    @classmethod
+    def of(
+        cls,
+        space: Space,
+        linear: Callable[[Floats], Floats],
+        rows: Floats,
+        truth: Floats,
+        units: Array,
+        step: Floats | None,
+    ) -> Self:
+        """Fit on training `rows` and their encoded states.
+
+        `step` is each variable's mean squared change in one step, beside which a misreading matters or does not. With
+        None, the linear reading is kept as it is.
+        """
+        from sklearn.utils.extmath import randomized_svd  # It takes a second to import.
+
+        centre = rows.mean(axis=0)
+        _, sizes, axes = randomized_svd(rows - centre, min(_COMPONENTS, *rows.shape), n_iter=2, random_state=0)
+        kept = sizes > 1e-3 * sizes[0]
+        axes = axes[kept].T * np.sqrt(len(rows)) / (np.linalg.norm(sizes) or 1.0)
+        reader = cls(space, linear, centre, axes, Learner(space.owner))
+        if step is None:
+            return reader
+        inputs, groups = reader._inputs(rows), np.unique(units, return_inverse=True)[1] % GROUPS
+        errors = space.embed(truth) - inputs.own
+        errors = np.clip(errors, *np.quantile(errors, [0.005, 0.995], axis=0))  # A glitch must not bend the fit.
+        before = per_variable(np.square(errors).mean(axis=0), space.owner)
+        wanted = before > _MATTERS * np.where(step > 0, step, 1.0)
+        labels = any(quantity.kind == "label" for quantity, w in zip(space.quantities, wanted, strict=True) if w)
+        learner = Learner.of(inputs, errors, space.owner, units, groups, wanted, labels, _LANDMARKS)
+        after = per_variable(np.square(errors - learner(inputs, groups)).mean(axis=0), space.owner)
+        return replace(reader, learner=learner.only(after < _CLEARLY_BETTER * before))
+
+    def __call__(self, h: Floats) -> Floats:
+        """Read the state's columns from each row."""
+        read = np.empty((len(h), len(self.space.owner)))
+        is_label = np.array([quantity.kind == "label" for quantity in self.space.quantities])[self.space.owner]
+        for block in row_blocks(len(h), max(h.shape[1], 4 * _LANDMARKS)):
+            if not self.learner.terms:
+                read[block] = self.space.embed(self.linear(h[block]))
+                continue
+            inputs = self._inputs(h[block])
+            soft = inputs.own + self.learner(inputs, np.full(len(inputs.own), HELD))
+            read[block] = (
+                np.where(is_label, self.space.embed(self.space.nearest(soft)), soft) if is_label.any() else soft
+            )
+        return read
+
+    @property
+    def unfinished(self) -> Array:
+        """Which variables would be read clearly better with more data, so that a poor reading may be our fault."""
+        return self.learner.growth > _STILL_LEARNING
+
+    @property
+    def flexible(self) -> Array:
+        """Which variables are read by more than the linear probe."""
+        weights = sum((term.weights for term in self.learner.terms), np.zeros(len(self.space.owner)))
+        return per_variable(weights, self.space.owner) > 0
+
+    def leading(self, h: Floats) -> Floats:
+        """The first few principal components of each row, which may hold what the logged state leaves out."""
+        return (h - self.centre) @ self.axes[:, :_LEADING]
+
+    def _inputs(self, h: Floats) -> Inputs:
+        """What the flexible learner is shown: the linear reading, and the principal components."""
+        read, scores = self.space.embed(self.linear(h)), (h - self.centre) @ self.axes
+        return Inputs(read, np.hstack([read, scores]), (read, scores))

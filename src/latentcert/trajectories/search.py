@@ -1,0 +1,241 @@
+"""Searching the open starts for where a model is wrong: a variable, a step, a part of the starts, or an action."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.trajectories.challenger import (
+    Challenge,
+    Rollouts,
+    pair_differences,
+    round_to_label,
+    searched_steps,
+    start_pairs,
+)
+from latentcert.trajectories.learner import HELD, z_scores
+from latentcert.trajectories.space import per_variable
+from latentcert.trajectories.transitions import ActionCode
+
+What = Literal["change", "effect", "reading"]
+
+_SMALLEST_PART = 0.05
+_DEPTH = 4
+_MOST_VARIABLES, _MOST_TRIED = 8, 12
+_SUSPICIOUS = 3.0
+_LEAST_ROWS, _MOST_LABELS = 6, 48
+_MISREAD = 0.05
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A place where the open starts show the model to be wrong, with a correction that was fitted there."""
+
+    what: What
+    """What is missed: the variable's change, the actions' effect on it, or its change in the representation."""
+    variable: int
+    step: int
+    """Counted from 0."""
+    where: str
+    """The part of the starts in words, or nothing for all of them."""
+    inside: Array
+    """Which starts are in that part."""
+    correction: Floats
+    """(starts, the variable's columns): the predicted error."""
+    other_correction: Floats
+    added: float
+    """What is added to each start's size, so that a part where little moves is judged by the variable's usual size."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some of the starts, and what tells them from the others."""
+
+    where: str
+    inside: Array
+    by_action: bool
+
+
+@dataclass(frozen=True)
+class _Features:
+    """What a part of the starts may be told by, in the user's own units. The features of the action come last."""
+
+    values: Floats
+    names: list[str]
+    """A feature that is yes or no is named by a clause, such as `"door" is "shut"`."""
+    of_state: int
+
+    @classmethod
+    def of(cls, rollouts: Rollouts, found: Challenge, code: ActionCode) -> Self:
+        """The state at each start, differences within it, how far it is misread, and the first action."""
+        space, start, first = rollouts.space, rollouts.read[:, 0], rollouts.actions[:, 0]
+        named: list[tuple[str, Array]] = []
+        for variable, values in space.state.each(space.nearest(start)):
+            if variable.labels is None:
+                named.append((f'"{variable.name}"', variable.decode(values)))
+            else:
+                common = np.argsort(-np.bincount(values[rollouts.is_open].astype(np.int64)), kind="stable")
+                named += [(f'"{variable.name}" is "{variable.labels[i]}"', values == i) for i in common[:_MOST_LABELS]]
+        pairs = [f"{space.called(a)} − {space.called(b)}" for a, b in start_pairs(space)]
+        named += zip(pairs, pair_differences(rollouts).T, strict=True)
+        misread = per_variable(np.square(rollouts.truth[:, 0] - start), space.owner)
+        for place in np.flatnonzero(misread[rollouts.is_open].mean(axis=0) > _MISREAD * found.scale[0, : len(space)]):
+            named.append((f"the misreading of {space.called(place)}, in SDs,", np.sqrt(misread[:, place])))
+        of_state = len(named)
+        named += [(f'the action is "{name}"', first[:, i] > 0) for i, name in enumerate(code.names[:_MOST_LABELS])]
+        named += [] if code.names else [(f"action {i}", values) for i, values in enumerate(code.decode(first).T)]
+        return cls(np.column_stack([values for _, values in named]).astype(np.float32), [n for n, _ in named], of_state)
+
+    def tree_parts(self, losses: Floats, rows: Array, with_actions: bool) -> Iterator[_Part]:
+        """Yield each node of a small tree that sorts the `rows` by their loss."""
+        from sklearn.tree import DecisionTreeRegressor  # It takes a second to import.
+
+        values = self.values if with_actions else self.values[:, : self.of_state]
+        leaf = max(_LEAST_ROWS, int(_SMALLEST_PART * rows.sum()))
+        # The root of each loss keeps a few large ones from choosing every split.
+        fit = DecisionTreeRegressor(max_depth=_DEPTH, min_samples_leaf=leaf, random_state=0)
+        tree = fit.fit(values[rows], np.sqrt(losses[rows] / losses[rows].mean())).tree_
+        nodes: list[tuple[int, dict[tuple[int, bool], float], Array]] = [(0, {}, np.ones(len(values), bool))]
+        for node, splits, inside in nodes:
+            if splits and with_actions == any(feature >= self.of_state for feature, _ in splits):
+                yield _Part(self._in_words(splits), inside, with_actions)
+            if tree.children_left[node] >= 0:
+                feature, value = int(tree.feature[node]), float(tree.threshold[node])
+                above = values[:, feature] > value
+                nodes.append((tree.children_left[node], splits | {(feature, False): value}, inside & ~above))
+                nodes.append((tree.children_right[node], splits | {(feature, True): value}, inside & above))
+
+    def _in_words(self, splits: dict[tuple[int, bool], float]) -> str:
+        """The splits that lead to a node, such as `"x" > 0.3 and "door" is not "shut"`."""
+        known = {self.names[feature].partition(' is "')[0] for feature, above in splits if above}
+        words = []
+        for (feature, above), value in sorted(splits.items(), key=lambda each: (each[0][0], not each[0][1])):
+            subject, is_label, label = self.names[feature].partition(' is "')
+            if not is_label:
+                words.append(f"{subject} {'>' if above else '≤'} {value:.3g}")
+            elif above or subject not in known:
+                words.append(f'{subject} is {"" if above else "not "}"{label}')
+        return " and ".join(words)
+
+
+def miss_and_size(
+    what: What, error: Floats, change: Floats, other: Floats, correction: Floats, other_correction: Floats
+) -> tuple[Floats, Floats]:
+    """For each start and column, the squared miss that a correction proves, and the squared size of what is foreseen.
+
+    A correction g of an error e proves a miss of 2eg − g². For the actions' effect, with Δ the difference that other
+    actions make, it proves Δg² + 4(e − g)Δg. Neither can exceed the true miss but by chance.
+    """
+    if what != "effect":
+        return correction * (2 * error - correction), np.square(change + correction)
+    shift = correction - other_correction
+    return shift * (shift + 4 * (error - correction)), np.square(change - other + shift)
+
+
+def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: float) -> list[Suspect]:
+    """The places, surest first, at which the open starts show a squared miss of over `gate` times the size."""
+    variables, raw = len(rollouts.space), per_variable(np.square(found.errors), rollouts.owner)
+    features, least = _Features.of(rollouts, found, code), found.scale.copy()
+    least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
+    shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
+    for step in searched_steps(len(least)):
+        rows, by_action = rollouts.is_open & rollouts.valid[:, step], bool(code.names) and step == 0
+        for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
+            if rows.sum() < 4 * _LEAST_ROWS or shares[step, place] < gate * (1e-3 if by_action else _SMALLEST_PART):
+                continue
+            losses = raw[:, step, place]
+            parts = [*features.tree_parts(losses, rows, with_actions=False)]
+            parts += features.tree_parts(losses, rows, with_actions=True) if step == 0 else []
+            for index, name in enumerate(code.names if by_action else ()):
+                parts.append(_Part(f'the action is "{name}"', rollouts.actions[:, 0, index] > 0, True))
+            sized = [
+                (losses[rows & part.inside].mean(), part) for part in parts if (rows & part.inside).sum() >= _LEAST_ROWS
+            ]
+            worst = [
+                part for loss, part in sorted(sized, key=lambda each: -each[0]) if loss > gate * least[step, place]
+            ]
+            for part in [_Part("", np.ones(len(rows), bool), False), *worst[:_MOST_TRIED]]:
+                scored += _suspects_in(rollouts, found, place, step, part, gate)
+    # The surest place of each kind and variable says enough, and each further one costs the others some power.
+    surest: dict[tuple[str, int], Suspect] = {}
+    for _, suspect in sorted(scored, key=lambda each: -each[0]):
+        surest.setdefault((suspect.what, suspect.variable), suspect)
+    return list(surest.values())
+
+
+def _suspects_in(
+    rollouts: Rollouts, found: Challenge, place: int, step: int, part: _Part, gate: float
+) -> Iterator[tuple[float, Suspect]]:
+    """Fit a correction of one variable within one part, and yield what it shows to be wrong, with how surely."""
+    space, policy, inside = rollouts.space, rollouts.policy, part.inside & rollouts.valid[:, step]
+    variable, of_model, groups = place % len(space), place < len(space), rollouts.groups[inside]
+    columns, own = np.flatnonzero(rollouts.owner == place), np.flatnonzero(space.owner == variable)
+
+    def here(values: Floats, columns: Array = own, at: int = step) -> Floats:
+        return values[:, at, columns][inside]
+
+    error, change, other = here(found.errors, columns), here(found.change), here(found.other_change)
+    general = (
+        here(found.correction, columns),
+        here(found.other_correction) if of_model else here(found.correction, columns),
+    )
+    taken = (policy.surprises, policy.other_surprises) if found.leaks else (rollouts.actions, policy.others)
+    ours, theirs = (
+        [
+            np.ones((len(error), 1)),
+            here(moved, at=0 if found.leaks else step),
+            fixed,
+            here(rollouts.read, at=0),
+            actions[inside, : step + 1].mean(axis=1),
+        ]
+        for moved, fixed, actions in zip((found.change, found.other_change), general, taken, strict=True)
+    )
+    corrections = _local_correction(ours, theirs, error, groups, *general)
+    if of_model and corrections[0] is not general[0]:
+        for each, predicted in zip(corrections, (rollouts.predicted, rollouts.other), strict=True):
+            round_to_label(space, variable, each, here(predicted))
+    change = change if of_model else change + here(found.correction)
+    kinds: dict[What, float] = {"change" if of_model else "reading": found.scale[step, place]}
+    # Other actions would leave a part that the action defines, so nothing there can be compared with them.
+    kinds |= {"effect": found.effect_scale[step, variable]} if of_model and not part.by_action else {}
+    is_open, units = groups != HELD, rollouts.units[inside][groups != HELD]
+    for what, scale in kinds.items():
+        if not np.isfinite(scale) or (what != "effect" and not part.where and corrections[0] is general[0]):
+            continue
+        miss, size = (each.sum(axis=1)[is_open] for each in miss_and_size(what, error, change, other, *corrections))
+        added = max(0.0, scale - size.mean())
+        excess = miss - gate * (size + added)
+        if excess.sum() <= 0:
+            continue
+        # Rare noise may have missed this part by chance, so the noise of all the starts bounds how sure it can be.
+        shift = 2 * (corrections[0] - corrections[1]) if what == "effect" else corrections[0]
+        overlap = min(step + 1, len(units) / len(np.unique(units)))
+        noise = 2 * np.sqrt(overlap * found.noise[step, place] / len(own) * np.square(shift[is_open]).sum())
+        proven, sure = z_scores(np.column_stack([miss, excess]), units)
+        if proven > _SUSPICIOUS and miss.sum() > _SUSPICIOUS * noise:
+            whole = np.zeros((2, len(inside), len(own)))
+            whole[:, inside] = corrections
+            yield float(sure), Suspect(what, variable, step, part.where, inside, whole[0], whole[1], added)
+
+
+def _local_correction(
+    ours: list[Floats], theirs: list[Floats], error: Floats, groups: Array, general: Floats, other_general: Floats
+) -> tuple[Floats, Floats]:
+    """The best of the challenger's correction and some small linear ones, cross-fitted, for both sets of actions."""
+    is_open = groups != HELD
+    best, least = (general, other_general), np.square(error - general)[is_open].sum()
+    for blocks in ((0,), (1,), (0, 1, 3), (0, 1, 2, 3, 4)):
+        x, other = (np.hstack([each[block] for block in blocks]) for each in (ours, theirs))
+        made = np.zeros((2, *error.shape))
+        for half in (0, 1, HELD):
+            rows = groups == HELD if half == HELD else is_open & (groups % 2 == half)
+            seen = is_open & ~rows
+            gram = x[seen].T @ x[seen]
+            weights = np.linalg.solve(gram + np.diag(1e-4 * np.diag(gram) + 1e-12), x[seen].T @ error[seen])
+            made[:, rows] = x[rows] @ weights, other[rows] @ weights
+        loss = np.square(error - made[0])[is_open].sum()
+        if loss < 0.995 * least:
+            best, least = (made[0], made[1]), loss
+    return best
