@@ -23,9 +23,11 @@ from latentcert.workers.scheduler import Scheduler
 
 STORED_STARTS = 16
 """How many starts have their predicted frames stored."""
+WILD_NUMBER = 1e6
+"""What a standardised number reads once a rollout has diverged."""
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 1_024
-_WILD_NUMBER, _WILD_FRAME = 1e6, 1e4
+_WILD_FRAME = 1e4
 _SAMPLING_SHARE, _MOST_SAMPLES, _TRIAL_SAMPLES, _TRIAL_STARTS = 0.02, 256, 4, 64
 
 
@@ -130,7 +132,7 @@ class Predictor:
         return Prediction(*map(np.concatenate, zip(*made, strict=True)))
 
     def _sample(self, part: Transitions, context: Floats, actions: Array, sample: int) -> tuple[Floats, Floats]:
-        """One sample of each rollout: the frames' coordinates, zero once diverged, and the state's columns, then NaN."""
+        """One sample of each rollout: its coordinates and state columns, which are 0 and NaN once it diverges."""
         actions = np.concatenate([actions_at(part.forest, part.context[:, 1:]), actions], axis=1)
         with np.errstate(all="ignore"):
             if self.own.model is None:
@@ -222,4 +224,4 @@ def _encoded(variable: Variable, values: Array) -> Floats:
         numbers = variable.encode(pl.Series(values.astype(np.float64)))
     except ValueError:
         raise InputError(f'The readout gave text for "{variable.name}", which is a number. Return numbers.') from None
-    return np.clip(np.nan_to_num(numbers, nan=_WILD_NUMBER), -_WILD_NUMBER, _WILD_NUMBER)
+    return np.clip(np.nan_to_num(numbers, nan=WILD_NUMBER), -WILD_NUMBER, WILD_NUMBER)

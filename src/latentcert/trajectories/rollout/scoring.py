@@ -1,7 +1,6 @@
 """The claims of a rollout study, and the stages that score them from the rollouts' evidence."""
 
 import numpy as np
-import polars as pl
 
 from latentcert.checks.arrays import prefixed
 from latentcert.checks.check import untestable
@@ -13,10 +12,12 @@ from latentcert.inputs.forest import Forest
 from latentcert.method import OPEN_PARTS
 from latentcert.trajectories.availability import Readings, probe_checks
 from latentcert.trajectories.evidence import Evidence
+from latentcert.trajectories.figures import state_exhibits
 from latentcert.trajectories.probes import INFORMATIVE, NO_STATE, informative_checks
 from latentcert.trajectories.rollout.fitted import Fitted
 from latentcert.trajectories.rollout.predicting import Predictor
-from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, RolloutGates, repeats, windows
+from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, RolloutGates, windows
+from latentcert.trajectories.rollout.starts import Starts, latent_figure, latent_metrics
 from latentcert.trajectories.settings import site_note
 from latentcert.trajectories.state_checks import (
     Shares,
@@ -29,7 +30,7 @@ from latentcert.trajectories.state_checks import (
     wild_check,
 )
 from latentcert.trajectories.transitions import Transitions
-from latentcert.trajectories.trial import most_starts, try_model, units_of
+from latentcert.trajectories.trial import try_model, units_of
 
 RULES = (
     INFORMATIVE,
@@ -42,7 +43,7 @@ RULES = (
     Rule(
         "state_change",
         "At every step to the horizon, does every variable change as it does in the world?",
-        "The rollouts capture all the change that can be foreseen, to within the gate, and keep still what stays still.",
+        "The rollouts capture the change that can be foreseen, to within the gate, and keep still what stays still.",
         "test",
     ),
     Rule(
@@ -64,7 +65,6 @@ _ALL_REPEATS = (
     "Every test start repeats the frames and actions of a training one, so the episodes are copies or the world is "
     "very small. Hold out new episodes, or use a longer horizon."
 )
-_STATELESS_STARTS = 2_000
 _CLAIM_OF = {"reading": "state_available", "change": "state_change", "effect": "action_effect"}
 
 
@@ -94,29 +94,18 @@ def score_held(opened: OpenedRollout, part: str) -> Findings:
     cell, fitted, own = opened.cell, Fitted.from_bundle(opened.fitted), opened.cell.live_model or OwnModels()
     forests = {name: Forest(opened.parts[name], False) for name in (*OPEN_PARTS, part)}
     predictor = Predictor.of(cell, fitted, own, forests["train"], opened.scheduler)
-    history, horizon, reader = cell.protocol.history, cell.protocol.horizon, predictor.reader
-    most = most_starts(reader.space, horizon) if reader else _STATELESS_STARTS
-    folds = cell.protocol.folds if part == "test" else None
-    rows = sum(len(forest) for name, forest in forests.items() if name != part)
-    counts = {name: most if name == part else most * len(forest) // rows + 1 for name, forest in forests.items()}
-    starts = {name: Transitions.of(forests[name], history, horizon, count) for name, count in counts.items()}
-    held = starts[part][~repeats(forests["train"], starts[part], fitted.site)]
-    left_out = len(starts.pop(part)) - len(held)
-    found = Findings(metrics={"starts": len(held), "left_out.repeats": left_out, "samples": predictor.samples})
-    if left_out:
-        found.notes.append(f"{left_out:,} test starts repeat a training window's frames and actions, and are left out.")
+    starts = Starts.of(predictor, forests, cell.protocol.folds if part == "test" else None)
+    held, reader, found = starts.held, predictor.reader, _unjudged_findings(predictor, starts)
     lacks = NO_STATE if reader is None else _ALL_REPEATS if not len(held) else _unfitted_actions(predictor, held)
-    if len(held):
-        _add_steps(found, predictor, held)
     if lacks or reader is None:
         found.checks = {claim: [untestable("captured", lacks, origin="ours")] for claim in _CLAIM_OF.values()}
         return found
-    evidence = try_model(predictor, reader.space, list(starts.values()), held, cell.gates.captured, cell.seed, folds)
+    evidence = try_model(predictor, reader.space, starts.open, held, cell.gates.captured, cell.seed, starts.folds)
     found.arrays |= prefixed("state", evidence.arrays())
     found.tables |= evidence.tables(reader.unfinished, reader.flexible)
-    if folds:
-        found.arrays |= {f"state/rows/{name}": each.rows for name, each in starts.items()}
-    _add_checks(found, predictor, evidence, held)
+    shares = captured_shares(evidence)
+    _add_checks(found, predictor, evidence, shares, held)
+    found.exhibits[:0] = state_exhibits(evidence, shares, starts.column("id"), starts.column("unit"), cell.gates)
     return found
 
 
@@ -130,6 +119,11 @@ def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
         if own.model
         else "No model was given, so the claims are about linear dynamics fitted on the representation."
     )
+    if folds := opened.cell.protocol.folds:
+        notes.append(
+            f"The episodes of train, dev and test are all judged, in {folds} folds. That is sound only if your model "
+            "saw none of them."
+        )
     if fitted.frames.axes is not None:
         notes.append(f"Frames are read, fitted and compared in their {fitted.frames.axes.shape[1]} leading components.")
     return notes + (fitted.state.notes() if fitted.state else [])
@@ -146,29 +140,25 @@ def _unfitted_actions(predictor: Predictor, held: Transitions) -> str:
     )
 
 
-def _add_steps(found: Findings, predictor: Predictor, held: Transitions) -> None:
-    """Add the tables `starts` and `steps`, and each step's error in the representation as a metric."""
-    made, valid, forest = predictor.logged(held), held.valid, held.forest
-    (start, step), diverged = np.nonzero(valid), np.isnan(made.states[valid, 0])
-    columns = {"start": start, "step": step + 1, "row": held.future[valid], "diverged": diverged}
-    columns |= {"error": made.error[valid], "staying": made.staying[valid]}
-    if predictor.reader:
-        space, read = predictor.reader.space, np.nan_to_num(made.states[valid])
-        columns |= space.state.as_columns("state", space.state.encode(forest.table)[held.future[valid]])
-        columns |= space.state.as_columns("read", space.nearest(read))
-    found.tables["starts"] = pl.DataFrame({"row": held.start, "unit": units_of(forest, held.start, valid.shape[1])})
-    found.tables["steps"] = pl.DataFrame(columns)
-    found.arrays |= {"predicted/frames": made.frames} if predictor.own.model else {}
-    for number, (error, staying) in enumerate(
-        zip(*((each * valid).sum(axis=0) for each in (made.error, made.staying)), strict=True)
-    ):
-        found.metrics[f"latent.{number + 1}"] = float(np.sqrt(error / staying)) if staying else None
+def _unjudged_findings(predictor: Predictor, starts: Starts) -> Findings:
+    """What the rollouts show before any check: their tables, counts and errors in the representation."""
+    found = Findings(metrics={"starts": 0, "left_out.repeats": starts.left_out, "samples": predictor.samples})
+    if starts.left_out:
+        found.notes.append(
+            f"{starts.left_out:,} test starts repeat a training window's frames and actions, and are left out."
+        )
+    if len(starts.held):
+        found.tables |= starts.tables(predictor)
+        found.arrays |= {"predicted/frames": predictor.logged(starts.held).frames} if predictor.own.model else {}
+        found.metrics |= {"starts": found.tables["starts"].height} | latent_metrics(found.tables["steps"])
+        found.exhibits.append(latent_figure(found.metrics, predictor.cell.protocol.horizon))
+    return found
 
 
-def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, held: Transitions) -> None:
+def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, shares: Shares, held: Transitions) -> None:
     """Add the checks of the three sealed claims, their metrics, and the table `probe`."""
     assert predictor.reader is not None
-    gates, steps, shares = predictor.cell.gates, range(held.valid.shape[1]), captured_shares(evidence)
+    gates, steps = predictor.cell.gates, range(held.valid.shape[1])
     forest, space, unfinished = held.forest, evidence.space, predictor.reader.unfinished
     rows = windows(forest, predictor.cell.protocol.history)[:, -1]
     truth, read = space.state.encode(forest.table[rows]), space.nearest(predictor.read(forest, rows))
@@ -176,6 +166,7 @@ def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, held:
     found.tables["probe"] = readings.table(space.state, rows)
     who = "Your readout" if predictor.own.readout else "The reader"
     available, metrics = probe_checks(space, readings, evidence.excusable, unfinished, gates, who)
+    found.notes += _outside_the_claim(evidence, readings, available)
     checks = {
         "state_available": [*available, *shown_checks(evidence, shares, unfinished, gates)],
         "state_change": [wild_check(evidence, steps), *captured_checks(evidence, shares, steps, gates)],
@@ -188,6 +179,20 @@ def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, held:
     found.metrics |= metrics | state_metrics(evidence, shares, available, checks["action_effect"])
     found.metrics["reach"] = reach = _reach(evidence, shares, checks, gates)
     found.remarks |= dict.fromkeys(("state_change", "rollout"), f"The reach is {reach} of {len(steps)} steps.")
+
+
+def _outside_the_claim(evidence: Evidence, readings: Readings, probes: list[Check]) -> list[str]:
+    """A note that names the variables which vary and are not read, but were excused from the check `probe`."""
+    space, checked = evidence.space, [made.scope for made in probes]
+    names = [
+        quantity.name
+        for place, quantity in enumerate(space.quantities)
+        if evidence.excusable[place]
+        and space.scope(place) not in checked
+        and np.ptp(readings.truth[:, quantity.variables], axis=0).any()
+    ]
+    why = "it is not shown to be readable, and is a clock, noise, or a variable whose change nothing foresees"
+    return [f"Outside the claim: {listed(names)}. For each, {why}. The model must still not move it."] if names else []
 
 
 def _reach(evidence: Evidence, shares: Shares, checks: dict[str, list[Check]], gates: RolloutGates) -> int:
