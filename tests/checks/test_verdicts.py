@@ -26,6 +26,10 @@ def made(value, **options):
 PASS, FAIL, LACK, BLOCK = made(0.5), made(2.0), made(float("nan")), made(2.0, prerequisite=True)
 
 
+def undecided(value, **options):
+    return check("x", value, "<", 1.0, origin="paper", measure="size", fails="", interval=(0.5, 1.5), **options)
+
+
 def claims(a, b=(PASS,), ready=(PASS,), stages=(DEVELOPMENT, "test")):
     return decide(RULES, {"ready": ready, "a": a, "b": b}, stages, {})
 
@@ -35,6 +39,9 @@ def claims(a, b=(PASS,), ready=(PASS,), stages=(DEVELOPMENT, "test")):
     [
         ([PASS, PASS], "SUPPORTED"),
         ([PASS, LACK], "UNTESTABLE"),
+        ([PASS, undecided(0.9)], "UNTESTABLE"),
+        ([undecided(1.1), FAIL], "NOT_SUPPORTED"),
+        ([undecided(1.1, prerequisite=True)], "UNTESTABLE"),
         ([], "UNTESTABLE"),
         ([LACK, FAIL], "NOT_SUPPORTED"),
         ([FAIL, BLOCK], "NOT_TESTED"),
@@ -99,3 +106,26 @@ def test_a_headline_gives_each_failing_parts_sentence_and_then_the_first_advice(
     a, b = (made(2.0, fails=f"{name} fails", advice=f"Mend {name}.") for name in "AB")
     figure = "(size = 2; under 1 needed)"
     assert claims([a], [b])["headline"].reason == f"A fails {figure}. B fails {figure}. Mend A."
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(0.9, "SUPPORTED"), (1.1, "NOT_SUPPORTED")])
+def test_the_papers_judge_an_undecided_check_by_its_value(value, verdict):
+    headline = claims([undecided(value)])["headline"]
+    assert (headline.verdict, headline.paper_verdict) == ("UNTESTABLE", verdict)
+
+
+def test_a_claim_that_is_wholly_ours_keeps_its_intervals_for_the_papers():
+    assert claims([undecided(0.9).model_copy(update={"origin": "ours"})])["a"].paper_verdict == "UNTESTABLE"
+
+
+def test_a_reason_words_the_undecided_check_nearest_to_failing_and_counts_the_others():
+    far, near, nearest = (undecided(value) for value in (0.7, 0.9, 1.2))
+    decided = claims([far, PASS, near], [nearest])
+    assert decided["a"].reason == f"{near.note} 1 other check is undecided too."
+    assert decided["b"].reason == nearest.note
+    assert decided["headline"].reason == f"{nearest.note} 2 other checks are undecided too."
+
+
+def test_what_more_data_may_not_mend_is_named_before_an_undecided_check():
+    assert claims([undecided(0.9), LACK])["a"].reason == "Add rows."
+    assert claims([undecided(0.9)], [LACK])["headline"].reason == "Add rows."

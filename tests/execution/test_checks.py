@@ -50,11 +50,12 @@ def judged(changes=(), groups=12, oracle=(0.1, 1.0, 1.0), rank=3):
     information = entities.with_columns(**{name: column(name, level) for name, level in INFORMATION.items()})
     scores = Scores(CELL, ["a", "b"], pl.concat(rows), information)
     good, given = (
-        pl.DataFrame(dict(zip(("oracle", "centre", "blind"), each, strict=True))) for each in ((0.1, 1.0, 1.0), oracle)
+        entities.with_columns(oracle=np.zeros(12) + error, centre=centre, blind=blind)
+        for error, centre, blind in ((0.1, 1.0, 1.0), oracle)
     )
     checks = {
-        "oracle_development": oracle_checks(good, CELL.gates, "dev"),
-        "oracle_execution": oracle_checks(given, CELL.gates, "test"),
+        "oracle_development": oracle_checks(good, CELL.gates, "dev", 0),
+        "oracle_execution": oracle_checks(given, CELL.gates, "test", 0),
         "fusion_closure": fusion_checks(scores),
         "ordered_execution": order_checks(scores),
         "off_diagonal": off_diagonal_checks(scores, rank),
@@ -123,12 +124,24 @@ def test_reversed_words_that_differ_in_more_than_order_are_untestable():
     assert (made.name, made.passed, made.note) == ("shared_tail", None, "They have no shared tail.")
 
 
-@pytest.mark.parametrize(
-    ("r2", "passed"),
-    [({"leak": 0.9, "pump": 0.8}, [True, True]), ({"leak": 0.9, "pump": 0.7}, [True, False]), ({}, [None])],
-)
-def test_every_attribute_must_be_read(r2, passed):
-    assert [made.passed for made in attribute_checks(r2, CELL.gates)] == passed
+def test_an_oracle_near_its_gate_is_undecided_on_test_and_still_opens_it_on_dev():
+    errors = np.tile([0.1, 1.3], 6)
+    oracle = judged(oracle=(errors, 1.0, 1.0))[0]["oracle_execution"]
+    assert (oracle.verdict, oracle.paper_verdict) == ("UNTESTABLE", "SUPPORTED")
+    assert "more test entities, beyond these 12" in oracle.reason
+    rows = pl.DataFrame({"group": range(12), "oracle": errors, "centre": 1.0, "blind": 1.0})
+    assert [(made.passed, made.interval) for made in oracle_checks(rows, CELL.gates, "dev", 0)] == [(True, None)] * 2
+
+
+def test_every_attribute_must_be_read_beyond_doubt():
+    true = np.tile([-1.0, 1.0], 10)
+    one_far_off = true + np.sqrt(3) * (np.arange(20) == 0)
+    readings = {"a": (0.9 * true, true), "b": (0.5 * true, true), "c": (one_far_off, true), "d": (true, 0 * true)}
+    checks = attribute_checks(readings, np.arange(20), CELL.gates, 0)
+    assert [made.passed for made in checks] == [True, False, None, None]
+    assert [made.value for made in checks] == pytest.approx([0.99, 0.75, 0.85, None])
+    assert 'For the attribute "c"' in checks[2].note and 'the same "d"' in checks[3].note
+    assert [made.passed for made in attribute_checks({}, np.arange(20), CELL.gates, 0)] == [None]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,12 @@ def check(value, threshold=0.5, **changes):
     return Check(value=value, threshold=threshold, **fields | changes)
 
 
+def undecided():
+    """A certificate whose `one_step` has a check that passes, and one whose interval holds its gate."""
+    doubtful = check(0.45, interval=(0.4, 0.53), passed=None, form="percent", scope={"where": "x > 2 and " * 20})
+    return certificate(claims=_claims() | {"one_step": claim(UNTESTABLE, checks=[check(0.49), doubtful])})
+
+
 def claim(verdict, question="Does it hold?", reason="Because of the figures.", **changes):
     fields = {"requires": [], "checks": [], "paper_verdict": verdict}
     return Claim(verdict=verdict, question=question, reason=reason, **fields | changes)
@@ -209,7 +215,7 @@ def extreme_panels():
 
     states = [f"state {index}" for index in range(120)]
     long = [f"pour the second beaker into the third one and then stir it well, variant {n}" for n in range(100)]
-    close = Margin(label=long[0], value="0.12345678901234566", gate="< 0.12345678901234568", margins=[(0, True)])
+    close = Margin(label=long[0], value="0.12345678901234566", gate="< 0.12345678901234568", margins=[(0, None)])
     absent = Margin(label=long[1], value="300 not computed", gate="", margins=[])
     return [
         Margins(claims=[ClaimMargins(name=long[0], verdict=NOT_SUPPORTED, side_branch=True, rows=[close, absent])]),

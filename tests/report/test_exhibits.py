@@ -1,12 +1,13 @@
 """The figure of every gated value, and figures that stay legible with many actions."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import latentcert
-from latentcert.report.exhibits import gates_figure
+from latentcert.report.exhibits import derived_tables, gates_figure
 from tests import families
 from tests.report import samples
 
@@ -33,8 +34,8 @@ def test_every_computed_check_has_one_mark_on_the_side_of_its_outcome(sixty):
     rows = rows_of(sixty)
     for name, claim in sixty.claims.items():
         marks = [mark for row in rows.get(name, []) for mark in row.margins]
-        assert sorted(passed for _, passed in marks) == sorted(c.passed for c in claim.checks if c.value is not None)
-        assert all((margin >= 0) == passed for margin, passed in marks)
+        assert Counter(passed for _, passed in marks) == Counter(c.passed for c in claim.checks if c.value is not None)
+        assert all((margin >= 0) == passed for margin, passed in marks if passed is not None)
     error = rows["one_step"][0]
     assert (error.label, error.gate, len(error.margins)) == ("error", "< 0.5", 60)
     assert float(error.value) == pytest.approx(sixty.metrics["one_step.worst_action"], rel=0.01)
@@ -59,3 +60,11 @@ def test_a_check_without_words_or_a_value_keeps_its_name():
     certificate.claims["one_step"] = samples.claim(samples.UNTESTABLE, checks=checks)
     shown = [(row.label, row.value) for row in rows_of(certificate)["one_step"]]
     assert shown == [("direct gap", "0.1"), ("direct gap", "1 not computed")]
+
+
+def test_an_undecided_check_leads_its_row_with_a_mark_of_its_own_and_an_interval_across_the_gate():
+    (row,) = rows_of(samples.undecided())["one_step"]
+    assert (row.value, [passed for _, passed in row.margins]) == ("45%?", [None, True])
+    assert row.interval == pytest.approx((-0.06, 0.2))
+    (table,) = (each for each in derived_tables(samples.undecided()) if each.name == "checks")
+    assert [row[-3:] for row in table.rows if row[0] == "one_step"] == [["yes", None, None], ["undecided", 0.4, 0.53]]

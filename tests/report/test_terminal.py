@@ -35,6 +35,11 @@ def test_the_summary_gives_each_claims_deciding_figure():
     assert "one_step ✗ NOT_SUPPORTED error = 0.519 (needs < 0.5)" in lines
 
 
+def test_the_summary_gives_an_undecided_figure_with_its_interval():
+    words = " ".join(printed(print_summary, samples.undecided()).split())
+    assert "one_step ? UNTESTABLE error = 45% (undecided: 40% to 53%; needs < 50%)" in words
+
+
 @pytest.mark.parametrize("show", [print_summary, print_details])
 def test_a_verdict_comes_with_the_release_that_judged_it_and_an_earlier_digest(show):
     usual = printed(show, samples.certificate())

@@ -40,6 +40,23 @@ def test_the_test_nmmse_is_a_ratio_of_sums_inside_its_interval(rng):
     assert made.interval[0] < made.value < made.interval[1]
 
 
+def test_an_nmmse_near_its_gate_is_undecided_on_test_and_passes_on_dev():
+    measured = np.ones((24, 1))
+    record = responses(measured, measured + np.tile([[0.0], [1.3]], (12, 1)))
+    made = run_checks("accuracy", record, GATES, 0)[1]
+    assert (made.value, made.passed, failing("development", record)) == (pytest.approx(0.845), None, [])
+    assert made.note.startswith('For the sensor "sound" on panel 0, the NMMSE is undecided')
+    assert "more test entities, beyond these 24" in made.note
+
+
+def test_agreement_near_its_gate_is_undecided_and_asks_for_groups():
+    table = TABLE.with_columns(group=np.arange(24) // 2)
+    record = Distances(("sound", "touch"), table, np.tile([0, 0, 1.8, 1.8], 6), np.ones(24), np.full(24, 3.0))
+    wrong, population = run_checks("agreement", record, GATES, 0)
+    assert (wrong.undecided, population.passed) == (True, True)
+    assert "more test groups of entities, beyond these 12" in wrong.note
+
+
 def test_knowing_the_category_alone_is_accurate_and_fails_within_it(rng):
     centres = np.tile(3 * np.eye(3), (8, 1))
     record = responses(centres + rng.standard_normal((24, 3)), centres)

@@ -10,6 +10,7 @@ from pydantic import Field
 from latentcert.checks.arrays import Floats, finite
 from latentcert.checks.records import Check, Form, Operator, Origin, Settings, Share
 from latentcert.checks.resampling import sign_flip_p
+from latentcert.checks.undecided import undecided_note
 
 Interval = tuple[float, float] | None
 """The low and high ends of a 95% interval, or None where there is none."""
@@ -18,7 +19,6 @@ Metrics = dict[str, float | None]
 ChecksAndMetrics = tuple[list[Check], Metrics]
 
 NOT_FINITE = "The figure is not a finite number. Look for constant or extreme values in the data."
-_MOST_TIMES = 100
 _COMPARE: dict[Operator, Callable[[float, float], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -53,24 +53,27 @@ def check(
     prerequisite: bool = False,
     interval: Interval = None,
     units: int = 0,
+    unit: str = "episodes",
 ) -> Check:
-    """Judge `value op threshold`. If either is None or not finite, the check neither passes nor fails.
+    """Judge `value op threshold`. If a figure is None or not finite, the check cannot be computed.
 
-    With an `interval`, both its ends must agree. Otherwise the check is undecided, and says about how many `units` would
-    settle it, given that the interval came from so many.
+    With an `interval`, it passes if both ends do, fails if neither does, and is otherwise undecided. The interval came
+    from `units` independent things, which the plural noun `unit` names.
 
     The rest is wording. `measure` names the value in plain words. `fails` is a sentence, without its full stop, that
-    says what failed and where, and `advice` says what to try then. `lacks` says what to do where there is no value.
+    says what failed and where, and `advice` says what to try then. `lacks` says what to do if the check neither passes
+    nor fails. Without it, an undecided check says about how many more units would settle it.
     """
     value, threshold = finite(value), finite(threshold)
     passed = None
     if value is None or threshold is None:
         value = interval = None
+    elif interval and not all(map(math.isfinite, interval)):
+        value = interval = None
+        lacks = f"One of the test {unit} alone gives no interval. Hold out more." if units == 1 else NOT_FINITE
     elif len(outcomes := {_COMPARE[op](end, threshold) for end in interval or [value]}) == 1:
         (passed,) = outcomes
-    elif interval and lacks == NOT_FINITE:
-        lacks = _undecided(measure, scope or {}, value, interval, threshold, units)
-    return Check(
+    made = Check(
         name=name,
         scope=dict(scope or {}),
         origin=origin,
@@ -85,27 +88,19 @@ def check(
         advice=advice if passed is False else "",
         prerequisite=prerequisite,
     )
+    if made.undecided and lacks == NOT_FINITE:
+        return made.model_copy(update={"note": undecided_note(made, units, unit)})
+    return made
 
 
-def _undecided(
-    measure: str, scope: Mapping[str, str], value: float, interval: tuple[float, float], gate: float, units: int
-) -> str:
-    """Say that an interval holds its gate, and about how much data would make it narrow enough to decide."""
-    low, high = interval
-    reach = max(value - low if gate < value else high - value, 1e-12)
-    times = max(1.2, (reach / max(abs(value - gate), 1e-12)) ** 2)
-    amount = (
-        f"{math.ceil(times * units):,} independent units in place of {units:,}"
-        if units
-        else f"{times:.2g} times the data"
-    )
-    more = (
-        f"About {amount} would settle it."
-        if times < _MOST_TIMES
-        else "It lies too near the gate for more data to settle."
-    )
-    where = "".join(f", {key} {name}" for key, name in scope.items())
-    return f"The {measure} is undecided{where}: its interval, {low:.3g} to {high:.3g}, holds the gate of {gate:.3g}. {more}"
+def by_value(checks: Iterable[Check]) -> list[Check]:
+    """Copies of the checks, each passed or failed by its value alone, whatever its interval. The wording is stale."""
+    return [
+        made
+        if made.value is None
+        else made.model_copy(update={"passed": _COMPARE[made.op](made.value, made.threshold)})
+        for made in checks
+    ]
 
 
 def beats(
@@ -164,10 +159,10 @@ def joined(*parts: ChecksAndMetrics) -> ChecksAndMetrics:
 
 
 def all_pass(checks: Iterable[Check]) -> bool:
-    """Whether every check passed. One that could not be computed has not passed."""
+    """Whether every check passed. One that is undecided, or could not be computed, has not."""
     return all(made.passed for made in checks)
 
 
 def any_fail(checks: Iterable[Check]) -> bool:
-    """Whether at least one check failed. One that could not be computed has not failed."""
+    """Whether at least one check failed. One that is undecided, or could not be computed, has not."""
     return any(made.passed is False for made in checks)

@@ -91,8 +91,8 @@ class Margin(Record):
     """The worst check's value as text, or a remark that none was computed."""
     gate: str
     """The worst check's gate as text."""
-    margins: list[tuple[float, bool]]
-    """Each check's margin and whether it passed, the worst first."""
+    margins: list[tuple[float, bool | None]]
+    """Each check's margin and whether it passed (null if it is undecided), the worst first."""
     interval: tuple[float, float] | None = None
     """The ends of the worst check's interval, as margins."""
 

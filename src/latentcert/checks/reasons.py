@@ -10,6 +10,7 @@ from latentcert.checks.records import Check, Claim, Verdict
 _OPERATOR_WORDS = {"<": "under", "<=": "at most", ">": "over", ">=": "at least", "==": "exactly"}
 _COUNTED_SCOPES = ("action", "variable", "condition", "attribute", "pair")
 """The scopes by which a reason counts failures, as in "2 of 3 actions fail"."""
+_WORST_FIRST = (False, None, True)
 _DECADES = 2
 """A p-value that is this many powers of ten under its gate has a margin of 1."""
 
@@ -55,7 +56,7 @@ def borderline(claims: Mapping[str, Claim]) -> dict[str, str]:
 
 
 def deciding(checks: Sequence[Check]) -> Check | None:
-    """The check to quote for a claim: the worst of the first kind that fails, or else the narrowest pass."""
+    """The check to quote for a claim: the worst of the first kind that fails, or else the nearest to failing."""
     failed = sorted((check for check in checks if check.passed is False), key=lambda check: not check.prerequisite)
     if failed:
         return worst([check for check in failed if check.name == failed[0].name])
@@ -64,14 +65,19 @@ def deciding(checks: Sequence[Check]) -> Check | None:
 
 
 def worst(checks: Sequence[Check]) -> Check | None:
-    """The computed check that is nearest to failing, or that fails by most."""
+    """The computed check that fails by most, or else the undecided one nearest to failing, or the narrowest pass."""
     kinds: dict[tuple[str, str], list[Check]] = defaultdict(list)
     for check in checks:
         if check.value is not None:
             kinds[check.name, check.op].append(check)
     # Checks of one kind have one unit, even where each has a measured gate of its own.
-    each = (min(alike, key=lambda check: (check.passed, _signed_gap(check))) for alike in kinds.values())
-    return min(each, key=lambda check: (check.passed, margin(check, check.value or 0.0)), default=None)
+    each = (min(alike, key=lambda check: (outcome_rank(check), _signed_gap(check))) for alike in kinds.values())
+    return min(each, key=lambda check: (outcome_rank(check), margin(check, check.value or 0.0)), default=None)
+
+
+def outcome_rank(check: Check) -> int:
+    """A key that sorts failed checks first, and passed ones last."""
+    return _WORST_FIRST.index(check.passed)
 
 
 def margin(check: Check, value: float) -> float:
@@ -103,10 +109,15 @@ def _interval_includes_gate(made: Check) -> bool:
 
 
 def figure_text(check: Check, brief: bool = False) -> str:
-    """A check's value beside its gate in words, such as "error = 0.95; under 0.5 needed"."""
+    """A check's value beside its gate in words, such as "error = 0.95; under 0.5 needed".
+
+    An undecided check's interval is given too, since its value alone would look like a pass or a failure.
+    """
     value, gate = value_and_gate(check)
-    needs = f" (needs {check.op} {gate})" if brief else f"; {_OPERATOR_WORDS[check.op]} {gate} needed"
-    return f"{measure_of(check)} = {value}{needs}"
+    doubt = f"undecided: {interval_text(check)}; " if check.undecided else ""
+    if brief:
+        return f"{measure_of(check)} = {value} ({doubt}needs {check.op} {gate})"
+    return f"{measure_of(check)} = {value}; {doubt}{_OPERATOR_WORDS[check.op]} {gate} needed"
 
 
 def measure_of(check: Check) -> str:
@@ -118,6 +129,11 @@ def value_and_gate(check: Check) -> tuple[str, str]:
     """A check's value and gate as text, with enough digits that they look equal only if they are."""
     value, gate = check.value or 0.0, check.threshold
     return _formatted(check, value, apart_from=gate), _formatted(check, gate, apart_from=value)
+
+
+def interval_text(check: Check) -> str:
+    """A check's interval as text, such as "70% to 84%", or "" if it has none. An end never rounds to the gate."""
+    return " to ".join(_formatted(check, end, apart_from=check.threshold) for end in check.interval or ())
 
 
 def _formatted(check: Check, value: float, apart_from: float | None = None) -> str:

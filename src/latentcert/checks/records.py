@@ -54,23 +54,28 @@ class Check(Record):
     value: float | None
     """The figure; null where it cannot be computed."""
     interval: tuple[float, float] | None = None
-    """The figure's 95% bootstrap interval over units, where the method gives one."""
+    """The figure's 95% interval over units, where the method gives one."""
     op: Operator
-    """The check passes when `value op threshold`."""
+    """The check passes when `value op threshold`; with an interval, when both its ends do."""
     threshold: float
     """The gate."""
     passed: bool | None
-    """Null where the figure cannot be computed."""
+    """Null where the figure cannot be computed, or is undecided: just one end of its interval passes."""
     measure: str = ""
     """The figure's name in plain words, such as `probe accuracy`."""
     form: Form = "number"
     """How the figure is written: as it is, as a percentage, or as a p-value."""
     note: str = ""
-    """What a failure means, or what would make the check computable."""
+    """What a failure means, or what would make the check computable or settle it."""
     advice: str = ""
     """What to try after a failure."""
     prerequisite: bool = False
     """If true, a failure leaves the claim NOT_TESTED: the experiment could not be made."""
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the check has a value, but neither passes nor fails because its interval holds the gate."""
+        return self.passed is None and self.value is not None
 
 
 class Claim(Record):
@@ -89,4 +94,4 @@ class Claim(Record):
     checks: list[Check]
     """Every check, whether it passed or not."""
     paper_verdict: Verdict
-    """The verdict that the papers' checks alone would have given."""
+    """The verdict that the papers' checks alone would have given, each judged by its value."""

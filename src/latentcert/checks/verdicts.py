@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from latentcert.checks.check import by_value
 from latentcert.checks.reasons import failure_and_advice
 from latentcert.checks.records import Check, Claim, Verdict
+from latentcert.checks.undecided import undecided_reason
 
 DEVELOPMENT = "development"
 """The stage that sees only `train` and `dev`. Every other stage is named after the sealed part that it opens."""
@@ -34,6 +36,8 @@ class _Decision:
     verdict: Verdict
     cause: str
     advice: str = ""
+    undecided: Sequence[Check] = ()
+    """The checks that leave the claim UNTESTABLE, where nothing but their intervals does."""
 
     @property
     def reason(self) -> str:
@@ -59,7 +63,7 @@ def decide(
 
         # A claim that is wholly ours does not exist for the papers, so it blocks nothing there.
         stated = [name for name in requires if not _wholly_ours(checks.get(name, ()))]
-        theirs = made if _wholly_ours(made) else [c for c in made if c.origin == "paper"]
+        theirs = made if _wholly_ours(made) else by_value(c for c in made if c.origin == "paper")
         papers[rule.name] = _judge(rule, stated, theirs, papers, stages)
 
         remark = remarks.get(rule.name, "") if decision.verdict != Verdict.NOT_TESTED else ""
@@ -95,12 +99,17 @@ def _judge(
         if verdict == Verdict.SUPPORTED:
             return _Decision(verdict, rule.holds)
         culprits = [decided[name] for name in rule.parts if decided[name].verdict == verdict]
-        return _Decision(verdict, " ".join(dict.fromkeys(each.cause for each in culprits)), culprits[0].advice)
+        # More data settles an undecided part and may mend no other, so any other cause comes first.
+        if others := [each for each in culprits if not each.undecided]:
+            return _Decision(verdict, " ".join(dict.fromkeys(each.cause for each in others)), others[0].advice)
+        checks = [made for each in culprits for made in each.undecided]
     if failed := [made for made in checks if made.passed is False]:
         verdict = Verdict.NOT_TESTED if any(made.prerequisite for made in failed) else Verdict.NOT_SUPPORTED
         return _Decision(verdict, *failure_and_advice(checks))
-    if lacking := [made for made in checks if made.passed is None]:
+    if lacking := [made for made in checks if made.value is None]:
         return _Decision(Verdict.UNTESTABLE, lacking[0].note)
+    if undecided := [made for made in checks if made.undecided]:
+        return _Decision(Verdict.UNTESTABLE, undecided_reason(undecided), undecided=undecided)
     if not checks:
         return _Decision(Verdict.UNTESTABLE, "The data gives nothing to check.")
     return _Decision(Verdict.SUPPORTED, rule.holds)

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Bundle, Floats
-from latentcert.checks.check import GateSettings, beats, check, untestable
+from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.check import NOT_FINITE, GateSettings, beats, check, untestable
 from latentcert.checks.records import Check, Positive, Share
-from latentcert.checks.resampling import unit_means
+from latentcert.checks.resampling import figure_interval, unit_means
+from latentcert.checks.ridge import probe_score
+from latentcert.checks.undecided import entity_noun
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
 from latentcert.errors import listed
 from latentcert.execution.parts import (
@@ -166,57 +168,74 @@ def design_checks(protocol: ExecutionProtocol, train: Bundle, dev: Bundle) -> li
     ]
 
 
-def attribute_checks(r2: Mapping[str, float | None], gates: ExecutionGates) -> list[Check]:
-    """Check that a linear probe of all the sensors' states reads each true attribute: test R² ≥ attribute_r2."""
-    if not r2:
+def attribute_checks(
+    readings: Mapping[str, tuple[Floats, Floats]], groups: Array, gates: ExecutionGates, seed: int
+) -> list[Check]:
+    """Check that a linear probe of all the sensors' states reads each true attribute: test R² ≥ attribute_r2.
+
+    `readings` has, by attribute, what the probe reads of each test entity and the true value.
+    """
+    if not readings:
         lacks = "There are no true attributes to probe. Add attribute_* columns to the entities table."
         return [untestable("attribute_r2", lacks)]
-    return [
-        check(
-            "attribute_r2",
-            value,
-            ">=",
-            gates.attribute_r2,
-            origin="ours",
-            scope={"attribute": name},
-            measure="probe R²",
-            fails=f'Not even the sensors together let a linear probe read "{name}"',
-            lacks=f'Every test entity has the same "{name}". Hold out some that differ, or remove the column.',
+    checks = []
+    for name, (read, true) in readings.items():
+        value, terms = probe_score(read[:, None], true[:, None]), np.square([read - true, true - true.mean()])
+        constant = f'Every test entity has the same "{name}". Hold out some that differ, or remove the column.'
+        checks.append(
+            check(
+                "attribute_r2",
+                value,
+                ">=",
+                gates.attribute_r2,
+                interval=figure_interval(lambda error, spread: 1 - error / spread, list(terms), groups, seed),
+                units=len(np.unique(groups)),
+                unit=entity_noun(groups),
+                origin="ours",
+                scope={"attribute": name},
+                measure="probe R²",
+                fails=f'Not even the sensors together let a linear probe read "{name}"',
+                lacks=constant if value is None else NOT_FINITE,
+            )
         )
-        for name, value in r2.items()
-    ]
+    return checks
 
 
-def oracle_checks(rows: pl.DataFrame, gates: ExecutionGates, split: str, advice: str = "") -> list[Check]:
+def oracle_checks(rows: pl.DataFrame, gates: ExecutionGates, split: str, seed: int, advice: str = "") -> list[Check]:
     """Check that, given exact coordinates, the executor's error over each baseline's is under oracle_nmse.
 
     The baselines are the entity-blind mean and its own prediction at θ = 0. These are checks 1 (`dev`) and 2 (`test`).
+    Only those on `test` have intervals: `dev` chose the executor, and only says whether the test is worth opening.
     """
-    advice = (
-        advice
-        or {
-            "dev": "Raise protocol.executor_updates, or protocol.chart_rank if the chart's residual is high.",
-            "test": "The executor does not carry over to these words, so they say nothing of the representation.",
-        }[split]
-    )
-    return [
-        check(
-            name,
-            oracle_nmse(rows, baseline),
-            "<",
-            gates.oracle_nmse,
-            origin="paper" if baseline == "centre" else "ours",
-            scope={"check": "1" if split == "dev" else "2"},
-            measure=f"error ÷ the {short}'s",
-            fails=f"Even with exact coordinates, the executor does not clearly beat {what} on the {split} words",
-            advice=advice,
-            lacks=f"The {split} entities all respond alike to the {split} words. Use entities or words that differ.",
+    usual_advice = {
+        "dev": "Raise protocol.executor_updates, or protocol.chart_rank if the chart's residual is high.",
+        "test": "The executor does not carry over to these words, so they say nothing of the representation.",
+    }
+    alike = f"The {split} entities all respond alike to the {split} words. Use entities or words that differ."
+    groups, checks = rows["group"].rank("dense").to_numpy(), []
+    for name, baseline, short, what in (
+        ("nmse_against_mean", "blind", "mean", "an entity-blind mean"),
+        ("nmse_against_centre", "centre", "centre", "its own prediction at the chart's centre"),
+    ):
+        value, terms = oracle_nmse(rows, baseline), [rows["oracle"].to_numpy(), rows[baseline].to_numpy()]
+        checks.append(
+            check(
+                name,
+                value,
+                "<",
+                gates.oracle_nmse,
+                interval=figure_interval(np.divide, terms, groups, seed) if split == "test" else None,
+                units=len(np.unique(groups)),
+                unit=entity_noun(groups),
+                origin="paper" if baseline == "centre" else "ours",
+                scope={"check": "1" if split == "dev" else "2"},
+                measure=f"error ÷ the {short}'s",
+                fails=f"Even with exact coordinates, the executor does not clearly beat {what} on the {split} words",
+                advice=advice or usual_advice[split],
+                lacks=alike if value is None else NOT_FINITE,
+            )
         )
-        for name, baseline, short, what in (
-            ("nmse_against_mean", "blind", "mean", "an entity-blind mean"),
-            ("nmse_against_centre", "centre", "centre", "its own prediction at the chart's centre"),
-        )
-    ]
+    return checks
 
 
 def fusion_checks(scores: Scores) -> list[Check]:

@@ -76,7 +76,7 @@ def fit(cell: ExecutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
 
     fitted, rows = _fit_executor(frame, train, dev, cell, scheduler)
 
-    development = design_checks(protocol, train, dev) + oracle_checks(rows, cell.gates, "dev")
+    development = design_checks(protocol, train, dev) + oracle_checks(rows, cell.gates, "dev", cell.seed)
     if not protocol.compiler_updates or not (cell.unseal == "always" or all_pass(development)):
         return fitted
     fitted = fit_compilers((*KINDS, "direct"), with_table(fitted, train, cell, scheduler), train, dev, cell, scheduler)

@@ -46,7 +46,7 @@ def _describe(cell: ExecutionCell) -> str:
         f"words, and frozen.{history} Given exact coordinates, it had to reach an NMSE under "
         f"{gates.oracle_nmse:g}, against both its own prediction at the chart's centre and the entity-blind mean, "
         "on those words and on "
-        f"{len(protocol.test_words)} sealed words of unseen entities. "
+        f"{len(protocol.test_words)} sealed words of unseen entities, there with its whole 95% bootstrap interval. "
         f"{beliefs if protocol.compiler_updates else 'No compilers were trained.'}"
     )
 

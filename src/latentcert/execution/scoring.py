@@ -46,7 +46,7 @@ def score_development(opened: OpenedExecution) -> Findings:
     advice = hidden_state_advice(found.metrics["oracle.nmse.fit"], cell.protocol, cell.gates)
     found.checks = {
         "design": design_checks(cell.protocol, train, dev),
-        "oracle_development": oracle_checks(found.tables["oracle_dev"], cell.gates, "dev", advice),
+        "oracle_development": oracle_checks(found.tables["oracle_dev"], cell.gates, "dev", cell.seed, advice),
     }
     found.metrics |= {
         "chart.residual": stored_chart(fitted).residual(train),
@@ -66,7 +66,7 @@ def score_test(opened: OpenedExecution) -> Findings:
     cell, fitted, test, earlier = opened.cell, opened.fitted, opened.parts["test"], opened.earlier[DEVELOPMENT]
     found = _score_attributes(opened) if fitted.facts["compilers"] else Findings()
     executor = _score_oracle(opened, test, "test", cell.protocol.test_words, found)
-    found.checks["oracle_execution"] = oracle_checks(found.tables["oracle_test"], cell.gates, "test")
+    found.checks["oracle_execution"] = oracle_checks(found.tables["oracle_test"], cell.gates, "test", cell.seed)
     true = stored_chart(fitted).responses(test, cell.protocol.test_words)
     if (commutators := executor.script.commutators(true)) is not None:
         found.metrics["true_commutator.rms"] = rms(commutators)
@@ -137,18 +137,20 @@ def _score_attributes(opened: OpenedExecution) -> Findings:
     """Read each true attribute of the test entities with the fitted probes, and check `attribute_access`."""
     test, found, frames = opened.parts["test"], Findings(), []
     entities = test.tables["entities"]
-    names = attribute_names(entities)
+    names, together = attribute_names(entities), {}
     for number, (source, states) in enumerate(representations(opened.fitted, test).items()):
         for column, name in enumerate(names):
             probe = Probe(**opened.fitted.under(f"probe/{number}/{column}"), labels=None)
             read, true = probe(states), attribute_values(entities, [name])
             found.metrics[f"probe.{source}.{name}"] = probe_score(read, true)
+            if source == "together":
+                together[name] = read[:, 0], true[:, 0]
             labels = {"representation": pl.lit(source), "attribute": pl.lit(name)}
             frames.append(entities.select("entity").with_columns(**labels, true=true[:, 0], read=read[:, 0]))
     if frames:
         found.tables["probes"] = pl.concat(frames)
-    together = {name: found.metrics[f"probe.together.{name}"] for name in names}
-    found.checks["attribute_access"] = attribute_checks(together, opened.cell.gates)
+    groups = entities["group"].rank("dense").to_numpy()
+    found.checks["attribute_access"] = attribute_checks(together, groups, opened.cell.gates, opened.cell.seed)
     return found
 
 

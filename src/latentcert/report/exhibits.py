@@ -25,7 +25,8 @@ _SWEEP_METRICS_CAPTION = "Means over the replicates of the first primary cell, a
 _GATES_CAPTION = (
     "Each row has a scale of its own, with its gate on the line. Where a check is made for several actions, variables, "
     "sensors or cells, the small marks are the others and the figures are the worst one's. "
-    "A bar is its 95% interval, where it has one."
+    "A bar is its 95% interval, where it has one. A disc passes and a diamond fails. "
+    "A hollow square, with a question mark at its value, is undecided: its interval holds the gate."
 )
 
 
@@ -103,10 +104,10 @@ def _margin_row(alike: Sequence[Check]) -> Margin:
     ends = [margin(first, end) for end in first.interval or ()]
     return Margin(
         label=measure_of(first),
-        value=value,
+        value=f"{value}?" if first.undecided else value,
         gate=f"{OPERATORS[first.op]} {gate}",
         margins=[
-            (margin(first, (check.value or 0.0) + (first.threshold - check.threshold)), bool(check.passed))
+            (margin(first, (check.value or 0.0) + (first.threshold - check.threshold)), check.passed)
             for check in (first, *(other for other in alike if other is not first))
         ],
         interval=(min(ends), max(ends)) if ends else None,
@@ -150,7 +151,8 @@ def _checks_table(certificate: CertificateRecord) -> Table:
         for check in claim.checks:
             where = [name, check.name, scope_text(check), check.origin]
             low, high = check.interval or (None, None)
-            rows.append([*where, check.value, check.op, check.threshold, _YES_NO[check.passed], low, high])
+            passed = "undecided" if check.undecided else _YES_NO[check.passed]
+            rows.append([*where, check.value, check.op, check.threshold, passed, low, high])
     columns = ["claim", "check", "scope", "origin", "value", "op", "threshold", "passed", "low", "high"]
     return Table(name="checks", title="Checks", columns=columns, rows=rows)
 

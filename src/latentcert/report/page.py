@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from latentcert.checks.exhibits import Exhibit, Figure
-from latentcert.checks.reasons import digits_apart, measure_of, number
+from latentcert.checks.reasons import digits_apart, interval_text, measure_of, number, value_and_gate
 from latentcert.errors import InputError, plain
 from latentcert.report import text
 from latentcert.report.exhibits import named_apart, sweep_axes, sweep_claims
@@ -92,6 +92,7 @@ def _environment() -> Environment:
     )
     environment.globals.update(text=text, sweep_axes=sweep_axes, sweep_claims=sweep_claims)
     environment.globals.update(number=number, digits_apart=digits_apart, measure_of=measure_of)
+    environment.globals.update(interval_text=interval_text, value_and_gate=value_and_gate)
     return environment
 
 

@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from latentcert.checks.arrays import Json
-from latentcert.checks.reasons import deciding, figure_text, number
+from latentcert.checks.reasons import deciding, figure_text, number, outcome_rank
 from latentcert.checks.records import Check, Claim, Verdict
 from latentcert.errors import plain
 from latentcert.stored.records import CertificateRecord, Event, Finding, Standing
@@ -26,7 +26,7 @@ class Term(NamedTuple):
 VERDICTS = {
     Verdict.SUPPORTED: Term("Supported", "Every check that it rests on passed.", "✓"),
     Verdict.NOT_SUPPORTED: Term("Not supported", "At least one check failed.", "✗"),
-    Verdict.UNTESTABLE: Term("Untestable", "These data cannot answer the question.", "?"),
+    Verdict.UNTESTABLE: Term("Untestable", "These data cannot answer the question, or are too few to decide it.", "?"),
     Verdict.NOT_TESTED: Term("Not tested", "A prerequisite was not met, or the test rows stayed sealed.", "○"),
 }
 
@@ -110,15 +110,19 @@ def deciding_figure(certificate: CertificateRecord, name: str, brief: bool = Fal
     if unmet:
         return deciding_figure(certificate, unmet[0], brief) if claim.parts else ""
     alike = (certificate.claims[part] for part in claim.parts if certificate.claims[part].verdict == claim.verdict)
-    check = deciding([*claim.checks, *(check for part in alike for check in part.checks)])
+    checks = [*claim.checks, *(check for part in alike for check in part.checks)]
+    check = deciding(checks)
     if check is None or (check.passed and claim.verdict != Verdict.SUPPORTED):
+        return ""
+    # As in the reason, a check that cannot be computed comes before an undecided one.
+    if check.undecided and any(each.value is None for each in checks):
         return ""
     return figure_text(check, brief)
 
 
 def worst_first(claim: Claim) -> list[Check]:
-    """A claim's checks in the order failed, not computed, passed."""
-    return sorted(claim.checks, key=lambda check: (False, None, True).index(check.passed))
+    """A claim's checks in the order failed, not computed, undecided, passed."""
+    return sorted(claim.checks, key=lambda check: (outcome_rank(check), check.undecided))
 
 
 def cell_text(value: Cell) -> str:

@@ -15,9 +15,10 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.checks.check import GateSettings, Interval, beats, check, untestable
+from latentcert.checks.check import NOT_FINITE, GateSettings, Interval, beats, check, untestable
 from latentcert.checks.records import Check, Positive
 from latentcert.checks.resampling import figure_interval, matching_p, unit_means
+from latentcert.checks.undecided import entity_noun
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
 
 Branch = tuple[str, int]
@@ -85,7 +86,10 @@ def group_numbers(entities: pl.DataFrame) -> Array:
 
 
 def development_nmmse(dev: Responses, gates: SubstitutionGates, seed: int) -> list[Check]:
-    """Check for each branch that Σ‖decoded − measured‖² / Σ‖population − measured‖² on `dev` is under its gate."""
+    """Check for each branch that Σ‖decoded − measured‖² / Σ‖population − measured‖² on `dev` is under its gate.
+
+    It only says whether the test is worth opening, so it has no interval.
+    """
     return [_nmmse_check(dev, branch, gates.development_nmmse, interval=None) for branch in dev.decoded]
 
 
@@ -99,6 +103,8 @@ def same_under_wrong(distances: Distances, gates: SubstitutionGates, seed: int) 
             "<",
             gates.agreement_ratio * float(distances.wrong.mean()),
             interval=_same_interval(distances, distances.wrong, seed),
+            units=distances.entities["group"].n_unique(),
+            unit=entity_noun(group_numbers(distances.entities)),
             origin="paper",
             scope={"pair": f"{a}, {b}"},
             measure="distance (gate: two entities)",
@@ -117,6 +123,8 @@ def same_under_population(distances: Distances, gates: SubstitutionGates, seed: 
             "<",
             gates.agreement_ratio * float(distances.population.mean()),
             interval=_same_interval(distances, distances.population, seed),
+            units=distances.entities["group"].n_unique(),
+            unit=entity_noun(group_numbers(distances.entities)),
             origin="paper",
             scope={"pair": f"{a}, {b}"},
             measure="distance (gate: the average)",
@@ -247,23 +255,28 @@ def describe_checks(gates: SubstitutionGates, sealed: bool) -> str:
         f"Agreement required the same-entity distance between modalities to be under {gates.agreement_ratio:g} times "
         f"both the wrong-entity and the population distances{recorded}. "
         f"Accuracy required every branch to have a test NMMSE under {gates.test_nmmse:g} and to beat the population's "
-        f"response (one-sided sign-flip test over groups, p ≤ {gates.alpha:g})."
+        f"response (one-sided sign-flip test over groups, p ≤ {gates.alpha:g}). A test figure counted as under its "
+        "gate only if its whole 95% bootstrap interval over groups was."
     )
 
 
 def _nmmse_check(responses: Responses, branch: Branch, gate: float, interval: Interval) -> Check:
     """Check that one branch's NMMSE is under a gate."""
+    value = responses.nmmse(responses.errors(responses.decoded[branch]))
+    constant = "The measured responses do not differ from the population's. Check the response modality."
     return check(
         "nmmse",
-        responses.nmmse(responses.errors(responses.decoded[branch])),
+        value,
         "<",
         gate,
         interval=interval,
+        units=responses.entities["group"].n_unique(),
+        unit=entity_noun(group_numbers(responses.entities)),
         origin="paper",
         scope=_scope(branch),
         measure="NMMSE",
         fails=f'The sensor {_named(branch)} explains too little of how entities differ in "{responses.response}"',
-        lacks="The measured responses do not differ from the population's. Check the response modality.",
+        lacks=constant if value is None else NOT_FINITE,
     )
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import scipy.spatial
 
 from latentcert.checks.arrays import Bundle, Floats
-from latentcert.checks.check import all_pass, any_fail, beats
+from latentcert.checks.check import all_pass, any_fail, beats, by_value
 from latentcert.checks.exhibits import Figure, Grid, Row, Table
 from latentcert.checks.findings import Findings, measured
-from latentcert.checks.reasons import borderline, worst
+from latentcert.checks.reasons import worst
 from latentcert.checks.records import Check, Claim, Verdict
 from latentcert.checks.resampling import evenly_spaced, stream, unit_means
 from latentcert.errors import listed
@@ -33,7 +33,6 @@ _MOST_QUERIES, _MOST_ENTITIES, _LEAST_ENTITIES = 100, 500, 3
 def add_caveats(opened: OpenedSubstitution, held: HeldOut, claims: Mapping[str, Claim], found: Findings) -> None:
     """Add to the findings each caveat that applies to the headline, and the metrics that show it."""
     headline = claims["substitution"]
-    found.caveats |= borderline(claims)
     if headline.verdict == Verdict.SUPPORTED:
         _add_stability(opened, held, headline.parts, found)
         _add_offset_only(held, found)
@@ -45,7 +44,7 @@ def add_caveats(opened: OpenedSubstitution, held: HeldOut, claims: Mapping[str, 
 
 
 def _add_stability(opened: OpenedSubstitution, held: HeldOut, claims: Sequence[str], found: Findings) -> None:
-    """Measure how often these claims pass on fresh splits of the open entities, and warn if under half do."""
+    """Measure how often these claims' values pass on fresh splits of the open entities, and warn if under half do."""
     cell, pool = opened.cell, Pool.of(opened)
     open_groups, test_groups = pool.groups.max() + 1, held.test.entities["group"].n_unique()
     # A user's compiler is fitted only once, and with many groups the intervals say enough.
@@ -61,7 +60,7 @@ def _add_stability(opened: OpenedSubstitution, held: HeldOut, claims: Sequence[s
         else:
             parts = pool.split(train=order[test_groups:], dev=order[:0], test=order[:test_groups])
         fresh = HeldOut.fit(cell, parts)
-        passes += all(all_pass(fresh.checks(claim)) for claim in claims)
+        passes += all(all_pass(by_value(fresh.checks(claim))) for claim in claims)
     found.metrics["stability"] = passes / _FRESH_SPLITS
     if 2 * passes < _FRESH_SPLITS:
         found.caveats["borderline"] = (
@@ -78,7 +77,7 @@ def _add_offset_only(held: HeldOut, found: Findings) -> None:
     checks = held.accuracy_without_offsets
     errors = [made.value for made in checks if made.name == "nmmse" and made.value is not None]
     found.metrics["nmmse.without_offsets"] = max(errors, default=None)
-    if not all_pass(checks):
+    if not all_pass(by_value(checks)):
         found.caveats["offset_only"] = (
             "With each entity's mean over the queries removed, some branch no longer beats the population, so the "
             "sensors may share only an offset, such as a clock or a drift between days of recording."
@@ -97,7 +96,7 @@ def _add_lost_repeats(train: Bundle, found: Findings) -> None:
 
 def _add_weak(accuracy: Claim, found: Findings) -> None:
     """Warn if some branch explains under a tenth of the variation among the test entities."""
-    weakest = worst([made for made in accuracy.checks if made.name == "nmmse"])
+    weakest = worst(by_value(made for made in accuracy.checks if made.name == "nmmse"))
     if weakest and (error := weakest.value or 0.0) > _WEAK:
         found.caveats["weak"] = (
             f'On one panel, "{weakest.scope["modality"]}" explains {max(1 - error, 0):.1%} of the variation among '
@@ -183,7 +182,7 @@ def add_pairs(modalities: Sequence[str], held: HeldOut, claims: Mapping[str, Cla
         passes = all_pass(checks)
         verdict = Verdict.SUPPORTED if passes else Verdict.NOT_SUPPORTED if any_fail(checks) else Verdict.UNTESTABLE
         found.metrics[f"pair.{a}.{b}"] = float(passes)
-        offset_only = passes and not all_pass(_of_pair(held.accuracy_without_offsets, a, b))
+        offset_only = passes and not all_pass(by_value(_of_pair(held.accuracy_without_offsets, a, b)))
         failing = ", ".join(dict.fromkeys(made.name for made in checks if not made.passed))
         rows.append([f"{a}, {b}", str(verdict), failing, "offset_only" if offset_only else ""])
     verdicts = "; ".join(f"{pair} is {verdict}" for pair, verdict, *_ in rows)

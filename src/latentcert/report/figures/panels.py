@@ -51,10 +51,12 @@ _GREY = "#d5dae0"
 _OUTCOME_COLOURS = [BLUE, style.ORANGE, _GREY, style.GREEN, style.YELLOW, INK, style.PURPLE, style.SKY, style.VERMILION]
 _VERDICT_FILLS = dict(zip(Verdict, [BLUE, style.ORANGE, style.PURPLE, _GREY], strict=True))
 _VERDICT_INKS = dict(zip(Verdict, ["#00619a", "#ad4700", "#8c3f72", MUTED], strict=True))
-_MARGIN_MARKS: dict[bool, Style] = {
-    True: {"color": BLUE, "marker": "o"},
-    False: {"color": style.VERMILION, "marker": "D"},
+_MARGIN_MARKS: dict[bool | None, Style] = {
+    True: {"color": BLUE, "marker": "o", "markeredgewidth": 0},
+    None: {"color": _VERDICT_INKS[Verdict.UNTESTABLE], "marker": "s", "markerfacecolor": "white", "markeredgewidth": 1},
+    False: {"color": style.VERMILION, "marker": "D", "markeredgewidth": 0},
 }
+_VALUE_INKS = {True: INK, None: _VERDICT_INKS[Verdict.UNTESTABLE], False: _VERDICT_INKS[Verdict.NOT_SUPPORTED]}
 _TRUE_STEP: Style = {"color": INK, "linewidth": 1.0, "marker": "o", "markersize": 4.5, "markerfacecolor": "white"}
 _PREDICTED_STEP: Style = {"color": BLUE, "linewidth": 1.6, "marker": ">", "markersize": 4.5}
 
@@ -303,7 +305,7 @@ def _draw_margins(axes: Axes, panel: Margins) -> float:
             write("measure", y, wrap(row.label, _MEASURE_ROOM))
             if row.margins:
                 _, passed = row.margins[0]
-                write("value", y, row.value, INK if passed else _VERDICT_INKS[Verdict.NOT_SUPPORTED])
+                write("value", y, row.value, _VALUE_INKS[passed])
                 write("gate", y, row.gate, MUTED)
             else:
                 write("beside", y, row.value, _VERDICT_INKS[Verdict.UNTESTABLE])
@@ -318,7 +320,7 @@ def _mark_margins(axes: Axes, rows: dict[float, Margin]) -> None:
     heights = np.array(list(rows))
     axes.hlines(heights, -1.1, 1.1, color=BAND, linewidth=LINE_HEIGHT - 2, zorder=0)
     axes.vlines(np.zeros_like(heights), heights - 0.5, heights + 0.5, color=INK, linewidth=1, zorder=2)
-    marks: dict[tuple[bool, bool], list[tuple[float, float]]] = defaultdict(list)
+    marks: dict[tuple[bool, bool | None], list[tuple[float, float]]] = defaultdict(list)
     for y, row in rows.items():
         # The hyperbolic tangent keeps a value that is far from its gate in view.
         for index, (margin, passed) in enumerate(row.margins):
@@ -326,7 +328,7 @@ def _mark_margins(axes: Axes, rows: dict[float, Margin]) -> None:
         if row.interval:
             _, passed = row.margins[0]
             axes.plot(np.tanh(row.interval), [y, y], color=_MARGIN_MARKS[passed]["color"], linewidth=2, zorder=4)
-    for (worst, passed), points in sorted(marks.items()):
+    for (worst, passed), points in marks.items():
         size = {"markersize": 5, "zorder": 5} if worst else {"markersize": 2.8, "alpha": 0.5, "zorder": 3}
         xs, ys = zip(*dict.fromkeys(points), strict=True)
-        axes.plot(xs, ys, linestyle="none", markeredgewidth=0, **_MARGIN_MARKS[passed], **size)
+        axes.plot(xs, ys, linestyle="none", **_MARGIN_MARKS[passed], **size)

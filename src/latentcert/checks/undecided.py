@@ -1,0 +1,76 @@
+"""The wording of a check whose interval holds its gate: where it was made, and how much more data would settle it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from latentcert.checks.arrays import Array
+from latentcert.checks.reasons import interval_text, measure_of, value_and_gate, worst
+from latentcert.checks.records import Check
+
+_LIKELY = ((1.96 + 0.84) / 1.96) ** 2
+"""An interval that just clears the gate on average does so half the time. With this many times the data, 80%."""
+_MOST_TIMES = 100
+_PLACES = {"step": "at step {}", "panel": "on panel {}", "where": "where {}"}
+_NOUNS = {"modality": "sensor"}
+_UNSAID = ("bound", "check")
+"""Scopes that only tell checks apart."""
+
+
+def undecided_note(check: Check, units: int, unit: str) -> str:
+    """Two sentences on an undecided check: its figure and place, and about how much more data would settle it.
+
+    Its interval came from `units` independent things, which the plural noun `unit` names. 0 means an unknown number.
+    """
+    value, gate = value_and_gate(check)
+    place = _place(check.scope)
+    figure = (
+        f"{f'{place[0].upper()}{place[1:]}, the' if place else 'The'} {measure_of(check)} is undecided: it is {value}, "
+        f"but its interval, {interval_text(check)}, holds the gate of {gate}."
+    )
+    times = times_to_settle(check)
+    if times > _MOST_TIMES:
+        return f"{figure} It lies so near the gate that {_MOST_TIMES} times the test {unit} might not settle it."
+    if not units:
+        return f"{figure} About {_rounded_up(times)} times the test {unit} would likely settle it."
+    more = _rounded_up(units * (times - 1))
+    return f"{figure} About {more:,} more test {unit}, beyond these {units:,}, would likely settle it."
+
+
+def times_to_settle(check: Check) -> float:
+    """How many times its data would decide an undecided check in four studies of five, if its value is the true one.
+
+    An interval narrows with the square root of the data, and the end that lies across the gate must come back over it.
+    """
+    assert check.value is not None and check.interval is not None
+    gap = check.threshold - check.value
+    reach = check.interval[gap > 0] - check.value
+    return _LIKELY * max((reach / gap) * (reach / gap), 1.0) if gap else math.inf
+
+
+def undecided_reason(checks: Sequence[Check]) -> str:
+    """The note of whichever of these undecided checks is nearest to failing, and how many others there are."""
+    nearest, others = worst(checks), len(checks) - 1
+    assert nearest is not None
+    if not others:
+        return nearest.note
+    return f"{nearest.note} {others} other {'check is' if others == 1 else 'checks are'} undecided too."
+
+
+def entity_noun(groups: Array) -> str:
+    """What to call the independent units, given each entity's group: "entities", unless some share a group."""
+    return "entities" if len(np.unique(groups)) == len(groups) else "groups of entities"
+
+
+def _place(scope: Mapping[str, str]) -> str:
+    """A check's scope in words, such as `for the variable "x" at step 3 where task = 2`, or "" if it has none."""
+    things = [f'the {_NOUNS.get(key, key)} "{name}"' for key, name in scope.items() if key not in (*_PLACES, *_UNSAID)]
+    places = [words.format(scope[key]) for key, words in _PLACES.items() if key in scope]
+    return " ".join([f"for {' and '.join(things)}", *places] if things else places)
+
+
+def _rounded_up(amount: float) -> int:
+    """The next whole number with at most two significant figures."""
+    step = 10 ** max(math.floor(math.log10(amount)) - 1, 0)
+    return math.ceil(amount / step) * step
