@@ -45,6 +45,12 @@ def test_every_exhibit_is_saved_and_linked(files):
     )
 
 
+def test_an_undecided_check_is_shown_with_its_value_and_interval_and_not_as_missing():
+    claim = words(report_files(samples.undecided(), BARE)["report.html"], '<li id="claim-one_step"', "</li>")
+    assert "2 checks, 1 undecided" in claim and "≈ undecided 45%40% to 53% < 50%" in claim
+    assert "not computed" not in claim and "error = 45%; undecided: 40% to 53%; under 50% needed" in claim
+
+
 def test_the_same_records_give_the_same_files(files):
     assert report_files(samples.certificate(), samples.dossier()) == files
 

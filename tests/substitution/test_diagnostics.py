@@ -29,8 +29,8 @@ def test_each_way_to_pass_for_the_wrong_reason_has_its_caveat(seed):
 
 def test_a_pass_that_fresh_splits_do_not_repeat_is_borderline(rng):
     data, splits = related(rng), ["train"] * 60 + ["dev"] * 20 + ["test"] * 20
-    # The microphone worked only on the entities that happen to be tested.
-    data["sound"][:80] += 3.5 * rng.standard_normal(data["sound"][:80].shape)
+    # The microphone failed on eight entities, and by luck none of them is held out.
+    data["sound"][:8] += 10 * rng.standard_normal(data["sound"][:8].shape)
     claims, metrics, opened = judge(data, named(split=splits))
     assert (claims["substitution"].verdict, metrics["stability"] < 0.5) == ("SUPPORTED", True)
     assert "fresh splits" in opened.earlier["test_responses"].caveats["borderline"]
