@@ -63,12 +63,17 @@ def _test_evidence(run: StoredRun, cell: int | None) -> tuple[pl.DataFrame | Non
     fit = {} if run.certificate in _ENTITY_TABLES else run.bundle("fitted", cell).facts
     if run.certificate == "closure":
         table, fit = f"steps/{fit['primary']}", fit["sites"][fit["primary"]]
-    return run.bundle("scored", cell, stage).tables.get(table), fit
+    tables = run.bundle("scored", cell, stage).tables
+    rows, starts = tables.get(table), tables.get("starts")
+    if rows is not None and starts is not None and "part" in starts.columns and (starts["part"] != "test").any():
+        rows = rows.with_columns(starts["part"].gather(rows["start"]))  # With folds, every part's starts are judged.
+    return rows, fit
 
 
 def _observations(run: StoredRun, cell: int | None, rows: pl.DataFrame) -> pl.DataFrame:
-    """Return the test observation at which each row of evidence ends."""
-    return run.bundle("loaded", cell, "test").tables["observations"][rows["row"]]
+    """Return the observation at which each row of evidence ends. It is of `test`, unless the row names its `part`."""
+    parts = rows.partition_by("part", as_dict=True) if "part" in rows.columns else {("test",): rows}
+    return pl.concat(run.bundle("loaded", cell, str(n)).tables["observations"][r["row"]] for (n,), r in parts.items())
 
 
 def _decoded(variable: Json, readings: pl.Series) -> pl.Series:
@@ -96,4 +101,4 @@ def _state_losses(steps: pl.DataFrame, fit: Json, step: int | None) -> pl.DataFr
     for index, variable in enumerate(fit["state"] or []):
         read, true = pl.col(f"read_{index}"), pl.col(f"state_{index}")
         losses.append((read - true) ** 2 if variable["labels"] is None else 2.0 * (read != true))
-    return steps.filter(step=step).select("row", loss=pl.mean_horizontal(losses)) if losses else None
+    return steps.filter(step=step).select("^(row|part)$", loss=pl.mean_horizontal(losses)) if losses else None

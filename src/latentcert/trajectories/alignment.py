@@ -12,7 +12,7 @@ from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Forest, take
 from latentcert.method import OPEN_PARTS, Explanation, G, NotApplicable, Opened, P
 from latentcert.stored.records import Diagnostic, Finding
-from latentcert.trajectories.effect import ActionCode
+from latentcert.trajectories.transitions import ActionCode, actions_at
 
 _MOST_WALKS, _LEAST_WALKS, _MOST_FEATURES, _MOST_COMPONENTS, _SKETCH = 3_000, 20, 400, 48, 256
 _MUCH_BETTER, _LEAST_GAIN = 2.0, 0.05
@@ -55,7 +55,7 @@ def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explana
         """The least `dev` error of the middle step, regressed on its start, the action at `place` and products."""
         features = []
         for forest, rows, z in zip(forests, walks, starts, strict=True):
-            v = np.empty((len(z), 0)) if place is None else code(forest, rows[:, place])
+            v = np.empty((len(z), 0)) if place is None else code(actions_at(forest, rows[:, place]))
             features.append(np.hstack([z, v, (v[:, :, None] * z[:, None]).reshape(len(z), -1)]))
         ridge = Ridge.of(Spectrum.of(Matrix.of(features[0])), Matrix.of(moved[0]))
         return float(min(np.square(ridge.fit(penalty)(features[1]) - moved[1]).sum() for penalty in PENALTIES[2::2]))

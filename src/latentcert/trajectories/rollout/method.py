@@ -1,5 +1,7 @@
 """The rollout certificate as the pipeline sees it: its `Method`, with its diagnostics and calibration trials."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,6 @@ from latentcert.errors import InputError
 from latentcert.inputs.forest import Forest, forest_part
 from latentcert.method import (
     OPEN_PARTS,
-    Explanation,
     Method,
     Null,
     Parts,
@@ -19,8 +20,8 @@ from latentcert.method import (
     claims_of,
     trial_result,
 )
-from latentcert.trajectories.alignment import alignment as action_alignment
 from latentcert.trajectories.calibration import PERMUTED_ACTIONS, REMEMBERED_ACTIONS, ForestTrials, PlantedSystem
+from latentcert.trajectories.rollout.diagnostics import DIAGNOSTICS
 from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
 from latentcert.trajectories.rollout.fitting import fit, fit_site
 from latentcert.trajectories.rollout.scoring import (
@@ -34,19 +35,29 @@ from latentcert.trajectories.rollout.settings import (
     RolloutCell,
     RolloutGates,
     RolloutProtocol,
-    start_windows,
     windows,
 )
-from latentcert.trajectories.settings import ACTIONS_AS_CAUSES
+from latentcert.trajectories.transitions import actions_at
+from latentcert.trajectories.trial import units_of
 
-_STATE_SITE = "state"
 _MOST_STEPS = 2_000
 _PASS = "A pass is rollout SUPPORTED, for fitted linear dynamics."
 
 
-def alignment(opened: OpenedRollout) -> Explanation:
-    """Diagnose whether the logged actions are one step off from the frames."""
-    return action_alignment(opened, opened.fitted.facts["site"], ["state_change", "action_effect"])
+def _refuse_unsound_folds(cell: RolloutCell, widths: Mapping[str, int]) -> None:
+    """Refuse `folds` where it would judge dynamics on the episodes that they were fitted on, or judge nothing."""
+    if cell.protocol.folds is None:
+        return
+    if not (cell.live_model and cell.live_model.model):
+        raise InputError(
+            "protocol.folds tests every episode, so it needs a model of your own that saw none of them. Without one, "
+            "linear dynamics are fitted on train. Give model= or predictor=, or leave out protocol.folds."
+        )
+    if cell.unseal == "never":
+        raise InputError(
+            'protocol.folds tests every episode, and unseal = "never" tests none. To explore on dev, leave out '
+            'protocol.folds. To judge all the episodes now, set unseal = "if-ready".'
+        )
 
 
 class _RolloutTrials(ForestTrials):
@@ -72,9 +83,10 @@ class _RolloutTrials(ForestTrials):
         return (train, dev) if fitted.frames.axes is None else (projected(train), projected(dev))
 
     def result(self, method: Method[Any, Any], judged: OpenedRollout, whole: bool) -> TrialResult:
-        """A trial's result, from its `rollout` verdict and the number of test units that have a start."""
+        """A trial's result, from its `rollout` verdict and the number of test units that last to the horizon."""
         test, protocol = Forest(judged.parts["test"], False), judged.cell.protocol
-        units = len(np.unique(test.units[start_windows(test, protocol.history, protocol.horizon)[:, 0]]))
+        starts = windows(test, protocol.history + protocol.horizon)[:, protocol.history - 1]
+        units = len(np.unique(units_of(test, starts, protocol.horizon)))
         return trial_result([claims_of(method, judged.earlier)["rollout"]], units, judged.cell.gates.min_units)
 
     def system(self, opened: OpenedRollout) -> tuple[PlantedSystem | None, float | None]:
@@ -82,13 +94,18 @@ class _RolloutTrials(ForestTrials):
         fitted, (train, dev) = Fitted.from_bundle(opened.fitted), self.forests(opened)
         rows = windows(train, opened.cell.protocol.history + 1, _MOST_STEPS)
         frames = np.asarray(train.at(fitted.site)[rows], np.float64)
-        predicted = fitted.dynamics.roll(frames[:, :-1], fitted.code(train, rows[:, 1:]))[:, 0]
+        predicted = fitted.dynamics.roll(frames[:, :-1], fitted.code(actions_at(train, rows[:, 1:])))[:, 0]
         system = PlantedSystem.of(train, fitted.site, frames[:, -2], predicted, frames[:, -1])
         return system, self.error(opened, opened.cell, {"train": train.bundle, "dev": dev.bundle})
 
     def error(self, opened: OpenedRollout, cell: RolloutCell, parts: Parts) -> float | None:
         """One minus the probe's lowest `dev` score, after fitting these parts."""
         return 1 - fit_site(cell, Forest(parts["train"], False), Forest(parts["dev"], False), self.site(opened))[1]
+
+    def fresh_cell(self, opened: OpenedRollout, trial: int) -> RolloutCell:
+        """The run's cell with a seed of this trial's own, and no folds, since the dynamics on trial are fitted."""
+        cell = super().fresh_cell(opened, trial)
+        return replace(cell, protocol=cell.protocol.model_copy(update={"folds": None}))
 
     def noise_scale(self, opened: OpenedRollout, system: PlantedSystem) -> float:
         """The noise level at which the noise, averaged over the columns by a probe, is as large as the signal."""
@@ -99,19 +116,27 @@ def _describe(cell: RolloutCell) -> str:
     """A paragraph for a paper's methods section that states this cell's protocol and gates."""
     protocol, gates, own = cell.protocol, cell.gates, cell.live_model
     model = "Our own model was" if own and own.model else "Linear dynamics, fitted on the training episodes, were"
-    sampled = f", averaging {protocol.samples} samples" if own and own.model and (protocol.samples or 1) > 1 else ""
-    reader = "our own readout" if own and own.readout else "a linear reader fitted on true training representations"
+    if own and own.model and protocol.samples != 1:
+        sampled = f" {protocol.samples} samples" if protocol.samples else " Samples of a random model"
+        sampled += " were averaged."
+    else:
+        sampled = ""
+    reader = "our own readout" if own and own.readout else "a reader fitted on true training representations"
+    episodes = "all episodes" if protocol.folds else "held-out episodes"
+    fitted_on = f"cross-fitted in {protocol.folds} folds" if protocol.folds else "fitted on other episodes"
     return (
-        f"{model} rolled out for {protocol.horizon} steps from "
-        f"starts in held-out episodes, with a history of {protocol.history}{sampled}, and the state was read by "
-        f"{reader}. Splits, gates and input hashes were frozen before the test episodes were opened. Every changing "
-        f"variable had to be read from true representations with a score of at least {gates.probe:g}, and at the last "
-        f"step the rollouts had to capture at least {gates.captured:g} of the change in every variable that moved, "
-        "and as much over all the steps together, and to keep as much of any that stood still. "
-        "Against actions matched on the true state, the 95% bootstrap interval of the real effect over the predicted "
-        f"one had to lie within {gates.effect_low:g} to {gates.effect_high:g}, with at least {gates.overlap:g} of the "
-        "actions' variance unexplained by the state. It was a failure if any one action's effect was shown to be "
-        f"missed by {gates.missed_effect:g} of its size."
+        f"{model} rolled out under the logged actions for {protocol.horizon} steps from starts in {episodes}, with a "
+        f"history of {protocol.history}, and the state was read by {reader}.{sampled} Splits, gates and input hashes "
+        "were frozen before the test episodes were opened. A challenger (ridge regression, then kernels or trees), "
+        f"{fitted_on}, tried to correct the predictions. What it corrected counted against the model, and what it "
+        "could not foresee either was left out only where that was shown to be noise. Each variable had to be read "
+        f"from true representations with a score of at least {gates.probe:g}, unless it was a clock or nothing "
+        f"foresaw its change. The predictions had to capture at least {gates.captured:g} of the squared change that "
+        "could be foreseen: for each variable, at each step, for the actions' own share, and in any part of the starts "
+        "that a search of other episodes had singled out. Against actions drawn again where the logged ones differed "
+        f"by chance, the real effect over the predicted one had to lie within {gates.effect_low:g} to "
+        f"{gates.effect_high:g}. A check passed if its 95% interval over independent units cleared the gate, failed if "
+        "the interval, widened for the number of places searched, lay wholly short of it, and was otherwise undecided."
     )
 
 
@@ -137,16 +162,20 @@ METHOD = Method(
     fit=fit,
     stages={DEVELOPMENT: score_development, "test": score_test},
     rehearsal=score_dev,
-    diagnostics={"alignment": alignment},
-    cheap=("alignment",),
+    diagnostics=DIAGNOSTICS,
+    cheap=tuple(DIAGNOSTICS),
+    validate=_refuse_unsound_folds,
     trials=TRIALS,
     describe=_describe,
     tests="rollouts",
     limits=(
         "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "
         "like those held out. A planner may seek out others, where the model is wrong.",
-        "The gate on captured change is on squared error: at 0.5 it allows an RMS miss of 71% of a variable's change. "
-        "A task may need more precision than that.",
-        ACTIONS_AS_CAUSES,
+        "The gate on captured change is on squared error: at 0.75 it allows an RMS miss of half of the change that can "
+        "be foreseen. A task may need more precision than that.",
+        "It is about the mean of a random model's rollouts, and not about their spread.",
+        "It is about the logged actions, and does not show that they are causes: whatever drove both an action and "
+        "its outcome, and is in neither the state nor the representation, passes as the action's effect. Only actions "
+        "that latentcert draws in a simulator rule that out.",
     ),
 )

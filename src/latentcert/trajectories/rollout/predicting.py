@@ -69,7 +69,8 @@ class Predictor:
             linear = partial(read_state, state, fitted.probes["reader"][0])
             known = rows, state.encode(train.table[ends]), train.units[ends], None if own.readout else step
             predictor = replace(predictor, reader=Reader.of(space, linear, *known))
-        return replace(predictor, samples=cell.protocol.samples or predictor._samples_needed(train), _logged={})
+        samples = 1 if own.model is None else cell.protocol.samples or predictor._samples_needed(train)
+        return replace(predictor, samples=samples, _logged={})
 
     def read(self, forest: Forest, rows: Array) -> Floats:
         """The state's columns, as read from the true windows that end at these rows."""
@@ -156,8 +157,6 @@ class Predictor:
 
     def _samples_needed(self, train: Forest) -> int:
         """How many samples leave a random model's mean with little noise beside its change. 1 if it is not random."""
-        if self.own.model is None:
-            return 1
         part = Transitions.of(train, self.cell.protocol.history, self.cell.protocol.horizon, _TRIAL_STARTS)
         part = part[next(self._batches(part))]
         context = Coordinates(self.fitted.frames, train.at(self.fitted.site), part.context)[part.context]
