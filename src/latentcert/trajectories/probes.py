@@ -1,22 +1,18 @@
-"""The claims `informative` and `state_available`, and the linear probes that read the state."""
+"""The claim `informative`, and the linear probes that read the state."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
-import polars as pl
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
-from latentcert.checks.check import ChecksAndMetrics, Interval, Metrics, check, untestable
-from latentcert.checks.findings import Findings
+from latentcert.checks.check import ChecksAndMetrics, check
 from latentcert.checks.records import Check
-from latentcert.checks.resampling import figure_interval, stream
+from latentcert.checks.resampling import stream
 from latentcert.checks.ridge import PENALTIES, PENALTY_WITHOUT_DEV, Probe, discriminants, regressions
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
-from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State, Variable
 from latentcert.trajectories.settings import StateGates
 
@@ -31,12 +27,6 @@ INFORMATIVE = Rule(
     "Starts vary, and steps move them, by more than the rounding noise.",
     DEVELOPMENT,
 )
-STATE_AVAILABLE = Rule(
-    "state_available",
-    "Can a linear probe read the state?",
-    "A linear probe reads the state from unseen rows.",
-    "test",
-)
 NO_STATE = "There are no state labels. Add a state column, or state_* columns."
 
 _PENALTIES = PENALTIES[::-1]
@@ -45,7 +35,6 @@ _SLACK = 0.25, 1e-4
 _TIE, _ROUNDING = 1e-6, 1e-12
 _CONSTANT = 1e-12
 _LARGEST_RATIO = 1e18
-_LAST_ACTION_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -149,97 +138,6 @@ def read_state(state: State, probe: Probe, h: Floats) -> Floats:
     return read
 
 
-@dataclass(frozen=True)
-class Readings:
-    """The true states of held-out rows, beside what the probe and its control read from them."""
-
-    truth: Floats
-    read: Floats
-    permuted: Floats
-    """The readings of the control, which was fitted on shuffled states."""
-    units: Array
-
-    @classmethod
-    def of(cls, state: State, rows: pl.DataFrame, units: Array) -> Self:
-        """Collect the readings from the `state`, `read` and `permuted_read` columns of a table of evidence."""
-        truth, read, permuted = (state.from_columns(name, rows) for name in ("state", "read", "permuted_read"))
-        return cls(truth, read, permuted, units)
-
-
-def availability_checks(
-    state: State, gated: Array, rows: Readings, gates: StateGates, seed: int, stratum: Mapping[str, str] | None = None
-) -> ChecksAndMetrics:
-    """Check that a linear probe reads each `gated` variable: score ≥ its gate, and score > the control's.
-
-    A label must also beat always answering its commonest value. The metrics `probe.accuracy` and `probe.control` are
-    those of the variable that is read worst.
-    """
-    checks: list[Check] = []
-    metrics: Metrics = {}
-    figures = []
-    for is_gated, (variable, truth, read, permuted) in zip(
-        gated, state.each(rows.truth, rows.read, rows.permuted), strict=True
-    ):
-        ours, control = score(variable, read, truth), score(variable, permuted, truth)
-        if len(state) > 1:
-            metrics[f"probe.{variable.name}"] = ours
-        if not is_gated:
-            continue
-        scope, called = {**(stratum or {}), **state.scope(variable)}, state.called(variable)
-        unseen = ~variable.known(truth)
-        metrics["probe.left_out.unseen"] = max(metrics.get("probe.left_out.unseen") or 0, int(unseen.sum()))
-        if unseen.sum() > gates.unseen_labels * len(truth):
-            lacks = (
-                f"{unseen.mean():.0%} of the test rows have a label of {called} that no training row has. "
-                "Give the state as several variables, each with a few labels that recur."
-            )
-            checks.append(untestable("probe", lacks, scope, "ours"))
-            continue
-        figures += [] if ours is None else [(ours, control)]
-        lacks = f"{called[0].upper()}{called[1:]} does not vary on the test rows. Hold out more states."
-        gate = partial(check, origin="ours" if stratum else "paper", scope=scope, lacks=lacks, form=variable.score_form)
-        where = on_rows(stratum)
-        interval = score_interval(variable, read, truth, rows.units, seed)
-        chance = f"The probe reads {called}{where} no better than one fitted on shuffled states"
-        checks += [
-            gate(
-                "probe",
-                ours,
-                ">=",
-                gates.probe,
-                measure=f"probe {variable.score_name}",
-                fails=f"A linear probe cannot read {called}{where}",
-                advice="" if variable.labels else "If it is an angle, give its cosine and sine instead.",
-                interval=interval,
-            ),
-            gate(
-                "probe_over_permuted",
-                ours,
-                ">",
-                control,
-                measure=f"{variable.score_name} against shuffled states",
-                fails=chance,
-            ),
-        ]
-        if variable.labels is not None and not stratum:
-            gain, interval = _gain_over_majority(read, truth, ~unseen, rows.units, seed)
-            fails = f"The probe reads {called} little better than always answering its commonest label"
-            checks.append(
-                gate(
-                    "probe_gain",
-                    gain,
-                    ">=",
-                    gates.probe_gain,
-                    origin="ours",
-                    measure="gain over the commonest label",
-                    fails=fails,
-                    interval=interval,
-                )
-            )
-    ours, control = min(figures, key=lambda pair: pair[0], default=(None, None))
-    return checks, {"probe.accuracy": ours, "probe.control": control} | metrics
-
-
 def score(variable: Variable, read: Floats, truth: Floats) -> float | None:
     """How well one variable is read: R², or accuracy on the labels that training has. None with nothing to read."""
     known = variable.known(truth)
@@ -248,37 +146,6 @@ def score(variable: Variable, read: Floats, truth: Floats) -> float | None:
     if variable.labels is not None:
         return float(np.mean(read[known] == truth[known]))
     return float(1 - np.square(read - truth).mean() / truth.var()) if truth.var() > _CONSTANT else None
-
-
-def score_interval(variable: Variable, read: Floats, truth: Floats, units: Array, seed: int) -> Interval:
-    """The 95% bootstrap interval, over units, of one variable's accuracy or R²."""
-    if variable.labels is not None:
-        known = variable.known(truth)
-        return figure_interval(np.divide, [(read == truth) & known, known], units, seed)
-
-    def r2(errors: Floats, squares: Floats, total: Floats, count: Floats) -> Floats:
-        """R² from sums of squared errors, squared truths, truths and rows. NaN where the truth is constant."""
-        scatter = squares - total**2 / count
-        return np.where(scatter > _CONSTANT * count, 1 - errors / scatter, np.nan)
-
-    centred = truth - truth.mean() if len(truth) else truth
-    return figure_interval(r2, [np.square(read - truth), np.square(centred), centred, np.ones(len(truth))], units, seed)
-
-
-def _gain_over_majority(
-    read: Floats, truth: Floats, known: Array, units: Array, seed: int
-) -> tuple[float | None, Interval]:
-    """A label probe's gain over the commonest label, (accuracy − majority) / (1 − majority), and its interval."""
-    commonest = np.bincount(truth[known].astype(np.int64), minlength=1).argmax()
-    wrong, others = known & (read != truth), known & (truth != commonest)
-    if not others.any():
-        return None, None
-    return 1 - wrong.sum() / others.sum(), figure_interval(lambda a, b: 1 - a / b, [wrong, others], units, seed)
-
-
-def on_rows(stratum: Mapping[str, str] | None) -> str:
-    """A phrase that names a stratum, such as ' on the "far" rows of tag_range', or nothing without one."""
-    return "".join(f' on the "{value}" rows of {column}' for column, value in (stratum or {}).items())
 
 
 def informative_checks(gates: StateGates, spread: float, displacement: float, rounding: float) -> ChecksAndMetrics:
@@ -304,24 +171,3 @@ def informative_checks(gates: StateGates, spread: float, displacement: float, ro
         over_rounding("displacement", displacement, "Steps move the representation"),
     ]
     return checks, {"displacement.rms": displacement, "displacement.rounding": rounding}
-
-
-def add_last_action(state: State, gated: Array, train: Forest, held: Forest, found: Findings) -> None:
-    """Record in `found` how often the last discrete action alone names the state, with a caveat from 95%."""
-    if held.inputs is not None:
-        return
-    names = [variable.name for variable, is_gated in zip(state, gated, strict=True) if is_gated]
-
-    def outcomes(forest: Forest) -> pl.DataFrame:
-        """Each step's action, and the gated variables of the state that it led to."""
-        return forest.table.filter(forest.ordinary & (forest.parent >= 0)).select("action", *names)
-
-    counted, rows = outcomes(train).group_by("action", *names).len(), outcomes(held)
-    commonest = counted.sort(-pl.col("len").cast(pl.Int64), *names).unique("action", keep="first")
-    named = rows.join(commonest, on=["action", *names], how="semi")
-    share = found.metrics["last_action.accuracy"] = named.height / rows.height if rows.height else None
-    if share is not None and share >= _LAST_ACTION_SHARE:
-        found.caveats["last_action"] = (
-            f"The last action alone names the state in {share:.0%} of the test rows, so a model that only copies it "
-            "would pass: this is no evidence that a state is tracked."
-        )

@@ -23,26 +23,17 @@ class StateGates(GateSettings):
     rounding_ratio: Positive = 1.0
     """Spread and displacement must exceed this many times the rounding noise."""
     probe: float = 0.80
-    """The probe's least score, on natural and on predicted endpoints."""
+    """The probe's least score."""
     probe_gain: Annotated[float, Field(le=1)] = 0.50
     """For a label, the least share of the commonest label's mistakes that the probe must avoid."""
     unseen_labels: Share = 0.20
     """The largest share of test rows that may have a label which no training row has."""
-    shown_change: Annotated[float, Field(le=1)] = 0.50
-    """The least share of a variable's change that the true representations must show."""
     captured: Annotated[float, Field(le=1)] = 0.75
-    """The least share of a variable's squared change that predictions must capture. 0.5 allows an RMS miss of 71%."""
+    """The least share of a variable's squared change that predictions must capture. 0.75 allows an RMS miss of half."""
     effect_low: float = 0.5
     """The actions' real effect over the predicted one must be at least this."""
     effect_high: Positive = 2.0
     """The actions' real effect over the predicted one must be at most this."""
-    missed_effect: Positive = 0.50
-    """The share of any one action's effect that the predictions miss must not be shown to reach this."""
-    overlap: Share = 0.10
-    """The least share of the actions' variance that the state must leave unexplained.
-
-    The representation must leave a tenth as much.
-    """
 
 
 def site_note(site: str, fixed: bool) -> str:

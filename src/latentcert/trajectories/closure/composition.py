@@ -4,17 +4,17 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Floats
-from latentcert.checks.check import ChecksAndMetrics, Interval, Metrics, beats, check, joined, untestable
+from latentcert.checks.check import NOT_FINITE, ChecksAndMetrics, Metrics, beats, check, joined, untestable
 from latentcert.checks.resampling import bootstrap_interval, effect_size, sign_flip_p
-from latentcert.trajectories.change import bounded_ratio, overall_ratio
-from latentcert.trajectories.closure.evidence import SiteEvidence, pair_name
-from latentcert.trajectories.closure.guards import gated_variables, guard_checks
+from latentcert.trajectories.closure.evidence import SiteEvidence, Spread, pair_name
+from latentcert.trajectories.closure.guards import drift_guards
 
+_LEAST_DIVISOR, _LARGEST_RATIO = 1e-12, 1e6
 _NEEDS_CALLABLE = "Predictions of observed walks cannot be run in another order. Give the predictor as a callable."
 
 
-def composition_checks(evidence: SiteEvidence, state_available: bool) -> ChecksAndMetrics:
-    """All checks and metrics of `composition`: the two-step error < `composition_error`, its controls and guards."""
+def composition_checks(evidence: SiteEvidence, readable: bool) -> ChecksAndMetrics:
+    """The checks and metrics of `composition` on two-step paths: error < `composition_error`, controls and guards."""
     fit, metric, rows = evidence.fit, evidence.metric, evidence.without_repeats("paths")
     error = metric.overall(rows, "map")
     if error is None:
@@ -27,7 +27,7 @@ def composition_checks(evidence: SiteEvidence, state_available: bool) -> ChecksA
         origin="paper",
         measure="two-step error",
         fails="Two predicted steps in a row land too far from where the real ones do",
-        interval=evidence.error_interval(rows),
+        **evidence.error_interval(rows),
     )
     metrics: Metrics = {
         "composition.relative": fit.scales.metric("relative").overall(rows, "map"),
@@ -39,9 +39,9 @@ def composition_checks(evidence: SiteEvidence, state_available: bool) -> ChecksA
     return joined(
         ([made], metrics),
         _direct_checks(evidence),
-        _order_checks(evidence, state_available),
+        _order_checks(evidence, readable),
         _overwrite_checks(evidence),
-        guard_checks(evidence, "composition", state_available),
+        drift_guards(evidence, "composition", readable),
     )
 
 
@@ -73,17 +73,15 @@ def _direct_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
     if gap is None or evidence.evaluation.endpoints.from_user:
         return [], metrics
     fails = "The composed maps are far from a map fitted on the two actions directly"
-    gate, interval = evidence.cell.gates.direct_gap, evidence.error_interval(rows, "direct_gap")
-    made = check(
-        "direct_gap", gap, "<", gate, origin="paper", measure="gap to a direct map", fails=fails, interval=interval
-    )
+    gate, spread = evidence.cell.gates.direct_gap, evidence.error_interval(rows, "direct_gap")
+    made = check("direct_gap", gap, "<", gate, origin="paper", measure="gap to a direct map", fails=fails, **spread)
     return [made], metrics
 
 
-def _order_checks(evidence: SiteEvidence, state_available: bool) -> ChecksAndMetrics:
+def _order_checks(evidence: SiteEvidence, readable: bool) -> ChecksAndMetrics:
     """Check that two steps beat their reversed order, and that the probe gains `order_probe_gain` over it.
 
-    They gate only on paths where the order is known to matter, and the second only if the state is available.
+    They gate only on paths where the order is known to matter, and the second only if the state is `readable`.
     """
     cell, metric, rows = evidence.cell, evidence.metric, evidence.without_repeats("paths")
     rows = rows.filter(metric.counts(rows["moved"].to_numpy()))
@@ -96,7 +94,7 @@ def _order_checks(evidence: SiteEvidence, state_available: bool) -> ChecksAndMet
     rows = rows.filter("order_matters") if gated else rows
     unit = "unordered" if rows["unordered"].n_unique() >= cell.gates.min_units else "unit"
     advantages = metric.advantages(rows, "reversed", unit)
-    gain, interval = _order_gain(evidence, rows)
+    gain, spread = _order_gain(evidence, rows)
     metrics: Metrics = {
         "composition.order_advantage": (metric.overall(rows, "reversed") or 0.0) - (metric.overall(rows, "map") or 0.0),
         "composition.order_p": sign_flip_p(advantages, cell.seed),
@@ -120,7 +118,7 @@ def _order_checks(evidence: SiteEvidence, state_available: bool) -> ChecksAndMet
             fails=fails,
         )
     ]
-    if state_available:
+    if readable:
         fails = "The probe reads the end state about as well from the reversed order"
         checks.append(
             check(
@@ -131,28 +129,38 @@ def _order_checks(evidence: SiteEvidence, state_available: bool) -> ChecksAndMet
                 origin="paper",
                 measure="gain over the reverse order",
                 fails=fails,
-                interval=interval,
+                **spread,
             )
         )
     return checks, metrics
 
 
-def _order_gain(evidence: SiteEvidence, rows: pl.DataFrame) -> tuple[float | None, Interval]:
+def _order_gain(evidence: SiteEvidence, rows: pl.DataFrame) -> tuple[float | None, Spread]:
     """How much better the end state is read from the right order than from the reversed one, with an interval.
 
     Labels count as right only all together, since the order of two actions may matter to just one of them. With numbers
     it is the share of the reversed order's loss that is avoided: a slow state has a high R² either way.
     """
-    if (state := evidence.fit.state) is None:
-        return None, None
-    truth, gated = state.from_columns("state", rows), gated_variables(evidence)
-    right, wrong = (state.losses(state.from_columns(n, rows), truth)[:, gated] for n in ("read", "reversed_read"))
+    evaluation = evidence.evaluation
+    if evidence.fit.probes is None or evaluation.truth is None:
+        return None, {}
+    space = evidence.fit.probes.space
+    state, ones = space.state, np.ones(rows.height)
+    gated = evaluation.held.gated_variables(state, evaluation.truth)
+    truth, *read = (state.from_columns(name, rows) for name in ("state", "read", "reversed_read"))
     if all(variable.labels is not None for variable in state):
-        terms: list[Floats] = [np.subtract(wrong.any(axis=1), right.any(axis=1), dtype=float), np.ones(rows.height)]
+        right, wrong = (1.0 * (each != truth)[:, gated].any(axis=1) for each in read)
+        terms = [wrong - right, ones, ones]
     else:
-        terms = [(wrong - right).sum(axis=1), wrong.sum(axis=1)]
-    terms.append(np.ones(rows.height))
-    return overall_ratio(terms), evidence.interval(bounded_ratio, terms, rows)
+        counted = np.array([gated[list(each.variables)].any() for each in space.quantities])[space.owner]
+        right, wrong = (np.square(space.embed(each) - space.embed(truth))[:, counted].sum(axis=1) for each in read)
+        terms = [wrong - right, wrong, ones]
+    return float(_bounded_ratio(*np.sum(terms, axis=1))), evidence.interval(_bounded_ratio, terms, rows)
+
+
+def _bounded_ratio(above: Floats, below: Floats, rows: Floats) -> Floats:
+    """The ratio of two sums over so many `rows`, clipped so that a divisor of zero gives no NaN."""
+    return np.clip(above / np.maximum(below, _LEAST_DIVISOR * rows), -_LARGEST_RATIO, _LARGEST_RATIO)
 
 
 def _overwrite_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
@@ -161,10 +169,10 @@ def _overwrite_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
     composed, last = metric.overall(rows, "map"), metric.overall(rows, "last")
     if composed is None:
         return [], {}
-    cost, interval = None, None
+    cost, spread = None, Spread()
     if last is not None:
         (ours, weights), (alone, _) = metric.terms(rows, "map"), metric.terms(rows, "last")
-        cost, interval = composed - last, evidence.interval(np.divide, [ours - alone, weights], rows)
+        cost, spread = composed - last, evidence.interval(np.divide, [ours - alone, weights], rows)
     fails = "Where the last action overwrites the first, its map alone does better than composing both"
     made = check(
         "overwrite_cost",
@@ -174,7 +182,7 @@ def _overwrite_checks(evidence: SiteEvidence) -> ChecksAndMetrics:
         origin="ours",
         measure="cost of an overwritten step",
         fails=fails,
-        lacks=_NEEDS_CALLABLE,
-        interval=interval,
+        lacks=_NEEDS_CALLABLE if cost is None else NOT_FINITE,
+        **spread,
     )
     return [made], {"composition.overwrite_cost": cost}

@@ -8,18 +8,19 @@ import polars as pl
 
 from latentcert.inputs.state import state_columns
 from latentcert.method import SPLITS, Cost
-from latentcert.trajectories.closure.caveats import LENGTHS
 from latentcert.trajectories.closure.diagnostics import EXPENSIVE
 from latentcert.trajectories.closure.diagnostics.context import MOST_ROWS
 from latentcert.trajectories.closure.diagnostics.refits import HALVINGS, MOST_CURVE_ROWS
 from latentcert.trajectories.closure.fitting import MOST_WALKS
 from latentcert.trajectories.closure.settings import Bounds, ClosureProtocol
-from latentcert.trajectories.effect import MOST_STARTS
+from latentcert.trajectories.closure.words import LENGTHS
 
 _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
 """About how often an expensive diagnostic fits the maps again. The others count as once."""
+_MOST_STARTS = 2_400
+"""About how many open starts, and how many held-out ones, the checks on the state take at most."""
 _EXPENSIVE = {each.__name__ for each in EXPENSIVE}
 
 
@@ -58,7 +59,8 @@ def closure_cost(
     units = counts["test"]["units"]
     sites = [_SiteCost(protocol, variety, width, train, dev, test, units) for width in widths]
     widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())
-    seconds = 0.6 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites) + widest.diagnostics
+    seconds = 0.6 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites)
+    seconds += widest.as_primary + widest.diagnostics
     maps, evidence = sum(site.maps for site in sites), sum(site.evidence for site in sites)
     of_maps = "Use fewer action components" if variety.components > 1 else "Use a narrower representation"
     memory = {
@@ -182,9 +184,9 @@ class _SiteCost:
             + count * self._selected(direct, self.dev / self._pairs, every_penalty=False)
             + self._selected(plain, self.dev)
         )
-        walks, starts = min(self.dev, MOST_WALKS), min(self.test, MOST_STARTS)
-        applied = 9 * self.test + 2 * self._commutators + 3 * walks + 3 * starts
-        read = 18 * self.dev + 36 * walks + 8 * self.test
+        walks = min(self.dev, MOST_WALKS)
+        applied = 9 * self.test + 2 * self._commutators + 3 * walks
+        read = 18 * self.dev + 36 * walks + 7 * self.test
         searched = Bounds.spacing_starts * self.train * (2 * _FLOP * self.width + _VALUE)
         return (
             fitting
@@ -195,8 +197,20 @@ class _SiteCost:
             + self.test * min(self.train / actions, 20_000) * 2e-9
             + 5e-4 * (min(self._pairs, self.test) + 2 * min(self._pairs // 2, Bounds.pairs))
             + 0.01 * actions
-            + self.variety.variables * (0.05 + 3e-5 * starts)
+            + 0.01 * self.variety.variables
         )
+
+    @property
+    def as_primary(self) -> float:
+        """The further seconds that the site takes if it is the primary one: the state's change, and long words."""
+        walks = {length: max(self.test - (length - 1) * self.test_units, 0) for length in LENGTHS[2:]}
+        applied = sum(length * min(count, Bounds.probing_starts) for length, count in walks.items())
+        if not self.variety.variables:
+            return applied * self._action.step
+        starts = min(self.train + self.dev, _MOST_STARTS) + min(self.test, _MOST_STARTS)
+        reader = _FLOP * 700 * min(self.train, _MOST_STARTS) * self.width
+        challenger = 0.2 + starts * (6e-5 + 6e-6 * min(self.variety.scores, 24 * self.variety.variables))
+        return (applied + 4 * starts) * self._action.step + reader + challenger
 
     @property
     def diagnostics(self) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, TypedDict, runtime_checkable
 
 import numpy as np
 import polars as pl
@@ -15,19 +15,26 @@ from latentcert.checks.neighbours import has_neighbour
 from latentcert.checks.resampling import figure_interval
 from latentcert.checks.ridge import probe_score
 from latentcert.checks.spectrum import Matrix
-from latentcert.inputs.forest import Forest, Moves, Word, lengths, take
-from latentcert.inputs.state import State
+from latentcert.inputs.forest import CONTINUOUS, Forest, Moves, Word, lengths, take
 from latentcert.trajectories.closure.algebra import Algebra
 from latentcert.trajectories.closure.maps import ErrorMetric
 from latentcert.trajectories.closure.settings import ClosureCell
 from latentcert.trajectories.closure.sites import SiteFit
 
 ROUND_TRIP = "round_trip"
-_STORED = {1: "predicted/one_step", 2: "predicted/two_step"}
-_READ_BY = {"true": "read", "permuted": "permuted_read", "reader": "reader_read"}
+STORED = {1: "predicted/one_step", 2: "predicted/two_step"}
+"""The names of a part's arrays of stored predictions, by their number of steps."""
+_READ_BY = {"true": "read", "permuted": "permuted_read"}
 _EMPTY = {"key": pl.String, "row": pl.Int64, "unit": pl.Int64, "moved": pl.Float64, "repeat": pl.Boolean}
 
 Columns = dict[str, Array]
+
+
+class Spread(TypedDict, total=False):
+    """The arguments of `check` that say how uncertain a figure is."""
+
+    interval: Interval
+    units: int
 
 
 @runtime_checkable
@@ -76,23 +83,25 @@ class Endpoints:
             self.recorded.setdefault(use, []).append(h)
         return h
 
-    def step_each(self, h: Floats, forest: Forest, rows: Array, use: str | None = None) -> Floats:
-        """Predict one step from each of h, under the action that led to the matching one of the forest's `rows`.
+    def step_each(self, h: Floats, actions: Array) -> Floats:
+        """Predict one step from each of h under its own action: labels (n,), or components (n, components).
 
         Stored predictions cannot be made again, so the fitted maps stand in for them.
         """
         ends, runnable = np.empty_like(h), replace(self, stored=None)
-        for word, moves in forest.by_word(np.column_stack([np.arange(len(rows)), rows])).items():
-            ends[moves.start] = runnable.after(h[moves.start], word, moves.inputs)
-        if self.dynamics is not None and use:
-            self.recorded.setdefault(use, []).append(ends)
+        if actions.ndim > 1:
+            ends[:] = runnable.after(h, (CONTINUOUS,), actions[:, None])
+            return ends
+        for action in sorted(set(actions)):
+            rows = actions == action
+            ends[rows] = runnable.after(h[rows], (action,))
         return ends
 
     def observed(self, h: Floats, word: Word, moves: Moves, use: str | None = None) -> Floats | None:
         """The predicted ends of walks that are in the data. None if stored predictions do not cover their length."""
         if self.stored is None:
             return self.after(h, word, moves.inputs, use)
-        predictions = self.stored.bundle.arrays.get(_STORED.get(len(word), ""))
+        predictions = self.stored.bundle.arrays.get(STORED.get(len(word), ""))
         return None if predictions is None else take(predictions, moves.target)
 
     def recordings(self) -> dict[str, Floats]:
@@ -104,7 +113,7 @@ def endpoints_for(fit: SiteFit, forest: Forest, live_model: object) -> Endpoints
     """What is judged at the primary site: the live predictor, else stored predictions, else the fitted maps."""
     if isinstance(live_model, Dynamics):
         return Endpoints(fit, dynamics=live_model)
-    return Endpoints(fit, stored=forest if _STORED[1] in forest.bundle.arrays else None)
+    return Endpoints(fit, stored=forest if STORED[1] in forest.bundle.arrays else None)
 
 
 @dataclass(frozen=True)
@@ -156,15 +165,14 @@ class SiteEvaluation:
 
     def probe_rows(self) -> pl.DataFrame | None:
         """The table of each held row's true state, and what each probe reads there. None without a state."""
-        state = self.fit.state
-        if state is None or self.truth is None:
+        if (probes := self.fit.probes) is None or self.truth is None:
             return None
-        rows = np.flatnonzero(self.held.ordinary)
+        state, rows = probes.space.state, np.flatnonzero(self.held.ordinary)
         natural, columns = Matrix.of(self.array, rows), state.as_columns("state", self.truth[rows])
-        for probe in self.fit.probes:
-            blocks = [self.fit.read(natural.read(block), probe) for block in natural.slices()]
-            columns |= state.as_columns(_READ_BY[probe], np.concatenate([self.truth[:0], *blocks]))
-        return pl.DataFrame({"row": rows} | columns)
+        for probe, name in _READ_BY.items():
+            blocks = [probes.read(natural.read(block), probe) for block in natural.slices()]
+            columns |= state.as_columns(name, np.concatenate([self.truth[:0], *blocks]))
+        return pl.DataFrame({"row": rows, "unit": self.held.units[rows]} | columns)
 
     def step_rows(self) -> pl.DataFrame:
         """The table of held steps, with the distance of each prediction and control from the natural endpoint."""
@@ -214,7 +222,8 @@ class SiteEvaluation:
 
     def _read(self, name: str, ends: Floats | None) -> Columns:
         """The state read from predicted endpoints, as columns. Empty without predictions or probes."""
-        return {} if ends is None or not self.fit.state else self.fit.state.as_columns(name, self.fit.read(ends))
+        probes = self.fit.probes
+        return {} if ends is None or probes is None else probes.space.state.as_columns(name, probes.read(ends))
 
     def _step_columns(self, word: Word, moves: Moves, h: Floats, natural: Floats) -> Columns:
         """For some steps of one action: each predictor's distance from the natural end, and the state that is read."""
@@ -288,8 +297,8 @@ class SiteEvidence:
     evaluation: SiteEvaluation
     tables: Mapping[str, pl.DataFrame]
     """The tables by name, such as `probe`, `steps` and `paths`."""
-    cache: dict[str, Any] = field(default_factory=dict)
-    """What several claims need, once it has been worked out."""
+    cache: dict[str, pl.DataFrame] = field(default_factory=dict)
+    """The tables without their repeats, once they have been asked for."""
 
     @property
     def fit(self) -> SiteFit:
@@ -301,34 +310,18 @@ class SiteEvidence:
         """The error that the protocol gates, on the site's scales."""
         return self.fit.scales.metric(self.cell.protocol.error)
 
-    @property
-    def state(self) -> State:
-        """The variables of the state. Ask only if the data has a state."""
-        assert self.fit.state is not None
-        return self.fit.state
-
-    @property
-    def truth(self) -> Floats:
-        """Each held row's true state, as (rows, variables). Ask only if the data has a state."""
-        assert self.evaluation.truth is not None
-        return self.evaluation.truth
-
-    def natural_readings(self, rows: Array) -> Floats:
-        """The state that the probe for predictions reads from these held rows' own representations."""
-        probed = self.tables["probe"]
-        return self.state.from_columns("reader_read", probed[np.searchsorted(probed["row"].to_numpy(), rows)])
-
     def without_repeats(self, table: str) -> pl.DataFrame:
         """The named table of evidence, without the rows whose start repeats a known one."""
         if table not in self.cache:
             self.cache[table] = without_repeats(self.tables[table])
         return self.cache[table]
 
-    def interval(self, figure: Callable[..., Floats], terms: Sequence[Array], rows: pl.DataFrame) -> Interval:
+    def interval(self, figure: Callable[..., Floats], terms: Sequence[Array], rows: pl.DataFrame) -> Spread:
         """The bootstrap interval, over the rows' units, of a figure computed from the sums of per-row terms."""
-        return figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed)
+        interval = figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed)
+        return {"interval": interval, "units": rows["unit"].n_unique()}
 
-    def error_interval(self, rows: pl.DataFrame, column: str = "map", metric: ErrorMetric | None = None) -> Interval:
+    def error_interval(self, rows: pl.DataFrame, column: str = "map", metric: ErrorMetric | None = None) -> Spread:
         """The bootstrap interval of one column's overall error, by default in the protocol's metric."""
         return self.interval(np.divide, (metric or self.metric).terms(rows, column), rows)
 

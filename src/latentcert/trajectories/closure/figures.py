@@ -89,11 +89,9 @@ def _state_panels(cell: ClosureCell, found: Findings) -> list[Panel]:
     """The panels of the probe, the model's accuracy and the patches, where each was measured."""
     panels: list[Panel] = []
     if scores := found.values_of("state_available", "probe"):
-        controls = [
-            c.threshold
-            for c in found.checks["state_available"]
-            if c.name == "probe_over_permuted" and c.value is not None
-        ]
+        made = [c for c in found.checks["state_available"] if c.value is not None]
+        permuted = {str(c.scope): c.threshold for c in made if c.name == "probe_over_permuted"}
+        controls = [permuted.get(str(c.scope)) for c in made if c.name == "probe"]
         read: dict[str, Sequence[float | None]] = {"probe": list(scores.values()), "permuted labels": controls}
         panels.append(dots("probe score", list(scores), read, cell.gates.probe, "Probe"))
     if scores := found.values_of("behaviour", "accuracy"):

@@ -18,13 +18,14 @@ from latentcert.inputs.forest import MOST_STATES, Forest, Moves, Word, all_rows,
 from latentcert.method import Parts
 from latentcert.trajectories.closure.algebra import Algebra
 from latentcert.trajectories.closure.evidence import Endpoints, SiteEvaluation, SiteEvidence, endpoints_for
-from latentcert.trajectories.closure.guards import state_checks
 from latentcert.trajectories.closure.language import best_scaffold, causal_checks, patch_rows
+from latentcert.trajectories.closure.level import is_readable, level_checks
 from latentcert.trajectories.closure.maps import STILL, ErrorMetric, MapFitter, Sample
+from latentcert.trajectories.closure.probing import Probes
 from latentcert.trajectories.closure.settings import Bounds, ClosureCell
-from latentcert.trajectories.closure.sites import MOTIONLESS, Fitted, Maps, Scales, SiteFit
+from latentcert.trajectories.closure.sites import Fitted, Maps, Scales, SiteFit
 from latentcert.trajectories.closure.subspace import ProjectedForest, Subspace, closed_subspace, require_directions
-from latentcert.trajectories.probes import Labelled, fit_probes
+from latentcert.trajectories.probes import Labelled
 from latentcert.workers.scheduler import Scheduler
 
 MOST_WALKS = 2_000
@@ -157,7 +158,7 @@ def _left_out(idle: Collection[str], moved: dict[str, Floats], floor: float) -> 
         if action in idle:
             reasons[action] = "never changes the state"
         elif not np.any((moved[action] >= floor) & (moved[action] > 0)):
-            reasons[action] = MOTIONLESS
+            reasons[action] = "moves no training row"
     return reasons
 
 
@@ -247,19 +248,10 @@ def _with_probes(endpoints: Endpoints, train: Forest, dev: Forest, site: str, se
 
     `endpoints` predicts the `dev` walks on which the probe that reads predictions is chosen.
     """
-    rows, dev_rows = np.flatnonzero(train.ordinary), np.flatnonzero(dev.ordinary)
-    if (state := train.fitted_state(rows)) is None:
+    if (state := train.fitted_state(np.flatnonzero(train.ordinary))) is None:
         return endpoints.fit
-    truth, dev_states = state.encode(train.table)[rows], state.encode(dev.table)
-    natural = Matrix.of(dev.at(site), dev_rows), dev_states[dev_rows]
-    candidates, chosen = fit_probes(state, Matrix.of(train.at(site), rows), truth, natural, seed)
-    chosen["reader"] = candidates.best(_true_and_predicted(endpoints, dev, site, dev_states))
-    return replace(
-        endpoints.fit,
-        probes={name: probe for name, (probe, _) in chosen.items()},
-        probe_penalties={name: penalties for name, (_, penalties) in chosen.items()},
-        state=state,
-    )
+    walks = _true_and_predicted(endpoints, dev, site, state.encode(dev.table))
+    return replace(endpoints.fit, probes=Probes.of(state, train, dev, site, walks, seed))
 
 
 def _true_and_predicted(endpoints: Endpoints, dev: Forest, site: str, states: Floats) -> list[Labelled]:
@@ -305,10 +297,10 @@ def _primary_site(
     for site, fitted in sites.items():
         evaluation = SiteEvaluation(site, fitted, Endpoints(fitted), Algebra(cell.protocol, {}), labels, (train,), dev)
         tables = {} if (probed := evaluation.probe_rows()) is None else {"probe": probed}
-        checks, metrics = state_checks(SiteEvidence(cell, evaluation, tables), every_stratum=False)
+        checks, metrics = level_checks(SiteEvidence(cell, evaluation, tables), every_stratum=False)
         if (score := metrics.get("probe.accuracy")) is not None:
             scores[site] = score
-        rows = patch_rows(cell, dev, site, None, scheduler) if all_pass(checks) else None
+        rows = patch_rows(cell, dev, site, None, scheduler) if is_readable(checks) else None
         if rows is not None:
             patches[site] = rows.select(pl.exclude("^flip_.*$"))  # Flips gate nothing, so they are not stored.
             if all_pass(causal_checks(cell, rows)[0]):

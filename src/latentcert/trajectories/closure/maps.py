@@ -107,6 +107,10 @@ class ErrorMetric:
             (moved >= self.floor) & (moved > 0) if self.kind == "relative" else np.full(len(moved), self.variance > 0)
         )
 
+    def units(self, rows: pl.DataFrame) -> int:
+        """The number of units that have a row which counts."""
+        return rows["unit"].filter(self.counts(rows["moved"].to_numpy())).n_unique()
+
     def losses(self, distances: Floats, moved: Floats) -> Floats:
         """Per-row terms whose mean `finish` turns into the error. The last axis is the rows."""
         return distances / moved if self.kind == "relative" else np.square(distances) / self.variance

@@ -5,11 +5,10 @@ from functools import partial
 from statistics import fmean, stdev
 
 from latentcert.checks.exhibits import Row, Table
-from latentcert.checks.findings import Findings, decide_all, with_rehearsal
+from latentcert.checks.findings import Findings, with_rehearsal
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
 from latentcert.method import Explanation, Method, Outcome, Summary
 from latentcert.trajectories.closure.calibration import TRIALS
-from latentcert.trajectories.closure.caveats import add_caveats
 from latentcert.trajectories.closure.diagnostics import CHEAP, EXPENSIVE, Diagnose
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext
 from latentcert.trajectories.closure.diagnostics.variants import replicated_causal_depth
@@ -30,7 +29,8 @@ from latentcert.trajectories.closure.settings import (
     ClosureProtocol,
     OpenedClosure,
 )
-from latentcert.trajectories.probes import INFORMATIVE, STATE_AVAILABLE
+from latentcert.trajectories.closure.words import LENGTHS
+from latentcert.trajectories.probes import INFORMATIVE
 from latentcert.trajectories.settings import ACTIONS_AS_CAUSES
 
 _SHOWN = (
@@ -51,7 +51,12 @@ _MOST_COLUMNS = 6
 
 RULES = (
     INFORMATIVE,
-    STATE_AVAILABLE,
+    Rule(
+        "state_available",
+        "Can a linear probe read the state?",
+        "A linear probe reads the state from unseen rows.",
+        "test",
+    ),
     Rule(
         "behaviour",
         "Does the model itself give the right answers?",
@@ -112,13 +117,10 @@ def _rehearsal(opened: OpenedClosure) -> Findings | None:
 
 
 def _test(opened: OpenedClosure) -> Findings:
-    """Score the test rows, and add the caveats and the figure of the steps."""
+    """Score the test rows, and add the figure of the steps."""
     context = ScoringContext(opened)
     found = score_held(context)
-    claims = decide_all(RULES, opened.earlier[DEVELOPMENT], found)
-    evidence = stored_evidence(context, found, context.fitted.primary)
-    add_caveats(evidence, claims, found)
-    found.exhibits[1:1] = arrows_figure(evidence)
+    found.exhibits[1:1] = arrows_figure(stored_evidence(context, found, context.fitted.primary))
     return found
 
 
@@ -172,12 +174,12 @@ def _describe(cell: ClosureCell) -> str:
         f"gate). Composition required an error under {gates.composition_error:g} on two-step paths, and beating the "
         "reversed order where order matters. "
         f"Fitted maps also needed a gap under {gates.direct_gap:g} to a directly fitted map. "
-        "Every changing variable of the state had to be read by a linear probe with a score of at least "
-        f"{gates.probe:g}, from natural and from predicted endpoints, and the predictions had to capture at least "
-        f"{gates.captured:g} of its change over one and two steps. Against actions matched on the true state, the 95% "
-        f"bootstrap interval of the real effect over the predicted one had to lie within {gates.effect_low:g} to "
-        f"{gates.effect_high:g}, with at least {gates.overlap:g} of the actions' variance unexplained by the state. "
-        f"It was a failure if any one action's effect was shown to be missed by {gates.missed_effect:g} of its size. "
+        f"Words of up to {LENGTHS[-1]} actions had to stay under the same gate. "
+        "Every variable of the state had to be read by a linear probe with a score of at least "
+        f"{gates.probe:g}. Over one and two steps, the predictions had to capture at least {gates.captured:g} of each "
+        "variable's squared change, as far as a learner fitted on the open splits could foresee it, also in any part "
+        "of the starts that a search marked. The logged actions' real effect over the predicted one had to lie within "
+        f"{gates.effect_low:g} to {gates.effect_high:g}. A check with a 95% interval was decided by it. "
         f"Each map was chosen on at most {Bounds.dev_walks} seeded development walks, and at most {Bounds.pairs} "
         "pairs of actions had a direct map or a commutator."
         f"{_subspace_sentence(cell)}"
@@ -215,7 +217,8 @@ METHOD = Method(
     limits=(
         "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
         "other families of maps or other sites.",
-        "It speaks of one and two steps, from starts like those held out, and not of longer words.",
+        "It speaks of starts like those held out: of the state over one and two steps, and of the representation over "
+        "words as long as the test rows hold, up to 16 actions. Only `behaviour` says whether a model answers rightly.",
         ACTIONS_AS_CAUSES,
         "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
         "that the model takes by itself.",

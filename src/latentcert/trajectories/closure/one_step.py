@@ -9,8 +9,9 @@ from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import benjamini_hochberg, bootstrap_interval, unit_means
 from latentcert.trajectories.closure.evidence import SiteEvaluation, SiteEvidence, without_repeats
-from latentcert.trajectories.closure.guards import guard_checks
+from latentcert.trajectories.closure.guards import drift_guards
 from latentcert.trajectories.closure.maps import ERROR_NAMES, ErrorMetric
+from latentcert.trajectories.closure.on_the_state import too_many_repeats
 from latentcert.trajectories.closure.settings import ClosureCell
 from latentcert.trajectories.closure.sites import Fitted, SiteFit
 
@@ -22,24 +23,29 @@ _UNBEATEN = {
 }
 
 
-def one_step_checks(evidence: SiteEvidence, state_available: bool) -> ChecksAndMetrics:
-    """All checks and metrics of `one_step`: each action's error and controls, and then the guards."""
+def one_step_checks(evidence: SiteEvidence, readable: bool) -> ChecksAndMetrics:
+    """The checks and metrics of `one_step` in the representation: each action's error and controls, and the guards."""
     evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.tables["steps"]
     checks = [made for action in fit.scored for made in _action_checks(evidence, action, steps.filter(key=action))]
+    kept, needed = evidence.without_repeats("steps"), evidence.cell.gates.min_units
+    if any(0 < evidence.metric.units(rows) < needed for rows in kept.partition_by("key")):
+        checks += _control_checks(evidence, kept, "A predicted step", {})
     for action in evaluation.held.steps():
         if action not in fit.scored and action not in fit.left_out:
             lacks = f'The action "{action}" has no training step, so it has no map. Put some in train.'
             checks.append(untestable("error", lacks, {"action": action}))
     if not fit.scored:
         checks.append(untestable("error", "No action both changes the state and moves the representation."))
-    metrics = _metrics(evaluation, evidence.metric, steps, evidence.without_repeats("steps"))
-    return joined((checks, metrics), guard_checks(evidence, "one_step", state_available))
+    metrics = _metrics(evaluation, evidence.metric, steps, kept)
+    if lacks := too_many_repeats(evidence, "steps"):
+        checks = [made.model_copy(update={"note": lacks}) if made.passed is None else made for made in checks]
+    return joined((checks, metrics), drift_guards(evidence, "one_step", readable))
 
 
 def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> list[Check]:
-    """Check that one action's error < `one_step_error`, and that its map beats the controls by a sign-flip test.
+    """Check that one action's error < `one_step_error`, and that its map beats the controls.
 
-    The random and translation controls are waived where a translation meets the gate itself.
+    An action with too few units for a test against a control shares one with all the others.
     """
     cell, metric, rows = evidence.cell, evidence.metric, without_repeats(steps)
     gate, scope = cell.gates.one_step_error, {"action": action}
@@ -51,35 +57,43 @@ def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> 
             else f'The action "{action}" has no test step. Hold some out.'
         )
         return [untestable("error", lacks, scope)]
-    translation = metric.overall(rows, "translation")
-    waived = translation is not None and translation < gate
     stepped = "A predicted step" if evidence.evaluation.held.inputs is not None else f'A predicted step of "{action}"'
+    made = check(
+        "error",
+        error,
+        "<",
+        gate,
+        origin="paper",
+        scope=scope,
+        measure="error",
+        fails=f"{stepped} lands too far from where the real one does",
+        **evidence.error_interval(rows),
+    )
+    is_rare = metric.units(rows) < cell.gates.min_units
+    return [made, *([] if is_rare else _control_checks(evidence, rows, stepped, scope))]
+
+
+def _control_checks(evidence: SiteEvidence, rows: pl.DataFrame, stepped: str, scope: dict[str, str]) -> list[Check]:
+    """Check that the predictions of these steps, which messages call `stepped`, beat each control by a sign-flip test.
+
+    The random and translation controls are waived where a translation meets the gate itself.
+    """
+    cell, metric = evidence.cell, evidence.metric
+    translation = metric.overall(rows, "translation")
+    waived = translation is not None and translation < cell.gates.one_step_error
     return [
-        check(
-            "error",
-            error,
-            "<",
-            gate,
+        beats(
+            f"beats_{name}",
+            metric.advantages(rows, name),
+            cell.gates,
+            cell.seed,
             origin="paper",
             scope=scope,
-            measure="error",
-            fails=f"{stepped} lands too far from where the real one does",
-            interval=evidence.error_interval(rows),
-        ),
-        *(
-            beats(
-                f"beats_{name}",
-                metric.advantages(rows, name),
-                cell.gates,
-                cell.seed,
-                origin="paper",
-                scope=scope,
-                control=control,
-                fails=f"{stepped} is not shown to be better than {spelt}",
-            )
-            for name, (control, spelt) in _UNBEATEN.items()
-            if name == "identity" or not waived
-        ),
+            control=control,
+            fails=f"{stepped} is not shown to be better than {spelt}",
+        )
+        for name, (control, spelt) in _UNBEATEN.items()
+        if name == "identity" or not waived
     ]
 
 
@@ -133,7 +147,7 @@ def action_table(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exh
         rows.append([action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)])
     caption = (
         "The 95% interval is a percentile bootstrap over units. Each q is a sign-flip p against that control, adjusted "
-        "across actions by Benjamini–Hochberg; it is blank where the control is waived."
+        "across actions by Benjamini–Hochberg; it is blank where the control is waived, or the action is rare."
     )
     columns = ["action", "steps", "units", ERROR_NAMES[metric.kind], "low", "high", *(f"q {name}" for name in p_values)]
     return [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)] if rows else []

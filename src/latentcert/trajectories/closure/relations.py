@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Floats, norms
-from latentcert.checks.check import ChecksAndMetrics, Metrics, beats, check, untestable
+from latentcert.checks.check import NOT_FINITE, ChecksAndMetrics, Metrics, beats, check, untestable
 from latentcert.checks.resampling import (
     auroc,
     bootstrap_interval,
@@ -19,7 +19,14 @@ from latentcert.checks.resampling import (
     unit_means,
 )
 from latentcert.inputs.forest import Moves, Word, take
-from latentcert.trajectories.closure.evidence import ROUND_TRIP, Columns, SiteEvaluation, SiteEvidence, without_repeats
+from latentcert.trajectories.closure.evidence import (
+    ROUND_TRIP,
+    Columns,
+    SiteEvaluation,
+    SiteEvidence,
+    Spread,
+    without_repeats,
+)
 from latentcert.trajectories.closure.language import accuracy, has_answers
 from latentcert.trajectories.closure.settings import Bounds, ClosureCell
 
@@ -178,12 +185,14 @@ def inverse_checks(evidence: SiteEvidence, scaffold: str | None) -> ChecksAndMet
             cell.gates.inverse_error,
             origin="paper",
             scope={"action": action},
-            interval=evidence.error_interval(rows.filter(key=action), "map", relative) if action in errors else None,
             measure="round trip's error",
             fails=f'The maps of "{action}" and then "{undo}" do not lead back to the start',
             lacks=(
                 f'The round trip of "{action}" needs new test steps of it, and a map of "{undo}" that can be applied.'
+                if action not in errors
+                else NOT_FINITE
             ),
+            **(evidence.error_interval(rows.filter(key=action), "map", relative) if action in errors else Spread()),
         )
         for action, undo in inverses.items()
     ]

@@ -8,18 +8,19 @@ from statistics import fmean
 import polars as pl
 
 from latentcert.checks.arrays import prefixed
-from latentcert.checks.check import ChecksAndMetrics, all_pass, joined
+from latentcert.checks.check import ChecksAndMetrics, joined
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
 from latentcert.method import OPEN_PARTS
 from latentcert.trajectories.closure.algebra import Algebra
-from latentcert.trajectories.closure.caveats import development_notes, held_notes, held_remarks, subspace_caveat
 from latentcert.trajectories.closure.composition import composition_checks
 from latentcert.trajectories.closure.evidence import Endpoints, SiteEvaluation, SiteEvidence, endpoints_for
 from latentcert.trajectories.closure.figures import held_figures
 from latentcert.trajectories.closure.fitting import forests
-from latentcert.trajectories.closure.guards import effect_tables, state_checks
+from latentcert.trajectories.closure.guards import excused
 from latentcert.trajectories.closure.language import behaviour_checks, causal_checks, patch_rows
+from latentcert.trajectories.closure.level import is_readable, level_checks
+from latentcert.trajectories.closure.on_the_state import state_findings, try_site
 from latentcert.trajectories.closure.one_step import action_table, map_table, one_step_checks
 from latentcert.trajectories.closure.relations import (
     commutativity_checks,
@@ -27,9 +28,11 @@ from latentcert.trajectories.closure.relations import (
     inverse_checks,
     round_trip_rows,
 )
+from latentcert.trajectories.closure.remarks import development_notes, held_notes, held_remarks, subspace_caveat
 from latentcert.trajectories.closure.settings import OpenedClosure
 from latentcert.trajectories.closure.sites import Fitted
 from latentcert.trajectories.closure.subspace import ProjectedForest, subspace_checks
+from latentcert.trajectories.closure.words import word_checks
 from latentcert.trajectories.probes import informative_checks
 
 
@@ -126,20 +129,48 @@ def _judge_site(context: ScoringContext, site: str, found: Findings) -> dict[str
         "commutators": commutator_rows(cell, evaluation, steps),
         "patches": patch_rows(cell, context.parts[context.held], site, evaluation.fit, context.opened.scheduler),
     }
-    tables |= effect_tables(context.site_evidence(evaluation, tables))
     evidence = context.site_evidence(evaluation, tables)
     found.tables |= {f"{name}/{site}": rows for name, rows in evidence.tables.items()}
     found.arrays |= prefixed("predicted", evaluation.endpoints.recordings())
-    state = state_checks(evidence)
-    available = all_pass(state[0])
+    headline = _judge_headline(evidence, site == context.fitted.primary, found)
     return {
-        "state_available": state,
+        "state_available": headline["state_available"],
         "causal_use": causal_checks(cell, tables["patches"]),
-        "one_step": one_step_checks(evidence, available),
-        "composition": composition_checks(evidence, available),
+        "one_step": headline["one_step"],
+        "composition": headline["composition"],
         "commutativity": commutativity_checks(cell, tables["commutators"]),
         "inverse": inverse_checks(evidence, context.fitted.scaffold),
     }
+
+
+def _judge_headline(evidence: SiteEvidence, is_primary: bool, found: Findings) -> dict[str, ChecksAndMetrics]:
+    """The checks and metrics of the headline's parts at one site.
+
+    The state's change and long words are dear, so they are tried at the primary site alone. Their evidence goes into
+    `found`.
+    """
+    tried = try_site(evidence) if is_primary else None
+    level = level_checks(evidence, tried.evidence.excusable if tried else None)
+    readable = is_readable(level[0])
+    parts = {
+        "state_available": level,
+        "one_step": one_step_checks(evidence, readable),
+        "composition": composition_checks(evidence, readable),
+    }
+    if tried:
+        tried.store(found)
+    if is_primary:
+        error = parts["composition"][0][0]
+        if error.value is not None and error.value < error.threshold:
+            of_words, rows = word_checks(evidence)
+            parts["composition"] = joined(parts["composition"], of_words)
+            found.tables |= {} if rows is None else {f"words/{evidence.evaluation.site}": rows}
+        for claim, more in state_findings(evidence, tried, level[0], readable).items():
+            if claim != "composition" or error.value is not None:
+                parts[claim] = joined(parts[claim], more)
+    for claim in ("one_step", "composition"):
+        parts[claim] = excused(evidence, parts[claim][0]), parts[claim][1]
+    return parts
 
 
 def stored_evidence(context: ScoringContext, found: Findings, site: str) -> SiteEvidence:

@@ -70,9 +70,9 @@ class ClosureGates(StateGates):
     subspace_unexplained: Positive = 0.25
     """In a closed subspace, the maps leave under this share of the variance unexplained, along every direction."""
     shared_ratio: Positive = 0.75
-    """The maps' RMS error must be under this share of one action-blind map's."""
+    """Where no state can be read, the maps' RMS error must be under this share of one action-blind map's."""
     composition_error: Positive = 0.50
-    """The error of two composed maps must be under this."""
+    """The error of two composed maps, and of longer words, must be under this."""
     direct_gap: Positive = 0.50
     """Their distance from a directly fitted two-action map must be under this."""
     order_probe_gain: float = 0.20

@@ -1,6 +1,6 @@
 """What closure fits at each site of a representation, and how that is stored as a bundle."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,12 +11,10 @@ from latentcert.checks.ridge import Affine, Probe
 from latentcert.inputs.forest import Word
 from latentcert.inputs.state import State
 from latentcert.trajectories.closure.maps import STILL, ActionMap, Design, ErrorMetric
+from latentcert.trajectories.closure.probing import Probes
 from latentcert.trajectories.closure.settings import ErrorKind
 from latentcert.trajectories.closure.subspace import Subspace
-from latentcert.trajectories.probes import read_state
 
-MOTIONLESS = "moves no training row"
-"""The reason for not scoring an action that changes the state and never moves the representation."""
 _KINDS = ("action", "random", "translation", "shared", "direct", "undo")
 
 Maps = dict[str, dict[Word, ActionMap]]
@@ -62,12 +60,8 @@ class SiteFit:
     """The maps by kind: `action`, `random`, `translation`, `shared` (the empty word), `direct`, `undo`."""
     target_means: dict[str, Floats]
     """The mean training endpoint of each scored action, in sorted order."""
-    probes: dict[str, Probe] = field(default_factory=dict)
-    """With a state: the `true` probe, its `permuted` control, and the `reader`, which reads predictions."""
-    probe_penalties: dict[str, list[float]] = field(default_factory=dict)
-    """Each probe's penalty for each variable."""
-    state: State | None = None
-    """The variables that the probes read, if the data has a state."""
+    probes: Probes | None = None
+    """The linear probes, if the data has a state."""
     subspace: Subspace | None = None
     """The part of the site that is tested, unless it all is. The other fields are in its coordinates."""
     subspace_variance: float | None = None
@@ -82,10 +76,10 @@ class SiteFit:
         """One action's fitted map, or with `kind` its `random` or `translation` control."""
         return self.maps[kind][action,]
 
-    def read(self, h: Floats, probe: str = "reader") -> Array:
-        """The state (n, variables) that a probe reads from representations h; by default, the probe for predictions."""
-        assert self.state is not None
-        return read_state(self.state, self.probes[probe], h)
+    @property
+    def state(self) -> State | None:
+        """The variables that the probes read, if the data has a state."""
+        return self.probes.space.state if self.probes else None
 
 
 @dataclass(frozen=True)
@@ -171,13 +165,14 @@ class _ArrayTable:
 
 def _site_facts(fit: SiteFit, table: _ArrayTable) -> dict[str, Json]:
     """One site's fit as JSON, in which arrays are replaced by their names in `table`."""
+    probes = fit.probes
     return {
         "scales": asdict(fit.scales),
         "left_out": fit.left_out,
         "target_means": {action: table.put(mean) for action, mean in fit.target_means.items()},
-        "probes": {name: table.put_fields(probe) for name, probe in fit.probes.items()},
-        "probe_penalties": fit.probe_penalties,
-        **({"state": fit.state.to_facts()} if fit.state else {}),
+        "probes": {name: table.put_fields(probe) for name, probe in probes.fitted.items()} if probes else {},
+        "probe_penalties": probes.penalties if probes else {},
+        **({"state": probes.space.state.to_facts(), "quantities": probes.quantities()} if probes else {}),
         **(
             {"subspace": table.put_fields(fit.subspace), "subspace_variance": fit.subspace_variance}
             if fit.subspace
@@ -214,14 +209,16 @@ def _site_fit(facts: dict[str, Json], arrays: dict[str, Array]) -> SiteFit:
             Design(**fetched(stored["design"])) if stored["design"] else None,
             *(stored[name] for name in ("penalty", "rank", "rows", "dev_errors")),
         )
+    probes = None
+    if "state" in facts:
+        state, fitted = State.from_facts(facts["state"]), {n: Probe(**fetched(a)) for n, a in facts["probes"].items()}
+        probes = Probes.from_facts(state, facts.get("quantities"), fitted, facts["probe_penalties"])
     return SiteFit(
         Scales(**facts["scales"]),
         facts["left_out"],
         maps,
         fetched(facts["target_means"]),
-        {name: Probe(**fetched(names)) for name, names in facts["probes"].items()},
-        facts["probe_penalties"],
-        State.from_facts(facts["state"]) if "state" in facts else None,
+        probes,
         Subspace(**fetched(facts["subspace"])) if "subspace" in facts else None,
         facts.get("subspace_variance"),
     )

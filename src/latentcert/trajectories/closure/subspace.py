@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.errors import InputError
 from latentcert.inputs.forest import Forest, Moves, all_rows, take
 from latentcert.trajectories.closure.maps import Design
+from latentcert.trajectories.trial import units_of
 
 _DEPENDENT = 1e-6
 """Singular values under this share of the largest count as zero: directions saved in float32 are no more exact."""
@@ -75,7 +77,7 @@ class Subspace:
 
 
 class ProjectedForest(Forest):
-    """A forest whose sites give their subspaces' coordinates, where they have one."""
+    """A forest whose sites give their subspaces' coordinates, where they have one, and whose long episodes are cut."""
 
     def __init__(self, bundle: Bundle, roots_only: bool, subspaces: Mapping[str, Subspace]) -> None:
         """View a stored part through `subspaces`, which are by site."""
@@ -83,6 +85,12 @@ class ProjectedForest(Forest):
         self._subspaces = subspaces
         self._last: tuple[str, Floats] | None = None
         """The last site asked for, with its coordinates. A scan has too many sites to keep them all."""
+
+    @cached_property
+    def units(self) -> Array:
+        """Each row's independent unit, numbered from 1. Where there are a few long episodes, it is a block of one."""
+        blocks = units_of(Forest(self.bundle, self.roots_only), np.arange(len(self)), horizon=2)
+        return np.unique(blocks, return_inverse=True)[1] + 1
 
     def at(self, site: str) -> Array:
         """Every row's coordinates in the site's subspace, or its whole representation if the site has none."""

@@ -9,7 +9,6 @@ from latentcert.checks.arrays import Floats, finite
 from latentcert.checks.exhibits import Gate, Lines, Row, Table, dots, series
 from latentcert.inputs.forest import Forest, Moves, take
 from latentcert.method import Explanation, NotApplicable
-from latentcert.trajectories.closure.caveats import LENGTHS, word_rows
 from latentcert.trajectories.closure.diagnostics.context import (
     DiagnosticContext,
     Steps,
@@ -22,6 +21,7 @@ from latentcert.trajectories.closure.diagnostics.context import (
 from latentcert.trajectories.closure.evidence import pair_name, read_score, without_repeats
 from latentcert.trajectories.closure.maps import ActionMap
 from latentcert.trajectories.closure.settings import Bounds
+from latentcert.trajectories.closure.words import LENGTHS, word_rows
 
 _MOST_STRATA = 24
 _FIFTHS = ("smallest fifth", "second", "third", "fourth", "largest fifth")

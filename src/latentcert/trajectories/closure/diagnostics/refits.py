@@ -26,6 +26,7 @@ from latentcert.trajectories.closure.diagnostics.context import (
     required,
 )
 from latentcert.trajectories.closure.evidence import Endpoints
+from latentcert.trajectories.closure.level import is_readable
 from latentcert.trajectories.closure.maps import ActionMap
 from latentcert.trajectories.closure.scoring import stored_evidence
 from latentcert.trajectories.closure.settings import Bounds
@@ -375,5 +376,5 @@ def _composition(context: DiagnosticContext, maps: dict[str, ActionMap]) -> tupl
     stored = stored_evidence(context, context.found, context.site)
     evaluation = replace(stored.evaluation, fit=fit, endpoints=Endpoints(fit))
     evidence = replace(stored, evaluation=evaluation, tables={**stored.tables, "paths": evaluation.path_rows()})
-    checks, metrics = composition_checks(evidence, all_pass(context.found.checks["state_available"]))
+    checks, metrics = composition_checks(evidence, is_readable(context.found.checks["state_available"]))
     return all_pass(checks), metrics

@@ -17,7 +17,6 @@ from latentcert.inputs.forest import Forest, Moves, all_rows, lengths
 from latentcert.inputs.state import State
 from latentcert.method import OPEN_PARTS, SPLITS, Explanation, NotApplicable, Opened, Parts
 from latentcert.stored.records import Diagnostic
-from latentcert.trajectories.closure.caveats import describe_subspace
 from latentcert.trajectories.closure.composition import composition_checks
 from latentcert.trajectories.closure.diagnostics.context import (
     MOST_ROWS,
@@ -32,9 +31,10 @@ from latentcert.trajectories.closure.diagnostics.context import (
 )
 from latentcert.trajectories.closure.diagnostics.wording import TEMPLATE
 from latentcert.trajectories.closure.fitting import fit
-from latentcert.trajectories.closure.guards import state_checks
 from latentcert.trajectories.closure.language import causal_checks
 from latentcert.trajectories.closure.language_model import Reinitialising, positions
+from latentcert.trajectories.closure.level import is_readable, level_checks
+from latentcert.trajectories.closure.remarks import describe_subspace
 from latentcert.trajectories.closure.scoring import ScoringContext, score_held, stored_evidence
 from latentcert.trajectories.closure.settings import HEADLINE_PARTS
 from latentcert.trajectories.closure.sites import SiteFit
@@ -339,8 +339,8 @@ def early_sites(context: DiagnosticContext) -> Explanation:
     verdicts = []
     for site in early:
         evidence = stored_evidence(context, context.found, site)
-        available = all_pass(state_checks(evidence, every_stratum=False)[0])
-        composes = all_pass(composition_checks(evidence, available)[0])
+        readable = is_readable(level_checks(evidence, every_stratum=False)[0])
+        composes = all_pass(composition_checks(evidence, readable)[0])
         worst, causal = context.found.metrics.get(f"site.{site}.one_step.worst_action"), _is_causal(context, site)
         verdicts.append(worst is not None and worst < context.gate and not composes and not causal)
         metrics |= {
