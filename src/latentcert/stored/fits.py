@@ -15,6 +15,9 @@ from latentcert.stored.maps import Latents, Map, StateProbe
 from latentcert.stored.predictions import state_columns
 from latentcert.stored.run import StoredRun
 
+_FURTHER_SCORES = {"angle": 2, "quaternion": 16}
+"""How many scores a probe has for such a quantity, after those of the state's variables."""
+
 
 def read_maps(run: StoredRun, site: str | None, cell: int | None) -> dict[str, Map]:
     """Return a closure run's fitted maps, by action."""
@@ -39,6 +42,12 @@ def read_probe(run: StoredRun, site: str | None, cell: int | None) -> StateProbe
     if state is None:
         names = state_columns(run.bundle("loaded", cell, "train").tables["observations"])
         arrays, state = upgrade.pooled_probe(arrays, names, fitted.facts["labels"])
+    state, first = list(state), 0
+    for quantity in fit.get("quantities", []):
+        if quantity["turned"]:
+            how = {key: quantity[key] for key in ("kind", "period", "low")} | {"first": first}
+            state[quantity["variables"][0]] = state[quantity["variables"][0]] | {"turned": how}
+        first += _FURTHER_SCORES.get(quantity["kind"], 0)
     return StateProbe(tuple(variable["name"] for variable in state), fitted.facts["model"], site, arrays, state)
 
 

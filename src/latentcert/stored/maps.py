@@ -144,7 +144,10 @@ class StateProbe:
     _arrays: dict[str, Array]
     """`centre`, `weights` and `bias`, which give a score for each number and each label; in a subspace, `reader`."""
     _state: list[Json]
-    """For each variable, its `labels`, or None and the `mean` and `scale` by which a number was standardised."""
+    """For each variable, its `labels`, or None and the `mean` and `scale` by which a number was standardised.
+
+    The first variable of an angle or a quaternion that is read from further scores has `turned`: its `kind`, an angle's
+    `period` and `low` end, and the place of the `first` such score."""
 
     def __repr__(self) -> str:
         """Name the probe's variables and site."""
@@ -169,14 +172,31 @@ class StateProbe:
     def _readings(self, rows: Floats) -> Floats:
         """Return (rows, variables): each number as standardised, and the index of each best-scoring label."""
         centre, weights, bias = (self._arrays[name] for name in ("centre", "weights", "bias"))
-        edges = np.cumsum([len(variable["labels"] or [None]) for variable in self._state])[:-1]
+        edges = np.cumsum([len(variable["labels"] or [None]) for variable in self._state])
         readings = np.empty((len(rows), len(self._state)))
         # Thousands of labels would make the scores far larger than the rows.
         for block in row_blocks(len(rows), 8 * max(weights.shape)):
-            scores = np.split((rows[block] - centre) @ weights + bias, edges, axis=1)
+            *scores, further = np.split((rows[block] - centre) @ weights + bias, edges, axis=1)
             for index, (variable, own) in enumerate(zip(self._state, scores, strict=True)):
                 readings[block, index] = own[:, 0] if variable["labels"] is None else own.argmax(axis=1)
+            for first, variable in enumerate(self._state):
+                for index, values in enumerate(_turned(variable.get("turned"), further), start=first):
+                    readings[block, index] = (values - self._state[index]["mean"]) / self._state[index]["scale"]
         return readings
+
+
+def _turned(how: Json, scores: Floats) -> list[Floats]:
+    """The angles that have these cosines and sines, or the four components that have these outer products.
+
+    `how` says which, and where among the `scores`. Without it, there are none.
+    """
+    if how is None:
+        return []
+    own = scores[:, how["first"] :]
+    if how["kind"] == "quaternion":
+        return list(np.linalg.eigh(own[:, :16].reshape(-1, 4, 4))[1][..., -1].T)
+    angles = np.arctan2(own[:, 1], own[:, 0]) * how["period"] / (2 * np.pi)
+    return [(angles - how["low"]) % how["period"] + how["low"]]
 
 
 def _as_given(variable: Json, readings: Floats) -> Array:

@@ -46,9 +46,8 @@ def alignment(opened: Opened[P, G], site: str, claims: Sequence[str]) -> Explana
     spectrum = Spectrum.of(Matrix.of(frames[0][:, 0]))
     if not spectrum.rank:
         raise NotApplicable("The representation does not vary.")
-    rank = int(
-        np.clip(min(_MOST_FEATURES, len(walks[0]) // 3) // (1 + len(code.names or code.mean)), 1, _MOST_COMPONENTS)
-    )
+    columns = len(code.names or code.mean)
+    rank = int(np.clip(min(_MOST_FEATURES, len(walks[0]) // 3) // (1 + columns), 1, _MOST_COMPONENTS))
     starts = [(each[:, 0] - spectrum.mean) @ spectrum.axes[:, :rank] for each in frames]
     starts = [each / rms(starts[0]) for each in starts]
     moved = [each[:, 1] - each[:, 0] for each in frames]

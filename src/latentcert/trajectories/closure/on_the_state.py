@@ -8,6 +8,7 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, prefixed
 from latentcert.checks.check import ChecksAndMetrics, Metrics, untestable
+from latentcert.checks.exhibits import Exhibit
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
 from latentcert.inputs.forest import Forest
@@ -15,6 +16,7 @@ from latentcert.trajectories.closure.evidence import STORED, SiteEvidence
 from latentcert.trajectories.closure.settings import HEADLINE_PARTS, ClosureGates
 from latentcert.trajectories.closure.subject import MapsOnTrial
 from latentcert.trajectories.evidence import Evidence
+from latentcert.trajectories.figures import state_exhibits
 from latentcert.trajectories.reader import Reader
 from latentcert.trajectories.state_checks import (
     Shares,
@@ -54,8 +56,13 @@ class Tried:
         found.tables |= self.evidence.tables(self.reader.unfinished, self.reader.flexible)
         found.tables["starts"] = pl.DataFrame(starts)
 
+    def exhibits(self, gates: ClosureGates) -> list[Exhibit]:
+        """The figures and tables of the evidence, which name starts and episodes as the user does."""
+        starts = self.held.forest.table[self.held.start]
+        return state_exhibits(self.evidence, self.shares, starts["id"].to_list(), starts["unit"].to_list(), gates)
+
     def checks(self, gates: ClosureGates) -> dict[str, list[Check]]:
-        """The checks of each claim: the reading's go to `state_available`, and the model's to the claim of their step."""
+        """The checks of each claim: the reading's are `state_available`'s, and the model's go by their step."""
         evidence, unfinished = self.evidence, self.reader.unfinished
         checks = {"state_available": shown_checks(evidence, self.shares, unfinished, gates)}
         for step, claim in enumerate(_CLAIM_OF_STEP[: evidence.valid.shape[1]]):
@@ -111,7 +118,7 @@ def state_findings(
 
 
 def _starts(site: SiteEvidence, forest: Forest, horizon: int, most: int, first: Array | None = None) -> Transitions:
-    """A part's starts whose actions all have a training step, and whose first step leads to a row that `first` marks."""
+    """A part's starts whose actions all have a training step, and whose first step ends where `first` marks."""
     trained = tuple(action for (action,) in site.fit.maps["action"])
     usable = None if forest.inputs is not None else forest.action_codes(trained) >= 0
     return Transitions.of(forest, 1, horizon, most, usable, first)

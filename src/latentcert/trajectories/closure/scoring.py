@@ -110,7 +110,7 @@ def score_held(context: ScoringContext) -> Findings:
             found.metrics |= {f"site.{site}.{name}": value for name, value in metrics.items()}
     found.checks["behaviour"], metrics = behaviour_checks(opened.cell, test)
     found.metrics |= metrics | test.bundle.facts.get("measures", {})
-    found.exhibits = held_figures(opened.cell, context.fitted, found, by_site)
+    found.exhibits[:0] = held_figures(opened.cell, context.fitted, found, by_site)
     found.exhibits += action_table(opened.cell, context.fitted, found)
     found.remarks = held_remarks(opened.cell, context.fitted, found)
     found.notes = held_notes(test, found, len(sites[context.fitted.primary].scored))
@@ -159,6 +159,7 @@ def _judge_headline(evidence: SiteEvidence, is_primary: bool, found: Findings) -
     }
     if tried:
         tried.store(found)
+        found.exhibits += tried.exhibits(evidence.cell.gates) if readable else []
     if is_primary:
         error = parts["composition"][0][0]
         if error.value is not None and error.value < error.threshold:
