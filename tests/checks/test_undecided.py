@@ -43,7 +43,8 @@ def test_the_note_gives_the_place_the_figures_and_the_data_needed():
     # The lower end is twice as far as the gate: 4 times the data to reach it, and 2.04 times that to be likely to.
     assert made(0.8, (0.7, 0.86), scope=scope, form="percent", units=24).note == (
         'For the variable "speed" at step 3 where task = 2, the share is undecided: it is 80%, but its interval, '
-        "70% to 86%, holds the gate of 75%. About 180 more test episodes, beyond these 24, would likely settle it."
+        "70% to 86%, holds the gate of 75%. "
+        "About 180 more test episodes that go there, beyond these 24, would likely settle it."
     )
 
 

@@ -40,6 +40,12 @@ def test_the_summary_gives_an_undecided_figure_with_its_interval():
     assert "one_step ? UNTESTABLE error = 45% (undecided: 40% to 53%; needs < 50%)" in words
 
 
+def test_the_summary_gives_the_reason_where_no_interval_explains_an_undecided_check():
+    certificate, starved = samples.certificate(), samples.check(0.9, interval=(0.8, 1.0), passed=None)
+    certificate.claims["one_step"] = samples.claim(samples.UNTESTABLE, reason="Too few steps.", checks=[starved])
+    assert "one_step ? UNTESTABLE Too few steps." in " ".join(printed(print_summary, certificate).split())
+
+
 @pytest.mark.parametrize("show", [print_summary, print_details])
 def test_a_verdict_comes_with_the_release_that_judged_it_and_an_earlier_digest(show):
     usual = printed(show, samples.certificate())

@@ -40,11 +40,11 @@ def borderline(claims: Mapping[str, Claim]) -> dict[str, str]:
     checks = [made for part in headline.parts for made in claims[part].checks]
     if headline.verdict == Verdict.NOT_SUPPORTED:
         checks = [made for made in checks if made.passed is False]
-        if not all(map(_interval_includes_gate, checks)):
+        if not all(map(holds_gate, checks)):
             return {}
     elif headline.verdict != Verdict.SUPPORTED:
         return {}
-    first = next(filter(_interval_includes_gate, checks), None)
+    first = next(filter(holds_gate, checks), None)
     if first is None:
         return {}
     low, high, gate = (_formatted(first, value) for value in (*(first.interval or ()), first.threshold))
@@ -103,9 +103,9 @@ def _signed_gap(check: Check) -> float:
     return over if check.op.startswith(">") else -over
 
 
-def _interval_includes_gate(made: Check) -> bool:
+def holds_gate(check: Check) -> bool:
     """Whether a check has an interval, and its gate lies within it."""
-    return made.interval is not None and made.interval[0] <= made.threshold <= made.interval[1]
+    return check.interval is not None and check.interval[0] <= check.threshold <= check.interval[1]
 
 
 def figure_text(check: Check, brief: bool = False) -> str:
@@ -114,7 +114,7 @@ def figure_text(check: Check, brief: bool = False) -> str:
     An undecided check's interval is given too, since its value alone would look like a pass or a failure.
     """
     value, gate = value_and_gate(check)
-    doubt = f"undecided: {interval_text(check)}; " if check.undecided else ""
+    doubt = f"undecided: {interval_text(check)}; " if check.undecided and check.interval else ""
     if brief:
         return f"{measure_of(check)} = {value} ({doubt}needs {check.op} {gate})"
     return f"{measure_of(check)} = {value}; {doubt}{_OPERATOR_WORDS[check.op]} {gate} needed"

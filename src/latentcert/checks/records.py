@@ -60,7 +60,7 @@ class Check(Record):
     threshold: float
     """The gate."""
     passed: bool | None
-    """Null where the figure cannot be computed, or is undecided: just one end of its interval passes."""
+    """Null where the figure cannot be computed, or is undecided, as when just one end of its interval passes."""
     measure: str = ""
     """The figure's name in plain words, such as `probe accuracy`."""
     form: Form = "number"
@@ -74,7 +74,7 @@ class Check(Record):
 
     @property
     def undecided(self) -> bool:
-        """Whether the check has a value, but neither passes nor fails because its interval holds the gate."""
+        """Whether the check has a value, but neither passes nor fails, as when its interval holds the gate."""
         return self.passed is None and self.value is not None
 
 

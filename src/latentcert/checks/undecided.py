@@ -29,7 +29,7 @@ def undecided_note(check: Check, units: int, unit: str) -> str:
         f"{f'{place[0].upper()}{place[1:]}, the' if place else 'The'} {measure_of(check)} is undecided: it is {value}, "
         f"but its interval, {interval_text(check)}, holds the gate of {gate}."
     )
-    times = times_to_settle(check)
+    times, unit = times_to_settle(check), f"{unit} that go there" if "where" in check.scope else unit
     if times > _MOST_TIMES:
         return f"{figure} It lies so near the gate that {_MOST_TIMES} times the test {unit} might not settle it."
     if not units:

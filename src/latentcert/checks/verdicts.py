@@ -37,7 +37,7 @@ class _Decision:
     cause: str
     advice: str = ""
     undecided: Sequence[Check] = ()
-    """The checks that leave the claim UNTESTABLE, where nothing but their intervals does."""
+    """The checks that leave the claim UNTESTABLE, where none fails or lacks a value."""
 
     @property
     def reason(self) -> str:

@@ -26,7 +26,7 @@ _GATES_CAPTION = (
     "Each row has a scale of its own, with its gate on the line. Where a check is made for several actions, variables, "
     "sensors or cells, the small marks are the others and the figures are the worst one's. "
     "A bar is its 95% interval, where it has one. A disc passes and a diamond fails. "
-    "A hollow square, with a question mark at its value, is undecided: its interval holds the gate."
+    "A hollow square, with a question mark at its value, is undecided."
 )
 
 

@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from latentcert.checks.arrays import Json
-from latentcert.checks.reasons import deciding, figure_text, number, outcome_rank
+from latentcert.checks.reasons import deciding, figure_text, holds_gate, number, outcome_rank
 from latentcert.checks.records import Check, Claim, Verdict
 from latentcert.errors import plain
 from latentcert.stored.records import CertificateRecord, Event, Finding, Standing
@@ -114,8 +114,8 @@ def deciding_figure(certificate: CertificateRecord, name: str, brief: bool = Fal
     check = deciding(checks)
     if check is None or (check.passed and claim.verdict != Verdict.SUPPORTED):
         return ""
-    # As in the reason, a check that cannot be computed comes before an undecided one.
-    if check.undecided and any(each.value is None for each in checks):
+    # Where something other than an interval leaves the claim open, only the reason can say what.
+    if check.undecided and (not holds_gate(check) or any(each.value is None for each in checks)):
         return ""
     return figure_text(check, brief)
 
