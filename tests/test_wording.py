@@ -51,21 +51,21 @@ def test_too_few_steps_are_not_blamed_on_the_world():
     assert "may be too few" in finding.text and finding.advice == "Record more episodes."
 
 
-def test_a_rollout_that_passes_names_an_early_failure():
+def test_a_rollout_that_recovers_is_refused_at_its_early_failure():
     data = cursor() | {"representations": cursor()["states"]}
 
     def stumbling(context, taken):
         return drifting(context, taken) + 0.3 * (np.arange(taken.shape[1]) == 0)[:, None]
 
     claim = latentcert.score_rollout(**data, model=stumbling).claims["state_change"]
-    assert claim.verdict == "SUPPORTED" and claim.reason.endswith("fails, as late as step 1.")
+    assert claim.verdict == "NOT_SUPPORTED" and claim.reason.startswith("At step 1 the model misses")
 
 
 def test_episodes_too_short_for_the_horizon_are_named_before_a_look_is_spent():
     data, lengths = cursor(), np.where(np.arange(120) % 6, 6, 13)
     certificate = latentcert.certify_rollout(**data, lengths=lengths, horizon=10, unseal="never")
     assert any("test units have the 11 frames" in note for note in certificate.notes)
-    assert "long enough for the history and the horizon" in " ".join(certificate.notes)
+    assert "test units last to step 6" in " ".join(certificate.notes)
 
 
 def test_a_boolean_column_of_the_state_is_a_label():

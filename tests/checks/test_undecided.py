@@ -40,11 +40,11 @@ def test_an_endless_interval_cannot_be_computed():
 
 def test_the_note_gives_the_place_the_figures_and_the_data_needed():
     scope = {"variable": "speed", "step": "3", "where": "task = 2"}
-    # The lower end is twice as far as the gate: 4 times the data to reach it, and 2.04 times that to be likely to.
+    # The gate is .98 standard errors away. With 23.1 times the data, Φ(−1.39 / 1.02) + Φ(0.57 / 1.02) = .80.
     assert made(0.8, (0.7, 0.86), scope=scope, form="percent", units=24).note == (
         'For the variable "speed" at step 3 where task = 2, the share is undecided: it is 80%, but its interval, '
         "70% to 86%, holds the gate of 75%. "
-        "About 180 more test episodes that go there, beyond these 24, would likely settle it."
+        "About 540 more test episodes that go there, beyond these 24, would likely settle it."
     )
 
 
@@ -55,11 +55,11 @@ def test_the_note_gives_the_place_the_figures_and_the_data_needed():
         ({"scope": {"action": "fill", "variable": "x"}}, 'For the action "fill" and the variable "x", the share is'),
         ({"scope": {"bound": "lower", "check": "2"}}, "The share is undecided"),
         ({"scope": {"step": "2"}}, "At step 2, the share is"),
-        ({"units": 10, "unit": entity_noun(np.arange(10))}, "72 more test entities, beyond these 10"),
-        ({"units": 2, "unit": entity_noun(np.arange(10) % 2)}, "15 more test groups of entities, beyond these 2"),
-        ({}, "About 9 times the test episodes"),
-        ({"gate": 0.799}, "100 times the test episodes might not"),
-        ({"gate": 0.8}, "100 times the test episodes might not"),
+        ({"units": 10, "unit": entity_noun(np.arange(10))}, "230 more test entities, beyond these 10"),
+        ({"units": 2, "unit": entity_noun(np.arange(10) % 2)}, "45 more test groups of entities, beyond these 2"),
+        ({}, "About 24 times the test episodes"),
+        ({"gate": 0.8, "op": ">"}, "About 61 times the test episodes"),
+        ({"gate": 0.70004}, "About 4 times the test episodes"),
         ({"lacks": "Use a simulator."}, "Use a simulator."),
     ],
 )
@@ -67,17 +67,19 @@ def test_the_note_fits_any_check(options, words):
     assert words in made(0.8, (0.7, 0.86), **options).note
 
 
-@pytest.mark.parametrize("gate", [0.22, 0.28])
-def test_the_data_asked_for_settles_about_four_studies_in_five(gate):
+@pytest.mark.parametrize("units", [10, 40])
+def test_the_data_asked_for_settles_about_four_studies_in_five(units):
     rng = np.random.default_rng(0)
 
-    def ratios(units, studies):
-        """Ratios of sums of skewed terms, whose true value is .25."""
-        size = rng.gamma(4, size=(units, studies))
-        return ratio_interval(size * rng.gamma(4, 0.25 / 4, size=size.shape), size)
+    def study(truth, units):
+        """A check on a ratio of sums of skewed terms."""
+        size = rng.gamma(4, size=units)
+        value, *interval = map(float, ratio_interval(size * rng.gamma(4, truth / 4, size=units), size))
+        return made(value, tuple(interval), "<", 0.25, units=units)
 
-    value, low, high = ratios(30, 400)
-    reach = float(np.median(high - value))
-    note = made(0.25, (0.25 - reach, 0.25 + reach), "<", gate, units=30).note
-    _, low, high = ratios(30 + int(re.search(r"About (\d+) more", note)[1]), 1000)
-    assert 0.75 < np.mean((low > gate) | (high < gate)) < 0.9
+    settled = []
+    for truth in 0.25 * np.exp(rng.uniform(-3, 3, 800) / np.sqrt(units)):
+        if (first := study(truth, units)).undecided:
+            more = int(re.search(r"About (\S+) more", first.note)[1].replace(",", ""))
+            settled.append(not study(truth, units + more).undecided)
+    assert len(settled) > 200 and 0.72 < np.mean(settled) < 0.88

@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import scipy
 
 from latentcert.checks.arrays import Array
 from latentcert.checks.reasons import interval_text, measure_of, value_and_gate, worst
 from latentcert.checks.records import Check
 
-_LIKELY = ((1.96 + 0.84) / 1.96) ** 2
-"""An interval that just clears the gate on average does so half the time. With this many times the data, 80%."""
-_MOST_TIMES = 100
+_LIKELY, _ERRORS = 0.8, 1.96
+"""The chance of a decision that a note asks for, and the standard errors from a value to an end of its interval."""
+_TIMES = np.geomspace(1, 100, 200)
+"""Even for a value that lies on its gate, about 60 times the data is enough."""
 _PLACES = {"step": "at step {}", "panel": "on panel {}", "where": "where {}"}
 _NOUNS = {"modality": "sensor"}
 _UNSAID = ("bound", "check")
@@ -30,8 +32,6 @@ def undecided_note(check: Check, units: int, unit: str) -> str:
         f"but its interval, {interval_text(check)}, holds the gate of {gate}."
     )
     times, unit = times_to_settle(check), f"{unit} that go there" if "where" in check.scope else unit
-    if times > _MOST_TIMES:
-        return f"{figure} It lies so near the gate that {_MOST_TIMES} times the test {unit} might not settle it."
     if not units:
         return f"{figure} About {_rounded_up(times)} times the test {unit} would likely settle it."
     more = _rounded_up(units * (times - 1))
@@ -39,14 +39,18 @@ def undecided_note(check: Check, units: int, unit: str) -> str:
 
 
 def times_to_settle(check: Check) -> float:
-    """How many times its data would decide an undecided check in four studies of five, if its value is the true one.
+    """How many times its data a fresh study needs, to decide an undecided check in four cases of five.
 
-    An interval narrows with the square root of the data, and the end that lies across the gate must come back over it.
+    An interval narrows with the square root of the data. The true figure is known only to within today's interval, so
+    the fresh study's value is spread about today's by both studies' errors.
     """
     assert check.value is not None and check.interval is not None
     gap = check.threshold - check.value
     reach = check.interval[gap > 0] - check.value
-    return _LIKELY * max((reach / gap) * (reach / gap), 1.0) if gap else math.inf
+    # All in today's standard errors, as the side of the interval that crosses the gate shows them.
+    away, half_width = _ERRORS * gap / reach if reach else 0.0, _ERRORS / np.sqrt(_TIMES)
+    under, over = scipy.special.ndtr(np.array([-half_width - away, away - half_width]) / np.sqrt(1 + 1 / _TIMES))
+    return float(_TIMES[np.argmax(under + over >= _LIKELY)])
 
 
 def undecided_reason(checks: Sequence[Check]) -> str:
