@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from latentcert.audit.figures import Stage, agrees, compare_metrics, settle_checks
+from latentcert.audit.figures import Stage, agrees, compare_metrics, passes_by_value, settle_checks
 from latentcert.audit.findings import Findings
 from latentcert.audit.folder import Folder, read_bundle
 from latentcert.audit.frozen import FROZEN
@@ -63,25 +63,15 @@ def decide(rules: Mapping[str, Rule], checks: Mapping[str, list[Check]], stages:
             rule.stage in stages,
             [claims[other].paper_verdict for other in requires if other not in only_ours],
             [claims[part].paper_verdict for part in rule.parts],
-            own if name in only_ours else [check for check in own if check.origin == "paper"],
+            own if name in only_ours else [_as_the_papers_judge(check) for check in own if check.origin == "paper"],
         )
         claims[name] = Decided(verdict, paper, requires, list(rule.parts), own)
     return {name: claims[name] for name in rules}
 
 
-def borderline(claims: Mapping[str, Decided]) -> bool:
-    """Whether the headline, which is the last claim, earns the caveat `borderline`."""
-    *_, headline = claims.values()
-    checks = [check for part in headline.parts for check in claims[part].checks]
-
-    def straddles(check: Check) -> bool:
-        """Whether a check's interval includes its threshold."""
-        return check.interval is not None and check.interval[0] <= check.threshold <= check.interval[1]
-
-    if headline.verdict == Verdict.SUPPORTED:
-        return any(map(straddles, checks))
-    failed = [check for check in checks if check.passed is False]
-    return headline.verdict == Verdict.NOT_SUPPORTED and bool(failed) and all(map(straddles, failed))
+def _as_the_papers_judge(check: Check) -> Check:
+    """The check with the outcome of its value alone."""
+    return check.model_copy(update={"passed": passes_by_value(check)})
 
 
 def _verdict(opened: bool, required: list[Verdict], parts: list[Verdict], checks: list[Check]) -> Verdict:
@@ -229,7 +219,6 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
     metrics: dict[str, float] = {}
     stored: dict[str, float] = {}
     caveats: set[str] = set()
-    scored = []
     _check_gate_names(cell, method)
     for name, stage in method.stages(cell):
         facts, here = cell.bundle("scored", name).facts, cell.about("scored", name)
@@ -239,14 +228,12 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
                 checks[claim] = settle_checks(claim, theirs, stage.checks.get(claim, []), here)
             compare_metrics(facts["metrics"], stage.metrics, here)
             _check_other_metrics(cell, stage, facts["metrics"], here)
-        scored.append(name)
-        earned = stage.caveats | ({"borderline"} if borderline(decide(method.rules, checks, scored)) else set())
-        here.equal("the list of caveats", sorted(facts.get("caveats", {})), sorted(earned - caveats))
-        caveats |= earned
+        here.equal("the list of caveats", sorted(facts.get("caveats", {})), sorted(stage.caveats - caveats))
+        caveats |= stage.caveats
         metrics |= stage.metrics
         stored |= facts["metrics"]
     if others := sorted(stored.keys() - metrics.keys()):
-        cell.findings.on_trust(f"Metrics that were not recomputed, and decide no verdict: {', '.join(others)}.")
+        cell.findings.on_trust(f"Metrics that were taken as stored: {', '.join(others)}.")
     return decide_cell(cell, method, settings, checks, caveats, metrics, stored)
 
 

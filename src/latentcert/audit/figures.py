@@ -107,7 +107,8 @@ class Expected:
     @property
     def at_its_gate(self) -> bool:
         """Whether rounding or random draws could decide the check."""
-        return self.value is not None and in_doubt(self.value, self.threshold)
+        deciding = () if self.value is None else self.interval or (self.value,)
+        return any(in_doubt(figure, self.threshold) for figure in deciding)
 
     def as_check(self) -> Check:
         """The recomputed check as a certificate's `Check`, with its outcome."""
@@ -115,7 +116,15 @@ class Expected:
 
 
 def passes(check: Check | Expected) -> bool | None:
-    """Whether `value op threshold` holds; None for a check without a value."""
+    """A check's outcome, by its interval if it has one. None if it has no value, or the interval spans its gate."""
+    if check.value is None or check.interval is None:
+        return passes_by_value(check)
+    low, high = (bool(_OPERATORS[check.op](end, check.threshold)) for end in check.interval)
+    return low if low == high else None
+
+
+def passes_by_value(check: Check | Expected) -> bool | None:
+    """Whether `value op threshold` holds, as the papers and the first releases ask; None without a value."""
     return None if check.value is None else bool(_OPERATORS[check.op](check.value, check.threshold))
 
 
@@ -141,19 +150,12 @@ class Claimed:
         """A claim's stored check with this `name` and `scope`; empty if there is none."""
         return next((each for each in self.checks.get(claim, []) if (each["name"], each["scope"]) == (name, scope)), {})
 
-    def passed(self, claim: str, check: Expected) -> bool:
-        """Whether the evidence says that a check passed."""
+    def passed(self, claim: str, check: Expected) -> bool | None:
+        """A check's outcome, as the evidence states it."""
         if stored := self.check(claim, check.name, check.scope):
-            return bool(stored["passed"])
+            return None if stored["passed"] is None else bool(stored["passed"])
         # A rehearsal stores no checks, only whether each claim held.
         return bool(self.metrics.get(claim, check.as_check().passed))
-
-    def stands_in(self, claim: str, name: str, scope: dict[str, str]) -> bool:
-        """Whether the evidence has a stand-in for a check or, where it stores no checks, says that the claim failed."""
-        if claim not in self.checks:
-            return not self.metrics.get(claim)
-        stored = self.check(claim, name, scope)
-        return bool(stored) and (stored["value"], stored["op"]) == (None, ">")
 
 
 @dataclass
@@ -195,13 +197,15 @@ class Stage:
         """Adds the check `value op threshold` to a claim. Sampled figures give way to stored ones in range."""
         if threshold is None or not math.isfinite(threshold):
             value, threshold = None, 0.0
+        if finite(value) is None or not all(map(math.isfinite, interval or ())):
+            value = interval = None
         stored = self.claimed.check(claim, name, scope or {})
         if value is not None:
             value = accepted(value, stored.get("value"))
         if interval:
             low, high = stored.get("interval") or (None, None)
             interval = accepted(interval[0], low), accepted(interval[1], high)
-        found = Expected(name, scope or {}, origin, finite(value), op, threshold, prerequisite, interval)
+        found = Expected(name, scope or {}, origin, value, op, threshold, prerequisite, interval)
         self.checks.setdefault(claim, []).append(found)
 
     def outcomes(self, claim: str) -> list[Check]:

@@ -5,7 +5,8 @@ checks and metrics are read from its evidence bundles, and its verdicts must fol
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from latentcert.audit.certificate import (
 )
 from latentcert.audit.closure.method import CLOSURE
 from latentcert.audit.execution.method import EXECUTION
-from latentcert.audit.figures import passes
+from latentcert.audit.figures import passes, passes_by_value
 from latentcert.audit.findings import Audit, Fault, Findings, brief
 from latentcert.audit.folder import MANIFEST, Folder
 from latentcert.audit.frozen import check_digest, check_earlier, check_study, expected_standing
@@ -113,10 +114,12 @@ def _audit_cells(
     """Audits each cell and then the certificate, and returns the recomputed metrics. Another release's run has none."""
     identity = frozen["identity"]
     method = _METHODS[identity["certificate"]] if recompute else _stored_method(folder, ledger)
+    # The releases that wrote format 1 decided every check by its value alone.
+    audit = audit_cell if recompute else partial(_read_cell, passes_by_value if frozen["format"] == 1 else passes)
     outcomes: list[Outcome] = []
     for cell in _cells(folder, frozen, ledger, findings):
         with findings.guard(f"the bundles of cell {cell.number} in {LEDGER}"):
-            outcomes.append((audit_cell if recompute else _read_cell)(cell, method, frozen["settings"][cell.number]))
+            outcomes.append(audit(cell, method, frozen["settings"][cell.number]))
     if len(outcomes) < len(ledger.cells):
         findings.on_trust("The certificate's claims and metrics: a fault stopped the audit of a cell.")
         return {}
@@ -172,8 +175,13 @@ def _stored_summary(cells: list[Outcome]) -> Summary:
     return preset_summary(cells)
 
 
-def _read_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome:
-    """Takes a cell's checks and metrics from its evidence, and checks that their outcomes and verdicts follow."""
+def _read_cell(
+    outcome: Callable[[Check], bool | None], cell: Cell, method: Method, settings: dict[str, Json]
+) -> Outcome:
+    """Takes a cell's checks and metrics from its evidence, and checks that their outcomes and verdicts follow.
+
+    `outcome` is the rule by which the run's release decided a check.
+    """
     checks: dict[str, list[Check]] = {}
     metrics: dict[str, float] = {}
     caveats: set[str] = set()
@@ -186,7 +194,7 @@ def _read_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
                 checks[claim] = [Check.model_validate(check) for check in stored]
                 for check in checks[claim]:
                     with here.verifying("Stored checks whose outcome follows from their value and threshold: {}."):
-                        here.about(f"check {check.name} of {claim}").equal("passed", check.passed, passes(check))
+                        here.about(f"check {check.name} of {claim}").equal("passed", check.passed, outcome(check))
             metrics |= facts["metrics"]
             caveats.update(facts.get("caveats", {}))
     return decide_cell(cell, method, settings, checks, caveats, {}, metrics)
