@@ -1,0 +1,150 @@
+"""The checks on the state's change and on the actions' effect, each a formula of the evidence."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from latentcert.audit.figures import Near, Stage
+from latentcert.audit.state.evidence import Evidence
+from latentcert.audit.state.level import AVAILABLE
+from latentcert.audit.state.ratios import ROUNDING, Estimate, ratio
+from latentcert.checks.arrays import Array, Floats, Json
+
+STATE_GATES = {"probe": 0.8, "probe_gain": 0.5, "unseen_labels": 0.2, "captured": 0.75}
+STATE_GATES |= {"effect_low": 0.5, "effect_high": 2.0}
+_LAST_ACTION = 0.04
+_FEWEST_UNITS = 3
+_SUSPECT_CHECKS = {"change": "captured_in_part", "reading": "shown_in_part", "effect": "effect_captured"}
+
+
+class StateChecks:
+    """Adds the checks on the state to a stage. Steps are counted from 1, and their arrays' axes from 0."""
+
+    def __init__(self, stage: Stage, gates: Json, evidence: Evidence) -> None:
+        """Takes the model's and the representation's share of each variable's change, at each step."""
+        self.stage, self.gates, self.evidence, self.space = stage, gates, evidence, evidence.space
+        self.steps = range(1, evidence.valid.shape[1] + 1)
+        self.counts = [len(np.unique(evidence.units[valid])) for valid in evidence.valid.T]
+        """The number of units that reach each step."""
+        foreseen, (added, reading_added) = evidence.m + evidence.g, np.split(evidence.added, 2, axis=-1)
+        noise, reading_noise, exact, unfinished = np.array(
+            [(each.is_noise, each.reading_is_noise, each.exact, each.unfinished) for each in self.space.judged]
+        ).T
+        self.model = self._misses(evidence.e, evidence.g, foreseen, added, noise, exact).share()
+        shown = self._misses(evidence.f, evidence.h, foreseen + evidence.h, reading_added, reading_noise, False)
+        self.representation = shown.share(unfinished)
+
+    def _misses(
+        self, error: Floats, correction: Floats, change: Floats, added: Floats, noise: Array, exact: Array | bool
+    ) -> Estimate:
+        """The squared miss over the size of the change, by step and variable."""
+        summed, searched, found = self.space.summed, 2 * len(self.steps) * len(self.space.judged), []
+        sizes, wholes = summed(change**2) + added, summed(error**2)
+        provens = np.where(exact, wholes, summed(correction * (2 * error - correction)))
+        for step, valid in enumerate(self.evidence.valid.T):
+            whole, proven = (
+                ratio(above[valid, step], sizes[valid, step], self.evidence.units[valid], searched)
+                for above in (wholes, provens)
+            )
+            value = np.where(noise, np.minimum(whole.value, proven.value), whole.value)
+            high = np.where(noise, np.minimum(whole.high, proven.high), whole.high)
+            found.append((value, np.minimum(proven.low, value), high))
+        return Estimate(*np.swapaxes(found, 0, 1))
+
+    def _check(self, claim: str, name: str, share: Estimate, scope: dict[str, str]) -> None:
+        """Adds the check that a share reaches the gate `captured`."""
+        gate = self.gates["captured"]
+        self.stage.check(claim, name, share.figure, ">=", gate, "ours", scope, interval=share.interval)
+
+    def _worst(self, claim: str, name: str, shares: Estimate, steps: Sequence[int]) -> None:
+        """Adds each variable's check at the step that is worst for it, or stand-ins on too few units."""
+        enough = all(self.counts[step - 1] >= self.gates["min_units"] for step in steps)
+        for place in range(len(self.space.judged)):
+            scope, own = self.space.scope(place), {step: shares[step - 1, place] for step in steps}
+            if not enough:
+                self.stage.untestable(claim, name, scope, "ours")
+                continue
+            failed = [step for step in steps if own[step].high < self.gates["captured"]]
+            least = np.min([share.low for share in own.values()])
+            tied = [step for step in steps if not own[step].low > least + ROUNDING * (1 + abs(least))]
+            # Lower ends that tie up to rounding may fall in either order.
+            stored = [step for step in tied if self.stage.claimed.check(claim, name, scope | {"step": str(step)})]
+            step = (failed or stored or tied)[0]
+            self._check(claim, name, own[step], scope | {"step": str(step)})
+
+    def shown(self) -> None:
+        """Adds the checks that the true frames show each variable's change, at every step and in every part."""
+        self._worst(AVAILABLE, "shown", self.representation, self.steps)
+        self._suspects(AVAILABLE, "reading", self.steps)
+
+    def change(self, claim: str, steps: Sequence[int]) -> None:
+        """Adds a claim's checks that the model captures each variable's change at these steps, and is never wild."""
+        evidence, places = self.evidence, np.subtract(steps, 1)
+        wild = (evidence.wild & evidence.valid)[:, places].any(axis=1)
+        self.stage.check(claim, "wild", float(wild.sum()), "==", 0.0, "ours")
+        self._worst(claim, "captured", self.model, steps)
+        self._suspects(claim, "change", steps)
+
+    def measure(self, prefix: str, steps: dict[int, str]) -> None:
+        """Records the lesser of the two shares, as `prefix` + each step's name, and for each variable."""
+        caps = np.full(len(self.space.judged), np.inf)
+        for check in self.stage.outcomes(AVAILABLE):
+            for place in range(len(caps)):
+                if check.name == "probe" and check.scope == self.space.scope(place) and not check.passed:
+                    caps[place] = check.value or 0.0
+        lesser = np.minimum(np.minimum(self.model.value, self.representation.value), caps)
+        for step, name in steps.items():
+            self.stage.measure(prefix + name, Near(lesser[step - 1].min(), ROUNDING))
+            for variable, share in zip(self.space.judged, lesser[step - 1], strict=True):
+                self.stage.measure(f"{prefix}{name}.{variable.name}", Near(share, ROUNDING))
+
+    def effect(self, claim: str, prefix: str = "") -> None:
+        """Adds the checks that the actions' real effect is the predicted one. Its metrics' names begin with `prefix`."""
+        stage, evidence, learnt = self.stage, self.evidence, self.stage.claimed.metrics
+        stage.as_stored |= {f"{prefix}overlap", f"{prefix}last_action"}
+        if not learnt[f"{prefix}overlap"] > 0:
+            stage.untestable(claim, "overlap", origin="ours")
+            return
+        if learnt[f"{prefix}last_action"] < _LAST_ACTION:
+            stage.untestable(claim, "last_action", origin="ours")
+            return
+        delta, weights = evidence.m - evidence.other_m, evidence.weights * evidence.valid[..., None]
+        real = delta + 2 * evidence.e - evidence.g - evidence.other_g
+        above, below = (np.sum(weights * self.space.summed(delta * each), axis=(1, 2)) for each in (real, delta))
+        if self.counts[0] < self.gates["min_units"] or below.sum() < 1e-9 * evidence.valid.sum():
+            stage.untestable(claim, "effect", origin="ours")
+        else:
+            found = ratio(above, below, evidence.units)
+            stage.measure(f"{prefix}effect", found.figure)
+            for bound, op, gate in (("lower", ">=", "effect_low"), ("upper", "<=", "effect_high")):
+                scope = {"bound": bound}
+                stage.check(claim, "effect", found.figure, op, self.gates[gate], "ours", scope, interval=found.interval)
+            if not self.space.judged[0].acted:
+                stage.untestable(claim, "effect", origin="ours")
+        self._suspects(claim, "effect", self.steps)
+
+    def _suspects(self, claim: str, what: str, steps: Sequence[int]) -> None:
+        """Adds one check for each suspect of that kind at these steps, on the held starts in its part."""
+        evidence = self.evidence
+        for suspect in evidence.suspects:
+            if suspect.what != what or suspect.step not in steps:
+                continue
+            scope = self.space.scope(suspect.variable) | {"step": str(suspect.step)}
+            scope |= {"where": suspect.where} if suspect.where else {}
+            rows = suspect.inside & evidence.valid[:, suspect.step - 1]
+            if len(np.unique(evidence.units[rows])) < _FEWEST_UNITS:
+                self.stage.untestable(claim, _SUSPECT_CHECKS[what], scope, "ours")
+                continue
+            own = rows, suspect.step - 1, self.space.slices[suspect.variable]
+            c, m, e = suspect.correction[rows], evidence.m[own], evidence.e[own]
+            if what == "change":
+                above, change = c * (2 * e - c), m + c
+            elif what == "reading":
+                above, change = c * (2 * evidence.f[own] - c), m + evidence.g[own] + c
+            else:
+                delta = c - suspect.other_correction[rows]
+                above, change = delta * (delta + 4 * (e - c)), m - evidence.other_m[own] + delta
+            size = np.sum(change**2, axis=1) + suspect.added
+            found = ratio(above.sum(axis=1), size, evidence.units[rows], len(evidence.suspects))
+            unfinished = what == "reading" and self.space.judged[suspect.variable].unfinished
+            self._check(claim, _SUSPECT_CHECKS[what], found.share(unfinished), scope)

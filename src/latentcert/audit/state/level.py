@@ -1,0 +1,100 @@
+"""The checks on the state's level: each variable can be read from the true frames."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from latentcert.audit.figures import Stage, agrees
+from latentcert.audit.findings import states_in
+from latentcert.audit.state.ratios import Estimate, ratio
+from latentcert.audit.state.variables import Judged, Space
+from latentcert.checks.arrays import Array, Floats, Json
+from latentcert.checks.records import Origin
+
+AVAILABLE = "state_available"
+_CAP, _SAME = 9.0, 1e-12
+
+
+@dataclass(frozen=True)
+class Losses:
+    """One variable's losses in the rows of the table `probe` whose label is not unseen."""
+
+    variable: Judged
+    read: Floats
+    permuted: Floats
+    constant: Floats
+    units: Array
+    unseen: int
+
+    @classmethod
+    def of(cls, variable: Judged, state: Floats, read: Floats, permuted: Floats, units: Array) -> "Losses":
+        """Takes the losses of the probe's readings, of the shuffled probe's and of the best constant."""
+        if variable.kind == "label":
+            seen = state[:, variable.first] >= 0
+            true, *guesses = (each[seen, variable.first] for each in (state, read, permuted))
+            commonest = np.bincount(true.astype(np.int64), minlength=1).argmax()
+            own, shuffled, constant = (1.0 * (true != guess) for guess in (*guesses, commonest))
+            return cls(variable, own, shuffled, constant, units[seen], int(np.sum(~seen)))
+        true, *guesses = map(variable.columns, (state, read, permuted))
+        own, shuffled = (np.minimum(np.sum((true - guess) ** 2, axis=1), _CAP) for guess in guesses)
+        constant = np.minimum(np.sum((true - true.mean(axis=0)) ** 2, axis=1), _CAP)
+        return cls(variable, own, shuffled, constant, units, 0)
+
+    @property
+    def divisor(self) -> Floats:
+        """What a score divides by: each row of a label, and else the constant loss."""
+        return np.ones(len(self.units)) if self.variable.kind == "label" else self.constant
+
+    @property
+    def has_score(self) -> bool:
+        """Whether there are rows, and for a number whether it varies."""
+        return bool(self.divisor.sum() > _SAME * len(self.units))
+
+    def score(self, losses: Floats, divisor: Floats) -> Estimate:
+        """One minus the ratio of the losses to the divisor."""
+        return ratio(losses, divisor, self.units).share(self.variable.unfinished)
+
+    def varies(self, min_units: int) -> bool:
+        """Whether the constant guess misses in enough units, or in all, to be something to beat."""
+        return len(np.unique(self.units[self.constant > 0])) >= min(min_units, len(np.unique(self.units)))
+
+
+def check_level(
+    stage: Stage, gates: Json, space: Space, table: pl.DataFrame, origin: Origin, stratum: dict[str, str] | None = None
+) -> float | None:
+    """Adds the checks of the level on these rows of the table `probe`, and returns the least score that is checked."""
+    state, read, permuted = (states_in(table, name) for name in ("state", "read", "permuted_read"))
+    before, scores, unseen, several = len(stage.checks.get(AVAILABLE, [])), [], [], len(space.judged) > 1
+    for place, variable in enumerate(space.judged):
+        losses = Losses.of(variable, state, read, permuted, table["unit"].to_numpy())
+        scope, score = (stratum or {}) | space.scope(place), losses.score(losses.read, losses.divisor)
+        strange = losses.unseen > gates["unseen_labels"] * table.height
+        unseen += [losses.unseen] * (variable.kind == "label")
+        if several and not stratum and losses.has_score:
+            stage.measure(f"probe.{variable.name}", score.figure)
+        if several and variable.excusable and (strange or not score.low >= gates["probe"]):
+            continue
+        if strange:
+            stage.untestable(AVAILABLE, "probe", scope, "ours")
+        elif losses.has_score:
+            control = losses.score(losses.permuted, losses.divisor).figure
+            scores.append((score.figure, control))
+            stage.check(AVAILABLE, "probe", score.figure, ">=", gates["probe"], origin, scope, interval=score.interval)
+            if not losses.varies(gates["min_units"]):
+                continue
+            stage.check(AVAILABLE, "probe_over_permuted", score.figure, ">", control, origin, scope)
+            if variable.kind == "label" and not stratum:
+                gain, gate = losses.score(losses.read, losses.constant), gates["probe_gain"]
+                stage.check(AVAILABLE, "probe_gain", gain.figure, ">=", gate, "ours", scope, interval=gain.interval)
+    if len(stage.checks.get(AVAILABLE, [])) == before:
+        stage.untestable(AVAILABLE, "probe", stratum, origin)
+    least = min((score for score, _ in scores), default=None)
+    if not stratum:
+        # Scores that tie up to rounding may fall in either order.
+        controls = [control for score, control in reversed(scores) if agrees(score, least)]
+        claimed = stage.claimed.metrics.get("probe.control")
+        stage.measure("probe.accuracy", least)
+        stage.measure("probe.control", min(controls, key=lambda each: not agrees(claimed, each), default=None))
+        stage.measure("probe.left_out.unseen", max(unseen, default=None))
+    return least
