@@ -39,6 +39,27 @@ class Audit(Record):
     """Files in the folder that the ledger does not name. They are no part of the run, and nothing vouches for them."""
 
 
+@dataclass(frozen=True)
+class Bounded:
+    """Recomputed values, each with how far rounding could move it."""
+
+    values: Floats
+    slack: Floats
+
+    @classmethod
+    def within(cls, values: Floats, slack: Slack = 0.0) -> "Bounded":
+        """Gives values a slack, by default none."""
+        return cls(values, np.zeros(values.shape) + slack)
+
+    def __getitem__(self, which: Array | slice) -> "Bounded":
+        """Some of the values, with their slack."""
+        return Bounded(self.values[which], self.slack[which])
+
+    def __setitem__(self, which: Array | slice, other: "Bounded") -> None:
+        """Replaces some of the values, and their slack."""
+        self.values[which], self.slack[which] = other.values, other.slack
+
+
 class Fault(Exception):
     """A fault in a run after which the present step of the audit cannot go on."""
 

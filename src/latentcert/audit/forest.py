@@ -10,7 +10,7 @@ import polars as pl
 
 from latentcert.audit.cell import Cell, Decided, Rule, decide
 from latentcert.audit.figures import Claimed, Stage
-from latentcert.audit.findings import Findings, Slack, settle_table, states_in
+from latentcert.audit.findings import Bounded, Findings, Slack, as_frame, settle_table, states_in
 from latentcert.audit.folder import table_digest
 from latentcert.audit.inference import codes, places
 from latentcert.audit.ledger import DEVELOPMENT
@@ -295,6 +295,31 @@ class Held:
         if table is None or not {column, f"{column}_0"} & set(table.columns) or table.height < rows.stop:
             return None
         return states_in(table[rows], column)
+
+    def required(self, name: str) -> pl.DataFrame:
+        """A stored table of evidence that cannot be recomputed. Its absence ends the cell's audit."""
+        if (table := self.table(name)) is None:
+            raise self.here.fatal(f"table {self.prefix}{name}: is missing")
+        return table
+
+    def taken(self, name: str, column: str, count: int) -> Array:
+        """The first `count` rows of a stored column that cannot be recomputed. Their absence ends the cell's audit."""
+        if (found := self.stored(name, column, slice(0, count))) is None:
+            raise self.here.fatal(f"table {self.prefix}{name}: does not hold {count} rows of the column {column}")
+        return found
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Floats:
+        """A stored array of evidence, as float64. Unless it is finite and has that shape, the cell's audit ends."""
+        found = self.evidence.arrays.get(self.prefix + name)
+        if found is None or found.shape != shape or not np.isfinite(found).all():
+            raise self.here.fatal(f"does not hold {self.prefix}{name}, finite and of the shape {shape}")
+        return np.asarray(found, np.float64)
+
+    def settle_columns(self, name: str, columns: Mapping[str, Array | Bounded]) -> pl.DataFrame:
+        """Does as `settle`, for a table that is given by its columns."""
+        mine = as_frame({key: each.values if isinstance(each, Bounded) else each for key, each in columns.items()})
+        slack = as_frame({key: each.slack for key, each in columns.items() if isinstance(each, Bounded)})
+        return self.settle(name, mine, {column.name: column.to_numpy() for column in slack})
 
     def settle(self, name: str, mine: pl.DataFrame, slack: Slack | Mapping[str, Slack]) -> pl.DataFrame:
         """Compares a recomputed table with the stored table `name`, and returns the one to go on from."""

@@ -1,34 +1,21 @@
 """Checks all that a rollout cell fitted: the site, sizes, coordinates, linear dynamics, probes and reader."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Near, agrees
-from latentcert.audit.findings import close
 from latentcert.audit.forest import Forest, Walks, lengths
 from latentcert.audit.probes import read_points
-from latentcert.audit.ridge import Tall, rows_of, small_blocks, spans
-from latentcert.audit.rollout.linear import (
-    Frames,
-    Linear,
-    Projection,
-    Steps,
-    check_linear,
-    check_projection,
-    refit_projection,
-    side_by_side,
-    starts,
-    windows,
-)
-from latentcert.audit.state.change import ByVariable, Sample
-from latentcert.audit.state.readers import Refit, Variable, check_variables, state_matrix
-from latentcert.checks.arrays import Array, Floats
+from latentcert.audit.ridge import rows_of, spans
+from latentcert.audit.rollout.frames import Frames, Projection, check_projection, refit_projection, windows
+from latentcert.audit.rollout.linear import Linear, Steps, check_linear
+from latentcert.audit.state.readers import Probes, Refit, Sample
+from latentcert.audit.state.variables import Variable, check_variables, state_matrix
 
 _PROBES = ("true", "permuted", "reader")
-_MOST_FOR_THE_READER = 500
+_DIVERGED = 10_000
 
 
 def check_site(cell: Cell, train: Forest, dev: Forest) -> str:
@@ -63,12 +50,14 @@ def _lowest_score(variables: list[Variable], site: str, train: Forest, dev: Fore
     read = read_points(
         Refit(variables, span, state_matrix(variables, train)[known.end]).selected(points, states), points
     )
-    scores = []
-    for place, variable in enumerate(variables):
-        score = variable.score(states[:, place], read[:, place], dev.unit[held.end]).value()
-        if variable.changes and score is not None:
-            # Accuracies tie exactly, while rounding may order two R².
-            scores.append(float(score) if variable.labels else Near(score, 1e-9))
+    scores, steps = [], state_matrix(variables, train)[train.walks(1, roots_only=False).rows]
+    for place in np.flatnonzero((np.diff(steps, axis=1)[:, 0] ** 2 > 1e-12).any(axis=0)):
+        true, found = states[:, place], read[:, place]
+        # Accuracies tie exactly, while rounding may order two R².
+        if variables[place].labels and (true >= 0).any():
+            scores.append(float(np.mean((true == found)[true >= 0])))
+        elif not variables[place].labels and true.var() > 1e-12:
+            scores.append(Near(1 - np.mean((true - found) ** 2) / true.var(), 1e-9))
     return min(scores, default=0.0)
 
 
@@ -83,8 +72,13 @@ class Fit:
     known: Frames
     """The frames of `train`."""
     linear: Linear
-    probes: ByVariable | None
+    probes: Probes | None
     """The site's probes; None without a state."""
+
+    @property
+    def widest(self) -> int:
+        """The most numbers that one step's coded action, or its reading, takes."""
+        return max(len(self.linear.maps), len(self.probes.readers["reader"].bias) if self.probes else 0)
 
 
 def has_model(cell: Cell) -> bool:
@@ -104,8 +98,8 @@ def check_fit(cell: Cell, train: Forest, dev: Forest) -> Fit:
     sizes = _check_sizes(cell, train, site)
     projection = check_projection(train.site(site), history, fitted.under("frames"), here)
     known, held = (Frames(part.site(site), projection) for part in (train, dev))
-    size = sizes["norm"] + sizes["displacement"]
-    linear = check_linear(cell, Steps.of(train, known, history), Steps.of(dev, held, history), size)
+    size, bound = sizes["norm"] + sizes["displacement"], _DIVERGED * (sizes["spread"] + sizes["norm"])
+    linear = check_linear(cell, Steps.of(train, known, history), Steps.of(dev, held, history), size, bound)
     if not train.variables.width:
         stateless = not (fitted.facts["state"] or fitted.under("probe"))
         here.require(stateless, "holds probes, though there is no state to read")
@@ -114,16 +108,10 @@ def check_fit(cell: Cell, train: Forest, dev: Forest) -> Fit:
     def sample(part: Forest, frames: Frames) -> Sample:
         """A part's windows of frames, each with the row whose state it should be read as."""
         walks = windows(part, history)
-        return Sample(frames.windows(walks.rows), walks.end)
+        return Sample(part, frames.windows(walks.rows), walks.end)
 
     names = {kind: {key: f"probe/{kind}/{key}" for key in ("centre", "weights", "bias")} for kind in _PROBES}
-    facts = fitted.facts | {"probes": {kind: arrays | {"labels": None} for kind, arrays in names.items()}}
-    probes = ByVariable(cell, facts, train, dev, sample(train, known), sample(dev, held), here)
-    walks = starts(dev, history + cell.protocol["horizon"], _MOST_FOR_THE_READER)
-    if has_readout(cell) or not len(walks):
-        probes.check_reader(partial(sample, dev, held))
-    else:
-        probes.check_reader(partial(_reader_sample, cell, linear, dev, held, walks), unshrunk=True)
+    probes = Probes(cell, fitted.facts | {"probes": names}, sample(train, known), sample(dev, held), True, here)
     return Fit(site, sizes, projection, known, linear, probes)
 
 
@@ -134,43 +122,14 @@ def _check_sizes(cell: Cell, train: Forest, name: str) -> dict[str, float]:
     sources = rows_of(site, np.unique(steps.source))
     norm = np.sqrt(sources.mean_square())
     mine = {
+        "norm": norm,
         "spread": Near(np.sqrt(sources.mean_square(sources.mean())), 1e-13 * norm),
         "displacement": np.sqrt(np.mean(lengths(site, steps) ** 2)),
         "rounding": norm * train.bundle.facts["precision"][name] / 2,
     }
-    settled = {"norm": norm}
+    settled = {}
     with here.verifying("Sites whose scales were recomputed: {}."):
         for key, value in mine.items():
             same = here.require(agrees(stored[key], value), f"the size {key} is {stored[key]}, recomputed as {value}")
             settled[key] = np.float64(stored[key] if same else value)
     return settled
-
-
-def _reader_sample(cell: Cell, linear: Linear, dev: Forest, frames: Frames, walks: Walks) -> Sample:
-    """The true and the predicted dev windows at the first and last step, on which the reader is chosen."""
-    history, horizon = cell.protocol["history"], cell.protocol["horizon"]
-    places = np.array([[1], [horizon]]) + np.arange(history)
-    rows = walks.rows[:, places]
-    true = frames[rows]
-    if has_model(cell):
-        predicted = _returned(cell, true, places < history, linear.size)
-    else:
-        predicted = np.empty_like(true)
-        for block in small_blocks(len(walks), (history + horizon) * frames.width):
-            context = frames[walks.rows[block, :history]]
-            rolled = linear.roll(context, linear.coding(dev, walks.rows[block, 1:]))
-            predicted[block] = np.hstack([context, rolled.frames])[:, places]
-    pooled = side_by_side(np.vstack([*true, *predicted]))
-    return Sample(Tall(len(pooled), pooled.shape[1], pooled.__getitem__), np.tile(rows[..., -1].ravel(), 2))
-
-
-def _returned(cell: Cell, true: Floats, in_context: Array, size: float) -> Floats:
-    """Checks and returns the windows that a user's model predicted on dev, in the shape of the true ones."""
-    here, stored = cell.about("fitted"), cell.bundle("fitted").arrays["predicted/windows"]
-    here.on_trust("What the user's model predicted on dev, on which the reader's penalties were chosen.")
-    if stored.shape != (*true.shape[:2], true[0, 0].size):
-        raise here.fatal(f"predicted/windows has the shape {stored.shape}, which is not that of the reader's sample")
-    stored = stored.reshape(true.shape)
-    same = close(stored[:, in_context], true[:, in_context], 1e-11 * size) and np.isfinite(stored).all()
-    here.require(same, "predicted/windows does not go on from the contexts of dev")
-    return stored

@@ -1,162 +1,22 @@
-"""The state's variables, and the linear readers of them, refitted from train."""
+"""The linear probes and reader of the state's variables, refitted from train."""
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import numpy as np
-import polars as pl
 
-from latentcert.audit.figures import Near, agrees
-from latentcert.audit.findings import Findings
-from latentcert.audit.forest import Forest, Walks
-from latentcert.audit.inference import ROUNDING, Summed, places, ratio
+from latentcert.audit.cell import Cell
+from latentcert.audit.findings import Bounded, Findings
+from latentcert.audit.forest import Forest
+from latentcert.audit.inference import stream
 from latentcert.audit.probes import PENALTIES, Probe, discriminant, hits
-from latentcert.audit.ridge import Ridge, Span, Tall, behaves_alike, leeway
+from latentcert.audit.ridge import Ridge, Span, Tall, behaves_alike, leeway, spans
+from latentcert.audit.state.variables import Variable, check_variables, state_matrix
 from latentcert.checks.arrays import Array, Floats, Json
 
-SAME = 1e-12
-"""The largest loss between values that do not differ."""
 _CAP = 4.0
-STATE_GATES = {
-    "probe": 0.8,
-    "probe_gain": 0.5,
-    "unseen_labels": 0.2,
-    "shown_change": 0.5,
-    "captured": 0.5,
-    "overlap": 0.1,
-    "effect_low": 0.5,
-    "effect_high": 2.0,
-    "missed_effect": 0.5,
-}
-
-
-@dataclass(frozen=True)
-class Variable:
-    """One variable of the state: a standardised number, or a label."""
-
-    name: str
-    labels: list[str] | None
-    """The labels that training saw; None for a number."""
-    commonest: int = 0
-    mean: float = 0.0
-    scale: float = 1.0
-    changes: bool = False
-    lasting: float = 1.0
-
-    def values(self, part: Forest) -> Floats:
-        """The variable in each row of a part: standardised, or its label's place, with -1 for an unseen label."""
-        column = part.variables[self.name]
-        if self.labels is None:
-            return (column.cast(pl.Float64).to_numpy() - self.mean) / self.scale
-        return places(column, self.labels).astype(np.float64)
-
-    def loss(self, one: Floats, other: Floats | float) -> Floats:
-        """The squared difference between two numbers, or 2 where two labels differ."""
-        return (one - other) ** 2 if self.labels is None else 2.0 * (one != other)
-
-    def across(self, values: Floats, walks: Walks) -> Floats:
-        """The loss between the variable at the start and at the end of each walk."""
-        return self.loss(values[walks.source], values[walks.end])
-
-    def seen(self, values: Floats) -> Array:
-        """Whether each value is a number, or a label that training saw."""
-        return (values >= 0) | (self.labels is None)
-
-    @property
-    def width(self) -> int:
-        """The number of scores with which a probe reads the variable."""
-        return len(self.labels) if self.labels else 1
-
-    def score(self, true: Floats, read: Floats, units: Array) -> Summed:
-        """How well the variable is read: the accuracy over the labels that training saw, or R²."""
-        if self.labels is not None:
-            return ratio(true == read, self.seen(true), units)
-        centre = true.mean()
-
-        def explained(missed: Floats, first: Floats, second: Floats, rows: Floats) -> tuple[Floats, Floats]:
-            """R² from the sums over rows, and how far rounding could move it."""
-            variance = second / rows - (first / rows) ** 2
-            share = missed / rows / variance
-            doubt = ROUNDING * (1 + share * (second / rows + centre**2) / variance)
-            return np.where(variance > SAME, 1 - share, np.nan), doubt
-
-        return Summed(
-            [self.loss(true, read), true - centre, (true - centre) ** 2, np.ones(len(true))], units, explained
-        )
-
-
-def state_matrix(variables: list[Variable], part: Forest) -> Floats:
-    """The values of all variables in a part: (rows, variables)."""
-    return np.column_stack([variable.values(part) for variable in variables])
-
-
-def as_numbers(variables: list[Variable], states: Floats, most_labels: int) -> Floats:
-    """States as numbers and one-hot labels, without the variables that have over `most_labels` labels."""
-    columns = [
-        values[:, None] == np.arange(each.width) if each.labels else values[:, None]
-        for each, values in zip(variables, states.T, strict=True)
-        if each.width <= most_labels
-    ]
-    return np.hstack([np.empty((len(states), 0)), *columns])
-
-
-def gated(variables: list[Variable], held: Forest) -> list[int]:
-    """The places of the variables that are checked: those that change in train or the held part, or else all."""
-    steps = held.walks(1, roots_only=False)
-    found = [
-        n for n, each in enumerate(variables) if each.changes or (each.across(each.values(held), steps) > SAME).any()
-    ]
-    return found or list(range(len(variables)))
-
-
-def scope_of(variables: list[Variable], place: int) -> dict[str, str]:
-    """The scope of one variable's check, which names it only where there are several."""
-    return {"variable": variables[place].name} if len(variables) > 1 else {}
-
-
-def check_variables(train: Forest, rows: Array, stored: list[Json], here: Findings) -> list[Variable]:
-    """Describes the state's variables afresh from these rows of train, and checks the stored descriptions."""
-    if not here.equal("the list of variables", [entry["name"] for entry in stored], train.variables.columns):
-        raise here.fatal("its probes cannot be checked without their variables")
-    steps = train.walks(1, roots_only=False)
-    longest = next(filter(len, (train.walks(length, roots_only=False) for length in (4, 3, 2))), None)
-    found = []
-    for column, entry in zip(train.variables, stored, strict=True):
-        about = here.about(f"the variable {column.name}")
-        with about.verifying("Variables of the state that were described afresh from train: {}."):
-            variable = _coding(column.gather(rows), entry)
-            values = variable.values(train)
-            one = variable.across(values, steps)
-            if (one > SAME).any():
-                variable = replace(variable, changes=True)
-                if longest:
-                    growth = variable.across(values, longest).mean() / one.mean()
-                    lasting = np.clip((growth - 1) / (longest.length - 1), 0, 1)
-                    variable = replace(variable, lasting=_settled(entry["lasting"], Near(lasting, 1e-9)))
-            found.append(variable)
-            for key, value in vars(variable).items():
-                about.equal(key, entry[key], value)
-    return found
-
-
-def _coding(column: pl.Series, entry: Json) -> Variable:
-    """A variable with the labels of a training column, or with its mean and scale."""
-    if not column.dtype.is_numeric():
-        labels = column.unique().sort().to_list()
-        return Variable(column.name, labels, commonest=int(np.bincount(places(column, labels)).argmax()))
-    numbers = column.cast(pl.Float64).to_numpy()
-    mean, scale, blur = numbers.mean(), numbers.std(), 1e-13 * np.abs(numbers).max()
-    if scale <= 1e-12 * abs(mean):
-        scale = max(abs(mean), 1.0)
-    mean, scale = _settled(entry["mean"], Near(mean, blur)), _settled(entry["scale"], Near(scale, blur))
-    return Variable(column.name, None, mean=mean, scale=scale)
-
-
-def _settled(stored: float, mine: float) -> float:
-    """The stored figure if it agrees with the recomputed one, since what follows hinges on its last digits."""
-    return float(stored if agrees(stored, mine) else mine)
 
 
 @dataclass(frozen=True)
@@ -188,6 +48,14 @@ class Reader(Probe):
                 for place, (part, own) in enumerate(zip(self.parts, self.columns, strict=True))
             ]
         ).astype(np.float64)
+
+    def bounded(self, points: Floats, drift: Floats | float, claimed: Array | None) -> Bounded:
+        """Reads points that may each be off by `drift`. A `claimed` label stands where it ties with the best."""
+        found = Bounded.within(self.read(points, claimed))
+        for place, part in enumerate(self.parts):
+            if part.labels is None:
+                found.slack[:, place] = part.blur(points) + drift * np.linalg.norm(part.weights)
+        return found
 
 
 class Refit:
@@ -251,11 +119,11 @@ class Refit:
         allowed = _choices(*self._losses(points, states, 0)) if points.rows else [[1e-3]] * len(self.variables)
         return self.reader(0, [choices[-1] for choices in allowed])
 
-    def _penalties(self, stored: list[float], points: Tall, states: Floats, here: Findings) -> list[float]:
+    def _penalties(self, stored: list[float], sample: tuple[Tall, Floats] | None, here: Findings) -> list[float]:
         """Checks the stored penalties. Returns each that the sample could have chosen, and else its own choice."""
-        allowed = [[1e-3]] * len(self.variables)
-        if points.rows:
-            losses = cache(partial(self._losses, points, states))
+        allowed = [[1e-3] if sample else list(PENALTIES)] * len(self.variables)
+        if sample and sample[0].rows:
+            losses = cache(partial(self._losses, *sample))
             allowed = _choices(*losses(0))
             if not all(map(list.__contains__, allowed, stored)):
                 slack = leeway(losses).max(axis=0)
@@ -271,9 +139,12 @@ class Refit:
             penalty if penalty in choices else choices[-1] for penalty, choices in zip(stored, allowed, strict=True)
         ]
 
-    def settle(self, stored: Reader, penalties: list[float], points: Tall, states: Floats, here: Findings) -> Reader:
-        """Compares a stored reader with the refit that a sample chooses, and returns the one to go on from."""
-        chosen, span = self._penalties(penalties, points, states, here), self.span(0)
+    def settle(self, stored: Reader, penalties: list[float], sample: tuple[Tall, Floats] | None, here: Findings) -> Reader:
+        """Compares a stored reader with its refit, and returns the one to go on from.
+
+        The penalties must be those that a `sample` of points and their states chooses, where there is one.
+        """
+        chosen, span = self._penalties(penalties, sample, here), self.span(0)
         mine = cache(lambda trial: self.reader(trial, chosen))
         reach = np.sqrt(span.values.sum() / span.data.rows) or 1.0
 
@@ -295,9 +166,53 @@ class Refit:
             and all(alike(*group) for group in groups),
             "does not behave as its refit on train does",
         ):
-            here.verified("Probes refitted from train, with their selection on dev: {}.")
+            here.verified("Linear probes refitted from train: {}.")
             return stored
         return mine(0)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Points to be read, each with the row of its part whose state it should be read as."""
+
+    part: Forest
+    points: Tall
+    rows: Array
+
+
+class Probes:
+    """A site's checked variables, with their probe, its shuffled control and the linear reader."""
+
+    def __init__(self, cell: Cell, facts: Json, train: Sample, dev: Sample, unshrunk: bool, here: Findings) -> None:
+        """Refits all three on `train`. The reader's weights may be `unshrunk`; the others' penalties are `dev`'s choice.
+
+        `facts` has the stored `state`, `probes` and `probe_penalties`.
+        """
+        self.variables = check_variables(train.part, train.rows, facts["state"], here)
+        span, states = spans(train.points), self.states(train.part)[train.rows]
+        order = stream(cell.seed, "permuted-labels").permutation(len(states))
+        refit, sample = Refit(self.variables, span, states), (dev.points, self.states(dev.part)[dev.rows])
+        self.readers: dict[str, Reader] = {}
+        for kind, name, own, chosen_on in (
+            ("true", "the true probe", refit, sample),
+            ("permuted", "the permuted probe", Refit(self.variables, span, states[order]), sample),
+            ("reader", "the reader", refit.unshrunk() if unshrunk else refit, None),
+        ):
+            arrays, entry = cell.bundle("fitted").arrays, facts["probes"][kind]
+            stored = Reader(arrays[entry["centre"]], arrays[entry["weights"]], arrays[entry["bias"]], None, self.variables)
+            self.readers[kind] = own.settle(stored, facts["probe_penalties"][kind], chosen_on, here.about(name))
+        here.on_trust("The choice of the linear reader's penalties, which was made on predictions of dev.")
+
+    def states(self, part: Forest) -> Floats:
+        """Each row's state as the evidence gives it: standardised numbers, and the places of labels."""
+        return state_matrix(self.variables, part)
+
+    def read(self, kind: str, points: Tall, drift: float, claimed: Array | None) -> Bounded:
+        """The readings of points by the probe of that kind. A `claimed` label stands where it ties with the best."""
+        reader, found = self.readers[kind], Bounded.within(np.zeros((points.rows, len(self.variables))))
+        for rows, block in points.blocks(len(reader.bias)):
+            found[rows] = reader.bounded(block, drift, None if claimed is None else claimed[rows])
+        return found
 
 
 def _choices(low: Floats, high: Floats) -> list[list[float]]:

@@ -38,6 +38,11 @@ class Variable:
         """The number of scores with which a probe reads the variable."""
         return len(self.labels) if self.labels else 1
 
+    @property
+    def columns(self) -> int:
+        """The number of columns in which it is judged, unless it is an angle or part of a quaternion."""
+        return self.width if self.width <= _MOST_ONE_HOT else _CODE_WIDTH
+
 
 def state_matrix(variables: list[Variable], part: Forest) -> Floats:
     """The values of all variables in a part: (rows, variables)."""
@@ -106,6 +111,17 @@ class Judged:
         unit = raw / np.maximum(np.linalg.norm(raw, axis=-1, keepdims=True), 1e-12)
         return (unit[..., :, None] * unit[..., None, :]).reshape(*unit.shape[:-1], 16) / self.scale
 
+    def numbers(self, columns: Floats) -> Floats:
+        """The standardised numbers nearest to these rows of the variable's columns, with any turn or sign."""
+        if self.kind == "number":
+            return columns
+        if self.kind == "angle":
+            raw = np.arctan2(columns[:, 1:], columns[:, :1]) * self.period / (2 * np.pi)
+        else:
+            outer = columns.reshape(-1, 4, 4)
+            raw = np.linalg.eigh(outer + outer.swapaxes(1, 2))[1][..., -1]
+        return (raw - [each.mean for each in self.logged]) / [each.scale for each in self.logged]
+
 
 def _label_codes(count: int) -> Floats:
     """The columns of each of that many labels, and in the last line those of an unseen one."""
@@ -143,9 +159,29 @@ class Space:
         """Sums the last axis within each variable."""
         return np.add.reduceat(columns, [own.start for own in self.slices], axis=-1)
 
-    def by_column(self, values: list[bool]) -> Array:
-        """Repeats one value for each variable over its columns."""
-        return np.repeat(values, self._widths)
+    def by_column(self, values: Array) -> Array:
+        """Repeats each variable's value, along the last axis, over its columns."""
+        return np.repeat(values, self._widths, axis=-1)
+
+    def labels(self, columns: Floats) -> Floats:
+        """States that have the labels nearest to these rows of columns, and 0 for every number."""
+        found = np.zeros((len(columns), len(self.variables)))
+        for each, own in zip(self.judged, self.slices, strict=True):
+            if each.kind == "label":
+                found[:, each.first] = np.argmax(columns[:, own] @ _label_codes(each.logged[0].width)[:-1].T, axis=1)
+        return found
+
+    def nearest(self, columns: Floats, claimed: Floats) -> Floats:
+        """The states nearest to these rows of columns. A `claimed` one stands wherever it is as near."""
+        found = self.labels(columns)
+        for each, own in zip(self.judged, self.slices, strict=True):
+            places = slice(each.first, each.first + len(each.logged))
+            if each.kind != "label":
+                found[:, places] = each.numbers(columns[:, own])
+            if each.kind != "number":
+                theirs, ours = (np.sum(each.columns(state) * columns[:, own], axis=1) for state in (claimed, found))
+                found[:, places] = np.where((theirs >= ours - 1e-9)[:, None], claimed[:, places], found[:, places])
+        return found
 
     def scope(self, place: int) -> dict[str, str]:
         """The scope of one variable's check, which names it only where there are several."""
