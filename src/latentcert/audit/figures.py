@@ -103,6 +103,8 @@ class Expected:
     threshold: float
     prerequisite: bool
     interval: Interval | None
+    excused: bool = False
+    """Whether a failure would only show that the data is too little, so that it leaves the check undecided."""
 
     @property
     def at_its_gate(self) -> bool:
@@ -112,7 +114,13 @@ class Expected:
 
     def as_check(self) -> Check:
         """The recomputed check as a certificate's `Check`, with its outcome."""
-        return Check(**vars(self), passed=passes(self))
+        fields = {name: value for name, value in vars(self).items() if name != "excused"}
+        return Check(**fields, passed=self.outcome(self))
+
+    def outcome(self, check: "Check | Expected") -> bool | None:
+        """The outcome that is due for this check, or for a stored copy of it."""
+        passed = passes(check)
+        return None if self.excused and not passed else passed
 
 
 def passes(check: Check | Expected) -> bool | None:
@@ -252,7 +260,7 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
         cautious = expected.value is None and check.origin == "paper"
         for key in ("op", "prerequisite") if cautious else ("op", "prerequisite", "origin"):
             about.equal(key, getattr(check, key), getattr(expected, key))
-        about.equal("passed", check.passed, passes(check))
+        about.equal("passed", check.passed, expected.outcome(check))
     for label in waiting:
         here.fault(f"check {label} of {claim} is missing")
     if len(here.faults) > before:

@@ -232,9 +232,10 @@ def stacked(pieces: list[Columns]) -> Columns:
     return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]} if pieces else {}
 
 
-def as_frame(columns: Columns) -> pl.DataFrame:
+def as_frame(columns: Mapping[str, Array | Bounded]) -> pl.DataFrame:
     """Makes a table of named arrays. A matrix becomes numbered columns."""
     flat: Columns = {}
-    for name, values in columns.items():
-        flat |= {name: values} if values.ndim == 1 else {f"{name}_{n}": column for n, column in enumerate(values.T)}
+    for name, column in columns.items():
+        values = column.values if isinstance(column, Bounded) else column
+        flat |= {name: values} if values.ndim == 1 else {f"{name}_{n}": each for n, each in enumerate(values.T)}
     return pl.DataFrame({name: values.tolist() if values.dtype == object else values for name, values in flat.items()})

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from latentcert.audit.cell import Cell, Decided, Rule, decide
+from latentcert.audit.cell import Cell, Rule, decide
 from latentcert.audit.figures import Claimed, Stage
 from latentcert.audit.findings import Bounded, Findings, Slack, as_frame, settle_table, states_in
 from latentcert.audit.folder import table_digest
@@ -317,9 +317,8 @@ class Held:
 
     def settle_columns(self, name: str, columns: Mapping[str, Array | Bounded]) -> pl.DataFrame:
         """Does as `settle`, for a table that is given by its columns."""
-        mine = as_frame({key: each.values if isinstance(each, Bounded) else each for key, each in columns.items()})
         slack = as_frame({key: each.slack for key, each in columns.items() if isinstance(each, Bounded)})
-        return self.settle(name, mine, {column.name: column.to_numpy() for column in slack})
+        return self.settle(name, as_frame(columns), {column.name: column.to_numpy() for column in slack})
 
     def settle(self, name: str, mine: pl.DataFrame, slack: Slack | Mapping[str, Slack]) -> pl.DataFrame:
         """Compares a recomputed table with the stored table `name`, and returns the one to go on from."""
@@ -331,15 +330,10 @@ def under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
 
 
-def decide_opened(rules: Mapping[str, Rule], development: Stage, held: Stage) -> dict[str, Decided]:
-    """Decides every claim from the recomputed stages of development and of a held part."""
-    checks = {claim: stage.outcomes(claim) for stage in (development, held) for claim in stage.checks}
-    return decide(rules, checks, (DEVELOPMENT, TEST))
-
-
 def add_rehearsal(rules: Mapping[str, Rule], development: Stage, rehearsed: Stage) -> None:
     """Adds a rehearsal's metrics to the development stage under `dev.`, with whether each sealed claim held."""
-    for name, claim in decide_opened(rules, development, rehearsed).items():
+    checks = {claim: stage.outcomes(claim) for stage in (development, rehearsed) for claim in stage.checks}
+    for name, claim in decide(rules, checks, (DEVELOPMENT, TEST)).items():
         if rules[name].stage == TEST:
             rehearsed.measure(name, float(claim.verdict == Verdict.SUPPORTED))
     development.metrics |= {f"dev.{name}": value for name, value in rehearsed.metrics.items()}

@@ -17,6 +17,8 @@ _FALSE_ALARM = 1e-11
 """The chance that an honest figure lies beyond one end of its range. Over 10,000 intervals that adds up to 4e-7."""
 ROUNDING = 2e-14
 """How far rounding can move a sum, as a share of the sum of its terms' sizes."""
+Resampled = tuple[Sampled, Sampled]
+"""The ends of a bootstrap interval."""
 
 
 def stream_seed(seed: int, *names: object) -> int:
@@ -75,7 +77,7 @@ def sampled_p(fewest: int, hits: int, most: int, units: int) -> Sampled:
     return Sampled((hits + 1) / (own + 1), (least + 1) / (theirs + 1), (greatest + 1) / (theirs + 1))
 
 
-def percentiles(figures: Floats, doubts: Floats | float, units: int) -> tuple[Sampled, Sampled] | None:
+def percentiles(figures: Floats, doubts: Floats | float, units: int) -> Resampled | None:
     """The 95% interval from a figure's resamples, each good to its doubt. None if no resample is finite.
 
     Each end's range is taken by rank, so it holds for lumpy distributions too.
@@ -151,7 +153,7 @@ class Paired:
         size = self.values.mean() / deviation
         return Near(size, 2 * (1 + abs(size)) * self.noise.max() / deviation)
 
-    def interval(self) -> tuple[Sampled, Sampled] | None:
+    def interval(self) -> Resampled | None:
         """The bootstrap interval of the mean advantage."""
         return mean_interval(self.values, self.noise.max()) if self.defined else None
 
@@ -202,7 +204,7 @@ def resampled_sums(values: Floats) -> Floats:
     return sums if known.all() else np.where(_weighted_sums(_random_resamples, 1.0 * ~known), np.nan, sums)
 
 
-def mean_interval(values: Floats, slack: float = 0.0) -> tuple[Sampled, Sampled] | None:
+def mean_interval(values: Floats, slack: float = 0.0) -> Resampled | None:
     """The bootstrap interval of the mean of the units' values, each of which is good to `slack`."""
     return percentiles(resampled_sums(values) / len(values), slack + 1e-14 * np.abs(values).max(), len(values))
 
@@ -221,7 +223,7 @@ class Summed:
         """The figure on all rows; None if it is not finite."""
         return finite(Near(*self.formula(*(np.sum(term, dtype=np.float64) for term in self.terms))))
 
-    def interval(self) -> tuple[Sampled, Sampled] | None:
+    def interval(self) -> Resampled | None:
         """The figure's 95% bootstrap interval over units; None with under two units."""
         names, index = np.unique(self.units, return_inverse=True)
         if len(names) < 2:

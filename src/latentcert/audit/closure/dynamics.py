@@ -10,13 +10,15 @@ import polars as pl
 from scipy.stats import mannwhitneyu
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.closure.guards import Guards
 from latentcert.audit.closure.rows import SiteRows, Walked
 from latentcert.audit.closure.scales import MOST_WORD_STARTS, Pair, commutator_pairs
-from latentcert.audit.figures import Near, Stage, difference
+from latentcert.audit.closure.state import State
+from latentcert.audit.closure.words import long_words
+from latentcert.audit.figures import Near, Stage, difference, passes_by_value
 from latentcert.audit.forest import spread_evenly
-from latentcert.audit.inference import Paired
-from latentcert.audit.ridge import norms, take
+from latentcert.audit.inference import Paired, Summed, bounded_ratio
+from latentcert.audit.ridge import norms, squares, take
+from latentcert.audit.state.variables import changing
 from latentcert.checks.arrays import Array, Floats
 
 _STEP_CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
@@ -27,16 +29,32 @@ _COMMUTATIVITY = "commutativity"
 class Dynamics:
     """Adds the checks of `one_step`, `composition` and `inverse` at one site to a stage."""
 
-    def __init__(self, stage: Stage, cell: Cell, rows: SiteRows, probe: pl.DataFrame) -> None:
-        """Recomputes the site's steps, paths and round trips. `probe` is its table of that name."""
-        self.stage, self.rows, self.gates = stage, rows, cell.gates
+    def __init__(self, stage: Stage, cell: Cell, rows: SiteRows) -> None:
+        """Recomputes the site's steps, paths and round trips, and adds the checks of `state_available`."""
+        self.stage, self.cell, self.rows, self.gates = stage, cell, rows, cell.gates
         self.site, self.train, self.test = rows.site, rows.train, rows.part
         self._declared = cell.protocol["commuting"] is not None
         self.steps, self.paths, self._trips = (
             Walked.of(table, self.site.scales, cell.protocol["error"])
             for table in (rows.steps(), rows.paths(), rows.round_trips())
         )
-        self._guards = Guards(stage, cell, rows, probe, self.steps, self.paths)
+        self._state = State(stage, cell, rows)
+
+    def _guard(self, claim: str, rows: Walked) -> None:
+        """Adds a claim's checks on the state or, where it is not readable, those that stop a drift from passing."""
+        self._state.check(1 if claim == "one_step" else 2)
+        if rows.has("shared"):
+            self.stage.measure(f"{claim}.shared_ratio", rows.ratio_to("shared"))
+        controls = {"guard_shared": "shared"} | ({"guard_action": "wrong_action"} if self.rows.live else {})
+        for name, control in controls.items():
+            if rows.has(control) and not self._state.readable:
+                value, interval = rows.ratio_to(control), rows.ratio_interval(control)
+                self.stage.check(claim, name, value, "<", self.gates["shared_ratio"], "ours", interval=interval)
+        if short := self._state.short_of_steps():
+            self.stage.checks[claim] = [
+                replace(check, excused="action" not in check.scope or check.scope["action"] in short)
+                for check in self.stage.checks[claim]
+            ]
 
     def _error(
         self, claim: str, name: str, rows: Walked, kind: str, gate: str, scope: dict[str, str] | None = None
@@ -58,15 +76,22 @@ class Dynamics:
         stage, kept = self.stage, self.steps.kept
         by_action = kept.by_key()
         errors = {action: rows.error() for action, rows in by_action.items()}
+        rare = False
         for action in [*self.site.scored, *(action for action in self.test.steps if action not in self.train.steps)]:
             if errors.get(action) is None:
                 stage.untestable("one_step", "error", {"action": action})
+                continue
+            rows, scope = by_action[action], {"action": action}
+            self._error("one_step", "error", rows, rows.kind, "one_step_error", scope)
+            if len(np.unique(rows.counted()["unit"])) < self.gates["min_units"]:
+                rare = True
             else:
-                self._action(action, by_action[action])
+                self._controls(rows, scope)
+        if rare:
+            self._controls(kept, {})
         if "one_step" not in stage.checks:
             stage.untestable("one_step", "error")
-        if len(kept):
-            self._guards.check("one_step", kept)
+        self._guard("one_step", kept)
         self._errors("one_step", kept, _STEP_CONTROLS)
         stage.measure("one_step.worst_action", max((e for e in errors.values() if e is not None), default=None))
         stage.measure("one_step.steps", len(kept))
@@ -77,10 +102,9 @@ class Dynamics:
             stage.measure("one_step.seen_share", kept["seen"].mean())
             stage.measure("one_step.unseen_error", kept.where(~kept["seen"]).error())
 
-    def _action(self, action: str, rows: Walked) -> None:
-        """Adds one action's checks: its error is under the gate, and its map beats the controls."""
-        gate, scope = self.gates["one_step_error"], {"action": action}
-        self._error("one_step", "error", rows, rows.kind, "one_step_error", scope)
+    def _controls(self, rows: Walked, scope: dict[str, str]) -> None:
+        """Adds the checks that the map beats its controls, on one action's steps or with no scope on all."""
+        gate = self.gates["one_step_error"]
         translation = rows.error("translation")
         waived = translation is not None and translation < gate
         if translation is not None and abs(translation - gate) <= 1e-12 * gate:
@@ -88,7 +112,9 @@ class Dynamics:
             waived = ("beats_random", scope) not in made
         for control in ("identity",) if waived else ("identity", "random", "translation"):
             p = rows.advantage(control).p(self.gates["min_units"])
-            self.stage.check("one_step", f"beats_{control}", p, "<=", self.gates["alpha"], scope=scope)
+            self.stage.check(
+                "one_step", f"beats_{control}", p, "<=", self.gates["alpha"], "paper" if scope else "ours", scope
+            )
 
     def composition(self) -> None:
         """Adds the checks and metrics of the claim `composition`."""
@@ -97,6 +123,8 @@ class Dynamics:
             stage.untestable("composition", "error")
             return
         self._error("composition", "error", kept, kept.kind, "composition_error")
+        if self.rows.on_trial and passes_by_value(stage.checks["composition"][0]):
+            long_words(stage, self.cell, self.rows)
         self._errors("composition", kept, _PATH_CONTROLS)
         stage.measure("composition.paths", len(kept))
         self._direct(kept)
@@ -108,7 +136,7 @@ class Dynamics:
             interval = None if cost is None else overwritten.interval(kept.kind, "map", "last")
             gate = self.gates["overwrite_slack"]
             stage.check("composition", "overwrite_cost", cost, "<=", gate, "ours", interval=interval)
-        self._guards.check("composition", kept)
+        self._guard("composition", kept)
 
     def _direct(self, kept: Walked) -> None:
         """Adds the check on the gap between two composed maps and the map that was fitted directly on their pair."""
@@ -151,7 +179,8 @@ class Dynamics:
         advantage = rows.advantage(
             "reversed", "unordered" if len(set(rows["unordered"])) >= gates["min_units"] else "unit"
         )
-        gain, interval = self._guards.order_gain(rows) if rows.has("read") else (None, None)
+        found = self._order_gain(rows)
+        gain, interval = (found.value(), found.interval()) if found else (None, None)
         stage.measure("composition.order_advantage", difference(rows.error("reversed"), rows.error()))
         stage.measure("composition.order_p", advantage.p())
         stage.measure("composition.order_dz", advantage.dz())
@@ -161,8 +190,26 @@ class Dynamics:
         if gated:
             p = advantage.p(gates["min_units"])
             stage.check("composition", "beats_reversed", p, "<=", gates["alpha"])
-            if self._guards.state_available:
+            if self._state.readable:
                 stage.check("composition", "order_probe_gain", gain, ">=", gates["order_probe_gain"], interval=interval)
+
+    def _order_gain(self, rows: Walked) -> Summed | None:
+        """How much better the state is read from the true order's prediction than from the reverse's."""
+        if (probes := self.site.probes) is None or not rows.has("read"):
+            return None
+        changes, judged = (
+            changing(probes.variables, self.train) | changing(probes.variables, self.test),
+            probes.space.judged,
+        )
+        counted = [each for each in judged if changes[each.places].any()] or judged
+        ours, theirs = (
+            np.sum([squares(each.columns(rows["state"]) - each.columns(rows[name])) for each in counted], axis=0)
+            for name in ("read", "reversed_read")
+        )
+        if all(variable.labels for variable in probes.variables):
+            gained = np.subtract(ours == 0, theirs == 0, dtype=float)
+            return bounded_ratio(gained, np.ones(len(rows)), np.zeros(len(rows)), rows["unit"])
+        return bounded_ratio(theirs - ours, theirs, theirs + ours, rows["unit"])
 
     def inverse(self, scaffold: str | None) -> None:
         """Adds the checks and metrics of the claim `inverse`: an action and its inverse lead back to the start."""

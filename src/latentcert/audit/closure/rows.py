@@ -1,6 +1,5 @@
 """Recomputes a site's rows of evidence (the probe, steps, paths and round trips), and the errors that they give."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
@@ -10,18 +9,17 @@ import polars as pl
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.closure.scales import Scales, repeats
-from latentcert.audit.closure.site import Site, has_live_predictor
-from latentcert.audit.figures import Interval, finite
+from latentcert.audit.closure.site import Site, has_live_predictor, probe_table
+from latentcert.audit.figures import finite
 from latentcert.audit.findings import Columns, Slack, as_frame, stacked, states_in
 from latentcert.audit.forest import Forest, Held, Walks, Word
-from latentcert.audit.inference import ROUNDING, Paired, Summed, codes, means_within
-from latentcert.audit.ridge import norms, small_blocks, take
+from latentcert.audit.inference import ROUNDING, Paired, Resampled, Summed, codes, means_within, ratio
+from latentcert.audit.ridge import Tall, norms, small_blocks, take
 from latentcert.checks.arrays import Array, Floats, Json
 
 Predict = Callable[[Walks, slice], dict[str, Floats]]
 """From walks, and their place in the table, to each contender's endpoints."""
 _READS = {"read": "map", "reversed_read": "reversed"}
-_OF_THE_STATE = re.compile(r"(read|state)_\d+$")
 
 
 class Algebra:
@@ -107,14 +105,16 @@ class SiteRows:
         """Sets up the site. A user's predictions count only where it is `on_trial`, as the primary one."""
         self.site, self.held, self.algebra, self.here = site, held, algebra, held.here
         self.part, self.train, self.points = held.part, held.known[0], held.part.site(site.name)
-        self.live = on_trial and has_live_predictor(cell)
+        self.on_trial, self.live = on_trial, on_trial and has_live_predictor(cell)
         self.given = self.part.bundle.under("predicted") if on_trial else {}
         self.own = self.live or bool(self.given)
         self.repeat = np.zeros(len(self.points), bool)
         """Whether the step that ends in each row repeats one of an earlier part."""
         self.size = site.scales.norm + site.scales.displacement
         self.inverses = cache(self._inverses)
-        self._states = site.readout.states(self.part) if site.readout else None
+        self.map_width = self.points.shape[1] * (1 if self.part.inputs is None else 1 + 2 * self.part.inputs.shape[1])
+        """The most inputs that a map takes."""
+        self._states = site.probes.states(self.part) if site.probes else None
 
     def _name(self, kind: str) -> str:
         """The name under which one of this site's tables is stored: `<kind>/<site>`."""
@@ -138,11 +138,11 @@ class SiteRows:
 
     def slacks(self, mine: pl.DataFrame) -> dict[str, Slack]:
         """How far rounding could move each column of a recomputed table."""
-        readout = self.site.readout
-        return {
-            name: readout.slack(name, self.size) if readout and _OF_THE_STATE.search(name) else 1e-11 * self.size
-            for name in mine.columns
-        }
+        slacks: dict[str, Slack] = dict.fromkeys(mine.columns, 1e-11 * self.size)
+        for place, part in enumerate(self.site.probes.readers["reader"].parts if self.site.probes else ()):
+            slack = 0.0 if part.labels is not None else part.blur(np.full((1, 1), 10 * self.size))[0]
+            slacks |= {f"state_{place}": 1e-12} | {f"{column}_{place}": slack for column in _READS}
+        return slacks
 
     def _settle(self, kind: str, pieces: list[Columns]) -> pl.DataFrame:
         """Stacks recomputed pieces into a table, and compares it with the stored one."""
@@ -151,10 +151,7 @@ class SiteRows:
 
     def probe(self) -> pl.DataFrame:
         """Recomputes the table of the probes' readings; empty without a state."""
-        if self.site.readout is None:
-            return pl.DataFrame()
-        claimed = partial(self.stored, "probe", rows=slice(0, int(self.part.plain.sum())))
-        return self._settle("probe", [self.site.readout.columns(self.part, self.site.name, claimed)])
+        return probe_table(self.site, self.part, self.held)
 
     def _predicted(self, walks: Walks, place: slice, **names: str) -> dict[str, Floats]:
         """The user's own predictions for these walks, by column, for each name that has any."""
@@ -165,9 +162,8 @@ class SiteRows:
     def _score(self, kind: str, word: Word, walks: Walks, start: int, predict: Predict) -> Columns:
         """The columns that all tables of walks share, with each contender's distance from the true end."""
         blocks: list[Columns] = []
-        probe = self.site.readout.reader if self.site.readout and kind != "round_trips" else None
-        inputs = 1 if self.part.inputs is None else 1 + 2 * self.part.inputs.shape[1]
-        for rows in small_blocks(len(walks), max(inputs * self.points.shape[1], len(probe.bias) if probe else 0)):
+        probes = self.site.probes if kind != "round_trips" else None
+        for rows in small_blocks(len(walks), self.map_width):
             some, place = walks[rows], slice(start + rows.start, start + rows.stop)
             ends = predict(some, place)
             target = take(self.points, some.source if kind == "round_trips" else some.end)
@@ -175,8 +171,9 @@ class SiteRows:
             if "direct" in ends and "map" in ends:
                 found["direct_gap"] = norms(ends["map"] - ends["direct"])
             for column, name in _READS.items():
-                if probe and name in ends:
-                    found[column] = probe.read(ends[name], self.stored(kind, column, place))
+                if probes and name in ends:
+                    points = Tall(len(some), self.points.shape[1], ends[name].__getitem__)
+                    found[column] = probes.read("reader", points, 0.0, self.stored(kind, column, place)).values
             blocks.append(found)
         columns = stacked(blocks)
         columns |= {"key": np.array([" → ".join(word)], object).repeat(len(walks)), "row": walks.end}
@@ -366,7 +363,7 @@ class Walked:
         found[counts] = np.column_stack([terms, np.ones(len(terms))]) / np.bincount(key)[key, None]
         return found
 
-    def interval(self, kind: str, column: str, less: str | None = None) -> Interval | None:
+    def interval(self, kind: str, column: str, less: str | None = None) -> Resampled | None:
         """The bootstrap interval of a column's error, or of that error minus the error of the column `less`."""
         terms, weights = self.summands(column, kind, self.counts(kind)).T
         others = self.summands(less, kind, self.counts(kind))[:, 0] if less else np.zeros(len(self))
@@ -389,3 +386,9 @@ class Walked:
         keys = self["key"]
         ours, theirs = (np.sqrt(means_within(self[column] ** 2, keys)).mean() for column in ("map", control))
         return finite((ours + self.scales.floor) / (theirs + self.scales.floor))
+
+    def ratio_interval(self, control: str) -> Resampled | None:
+        """The bootstrap interval of `ratio_to`."""
+        every, floor = np.ones(len(self), bool), self.scales.floor
+        (ours, weights), (theirs, _) = (self.summands(column, "rms", every).T for column in ("map", control))
+        return ratio(ours + floor * weights, theirs + floor * weights, self["unit"]).interval()

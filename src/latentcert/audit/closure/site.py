@@ -9,13 +9,16 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.closure.refit import MapAudit, Maps
 from latentcert.audit.closure.scales import Scales, changes_beyond_jitter, check_scales
 from latentcert.audit.closure.subspaces import Reduced
-from latentcert.audit.figures import Claimed, Stage
-from latentcert.audit.findings import Findings, as_frame, close
-from latentcert.audit.forest import Forest, joined, spread_evenly
+from latentcert.audit.figures import Claimed, Stage, agrees, passes_by_value
+from latentcert.audit.findings import Bounded, Findings, as_frame, close
+from latentcert.audit.forest import Forest, Held, joined
 from latentcert.audit.inference import Paired, places
-from latentcert.audit.ridge import Tall, take
-from latentcert.audit.state.change import STATE_AVAILABLE, ByVariable, Sample
-from latentcert.checks.records import Origin
+from latentcert.audit.ridge import rows_of
+from latentcert.audit.state.level import AVAILABLE, check_level
+from latentcert.audit.state.readers import Probes, Sample
+from latentcert.audit.state.variables import changing
+from latentcert.checks.arrays import Array
+from latentcert.checks.records import Check, Origin
 
 _DONORS = ("target", "wrong", "map", "translation")
 _BY_DEPTH = ("0_actions", "1_action", "2_actions", "3_or_more_actions")
@@ -34,11 +37,11 @@ class Site:
     name: str
     scales: Scales
     scored: list[str]
-    hidden: list[str]
-    """The actions that change the state, and never move."""
     maps: Maps
-    readout: ByVariable | None
+    probes: Probes | None
     """The site's probes; None without a state."""
+    still: list[bool]
+    """For each judged variable, whether no training step changes it."""
     reduced: Reduced | None
     """The site's subspace; None where the site is used whole."""
 
@@ -63,53 +66,70 @@ def check_site(
     maps = MapAudit(cell, name, train, dev, scales, here).run(scored, scaffold)
     if not train.variables.width:
         here.require(not facts["probes"], "holds probes, though there is no state to read")
-        return Site(name, scales, scored, [], maps, None, reduced)
-    hidden = [action for action in acting if action not in scored]
-    return Site(name, scales, scored, hidden, maps, ByVariable.of_rows(cell, name, facts, train, dev, here), reduced)
+        return Site(name, scales, scored, maps, None, [], reduced)
+    probes = Probes(cell, facts, _sample(train, name), _sample(dev, name), False, here)
+    changes = changing(probes.variables, train)
+    return Site(
+        name, scales, scored, maps, probes, [not changes[each.places].any() for each in probes.space.judged], reduced
+    )
 
 
-def reader_sample(cell: Cell, site: Site, dev: Forest, on_trial: bool) -> Sample:
-    """The true and the predicted ends of at most 4,000 dev walks, on which the reader's penalties are chosen."""
-    stored, points = dev.bundle.under("predicted") if on_trial else {}, dev.site(site.name)
-    ends, predicted = [np.zeros(0, np.int64)], []
-    for name, every in (("one_step", dev.steps_of(site.scored)), ("two_step", dev.paths_of(site.scored))):
-        walks = every[spread_evenly(len(every))]
-        if not len(walks) or (stored and name not in stored):
-            continue
-        if on_trial and has_live_predictor(cell):
-            here, returned = cell.about("fitted"), cell.bundle("fitted").arrays[f"predicted/{name}"]
-            here.on_trust("What the live predictor returned: it is scored as stored.")
-            here.equal(f"the number of rows of predicted/{name}", len(returned), len(walks))
-            predicted.append(take(returned, np.arange(len(walks))))
-        else:
-            predicted.append(take(stored[name], walks.end) if stored else site.maps.follow(dev, site.name, walks))
-        ends.append(walks.end)
-    rows = np.concatenate(ends)
-    pooled = np.vstack([take(points, rows), *predicted])
-    return Sample(Tall(len(pooled), points.shape[1], pooled.__getitem__), np.tile(rows, 2))
+def _sample(part: Forest, site: str) -> Sample:
+    """All of a part's rows without a scaffold, as points to be read."""
+    rows = np.flatnonzero(part.plain)
+    return Sample(part, rows_of(part.site(site), rows), rows)
+
+
+def probe_table(site: Site, part: Forest, held: Held | None = None) -> pl.DataFrame:
+    """Each row's state with the probes' readings; empty without a state. That of a `held` part must be the stored."""
+    if site.probes is None:
+        return pl.DataFrame()
+    sample, name = _sample(part, site.name), f"probe/{site.name}"
+    columns: dict[str, Array | Bounded] = {"row": sample.rows, "unit": part.unit[sample.rows]}
+    columns["state"] = Bounded.within(site.probes.states(part)[sample.rows], 1e-12)
+    for kind, column in (("true", "read"), ("permuted", "permuted_read")):
+        claimed = held.stored(name, column, slice(0, len(sample.rows))) if held else None
+        columns[column] = site.probes.read(kind, sample.points, 1e-12 * site.scales.norm, claimed)
+    return held.settle_columns(name, columns) if held else as_frame(columns)
 
 
 def state_available(
-    stage: Stage, cell: Cell, readout: ByVariable | None, part: Forest, table: pl.DataFrame, train: Forest | None = None
+    stage: Stage,
+    cell: Cell,
+    site: Site,
+    part: Forest,
+    table: pl.DataFrame,
+    excusable: list[bool] | None = None,
+    train: Forest | None = None,
 ) -> None:
-    """Adds the checks of `state_available`, on all of a part's rows and in each stratum.
+    """Adds the checks of the state's level, on all of a part's rows and in each stratum.
 
     `table` has the probe's readings of `part`. With `train`, each of its strata must be there.
     """
-    if readout is None or table.is_empty():
-        stage.untestable(STATE_AVAILABLE, "probe")
+    if site.probes is None or table.is_empty():
+        stage.untestable(AVAILABLE, "probe")
         return
-    stage.measure("probe.accuracy", readout.judge(stage, part, table, "paper", {}))
+    space = site.probes.space.excusing(excusable or site.still)
+    check_level(stage, cell.gates, space, table, "paper")
     for column in cell.protocol["strata"]:
         tags = part.text(column).gather(table["row"])
         present = set(tags.drop_nulls().unique())
         due = set() if train is None else set(train.text(column).filter(train.plain).drop_nulls().unique())
         for tag in sorted(present | due):
             if tag in present:
-                score = readout.judge(stage, part, table.filter(tags == tag), "ours", {column: tag})
+                score = check_level(stage, cell.gates, space, table.filter(tags == tag), "ours", {column: tag})
                 stage.measure(f"probe.{column}.{tag}", score)
             else:
-                stage.untestable(STATE_AVAILABLE, "probe", {column: tag}, "ours")
+                stage.untestable(AVAILABLE, "probe", {column: tag}, "ours")
+
+
+def readable(stage: Stage) -> bool:
+    """Whether every check of the level has a value that meets its gate. A stored value stands where it agrees."""
+    stored = ((check, stage.claimed.check(AVAILABLE, check.name, check.scope)) for check in stage.checks[AVAILABLE])
+    return all(
+        passes_by_value(Check.model_validate(theirs) if theirs and agrees(theirs["value"], check.value) else check)
+        for check, theirs in stored
+    )
 
 
 def causal_use(stage: Stage, cell: Cell, part: Forest, patches: pl.DataFrame | None, here: Findings) -> None:
@@ -192,12 +212,12 @@ def choose_primary(cell: Cell, sites: list[Site], dev: Forest) -> list[str]:
         return [cell.protocol["site"] or sites[0].name]
     losses = []
     for site in sites:
-        if site.readout is None:
+        if site.probes is None:
             losses.append(site.dev_error())
             continue
         stage = Stage(claimed=Claimed.outcome("causal_use", cell.bundle("fitted").facts["primary"] == site.name))
-        state_available(stage, cell, site.readout, dev, as_frame(site.readout.columns(dev, site.name)))
-        if stage.passes("state_available") and "answer_logits" in dev.bundle.arrays:
+        state_available(stage, cell, site, dev, probe_table(site, dev))
+        if readable(stage) and "answer_logits" in dev.bundle.arrays:
             patches: pl.DataFrame | None = cell.bundle("fitted").tables.get(f"patches/{site.name}")
             causal_use(stage, cell, dev, patches, cell.about("fitted").about(f"site {site.name}"))
             if stage.passes("causal_use"):

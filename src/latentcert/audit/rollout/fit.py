@@ -12,7 +12,7 @@ from latentcert.audit.ridge import rows_of, spans
 from latentcert.audit.rollout.frames import Frames, Projection, check_projection, refit_projection, windows
 from latentcert.audit.rollout.linear import Linear, Steps, check_linear
 from latentcert.audit.state.readers import Probes, Refit, Sample
-from latentcert.audit.state.variables import Variable, check_variables, state_matrix
+from latentcert.audit.state.variables import Variable, changing, check_variables, state_matrix
 
 _PROBES = ("true", "permuted", "reader")
 _DIVERGED = 10_000
@@ -50,8 +50,8 @@ def _lowest_score(variables: list[Variable], site: str, train: Forest, dev: Fore
     read = read_points(
         Refit(variables, span, state_matrix(variables, train)[known.end]).selected(points, states), points
     )
-    scores, steps = [], state_matrix(variables, train)[train.walks(1, roots_only=False).rows]
-    for place in np.flatnonzero((np.diff(steps, axis=1)[:, 0] ** 2 > 1e-12).any(axis=0)):
+    scores = []
+    for place in np.flatnonzero(changing(variables, train)):
         true, found = states[:, place], read[:, place]
         # Accuracies tie exactly, while rounding may order two R².
         if variables[place].labels and (true >= 0).any():

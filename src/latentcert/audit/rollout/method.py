@@ -66,15 +66,15 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
     if has_readout(cell):
         held.here.on_trust("What the user's readout returned: all its readings are scored as stored.")
     stage, probes, table = Stage(claimed=held.claimed), fit.probes, held.table("variables")
-    space = Space(table, probes.variables, held.here) if probes and table is not None else None
-    columns = space.slices[-1].stop if space else probes and sum(each.columns for each in probes.variables)
+    space = Space(table.to_dicts(), probes.variables, held.here) if probes and table is not None else None
+    columns = space.width if space else probes and sum(each.columns for each in probes.variables)
     rows, evidence = Rows(cell, fit, held, columns), None
     stage.measure("starts", len(rows.valid) if len(rows.own.starts) else 0)
     stage.measure("left_out.repeats", rows.repeats)
     if len(rows.own.starts):
         units = rows.starts()
         if probes and not rows.lacks_a_map():
-            space = space or Space(held.required("variables"), probes.variables, held.here)
+            space = space or Space(held.required("variables").to_dicts(), probes.variables, held.here)
             evidence = Evidence(held, space, rows.truth(probes), rows.valid, units, cell.protocol["folds"] or 1)
             check_level(stage, cell.gates, space, rows.probe(probes, space), "ours")
             _judge(stage, StateChecks(stage, cell.gates, evidence))
@@ -92,7 +92,7 @@ def _judge(stage: Stage, checks: StateChecks) -> None:
     """Adds the checks on the state's change and on the actions' effect, with `captured` and `reach`."""
     checks.shown()
     checks.change(CHANGE, checks.steps)
-    checks.effect(EFFECT)
+    checks.effect(EFFECT, "", checks.steps)
     checks.measure("captured", {step: f".{step}" for step in checks.steps})
     stage.measure("captured", stage.metrics.get(f"captured.{checks.steps[-1]}"))
     evidence, gates = checks.evidence, checks.gates

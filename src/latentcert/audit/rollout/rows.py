@@ -81,7 +81,9 @@ class Rows:
         """Recomputes the table `probe`: the true state and its readings in each window of the held part."""
         part, walks = self.held.part, windows(self.held.part, self.history)
         read, permuted = (
-            probes.read(kind, self.own.frames.windows(walks.rows), self._blur, self.held.taken("probe", name, len(walks)))
+            probes.read(
+                kind, self.own.frames.windows(walks.rows), self._blur, self.held.taken("probe", name, len(walks))
+            )
             for kind, name in (("reader", "read"), ("permuted", "permuted_read"))
         )
         learnt = [each.flexible or has_readout(self.cell) for each in space.judged for _ in each.logged]

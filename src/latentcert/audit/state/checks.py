@@ -9,9 +9,11 @@ from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.level import AVAILABLE
 from latentcert.audit.state.ratios import ROUNDING, Estimate, ratio
 from latentcert.checks.arrays import Array, Floats, Json
+from latentcert.checks.records import Operator
 
 STATE_GATES = {"probe": 0.8, "probe_gain": 0.5, "unseen_labels": 0.2, "captured": 0.75}
 STATE_GATES |= {"effect_low": 0.5, "effect_high": 2.0}
+_BOUNDS: tuple[tuple[str, Operator, str], ...] = (("lower", ">=", "effect_low"), ("upper", "<=", "effect_high"))
 _LAST_ACTION = 0.04
 _FEWEST_UNITS = 3
 _SUSPECT_CHECKS = {"change": "captured_in_part", "reading": "shown_in_part", "effect": "effect_captured"}
@@ -75,7 +77,7 @@ class StateChecks:
     def shown(self) -> None:
         """Adds the checks that the true frames show each variable's change, at every step and in every part."""
         self._worst(AVAILABLE, "shown", self.representation, self.steps)
-        self._suspects(AVAILABLE, "reading", self.steps)
+        self.suspects(AVAILABLE, "reading", self.steps)
 
     def change(self, claim: str, steps: Sequence[int]) -> None:
         """Adds a claim's checks that the model captures each variable's change at these steps, and is never wild."""
@@ -83,7 +85,7 @@ class StateChecks:
         wild = (evidence.wild & evidence.valid)[:, places].any(axis=1)
         self.stage.check(claim, "wild", float(wild.sum()), "==", 0.0, "ours")
         self._worst(claim, "captured", self.model, steps)
-        self._suspects(claim, "change", steps)
+        self.suspects(claim, "change", steps)
 
     def measure(self, prefix: str, steps: dict[int, str]) -> None:
         """Records the lesser of the two shares, as `prefix` + each step's name, and for each variable."""
@@ -98,32 +100,36 @@ class StateChecks:
             for variable, share in zip(self.space.judged, lesser[step - 1], strict=True):
                 self.stage.measure(f"{prefix}{name}.{variable.name}", Near(share, ROUNDING))
 
-    def effect(self, claim: str, prefix: str = "") -> None:
-        """Adds the checks that the actions' real effect is the predicted one. Its metrics' names begin with `prefix`."""
+    def effect(self, claim: str | None, prefix: str, steps: Sequence[int]) -> None:
+        """Records the actions' real effect over the predicted one, in metrics whose names begin with `prefix`.
+
+        With a `claim`, also adds its checks, and those of the effect's suspects at these steps.
+        """
         stage, evidence, learnt = self.stage, self.evidence, self.stage.claimed.metrics
         stage.as_stored |= {f"{prefix}overlap", f"{prefix}last_action"}
-        if not learnt[f"{prefix}overlap"] > 0:
-            stage.untestable(claim, "overlap", origin="ours")
-            return
-        if learnt[f"{prefix}last_action"] < _LAST_ACTION:
-            stage.untestable(claim, "last_action", origin="ours")
-            return
         delta, weights = evidence.m - evidence.other_m, evidence.weights * evidence.valid[..., None]
         real = delta + 2 * evidence.e - evidence.g - evidence.other_g
         above, below = (np.sum(weights * self.space.summed(delta * each), axis=(1, 2)) for each in (real, delta))
-        if self.counts[0] < self.gates["min_units"] or below.sum() < 1e-9 * evidence.valid.sum():
-            stage.untestable(claim, "effect", origin="ours")
+        found, obstacle = ratio(above, below, evidence.units), None
+        if not learnt[f"{prefix}overlap"] > 0:
+            obstacle = "overlap"
+        elif learnt[f"{prefix}last_action"] < _LAST_ACTION:
+            obstacle = "last_action"
+        elif self.counts[0] < self.gates["min_units"] or below.sum() < 1e-9 * evidence.valid.sum():
+            obstacle = "effect"
         else:
-            found = ratio(above, below, evidence.units)
             stage.measure(f"{prefix}effect", found.figure)
-            for bound, op, gate in (("lower", ">=", "effect_low"), ("upper", "<=", "effect_high")):
-                scope = {"bound": bound}
-                stage.check(claim, "effect", found.figure, op, self.gates[gate], "ours", scope, interval=found.interval)
-            if not self.space.judged[0].acted:
-                stage.untestable(claim, "effect", origin="ours")
-        self._suspects(claim, "effect", self.steps)
+        if claim is None:
+            return
+        for bound, op, gate in () if obstacle else _BOUNDS:
+            scope = {"bound": bound}
+            stage.check(claim, "effect", found.figure, op, self.gates[gate], "ours", scope, interval=found.interval)
+        if obstacle or not self.space.judged[0].acted:
+            stage.untestable(claim, obstacle or "effect", origin="ours")
+        if obstacle in (None, "effect"):
+            self.suspects(claim, "effect", steps)
 
-    def _suspects(self, claim: str, what: str, steps: Sequence[int]) -> None:
+    def suspects(self, claim: str, what: str, steps: Sequence[int]) -> None:
         """Adds one check for each suspect of that kind at these steps, on the held starts in its part."""
         evidence = self.evidence
         for suspect in evidence.suspects:

@@ -44,7 +44,7 @@ class Evidence:
         """
         self.space, self.truth, self.valid, self.units, self._held = space, truth, valid, units, held
         held.here.on_trust(_LEARNT)
-        (count, horizon), variables, width = valid.shape, len(space.judged), space.slices[-1].stop
+        (count, horizon), variables, width = valid.shape, len(space.judged), space.width
         fold = self._check_starts(folds)
 
         def by_fold(name: str, *shape: int) -> Floats:
@@ -86,7 +86,9 @@ class Evidence:
     def _check_starts(self, folds: int) -> Array:
         """Checks that the stored validity, units and folds are those of the starts, and returns each one's fold."""
         count = len(self.units)
-        with self._held.here.verifying("Starts whose steps, units and true states were taken from the parts: {}.", count):
+        with self._held.here.verifying(
+            "Starts whose steps, units and true states were taken from the parts: {}.", count
+        ):
             units, fold = self._array("units", count), self._array("fold", count).astype(np.int64)
             same = np.array_equal(self._array("valid", *self.valid.shape), self.valid)
             self.require("valid", same, "is not where the episodes end")

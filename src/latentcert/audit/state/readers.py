@@ -13,10 +13,11 @@ from latentcert.audit.forest import Forest
 from latentcert.audit.inference import stream
 from latentcert.audit.probes import PENALTIES, Probe, discriminant, hits
 from latentcert.audit.ridge import Ridge, Span, Tall, behaves_alike, leeway, spans
-from latentcert.audit.state.variables import Variable, check_variables, state_matrix
+from latentcert.audit.state.variables import Space, Variable, check_variables, state_matrix
 from latentcert.checks.arrays import Array, Floats, Json
 
 _CAP = 4.0
+_ROUND = ("angle", "quaternion")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Reader(Probe):
         """Turns scores into one reading for each variable."""
         return np.column_stack(
             [
-                part.decode(scores[:, own], points, None if claimed is None else claimed[:, place])
+                part.decode(
+                    scores[:, own], points, None if claimed is None or part.labels is None else claimed[:, place]
+                )
                 for place, (part, own) in enumerate(zip(self.parts, self.columns, strict=True))
             ]
         ).astype(np.float64)
@@ -139,7 +142,9 @@ class Refit:
             penalty if penalty in choices else choices[-1] for penalty, choices in zip(stored, allowed, strict=True)
         ]
 
-    def settle(self, stored: Reader, penalties: list[float], sample: tuple[Tall, Floats] | None, here: Findings) -> Reader:
+    def settle(
+        self, stored: Reader, penalties: list[float], sample: tuple[Tall, Floats] | None, here: Findings
+    ) -> Reader:
         """Compares a stored reader with its refit, and returns the one to go on from.
 
         The penalties must be those that a `sample` of points and their states chooses, where there is one.
@@ -186,22 +191,41 @@ class Probes:
     def __init__(self, cell: Cell, facts: Json, train: Sample, dev: Sample, unshrunk: bool, here: Findings) -> None:
         """Refits all three on `train`. The reader's weights may be `unshrunk`; the others' penalties are `dev`'s choice.
 
-        `facts` has the stored `state`, `probes` and `probe_penalties`.
+        `facts` has the stored `state`, `probes` and `probe_penalties`, and for closure its `quantities`.
         """
         self.variables = check_variables(train.part, train.rows, facts["state"], here)
-        span, states = spans(train.points), self.states(train.part)[train.rows]
+        described = facts.get("quantities") or [
+            {"name": each.name, "kind": "label" if each.labels else "number", "period": 0.0, "scale": 1.0}
+            for each in self.variables
+        ]
+        self.space = Space(described, self.variables, here)
+        # The columns of each angle and quaternion are fitted as further numbers, after the logged variables.
+        self._round = self.space.by_column(np.array([each.kind in _ROUND for each in self.space.judged]))
+        self._turned = [
+            bool(entry.get("turned"))
+            for entry, each in zip(described, self.space.judged, strict=True)
+            for _ in each.logged
+        ]
+        scored = self.variables + [Variable(f"column {n}", None) for n in np.flatnonzero(self._round)]
+
+        def targets(sample: Sample) -> Floats:
+            """What the probes should read from each point of a sample."""
+            states = self.states(sample.part)[sample.rows]
+            return np.hstack([states, self.space.columns(states)[:, self._round]]) if self._round.any() else states
+
+        span, states = spans(train.points), targets(train)
         order = stream(cell.seed, "permuted-labels").permutation(len(states))
-        refit, sample = Refit(self.variables, span, states), (dev.points, self.states(dev.part)[dev.rows])
+        refit, sample = Refit(scored, span, states), (dev.points, targets(dev))
         self.readers: dict[str, Reader] = {}
         for kind, name, own, chosen_on in (
             ("true", "the true probe", refit, sample),
-            ("permuted", "the permuted probe", Refit(self.variables, span, states[order]), sample),
+            ("permuted", "the permuted probe", Refit(scored, span, states[order]), sample),
             ("reader", "the reader", refit.unshrunk() if unshrunk else refit, None),
         ):
             arrays, entry = cell.bundle("fitted").arrays, facts["probes"][kind]
-            stored = Reader(arrays[entry["centre"]], arrays[entry["weights"]], arrays[entry["bias"]], None, self.variables)
+            stored = Reader(arrays[entry["centre"]], arrays[entry["weights"]], arrays[entry["bias"]], None, scored)
             self.readers[kind] = own.settle(stored, facts["probe_penalties"][kind], chosen_on, here.about(name))
-        here.on_trust("The choice of the linear reader's penalties, which was made on predictions of dev.")
+        here.on_trust("The linear reader's penalties, and which variables are read as angles or quaternions.")
 
     def states(self, part: Forest) -> Floats:
         """Each row's state as the evidence gives it: standardised numbers, and the places of labels."""
@@ -209,9 +233,16 @@ class Probes:
 
     def read(self, kind: str, points: Tall, drift: float, claimed: Array | None) -> Bounded:
         """The readings of points by the probe of that kind. A `claimed` label stands where it ties with the best."""
-        reader, found = self.readers[kind], Bounded.within(np.zeros((points.rows, len(self.variables))))
+        reader, count = self.readers[kind], len(self.variables)
+        found = Bounded.within(np.zeros((points.rows, count)))
         for rows, block in points.blocks(len(reader.bias)):
-            found[rows] = reader.bounded(block, drift, None if claimed is None else claimed[rows])
+            stored = None if claimed is None else claimed[rows]
+            read = reader.bounded(block, drift, stored)
+            found[rows] = Bounded(read.values[:, :count], read.slack[:, :count])
+            if any(self._turned):
+                columns = self.space.columns(found.values[rows])
+                columns[:, self._round] = read.values[:, count:]
+                found.values[rows, self._turned] = self.space.nearest(columns, stored)[:, self._turned]
         return found
 
 

@@ -21,9 +21,11 @@ class Starts:
     """Whether each step lies within the episode: (starts, horizon)."""
 
     @classmethod
-    def following(cls, part: Forest, firsts: Array, history: int, horizon: int) -> "Starts":
-        """The starts whose first steps end in the rows `firsts`. Where a tree branches, its last child is followed."""
-        child, steps = np.full(len(part.parent), -1), np.flatnonzero(part.plain & (part.parent >= 0))
+    def following(
+        cls, part: Forest, firsts: Array, history: int, horizon: int, usable: Array | bool = True
+    ) -> "Starts":
+        """The starts whose first steps end in the rows `firsts`. From there each follows its last `usable` child."""
+        child, steps = np.full(len(part.parent), -1), np.flatnonzero(part.plain & usable & (part.parent >= 0))
         np.maximum.at(child, part.parent[steps], steps)
         rows, valid = [firsts], [np.ones(len(firsts), bool)]
         for _ in range(history):

@@ -1,6 +1,7 @@
 """The state's variables as train defines them, and the columns in which each is judged."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -47,6 +48,12 @@ class Variable:
 def state_matrix(variables: list[Variable], part: Forest) -> Floats:
     """The values of all variables in a part: (rows, variables)."""
     return np.column_stack([variable.values(part) for variable in variables])
+
+
+def changing(variables: list[Variable], part: Forest) -> Array:
+    """Whether each variable differs across some step of a part."""
+    states, steps = state_matrix(variables, part), part.walks(1, roots_only=False)
+    return np.array([np.any((values[steps.end] - values[steps.source]) ** 2 > 1e-12) for values in states.T])
 
 
 def check_variables(train: Forest, rows: Array, stored: list[Json], here: Findings) -> list[Variable]:
@@ -97,9 +104,14 @@ class Judged:
     flexible: bool
     acted: bool
 
+    @property
+    def places(self) -> slice:
+        """The places in the state of its logged variables."""
+        return slice(self.first, self.first + len(self.logged))
+
     def columns(self, states: Floats) -> Floats:
         """The variable's columns, from states whose last axis has all the logged variables."""
-        own = states[..., self.first : self.first + len(self.logged)]
+        own = states[..., self.places]
         if self.kind == "label":
             return _label_codes(self.logged[0].width)[own[..., 0].astype(np.int64)]
         if self.kind == "number":
@@ -135,21 +147,23 @@ def _label_codes(count: int) -> Floats:
 class Space:
     """The judged variables side by side, with the columns that belong to each."""
 
-    def __init__(self, table: pl.DataFrame, variables: list[Variable], here: Findings) -> None:
-        """Reads the table `variables`, and checks that it covers the logged ones with kinds that they can have."""
+    def __init__(self, rows: list[Json], variables: list[Variable], here: Findings) -> None:
+        """Reads the stored descriptions, and checks that they cover the logged variables with kinds that fit them."""
         self.variables, self.judged, first = variables, list[Judged](), 0
-        for row in table.iter_rows(named=True):
+        for row in rows:
             logged = variables[first : first + (4 if row["kind"] == "quaternion" else 1)]
-            flags = {flag: bool(row[flag]) for flag in _FLAGS}
+            flags = {flag: bool(row.get(flag)) for flag in _FLAGS}
             self.judged.append(Judged(row["name"], row["kind"], row["period"], row["scale"], logged, first, **flags))
             if not _is_possible(self.judged[-1]):
-                raise here.fatal(f'table variables: "{row["name"]}" is not the {row["kind"]} in that place of the state')
+                raise here.fatal(f'the variable "{row["name"]}" is not the {row["kind"]} in that place of the state')
             first += len(logged)
         if first != len(variables):
-            raise here.fatal(f"table variables: covers {first} of the state's {len(variables)} variables")
+            raise here.fatal(f"judges {first} of the state's {len(variables)} variables")
         self._widths = [each.columns(np.zeros(first)).shape[-1] for each in self.judged]
         ends = np.cumsum([0, *self._widths])
         self.slices = list(map(slice, ends, ends[1:]))
+        self.width = int(ends[-1])
+        self.kinds = [(each.kind, each.period, each.scale) for each in self.judged]
 
     def columns(self, states: Floats) -> Floats:
         """All the columns of these states, along the last axis."""
@@ -171,17 +185,24 @@ class Space:
                 found[:, each.first] = np.argmax(columns[:, own] @ _label_codes(each.logged[0].width)[:-1].T, axis=1)
         return found
 
-    def nearest(self, columns: Floats, claimed: Floats) -> Floats:
+    def nearest(self, columns: Floats, claimed: Floats | None) -> Floats:
         """The states nearest to these rows of columns. A `claimed` one stands wherever it is as near."""
         found = self.labels(columns)
         for each, own in zip(self.judged, self.slices, strict=True):
-            places = slice(each.first, each.first + len(each.logged))
             if each.kind != "label":
-                found[:, places] = each.numbers(columns[:, own])
-            if each.kind != "number":
-                theirs, ours = (np.sum(each.columns(state) * columns[:, own], axis=1) for state in (claimed, found))
-                found[:, places] = np.where((theirs >= ours - 1e-9)[:, None], claimed[:, places], found[:, places])
+                found[:, each.places] = each.numbers(columns[:, own])
+            if each.kind != "number" and claimed is not None:
+                theirs, ours = (
+                    np.sum((each.columns(state) - columns[:, own]) ** 2, axis=1) for state in (claimed, found)
+                )
+                found[:, each.places] = np.where((theirs <= ours + 1e-9)[:, None], claimed, found)[:, each.places]
         return found
+
+    def excusing(self, excusable: list[bool]) -> "Space":
+        """A copy in which just these variables are `excusable`."""
+        other = copy(self)
+        other.judged = [replace(each, excusable=flag) for each, flag in zip(self.judged, excusable, strict=True)]
+        return other
 
     def scope(self, place: int) -> dict[str, str]:
         """The scope of one variable's check, which names it only where there are several."""
@@ -193,5 +214,9 @@ def _is_possible(judged: Judged) -> bool:
     names, numeric = [each.name for each in judged.logged], all(each.labels is None for each in judged.logged)
     if judged.kind == "quaternion":
         return len(names) == 4 and numeric and judged.scale > 0 and names[0] in judged.name
-    fits = {"label": not numeric, "number": numeric, "angle": numeric and judged.period in _PERIODS and judged.scale > 0}
+    fits = {
+        "label": not numeric,
+        "number": numeric,
+        "angle": numeric and judged.period in _PERIODS and judged.scale > 0,
+    }
     return names == [judged.name] and fits.get(judged.kind, False)
