@@ -151,9 +151,121 @@ def one_failed_part(out):
     closure(out, hexagon(noise=0.15), gates={"composition_error": 0.01})
 
 
+def rollout(out, arguments, protocol=None, **options):
+    latentcert.certify_rollout(**arguments | options, out=out, protocol={"diagnostics": []} | (protocol or {}))
+
+
+def few(arguments, episodes=50, steps=7):
+    """The first steps of the first episodes."""
+    lengths = {"representations": steps + 1, "states": steps + 1, "actions": steps}
+    return arguments | {name: arguments[name][:episodes, :length] for name, length in lengths.items()}
+
+
+def joints(felt=1.0):
+    """One joint of the family, whose predictor multiplies the torque by `felt`."""
+    data, random = families.joints(rng(), felt=felt), rng()
+    torques = random.standard_normal((50, 7, 1))
+    states = families.play(families.joints(rng(), felt=1)["predictor"], random.standard_normal((50, 2)), torques)
+    return data | families.episodes(states, torques, states, horizon=2)
+
+
 @study
 def linear_rollout(out):
-    latentcert.certify_rollout(**families.wheel(rng()), history=2, horizon=4, protocol={"diagnostics": []}, out=out)
+    rollout(out, few(families.wheel(rng())), history=2, horizon=3)
+
+
+@study
+def deaf(out):
+    """The predictor feels a third of the torque, so there are suspects."""
+    rollout(out, joints(felt=0.3))
+
+
+@study
+def sampled(out):
+    """The model is noisy, and gives NaN far from the origin."""
+    data = joints()
+    step = data.pop("predictor")
+
+    def model(context, actions):
+        frames = families.play(step, context[:, -1], actions[:, 1:])[:, 1:]
+        frames += 0.05 * np.random.standard_normal(frames.shape)
+        return np.where(np.abs(frames[..., :1]) > 1.8, np.nan, frames)
+
+    rollout(out, data, model=model, history=2)
+
+
+@study
+def readout(out):
+    rollout(out, joints(), predictor=None, readout=lambda frames: frames)
+
+
+@study
+def rollout_folds(out):
+    rollout(out, few(joints(felt=0.8), episodes=25), {"folds": 2})
+
+
+@study
+def rehearsed_rollout(out):
+    rollout(out, joints(), predictor=None, unseal="never")
+
+
+@study
+def stateless_rollout(out):
+    rollout(out, joints(), states=None)
+
+
+@study
+def wide(out):
+    """Projected, at the better of two sites."""
+    data = joints()
+    frames = data["states"] @ rng().standard_normal((2, 400)) + 3
+    rollout(out, data, representations={"half": data["states"][..., :1], "wide": frames}, predictor=None, history=3)
+
+
+@study
+def branching_labels(out):
+    """Trees that branch, in an exact code, so that some starts repeat those of train."""
+    data = hexagon()
+    rollout(out, {"observations": data.table, "representations": np.eye(12)[data.state] + data.tree[:, None] % 25 / 50}, horizon=2)
+
+
+def compass(episodes, steps):
+    """A heading in degrees, an attitude whose sign is arbitrary, and a lamp of three colours."""
+    random = rng()
+    keys = random.integers(3, size=(episodes, steps))
+    heading = random.uniform(-3, 3, (episodes, 1)) + np.pad(0.6 * keys - 0.4, [(0, 0), (1, 0)]).cumsum(axis=1)
+    colour = np.pad(keys == 0, [(0, 0), (1, 0)]).cumsum(axis=1) % 3
+    attitude = np.dstack([np.cos(heading / 2), *(np.sin(heading / 2) * part for part in (0.48, 0.6, 0.64))])
+    attitude *= random.choice([-1, 1], (episodes, steps + 1, 1))
+    latents = np.dstack([np.cos(heading), np.sin(heading), np.eye(3)[colour]])
+    table = {
+        "episode": np.arange(episodes).repeat(steps + 1),
+        "step": np.tile(np.arange(steps + 1), episodes),
+        "action": np.column_stack([np.full(episodes, None), keys.astype(str)]).ravel().tolist(),
+        "state_heading": np.degrees(heading).ravel() % 360,
+        "state_lamp": np.array(["red", "green", "blue"])[colour].ravel(),
+    } | {f"state_q{n}": attitude[..., n].ravel() for n in range(4)}
+    latents = (latents + 0.003 * random.standard_normal(latents.shape)).reshape(-1, 5)
+    return {"observations": pl.DataFrame(table), "representations": latents}
+
+
+@study
+def long_compass_rollout(out):
+    rollout(out, compass(episodes=10, steps=110), horizon=2)
+
+
+@study
+def long_compass(out):
+    latentcert.certify_closure(**compass(episodes=10, steps=110), out=out, protocol={"diagnostics": []})
+
+
+@study
+def unseen_action(out):
+    data = compass(episodes=50, steps=5)
+    table = data["observations"].select("episode", "step", "action", "state_lamp")
+    split = pl.Series(["train", "train", "train", "dev", "test"]).gather(table["episode"] % 5)
+    action = pl.when(episode=4, step=2).then(pl.lit("new")).otherwise("action")
+    rollout(out, data, observations=table.with_columns(split=split, action=action), horizon=2)
 
 
 def on_a_ring(out, moves, episodes, steps):

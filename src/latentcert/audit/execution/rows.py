@@ -10,11 +10,12 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.execution.fit import Network, coordinates, execute, patched, program, responses
 from latentcert.audit.figures import Stage
 from latentcert.audit.findings import close, settle_table
-from latentcert.audit.inference import stream
+from latentcert.audit.inference import codes, ratio, stream
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.probes import Labelled, Probe, score, settle_probe
 from latentcert.audit.ridge import rows_of, spans
 from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.records import Origin
 
 ATTRIBUTE_PREFIX = "attribute_"
 Factor = tuple[Floats, Floats]
@@ -96,6 +97,12 @@ class Performance:
         return settle_table(name, self.evidence.tables, mine, slack | wider, self.here)
 
 
+_ORACLE_CHECKS: tuple[tuple[str, str, Origin], ...] = (
+    ("nmse_against_mean", "blind", "ours"),
+    ("nmse_against_centre", "centre", "paper"),
+)
+
+
 def oracle(performance: Performance, stage: Stage) -> None:
     """Recomputes the executor's errors at the true coordinates, and adds their metrics and checks."""
     theta = coordinates(performance.fitted, performance.part)
@@ -110,8 +117,12 @@ def oracle(performance: Performance, stage: Stage) -> None:
     if performance.name != "fit":
         claim, number = ("oracle_development", "1") if performance.name == "dev" else ("oracle_execution", "2")
         gate = performance.cell.gates["oracle_nmse"]
-        stage.check(claim, "nmse_against_mean", share_of(error, blind), "<", gate, "ours", {"check": number})
-        stage.check(claim, "nmse_against_centre", share_of(error, centre), "<", gate, "paper", {"check": number})
+        groups, errors = codes(performance.entities["group"]), table["oracle"].to_numpy()
+        for name, key, origin in _ORACLE_CHECKS:
+            control = table[key].to_numpy()
+            interval = ratio(errors, control, groups).interval() if performance.name == "test" else None
+            value = share_of(error, control.mean())
+            stage.check(claim, name, value, "<", gate, origin, {"check": number}, interval=interval)
 
 
 def attributes(entities: pl.DataFrame) -> list[str]:
@@ -303,7 +314,10 @@ def attribute_access(performance: Performance, probes: Probes, stage: Stage) -> 
         stage.measure(f"probe.{name}.{attribute}", r2)
         if name == "together":
             gate = performance.cell.gates["attribute_r2"]
-            stage.check("attribute_access", "attribute_r2", r2, ">=", gate, "ours", {"attribute": attribute})
+            true, read, scope = rows["true"].to_numpy(), rows["read"].to_numpy(), {"attribute": attribute}
+            spread = (true - true.mean()) ** 2
+            interval = ratio(spread - (read - true) ** 2, spread, codes(performance.entities["group"])).interval()
+            stage.check("attribute_access", "attribute_r2", r2, ">=", gate, "ours", scope, interval=interval)
 
 
 def sensitivity(performance: Performance, stage: Stage) -> None:

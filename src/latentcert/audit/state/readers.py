@@ -189,7 +189,7 @@ class Probes:
     """A site's checked variables, with their probe, its shuffled control and the linear reader."""
 
     def __init__(self, cell: Cell, facts: Json, train: Sample, dev: Sample, unshrunk: bool, here: Findings) -> None:
-        """Refits all three on `train`. The reader's weights may be `unshrunk`; the others' penalties are `dev`'s choice.
+        """Refits all three on `train`. The reader's weights may be `unshrunk`; `dev` chooses the others' penalties.
 
         `facts` has the stored `state`, `probes` and `probe_penalties`, and for closure its `quantities`.
         """
