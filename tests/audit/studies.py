@@ -226,7 +226,11 @@ def wide(out):
 def branching_labels(out):
     """Trees that branch, in an exact code, so that some starts repeat those of train."""
     data = hexagon()
-    rollout(out, {"observations": data.table, "representations": np.eye(12)[data.state] + data.tree[:, None] % 25 / 50}, horizon=2)
+    rollout(
+        out,
+        {"observations": data.table, "representations": np.eye(12)[data.state] + data.tree[:, None] % 25 / 50},
+        horizon=2,
+    )
 
 
 def compass(episodes, steps):

@@ -350,11 +350,11 @@ def lengths(site: Array, walks: Walks) -> Floats:
     return np.concatenate([[], *(norms(block) for _, block in displacements(site, walks).blocks())])
 
 
-def informative(cell: Cell, norm: float, spread: float, displacement: float, rounding: float) -> Stage:
+def informative(cell: Cell, spread: float, displacement: float, rounding: float) -> Stage:
     """A development stage with the checks of `informative`: starts vary, and steps move them, beyond rounding."""
     stage = Stage()
     for name, length in (("spread", spread), ("displacement", displacement)):
-        ratio = min(length / rounding, 1e18) if norm and length else 0.0
+        ratio = min(length / rounding, 1e18) if rounding and length else 0.0
         stage.check("informative", f"{name}_over_rounding", ratio, ">", cell.gates["rounding_ratio"], "ours")
     stage.measure("displacement.rms", displacement)
     stage.measure("displacement.rounding", rounding)

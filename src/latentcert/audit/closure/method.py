@@ -115,7 +115,7 @@ def _check_fit(
 def _development(cell: Cell, site: Site, states: int) -> Stage:
     """Recomputes the development stage, from the primary site's scales."""
     scales = site.scales
-    stage = informative(cell, scales.norm, scales.spread, scales.displacement, scales.rounding)
+    stage = informative(cell, scales.spread, scales.displacement, scales.rounding)
     if site.reduced:
         stage.check("informative", "subspace_rank", site.reduced.subspace.rank, ">=", 1.0, "ours")
         stage.metrics |= site.reduced.metrics

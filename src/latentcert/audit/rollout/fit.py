@@ -98,7 +98,7 @@ def check_fit(cell: Cell, train: Forest, dev: Forest) -> Fit:
     sizes = _check_sizes(cell, train, site)
     projection = check_projection(train.site(site), history, fitted.under("frames"), here)
     known, held = (Frames(part.site(site), projection) for part in (train, dev))
-    size, bound = sizes["norm"] + sizes["displacement"], _DIVERGED * (sizes["spread"] + sizes["norm"])
+    size, bound = sizes["norm"] + sizes["spread"] + sizes["displacement"], _DIVERGED * (sizes["spread"] + sizes["norm"])
     linear = check_linear(cell, Steps.of(train, known, history), Steps.of(dev, held, history), size, bound)
     if not train.variables.width:
         stateless = not (fitted.facts["state"] or fitted.under("probe"))
@@ -122,7 +122,7 @@ def _check_sizes(cell: Cell, train: Forest, name: str) -> dict[str, float]:
     sources = rows_of(site, np.unique(steps.source))
     norm = np.sqrt(sources.mean_square())
     mine = {
-        "norm": norm,
+        "norm": Near(np.linalg.norm(sources.mean()), 1e-13 * norm),
         "spread": Near(np.sqrt(sources.mean_square(sources.mean())), 1e-13 * norm),
         "displacement": np.sqrt(np.mean(lengths(site, steps) ** 2)),
         "rounding": norm * train.bundle.facts["precision"][name] / 2,

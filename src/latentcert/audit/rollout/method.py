@@ -30,7 +30,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
         raise cell.about("loaded", "train").fatal("has no window of `history` + `horizon` frames")
     with cell.about("fitted").reading():
         fit = check_fit(cell, train, dev)
-    development = informative(cell, **fit.sizes)
+    development = informative(cell, *(fit.sizes[key] for key in ("spread", "displacement", "rounding")))
     with cell.about("scored", DEVELOPMENT).reading():
         if cell.unseal == "never" and _has_start(cell, dev):
             add_rehearsal(_RULES, development, _score(cell, fit, Held.rehearsal(cell, parts)))

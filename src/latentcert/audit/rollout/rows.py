@@ -122,7 +122,7 @@ class Rows:
             errors[places] = self._predicted(evidence, places, true, rolled)
         rows = np.concatenate([each.starts.path[:, 1:] for each in self.judged])
         columns = {"start": start, "step": step + 1, "row": rows[self.valid], "diverged": diverged[self.valid]}
-        states = self._states(evidence, diverged[self.valid]) if evidence else {}
+        states = self._states(self.fit.probes, evidence, diverged[self.valid]) if self.fit.probes else {}
         distances = {"error": errors[self.valid], "staying": staying[self.valid]}
         return self.held.settle_columns("steps", columns | distances | states)
 
@@ -155,10 +155,12 @@ class Rows:
             evidence.hold("predicted", stored, self.fit.probes.readers["reader"], points, drift, labels)
         return self._distances(true, rolled.frames, rolled.drift)
 
-    def _states(self, evidence: Evidence, diverged: Array) -> dict[str, Bounded]:
+    def _states(self, probes: Probes, evidence: Evidence | None, diverged: Array) -> dict[str, Bounded]:
         """The columns of the table `steps` that give the true and the predicted state."""
-        space, truth = evidence.space, evidence.truth[:, 1:][self.valid]
-        evidence.require("wild", evidence.wild[self.valid][diverged].all(), "leaves out a rollout that diverged")
-        read = space.nearest(evidence.predicted[self.valid], self.held.taken("steps", "read", len(truth)))
-        read[diverged] = [_LOST_LABEL if each.labels else _LOST_NUMBER for each in space.variables]
+        truth = self.truth(probes)[:, 1:][self.valid]
+        read = self.held.taken("steps", "read", len(truth)).astype(np.float64)
+        if evidence:
+            evidence.require("wild", evidence.wild[self.valid][diverged].all(), "leaves out a rollout that diverged")
+            read = evidence.space.nearest(evidence.predicted[self.valid], read)
+        read[diverged] = [_LOST_LABEL if each.labels else _LOST_NUMBER for each in probes.variables]
         return {"state": Bounded.within(truth, 1e-12), "read": Bounded.within(read, 1e-9)}

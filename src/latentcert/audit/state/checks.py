@@ -97,7 +97,7 @@ class StateChecks:
         lesser = np.minimum(np.minimum(self.model.value, self.representation.value), caps)
         for step, name in steps.items():
             self.stage.measure(prefix + name, Near(lesser[step - 1].min(), ROUNDING))
-            for variable, share in zip(self.space.judged, lesser[step - 1], strict=True):
+            for variable, share in zip(self.space.judged, lesser[step - 1], strict=True) if len(caps) > 1 else ():
                 self.stage.measure(f"{prefix}{name}.{variable.name}", Near(share, ROUNDING))
 
     def effect(self, claim: str | None, prefix: str, steps: Sequence[int]) -> None:

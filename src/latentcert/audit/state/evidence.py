@@ -42,7 +42,7 @@ class Evidence:
 
         `truth` has the logged states at steps 0 to the horizon, and `units` any numbers that tell the units apart.
         """
-        self.space, self.truth, self.valid, self.units, self._held = space, truth, valid, units, held
+        self.space, self.valid, self.units, self._held = space, valid, units, held
         held.here.on_trust(_LEARNT)
         (count, horizon), variables, width = valid.shape, len(space.judged), space.width
         fold = self._check_starts(folds)

@@ -24,9 +24,10 @@ class Starts:
     def following(
         cls, part: Forest, firsts: Array, history: int, horizon: int, usable: Array | bool = True
     ) -> "Starts":
-        """The starts whose first steps end in the rows `firsts`. From there each follows its last `usable` child."""
+        """The starts whose first steps end in the rows `firsts`. From there each follows its first `usable` child."""
         child, steps = np.full(len(part.parent), -1), np.flatnonzero(part.plain & usable & (part.parent >= 0))
-        np.maximum.at(child, part.parent[steps], steps)
+        parents, first = np.unique(part.parent[steps], return_index=True)
+        child[parents] = steps[first]
         rows, valid = [firsts], [np.ones(len(firsts), bool)]
         for _ in range(history):
             rows.insert(0, part.parent[rows[0]])

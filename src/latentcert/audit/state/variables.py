@@ -120,8 +120,7 @@ class Judged:
         if self.kind == "angle":
             turned = 2 * np.pi * raw / self.period
             return np.concatenate([np.cos(turned), np.sin(turned)], axis=-1) / self.scale
-        unit = raw / np.maximum(np.linalg.norm(raw, axis=-1, keepdims=True), 1e-12)
-        return (unit[..., :, None] * unit[..., None, :]).reshape(*unit.shape[:-1], 16) / self.scale
+        return (raw[..., :, None] * raw[..., None, :]).reshape(*raw.shape[:-1], 16) / self.scale
 
     def numbers(self, columns: Floats) -> Floats:
         """The standardised numbers nearest to these rows of the variable's columns, with any turn or sign."""
