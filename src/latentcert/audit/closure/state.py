@@ -13,6 +13,7 @@ from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.readers import Probes
 from latentcert.audit.state.starts import Starts, most_starts
 from latentcert.audit.state.variables import Space
+from latentcert.checks.arrays import Array
 
 _CLAIMS = {1: "one_step", 2: "composition"}
 _FOLDS = 3
@@ -25,6 +26,7 @@ class State:
     def __init__(self, stage: Stage, cell: Cell, rows: SiteRows) -> None:
         """Adds the checks of `state_available`, and the metrics of the checks on the state where those are made."""
         self.stage, self.cell, self.rows, probes = stage, cell, rows, rows.site.probes
+        self._width = probes.space.width if probes else 1
         evidence = self._evidence(probes) if probes and rows.on_trial and rows.site.scored else None
         excusable = [each.excusable for each in evidence.space.judged] if evidence else None
         state_available(stage, cell, rows.site, rows.part, rows.probe(), excusable, rows.train)
@@ -47,34 +49,36 @@ class State:
         elif self.readable:
             self.stage.untestable(claim, "captured", origin="ours")
 
-    def _starts(self, part: Forest, horizon: int, most: int) -> Starts:
+    def _starts(self, part: Forest, horizon: int, claimed: Array | None = None) -> Starts:
         """An evenly spread sample of a part's starts, along the actions that have a training step."""
         actions = list(self.rows.train.steps)
         firsts = np.sort(part.steps_of(actions).end)
         if part is self.rows.part:
             firsts = firsts[~self.rows.repeat[firsts]]
         known = part.action.is_in(actions).fill_null(False).to_numpy()
-        return Starts.following(part, firsts[spread_evenly(len(firsts), most)], 1, horizon, known)
+        firsts = firsts[spread_evenly(len(firsts), most_starts(horizon, self._width))]
+        return Starts.following(part, firsts, 1, horizon, known, claimed)
 
     def _evidence(self, probes: Probes) -> Evidence | None:
         """The evidence on the state, held to the parts; None where too few units are left to make the checks."""
-        rows, held, least, width = self.rows, self.rows.held, self.cell.gates["min_units"], probes.space.width
+        rows, held, least = self.rows, self.rows.held, self.cell.gates["min_units"]
         imitated = bool(rows.given)
         crossed = imitated and (bool(held.prefix) or not held.known[-1].bundle.under("predicted"))
         opened = [] if crossed else held.known[-1:] if imitated else held.known
 
         def units(part: Forest, step: int) -> int:
             """The number of units whose starts reach that step."""
-            starts = self._starts(part, step, most_starts(step, width))
+            starts = self._starts(part, step)
             return len(np.unique(part.unit[starts.path[starts.valid[:, -1], 0]]))
 
         if units(rows.part, 1) < least:
             return None
         spans = units(rows.part, 2), sum(units(part, 2) for part in opened or [rows.part])
         horizon = 2 if min(spans) >= least and (not imitated or "two_step" in rows.given) else 1
-        starts = self._starts(rows.part, horizon, most_starts(horizon, width))
+        names = [f"row_{step}" for step in range(1, horizon + 1)]
+        starts = self._starts(rows.part, horizon, held.required("starts").select(names).to_numpy())
         columns = {"row": starts.path[:, 0], "unit": rows.part.unit[starts.path[:, 0]]}
-        held.settle_columns("starts", columns | {f"row_{step}": starts.path[:, step] for step in range(1, horizon + 1)})
+        held.settle_columns("starts", columns | dict(zip(names, starts.path.T[1:], strict=True)))
         space = Space(held.required("variables").to_dicts(), probes.variables, held.here)
         held.here.equal("table variables: the list of kinds", space.kinds, probes.space.kinds)
         truth = probes.states(rows.part)[starts.path]

@@ -24,12 +24,6 @@ def windows(part: Forest, frames: int) -> Walks:
     return part.walks(frames - 1, roots_only=False, ends=ends[spread_evenly(len(ends), _MOST_WINDOWS)])
 
 
-def candidates(part: Forest, history: int, horizon: int, most: int) -> Starts:
-    """An evenly spread sample of a part's starts."""
-    firsts = np.flatnonzero(part.depth >= history)
-    return Starts.following(part, firsts[spread_evenly(len(firsts), most)], history, horizon)
-
-
 def _action_codes(*parts: Forest) -> list[Array]:
     """Numbers each row of each part by the action that led to it, so that equal actions have equal numbers."""
     found = [part.action.fill_null("").to_numpy() if part.inputs is None else part.inputs for part in parts]
@@ -44,13 +38,14 @@ def _digests(site: Array, rows: Array) -> Iterator[bytes]:
     return (hashlib.sha256(row).digest() for _, block in rows_of(site, rows).blocks() for row in block + 0.0)
 
 
-def repeats(starts: Starts, train: Forest, site: str, history: int) -> Array:
-    """Whether each start repeats one of train: the frames of its context, and all its actions."""
-    held, contexts, known = starts.part, np.unique(starts.rows[:, :history]), dict[bytes, int]()
+def repeats(held: Forest, firsts: Array, train: Forest, site: str, history: int, horizon: int) -> Array:
+    """Whether the start of each step in `firsts` repeats one of train: its context's frames, and all its actions."""
+    starts = Starts.following(held, firsts, history, horizon)
+    contexts, known = np.unique(starts.rows[:, :history]), dict[bytes, int]()
     own = np.full(len(held.parent), -1)
     own[contexts] = [known.setdefault(digest, len(known)) for digest in _digests(held.site(site), contexts)]
     theirs = np.array([known.get(digest, -1) for digest in _digests(train.site(site), np.arange(len(train.parent)))])
-    firsts = np.flatnonzero((train.depth >= history) & (theirs[train.parent] >= 0))
+    alike = np.flatnonzero((train.depth >= history) & (theirs[train.parent] >= 0))
     own_actions, their_actions = _action_codes(held, train)
 
     def keys(frames: Array, actions: Array, some: Starts) -> list[bytes]:
@@ -58,7 +53,7 @@ def repeats(starts: Starts, train: Forest, site: str, history: int) -> Array:
         taken = np.hstack([actions[some.rows[:, 1:history]], np.where(some.valid, actions[some.path[:, 1:]], -1)])
         return [key.tobytes() for key in np.hstack([frames[some.rows[:, :history]], taken])]
 
-    seen = set(keys(theirs, their_actions, Starts.following(train, firsts, history, starts.valid.shape[1])))
+    seen = set(keys(theirs, their_actions, Starts.following(train, alike, history, horizon)))
     return np.array([key in seen for key in keys(own, own_actions, starts)], bool)
 
 

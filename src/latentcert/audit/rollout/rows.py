@@ -8,14 +8,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.findings import Bounded
-from latentcert.audit.forest import Held, spread_evenly
+from latentcert.audit.forest import Forest, Held, spread_evenly
 from latentcert.audit.ridge import small_blocks
 from latentcert.audit.rollout.fit import Fit, has_model, has_readout
-from latentcert.audit.rollout.frames import Frames, candidates, repeats, windows
+from latentcert.audit.rollout.frames import Frames, repeats, windows
 from latentcert.audit.rollout.linear import Rolled
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.readers import Probes
-from latentcert.audit.state.starts import Starts, most_starts, units_of
+from latentcert.audit.state.starts import Starts, branches, most_starts, units_of
 from latentcert.audit.state.variables import Space
 from latentcert.checks.arrays import Array, Floats
 
@@ -47,17 +47,35 @@ class Rows:
         if cell.protocol["folds"]:
             parts, most = dict(zip(("train", "dev"), held.known, strict=True)) | parts, 2 * most
         total, self.judged = sum(len(part.parent) for part in parts.values()), list[PartStarts]()
+        paths = self._stored_paths()
         for name, part in parts.items():
             own = most * len(part.parent) // total + 1 if len(parts) > 1 else most
-            starts = candidates(part, self.history, self.horizon, own)
+            firsts, place = np.flatnonzero(part.depth >= self.history), sum(len(each.starts) for each in self.judged)
+            firsts = firsts[spread_evenly(len(firsts), own)]
             if part is held.part:
-                repeated = repeats(starts, held.known[0], fit.site, self.history)
-                starts, self.repeats = starts[~repeated], int(repeated.sum())
+                repeated = self._repeated(firsts, held.known[0], paths[place:, 0])
+                firsts, self.repeats = firsts[~repeated], int(repeated.sum())
+            starts = Starts.following(part, firsts, self.history, self.horizon, claimed=paths[place:][: len(firsts)])
             frames = fit.known if part is held.known[0] else Frames(part.site(fit.site), fit.projection)
-            self.judged.append(PartStarts(name, starts, frames, sum(len(each.starts) for each in self.judged)))
+            self.judged.append(PartStarts(name, starts, frames, place))
         self.own = self.judged[-1]
         """Those of the held part."""
         self.valid = np.concatenate([each.starts.valid for each in self.judged])
+
+    def _stored_paths(self) -> Array:
+        """The row of each start's each step, as the table `steps` has it; -1 where it has none."""
+        table = self.held.table("steps")
+        start, step, row = np.zeros((3, 0), np.int64) if table is None else table["start", "step", "row"].to_numpy().T
+        paths = np.full((len(np.unique(start)), self.horizon), -1)
+        paths[np.unique(start, return_inverse=True)[1], step - 1] = row
+        return paths
+
+    def _repeated(self, firsts: Array, train: Forest, stored: Array) -> Array:
+        """Which of the held part's starts repeat one of train. Where that hangs on a branch, the `stored` ones do not."""
+        part, site = self.held.part, self.fit.site
+        if not (branches(part) or branches(train)):
+            return repeats(part, firsts, train, site, self.history, self.horizon)
+        return repeats(part, firsts, train, site, self.history, 1) & ~np.isin(firsts, stored)
 
     def lacks_a_map(self) -> bool:
         """Whether linear dynamics are on trial, and a held start takes a discrete action for which they have no map."""

@@ -8,6 +8,7 @@ import polars as pl
 from latentcert.audit.findings import close
 from latentcert.audit.forest import Held
 from latentcert.audit.state.readers import Reader
+from latentcert.audit.state.starts import branches
 from latentcert.audit.state.variables import Space
 from latentcert.checks.arrays import Array, Floats
 
@@ -44,6 +45,8 @@ class Evidence:
         """
         self.space, self.valid, self.units, self._held = space, valid, units, held
         held.here.on_trust(_LEARNT)
+        if branches(held.part):
+            held.here.on_trust("Which branch each start follows, where a tree has several.")
         (count, horizon), variables, width = valid.shape, len(space.judged), space.width
         fold = self._check_starts(folds)
 

@@ -22,18 +22,31 @@ class Starts:
 
     @classmethod
     def following(
-        cls, part: Forest, firsts: Array, history: int, horizon: int, usable: Array | bool = True
+        cls,
+        part: Forest,
+        firsts: Array,
+        history: int,
+        horizon: int,
+        usable: Array | bool = True,
+        claimed: Array | None = None,
     ) -> "Starts":
-        """The starts whose first steps end in the rows `firsts`. From there each follows its first `usable` child."""
+        """The starts whose first steps end in the rows `firsts`, and that go on through `usable` rows.
+
+        Any branch may be followed, so it is the one in the `claimed` rows (starts, horizon), or else the first.
+        """
         child, steps = np.full(len(part.parent), -1), np.flatnonzero(part.plain & usable & (part.parent >= 0))
         parents, first = np.unique(part.parent[steps], return_index=True)
         child[parents] = steps[first]
         rows, valid = [firsts], [np.ones(len(firsts), bool)]
         for _ in range(history):
             rows.insert(0, part.parent[rows[0]])
-        for _ in range(horizon - 1):
-            valid.append(child[rows[-1]] >= 0)
-            rows.append(np.where(valid[-1], child[rows[-1]], rows[-1]))
+        for step in range(1, horizon):
+            after = child[rows[-1]]
+            if claimed is not None and len(claimed) == len(firsts):
+                named = claimed[:, step].clip(0, len(child) - 1)
+                after = np.where(np.isin(named, steps) & (part.parent[named] == rows[-1]), named, after)
+            valid.append(after >= 0)
+            rows.append(np.where(valid[-1], after, rows[-1]))
         return cls(part, np.column_stack(rows), np.column_stack(valid))
 
     def __len__(self) -> int:
@@ -61,6 +74,11 @@ def units_of(part: Forest, horizon: int) -> Array:
     if count >= _FEW_UNITS or count != np.sum(part.parent < 0):
         return part.unit
     return part.unit * _BLOCK_STRIDE + part.depth // max(25, 2 * horizon, len(part.unit) // 200)
+
+
+def branches(part: Forest) -> bool:
+    """Whether any row of a part has several children."""
+    return bool(np.bincount(part.parent[part.parent >= 0], minlength=1).max() > 1)
 
 
 def most_starts(horizon: int, columns: int) -> int:
