@@ -56,11 +56,11 @@ def certify_closure(
         observations: A table with a row for each observation or prompt. Without a table, the trajectories come first.
         representations: An array, or a dictionary of them by site.
         actions: With trajectories: labels, or numbers.
-        states: With trajectories: the truth at each frame. Without it, `closure` is UNTESTABLE.
+        states: With trajectories: the truth at each frame, or a dictionary or data frame of its variables by name.
+            Without it, `closure` is UNTESTABLE.
         predictor: `predictor(h, action)` is judged in place of the fitted maps. It gets a batch `h` (n, width), and
             either one discrete action or (n, components) numbers. It gets tensors, under `no_grad`, if it is a torch
-            module or the representations are tensors (but for a dictionary or an even list of them), and NumPy arrays
-            otherwise. Put a module in `eval()` mode first.
+            module or the representations are tensors, and NumPy arrays otherwise. Put a module in `eval()` mode first.
         predictions: A predictor's stored outputs, shaped like the representations. They cannot be run in another
             order, so the order checks, `commutativity` and `inverse` are untestable, and the actions' effect is tested
             only in part.
@@ -96,22 +96,35 @@ def certify_rollout(
     history: int | None = None,
     horizon: int | None = None,
     samples: int | None = None,
+    simulator: Any = None,
+    encoder: Callable[[Any], Any] | None = None,
+    state: Callable[[Any], Any] | None = None,
+    policy: Callable[[Any], Any] | None = None,
+    episodes: int | None = None,
+    steps: int | None = None,
     **options: Unpack[EpisodeOptions],
 ) -> Certificate:
-    """For how many steps does a world model move the state as the world does, because of the actions?
+    """For how many steps does a world model move the state as the world does?
 
     The data is as for `certify_closure`, and latents may have several axes, such as patch tokens. With no `model` or
-    `predictor`, linear dynamics are fitted.
+    `predictor`, linear dynamics are fitted. A `simulator` adds the claim `intervention`, and plays the log if there
+    is none.
 
     Args:
         model: `model(context, actions)` gets `context` (n, history, ...) and `actions` (n, history − 1 + k, ...),
             those between the context's frames and then the k to come. It returns the next k latents, (n, k, ...).
             It gets tensors if it is a torch module or the representations are a tensor.
         predictor: In its place, a Markov `predictor(h, action)`, as for closure.
-        readout: From single latents to states, in place of the linear probe.
+        readout: From single latents to states, as an array or by name, in place of the fitted reader.
         history: The frames that the model sees; by default 1.
         horizon: The steps that it predicts; by default 10.
-        samples: For a model with noise of its own, the rollouts to average from each start; by default 1.
+        samples: For a model with noise of its own, the rollouts to average from each start; by default enough.
+        simulator: A Gymnasium environment of the log's world, which is branched under actions that are drawn at random.
+        encoder: With a simulator: from one episode's stacked observations to their representations.
+        state: With a simulator: from an observation to the true state, as for `collect_forest`.
+        policy: From an observation to an action, for the log and the way to each branch. By default, at random.
+        episodes: How many episodes the simulator plays for the log; by default 200.
+        steps: The most actions in each; by default 30, or the history and twice the horizon.
         **options: See [EpisodeOptions][latentcert.runs.arguments.EpisodeOptions].
     """
     draft = rollout_draft(
@@ -126,6 +139,12 @@ def certify_rollout(
         history=history,
         horizon=horizon,
         samples=samples,
+        simulator=simulator,
+        encoder=encoder,
+        state=state,
+        policy=policy,
+        episodes=episodes,
+        steps=steps,
     )
     return _certify(draft, options)
 

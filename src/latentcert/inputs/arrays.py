@@ -67,6 +67,8 @@ class StoredArray:
     """The machine epsilon of the type in which the values were stored."""
     name: str
     """What messages call the array."""
+    given_as: np.dtype[Any] | None = None
+    """The type that its numbers had, if they were widened: whole numbers, truth values or float16."""
 
 
 def read_arrays(origin: object, name: str) -> dict[str, StoredArray]:
@@ -169,12 +171,13 @@ def _as_stored_array(values: Array, precision: float | None, name: str) -> Store
         text = _decoded(values, name)
         return StoredArray(text.astype(text.dtype.newbyteorder("="), copy=False), _FLOAT64_EPSILON, name)
     if kind in "iub":
-        return StoredArray(widened(values, np.float64), _FLOAT64_EPSILON, name)
+        return StoredArray(widened(values, np.float64), _FLOAT64_EPSILON, name, values.dtype.newbyteorder("="))
     if kind != "f":
         raise InputError(f"{name} has the type {values.dtype}. Give real numbers, such as float32.")
     precision = max(precision or float(np.finfo(values.dtype).eps), _FLOAT64_EPSILON)
     dtype = np.float32 if values.itemsize <= 4 else np.float64
-    return StoredArray(values if values.dtype == dtype else widened(values, dtype), precision, name)
+    given_as = np.dtype(np.float16) if values.itemsize < 4 else None
+    return StoredArray(values if values.dtype == dtype else widened(values, dtype), precision, name, given_as)
 
 
 def _decoded(values: Array, name: str) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from latentcert.checks.arrays import Array
 from latentcert.errors import InputError
-from latentcert.inputs.arrays import read_arrays
+from latentcert.inputs.arrays import StoredArray, read_arrays
 
 _ROUNDING = 1e-4
 
@@ -25,15 +25,17 @@ class Layout:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    given_as: np.dtype[Any] | None = None
+    """The narrower type that the user gave, such as whole numbers, where `dtype` is a float that holds it."""
 
     @classmethod
-    def of(cls, rows: Array) -> Self:
+    def of(cls, stored: StoredArray) -> Self:
         """The layout of one row of this array."""
-        return cls(rows.shape[1:], rows.dtype)
+        return cls(stored.values.shape[1:], stored.values.dtype, stored.given_as)
 
     def given(self, flat: Array) -> Array:
         """A copy of flat frames (..., width) in the user's shape and dtype, which their code is free to alter."""
-        return np.array(flat, self.dtype).reshape(*flat.shape[:-1], *self.shape)
+        return as_given_type(np.array(flat, self.dtype), self.given_as).reshape(*flat.shape[:-1], *self.shape)
 
     def returned(self, result: object, leading: tuple[int, ...], who: str, advice: str) -> Array:
         """Check that a user's code returned the shape (*leading, *shape), and flatten it to (*leading, width)."""
@@ -47,6 +49,15 @@ class Layout:
         if stored.values.shape != expected or stored.values.dtype.kind != "f":
             raise InputError(f"The {who} returned shape {stored.values.shape}, and {expected} is needed. {advice}")
         return stored.values.reshape(*leading, -1)
+
+
+def as_given_type(values: Array, dtype: np.dtype[Any] | None) -> Array:
+    """Values in the user's own type. They stay as they are if it cannot hold them, like a mean of whole numbers."""
+    if dtype is None:
+        return values
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype)
+    return converted if np.array_equal(converted, values) else values
 
 
 def with_tensors(function: Callable[..., Any], representations: object) -> Callable[..., Any]:
@@ -68,7 +79,9 @@ def with_tensors(function: Callable[..., Any], representations: object) -> Calla
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
             return value
         tensor = torch.as_tensor(value)
-        return tensor if like is None else tensor.to(like if tensor.is_floating_point() else like.device)
+        if like is None:
+            return tensor
+        return tensor.to(like if tensor.is_floating_point() and like.is_floating_point() else like.device)
 
     def call(*arguments: Any) -> Any:
         """Call the user's function without gradients, with its numeric arrays as tensors."""

@@ -145,7 +145,7 @@ class Forest:
         steps = self.ordinary_walks(1)
         candidates = map(self.ordinary_walks, range(_LASTING_STEPS, 1, -1))
         longer = next(filter(len, candidates), steps[:0])
-        return State.of(self.table, rows, steps, longer)
+        return State.of(self.table, rows, steps, longer, self.bundle.facts.get("names", {}))
 
     def gated_variables(self, state: State, truth: Floats) -> Array:
         """Which state variables the checks must judge: those that change in training or in this forest's steps.
@@ -238,7 +238,8 @@ def forest_part(
     """Bundle a table of observations and each site's representations as one split, which `Forest` reads.
 
     `model` says what made the representations, where that is known. Optional facts: `notes` for the user; `measures`,
-    figures of the world's own to add to the metrics; `answers`, the names of the columns of the array `answer_logits`.
+    figures of the world's own to add to the metrics; `answers`, the names of the columns of the array `answer_logits`;
+    `names`, the user's own for the state columns.
     """
     return Bundle(
         {f"site/{site}": array for site, array in sites.items()} | dict(arrays or {}),

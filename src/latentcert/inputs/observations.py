@@ -1,8 +1,8 @@
 """Reading a table of observations into trees with actions, states and splits, and saying how it was understood."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 import numpy as np
 import polars as pl
@@ -12,7 +12,9 @@ from latentcert.checks.check import GateSettings
 from latentcert.errors import InputError, listed
 from latentcert.inputs.forest import MOST_ACTIONS, MOST_STATES, bare_forest, runs_of, subforest
 from latentcert.inputs.splits import SHARES, assign_splits, read_splits, refuse_straddling
+from latentcert.inputs.state import state_columns
 from latentcert.inputs.tables.table import Table, natural, read_table
+from latentcert.inputs.tables.types import given_type
 from latentcert.method import SPLITS
 
 Timing = Literal["from", "to"]
@@ -46,6 +48,10 @@ class Observations:
     """The names of the table's columns that were read."""
     passed_over: list[str]
     """The names of the table's columns that were not read."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The user's name for each state column of `rows` that has another there."""
+    action_type: np.dtype[Any] | None = None
+    """The type in which the table held the actions, if it had one."""
 
     @classmethod
     def read(
@@ -90,7 +96,27 @@ class Observations:
         prefixes = tuple(f"{kind}_" for kind in ("action", "state") if kind not in rows)
         used = [column for column in table.columns if column in known or column.startswith(prefixes)]
         others = [column for column in table.columns if column not in known and not column.startswith(prefixes)]
-        return cls(name, pl.DataFrame(rows), tree, np.arange(len(table)), used, others)
+        given, stored = table.starting("state_"), [column for column in rows if column.startswith("state_")]
+        names = {} if _are_numbered(given) else {a: b for a, b in zip(stored, given, strict=False) if a != b}
+        actions = given_type(
+            table, origin, ["action"] if "action" in rows else table.starting("action_"), columns or {}
+        )
+        return cls(name, pl.DataFrame(rows), tree, np.arange(len(table)), used, others, names, actions)
+
+    def order(self, prefix: str) -> tuple[int, ...]:
+        """For each of the table's columns with this prefix, its place among those of `rows`.
+
+        It is empty if the order is the same, as it is where the names only count: `action_0`, `action_1`, …
+        """
+        given = [column for column in self.used if column.startswith(prefix)]
+        stored = sorted(given, key=natural)
+        return () if given == stored or _are_numbered(given) else tuple(map(stored.index, given))
+
+    @property
+    def variables(self) -> list[str]:
+        """The state columns of `rows`, in the order in which the user gave them."""
+        columns = state_columns(self.rows)
+        return [columns[place] for place in self.order("state_")] or columns
 
     @property
     def branches(self) -> bool:
@@ -133,6 +159,11 @@ def user_table(part: pl.DataFrame, split: str) -> pl.DataFrame:
     """Turn one split's table back into the form that a user writes, with parents by id and a `split` column."""
     parents = part["id"].gather(part["parent"].replace(-1, None))
     return part.drop("answer_mass", "final_token", strict=False).with_columns(parent=parents, split=pl.lit(split))
+
+
+def _are_numbered(columns: Sequence[str]) -> bool:
+    """Whether columns such as `state_0` and `state_1` have only numbers to tell them apart."""
+    return all(column.partition("_")[2].isdigit() for column in columns)
 
 
 def _read_lineage(table: Table) -> tuple[pl.Series, Array]:
@@ -273,7 +304,7 @@ def _action_rows(table: Table, parent: Array, timing: Timing | None, filled: Arr
     return np.where(is_root, np.arange(len(parent)), parent)
 
 
-def renumbered(prefix: str, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
+def renumbered(prefix: str, columns: dict[str, Any]) -> dict[str, Any]:
     """Rename columns to `prefix` and a zero-padded number, if sorting their names would change their order."""
     if list(columns) == sorted(columns):
         return columns
@@ -326,7 +357,7 @@ def understood(observations: Observations) -> list[str]:
     kinds = ("tree", "rows") if observations.branches else ("episode", "frames")
     span = f"{sizes.min():,}" + (f" to {sizes.max():,}" if np.ptp(sizes) else "")
     read = f"Read {len(sizes):,} {kinds[0]}{'s' * (len(sizes) > 1)} of {span} {kinds[1]}, {rows.height:,} in all."
-    notes = [" ".join([read, _describe_actions(rows, observations.used), _describe_state(rows)])]
+    notes = [" ".join([read, _describe_actions(rows), _describe_state(rows, observations.names)])]
     if observations.used:
         others = listed(observations.passed_over, len(observations.passed_over)) or "none"
         notes.append(f"Columns used: {listed(observations.used, 3 * _SHOWN)}. Passed over: {others}.")
@@ -351,26 +382,23 @@ def understood(observations: Observations) -> list[str]:
     return notes
 
 
-def _describe_actions(rows: pl.DataFrame, used: list[str]) -> str:
+def _describe_actions(rows: pl.DataFrame) -> str:
     """A sentence on whether the actions were read as labels or as numbers, and which."""
     if "action" in rows.columns:
         labels = rows["action"].drop_nulls().unique().sort().to_list()
         return f"The actions are {len(labels)} label{'s' * (len(labels) != 1)}: {listed(labels, _SHOWN)}."
     count = rows.select(pl.col("^action_.*$")).width
-    given = [name for name in used if name.startswith("action_")]
-    order = sorted(given, key=natural)
-    taken = "" if order == given else f", in the order of their names and not the table's: {listed(order, _SHOWN)}"
-    return f"The actions are numbers, with {count} component{'s' * (count > 1)}{taken}."
+    return f"The actions are numbers, with {count} component{'s' * (count > 1)}."
 
 
-def _describe_state(rows: pl.DataFrame) -> str:
+def _describe_state(rows: pl.DataFrame, called: Mapping[str, str]) -> str:
     """A sentence on which of the state's variables were read as numbers, and which as labels."""
     if "state" in rows.columns:
         return f"The state is one label, with {rows['state'].n_unique():,} values."
     variables = rows.select(pl.col("^state_.*$"))
     kinds = {
-        "numbers": [column.name for column in variables if column.dtype != pl.String],
-        "labels": [column.name for column in variables if column.dtype == pl.String],
+        "numbers": [called.get(column.name, column.name) for column in variables if column.dtype != pl.String],
+        "labels": [called.get(column.name, column.name) for column in variables if column.dtype == pl.String],
     }
     described = "; ".join(f"as {kind}: {listed(names, _SHOWN)}" for kind, names in kinds.items() if names)
     return f"The state's variables are read {described}." if described else "There is no state."

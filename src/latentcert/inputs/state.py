@@ -5,7 +5,7 @@ those of the training rows, or `UNSEEN`.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -90,14 +90,17 @@ class State:
     variables: tuple[Variable, ...]
 
     @classmethod
-    def of(cls, table: pl.DataFrame, rows: Array, steps: Array, longer: Array) -> Self | None:
+    def of(
+        cls, table: pl.DataFrame, rows: Array, steps: Array, longer: Array, names: Mapping[str, str] = {}
+    ) -> Self | None:
         """Describe a table's state columns from its training `rows`. None if it has no such column.
 
         `steps` are the row numbers of walks of one step, and `longer` those of walks of several, all of one length.
+        `names` has the user's own name for any column that has one.
         """
         variables = []
         for name in state_columns(table):
-            variable = Variable.of(table[name].gather(rows))
+            variable = Variable.of(table[name].gather(rows).alias(names.get(name, name)))
             values = variable.encode(table[name])
             one, several = ((values[walks[:, 0]], values[walks[:, -1]]) for walks in (steps, longer))
             variable = replace(variable, changes=bool(variable.differs(*one).any()))
@@ -129,7 +132,9 @@ class State:
 
     def encode(self, table: pl.DataFrame) -> Floats:
         """Encode a table's state columns as an array (rows, variables)."""
-        return np.column_stack([variable.encode(table[variable.name]) for variable in self])
+        return np.column_stack(
+            [variable.encode(table[name]) for variable, name in zip(self, state_columns(table), strict=True)]
+        )
 
     def decode(self, states: Floats) -> Array:
         """Turn encoded states back into the user's own units and labels. A state of one label has no last axis."""

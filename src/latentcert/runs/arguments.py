@@ -9,15 +9,21 @@ from typing import Any, TypedDict
 import numpy as np
 
 from latentcert.checks.arrays import Json
+from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, suggestion
 from latentcert.inputs.calling import with_tensors
+from latentcert.inputs.episodes.branching import global_noise
 from latentcert.inputs.episodes.framing import is_listed
+from latentcert.inputs.episodes.playing import Simulator
 from latentcert.inputs.observations import Timing
 from latentcert.inputs.source import IN_MEMORY
 from latentcert.runs.studies import Draft, read_study, refuse_retired
-from latentcert.study import Study, Unseal
+from latentcert.study import Study, Unseal, validated
+from latentcert.trajectories.rollout.settings import RolloutProtocol
 
 PathLike = str | os.PathLike[str]
+
+_EPISODES, _STEPS = 200, 30
 
 
 class Options(TypedDict, total=False):
@@ -90,10 +96,7 @@ def closure_draft(
             raise InputError("A loaded model needs its tokenizer. Pass tokenizer=...")
         model = (model, tokenizer)
     if predictor is not None:
-        # As the manual states, a dictionary or an even list of tensors in `representations` means NumPy arrays.
-        ragged = is_listed(representations) and len({len(episode) for episode in representations}) > 1
-        like = _first(inputs["representations"]) if representations is None or ragged else representations
-        predictor = with_tensors(predictor, like)
+        predictor = with_tensors(predictor, _first(inputs["representations"]))
     inputs |= {
         "model": model,
         "predictor": predictor,
@@ -116,17 +119,50 @@ def rollout_draft(
     history: int | None = None,
     horizon: int | None = None,
     samples: int | None = None,
+    simulator: Any = None,
+    encoder: Callable[[Any], Any] | None = None,
+    state: Callable[[Any], Any] | None = None,
+    policy: Callable[[Any], Any] | None = None,
+    episodes: int | None = None,
+    steps: int | None = None,
 ) -> Draft:
     """The study that the arguments of `certify_rollout` or `score_rollout` describe."""
     inputs, others = _trajectories(rollout_draft, options, observations, representations, actions, states)
+    protocol = _merged(others, "protocol", {"history": history, "horizon": horizon, "samples": samples})
+    like = _first(inputs["representations"])
+    if simulator is None:
+        playing = {"encoder": encoder, "state": state, "policy": policy, "episodes": episodes, "steps": steps}
+        for name in (name for name, value in playing.items() if value is not None):
+            near = {"state": " The true states of a log are states=.", "episodes": " Flat arrays take episode=."}
+            raise InputError(f"{name} is for a simulator, and there is none. Give simulator=env.{near.get(name, '')}")
+    else:
+        if not callable(encoder):
+            raise InputError("A simulator needs encoder=, from observations to representations, such as lambda x: x.")
+        settled = validated(
+            RolloutProtocol, {key: protocol[key] for key in protocol.keys() & {"history", "horizon"}}, "protocol"
+        )
+        steps = max(_STEPS, settled.history + 2 * settled.horizon) if steps is None else steps
+        world = Simulator(simulator, with_tensors(encoder, None), state, policy, steps)
+        if all(value is None for value in inputs.values()):
+            inputs, like = _played(world, _EPISODES if episodes is None else episodes, others.get("seed", 0))
+        elif episodes is not None:
+            raise InputError("episodes is the size of a log that the simulator plays, and you gave one. Leave it out.")
+        inputs["simulator"] = world
     if inputs["representations"] is None:
         raise InputError("Give trajectories with their actions, or a table of observations and its representations.")
     for name, function in (("model", model), ("predictor", predictor), ("readout", readout)):
         if function is not None and not callable(function):
             raise InputError(f"{name} is a {type(function).__name__}. Give a function, or a torch module.")
-        inputs[name] = None if function is None else with_tensors(function, _first(inputs["representations"]))
-    protocol = _merged(others, "protocol", {"history": history, "horizon": horizon, "samples": samples})
+        inputs[name] = None if function is None else with_tensors(function, like)
     return draft_of("rollout", "files", inputs, {}, others | {"protocol": protocol})
+
+
+def _played(simulator: Simulator, episodes: int, seed: int) -> tuple[dict[str, Any], Any]:
+    """The inputs of a log that a simulator plays, and an array of the type that its encoder returns."""
+    with global_noise(stable_hash(seed, "log")):
+        log = simulator.play(episodes, seed)
+    inputs = {"representations": log.latents, "actions": log.actions, "states": log.states, "lengths": log.lengths}
+    return inputs, _first(log.like)
 
 
 def _trajectories(

@@ -1,6 +1,6 @@
-"""Per-row evidence: how far each prediction and each control lands from the natural endpoint."""
+"""A user's own predictor, world model and readout, called with arrays like those that the user gave."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.resampling import evenly_spaced
-from latentcert.errors import InputError
+from latentcert.errors import InputError, listed
 from latentcert.inputs.calling import Layout, seeded
 from latentcert.inputs.episodes.values import as_numpy
 from latentcert.inputs.forest import Forest, take
@@ -30,8 +30,7 @@ class Predictor:
 
     def __call__(self, h: Array, action: str | Array) -> Array:
         """Predict the next frame of each row of `h` (n, width), under one named action or (n, components) numbers."""
-        given = action if isinstance(action, str) else np.array(action, self.layout.dtype)
-        result = self.function(self.layout.given(h), given)
+        result = self.function(self.layout.given(h), action)
         return self.layout.returned(result, h.shape[:1], "predictor", "Return one row for each.")
 
     def step(self, h: Array, action: str | Array) -> Floats:
@@ -71,11 +70,10 @@ class WorldModel:
         """Roll the model out from `frames` (n, history, width) under `actions`, giving (n, steps, width)."""
         steps = actions.shape[1] - frames.shape[1] + 1
         with seeded(seed):
-            given = np.array(actions, self.layout.dtype if actions.dtype.kind == "f" else None)
             try:
-                result = self.function(context := self.layout.given(frames), given)
+                result = self.function(context := self.layout.given(frames), actions)
             except Exception as error:
-                error.add_note(f"The call was model(context, actions), of shapes {context.shape} and {given.shape}.")
+                error.add_note(f"The call was model(context, actions), of shapes {context.shape} and {actions.shape}.")
                 raise
         advice = (
             f"Of the {actions.shape[1]} actions, {frames.shape[1] - 1} lie between the context's frames. "
@@ -133,13 +131,29 @@ class Readout:
 
     function: Callable[[Array], Any]
     layout: Layout
+    names: tuple[str, ...] = ()
+    """The names of the state's variables in their stored order, for a readout that returns a dictionary."""
 
     def __call__(self, frames: Floats) -> Array:
         """Read the states (n, variables) of flat frames (n, width), in the user's own units and labels."""
         with seeded(0):
-            states = as_numpy(self.function(self.layout.given(frames)), "the readout's result")
+            result = self.function(self.layout.given(frames))
+        states = self._joined(result) if isinstance(result, Mapping) else as_numpy(result, "the readout's result")
         if states.shape[:1] != frames.shape[:1]:
             raise InputError(
                 f"The readout returned shape {states.shape} for {len(frames)} frames. Return one state for each."
             )
         return states.reshape(len(frames), -1)
+
+    def _joined(self, result: Mapping[str, Any]) -> Array:
+        """A dictionary of variables as one array (n, variables). An entry "q" with a last axis is "q_0", "q_1", …"""
+        found = {}
+        for key, value in result.items():
+            values = np.atleast_1d(as_numpy(value, f'the readout\'s "{key}"'))
+            own = values.reshape(len(values), -1).T
+            found |= {f"{key}_{index}" if len(own) > 1 else key: column for index, column in enumerate(own)}
+        columns = [found.get(name, found.get(name.removeprefix("state_"))) for name in self.names]
+        if len(whole := [column for column in columns if column is not None]) < len(columns):
+            raise InputError(f"The readout returned {listed(list(found))}. Return each of {listed(self.names)}.")
+        has_text = any(column.dtype.kind not in "iuf" for column in whole)
+        return np.column_stack([column.astype(object) if has_text else column for column in whole])

@@ -19,6 +19,7 @@ from latentcert.inputs.fingerprints import site_fingerprints, tree_fingerprints
 from latentcert.inputs.forest import Forest, forest_part
 from latentcert.inputs.observations import Observations, understood, user_table
 from latentcert.inputs.source import Inventory, Source
+from latentcert.inputs.state import state_columns
 from latentcert.inputs.tables.table import natural
 from latentcert.method import SPLITS, Cost, P, Parts
 from latentcert.stored.digests import bundle_digest
@@ -93,7 +94,7 @@ class ForestFiles(Source[F, P]):
 
     def _layout(self, site: str) -> Layout:
         """The shape and dtype of one frame of a site, as the user gave it."""
-        return Layout.of(self._given_sites[site].stored.values)
+        return Layout.of(self._given_sites[site].stored)
 
     @property
     def _labels(self) -> list[str]:
@@ -149,6 +150,7 @@ class ForestFiles(Source[F, P]):
             {site: placed.stored.precision for site, placed in self._given_sites.items()},
             origin.model if isinstance(origin, Latents) else None,
             arrays,
+            **({"names": dict(names)} if (names := self._observations.names) else {}),
         )
 
     @classmethod
@@ -161,4 +163,11 @@ class ForestFiles(Source[F, P]):
             site: np.concatenate([parts[split].arrays[name][:] for split in SPLITS]) for name, site in names.items()
         }
         np.savez(folder / "latents.npz", **sites)  # type: ignore[arg-type]
-        return {"kind": "files", "observations": "observations.csv", "representations": "latents.npz"}
+        source: dict[str, Json] = {
+            "kind": "files",
+            "observations": "observations.csv",
+            "representations": "latents.npz",
+        }
+        if called := parts["train"].facts.get("names"):
+            source["state_names"] = [called.get(column, column) for column in state_columns(table)]
+        return source

@@ -34,6 +34,13 @@ class Ragged:
     """The shape in which the input was given, in words, for messages."""
     precision: float = 0.0
     """The machine epsilon of the type in which the values were stored."""
+    given_as: np.dtype[Any] | None = None
+    """That type, for representations."""
+
+    @classmethod
+    def of_stored(cls, stored: StoredArray, flat: bool) -> Self:
+        """Wrap representations or predictions that were given as one array."""
+        return replace(cls.of(stored.values, stored.name, flat, stored.precision), given_as=stored.given_as)
 
     @classmethod
     def of(cls, values: Array, name: str, flat: bool, precision: float = 0.0) -> Self:
@@ -66,8 +73,7 @@ class Ragged:
     def of_numbers(cls, value: Any, name: str, flat: bool) -> Self:
         """Read representations or predictions, given as one array or as one for each episode, as floats."""
         if flat or not is_listed(value):
-            stored = only_array(value, name)
-            return cls.of(stored.values, stored.name, flat, stored.precision)
+            return cls.of_stored(only_array(value, name), flat)
         parts = [only_array(part, f"{name}, episode {index}") for index, part in enumerate(value)]
         dtype = np.result_type(*{part.values.dtype for part in parts if part.values.size} or {np.dtype(np.float64)})
 
@@ -75,7 +81,8 @@ class Ragged:
             """Concatenate the episodes' arrays in their common dtype."""
             return spooled(array.astype(dtype, copy=False) for array in arrays)
 
-        return cls.of_list([part.values for part in parts], name, join, max(part.precision for part in parts))
+        joined = cls.of_list([part.values for part in parts], name, join, max(part.precision for part in parts))
+        return replace(joined, given_as=parts[0].given_as)
 
     @classmethod
     def of_values(cls, value: Any, name: str, flat: bool) -> Self:
@@ -187,8 +194,8 @@ class Framing:
             f"Give {needs}{self.room[index]}, one for each frame, alike in every episode."
         )
 
-    def table(self, actions: Ragged, states: Ragged | None, timing: Timing | None) -> tuple[pl.DataFrame, Array]:
-        """Make the table of observations, a row for each frame, and return it with the actions as they were given."""
+    def table(self, actions: Ragged, timing: Timing | None) -> tuple[pl.DataFrame, Array]:
+        """Make a table of each frame's episode, step and action, and return it with the actions as they were given."""
         rows, each_frame = self.rows(actions, 1, timing)
         if each_frame and timing is None:
             raise InputError(f"{actions.name} has {actions.shape}: one action for each frame. {TIMING_ADVICE}")
@@ -199,10 +206,6 @@ class Framing:
         led_by = pl.Series(np.cumsum(rows >= 0) - 1).set(pl.Series(rows < 0), None)
         columns = {"episode": self.names.gather(self.episode), "step": pl.Series(self.step)}
         columns |= {name: column.gather(led_by) for name, column in as_columns("action", taken).items()}
-        if states is not None:
-            columns |= as_columns(
-                "state", require_complete(states.values[self.rows(states)[0]], states.name, self.place)
-            )
         return pl.DataFrame(columns), taken
 
 

@@ -13,6 +13,7 @@ from latentcert.errors import InputError
 from latentcert.inputs.arrays import StoredArray, read_arrays
 from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed, layout_notes, only_array
 from latentcert.inputs.episodes.values import OwnActions, as_numpy, joined_label
+from latentcert.inputs.episodes.variables import Variables
 from latentcert.inputs.forest import MOST_ACTIONS, bare_forest, roots_and_depths, subforest
 from latentcert.inputs.in_memory import UNNAMED
 from latentcert.inputs.observations import Observations, Timing, renumbered
@@ -30,7 +31,7 @@ class EpisodeSettings(TableSettings):
 
     paths: ClassVar[tuple[str, ...]] = ("observations", "representations", "actions", "states", "lengths", "episode")
     # They only say how to read the data, and the digest covers what was read.
-    incidental = (*TableSettings.incidental, "action_timing", "stride", "blocks")
+    incidental = (*TableSettings.incidental, "action_timing", "stride", "blocks", "state_names")
 
     observations: str | None = None
     """A table with one row for each observation. Or give `actions`, and trajectories as arrays."""
@@ -40,6 +41,8 @@ class EpisodeSettings(TableSettings):
     """Without a table: an array, with one action between each two frames or one for each."""
     states: str | None = None
     """Without a table: an array, with one state for each frame."""
+    state_names: list[str] = []
+    """What to call the state's variables, in the order of their columns."""
     lengths: str | None = None
     """For padded arrays: an array of each episode's real frames."""
     episode: str | None = None
@@ -71,8 +74,8 @@ class Episodes:
     sites: dict[str, Placed]
     predictions: Callable[[Any, str, int], Placed]
     """Reads an array of predictions, given its origin, its name and how many steps it looks ahead."""
-    actions: OwnActions | None = None
-    """The form in which the user gave the actions. None if they came in a table."""
+    actions: OwnActions
+    """The form in which the user gave the actions."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -80,8 +83,10 @@ def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> E
     """Read the trajectories that the settings name, and apply their stride and blocks."""
     episodes = (_from_arrays if settings.observations is None else _from_table)(settings, locate, seed)
     observations, actions, notes = episodes.observations, episodes.actions, []
+    if settings.state_names:
+        observations = _with_names(observations, settings.state_names)
     if settings.stride > 1:
-        observations, actions = _strided(observations, settings.stride), actions and replace(actions, shape=(-1,))
+        observations, actions = _strided(observations, settings.stride), replace(actions, shape=(-1,))
         notes.append(
             f"With a stride of {settings.stride}, a step spans that many of yours, and their actions are joined."
         )
@@ -91,7 +96,16 @@ def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> E
             "The episodes are blocks in time order, with a gap between the splits. Neighbouring blocks count as "
             "independent, which holds only if each is longer than the system's memory."
         )
+    actions = actions.taking([observations.rows])
     return replace(episodes, observations=observations, actions=actions, notes=[*notes, *episodes.notes])
+
+
+def _with_names(observations: Observations, names: list[str]) -> Observations:
+    """The observations with these names for their state's variables, in the user's order of the columns."""
+    columns = observations.variables
+    if len(set(names)) != len(names) or len(names) != len(columns):
+        raise InputError(f"The state has {len(columns)} variables. Give state_names a different name for each.")
+    return replace(observations, names=dict(zip(columns, names, strict=True)))
 
 
 def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
@@ -123,7 +137,9 @@ def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episode
         return Placed(stored, start if settings.action_timing == "from" else np.where(start < 0, -1, rows))
 
     sites = {site: placed(stored, 0) for site, stored in read_arrays(*locate(settings.representations)).items()}
-    return Episodes(table, sites, lambda origin, name, ahead: placed(only_array(origin, name), ahead))
+    return Episodes(
+        table, sites, lambda origin, name, ahead: placed(only_array(origin, name), ahead), OwnActions.of_table(table)
+    )
 
 
 def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
@@ -134,16 +150,18 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
 
     def placed(ragged: Ragged, ahead: int = 0) -> Placed:
         """Align an input that looks `ahead` steps ahead to the frames."""
-        stored = StoredArray(ragged.values, ragged.precision, ragged.name)
+        stored = StoredArray(ragged.values, ragged.precision, ragged.name, ragged.given_as)
         return Placed(stored, *framing.rows(ragged, ahead, settings.action_timing))
 
     sites = {site: placed(ragged) for site, ragged in given.items()}
     actions = Ragged.of_values(*locate(settings.actions), framing.flat)
-    states = None if settings.states is None else Ragged.of_values(*locate(settings.states), framing.flat)
-    table, taken = framing.table(actions, states, settings.action_timing)
+    table, taken = framing.table(actions, settings.action_timing)
+    states = Variables({}, {}) if settings.states is None else Variables.of(*locate(settings.states), framing)
+    read = Observations.read(table.with_columns(**states.columns), "the episodes", seed, shares=settings.shares)
+    read = replace(read, used=[], names=states.names, rows=read.rows.with_columns(**states.labels))
     first = next(iter(sites.values()))
     return Episodes(
-        replace(Observations.read(table, "the episodes", seed, shares=settings.shares), used=[]),
+        read,
         sites,
         lambda origin, name, ahead: placed(Ragged.of_numbers(origin, name, framing.flat), ahead),
         OwnActions.of_values(taken),
@@ -190,7 +208,7 @@ def _read_sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ra
             "first axis is its steps, and episode= is only for flat arrays, with an id in each row."
         )
     sites = {
-        site: Ragged.of(each.values, each.name, framing.flat, each.precision) if isinstance(each, StoredArray) else each
+        site: Ragged.of_stored(each, framing.flat) if isinstance(each, StoredArray) else each
         for site, each in given.items()
     }
     return sites, framing if lengths is None else framing.cut_to(lengths, "lengths")

@@ -4,21 +4,25 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array
+from latentcert.checks.arrays import Array, Floats
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import read_as_stored
+from latentcert.inputs.calling import as_given_type
 from latentcert.inputs.forest import MOST_ACTIONS
+from latentcert.inputs.observations import Observations
 from latentcert.inputs.state import WHOLE_NUMBER
 from latentcert.inputs.tables.cells import is_missing
 
+_POINT_ZERO = re.compile(r"(?<=\d)\.0+$")
+_FRACTION = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 _JOINED = re.compile(r"\[(.*\|.*)\]", re.DOTALL)
 
 
@@ -30,9 +34,8 @@ def as_numpy(value: Any, name: str) -> Array:
         raise InputError(f"{name} is a dictionary. Join its parts into one array, with a last axis of components.")
     try:
         if hasattr(value, "detach"):
-            # Some devices have no float64, so the values leave theirs first.
             value = value.detach().cpu()
-            return (value.double() if value.is_floating_point() else value).numpy()
+            return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
         if hasattr(value, "to_list") and "int" in str(value.dtype).lower() and np.asarray(value).dtype.kind == "f":
             # A column of whole numbers with a null would turn into floats, and so from labels into numbers.
             return np.array(value.to_list(), object)
@@ -94,12 +97,19 @@ def discrete_actions(values: Array, count: int | None = None) -> Array:
 
 
 def as_columns(name: str, values: Array) -> dict[str, pl.Series]:
-    """An array as table columns: one label a row as `name`; floats or several values a row as `name_0`, `name_1`, …"""
+    """An array as table columns: one label a row as `name`; floats or several values a row as `name_0`, `name_1`, …
+
+    Actions that are numbers keep their type, in which they later reach the user's code.
+    """
+    typed = name == "action" and (values.dtype.kind in "iu" or values.dtype == np.float32)
+    if typed and values.ndim == 1 and values.dtype.kind != "f":
+        return {name: pl.Series(values)}
     if values.ndim == 1 and values.dtype.kind != "f":
         return {name: pl.Series([_label(value) for value in values.tolist()], dtype=pl.String)}
     columns = values.reshape(len(values), math.prod(values.shape[1:])).T
     try:
-        return {f"{name}_{index}": pl.Series(column) for index, column in enumerate(columns.astype(np.float64))}
+        numbers = columns if typed else columns.astype(np.float64)
+        return {f"{name}_{index}": pl.Series(column) for index, column in enumerate(numbers)}
     except (ValueError, TypeError):
         if name == "state":
             return {f"state_{index}": as_columns(name, column)[name] for index, column in enumerate(columns)}
@@ -112,26 +122,48 @@ class OwnActions:
 
     known: Mapping[str, Any] = field(default_factory=dict)
     """The value that the user gave for each label. Any other label stays text."""
+    dtype: np.dtype[Any] | None = None
+    """The type of the numbers. Where a file has none, components take that of the representations."""
     shape: tuple[int, ...] = (-1,)
     """The shape of one continuous action."""
-    whole_numbers: bool = False
-    """Whether a continuous action's components were given as integers."""
-    joined_as_floats: bool = False
-    """Whether a predictor gets the whole numbers of a joined label as floats."""
+    order: tuple[int, ...] = ()
+    """For each component in the user's order, its place among the stored ones. Empty if the two are the same."""
+    levels: Mapping[int, Floats] = field(default_factory=dict)
+    """For each stored component that is always a whole number, the sorted values that it takes."""
 
     @classmethod
     def of_values(cls, values: Array) -> Self:
         """Note the form of actions that were given as an array: their shape, or the value behind each label."""
+        dtype = values.dtype if values.dtype.kind in "iufb" else None
         if values.ndim > 1 or values.dtype.kind == "f":
-            return cls(shape=values.shape[1:], whole_numbers=values.dtype.kind in "iu")
-        return cls({unicodedata.normalize("NFC", _label(value).strip()): value for value in set(values.tolist())})
+            return cls(dtype=dtype, shape=values.shape[1:])
+        known = {unicodedata.normalize("NFC", _label(value).strip()): value for value in set(values.tolist())}
+        return cls({name: value for name, value in known.items() if _label_parts(name) is None}, dtype)
 
     @classmethod
-    def of_labels(cls, names: Collection[str]) -> Self:
-        """Infer the form of actions from a table's labels: booleans or integers if all are such, and else text."""
+    def of_table(cls, table: Observations) -> Self:
+        """Note the form of a table's actions. Labels that are all numbers were given so, unless as typed text."""
+        dtype = table.action_type
+        if "action" not in table.rows.columns:
+            return cls(dtype=dtype, order=table.order("action_"))
+        names: list[str] = table.rows["action"].drop_nulls().unique().to_list()
         if {name.lower() for name in names} <= {"true", "false"}:
             return cls({name: name.lower() == "true" for name in names})
-        return cls({name: int(name) for name in names} if all(map(WHOLE_NUMBER.fullmatch, names)) else {})
+        if dtype is not None and dtype.kind == "U":
+            return cls()
+        # A root's empty cell turns a column of whole numbers into floats, which are then saved as "1.0".
+        if all(WHOLE_NUMBER.fullmatch(plain_label(name)) for name in names):
+            return cls({name: int(plain_label(name)) for name in names}, dtype if dtype and dtype.kind != "f" else None)
+        return cls({name: float(name) for name in names}) if all(map(_FRACTION.fullmatch, names)) else cls()
+
+    def taking(self, tables: Sequence[pl.DataFrame]) -> Self:
+        """A copy that knows which components are whole numbers in all these tables of observations."""
+        levels = {}
+        for place, name in enumerate(sorted(name for name in tables[0].columns if name.startswith("action_"))):
+            taken = pl.concat([table[name] for table in tables]).drop_nulls()
+            if len(taken) and (taken == taken.round()).all():
+                levels[place] = taken.unique().sort().to_numpy()
+        return replace(self, levels=levels)
 
     def _value(self, name: str) -> Any:
         """The user's own value for an action's label; for a joined label, an array of its parts."""
@@ -140,18 +172,29 @@ class OwnActions:
             return self.known.get(name, name)
         return np.array([self.known.get(part, int(part) if WHOLE_NUMBER.fullmatch(part) else part) for part in parts])
 
+    def _components(self, actions: Array, frames: Array) -> Array:
+        """A copy of stored components (..., components) in the user's order and type.
+
+        A drawn action may fall between the whole numbers that a component takes, and then becomes the nearest.
+        """
+        actions = np.array(actions, np.float64)
+        for place, levels in self.levels.items():
+            actions[..., place] = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, actions[..., place])]
+        if self.order:
+            # A stride joins several actions, each of which has this order.
+            actions = actions.reshape(-1, len(self.order))[:, self.order].reshape(actions.shape)
+        dtype = self.dtype or (frames.dtype if frames.dtype.kind == "f" else actions.dtype)
+        return actions.astype(dtype) if dtype.kind == "f" else as_given_type(actions, dtype)
+
     def for_predictor(self, predictor: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Wrap a one-step predictor so that it gets the user's own action: one label, or an array (n, components)."""
 
         def call(h: Array, action: str | Array) -> Any:
             """Call the predictor with the user's own value for the action."""
             if not isinstance(action, str):
-                return predictor(h, action)
+                return predictor(h, self._components(action, h))
             value = self._value(action)
-            if isinstance(value, np.ndarray):
-                as_floats = self.joined_as_floats and value.dtype.kind == "i"
-                value = np.tile(value.astype(h.dtype) if as_floats else value, (len(h), 1))
-            return predictor(h, value)
+            return predictor(h, np.tile(value, (len(h), 1)) if isinstance(value, np.ndarray) else value)
 
         return call
 
@@ -161,9 +204,15 @@ class OwnActions:
         def call(context: Array, actions: Array) -> Any:
             """Call the model with the user's own values for the actions."""
             if actions.dtype.kind == "f":
-                actions = actions.astype(np.int64) if self.whole_numbers else actions
-                return model(context, actions.reshape(*actions.shape[:2], *self.shape))
+                return model(context, self._components(actions, context).reshape(*actions.shape[:2], *self.shape))
             names, index = np.unique(actions, return_inverse=True)
-            return model(context, np.array([self._value(name) for name in names])[index.reshape(actions.shape)])
+            values = np.array([self._value(name) for name in names])
+            values = as_given_type(values, self.dtype) if values.dtype.kind == "i" else values
+            return model(context, values[index.reshape(actions.shape)])
 
         return call
+
+
+def plain_label(name: str) -> str:
+    """A label without what differs between ways of saving it: "1.0" is "1", and "True" is "true"."""
+    return name.lower() if name.lower() in ("true", "false") else _POINT_ZERO.sub("", name)

@@ -2,19 +2,25 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from latentcert.checks.arrays import Array, Bundle
 from latentcert.checks.check import GateSettings
+from latentcert.checks.resampling import stable_hash
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError
+from latentcert.inputs.episodes.branching import branch
+from latentcert.inputs.episodes.matching import BRANCHES, branch_bundle
+from latentcert.inputs.episodes.playing import Simulator
 from latentcert.inputs.episodes.reading import EpisodeSettings
 from latentcert.inputs.episodes.values import OwnActions
 from latentcert.inputs.forest import SCAFFOLD, Forest, bare_forest, require_site
 from latentcert.inputs.source import FITTED, Inventory, OwnCode
-from latentcert.inputs.state import state_columns
+from latentcert.inputs.state import WHOLE_NUMBER, state_columns
 from latentcert.trajectories.own_models import MarkovModel, Predictor, Readout, WorldModel
 from latentcert.trajectories.rollout.cost import rollout_cost
 from latentcert.trajectories.rollout.settings import (
@@ -42,7 +48,8 @@ _UNSEEDED = (
 class RolloutFilesSettings(EpisodeSettings):
     """A table of observations, and their representations."""
 
-    paths = (*EpisodeSettings.paths, "model", "predictor", "readout")
+    paths = (*EpisodeSettings.paths, "model", "predictor", "readout", "simulator")
+    incidental = (*EpisodeSettings.incidental, "branches")
 
     model: str | None = None
     """Your own `model(context, actions)`. Only `certify_rollout` can give one."""
@@ -50,6 +57,10 @@ class RolloutFilesSettings(EpisodeSettings):
     """A Markov `predictor(h, action)` in its place, likewise."""
     readout: str | None = None
     """Your own `readout(latents)` in place of the probe, likewise."""
+    simulator: str | None = None
+    """A Gymnasium environment to branch, likewise."""
+    branches: Annotated[int, Field(ge=1, le=100_000)] = 200
+    """With a simulator: from how many starts it is branched, for `dev` and again for `test`."""
 
 
 class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
@@ -59,8 +70,35 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
     own_code = OwnCode(
         "model or readout",
         (FITTED, DEVELOPMENT, "test"),
-        ("*predicted/*", "*steps/diverged", "*steps/*read_*", "*probe/read_*"),
+        ("*predicted/*", "*steps/diverged", "*steps/*read_*", "*probe/read_*", "*intervention/*"),
     )
+
+    @cached_property
+    def _branches(self) -> dict[str, Bundle]:
+        """The simulator's branches for `dev` and `test`. There are none without a simulator, or without a state."""
+        if self.settings.simulator is None or not state_columns(self._observations.rows):
+            return {}
+        simulator, protocol = self.locate(self.settings.simulator)[0], self.protocol
+        if not isinstance(simulator, Simulator):
+            raise InputError(f"source.simulator must be an environment, which only {_ONLY_IN_PYTHON}")
+        if self.settings.stride > 1:
+            raise InputError("A simulator cannot be given a stride. Wrap it so that it skips frames, and log that.")
+        layouts, made = {site: self._layout(site) for site in self._sites}, {}
+        for part in ("dev", "test"):
+            seed = stable_hash(self.seed, BRANCHES, part)
+            branches = branch(simulator, self.settings.branches, protocol.history, protocol.horizon, seed)
+            made[part] = branch_bundle(branches, self._observations, layouts)
+        return made
+
+    @cached_property
+    def _actions(self) -> OwnActions:
+        """The form of the user's actions, with room for drawn ones that the log never takes."""
+        actions, drawn = self._episodes.actions, [each.tables[BRANCHES] for each in self._branches.values()]
+        labels = {label for table in drawn if self._labels for label in table["action"].drop_nulls().unique()}
+        if any(type(value) is int for value in actions.known.values()):
+            whole = {label: int(label) for label in labels if WHOLE_NUMBER.fullmatch(label)}
+            actions = replace(actions, known={**whole, **actions.known})
+        return actions.taking([self._observations.rows, *drawn])
 
     def live_model(self) -> OwnModels | None:
         """The user's model and readout, or None if they gave neither."""
@@ -73,11 +111,12 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         if model is None and predictor is None and readout is None:
             return None
         layout = self._layout(self._own_site(self.protocol.site))
-        actions = self._episodes.actions or OwnActions.of_labels(self._labels)
+        actions, called = self._actions, self._observations.names
+        names = tuple(called.get(column, column) for column in state_columns(self._observations.rows))
         markov = None if predictor is None else MarkovModel(Predictor(actions.for_predictor(predictor), layout))
         return OwnModels(
             markov if model is None else WorldModel(actions.for_model(model), layout),
-            None if readout is None else Readout(readout, layout),
+            None if readout is None else Readout(readout, layout, names),
         )
 
     def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
@@ -139,9 +178,10 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             return own.model(frames, actions_at(self._train, windows[:, 1:]), seed)
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
-        """One split's observations and representations."""
+        """One split's observations and representations, with any branches of a simulator."""
         table, original = self._observations.part(part)
-        return self._part(table.drop(SCAFFOLD, strict=False), original)
+        bundle, branches = self._part(table.drop(SCAFFOLD, strict=False), original), self._branches.get(part, Bundle())
+        return replace(bundle, arrays=bundle.arrays | branches.arrays, tables=bundle.tables | branches.tables)
 
 
 def _too_short(test: Forest, protocol: RolloutProtocol) -> list[str]:

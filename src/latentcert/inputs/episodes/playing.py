@@ -1,0 +1,201 @@
+"""Playing a Gymnasium environment, and encoding what it shows."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from latentcert.checks.arrays import Array
+from latentcert.checks.resampling import stable_hash
+from latentcert.errors import InputError
+from latentcert.inputs.arrays import read_arrays
+from latentcert.inputs.episodes.values import as_numpy, discrete_actions
+from latentcert.inputs.episodes.variables import by_variable
+from latentcert.inputs.in_memory import Spool
+
+_WIDEST_DEFAULT_STATE = 64
+
+
+@dataclass
+class Walk:
+    """What an environment showed along some steps. All are copies, since it may write each into the same array."""
+
+    seen: list[Any] = field(default_factory=list)
+    states: list[Any] = field(default_factory=list)
+    """One for each observation, or none if there is no state."""
+    actions: list[Any] = field(default_factory=list)
+    over: bool = False
+    """Whether the episode ended at the last observation."""
+
+
+@dataclass(frozen=True)
+class Log:
+    """Played episodes end to end, in the form of flat arrays."""
+
+    latents: Array | dict[str, Array]
+    actions: Array
+    states: Any
+    """A list with one for each frame, a dictionary of such lists, or None."""
+    lengths: Array
+    like: Any
+    """What the encoder first returned, whose type a model of the user's expects."""
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """A user's environment, with the means to encode its observations, tell their state and choose actions."""
+
+    env: Any
+    encoder: Callable[[Array], Any]
+    state: Callable[[Any], Any] | None
+    policy: Callable[[Any], Any] | None
+    steps: int
+    """The most actions in an episode."""
+
+    def __post_init__(self) -> None:
+        if hasattr(self.env, "single_action_space"):
+            raise InputError(
+                "This is a vector environment, which plays several at once. Give one, from gymnasium.make."
+            )
+        if not all(hasattr(self.env, name) for name in ("reset", "step", "action_space")):
+            raise InputError(f"The environment is a {type(self.env).__name__}. Give one from gymnasium.make.")
+        action_count(self.env.action_space)
+
+    def play(self, episodes: int, seed: int) -> Log:
+        """Play and encode episodes, each from a seed of its own."""
+        if episodes < 1 or self.steps < 1:
+            raise InputError(f"episodes is {episodes} and steps is {self.steps}. Give 1 or more of each.")
+        self.env.action_space.seed(stable_hash(seed, "actions") % 2**32)
+        every, lengths, results = Walk(), [], list[Any]()
+
+        def played() -> Iterator[Array]:
+            """Play each episode, record its actions, states and length, and yield its observations."""
+            for episode in range(episodes):
+                walk = self.episode(stable_hash(seed, "episode", episode) % 2**32, self.steps, self.env.action_space)
+                every.states += walk.states
+                every.actions += walk.actions
+                lengths.append(len(walk.seen))
+                yield stacked(walk.seen)
+
+        def encode(seen: Array) -> Any:
+            """Encode an episode, and remember the first result."""
+            results[1:] = []
+            results.append(self.encode(seen))
+            return results[-1]
+
+        latents, states = encoded(encode, played()), by_variable(every.states, "the states")
+        return Log(latents, self.as_logged(every.actions), states or None, np.array(lengths), results[0])
+
+    def episode(self, seed: int, steps: int, space: Any) -> Walk:
+        """Play one episode of at most `steps` actions, which are the policy's or else drawn from `space`."""
+        walk = Walk()
+        observation, _ = self.env.reset(seed=seed)
+        self.note(walk, observation)
+        while not walk.over and len(walk.actions) < steps:
+            observation = self.step(self.env, walk, self.policy(observation) if self.policy else space.sample())
+        return walk
+
+    def step(self, env: Any, walk: Walk, action: Any) -> Any:
+        """Take an action in this environment or a copy of it, add the step to the walk, and return the observation."""
+        walk.actions.append(_copied(action))
+        observation, _, terminated, truncated, _ = env.step(action)
+        walk.over = bool(terminated or truncated)
+        self.note(walk, observation)
+        return observation
+
+    def note(self, walk: Walk, observation: Any) -> None:
+        """Add an observation and its state to a walk. Without a `state`, a few plain numbers are their own."""
+        walk.seen.append(copy.deepcopy(observation))
+        if self.state is not None:
+            state = self.state(observation)
+            named = isinstance(state, Mapping)
+            walk.states.append({key: _as_array(v) for key, v in state.items()} if named else _as_array(state))
+        elif (own := stacked(walk.seen[-1:])).ndim <= 2 and own.size <= _WIDEST_DEFAULT_STATE and own.dtype != object:
+            walk.states.append(own[0])
+
+    def encode(self, seen: Array) -> Any:
+        """Call the encoder, and add a hint to a `TypeError` that it raises."""
+        try:
+            return self.encoder(seen)
+        except TypeError as error:
+            error.add_note("The encoder gets a NumPy array. Wrap a torch module: lambda x: module(torch.as_tensor(x)).")
+            raise
+
+    def as_logged(self, actions: list[Any]) -> Array:
+        """Actions as one array: of labels if the declared space is discrete, and else with an axis of components."""
+        values = as_numpy([as_numpy(_boxed(action), "the action") for action in actions], "the actions")
+        if (choices := action_count(self.env.action_space)) is not None:
+            return discrete_actions(values, choices)
+        shape = getattr(self.env.action_space, "shape", None) or (-1,)
+        if not hasattr(self.env.action_space, "low"):
+            return values
+        return values.reshape(len(values), *(shape if math.prod(shape) == values[:1].size else (-1,)))
+
+
+def encoded(encoder: Callable[[Array], Any], batches: Iterable[Array]) -> Array | dict[str, Array]:
+    """Run an encoder on every batch and join its results: one array, or a dictionary if it returns several sites."""
+    with ExitStack() as stack:
+        spools: dict[str, Spool] = defaultdict(lambda: Spool(stack))
+        first = None
+        for batch in batches:
+            count, sites = len(batch), read_arrays(encoder(batch), "the encoder's result")
+            shapes = {site: stored.values.shape for site, stored in sites.items()}
+            first = first or shapes
+            for site, shape in shapes.items():
+                if len(shape) < 2 or shape[0] != count or sites[site].values.dtype.kind != "f":
+                    raise InputError(
+                        f"The encoder returned shape {shape} for {count} observations. Return one row of numbers each."
+                    )
+                if shapes.keys() != first.keys() or shape[1:] != first[site][1:]:
+                    raise InputError(f"The encoder returned {shapes}, and earlier {first}. Return rows of one shape.")
+                spools[site].add(sites[site].values)
+        arrays = {site: spool.array() for site, spool in spools.items()}
+    return arrays if len(arrays) > 1 else next(iter(arrays.values()))
+
+
+def action_count(space: Any) -> int | None:
+    """How many actions a discrete space has, or None for a continuous one.
+
+    Spaces are known by their fields, so that Gym's serve as well as Gymnasium's.
+    """
+    if hasattr(space, "nvec"):
+        return math.prod(np.ravel(space.nvec).tolist())
+    if hasattr(space, "n"):
+        return 2 ** math.prod(space.shape) if getattr(space, "shape", ()) else 1
+    parts = getattr(space, "spaces", None)
+    if parts is None:
+        return None
+    if isinstance(parts, dict) or len({part.shape for part in parts}) > 1 or parts[0].shape is None:
+        raise InputError(
+            f"The actions are a {type(space).__name__} of unlike parts. Wrap the environment so that it takes one "
+            "array or one label, as gymnasium.wrappers.TransformAction can."
+        )
+    return math.prod(int(part.n) for part in parts) if all(hasattr(p, "n") and not p.shape for p in parts) else None
+
+
+def _copied(action: Any) -> Any:
+    """A copy of an action. A tensor that has a gradient cannot be deep-copied."""
+    return action.detach().clone() if hasattr(action, "detach") else copy.deepcopy(action)
+
+
+def _as_array(value: Any) -> Array:
+    """A copy of a state, or of one of its variables, as an array."""
+    return as_numpy(_boxed(value), "the state").copy()
+
+
+def _boxed(value: Any) -> Any:
+    """Wrap a string in an array, so that it is read as a label and not as a path. Other values pass unchanged."""
+    return np.array(value) if isinstance(value, str) else value
+
+
+def stacked(seen: list[Any]) -> Array:
+    """Stack an episode's observations into one array, which holds objects if their parts differ in shape."""
+    try:
+        return np.stack([np.asarray(observation) for observation in seen])
+    except ValueError:
+        return np.fromiter(seen, object, len(seen))
