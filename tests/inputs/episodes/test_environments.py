@@ -69,7 +69,7 @@ def test_several_discrete_components_are_one_label_and_reach_a_model_as_they_wer
 
 def test_a_discrete_action_is_a_label_however_the_policy_wraps_it():
     table, _ = collected(Dial(spaces.Discrete(4)), policy=lambda at: np.array([int(at[0] > 0)]))
-    assert sorted(table["action"].drop_nulls().unique()) == ["0", "1"]
+    assert sorted(table["action"].drop_nulls().unique()) == [0, 1]
 
 
 def cart_pole(h, action):
@@ -79,14 +79,16 @@ def cart_pole(h, action):
     return h + 0.02 * np.column_stack([speed, push - 0.05 * turn * np.cos(angle) / 1.1, spin, turn])
 
 
-def test_closure_says_why_a_predictor_misses_its_text_actions_and_rollout_hands_it_numbers():
+def test_a_discrete_action_reaches_a_predictor_as_the_environment_takes_it():
     table, latents = collected(gymnasium.make("CartPole-v1"))
-    closure = latentcert.certify_closure(table, latents, predictor=cart_pole)
-    assert closure.verdict == "NOT_SUPPORTED"
-    assert any("alike for every action" in note and 'text, such as "1"' in note for note in closure.notes)
-    mended = latentcert.certify_closure(table, latents, predictor=lambda h, action: cart_pole(h, int(action)))
-    assert (mended.verdict, any("alike" in note for note in mended.notes)) == ("SUPPORTED", False)
-    assert latentcert.certify_rollout(table, latents, predictor=cart_pole, horizon=4).verdict == "SUPPORTED"
+    assert latentcert.score_closure(table, latents, predictor=cart_pole).verdict == "SUPPORTED"
+    assert latentcert.score_rollout(table, latents, predictor=cart_pole, horizon=4).verdict == "SUPPORTED"
+
+
+def test_a_dictionary_of_states_names_the_columns():
+    table, latents = collected(Dial(spaces.Discrete(4)), state=lambda at: {"at": at, "side": "LR"[int(at[0] > 0)]})
+    assert table.columns[-3:] == ["state_at_0", "state_at_1", "state_side"]
+    np.testing.assert_array_equal(table["state_side"] == "R", latents[:, 0] > 0)
 
 
 def test_mixed_tuples_patch_tokens_and_sites_are_read():

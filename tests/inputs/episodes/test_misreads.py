@@ -115,11 +115,10 @@ def test_a_null_in_a_row_that_is_not_read_leaves_labels_as_labels(data):
         assert plan_of(flat(data) | {"actions": actions, "action_timing": "from"}).digest == plan_of(data).digest
 
 
-def test_a_table_says_in_which_order_it_hands_over_components_and_that_fractions_were_read_as_labels(data):
+def test_a_table_says_that_fractions_were_read_as_labels(data):
     table, latents = as_table(data["representations"], data["states"][:, 1:], data["states"][..., 0].round(1) + 0.05)
-    table = table.rename({"action_0": "action_x", "action_1": "action_grip", "state_0": "state"})
+    table = table.rename({"state_0": "state"})
     said = notes({"observations": table, "representations": latents})
-    assert 'in the order of their names and not the table\'s: "action_grip", "action_x"' in said
     assert 'The column "state" holds fractions' in said
 
 

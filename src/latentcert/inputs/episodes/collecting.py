@@ -13,7 +13,7 @@ from latentcert.inputs.calling import with_tensors
 from latentcert.inputs.episodes.formats import Column, Dataset, open_dataset
 from latentcert.inputs.episodes.framing import Framing, Ragged
 from latentcert.inputs.episodes.playing import Simulator, encoded
-from latentcert.inputs.episodes.values import as_columns, discrete_actions, require_complete
+from latentcert.inputs.episodes.values import discrete_actions
 from latentcert.inputs.episodes.variables import Variables
 from latentcert.inputs.observations import TIMING_ADVICE, Timing
 from latentcert.workers.machine import user_path
@@ -50,10 +50,7 @@ def read_episodes(
         framing = Framing(pl.Series(dataset.episodes), seen.counts, seen.counts)
         actions = _read_all(dataset, action, "action")
         states = None if state is None else _read_all(dataset, state, "state")
-        table, _ = framing.table(actions, action_timing)
-        if states is not None:
-            true = require_complete(states.values[framing.rows(states)[0]], states.name, framing.place)
-            table = table.with_columns(**as_columns("state", true))
+        table, _ = framing.table(actions, states, action_timing)
         encode = with_tensors(encoder, None) if encoder else _as_own_representation
         latents = encoded(encode, _batches(dataset, seen, observation, "Encoding"))
     numbers = table["episode"].cast(pl.Int64, strict=False)
@@ -83,7 +80,7 @@ def collect_forest(
     """
     log = Simulator(env, encoder, state, policy, steps).play(episodes, seed)
     framing = Framing.of_lengths(log.lengths, flat=True)
-    table, _ = framing.table(Ragged.of(log.actions, "the actions", True), None)
+    table, _ = framing.table(Ragged.of(log.actions, "the actions", True), None, None)
     states = {} if log.states is None else Variables.of(log.states, "the states", framing).named()
     return table.with_columns(**states), log.latents
 

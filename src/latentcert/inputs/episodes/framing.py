@@ -194,8 +194,8 @@ class Framing:
             f"Give {needs}{self.room[index]}, one for each frame, alike in every episode."
         )
 
-    def table(self, actions: Ragged, timing: Timing | None) -> tuple[pl.DataFrame, Array]:
-        """Make a table of each frame's episode, step and action, and return it with the actions as they were given."""
+    def table(self, actions: Ragged, states: Ragged | None, timing: Timing | None) -> tuple[pl.DataFrame, Array]:
+        """Make the table of observations, a row for each frame, and return it with the actions as they were given."""
         rows, each_frame = self.rows(actions, 1, timing)
         if each_frame and timing is None:
             raise InputError(f"{actions.name} has {actions.shape}: one action for each frame. {TIMING_ADVICE}")
@@ -206,7 +206,13 @@ class Framing:
         led_by = pl.Series(np.cumsum(rows >= 0) - 1).set(pl.Series(rows < 0), None)
         columns = {"episode": self.names.gather(self.episode), "step": pl.Series(self.step)}
         columns |= {name: column.gather(led_by) for name, column in as_columns("action", taken).items()}
+        if states is not None:
+            columns |= as_columns("state", self.at_frames(states))
         return pl.DataFrame(columns), taken
+
+    def at_frames(self, given: Ragged) -> Array:
+        """An input's value at each real frame. Refuses one that is missing."""
+        return require_complete(given.values[self.rows(given)[0]], given.name, self.place)
 
 
 def is_listed(value: Any) -> bool:

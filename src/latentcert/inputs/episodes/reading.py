@@ -155,7 +155,7 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
 
     sites = {site: placed(ragged) for site, ragged in given.items()}
     actions = Ragged.of_values(*locate(settings.actions), framing.flat)
-    table, taken = framing.table(actions, settings.action_timing)
+    table, taken = framing.table(actions, None, settings.action_timing)
     states = Variables({}, {}) if settings.states is None else Variables.of(*locate(settings.states), framing)
     read = Observations.read(table.with_columns(**states.columns), "the episodes", seed, shares=settings.shares)
     read = replace(read, used=[], names=states.names, rows=read.rows.with_columns(**states.labels))

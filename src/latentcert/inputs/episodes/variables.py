@@ -10,7 +10,7 @@ import polars as pl
 from latentcert.checks.arrays import Array
 from latentcert.errors import InputError, listed
 from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed
-from latentcert.inputs.episodes.values import as_columns, require_complete
+from latentcert.inputs.episodes.values import as_columns
 from latentcert.inputs.forest import MOST_STATES
 from latentcert.inputs.observations import renumbered
 
@@ -32,8 +32,7 @@ class Variables:
 
         def aligned(value: Any, called: str) -> Array:
             """An input's value at each frame."""
-            given = Ragged.of_values(value, called, framing.flat)
-            return require_complete(given.values[framing.rows(given)[0]], given.name, framing.place)
+            return framing.at_frames(Ragged.of_values(value, called, framing.flat))
 
         if (entries := _entries(states, name)) is not None:
             return cls._of_entries(entries, name, aligned)
