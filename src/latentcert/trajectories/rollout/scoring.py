@@ -1,13 +1,17 @@
 """The claims of a rollout study, and the stages that score them from the rollouts' evidence."""
 
-import numpy as np
+from dataclasses import replace
 
-from latentcert.checks.arrays import prefixed
+import numpy as np
+import polars as pl
+
+from latentcert.checks.arrays import Array, Bundle, prefixed
 from latentcert.checks.check import untestable
 from latentcert.checks.findings import Findings, with_rehearsal
 from latentcert.checks.records import Check
 from latentcert.checks.verdicts import Rule
 from latentcert.errors import listed
+from latentcert.inputs.episodes.matching import BRANCHES
 from latentcert.inputs.forest import Forest
 from latentcert.method import OPEN_PARTS
 from latentcert.trajectories.availability import Readings, probe_checks
@@ -15,6 +19,7 @@ from latentcert.trajectories.evidence import Evidence
 from latentcert.trajectories.figures import state_exhibits
 from latentcert.trajectories.probes import INFORMATIVE, NO_STATE, informative_checks
 from latentcert.trajectories.rollout.fitted import Fitted
+from latentcert.trajectories.rollout.intervention import INTERVENTION, Branched, intervention_checks, not_drawn
 from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, RolloutGates, windows
 from latentcert.trajectories.rollout.starts import Starts, latent_figure, latent_metrics
@@ -52,6 +57,7 @@ RULES = (
         "Where the logged actions differ by chance, the rollouts differ as the world does, to within the gates.",
         "test",
     ),
+    INTERVENTION,
     Rule(
         "rollout",
         "Under the logged actions, does the model move every variable as the world does, at every step to the horizon?",
@@ -96,11 +102,20 @@ def score_held(opened: OpenedRollout, part: str) -> Findings:
     predictor = Predictor.of(cell, fitted, own, forests["train"], opened.scheduler)
     starts = Starts.of(predictor, forests, cell.protocol.folds if part == "test" else None)
     held, reader, found = starts.held, predictor.reader, _unjudged_findings(predictor, starts)
-    lacks = NO_STATE if reader is None else _ALL_REPEATS if not len(held) else _unfitted_actions(predictor, held)
+    lacks = (
+        NO_STATE
+        if reader is None
+        else _ALL_REPEATS
+        if not len(held)
+        else _unfitted_actions(predictor, held.forest.table, held.future.ravel())
+    )
     if lacks or reader is None:
         found.checks = {claim: [untestable("captured", lacks, origin="ours")] for claim in _CLAIM_OF.values()}
+        drawn = BRANCHES in opened.parts[part].tables
+        found.checks["intervention"] = [untestable("captured", lacks, origin="ours") if drawn else not_drawn()]
         return found
     evidence = try_model(predictor, reader.space, starts.open, held, cell.gates.captured, cell.seed, starts.folds)
+    evidence = _with_intervention(found, predictor, evidence, opened.parts[part])
     found.arrays |= prefixed("state", evidence.arrays())
     found.tables |= evidence.tables(reader.unfinished, reader.flexible)
     shares = captured_shares(evidence)
@@ -129,11 +144,25 @@ def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
     return notes + (fitted.state.notes() if fitted.state else [])
 
 
-def _unfitted_actions(predictor: Predictor, held: Transitions) -> str:
-    """Why fitted dynamics cannot be judged, if the held-out starts take an action that training never did."""
-    if predictor.own.model or held.forest.inputs is not None:
+def _with_intervention(found: Findings, predictor: Predictor, evidence: Evidence, part: Bundle) -> Evidence:
+    """Add the findings on a part's branches, and return the evidence with the variables that they show to be exact."""
+    table = part.tables.get(BRANCHES)
+    lacks = "" if table is None else _unfitted_actions(predictor, table, np.flatnonzero(table["parent"] >= 0))
+    if table is None or lacks:
+        found.checks["intervention"] = [untestable("captured", lacks, origin="ours") if lacks else not_drawn()]
+        return evidence
+    branched = Branched.of(predictor, evidence.space, part, predictor.cell.protocol.history)
+    found.checks["intervention"], metrics = intervention_checks(branched, evidence.excusable, predictor.cell.gates)
+    found.metrics |= metrics
+    found.arrays |= prefixed("intervention", {"read": branched.read, "predicted": branched.predicted})
+    return replace(evidence, exact=branched.exact)
+
+
+def _unfitted_actions(predictor: Predictor, table: pl.DataFrame, rows: Array) -> str:
+    """Why fitted dynamics cannot be judged, if an action that training never took leads to one of these rows."""
+    if predictor.own.model or "action" not in table.columns:
         return ""
-    taken = held.forest.table["action"].gather(held.future.ravel()).unique().sort()
+    taken = table["action"].gather(rows).unique().sort()
     unknown = [action for action in taken if action not in predictor.fitted.code.names]
     return f"There is no training step of {listed(unknown)}, so the dynamics lack it. Put some in train." * bool(
         unknown
@@ -175,7 +204,7 @@ def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, share
     for suspect in evidence.suspects:
         checks[_CLAIM_OF[suspect.what]].append(suspect_check(evidence, suspect, unfinished, gates))
     # No paper states this certificate, so none of it is theirs.
-    found.checks = {claim: [c.model_copy(update={"origin": "ours"}) for c in made] for claim, made in checks.items()}
+    found.checks |= {claim: [c.model_copy(update={"origin": "ours"}) for c in made] for claim, made in checks.items()}
     found.metrics |= metrics | state_metrics(evidence, shares, available, checks["action_effect"])
     found.metrics["reach"] = reach = _reach(evidence, shares, checks, gates)
     found.remarks |= dict.fromkeys(("state_change", "rollout"), f"The reach is {reach} of {len(steps)} steps.")
