@@ -9,19 +9,18 @@ from tests.audit.studies import BUILDERS
 # Drawing is most of a small run's time, and the audit only hashes what is drawn.
 _REPORT = {"report.html": "<!doctype html>", "figures/one.svg": "<svg/>"}
 
-# The runs that the quick tests share: closures, substitutions, an execution, and the rollouts of `test_rollout`.
-_QUICK_RUNS = {"noisy", "drift", "sealed", "closed", "lamp", "one_failed_part", "two_sensors", "category_only"}
-_QUICK_RUNS |= {"step_executor", "linear_rollout", "discrete", "deaf"}
+# The runs that the quick tests share: closures, rollouts, substitutions and an execution.
+_QUICK_RUNS = {"noisy", "drift", "sealed", "closed", "one_failed_part", "linear_rollout", "deaf"}
+_QUICK_RUNS |= {"two_sensors", "category_only", "step_executor"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Marks a test slow if its parameter `name` asks for any other run to be made."""
     for item in items:
-        if item.path.parent == Path(__file__).parent and hasattr(item, "callspec"):
-            runs = {*BUILDERS, *getattr(item.module, "STUDIES", ())}
-            if item.callspec.params.get("name") in runs - _QUICK_RUNS:
-                item.add_marker(pytest.mark.slow)
+        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+        if item.path.parent == Path(__file__).parent and name in BUILDERS.keys() - _QUICK_RUNS:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

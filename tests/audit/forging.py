@@ -37,6 +37,10 @@ def edit(path, keys, new):
     edit_json(path, lambda value: put(value, keys, new))
 
 
+def certificate(run):
+    return json.loads((run / "certificate.json").read_text())
+
+
 def ledger(run):
     return [json.loads(line) for line in (run / "ledger.jsonl").read_text().splitlines()]
 
@@ -104,6 +108,18 @@ def rewrite_all(run, lines=None):
         if "files" in data:
             data["files"] = {name: sha256(run / name) for name in data["files"]}
     write_ledger(run, lines)
+
+
+def forge_check(run, claim, name, change, scope=None):
+    """Puts what `change` lists in place of a claim's first check of that name, in the evidence and the certificate."""
+
+    def planted(checks):
+        place = next(n for n, each in enumerate(checks) if each["name"] == name and scope in (None, each["scope"]))
+        return [*checks[:place], *change(checks[place]), *checks[place + 1 :]]
+
+    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "checks", claim], planted)
+    edit(run / "certificate.json", ["claims", claim, "checks"], planted)
+    rewrite_all(run)
 
 
 def caught(run, *words, **options):

@@ -95,7 +95,10 @@ def stored_predictions(out):
 
 @study
 def live_predictor(out):
-    closure(out, hexagon(), predictor=lambda h, action: np.roll(h, len(action), axis=1))
+    data = hexagon()
+    closure(
+        out, replace(data, table=data.table.drop("state")), predictor=lambda h, action: np.roll(h, len(action), axis=1)
+    )
 
 
 @study
@@ -143,6 +146,17 @@ def lamp_and_cursor(rng):
 def lamp(out):
     table, latents, predictor = lamp_and_cursor(rng())
     latentcert.certify_closure(table, latents, predictor=predictor, protocol={"diagnostics": []}, out=out)
+
+
+@study
+def few_steps(out):
+    """Each map has fewer training steps than it needs."""
+    closure(
+        out,
+        worlds.carried(*worlds.dihedral(), rng(), trees=60, width=12, noise=0.3),
+        gates={"min_units": 12},
+        source={"shares": [5, 15, 80]},
+    )
 
 
 @study

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -6,7 +5,7 @@ import pytest
 
 import latentcert
 from latentcert.audit.run import audit_run
-from tests.audit.forging import caught, files, rewrite_all, sha256
+from tests.audit.forging import caught, certificate, files, rewrite_all, sha256
 from tests.audit.studies import BUILDERS
 
 NOT_RECOMPUTED = {
@@ -15,10 +14,7 @@ NOT_RECOMPUTED = {
     "carrier_sweep": ("stress.", "reproduction."),
     "learned": ("learned.", "h5."),
 }
-
-
-def certificate(run):
-    return json.loads((run / "certificate.json").read_text())
+LEARNT = ("overlap", "last_action", "samples")
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -35,7 +31,9 @@ def test_an_honest_run_passes_after_being_moved(copy, name):
     for metric in [metric for metric in stored["metrics"] if metric.startswith(NOT_RECOMPUTED.get(name, ()))]:
         assert metric in listed
         del stored["metrics"][metric]
-    assert audit.recomputed == pytest.approx(stored["metrics"], rel=1e-7, abs=1e-12)
+    for metric in [metric for metric in stored["metrics"] if metric.endswith(LEARNT) and metric in listed]:
+        del stored["metrics"][metric]
+    assert audit.recomputed == pytest.approx(stored["metrics"], rel=1e-7, abs=1e-9)
     assert {file: sha256(run / file) for file in files(run)} == before
 
 

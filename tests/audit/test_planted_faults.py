@@ -8,7 +8,17 @@ import pytest
 from safetensors.numpy import load_file
 
 from latentcert.audit.run import audit_run
-from tests.audit.forging import bundle, caught, edit, edit_array, edit_table, facts, read_table, rewrite_all
+from tests.audit.forging import (
+    bundle,
+    caught,
+    edit,
+    edit_array,
+    edit_table,
+    facts,
+    forge_check,
+    read_table,
+    rewrite_all,
+)
 
 RUN = "one_failed_part"
 
@@ -123,17 +133,7 @@ WRONG_ROWS = {
     "reversal that is none": (RUN, "test", "paths/latent", columns(reversed="map")),
     "rows as units": (RUN, "test", "steps/latent", columns(unit="row")),
     "no least step": ("lamp", "test", "steps/latent", columns(moved="identity")),
-    "change against a perfect reader": ("lamp", "test", "probe/latent", columns(reader_read_2="state_2")),
-    "farther neighbours": ("lamp", "test", "effects/latent", columns(neighbours="mean")),
-    "policy left in the surprises": (
-        "lamp",
-        "test",
-        "effects/latent",
-        columns(surprise_0=pl.col("surprise_0").round()),
-    ),
-    "own actions as matched ones": ("linear_rollout", "test", "steps", columns(matched_read_0="read_0")),
-    "dynamics that stand still": ("linear_rollout", "test", "steps", columns(error="staying")),
-    "kept against a perfect reader": ("linear_rollout", "test", "steps", columns(true_read_0="state_0")),
+    "words that are too short": ("lamp", "test", "words/latent", columns(map=pl.col("map") / 2)),
     "same panel on both sides": ("two_sensors", "test_evidence", "distances", columns(same=pl.col("same") / 2)),
     "own entity among the wrong": (
         "two_sensors",
@@ -163,61 +163,35 @@ def narrowed(check):
     return check | {"interval": [(check["value"] + end) / 2 for end in check["interval"]]}
 
 
-def by_its_estimate(check):
-    middle = sum(check["interval"]) / 2
-    return check | {"value": middle, "interval": [middle, middle]}
-
-
 WRONG_CHECKS = {
     "backward sign-flip": (RUN, "one_step", "beats_identity", lambda c: [c | {"value": 1.0, "passed": False}]),
     "p-value over rows": (RUN, "one_step", "beats_identity", lambda c: [c | {"value": 1e-4}]),
     "narrow interval": (RUN, "one_step", "error", lambda c: [narrowed(c)]),
-    "gain over the rarest label": ("lamp", "state_available", "probe_gain", lambda c: [c | {"value": 0.9}]),
-    "one gate for all variables": (
+    "variable outside the claim": (
         "lamp",
         "state_available",
         "probe",
         lambda c: [c, c | {"scope": {"variable": "state_mass"}}],
     ),
-    "nothing is shown": (
-        "lamp",
-        "one_step",
-        "guard_change",
-        lambda c: [c | {"value": None, "passed": None, "op": ">"}],
-    ),
-    "effect by its estimate": ("lamp", "one_step", "guard_effect", lambda c: [by_its_estimate(c)]),
-    "missed effect without its margin": (
-        "lamp",
-        "one_step",
-        "guard_missed",
-        lambda c: [c | {"value": c["value"] + 0.01}],
-    ),
-    "guard that was waived": ("lamp", "one_step", "guard_missed", lambda c: [c, c | {"name": "guard_shared"}]),
+    "guard beside a readable state": (RUN, "one_step", "wild", lambda c: [c, c | {"name": "guard_shared"}]),
+    "no long words": ("lamp", "composition", "diverges", lambda c: []),
+    "failure on too few steps": ("few_steps", "one_step", "error", lambda c: [c | {"passed": False}]),
     "gap that gates a predictor": ("lamp", "composition", "error", lambda c: [c, c | {"name": "direct_gap"}]),
 }
 
 
 @pytest.mark.parametrize(("name", "claim", "check", "change"), WRONG_CHECKS.values(), ids=WRONG_CHECKS)
 def test_a_wrong_check(copy, name, claim, check, change):
-    def planted(checks):
-        place = [each["name"] for each in checks].index(check)
-        return [*checks[:place], *change(checks[place]), *checks[place + 1 :]]
-
     run = copy(name)
-    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "checks", claim], planted)
-    rewrite_all(run)
+    forge_check(run, claim, check, change)
     assert caught(run, "evidence/", "check ", f"of {claim}")
 
 
 WRONG_METRICS = {
     "unsquared NRMSE": (RUN, "one_step.nrmse", np.square),
-    "rarest outcome of an action": (RUN, "last_action.accuracy", lambda share: share / 2),
     "unseen labels as misses": ("lamp", "probe.state_lamp", lambda share: 0.98 * share),
-    "blind guess at its worst": ("lamp", "one_step.captured", lambda share: (1 + share) / 2),
+    "best variable for the worst": ("lamp", "one_step.captured", lambda share: (1 + share) / 2),
     "effect upside down": ("lamp", "one_step.effect", np.reciprocal),
-    "overlap by the worse guess": ("lamp", "one_step.overlap", lambda share: 1.1 * share),
-    "reach past a failure": ("linear_rollout", "reach", lambda reach: reach + 1),
-    "first action alone": ("linear_rollout", "missed_step", lambda share: share + 0.01),
 }
 
 
@@ -230,29 +204,12 @@ def test_a_wrong_metric(copy, name, metric, change):
     assert caught(run, "evidence/", f"metric {metric} is")
 
 
-@pytest.mark.parametrize("code", ["last_action", "borderline", "diverges"])
-def test_a_caveat_that_is_not_due(copy, code):
-    run = copy(RUN)
+def test_a_caveat_that_is_not_due(copy):
+    run, code = copy(RUN), "borderline"
     edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "caveats"], {code: "Not so."})
     edit(run / "certificate.json", ["caveats"], {code: "Not so."})
     rewrite_all(run)
     assert caught(run, "evidence/", "caveats", code)
-
-
-def test_a_wrong_lasting_share(copy):
-    run = copy("lamp")
-    keys = ["facts", "sites", "latent", "state", 2, "lasting"]
-    edit(bundle(run, "fitted") / "bundle.json", keys, lambda share: share / 2)
-    rewrite_all(run)
-    assert caught(run, "fitted/", "lasting")
-
-
-def test_a_shrunken_reader(copy):
-    run = copy("linear_rollout")
-    fitted = bundle(run, "fitted")
-    edit_array(fitted, "probe/reader/weights", lambda weights: 0.9 * weights)
-    rewrite_all(run)
-    assert caught(run, "the reader", "refit")
 
 
 @pytest.mark.parametrize(

@@ -1,195 +1,44 @@
-"""The audit of rollouts: honest runs on synthetic episodes, and forgeries whose hashes all match."""
+"""A rollout's fits, rows, metrics and verdicts, forged so that every hash matches."""
 
-import json
-import shutil
 import tracemalloc
-from functools import cache, partial
 
 import numpy as np
-import polars as pl
 import pytest
 
 import latentcert
 from latentcert.audit.findings import Findings
-from latentcert.audit.rollout.linear import Frames, check_projection, refit_projection
+from latentcert.audit.rollout.frames import Frames, check_projection, refit_projection
 from latentcert.audit.run import audit_run
-from tests import families
-from tests.audit.forging import bundle, caught, edit, edit_array, edit_json, edit_table, first, nudge, rewrite_all
-
-LETTERS = np.array(list("abcde"))
-
-
-def cursor(rng):
-    return families.cursor(rng, obeys=True) | {"horizon": 3}
-
-
-def joints(rng):
-    return families.joints(rng, felt=1) | {"horizon": 3}
-
-
-def sampled(rng):
-    """The model is noisy, and gives NaN far from the origin."""
-    data = joints(rng)
-    step = data.pop("predictor")
-
-    def model(context, actions):
-        frames = families.play(step, context[:, -1], actions[:, 1:])[:, 1:]
-        frames += 0.1 * np.random.standard_normal(frames.shape)
-        return np.where(np.abs(frames[..., :1]) > 2.5, np.nan, frames)
-
-    return data | {"model": model, "history": 2, "samples": 3}
-
-
-def labels(rng):
-    """Some of its starts repeat training windows."""
-    data = families.boxed_cursor(rng, stops=True)
-    cells = data["states"].astype(int) + 2
-    return families.episodes(np.eye(5)[cells].reshape(120, 14, 15), data["actions"], LETTERS[cells], horizon=2)
-
-
-def wide(rng):
-    """Projected, and with a predictor that diverges."""
-    data, lift = joints(rng), rng.standard_normal((6, 400))
-    back = np.linalg.pinv(lift)
-
-    def predictor(frames, torques):
-        return np.where(frames[:, :1] > 8, np.inf, data["predictor"]((frames - 3) @ back, torques) @ lift + 3)
-
-    return data | {"representations": data["states"] @ lift + 3, "predictor": predictor, "history": 3}
-
-
-def sites(rng):
-    data = cursor(rng)
-    return data | {"representations": {"few": data["representations"][..., :2], "whole": data["representations"]}}
-
-
-def unseen_action(rng):
-    data = cursor(rng)
-    actions = np.column_stack([np.full(120, None), data["actions"].astype(str)])
-    actions[100:, 5] = "new"
-    table = pl.DataFrame(
-        {
-            "episode": np.arange(120).repeat(13),
-            "step": np.tile(np.arange(13), 120),
-            "action": actions.ravel().tolist(),
-            "state_x": data["states"][..., 0].ravel(),
-            "split": np.repeat(["train", "dev", "test"], [72 * 13, 24 * 13, 24 * 13]),
-        }
-    )
-    return {"observations": table, "representations": data["representations"].reshape(-1, 20), "history": 2}
-
-
-def only_repeats(rng):
-    """The state is the last key."""
-    keys = rng.integers(2, size=(120, 13))
-    return families.episodes(np.eye(2)[keys], keys[:, 1:], LETTERS[keys], horizon=2)
-
-
-def long(rng):
-    """More steps than `missed_step` judges, with a motor that the predictor ignores."""
-    torques = rng.standard_normal((60, 30, 3))
-    data = families.joints(rng, felt=[1, 1, 0])
-    states = families.play(families.joints(rng, felt=1)["predictor"], data["states"][:60, 0], torques)
-    return data | families.episodes(states, torques, states, horizon=20)
-
-
-def seesaw(rng):
-    """The state is back at its start after every even step. The model is wrong at the fifth alone."""
-    states = rng.standard_normal((120, 1, 2)) * (-1.0) ** np.arange(10)[:, None]
-
-    def model(context, actions):
-        return context[:, -1:] * np.array([-1, 1, -1, 1, 1, 1, -1])[: actions.shape[1], None]
-
-    return families.episodes(states, rng.integers(2, size=(120, 9)), states, horizon=7, model=model)
-
-
-STUDIES = {
-    "discrete": cursor,
-    "continuous": lambda rng: families.coasting(rng) | {"history": 3, "horizon": 3},
-    "deaf": partial(families.double_well, felt=0.0),
-    "sampled": sampled,
-    "readout": lambda rng: joints(rng) | {"predictor": None, "readout": lambda frames: frames},
-    "labels": labels,
-    "stateless": lambda rng: cursor(rng) | {"states": None},
-    "wide": wide,
-    "sites": sites,
-    "unseen_action": unseen_action,
-    "only_repeats": only_repeats,
-    "forgetful": lambda rng: families.cursor_and_goal(rng, kept=0.5) | {"horizon": 3},
-    "just_enough_units": lambda rng: STUDIES["forgetful"](rng) | {"gates": {"min_units": 24}},
-    "too_few_units": lambda rng: STUDIES["forgetful"](rng) | {"gates": {"min_units": 25}},
-    "seesaw": seesaw,
-    "long": long,
-    "sealed": lambda rng: cursor(rng) | {"unseal": "never"},
-}
-
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    @cache
-    def make(name):
-        out = tmp_path_factory.mktemp(name) / "run"
-        latentcert.certify_rollout(**STUDIES[name](np.random.default_rng(0)), out=out, protocol={"diagnostics": []})
-        return out
-
-    return make
-
-
-@pytest.fixture
-def fresh(made, no_report, tmp_path):
-    """A run by name, where a test may spoil it."""
-    return lambda name: shutil.copytree(made(name), tmp_path / name)
-
-
-def certificate(run):
-    return json.loads((run / "certificate.json").read_text())
+from tests.audit.forging import (
+    bundle,
+    caught,
+    certificate,
+    edit,
+    edit_array,
+    edit_table,
+    first,
+    ledger,
+    nudge,
+    rewrite_all,
+)
 
 
 @pytest.mark.parametrize(
     ("name", "verdict", "metric"),
     [
-        ("discrete", "SUPPORTED", "reach"),
-        ("continuous", "SUPPORTED", "reach"),
-        ("deaf", "NOT_SUPPORTED", "missed"),
+        ("linear_rollout", "SUPPORTED", "reach"),
+        ("deaf", "NOT_SUPPORTED", "effect"),
         ("sampled", "NOT_SUPPORTED", "diverged.1"),
-        ("readout", "SUPPORTED", "reach"),
-        ("labels", "SUPPORTED", "left_out.repeats"),
-        ("stateless", "UNTESTABLE", "choice.3"),
-        ("wide", "NOT_SUPPORTED", "diverged.3"),
-        ("sites", "SUPPORTED", "reach"),
+        ("branching_labels", "SUPPORTED", "left_out.repeats"),
+        ("stateless_rollout", "UNTESTABLE", "starts"),
         ("unseen_action", "UNTESTABLE", "starts"),
-        ("only_repeats", "UNTESTABLE", "last_action.accuracy"),
-        ("forgetful", "NOT_SUPPORTED", "kept"),
-        ("long", "NOT_SUPPORTED", "missed_step"),
-        ("sealed", "NOT_TESTED", "dev.rollout"),
+        ("rehearsed_rollout", "NOT_TESTED", "dev.rollout"),
     ],
 )
-def test_an_honest_run_passes(fresh, name, verdict, metric):
-    """The verdict and the metric show that the run took the branch that it is there for."""
-    run = fresh(name)
-    rewrite_all(run)
-    audit, stored = audit_run(run), certificate(run)
-    assert audit.faults == []
-    assert audit.recomputed == pytest.approx(stored["metrics"], rel=1e-7, abs=1e-9)
+def test_a_run_takes_the_branch_that_it_is_there_for(built, name, verdict, metric):
+    stored = certificate(built(name))
     assert stored["claims"]["rollout"]["verdict"] == verdict
-    assert audit.recomputed[metric] > 0
-
-
-@pytest.mark.parametrize(("name", "judged"), [("just_enough_units", True), ("too_few_units", False)])
-def test_kept_needs_enough_units(fresh, name, judged):
-    run = fresh(name)
-    audit, claim = audit_run(run), certificate(run)["claims"]["state_change"]
-    assert audit.faults == []
-    assert ("kept" in audit.recomputed) == judged
-    assert claim["verdict"] == ("NOT_SUPPORTED" if judged else "UNTESTABLE")
-
-
-def test_only_a_step_that_fails_ends_the_reach(fresh):
-    audit = audit_run(fresh("seesaw"))
-    assert audit.faults == []
-    judged = {step: audit.recomputed[name] for step in range(1, 8) if (name := f"captured.{step}") in audit.recomputed}
-    assert {step: value >= 0.5 for step, value in judged.items()} == {1: True, 3: True, 5: False, 7: True}
-    assert audit.recomputed["reach"] == 3
+    assert stored["metrics"][metric] > 0
 
 
 @pytest.mark.slow
@@ -197,7 +46,7 @@ def test_a_sweep_of_the_pendulum_passes(tmp_path, no_report):
     path = tmp_path / "study.toml"
     path.write_text(
         'certificate = "rollout"\n[source]\nkind = "pendulum"\nepisodes = 10\nsteps = 14\n'
-        '[[sweep]]\n"protocol.history" = [1, 2]\n'
+        '[protocol]\nhorizon = 2\ndiagnostics = []\n[[sweep]]\n"protocol.history" = [1, 2]\n'
     )
     latentcert.run(path, tmp_path / "run")
     audit = audit_run(tmp_path / "run")
@@ -205,30 +54,26 @@ def test_a_sweep_of_the_pendulum_passes(tmp_path, no_report):
     assert "Cells of the sweep that agree with the certificate: 2." in audit.verified
 
 
-@pytest.mark.parametrize(("name", "trusted"), [("discrete", []), ("sampled", ["model"]), ("readout", ["readout"])])
-def test_it_says_what_it_took_as_stored(fresh, name, trusted):
-    said = " ".join(audit_run(fresh(name)).not_verified)
+@pytest.mark.parametrize(("name", "trusted"), [("linear_rollout", []), ("deaf", ["model"]), ("readout", ["readout"])])
+def test_it_says_what_it_took_as_stored(built, name, trusted):
+    said = " ".join(audit_run(built(name)).not_verified)
     assert [word for word in ("model", "readout") if f"user's {word}" in said] == trusted
 
 
 @pytest.mark.parametrize(
     ("name", "array", "change", "word"),
     [
-        ("discrete", "map/2/right", nudge, "map 2"),
-        ("continuous", "map/0/right", nudge, "map 0"),
-        ("continuous", "actions/gain", nudge, "actions/gain"),
-        ("discrete", "probe/reader/weights", nudge, "the reader"),
-        ("labels", "probe/true/weights", nudge, "the true probe"),
-        ("labels", "probe/reader/bias", lambda bias: bias[:-1], "the reader"),
-        ("sampled", "probe/permuted/weights", nudge, "the permuted probe"),
-        ("sampled", "predicted/windows", nudge, "predicted/windows"),
+        ("linear_rollout", "map/2/right", nudge, "map 2"),
+        ("linear_rollout", "map/0/left", lambda left: left[1:], "malformed"),
+        ("linear_rollout", "probe/reader/weights", nudge, "the reader"),
+        ("deaf", "actions/scale", nudge, "actions/scale"),
+        ("deaf", "probe/permuted/weights", nudge, "the permuted probe"),
         ("wide", "frames/axes", lambda axes: np.ascontiguousarray(axes[:, ::-1]), "frames/axes"),
         ("wide", "frames/mean", nudge, "frames/mean"),
-        ("discrete", "map/0/left", lambda left: left[1:], "malformed"),
     ],
 )
-def test_a_changed_fit(fresh, name, array, change, word):
-    run = fresh(name)
+def test_a_changed_fit(copy, name, array, change, word):
+    run = copy(name)
     edit_array(bundle(run, "fitted"), array, change)
     rewrite_all(run)
     assert caught(run, "fitted/", word)
@@ -237,15 +82,15 @@ def test_a_changed_fit(fresh, name, array, change, word):
 @pytest.mark.parametrize(
     ("name", "keys", "new", "word"),
     [
-        ("discrete", ["map_penalties", 0], 10.0, "dev selects"),
-        ("discrete", ["probe_penalties", "reader", 0], 10.0, "dev selects"),
-        ("discrete", ["scale"], nudge, "scale"),
-        ("discrete", ["sizes", "displacement"], nudge, "displacement"),
-        ("sites", ["site"], "few", "the rule gives"),
+        ("deaf", ["map_penalties", 0], 10.0, "dev selects"),
+        ("deaf", ["probe_penalties", "true", 0], 10.0, "dev selects"),
+        ("deaf", ["scale"], nudge, "scale"),
+        ("deaf", ["sizes", "displacement"], nudge, "displacement"),
+        ("wide", ["site"], "half", "the rule gives"),
     ],
 )
-def test_a_changed_choice(fresh, name, keys, new, word):
-    run = fresh(name)
+def test_a_changed_choice(copy, name, keys, new, word):
+    run = copy(name)
     edit(bundle(run, "fitted") / "bundle.json", ["facts", *keys], new)
     rewrite_all(run)
     assert caught(run, "fitted/", word)
@@ -254,125 +99,64 @@ def test_a_changed_choice(fresh, name, keys, new, word):
 @pytest.mark.parametrize(
     ("name", "table", "change"),
     [
-        ("discrete", "steps", first("read_0", nudge)),
-        ("discrete", "steps", first("error", nudge)),
-        ("discrete", "steps", first("diverged", lambda diverged: ~diverged)),
-        ("continuous", "steps", first("matched_read_1", nudge)),
-        ("labels", "steps", first("read_0", lambda label: (label + 1) % 5)),
-        ("discrete", "starts", first("matched_row", lambda row: row + 1)),
-        ("discrete", "steps", first("surprise_0", nudge)),
-        ("continuous", "steps", lambda table: table.with_columns(pl.col("surprise_1").first().over("start"))),
-        ("labels", "starts", lambda table: table[1:]),
-        ("discrete", "probe", first("read_0", nudge)),
-        ("discrete", "overlap", first("neighbours", nudge)),
-        ("discrete", "overlap", first("unit", lambda unit: unit + 1)),
-        ("discrete", "choices", first("choice", lambda choice: choice / 2)),
+        ("linear_rollout", "steps", lambda table: table.with_columns(error="staying")),
+        ("linear_rollout", "steps", first("diverged", lambda diverged: ~diverged)),
         ("deaf", "steps", first("read_0", nudge)),
-        ("deaf", "choices", first("choice", lambda _: 0.9)),
+        ("deaf", "steps", first("state_0", nudge)),
+        ("deaf", "steps", first("error", nudge)),
+        ("deaf", "steps", lambda table: table.drop("read_0", "read_1")),
         ("sampled", "steps", lambda table: table.with_columns(diverged=False)),
-        ("sampled", "steps", lambda table: table.drop("matched_read_0")),
         ("readout", "steps", first("staying", nudge)),
-        ("sealed", "dev/steps", first("read_0", nudge)),
+        ("rehearsed_rollout", "dev/steps", first("read_0", nudge)),
     ],
 )
-def test_a_changed_row(fresh, name, table, change):
-    run = fresh(name)
-    edit_table(bundle(run, "scored", "development" if name == "sealed" else "test"), table, change)
+def test_a_changed_row(copy, name, table, change):
+    run = copy(name)
+    edit_table(bundle(run, "scored", "development" if table.startswith("dev/") else "test"), table, change)
     rewrite_all(run)
     assert caught(run, "evidence/", f"table {table}")
 
 
-def test_changed_frames_of_a_model(fresh):
-    run = fresh("sampled")
+def test_changed_frames_of_a_model(copy):
+    run = copy("deaf")
     edit_array(bundle(run, "scored", "test"), "predicted/frames", nudge)
     rewrite_all(run)
     assert caught(run, "table steps", "column error")
-    assert caught(run, "table steps", "column read_0")
 
 
 @pytest.mark.parametrize(
     ("name", "metric", "value"),
     [
-        ("discrete", "reach", 2.0),
-        ("sampled", "reach", 3.0),
-        ("sampled", "latent_error.1", 0.1),
+        ("deaf", "reach", 2.0),
+        ("deaf", "captured", 1.0),
         ("deaf", "effect", 1.0),
-        ("discrete", "choice", nudge),
-        ("discrete", "throughout", nudge),
-        ("forgetful", "kept", nudge),
-        ("long", "missed_step", nudge),
-        ("unseen_action", "reach", 10.0),
-        ("labels", "left_out.repeats", 0.0),
-        ("sealed", "dev.rollout", 0.0),
+        ("sampled", "latent_error.1", 0.1),
+        ("branching_labels", "left_out.repeats", 0.0),
+        ("rehearsed_rollout", "dev.rollout", 0.0),
     ],
 )
-def test_a_metric_changed_in_both_the_evidence_and_the_certificate(fresh, name, metric, value):
-    run = fresh(name)
-    evidence = bundle(run, "scored", "development" if name == "sealed" else "test")
+def test_a_metric_changed_in_both_the_evidence_and_the_certificate(copy, name, metric, value):
+    run = copy(name)
+    evidence = bundle(run, "scored", "development" if metric.startswith("dev.") else "test")
     edit(evidence / "bundle.json", ["facts", "metrics", metric], value)
     edit(run / "certificate.json", ["metrics", metric], value)
     rewrite_all(run)
     assert caught(run, evidence.name, f"metric {metric} ")
 
 
-@pytest.mark.parametrize(
-    ("name", "keys", "new", "word"),
-    [
-        ("deaf", ["claims", "rollout", "verdict"], "SUPPORTED", "verdict of rollout"),
-        ("unseen_action", ["claims", "state_change", "verdict"], "SUPPORTED", "verdict of state_change"),
-        ("only_repeats", ["caveats"], {}, "caveats"),
-    ],
-)
-def test_a_changed_certificate(fresh, name, keys, new, word):
-    run = fresh(name)
-    edit(run / "certificate.json", keys, new)
-    rewrite_all(run)
-    assert caught(run, "certificate.json", word)
-
-
-@pytest.mark.parametrize(
-    ("name", "claim", "check", "change", "word"),
-    [
-        ("deaf", "action_effect", "effect", None, "is missing"),
-        ("long", "action_effect", "missed_step", None, "is missing"),
-        ("long", "action_effect", "missed_step", {"value": 0.1, "passed": True}, "is 0.1, recomputed"),
-        ("discrete", "state_change", "throughout", None, "is missing"),
-        ("discrete", "state_change", "throughout", {"interval": [0.9, 1.0]}, "has the interval"),
-        ("forgetful", "state_change", "kept", None, "is missing"),
-        ("forgetful", "state_change", "kept", {"value": 0.9, "passed": True}, "is 0.9, recomputed"),
-    ],
-)
-def test_a_dropped_or_changed_check(fresh, name, claim, check, change, word):
-    def forged(checks):
-        others = [each for each in checks if each["name"] != check]
-        return others + [each | change for each in checks if change and each["name"] == check]
-
-    run = fresh(name)
-    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "checks", claim], forged)
-    rewrite_all(run)
-    assert caught(run, "evidence/", f"check {check} ", f"of {claim}", word)
-
-
-def test_a_readout_is_clipped_on_true_frames_too(fresh):
-    run = fresh("readout")
-    edit_table(bundle(run, "scored", "test"), "steps", first("true_read_0", lambda _: 2e6))
-    rewrite_all(run)
-    assert caught(run, "table steps", "true_read do not hold readings")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("event", "subject", "kind"), [("fitted", "", "arrays"), ("scored", "test", "tables"), ("scored", "test", "arrays")]
-)
-def test_whatever_a_bundle_lacks_is_a_fault_that_names_it(fresh, event, subject, kind):
-    run = fresh("sampled")
-    index = bundle(run, event, subject) / "bundle.json"
-    whole = index.read_text()
-    for name in json.loads(whole)[kind]:
-        edit_json(index, lambda value, name=name: value[kind].pop(name))
-        rewrite_all(run)
-        assert caught(run, index.parent.name), name
-        index.write_text(whole)
+def test_a_verdict_changed_in_both_the_ledger_and_the_certificate(copy):
+    run = copy("deaf")
+    lines = ledger(run)
+    decided = next(line for line in lines if (line["event"], line["subject"]) == ("decided", "test"))
+    for claim in decided["data"]["verdicts"]:
+        decided["data"]["verdicts"][claim] = "SUPPORTED"
+        edit(run / "certificate.json", ["claims", claim, "verdict"], "SUPPORTED")
+    rewrite_all(run, lines)
+    faults = audit_run(run).faults
+    assert {fault.split(":")[0] for fault in faults if "verdict of rollout" in fault} == {
+        "ledger.jsonl",
+        "certificate.json",
+    }
 
 
 def test_wide_frames_are_never_all_in_memory(monkeypatch):

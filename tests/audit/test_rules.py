@@ -12,6 +12,7 @@ from latentcert.audit.cell import decide
 from latentcert.audit.closure.method import CLOSURE
 from latentcert.audit.closure.scales import repeat_radius
 from latentcert.audit.execution.method import EXECUTION
+from latentcert.audit.figures import passes
 from latentcert.audit.substitution.method import SUBSTITUTION
 from latentcert.checks.records import Check
 from tests.audit.forging import bundle, caught, edit, facts, rewrite_all
@@ -52,6 +53,18 @@ def test_a_claim_requires_a_development_claim_that_is_listed_after_it(passed, ve
     assert decide(EXECUTION.rules, given, ["development", "test"])["attribute_access"].verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("interval", "passed", "verdict"),
+    [((0.6, 0.9), True, "SUPPORTED"), ((0.4, 0.9), None, "UNTESTABLE"), ((0.1, 0.4), False, "NOT_SUPPORTED")],
+)
+def test_an_interval_decides_a_check_and_its_value_the_papers_verdict(interval, passed, verdict):
+    check = Check(name="any", origin="paper", value=0.7, interval=interval, op=">", threshold=0.5, passed=passed)
+    assert passes(check) is passed
+    claim = decide(SUBSTITUTION.rules, {"development": [check]}, ["development"])["development"]
+    assert (claim.verdict, claim.paper_verdict) == (verdict, "SUPPORTED")
+
+
+@pytest.mark.slow
 def test_the_action_guard_is_the_shared_guard_with_the_wrong_action(built):
     run = built("live_predictor")
     evidence = bundle(run, "scored", "test")

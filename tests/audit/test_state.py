@@ -1,123 +1,162 @@
-"""The rules on the state that closure and rollout share, each on synthetic episodes where it decides a check."""
+"""The evidence on the state that closure and rollout share, and its checks, forged so that every hash matches."""
 
 import json
-import shutil
-from functools import cache, partial
 
 import numpy as np
 import polars as pl
 import pytest
 
-import latentcert
 from latentcert.audit.run import audit_run
-from tests import families
-from tests.audit.forging import bundle, caught, double, edit, facts, nudge, rewrite_all
-
-pytestmark = pytest.mark.slow
-
-PREFIX = {"closure": "one_step.", "rollout": ""}
-CHANGE = {"closure": ("one_step", "guard_change"), "rollout": ("state_change", "change")}
-EFFECT = {"closure": ("one_step", "guard_effect"), "rollout": ("action_effect", "effect")}
-
-
-def strange_weather(rng):
-    """The latent lacks the weather, and half of the test rows have one that training never saw."""
-    data = families.cursor(rng, obeys=True)
-    weather = rng.choice(["dry", "wet"], (120, 13))
-    weather[96:, ::2] = "icy"
-    table = pl.DataFrame(
-        {
-            "episode": np.arange(120).repeat(13),
-            "step": np.tile(np.arange(13), 120),
-            "action": np.column_stack([np.full(120, None), data["actions"].astype(str)]).ravel().tolist(),
-            "state_weather": weather.ravel(),
-            "state_x": data["states"][..., 0].ravel(),
-            "split": np.repeat(["train", "dev", "test"], [72 * 13, 24 * 13, 24 * 13]),
-        }
-    )
-    return {"observations": table, "representations": data["representations"].reshape(-1, 20)}
+from latentcert.audit.state.ratios import ratio
+from tests.audit.forging import (
+    bundle,
+    caught,
+    certificate,
+    edit,
+    edit_array,
+    edit_json,
+    edit_table,
+    first,
+    forge_check,
+    nudge,
+    rewrite_all,
+)
 
 
-STUDIES = {
-    "jitter": partial(families.cursor_and_goal, jitter=1e-4),
-    "policy": lambda rng: families.regulated_spring(rng, force=0.4, exploration=0.25) | {"gates": {"overlap": 0.55}},
-    "foretold": partial(families.passenger, noise=0.0),
-    "weather": strange_weather,
-}
+def test_a_ratio_has_students_interval():
+    # Three units with sums 1, 2 and 3 over 2 each: R = 1, its error is √(2 × 3/2) / 6, and t(2) is 4.303 or 6.205.
+    found = ratio(np.array([1.0, 1, 1, 3]), np.array([2.0, 1, 1, 2]), np.array([7, 8, 8, 9]), searched=2)
+    error = np.sqrt(3) / 6
+    assert (found.value, found.low, found.high) == pytest.approx((1, 1 - 6.205 * error, 1 + 4.303 * error), abs=1e-3)
 
 
-@pytest.fixture(params=list(PREFIX))
-def kind(request):
-    return request.param
+def in_one_row(change):
+    def changed(array):
+        array[0] = change(array[0])
+        return array
 
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    @cache
-    def make(kind, name):
-        out, certify = tmp_path_factory.mktemp(name) / "run", getattr(latentcert, f"certify_{kind}")
-        protocol = {"diagnostics": []} | ({"horizon": 2} if kind == "rollout" else {})
-        certify(**STUDIES[name](np.random.default_rng(0)), out=out, protocol=protocol)
-        assert audit_run(out).faults == []
-        return out
-
-    return make
-
-
-@pytest.fixture
-def fresh(made, kind, no_report, tmp_path):
-    """A run that has passed the audit, where a test may spoil it."""
-    return lambda name: shutil.copytree(made(kind, name), tmp_path / name)
-
-
-def metrics(run, kind):
-    stored = json.loads((run / "certificate.json").read_text())["metrics"]
-    return {name.removeprefix(PREFIX[kind]): value for name, value in stored.items()}
-
-
-def forge(run, keys, new):
-    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", *keys], new)
-    rewrite_all(run)
-
-
-def test_a_change_that_is_only_noise_has_no_check(fresh, kind):
-    run, (claim, name) = fresh("jitter"), CHANGE[kind]
-    stored = [check for check in facts(bundle(run, "scored", "test"))["checks"][claim] if check["name"] == name]
-    assert sorted(check["scope"]["variable"] for check in stored) == ["state_0", "state_1", "state_2"]
-    added = stored[0] | {"scope": stored[0]["scope"] | {"variable": "state_3"}}
-    forge(run, ["checks", claim], lambda checks: [*checks, added])
-    assert caught(run, "state_3", "is not one that the auditor makes")
-
-
-def test_a_change_that_is_shown_by_luck_has_a_stand_in(tmp_path):
-    """The block's *shown* is over its gate, and the low end of its interval is under it."""
-    run, study = tmp_path / "run", families.FAMILIES["encoder blind to the block"].make(np.random.default_rng(1033))
-    latentcert.certify_closure(**study, out=run, seed=1033, protocol={"diagnostics": []})
-    assert audit_run(run).faults == []
+    return changed
 
 
 @pytest.mark.parametrize(
-    ("study", "ample", "scant", "gate"),
-    [("policy", "overlap", "overlap.low", 0.55), ("foretold", "overlap.low", "unforetold", 0.01)],
+    ("name", "array", "change", "words"),
+    [
+        ("linear_rollout", "read", in_one_row(nudge), "state/read is not what the linear reader"),
+        ("linear_rollout", "predicted", in_one_row(nudge), "state/predicted is not what the linear reader"),
+        ("noisy", "read", in_one_row(lambda row: np.roll(row, 1, axis=1)), "state/read is not what the linear reader"),
+        ("noisy", "predicted", in_one_row(np.zeros_like), "state/predicted is not what the linear reader"),
+        ("deaf", "predicted", in_one_row(nudge), "state/predicted is not what the linear reader"),
+        ("deaf", "valid", in_one_row(np.logical_not), "state/valid"),
+        ("deaf", "units", lambda units: np.arange(len(units)), "state/units"),
+        ("deaf", "fold", in_one_row(lambda fold: fold + 1), "state/fold"),
+        ("deaf", "correction", in_one_row(lambda row: row + 0.1), "check captured"),
+        ("deaf", "other_correction", in_one_row(lambda row: row + 0.1), "check effect"),
+        ("deaf", "other", in_one_row(lambda row: row + 1e3), "state/wild"),
+        ("deaf", "added", lambda added: added - 1, "state/added is negative"),
+        ("deaf", "suspect/0/inside", np.zeros_like, "recomputed as None"),
+        ("deaf", "limit", lambda limit: limit[:, 1:], "does not hold state/limit"),
+        ("sampled", "wild", np.zeros_like, "state/wild"),
+        ("stored_predictions", "predicted", in_one_row(np.zeros_like), "state/predicted"),
+        ("long_compass", "units", lambda units: units // 2, "state/units"),
+    ],
 )
-def test_an_effect_that_cannot_be_told_is_not_passed(fresh, kind, study, ample, scant, gate):
-    run, (claim, name) = fresh(study), EFFECT[kind]
-    assert metrics(run, kind)[scant] < gate < metrics(run, kind)[ample]
-    passed = {"value": 1.0, "op": ">=", "threshold": 0.5, "scope": {"bound": "lower"}, "passed": True}
-    forge(run, ["checks", claim], lambda checks: [each | passed if each["name"] == name else each for each in checks])
-    assert caught(run, f"check {name} of {claim} is missing")
+def test_a_changed_array(copy, name, array, change, words):
+    run = copy(name)
+    edit_array(bundle(run, "scored", "test"), f"state/{array}", change)
+    rewrite_all(run)
+    assert caught(run, "evidence/", words)
 
 
-@pytest.mark.parametrize("metric", ["overlap.low", "unforetold"])
-def test_a_changed_figure_of_overlap(fresh, kind, metric):
-    run = fresh("policy")
-    forge(run, ["metrics", PREFIX[kind] + metric], double if metric == "overlap.low" else nudge)
-    assert caught(run, "evidence/", f"{metric} is", "recomputed as")
+@pytest.mark.parametrize(
+    ("name", "table", "change", "words"),
+    [
+        ("deaf", "probe", first("state_0", nudge), "table probe: column state_0"),
+        ("deaf", "probe", first("read_0", nudge), "table probe: column read_0"),
+        ("deaf", "starts", lambda table: table[1:], "table starts"),
+        ("deaf", "suspects", lambda table: table[:-1], "table suspects"),
+        ("deaf", "variables", lambda table: table[1:], "in that place of the state"),
+        ("deaf", "variables", lambda table: table.with_columns(kind=pl.lit("angle"), period=1e9), "is not the angle"),
+        (
+            "deaf",
+            "variables",
+            lambda table: table.with_columns(acted=False),
+            "check effect of action_effect is missing",
+        ),
+        ("noisy", "starts", first("row_2", lambda row: row - 1), "table starts: column row_2"),
+        ("long_compass", "probe/latent", first("read_0", lambda read: read + 0.01), "column read_0"),
+    ],
+)
+def test_a_changed_table(copy, name, table, change, words):
+    run = copy(name)
+    edit_table(bundle(run, "scored", "test"), table, change)
+    rewrite_all(run)
+    assert caught(run, "evidence/", words)
 
 
-def test_a_variable_with_a_stand_in_does_not_count_in_the_accuracy(fresh, kind):
-    run = fresh("weather")
-    stored = metrics(run, kind)
-    assert stored["probe.state_weather"] < stored["probe.state_x"] == stored["probe.accuracy"]
-    forge(run, ["metrics", "probe.accuracy"], stored["probe.state_weather"])
-    assert caught(run, "evidence/", "metric probe.accuracy ")
+PASSED = {"value": 1.0, "interval": [0.9, 1.0], "passed": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "claim", "check", "change", "words"),
+    [
+        ("deaf", "state_change", "captured", lambda c: [c | PASSED], "recomputed as"),
+        ("deaf", "state_change", "captured", lambda c: [c | {"passed": not c["passed"]}], "passed is"),
+        ("deaf", "state_change", "captured", lambda c: [c | {"interval": [c["value"]] * 2}], "has the interval"),
+        ("deaf", "state_change", "wild", lambda c: [], "is missing"),
+        ("deaf", "state_available", "probe", lambda c: [c | {"interval": None}], "has the interval"),
+        ("deaf", "action_effect", "effect", lambda c: [c | PASSED], "recomputed as"),
+        ("deaf", "action_effect", "effect_captured", lambda c: [], "is missing"),
+        ("noisy", "state_available", "shown", lambda c: [], "is missing"),
+        ("noisy", "state_available", "probe_gain", lambda c: [c | {"value": 0.9}], "recomputed as"),
+        ("noisy", "composition", "captured", lambda c: [c | {"scope": {"step": "1"}}], "is not one that the auditor"),
+        ("sampled", "state_change", "wild", lambda c: [c | {"value": 0.0, "passed": True}], "recomputed as"),
+    ],
+)
+def test_a_check_forged_in_both_the_evidence_and_the_certificate(copy, name, claim, check, change, words):
+    run = copy(name)
+    forge_check(run, claim, check, change)
+    assert caught(run, "evidence/", f"check {check} ", f"of {claim}", words)
+
+
+@pytest.mark.slow
+def test_an_undecided_check_cannot_be_passed_by_its_value(copy):
+    run = copy("rollout_folds")
+    claims = certificate(run)["claims"]
+    claim, check = next(
+        (name, check)
+        for name in claims["rollout"]["parts"]
+        for check in claims[name]["checks"]
+        if check["passed"] is None and check["value"] is not None
+    )
+    forge_check(run, claim, check["name"], lambda c: [check | {"passed": True}], check["scope"])
+    assert caught(run, "evidence/", f"check {check['name']} ", "passed is True, not None")
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("deaf", ""), ("noisy", "one_step.")])
+def test_what_was_learnt_is_listed_as_not_verified(built, name, prefix):
+    audit = audit_run(built(name))
+    assert any("challenger" in sentence for sentence in audit.not_verified)
+    assert any(f"{prefix}last_action, {prefix}overlap" in sentence for sentence in audit.not_verified)
+    assert f"{prefix}overlap" not in audit.recomputed
+
+
+def test_an_effect_is_not_checked_without_overlap(copy):
+    run = copy("deaf")
+    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "metrics", "overlap"], 0.0)
+    rewrite_all(run)
+    assert caught(run, "check overlap of action_effect is missing")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("event", "subject", "kind"), [("fitted", "", "arrays"), ("scored", "test", "tables"), ("scored", "test", "arrays")]
+)
+def test_whatever_a_bundle_lacks_is_a_fault_that_names_it(copy, event, subject, kind):
+    run = copy("deaf")
+    index = bundle(run, event, subject) / "bundle.json"
+    whole = index.read_text()
+    for name in json.loads(whole)[kind]:
+        edit_json(index, lambda value, name=name: value[kind].pop(name))
+        rewrite_all(run)
+        assert caught(run, index.parent.name), name
+        index.write_text(whole)

@@ -184,7 +184,6 @@ def test_stability_is_put_to_a_real_test(built, name):
 @pytest.mark.parametrize(
     ("name", "code"),
     [
-        ("barely", "borderline"),
         ("folds_own_compiler", "weak"),
         ("folds_of_copies", "category_only"),
         ("folds_of_copies", "near_copies"),

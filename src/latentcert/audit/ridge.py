@@ -252,20 +252,6 @@ def _leading(matrix: Floats, count: int) -> tuple[Floats, Floats]:
     return values[::-1], vectors[:, ::-1]
 
 
-def predictions(inputs: Tall, targets: Floats, others: Tall, penalty: float) -> Callable[[int], Floats]:
-    """Regresses targets on inputs, and returns the function from a trial to the predictions for `others`."""
-    span = spans(inputs)
-
-    @cache
-    def predict(trial: int) -> Floats:
-        """The predictions in one trial of rounding."""
-        ridge = Ridge(span(trial), Tall(len(targets), targets.shape[1], targets.__getitem__))
-        blocks = [ridge.predict(ridge.span.coordinates(block), penalty) for _, block in others.blocks()]
-        return np.vstack(blocks) + ridge.intercept
-
-    return predict
-
-
 def first_lowest(errors: Floats, slack: Floats | float) -> Array:
     """The places that could be the first within 1e-6 of the lowest error, if each were off by its slack."""
     low, high = errors - slack, errors + slack

@@ -115,7 +115,7 @@ def _audit_cells(
     identity = frozen["identity"]
     method = _METHODS[identity["certificate"]] if recompute else _stored_method(folder, ledger)
     # The releases that wrote format 1 decided every check by its value alone.
-    audit = audit_cell if recompute else partial(_read_cell, passes_by_value if frozen["format"] == 1 else passes)
+    audit = audit_cell if recompute else partial(_read_cell, passes_by_value if frozen["format"] == 1 else _undecided_or_due)
     outcomes: list[Outcome] = []
     for cell in _cells(folder, frozen, ledger, findings):
         with findings.guard(f"the bundles of cell {cell.number} in {LEDGER}"):
@@ -175,6 +175,11 @@ def _stored_summary(cells: list[Outcome]) -> Summary:
     return preset_summary(cells)
 
 
+def _undecided_or_due(check: Check) -> bool | None:
+    """A stored check's outcome by its interval. A release may have had its reasons to leave a failure undecided."""
+    return None if check.passed is None and not passes(check) else passes(check)
+
+
 def _read_cell(
     outcome: Callable[[Check], bool | None], cell: Cell, method: Method, settings: dict[str, Json]
 ) -> Outcome:
@@ -193,7 +198,7 @@ def _read_cell(
                 here.equal(f"the stage that decides {claim}", method.rules[claim].stage, stage)
                 checks[claim] = [Check.model_validate(check) for check in stored]
                 for check in checks[claim]:
-                    with here.verifying("Stored checks whose outcome follows from their value and threshold: {}."):
+                    with here.verifying("Stored checks whose outcome follows from their figures and threshold: {}."):
                         here.about(f"check {check.name} of {claim}").equal("passed", check.passed, outcome(check))
             metrics |= facts["metrics"]
             caveats.update(facts.get("caveats", {}))

@@ -71,7 +71,7 @@ class Rows:
         return paths
 
     def _repeated(self, firsts: Array, train: Forest, stored: Array) -> Array:
-        """Which of the held part's starts repeat one of train. Where that hangs on a branch, the `stored` ones do not."""
+        """Which held starts repeat one of train. Where that hangs on a branch, the `stored` ones do not."""
         part, site = self.held.part, self.fit.site
         if not (branches(part) or branches(train)):
             return repeats(part, firsts, train, site, self.history, self.horizon)
