@@ -286,6 +286,43 @@ def unseen_action(out):
     rollout(out, data, observations=table.with_columns(split=split, action=action), horizon=2)
 
 
+def simulate(out, slip, **options):
+    """A cart on a slope, beside a lamp that a push turns on. With the chance `slip`, a push does nothing."""
+    gymnasium = pytest.importorskip("gymnasium")
+
+    class Cart(gymnasium.Env):
+        action_space, observation_space = gymnasium.spaces.Discrete(2), gymnasium.spaces.Box(-99, 99, (3,), float)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.seen = np.array([self.np_random.standard_normal(), 1, 0])
+            return self.seen, {}
+
+        def step(self, action):
+            felt = action if self.np_random.random() >= slip else 0
+            self.seen = np.array([0.8 * self.seen[0] + felt - 0.5, 1 - felt, felt])
+            return self.seen, 0.0, bool(self.seen[0] > 1.7), False, {}
+
+    def state(seen):
+        return {"place": seen[0], "lamp": "lit" if seen[2] else "dark"}
+
+    arguments = {"simulator": Cart(), "encoder": np.asarray, "state": state, "episodes": 50, "steps": 7}
+    rollout(out, arguments, horizon=2, source={"branches": 30}, **options)
+
+
+@study
+def simulated(out):
+    simulate(out, slip=0.0, history=2)
+
+
+@study
+def slippery(out):
+    """The predictor knows nothing of slipping."""
+    simulate(
+        out, slip=0.2, predictor=lambda h, push: np.tile([push - 0.5, 1 - push, push], (len(h), 1)) + h * [0.8, 0, 0]
+    )
+
+
 def on_a_ring(out, moves, episodes, steps):
     """Each action is a sign and a shift of a place on a ring of eleven, so only some pairs commute."""
     random = rng()

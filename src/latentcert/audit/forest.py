@@ -205,11 +205,6 @@ class Forest:
         """The steps of these actions, joined in their order."""
         return joined([self.steps[action] for action in actions if action in self.steps])
 
-    def paths_of(self, actions: list[str]) -> Walks:
-        """The two-step paths that use only these `actions`."""
-        allowed = set(actions)
-        return joined([walks for word, walks in self.paths.items() if allowed.issuperset(word)], 2)
-
     def undoings(self, scaffold: str | None) -> dict[str, Walks]:
         """The steps that end in a prompt of that scaffold, by action."""
         rows = np.flatnonzero(self.in_scaffold(scaffold) & (self.parent >= 0))

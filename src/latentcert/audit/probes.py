@@ -64,23 +64,16 @@ class Probe:
         return np.where((tied & (self.labels == claimed[:, None])).any(axis=1), claimed, best)
 
 
-def score(states: Array, reads: Array) -> float | None:
-    """The accuracy of read labels, or the R² of read numbers over the columns that vary."""
-    if not len(states):
-        return None
-    if states.ndim == 1:
-        return float(np.mean(states == reads))
-    varies = np.ptp(states, axis=0) > 0
-    missed = np.sum((states - reads)[:, varies] ** 2, axis=0) / (len(states) * states[:, varies].var(axis=0))
+def score(values: Floats, reads: Floats) -> float | None:
+    """The R² of read numbers, over the columns that vary; None if none does."""
+    varies = np.ptp(values, axis=0) > 0
+    missed = np.sum((values - reads)[:, varies] ** 2, axis=0) / (len(values) * values[:, varies].var(axis=0))
     return Near(1 - missed.mean(), 1e-12) if varies.any() else None
 
 
-def read_points(probe: Probe, points: Tall, claimed: Array | None = None) -> Array:
+def read_points(probe: Probe, points: Tall) -> Array:
     """Reads a tall matrix of points with a probe, a block at a time."""
-    reads = [probe.read(np.empty((0, points.width)))]
-    for rows, block in points.blocks(len(probe.bias)):
-        reads.append(probe.read(block, None if claimed is None else claimed[rows]))
-    return np.concatenate(reads)
+    return np.concatenate([probe.read(block) for _, block in points.blocks(len(probe.bias))])
 
 
 def discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
@@ -130,22 +123,9 @@ def hits(probe: Probe, penalty: float, points: Floats, labels: Array) -> Array:
     return found
 
 
-def _dev_ranges(probes: dict[float, Probe], dev: Labelled) -> list[tuple[float, float] | None]:
-    """The least and the most that each penalty's probe could score on dev, if near ties fell either way."""
-    if not len(dev.rows):
-        return [None] * len(probes)
-    if dev.states.ndim > 1:
-        return [_r2_range(probe, penalty, dev) for penalty, probe in probes.items()]
-    counts = np.zeros((len(probes), 2))
-    for block, points in rows_of(dev.site, dev.rows).blocks(max(len(probe.bias) for probe in probes.values())):
-        for count, (penalty, probe) in zip(counts, probes.items(), strict=True):
-            count += hits(probe, penalty, points, dev.states[block])
-    return [(least, most) for least, most in counts / len(dev.rows)]
-
-
 def _r2_range(probe: Probe, penalty: float, dev: Labelled) -> tuple[float, float] | None:
     """The least and the most that rounding could make a probe's R² on dev."""
-    found = score(dev.states, read_points(probe, rows_of(dev.site, dev.rows)))
+    found = score(dev.states, read_points(probe, rows_of(dev.site, dev.rows))) if len(dev.rows) else None
     doubt = 1e-9 + 1e-15 / penalty
     return None if found is None else (found - doubt * (2 - found), found + doubt * (2 - found))
 
@@ -160,27 +140,17 @@ def _choices(ranges: list[tuple[float, float] | None]) -> list[float]:
     return [PENALTIES[place] for place in possible[possible >= certain.max(initial=0)]]
 
 
-def settle_probe(
-    stored: Probe, penalty: float | None, span: Callable[[int], Span], states: Array, dev: Labelled, here: Findings
-) -> Probe:
-    """Compares a stored probe with a refit. Returns the stored if they agree, and else the refit."""
-    fit = cache(lambda trial: (discriminant if states.ndim == 1 else _regression)(span(trial), states))
-    allowed = _choices(_dev_ranges({each: fit(0)(each) for each in PENALTIES}, dev))
-    reach = np.sqrt(span(0).values.sum() / len(states)) or 1.0
-    size = np.abs(states).max() if states.ndim > 1 else 0.0
+def settle_probe(stored: Probe, span: Callable[[int], Span], values: Floats, dev: Labelled, here: Findings) -> Probe:
+    """Compares a stored probe of numbers with a refit. Returns the stored if they agree, and else the refit."""
+    fit = cache(lambda trial: _regression(span(trial), values))
+    allowed = _choices([_r2_range(fit(0)(penalty), penalty, dev) for penalty in PENALTIES])
+    reach, size = np.sqrt(span(0).values.sum() / len(values)) or 1.0, np.abs(values).max()
 
-    def matches(choice: float) -> bool:
+    def matches(penalty: float) -> bool:
         """Whether the stored probe behaves as the refit with that penalty does."""
-        same_labels = np.array_equal(np.asarray(stored.labels), np.asarray(fit(0)(choice).labels))
-        return same_labels and behaves_alike(
-            stored.scores, lambda trial: fit(trial)(choice).scores, span(0), reach, size, here
-        )
+        return behaves_alike(stored.scores, lambda trial: fit(trial)(penalty).scores, span(0), reach, size, here)
 
-    if penalty is not None and penalty not in allowed:
-        here.fault(f"has the penalty {penalty}, but dev selects {allowed[-1]}")
-    elif here.require(
-        any(map(matches, [penalty] if penalty else allowed)), "does not behave as its refit on train does"
-    ):
+    if here.require(any(map(matches, allowed)), "does not behave as its refit on train does"):
         here.verified("Probes refitted from train, with their selection on dev: {}.")
         return stored
     return fit(0)(allowed[-1])

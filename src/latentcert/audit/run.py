@@ -115,7 +115,11 @@ def _audit_cells(
     identity = frozen["identity"]
     method = _METHODS[identity["certificate"]] if recompute else _stored_method(folder, ledger)
     # The releases that wrote format 1 decided every check by its value alone.
-    audit = audit_cell if recompute else partial(_read_cell, passes_by_value if frozen["format"] == 1 else _undecided_or_due)
+    audit = (
+        audit_cell
+        if recompute
+        else partial(_read_cell, passes_by_value if frozen["format"] == 1 else _undecided_or_due)
+    )
     outcomes: list[Outcome] = []
     for cell in _cells(folder, frozen, ledger, findings):
         with findings.guard(f"the bundles of cell {cell.number} in {LEDGER}"):

@@ -91,15 +91,17 @@ class State:
         """Holds some starts' stored readings to their true frames and, but for a live predictor's, predicted ones."""
         rows, reader, blur = self.rows, probes.readers["reader"], 1e-11 * self.rows.size
         predicted = take(rows.points, starts.path[:, 0])
-        evidence.hold("read", evidence.read[block, 0], reader, predicted, blur)
+        evidence.hold("state/read", evidence.read[block, 0], reader, predicted, blur)
         for step, (ends, valid) in enumerate(zip(starts.path.T[1:], starts.valid.T, strict=True)):
-            evidence.hold("read", evidence.read[block, step + 1][valid], reader, take(rows.points, ends[valid]), blur)
+            evidence.hold(
+                "state/read", evidence.read[block, step + 1][valid], reader, take(rows.points, ends[valid]), blur
+            )
             if rows.given:
                 predicted = take(rows.given["two_step" if step else "one_step"], ends)
             elif not rows.live:
                 predicted = rows.site.maps.apply(predicted, rows.part, ends)
             if not rows.live:
-                evidence.hold("predicted", evidence.predicted[block, step][valid], reader, predicted[valid], blur)
+                evidence.hold("state/predicted", evidence.predicted[block, step][valid], reader, predicted[valid], blur)
 
     def short_of_steps(self) -> set[str]:
         """The scored actions with too few training steps for a fitted map that is on trial to be held to account."""

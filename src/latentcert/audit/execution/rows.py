@@ -286,7 +286,7 @@ def check_probes(cell: Cell) -> Probes:
             stored = Probe(**fitted.under(name), labels=None)
             selection, here = Labelled(held, np.arange(len(held)), _values(dev, attribute)), cell.about("fitted")
             probes[number, attribute] = settle_probe(
-                stored, None, span, _values(train, attribute), selection, here.about(name)
+                stored, span, _values(train, attribute), selection, here.about(name)
             )
     return probes
 

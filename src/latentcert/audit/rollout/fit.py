@@ -76,6 +76,11 @@ class Fit:
     """The site's probes; None without a state."""
 
     @property
+    def blur(self) -> float:
+        """How far rounding could move a true frame's coordinates."""
+        return 1e-12 * self.linear.size
+
+    @property
     def widest(self) -> int:
         """The most numbers that one step's coded action, or its reading, takes."""
         return max(len(self.linear.maps), len(self.probes.readers["reader"].bias) if self.probes else 0)

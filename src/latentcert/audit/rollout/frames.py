@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from latentcert.audit.findings import Findings, close
 from latentcert.audit.forest import Forest, Walks, spread_evenly
@@ -22,6 +23,12 @@ def windows(part: Forest, frames: int) -> Walks:
     rows = np.flatnonzero(part.depth >= frames - 1)
     ends = rows[np.lexsort((rows, part.depth[rows], part.root[rows]))]
     return part.walks(frames - 1, roots_only=False, ends=ends[spread_evenly(len(ends), _MOST_WINDOWS)])
+
+
+def sliding_windows(frames: Floats, history: int) -> Floats:
+    """Each run of `history` frames side by side, from (..., frames, width) to (..., windows, history × width)."""
+    every = sliding_window_view(frames, history, axis=-2).swapaxes(-1, -2)
+    return every.reshape(*every.shape[:-2], history * frames.shape[-1])
 
 
 def _action_codes(*parts: Forest) -> list[Array]:

@@ -10,6 +10,7 @@ from latentcert.audit.figures import Stage
 from latentcert.audit.forest import INFORMATIVE_GATES, TEST, Forest, Held, add_rehearsal, check_forests, informative
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.rollout.fit import Fit, check_fit, has_model, has_readout
+from latentcert.audit.rollout.intervention import INTERVENTION, intervention
 from latentcert.audit.rollout.rows import Rows
 from latentcert.audit.state.checks import STATE_GATES, StateChecks
 from latentcert.audit.state.evidence import Evidence
@@ -18,7 +19,12 @@ from latentcert.audit.state.variables import Space
 
 CHANGE, EFFECT = "state_change", "action_effect"
 _PARTS = (AVAILABLE, CHANGE, EFFECT)
-_RULES = {"informative": Rule(DEVELOPMENT), **dict.fromkeys(_PARTS, Rule(TEST)), "rollout": Rule(TEST, parts=_PARTS)}
+_RULES = {
+    "informative": Rule(DEVELOPMENT),
+    **dict.fromkeys(_PARTS, Rule(TEST)),
+    INTERVENTION: Rule(TEST, after=(AVAILABLE,)),
+    "rollout": Rule(TEST, parts=_PARTS),
+}
 
 
 def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
@@ -85,6 +91,7 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
         stage.measure("samples", cell.protocol["samples"] if has_model(cell) else 1)
     for claim in _PARTS if evidence is None else ():
         stage.untestable(claim, "captured", origin="ours")
+    intervention(stage, rows, evidence)
     return stage
 
 

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from numpy.lib.stride_tricks import sliding_window_view
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.findings import Bounded
 from latentcert.audit.forest import Forest, Held, spread_evenly
 from latentcert.audit.ridge import small_blocks
 from latentcert.audit.rollout.fit import Fit, has_model, has_readout
-from latentcert.audit.rollout.frames import Frames, repeats, windows
+from latentcert.audit.rollout.frames import Frames, repeats, sliding_windows, windows
 from latentcert.audit.rollout.linear import Rolled
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.readers import Probes
@@ -41,7 +40,6 @@ class Rows:
         """Picks the starts for a state of that many `columns`, and leaves out those that repeat a training start."""
         self.cell, self.fit, self.held = cell, fit, held
         self.history, self.horizon = cell.protocol["history"], cell.protocol["horizon"]
-        self._blur = 1e-12 * fit.linear.size
         most = most_starts(self.horizon, columns) if columns else _WITHOUT_A_STATE
         parts = {"dev" if held.prefix else "test": held.part}
         if cell.protocol["folds"]:
@@ -100,7 +98,7 @@ class Rows:
         part, walks = self.held.part, windows(self.held.part, self.history)
         read, permuted = (
             probes.read(
-                kind, self.own.frames.windows(walks.rows), self._blur, self.held.taken("probe", name, len(walks))
+                kind, self.own.frames.windows(walks.rows), self.fit.blur, self.held.taken("probe", name, len(walks))
             )
             for kind, name in (("reader", "read"), ("permuted", "permuted_read"))
         )
@@ -146,32 +144,34 @@ class Rows:
 
     def _distances(self, true: Floats, frames: Floats, drift: Floats | float) -> Bounded:
         """The squared distances of frames from the true ones of each step, where they may be off by `drift`."""
-        found, drift = np.sum((true[:, self.history :] - frames) ** 2, axis=-1), drift + self._blur
+        found, drift = np.sum((true[:, self.history :] - frames) ** 2, axis=-1), drift + self.fit.blur
         return Bounded(found, drift * (2 * np.sqrt(found) + drift))
-
-    def _windows(self, frames: Floats, counted: Array) -> Floats:
-        """The window that ends at each step from 0, side by side, for the steps that a mask picks."""
-        every = sliding_window_view(frames, self.history, axis=1).swapaxes(2, 3)
-        return every[counted].reshape(-1, self.history * frames.shape[2])
 
     def _hold_true(self, evidence: Evidence, places: Array, true: Floats) -> None:
         """Holds the stored readings of these starts' true frames to the linear reader."""
         if self.fit.probes and not has_readout(self.cell):
             counted = np.column_stack([np.ones(len(places), bool), self.valid[places]])
-            points, stored = self._windows(true, counted), evidence.read[places][counted]
-            evidence.hold("read", stored, self.fit.probes.readers["reader"], points, self._blur)
+            points, stored = sliding_windows(true, self.history)[counted], evidence.read[places][counted]
+            evidence.hold("state/read", stored, self.fit.probes.readers["reader"], points, self.fit.blur)
 
     def _predicted(self, evidence: Evidence | None, places: Array, true: Floats, rolled: Rolled) -> Bounded:
         """Holds these starts' stored predictions to their predicted frames, and returns the frames' errors."""
-        if evidence and self.fit.probes and not has_readout(self.cell):
-            counted = self.valid[places] & ~rolled.diverged
-            points = self._windows(np.hstack([true[:, 1 : self.history], rolled.frames]), counted)
-            drift = self.history * np.maximum.accumulate(rolled.drift + self._blur, axis=1)[counted]
+        if evidence:
+            stored = evidence.predicted[places]
+            self.hold_predicted(evidence, "state/predicted", stored, true, rolled, self.valid[places])
+        return self._distances(true, rolled.frames, rolled.drift)
+
+    def hold_predicted(
+        self, evidence: Evidence, name: str, stored: Floats, true: Floats, rolled: Rolled, valid: Array
+    ) -> None:
+        """Holds `stored` rows of the array `name` to the frames that were `rolled` out from the `true` contexts."""
+        if self.fit.probes and not has_readout(self.cell):
+            counted = valid & ~rolled.diverged
+            points = sliding_windows(np.hstack([true[:, 1 : self.history], rolled.frames]), self.history)[counted]
+            drift = self.history * np.maximum.accumulate(rolled.drift + self.fit.blur, axis=1)[counted]
             # The mean of several samples' labels is not the label of their mean frame.
             labels = self.held.claimed.metrics["samples"] == 1
-            stored = evidence.predicted[places][counted]
-            evidence.hold("predicted", stored, self.fit.probes.readers["reader"], points, drift, labels)
-        return self._distances(true, rolled.frames, rolled.drift)
+            evidence.hold(name, stored[counted], self.fit.probes.readers["reader"], points, drift, labels)
 
     def _states(self, probes: Probes, evidence: Evidence | None, diverged: Array) -> dict[str, Bounded]:
         """The columns of the table `steps` that give the true and the predicted state."""

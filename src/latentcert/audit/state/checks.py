@@ -8,6 +8,7 @@ from latentcert.audit.figures import Near, Stage
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.level import AVAILABLE
 from latentcert.audit.state.ratios import ROUNDING, Estimate, ratio
+from latentcert.audit.state.variables import Space
 from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.records import Operator
 
@@ -17,6 +18,26 @@ _BOUNDS: tuple[tuple[str, Operator, str], ...] = (("lower", ">=", "effect_low"),
 _LAST_ACTION = 0.04
 _FEWEST_UNITS = 3
 _SUSPECT_CHECKS = {"change": "captured_in_part", "reading": "shown_in_part", "effect": "effect_captured"}
+
+
+def _check_share(stage: Stage, claim: str, name: str, share: Estimate, gate: float, scope: dict[str, str]) -> None:
+    """Adds the check that a share reaches its gate."""
+    stage.check(claim, name, share.figure, ">=", gate, "ours", scope, interval=share.interval)
+
+
+def check_worst(
+    stage: Stage, claim: str, name: str, space: Space, shares: Estimate, steps: Sequence[int], gate: float
+) -> None:
+    """Adds each variable's check of its share: at the first of the steps that fails, or else at the least sure."""
+    for place in range(len(space.judged)):
+        scope, own = space.scope(place), {step: shares[step - 1, place] for step in steps}
+        failed = [step for step in steps if own[step].high < gate]
+        least = np.min([share.low for share in own.values()])
+        tied = [step for step in steps if not own[step].low > least + ROUNDING * (1 + abs(least))]
+        # Lower ends that tie up to rounding may fall in either order.
+        stored = [step for step in tied if stage.claimed.check(claim, name, scope | {"step": str(step)})]
+        step = (failed or stored or tied)[0]
+        _check_share(stage, claim, name, own[step], gate, scope | {"step": str(step)})
 
 
 class StateChecks:
@@ -53,26 +74,13 @@ class StateChecks:
             found.append((value, np.minimum(proven.low, value), high))
         return Estimate(*np.swapaxes(found, 0, 1))
 
-    def _check(self, claim: str, name: str, share: Estimate, scope: dict[str, str]) -> None:
-        """Adds the check that a share reaches the gate `captured`."""
-        gate = self.gates["captured"]
-        self.stage.check(claim, name, share.figure, ">=", gate, "ours", scope, interval=share.interval)
-
     def _worst(self, claim: str, name: str, shares: Estimate, steps: Sequence[int]) -> None:
         """Adds each variable's check at the step that is worst for it, or stand-ins on too few units."""
-        enough = all(self.counts[step - 1] >= self.gates["min_units"] for step in steps)
+        if all(self.counts[step - 1] >= self.gates["min_units"] for step in steps):
+            check_worst(self.stage, claim, name, self.space, shares, steps, self.gates["captured"])
+            return
         for place in range(len(self.space.judged)):
-            scope, own = self.space.scope(place), {step: shares[step - 1, place] for step in steps}
-            if not enough:
-                self.stage.untestable(claim, name, scope, "ours")
-                continue
-            failed = [step for step in steps if own[step].high < self.gates["captured"]]
-            least = np.min([share.low for share in own.values()])
-            tied = [step for step in steps if not own[step].low > least + ROUNDING * (1 + abs(least))]
-            # Lower ends that tie up to rounding may fall in either order.
-            stored = [step for step in tied if self.stage.claimed.check(claim, name, scope | {"step": str(step)})]
-            step = (failed or stored or tied)[0]
-            self._check(claim, name, own[step], scope | {"step": str(step)})
+            self.stage.untestable(claim, name, self.space.scope(place), "ours")
 
     def shown(self) -> None:
         """Adds the checks that the true frames show each variable's change, at every step and in every part."""
@@ -153,4 +161,6 @@ class StateChecks:
             size = np.sum(change**2, axis=1) + suspect.added
             found = ratio(above.sum(axis=1), size, evidence.units[rows], len(evidence.suspects))
             unfinished = what == "reading" and self.space.judged[suspect.variable].unfinished
-            self._check(claim, _SUSPECT_CHECKS[what], found.share(unfinished), scope)
+            _check_share(
+                self.stage, claim, _SUSPECT_CHECKS[what], found.share(unfinished), self.gates["captured"], scope
+            )

@@ -126,7 +126,7 @@ class Evidence:
     def hold(
         self, name: str, stored: Floats, reader: Reader, points: Floats, drift: Floats | float, labels: bool = True
     ) -> None:
-        """Compares some rows of the array `read` or `predicted` with what the linear reader makes of their `points`.
+        """Compares some rows of a stored array of readings with what the linear reader makes of their `points`.
 
         The points may be off by `drift`. A flexible reader's variables are left out, and so are labels unless `labels`.
         """
@@ -137,4 +137,6 @@ class Evidence:
         slack = 1e-12 + self.space.by_column(found.slack[:, [each.first for each in self.space.judged]])
         with self._held.here.verifying("Readings recomputed by the linear reader: {}.", len(mine) * int(linear.sum())):
             same = close(stored[:, own], mine[:, own], slack[:, own])
-            self.require(name, same, "is not what the linear reader makes of the frames")
+            self._held.here.require(
+                same, f"{self._held.prefix}{name} is not what the linear reader makes of the frames"
+            )

@@ -113,7 +113,7 @@ class Judged:
         """The variable's columns, from states whose last axis has all the logged variables."""
         own = states[..., self.places]
         if self.kind == "label":
-            return _label_codes(self.logged[0].width)[own[..., 0].astype(np.int64)]
+            return label_codes(self.logged[0].width)[own[..., 0].astype(np.int64)]
         if self.kind == "number":
             return own
         raw = own * [each.scale for each in self.logged] + [each.mean for each in self.logged]
@@ -134,7 +134,7 @@ class Judged:
         return (raw - [each.mean for each in self.logged]) / [each.scale for each in self.logged]
 
 
-def _label_codes(count: int) -> Floats:
+def label_codes(count: int) -> Floats:
     """The columns of each of that many labels, and in the last line those of an unseen one."""
     if count <= _MOST_ONE_HOT:
         codes = np.eye(count) / np.sqrt(2)
@@ -181,7 +181,7 @@ class Space:
         found = np.zeros((len(columns), len(self.variables)))
         for each, own in zip(self.judged, self.slices, strict=True):
             if each.kind == "label":
-                found[:, each.first] = np.argmax(columns[:, own] @ _label_codes(each.logged[0].width)[:-1].T, axis=1)
+                found[:, each.first] = np.argmax(columns[:, own] @ label_codes(each.logged[0].width)[:-1].T, axis=1)
         return found
 
     def nearest(self, columns: Floats, claimed: Floats | None) -> Floats:
