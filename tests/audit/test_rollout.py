@@ -17,6 +17,7 @@ from tests.audit.forging import (
     edit_array,
     edit_table,
     first,
+    forge_check,
     ledger,
     nudge,
     rewrite_all,
@@ -115,6 +116,30 @@ def test_a_changed_row(copy, name, table, change):
     edit_table(bundle(run, "scored", "development" if table.startswith("dev/") else "test"), table, change)
     rewrite_all(run)
     assert caught(run, "evidence/", f"table {table}")
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "words"),
+    [
+        ("simulated", "read", "intervention/read is not what"),
+        ("simulated", "predicted", "intervention/predicted is not what"),
+        ("slippery", "predicted", "of intervention"),
+    ],
+)
+def test_changed_evidence_of_intervention(copy, name, array, words):
+    run = copy(name)
+    edit_array(bundle(run, "scored", "test"), f"intervention/{array}", lambda columns: columns + 0.1)
+    rewrite_all(run)
+    assert caught(run, "evidence/", words)
+
+
+def test_a_log_supports_no_intervention_and_no_exact_variable(copy):
+    run = copy("deaf")
+    edit_table(bundle(run, "scored", "test"), "variables", lambda table: table.with_columns(exact=True))
+    forge_check(run, "intervention", "drawn", lambda check: [check | {"value": 1.0, "passed": True}])
+    faults = " ".join(audit_run(run).faults)
+    assert "the column exact" in faults
+    assert "check drawn of intervention" in faults
 
 
 def test_changed_frames_of_a_model(copy):

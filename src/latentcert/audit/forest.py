@@ -118,7 +118,7 @@ class Forest:
         self.parent: Array = self.table["parent"].to_numpy()
         self.unit = codes(self.table["unit"]) + 1
         self.inputs = self._numbers("action_")
-        self.variables = state_columns(self.table)
+        self.variables = state_columns(self.table).rename(bundle.facts.get("names", {}), strict=False)
         names = state_labels(self.table)
         self.labels = places(names, labels) if labels and names is not None else None
         self.action = self.text("action") if self.inputs is None else pl.repeat(CONTINUOUS, len(self.unit), eager=True)
@@ -246,6 +246,7 @@ def check_forests(cell: Cell, parts: Mapping[str, Forest]) -> None:
         with here.reading():
             for key in ("sites", "model", "precision"):
                 here.equal(f"the fact {key}", facts[key], parts["train"].bundle.facts[key])
+            here.equal("the fact names", facts.get("names"), parts["train"].bundle.facts.get("names"))
             for site in facts["sites"]:
                 here.equal(f"the number of rows of site {site}", len(forest.site(site)), forest.table.height)
         if prompts:

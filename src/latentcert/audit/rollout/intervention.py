@@ -30,7 +30,7 @@ def intervention(stage: Stage, rows: Rows, evidence: Evidence | None) -> None:
         stage.check(INTERVENTION, "drawn", 0.0, ">", 0.0, "ours", prerequisite=True)
     else:
         table = stored.tables["branches"].with_columns(unit=pl.lit(""))
-        part = Forest(Bundle(stored.under("branches"), {"observations": table}), [], roots_only=False)
+        part = Forest(Bundle(stored.under("branches"), {"observations": table}, stored.facts), [], roots_only=False)
         mapped = has_model(rows.cell) or rows.fit.linear.coding.knows(part, np.flatnonzero(part.parent >= 0))
         if evidence and probes and mapped:
             branches = _read_branches(rows, probes, evidence, part)
