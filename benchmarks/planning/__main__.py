@@ -21,14 +21,12 @@ _COSTS = {"latent": "the distance in the latent", "state": "the task's own, on t
 _SUPPORTED = pl.col("verdict") == "SUPPORTED"
 _READINGS = {
     "SUPPORTED": _SUPPORTED,
-    "and not borderline": _SUPPORTED & ~pl.col("borderline"),
-    "and captured ≥ .7": _SUPPORTED & (pl.col("captured") >= 0.7),
+    "and captured ≥ .9": _SUPPORTED & (pl.col("captured") >= 0.9),
 }
 # Each figure, signed so that more should be better.
 _FIGURES = {
     "captured": 1,
     "reach": 1,
-    f"choice.{HORIZON}": 1,
     f"latent_error.{HORIZON}": -1,
     "probe.accuracy": 1,
     "training loss": -1,
@@ -74,7 +72,6 @@ def trial(name: str, number: int) -> dict[str, Any]:
         )
     metrics = certificate.metrics | {"training loss": loss}
     found = {"task": name, **vars(recipe), "verdict": str(certificate.verdict), **plan(task, model)}
-    found["borderline"] = "borderline" in certificate.caveats
     return found | {figure: metrics.get(figure) for figure in _FIGURES}
 
 
@@ -102,7 +99,7 @@ def report(models: pl.DataFrame, cost: str) -> None:
     )
 
     def correlation(rows: pl.DataFrame, figure: str) -> str:
-        # A figure is absent where a model diverged or no variable moved, which ranks last.
+        # A figure is absent where a model diverged or could not be judged, which ranks last.
         values = (_FIGURES[figure] * rows[figure].cast(pl.Float64)).fill_null(-float("inf"))
         return f"{stats.spearmanr(values, rows[cost]).statistic:.2f}"
 

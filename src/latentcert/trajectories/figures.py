@@ -73,11 +73,11 @@ def _captured_figure(space: Space, shares: Shares, places: Array, gates: StateGa
 
 def _trajectories_figure(evidence: Evidence, misses: Floats, places: Array, starts: list[str]) -> Figure:
     """A figure of the true and predicted course of these variables, from a typical start and from the worst."""
-    space, lengths, largest = evidence.space, evidence.valid.sum(axis=1), misses.max(axis=(1, 2))
+    space, lengths = evidence.space, evidence.valid.sum(axis=1)
     longest = np.flatnonzero(lengths == lengths.max())
-    typical = longest[np.argsort(largest[longest], kind="stable")[len(longest) // 2]]
     panels: list[Panel] = []
-    for place in places:
+    for place, largest in zip(places, misses.max(axis=1).T, strict=True):
+        typical = longest[np.argsort(largest[longest], kind="stable")[len(longest) // 2]]
         quantity = space.quantities[place]
         index = quantity.variables[0]
         variable = space.state.variables[index]
@@ -90,7 +90,7 @@ def _trajectories_figure(evidence: Evidence, misses: Floats, places: Array, star
             title = f"{kind}: from {starts[start]}"
             panels.append(Lines(title=title, x_axis="step", axis=_axis_name(variable), series=curves))
     caption = (
-        "The variables that are captured worst, from the start with the median miss and from that with the largest. "
+        "The variables that are captured worst, each from the start of its median miss and from that of its largest. "
         "A prediction begins at what is read from the true frame, and has a gap where it is far beyond any state."
     )
     return Figure(name="trajectories", title="True and predicted", caption=caption, panels=panels)
