@@ -6,30 +6,30 @@ import re
 import numpy as np
 import pytest
 
-from tests.families import FAMILIES, wheel
+from tests.families import FAMILIES, play, wheel
+from tests.trajectories.rollout.worlds import leaky
 from tests.worlds import judge_rollout
 
 SEEDS = range(int(os.environ.get("LATENTCERT_TEST_SEEDS", "1")))
 # A check that must not pass, by its claim.
 STOPPED_BY = {
-    "cursor that ignores its keys": ("state_change", "change"),
+    "cursor that ignores its keys": ("state_change", "captured"),
     "counter that the latent lacks": ("state_available", "probe"),
     "rare alarms": ("state_available", "probe_gain"),
-    "paddle with a frozen block": ("state_change", "change"),
-    "encoder blind to the block": ("state_change", "change"),
-    "swelling predictor": ("state_change", "change"),
-    "double well, deaf": ("action_effect", "effect"),
+    "paddle with a frozen block": ("state_change", "captured"),
+    "encoder blind to the block": ("state_available", "shown"),
+    "swelling predictor": ("state_change", "captured"),
+    "double well, deaf": ("action_effect", "effect_captured"),
     "double well, a quarter of the push": ("action_effect", "effect"),
     "double well, thrice the push": ("action_effect", "effect"),
-    "fixed policy, no force": ("action_effect", "effect"),
+    "fixed policy, no force": ("action_effect", "overlap"),
     "tanks with white noise": ("action_effect", "effect"),
-    "model that feels its first push only": ("action_effect", "missed_step"),
-    "model that reverses its last push": ("action_effect", "missed_step"),
-    "model that makes a detour": ("state_change", "throughout"),
-    "goal that the model forgets": ("state_change", "kept"),
-    "passenger": ("action_effect", "missed_step"),
-    "passenger, exactly": ("action_effect", "effect"),
-    "joints, one motor ignored": ("action_effect", "missed"),
+    "model that feels its first push only": ("action_effect", "effect_captured"),
+    "model that reverses its last push": ("action_effect", "effect_captured"),
+    "model that makes a detour": ("state_change", "captured"),
+    "goal that the model forgets": ("state_change", "captured"),
+    "passenger, exactly": ("action_effect", "overlap"),
+    "joints, one motor ignored": ("action_effect", "effect_captured"),
 }
 
 
@@ -50,24 +50,27 @@ def test_each_family_gets_its_right_verdict(name, seed):
 def test_an_exact_simulator_scores_one_at_every_step():
     _, metrics, _ = judged("joints simulator")
     for step in range(1, 11):
-        assert [metrics[f"{name}.{step}"] for name in ("captured", "choice", "latent_error")] == pytest.approx(
-            [1, 1, 0], abs=1e-6
-        )
-    assert (metrics["reach"], metrics["effect"], metrics["missed"]) == pytest.approx((10, 1, 0), abs=1e-6)
+        assert [metrics[f"{name}.{step}"] for name in ("captured", "latent_error")] == pytest.approx([1, 0], abs=1e-6)
+    assert [metrics[name] for name in ("reach", "effect", "samples")] == pytest.approx([10, 1, 1], abs=1e-6)
+    assert metrics["starts"] == 24 * 13
 
 
-def test_a_model_that_stays_put_has_a_latent_error_of_one_and_chooses_by_chance():
-    _, metrics, _ = judged("joints simulator", predictor=lambda h, torque: h)
-    assert (metrics["latent_error.7"], metrics["choice.7"]) == pytest.approx((1, 1 / 16))
-    assert (metrics["reach"], metrics["effect"], metrics["captured"] <= 0) == (0, 0, True)
+def test_a_model_that_stays_put_has_a_latent_error_of_one_and_captures_nothing():
+    _, metrics, _ = judged("joints simulator", predictor=lambda h, torque: h, horizon=3)
+    assert (metrics["latent_error.3"], metrics["reach"]) == (pytest.approx(1), 0)
+    assert metrics["captured"] == pytest.approx(0, abs=0.05)
 
 
-def test_a_growing_error_is_named_with_its_variable_and_step():
-    claims, metrics, _ = judged("swelling predictor")
-    reach = metrics["reach"]
-    assert metrics[f"captured.{reach}"] >= 0.5 > metrics[f"captured.{reach + 1}"]
-    assert re.search(rf'reach is {reach} of 10 steps: "state_." fails at step {reach + 1}\.', claims["rollout"].reason)
-    assert judged("swelling predictor", horizon=2)[0]["rollout"].verdict == "SUPPORTED"
+def test_a_growing_error_ends_the_reach_and_is_named_with_its_variable_and_step():
+    data = leaky(np.random.default_rng(0))
+
+    def model(context, pushes):
+        frames = play(data["predictor"], context[:, -1], pushes)[:, 1:]
+        return frames + np.outer([0, 0, 1, 2], [0, 1])[: pushes.shape[1]]
+
+    claims, metrics, _ = judge_rollout(data | {"predictor": None, "model": model})
+    assert (claims["rollout"].verdict, metrics["reach"]) == ("NOT_SUPPORTED", 2)
+    assert re.search(r'step 3 .* "state_1".*reach is 2 of 4 steps', claims["rollout"].reason)
 
 
 def test_a_history_lets_linear_dynamics_find_a_hidden_velocity():
@@ -79,7 +82,7 @@ def test_a_history_lets_linear_dynamics_find_a_hidden_velocity():
 
 def test_without_states_the_headline_is_untestable_and_the_latent_figures_stand():
     claims, metrics, _ = judged("joints simulator", states=None)
-    assert (claims["rollout"].verdict, metrics["choice.10"]) == ("UNTESTABLE", 1)
+    assert (claims["rollout"].verdict, metrics["latent_error.10"]) == ("UNTESTABLE", pytest.approx(0, abs=1e-6))
 
 
 def test_a_constant_latent_is_not_informative():
@@ -100,6 +103,7 @@ def test_only_exact_repeats_of_training_windows_are_left_out():
     data = wheel(np.random.default_rng(0))
     alike = {name: np.repeat(values[:1], 120, axis=0) for name, values in data.items()}
     claims, metrics, _ = judge_rollout(alike)
-    assert (claims["state_change"].verdict, metrics["starts"], metrics["left_out.repeats"]) == ("UNTESTABLE", 0, 24 * 4)
+    assert (claims["state_change"].verdict, metrics["starts"], metrics["left_out.repeats"]) == ("UNTESTABLE", 0, 24 * 13)
     jitter = 1e-6 * np.random.default_rng(1).standard_normal(alike["representations"].shape)
-    assert judge_rollout(alike | {"representations": alike["representations"] + jitter})[1]["left_out.repeats"] == 0
+    assert "episodes are copies" in claims["rollout"].reason
+    assert judge_rollout(alike | {"horizon": 1, "representations": alike["representations"] + jitter})[1]["left_out.repeats"] == 0

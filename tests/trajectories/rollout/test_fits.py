@@ -10,7 +10,8 @@ from sklearn.linear_model import Ridge
 
 from latentcert.inputs.forest import Forest, bare_forest
 from latentcert.trajectories.rollout.fitted import Fitted, Frames
-from latentcert.trajectories.rollout.settings import start_windows, windows
+from latentcert.trajectories.rollout.settings import windows
+from latentcert.trajectories.transitions import actions_at
 from tests.families import coasting
 from tests.worlds import judge_rollout
 
@@ -28,13 +29,6 @@ def test_the_windows_are_every_run_of_ancestors(seed, frames):
     assert sorted(windows(bare_forest(pl.DataFrame({"parent": parent})), frames).tolist()) == sorted(runs)
 
 
-def test_a_long_episode_gives_no_more_starts_than_its_share():
-    parent = np.r_[-1, np.arange(999), -1, 1000 + np.arange(19)]
-    starts = start_windows(bare_forest(pl.DataFrame({"parent": parent})), 2, 10)[:, 1]
-    assert ((starts < 1000).sum(), (starts >= 1000).sum()) == (64, 9)
-    assert np.diff(starts[:64]).max() <= 16
-
-
 def test_wide_frames_are_projected_on_their_principal_axes():
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((80, 12)) * np.arange(1, 13) @ rng.standard_normal((12, 1500)) + 5
@@ -47,10 +41,10 @@ def test_linear_dynamics_are_ridge_regression_on_the_window():
     rng = np.random.default_rng(0)
     data = coasting(rng)
     data["representations"] += 0.3 * rng.standard_normal(data["representations"].shape)
-    opened = judge_rollout(data | {"history": 2})[2]
+    opened = judge_rollout(data | {"history": 2, "horizon": 1})[2]
     fitted, train = Fitted.from_bundle(opened.fitted), Forest(opened.parts["train"], False)
     rows = windows(train, 3)
-    frames, actions = train.at(fitted.site)[rows], fitted.code(train, rows[:, 1:])
+    frames, actions = train.at(fitted.site)[rows], fitted.code(actions_at(train, rows[:, 1:]))
     x = np.hstack([frames[:, :2].reshape(len(rows), -1) / fitted.dynamics.scale, actions.reshape(len(rows), -1)])
     alpha = fitted.dynamics.penalties[0] * len(x) * x.var(axis=0).mean()
     expected = frames[:, 1] + Ridge(alpha).fit(x, frames[:, 2] - frames[:, 1]).predict(x)

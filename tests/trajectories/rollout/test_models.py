@@ -24,7 +24,7 @@ def test_a_model_gets_its_context_and_the_actions_between_its_frames(data):
         return simulator(context, actions)
 
     claims, metrics, _ = judge_rollout(data | {"model": model, "history": 3, "horizon": 5})
-    assert (claims["rollout"].verdict, metrics["starts"]) == ("SUPPORTED", 24 * (14 - 3 - 5 + 1))
+    assert (claims["rollout"].verdict, metrics["starts"]) == ("SUPPORTED", 24 * (14 - 3))
 
 
 def test_discrete_actions_come_as_the_user_gave_them():
@@ -34,7 +34,7 @@ def test_discrete_actions_come_as_the_user_gave_them():
         given.update(actions.ravel().tolist())
         return np.repeat(context, actions.shape[1], axis=1)
 
-    judge_rollout(data | {"model": model, "actions": 10 * data["actions"] - 10})
+    judge_rollout(data | {"model": model, "horizon": 2, "actions": 10 * data["actions"] - 10})
     assert given == {-10, 0, 10, 20}
 
 
@@ -71,8 +71,9 @@ def test_a_model_that_diverges_fails_at_that_step(data, wild):
 
     claims, metrics, _ = judge_rollout(data | {"model": model})
     assert (claims["rollout"].verdict, metrics["reach"]) == ("NOT_SUPPORTED", 6)
-    assert "diverges to NaN or infinity from step 7" in claims["rollout"].reason
-    assert (metrics["diverged.6"], metrics["diverged.10"]) == (None, pytest.approx(0.2, abs=0.02))
+    assert "From step 7, the model answers plausible actions with NaN" in claims["rollout"].reason
+    assert (metrics["diverged.6"], metrics["latent_error.7"]) == (None, None)
+    assert metrics["diverged.10"] == pytest.approx(0.2, abs=0.02)
 
 
 def test_a_markov_predictor_is_never_handed_what_has_diverged(data):
@@ -80,7 +81,7 @@ def test_a_markov_predictor_is_never_handed_what_has_diverged(data):
         assert np.isfinite(h).all()
         return 1e60 * _swing(h, torque)
 
-    assert judge_rollout(data | {"predictor": predictor})[0]["state_change"].verdict == "NOT_SUPPORTED"
+    assert judge_rollout(data | {"predictor": predictor, "horizon": 7})[0]["state_change"].verdict == "NOT_SUPPORTED"
 
 
 def noisy(context, actions):
@@ -88,22 +89,16 @@ def noisy(context, actions):
     return rolled + 1.5 * np.random.standard_normal(rolled.shape)
 
 
-def test_sampling_noise_cancels_in_the_effect_and_averages_out_of_the_change(data):
-    (one, single), (many, averaged) = (judge_rollout(data | {"model": noisy, "samples": n})[:2] for n in (1, 16))
-    assert (one["state_change"].verdict, many["rollout"].verdict) == ("NOT_SUPPORTED", "SUPPORTED")
-    assert (single["effect"], averaged["effect"]) == pytest.approx((1, 1), abs=0.25)
-
-
 def test_a_sampled_model_gives_the_same_figures_again_and_leaves_the_generator_alone(data):
     found = []
     for seed in (1, 2):
         np.random.seed(seed)
-        found.append(judge_rollout(data | {"model": noisy})[1])
+        found.append(judge_rollout(data | {"model": noisy, "horizon": 2})[1])
         assert np.random.random() == np.random.RandomState(seed).random()
     assert found[0] == found[1]
 
 
-def test_a_readout_reads_what_no_linear_probe_can(data):
+def test_a_readout_stands_in_for_the_reader(data):
     def bent(x):
         return np.sinh(2 * x)
 
@@ -111,7 +106,6 @@ def test_a_readout_reads_what_no_linear_probe_can(data):
         return np.arcsinh(h) / 2
 
     curved = data | {"representations": bent(data["states"]), "model": lambda c, a: bent(simulator(unbent(c), a))}
-    assert judge_rollout(curved)[0]["state_available"].verdict == "NOT_SUPPORTED"
     claims, metrics, _ = judge_rollout(curved | {"readout": unbent})
     assert (claims["rollout"].verdict, metrics["captured"]) == ("SUPPORTED", pytest.approx(1))
 

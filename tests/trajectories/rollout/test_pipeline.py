@@ -18,14 +18,14 @@ def data():
 
 
 @pytest.mark.slow
-def test_the_report_draws_the_reach_the_trajectories_and_the_matched_actions(tmp_path):
+def test_the_report_draws_the_shares_the_trajectories_and_the_worst_episodes(tmp_path):
     certificate = latentcert.certify_rollout(**swelling(np.random.default_rng(0)), out=tmp_path)
     drawn = {file.stem: file.read_text() for file in (tmp_path / "figures").glob("*.svg")}
-    assert {"captured", "trajectories", "actions", "latent"} <= drawn.keys()
-    assert all(word in drawn["captured"] for word in ("gate", "reach", "state_0", "state_1"))
+    assert {"captured", "trajectories", "latent"} <= drawn.keys()
+    assert all(word in drawn["captured"] for word in ("gate", "state_0", "state_1"))
     assert all(word in drawn["trajectories"] for word in ("Typical", "Worst"))
     assert certificate.diagnostics["fitted"].metrics["reach"] == 10 > certificate.metrics["reach"]
-    assert "the model falls short" in certificate.report.read_text()
+    assert all(words in certificate.report.read_text() for words in ("the model falls short", "The worst episodes"))
 
 
 @pytest.mark.usefixtures("no_report")
