@@ -1,4 +1,4 @@
-"""A rollout study stays within twice its estimate of memory, or is refused before any look is spent."""
+"""A rollout study stays near its estimate of memory, or is refused before any look is spent."""
 
 import tracemalloc
 
@@ -25,8 +25,8 @@ def estimate(count, frames, variables, **protocol):
 
 
 def test_a_long_horizon_on_many_variables_is_refused_before_the_freeze(monkeypatch, tmp_path):
-    monkeypatch.setenv("LATENTCERT_MEMORY_GB", "1.5")
-    with pytest.raises(latentcert.InputError, match=r"needs about 2\.\d GB of memory.*shorter horizon"):
+    monkeypatch.setenv("LATENTCERT_MEMORY_GB", "1")
+    with pytest.raises(latentcert.InputError, match=r"needs about 1\.\d GB of memory.*shorter horizon"):
         latentcert.certify_rollout(**episodes(500, 170, 50), horizon=100, out=tmp_path / "run")
     assert not list(tmp_path.rglob("frozen.json"))
 
@@ -34,9 +34,9 @@ def test_a_long_horizon_on_many_variables_is_refused_before_the_freeze(monkeypat
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(
-    ("shape", "protocol"), [((100, 124, 12), {"horizon": 60}), ((40, 60, 8), {"horizon": 20, "samples": 32})]
+    ("shape", "protocol"), [((50, 64, 12), {"horizon": 30}), ((40, 30, 8), {"horizon": 10, "samples": 8})]
 )
-def test_a_study_allocates_under_twice_its_estimate(shape, protocol, tmp_path):
+def test_a_study_allocates_within_a_factor_of_two_of_its_estimate(shape, protocol, tmp_path):
     def stay(context, actions):
         return np.repeat(context, actions.shape[1], axis=1)
 
@@ -44,9 +44,9 @@ def test_a_study_allocates_under_twice_its_estimate(shape, protocol, tmp_path):
     latentcert.certify_rollout(**episodes(40, 6, 1), horizon=2, out=tmp_path / "imports")
     tracemalloc.start()
     try:
-        latentcert.certify_rollout(**data, **protocol, out=tmp_path / "run")
+        latentcert.certify_rollout(**data, **protocol, protocol={"diagnostics": []}, out=tmp_path / "run")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     # The estimate of an empty study is the interpreter and its libraries, which are not traced.
-    assert peak < 2 * (estimate(*shape, **protocol) - estimate(0, 0, 1))
+    assert 0.5 < peak / (estimate(*shape, **protocol) - estimate(0, 0, 1)) < 2

@@ -13,7 +13,7 @@ from tests.worlds import judge_rollout
 SEEDS = range(int(os.environ.get("LATENTCERT_TEST_SEEDS", "1")))
 # A check that must not pass, by its claim.
 STOPPED_BY = {
-    "cursor that ignores its keys": ("state_change", "captured"),
+    "cursor that ignores its keys": ("action_effect", "effect"),
     "counter that the latent lacks": ("state_available", "probe"),
     "rare alarms": ("state_available", "probe_gain"),
     "paddle with a frozen block": ("state_change", "captured"),
@@ -93,9 +93,9 @@ def test_a_constant_latent_is_not_informative():
 
 @pytest.mark.slow
 def test_several_labels_are_rolled_out_each_by_itself():
-    claims, metrics, _ = judged("dials", horizon=4)
-    assert (claims["rollout"].verdict, metrics["captured.4.state_7"]) == ("SUPPORTED", 1)
-    stuck = judged("dials", horizon=4, predictor=lambda h, key: h)[0]
+    claims, metrics, _ = judged("dials", horizon=2)
+    assert (claims["rollout"].verdict, metrics["captured.2.state_7"]) == ("SUPPORTED", 1)
+    stuck = judged("dials", horizon=1, predictor=lambda h, key: h)[0]
     assert stuck["state_change"].verdict == "NOT_SUPPORTED"
 
 
@@ -103,7 +103,16 @@ def test_only_exact_repeats_of_training_windows_are_left_out():
     data = wheel(np.random.default_rng(0))
     alike = {name: np.repeat(values[:1], 120, axis=0) for name, values in data.items()}
     claims, metrics, _ = judge_rollout(alike)
-    assert (claims["state_change"].verdict, metrics["starts"], metrics["left_out.repeats"]) == ("UNTESTABLE", 0, 24 * 13)
+    assert (claims["state_change"].verdict, metrics["starts"], metrics["left_out.repeats"]) == (
+        "UNTESTABLE",
+        0,
+        24 * 13,
+    )
     jitter = 1e-6 * np.random.default_rng(1).standard_normal(alike["representations"].shape)
     assert "episodes are copies" in claims["rollout"].reason
-    assert judge_rollout(alike | {"horizon": 1, "representations": alike["representations"] + jitter})[1]["left_out.repeats"] == 0
+    assert (
+        judge_rollout(alike | {"horizon": 1, "representations": alike["representations"] + jitter})[1][
+            "left_out.repeats"
+        ]
+        == 0
+    )

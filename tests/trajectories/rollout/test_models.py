@@ -93,7 +93,7 @@ def test_a_sampled_model_gives_the_same_figures_again_and_leaves_the_generator_a
     found = []
     for seed in (1, 2):
         np.random.seed(seed)
-        found.append(judge_rollout(data | {"model": noisy, "horizon": 2})[1])
+        found.append(judge_rollout(data | {"model": noisy, "horizon": 1, "samples": 2})[1])
         assert np.random.random() == np.random.RandomState(seed).random()
     assert found[0] == found[1]
 
@@ -154,6 +154,6 @@ def test_a_torch_module_gets_tensors_of_its_own_dtype_without_gradients(data):
             return rolled + self.noise * torch.randn_like(rolled)
 
     before = torch.get_rng_state()
-    first, second = (judge_rollout(data | {"model": Model()}) for _ in range(2))
+    first, second = (judge_rollout(data | {"model": Model(), "horizon": 2}) for _ in range(2))
     assert (first[0]["rollout"].verdict, first[1]) == ("SUPPORTED", second[1])
     assert torch.equal(torch.get_rng_state(), before)

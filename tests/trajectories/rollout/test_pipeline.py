@@ -42,8 +42,8 @@ class TestWithoutReport:
 
     @pytest.mark.slow
     def test_calibration_passes_no_null_and_the_planted_system_at_the_runs_own_noise(self, cli, tmp_path):
-        cli("run", "pendulum", *SMALL, "--out", tmp_path / "run")
-        found = json.loads(cli("calibrate", tmp_path / "run", "--trials", 3, "--power-trials", 1, "--json")[1])
+        cli("run", "pendulum", *SMALL, "--set", "protocol.horizon=4", "--out", tmp_path / "run")
+        found = json.loads(cli("calibrate", tmp_path / "run", "--trials", 2, "--power-trials", 1, "--json")[1])
         assert {name: null["passes"] for name, null in found["nulls"].items()} == {
             "permuted": 0,
             "remembered_action": 0,

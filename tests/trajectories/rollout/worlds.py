@@ -41,9 +41,9 @@ def compass(rng, gain=1.0):
     )
 
 
-def scrambled(rng, known):
-    """A deterministic world with a term too intricate to learn, twice the rest. The predictor may not know it."""
-    pushes, waves = rng.standard_normal((150, 8, 3)), 40 * rng.standard_normal((3, 3))
+def scrambled(rng, known, frequency):
+    """A deterministic world with a term of waves that are too fine to learn. The predictor may not know it."""
+    pushes, waves = rng.standard_normal((150, 8, 3)), frequency * rng.standard_normal((3, 3))
 
     def step(x, push, known=True):
         return 0.8 * x + 0.3 * push + known * np.sin(x @ waves)

@@ -2,68 +2,69 @@
 
 from collections.abc import Mapping, Sequence
 
-from latentcert.method import Cost
-from latentcert.trajectories.effect import MOST_STARTS
-
-CHOICE_STARTS = CHOICES = STORED_STARTS = 16
+from latentcert.inputs.state import State, Variable
+from latentcert.method import OPEN_PARTS, Cost
 from latentcert.trajectories.rollout.fitted import is_projected, most_components
-from latentcert.trajectories.rollout.predicting import batch_size
-from latentcert.trajectories.rollout.settings import MOST_STARTS_A_TREE, RolloutProtocol
+from latentcert.trajectories.rollout.predicting import STORED_STARTS, batch_size
+from latentcert.trajectories.rollout.settings import RolloutProtocol
+from latentcert.trajectories.space import Quantity, Space
+from latentcert.trajectories.trial import most_starts
 
 _FLOAT = 8.0
-_LIBRARIES = 2.2e8
+_LIBRARIES = 2.8e8
 """The bytes that a process holds before it has any data."""
-_READINGS = 4
-"""The table of steps has this many columns a variable: the truth, and three readings."""
-_READINGS_AT_PEAK = _READINGS + 3
-"""A diagnostic's rollouts are held beside that table."""
+_STORED, _AT_PEAK = 8, 26
+"""How many numbers are stored for each judged start, step and column, and how many the challenger holds at once."""
 
 
 def rollout_cost(
     protocol: RolloutProtocol,
-    variables: int,
+    columns: int,
     counts: Mapping[str, Mapping[str, int]],
     widths: Sequence[int],
     actions: int = 1,
 ) -> Cost:
-    """Estimate one cell's time, peak memory and disk, with its diagnostics, from constants measured on one core.
+    """Estimate one cell's time, peak memory and disk, from constants measured on one core.
 
-    `widths` are the sites', and `actions` counts the discrete actions or the components of a continuous one.
+    `columns` counts the state's numbers and labels, `widths` are the sites', and `actions` counts the discrete actions
+    or the components of a continuous one. The time is for a model with errors to learn. An exact one takes about half,
+    and one that does not pass up to twice that, since the diagnostics then judge two references.
     """
     rows, width = sum(count["observations"] for count in counts.values()), max(widths)
-    starts = max(_most_starts(protocol, count) for part, count in counts.items() if part != "train")
-    steps = starts * protocol.horizon
-    predicted = (2 * starts + CHOICE_STARTS * CHOICES) * protocol.horizon * 1
-
-    seconds = 0.5 + sum(rows * (2e-5 + 6e-8 * each) for each in widths) + predicted * (3e-5 + 2e-8 * width)
-    seconds += variables * (0.06 + 3e-7 * predicted + 6e-3 * protocol.horizon)
-
-    projected = is_projected(protocol.history, width)
+    starts, judged = _starts(protocol, columns, counts)
+    steps, projected = starts * protocol.horizon, is_projected(protocol.history, width)
     components = min(width, most_components(protocol.history)) if projected else width
-    stored_frames = _FLOAT * 1 * STORED_STARTS * protocol.horizon * components
-    data = rows * (500 + _FLOAT * (5 * variables + projected * components)) + 16e3 * width
-    matching = 3 * _FLOAT * min(counts["train"]["observations"] * starts, 2**22)
-    evidence = steps * (100 + _FLOAT * (_READINGS_AT_PEAK * variables + 3 * actions)) + 2 * stored_frames
-    rolling = evidence + _batch_bytes(protocol, starts, width, components, variables)
 
-    disk = rows * (60 + 4 * sum(widths) + _FLOAT * variables) + stored_frames
-    disk += steps * _FLOAT * (3 + _READINGS * variables + actions)
-    memory = _LIBRARIES + data + matching + rolling
-    if rolling < data:
+    seconds = 1.5 + sum(rows * (2e-5 + 6e-8 * each) + 4 * is_projected(protocol.history, each) for each in widths)
+    seconds += 2 * steps * (protocol.samples or 1) * (3e-6 + 2e-8 * width)
+    seconds += bool(columns) * 3e-4 * starts + 3e-6 * steps * columns
+
+    data = rows * (500 + _FLOAT * (5 * columns + projected * components)) + 16e3 * width
+    judging = bool(columns) * 15e3 * starts + steps * _FLOAT * (_AT_PEAK * columns + 5 * actions)
+    rolling = _batch_bytes(protocol, starts, width, components, columns)
+    evidence = protocol.horizon * (judged * (40 + _FLOAT * _STORED * columns) + _FLOAT * STORED_STARTS * components)
+
+    disk = rows * (60 + 4 * sum(widths) + _FLOAT * columns) + evidence
+    memory = _LIBRARIES + data + max(judging, rolling) + evidence
+    if judging < data:
         return Cost(seconds, memory, disk)
-    return Cost(seconds, memory, disk, cut="Use a shorter horizon, or fewer state variables, samples or test episodes")
+    return Cost(seconds, memory, disk, cut="Use a shorter horizon, or fewer state variables")
 
 
-def _most_starts(protocol: RolloutProtocol, count: Mapping[str, int]) -> int:
-    """An upper bound on a part's starts, from its counts of rows and trees, whatever the episodes' lengths."""
-    rows = count["observations"]
-    trees = rows - count["steps"] if "steps" in count else count["units"]
-    rows_for_all_its_starts = protocol.history + protocol.horizon - 1 + MOST_STARTS_A_TREE
-    return min(MOST_STARTS, MOST_STARTS_A_TREE * trees, MOST_STARTS_A_TREE * rows // rows_for_all_its_starts)
+def _starts(protocol: RolloutProtocol, columns: int, counts: Mapping[str, Mapping[str, int]]) -> tuple[int, int]:
+    """Upper bounds on the starts that are rolled out, and on those that are judged, from the parts' counts."""
+    numbers = range(max(columns, 1))
+    space = Space(State(tuple(Variable("") for _ in numbers)), tuple(Quantity("", "number", (n,)) for n in numbers))
+    most = most_starts(space, protocol.horizon)
+    steps = {part: count.get("steps", count["observations"] - count["units"]) for part, count in counts.items()}
+    held, opened = min(steps["test"], most), min(sum(steps[part] for part in OPEN_PARTS), most)
+    if protocol.folds:
+        every = min(sum(steps.values()), 2 * most)
+        return every, every
+    return opened + held, held
 
 
-def _batch_bytes(protocol: RolloutProtocol, starts: int, width: int, components: int, variables: int) -> float:
-    """The memory that rolling out one batch takes: its frames, the reader's windows, and every sample's readings."""
+def _batch_bytes(protocol: RolloutProtocol, starts: int, width: int, components: int, columns: int) -> float:
+    """The memory that rolling out one batch takes: its frames, the reader's windows, and the readings."""
     batch = min(starts, batch_size(protocol.history + protocol.horizon, width))
-    values = 3 * width + (3 + protocol.history) * components + (1 + 4) * variables
-    return _FLOAT * batch * protocol.horizon * values
+    return _FLOAT * batch * protocol.horizon * (3 * width + (4 + protocol.history) * components + 5 * columns)
