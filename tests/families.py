@@ -303,7 +303,7 @@ FAMILIES = {
     "wheel with a large drift": Family(partial(wheel, drift=0.5, turn=0.02, noise=0.006), True, True),
     "wheel in noise": Family(partial(wheel, noise=0.04), False, True),
     "wheel with a flickering column": Family(partial(wheel, flicker=1), False, True),
-    "swelling predictor": Family(swelling, True, False),
+    "swelling predictor": Family(swelling, False, False),
     "joints simulator": Family(partial(joints, felt=[1, 1, 1]), True, True),
     "joints, one motor ignored": Family(partial(joints, felt=[1, 1, 0]), False, False),
     "coasting": Family(coasting, True, True),

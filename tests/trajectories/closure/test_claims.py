@@ -83,14 +83,14 @@ def test_the_shared_map_guard_alone_stops_a_drift(s4):
     assert claims["one_step"].paper_verdict == "SUPPORTED"
 
 
-def test_the_state_guards_alone_stop_a_code_for_the_last_action(s4):
+def test_the_checks_on_the_state_alone_stop_a_code_for_the_last_action(s4):
     rng = np.random.default_rng(0)
     latents = np.hstack(
         [10 * np.eye(7)[s4.last], 0.1 * rng.standard_normal((24, 3))[s4.state], rng.standard_normal((100, 4))[s4.tree]]
     )
     claims, _, _ = judge(s4.with_latents(latents), sources="roots")
     assert claims["state_available"].verdict == "SUPPORTED"
-    assert failed(claims["one_step"]) == {"guard_state", "guard_change", "guard_effect"}
+    assert failed(claims["one_step"]) == {"captured", "effect", "effect_captured"}
 
 
 def test_a_site_of_zeros_is_not_informative(s4):

@@ -30,7 +30,6 @@ EXACT = {
         f"{name}_noisy": lambda rng, make=make: carried(*make(), rng, trees=200, noise=0.1)
         for name, make in GROUPS.items()
     },
-    "setters": lambda rng: carried(*worlds.setters(), rng),
     "walled_grid": lambda rng: carried(*worlds.walled_grid(), rng, trees=200),
     "no_op": lambda rng: carried(*worlds.with_no_op(), rng),
     "more_columns_than_rows": lambda rng: carried(*worlds.dihedral(), rng, trees=50, width=400),

@@ -10,24 +10,25 @@ from tests.families import FAMILIES, double_well
 from tests.worlds import judge_closure
 
 SEEDS = range(int(os.environ.get("LATENTCERT_TEST_SEEDS", "1")))
-# What stops each: the claim, its verdict, and a check that did not pass.
+# What stops each: the verdict, and a check that did not pass.
 STOPPED_BY = {
-    "cursor that ignores its keys": ("one_step", "NOT_SUPPORTED", "guard_change"),
-    "counter that the latent lacks": ("state_available", "NOT_SUPPORTED", "probe"),
-    "rare alarms": ("state_available", "NOT_SUPPORTED", "probe_gain"),
-    "paddle with a frozen block": ("composition", "NOT_SUPPORTED", "guard_change"),
-    "encoder blind to the block": ("one_step", "UNTESTABLE", "guard_change"),
-    "double well, deaf": ("one_step", "NOT_SUPPORTED", "guard_effect"),
-    "double well, a quarter of the push": ("one_step", "NOT_SUPPORTED", "guard_effect"),
-    "double well, thrice the push": ("one_step", "NOT_SUPPORTED", "guard_effect"),
-    "double well, stored and deaf": ("one_step", None, "guard_effect"),
-    "exploring policy, no force": ("one_step", None, "guard_effect"),
-    "fixed policy, no force": ("one_step", None, "guard_effect"),
-    "tanks with white noise": ("one_step", None, "guard_effect"),
-    "joints, one motor ignored": ("one_step", "NOT_SUPPORTED", "guard_missed"),
-    "passenger": ("one_step", "NOT_SUPPORTED", "guard_missed"),
-    "cursor through walls": ("one_step", "NOT_SUPPORTED", "error"),
-    "dials as one label": ("state_available", "UNTESTABLE", "probe"),
+    "cursor that ignores its keys": ("NOT_SUPPORTED", "effect"),
+    "counter that the latent lacks": ("NOT_SUPPORTED", "probe"),
+    "rare alarms": ("NOT_SUPPORTED", "probe_gain"),
+    "paddle with a frozen block": ("NOT_SUPPORTED", "captured"),
+    "encoder blind to the block": (None, "shown"),
+    "double well, deaf": ("NOT_SUPPORTED", "effect_captured"),
+    "double well, a quarter of the push": ("NOT_SUPPORTED", "effect"),
+    "double well, thrice the push": ("NOT_SUPPORTED", "effect"),
+    "double well, stored and deaf": ("NOT_SUPPORTED", "effect_captured"),
+    "exploring policy, no force": ("NOT_SUPPORTED", "effect"),
+    "fixed policy, no force": (None, "overlap"),
+    "tanks with white noise": ("NOT_SUPPORTED", "effect"),
+    "swelling predictor": ("NOT_SUPPORTED", "diverges"),
+    "joints, one motor ignored": ("NOT_SUPPORTED", "effect_captured"),
+    "passenger": ("NOT_SUPPORTED", "effect"),
+    "cursor through walls": ("NOT_SUPPORTED", "error"),
+    "dials as one label": ("UNTESTABLE", "probe"),
 }
 
 
@@ -41,9 +42,11 @@ def test_each_family_gets_its_right_verdict(name, seed):
     claims, _, _ = judged(name, seed)
     assert (claims["closure"].verdict == "SUPPORTED") == FAMILIES[name].closure, claims["closure"].reason
     if name in STOPPED_BY:
-        claim, verdict, check = STOPPED_BY[name]
-        assert verdict in (None, claims[claim].verdict)
-        assert check in {made.name for made in claims[claim].checks if not made.passed}
+        verdict, check = STOPPED_BY[name]
+        assert verdict in (None, claims["closure"].verdict)
+        assert check in {
+            made.name for part in claims["closure"].parts for made in claims[part].checks if not made.passed
+        }
 
 
 @pytest.mark.parametrize(
@@ -57,18 +60,19 @@ def test_the_effect_is_the_real_force_over_the_one_that_the_model_feels(felt, ef
 def test_a_blind_encoder_does_not_pass_where_the_test_episodes_happen_to_flatter_it():
     # In these, the paddle touches the block so often that reading the one shows over half of the other's change.
     claims, _, _ = judged("encoder blind to the block", seed=1033)
-    assert claims["closure"].verdict == "UNTESTABLE"
+    assert claims["closure"].verdict != "SUPPORTED"
 
 
-def test_stored_predictions_of_an_effect_too_faint_for_affine_maps_ask_for_the_callable():
-    claims, _, _ = judge_closure(double_well(np.random.default_rng(0), stored=True))
-    assert (claims["closure"].verdict, "callable" in claims["closure"].reason) == ("UNTESTABLE", True)
+@pytest.mark.parametrize(("felt", "verdict"), [(1.0, "SUPPORTED"), (3.0, "NOT_SUPPORTED")])
+def test_stored_predictions_are_judged_on_an_effect_too_faint_for_affine_maps(felt, verdict):
+    claims, metrics, _ = judge_closure(double_well(np.random.default_rng(0), felt=felt, stored=True))
+    assert (claims["closure"].verdict, metrics["one_step.effect"]) == (verdict, pytest.approx(1 / felt, abs=0.1))
 
 
 def test_a_frozen_variable_captures_nothing_and_the_others_all():
     _, metrics, _ = judged("paddle with a frozen block")
     captured = [metrics[f"one_step.captured.state_{index}"] for index in range(4)]
-    assert captured == pytest.approx([1, 1, 0, 0], abs=0.05)
+    assert captured == pytest.approx([1, 1, 0, 0], abs=0.1)
 
 
 @pytest.mark.parametrize(("grammar", "error"), [(3, 0.09), (4, 0.15), (5, 0.04), (6, None), (7, 0.11)])

@@ -14,12 +14,13 @@ from latentcert.errors import InputError, suggestion
 from latentcert.inputs.episodes.framing import refuse_filled_roots, refuse_predictions_of_the_next
 from latentcert.inputs.episodes.reading import EpisodeSettings, Placed
 from latentcert.inputs.episodes.values import OwnActions
-from latentcert.inputs.forest import require_site
+from latentcert.inputs.forest import bare_forest, require_site
 from latentcert.inputs.observations import Observations
 from latentcert.inputs.source import Inventory, OwnCode
 from latentcert.method import SPLITS, Parts
 from latentcert.trajectories.closure.cost import Variety, closure_cost
-from latentcert.trajectories.closure.settings import ClosureCell, ClosureProtocol
+from latentcert.trajectories.closure.guards import steps_needed, too_few_steps
+from latentcert.trajectories.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
 from latentcert.trajectories.own_models import Predictor
 from latentcert.trajectories.source import ForestFiles
 from latentcert.workers.scheduler import Scheduler
@@ -174,6 +175,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         notes = [_NO_DEV_PREDICTIONS] if lacking else []
         if predictor is not None and predictor.ignores_labels(self._train, self._primary):
             notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
+        notes += [] if own else self._notes_on_few_steps()
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
         cost = partial(closure_cost, protocol, Variety.of(self._observations.rows))
@@ -185,6 +187,16 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
             notes=[*inventory.notes, *notes],
             methods=f"{whose} of our own stood in for the maps." if own else "",
         )
+
+    def _notes_on_few_steps(self) -> list[str]:
+        """A warning, before anything is fitted, of the actions with too few training steps for their maps."""
+        train = bare_forest(self._observations.part("train")[0], self.protocol.sources == "roots")
+        widest = max(rows.shape[1] for rows in self._sites.values())
+        needed = steps_needed(
+            train, train.fitted_state(np.flatnonzero(train.ordinary)), widest, ClosureGates().min_units
+        )
+        starved = {action: len(moves) for action, moves in train.steps().items() if len(moves) < needed}
+        return [too_few_steps(starved, needed)] if starved else []
 
     def sampled_answers(self, cell: ClosureCell, scheduler: Scheduler) -> Bundle | None:
         """What the user's predictor makes of some training steps of each action."""
