@@ -144,7 +144,7 @@ def test_an_angle_is_read_on_its_circle_and_given_back_in_its_own_range(low, tur
     angles = (radians * turn / (2 * np.pi) - low) % turn + low
     latents = angles if wrapped else families.embed(rng, np.cos(radians), np.sin(radians), noise=0.0)
     own = {"predictor": lambda x, key: (x + np.degrees(0.3 * key - 0.2)) % turn} if wrapped else {}
-    certificate = latentcert.certify_closure(latents, keys, angles, **own, **QUICK)
+    certificate = latentcert.certify_closure(**families.episodes(latents, keys, angles, **own), **QUICK)
     assert certificate.verdict == "SUPPORTED"
     assert certificate.probe()(latents) == pytest.approx(angles, abs=1e-3)
     predictions = certificate.predictions()
@@ -176,7 +176,7 @@ def test_a_nearly_constant_label_that_is_coded_exactly_can_be_read():
     dial = families.play(lambda place, key: (place + key + 1) % 5, rng.integers(5, size=100), keys)
     lit = (np.arange(100)[:, None] % 6 == 0) & (np.arange(11) == 10)
     latents = np.dstack([np.eye(5)[dial], lit, np.tile(rng.standard_normal((100, 1, 2)), (1, 11, 1))])
-    claims, metrics, _ = judge_closure(families.episodes(latents, keys, np.dstack([dial, lit]).astype(str)))
+    claims, metrics, _ = judge_closure(families.episodes(latents, keys, np.array([*"abcde"])[np.dstack([dial, lit])]))
     assert (claims["state_available"].verdict, metrics["probe.state_1"]) == ("SUPPORTED", 1)
 
 
@@ -204,7 +204,7 @@ def test_an_action_that_few_test_episodes_take_can_refute_and_blocks_nothing(ign
 @pytest.mark.usefixtures("no_report")
 def test_maps_with_too_few_training_steps_refute_nothing():
     data = without_predictor(hopping(np.random.default_rng(0), 50, 4, [1] * 40))
-    certificate = latentcert.certify_closure(**data, diagnostics=[], **QUICK)
+    certificate = latentcert.certify_closure(**data, protocol={"diagnostics": []}, **QUICK)
     assert (certificate.claims["one_step"].verdict, certificate.verdict) == ("UNTESTABLE", "UNTESTABLE")
     assert "training steps" in certificate.claims["closure"].reason
     assert any("training steps" in note for note in certificate.notes)
