@@ -3,9 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from latentcert.checks.records import Check, Claim, Verdict
+from latentcert.checks.records import Check
 
 _OPERATOR_WORDS = {"<": "under", "<=": "at most", ">": "over", ">=": "at least", "==": "exactly"}
 _COUNTED_SCOPES = ("action", "variable", "condition", "attribute", "pair")
@@ -28,31 +28,6 @@ def failure_and_advice(checks: Sequence[Check]) -> tuple[str, str]:
     what = next((f"{noun}s" for noun in _COUNTED_SCOPES if varied == {noun}), "such checks")
     spread = f"; {failed} of {len(alike)} {what} fail" if failed > 1 else ""
     return f"{check.note.rstrip('.')} ({figure_text(check)}{spread}).", check.advice
-
-
-def borderline(claims: Mapping[str, Claim]) -> dict[str, str]:
-    """The caveat `borderline` by its code, if other test rows could reverse the headline (the last claim).
-
-    A pass is borderline if any check's interval includes its gate, and a refusal only if every failed check's does.
-    Otherwise the dict is empty.
-    """
-    headline = list(claims.values())[-1]
-    checks = [made for part in headline.parts for made in claims[part].checks]
-    if headline.verdict == Verdict.NOT_SUPPORTED:
-        checks = [made for made in checks if made.passed is False]
-        if not all(map(holds_gate, checks)):
-            return {}
-    elif headline.verdict != Verdict.SUPPORTED:
-        return {}
-    first = next(filter(holds_gate, checks), None)
-    if first is None:
-        return {}
-    low, high, gate = (_formatted(first, value) for value in (*(first.interval or ()), first.threshold))
-    where = "; ".join(f"{key} {value}" for key, value in first.scope.items() if key != "bound")
-    return {
-        "borderline": f"Other test rows could reverse this verdict: the 95% interval of the {measure_of(first)}"
-        f"{f' ({where})' if where else ''}, {low} to {high}, includes its gate of {gate}."
-    }
 
 
 def deciding(checks: Sequence[Check]) -> Check | None:
