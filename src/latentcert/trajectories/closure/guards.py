@@ -75,7 +75,10 @@ def excused(evidence: SiteEvidence, checks: Sequence[Check]) -> list[Check]:
     if not starved or evidence.evaluation.endpoints.from_user:
         return list(checks)
     undecided, fed = {"passed": None, "note": too_few_steps(starved, needed), "advice": ""}, {*fit.scored} - {*starved}
-    return [
-        made.model_copy(update=undecided) if made.passed is False and made.scope.get("action") not in fed else made
-        for made in checks
-    ]
+
+    def is_excused(made: Check) -> bool:
+        """Whether too few steps are the first thing to say of this check."""
+        action = made.scope.get("action")
+        return (made.passed is False and action not in fed) or (made.passed is None and action in starved)
+
+    return [made.model_copy(update=undecided) if is_excused(made) else made for made in checks]

@@ -107,8 +107,8 @@ def subspace(context: DiagnosticContext) -> Explanation:
         return done("No part of the representation is closed.", metrics, label="NO_CLOSED_SUBSPACE")
     summary = f"The closed subspace has {describe_subspace(variant.fit)}. There, on dev, {_stated(variant.figures)}."
     # Without states, or without two-step paths, one step is all that can be asked.
-    asked = [claim for claim in HEADLINE_PARTS if any(c.passed is not None for c in variant.found.checks[claim])]
-    passes = variant.passes("one_step", *asked)
+    asked = {"state_available": variant.fit.state, "composition": variant.figures["composition"]}
+    passes = variant.passes("one_step", *(claim for claim, basis in asked.items() if basis is not None))
     advice = 'Set protocol.subspace = "closed". That is a second look at these test rows, so use new ones if you can.'
     if "test" not in context.opened.earlier:
         advice = 'Set protocol.subspace = "closed".'
