@@ -151,7 +151,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         advice = "certify_closure can pass. In a study file, give its outputs as source.predictions."
         if (function := self._callable(self.settings.predictor, "predictor", advice)) is None:
             return None
-        actions = self._episodes.actions or OwnActions(joined_as_floats=True)
+        actions = self._episodes.actions or OwnActions()
         return Predictor(actions.for_predictor(function), self._layout(self._primary))
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
