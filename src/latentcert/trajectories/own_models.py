@@ -147,7 +147,7 @@ class Readout:
 
     def _joined(self, result: Mapping[str, Any]) -> Array:
         """A dictionary of variables as one array (n, variables). An entry "q" with a last axis is "q_0", "q_1", …"""
-        found = {}
+        found: dict[str, Array] = {}
         for key, value in result.items():
             values = np.atleast_1d(as_numpy(value, f'the readout\'s "{key}"'))
             own = values.reshape(len(values), -1).T

@@ -91,7 +91,7 @@ def failing(checks):
     return [(made.name, made.scope.get("variable")) for made in checks if not made.passed]
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.5])
+@pytest.mark.parametrize("noise", [0.0, pytest.param(0.5, marks=pytest.mark.slow)])
 def test_the_right_model_passes_and_a_reversed_pump_is_named(noise):
     right = scored(Tanks(noise), branches=60)
     assert right.claims["intervention"].verdict == "SUPPORTED"
@@ -137,6 +137,21 @@ def test_a_table_is_matched_by_its_own_names_and_order():
     table = table.rename({"action_0": "action_upper", "action_1": "action_lower"})
     for state in (named, None):
         assert scored(Tanks(), table, h, state=state).metrics["intervention.effect_captured"] > 0.999
+
+
+@pytest.mark.slow
+def test_a_model_with_a_history_gets_tensors_like_the_encoders_and_the_actions_between():
+    torch = pytest.importorskip("torch")
+
+    def model(context, actions):
+        assert (context.dtype, actions.dtype) == (torch.float32, torch.float32)
+        frames = [context[:, 0]]
+        for action in actions.unbind(1):
+            frames.append(0.8 * frames[-1] + torch.tensor([1.0, 0.5]) * action)
+        return torch.stack(frames[3:], dim=1)
+
+    score = scored(Tanks(), encoder=lambda seen: torch.tensor(seen).float(), predictor=None, model=model, history=3)
+    assert score.metrics["intervention.captured"] > 0.999
 
 
 def test_what_looks_like_noise_counts_against_the_model_where_repeats_agree():

@@ -36,7 +36,7 @@ _WILD = 1e3
 _ROUNDING = 1e-9
 _SHOWN, _STILL = 4.0, 1e-4
 _NOISE_SHARE, _EFFECT_SHARE = 0.2, 2 * 0.05**2
-_MORE = "Raise source.branches for more."
+_MORE = "Their number is source.branches."
 
 _ours = partial(check, origin="ours")
 
@@ -67,11 +67,16 @@ class Branched:
         longest = valid.sum(axis=3).argmax(axis=2)[:, :, None, None]
         futures = np.take_along_axis(rows, longest, axis=2)[:, :, 0, history:]
         # The same windows serve both sequences, so that a random model draws the same numbers for them.
-        starts = Transitions(forest, rows[:, 0, 0, :history], futures[:, 0], valid[:, 0].any(axis=1))
+        starts = Transitions(forest, rows[:, 0, 0, :history], futures[:, 0], valid[:, 0].max(axis=1))
         predicted = np.stack(
             [subject.roll(starts, actions_at(forest, each)) for each in futures.swapaxes(0, 1)], axis=1
         )
         return cls(space, valid, truth, read, np.clip(np.nan_to_num(predicted, nan=_WILD), -_WILD, _WILD))
+
+    @cached_property
+    def both(self) -> Array:
+        """(starts, 1, repeats, horizon): whether a repeat lasts to each step under both sequences."""
+        return self.valid[:, :1] & self.valid[:, 1:]
 
     @cached_property
     def noiseless(self) -> Array:
@@ -181,7 +186,7 @@ def _shares(branched: Branched, unread: Array) -> Iterator[tuple[str, Floats]]:
     They are the value and the interval's two ends against the true state, and the upper end against its reading. An
     `unread` variable has only those against its reading.
     """
-    owner, valid, both = branched.space.owner, branched.valid, branched.valid.all(axis=1, keepdims=True)
+    owner, valid, both = branched.space.owner, branched.valid, branched.both
     real = (branched.truth[..., 1:, :] - branched.truth[..., :1, :]) * valid[..., None]
     change, effect = _Products.of(real, valid, owner), _Products.of(real[:, :1] - real[:, 1:], both, owner)
     of_change = change.raised(_still_floor(change, branched.noiseless))
@@ -207,7 +212,7 @@ def _still_floor(change: _Products, noiseless: Array) -> Floats:
 
 def _misses(branched: Branched, target: Floats, predicted: Floats) -> tuple[Floats, Floats]:
     """The model's squared miss of the target's change and of its effect, each (starts, horizon, variables)."""
-    space, valid, both = branched.space, branched.valid, branched.valid.all(axis=1, keepdims=True)
+    space, valid, both = branched.space, branched.valid, branched.both
     error = (target[..., 1:, :] - predicted[:, :, None]) * valid[..., None]
     # A misread start is no fault of the model, so what is left of it at each step is taken off.
     misread = (branched.truth - branched.read)[..., :1, :] * valid[..., None]
@@ -265,6 +270,7 @@ def _share_check(name: str, space: Space, shares: Floats, place: int, units: int
         lacks=unshown if true_high < gates.captured else NOT_FINITE,
         interval=(low, float(high[step])),
         units=units,
+        unit="branched starts",
     )
     wants_more = made.passed is None and true_high >= gates.captured
     return made.model_copy(update={"note": f"{made.note} {_MORE}"}) if wants_more else made
