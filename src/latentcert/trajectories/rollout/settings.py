@@ -33,7 +33,7 @@ class RolloutProtocol(ProtocolSettings):
     samples: Annotated[int, Field(ge=1, le=256)] | None = None
     """How many rollouts of a random model are averaged. Default: enough to make its own noise small."""
     folds: Annotated[int, Field(ge=2, le=20)] | None = None
-    """For your own model, if it saw none of the episodes: test them all, cross-fitting the challenger in these folds."""
+    """If your own model saw none of the episodes: test them all, cross-fitting the challenger in these folds."""
 
 
 class RolloutGates(StateGates):
