@@ -36,7 +36,7 @@ def test_methods_give_the_sizes_the_standing_and_whether_the_test_rows_were_open
 def test_a_pass_names_the_action_that_it_leaves_out():
     data = worlds.carried(*worlds.with_no_op(), np.random.default_rng(0), width=12)
     claims = latentcert.certify_closure(data.table, data.latents, protocol={"diagnostics": []}).claims
-    assert claims["closure"].verdict == "SUPPORTED" and "That leaves out" in claims["closure"].reason
+    assert claims["closure"].verdict == "SUPPORTED" and 'leave out "wait"' in claims["closure"].reason
 
 
 def test_too_few_steps_are_not_blamed_on_the_world():
