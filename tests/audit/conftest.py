@@ -10,17 +10,18 @@ from tests.audit.studies import BUILDERS
 _REPORT = {"report.html": "<!doctype html>", "figures/one.svg": "<svg/>"}
 
 # The runs that the quick tests share: closures, rollouts, substitutions and an execution.
-_QUICK_RUNS = {"noisy", "drift", "sealed", "closed", "one_failed_part", "linear_rollout", "deaf"}
-_QUICK_RUNS |= {"two_sensors", "category_only", "step_executor"}
+_QUICK_RUNS = {"noisy", "sealed", "closed", "one_failed_part", "linear_rollout", "deaf"}
+_QUICK_RUNS |= {"two_sensors", "step_executor"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks a test slow if its parameter `name` asks for any other run to be made."""
+    """Marks a test slow if it names any other run, in its parameter `name` or in its body."""
     for item in items:
-        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
-        if item.path.parent == Path(__file__).parent and name in BUILDERS.keys() - _QUICK_RUNS:
-            item.add_marker(pytest.mark.slow)
+        if item.path.parent == Path(__file__).parent:
+            name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+            if (BUILDERS.keys() - _QUICK_RUNS) & {name, *item.function.__code__.co_consts}:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

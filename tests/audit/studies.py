@@ -1,6 +1,7 @@
 """Small studies, each of which takes the auditor down another branch of the manual."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -176,11 +177,15 @@ def few(arguments, episodes=50, steps=7):
 
 
 def joints(felt=1.0):
-    """One joint of the family, whose predictor multiplies the torque by `felt`."""
-    data, random = families.joints(rng(), felt=felt), rng()
+    """A joint swings by itself, under a motor. The predictor multiplies the torque by `felt`."""
+
+    def swing(x, torque, felt=felt):
+        return x @ [[0.86, 0.47], [-0.47, 0.86]] + felt * torque * [0, 0.15]
+
+    random = rng()
     torques = random.standard_normal((50, 7, 1))
-    states = families.play(families.joints(rng(), felt=1)["predictor"], random.standard_normal((50, 2)), torques)
-    return data | families.episodes(states, torques, states, horizon=2)
+    states = families.play(partial(swing, felt=1.0), random.standard_normal((50, 2)), torques)
+    return families.episodes(states, torques, states, horizon=2, predictor=swing)
 
 
 @study

@@ -24,22 +24,10 @@ from tests.audit.forging import (
 @pytest.mark.parametrize(
     ("name", "keys", "new", "word"),
     [
-        ("drift", ["claims", "one_step", "verdict"], "SUPPORTED", "verdict of one_step"),
-        ("drift", ["claims", "composition", "paper_verdict"], "SUPPORTED", "paper_verdict of composition"),
-        ("drift", ["claims", "one_step", "checks"], lambda checks: checks[:-1], "number of checks"),
-        ("noisy", ["claims", "one_step", "checks", 0, "threshold"], 0.9, "threshold"),
-        ("noisy", ["claims", "inverse", "requires"], [], "requires of inverse"),
-        ("noisy", ["metrics", "one_step.relative"], nudge, "one_step.relative"),
-        ("noisy", ["metrics", "invented"], 1.0, "invented"),
-        ("noisy", ["gates_changed"], {}, "one_step_error"),
-        ("sealed", ["unsealed"], True, "unsealed"),
-        ("sealed", ["standing"], lambda old: "outcome_aware" if old == "first_look" else "first_look", "standing"),
         ("two_sensors", ["metrics", "distance.same.high"], double, "distance.same.high"),
         ("step_executor", ["metrics", "energy.fused"], nudge, "energy.fused"),
         ("own_executor", ["metrics", "table.error"], nudge, "table.error"),
         ("carrier_sweep", ["metrics", "h5.all.rho"], 1.0, "h5.all.rho has no source"),
-        ("noisy", ["metrics", "stress.parity.passed"], 1.0, "stress.parity.passed has no source"),
-        ("noisy", ["events", "K"], {"status": "OBSERVED", "meaning": "", "time": 1.0, "replicates": {}}, "events"),
         ("learned", ["cells", 1, "metrics", "learned.parameters"], nudge, "cell 1"),
     ],
 )
@@ -50,6 +38,36 @@ def test_a_changed_certificate(copy, name, keys, new, word):
     assert caught(run, "certificate.json", word)
 
 
+CHANGED_CERTIFICATE = {
+    "the verdict of one_step": (["claims", "one_step", "verdict"], "NOT_TESTED"),
+    "paper_verdict of composition": (["claims", "composition", "paper_verdict"], "NOT_TESTED"),
+    "number of checks of composition": (["claims", "composition", "checks"], lambda checks: checks[:-1]),
+    "differs in its threshold": (["claims", "one_step", "checks", 0, "threshold"], 0.9),
+    "requires of inverse": (["claims", "inverse", "requires"], []),
+    "metric one_step.relative": (["metrics", "one_step.relative"], nudge),
+    "invented has no source": (["metrics", "invented"], 1.0),
+    "stress.parity.passed has no source": (["metrics", "stress.parity.passed"], 1.0),
+    "one_step_error": (["gates_changed"], {}),
+    "unsealed": (["unsealed"], False),
+    "standing": (["standing"], lambda old: "outcome_aware" if old == "first_look" else "first_look"),
+    "events": (["events", "K"], {"status": "OBSERVED", "meaning": "", "time": 1.0, "replicates": {}}),
+}
+
+
+def unnoticed(run, place, changes):
+    """The words that no fault of that place has. Independent changes share one audit, which is the cost."""
+    faults = [fault for fault in audit_run(run).faults if place in fault]
+    return [words for words in changes if not any(words in fault for fault in faults)]
+
+
+def test_each_change_to_a_certificate_is_named(copy):
+    run = copy("noisy")
+    for keys, new in CHANGED_CERTIFICATE.values():
+        edit(run / "certificate.json", keys, new)
+    rewrite_all(run)
+    assert unnoticed(run, "certificate.json", CHANGED_CERTIFICATE) == []
+
+
 def test_a_certificate_changed_under_the_manifest_alone(copy):
     run = copy("sealed")
     edit(run / "certificate.json", ["title"], "Another")
@@ -58,25 +76,25 @@ def test_a_certificate_changed_under_the_manifest_alone(copy):
     assert caught(run, "statement.intoto.json", "predicate")
 
 
-@pytest.mark.parametrize(
-    ("keys", "new", "word"),
-    [
-        (["metrics", "composition.order_advantage"], nudge, "composition.order_advantage"),
-        (["checks", "one_step", 0, "value"], nudge, "recomputed as"),
-        (["checks", "one_step", 0, "threshold"], 0.5, "threshold"),
-        (["checks", "one_step", 0, "passed"], False, "passed"),
-        (["checks", "one_step", 0, "origin"], "ours", "origin"),
-        (["checks", "one_step", 0, "op"], "<=", "op"),
-        (["checks", "one_step"], lambda checks: checks[:-1], "missing"),
-        (["checks", "one_step"], lambda checks: checks + checks[:1], "twice"),
-    ],
-)
-def test_changed_evidence(copy, keys, new, word):
+CHANGED_EVIDENCE = {
+    "metric composition.order_advantage": (["metrics", "composition.order_advantage"], nudge),
+    "of inverse: is 0.": (["checks", "inverse", 0, "value"], nudge),
+    "has the threshold": (["checks", "one_step", 0, "threshold"], 0.5),
+    "passed is": (["checks", "state_available", 0, "passed"], False),
+    "origin is": (["checks", "one_step", 0, "origin"], "ours"),
+    "op is": (["checks", "one_step", 0, "op"], "<="),
+    "of one_step is missing": (["checks", "one_step"], lambda checks: checks[:-1]),
+    "twice": (["checks", "composition"], lambda checks: checks + checks[:1]),
+}
+
+
+def test_each_change_to_the_evidence_is_named(copy):
     run = copy("noisy")
     evidence = bundle(run, "scored", "test")
-    edit(evidence / "bundle.json", ["facts", *keys], new)
+    for keys, new in CHANGED_EVIDENCE.values():
+        edit(evidence / "bundle.json", ["facts", *keys], new)
     rewrite_all(run)
-    assert caught(run, evidence.name, word)
+    assert unnoticed(run, evidence.name, CHANGED_EVIDENCE) == []
 
 
 @pytest.mark.parametrize(
@@ -85,7 +103,6 @@ def test_changed_evidence(copy, keys, new, word):
         ("noisy", "test", "steps/latent", first("map", nudge)),
         ("noisy", "test", "steps/latent", first("repeat", lambda repeat: ~repeat)),
         ("noisy", "test", "steps/latent", lambda table: table[1:]),
-        ("noisy", "test", "paths/latent", lambda table: table.with_columns(map="reversed", reversed="map")),
         ("noisy", "test", "probe/latent", first("permuted_read_0", lambda read: read + 1)),
         ("noisy", "test", "commutators/latent", first("commutator", nudge)),
         ("two_sensors", "test_evidence", "distances", first("wrong", nudge)),

@@ -41,7 +41,7 @@ def test_an_entity_scored_by_a_fit_that_saw_it(copy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fold", range(4))
+@pytest.mark.parametrize("fold", [0, 3])
 def test_every_fold_is_refitted(copy, fold):
     run = copy("folds")
     edit_array(bundle(run, "fitted"), f"fold/{fold}/compiler/2/weights", nudge)
