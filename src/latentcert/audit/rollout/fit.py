@@ -132,7 +132,7 @@ def _check_sizes(cell: Cell, train: Forest, name: str) -> dict[str, float]:
         "displacement": np.sqrt(np.mean(lengths(site, steps) ** 2)),
         "rounding": norm * train.bundle.facts["precision"][name] / 2,
     }
-    settled = {}
+    settled: dict[str, float] = {}
     with here.verifying("Sites whose scales were recomputed: {}."):
         for key, value in mine.items():
             same = here.require(agrees(stored[key], value), f"the size {key} is {stored[key]}, recomputed as {value}")

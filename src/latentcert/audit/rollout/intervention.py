@@ -89,7 +89,7 @@ class Branches:
     def __init__(self, space: Space, y: Floats, r: Floats, p: Floats, valid: Array) -> None:
         """`y` and `r` are by start, sequence, repeat and step from 0, and `p` by start, sequence and step from 1."""
         self.space, self.y, self.r, self.p = space, y, r, p[:, :, None]
-        self.own, self.both = Repeats(space, valid), Repeats(space, valid.all(axis=1, keepdims=True))
+        self.own, self.both = Repeats(space, valid), Repeats(space, valid[:, :1] & valid[:, 1:])
         self.change = y[..., 1:, :] - y[..., :1, :]
         self._with_first = Repeats(space, valid & valid[:, :, :1])
         self.noiseless = self._nothing(self._with_first.masked((y - y[:, :, :1])[..., 1:, :]))
@@ -194,8 +194,10 @@ def _read_branches(rows: Rows, probes: Probes, evidence: Evidence, part: Forest)
         evidence.hold(f"{INTERVENTION}/read", r[block][counted], reader, points[counted], blur)
         if not has_model(rows.cell):
             longest = valid[block].sum(axis=-1).argmax(axis=-1)[..., None, None]
-            own, reached = (np.vstack(np.take_along_axis(each[block], longest, 2)[:, :, 0]) for each in (path, valid))
+            own, reached = (
+                np.concatenate(np.take_along_axis(each[block], longest, 2)[:, :, 0]) for each in (path, valid)
+            )
             true = frames[own[:, :history]]
             rolled = fit.linear.roll(true, fit.linear.coding(part, own[:, 1:]))
-            rows.hold_predicted(evidence, f"{INTERVENTION}/predicted", np.vstack(p[block]), true, rolled, reached)
+            rows.hold_predicted(evidence, f"{INTERVENTION}/predicted", np.concatenate(p[block]), true, rolled, reached)
     return Branches(space, y, r, p, valid)

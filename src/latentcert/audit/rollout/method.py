@@ -73,8 +73,7 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
         held.here.on_trust("What the user's readout returned: all its readings are scored as stored.")
     stage, probes, table = Stage(claimed=held.claimed), fit.probes, held.table("variables")
     space = Space(table.to_dicts(), probes.variables, held.here) if probes and table is not None else None
-    columns = space.width if space else probes and sum(each.columns for each in probes.variables)
-    rows, evidence = Rows(cell, fit, held, columns), None
+    rows, evidence = Rows(cell, fit, held, (space or probes.space).width if probes else None), None
     stage.measure("starts", len(rows.valid) if len(rows.own.starts) else 0)
     stage.measure("left_out.repeats", rows.repeats)
     if len(rows.own.starts):

@@ -116,11 +116,12 @@ class Evidence:
             ):
                 raise self._held.here.fatal(f"table {self._held.prefix}suspects: row {number} is no possible suspect")
             own, name = self.space.slices[row["variable"]], f"suspect/{number}"
-            corrections = (
+            ours, other = (
                 self._array(f"{name}/{key}", count, own.stop - own.start) for key in ("correction", "other_correction")
             )
-            described = (row[key] for key in ("what", "variable", "step", "where", "added"))
-            found.append(Suspect(*described, self._array(f"{name}/inside", count) > 0, *corrections))
+            described = {key: row[key] for key in ("what", "variable", "step", "where", "added")}
+            inside = self._array(f"{name}/inside", count) > 0
+            found.append(Suspect(**described, inside=inside, correction=ours, other_correction=other))
         return found
 
     def hold(

@@ -39,11 +39,6 @@ class Variable:
         """The number of scores with which a probe reads the variable."""
         return len(self.labels) if self.labels else 1
 
-    @property
-    def columns(self) -> int:
-        """The number of columns in which it is judged, unless it is an angle or part of a quaternion."""
-        return self.width if self.width <= _MOST_ONE_HOT else _CODE_WIDTH
-
 
 def state_matrix(variables: list[Variable], part: Forest) -> Floats:
     """The values of all variables in a part: (rows, variables)."""
