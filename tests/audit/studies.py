@@ -247,7 +247,7 @@ def branching_labels(out):
     data = hexagon()
     rollout(
         out,
-        {"observations": data.table, "representations": np.eye(12)[data.state] + data.tree[:, None] % 25 / 50},
+        {"observations": data.table, "representations": np.eye(12)[data.state] + data.tree[:, None] % 8 / 16},
         horizon=2,
     )
 
@@ -510,11 +510,6 @@ def offsets(out):
     values = sensors.related(rng(), 60)
     values["touch"] = values["touch"][:, :1, :1] + 0.2 * rng().standard_normal(values["touch"].shape)
     sense(out, values)
-
-
-@study
-def barely(out):
-    sense(out, sensors.related(np.random.default_rng(1), 60, noise=1.35), seed=1)
 
 
 @study

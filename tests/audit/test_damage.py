@@ -12,7 +12,7 @@ from tests.audit.forging import bundle, caught, edit, files, ledger, rewrite_man
 
 @pytest.mark.slow
 def test_changing_or_deleting_any_one_file_is_caught_by_name(copy):
-    run = copy("two_sensors")
+    run = copy("deaf")
     for name in files(run):
         content = (run / name).read_bytes()
         middle = len(content) // 2
@@ -55,7 +55,7 @@ def test_an_empty_lock_means_nothing(copy):
 @pytest.mark.slow
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"a": 1}', b"\xff\x00", b"[" * 100_000])
 def test_a_malformed_file_under_a_matching_manifest_is_a_fault(copy, content):
-    run = copy("sealed")
+    run = copy("rehearsed_rollout")
     for name in set(files(run)) - {"SUCCESS", "manifest-sha256.txt"}:
         kept = (run / name).read_bytes()
         (run / name).write_bytes(content)

@@ -133,7 +133,7 @@ WRONG_ROWS = {
     "reversal that is none": (RUN, "test", "paths/latent", columns(reversed="map")),
     "rows as units": (RUN, "test", "steps/latent", columns(unit="row")),
     "no least step": ("lamp", "test", "steps/latent", columns(moved="identity")),
-    "words that are too short": ("lamp", "test", "words/latent", columns(map=pl.col("map") / 2)),
+    "words that are too short": ("closed", "test", "words/latent", columns(map=pl.col("map") / 2)),
     "same panel on both sides": ("two_sensors", "test_evidence", "distances", columns(same=pl.col("same") / 2)),
     "own entity among the wrong": (
         "two_sensors",

@@ -118,17 +118,11 @@ def test_a_check_forged_in_both_the_evidence_and_the_certificate(copy, name, cla
     assert caught(run, "evidence/", f"check {check} ", f"of {claim}", words)
 
 
-@pytest.mark.slow
 def test_an_undecided_check_cannot_be_passed_by_its_value(copy):
-    run = copy("rollout_folds")
-    claims = certificate(run)["claims"]
-    claim, check = next(
-        (name, check)
-        for name in claims["rollout"]["parts"]
-        for check in claims[name]["checks"]
-        if check["passed"] is None and check["value"] is not None
-    )
-    forge_check(run, claim, check["name"], lambda c: [check | {"passed": True}], check["scope"])
+    run = copy("slippery")
+    check = next(check for check in certificate(run)["claims"]["intervention"]["checks"] if check["passed"] is None)
+    assert check["interval"][0] < check["threshold"] < check["value"]
+    forge_check(run, "intervention", check["name"], lambda _: [check | {"passed": True}], check["scope"])
     assert caught(run, "evidence/", f"check {check['name']} ", "passed is True, not None")
 
 

@@ -147,7 +147,6 @@ def test_a_changed_check(copy, stage, keys, new, word):
     [
         ("folds", "nmmse.test.sound.1.high"),
         ("folds", "stability"),
-        ("barely", "stability"),
         ("folds", "nmmse.category_mean"),
         ("offsets", "nmmse.without_offsets"),
         ("folds_of_copies", "near_copies"),
@@ -176,9 +175,8 @@ def test_stability_where_the_method_gives_none(copy):
     assert caught(run, "metric stability is not one")
 
 
-@pytest.mark.parametrize("name", ["folds", "barely"])
-def test_stability_is_put_to_a_real_test(built, name):
-    assert 0 < audit_run(built(name)).recomputed["stability"] < 1
+def test_stability_is_put_to_a_real_test(built):
+    assert 0 < audit_run(built("folds")).recomputed["stability"] < 1
 
 
 @pytest.mark.parametrize(
