@@ -12,14 +12,14 @@ from typing import Self
 import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.trajectories.learner import HELD, Inputs, Learner, z_scores
+from latentcert.trajectories.learner import HELD, Inputs, Learner, twins_agree, z_scores
 from latentcert.trajectories.policy import Policy
 from latentcert.trajectories.space import Space, per_variable
 
 _NEGLIGIBLE = 2e-3
 """A squared error under this share of the change is too small to matter, even within a twentieth of the starts."""
 _SHOWN = 4.0
-_NOISY, _STILL_LEARNING = 0.01, 0.02
+_NOISY, _SWAMPING, _STILL_LEARNING = 0.01, 0.25, 0.02
 _STILL, _LARGEST_CHANGE = 1e-4, 6.0
 _NOISE_SHARE = 0.2
 _EFFECT_SHARE = 2 * 0.05**2
@@ -176,7 +176,10 @@ def challenge(rollouts: Rollouts) -> Challenge:
             left = per_variable(np.square(errors[:, 0] - correction[:, 0]), rollouts.owner)[rollouts.is_open]
             noisy = left.mean(axis=0) > _NOISY * np.tile(scale[0], 2)
             noisy[:variables] = noisy[:variables].any()
-            leaks = rollouts.policy.follows_state and bool(noisy[0])
+            # Noise that is small beside the change may still be large beside the actions' effect.
+            swamps = left.mean(axis=0)[:variables] > _SWAMPING * least[0, :variables]
+            leaks = rollouts.policy.follows_state and bool(noisy[0] or swamps.any())
+            is_noise &= ~_recurs(rollouts, ours, errors[:, 0] - correction[:, 0])
         # Whether a world is random shows in single steps, where the challenger is strongest.
         is_noise &= (fit.growth < _STILL_LEARNING) | (noisy & (step > 0))
     for place in range(variables):
@@ -185,6 +188,13 @@ def challenge(rollouts: Rollouts) -> Challenge:
             round_to_label(rollouts.space, place, each[..., own], predicted[..., own])
     sizes = _sizes(rollouts, errors, change, other_change, correction, other_correction)
     return Challenge(bounds, errors, change, other_change, correction, other_correction, is_noise, leaks, *sizes)
+
+
+def _recurs(rollouts: Rollouts, inputs: Inputs, left: Floats) -> Array:
+    """For each variable of the errors, whether what is `left` of a step comes back with its start and action."""
+    rows = rollouts.is_open
+    alike = (twins_agree(view[rows], left[rows], rollouts.owner, rollouts.units[rows]) for view in inputs.local[:2])
+    return np.any(list(alike), axis=0)
 
 
 def round_to_label(space: Space, place: int, correction: Floats, predicted: Floats) -> None:

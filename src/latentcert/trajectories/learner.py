@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 import scipy.linalg
+import scipy.spatial
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.resampling import evenly_spaced
@@ -164,16 +165,15 @@ class Learner:
         return shrinkage, 2 * shrinkage * together - np.square(shrinkage) * alone
 
 
-def twins_agree(features: Floats, left: Floats, owner: Array) -> Array:
-    """For each variable, whether the rows that lie nearest together have alike residuals, which noise would not.
+def twins_agree(features: Floats, left: Floats, owner: Array, units: Array) -> Array:
+    """For each variable, whether the nearest pairs of rows, from two units each, have alike residuals, which noise would not.
 
     It finds a function too intricate to learn, wherever the data comes back to nearly the same place.
     """
     rows = evenly_spaced(len(features), _TWIN_ROWS)
-    x, left = features[rows] - features.mean(axis=0), left[rows]
-    squares = np.square(x).sum(axis=1)
-    distances = squares[:, None] + squares - 2 * x @ x.T
-    distances[np.tril_indices(len(x))] = np.inf
+    x, left, units = features[rows] - features.mean(axis=0), left[rows], units[rows]
+    distances = scipy.spatial.distance.cdist(x, x, "sqeuclidean")
+    distances[units[:, None] >= units] = np.inf
     twin = distances.argmin(axis=1)
     first = np.argsort(distances[np.arange(len(x)), twin], kind="stable")[: max(1, int(_TWIN_SHARE * len(x)))]
     # Each pair counts alike, since the nearest may all lie where little is left.
