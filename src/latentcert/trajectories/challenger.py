@@ -135,6 +135,8 @@ class Challenge:
     """For each variable of the errors, whether what the challenger leaves is shown to be the world's own."""
     leaks: bool
     """Whether the policy reacts to a noisy world, so that later actions give that noise away."""
+    confounded: bool
+    """Whether it reacts to noise that is small beside the change but not beside the actions' effect."""
     moves: Array
     """For each variable, whether any of its change can be foreseen."""
     size: Floats
@@ -160,6 +162,7 @@ def challenge(rollouts: Rollouts) -> Challenge:
     least = np.hstack([np.minimum(scale, np.maximum(effect, _EFFECT_SHARE * scale)), scale])
     wanted = rollouts.open_mean(per_variable(np.square(errors), rollouts.owner)) > _NEGLIGIBLE * least
     is_noise, leaks = np.full(2 * variables, rollouts.is_open.sum() >= _LEAST_ROWS_FOR_NOISE), False
+    confounded = False
     for step in range(horizon):
         rows, flexible = rollouts.valid[:, step], step in searched_steps(horizon)
         groups = np.where(rows, rollouts.groups, HELD)
@@ -176,9 +179,9 @@ def challenge(rollouts: Rollouts) -> Challenge:
             left = per_variable(np.square(errors[:, 0] - correction[:, 0]), rollouts.owner)[rollouts.is_open]
             noisy = left.mean(axis=0) > _NOISY * np.tile(scale[0], 2)
             noisy[:variables] = noisy[:variables].any()
-            # Noise that is small beside the change may still be large beside the actions' effect.
-            swamps = left.mean(axis=0)[:variables] > _SWAMPING * least[0, :variables]
-            leaks = rollouts.policy.follows_state and bool(noisy[0] or swamps.any())
+            leaks = rollouts.policy.follows_state and bool(noisy[0])
+            swamps = (left.mean(axis=0) > _SWAMPING * least[0])[:variables].any()
+            confounded = rollouts.policy.follows_state and not leaks and bool(swamps)
             is_noise &= ~_recurs(rollouts, ours, errors[:, 0] - correction[:, 0])
         # Whether a world is random shows in single steps, where the challenger is strongest.
         is_noise &= (fit.growth < _STILL_LEARNING) | (noisy & (step > 0))
@@ -187,7 +190,8 @@ def challenge(rollouts: Rollouts) -> Challenge:
         for each, predicted in ((correction, rollouts.predicted), (other_correction, rollouts.other)):
             round_to_label(rollouts.space, place, each[..., own], predicted[..., own])
     sizes = _sizes(rollouts, errors, change, other_change, correction, other_correction)
-    return Challenge(bounds, errors, change, other_change, correction, other_correction, is_noise, leaks, *sizes)
+    found = (errors, change, other_change, correction, other_correction, is_noise, leaks, confounded)
+    return Challenge(bounds, *found, *sizes)
 
 
 def _recurs(rollouts: Rollouts, inputs: Inputs, left: Floats) -> Array:

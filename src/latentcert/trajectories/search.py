@@ -199,7 +199,8 @@ def _suspects_in(
     change = change if of_model else change + here(found.correction)
     kinds: dict[What, float] = {"change" if of_model else "reading": found.scale[step, place]}
     # Other actions would leave a part that the action defines, so nothing there can be compared with them.
-    kinds |= {"effect": found.effect_scale[step, variable]} if of_model and not part.by_action else {}
+    if of_model and not part.by_action and not (step and found.confounded):
+        kinds["effect"] = found.effect_scale[step, variable]
     is_open, units = groups != HELD, rollouts.units[inside][groups != HELD]
     for what, scale in kinds.items():
         if not np.isfinite(scale) or (what != "effect" and not part.where and corrections[0] is general[0]):
