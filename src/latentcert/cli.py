@@ -16,9 +16,7 @@ import typer
 from rich.console import Console
 from typer import Argument, Exit, Option
 
-from latentcert.checks.exhibits import Table
 from latentcert.errors import InputError, IntegrityError, plain, plain_lines
-from latentcert.report.terminal import print_details, print_summary, print_table
 from latentcert.workers.machine import user_path
 
 if TYPE_CHECKING:
@@ -92,6 +90,8 @@ def init(
 
 def check(study: Study, changes: Changes = None) -> None:
     """Validate a study and its data, and show its splits and expected cost. Nothing is fitted."""
+    from latentcert.checks.exhibits import Table
+    from latentcert.report.terminal import print_table
     from latentcert.runs.plan import cost_line
 
     plan = _planned(study, changes)
@@ -175,6 +175,7 @@ def export(
 def show(run: Run, as_json: AsJson = False) -> None:
     """Print every claim's reason, and every finding and note, of a finished run."""
     from latentcert.report.certificate import load
+    from latentcert.report.terminal import print_details
 
     certificate = load(run)
     if as_json:
@@ -228,6 +229,7 @@ def calibrate(
     """Measure the test's false-pass rate and power on data shaped like this run's."""
     from latentcert.api import make_scheduler
     from latentcert.report.calibration import calibrate_run, calibration_notes, calibration_table
+    from latentcert.report.terminal import print_table
 
     calibration, page = calibrate_run(run, trials, power_trials, make_scheduler(workers, device, ray))
     if as_json:
@@ -249,6 +251,7 @@ def compare(
     """Set runs side by side, with paired differences from the first where they share test items."""
     from latentcert.report.comparison import compare as compare_runs
     from latentcert.report.comparison import shown_tables
+    from latentcert.report.terminal import print_table
 
     comparison = compare_runs(runs, out)
     if as_json:
@@ -314,6 +317,8 @@ def _warn_if_too_large(plan: "Plan") -> None:
 
 def _summarise(certificate: "Certificate") -> None:
     """Print a certificate's summary, and the command that shows the rest."""
+    from latentcert.report.terminal import print_summary
+
     print_summary(certificate, console())
     say(f"The rest: latentcert show {shlex.quote(str(certificate.path))}")
 

@@ -53,9 +53,10 @@ def test_calibration_fails_broken_links_and_passes_planted_ones_without_the_test
 
 
 def test_calibration_exposes_gates_that_pass_anything(cli, tmp_path):
-    gates = {"one_step_error": 9.0, "shared_ratio": 9.0, "alpha": 1.0, "probe": -1.0}
-    run = closure_run(tmp_path / "run", gates=gates, method_version=1).path
-    assert calibrated(cli, run, 2)["null"]["passes"] == 2
+    gates = {"one_step_error": 9.0, "shared_ratio": 9.0, "alpha": 1.0, "probe": -1.0, "probe_gain": -9.0}
+    gates |= {"captured": -1e9, "shown_change": -1e9, "effect_low": -9.0, "effect_high": 99.0, "missed_effect": 1e9}
+    run = episodes_run(tmp_path / "run", slow_boat(np.random.default_rng(0)), gates=gates).path
+    assert passes(calibrated(cli, run, 2))["remembered_action"] == 2
 
 
 def episodes_run(folder, episodes, **options):
@@ -77,11 +78,10 @@ def slow_boat(rng):
 
 
 @pytest.mark.parametrize("make", [slow_cursor, slow_boat])
-@pytest.mark.parametrize(("version", "fooled"), [(1, 3), (2, 0)])
-def test_only_remembered_actions_expose_version_1_on_a_slow_state(cli, tmp_path, make, version, fooled):
-    run = episodes_run(tmp_path / "run", make(np.random.default_rng(0)), method_version=version)
+def test_remembered_actions_do_not_pass_for_a_slow_state(cli, tmp_path, make):
+    run = episodes_run(tmp_path / "run", make(np.random.default_rng(0)))
     found = calibrated(cli, run.path, 3)
-    assert passes(found) == {"permuted": 0, "remembered_action": fooled}
+    assert passes(found) == {"permuted": 0, "remembered_action": 0}
     assert [rate["untestable"] for rate in found["nulls"].values()] == [0, 0]
 
 

@@ -21,7 +21,7 @@ def test_compare_pairs_shared_items_and_warns_of_what_differs(cli, tmp_path):
     status, printed, errors = cli("compare", clean.path, noisy.path, "--json", "--out", tmp_path / "page.html")
     found = json.loads(printed)
     (name, items, units, difference, low, high, p) = found["paired"]["rows"][0]
-    assert (status, name, items, units, p) == (0, "noisy", 180, 20, 2 / 2**20)
+    assert (status, name, items, units, p) == (0, "noisy", 180, 20, pytest.approx(2 / 10_000))
     assert low < difference < high
     assert difference == pytest.approx(
         noisy.metrics["one_step.relative"] - clean.metrics["one_step.relative"], rel=0.05

@@ -42,14 +42,15 @@ def test_the_test_episodes_change_no_score(score, certify):
 
 
 @TWINS
-@pytest.mark.parametrize("how", ["another seed", "a buffer that grows"])
+@pytest.mark.parametrize("how", ["another seed", "a buffer that grows at its start", "episodes that grow"])
 def test_a_certificate_says_that_a_score_saw_one_of_its_test_episodes(score, certify, how):
     data = joints(np.random.default_rng(0), felt=1)
     earlier = data | {"representations": 2 * data["states"]}
     if how == "another seed":
         score(**earlier, seed=1)
     else:
-        score(**{name: values if callable(values) else values[:70] for name, values in earlier.items()})
+        rows, seed = (np.s_[:, :-3], 1) if how == "episodes that grow" else (np.s_[50:], 0)
+        score(**{name: values if callable(values) else values[rows] for name, values in earlier.items()}, seed=seed)
     assert certify(**data).standing == "outcome_aware"
     assert certify(**joints(np.random.default_rng(1), felt=1)).standing == "first_look"
 

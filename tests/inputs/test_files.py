@@ -9,6 +9,7 @@ import pytest
 from latentcert.errors import InputError
 from latentcert.inputs.files import codec_name, read_text
 from latentcert.inputs.tables.table import read_table
+from latentcert.papers import CATALOGUE
 from latentcert.papers.haptic.decoding import read_log
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
@@ -120,7 +121,7 @@ def test_tables_saved_in_windows_1251_are_the_same_study(tmp_path, write):
 
     def digest(**source):
         overrides = {f"source.{key}": value for key, value in source.items()}
-        return make_plan(read_study(study, overrides), Scheduler()).digest
+        return make_plan(read_study(study, overrides, CATALOGUE), Scheduler()).digest
 
     # Windows-1252 lacks the byte of the title's first letter, so no table can be read without the setting.
     texts = {path: "Ѓорѓи\n" + path.read_text("utf-8") for path in tmp_path.glob("*.csv")}
@@ -140,4 +141,4 @@ def test_a_log_is_read_in_the_named_encoding():
 @pytest.mark.parametrize("name", ["klingon", "", "hex", "utf\0"])
 def test_an_unknown_encoding_is_refused(tmp_path, name):
     with pytest.raises(InputError, match=rf"(?s)source\.encoding.*{re.escape('is not a known encoding')}"):
-        make_plan(read_study(closure(tmp_path), {"source.encoding": name}), Scheduler())
+        make_plan(read_study(closure(tmp_path), {"source.encoding": name}, CATALOGUE), Scheduler())

@@ -161,6 +161,23 @@ def test_other_data_or_another_model_is_refused_by_an_earlier_releases_folder(re
         )
 
 
+def test_a_predictor_edited_for_the_test_rows_alone_loses_the_earlier_releases_standing(tmp_path):
+    case = FIXTURES / "0.2.0" / "closure-predictor"
+    old = latentcert.load(case / "finished")
+    trained = {row.tobytes() for row in np.asarray(old.latents("train"), np.float64)}
+
+    def predictor(h, action):
+        known = np.array([row.tobytes() in trained for row in h.astype(np.float64)])
+        return np.where(known[:, None], np.roll(h, action, axis=1), h)
+
+    with np.load(case / "inputs" / "episodes.npz") as file:
+        latents = latentcert.Latents(file["latents"], model="ring", site="cells")
+        given = {"actions": file["actions"], "states": file["states"], "predictor": predictor}
+    again = latentcert.certify_closure(latents, **given, out=copied(case / "finished", tmp_path))
+    assert (old.standing, again.standing) == ("first_look", "outcome_aware")
+    assert audit_run(again.path).passed
+
+
 def test_an_edited_frozen_record_is_refused(tmp_path):
     out = copied(LABELS / "frozen", tmp_path)
     (out / "frozen.json").write_text((out / "frozen.json").read_text().replace("first_look", "outcome_aware"))

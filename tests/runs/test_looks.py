@@ -7,6 +7,7 @@ import pytest
 import latentcert
 from latentcert.inputs.fingerprints import row_fingerprints
 from latentcert.method import SPLITS
+from latentcert.papers import CATALOGUE
 from latentcert.papers.alchemy import AlchemySettings, alchemy_table
 from latentcert.runs.history import earlier_looks, record_look
 from latentcert.runs.plan import make_plan
@@ -26,7 +27,7 @@ def is_look(first, second):
 
 
 def inventory(study):
-    return make_plan(read_study(study, {}), Scheduler()).first_primary.inventory
+    return make_plan(read_study(study, {}, CATALOGUE), Scheduler()).first_primary.inventory
 
 
 def walk(seed, steps=12, episodes=100, start=None, slip=0.0, greedy=0.0):
@@ -58,10 +59,9 @@ def closure(tmp_path_factory):
     return write
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_another_encoder_of_the_same_episodes_is_outcome_aware(closure, tmp_path, no_report, version):
+def test_another_encoder_of_the_same_episodes_is_outcome_aware(closure, tmp_path, no_report):
     studies = [closure(*walk(0)), closure(*walk(0), encoder=1), closure(*walk(1), encoder=1)]
-    changes = {"method_version": version, "protocol.diagnostics": []}
+    changes = {"protocol.diagnostics": []}
     standings = [latentcert.run(study, tmp_path / str(n), set=changes).standing for n, study in enumerate(studies)]
     assert standings == ["first_look", "outcome_aware", "first_look"]
 

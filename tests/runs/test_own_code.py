@@ -16,6 +16,7 @@ from sklearn.preprocessing import FunctionTransformer
 import latentcert
 from latentcert import IntegrityError
 from latentcert.audit.run import audit_run
+from latentcert.inputs.calling import same_answers
 from latentcert.runs.pipeline import Pipeline
 from tests import sensors
 from tests.stored import cases, scripts
@@ -107,6 +108,13 @@ def test_an_edited_predictor_is_another_study(tmp_path, everywhere):
 
 
 @pytest.mark.slow
+def test_a_large_constant_coordinate_hides_no_edit():
+    steps = 0.1 * np.random.default_rng(0).standard_normal((50, 3))
+    answers = np.column_stack([steps, np.full(50, 1e4)])
+    assert same_answers(answers * (1 + 2e-7) + 1e-3, answers)
+    assert not same_answers(answers * [0, 0, 0, 1], answers)
+
+
 def test_an_edited_executor_is_another_study(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     run = partial(scripts.execution_executor, cases.FIXTURES / "execution-executor" / "inputs", out=tmp_path)

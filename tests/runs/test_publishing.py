@@ -9,6 +9,7 @@ import pytest
 
 import latentcert
 from latentcert.audit.run import audit_run
+from latentcert.runs.plan import _short_name
 from latentcert.runs.studies import find_method
 from tests import sensors
 from tests.families import joints
@@ -52,6 +53,11 @@ def test_whole_paths_in_a_sweep_or_a_protocol_are_shortened_and_still_found(data
         ("late/latents.npy", True),
     ]
     assert latentcert.run(made.path, tmp_path / "again").digest == made.digest
+
+
+def test_a_folder_that_holds_all_the_inputs_of_one_name_is_not_named():
+    paths = ["/home/private/d.npz", "/home/private/late/d.npz", "/data/other.npz"]
+    assert [_short_name(path, paths) for path in paths] == ["d.npz", "late/d.npz", "other.npz"]
 
 
 @pytest.mark.usefixtures("no_report")

@@ -13,7 +13,7 @@ import latentcert
 from latentcert import InputError, IntegrityError
 from latentcert.audit.run import audit_run
 from latentcert.checks.arrays import Bundle
-from latentcert.stored import folder as run_folder
+from latentcert.runs import folder as run_folder
 from latentcert.stored.folder import Ledger
 from latentcert.workers.cache import Cache
 from tests.small_runs import closure_run
@@ -124,11 +124,8 @@ def test_a_frozen_run_refuses_such_a_file_before_it_spends_a_look(study, tmp_pat
 
 def test_the_names_kept_free_are_those_that_runs_write():
     for run in map(STORED.with_name, ("closure", "substitution", "execution")):
-        assert set(run_folder.FINISHING) <= set(files(run))
-        assert {path.name for path in run.iterdir() if path.is_dir()} <= {
-            *run_folder.BUNDLE_FOLDERS,
-            *run_folder.REPORT_FOLDERS,
-        }
+        assert set(run_folder._LAST_FILES) <= set(files(run))
+        assert {path.name for path in run.iterdir() if path.is_dir()} <= set(run_folder._SUBFOLDERS)
 
 
 def test_a_figure_whose_name_is_known_only_at_the_end_is_not_replaced(study, tmp_path, monkeypatch):
@@ -224,8 +221,8 @@ def test_calibrate_replaces_no_file_of_the_users(tmp_path, cli, name):
     assert (status, str(tmp_path / name) in said, intact(tmp_path, name)) == (2, True, True)
 
 
-def test_calibrate_replaces_its_own_files(tmp_path, cli):
-    run = shutil.copytree(STORED, tmp_path / "run")
+def test_calibrate_replaces_its_own_files(tmp_path, cli, no_report):
+    run = closure_run(tmp_path / "run").path
     assert [cli("calibrate", run, "--trials", trials, "--power-trials", 0)[0] for trials in (1, 2)] == [0, 0]
     assert json.loads((tmp_path / "run.calibration/calibration.json").read_text())["null"]["trials"] == 2
 

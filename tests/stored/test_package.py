@@ -1,5 +1,6 @@
 """The package's public names, which are imported on first use."""
 
+import pkgutil
 import subprocess
 import sys
 import zipfile
@@ -7,12 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import latentcert
-from latentcert.runs import calibration
 
 
-def test_the_subpackage_run_does_not_hide_the_function_run():
-    assert calibration.__package__ == "latentcert.run"
-    assert callable(latentcert.run)
+def test_no_module_hides_a_public_name():
+    assert not {module.name for module in pkgutil.iter_modules(latentcert.__path__)} & set(latentcert.__all__)
 
 
 def test_the_package_lists_its_public_names_and_gives_its_version():

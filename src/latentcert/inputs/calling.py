@@ -95,11 +95,21 @@ def seeded(seed: int) -> Iterator[None]:
 def same_answers(again: Array, stored: Array) -> bool:
     """Whether two sets of a user's answers agree but for the rounding by which processors differ.
 
-    The tolerance follows each value and a typical row, so that a few wild answers hide no change in the others.
+    The tolerance follows each value and a typical row's distance from the median row, so that neither a few wild
+    answers nor a large constant coordinate hides a change in the others.
     """
     if again.shape != stored.shape:
         return False
-    sizes = np.abs(np.nan_to_num(stored, posinf=0, neginf=0), dtype=np.float64)
-    largest = sizes.max(axis=-1, initial=0) if sizes.ndim > 1 else sizes
-    typical = np.median(largest[largest > 0]) if largest.any() else 0.0
-    return np.allclose(again, stored, rtol=_ROUNDING, atol=_ROUNDING * max(typical, 1e-6), equal_nan=True)
+    if stored.size == 0:
+        return True
+    rows = np.nan_to_num(stored, posinf=0, neginf=0).astype(np.float64)
+    rows = rows.reshape(-1, stored.shape[-1] if stored.ndim > 1 else 1)
+    # A large coordinate still passes its own rounding on to the others, at the precision of float32.
+    scale = max(_typical_size(rows - np.median(rows, axis=0)), _typical_size(rows) / 100, 1e-6)
+    return np.allclose(again, stored, rtol=_ROUNDING, atol=_ROUNDING * scale, equal_nan=True)
+
+
+def _typical_size(rows: Array) -> float:
+    """The median, over the rows that are not zero, of a row's largest absolute value."""
+    largest = np.abs(rows).max(axis=1)
+    return float(np.median(largest[largest > 0])) if largest.any() else 0.0

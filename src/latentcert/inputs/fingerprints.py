@@ -105,8 +105,13 @@ def site_fingerprints(sites: Iterable[Rows], groups: Array, test: Array) -> tupl
 
 
 def tree_fingerprints(rows: pl.DataFrame, groups: Array, test: Array) -> Array:
-    """A fingerprint of each test tree that chance would not draw again, and one of the test trees as a whole."""
-    trees, bits, root = _tree_keys(rows, groups)
+    """A fingerprint of each test tree, and of each beginning of one, that chance would not draw again.
+
+    One more stands for the test trees as a whole.
+    """
+    trees, bits, root, paths, path_bits = _tree_keys(rows, groups)
+    long, path_holders = path_bits >= _UNIQUE_BITS, holders(paths, groups)
+    beginnings = paths[test & long & (path_holders == 1) & ~(seen_again(path_holders) & long).any()]
     roots = root == np.arange(len(root))
     trees, bits, groups, test = trees[roots], bits[roots], groups[roots], test[roots]
 
@@ -117,7 +122,7 @@ def tree_fingerprints(rows: pl.DataFrame, groups: Array, test: Array) -> Array:
         unique[:] = False
     together = np.where(unique, bits, _surprisal(trees))[test].sum() - _log2_orders(trees[test])
     whole = mixed(trees[test]).sum(keepdims=True)
-    return np.concatenate([trees[unique & test], whole if together >= _UNIQUE_BITS else whole[:0]])
+    return np.concatenate([trees[unique & test], beginnings, whole if together >= _UNIQUE_BITS else whole[:0]])
 
 
 def part_fingerprints(part: Bundle) -> Array:
@@ -126,24 +131,27 @@ def part_fingerprints(part: Bundle) -> Array:
     A tree is known by its actions and states, a prompt by its text, and a tree too short for that by its last row.
     """
     rows = part.tables["observations"]
-    trees, bits, root = _tree_keys(rows, rows["group"].rank("dense").to_numpy())
+    trees, bits, root, paths, _ = _tree_keys(rows, rows["group"].rank("dense").to_numpy())
     roots, from_the_end = np.unique(root[::-1], return_index=True)
     last_rows = (len(root) - 1 - from_the_end)[bits[roots] < 2 * _UNIQUE_BITS]
     sites = [row_fingerprints(Rows(site, last_rows)) for site in part.under("site").values()]
     texts = fingerprints(f"{ANY_MODEL}|{text}" for text in (rows["text"] if "text" in rows.columns else ()))
-    return np.concatenate([trees[roots], *sites, texts])
+    return np.concatenate([trees[roots], paths, *sites, texts])
 
 
-def _tree_keys(rows: pl.DataFrame, groups: Array) -> tuple[Array, Array, Array]:
-    """At each root's row, a hash of its tree's actions and states and the bits that they hold; and each row's root."""
+def _tree_keys(rows: pl.DataFrame, groups: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """At each root's row, a hash of its tree's actions and states, and the bits of chance that they hold.
+
+    Then, for every row: its root, and the hash and the bits of the path from there to the row.
+    """
     parent = rows["parent"].to_numpy()
     actions = _keys(rows, sorted(name for name in rows.columns if name.partition("_")[0] == "action"))
     states = _keys(rows, state_columns(rows))
-    root, paths = _paths(parent, mixed(mixed(actions) + states + _BASE))
+    bits = _action_bits(actions, parent) + _state_bits(states, groups, parent < 0)
+    root, paths = _paths(parent, mixed(mixed(actions) + states + _BASE), _BASE)
     trees = np.zeros(len(parent), np.uint64)
     np.add.at(trees, root, mixed(paths))
-    bits = np.bincount(root, _action_bits(actions, parent) + _state_bits(states, groups, parent < 0), len(parent))
-    return trees, bits, root
+    return trees, np.bincount(root, bits, len(parent)), root, paths, _paths(parent, bits, np.float64(1))[1]
 
 
 def _keys(rows: pl.DataFrame, names: list[str]) -> Array:
@@ -159,11 +167,11 @@ def _keys(rows: pl.DataFrame, names: list[str]) -> Array:
     return keys
 
 
-def _paths(parent: Array, keys: Array) -> tuple[Array, Array]:
-    """Each row's root, and a polynomial hash of the keys from there down. Every pass doubles the generations."""
+def _paths(parent: Array, keys: Array, base: np.generic) -> tuple[Array, Array]:
+    """Each row's root, and the keys from there down as a polynomial in `base`. Every pass doubles the generations."""
     is_root = parent < 0
     above = np.where(is_root, np.arange(len(parent)), parent)
-    paths, power = np.where(is_root, np.uint64(0), keys), np.where(is_root, np.uint64(1), _BASE)
+    paths, power = np.where(is_root, 0, keys), np.where(is_root, 1, base)
     while not is_root[above].all():
         paths, power, above = paths + power * paths[above], power * power[above], above[above]
     return above, paths + power * keys[above]

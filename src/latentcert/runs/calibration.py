@@ -8,7 +8,7 @@ from latentcert.checks.arrays import Bundle, Json
 from latentcert.checks.records import Record
 from latentcert.checks.resampling import binomial_interval
 from latentcert.errors import InputError
-from latentcert.method import OPEN_PARTS, Cell, Opened, Power, TrialResult
+from latentcert.method import DEVELOPMENT, Cell, Opened, Power, TrialResult
 from latentcert.runs.plan import RELEASE
 from latentcert.runs.steps import Step
 from latentcert.runs.studies import find_method
@@ -121,8 +121,8 @@ def development_step(run: StoredRun) -> Step:
     method, frozen = find_method(run.certificate), run.cells[run.first_primary]
     protocol, gates = method.protocol_type(**frozen["protocol"]), method.gates_type(**frozen["gates"])
     cell = Cell(frozen["seed"], run.frozen["identity"]["unseal"], protocol, gates)
-    step = Step.at(method.sealed[0], run.certificate, cell, run.ledger, run.first_primary)
-    return replace(step, parts={name: step.parts[name] for name in OPEN_PARTS})
+    step = Step.at(DEVELOPMENT, run.certificate, cell, run.ledger, run.first_primary)
+    return replace(step, earlier=run.ledger.places("scored", run.first_primary, step.names))
 
 
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:

@@ -1,6 +1,7 @@
 """Writing a study's data as the files that a user would give, with a study file that reads them."""
 
 import copy
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcert.checks.arrays import Json
-from latentcert.errors import InputError
+from latentcert.errors import InputError, plain
 from latentcert.inputs.source import IN_MEMORY
 from latentcert.method import OPEN_PARTS
 from latentcert.runs.folder import require_outside_runs
@@ -23,6 +24,9 @@ from latentcert.study import dotted_keys, validated
 from latentcert.workers.scheduler import Scheduler
 
 Document = dict[str, Json]
+
+_OWN_CODE = {"answers", "model", "predictor", "executor"}
+_log = logging.getLogger("latentcert")
 
 
 def export_study(draft: Draft, folder: Path, scheduler: Scheduler) -> Path:
@@ -56,6 +60,12 @@ def _write_stored(draft: Draft, run: StoredRun, folder: Path) -> Document:
         raise InputError(
             f"{run.path} holds no test rows, since they stayed sealed, and so its data cannot be exported. "
             'Save the arrays that it was given, or run it with unseal="always" and export that run.'
+        )
+    if run.cells[0].get("answers") or _OWN_CODE & run.cells[0]["inputs"].keys():
+        _log.warning(
+            "%s judged code of your own, which is not exported. Without it, the study fits and judges a model "
+            "of latentcert's.",
+            plain(str(run.path)),
         )
     if str(study["protocol"].get("subspace")).startswith(IN_MEMORY):
         np.save(folder / "subspace.npy", run.bundle("fitted").arrays["directions"])

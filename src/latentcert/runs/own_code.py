@@ -14,7 +14,7 @@ from latentcert.checks.arrays import Array, Bundle
 from latentcert.errors import IntegrityError
 from latentcert.inputs.calling import same_answers
 from latentcert.inputs.source import FITTED, OwnCode
-from latentcert.runs.plan import Plan
+from latentcert.runs.plan import RELEASE, Plan
 from latentcert.runs.steps import FIT, SCORE, Step
 from latentcert.stored.files import load_bundle
 from latentcert.stored.folder import FROZEN, LEDGER, Ledger
@@ -53,6 +53,26 @@ def require_same_code(plan: Plan, run: Path, ledger: Ledger, scheduler: Schedule
                     f"{run} holds a different study: the {own.name} no longer gives the answers stored there. "
                     f"Use a new --out folder, with --follows {run} if this study builds on it."
                 )
+
+
+def answered_otherwise_before(plan: Plan, run: Path, ledger: Ledger) -> bool:
+    """Whether the user's code gave other answers in the earlier release's folder that this run was put beside."""
+    before = run.with_name(run.name.removesuffix(f"-{RELEASE}"))
+    if before == run or not (before / LEDGER).is_file():
+        return False
+    for index, planned in enumerate(plan.cells):
+        if (own := planned.source.own_code) is None or planned.answers is None:
+            continue
+        for stage in own.stages:
+            event, subject = ("fitted", "") if stage == FITTED else ("scored", stage)
+            places = [each.place(event, index, subject) for each in (ledger, Ledger(before / LEDGER))]
+            if places[0] and places[1]:
+                now, then = (_answers(own, load_bundle(place)) for place in places if place)
+                # Rules change what is asked, so only the answers that both releases stored alike can be compared.
+                alike = [name for name in now.keys() & then.keys() if now[name].shape == then[name].shape]
+                if not all(same_answers(now[name], then[name]) for name in alike):
+                    return True
+    return False
 
 
 def _answers(own: OwnCode, bundle: Bundle) -> dict[str, Array]:

@@ -16,7 +16,7 @@ from latentcert.method import OPEN_PARTS, claims_of
 from latentcert.runs.folder import RunFolder, writing
 from latentcert.runs.freezing import freeze, same_study
 from latentcert.runs.history import gave_other_results, record_look
-from latentcert.runs.own_code import require_same_code, with_stored_answers
+from latentcert.runs.own_code import answered_otherwise_before, require_same_code, with_stored_answers
 from latentcert.runs.placing import earlier_freeze, place_run
 from latentcert.runs.plan import Plan, too_large
 from latentcert.runs.steps import DIAGNOSE, FIT, LOAD, SCORE, Step
@@ -135,7 +135,9 @@ class Pipeline:
             return "unrecorded"
         if openings and self._record and any(cell.answers is not None for cell in self._plan.cells):
             stages = [stage for cell in found for stage in cell.stages.values()]
-            if gave_other_results(digest, [c for stage in stages for checks in stage.checks.values() for c in checks]):
+            checks = [check for stage in stages for each in stage.checks.values() for check in each]
+            edited = frozen["earlier"] and answered_otherwise_before(self._plan, self._folder.path, self._ledger)
+            if gave_other_results(digest, checks) or edited:
                 self._ledger.record("earlier_look", subject=digest, digest=digest)
         seen_before = frozen["standing"] == "first_look" and self._ledger.every("earlier_look")
         return "outcome_aware" if seen_before else frozen["standing"]

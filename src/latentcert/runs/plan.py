@@ -213,15 +213,19 @@ def _with_short_names(draft: Draft, method: Method[Any, Any]) -> Draft:
 
 
 def _short_name(name: str, others: list[str]) -> str:
-    """A path that stays inside the study's folder as it is, and any other as its shortest ending that is unique."""
+    """A path that stays inside the study's folder as it is, and any other as its shortest ending that is unique.
+
+    The ending never names a folder that holds all the inputs of that file name.
+    """
     path = user_path(name)
     if not path.is_absolute() and ".." not in path.parts:
         return name
     rivals = [user_path(other).parts for other in others if other != name]
-    for length in range(1, len(path.parts)):
-        if all(rival[-length:] != path.parts[-length:] for rival in rivals):
-            return PurePath(*path.parts[-length:]).as_posix()
-    return PurePath(*path.parts[1:]).as_posix()
+    namesakes = [rival for rival in rivals if rival[-1:] == path.parts[-1:]]
+    shared = sum(all(rival[:n] == path.parts[:n] for rival in namesakes) for n in range(1, len(path.parts)))
+    own = path.parts[max(1, shared) :]
+    unique = (own[-n:] for n in range(1, len(own)) if all(rival[-n:] != own[-n:] for rival in namesakes))
+    return PurePath(*next(unique, own)).as_posix()
 
 
 def _settle(draft: Draft, method: Method[Any, Any], axes: dict[str, Json]) -> tuple[Source[Any, Any], Cell[Any, Any]]:
