@@ -28,18 +28,19 @@ class Losses:
     unseen: int
 
     @classmethod
-    def of(cls, variable: Judged, state: Floats, read: Floats, permuted: Floats, units: Array) -> "Losses":
-        """Takes the losses of the probe's readings, of the shuffled probe's and of the best constant."""
+    def of(cls, variable: Judged, state: Floats, read: Floats, permuted: Floats, units: Array) -> list["Losses"]:
+        """The losses of the probe's readings, the shuffled probe's and the best constant, for each such constant."""
         if variable.kind == "label":
             seen = state[:, variable.first] >= 0
             true, *guesses = (each[seen, variable.first] for each in (state, read, permuted))
-            commonest = np.bincount(true.astype(np.int64), minlength=1).argmax()
-            own, shuffled, constant = (1.0 * (true != guess) for guess in (*guesses, commonest))
-            return cls(variable, own, shuffled, constant, units[seen], int(np.sum(~seen)))
+            counts, unseen = np.bincount(true.astype(np.int64), minlength=1), int(np.sum(~seen))
+            own, shuffled = (1.0 * (true != guess) for guess in guesses)
+            tied = np.flatnonzero(counts == counts.max())
+            return [cls(variable, own, shuffled, 1.0 * (true != label), units[seen], unseen) for label in tied]
         true, *guesses = map(variable.columns, (state, read, permuted))
         own, shuffled = (np.minimum(np.sum((true - guess) ** 2, axis=1), _CAP) for guess in guesses)
         constant = np.minimum(np.sum((true - true.mean(axis=0)) ** 2, axis=1), _CAP)
-        return cls(variable, own, shuffled, constant, units, 0)
+        return [cls(variable, own, shuffled, constant, units, 0)]
 
     @property
     def divisor(self) -> Floats:
@@ -60,6 +61,16 @@ class Losses:
         return len(np.unique(self.units[self.constant > 0])) >= min(min_units, len(np.unique(self.units)))
 
 
+def _as_stored(stage: Stage, tied: list[Losses], scope: dict[str, str], min_units: int) -> Losses:
+    """The losses that the stored checks rest on, where several labels are the commonest; else the first."""
+    compared, gain = (stage.claimed.check(AVAILABLE, name, scope) for name in ("probe_over_permuted", "probe_gain"))
+    for losses in tied:
+        ends = zip(gain.get("interval") or (), losses.score(losses.read, losses.constant).interval, strict=False)
+        if losses.varies(min_units) == bool(compared) and all(agrees(*pair) for pair in ends):
+            return losses
+    return tied[0]
+
+
 def check_level(
     stage: Stage, gates: Json, space: Space, table: pl.DataFrame, origin: Origin, stratum: dict[str, str] | None = None
 ) -> float | None:
@@ -67,8 +78,10 @@ def check_level(
     state, read, permuted = (states_in(table, name) for name in ("state", "read", "permuted_read"))
     before, scores, unseen, several = len(stage.checks.get(AVAILABLE, [])), [], [], len(space.judged) > 1
     for place, variable in enumerate(space.judged):
-        losses = Losses.of(variable, state, read, permuted, table["unit"].to_numpy())
-        scope, score = (stratum or {}) | space.scope(place), losses.score(losses.read, losses.divisor)
+        scope = (stratum or {}) | space.scope(place)
+        tied = Losses.of(variable, state, read, permuted, table["unit"].to_numpy())
+        losses = _as_stored(stage, tied, scope, gates["min_units"])
+        score = losses.score(losses.read, losses.divisor)
         strange = losses.unseen > gates["unseen_labels"] * table.height
         unseen += [losses.unseen] * (variable.kind == "label")
         if several and not stratum and losses.has_score:
