@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.checks.check import ChecksAndMetrics, Metrics, check, untestable
+from latentcert.checks.check import NOT_FINITE, ChecksAndMetrics, Metrics, check, untestable
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import ratio_interval
 from latentcert.inputs.state import UNSEEN, State
@@ -88,6 +88,7 @@ def probe_checks(
             scope=scope,
             form="percent" if is_label else "number",
             units=len(ours),
+            lacks=still_learning(called) if unfinished[place] else NOT_FINITE,
         )
         interval = 1 - most, 1.0 if unfinished[place] else 1 - max(least, 0)
         checks.append(
@@ -128,6 +129,14 @@ def probe_checks(
             )
     none = "No variable both varies on the test rows and has a change that can be foreseen. Hold out more states."
     return checks or [untestable("probe", none, stratum, "ours" if stratum else "paper")], metrics
+
+
+def still_learning(called: str) -> str:
+    """Why a check on the reading of this variable is undecided, where the reader is unfinished."""
+    return (
+        f"The reading of {called} is not shown to be good enough, but the reader still improves with more data. "
+        "Train it on more episodes, or give a readout."
+    )
 
 
 def _reading_losses(truth: Floats, readings: Sequence[Floats], is_label: bool) -> list[Floats]:

@@ -5,7 +5,7 @@ kept side by side: the first half of the columns is the model's, and the second 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations
 from typing import Self
 
@@ -18,7 +18,7 @@ from latentcert.trajectories.space import Space, per_variable
 
 _NEGLIGIBLE = 2e-3
 """A squared error under this share of the change is too small to matter, even within a twentieth of the starts."""
-_SHOWN = 4.0
+_SHOWN, _SURE_GROWTH = 4.0, 1.5
 _NOISY, _SWAMPING, _STILL_LEARNING = 0.01, 0.25, 0.02
 _STILL, _LARGEST_CHANGE = 1e-4, 6.0
 _NOISE_SHARE = 0.2
@@ -184,7 +184,7 @@ def challenge(rollouts: Rollouts) -> Challenge:
             confounded = rollouts.policy.follows_state and not leaks and bool(swamps)
             is_noise &= ~_recurs(rollouts, ours, errors[:, 0] - correction[:, 0])
         # Whether a world is random shows in single steps, where the challenger is strongest.
-        is_noise &= (fit.growth < _STILL_LEARNING) | (noisy & (step > 0))
+        is_noise &= (fit.growth < _STILL_LEARNING) | (fit.growth_z < _SURE_GROWTH) | (noisy & (step > 0))
     for place in range(variables):
         own = slice(*np.searchsorted(owner, [place, place + 1]))
         for each, predicted in ((correction, rollouts.predicted), (other_correction, rollouts.other)):
@@ -197,8 +197,9 @@ def challenge(rollouts: Rollouts) -> Challenge:
 def _recurs(rollouts: Rollouts, inputs: Inputs, left: Floats) -> Array:
     """For each variable of the errors, whether what is `left` of a step comes back with its start and action."""
     rows = rollouts.is_open
-    alike = (twins_agree(view[rows], left[rows], rollouts.owner, rollouts.units[rows]) for view in inputs.local[:2])
-    return np.any(list(alike), axis=0)
+    # Rare jumps leave the same small offset on all the other rows, which is no sign of a function.
+    agree = partial(twins_agree, left=left[rows], owner=rollouts.owner, units=rollouts.units[rows], least=0.5)
+    return np.any([agree(view[rows]) for view in inputs.local[:2]], axis=0)
 
 
 def round_to_label(space: Space, place: int, correction: Floats, predicted: Floats) -> None:
@@ -206,9 +207,9 @@ def round_to_label(space: Space, place: int, correction: Floats, predicted: Floa
 
     One label cannot be the mean of a random world, so it is wrong only where another would be right more often.
     """
-    if space.quantities[place].kind == "label" and correction.any():
-        if np.abs(space.rounded(place, predicted) - predicted).max() < 1e-9:
-            correction[:] = space.rounded(place, predicted + correction) - predicted
+    is_label = space.quantities[place].kind == "label"
+    if is_label and correction.any() and np.abs(space.rounded(place, predicted) - predicted).max() < 1e-9:
+        correction[:] = space.rounded(place, predicted + correction) - predicted
 
 
 def searched_steps(horizon: int) -> list[int]:
@@ -227,6 +228,7 @@ def pair_differences(rollouts: Rollouts) -> Floats:
     space, pairs = rollouts.space, start_pairs(rollouts.space)
 
     def given(place: int) -> Floats:
+        """One number's reading at each start, in the user's units."""
         variable = space.state.variables[space.quantities[place].variables[0]]
         return variable.decode(rollouts.read[:, 0, np.argmax(space.owner == place)])
 
@@ -275,8 +277,14 @@ def _sizes(
     size, noise = (rollouts.open_mean(per_variable(np.square(each), rollouts.owner)) for each in (foreseen, left))
 
     def borne_out(real: Floats, expected: Floats) -> Array:
-        agreement = per_variable(real * expected, owner) * rollouts.valid[..., None]
-        return z_scores(agreement[is_open], rollouts.units[is_open]) > _SHOWN
+        """For each step and variable, whether the real values go with the expected ones: surely, or very closely."""
+        agreement, *squares = (
+            (per_variable(a * b, owner) * rollouts.valid[..., None])[is_open]
+            for a, b in ((real, expected), (real, real), (expected, expected))
+        )
+        # A variable that moves in few episodes cannot reach many standard errors, however well it is foreseen.
+        close = agreement.sum(axis=0) > 0.5 * np.sqrt(squares[0].sum(axis=0) * squares[1].sum(axis=0))
+        return z_scores(agreement, rollouts.units[is_open]) > np.where(close, _SHOWN / 2, _SHOWN)
 
     logged = np.clip(rollouts.truth[:, 1:] - rollouts.truth[:, :1], -_LARGEST_CHANGE, _LARGEST_CHANGE)
     moves = borne_out(logged, foreseen[..., width:]).any(axis=0)
@@ -289,5 +297,5 @@ def _sizes(
     effect_scale = np.maximum(
         rollouts.open_mean(per_variable(np.square(effect), owner)), _EFFECT_SHARE * scale[:, :variables]
     )
-    acted = borne_out(left[..., :width] + effect, effect) & moves
+    acted = borne_out(left[..., :width] + effect, effect)
     return moves, size, noise, scale, np.where(acted, effect_scale, np.inf)

@@ -74,6 +74,7 @@ class Evidence:
         kept, found, variables = fold >= 0, [each.found for each in folds], len(rollouts.space)
 
         def gathered(name: str) -> Floats:
+            """One field of `Challenge`, each start's from the fold that held it out."""
             values = np.empty_like(getattr(found[0], name)[kept])
             for each in folds:
                 values[each.held[kept]] = getattr(each.found, name)[each.held]

@@ -76,9 +76,11 @@ class Learner:
     terms: list[_Term] = field(default_factory=list)
     growth: Floats = field(init=False)
     """For each variable, what doubling the data gained a kernel or trees, as a share of the error that they leave."""
+    growth_z: Floats = field(init=False)
+    """That gain in standard errors."""
 
     def __post_init__(self) -> None:
-        self.growth = np.zeros(self.owner[-1] + 1)
+        self.growth, self.growth_z = np.zeros((2, self.owner[-1] + 1))
 
     @classmethod
     def of(
@@ -153,9 +155,10 @@ class Learner:
                 with_less = np.empty_like(left)
                 for rows, seen in ((first, groups == 1), (second, groups == 0)):
                     with_less[rows] = fit(seen)[setting](views[view][rows])
-                gained, before = gain.sum(axis=0), self._shrunk_gain(left, with_less)[1].sum(axis=0)
-                remaining = per_variable(np.square(left), self.owner).sum(axis=0) - gained
-                self.growth[chosen] = ((gained - before) / np.maximum(remaining, 1e-300))[chosen]
+                more = gain - self._shrunk_gain(left, with_less)[1]
+                remaining = (per_variable(np.square(left), self.owner) - gain).sum(axis=0)
+                self.growth[chosen] = (more.sum(axis=0) / np.maximum(remaining, 1e-300))[chosen]
+                self.growth_z[chosen] = z_scores(more, units)[chosen]
         left -= taken
 
     def _shrunk_gain(self, left: Floats, predicted: Floats) -> tuple[Floats, Floats]:
@@ -165,10 +168,11 @@ class Learner:
         return shrinkage, 2 * shrinkage * together - np.square(shrinkage) * alone
 
 
-def twins_agree(features: Floats, left: Floats, owner: Array, units: Array) -> Array:
-    """For each variable, whether the nearest pairs of rows, from two units each, have alike residuals, which noise would not.
+def twins_agree(features: Floats, left: Floats, owner: Array, units: Array, least: float = 0.0) -> Array:
+    """For each variable, whether the nearest pairs of rows from two units have alike residuals, unlike noise.
 
-    It finds a function too intricate to learn, wherever the data comes back to nearly the same place.
+    It finds a function too intricate to learn, wherever the data comes back to nearly the same place. Pairs whose
+    squares are under `least` times the mean square count for little.
     """
     rows = evenly_spaced(len(features), _TWIN_ROWS)
     x, left, units = features[rows] - features.mean(axis=0), left[rows], units[rows]
@@ -178,7 +182,8 @@ def twins_agree(features: Floats, left: Floats, owner: Array, units: Array) -> A
     first = np.argsort(distances[np.arange(len(x)), twin], kind="stable")[: max(1, int(_TWIN_SHARE * len(x)))]
     # Each pair counts alike, since the nearest may all lie where little is left.
     together = per_variable(left[first] * left[twin[first]], owner)
-    agreement = 2 * together / (per_variable(np.square(left[first]) + np.square(left[twin[first]]), owner) + 1e-300)
+    squares = per_variable(np.square(left), owner)
+    agreement = 2 * together / (squares[first] + squares[twin[first]] + least * squares.mean(axis=0) + 1e-300)
     return (agreement.mean(axis=0) > _ALIKE) & (z_scores(agreement, np.arange(len(first))) > 2 * _SIGNIFICANT)
 
 
@@ -205,6 +210,7 @@ def _gain_and_bias(own: Floats, targets: Floats, owner: Array, rows: Array) -> l
     x, y = own[rows], targets[rows]
 
     def line(centre: Floats, bias: Floats) -> Predict:
+        """The least-squares line through this point."""
         together, alone = (per_variable((each * (x - centre)).sum(axis=0), owner) for each in (y, x - centre))
         slope = (together / np.maximum(alone, 1e-300))[owner]
         return lambda new: bias + slope * (new - centre)
@@ -219,6 +225,7 @@ def _ridges(features: Floats, targets: Floats, expand: Predict | None = None) ->
     expanded = expand(features)
 
     def fit(rows: Array) -> list[Predict]:
+        """Fit on these rows, at each penalty."""
         x, y = expanded[rows], targets[rows]
         centre, bias = x.mean(axis=0), y.mean(axis=0)
         x = x - centre
@@ -261,6 +268,7 @@ def _kernels(features: Floats, targets: Floats, landmarks: int) -> list[Fit]:
     variance = features.var(axis=0).sum()
 
     def bumps(width: float, new: Floats) -> Floats:
+        """The height of each bump at each new row."""
         distances = np.square(new).sum(axis=1)[:, None] - 2 * new @ centres.T + np.square(centres).sum(axis=1)
         return np.exp(-np.clip(distances / (2 * width**2 * variance), 0, 30))
 
@@ -279,6 +287,7 @@ def _trees(features: Floats, targets: Floats, owner: Array, rows: Array) -> list
     forest.fit(features[rows], np.squeeze(targets[rows][:, used] / scale[used], axis=1 if used.sum() == 1 else ()))
 
     def predict(new: Floats) -> Floats:
+        """The trees' mean for each new row, in the targets' own scale."""
         predicted = np.zeros((len(new), len(owner)))
         predicted[:, used] = forest.predict(np.clip(new, -1e30, 1e30)).reshape(len(new), -1) * scale[used]
         return predicted

@@ -42,6 +42,7 @@ class Policy:
         lags = np.stack([actions[:, step : step + LAGS].reshape(count, -1) for step in range(horizon)], axis=1)
 
         def inputs(steps: slice) -> Inputs:
+            """What was known before the actions of these steps."""
             before, known = (each[:, steps].reshape(-1, each.shape[2]) for each in (lags, states))
             read, last = known[:, : known.shape[1] // 2], before[:, -width:]
             return Inputs(0 * last, np.hstack([before, known]), (read, np.hstack([read, last])))

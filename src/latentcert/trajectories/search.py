@@ -68,8 +68,8 @@ class _Features:
     of_state: int
 
     @classmethod
-    def of(cls, rollouts: Rollouts, found: Challenge, code: ActionCode) -> Self:
-        """The state at each start, differences within it, how far it is misread, and the first action."""
+    def of(cls, rollouts: Rollouts, found: Challenge, code: ActionCode, misreadings: bool) -> Self:
+        """The state at each start, differences within it, perhaps how far it is misread, and the first action."""
         space, start, first = rollouts.space, rollouts.read[:, 0], rollouts.actions[:, 0]
         named: list[tuple[str, Array]] = []
         for variable, values in space.state.each(space.nearest(start)):
@@ -81,7 +81,8 @@ class _Features:
         pairs = [f"{space.called(a)} − {space.called(b)}" for a, b in start_pairs(space)]
         named += zip(pairs, pair_differences(rollouts).T, strict=True)
         misread = per_variable(np.square(rollouts.truth[:, 0] - start), space.owner)
-        for place in np.flatnonzero(misread[rollouts.is_open].mean(axis=0) > _MISREAD * found.scale[0, : len(space)]):
+        matters = misread[rollouts.is_open].mean(axis=0) > _MISREAD * found.scale[0, : len(space)]
+        for place in np.flatnonzero(matters & misreadings):
             named.append((f"the misreading of {space.called(place)}, in SDs,", np.sqrt(misread[:, place])))
         of_state = len(named)
         named += [(f'the action is "{name}"', first[:, i] > 0) for i, name in enumerate(code.names[:_MOST_LABELS])]
@@ -137,7 +138,9 @@ def miss_and_size(
 def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: float) -> list[Suspect]:
     """The places, surest first, at which the open starts show a squared miss of over `gate` times the size."""
     variables, raw = len(rollouts.space), per_variable(np.square(found.errors), rollouts.owner)
-    features, least = _Features.of(rollouts, found, code), found.scale.copy()
+    # Parts told by a start's misreading would show the representation's error going back to its mean.
+    of_model, of_reading = (_Features.of(rollouts, found, code, misreadings) for misreadings in (True, False))
+    least = found.scale.copy()
     least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
     shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
     for step in searched_steps(len(least)):
@@ -145,7 +148,7 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
         for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
             if rows.sum() < 4 * _LEAST_ROWS or shares[step, place] < gate * (1e-3 if by_action else _SMALLEST_PART):
                 continue
-            losses = raw[:, step, place]
+            losses, features = raw[:, step, place], of_model if place < variables else of_reading
             parts = [*features.tree_parts(losses, rows, with_actions=False)]
             parts += features.tree_parts(losses, rows, with_actions=True) if step == 0 else []
             for index, name in enumerate(code.names if by_action else ()):
@@ -158,10 +161,10 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
             ]
             for part in [_Part("", np.ones(len(rows), bool), False), *worst[:_MOST_TRIED]]:
                 scored += _suspects_in(rollouts, found, place, step, part, gate)
-    # The surest place of each kind and variable says enough, and each further one costs the others some power.
-    surest: dict[tuple[str, int], Suspect] = {}
+    # The surest place of each kind and variable, at the first step and later, says enough. More would cost power.
+    surest: dict[tuple[str, int, bool], Suspect] = {}
     for _, suspect in sorted(scored, key=lambda each: -each[0]):
-        surest.setdefault((suspect.what, suspect.variable), suspect)
+        surest.setdefault((suspect.what, suspect.variable, suspect.step == 0), suspect)
     return list(surest.values())
 
 
@@ -174,6 +177,7 @@ def _suspects_in(
     columns, own = np.flatnonzero(rollouts.owner == place), np.flatnonzero(space.owner == variable)
 
     def here(values: Floats, columns: Array = own, at: int = step) -> Floats:
+        """The part's values of some columns at one step."""
         return values[:, at, columns][inside]
 
     error, change, other = here(found.errors, columns), here(found.change), here(found.other_change)

@@ -10,6 +10,7 @@ from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.check import NOT_FINITE, Metrics, check, untestable
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import ratio_interval
+from latentcert.trajectories.availability import still_learning
 from latentcert.trajectories.challenger import foreseen_changes
 from latentcert.trajectories.evidence import Evidence
 from latentcert.trajectories.learner import unit_sums
@@ -72,8 +73,13 @@ def shown_checks(evidence: Evidence, shares: Shares, unfinished: Array, gates: S
     high = shares.high.copy()
     high[:, variables:][:, unfinished] = 1.0
     shares = Shares(shares.value, shares.low, high, shares.units)
-    places = range(variables)
-    return [_share_check("shown", evidence, shares, variables + place, steps, gates) for place in places]
+    checks = [_share_check("shown", evidence, shares, variables + place, steps, gates) for place in range(variables)]
+    return [
+        made.model_copy(update={"note": still_learning(evidence.space.called(place))})
+        if made.undecided and unfinished[place]
+        else made
+        for place, made in enumerate(checks)
+    ]
 
 
 def _share_check(
@@ -121,7 +127,7 @@ def _share_check(
 
 
 def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates: StateGates) -> Check:
-    """`captured` once more, where a search of the open starts found it wanting: in one part, or for the actions' effect."""
+    """`captured` once more, where a search of the open starts found it wanting: in a part, or for the effect."""
     space, step, rows = evidence.space, suspect.step, suspect.inside
     own, of_reading = np.flatnonzero(space.owner == suspect.variable), suspect.what == "reading"
     error = evidence.errors[rows, step][:, own + len(space.owner) * of_reading]
@@ -134,8 +140,8 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
         unit_sums(each.sum(axis=1) + more, evidence.units[rows])
         for each, more in zip(terms, (0, suspect.added), strict=True)
     )
-    ratio, least, most = ratio_interval(miss, size, len(evidence.suspects))
-    least = 0 * least if of_reading and unfinished[suspect.variable] else least
+    ratio, least, most = map(float, ratio_interval(miss, size, len(evidence.suspects)))
+    least = 0.0 if of_reading and unfinished[suspect.variable] else least
     called, where = space.called(suspect.variable), f" where {suspect.where}" if suspect.where else ""
     what = {
         "change": f"the model misses the change of {called}",
@@ -145,11 +151,11 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
     name = {"change": "captured_in_part", "effect": "effect_captured", "reading": "shown_in_part"}[suspect.what]
     scope = space.scope(suspect.variable) | {"step": str(step + 1)} | ({"where": suspect.where} if where else {})
     if len(miss) < 3:
-        lacks = f"On the training episodes, at step {step + 1} {what}{where}. Only {len(miss)} test units go there."
+        lacks = f"On the training episodes, at step {step + 1} {what}{where}. Under three test episodes go there."
         return untestable(name, f"{lacks} Hold out more that do.", scope, "ours")
     return _ours(
         name,
-        1 - max(float(ratio), 0),
+        1 - max(ratio, 0),
         ">=",
         gates.captured,
         scope=scope,
@@ -158,8 +164,9 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
         ],
         form="percent",
         fails=f"At step {step + 1}{where}, {what} by {np.sqrt(max(ratio, 0)):.0%} of its size",
-        interval=(1 - max(float(most), 0), 1 - max(float(least), 0)),
+        interval=(1 - max(most, 0), 1 - max(least, 0)),
         units=len(miss),
+        lacks=still_learning(called) if of_reading and unfinished[suspect.variable] else NOT_FINITE,
     )
 
 

@@ -81,7 +81,7 @@ def try_model(
 
 
 def units_of(forest: Forest, rows: Array, horizon: int) -> Array:
-    """The independent unit of each of these rows. Where there are only a few long episodes, they are cut into blocks."""
+    """The independent unit of each of these rows. A few long episodes are cut into blocks."""
     units, (roots, depths) = forest.units, roots_and_depths(forest.parent)
     if units.max(initial=0) >= _FEW_UNITS or len(np.unique(roots)) > units.max(initial=0):
         return units[rows]
