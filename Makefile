@@ -50,5 +50,5 @@ bench: .venv-peers/ready
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -c constraints.txt
-	$(BIN)/pip install -q -e ".[lm,audio,gym,hdf5,ray,dev,docs]" minari peft -c constraints.txt
+	$(BIN)/pip install -q -e ".[lm,audio,gym,hdf5,ray,dev,docs]" minari peft "gymnasium[mujoco]" -c constraints.txt
 	touch $@

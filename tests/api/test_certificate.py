@@ -56,6 +56,16 @@ def test_rollouts_predictions_are_in_the_users_ids_and_units():
 
 
 @pytest.mark.usefixtures("no_report")
+def test_true_and_predicted_states_have_the_users_own_names():
+    data = families.cursor(np.random.default_rng(0), obeys=True)
+    rows = latentcert.certify_rollout(
+        **data, horizon=2, source={"state_names": ["upper", "lower", "third"]}
+    ).predictions()
+    for name in ("upper", "lower"):
+        np.testing.assert_allclose(rows[f"predicted_{name}"], rows[name], atol=0.02)
+
+
+@pytest.mark.usefixtures("no_report")
 def test_a_diverged_rollout_predicts_no_label():
     data = families.cursor(np.random.default_rng(0), obeys=True)
     data["states"] = np.where(data["states"][..., 0] > 0, "east", "west")

@@ -11,7 +11,10 @@ import pytest
 import latentcert
 from latentcert import InputError, IntegrityError
 from latentcert.audit.run import audit_run
+from latentcert.checks.arrays import Bundle
 from latentcert.runs.studies import find_method
+from latentcert.stored.digests import bundle_digest
+from latentcert.stored.studies import earlier_part_digest
 from tests.stored import scripts, scripts_0_2_0
 from tests.stored.cases import contents, copied
 
@@ -178,6 +181,23 @@ def test_a_predictor_edited_for_the_test_rows_alone_loses_the_earlier_releases_s
     assert audit_run(again.path).passed
 
 
+@pytest.mark.parametrize("edited", ["model", "readout"])
+def test_a_model_or_readout_edited_for_the_test_rows_loses_the_earlier_releases_standing(edited, tmp_path, monkeypatch):
+    run, certify = FIXTURES / "0.2.0" / "rollout-model" / "finished", latentcert.certify_rollout
+    train, test = ({row.tobytes() for row in np.float64(latentcert.load(run).latents(s))} for s in ("train", "test"))
+
+    def with_the_edit(*data, **given):
+        def shifted(frames, *actions):
+            last = np.float64(frames[:, -1] if actions else frames)
+            answers = given[edited](frames, *actions)
+            return (answers.T + [row.tobytes() in test and row.tobytes() not in train for row in last]).T
+
+        return certify(*data, **given | {edited: shifted})
+
+    monkeypatch.setattr(latentcert, "certify_rollout", with_the_edit)
+    assert run_again(run, copied(run, tmp_path)).standing == "outcome_aware"
+
+
 def test_an_edited_frozen_record_is_refused(tmp_path):
     out = copied(LABELS / "frozen", tmp_path)
     (out / "frozen.json").write_text((out / "frozen.json").read_text().replace("first_look", "outcome_aware"))
@@ -235,14 +255,20 @@ def test_a_method_version_in_a_call_is_refused_with_the_upgrade_step(study, data
     assert (status, "Drop it" in message, (tmp_path / "run").exists()) == (2, True, False)
 
 
-def test_a_retired_gate_is_refused_in_a_call_and_dropped_from_a_file(study, data, cli, monkeypatch):
-    from latentcert.stored.studies import RETIRED
+@pytest.mark.parametrize("gate", ["shown_change", "missed_effect", "overlap"])
+def test_a_retired_gate_is_refused_in_a_call_and_dropped_from_a_file(gate, study, data, cli):
+    for certify in (latentcert.certify_closure, latentcert.certify_rollout):
+        with pytest.raises(InputError, match=rf'"gates\.{gate}" no longer exists\..*Drop it'):
+            certify(data.table, data.latents, gates={gate: 0.3})
+    study.write_text(study.read_text() + f"[gates]\n{gate} = 0.3\n")
+    status, printed, _ = cli("check", study)
+    assert (status, f"gates.{gate} = 0.3 was dropped" in printed) == (0, True)
 
-    monkeypatch.setitem(RETIRED, "gates.old", "Its place is taken by gates.probe.")
-    with pytest.raises(InputError, match=r'"gates\.old" no longer exists\. Its place is taken by gates\.probe'):
-        latentcert.certify_closure(data.table, data.latents, gates={"old": 1})
-    study.write_text(study.read_text() + "[gates]\nold = 1\n")
-    assert "gates.old = 1 was dropped. Its place is taken by gates.probe." in cli("check", study)[1]
+
+def test_the_names_of_state_columns_are_no_part_of_an_earlier_releases_digest():
+    part = Bundle({"site/h": np.eye(3)}, {}, {"sites": ["h"]})
+    named = replace(part, facts=part.facts | {"names": {"state_0": "state_q2", "state_1": "state_q10"}})
+    assert earlier_part_digest({"method_version": 2}, {}, "test", named) == bundle_digest(part) != bundle_digest(named)
 
 
 def test_calibrating_an_earlier_releases_run_says_how_to_get_one_of_todays(cli, tmp_path):

@@ -93,6 +93,23 @@ def test_after_a_fixed_reset_fresh_episodes_are_no_look_and_the_same_ones_are(cl
     assert is_look(first, closure(*walk(0, start=0.0, **world), encoder=seed))
 
 
+def test_folds_spend_the_look_at_every_episode_and_at_no_fresh_one(no_report):
+    def standing(states, actions, **protocol):
+        given = {
+            "predictor": lambda h, action: h + MOVES[action],
+            "horizon": 2,
+            "protocol": {"diagnostics": [], **protocol},
+        }
+        certificate = latentcert.certify_rollout(states, actions=actions, states=states, **given)
+        return certificate.standing, certificate
+
+    states, actions = walk(0, episodes=60, start=0.0, slip=0.1)
+    first, certificate = standing(states, actions, folds=3)
+    trained = np.isin(states[:, -1, 0].astype("f4"), np.asarray(certificate.latents("train"), "f4")[:, 0])
+    assert standing(*walk(1, episodes=60, start=0.0, slip=0.1))[0] == first == "first_look"
+    assert standing(states[trained], actions[trained])[0] == "outcome_aware"
+
+
 def test_listed_actions_do_not_make_a_tree_unique(tmp_path):
     first, fresh = (worlds.carried(*worlds.permutations(5), np.random.default_rng(seed)) for seed in (0, 1))
     study = first.write(tmp_path / "first")

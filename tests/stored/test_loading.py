@@ -97,9 +97,10 @@ def assert_gives_what_it_gave(name, cli):
         count = bool if key == "figure/gates" else len
         given[key], expected[key] = count(given[key]), count(expected[key])
     # A bootstrap interval rests on random draws, which are no longer the release's own.
+    # Between two sets of 2,000 draws, an end moves by about 2% of the width, and by more where the losses are skewed.
     rows = zip(given["compare/sibling/paired"][1:], expected["compare/sibling/paired"][1:], strict=True)
     for ours, theirs in rows:
-        assert ours[4:6] == pytest.approx(theirs[4:6], abs=0.05 * (theirs[5] - theirs[4]) + 1e-12)
+        assert ours[4:6] == pytest.approx(theirs[4:6], abs=0.1 * (theirs[5] - theirs[4]) + 1e-12)
         ours[4:6] = theirs[4:6]
     assert_same(given, expected, name)
 

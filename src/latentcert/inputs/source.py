@@ -54,7 +54,7 @@ class Inventory(Generic[P]):
     coincidences: Sequence[Coincidences] = ()
     """The fingerprints that fresh data may share by chance, and so are no evidence singly."""
     all_seen: bool = False
-    """Whether `train` holds the test observations too, as in cross-fitting, so that loading it spends the look."""
+    """Whether the observations of `train` are judged too, as with folds, so that loading it spends the look."""
     widths: Mapping[str, int] = field(default_factory=dict)
     """The width of each site, where that is known before anything is loaded."""
 
@@ -120,6 +120,13 @@ class Source(ABC, Generic[S, P]):
 
     def sampled_answers(self, cell: Cell[P, Any], scheduler: Scheduler) -> Bundle | None:
         """What the user's own code answers to a fixed sample of training rows, by which a study's digest knows it."""
+        return None
+
+    def comparable_answers(self, cell: Cell[P, Any], now: Bundle, earlier: Bundle) -> list[tuple[Array, Array]] | None:
+        """Pairs of what the user's code answered to the same questions, in one stage of this and an earlier release.
+
+        None where both releases ask alike, so that arrays of the same name and shape are such pairs.
+        """
         return None
 
     def export(self, folder: Path) -> dict[str, Json] | None:

@@ -36,7 +36,10 @@ _KEY_METRICS = {
         *("composition.relative", "composition.nrmse", "composition.captured", "composition.direct_gap"),
         *("commutativity.auroc", "inverse.error"),
     ),
-    "rollout": ("probe.accuracy", "reach", "captured", "effect", "overlap", "missed", "missed_step", "choice"),
+    "rollout": (
+        *("probe.accuracy", "reach", "captured", "effect", "overlap", "intervention.*captured"),
+        *("missed", "missed_step", "choice"),  # Only runs of release 0.2.0 have these.
+    ),
     "substitution": (
         *("nmmse.dev.*", "nmmse.test.*[01]", "nmmse.category_mean"),
         *("distance.same", "distance.wrong", "distance.population"),

@@ -146,7 +146,7 @@ def _data_sentence(inventory: Inventory[Any]) -> str:
     if kind is None:
         return model.strip()
     train, dev, test, *_ = (held[kind] for held in parts)
-    if inventory.all_seen:
+    if inventory.all_seen and kind == "entities":  # Cross-fitting keeps every entity in `train`.
         return f"{model}There were {train:,} {kind}."
     return f"{model}The training, development and test splits held {train:,}, {dev:,} and {test:,} {kind}."
 

@@ -67,10 +67,12 @@ def answered_otherwise_before(plan: Plan, run: Path, ledger: Ledger) -> bool:
             event, subject = ("fitted", "") if stage == FITTED else ("scored", stage)
             places = [each.place(event, index, subject) for each in (ledger, Ledger(before / LEDGER))]
             if places[0] and places[1]:
-                now, then = (_answers(own, load_bundle(place)) for place in places if place)
-                # Rules change what is asked, so only the answers that both releases stored alike can be compared.
-                alike = [name for name in now.keys() & then.keys() if now[name].shape == then[name].shape]
-                if not all(same_answers(now[name], then[name]) for name in alike):
+                now, then = (load_bundle(place) for place in places if place)
+                pairs = planned.source.comparable_answers(planned.cell, now, then)
+                if pairs is None:
+                    ours, theirs = _answers(own, now), _answers(own, then)
+                    pairs = [(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()]
+                if not all(same_answers(*pair) for pair in pairs if pair[0].shape == pair[1].shape):
                     return True
     return False
 

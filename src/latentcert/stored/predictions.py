@@ -20,6 +20,10 @@ def read_predictions(run: StoredRun) -> pl.DataFrame | None:
         return rows
     observations = _observations(run, None, rows)
     given = observations.select("id", "unit", pl.col("^action(_.*)?$"), *state_columns(observations))
+    # A user's name may be that of another column here, and then the stored one stays.
+    names = run.bundle("loaded", None, "test").facts.get("names", {})
+    taken = {*given.columns, *rows.select(pl.exclude(_ENCODED)).columns} - names.keys()
+    given = given.rename(names if taken.isdisjoint(names.values()) else {}, strict=False)
     for index, variable in enumerate(fit.get("state") or []):
         if f"read_{index}" in rows.columns:
             given = given.with_columns(_decoded(variable, rows[f"read_{index}"]).alias(f"predicted_{variable['name']}"))

@@ -16,6 +16,9 @@ EARLIER_RELEASES = ("0.1.0", "0.2.0")
 RETIRED = {
     "method_version": "A study is judged by the rules of the installed release. Drop it, or install the release that "
     "had those rules: 0.2.0 has both 1 and 2.",
+    "gates.shown_change": "Its place is taken by gates.captured, which gates the check shown too. Drop it.",
+    "gates.missed_effect": "Its place is taken by gates.captured, which gates the check effect_captured too. Drop it.",
+    "gates.overlap": "The overlap of the logged actions is a metric now, and has no gate. Drop it.",
 }
 """Each dotted key that a study can no longer have, with what took its place."""
 
@@ -96,8 +99,10 @@ def _answer_digests(answers: Bundle) -> dict[str, str]:
 def earlier_part_digest(identity: Json, protocol: Json, name: str, part: Bundle) -> str:
     """The digest that the release which froze `identity` would have given this part of today's data.
 
-    The rules of 0.1.0 stored less of the same input: no predictions of `dev`, and fewer of the measurements.
+    The rules of 0.1.0 stored less of the same input: no predictions of `dev`, and fewer of the measurements. Neither
+    release stored the user's own names for the state columns.
     """
+    part = Bundle(part.arrays, part.tables, {key: fact for key, fact in part.facts.items() if key != "names"})
     if identity.get("method_version", 1) > 1:
         return bundle_digest(part)
     arrays = {key: array for key, array in part.arrays.items() if not key.startswith("survey/")}

@@ -122,19 +122,29 @@ class ForestFiles(Source[F, P]):
         protocol: P,
         site: str | None,
         cost: Callable[[Mapping[str, Mapping[str, int]], Sequence[int]], Cost],
+        all_seen: bool = False,
     ) -> Inventory[P]:
-        """Count, hash and fingerprint the splits. `site` is the one that the protocol names, if any."""
+        """Count, hash and fingerprint the splits.
+
+        `site` is the one that the protocol names, if any. With `all_seen`, every split is judged, and not `test` alone.
+        """
         rows, counts = self._observations.rows, self._observations.counts()
         if site is None and len(self._sites) > 1:
             refuse_state_as_site(self._sites, rows)
-        groups, test = rows["group"].rank("dense").to_numpy(), (rows["split"] == "test").to_numpy()
-        seen, coincidences = site_fingerprints(self._sites.values(), groups, test)
+        groups, prints, coincidences = rows["group"].rank("dense").to_numpy(), [], []
+        # Each split is taken by itself, so that what all of them share, such as a fixed reset, is no fingerprint.
+        for judged in ((rows["split"] == split).to_numpy() for split in (SPLITS if all_seen else ["test"])):
+            if judged.any():
+                seen, by_chance = site_fingerprints(self._sites.values(), groups, judged)
+                prints += [seen, tree_fingerprints(rows, groups, judged)]
+                coincidences += by_chance
         return Inventory(
             identity=identity,
             protocol=protocol,
             counts=counts,
-            fingerprints=np.concatenate([seen, tree_fingerprints(rows, groups, test)]),
+            fingerprints=np.concatenate([np.empty(0, np.uint64), *prints]),
             coincidences=coincidences,
+            all_seen=all_seen,
             widths={name: site.shape[1] for name, site in self._sites.items()},
             cost=cost(counts, [site.shape[1] for site in self._sites.values()]),
             notes=[*understood(self._observations), *self._episodes.notes],

@@ -13,7 +13,6 @@ from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, suggestion
 from latentcert.inputs.episodes.framing import refuse_filled_roots, refuse_predictions_of_the_next
 from latentcert.inputs.episodes.reading import EpisodeSettings, Placed
-from latentcert.inputs.episodes.values import OwnActions
 from latentcert.inputs.forest import bare_forest, require_site
 from latentcert.inputs.observations import Observations
 from latentcert.inputs.source import Inventory, OwnCode
@@ -26,10 +25,6 @@ from latentcert.trajectories.source import ForestFiles
 from latentcert.workers.scheduler import Scheduler
 
 _ALIKE = "The predictor answers alike for every action."
-_AS_TEXT = (
-    ' With a table, closure hands it each action as text, such as "{0}", so a test like action == 1 never holds. '
-    "Convert it first, as with int(action)."
-)
 _NO_DEV_PREDICTIONS = (
     "The stored predictions do not cover the dev rows, so whatever is chosen or rehearsed on dev uses the fitted maps "
     "in their place. Fill them in to explore your own."
@@ -81,7 +76,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
     """A closure study's data from a user's trajectories, perhaps with their own predictor or its stored predictions."""
 
     settings_type = ClosureFilesSettings
-    own_code = OwnCode("predictor", (DEVELOPMENT, "test"), ("*predicted/*",))
+    own_code = OwnCode("predictor", (DEVELOPMENT, "test"), ("*predicted/*", "*state/predicted", "*state/other"))
 
     @property
     def _primary(self) -> str:
@@ -151,8 +146,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         advice = "certify_closure can pass. In a study file, give its outputs as source.predictions."
         if (function := self._callable(self.settings.predictor, "predictor", advice)) is None:
             return None
-        actions = self._episodes.actions or OwnActions()
-        return Predictor(actions.for_predictor(function), self._layout(self._primary))
+        return Predictor(self._episodes.actions.for_predictor(function), self._layout(self._primary))
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         """Check the trajectories and any predictor against the protocol, and hash the splits."""
@@ -174,7 +168,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         lacking = settings.predictions and not self._dev_predictions
         notes = [_NO_DEV_PREDICTIONS] if lacking else []
         if predictor is not None and predictor.ignores_labels(self._train, self._primary):
-            notes.append(_ALIKE + (_AS_TEXT.format(self._labels[-1]) if self._episodes.actions is None else ""))
+            notes.append(_ALIKE)
         notes += [] if own else self._notes_on_few_steps()
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Annotated
 
 import numpy as np
+import polars as pl
 from pydantic import Field
 
 from latentcert.checks.arrays import Array, Bundle
@@ -23,6 +24,7 @@ from latentcert.inputs.source import FITTED, Inventory, OwnCode
 from latentcert.inputs.state import WHOLE_NUMBER, state_columns
 from latentcert.trajectories.own_models import MarkovModel, Predictor, Readout, WorldModel
 from latentcert.trajectories.rollout.cost import rollout_cost
+from latentcert.trajectories.rollout.earlier import answers_in_common
 from latentcert.trajectories.rollout.settings import (
     OwnModels,
     RolloutCell,
@@ -70,7 +72,7 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
     own_code = OwnCode(
         "model or readout",
         (FITTED, DEVELOPMENT, "test"),
-        ("*predicted/*", "*steps/diverged", "*steps/*read_*", "*probe/read_*", "*intervention/*"),
+        ("*predicted/*", "*steps/diverged", "*steps/*read_*", "*probe/read_*", "*state/other", "*intervention/*"),
     )
 
     @cached_property
@@ -139,9 +141,11 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             if not _alike(first, self._rolled(own, starts)):
                 notes = [_UNSEEDED]
         given = {"model": True if own.model else None, "readout": True if own.readout else None}
-        columns = len(self._labels) or sum(name.startswith("action_") for name in observations.rows.columns)
-        cost = partial(rollout_cost, protocol, len(state_columns(observations.rows)), actions=columns)
-        inventory = self._inventory(scheduler, given, protocol, protocol.site, cost)
+        actions = len(self._labels) or sum(name.startswith("action_") for name in observations.rows.columns)
+        states = observations.rows.select(state_columns(observations.rows))
+        columns = sum(column.n_unique() if column.dtype == pl.String else 1 for column in states)
+        cost = partial(rollout_cost, protocol, columns, actions=actions)
+        inventory = self._inventory(scheduler, given, protocol, protocol.site, cost, protocol.folds is not None)
         return replace(inventory, notes=[*inventory.notes, *notes, *_too_short(forests["test"], protocol)])
 
     def sampled_answers(self, cell: RolloutCell, scheduler: Scheduler) -> Bundle | None:
@@ -169,6 +173,16 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         with np.errstate(over="ignore"):
             numbers = {name: each.astype(np.float32) for name, each in answers.items() if each.dtype.kind == "f"}
         return Bundle(numbers, facts={name: answers[name].astype(str).tolist() for name in answers.keys() - numbers})
+
+    def comparable_answers(self, cell: RolloutCell, now: Bundle, earlier: Bundle) -> list[tuple[Array, Array]]:
+        """What the user's readout and model answered for the rows that both releases asked about.
+
+        A random model is left out, since each release draws its own numbers.
+        """
+        own = cell.live_model or OwnModels()
+        starts = start_windows(self._train, cell.protocol.history, cell.protocol.horizon, _PROBED_STARTS)
+        is_fixed = own.model is not None and _alike(self._rolled(own, starts), self._rolled(own, starts, seed=1))
+        return answers_in_common(now, earlier, model=is_fixed, readout=own.readout is not None)
 
     def _rolled(self, own: OwnModels, windows: Array, seed: int = 0) -> Array:
         """The frames that the user's model predicts for these training windows, under their logged actions."""
