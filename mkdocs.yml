@@ -68,6 +68,7 @@ nav:
       - Workers, GPUs and Ray: reference/scaling.md
   - Results:
       - How often verdicts are right: results/verdicts.md
+      - Rollout on MuJoCo: results/simulators.md
       - Rollout and planning: results/planning.md
       - Examples: results/examples.md
       - The papers' results: results/papers.md

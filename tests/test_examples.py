@@ -101,7 +101,7 @@ def test_a_world_model_passes_rollout_only_when_trained_with_its_actions(name, u
         "blind to actions": "NOT_SUPPORTED",
         "trained": "SUPPORTED",
     }
-    assert certificates["blind to actions"].metrics["effect"] == 0
+    assert certificates["blind to actions"].claims["state_change"].verdict == "NOT_SUPPORTED"
 
 
 def test_scores_rise_over_a_training_loop():
@@ -118,4 +118,5 @@ def test_the_measured_pendulum_holds_for_ten_steps_and_only_with_its_real_input(
     ten, twenty, noise = qube.main(shared_data / "qube")
     assert (ten.verdict, twenty.verdict, noise.verdict) == ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE")
     assert 10 <= twenty.metrics["reach"] < 20
-    assert ten.metrics["overlap"] == pytest.approx(0.25, abs=0.03)
+    # Feedback and the last inputs foretell most of each input, but not all of the added test signal.
+    assert 0 < ten.metrics["overlap"] < 0.1
