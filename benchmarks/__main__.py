@@ -18,6 +18,7 @@ NAMES = (
     "rollout",
     "episodes",
     "verdicts",
+    "mujoco",
     "folds",
     "planning",
 )

@@ -1,52 +1,53 @@
-"""How often each certificate gives the right verdict, on the synthetic families of `tests/families.py`."""
+"""How often rollout gives the right verdict, on synthetic studies from two generators that know the true answer."""
 
-import math
+import argparse
 from collections import Counter
 
-import numpy as np
 from joblib import Parallel, delayed
 
+from benchmarks import other_worlds, worlds
 from benchmarks.timing import print_table
 from latentcert.checks.resampling import binomial_interval
-from tests.families import FAMILIES, MUST_NEVER_PASS_IN_A_SUBSPACE, without_predictor
-from tests.worlds import judge_closure, judge_rollout
+from tests.worlds import judge_rollout
 
-IN_A_SUBSPACE = "closure in the closed subspace"
-JUDGES = {
-    "closure": judge_closure,
-    "rollout": judge_rollout,
-    IN_A_SUBSPACE: lambda data, seed: judge_closure(
-        without_predictor(data), seed=seed, protocol={"subspace": "closed"}
-    ),
-}
-NULL_TRIALS, POWER_SEEDS = 1_000, 20
-# The tests use the seeds under this, and the rules were written with those in view.
-FIRST_SEED = 2_000
+GENERATORS = {"worlds": worlds.draw, "other_worlds": other_worlds.draw}
+VERDICTS = ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE")
+# The tests use seeds under this, and the rules were written with some of those in view.
+FIRST_SEED = 1_000_000
 
 
-def verdict(certificate: str, name: str, seed: int) -> str:
-    claims, _, _ = JUDGES[certificate](FAMILIES[name].make(np.random.default_rng(seed)), seed=seed)
-    return str(list(claims.values())[-1].verdict)
+def outcome(generator: str, seed: int) -> tuple[str | None, str, str]:
+    """A study's true answer, its verdict, and its factors. One that is neither right nor wrong is not judged."""
+    study = GENERATORS[generator](seed)
+    verdict = str(judge_rollout(study.arguments)[0]["rollout"].verdict) if study.truth else ""
+    return study.truth, verdict, ", ".join(map(str, study.factors.values()))
 
 
-def measure(certificate: str, names: list[str], deserving: bool) -> None:
-    seeds = range(FIRST_SEED, FIRST_SEED + (POWER_SEEDS if deserving else math.ceil(NULL_TRIALS / len(names))))
-    with Parallel(-1) as parallel:
-        counts = {name: Counter(parallel(delayed(verdict)(certificate, name, s) for s in seeds)) for name in names}
-    verdicts = ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE", "NOT_TESTED")
-    title = f"{certificate}: {'should' if deserving else 'must never'} pass"
-    print_table([title, *verdicts], ([name, *(count[v] for v in verdicts)] for name, count in counts.items()))
-    passes, trials = sum(count["SUPPORTED"] for count in counts.values()), len(names) * len(seeds)
-    low, high = binomial_interval(passes, trials)
-    print(f"{passes} of {trials} trials over {len(names)} families pass (95% interval {low:.2%} to {high:.2%}).\n")
+def measure(generator: str, studies: int, jobs: int) -> None:
+    """Print each study that does not get the verdict that it deserves, as it comes, and then the rates."""
+    seeds, tally = range(FIRST_SEED, FIRST_SEED + studies), Counter[tuple[str | None, str]]()
+    outcomes = Parallel(jobs, return_as="generator")(delayed(outcome)(generator, seed) for seed in seeds)
+    for seed, (truth, verdict, factors) in zip(seeds, outcomes, strict=True):
+        tally[truth, verdict] += 1
+        if truth and verdict != {"right": "SUPPORTED", "wrong": "NOT_SUPPORTED"}[truth]:
+            print(f"- {seed}: {truth}, {verdict} ({factors})", flush=True)
+        if tally.total() % 100 == 0:
+            print(f"After {tally.total()}: {dict(tally)}", flush=True)
+
+    def share(truth: str, verdict: str) -> str:
+        """How many of the right or wrong models got a verdict, with the 95% interval of that rate."""
+        trials = sum(number for (each, _), number in tally.items() if each == truth)
+        low, high = binomial_interval(tally[truth, verdict], trials)
+        return f"{tally[truth, verdict]} of {trials}, {tally[truth, verdict] / trials:.1%} ({low:.1%} to {high:.1%})"
+
+    print_table([generator, *VERDICTS], ([truth, *(share(truth, v) for v in VERDICTS)] for truth in ("right", "wrong")))
 
 
 if __name__ == "__main__":
-    for certificate in ("closure", "rollout"):
-        for deserving in (False, True):
-            measure(
-                certificate,
-                [n for n, family in FAMILIES.items() if getattr(family, certificate) is deserving],
-                deserving,
-            )
-    measure(IN_A_SUBSPACE, MUST_NEVER_PASS_IN_A_SUBSPACE, deserving=False)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--generator", choices=GENERATORS)
+    parser.add_argument("--studies", type=int, default=2_000)
+    parser.add_argument("--jobs", type=int, default=-1)
+    given = parser.parse_args()
+    for name in [given.generator] if given.generator else GENERATORS:
+        measure(name, given.studies, given.jobs)

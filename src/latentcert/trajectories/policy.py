@@ -55,7 +55,9 @@ class Policy:
         spread, chance = np.bincount(owner, variance), learner.growth < _STILL_LEARNING
         chance &= (spread > 0) & (np.bincount(owner, left) > _LEAST_SURPRISE * spread)
         if not discrete:
-            chance &= ~twins_agree(inputs(slice(1)).local[-1][is_open], surprises[is_open, 0], owner, units[is_open])
+            # Surprises are fresh at each step, so two steps of one episode are as good a pair as any.
+            steps = np.arange(is_open.sum())
+            chance &= ~twins_agree(inputs(slice(1)).local[-1][is_open], surprises[is_open, 0], owner, steps)
         chance = chance[owner]
         overlap = float(min(1.0, left[chance].sum() / variance.sum())) if chance.any() else 0.0
 

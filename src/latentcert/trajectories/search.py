@@ -68,8 +68,8 @@ class _Features:
     of_state: int
 
     @classmethod
-    def of(cls, rollouts: Rollouts, found: Challenge, code: ActionCode, misreadings: bool) -> Self:
-        """The state at each start, differences within it, perhaps how far it is misread, and the first action."""
+    def of(cls, rollouts: Rollouts, found: Challenge, code: ActionCode) -> Self:
+        """The state at each start, differences within it, how far it is misread, and the first action."""
         space, start, first = rollouts.space, rollouts.read[:, 0], rollouts.actions[:, 0]
         named: list[tuple[str, Array]] = []
         for variable, values in space.state.each(space.nearest(start)):
@@ -82,7 +82,7 @@ class _Features:
         named += zip(pairs, pair_differences(rollouts).T, strict=True)
         misread = per_variable(np.square(rollouts.truth[:, 0] - start), space.owner)
         matters = misread[rollouts.is_open].mean(axis=0) > _MISREAD * found.scale[0, : len(space)]
-        for place in np.flatnonzero(matters & misreadings):
+        for place in np.flatnonzero(matters):
             named.append((f"the misreading of {space.called(place)}, in SDs,", np.sqrt(misread[:, place])))
         of_state = len(named)
         named += [(f'the action is "{name}"', first[:, i] > 0) for i, name in enumerate(code.names[:_MOST_LABELS])]
@@ -138,9 +138,7 @@ def miss_and_size(
 def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: float) -> list[Suspect]:
     """The places, surest first, at which the open starts show a squared miss of over `gate` times the size."""
     variables, raw = len(rollouts.space), per_variable(np.square(found.errors), rollouts.owner)
-    # Parts told by a start's misreading would show the representation's error going back to its mean.
-    of_model, of_reading = (_Features.of(rollouts, found, code, misreadings) for misreadings in (True, False))
-    least = found.scale.copy()
+    features, least = _Features.of(rollouts, found, code), found.scale.copy()
     least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
     shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
     for step in searched_steps(len(least)):
@@ -148,7 +146,7 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
         for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
             if rows.sum() < 4 * _LEAST_ROWS or shares[step, place] < gate * (1e-3 if by_action else _SMALLEST_PART):
                 continue
-            losses, features = raw[:, step, place], of_model if place < variables else of_reading
+            losses = raw[:, step, place]
             parts = [*features.tree_parts(losses, rows, with_actions=False)]
             parts += features.tree_parts(losses, rows, with_actions=True) if step == 0 else []
             for index, name in enumerate(code.names if by_action else ()):

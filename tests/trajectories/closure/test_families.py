@@ -69,6 +69,12 @@ def test_stored_predictions_are_judged_on_an_effect_too_faint_for_affine_maps(fe
     assert (claims["closure"].verdict, metrics["one_step.effect"]) == (verdict, pytest.approx(1 / felt, abs=0.1))
 
 
+@pytest.mark.parametrize("felt", [0.0, 0.25])
+def test_stored_predictions_that_hardly_feel_a_faint_effect_fail(felt):
+    claims, _, _ = judge_closure(double_well(np.random.default_rng(0), felt=felt, stored=True))
+    assert claims["closure"].verdict == "NOT_SUPPORTED"
+
+
 def test_a_frozen_variable_captures_nothing_and_the_others_all():
     _, metrics, _ = judged("paddle with a frozen block")
     captured = [metrics[f"one_step.captured.state_{index}"] for index in range(4)]

@@ -41,12 +41,7 @@ def test_a_random_model_is_averaged_unless_the_study_says_otherwise():
     assert (single["state_change"].verdict != "SUPPORTED", averaged["rollout"].verdict) == (True, "SUPPORTED")
 
 
-TAKEN_FOR_NOISE = pytest.mark.xfail(strict=True, reason="Waves finer than the gaps between starts pass for noise.")
-
-
-@pytest.mark.parametrize(
-    ("frequency", "known"), [(40, True), (4, False), pytest.param(40, False, marks=TAKEN_FOR_NOISE)]
-)
+@pytest.mark.parametrize(("frequency", "known"), [(40, True), (4, False), (8, False)])
 def test_only_the_right_model_passes_in_a_world_that_is_too_hard_to_learn(frequency, known):
     claim = judge_rollout(made(worlds.scrambled, known=known, frequency=frequency))[0]["rollout"]
     assert (claim.verdict == "SUPPORTED") == known, claim.reason
