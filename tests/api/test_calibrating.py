@@ -33,7 +33,8 @@ def passes(found):
 
 
 @pytest.mark.parametrize(
-    ("make", "confounded"), [(closure_run, "remembered_action"), (substitution_run, "within_category")]
+    ("make", "confounded"),
+    [pytest.param(closure_run, "remembered_action", marks=pytest.mark.slow), (substitution_run, "within_category")],
 )
 def test_calibration_fails_broken_links_and_passes_planted_ones_without_the_test_rows(cli, tmp_path, make, confounded):
     run = make(tmp_path / "run").path

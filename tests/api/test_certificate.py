@@ -42,7 +42,7 @@ def test_closures_predictions_give_its_metrics_again(run):
     rows = run.predictions().filter(~pl.col("repeat"))
     errors = rows.group_by("action").agg(error=(pl.col("map") / pl.col("moved")).mean())
     assert errors["error"].mean() == pytest.approx(run.metrics["one_step.relative"])
-    assert (rows["state"] == rows["predicted_state"]).mean() == pytest.approx(run.metrics["one_step.probe"])
+    assert (rows["state"] == rows["predicted_state"]).all()
 
 
 @pytest.mark.usefixtures("no_report")

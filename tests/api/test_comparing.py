@@ -83,9 +83,9 @@ def test_two_horizons_are_paired_on_the_same_starts_at_the_last_step_that_both_h
     short, long = walker(tmp_path / "short", horizon=2), walker(tmp_path / "long", 0.1, horizon=4)
     for runs, sign in (([short, long], 1), ([long, short], -1)):
         comparison = latentcert.compare(runs)
-        # Only three starts of each test episode have four steps to follow.
+        # Five starts of each test episode have two steps to follow, whether or not they last to the longer horizon.
         expected = pytest.approx(sign * 4 * loss_of_one_step(short, 0.1), rel=1e-3)
-        assert comparison.paired.rows[0][1:4] == [30, 10, expected]
+        assert comparison.paired.rows[0][1:4] == [50, 10, expected]
         assert any("are paired at step 2" in warning for warning in comparison.warnings)
 
 

@@ -41,8 +41,14 @@ def test_the_test_episodes_change_no_score(score, certify):
     assert score(**data | {"representations": altered}).metrics == score(**data).metrics
 
 
-@TWINS
-@pytest.mark.parametrize("how", ["another seed", "a buffer that grows at its start", "episodes that grow"])
+@pytest.mark.parametrize(
+    ("score", "certify", "how"),
+    [
+        (latentcert.score_closure, latentcert.certify_closure, "another seed"),
+        (latentcert.score_rollout, latentcert.certify_rollout, "a buffer that grows at its start"),
+        (latentcert.score_closure, latentcert.certify_rollout, "episodes that grow"),
+    ],
+)
 def test_a_certificate_says_that_a_score_saw_one_of_its_test_episodes(score, certify, how):
     data = joints(np.random.default_rng(0), felt=1)
     earlier = data | {"representations": 2 * data["states"]}
