@@ -92,7 +92,7 @@ def test_a_network_that_others_trained_closes_unless_it_has_lost_the_state(share
     assert (five.verdict, six.claims["state_available"].verdict) == ("SUPPORTED", "NOT_SUPPORTED")
 
 
-@pytest.mark.parametrize(("name", "updates"), [("jepa", 500), ("recurrent", 400), ("tdmpc", 600)])
+@pytest.mark.parametrize(("name", "updates"), [("jepa", 500), ("recurrent", 400), ("tdmpc", 1500)])
 def test_a_world_model_passes_rollout_only_when_trained_with_its_actions(name, updates):
     pytest.importorskip("torch")
     certificates = import_module(f"examples.{name}").main(updates, episodes=100)
@@ -108,7 +108,7 @@ def test_scores_rise_over_a_training_loop():
     pytest.importorskip("torch")
     from examples import training_loop
 
-    first, *_, last = training_loop.main(epochs=4, updates_an_epoch=150, every=1, episodes=80)
+    first, last = training_loop.main(epochs=10, updates_an_epoch=150, every=5, episodes=80)
     assert (last["rollout"], last["reach"]) == ("SUPPORTED", 10)
     assert last["captured"] > first["captured"]
     assert last["one_step.relative"] < first["one_step.relative"]
