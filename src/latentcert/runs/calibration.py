@@ -7,8 +7,9 @@ from typing import Any
 from latentcert.checks.arrays import Bundle, Json
 from latentcert.checks.records import Record
 from latentcert.checks.resampling import binomial_interval
+from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError
-from latentcert.method import DEVELOPMENT, Cell, Opened, Power, TrialResult
+from latentcert.method import Cell, Opened, Power, TrialResult
 from latentcert.runs.plan import RELEASE
 from latentcert.runs.steps import Step
 from latentcert.runs.studies import find_method
