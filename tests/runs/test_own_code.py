@@ -107,7 +107,6 @@ def test_an_edited_predictor_is_another_study(tmp_path, everywhere):
             latentcert.certify_closure(episodes["latents"], **given, out=out)
 
 
-@pytest.mark.slow
 def test_a_large_constant_coordinate_hides_no_edit():
     steps = 0.1 * np.random.default_rng(0).standard_normal((50, 3))
     answers = np.column_stack([steps, np.full(50, 1e4)])
@@ -115,6 +114,7 @@ def test_a_large_constant_coordinate_hides_no_edit():
     assert not same_answers(answers * [0, 0, 0, 1], answers)
 
 
+@pytest.mark.slow
 def test_an_edited_executor_is_another_study(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     run = partial(scripts.execution_executor, cases.FIXTURES / "execution-executor" / "inputs", out=tmp_path)
@@ -179,6 +179,7 @@ def test_an_edit_to_a_model_or_readout_is_another_study_with_another_digest(firs
     assert (made.standing, other.standing, other.digest == made.digest) == ("first_look", "outcome_aware", False)
 
 
+@pytest.mark.slow
 def test_an_edit_that_shows_only_on_test_rows_is_refused_and_is_no_first_look(tmp_path):
     data = walkers()
     edited = in_test_episodes_alone(data, tmp_path)

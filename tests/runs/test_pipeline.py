@@ -75,6 +75,7 @@ def test_paths_and_workers_are_no_part_of_the_digest_and_gates_are(study, tmp_pa
     assert {name: (gate.default, gate.value) for name, gate in changed.items()} == {"probe": (0.8, 0.7)}
 
 
+@pytest.mark.slow
 def test_every_cell_is_fitted_before_any_is_unsealed_and_the_weakest_decides(study, tmp_path):
     study.write_text(
         study.read_text()
