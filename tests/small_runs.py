@@ -6,9 +6,10 @@ import latentcert
 from tests import sensors, worlds
 
 
-def closure_run(folder, noise=0.05, **options):
+def closure_run(folder, noise=0.05, subspace="whole", **options):
     data = worlds.carried(*worlds.dihedral(), np.random.default_rng(0), width=12, noise=noise)
-    return latentcert.certify_closure(data.table, data.latents, out=folder, protocol={"diagnostics": []}, **options)
+    protocol = {"diagnostics": [], "subspace": subspace}
+    return latentcert.certify_closure(data.table, data.latents, out=folder, protocol=protocol, **options)
 
 
 def substitution_run(folder):

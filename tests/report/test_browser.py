@@ -66,7 +66,7 @@ class TestInOneBrowser:
         assert not page.evaluate(OVERLAPPING_LABELS)
 
     def test_a_wide_screen_shows_the_verdict_its_caveat_and_every_gate_at_once(self, page, tmp_path):
-        run = closure_run(tmp_path / "run", noise=0.3)
+        run = closure_run(tmp_path / "run", subspace="closed")
         page.set_viewport_size({"width": 1400, "height": 800})
         page.goto(run.report.as_uri())
         assert page.locator(".answer .caveat").count() == len(run.caveats) == 1

@@ -46,7 +46,8 @@ def test_every_computed_check_has_one_mark_on_the_side_of_its_outcome(sixty):
 def test_sixty_actions_give_no_figure_that_outgrows_a_page(sixty):
     assert {"gates", "one-step", "commutators", "inverse"} <= set(sixty.figures)
     for name in set(sixty.figures) - {"arrows"}:
-        assert sixty.figure(name).get_figheight() < 6, name
+        # The trajectories have a row for each of the worst two variables, however many actions there are.
+        assert sixty.figure(name).get_figheight() < (7 if name == "trajectories" else 6), name
     exhibits = {e["name"]: e for e in json.loads((sixty.path / "dossier.json").read_text())["exhibits"]}
     curves, worst = exhibits["one-step"]["panels"]
     errors = {c.scope["action"]: c.value for c in sixty.claims["one_step"].checks if c.name == "error"}
