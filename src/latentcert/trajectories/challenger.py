@@ -149,6 +149,11 @@ class Challenge:
     """(horizon, variables): the same for the actions' effect. It is infinite where they are not shown to have one."""
 
 
+def top_up(size: Floats, scale: Floats) -> Floats:
+    """What brings a size up to its scale. It is never quite zero, as held-out starts may foresee no change."""
+    return np.maximum(scale - size, 1e-6 * scale)
+
+
 def challenge(rollouts: Rollouts) -> Challenge:
     """Fit the challenger on the open starts, and predict the errors of all of them."""
     owner, variables, horizon = rollouts.space.owner, len(rollouts.space), rollouts.valid.shape[1]

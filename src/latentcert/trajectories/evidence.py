@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.trajectories.challenger import Bounds, Challenge, Rollouts
+from latentcert.trajectories.challenger import Bounds, Challenge, Rollouts, top_up
 from latentcert.trajectories.search import Suspect
 from latentcert.trajectories.space import Space
 
@@ -91,7 +91,7 @@ class Evidence:
             **{name: getattr(rollouts, name)[kept] for name in ("valid", "truth", "read", "predicted", "other")},
             **{name: gathered(name) for name in ("errors", "change", "other_change", "correction", "other_correction")},
             bounds=[each.bounds for each in found],
-            added=np.stack([each.scale - each.size for each in found]),
+            added=np.stack([top_up(each.size, each.scale) for each in found]),
             weights=np.stack([1 / (each.noise + 0.01 * each.scale)[:, :variables] for each in found]),
             is_noise=np.all([each.is_noise for each in found], axis=0),
             moves=np.any([each.moves for each in found], axis=0),

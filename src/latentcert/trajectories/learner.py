@@ -168,7 +168,7 @@ class Learner:
         return shrinkage, 2 * shrinkage * together - np.square(shrinkage) * alone
 
 
-def twins_agree(features: Floats, left: Floats, owner: Array, units: Array, least: float = 0.0) -> Array:
+def twins_agree(features: Floats, left: Floats, owner: Array, units: Array, least: float) -> Array:
     """For each variable, whether the nearest pairs of rows from two units have alike residuals, unlike noise.
 
     It finds a function too intricate to learn, wherever the data comes back to nearly the same place. Pairs whose

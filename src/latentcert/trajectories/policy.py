@@ -57,7 +57,7 @@ class Policy:
         if not discrete:
             # Surprises are fresh at each step, so two steps of one episode are as good a pair as any.
             steps = np.arange(is_open.sum())
-            chance &= ~twins_agree(inputs(slice(1)).local[-1][is_open], surprises[is_open, 0], owner, steps)
+            chance &= ~twins_agree(inputs(slice(1)).local[-1][is_open], surprises[is_open, 0], owner, steps, least=0.05)
         chance = chance[owner]
         overlap = float(min(1.0, left[chance].sum() / variance.sum())) if chance.any() else 0.0
 

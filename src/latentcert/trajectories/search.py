@@ -14,6 +14,7 @@ from latentcert.trajectories.challenger import (
     round_to_label,
     searched_steps,
     start_pairs,
+    top_up,
 )
 from latentcert.trajectories.learner import HELD, z_scores
 from latentcert.trajectories.space import per_variable
@@ -208,7 +209,7 @@ def _suspects_in(
         if not np.isfinite(scale) or (what != "effect" and not part.where and corrections[0] is general[0]):
             continue
         miss, size = (each.sum(axis=1)[is_open] for each in miss_and_size(what, error, change, other, *corrections))
-        added = max(0.0, scale - size.mean())
+        added = float(top_up(size.mean(), np.asarray(scale)))
         excess = miss - gate * (size + added)
         if excess.sum() <= 0:
             continue
