@@ -86,6 +86,17 @@ def test_remembered_actions_do_not_pass_on_a_slow_state(cli, tmp_path, make):
     assert [rate["untestable"] for rate in found["nulls"].values()] == [0, 0]
 
 
+def test_an_angles_jumps_are_not_taken_for_the_runs_own_noise(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    turns = 0.5 * rng.standard_normal((60, 8, 1))
+    angles = families.play(lambda x, turn: (x + turn) % (2 * np.pi), rng.uniform(0, 2 * np.pi, (60, 1)), turns)
+    latents = np.dstack([np.cos(angles), np.sin(angles)])
+    run = latentcert.certify_rollout(latents, actions=turns, states=angles, horizon=1, out=tmp_path / "run")
+    assert any("as an angle" in note for note in run.notes)
+    step = development_step(StoredRun(run.path))
+    assert step.method.trials.power.noises(step.method, step.opened(Scheduler()))[1] < 0.2
+
+
 def noisy(make, noise, rng):
     episodes = make(rng)
     latents = episodes["representations"]

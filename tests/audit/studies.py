@@ -220,7 +220,7 @@ def readout(out):
 
 @study
 def rollout_folds(out):
-    rollout(out, few(joints(felt=0.8), episodes=25), {"folds": 2})
+    rollout(out, few(joints(felt=0.2), episodes=25), {"folds": 2})
 
 
 @study

@@ -115,7 +115,8 @@ def _formatted(check: Check, value: float, apart_from: float | None = None) -> s
     """Format a value in the check's form (number or percentage), with digits enough to differ from `apart_from`."""
     scale, least, sign = (100, 2, "%") if check.form == "percent" else (1, 3, "")
     digits = digits_apart(None if apart_from is None else scale * apart_from, scale * value, least)
-    return number(scale * value, digits) + sign
+    is_dust = sign and abs(value) < 1e-4 and apart_from != 0
+    return number(0.0 if is_dust else scale * value, digits) + sign
 
 
 def number(value: float, digits: int = 3) -> str:

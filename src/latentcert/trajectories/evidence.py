@@ -80,9 +80,11 @@ class Evidence:
                 values[each.held[kept]] = getattr(each.found, name)[each.held]
             return values
 
-        # The folds take turns, since each one's suspects come surest first.
+        # The folds take turns, since each one's suspects come surest first. A place that two of them found counts once.
         ranked = sorted((rank, number) for number, each in enumerate(folds) for rank in range(len(each.suspects)))
-        suspects = [_within(folds[n].suspects[rank], folds[n].held, kept) for rank, n in ranked[:_MOST_SUSPECTS]]
+        distinct: dict[tuple[str, int, int, str], Suspect] = {}
+        for suspect in (_within(folds[n].suspects[rank], folds[n].held, kept) for rank, n in ranked):
+            distinct.setdefault((suspect.what, suspect.variable, suspect.step, suspect.where), suspect)
         return cls(
             space=rollouts.space,
             units=rollouts.units[kept],
@@ -96,7 +98,7 @@ class Evidence:
             is_noise=np.all([each.is_noise for each in found], axis=0),
             moves=np.any([each.moves for each in found], axis=0),
             acted=any(np.isfinite(each.effect_scale).any() for each in found),
-            suspects=suspects,
+            suspects=list(distinct.values())[:_MOST_SUSPECTS],
             overlap=rollouts.policy.overlap,
             last_action=last_action,
             excusable=excusable,

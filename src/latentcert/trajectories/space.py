@@ -12,6 +12,7 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.resampling import stream
+from latentcert.errors import listed
 from latentcert.inputs.state import State
 
 Kind = Literal["number", "label", "angle", "quaternion"]
@@ -94,6 +95,12 @@ class Space:
         """The columns of the label that is nearest to each of these points, for the quantity at `place`."""
         corners = _corners(len(self.state.variables[self.quantities[place].variables[0]].labels or ()))[:-1]
         return corners[(columns @ corners.T).argmax(axis=-1)]
+
+    def notes(self) -> list[str]:
+        """A note for each kind of variable that was recognised by its jumps."""
+        kinds = {"angle": "on the circle, as an angle", "quaternion": "as a rotation"}
+        named = {how: [each.name for each in self.quantities if each.kind == kind] for kind, how in kinds.items()}
+        return [f"Judged {how}: {listed(names)}." for how, names in named.items() if names]
 
     def called(self, place: int) -> str:
         """What messages call a quantity: its name in quotes, or "the state" if it is the only one."""

@@ -8,6 +8,7 @@ import pytest
 
 import latentcert
 from latentcert import InputError
+from tests.families import joints
 from tests.trajectories.rollout import worlds
 from tests.worlds import judge_rollout
 
@@ -45,6 +46,12 @@ def test_a_random_model_is_averaged_unless_the_study_says_otherwise():
 def test_only_the_right_model_passes_in_a_world_that_is_too_hard_to_learn(frequency, known):
     claim = judge_rollout(made(worlds.scrambled, known=known, frequency=frequency))[0]["rollout"]
     assert (claim.verdict == "SUPPORTED") == known, claim.reason
+
+
+def test_a_place_that_several_folds_find_is_checked_once():
+    claims, *_ = judge_rollout(joints(np.random.default_rng(0), felt=0), protocol={"folds": 3})
+    places = [(made.name, *made.scope.items()) for made in claims["action_effect"].checks]
+    assert len(places) == len(set(places)) > 2
 
 
 def test_white_noise_for_actions_reaches_no_step():

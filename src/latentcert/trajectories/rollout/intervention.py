@@ -256,7 +256,8 @@ def _share_check(name: str, space: Space, shares: Floats, place: int, units: int
     fails = f"At step {step + 1} under drawn actions, the model misses {what} by {miss} of its size"
     unshown = (
         f"At step {step + 1} under drawn actions, the model may agree with what is read from the true frames, but "
-        f"that does not show {what}. Log episodes with actions like the simulator's, or use a richer representation."
+        f"that does not show {what}. See that the simulator's state has the log's units, log episodes with actions "
+        "like the simulator's, or use a richer representation."
     )
     made = _ours(
         name,

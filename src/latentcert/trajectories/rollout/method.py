@@ -24,6 +24,7 @@ from latentcert.trajectories.calibration import PERMUTED_ACTIONS, REMEMBERED_ACT
 from latentcert.trajectories.rollout.diagnostics import DIAGNOSTICS
 from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
 from latentcert.trajectories.rollout.fitting import fit, fit_site
+from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.scoring import (
     RULES,
     score_dev,
@@ -32,11 +33,13 @@ from latentcert.trajectories.rollout.scoring import (
 )
 from latentcert.trajectories.rollout.settings import (
     OpenedRollout,
+    OwnModels,
     RolloutCell,
     RolloutGates,
     RolloutProtocol,
     windows,
 )
+from latentcert.trajectories.space import per_variable
 from latentcert.trajectories.transitions import actions_at
 from latentcert.trajectories.trial import units_of
 
@@ -90,13 +93,23 @@ class _RolloutTrials(ForestTrials):
         return trial_result([claims_of(method, judged.earlier)["rollout"]], units, judged.cell.gates.min_units)
 
     def system(self, opened: OpenedRollout) -> tuple[PlantedSystem | None, float | None]:
-        """A system to plant that resembles the run's linear dynamics, and the run's own probe error on `dev`."""
+        """A system to plant that resembles the run's linear dynamics, and the run's own error of reading on `dev`."""
         fitted, (train, dev) = Fitted.from_bundle(opened.fitted), self.forests(opened)
         rows = windows(train, opened.cell.protocol.history + 1, _MOST_STEPS)
         frames = np.asarray(train.at(fitted.site)[rows], np.float64)
         predicted = fitted.dynamics.roll(frames[:, :-1], fitted.code(actions_at(train, rows[:, 1:])))[:, 0]
         system = PlantedSystem.of(train, fitted.site, frames[:, -2], predicted, frames[:, -1])
-        return system, self.error(opened, opened.cell, {"train": train.bundle, "dev": dev.bundle})
+        # A linear probe of the raw state would take an angle's jumps, or a curved code, for noise.
+        predictor = Predictor.of(opened.cell, fitted, OwnModels(), train, opened.scheduler)
+        if predictor.reader is None:
+            return system, 1.0
+        space, seen = predictor.reader.space, windows(dev, opened.cell.protocol.history)[:, -1]
+        truth = space.embed(space.state.encode(dev.table[seen]))
+        missed = per_variable(np.square(truth - predictor.read(dev, seen)).mean(axis=0), space.owner)
+        spread = per_variable(truth.var(axis=0), space.owner)
+        changes = np.array([space.state.variables[each.variables[0]].changes for each in space.quantities])
+        shares = (missed / np.maximum(spread, 1e-12))[changes & (spread > 1e-12)]
+        return system, float(shares.max()) if len(shares) else 1.0
 
     def error(self, opened: OpenedRollout, cell: RolloutCell, parts: Parts) -> float | None:
         """One minus the probe's lowest `dev` score, after fitting these parts."""

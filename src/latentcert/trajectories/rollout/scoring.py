@@ -195,7 +195,7 @@ def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, share
     found.tables["probe"] = readings.table(space.state, rows)
     who = "Your readout" if predictor.own.readout else "The reader"
     available, metrics = probe_checks(space, readings, evidence.excusable, unfinished, gates, who)
-    found.notes += _outside_the_claim(evidence, readings, available)
+    found.notes += space.notes() + _outside_the_claim(evidence, readings, available)
     checks = {
         "state_available": [*available, *shown_checks(evidence, shares, unfinished, gates)],
         "state_change": [wild_check(evidence, steps), *captured_checks(evidence, shares, steps, gates)],

@@ -41,6 +41,10 @@ from latentcert.workers.scheduler import Scheduler
 _PROBED_STARTS = 16
 _STRETCHES = (3, 100)
 _ONLY_IN_PYTHON = "certify_rollout can pass. A study file never names code to run."
+_BRANCHED = (
+    "For the claim of intervention, a simulator was branched from held-out starts under actions drawn at random, and "
+    "the predictions were held to the same gate against what it did."
+)
 _UNSEEDED = (
     "The model answers differently when called again with the same seed, so it keeps a state or a generator of its "
     "own. Its noise then counts as an effect that the world lacks. Draw from NumPy's or torch's global generator."
@@ -146,7 +150,8 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         columns = sum(column.n_unique() if column.dtype == pl.String else 1 for column in states)
         cost = partial(rollout_cost, protocol, columns, actions=actions)
         inventory = self._inventory(scheduler, given, protocol, protocol.site, cost, protocol.folds is not None)
-        return replace(inventory, notes=[*inventory.notes, *notes, *_too_short(forests["test"], protocol)])
+        notes = [*inventory.notes, *notes, *_too_short(forests["test"], protocol)]
+        return replace(inventory, notes=notes, methods=_BRANCHED if self._branches else "")
 
     def sampled_answers(self, cell: RolloutCell, scheduler: Scheduler) -> Bundle | None:
         """The model's rollouts from some training starts, and the readout's states of true and of unseen frames.
