@@ -50,7 +50,7 @@ def draw(seed: int) -> Study:
     miss, where = worst_miss(world, policy, level, model, states, horizon, rng)
 
     def predictor(h: Array, a: Array) -> Array:
-        a = np.eye(world.actions)[np.asarray(a, int)] if world.discrete else np.asarray(a, float)
+        a = np.eye(world.actions)[np.full(len(h), a, int)] if world.discrete else np.asarray(a, float)
         return model.predict(np.asarray(h, float), a)
 
     if world.labels:
