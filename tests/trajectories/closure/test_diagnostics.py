@@ -91,7 +91,7 @@ def test_the_opposite_labels_of_sites_and_words(alchemy):
             return dict.fromkeys(self.sites, super().represent(text)["h2"])
 
         def patch(self, texts, site, vectors, scheduler, positions=None):
-            return super().patch(texts, "h2" if self._told[1] else site, vectors, scheduler)
+            return super().patch(texts, "h2" if self._arguments[1] else site, vectors, scheduler)
 
     found = alchemy(Fickle, ["lexical", "early_sites", "causal_depth"], sweep=[{"seed": [0, 1]}]).diagnostics
     assert [d.label for d in found.values()] == [
