@@ -292,7 +292,7 @@ def _sizes(
         return z_scores(agreement, rollouts.units[is_open]) > np.where(close, _SHOWN / 2, _SHOWN)
 
     logged = np.clip(rollouts.truth[:, 1:] - rollouts.truth[:, :1], -_LARGEST_CHANGE, _LARGEST_CHANGE)
-    moves = borne_out(logged, foreseen[..., width:]).any(axis=0)
+    moves = np.asarray(borne_out(logged, foreseen[..., width:]).any(axis=0))
     movers = size[:, variables:][:, moves].mean(axis=1, keepdims=True) if moves.any() else 0.0
     # A variable may be still at one step alone, as every one is at first under a delay.
     largest = np.tile(size[:, variables:].max(axis=0), 2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -122,7 +122,8 @@ class Evidence:
         `flexible` marks the variables that a learner reads, and `unfinished` those that it is still learning.
         """
         quantities, count = self.space.quantities, len(self.space)
-        variables = {name: [getattr(each, name) for each in quantities] for name in ("name", "kind", "period", "scale")}
+        described = ("name", "kind", "period", "scale")
+        variables: dict[str, Any] = {name: [getattr(each, name) for each in quantities] for name in described}
         variables |= {"is_noise": self.is_noise[:count], "reading_is_noise": self.is_noise[count:], "moves": self.moves}
         variables |= {"excusable": self.excusable, "exact": self.exact, "unfinished": unfinished, "flexible": flexible}
         schema = {"what": pl.String, "variable": pl.Int64, "step": pl.Int64, "where": pl.String, "added": pl.Float64}

@@ -83,7 +83,7 @@ class _Features:
         named += zip(pairs, pair_differences(rollouts).T, strict=True)
         misread = per_variable(np.square(rollouts.truth[:, 0] - start), space.owner)
         matters = misread[rollouts.is_open].mean(axis=0) > _MISREAD * found.scale[0, : len(space)]
-        for place in np.flatnonzero(matters):
+        for place in np.flatnonzero(matters).tolist():
             named.append((f"the misreading of {space.called(place)}, in SDs,", np.sqrt(misread[:, place])))
         of_state = len(named)
         named += [(f'the action is "{name}"', first[:, i] > 0) for i, name in enumerate(code.names[:_MOST_LABELS])]

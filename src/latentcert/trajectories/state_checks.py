@@ -204,7 +204,7 @@ def effect_checks(evidence: Evidence, gates: StateGates) -> list[Check]:
     if len(terms[0]) < gates.min_units or terms[1].sum() < 1e-9 * evidence.valid.sum():
         few = f"There are {len(terms[0])} independent test units, and {gates.min_units} are needed. Hold out more."
         return [untestable("effect", few if len(terms[0]) < gates.min_units else unmoved, origin="ours")]
-    value, low, high = map(float, ratio_interval(*terms))
+    value, low, high = map(float, ratio_interval(terms[0], terms[1]))
     bound = partial(
         _ours, "effect", value, measure="real ÷ predicted effect", interval=(low, high), units=len(terms[0])
     )
