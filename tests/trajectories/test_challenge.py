@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 from benchmarks.worlds import draw
+from latentcert.inputs.state import State, Variable
+from latentcert.trajectories.availability import Readings, probe_checks
 from latentcert.trajectories.search import miss_and_size
+from latentcert.trajectories.settings import StateGates
+from latentcert.trajectories.space import Quantity, Space
 from tests.families import episodes, play
 from tests.worlds import judge_rollout
 
@@ -27,6 +31,16 @@ def test_a_correction_proves_the_true_miss_at_most_and_all_of_it_when_it_is_righ
     miss, _ = miss_and_size(what, 0.5 * action + noise, action, other, slope * action, slope * other)
     variance = 1 if what == "change" else 2
     assert miss.mean() == pytest.approx(variance * (0.5**2 - (0.5 - slope) ** 2), abs=0.03)
+
+
+@pytest.mark.parametrize(("is_read", "passed"), [(True, True), (False, False)])
+def test_a_probe_of_shuffled_states_that_is_right_by_luck_refutes_no_exact_reading(is_read, passed):
+    truth = np.arange(100.0)[:, None] % 2
+    state = State((Variable("switch", labels=("off", "on")),))
+    space, no = Space(state, (Quantity("switch", "label", (0,)),)), np.zeros(1, bool)
+    readings = Readings(truth, truth * is_read, truth, np.arange(100) // 5)
+    checks, _ = probe_checks(space, readings, no, no, StateGates(), "The probe")
+    assert [made.passed for made in checks if made.name == "probe_over_permuted"] == [passed]
 
 
 @pytest.mark.slow

@@ -106,11 +106,10 @@ def probe_checks(
         if np.count_nonzero(constant) < min(gates.min_units, len(ours)):
             continue
         fails = f"{who} reads {called}{where} no better than a probe of shuffled states"
-        checks.append(
-            gate(
-                "probe_over_permuted", 1 - missed, ">", control, measure=f"{score} against shuffled states", fails=fails
-            )
-        )
+        # With a clean code of few labels, a probe of shuffled states may read them all by luck.
+        chance = 1 - float(constant.sum() / whole.sum()) if theirs.sum() < constant.sum() / 2 else control
+        measure = f"{score} against shuffled states"
+        checks.append(gate("probe_over_permuted", 1 - missed, ">", chance, measure=measure, fails=fails))
         if is_label and not stratum:
             missed, least, most = map(float, ratio_interval(ours, constant))
             fails = f"{who} reads {called} little better than always answering its commonest label"

@@ -96,7 +96,9 @@ def check_level(
             stage.check(AVAILABLE, "probe", score.figure, ">=", gates["probe"], origin, scope, interval=score.interval)
             if not losses.varies(gates["min_units"]):
                 continue
-            stage.check(AVAILABLE, "probe_over_permuted", score.figure, ">", control, origin, scope)
+            is_lucky = 2 * losses.permuted.sum() < losses.constant.sum()
+            to_beat = losses.score(losses.constant, losses.divisor).figure if is_lucky else control
+            stage.check(AVAILABLE, "probe_over_permuted", score.figure, ">", to_beat, origin, scope)
             if variable.kind == "label" and not stratum:
                 gain, gate = losses.score(losses.read, losses.constant), gates["probe_gain"]
                 stage.check(AVAILABLE, "probe_gain", gain.figure, ">=", gate, "ours", scope, interval=gain.interval)
