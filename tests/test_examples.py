@@ -7,7 +7,7 @@ import pytest
 
 from examples import batteries, qube, tomita, two_sensors
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 
 
 def test_a_trained_world_model_earns_one_step_and_an_untrained_one_does_not():
@@ -117,6 +117,6 @@ def test_scores_rise_over_a_training_loop():
 def test_the_measured_pendulum_holds_for_ten_steps_and_only_with_its_real_input(shared_data):
     ten, twenty, noise = qube.main(shared_data / "qube")
     assert (ten.verdict, twenty.verdict, noise.verdict) == ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE")
-    assert 10 <= twenty.metrics["reach"] < 20
+    assert twenty.metrics["captured.20"] < 0.75 < twenty.metrics["captured.10"]
     # Feedback and the last inputs foretell most of each input, but not all of the added test signal.
     assert 0 < ten.metrics["overlap"] < 0.1

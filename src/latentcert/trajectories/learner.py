@@ -184,9 +184,7 @@ def twins_agree(features: Floats, left: Floats, owner: Array, units: Array, leas
     together = per_variable(left[first] * left[twin[first]], owner)
     squares = per_variable(np.square(left), owner)
     agreement = 2 * together / (squares[first] + squares[twin[first]] + least * squares.mean(axis=0) + 1e-300)
-    sure = z_scores(agreement, np.arange(len(first)))
-    # Once one variable shows that the learner has met its match, less evidence serves for the others.
-    return (sure > _SIGNIFICANT) & ((agreement.mean(axis=0) > _ALIKE) & (sure > 2 * _SIGNIFICANT)).any()
+    return (agreement.mean(axis=0) > _ALIKE) & (z_scores(agreement, np.arange(len(first))) > 2 * _SIGNIFICANT)
 
 
 def z_scores(values: Floats, units: Array) -> Floats:

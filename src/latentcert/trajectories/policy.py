@@ -37,7 +37,11 @@ class Policy:
         `actions` are coded, (starts, LAGS + horizon, columns), with those before each start first. `states` are what
         was known at each step, (starts, horizon, columns), of which the first half of the columns is the reading.
         """
-        (count, horizon, _), width, is_open = states.shape, actions.shape[2], groups != HELD
+        (count, horizon, _), width = states.shape, actions.shape[2]
+        # An episode's first action has no past to be foretold from, so it would look like chance under any policy.
+        has_past = actions[:, LAGS - 1].any(axis=1)
+        groups = np.where(has_past | (has_past.mean() < 0.5), groups, HELD)
+        is_open = groups != HELD
         taken, owner = actions[:, LAGS:], np.zeros(width, np.int64) if discrete else np.arange(width)
         lags = np.stack([actions[:, step : step + LAGS].reshape(count, -1) for step in range(horizon)], axis=1)
 
@@ -57,7 +61,9 @@ class Policy:
         if not discrete:
             # Surprises are fresh at each step, so two steps of one episode are as good a pair as any.
             steps = np.arange(is_open.sum())
-            chance &= ~twins_agree(inputs(slice(1)).local[-1][is_open], surprises[is_open, 0], owner, steps, least=0.05)
+            recurs = twins_agree(inputs(slice(1)).local[-1][is_open], surprises[is_open, 0], owner, steps, least=0.05)
+            # If one component is too intricate for the learner, what it leaves of the others proves no chance.
+            chance &= ~(recurs & chance).any()
         chance = chance[owner]
         overlap = float(min(1.0, left[chance].sum() / variance.sum())) if chance.any() else 0.0
 
