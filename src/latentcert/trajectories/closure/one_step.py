@@ -87,7 +87,7 @@ def _control_checks(evidence: SiteEvidence, rows: pl.DataFrame, stepped: str, sc
             metric.advantages(rows, name),
             cell.gates,
             cell.seed,
-            origin="paper",
+            origin="paper" if scope else "ours",
             scope=scope,
             control=control,
             fails=f"{stepped} is not shown to be better than {spelt}",
