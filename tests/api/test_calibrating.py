@@ -19,7 +19,7 @@ from latentcert.workers.scheduler import Scheduler
 from tests import families, sensors, worlds
 from tests.small_runs import closure_run, substitution_run
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 
 
 def calibrated(cli, run, trials, power_trials=0):

@@ -6,7 +6,7 @@ import pytest
 import latentcert
 from tests.families import joints
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 TWINS = pytest.mark.parametrize(
     ("score", "certify"),
     [(latentcert.score_closure, latentcert.certify_closure), (latentcert.score_rollout, latentcert.certify_rollout)],

@@ -13,7 +13,7 @@ from latentcert.trajectories.closure.sites import Fitted
 from tests.families import FAMILIES
 from tests.worlds import judge_closure, judge_draft
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 
 
 def set_bounds(monkeypatch, walks, pairs):
@@ -22,7 +22,6 @@ def set_bounds(monkeypatch, walks, pairs):
     monkeypatch.setattr(Bounds, "pairs", pairs)
 
 
-@pytest.mark.slow
 def test_many_actions_are_bounded_in_pairs_and_lose_no_test_row(tmp_path, monkeypatch):
     draft = read_study(write_closure(tmp_path, 9_000, 16, 18), {})
     claims, metrics, opened = judge_draft(draft)

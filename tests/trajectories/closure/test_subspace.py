@@ -16,7 +16,7 @@ from tests.families import FAMILIES, MUST_NEVER_PASS_IN_A_SUBSPACE, episodes, pl
 from tests.trajectories.closure.test_families import SEEDS
 from tests.worlds import judge_closure
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 CLOSED = {"subspace": "closed"}
 RANK = 7
 
@@ -199,7 +199,6 @@ def test_its_maps_and_probe_take_whole_representations(tmp_path):
     assert certificate.subspace().shape == directions.shape
 
 
-@pytest.mark.slow
 def test_calibration_runs_in_the_subspace(cli, tmp_path):
     data, _ = planted(np.random.default_rng(0))
     latentcert.certify_closure(**data, protocol=CLOSED | {"diagnostics": []}, out=tmp_path / "run")
