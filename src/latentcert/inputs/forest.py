@@ -18,6 +18,8 @@ CONTINUOUS = "all"
 """The one key under which steps with continuous actions are pooled."""
 SCAFFOLD = "tag_scaffold"
 """Rows with a value in this column are prompts that undo an action. Only `inverse` uses them."""
+REWARD, TERMINATED = "reward", "terminated"
+"""Optional columns: the reward for arriving at a row, null at a root; and whether the world ended the episode there."""
 MOST_ACTIONS, MOST_STATES = 256, 20_000
 Word = tuple[str, ...]
 """A sequence of actions, by their labels."""
@@ -268,6 +270,11 @@ def roots_and_depths(parent: Array) -> tuple[Array, Array]:
     while (parent[above] >= 0).any():
         above, depths = above[above], depths + depths[above]
     return above, depths
+
+
+def leaves(parent: Array) -> Array:
+    """Which rows have no child, given each row's parent."""
+    return np.bincount(parent[parent >= 0], minlength=len(parent)) == 0
 
 
 def runs_of(ids: Array, place: Callable[[int], str]) -> tuple[Array, Array]:

@@ -10,7 +10,16 @@ import polars as pl
 from latentcert.checks.arrays import Array
 from latentcert.checks.check import GateSettings
 from latentcert.errors import InputError, listed
-from latentcert.inputs.forest import MOST_ACTIONS, MOST_STATES, bare_forest, runs_of, subforest
+from latentcert.inputs.forest import (
+    MOST_ACTIONS,
+    MOST_STATES,
+    REWARD,
+    TERMINATED,
+    bare_forest,
+    leaves,
+    runs_of,
+    subforest,
+)
 from latentcert.inputs.splits import SHARES, assign_splits, read_splits, refuse_straddling
 from latentcert.inputs.state import state_columns
 from latentcert.inputs.tables.table import Table, natural, read_table
@@ -24,7 +33,7 @@ TIMING_ADVICE = (
 )
 
 _COLUMNS = (
-    *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*"),
+    *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*", REWARD, TERMINATED),
     *("group", "unit", "split", "tag_*", "text", "answer", "model_answer"),
 )
 _FEW_GROUPS = 10
@@ -79,11 +88,13 @@ class Observations:
             refuse_straddling(table, group, split)
         else:
             split = assign_splits(group, None, seed, shares)
+        actions, own = _actions(table, parent, timing)
         rows = {
             "id": ids,
             "parent": parent,
-            **_actions(table, parent, timing),
+            **actions,
             **_states(table),
+            **({} if prompts else _outcomes(table, parent, own)),
             "group": group,
             "unit": _per_tree(table, "unit", table.text("unit"), root) if table.has("unit") else group,
             "split": split,
@@ -249,8 +260,11 @@ def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.S
     return inherited
 
 
-def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl.Series]:
-    """The action that led to each row, null for a root: the column `action` of labels, or `action_*` of numbers."""
+def _actions(table: Table, parent: Array, timing: Timing | None) -> tuple[dict[str, pl.Series], Array]:
+    """The action that led to each row, null for a root: the column `action` of labels, or `action_*` of numbers.
+
+    Then, for each row, the table's row that holds the step which led to it.
+    """
     is_root, components = parent < 0, table.starting("action_")
     if components and not table.has("action"):
         numbers = table.numbers(components, finite=False)
@@ -285,6 +299,24 @@ def _actions(table: Table, parent: Array, timing: Timing | None) -> dict[str, pl
             f"{table.place(own[rows[0]])}: the action is empty or not finite. It is the one that {way} its row: "
             "fill it in."
         )
+    return columns, own
+
+
+def _outcomes(table: Table, parent: Array, own: Array) -> dict[str, pl.Series]:
+    """The columns `reward` and `terminated`, where the table has them. `own` is the row of each row's step."""
+    columns, is_root = {}, parent < 0
+    if table.has(REWARD):
+        rewards = table.numbers([REWARD], finite=False)[own, 0]
+        if len(rows := np.flatnonzero(np.isnan(rewards) & ~is_root)):
+            raise InputError(
+                f"{table.place(own[rows[0]])}: the reward is empty or not finite. Fill it in, with 0 for none, "
+                f'or set ignore = ["{REWARD}"].'
+            )
+        columns[REWARD] = pl.Series(rewards).set(pl.Series(is_root), None)
+    if table.has(TERMINATED):
+        flags = table.booleans(TERMINATED, empty=False)
+        # Where a log lacks the frame that its last step led to, the ending goes to the last frame that it has.
+        columns[TERMINATED] = pl.Series((flags[own] & ~is_root) | (flags & leaves(parent)))
     return columns
 
 

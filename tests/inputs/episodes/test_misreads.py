@@ -188,9 +188,9 @@ def test_time_major_arrays_that_fit_by_their_shapes_are_pointed_out(data):
 
 def test_the_columns_that_were_passed_over_are_named(data):
     table, latents = as_table(*data.values())
-    table = table.with_columns(reward=pl.lit(1.0), action_x=pl.lit(0.5))
+    table = table.with_columns(cost=pl.lit(1.0), action_x=pl.lit(0.5))
     said = notes({"observations": table, "representations": latents})
-    assert '"episode", "step", "action", "state_0", "state_1". Passed over: "reward", "action_x".' in said
+    assert '"episode", "step", "action", "state_0", "state_1". Passed over: "cost", "action_x".' in said
 
 
 @pytest.mark.parametrize("certify", [latentcert.certify_closure, latentcert.certify_rollout])

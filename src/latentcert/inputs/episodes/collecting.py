@@ -31,6 +31,7 @@ def read_episodes(
     observation: Keys,
     action: Keys,
     state: Keys | None = None,
+    reward: str | None = None,
     encoder: Callable[[Any], Any] | None = None,
     action_timing: Timing = "from",
 ) -> tuple[pl.DataFrame, Any]:
@@ -40,6 +41,7 @@ def read_episodes(
         observation: A key of the data set, such as "obs/object". A list of keys is joined into one vector.
         action: The key, or keys, of the actions.
         state: The key, or keys, of the true state, if the data set has one.
+        reward: The key of the rewards. The table then has `reward` and, if the data set flags endings, `terminated`.
         encoder: From a batch of observations (n, ...) to their representations (n, ...). By default they are their own.
         action_timing: Where each frame has an action, whether it is taken "from" that frame or led "to" it.
     """
@@ -51,6 +53,10 @@ def read_episodes(
         actions = _read_all(dataset, action, "action")
         states = None if state is None else _read_all(dataset, state, "state")
         table, _ = framing.table(actions, states, action_timing)
+        if reward is not None:
+            ending = dataset.ending_key()
+            ended = None if ending is None else _read_all(dataset, ending, "ending")
+            table = table.with_columns(**framing.outcomes(_read_all(dataset, reward, "reward"), ended, action_timing))
         encode = with_tensors(encoder, None) if encoder else _as_own_representation
         latents = encoded(encode, _batches(dataset, seen, observation, "Encoding"))
     numbers = table["episode"].cast(pl.Int64, strict=False)
@@ -82,7 +88,9 @@ def collect_forest(
     framing = Framing.of_lengths(log.lengths, flat=True)
     table, _ = framing.table(Ragged.of(log.actions, "the actions", True), None, None)
     states = {} if log.states is None else Variables.of(log.states, "the states", framing).named()
-    return table.with_columns(**states), log.latents
+    rewards = None if log.rewards is None else Ragged.of(log.rewards, "the rewards", True)
+    outcomes = framing.outcomes(rewards, Ragged.of(log.terminated, "the endings", True), None)
+    return table.with_columns(**outcomes, **states), log.latents
 
 
 def _as_own_representation(batch: Array) -> Array:

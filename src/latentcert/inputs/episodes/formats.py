@@ -6,7 +6,7 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -61,6 +61,14 @@ class Dataset(ABC):
     @abstractmethod
     def column(self, key: str, streamed: bool) -> Column:
         """Open the data set's field `key` as a column. `streamed` says that its rows will be encoded, and not kept."""
+
+    def ending_key(self) -> str | None:
+        """The key that flags the steps at which the world itself ended an episode, if there is one."""
+        for key in _TERMINATED:
+            with suppress(InputError):
+                self.column(key, False)
+                return key
+        return None
 
 
 @contextmanager

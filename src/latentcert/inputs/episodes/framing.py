@@ -13,7 +13,7 @@ from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import StoredArray, read_arrays
 from latentcert.inputs.episodes.values import as_columns, as_numpy, require_complete
-from latentcert.inputs.forest import runs_of
+from latentcert.inputs.forest import REWARD, TERMINATED, runs_of
 from latentcert.inputs.in_memory import spooled
 from latentcert.inputs.observations import TIMING_ADVICE, Timing
 
@@ -210,9 +210,48 @@ class Framing:
             columns |= as_columns("state", self.at_frames(states))
         return pl.DataFrame(columns), taken
 
+    def outcomes(self, rewards: Ragged | None, ended: Ragged | None, timing: Timing | None) -> dict[str, pl.Series]:
+        """The columns `reward` and `terminated`, from inputs that are timed as actions are.
+
+        `ended` may instead hold one flag for each episode. A flag on a step whose next frame is not logged goes to the
+        episode's last frame.
+        """
+        columns, is_last = {}, self.step == self.frames[self.episode] - 1
+        if rewards is not None:
+            values, _ = self._at_steps(rewards, timing)
+            columns[REWARD] = pl.Series(values).set(pl.Series(self.step == 0), None)
+        if ended is not None:
+            if len(ended.values) == len(self.frames):
+                flags = _scalars(ended, np.arange(len(self.frames)), "episode {}".format)[self.episode] * is_last
+            else:
+                flags, each_frame = self._at_steps(ended, timing)
+                if each_frame and timing == "from":
+                    flags[is_last] = np.fmax(flags[is_last], np.ravel(ended.values[self.rows(ended)[0][is_last]]))
+            if not np.isin(flags, (0, 1)).all():
+                raise InputError(f"{ended.name} holds values other than true and false. Give flags, or 1 and 0.")
+            columns[TERMINATED] = pl.Series(flags > 0)
+        return columns
+
+    def _at_steps(self, given: Ragged, timing: Timing | None) -> tuple[Floats, bool]:
+        """An input's number on the way to each frame, 0 at a first frame; and whether it has one for every frame."""
+        rows, each_frame = self.rows(given, 1, timing)
+        if each_frame and timing is None:
+            raise InputError(f"{given.name} has {given.shape}: one value for each frame. {TIMING_ADVICE}")
+        later, values = np.flatnonzero(rows >= 0), np.zeros(len(rows))
+        values[later] = _scalars(given, rows[later], lambda row: f"on the way to {self.place(later[row])}")
+        return values, each_frame
+
     def at_frames(self, given: Ragged) -> Array:
         """An input's value at each real frame. Refuses one that is missing."""
         return require_complete(given.values[self.rows(given)[0]], given.name, self.place)
+
+
+def _scalars(given: Ragged, rows: Array, place: Callable[[int], str]) -> Floats:
+    """Some rows of an input that has one number in each. Refuses any other input, and a missing number."""
+    values = require_complete(given.values[rows], given.name, place)
+    if values.size != len(rows) or values.dtype.kind not in "iufb":
+        raise InputError(f"{given.name} has {given.shape} and the type {values.dtype}. Give one number for each step.")
+    return values.ravel().astype(np.float64)
 
 
 def is_listed(value: Any) -> bool:

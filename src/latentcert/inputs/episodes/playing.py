@@ -31,6 +31,10 @@ class Walk:
     actions: list[Any] = field(default_factory=list)
     over: bool = False
     """Whether the episode ended at the last observation."""
+    rewards: list[float] = field(default_factory=list)
+    """One for each action. It is NaN where the environment gave no single number."""
+    terminated: bool = False
+    """Whether the world itself ended the episode there, and not a time limit."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class Log:
     lengths: Array
     like: Any
     """What the encoder first returned, whose type a model of the user's expects."""
+    rewards: Array | None
+    """One for each action. None unless the environment gave a finite number for every one."""
+    terminated: Array
+    """For each episode, whether the world itself ended it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ class Simulator:
         if episodes < 1 or self.steps < 1:
             raise InputError(f"episodes is {episodes} and steps is {self.steps}. Give 1 or more of each.")
         self.env.action_space.seed(stable_hash(seed, "actions") % 2**32)
-        every, lengths, results = Walk(), [], list[Any]()
+        every, lengths, ended, results = Walk(), [], [], list[Any]()
 
         def played() -> Iterator[Array]:
             """Play each episode, record its actions, states and length, and yield its observations."""
@@ -79,7 +87,9 @@ class Simulator:
                 walk = self.episode(stable_hash(seed, "episode", episode) % 2**32, self.steps, self.env.action_space)
                 every.states += walk.states
                 every.actions += walk.actions
+                every.rewards += walk.rewards
                 lengths.append(len(walk.seen))
+                ended.append(walk.terminated)
                 yield stacked(walk.seen)
 
         def encode(seen: Array) -> Any:
@@ -89,7 +99,9 @@ class Simulator:
             return results[-1]
 
         latents, states = encoded(encode, played()), by_variable(every.states, "the states")
-        return Log(latents, self.as_logged(every.actions), states or None, np.array(lengths), results[0])
+        rewards = np.array(every.rewards) if np.isfinite(every.rewards).all() else None
+        actions = self.as_logged(every.actions)
+        return Log(latents, actions, states or None, np.array(lengths), results[0], rewards, np.array(ended))
 
     def episode(self, seed: int, steps: int, space: Any) -> Walk:
         """Play one episode of at most `steps` actions, which are the policy's or else drawn from `space`."""
@@ -103,8 +115,9 @@ class Simulator:
     def step(self, env: Any, walk: Walk, action: Any) -> Any:
         """Take an action in this environment or a copy of it, add the step to the walk, and return the observation."""
         walk.actions.append(_copied(action))
-        observation, _, terminated, truncated, _ = env.step(action)
-        walk.over = bool(terminated or truncated)
+        observation, reward, terminated, truncated, _ = env.step(action)
+        walk.over, walk.terminated = bool(terminated or truncated), bool(terminated)
+        walk.rewards.append(_reward(reward))
         self.note(walk, observation)
         return observation
 
@@ -176,6 +189,12 @@ def action_count(space: Any) -> int | None:
             "array or one label, as gymnasium.wrappers.TransformAction can."
         )
     return math.prod(int(part.n) for part in parts) if all(hasattr(p, "n") and not p.shape for p in parts) else None
+
+
+def _reward(given: Any) -> float:
+    """An environment's reward as a float, or NaN if it is no single number."""
+    values = as_numpy(_boxed(given), "the reward")
+    return float(values.item()) if values.size == 1 and values.dtype.kind in "iufb" else math.nan
 
 
 def _copied(action: Any) -> Any:

@@ -14,7 +14,7 @@ from latentcert.inputs.arrays import StoredArray, read_arrays
 from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed, layout_notes, only_array
 from latentcert.inputs.episodes.values import OwnActions, as_numpy, joined_label
 from latentcert.inputs.episodes.variables import Variables
-from latentcert.inputs.forest import MOST_ACTIONS, bare_forest, roots_and_depths, subforest
+from latentcert.inputs.forest import MOST_ACTIONS, REWARD, TERMINATED, bare_forest, leaves, roots_and_depths, subforest
 from latentcert.inputs.in_memory import UNNAMED
 from latentcert.inputs.observations import Observations, Timing, renumbered
 from latentcert.inputs.source import TableSettings
@@ -24,12 +24,14 @@ Locate = Callable[[str], tuple[Any, str]]
 """Turns a path setting into the file or object in memory that it stands for, and its name for messages."""
 
 _ACTIONS = pl.selectors.matches("^action(_.*)?$")
+_OF_STEPS = _ACTIONS | pl.selectors.by_name(REWARD, require_all=False)
+_WITHOUT_A_TABLE = ("actions", "states", "rewards", "terminated", "lengths", "episode")
 
 
 class EpisodeSettings(TableSettings):
     """The settings of a source that reads trajectories from a table or from arrays."""
 
-    paths: ClassVar[tuple[str, ...]] = ("observations", "representations", "actions", "states", "lengths", "episode")
+    paths: ClassVar[tuple[str, ...]] = ("observations", "representations", *_WITHOUT_A_TABLE)
     # They only say how to read the data, and the digest covers what was read.
     incidental = (*TableSettings.incidental, "action_timing", "stride", "blocks", "state_names")
 
@@ -43,6 +45,10 @@ class EpisodeSettings(TableSettings):
     """Without a table: an array, with one state for each frame."""
     state_names: list[str] = []
     """What to call the state's variables, in the order of their columns."""
+    rewards: str | None = None
+    """Without a table: an array, with a reward for each action."""
+    terminated: str | None = None
+    """Without a table: whether the world itself ended each episode, or an array with such a flag for each action."""
     lengths: str | None = None
     """For padded arrays: an array of each episode's real frames."""
     episode: str | None = None
@@ -110,7 +116,7 @@ def _with_names(observations: Observations, names: list[str]) -> Observations:
 
 def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
     """Read trajectories given as a table of observations, with a row of each array for each row of the table."""
-    if given := [name for name in ("actions", "states", "lengths", "episode") if getattr(settings, name) is not None]:
+    if given := [name for name in _WITHOUT_A_TABLE if getattr(settings, name) is not None]:
         raise InputError(
             f"With a table of observations, {given[0]} belongs in its columns. Put it there, or leave the table out."
         )
@@ -157,7 +163,10 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
     actions = Ragged.of_values(*locate(settings.actions), framing.flat)
     table, taken = framing.table(actions, None, settings.action_timing)
     states = Variables({}, {}) if settings.states is None else Variables.of(*locate(settings.states), framing)
-    read = Observations.read(table.with_columns(**states.columns), "the episodes", seed, shares=settings.shares)
+    rewards = None if settings.rewards is None else Ragged.of_values(*locate(settings.rewards), framing.flat)
+    ended = None if settings.terminated is None else _read_endings(*locate(settings.terminated), framing.flat)
+    table = table.with_columns(**states.columns, **framing.outcomes(rewards, ended, settings.action_timing))
+    read = Observations.read(table, "the episodes", seed, shares=settings.shares)
     read = replace(read, used=[], names=states.names, rows=read.rows.with_columns(**states.labels))
     first = next(iter(sites.values()))
     return Episodes(
@@ -219,6 +228,14 @@ def _has_frames(value: Any) -> bool:
     return is_listed(value) or len(getattr(value, "shape", ())) > 1
 
 
+def _read_endings(origin: Any, name: str, flat: bool) -> Ragged:
+    """Read the flags of endings, of which there is one for each episode or one for each step."""
+    if is_listed(origin):
+        return Ragged.of_values(origin, name, flat)
+    flags = as_numpy(origin, name)
+    return Ragged.of(flags, name, flat or flags.ndim == 1)
+
+
 def _read_lengths(origin: Any, name: str) -> Array:
     """Read the episodes' lengths. Refuses anything but a flat array of whole numbers of at least zero."""
     lengths = np.asarray(as_numpy(origin, name))
@@ -253,11 +270,28 @@ def _strided(observations: Observations, stride: int) -> Observations:
                 f"With stride {stride}, the actions between two frames form {count:,} different words; the limit is "
                 f"{MOST_ACTIONS}. Lower the stride, or give the actions as one-hot numbers."
             )
+    if REWARD in rows.columns:
+        joined[REWARD] = pl.Series(rows[REWARD].to_numpy()[walks[:, 1:]].sum(axis=1))
+    if TERMINATED in rows.columns:
+        rows = rows.with_columns(pl.Series(TERMINATED, _strided_endings(rows, depths % stride, parent)))
     led_by = pl.Series(np.searchsorted(ends, np.arange(rows.height))).set(pl.Series(parent < 0), None)
     rows = rows.drop(_ACTIONS).with_columns(parent=parent, **{n: column.gather(led_by) for n, column in joined.items()})
     if not observations.branches:
         rows = rows.with_columns(id=observations.trees + "/" + pl.Series(depths // stride).cast(pl.String))
     return _kept(observations, rows, kept)
+
+
+def _strided_endings(rows: pl.DataFrame, past_kept: Array, kept_parent: Array) -> Array:
+    """The column `terminated` after a stride. An ending that lies after an episode's last kept frame goes to that.
+
+    `past_kept` counts each row's steps from the kept frame before it, and `kept_parent` links the kept frames.
+    """
+    flags, parent = rows[TERMINATED].to_numpy(writable=True), rows["parent"].to_numpy()
+    ends = np.flatnonzero(flags)
+    while (between := past_kept[ends] > 0).any():
+        ends = np.where(between, parent[ends], ends)
+    flags[ends[leaves(kept_parent)[ends]]] = True
+    return flags
 
 
 def _in_blocks(observations: Observations, count: int, shares: Sequence[int]) -> Observations:
@@ -293,7 +327,7 @@ def _in_blocks(observations: Observations, count: int, shares: Sequence[int]) ->
     cut = (parent < 0) | (block != block[parent])
     names = "block " + pl.Series(block).cast(pl.String).str.zfill(len(str(count)))
     rows = rows.with_columns(
-        *(column.set(pl.Series(cut), None) for column in rows.select(_ACTIONS)),
+        *(column.set(pl.Series(cut), None) for column in rows.select(_OF_STEPS)),
         parent=np.where(cut, -1, parent),
         group=names,
         unit=names,

@@ -134,9 +134,10 @@ class Table:
             self._refuse(column, huge, "is too large to be held exactly. Use smaller numbers.")
         return values.astype(np.int64)
 
-    def booleans(self, column: str) -> Array:
-        """A column as booleans, from words such as true, yes or 1. Refuses any other cell."""
+    def booleans(self, column: str, *, empty: bool | None = None) -> Array:
+        """A column as booleans, from words such as true, yes or 1. Refuses any other cell, unless `empty` fills it."""
         words = self.text(column).str.to_lowercase().str.replace(_POINT_ZERO, "${1}")
+        words = words if empty is None else words.fill_null(str(empty).lower())
         known = words.is_in(_TRUE + _FALSE).fill_null(False)
         if not known.all():
             self._refuse(column, ~known, "is neither true nor false. Write true or false, or 1 or 0.")
