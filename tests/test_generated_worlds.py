@@ -9,6 +9,7 @@ from benchmarks.worlds.faults import Belief, latent_model
 from benchmarks.worlds.noise import Calm, Gusts, Resets, forecast
 from benchmarks.worlds.policies import Policy, play
 from benchmarks.worlds.truth import true_miss
+from tests.worlds import judge_rollout
 
 # Two variables that the actions move, and one that stays still.
 GLIDE = worlds.World(
@@ -87,3 +88,11 @@ def test_classic_control_is_gymnasium_s(make, name):
         env.state = x.copy()
         env.step(int(a) if world.choices else 2 * a)
         assert world.wrapped(np.array(env.state) - after) == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("history", [1, 2])
+def test_an_exact_model_passes_though_it_never_outputs_the_future_that_its_encoder_holds(history):
+    factors = {"world": "linear", "encoder": "future", "policy": "random", "noise": "none", "fault": "none"}
+    claims, _, opened = judge_rollout(draw(4, **factors, history=history, episodes=60, steps=14, horizon=4).arguments)
+    assert claims["rollout"].verdict == "SUPPORTED", claims["rollout"].reason
+    assert opened.fitted.arrays["span"].shape[1] < opened.fitted.arrays["span"].shape[0]

@@ -98,7 +98,7 @@ class Candidates:
         if count := sum(rows.rows for rows, _ in samples):
             losses = self.losses(samples) / count
             if more := sum(rows.rows for rows, _ in predicted):
-                is_close = losses <= losses.min(axis=0) * (1 + _SLACK[0]) + _SLACK[1]
+                is_close = about_as_good(losses, losses.min(axis=0))
                 losses = np.where(is_close, losses + self.losses(predicted) / more, np.inf)
             chosen = np.argmax(losses <= losses.min(axis=0) * (1 + _TIE) + _ROUNDING, axis=0)
         weights, bias = np.empty_like(self.probes[0].weights), np.empty_like(self.probes[0].bias)
@@ -106,6 +106,11 @@ class Candidates:
             columns = np.repeat(chosen, self.state.widths) == index
             weights[:, columns], bias[columns] = probe.weights[:, columns], probe.bias[columns]
         return Probe(self.probes[0].centre, weights, bias, None), [_PENALTIES[index] for index in chosen]
+
+
+def about_as_good(losses: Floats, least: Floats) -> Array:
+    """Whether mean losses of reading are so near to the `least` that the choice may rest on something else."""
+    return losses <= least * (1 + _SLACK[0]) + _SLACK[1]
 
 
 def fit_probes(state: State, rows: Matrix, truth: Floats, dev: Labelled, seed: int) -> tuple[Candidates, Chosen]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
+import scipy
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.trajectories.challenger import (
@@ -20,7 +21,7 @@ from latentcert.trajectories.learner import HELD, z_scores
 from latentcert.trajectories.space import per_variable
 from latentcert.trajectories.transitions import ActionCode
 
-What = Literal["change", "effect", "reading"]
+What = Literal["change", "effect", "reading", "unexplained"]
 
 _SMALLEST_PART = 0.05
 _DEPTH = 4
@@ -28,6 +29,7 @@ _MOST_VARIABLES, _MOST_TRIED = 8, 12
 _SUSPICIOUS = 3.0
 _LEAST_ROWS, _MOST_LABELS = 6, 48
 _MISREAD = 0.05
+_CALM, _CONCENTRATED, _BY_CHANCE = 0.003, 4.0, 1e-3
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Suspect:
     """A place where the open starts show the model to be wrong, with a correction that was fitted there."""
 
     what: What
-    """What is missed: the variable's change, the actions' effect on it, or its change in the representation."""
+    """What is missed: the variable's change, the actions' effect on it, or its change in the representation. Or else
+    an error that is far larger here than elsewhere, and `unexplained`."""
     variable: int
     step: int
     """Counted from 0."""
@@ -128,8 +131,11 @@ def miss_and_size(
     """For each start and column, the squared miss that a correction proves, and the squared size of what is foreseen.
 
     A correction g of an error e proves a miss of 2eg − g². For the actions' effect, with Δ the difference that other
-    actions make, it proves Δg² + 4(e − g)Δg. Neither can exceed the true miss but by chance.
+    actions make, it proves Δg² + 4(e − g)Δg. Neither can exceed the true miss but by chance. What is
+    unexplained is (e − g)², which proves nothing and has no size of its own.
     """
+    if what == "unexplained":
+        return np.square(error - correction), np.zeros_like(error)
     if what != "effect":
         return correction * (2 * error - correction), np.square(change + correction)
     shift = correction - other_correction
@@ -142,6 +148,9 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
     features, least = _Features.of(rollouts, found, code), found.scale.copy()
     least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
     shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
+    left = per_variable(np.square(found.errors - found.correction)[rollouts.is_open, 0], rollouts.owner)
+    # A noisy world spreads its noise unevenly over later steps.
+    is_calm = (np.median(left, axis=0) < _CALM * found.scale[0])[:variables].all()
     for step in searched_steps(len(least)):
         rows, by_action = rollouts.is_open & rollouts.valid[:, step], bool(code.names) and step == 0
         for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
@@ -160,11 +169,45 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
             ]
             for part in [_Part("", np.ones(len(rows), bool), False), *worst[:_MOST_TRIED]]:
                 scored += _suspects_in(rollouts, found, place, step, part, gate)
+            if place < variables and (step == 0 or is_calm):
+                scored += _unexplained(rollouts, found, features, place, step, gate)
     # The surest place of each kind and variable, at the first step and later, says enough. More would cost power.
     surest: dict[tuple[str, int, bool], Suspect] = {}
     for _, suspect in sorted(scored, key=lambda each: -each[0]):
         surest.setdefault((suspect.what, suspect.variable, suspect.step == 0), suspect)
     return list(surest.values())
+
+
+def _unexplained(
+    rollouts: Rollouts, found: Challenge, features: _Features, place: int, step: int, gate: float
+) -> Iterator[tuple[float, Suspect]]:
+    """Yield the parts in which the challenger leaves far more error than elsewhere, enough to hide a miss.
+
+    Noise is what is left everywhere. What is left only in one place, such as at a contact, may be a mistake that is
+    too intricate to learn.
+    """
+    rows, own = rollouts.is_open & rollouts.valid[:, step], np.flatnonzero(rollouts.owner == place)
+    correction, other_correction = found.correction[:, step, own], found.other_correction[:, step, own]
+    left = np.square(found.errors[:, step, own] - correction).sum(axis=1)
+    moved = found.change[:, step, own] + correction
+    effect = np.square(moved - found.other_change[:, step, own] - other_correction).sum(axis=1)
+    for part in features.tree_parts(left, rows, with_actions=False) if left[rows].any() else ():
+        inside, outside = rows & part.inside, rows & ~part.inside
+        # An effect is a difference of two rollouts, each of which has this error.
+        size = min(
+            max(found.scale[step, place], np.square(moved[inside]).sum(axis=1).mean()),
+            max(found.effect_scale[step, place], effect[inside].mean()) / 2,
+        )
+        ratio = left[inside].mean() / size * min(1.0, inside.sum() / (2 * _SMALLEST_PART * rows.sum()))
+        if ratio <= gate or left[inside].mean() <= _CONCENTRATED * left[outside].mean():
+            continue
+        # Rare jumps of the world fall in any part alike. Later steps of neighbouring starts share theirs.
+        large, overlap = left > gate * size, np.sqrt(step + 1)
+        there, everywhere = (int((large & each).sum() / overlap) for each in (inside, rows))
+        p = scipy.special.bdtrc(there - 1, everywhere, inside.sum() / rows.sum())
+        if p < _BY_CHANCE:
+            where = part.where, part.inside & rollouts.valid[:, step]
+            yield -1 / ratio, Suspect("unexplained", place, step, *where, correction, other_correction, float(size))
 
 
 def _suspects_in(

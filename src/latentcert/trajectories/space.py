@@ -11,8 +11,9 @@ from typing import Literal, Self
 import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.checks.resampling import stream
+from latentcert.checks.resampling import evenly_spaced, stream
 from latentcert.errors import listed
+from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State
 
 Kind = Literal["number", "label", "angle", "quaternion"]
@@ -20,6 +21,7 @@ Kind = Literal["number", "label", "angle", "quaternion"]
 _PERIODS = (2 * np.pi, 360.0)
 _MOST_CORNERS = 48
 _CODE_WIDTH = 24
+_MOST_STEPS = 50_000
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Space:
                 found.append(Quantity(names[place], "number" if is_number[place] else "label", (place,)))
             place += len(found[-1].variables)
         return cls(state, tuple(found))
+
+    @classmethod
+    def of_forest(cls, state: State, train: Forest) -> Self:
+        """Find a state's angles and quaternions by their jumps in the steps of the training episodes."""
+        return cls.of(state, encoded_steps(state, train))
 
     def __len__(self) -> int:
         return len(self.quantities)
@@ -119,6 +126,13 @@ class Space:
             return _corners(len(variables[0].labels or ()))[values[:, 0].astype(np.int64)]
         given = values * [each.scale for each in variables] + [each.mean for each in variables]
         return (_circle(given[:, 0], quantity.period) if quantity.kind == "angle" else _outer(given)) / quantity.scale
+
+
+def encoded_steps(state: State, train: Forest) -> Floats:
+    """The encoded states before and after an even sample of a forest's steps: (steps, 2, variables)."""
+    steps = train.ordinary_walks(1)
+    steps = steps[evenly_spaced(len(steps), _MOST_STEPS)]
+    return state.encode(train.table[steps.ravel()]).reshape(len(steps), 2, -1)
 
 
 def per_variable(values: Floats, owner: Array) -> Floats:

@@ -20,6 +20,14 @@ from latentcert.trajectories.space import per_variable
 
 _DECIDED_BY_ACTION = 0.04
 
+_SUSPECTS = {
+    "change": ("captured_in_part", "change captured there", "the model misses the change of {}"),
+    "effect": ("effect_captured", "effect captured", "the model misses the actions' effect on {}"),
+    "reading": ("shown_in_part", "change shown there", "the representation does not show the change of {}"),
+    "unexplained": ("explained_in_part", "change explained there", "the model has an error in {}"),
+}
+"""For each kind of suspect: its check's name, what that measures, and what was found."""
+
 _ours = partial(check, origin="ours")
 
 
@@ -141,32 +149,33 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
         for each, more in zip(terms, (0, suspect.added), strict=True)
     )
     ratio, least, most = map(float, ratio_interval(miss, size, len(evidence.suspects)))
-    least = 0.0 if of_reading and unfinished[suspect.variable] else least
+    least = 0.0 if suspect.what == "unexplained" or (of_reading and unfinished[suspect.variable]) else least
     called, where = space.called(suspect.variable), f" where {suspect.where}" if suspect.where else ""
-    what = {
-        "change": f"the model misses the change of {called}",
-        "effect": f"the model misses the actions' effect on {called}",
-        "reading": f"the representation does not show the change of {called}",
-    }[suspect.what]
-    name = {"change": "captured_in_part", "effect": "effect_captured", "reading": "shown_in_part"}[suspect.what]
+    name, measure, what = _SUSPECTS[suspect.what]
+    what = what.format(called)
     scope = space.scope(suspect.variable) | {"step": str(step + 1)} | ({"where": suspect.where} if where else {})
     if len(miss) < 3:
         lacks = f"On the training episodes, at step {step + 1} {what}{where}. Under three test episodes go there."
         return untestable(name, f"{lacks} Hold out more that do.", scope, "ours")
+    lacks = still_learning(called) if of_reading and unfinished[suspect.variable] else NOT_FINITE
+    if suspect.what == "unexplained":
+        lacks = (
+            f"At step {step + 1}{where}, {what} that is far larger than elsewhere, and {np.sqrt(ratio):.0%} of what it "
+            "must be judged against. A learner cannot account for it, so it may be the model's mistake or the world's "
+            "noise. A simulator, or more episodes that go there, would tell which."
+        )
     return _ours(
         name,
         1 - max(ratio, 0),
         ">=",
         gates.captured,
         scope=scope,
-        measure={"change": "change captured there", "effect": "effect captured", "reading": "change shown there"}[
-            suspect.what
-        ],
+        measure=measure,
         form="percent",
         fails=f"At step {step + 1}{where}, {what} by {np.sqrt(max(ratio, 0)):.0%} of its size",
         interval=(1 - max(most, 0), 1 - max(least, 0)),
         units=len(miss),
-        lacks=still_learning(called) if of_reading and unfinished[suspect.variable] else NOT_FINITE,
+        lacks=lacks,
     )
 
 

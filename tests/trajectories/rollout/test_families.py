@@ -116,3 +116,22 @@ def test_only_exact_repeats_of_training_windows_are_left_out():
         ]
         == 0
     )
+
+
+@pytest.mark.parametrize("share_of_starts", [0.2, 1.0])
+def test_an_error_that_cannot_be_learnt_stops_a_pass_only_where_it_is_confined_to_a_part(share_of_starts):
+    rng = np.random.default_rng(0)
+    actions, states = rng.uniform(-1, 1, (150, 12, 1)), np.empty((150, 13, 2))
+    states[:, 0] = rng.uniform(-1, 1, (150, 2))
+    for step in range(12):
+        rough = states[:, step, 1] < 2 * share_of_starts - 1
+        states[:, step + 1] = states[:, step]
+        states[:, step + 1, 0] = 0.9 * states[:, step, 0] + actions[:, step, 0] + 0.4 * rough * rng.normal(size=150)
+
+    def smooth(h, action):
+        return h * [0.9, 1] + action * [1, 0]
+
+    arguments = {"representations": states, "actions": actions, "states": states, "predictor": smooth, "horizon": 2}
+    claim = judge_rollout(arguments)[0]["rollout"]
+    assert claim.verdict == ("SUPPORTED" if share_of_starts == 1 else "UNTESTABLE"), claim.reason
+    assert share_of_starts == 1 or 'where "state_1" ≤ -0.' in claim.reason

@@ -196,6 +196,8 @@ class Fitted:
     state: State | None
     probes: Chosen
     """The probes `true`, `permuted` and `reader`, where there is a state."""
+    span: Floats | None = None
+    """(components, rank), orthonormal: the only directions that the reader uses, if the model outputs no others."""
 
     def to_bundle(self) -> Bundle:
         """Pack the fits as arrays and JSON facts, for storing."""
@@ -217,6 +219,7 @@ class Fitted:
             "state": self.state and self.state.to_facts(),
             "probe_penalties": {name: penalties for name, (_, penalties) in self.probes.items()},
         }
+        arrays |= {} if self.span is None else {"span": self.span}
         return Bundle(arrays | {"actions/mean": self.code.mean, "actions/scale": self.code.scale}, facts=facts)
 
     @classmethod
@@ -235,4 +238,10 @@ class Fitted:
                 name: (Probe(**bundle.under(f"probe/{name}"), labels=None), penalties)
                 for name, penalties in facts["probe_penalties"].items()
             },
+            bundle.arrays.get("span"),
         )
+
+
+def within(span: Floats | None, windows: Floats) -> Floats:
+    """Windows of coordinates side by side, with each frame projected on a span, if there is one."""
+    return windows if span is None else (windows.reshape(-1, len(span)) @ span @ span.T).reshape(windows.shape)

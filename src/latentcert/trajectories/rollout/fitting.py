@@ -4,18 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentcert.checks.arrays import Bundle, rms
-from latentcert.checks.spectrum import Matrix
+from latentcert.checks.arrays import Bundle, Floats, rms
+from latentcert.checks.resampling import evenly_spaced
+from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Forest, Moves, lengths
 from latentcert.method import Parts
-from latentcert.trajectories.probes import Labelled, fit_probes, read_state, score
-from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, Frames, LinearDynamics, Steps
+from latentcert.trajectories.probes import Candidates, Labelled, about_as_good, fit_probes, read_state, score
+from latentcert.trajectories.reader import MOST_ROWS
+from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, Frames, LinearDynamics, Steps, within
 from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
+from latentcert.trajectories.space import Space, per_variable
 from latentcert.trajectories.transitions import ActionCode, Transitions
 from latentcert.workers.scheduler import Scheduler
 
 _READER_STARTS = 200
+_NEVER_OUTPUT = 1e-4
 
 
 def fit(cell: RolloutCell, parts: Parts, scheduler: Scheduler) -> Bundle:
@@ -47,9 +51,10 @@ def fit_site(cell: RolloutCell, train: Forest, dev: Forest, site: str) -> tuple[
     read = np.vstack([held[:0], *(read_state(state, probes["true"][0], natural.read(b)) for b in natural.slices())])
     scores = [score(variable, *columns) for variable, *columns in state.each(read, held) if variable.changes]
     lowest = min((each for each in scores if each is not None), default=0.0)
-    predicted = _predicted_windows(cell, fitted, dev)
-    probes["reader"] = candidates.unshrunk(fitting, truth).best([(natural, held)], predicted)
-    return replace(fitted, probes=probes), lowest
+    fitted = _with_reader(
+        cell, replace(fitted, probes=probes), candidates, train, dev, (fitting, truth), (natural, held)
+    )
+    return fitted, lowest
 
 
 def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
@@ -66,16 +71,52 @@ def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
     }
 
 
-def _predicted_windows(cell: RolloutCell, fitted: Fitted, dev: Forest) -> list[Labelled]:
-    """The windows that the model predicts one step on from some starts of `dev`, with their true states.
+def _with_reader(
+    cell: RolloutCell, fitted: Fitted, probes: Candidates, train: Forest, dev: Forest, rows: Labelled, held: Labelled
+) -> Fitted:
+    """Add the probe `reader`, which is fitted on `rows` and must read the model's frames as well as the `held`.
 
-    A barely regularised probe would misread a good prediction that lies slightly off the data.
+    A barely regularised probe would misread a good prediction that lies slightly off the data, and so would one that
+    leans on directions which the model never outputs.
     """
-    own, starts = (
-        cell.live_model or OwnModels(),
-        Transitions.of(dev, cell.protocol.history, cell.protocol.horizon, _READER_STARTS),
-    )
-    if own.readout or fitted.state is None or not len(starts):
-        return []
-    windows = Predictor(cell, fitted, own, Scheduler()).first_windows(starts)
-    return [(Matrix.of(windows), fitted.state.encode(dev.table[starts.future[:, 0]]))]
+    own, protocol, state = cell.live_model or OwnModels(), cell.protocol, probes.state
+    starts, predicted = Transitions.of(dev, protocol.history, protocol.horizon, _READER_STARTS), []
+    if len(starts) and not own.readout:
+        rolled, sample = Predictor(cell, fitted, own, Scheduler()).predicted_windows(starts), _sample(rows)
+        predicted = [(Matrix.of(rolled[:, 0]), state.encode(dev.table[starts.future[:, 0]]))]
+        width = rolled.shape[2] // protocol.history
+        span = _output_span(rolled[..., -width:].reshape(-1, width), sample[0][:, -width:])
+        if span is not None and _loses_nothing(span, Space.of_forest(state, train), sample, _sample(held)):
+            whole, fitted = rows[0], replace(fitted, span=span)
+            rows = Matrix(whole.rows, whole.width, lambda block: within(span, whole.read(block))), rows[1]
+            probes = Candidates.of(state, Spectrum.of(rows[0]), rows[1])
+    return replace(fitted, probes=fitted.probes | {"reader": probes.unshrunk(*rows).best([held], predicted)})
+
+
+def _sample(rows: Labelled) -> tuple[Floats, Floats]:
+    """An even sample of some windows, with their states."""
+    chosen = evenly_spaced(rows[0].rows, MOST_ROWS)
+    blocks = (rows[0].read(b)[chosen[(chosen >= b.start) & (chosen < b.stop)] - b.start] for b in rows[0].slices())
+    return np.vstack(list(blocks)), rows[1][chosen]
+
+
+def _output_span(predicted: Floats, true: Floats) -> Floats | None:
+    """The directions in which predicted frames vary, if true frames clearly vary in others too."""
+    if len(predicted) < 2 * predicted.shape[1]:
+        return None
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(predicted.T)))
+    real = (true @ axes).var(axis=0)
+    output = variances > _NEVER_OUTPUT * np.maximum(real, _NEVER_OUTPUT * real.max())
+    return axes[:, output] if output.any() and real[~output].sum() > _NEVER_OUTPUT * real.sum() else None
+
+
+def _loses_nothing(span: Floats, space: Space, train: tuple[Floats, Floats], held: tuple[Floats, Floats]) -> bool:
+    """Whether a line reads every variable from frames within a span about as well as from whole ones."""
+
+    def losses(span: Floats | None) -> Floats:
+        """Each variable's mean squared error on the held rows."""
+        rows, new = (np.column_stack([within(span, each), np.ones(len(each))]) for each, _ in (train, held))
+        weights = np.linalg.lstsq(rows, space.embed(train[1]), rcond=1e-6)[0]
+        return per_variable(np.square(new @ weights - space.embed(held[1])).mean(axis=0), space.owner)
+
+    return bool(about_as_good(losses(span), losses(None)).all())

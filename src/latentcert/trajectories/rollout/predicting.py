@@ -15,9 +15,9 @@ from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State, Variable
 from latentcert.trajectories.probes import read_state
 from latentcert.trajectories.reader import MOST_ROWS, Reader
-from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
+from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, within
 from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
-from latentcert.trajectories.space import Space, per_variable
+from latentcert.trajectories.space import Space, encoded_steps, per_variable
 from latentcert.trajectories.transitions import Transitions, actions_at
 from latentcert.workers.scheduler import Scheduler
 
@@ -28,6 +28,7 @@ WILD_NUMBER = 1e6
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 1_024
 _WILD_FRAME = 1e4
+_READER_STEPS = 10
 _SAMPLING_SHARE, _MOST_SAMPLES, _TRIAL_SAMPLES, _TRIAL_STARTS = 0.02, 256, 4, 64
 
 
@@ -61,11 +62,10 @@ class Predictor:
         """Fit the reader on `train`, and find how many samples a random model needs there."""
         predictor, history = cls(cell, fitted, own, scheduler), cell.protocol.history
         if (state := fitted.state) is not None:
-            steps, seen = windows(train, 2), windows(train, history, MOST_ROWS)
-            truth = state.encode(train.table[steps.ravel()]).reshape(len(steps), 2, -1)
+            truth, seen = encoded_steps(state, train), windows(train, history, MOST_ROWS)
             space = Space.of(state, truth)
             step = per_variable(np.square(np.diff(space.embed(truth), axis=1)).mean(axis=(0, 1)), space.owner)
-            rows, ends = predictor._windows(train, seen), seen[:, -1]
+            rows, ends = within(fitted.span, predictor._windows(train, seen)), seen[:, -1]
             linear = partial(read_state, state, fitted.probes["reader"][0])
             known = rows, state.encode(train.table[ends]), train.units[ends], None if own.readout else step
             predictor = replace(predictor, reader=Reader.of(space, linear, *known))
@@ -105,13 +105,13 @@ class Predictor:
             self._logged[id(transitions)] = transitions, made
         return self._logged[id(transitions)][1]
 
-    def first_windows(self, transitions: Transitions) -> Floats:
-        """The coordinates, side by side, of the window that ends in each start's first predicted frame."""
+    def predicted_windows(self, transitions: Transitions) -> Floats:
+        """The coordinates, side by side, of the window that ends in each of the first few predicted frames."""
         made = []
         for part in (transitions[batch] for batch in self._batches(transitions)):
             context = Coordinates(self.fitted.frames, part.forest.at(self.fitted.site), part.context)[part.context]
             frames, _ = self._sample(part, context, actions_at(part.forest, part.future), 0)
-            made.append(windows_of(context, frames)[:, 0])
+            made.append(windows_of(context, frames[:, :_READER_STEPS]))
         return np.vstack(made)
 
     def _predict(self, transitions: Transitions, actions: Array) -> Prediction:

@@ -71,7 +71,12 @@ _ALL_REPEATS = (
     "Every test start repeats the frames and actions of a training one, so the episodes are copies or the world is "
     "very small. Hold out new episodes, or use a longer horizon."
 )
-_CLAIM_OF = {"reading": "state_available", "change": "state_change", "effect": "action_effect"}
+_CLAIM_OF = {
+    "reading": "state_available",
+    "change": "state_change",
+    "effect": "action_effect",
+    "unexplained": "state_change",
+}
 
 
 def score_development(opened: OpenedRollout) -> Findings:
