@@ -9,6 +9,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import latentcert
+from benchmarks.worlds import draw
 from tests import families, sensors, worlds
 from tests.execution import tanks
 
@@ -239,6 +240,38 @@ def wide(out):
     data = joints()
     frames = data["states"] @ rng().standard_normal((2, 400)) + 3
     rollout(out, data, representations={"half": data["states"][..., :1], "wide": frames}, predictor=None, history=3)
+
+
+@study
+def spanned(out):
+    """The frames hold the future, which the model never outputs, so the reader is held to a span."""
+    factors = {"world": "linear", "encoder": "future", "policy": "random", "noise": "none", "fault": "none"}
+    rollout(out, draw(4, **factors, history=2, episodes=50, steps=8, horizon=2).arguments)
+
+
+def rough_patch():
+    """A push is noisy in a fifth of the places, and exact in the others."""
+    random = rng()
+
+    def step(x, push):
+        return x * [0.9, 1] + push * [1, 0]
+
+    def rough(x, push):
+        return step(x, push + 0.4 * (x[:, 1:] < -0.6) * random.standard_normal(push.shape))
+
+    pushes = random.uniform(-1, 1, (150, 6, 1))
+    states = families.play(rough, random.uniform(-1, 1, (150, 2)), pushes)
+    return families.episodes(states, pushes, states, predictor=step)
+
+
+@study
+def rough_rollout(out):
+    rollout(out, rough_patch(), horizon=2)
+
+
+@study
+def rough_closure(out):
+    latentcert.certify_closure(**rough_patch(), out=out, protocol={"diagnostics": []})
 
 
 @study

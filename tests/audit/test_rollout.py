@@ -81,6 +81,25 @@ def test_a_changed_fit(copy, name, array, change, word):
 
 
 @pytest.mark.parametrize(
+    ("array", "change", "words"),
+    [
+        ("span", nudge, "span is not orthonormal"),
+        ("span", lambda span: span[1:], "span has the shape"),
+        ("span", lambda span: np.eye(len(span)), "the reader: does not behave as its refit"),
+        ("probe/reader/weights", nudge, "the reader: does not behave as its refit"),
+    ],
+)
+def test_a_reader_that_is_held_to_a_span(copy, array, change, words):
+    run = copy("spanned")
+    honest = audit_run(run)
+    assert honest.faults == []
+    assert any("span is only checked" in sentence for sentence in honest.not_verified)
+    edit_array(bundle(run, "fitted"), array, change)
+    rewrite_all(run)
+    assert caught(run, "fitted/", words)
+
+
+@pytest.mark.parametrize(
     ("name", "keys", "new", "word"),
     [
         ("deaf", ["map_penalties", 0], 10.0, "dev selects"),

@@ -118,6 +118,18 @@ def test_a_check_forged_in_both_the_evidence_and_the_certificate(copy, name, cla
     assert caught(run, "evidence/", f"check {check} ", f"of {claim}", words)
 
 
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [("rough_rollout", "state_change"), ("rough_closure", "one_step"), ("rough_closure", "composition")],
+)
+def test_an_unexplained_part_cannot_be_passed(copy, name, claim):
+    run = copy(name)
+    assert audit_run(run).faults == []
+    assert certificate(run)["claims"][claim]["verdict"] == "UNTESTABLE"
+    forge_check(run, claim, "explained_in_part", lambda check: [check | PASSED])
+    assert caught(run, "evidence/", "check explained_in_part ", f"of {claim}", "recomputed as")
+
+
 def test_an_undecided_check_cannot_be_passed_by_its_value(copy):
     run = copy("slippery")
     check = next(check for check in certificate(run)["claims"]["intervention"]["checks"] if check["passed"] is None)

@@ -6,13 +6,15 @@ import numpy as np
 
 from latentcert.audit.cell import Cell
 from latentcert.audit.figures import Near, agrees
+from latentcert.audit.findings import close
 from latentcert.audit.forest import Forest, Walks, lengths
 from latentcert.audit.probes import read_points
-from latentcert.audit.ridge import rows_of, spans
+from latentcert.audit.ridge import Tall, rows_of, spans
 from latentcert.audit.rollout.frames import Frames, Projection, check_projection, refit_projection, windows
 from latentcert.audit.rollout.linear import Linear, Steps, check_linear
 from latentcert.audit.state.readers import Probes, Refit, Sample
 from latentcert.audit.state.variables import Variable, changing, check_variables, state_matrix
+from latentcert.checks.arrays import Floats
 
 _PROBES = ("true", "permuted", "reader")
 _DIVERGED = 10_000
@@ -106,7 +108,7 @@ def check_fit(cell: Cell, train: Forest, dev: Forest) -> Fit:
     size, bound = sizes["norm"] + sizes["spread"] + sizes["displacement"], _DIVERGED * (sizes["spread"] + sizes["norm"])
     linear = check_linear(cell, Steps.of(train, known, history), Steps.of(dev, held, history), size, bound)
     if not train.variables.width:
-        stateless = not (fitted.facts["state"] or fitted.under("probe"))
+        stateless = not (fitted.facts["state"] or fitted.under("probe") or "span" in fitted.arrays)
         here.require(stateless, "holds probes, though there is no state to read")
         return Fit(site, sizes, projection, known, linear, None)
 
@@ -116,8 +118,28 @@ def check_fit(cell: Cell, train: Forest, dev: Forest) -> Fit:
         return Sample(part, frames.windows(walks.rows), walks.end)
 
     names = {kind: {key: f"probe/{kind}/{key}" for key in ("centre", "weights", "bias")} for kind in _PROBES}
-    probes = Probes(cell, fitted.facts | {"probes": names}, sample(train, known), sample(dev, held), True, here)
+    training = sample(train, known)
+    projected = _within_span(cell, training.points, known.width)
+    probes = Probes(cell, fitted.facts | {"probes": names}, training, sample(dev, held), True, here, projected)
     return Fit(site, sizes, projection, known, linear, probes)
+
+
+def _within_span(cell: Cell, points: Tall, width: int) -> Tall | None:
+    """Checks the stored `span`, and projects each frame of these windows on it; None if the fit has none."""
+    span, here = cell.bundle("fitted").arrays.get("span"), cell.about("fitted")
+    if span is None:
+        return None
+    if span.ndim != 2 or not span.shape[1] <= len(span) == width:
+        raise here.fatal(f"span has the shape {span.shape}, which does not suit frames of {width} coordinates")
+    if not close(span.T @ span, np.eye(span.shape[1]), 1e-8):
+        raise here.fatal("span is not orthonormal")
+    here.on_trust("The directions to which the reader is held: span is only checked to be orthonormal.")
+
+    def read(rows: slice) -> Floats:
+        """A block of windows, with each frame projected."""
+        return (points.read(rows).reshape(-1, width) @ span @ span.T).reshape(-1, points.width)
+
+    return Tall(points.rows, points.width, read)
 
 
 def _check_sizes(cell: Cell, train: Forest, name: str) -> dict[str, float]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from latentcert.audit.figures import Near, Stage
-from latentcert.audit.state.evidence import Evidence
+from latentcert.audit.state.evidence import SUSPECT_CHECKS, Evidence
 from latentcert.audit.state.level import AVAILABLE
 from latentcert.audit.state.ratios import ROUNDING, Estimate, ratio
 from latentcert.audit.state.variables import Space
@@ -17,7 +17,6 @@ STATE_GATES |= {"effect_low": 0.5, "effect_high": 2.0}
 _BOUNDS: tuple[tuple[str, Operator, str], ...] = (("lower", ">=", "effect_low"), ("upper", "<=", "effect_high"))
 _LAST_ACTION = 0.04
 _FEWEST_UNITS = 3
-_SUSPECT_CHECKS = {"change": "captured_in_part", "reading": "shown_in_part", "effect": "effect_captured"}
 
 
 def _check_share(stage: Stage, claim: str, name: str, share: Estimate, gate: float, scope: dict[str, str]) -> None:
@@ -94,6 +93,7 @@ class StateChecks:
         self.stage.check(claim, "wild", float(wild.sum()), "==", 0.0, "ours")
         self._worst(claim, "captured", self.model, steps)
         self.suspects(claim, "change", steps)
+        self.suspects(claim, "unexplained", steps)
 
     def measure(self, prefix: str, steps: dict[int, str]) -> None:
         """Records the lesser of the two shares, as `prefix` + each step's name, and for each variable."""
@@ -147,7 +147,7 @@ class StateChecks:
             scope |= {"where": suspect.where} if suspect.where else {}
             rows = suspect.inside & evidence.valid[:, suspect.step - 1]
             if len(np.unique(evidence.units[rows])) < _FEWEST_UNITS:
-                self.stage.untestable(claim, _SUSPECT_CHECKS[what], scope, "ours")
+                self.stage.untestable(claim, SUSPECT_CHECKS[what], scope, "ours")
                 continue
             own = rows, suspect.step - 1, self.space.slices[suspect.variable]
             c, m, e = suspect.correction[rows], evidence.m[own], evidence.e[own]
@@ -155,12 +155,13 @@ class StateChecks:
                 above, change = c * (2 * e - c), m + c
             elif what == "reading":
                 above, change = c * (2 * evidence.f[own] - c), m + evidence.g[own] + c
+            elif what == "unexplained":
+                above, change = (e - c) ** 2, np.zeros_like(c)
             else:
                 delta = c - suspect.other_correction[rows]
                 above, change = delta * (delta + 4 * (e - c)), m - evidence.other_m[own] + delta
             size = np.sum(change**2, axis=1) + suspect.added
             found = ratio(above.sum(axis=1), size, evidence.units[rows], len(evidence.suspects))
             unfinished = what == "reading" and self.space.judged[suspect.variable].unfinished
-            _check_share(
-                self.stage, claim, _SUSPECT_CHECKS[what], found.share(unfinished), self.gates["captured"], scope
-            )
+            share = found.share(unfinished or what == "unexplained")
+            _check_share(self.stage, claim, SUSPECT_CHECKS[what], share, self.gates["captured"], scope)

@@ -13,6 +13,12 @@ from latentcert.audit.state.variables import Space
 from latentcert.checks.arrays import Array, Floats
 
 WILD = 1000.0
+SUSPECT_CHECKS = {
+    "change": "captured_in_part",
+    "reading": "shown_in_part",
+    "effect": "effect_captured",
+    "unexplained": "explained_in_part",
+}
 _MOST_SUSPECTS = 6
 _LEARNT = (
     "What was learnt on the open starts, which is scored as stored: the challenger's corrections and bounds, its "
@@ -23,7 +29,7 @@ _LEARNT = (
 
 @dataclass(frozen=True)
 class Suspect:
-    """A part of the starts in which a search of the open ones found the model wrong."""
+    """A part of the starts in which a search of the open ones found the model wrong, or its error unexplained."""
 
     what: str
     variable: int
@@ -109,7 +115,7 @@ class Evidence:
             raise self._held.here.fatal(f"table {self._held.prefix}suspects is not that of the stored suspects")
         for number, row in enumerate(table.iter_rows(named=True)):
             if not (
-                row["what"] in ("change", "reading", "effect")
+                row["what"] in SUSPECT_CHECKS
                 and row["variable"] in range(len(self.space.judged))
                 and row["step"] - 1 in range(self.valid.shape[1])
                 and row["added"] >= 0

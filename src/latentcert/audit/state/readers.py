@@ -188,10 +188,20 @@ class Sample:
 class Probes:
     """A site's checked variables, with their probe, its shuffled control and the linear reader."""
 
-    def __init__(self, cell: Cell, facts: Json, train: Sample, dev: Sample, unshrunk: bool, here: Findings) -> None:
+    def __init__(
+        self,
+        cell: Cell,
+        facts: Json,
+        train: Sample,
+        dev: Sample,
+        unshrunk: bool,
+        here: Findings,
+        projected: Tall | None = None,
+    ) -> None:
         """Refits all three on `train`. The reader's weights may be `unshrunk`; `dev` chooses the others' penalties.
 
         `facts` has the stored `state`, `probes` and `probe_penalties`, and for closure its `quantities`.
+        Any `projected` points take the place of the training points, for the reader alone.
         """
         self.variables = check_variables(train.part, train.rows, facts["state"], here)
         described = facts.get("quantities") or [
@@ -216,11 +226,12 @@ class Probes:
         span, states = spans(train.points), targets(train)
         order = stream(cell.seed, "permuted-labels").permutation(len(states))
         refit, sample = Refit(scored, span, states), (dev.points, targets(dev))
+        reader = refit if projected is None else Refit(scored, spans(projected), states)
         self.readers: dict[str, Reader] = {}
         for kind, name, own, chosen_on in (
             ("true", "the true probe", refit, sample),
             ("permuted", "the permuted probe", Refit(scored, span, states[order]), sample),
-            ("reader", "the reader", refit.unshrunk() if unshrunk else refit, None),
+            ("reader", "the reader", reader.unshrunk() if unshrunk else reader, None),
         ):
             arrays, entry = cell.bundle("fitted").arrays, facts["probes"][kind]
             stored = Reader(arrays[entry["centre"]], arrays[entry["weights"]], arrays[entry["bias"]], None, scored)
