@@ -1,1 +1,1 @@
-"""Does the rollout certificate tell which world models can plan? All tasks are synthetic."""
+"""Does the planning certificate foretell which world models plan? All data is simulated."""

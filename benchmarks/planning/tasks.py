@@ -1,123 +1,143 @@
-"""Three simulated tasks. Each asks a planner to bring an object to where some hidden actions once brought it."""
+"""Six simulated tasks. The certificate's rules were fixed on three, before any model of the others was judged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache
 
-import torch
-from torch import Tensor
+import numpy as np
 
-HORIZON = 10
+from benchmarks.worlds import worlds
+
 _FEATURES, _DISTRACTORS, _NOISE = 24, 4, 0.01
-_FAR = 2.5
-"""A goal lies at least this many tolerances from where the object starts, and from where it ends if left alone."""
+_SIDE, _CARTS = 12, 2_048
 
 
 @dataclass(frozen=True)
 class Task:
-    step: Callable[[Tensor, Tensor], Tensor]
-    reset: Callable[[int], Tensor]
-    policy: Callable[[Tensor], Tensor]
-    """What the random actions are centred on."""
-    object: slice
-    """The state's variables that a goal speaks of."""
-    tolerance: float
+    """A world with a goal or with rewards, and what a model sees of it.
 
-    def play(self, episodes: int, steps: int) -> tuple[Tensor, Tensor]:
-        """States and actions. The actions persist a little, or they would cancel and go nowhere."""
-        states, actions = [self.reset(episodes)], []
-        noise = torch.randn_like(self.policy(states[0]))
-        for _ in range(steps):
-            noise = 0.7 * noise + 0.71 * torch.randn_like(noise)
-            actions.append((self.policy(states[-1]) + 0.7 * noise).clamp(-1, 1))
-            states.append(self.step(states[-1], actions[-1]))
-        return torch.stack(states, 1), torch.stack(actions, 1)
+    Attributes:
+        draw: For a task that is seen in pixels, from states to images. The others are seen in curved features.
+        alive: For a task of returns, which states earn a reward of 1. Any other ends the episode.
+        expert: How much of the world's purposeful action is in the logged ones.
+    """
 
-    def problems(self, count: int) -> tuple[Tensor, Tensor]:
-        """Starts and goals."""
-        states, actions = self.play(40 * count, HORIZON)
-        starts, goals = states[:, 0], states[:, -1]
-        idle = starts
-        for action in actions.unbind(1):
-            idle = self.step(idle, 0 * action)
-        far = torch.minimum(self.distance(idle, goals), self.distance(starts, goals)) > _FAR * self.tolerance
-        return starts[far][:count], goals[far][:count]
+    world: worlds.World
+    goal: tuple[int, ...] = ()
+    tolerance: float | None = None
+    alive: Callable | None = None
+    draw: Callable | None = None
+    expert: float = 0.0
+    horizon: int = 10
+    steps: int = 20
 
-    def distance(self, states: Tensor, goals: Tensor) -> Tensor:
-        return (states - goals)[..., self.object].norm(dim=-1)
+    def step(self, states, actions):
+        """The next states, the rewards, and the endings."""
+        following = self.world.step(states, actions)
+        alive = self.alive(following) if self.alive else np.ones(len(states), bool)
+        return following, 1.0 * alive, ~alive
 
-    @cached_property
-    def _sensor(self) -> tuple[Tensor, Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        with torch.random.fork_rng():
-            width = self.reset(1).shape[1]
-        weights = torch.randn(width, _FEATURES, generator=generator) * 1.5 / width**0.5
-        return weights, 0.5 * torch.randn(_FEATURES, generator=generator)
+    def result(self, states):
+        return states[:, self.goal]
 
-    def observe(self, states: Tensor) -> Tensor:
-        """Curved features of the state under a little noise, beside columns of pure noise."""
-        weights, bias = self._sensor
-        features = torch.tanh(states @ weights + bias)
-        distractors = 0.3 * torch.randn(*states.shape[:-1], _DISTRACTORS)
-        return torch.cat([features + _NOISE * torch.randn_like(features), distractors], -1)
+    def play(self, rng, episodes):
+        """States (episode, step + 1, variable) and actions, which go on past an ending. The actions persist a little."""
+        world, actions = self.world, []
+        states, urge = [world.start(rng, episodes)], rng.normal(size=(episodes, world.choices or world.components))
+        for _ in range(self.steps):
+            urge = 0.6 * urge + 0.8 * rng.normal(size=urge.shape)
+            if world.choices:
+                actions.append(np.where(rng.random(episodes) < self.expert, world.expert(states[-1]), urge.argmax(1)))
+            else:
+                actions.append(np.clip(self.expert * world.expert(states[-1]) + 0.7 * urge, -1, 1))
+            states.append(world.step(states[-1], actions[-1]))
+        return np.stack(states, 1), np.stack(actions, 1)
 
+    def lengths(self, states):
+        """How many frames each episode has, up to and with the one that ends it."""
+        going = self.alive(states) if self.alive else np.ones(states.shape[:2], bool)
+        return np.minimum(np.cumprod(going, 1).sum(1) + 1, states.shape[1])
 
-def _uniform(count: int, *sizes: float) -> Tensor:
-    return (2 * torch.rand(count, len(sizes)) - 1) * torch.tensor(sizes)
+    def sensor(self):
+        """A function from a generator and states (..., variable) to observations, with a little noise."""
+        if self.draw:
+            return lambda rng, x: _noisy(rng, self.draw(x))
+        fixed = np.random.default_rng(0)
+        states = self.play(fixed, 200)[0]
+        sample = self._plain(states[np.arange(states.shape[1]) < self.lengths(states)[:, None]])
+        weights = fixed.normal(size=(sample.shape[1], _FEATURES)) * 0.7 / sample.shape[1] ** 0.5
+        bias = 0.5 * fixed.normal(size=_FEATURES)
+        centre, spread = sample.mean(0), sample.std(0)
 
+        def observe(rng, x):
+            features = np.tanh((self._plain(x) - centre) / spread @ weights + bias)
+            return _noisy(rng, np.concatenate([features, 0.3 * rng.normal(size=(*x.shape[:-1], _DISTRACTORS))], -1))
 
-def _direction(angle: Tensor) -> Tensor:
-    return torch.stack([angle.cos(), angle.sin()], -1)
+        return observe
 
-
-def _swing(x: Tensor, torque: Tensor) -> Tensor:
-    """The state is the angle's cosine and sine, and a quarter of the speed."""
-    angle = torch.atan2(x[..., 1], x[..., 0])
-    speed = 0.98 * 4 * x[..., 2] + 0.1 * (3 * torque[..., 0] - 6 * angle.sin())
-    return torch.cat([_direction(angle + 0.1 * speed), speed[..., None] / 4], -1)
-
-
-def _hang(count: int) -> Tensor:
-    angle, speed = _uniform(count, 2.5, 0.5).T
-    return torch.cat([_direction(angle), speed[:, None]], -1)
-
-
-def _push(x: Tensor, move: Tensor) -> Tensor:
-    """The state is where the hand is, and the puck. They are discs that cannot overlap."""
-    hand = x[..., :2] + 0.08 * move
-    gap = x[..., 2:] - hand
-    length = gap.norm(dim=-1, keepdim=True)
-    return torch.cat([hand, hand + gap * (0.4 / length).clamp(min=1)], -1)
+    def _plain(self, x):
+        angles = x[..., self.world.angles]
+        return np.concatenate([np.delete(x, self.world.angles, -1), np.cos(angles), np.sin(angles)], -1)
 
 
-def _beside_the_puck(count: int) -> Tensor:
-    puck = _uniform(count, 0.6, 0.6)
-    return torch.cat([puck + 0.45 * _direction(_uniform(count, torch.pi)[:, 0]), puck], -1)
+def _noisy(rng, values):
+    return (values + _NOISE * rng.normal(size=values.shape)).astype(np.float32)
 
 
-def _towards_the_puck(x: Tensor) -> Tensor:
-    return 0.5 * torch.nn.functional.normalize(x[..., 2:] - x[..., :2], dim=-1)
+def _blob(points, reach):
+    """An image of 12 × 12 pixels, flat, with a soft spot at each point of a square that reaches so far from zero."""
+    rows, columns = (
+        np.exp(-0.5 * ((np.linspace(-reach, reach, _SIDE) - points[..., [axis]]) / (0.22 * reach)) ** 2)
+        for axis in (0, 1)
+    )
+    return (rows[..., :, None] * columns[..., None, :]).reshape(*points.shape[:-1], -1)
 
 
-def _tow(x: Tensor, move: Tensor) -> Tensor:
-    """The state is where a tug is, a barge on an elastic rope that can go slack, and the barge's velocity."""
-    tug = x[..., :2] + 0.12 * move
-    rope = tug - x[..., 2:4]
-    pull = rope * (1 - 0.2 / rope.norm(dim=-1, keepdim=True)).clamp(min=0)
-    current = 0.04 * torch.stack([-x[..., 3], x[..., 2]], -1)
-    velocity = 0.7 * x[..., 4:] + 1.2 * pull + current
-    return torch.cat([tug, x[..., 2:4] + 0.1 * velocity, velocity], -1)
+def _cart_pole():
+    """Gymnasium's own batch of carts, put into each state in turn."""
+    import gymnasium
+
+    env, world = gymnasium.make_vec("CartPole-v1", _CARTS, "vector_entry_point"), worlds.cart_pole(None)
+    env.reset(seed=0)
+
+    def step(x, a):
+        env.state, env.prev_done[:], env.steps[:] = np.resize(x, (_CARTS, 4)).T, False, 0
+        env.step(np.resize(a, _CARTS))
+        return env.state.T[: len(x)].copy()
+
+    world = replace(world, step=step, start=worlds.box([-0.05] * 4, [0.05] * 4), angles=())
+    return Task(
+        world, alive=lambda x: (abs(x[..., 0]) < 2.4) & (abs(x[..., 2]) < 0.2094), expert=0.3, horizon=15, steps=40
+    )
 
 
-def _moored(count: int) -> Tensor:
-    barge = _uniform(count, 0.6, 0.6)
-    return torch.cat([barge + _uniform(count, 0.25, 0.25), barge, _uniform(count, 0.2, 0.2)], -1)
+def _rooms():
+    world = next(w for seed in range(9) if (w := worlds.rooms(np.random.default_rng(seed))).components)
+    return Task(world, (0, 1), 0.15, draw=lambda x: _blob(x, 1.1))
 
 
-TASKS = {
-    "pendulum": Task(_swing, _hang, lambda x: 0 * x[..., :1], slice(0, 3), 0.15),
-    "pusher": Task(_push, _beside_the_puck, _towards_the_puck, slice(2, 4), 0.1),
-    "barge": Task(_tow, _moored, lambda x: -0.2 * x[..., :2], slice(2, 4), 0.1),
+def _unicycle():
+    def draw(x):
+        nose = x[..., :2] + 0.8 * np.stack([np.cos(x[..., 2]), np.sin(x[..., 2])], -1)
+        return np.concatenate([_blob(x[..., :2], 3.5), _blob(nose, 3.5)], -1)
+
+    world = replace(worlds.unicycle(np.random.default_rng(0)), start=worlds.box([-1, -1, -np.pi], [1, 1, np.pi]))
+    return Task(world, (0, 1), 0.25, draw=draw, expert=0.3)
+
+
+_MAKERS = {
+    "pusher": lambda: Task(worlds.pusher(np.random.default_rng(0)), (2, 3), 0.1, expert=0.6),
+    "rooms": _rooms,
+    "cart-pole": _cart_pole,
+    "reacher": lambda: Task(worlds.reacher(None), (0, 1), 0.15),
+    "unicycle": _unicycle,
+    "inverted pendulum": lambda: Task(
+        worlds.inverted_pendulum(None), alive=lambda x: abs(x[..., 1]) < 0.2, expert=0.7, steps=30
+    ),
 }
-UNSEEN = "barge"
-"""No model was trained on it until every rule of the certificate and of this benchmark had been fixed."""
+SEEN, UNSEEN = list(_MAKERS)[:3], list(_MAKERS)[3:]
+
+
+@cache
+def task(name):
+    return _MAKERS[name]()

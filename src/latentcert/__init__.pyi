@@ -1,9 +1,11 @@
 from .api import certify_closure as certify_closure
 from .api import certify_execution as certify_execution
+from .api import certify_planning as certify_planning
 from .api import certify_rollout as certify_rollout
 from .api import certify_substitution as certify_substitution
 from .api import run as run
 from .api import score_closure as score_closure
+from .api import score_planning as score_planning
 from .api import score_rollout as score_rollout
 from .errors import InputError as InputError
 from .errors import IntegrityError as IntegrityError

@@ -17,7 +17,15 @@ from latentcert.inputs.fingerprints import part_fingerprints
 from latentcert.method import OPEN_PARTS, Opened
 from latentcert.papers import CATALOGUE
 from latentcert.report.certificate import Certificate, load
-from latentcert.runs.arguments import EpisodeOptions, Options, PathLike, closure_draft, draft_of, rollout_draft
+from latentcert.runs.arguments import (
+    EpisodeOptions,
+    Options,
+    PathLike,
+    closure_draft,
+    draft_of,
+    planning_draft,
+    rollout_draft,
+)
 from latentcert.runs.history import record_score
 from latentcert.runs.pipeline import run_plan
 from latentcert.runs.placing import default_folder
@@ -149,6 +157,86 @@ def certify_rollout(
     return _certify(draft, options)
 
 
+def certify_planning(
+    observations: Any = None,
+    representations: Any = None,
+    *,
+    actions: Any = None,
+    states: Any = None,
+    rewards: Any = None,
+    terminated: Any = None,
+    model: Callable[[Any, Any], Any] | None = None,
+    predictor: Callable[[Any, Any], Any] | None = None,
+    goal: str | int | Sequence[str | int] | None = None,
+    tolerance: float | None = None,
+    cost: Callable[[Any, Any], Any] | None = None,
+    reward_model: Callable[[Any], Any] | None = None,
+    planner: Callable[[Any, Any, Any], Any] | None = None,
+    history: int | None = None,
+    horizon: int | None = None,
+    samples: int | None = None,
+    problems: int | None = None,
+    simulator: Any = None,
+    encoder: Callable[..., Any] | None = None,
+    state: Callable[[Any], Any] | None = None,
+    policy: Callable[[Any], Any] | None = None,
+    steps: int | None = None,
+    **options: Unpack[EpisodeOptions],
+) -> Certificate:
+    """Does a planner do nearly as well with this model as with the world's own dynamics?
+
+    Give a log with true states, as for `certify_rollout`, and the loop is closed in a stand-in that is fitted on it.
+    Or give a `simulator` and an `encoder`, and no log. The task is a `goal` with a `tolerance`, or else the return.
+
+    Args:
+        rewards: For returns from a log: one for each action.
+        terminated: For each episode of a log, whether the world itself ended it.
+        model: As for `certify_rollout`, and so are `predictor`, `history` and `samples`. It is asked for up to
+            `horizon` steps. With no model or planner, linear dynamics are fitted.
+        goal: The variables of the state that must come near their goal, by name or by position.
+        tolerance: How near, by Euclidean distance in their own units.
+        cost: `cost(latents, goals)` gives a number for each of n pairs of frames, in place of their distance.
+        reward_model: `reward_model(latents)` gives the reward of each of n frames.
+        planner: `planner(context, actions, goals)` in place of our search. It gets the model's context, the actions
+            between those frames, and the goals' frames or None. It returns the actions to come, (n, steps, ...).
+        horizon: The steps of a plan; by default 10. An attempt may take twice as many.
+        problems: The most problems to attempt; by default 200.
+        simulator: A Gymnasium environment to plan in.
+        encoder: With a simulator: from one episode's stacked observations to their representations. If it has a
+            parameter `actions`, it gets those between them too. With a log: from true states to representations.
+        state: With a simulator: from an observation to the true state, as for `collect_forest`.
+        policy: From an observation to an action, for the episodes that give starts and goals. By default, at random.
+        steps: The most actions in each of those; by default 30, or the history and twice the horizon.
+        **options: See [EpisodeOptions][latentcert.runs.arguments.EpisodeOptions].
+    """
+    draft = planning_draft(
+        options,
+        observations,
+        representations,
+        actions=actions,
+        states=states,
+        rewards=rewards,
+        terminated=terminated,
+        model=model,
+        predictor=predictor,
+        goal=goal,
+        tolerance=tolerance,
+        cost=cost,
+        reward_model=reward_model,
+        planner=planner,
+        history=history,
+        horizon=horizon,
+        samples=samples,
+        problems=problems,
+        simulator=simulator,
+        encoder=encoder,
+        state=state,
+        policy=policy,
+        steps=steps,
+    )
+    return _certify(draft, options)
+
+
 def certify_substitution(
     modalities: Mapping[str, Any], entities: Any = None, *, compiler: Any = None, **options: Unpack[Options]
 ) -> Certificate:
@@ -207,6 +295,15 @@ def score_rollout(observations: Any = None, representations: Any = None, **argum
     that holds one of them out, as after another `seed` or more data, is `outcome_aware`.
     """
     return _score(rollout_draft, observations, representations, arguments)
+
+
+def score_planning(observations: Any = None, representations: Any = None, **arguments: Any) -> Score:
+    """Judge `dev` as `certify_planning` would judge the test rows, for a training loop. It takes the same arguments.
+
+    It writes no run and attempts no test problem. It leaves a record of looks as `score_rollout` does. The stand-in
+    and the reference's attempts in it are cached, so later scores on the same log are quicker.
+    """
+    return _score(planning_draft, observations, representations, arguments, keeps_cache=True)
 
 
 def run(
@@ -286,15 +383,22 @@ def _certify(draft: Draft, options: Options) -> Certificate:
     return run_draft(draft, out, user_path(follows) if follows else None, options.get("record", True), scheduler)
 
 
-def _score(draft_of: Callable[..., Draft], observations: Any, representations: Any, arguments: dict[str, Any]) -> Score:
-    """Fit a study on `train` and judge it on `dev`, in memory."""
+def _score(
+    draft_of: Callable[..., Draft],
+    observations: Any,
+    representations: Any,
+    arguments: dict[str, Any],
+    keeps_cache: bool = False,
+) -> Score:
+    """Fit a study on `train` and judge it on `dev`, in memory. Only with `keeps_cache` does any work outlast the call."""
     for name in ("out", "follows"):
         if arguments.get(name) is not None:
             raise InputError(f'A score writes nothing of a run, so it takes no "{name}". Leave it out, or certify.')
     inputs = {name: arguments.pop(name) for name in draft_of.__kwdefaults__ or () if name in arguments}
     options = cast(EpisodeOptions, arguments | {"unseal": "always"})
     with TemporaryDirectory() as cache:
-        scheduler = replace(_scheduler_of(options, progress=False), cache=Path(cache))
+        scheduler = _scheduler_of(options, progress=False)
+        scheduler = scheduler if keeps_cache else replace(scheduler, cache=Path(cache))
         plan = make_plan(draft_of(options, observations, representations, **inputs), scheduler)
         method, planned = plan.method, plan.first_primary
         parts = {name: planned.source.load(name, scheduler).in_memory() for name in OPEN_PARTS}

@@ -174,7 +174,8 @@ class Method(Generic[P, G]):
     """What a methods paragraph says was tested, with the paper that states the method."""
     limits: tuple[str, ...]
     """What the certificate does not prove."""
-    trials: Trials
+    trials: Trials | None = None
+    """What `calibrate` runs, if it serves this certificate."""
     diagnostics: Mapping[str, Callable[[Opened[P, G]], Explanation]] = field(default_factory=dict)
     cheap: tuple[str, ...] = ()
     """The diagnostics that run by default."""

@@ -28,7 +28,7 @@ class Study(Settings):
     release: str | None = None
     """The release of latentcert that wrote this file, if one did. The installed release always judges the study."""
     certificate: str
-    """`closure`, `rollout`, `substitution` or `execution`."""
+    """`closure`, `rollout`, `planning`, `substitution` or `execution`."""
     title: str = ""
     """Shown at the top of the report."""
     seed: Seed = 0

@@ -127,6 +127,8 @@ class Figure(Record):
     title: str
     caption: str
     panels: list[Panel]
+    leads: bool = False
+    """Whether the report opens with it."""
 
 
 class Table(Record):

@@ -1,5 +1,6 @@
 """Calling a user's own code with arrays like those that the user gave."""
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -73,22 +74,39 @@ def with_tensors(function: Callable[..., Any], representations: object) -> Calla
             _log.warning("The module has dropout or batch normalisation, and is in training mode. Call eval() first.")
     elif like is None:
         return function
+    return OnTensors(function, like)
 
-    def converted(value: Any) -> Any:
-        """A numeric array as a tensor, on the device of `like` if that is given. Other values pass through."""
+
+@dataclass(frozen=True)
+class OnTensors:
+    """A user's function that is called without gradients, and with its numeric arrays as tensors."""
+
+    function: Callable[..., Any]
+    like: Any
+    """A tensor with the device and the type of floats that the function takes, or None for torch's own choice."""
+
+    def converted(self, value: Any) -> Any:
+        """A numeric array as a tensor like `like`. Other values pass through."""
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
             return value
-        tensor = torch.as_tensor(value)
+        tensor, like = sys.modules["torch"].as_tensor(value), self.like
         if like is None:
             return tensor
         return tensor.to(like if tensor.is_floating_point() and like.is_floating_point() else like.device)
 
-    def call(*arguments: Any) -> Any:
-        """Call the user's function without gradients, with its numeric arrays as tensors."""
-        with torch.no_grad():
-            return function(*map(converted, arguments))
+    def __call__(self, *arguments: Any) -> Any:
+        """Call the function."""
+        with sys.modules["torch"].no_grad():
+            return self.function(*map(self.converted, arguments))
 
-    return call
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """The names of the parameters of a user's function or torch module, as far as Python can tell them."""
+    inner = function.function if isinstance(function, OnTensors) else function
+    try:
+        return list(inspect.signature(getattr(inner, "forward", inner)).parameters)
+    except (TypeError, ValueError):
+        return []
 
 
 @contextmanager

@@ -12,6 +12,7 @@ CATALOGUE = Catalogue(
             "learned": "latentcert.papers.learned.source:Learned",
         },
         "rollout": {"pendulum": "latentcert.papers.pendulum:Pendulum"},
+        "planning": {"pendulum": "latentcert.papers.pendulum:PlannedPendulum"},
         "substitution": {
             "haptic": "latentcert.papers.haptic.source:Haptic",
             "haptic-synthetic": "latentcert.papers.haptic.synthetic:SyntheticHaptic",

@@ -19,6 +19,7 @@ _TITLE = "The latentcert demo"
 _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
     "closure": ("carrier", {"source.embedding": 0, "source.fold": 0}),
     "rollout": ("pendulum", {}),
+    "planning": ("pendulum-planning", {"protocol.problems": 60}),
     "substitution": (
         "haptic-synthetic",
         {"source.directions": [0, 90], "source.speeds": [30, 40, 60], "source.forces": [500], "source.path_mm": 12},

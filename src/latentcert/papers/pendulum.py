@@ -1,6 +1,7 @@
-"""The rollout source `pendulum`: a damped pendulum under random torques, seen through a synthetic representation."""
+"""The source `pendulum`: a damped pendulum under random torques, seen through a synthetic representation."""
 
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
@@ -9,9 +10,12 @@ from pydantic import Field
 from latentcert.checks.arrays import Bundle, Floats
 from latentcert.checks.resampling import stream
 from latentcert.inputs.fingerprints import fingerprints
-from latentcert.inputs.forest import bare_forest, forest_part, require_site
+from latentcert.inputs.forest import Forest, bare_forest, forest_part, require_site
 from latentcert.inputs.source import Inventory, Source
+from latentcert.method import Cost, P
 from latentcert.study import SourceSettings
+from latentcert.trajectories.planning.settings import PlanningProtocol
+from latentcert.trajectories.planning.source import planning_cost, settled
 from latentcert.trajectories.rollout.cost import rollout_cost
 from latentcert.trajectories.rollout.settings import RolloutProtocol, require_starts
 from latentcert.workers.scheduler import Scheduler
@@ -38,29 +42,28 @@ class PendulumSettings(SourceSettings):
     """The SD of the noise on every dimension."""
 
 
-class Pendulum(Source[PendulumSettings, RolloutProtocol]):
-    """A rollout source that simulates episodes of a pendulum, and mixes its state with noise into latents."""
+class _Pendulum(Source[PendulumSettings, P]):
+    """A source that simulates episodes of a pendulum, and mixes its state with noise into latents."""
 
     settings_type = PendulumSettings
     generated = True
 
-    def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
-        """Check that the episodes are long enough for the protocol, and describe the parts without simulating."""
+    def _inventory(
+        self, protocol: P, cost: Callable[[Mapping[str, Mapping[str, int]], list[int]], Cost]
+    ) -> Inventory[P]:
+        """Describe the parts without simulating."""
         settings = self.settings
-        require_site(self.protocol.site, [_SITE])
-        one = pl.DataFrame({"parent": np.arange(-1, settings.steps)})
-        require_starts(bare_forest(one), self.protocol, "the pendulum")
         counts = {
-            part: {"observations": share * settings.episodes * one.height, "units": share * settings.episodes}
+            part: {"observations": share * settings.episodes * (settings.steps + 1), "units": share * settings.episodes}
             for part, share in _SHARES.items()
         }
         world = f"pendulum|{self.seed}|{settings.swing}|{settings.torque}"
         return Inventory(
             identity={"generator": _VERSION},
-            protocol=self.protocol,
+            protocol=protocol,
             counts=counts,
             fingerprints=fingerprints(f"{world}|{episode}" for episode in range(settings.episodes)),
-            cost=rollout_cost(self.protocol, 2, counts, [_WIDTH]),
+            cost=cost(counts, [_WIDTH]),
             notes=["The data is synthetic: it shows the test, and says nothing of any learned model."],
         )
 
@@ -102,3 +105,24 @@ class Pendulum(Source[PendulumSettings, RolloutProtocol]):
                 angle = angle + _TIME_STEP * speed
             frames.append(np.column_stack([angle, speed]))
         return np.stack(frames, axis=1)
+
+
+class Pendulum(_Pendulum[RolloutProtocol]):
+    """The pendulum as a source of rollout."""
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
+        """Check that the episodes are long enough for the protocol, and describe the parts."""
+        require_site(self.protocol.site, [_SITE])
+        one = pl.DataFrame({"parent": np.arange(-1, self.settings.steps)})
+        require_starts(bare_forest(one), self.protocol, "the pendulum")
+        return self._inventory(self.protocol, partial(rollout_cost, self.protocol, 2))
+
+
+class PlannedPendulum(_Pendulum[PlanningProtocol]):
+    """The pendulum as a source of planning."""
+
+    def inventory(self, scheduler: Scheduler) -> Inventory[PlanningProtocol]:
+        """Check that the training episodes pose the task, and describe the parts."""
+        require_site(self.protocol.site, [_SITE])
+        protocol = settled(self.protocol, Forest(self.load("train", scheduler), False), [0, 1], simulated=False)
+        return self._inventory(protocol, partial(planning_cost, protocol, False))

@@ -79,6 +79,8 @@ class Certificate(CertificateRecord):
         `map / moved`, each control has its distance, and a `repeat` is not judged. In rollout, `error` and `staying`
         are the squared distances from the true latent, of the prediction and of the start.
 
+        Planning has a row for each problem, with what the `model`, `reference` and `blind` planners achieved.
+
         The other two give errors only. Substitution has a row for each entity and branch, with the squared `error`,
         and that of the `population` and of the chart's `floor`. Execution has one for each entity and belief (`row`).
         """
@@ -105,7 +107,7 @@ class Certificate(CertificateRecord):
         return read_subspace(StoredRun(self._path), site, cell)
 
     def latents(self, part: str = "train", site: str | None = None, cell: int | None = None) -> Latents:
-        """A closure or rollout run's representations of an opened part, sorted by id, with their origin."""
+        """A closure, rollout or planning run's representations of an opened part, sorted by id."""
         return read_latents(StoredRun(self._path), part, site, cell)
 
     def chart(self, cell: int | None = None) -> PortableChart | ReadoutChart:

@@ -40,6 +40,7 @@ _KEY_METRICS = {
         *("probe.accuracy", "reach", "captured", "effect", "overlap", "intervention.*captured"),
         *("missed", "missed_step", "choice"),  # Only runs of release 0.2.0 have these.
     ),
+    "planning": ("relative*", "success*", "return*", "problems"),
     "substitution": (
         *("nmmse.dev.*", "nmmse.test.*[01]", "nmmse.category_mean"),
         *("distance.same", "distance.wrong", "distance.population"),
@@ -163,7 +164,7 @@ class _Cell:
     @property
     def horizon(self) -> int | None:
         """The number of steps that a rollout predicts; None for other certificates."""
-        return self.frozen["protocol"].get("horizon")
+        return self.frozen["protocol"]["horizon"] if self.run.stored.certificate == "rollout" else None
 
 
 def _open_runs(folders: Sequence[Path]) -> list[_Run]:
@@ -268,7 +269,7 @@ def _same_data(one: _Cell, other: _Cell) -> bool:
     """Return whether two cells have the same measurements, or the same episodes whatever their latents."""
     if one.data == other.data:
         return True
-    if one.run.stored.certificate in ("closure", "rollout"):
+    if one.run.stored.certificate in ("closure", "rollout", "planning"):
         ours, theirs = _episode_digests(one), _episode_digests(other)
         return all(ours[part] == theirs[part] for part in ours.keys() & theirs.keys())
     # Another release may store more of the same measurements in some parts.
@@ -280,7 +281,7 @@ def _same_data(one: _Cell, other: _Cell) -> bool:
 
 
 def _episode_digests(cell: _Cell) -> dict[str, str]:
-    """Return, for each opened part of a closure or rollout cell, a digest of its ids, links, actions and states."""
+    """Return, for each opened part of a cell of episodes, a digest of its ids, links, actions and states."""
     stored, digests = cell.run.stored, {}
     for part in stored.places("loaded", cell.index, ("train", "dev", "test")):
         observations = stored.bundle("loaded", cell.index, part).tables["observations"]

@@ -30,6 +30,11 @@ class DrawnExhibit:
     panels: list[PanelSvg]
 
     @property
+    def leads(self) -> bool:
+        """Whether the exhibit is a figure that the page opens with."""
+        return isinstance(self.exhibit, Figure) and self.exhibit.leads
+
+    @property
     def is_long_table(self) -> bool:
         """Whether the exhibit is a table of many rows, which the page puts after the others."""
         return not isinstance(self.exhibit, Figure) and len(self.exhibit.rows) > _SHORT_TABLE_ROWS

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -11,10 +11,10 @@ import numpy as np
 from latentcert.checks.arrays import Json
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, suggestion
-from latentcert.inputs.calling import with_tensors
-from latentcert.inputs.episodes.branching import global_noise
+from latentcert.inputs.calling import OnTensors, with_tensors
 from latentcert.inputs.episodes.framing import is_listed
-from latentcert.inputs.episodes.playing import Simulator
+from latentcert.inputs.episodes.playing import Log, Simulator
+from latentcert.inputs.episodes.repeating import global_noise
 from latentcert.inputs.observations import Timing
 from latentcert.inputs.source import IN_MEMORY
 from latentcert.runs.studies import Draft, read_study, refuse_retired
@@ -23,7 +23,7 @@ from latentcert.trajectories.rollout.settings import RolloutProtocol
 
 PathLike = str | os.PathLike[str]
 
-_EPISODES, _STEPS = 200, 30
+_EPISODES, _EPISODES_FOR_PLANNING, _STEPS = 200, 100, 30
 
 
 class Options(TypedDict, total=False):
@@ -131,38 +131,111 @@ def rollout_draft(
     protocol = _merged(others, "protocol", {"history": history, "horizon": horizon, "samples": samples})
     like = _first(inputs["representations"])
     if simulator is None:
-        playing = {"encoder": encoder, "state": state, "policy": policy, "episodes": episodes, "steps": steps}
-        for name in (name for name, value in playing.items() if value is not None):
-            near = {"state": " The true states of a log are states=.", "episodes": " Flat arrays take episode=."}
-            raise InputError(f"{name} is for a simulator, and there is none. Give simulator=env.{near.get(name, '')}")
+        _refuse_without_simulator(encoder=encoder, state=state, policy=policy, episodes=episodes, steps=steps)
     else:
-        if not callable(encoder):
-            raise InputError("A simulator needs encoder=, from observations to representations, such as lambda x: x.")
-        settled = validated(
-            RolloutProtocol, {key: protocol[key] for key in protocol.keys() & {"history", "horizon"}}, "protocol"
-        )
-        steps = max(_STEPS, settled.history + 2 * settled.horizon) if steps is None else steps
-        world = Simulator(simulator, with_tensors(encoder, None), state, policy, steps)
+        world = _simulator(simulator, encoder, state, policy, steps, protocol)
         if all(value is None for value in inputs.values()):
-            inputs, like = _played(world, _EPISODES if episodes is None else episodes, others.get("seed", 0))
+            inputs, log = _played(world, _EPISODES if episodes is None else episodes, others.get("seed", 0))
+            like = _first(log.like)
         elif episodes is not None:
             raise InputError("episodes is the size of a log that the simulator plays, and you gave one. Leave it out.")
         inputs["simulator"] = world
     if inputs["representations"] is None:
         raise InputError("Give trajectories with their actions, or a table of observations and its representations.")
-    for name, function in (("model", model), ("predictor", predictor), ("readout", readout)):
-        if function is not None and not callable(function):
-            raise InputError(f"{name} is a {type(function).__name__}. Give a function, or a torch module.")
-        inputs[name] = None if function is None else with_tensors(function, like)
+    inputs |= _own_functions(like, model=model, predictor=predictor, readout=readout)
     return draft_of("rollout", "files", inputs, {}, others | {"protocol": protocol})
 
 
-def _played(simulator: Simulator, episodes: int, seed: int) -> tuple[dict[str, Any], Any]:
-    """The inputs of a log that a simulator plays, and an array of the type that its encoder returns."""
+def planning_draft(
+    options: EpisodeOptions,
+    observations: Any = None,
+    representations: Any = None,
+    *,
+    actions: Any = None,
+    states: Any = None,
+    rewards: Any = None,
+    terminated: Any = None,
+    model: Callable[[Any, Any], Any] | None = None,
+    predictor: Callable[[Any, Any], Any] | None = None,
+    goal: str | int | Sequence[str | int] | None = None,
+    tolerance: float | None = None,
+    cost: Callable[[Any, Any], Any] | None = None,
+    reward_model: Callable[[Any], Any] | None = None,
+    planner: Callable[[Any, Any, Any], Any] | None = None,
+    history: int | None = None,
+    horizon: int | None = None,
+    samples: int | None = None,
+    problems: int | None = None,
+    simulator: Any = None,
+    encoder: Callable[..., Any] | None = None,
+    state: Callable[[Any], Any] | None = None,
+    policy: Callable[[Any], Any] | None = None,
+    steps: int | None = None,
+) -> Draft:
+    """The study that the arguments of `certify_planning` or `score_planning` describe."""
+    inputs, others = _trajectories(planning_draft, options, observations, representations, actions, states)
+    inputs |= {"rewards": rewards, "terminated": terminated}
+    named = None if goal is None else np.atleast_1d(np.array(goal, object)).tolist()
+    settings = {"goal": named, "tolerance": tolerance, "history": history, "horizon": horizon, "samples": samples}
+    protocol = _merged(others, "protocol", settings | {"problems": problems})
+    if simulator is None:
+        _refuse_without_simulator(state=state, policy=policy, steps=steps)
+        if inputs["representations"] is None:
+            raise InputError("Give trajectories with their actions and true states, or simulator= and encoder=.")
+        like = _first(inputs["representations"])
+        inputs |= _own_functions(_first(states), encoder=encoder)
+    else:
+        given = [name for name, value in (inputs | others["source"]).items() if value is not None]
+        if given:
+            raise InputError(
+                f"A simulator plays the episodes that planning needs, so it takes no log. Leave out {given[0]}."
+            )
+        world = _simulator(simulator, encoder, state, policy, steps, protocol)
+        inputs, log = _played(world, _EPISODES_FOR_PLANNING, others.get("seed", 0))
+        inputs, like = (
+            inputs | {"rewards": log.rewards, "terminated": log.terminated, "simulator": world},
+            _first(log.like),
+        )
+    code = _own_functions(like, model=model, predictor=predictor, planner=planner, cost=cost, reward_model=reward_model)
+    # A cost or a reward model is handed the model's own results, without their leaving its device.
+    if isinstance(computing := code.get("model", code.get("planner")), OnTensors):
+        code = {name: f if isinstance(f, OnTensors) else replace(computing, function=f) for name, f in code.items()}
+    return draft_of("planning", "files", inputs | code, {}, others | {"protocol": protocol})
+
+
+def _own_functions(like: Any, **functions: Any) -> dict[str, Any]:
+    """The functions that a user gave, by name, each wrapped so that it gets tensors if it should."""
+    given = {name: function for name, function in functions.items() if function is not None}
+    for name, function in given.items():
+        if not callable(function):
+            raise InputError(f"{name} is a {type(function).__name__}. Give a function, or a torch module.")
+    return {name: with_tensors(function, like) for name, function in given.items()}
+
+
+def _refuse_without_simulator(**playing: Any) -> None:
+    """Refuse any of these arguments that was given, since only a simulator would use it."""
+    for name in (name for name, value in playing.items() if value is not None):
+        near = {"state": " The true states of a log are states=.", "episodes": " Flat arrays take episode=."}
+        raise InputError(f"{name} is for a simulator, and there is none. Give simulator=env.{near.get(name, '')}")
+
+
+def _simulator(
+    env: Any, encoder: Any, state: Any, policy: Any, steps: int | None, protocol: Mapping[str, Any]
+) -> Simulator:
+    """A user's environment, set to play episodes that are long enough for the protocol."""
+    if not callable(encoder):
+        raise InputError("A simulator needs encoder=, from observations to representations, such as lambda x: x.")
+    sizes = {key: protocol[key] for key in protocol.keys() & {"history", "horizon"}}
+    settled = validated(RolloutProtocol, sizes, "protocol")
+    steps = max(_STEPS, settled.history + 2 * settled.horizon) if steps is None else steps
+    return Simulator(env, with_tensors(encoder, None), state, policy, steps)
+
+
+def _played(simulator: Simulator, episodes: int, seed: int) -> tuple[dict[str, Any], Log]:
+    """The inputs of a log that a simulator plays, and that log."""
     with global_noise(stable_hash(seed, "log")):
         log = simulator.play(episodes, seed)
-    inputs = {"representations": log.latents, "actions": log.actions, "states": log.states, "lengths": log.lengths}
-    return inputs, _first(log.like)
+    return {"representations": log.latents, "actions": log.actions, "states": log.states, "lengths": log.lengths}, log
 
 
 def _trajectories(

@@ -9,7 +9,7 @@ from latentcert.checks.records import Record
 from latentcert.checks.resampling import binomial_interval
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError
-from latentcert.method import Cell, Opened, Power, TrialResult
+from latentcert.method import Cell, Opened, Power, TrialResult, Trials
 from latentcert.runs.plan import RELEASE
 from latentcert.runs.steps import Step
 from latentcert.runs.studies import find_method
@@ -77,9 +77,19 @@ class _Trial:
         return replace(self, step=self.step.packed())
 
 
+def _trials(step: Step) -> Trials:
+    """The trials that the step's certificate declares."""
+    if step.method.trials is None:
+        raise InputError(
+            f"A {step.certificate} run has no trials to calibrate: its controls are attempted in the run itself. "
+            "The manual's results give its error rates."
+        )
+    return step.method.trials
+
+
 def _power(step: Step) -> Power:
     """How the step's certificate plants an exact system."""
-    power = step.method.trials.power
+    power = _trials(step).power
     assert power is not None
     return power
 
@@ -89,7 +99,7 @@ def _run(trial: _Trial, scheduler: Scheduler) -> Bundle:
     given = trial.step.method, trial.opened(scheduler), trial.number
     if trial.null is None:
         return Bundle(facts={"result": _power(trial.step).trial(*given, trial.noise).value})
-    (null,) = (null for null in trial.step.method.trials.nulls if null.name == trial.null)
+    (null,) = (null for null in _trials(trial.step).nulls if null.name == trial.null)
     return Bundle(facts={"result": null.trial(*given).value})
 
 
@@ -129,7 +139,7 @@ def development_step(run: StoredRun) -> Step:
 def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: Scheduler) -> Calibration:
     """Run trials of each null, and of power at each level of noise, on a finished run's `train` and `dev`."""
     step, key = development_step(run), partial(_key, run.frozen["digest"])
-    declared, opened = step.method.trials, step.opened(scheduler)
+    declared, opened = _trials(step), step.opened(scheduler)
     task = Task("calibration-5", _run, key, on_device=True, pack=_Trial.packed)
 
     def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:

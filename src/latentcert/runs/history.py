@@ -23,7 +23,7 @@ from latentcert.stored.folder import now, read_frozen
 from latentcert.workers.machine import data_folder
 
 SCORES = "score"
-"""Stands in place of a digest for all calls of `score_closure` and `score_rollout`."""
+"""Stands in place of a digest for all calls of the `score_*` functions."""
 
 _LOOK = re.compile(r"[0-9a-f]{64}-[0-9a-f]{12}")
 _SAME_FIGURE = 1e-3

@@ -26,6 +26,7 @@ _DEEPEST = 16
 CERTIFICATES = {
     "closure": "latentcert.trajectories.closure.method:METHOD",
     "rollout": "latentcert.trajectories.rollout.method:METHOD",
+    "planning": "latentcert.trajectories.planning.method:METHOD",
     "substitution": "latentcert.substitution.method:METHOD",
     "execution": "latentcert.execution.method:METHOD",
 }
@@ -35,6 +36,7 @@ USER_SOURCES = {
         "prompts": "latentcert.trajectories.closure.prompts:Prompts",
     },
     "rollout": {"files": "latentcert.trajectories.rollout.source:RolloutFiles"},
+    "planning": {"files": "latentcert.trajectories.planning.source:PlanningFiles"},
     "substitution": {"files": "latentcert.substitution.source:SubstitutionFiles"},
     "execution": {"files": "latentcert.execution.source:ExecutionFiles"},
 }

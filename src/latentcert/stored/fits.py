@@ -61,9 +61,9 @@ def read_subspace(run: StoredRun, site: str | None, cell: int | None) -> Floats:
 
 
 def read_latents(run: StoredRun, part: str, site: str | None, cell: int | None) -> Latents:
-    """Return a closure or rollout run's representations of one opened part."""
-    if run.certificate not in ("closure", "rollout"):
-        raise InputError(f"Only closure and rollout runs have latents; this is a {run.certificate} run.")
+    """Return a closure, rollout or planning run's representations of one opened part."""
+    if run.certificate not in ("closure", "rollout", "planning"):
+        raise InputError(f"Only runs on episodes have latents; this is a {run.certificate} run.")
     fitted, loaded = run.bundle("fitted", cell).facts, run.bundle("loaded", cell, part)
     site = _chosen_site(site, loaded.facts["sites"], fitted["primary" if run.certificate == "closure" else "site"])
     return Latents(loaded.arrays[f"site/{site}"], model=loaded.facts["model"], site=site)
@@ -73,8 +73,8 @@ def read_chart(run: StoredRun, cell: int | None) -> PortableChart | ReadoutChart
     """Return a substitution or execution run's chart. With folds, it is the chart of all entities."""
     if run.certificate == "closure":
         raise InputError("A closure run has no chart. Its fitted maps are in maps().")
-    if run.certificate == "rollout":
-        raise InputError("A rollout run has no chart. Only substitution and execution runs do.")
+    if run.certificate in ("rollout", "planning"):
+        raise InputError(f"A {run.certificate} run has no chart. Only substitution and execution runs do.")
     if run.certificate == "execution":
         fitted = run.bundle("fitted", cell)
         return ReadoutChart(tuple(fitted.facts["fit_words"]), _starting_with(fitted, "readout/", "chart/"))

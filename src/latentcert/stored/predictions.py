@@ -5,8 +5,12 @@ import polars as pl
 from latentcert.checks.arrays import Json
 from latentcert.stored.run import StoredRun
 
-_ENTITY_TABLES = {"substitution": ("test_responses", "errors"), "execution": ("test", "beliefs")}
-"""For the certificates that judge entities: the stage, and its table, that hold the main test evidence."""
+_ENTITY_TABLES = {
+    "planning": ("test", "problems"),
+    "substitution": ("test_responses", "errors"),
+    "execution": ("test", "beliefs"),
+}
+"""For the certificates that judge entities or problems: the stage, and its table, that hold the main test evidence."""
 _ENCODED = "^(key|row|unit|state(_.*)?|(.*_)?read(_.*)?|surprise_.*)$"
 """The columns of evidence that mean nothing without the run's own numbering and scales."""
 _STILL = 1e-6
@@ -39,6 +43,11 @@ def read_losses(run: StoredRun, cell: int, step: int | None = None) -> pl.DataFr
     rows, fit = _test_evidence(run, cell)
     if rows is None:
         return None
+    if run.certificate == "planning":
+        # A problem is the same only under the same task and horizon.
+        targets = run.bundle("scored", cell, "test").arrays["targets"]
+        items = [f"{start}|{target.round(6).tolist()}" for start, target in zip(rows["id"], targets, strict=True)]
+        return rows.select("unit", item=pl.Series(items), loss=-pl.col("model"))
     if run.certificate == "execution":
         return rows.filter(row="fused").select(item="entity", unit="group", loss="energy")
     if run.certificate == "substitution":

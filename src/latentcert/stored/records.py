@@ -102,7 +102,7 @@ class CertificateRecord(Record):
     method_version: int | None = Field(default=None, exclude_if=lambda value: value is None)
     """Which of its two sets of rules release 0.2.0 applied. Later releases have one set, and leave this out."""
     certificate: str
-    """`closure`, `rollout`, `substitution` or `execution`."""
+    """`closure`, `rollout`, `planning`, `substitution` or `execution`."""
     title: str
     """The study's title."""
     digest: str

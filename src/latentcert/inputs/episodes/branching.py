@@ -5,12 +5,7 @@ its seed. Each repeat of a branch has fresh noise, which the two sequences of ac
 """
 
 import copy
-import random
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,21 +13,24 @@ import numpy as np
 from latentcert.checks.arrays import Array
 from latentcert.checks.resampling import stable_hash, stream
 from latentcert.errors import InputError
-from latentcert.inputs.calling import same_answers, seeded
-from latentcert.inputs.episodes.playing import Simulator, Walk, encoded, stacked
+from latentcert.inputs.calling import same_answers
+from latentcert.inputs.episodes.playing import Simulator, Walk, encoded
+from latentcert.inputs.episodes.repeating import (
+    UNREPEATABLE,
+    Unfaithful,
+    alike,
+    copy_of,
+    global_noise,
+    replayed,
+    reseed,
+    seed_episode,
+    walked,
+)
 from latentcert.inputs.episodes.variables import by_variable
-from latentcert.inputs.in_memory import comes_from, spooled
+from latentcert.inputs.in_memory import spooled
 
 SEQUENCES = 2
 _REPEATS, _NOISY_REPEATS = 2, 8
-_SEARCHED_OBJECTS, _SEARCHED_ITEMS = 2_000, 16
-_PLAIN = (type(None), int, float, str, np.ndarray, np.generic, type, ModuleType, FunctionType)
-"""Types that hold no generator of an environment's own."""
-_UNREPEATABLE = (
-    "The simulator does not repeat: from the same seed and actions, it shows other observations or states. So it "
-    "cannot be branched. Draw all its noise from self.np_random, call super().reset(seed=seed) in reset, and keep "
-    "nothing from one episode to the next."
-)
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,6 @@ class Branches:
     """By site. The key of an encoder's only array is empty."""
 
 
-class _Unfaithful(Exception):
-    """A copy of the environment does not behave as the environment does."""
-
-
 class _Noisy(Exception):
     """Two repeats of a branch differ, so that more are needed."""
 
@@ -65,22 +59,10 @@ def branch(simulator: Simulator, starts: int, history: int, horizon: int, seed: 
         while True:
             try:
                 return brancher.branches(starts)
-            except _Unfaithful:
+            except Unfaithful:
                 brancher = replace(brancher, copies=False)
             except _Noisy:
                 brancher = replace(brancher, repeats=_NOISY_REPEATS)
-
-
-@contextmanager
-def global_noise(seed: int) -> Iterator[None]:
-    """Seed the global generators that an environment may draw from, and afterwards put them back as they were."""
-    before = random.getstate()
-    try:
-        with seeded(seed % 2**32):
-            random.seed(seed)
-            yield
-    finally:
-        random.setstate(before)
 
 
 @dataclass(frozen=True)
@@ -130,33 +112,14 @@ class _Brancher:
         """An episode up to a random start, from which it can go on. None if it ends within the history."""
         first, draws = self.history - 1, stream(seed, "depth")
         depth = int(draws.integers(first, max(first, self.simulator.steps - self.horizon) + 1))
-        self._seed_episode(seed)
+        seed_episode(self.simulator, seed)
         walk = self.simulator.episode(seed, depth, space)
         if walk.over and len(walk.actions) <= first:
             return None
         depth = int(draws.integers(first, len(walk.actions))) if walk.over else depth
         # A policy may have drawn from the generators that the world uses, so the start is what a replay shows.
-        lead = self._replayed(seed, walk.actions[:depth])
+        lead = replayed(self.simulator, seed, walk.actions[:depth])
         return None if lead.over else lead
-
-    def _seed_episode(self, seed: int) -> None:
-        """Seed what `reset(seed=...)` leaves alone: the global generators, and the space of actions."""
-        _reseed(None, seed)
-        self.simulator.env.action_space.seed(seed)
-
-    def _replayed(self, seed: int, actions: list[Any]) -> Walk:
-        """Reset the environment with this seed, and take these actions."""
-        self._seed_episode(seed)
-        walk = Walk()
-        self.simulator.note(walk, self.simulator.env.reset(seed=seed)[0])
-        return self._walked(self.simulator.env, actions, walk)
-
-    def _walked(self, env: Any, actions: list[Any], walk: Walk) -> Walk:
-        """Take these actions in an environment, until its episode ends, and add the steps to the walk."""
-        for action in actions:
-            if not walk.over:
-                self.simulator.step(env, walk, copy.copy(action))
-        return walk
 
     def _walks(self, seed: int, lead: Walk, sequences: list[list[Any]]) -> list[Walk]:
         """Each repeat of each sequence, from the start at which the environment stands.
@@ -164,31 +127,31 @@ class _Brancher:
         The first is played twice, once by the environment itself, to show that the start is truly reached again.
         """
         env, noises = self.simulator.env, [stable_hash(seed, "noise", n) % 2**32 for n in range(self.repeats)]
-        kept = _copy_of(env) if self.copies else None
+        kept = copy_of(env) if self.copies else None
 
         def played(world: Any, actions: list[Any], noise: int) -> Walk:
             """One branch of a world that stands at the start."""
-            _reseed(world, noise)
-            return self._walked(world, actions, Walk())
+            reseed(world, noise)
+            return walked(self.simulator, world, actions, Walk())
 
         def again(actions: list[Any], noise: int) -> Walk:
             """One branch, after going back to the start."""
             if kept is not None:
                 try:
-                    return played(_copy_of(kept), actions, noise)
+                    return played(copy_of(kept), actions, noise)
                 except Exception as error:
-                    raise _Unfaithful from error
-            if not _alike(self._replayed(seed, lead.actions), lead):
-                raise InputError(_UNREPEATABLE)
+                    raise Unfaithful from error
+            if not alike(replayed(self.simulator, seed, lead.actions), lead):
+                raise InputError(UNREPEATABLE)
             return played(env, actions, noise)
 
-        if kept is not None and not _alike(self._replayed(seed, lead.actions), lead):
-            raise InputError(_UNREPEATABLE)
+        if kept is not None and not alike(replayed(self.simulator, seed, lead.actions), lead):
+            raise InputError(UNREPEATABLE)
         real = played(env, sequences[0], noises[0])
         walks = [again(actions, noise) for actions in sequences for noise in noises]
-        if not _alike(walks[0], real):
-            raise InputError(_UNREPEATABLE) if kept is None else _Unfaithful
-        if self.repeats == _REPEATS and not all(map(_alike, walks[::2], walks[1::2])):
+        if not alike(walks[0], real):
+            raise InputError(UNREPEATABLE) if kept is None else Unfaithful
+        if self.repeats == _REPEATS and not all(map(alike, walks[::2], walks[1::2])):
             raise _Noisy
         return walks
 
@@ -197,7 +160,9 @@ class _Brancher:
 
         Each branch is encoded as a whole episode, since an encoder may remember earlier observations.
         """
-        found = encoded(self.simulator.encode, (stacked(lead.seen + walk.seen) for walk in walks))
+        found = encoded(
+            self.simulator.encode, (Walk(lead.seen + walk.seen, [], lead.actions + walk.actions) for walk in walks)
+        )
         sites, before = found if isinstance(found, dict) else {"": found}, len(lead.seen)
         ends = np.cumsum([before + len(walk.seen) for walk in walks])
         own = [np.arange(end - len(walk.seen), end) for end, walk in zip(ends, walks, strict=True)]
@@ -205,61 +170,3 @@ class _Brancher:
             raise _Noisy
         rows = np.concatenate([np.arange(before - self.history, before), *own])
         return {site: values[rows] for site, values in sites.items()}
-
-
-def _copy_of(env: Any) -> Any:
-    """A deep copy of an environment. One that cannot be copied, for whatever reason, is `_Unfaithful`."""
-    try:
-        return copy.deepcopy(env)
-    except Exception as error:
-        raise _Unfaithful from error
-
-
-def _alike(one: Walk, other: Walk) -> bool:
-    """Whether two walks show exactly the same observations and states, and end alike."""
-    return one.over == other.over and _same(one.seen, other.seen) and _same(one.states, other.states)
-
-
-def _same(one: Any, other: Any) -> bool:
-    """Whether two arrays, or nested lists, tuples and dictionaries of them, hold the same values."""
-    if isinstance(one, Mapping):
-        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    one, other = np.asarray(one), np.asarray(other)
-    return one.tobytes() == other.tobytes() or np.array_equal(one, other)
-
-
-def _reseed(env: Any, seed: int) -> None:
-    """Give fresh noise to the global generators, and to every generator that an environment or its wrappers hold."""
-    np.random.seed(seed)
-    random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
-    for number, generator in enumerate(_generators(env)):
-        own = stable_hash(seed, number) % 2**32
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
-        elif isinstance(generator, np.random.RandomState | random.Random):
-            generator.seed(own)
-        else:
-            generator.manual_seed(own)
-
-
-def _generators(env: Any) -> Iterator[Any]:
-    """The random generators among an object's attributes, and theirs in turn, the nearest first."""
-    queue, met = [env], {id(env)}
-    for _, each in zip(range(_SEARCHED_OBJECTS), queue, strict=False):
-        if isinstance(each, np.random.Generator | np.random.RandomState | random.Random) or comes_from(
-            each, "torch", "Generator"
-        ):
-            yield each
-            continue
-        if isinstance(each, dict | list | tuple):
-            inner = () if len(each) > _SEARCHED_ITEMS else each.values() if isinstance(each, dict) else each
-        else:
-            inner = getattr(each, "__dict__", {}).values()
-        for value in inner:
-            if not isinstance(value, _PLAIN) and id(value) not in met:
-                met.add(id(value))
-                queue.append(value)

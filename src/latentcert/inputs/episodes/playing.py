@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from latentcert.checks.arrays import Array
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import read_arrays
+from latentcert.inputs.calling import parameter_names, seeded
 from latentcert.inputs.episodes.values import as_numpy, discrete_actions
 from latentcert.inputs.episodes.variables import by_variable
 from latentcert.inputs.in_memory import Spool
@@ -35,6 +37,16 @@ class Walk:
     """One for each action. It is NaN where the environment gave no single number."""
     terminated: bool = False
     """Whether the world itself ended the episode there, and not a time limit."""
+
+    def __len__(self) -> int:
+        """The number of observations."""
+        return len(self.seen)
+
+    def until(self, steps: int) -> "Walk":
+        """A new walk with the first few steps of this one."""
+        whole, frames = steps >= len(self.actions), steps + 1
+        lists = self.seen[:frames], self.states[:frames], self.actions[:steps]
+        return Walk(*lists, whole and self.over, self.rewards[:steps], whole and self.terminated)
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,7 @@ class Simulator:
     """A user's environment, with the means to encode its observations, tell their state and choose actions."""
 
     env: Any
-    encoder: Callable[[Array], Any]
+    encoder: Callable[..., Any]
     state: Callable[[Any], Any] | None
     policy: Callable[[Any], Any] | None
     steps: int
@@ -81,8 +93,8 @@ class Simulator:
         self.env.action_space.seed(stable_hash(seed, "actions") % 2**32)
         every, lengths, ended, results = Walk(), [], [], list[Any]()
 
-        def played() -> Iterator[Array]:
-            """Play each episode, record its actions, states and length, and yield its observations."""
+        def played() -> Iterator[Walk]:
+            """Play each episode, record its actions, states and length, and yield it."""
             for episode in range(episodes):
                 walk = self.episode(stable_hash(seed, "episode", episode) % 2**32, self.steps, self.env.action_space)
                 every.states += walk.states
@@ -90,12 +102,12 @@ class Simulator:
                 every.rewards += walk.rewards
                 lengths.append(len(walk.seen))
                 ended.append(walk.terminated)
-                yield stacked(walk.seen)
+                yield walk
 
-        def encode(seen: Array) -> Any:
+        def encode(walk: Walk) -> Any:
             """Encode an episode, and remember the first result."""
             results[1:] = []
-            results.append(self.encode(seen))
+            results.append(self.encode(walk))
             return results[-1]
 
         latents, states = encoded(encode, played()), by_variable(every.states, "the states")
@@ -111,6 +123,13 @@ class Simulator:
         while not walk.over and len(walk.actions) < steps:
             observation = self.step(self.env, walk, self.policy(observation) if self.policy else space.sample())
         return walk
+
+    def random_episode(self, seed: int) -> Walk:
+        """Play the one whole episode that this seed stands for, whatever was played before."""
+        space = copy.deepcopy(self.env.action_space)
+        space.seed(stable_hash(seed, "actions") % 2**32)
+        with seeded(seed):
+            return self.episode(seed, self.steps, space)
 
     def step(self, env: Any, walk: Walk, action: Any) -> Any:
         """Take an action in this environment or a copy of it, add the step to the walk, and return the observation."""
@@ -131,10 +150,18 @@ class Simulator:
         elif (own := stacked(walk.seen[-1:])).ndim <= 2 and own.size <= _WIDEST_DEFAULT_STATE and own.dtype != object:
             walk.states.append(own[0])
 
-    def encode(self, seen: Array) -> Any:
-        """Call the encoder, and add a hint to a `TypeError` that it raises."""
+    @cached_property
+    def shows_actions(self) -> bool:
+        """Whether the encoder has a parameter `actions`, and so is also given those between the observations."""
+        return "actions" in parameter_names(self.encoder)
+
+    def encode(self, walk: Walk) -> Any:
+        """Call the encoder on a walk's observations, and add a hint to a `TypeError` that it raises."""
         try:
-            return self.encoder(seen)
+            if not self.shows_actions:
+                return self.encoder(stacked(walk.seen))
+            example = self.as_logged(walk.actions or [copy.deepcopy(self.env.action_space).sample()])
+            return self.encoder(stacked(walk.seen), example[: len(walk.actions)])
         except TypeError as error:
             error.add_note("The encoder gets a NumPy array. Wrap a torch module: lambda x: module(torch.as_tensor(x)).")
             raise
@@ -150,7 +177,7 @@ class Simulator:
         return values.reshape(len(values), *(shape if math.prod(shape) == values[:1].size else (-1,)))
 
 
-def encoded(encoder: Callable[[Array], Any], batches: Iterable[Array]) -> Array | dict[str, Array]:
+def encoded(encoder: Callable[[Any], Any], batches: Iterable[Array | Walk]) -> Array | dict[str, Array]:
     """Run an encoder on every batch and join its results: one array, or a dictionary if it returns several sites."""
     with ExitStack() as stack:
         spools: dict[str, Spool] = defaultdict(lambda: Spool(stack))

@@ -201,16 +201,30 @@ class OwnActions:
     def for_model(self, model: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Wrap a world model so that it gets the actions (n, steps, ...) in the user's own type and shape."""
 
-        def call(context: Array, actions: Array) -> Any:
-            """Call the model with the user's own values for the actions."""
-            if actions.dtype.kind == "f":
-                return model(context, self._components(actions, context).reshape(*actions.shape[:2], *self.shape))
-            names, index = np.unique(actions, return_inverse=True)
-            values = np.array([self._value(name) for name in names])
-            values = as_given_type(values, self.dtype) if values.dtype.kind == "i" else values
-            return model(context, values[index.reshape(actions.shape)])
+        return lambda context, actions: model(context, self.as_given(actions, context))
 
-        return call
+    def as_given(self, actions: Array, frames: Array) -> Array:
+        """Stored actions (n, steps, ...) in the user's own values, type and shape."""
+        if actions.dtype.kind == "f":
+            return self._components(actions, frames).reshape(*actions.shape[:2], *self.shape)
+        names, index = np.unique(actions, return_inverse=True)
+        values = np.array([self._value(name) for name in names])
+        values = as_given_type(values, self.dtype) if values.dtype.kind == "i" else values
+        return values[index.reshape(actions.shape)]
+
+    def as_stored(self, components: Floats) -> Floats:
+        """Components (..., components) in the user's order, put in the stored one."""
+        if not self.order:
+            return components
+        return components.reshape(-1, len(self.order))[:, np.argsort(self.order)].reshape(components.shape)
+
+    def knowing(self, labels: Iterable[str]) -> Self:
+        """A copy that gives these labels as whole numbers too, if the user's are, though the log may lack them."""
+        if not any(type(value) is int for value in self.known.values()):
+            return self
+        return replace(
+            self, known={**{label: int(label) for label in labels if WHOLE_NUMBER.fullmatch(label)}, **self.known}
+        )
 
 
 def plain_label(name: str) -> str:

@@ -21,7 +21,7 @@ from latentcert.inputs.episodes.reading import EpisodeSettings
 from latentcert.inputs.episodes.values import OwnActions
 from latentcert.inputs.forest import SCAFFOLD, Forest, bare_forest, require_site
 from latentcert.inputs.source import FITTED, Inventory, OwnCode
-from latentcert.inputs.state import WHOLE_NUMBER, state_columns
+from latentcert.inputs.state import state_columns
 from latentcert.trajectories.own_models import MarkovModel, Predictor, Readout, WorldModel
 from latentcert.trajectories.rollout.cost import rollout_cost
 from latentcert.trajectories.rollout.earlier import answers_in_common
@@ -101,10 +101,7 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         """The form of the user's actions, with room for drawn ones that the log never takes."""
         actions, drawn = self._episodes.actions, [each.tables[BRANCHES] for each in self._branches.values()]
         labels = {label for table in drawn if self._labels for label in table["action"].drop_nulls().unique()}
-        if any(type(value) is int for value in actions.known.values()):
-            whole = {label: int(label) for label in labels if WHOLE_NUMBER.fullmatch(label)}
-            actions = replace(actions, known={**whole, **actions.known})
-        return actions.taking([self._observations.rows, *drawn])
+        return actions.knowing(labels).taking([self._observations.rows, *drawn])
 
     def live_model(self) -> OwnModels | None:
         """The user's model and readout, or None if they gave neither."""

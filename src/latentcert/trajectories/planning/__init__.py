@@ -1,0 +1,1 @@
+"""The planning certificate: does a planner reach its goals with this model?"""

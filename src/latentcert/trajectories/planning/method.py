@@ -1,0 +1,59 @@
+"""The planning certificate as the pipeline sees it: its `Method`."""
+
+from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.method import Method
+from latentcert.trajectories.planning.fitting import fit
+from latentcert.trajectories.planning.scoring import RULES, score_dev, score_development, score_test
+from latentcert.trajectories.planning.settings import PlanningCell, PlanningGates, PlanningProtocol
+
+
+def _describe(cell: PlanningCell) -> str:
+    """A paragraph for a paper's methods section that states this cell's protocol and gates."""
+    protocol, gates, own = cell.protocol, cell.gates, cell.live_model
+    simulated = own is not None and own.environment is not None
+    task = (
+        f"to bring {', '.join(map(str, protocol.goal))} within {protocol.tolerance:g} of where {protocol.horizon} "
+        f"actions had once led, in at most {protocol.steps} steps. Problems that were solved at the start or by doing "
+        "nothing were dropped"
+        if protocol.goal
+        else f"to earn the most reward in {protocol.steps} steps"
+    )
+    world = "in our simulator" if simulated else "of held-out episodes, in a stand-in fitted on the logged true states"
+    model = "our own model" if own and own.roll else "linear dynamics fitted on the training episodes"
+    model = "Our own planner" if own and own.planner else f"That search with {model}"
+    earned = (
+        ""
+        if simulated
+        else f" The stand-in had to follow {gates.follows:.0%} of the held-out paths closely, and a second one, fitted "
+        "on half of the episodes, had to agree with it on as many of the planners' own."
+    )
+    rounds = "added in rounds until the interval decided, up to" if protocol.early_stop else "limited to"
+    return (
+        f"From starts {world}, the task was {task}. A cross-entropy search ({protocol.candidates} candidates, "
+        f"{protocol.elites} elites, {protocol.iterations} iterations, a horizon of {protocol.horizon}) planned afresh "
+        f"every {protocol.replan} steps. {model} met the same problems as a reference, which searched with the world's "
+        "own dynamics and cost, and a blind search. Splits, gates and input hashes were frozen first. The model's gain "
+        f"over the blind search had to be at least {gates.relative:g} of the reference's, by a 95% interval over "
+        f"independent units, widened for the number of looks. Problems were {rounds} {protocol.problems}.{earned}"
+    )
+
+
+METHOD = Method(
+    protocol_type=PlanningProtocol,
+    gates_type=PlanningGates,
+    rules=RULES,
+    sealed=("test",),
+    fit=fit,
+    stages={DEVELOPMENT: score_development, "test": score_test},
+    rehearsal=score_dev,
+    describe=_describe,
+    tests="planning",
+    limits=(
+        "It speaks of this task, this planner and its budget, from starts like those held out. A goal is one that the "
+        "logged or played actions reached within one horizon, and farther ones may be harder.",
+        "It is relative. Where the reference reaches few goals, so may a model that passes.",
+        "A stand-in takes the logged actions as causes. Whatever drove both an action and its outcome, and is not in "
+        "the state, passes as the action's effect, and nothing that the log never came near is in it. A simulator has "
+        "neither limit.",
+    ),
+)

@@ -1,0 +1,128 @@
+"""The model on trial, as a planner uses it: to put a cost on many plans at once, where the model itself computes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from latentcert.checks.arrays import Array, Floats
+from latentcert.errors import InputError
+from latentcert.inputs.calling import Layout
+from latentcert.inputs.episodes.values import as_numpy
+from latentcert.trajectories.planning.actions import ActionSet
+from latentcert.trajectories.planning.simulated import Environment
+
+Score = Callable[[Any, Array], Floats]
+"""From predicted frames (n, steps, ...) and each one's problem, to a cost (n,) or to other figures (n, ...)."""
+
+_BATCH_VALUES, _LARGEST_BATCH = 2**23, 4_096
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """What a user gave for planning, any of which may be absent."""
+
+    layout: Layout
+    actions: ActionSet
+    given: Callable[[Array], Array] = lambda plans: plans
+    """From actions (n, steps, ...) as a plan has them, to the user's own values, shape and type."""
+    taken: Callable[[Any, int], Floats] = lambda answer, count: answer
+    """The reverse, for what a planner answered to so many problems."""
+    convert: Callable[[Any], Any] = lambda value: as_numpy(value, "the model's result")
+    """Makes an array of the kind that the model computes with, on its device."""
+    roll: Callable[[Any, Array], Any] | None = None
+    """From a context in the model's arrays, and the actions as a plan has them, to the predicted frames."""
+    cost: Callable[[Any, Any], Any] | None = None
+    reward_model: Callable[[Any], Any] | None = None
+    planner: Callable[[Any, Any, Any], Any] | None = None
+    encoder: Callable[[Array], Array] | None = None
+    """Without a simulator: from states in the user's own units, in their stored order, to flat frames."""
+    environment: Environment | None = None
+
+    def placed(self, frames: Array) -> Any:
+        """Flat frames (..., width) in the user's shape and type, where the model computes."""
+        return self.convert(self.layout.given(frames))
+
+
+@dataclass(frozen=True)
+class Model:
+    """A world model with its cost of plans. Only plans and costs pass between its device and the planner."""
+
+    own: OwnCode
+    has_goal: bool
+    samples: int = 1
+
+    def with_roll(self, roll: Callable[[Any, Array], Any]) -> Self:
+        """A copy that predicts with this function."""
+        return replace(self, own=replace(self.own, roll=roll))
+
+    def scored(self, context: Array, past: Array, score: Score) -> Callable[[Array], Floats]:
+        """A function from plans (problems, candidates, steps, ...) to the mean score of their rollouts."""
+        placed = self.own.placed(context)
+
+        def scores(plans: Array) -> Floats:
+            """Roll every plan out from its problem's context, and score it."""
+            flat, found = plans.reshape(-1, *plans.shape[2:]), []
+            for rows in _batches(len(flat), (context.shape[1] + flat.shape[1]) * context.shape[2]):
+                problem = rows // plans.shape[1]
+                actions = np.concatenate([past[problem], flat[rows]], axis=1)
+                each = [score(self._rolled(placed[problem], actions), problem) for _ in range(self.samples)]
+                found.append(np.mean(each, axis=0))
+            return np.concatenate(found).reshape(*plans.shape[:2], *found[0].shape[1:])
+
+        return scores
+
+    def cost(self, goal_frames: Array) -> Score:
+        """The model's own cost: the last frame's distance from the goal's, or minus the predicted return."""
+        own, goals = self.own, self.own.placed(goal_frames)
+
+        def of_goal(frames: Any, problem: Array) -> Floats:
+            """The user's cost of the last frames, or else their squared distance."""
+            if own.cost is not None:
+                return _one_each(own.cost(frames[:, -1], goals[problem]), len(frames), "cost")
+            gaps = (_wide(frames[:, -1]) - _wide(goals[problem])).reshape(len(frames), -1)
+            return _one_each((gaps * gaps).sum(1), len(frames), "cost")
+
+        def of_return(frames: Any, problem: Array) -> Floats:
+            """Minus the sum of the rewards that the reward model gives the frames."""
+            assert own.reward_model is not None
+            singly = frames.reshape(-1, *frames.shape[2:])
+            return -_one_each(own.reward_model(singly), len(singly), "reward_model").reshape(len(frames), -1).sum(1)
+
+        return of_goal if self.has_goal else of_return
+
+    def _rolled(self, context: Any, actions: Array) -> Any:
+        """The frames that the model predicts, checked for their shape."""
+        assert self.own.roll is not None
+        history = context.shape[1]
+        expected = (len(context), actions.shape[1] - history + 1, *self.own.layout.shape)
+        result = self.own.roll(context, actions)
+        if tuple(getattr(result, "shape", ())) != expected:
+            found = f"shape {tuple(result.shape)}" if hasattr(result, "shape") else f"a {type(result).__name__}"
+            raise InputError(
+                f"The model returned {found}, and one array of shape {expected} is needed. Of the {actions.shape[1]} "
+                f"actions, {history - 1} lie between the context's frames. Return one frame for each of the others."
+            )
+        return self.own.convert(result)
+
+
+def _batches(rows: int, values: int) -> Iterator[Array]:
+    """The row numbers of each batch, if a row has so many values."""
+    size = int(np.clip(_BATCH_VALUES // values, 1, _LARGEST_BATCH))
+    return (np.arange(first, min(first + size, rows)) for first in range(0, rows, size))
+
+
+def _wide(frames: Any) -> Any:
+    """An array or tensor as floats of at least 32 bits, in which a sum of squares keeps its digits."""
+    if isinstance(frames, np.ndarray):
+        return frames.astype(np.result_type(frames, np.float32), copy=False)
+    return frames if frames.is_floating_point() and frames.element_size() >= 4 else frames.float()
+
+
+def _one_each(result: Any, count: int, who: str) -> Floats:
+    """What a user's cost or reward model returned for so many frames, as floats."""
+    values = as_numpy(result, f"the {who}'s result")
+    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "fiub":
+        raise InputError(f"The {who} returned shape {values.shape} for {count} frames. Return one number for each.")
+    return values.ravel().astype(np.float64)

@@ -1,0 +1,148 @@
+"""A small neural network beside a linear map, which fits a stand-in's dynamics, rewards, endings and encoder."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from latentcert.checks.arrays import Array, Bundle, Floats, Json
+from latentcert.stored.digests import array_digest
+from latentcert.workers.scheduler import Scheduler, Task
+
+MOST_ROWS = 20_000
+
+_HIDDEN, _BATCH = 64, 200
+_SCHEDULE = ((1e-2, 0.5), (3e-3, 0.25), (7e-4, 0.15), (1.5e-4, 0.1))
+"""Each stage's learning rate, and its share of the updates."""
+_MOST_INPUTS, _MOST_TARGETS = 256, 32
+_FAINT, _LINEAR, _PENALTY = 0.02, 1e-8, 1e-7
+
+
+@dataclass(frozen=True)
+class Network:
+    """y = [z, h, 1] · head, where z is the whitened input and h two layers of ReLUs on it. All is in float32."""
+
+    centre: Array
+    whitening: Array
+    first: Array
+    """A layer's weights, with its bias as the last row."""
+    second: Array
+    head: Array
+
+    def __call__(self, x: Array) -> Array:
+        """Predict the targets of rows (n, inputs)."""
+        z, h = self._features(x)
+        return z @ self.head[: z.shape[1]] + h @ self.head[z.shape[1] : -1] + self.head[-1]
+
+    def _features(self, x: Array) -> tuple[Array, Array]:
+        """The whitened inputs, and the last layer's activations."""
+        h = z = (np.asarray(x, np.float32) - self.centre) @ self.whitening
+        for layer in (self.first, self.second):
+            h = h @ layer[:-1]
+            h += layer[-1]
+            np.maximum(h, 0, out=h)
+        return z, h
+
+    def arrays(self) -> dict[str, Array]:
+        """The weights by name, for storing."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def with_layers(self, fitted: Any) -> Self:
+        """A copy with the layers of a scikit-learn network, and its output as the head."""
+        first, second, head = (
+            np.vstack(each).astype(np.float32) for each in zip(fitted.coefs_, fitted.intercepts_, strict=True)
+        )
+        unused = np.zeros((self.whitening.shape[1], head.shape[1]), np.float32)
+        return type(self)(self.centre, self.whitening, first, second, np.vstack([unused, head]))
+
+    def with_best_head(self, x: Array, y: Floats) -> Self:
+        """A copy whose head is the least-squares fit of these targets."""
+        features = np.column_stack([*self._features(x), np.ones(len(x))])
+        gram = features.T @ features + _PENALTY * len(x) * np.eye(features.shape[1])
+        head = np.linalg.solve(gram, features.T @ y).astype(np.float32)
+        return type(self)(self.centre, self.whitening, self.first, self.second, head)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Rows to fit a network on, and others by which its stage of training is chosen."""
+
+    x: Array
+    y: Array
+    """(rows, targets). One column of booleans is classified, and the network then gives the log odds."""
+    dev_x: Array
+    dev_y: Array
+    updates: int
+    seed: int
+
+    def key(self) -> Json:
+        """All that the fit depends on."""
+        return [*map(array_digest, (self.x, self.y, self.dev_x, self.dev_y)), self.updates, str(self.seed)]
+
+
+def fit_network(examples: Examples) -> Network:
+    """The linear fit, or the stage of a network's training, that does best on the rows for choosing."""
+    x, y = (examples.dev_x, examples.dev_y) if len(examples.dev_x) else (examples.x, examples.y)
+    stages = list(_stages(examples))
+    if y.dtype == bool:
+        return min(stages, key=lambda network: np.logaddexp(0, np.where(y, -1, 1) * network(x)).mean())
+    # Each target counts by how much of it a line leaves, and a few wild rows decide nothing.
+    scale = _even_scale(y - stages[0](x))
+    return min(stages, key=lambda network: np.minimum(np.square((y - network(x)) / scale), 9).mean())
+
+
+def _stages(examples: Examples) -> Iterator[Network]:
+    """Yield the linear fit, and then the network after each stage of training."""
+    from sklearn.neural_network import MLPClassifier, MLPRegressor  # It takes a second to import.
+
+    x, y, is_label = examples.x, examples.y, examples.y.dtype == bool
+    network = _whitener(x).with_best_head(x, 2.0 * y - 1 if is_label else y)
+    yield network
+    left = y - network(x)
+    if not examples.updates or (not np.ptp(1 * y) if is_label else left.var(0).sum() <= _LINEAR * np.square(y).mean()):
+        return
+    if left.shape[1] > _MOST_TARGETS:
+        left = left @ np.linalg.eigh(left.T @ left)[1][:, -_MOST_TARGETS:]
+    targets = y if is_label else (left / _even_scale(left)).astype(np.float32)
+    z, batch = network._features(x)[0], min(_BATCH, len(x))
+    learner = (MLPClassifier if is_label else MLPRegressor)(
+        hidden_layer_sizes=(_HIDDEN, _HIDDEN), alpha=1e-5, batch_size=batch, warm_start=True, n_iter_no_change=10**9
+    )
+    for stage, (rate, share) in enumerate(_SCHEDULE):
+        epochs = max(1, round(share * examples.updates * batch / len(x)))
+        learner.set_params(learning_rate_init=rate, max_iter=epochs, random_state=(examples.seed + stage) % 2**32)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Maximum iterations")
+            # It would take Ctrl-C for a wish to stop early, and the half-trained fit would be cached.
+            warnings.filterwarnings("error", "Training interrupted")
+            try:
+                learner.fit(z, targets[:, 0] if targets.shape[1] == 1 else targets)
+            except UserWarning as warning:
+                raise warning.__context__ or warning from None
+        yield network.with_layers(learner) if is_label else network.with_layers(learner).with_best_head(x, y)
+
+
+def _whitener(x: Array) -> Network:
+    """A network with no hidden units yet, whose inputs are whitened. Faint directions are not blown up."""
+    centre = x.mean(axis=0)
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(x.T, bias=True)))
+    variances, axes = np.maximum(variances[-_MOST_INPUTS:], 0), axes[:, -_MOST_INPUTS:]
+    whitening = axes / np.sqrt(variances + _FAINT * (variances.mean() or 1.0))
+    arrays = centre, whitening, np.zeros((len(variances) + 1, 0)), np.zeros((1, 0)), np.zeros(0)
+    return Network(*(each.astype(np.float32) for each in arrays))
+
+
+def _even_scale(errors: Array) -> Array:
+    """Each column's RMS, but at least 30% of the largest, so that a column which is already right is not magnified."""
+    sizes = np.sqrt(np.square(errors).mean(axis=0))
+    return np.maximum(sizes, 0.3 * sizes.max()) + 1e-30
+
+
+def _fit(examples: Examples, scheduler: Scheduler) -> Bundle:
+    """Fit a network, as a task."""
+    return Bundle(fit_network(examples).arrays())
+
+
+FIT_NETWORK = Task("planning-network-1", _fit, key=Examples.key)
