@@ -20,7 +20,10 @@ NAMES = (
     "verdicts",
     "mujoco",
     "folds",
-    "planning",
+    "planning.foretelling",
+    "planning.limits",
+    "planning.rounds",
+    "planning.speed",
 )
 
 

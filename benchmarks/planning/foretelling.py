@@ -96,8 +96,16 @@ def report(models):
     groups |= {name: models.filter(pl.col("task").is_in(tasks)) for name, tasks in (("seen", SEEN), ("unseen", UNSEEN))}
     passes, real = pl.col("verdict") == "SUPPORTED", pl.col("real relative")
     print_table(
-        ["Task", "Stand-in accepted", "Passes that reach 70%", "Reaching 90% that pass, where accepted"]
-        + ["Refusals that reach 90%", "Mean miss", "Spearman", *_RIVALS],
+        [
+            "Task",
+            "Stand-in accepted",
+            "Passes that reach 70%",
+            "Reaching 90% that pass, where accepted",
+            "Refusals that reach 90%",
+            "Mean miss",
+            "Spearman",
+            *_RIVALS,
+        ],
         (
             [
                 name,

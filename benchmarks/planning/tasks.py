@@ -41,7 +41,7 @@ class Task:
         return states[:, self.goal]
 
     def play(self, rng, episodes):
-        """States (episode, step + 1, variable) and actions, which go on past an ending. The actions persist a little."""
+        """States (episode, step + 1, variable) and actions, which go on past an ending. The actions are smooth."""
         world, actions = self.world, []
         states, urge = [world.start(rng, episodes)], rng.normal(size=(episodes, world.choices or world.components))
         for _ in range(self.steps):

@@ -390,7 +390,7 @@ def _score(
     arguments: dict[str, Any],
     keeps_cache: bool = False,
 ) -> Score:
-    """Fit a study on `train` and judge it on `dev`, in memory. Only with `keeps_cache` does any work outlast the call."""
+    """Fit a study on `train` and judge it on `dev`, in memory. Work outlasts the call only with `keeps_cache`."""
     for name in ("out", "follows"):
         if arguments.get(name) is not None:
             raise InputError(f'A score writes nothing of a run, so it takes no "{name}". Leave it out, or certify.')

@@ -8,7 +8,7 @@ import numpy as np
 from latentcert.checks.arrays import Array, Bundle, Floats, prefixed
 from latentcert.checks.resampling import evenly_spaced, stable_hash, stream
 from latentcert.inputs.calling import Layout, seeded
-from latentcert.inputs.forest import Forest
+from latentcert.inputs.forest import REWARD, Forest
 from latentcert.method import Parts
 from latentcert.trajectories.learner import GROUPS, Inputs, Learner
 from latentcert.trajectories.planning.actions import ActionSet
@@ -79,7 +79,8 @@ class Setup:
         """The stand-in, or its "twin"."""
         assert self.space is not None
         networks = {name.split("/")[1]: each for name, each in self.networks.items() if name.startswith(f"{which}/")}
-        return StandIn(self.space, self.own.actions, self.task, networks)
+        earned = np.zeros(1) if self.task.has_goal else self.train.table[REWARD].drop_nulls().to_numpy()
+        return StandIn(self.space, self.own.actions, self.task, networks, (float(earned.min()), float(earned.max())))
 
     @property
     def encode(self) -> Encode:

@@ -98,7 +98,7 @@ class LoggedWorld:
         weights = [each for network in self.stand_in.networks.values() for each in network.arrays().values()]
         arrays = *weights, self.states(problems.origins), problems.target, self.actions.low, self.actions.high
         described = self.stand_in.space.state.to_facts(), repr(self.stand_in.space.quantities), repr(self.actions)
-        return [*map(array_digest, arrays), *described]
+        return [*map(array_digest, arrays), *described, list(self.stand_in.rewards)]
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,22 @@
 """A small neural network beside a linear map, which fits a stand-in's dynamics, rewards, endings and encoder."""
 
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from typing import Self
 
 import numpy as np
+import scipy
 
 from latentcert.checks.arrays import Array, Bundle, Floats, Json
+from latentcert.checks.resampling import stream
 from latentcert.stored.digests import array_digest
 from latentcert.workers.scheduler import Scheduler, Task
 
 MOST_ROWS = 20_000
 
 _HIDDEN, _BATCH = 64, 200
-_SCHEDULE = ((1e-2, 0.5), (3e-3, 0.25), (7e-4, 0.15), (1.5e-4, 0.1))
-"""Each stage's learning rate, and its share of the updates."""
+_RATE, _WARM_UP, _DECAY = 1e-2, 50, 1e-4
 _MOST_INPUTS, _MOST_TARGETS = 256, 32
 _FAINT, _LINEAR, _PENALTY = 0.02, 1e-8, 1e-7
 
@@ -49,20 +50,12 @@ class Network:
         """The weights by name, for storing."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
-    def with_layers(self, fitted: Any) -> Self:
-        """A copy with the layers of a scikit-learn network, and its output as the head."""
-        first, second, head = (
-            np.vstack(each).astype(np.float32) for each in zip(fitted.coefs_, fitted.intercepts_, strict=True)
-        )
-        unused = np.zeros((self.whitening.shape[1], head.shape[1]), np.float32)
-        return type(self)(self.centre, self.whitening, first, second, np.vstack([unused, head]))
-
     def with_best_head(self, x: Array, y: Floats) -> Self:
         """A copy whose head is the least-squares fit of these targets."""
         features = np.column_stack([*self._features(x), np.ones(len(x))])
         gram = features.T @ features + _PENALTY * len(x) * np.eye(features.shape[1])
         head = np.linalg.solve(gram, features.T @ y).astype(np.float32)
-        return type(self)(self.centre, self.whitening, self.first, self.second, head)
+        return replace(self, head=head)
 
 
 @dataclass(frozen=True)
@@ -95,8 +88,6 @@ def fit_network(examples: Examples) -> Network:
 
 def _stages(examples: Examples) -> Iterator[Network]:
     """Yield the linear fit, and then the network after each stage of training."""
-    from sklearn.neural_network import MLPClassifier, MLPRegressor  # It takes a second to import.
-
     x, y, is_label = examples.x, examples.y, examples.y.dtype == bool
     network = _whitener(x).with_best_head(x, 2.0 * y - 1 if is_label else y)
     yield network
@@ -105,23 +96,43 @@ def _stages(examples: Examples) -> Iterator[Network]:
         return
     if left.shape[1] > _MOST_TARGETS:
         left = left @ np.linalg.eigh(left.T @ left)[1][:, -_MOST_TARGETS:]
-    targets = y if is_label else (left / _even_scale(left)).astype(np.float32)
-    z, batch = network._features(x)[0], min(_BATCH, len(x))
-    learner = (MLPClassifier if is_label else MLPRegressor)(
-        hidden_layer_sizes=(_HIDDEN, _HIDDEN), alpha=1e-5, batch_size=batch, warm_start=True, n_iter_no_change=10**9
-    )
-    for stage, (rate, share) in enumerate(_SCHEDULE):
-        epochs = max(1, round(share * examples.updates * batch / len(x)))
-        learner.set_params(learning_rate_init=rate, max_iter=epochs, random_state=(examples.seed + stage) % 2**32)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Maximum iterations")
-            # It would take Ctrl-C for a wish to stop early, and the half-trained fit would be cached.
-            warnings.filterwarnings("error", "Training interrupted")
-            try:
-                learner.fit(z, targets[:, 0] if targets.shape[1] == 1 else targets)
-            except UserWarning as warning:
-                raise warning.__context__ or warning from None
-        yield network.with_layers(learner) if is_label else network.with_layers(learner).with_best_head(x, y)
+    targets = (y if is_label else left / _even_scale(left)).astype(np.float32)
+    for first, second, last in _train(network._features(x)[0], targets, is_label, examples.updates, examples.seed):
+        unused = np.zeros((len(first) - 1, last.shape[1]), np.float32)
+        stage = replace(network, first=first, second=second, head=np.vstack([unused, last]))
+        yield stage if is_label else stage.with_best_head(x, y)
+
+
+def _train(z: Array, targets: Array, is_label: bool, updates: int, seed: int) -> Iterator[list[Array]]:
+    """Train three layers by Adam, on squared error or log loss, and yield them a few times as the rate falls.
+
+    scikit-learn's network takes four times as long over a batch this small, and torch is not always there.
+    """
+    rng, widths = stream(seed, "network"), (z.shape[1], _HIDDEN, _HIDDEN, targets.shape[1])
+    shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(widths)]
+    weights = np.concatenate([rng.uniform(-1, 1, rows * columns) / np.sqrt(rows) for rows, columns in shapes])
+    weights = weights.astype(np.float32)
+    slope, mean, square = np.zeros((3, len(weights)), np.float32)
+    edges = np.cumsum([rows * columns for rows, columns in shapes])[:-1]
+    layers, slopes = ([*map(np.reshape, np.split(flat, edges), shapes)] for flat in (weights, slope))
+    # Each layer's input has a last column of ones, for its bias.
+    inputs = [np.ones((_BATCH, rows), np.float32) for rows, _ in shapes]
+    for update, rows in enumerate(rng.integers(len(z), size=(updates, _BATCH)), start=1):
+        inputs[0][:, :-1] = z[rows]
+        for index in (1, 2):
+            np.maximum(inputs[index - 1] @ layers[index - 1], 0, out=inputs[index][:, :-1])
+        output = inputs[2] @ layers[2]
+        error = (scipy.special.expit(output) if is_label else output) - targets[rows]
+        for index in (2, 1, 0):
+            np.matmul(inputs[index].T, error, out=slopes[index])
+            error = error @ layers[index][:-1].T * (inputs[index][:, :-1] > 0) if index else error
+        slope += _DECAY * weights  # It also keeps a dead unit's moments from becoming slow, subnormal numbers.
+        mean += 0.1 * (slope - mean)
+        square += 0.01 * (slope * slope - square)
+        rate = _RATE * min(update / _WARM_UP, 1 - update / updates)
+        weights -= rate * mean / (np.sqrt(square) + 1e-6)
+        if update in (updates // 8, updates // 2, updates):
+            yield [layer.copy() for layer in layers]
 
 
 def _whitener(x: Array) -> Network:

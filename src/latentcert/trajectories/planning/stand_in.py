@@ -39,6 +39,8 @@ class StandIn:
     task: Task
     networks: Mapping[str, Network]
     """`change`, and where the task has them, `reward` and `ending`."""
+    rewards: tuple[float, float] = (0.0, 0.0)
+    """The least and the most that the log ever earns in a step. A planner would seek out any fit that promised more."""
 
     def step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
         """The next states, the rewards, and whether each episode ends there."""
@@ -49,7 +51,7 @@ class StandIn:
         reward, ending = self.networks.get("reward"), self.networks.get("ending")
         return (
             following,
-            reward(np.hstack([inputs, following]))[:, 0] if reward else np.zeros(len(states)),
+            np.clip(reward(np.hstack([inputs, following]))[:, 0], *self.rewards) if reward else np.zeros(len(states)),
             ending(following)[:, 0] > 0 if ending else np.zeros(len(states), bool),
         )
 
