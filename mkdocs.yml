@@ -44,7 +44,7 @@ nav:
   - Start here: index.md
   - Gallery: gallery.md
   - Guide:
-      - The four certificates: guide/certificates.md
+      - The certificates: guide/certificates.md
       - Designing a study: guide/designing.md
       - Reading a certificate: guide/reading.md
       - Common mistakes: guide/mistakes.md
@@ -52,6 +52,7 @@ nav:
       - Glossary: glossary.md
   - Tutorials:
       - A world model: tutorials/world-models.md
+      - Will it plan?: tutorials/planning.md
       - A language model: tutorials/language-models.md
       - Two sensors: tutorials/sensors.md
       - Actions in a new order: tutorials/execution.md
@@ -60,6 +61,7 @@ nav:
       - Commands: reference/commands.md
       - Study files and tables: reference/inputs.md
       - Episodes: reference/episodes.md
+      - Planning: reference/planning.md
       - File formats: reference/file-formats.md
       - Language models: reference/language-models.md
       - Haptic recordings: reference/haptic.md
@@ -69,7 +71,7 @@ nav:
   - Results:
       - How often verdicts are right: results/verdicts.md
       - Rollout on MuJoCo: results/simulators.md
-      - Rollout and planning: results/planning.md
+      - Planning: results/planning.md
       - Examples: results/examples.md
       - The papers' results: results/papers.md
       - Alchemy: results/alchemy.md
@@ -85,6 +87,7 @@ nav:
       - Checks on the state: spec/state.md
       - Subspaces: spec/subspaces.md
       - Rollout: spec/rollout.md
+      - Planning: spec/planning.md
       - Substitution: spec/substitution.md
       - Execution: spec/execution.md
       - Learned worlds: spec/learned-worlds.md

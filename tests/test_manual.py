@@ -21,9 +21,10 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", DOCS / "index.md", *sorted(DOCS.glob("guide/*.md")), *sorted(DOCS.glob("tutorials/*.md"))]
 BLOCK = re.compile(r'^ *```(\w*)(?: title="(.*)")?\n((?s:.*?))^ *```$', re.MULTILINE)
 NEEDS = {"README.md": "transformers", "language-models.md": "transformers", "execution.md": "torch"}
-NEEDS |= {"world-models.md": "gymnasium"}
+NEEDS |= {"world-models.md": "gymnasium", "planning.md": "torch"}
 SMALLER = {
     "--trials 100 --power-trials 20": "--trials 1 --power-trials 0",
+    '**task, out="simulated"': '**task, out="simulated", horizon=4, protocol={"candidates": 16, "iterations": 2}',
     "executor_updates = 3000": "executor_updates = 300",
     "compiler_updates = 300": "compiler_updates = 10\ntable_error = 0.1",
     "run alchemy": 'run alchemy --set source.model=tiny --set source.sites=[\\"h2\\"] --set source.train_contexts=8 '

@@ -23,7 +23,7 @@ def test_the_demo_ends_with_a_page_that_links_a_sound_report_of_each_certificate
     assert (status, printed.split()[-1]) == (0, str(tmp_path / "report.html"))
     assert not (home / "data").exists()
     assert_page_is_sound(tmp_path / "report.html")
-    for name in ("closure", "rollout", "substitution", "execution"):
+    for name in ("closure", "rollout", "planning", "substitution", "execution"):
         assert f'href="{name}/report.html"' in (tmp_path / "report.html").read_text()
         assert latentcert.load(tmp_path / name).standing == "unrecorded"
         assert audit_run(tmp_path / name).faults == []

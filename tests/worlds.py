@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from latentcert.checks.findings import Findings, decide_all
 from latentcert.inputs.episodes.framing import Framing, Ragged
-from latentcert.method import claims_of, judge_in_memory
+from latentcert.method import SPLITS, Opened, claims_of, judge_in_memory
 from latentcert.papers.worlds import World, symmetric
-from latentcert.runs.arguments import closure_draft, rollout_draft
+from latentcert.runs.arguments import closure_draft, planning_draft, rollout_draft
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import Catalogue, Draft
+from latentcert.trajectories.planning.scoring import score_held
 from latentcert.workers.scheduler import Scheduler
 
 
@@ -149,6 +151,18 @@ def judge_closure(arguments, **options):
 
 def judge_rollout(arguments, **options):
     return judge_draft(rollout_draft(options, **arguments))
+
+
+def judge_planning(explain=False, **arguments):
+    """The claims, findings and opened study of a planning certificate. Only with `explain` is a failure looked into."""
+    options = {key: arguments.pop(key) for key in ("lengths", "seed", "protocol", "gates") if key in arguments}
+    scheduler = Scheduler()
+    plan = make_plan(planning_draft(options, **arguments), scheduler)
+    (planned,) = plan.cells
+    parts = {name: planned.source.load(name, scheduler).in_memory() for name in SPLITS}
+    opened = Opened(planned.cell, parts, plan.method.fit(planned.cell, parts, scheduler), {}, scheduler)
+    found = score_held(opened, "test", explain)
+    return decide_all(plan.method.rules, Findings(), found), found, opened
 
 
 def judge_draft(draft):

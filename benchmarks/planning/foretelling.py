@@ -13,28 +13,11 @@ from benchmarks.planning.models import RECIPES, train
 from benchmarks.planning.tasks import SEEN, UNSEEN, task
 from benchmarks.planning.truth import baselines, real_outcome
 from benchmarks.timing import hardware, print_table
-from latentcert.checks.findings import Findings, decide_all
-from latentcert.method import SPLITS, Opened
-from latentcert.runs.arguments import planning_draft
-from latentcert.runs.plan import make_plan
-from latentcert.trajectories.planning.scoring import score_held
-from latentcert.workers.scheduler import Scheduler
+from tests.worlds import judge_planning
 
 EPISODES = 300
 # Each rival figure, signed so that more should be better.
 _RIVALS = {"captured": 1, "latent error": -1, "training loss": -1}
-
-
-def judge(**arguments):
-    """The claims and metrics of a planning certificate, with no folder, no report and no search for the blame."""
-    options = {key: arguments.pop(key) for key in ("lengths", "seed", "protocol") if key in arguments}
-    scheduler = Scheduler()
-    plan = make_plan(planning_draft(options, **arguments), scheduler)
-    (planned,) = plan.cells
-    parts = {name: planned.source.load(name, scheduler).in_memory() for name in SPLITS}
-    opened = Opened(planned.cell, parts, plan.method.fit(planned.cell, parts, scheduler), {}, scheduler)
-    found = score_held(opened, "test", explain=False)
-    return decide_all(plan.method.rules, Findings(), found), found.metrics
 
 
 def logged(name, network):
@@ -69,7 +52,8 @@ def trial(name, number, memory):
     torch.set_num_threads(1)
     network, known = memory.cache(trained)(name, number)
     shared, own = logged(name, network)
-    claims, metrics = judge(**shared, **own)
+    claims, found, _ = judge_planning(**shared, **own)
+    metrics = found.metrics
     # A return is put on the scale of a success rate, as a share of the most that an attempt can earn.
     scale = 1 if task(name).goal else 2 * task(name).horizon
     found = {"task": name, "model": number, "verdict": str(claims["planning"].verdict)}

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.planning.foretelling import judge
 from benchmarks.planning.tasks import Task
 from benchmarks.timing import print_table
 from benchmarks.worlds import worlds
+from tests.worlds import judge_planning
 
 
 def _study(task, rng, episodes=200, shown=None):
@@ -74,7 +74,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs=2, default=(100, 120))
     seeds, rows = range(*parser.parse_args().seeds), []
     for make, causes in KINDS.items():
-        claims = [judge(**make(np.random.default_rng(seed)), seed=seed)[0]["planning"] for seed in seeds]
+        claims = [judge_planning(**make(np.random.default_rng(seed)), seed=seed)[0]["planning"] for seed in seeds]
         named = [c.verdict == "UNTESTABLE" and any(cause in c.reason for cause in causes) for c in claims]
         print(
             *(f"{make.__name__}: {c.verdict}. {c.reason}\n" for c, ok in zip(claims, named, strict=True) if not ok),

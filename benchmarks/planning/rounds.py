@@ -6,9 +6,9 @@ import gymnasium
 import numpy as np
 from scipy import stats
 
-from benchmarks.planning.foretelling import judge
 from benchmarks.timing import print_table
 from latentcert.trajectories.planning.settings import PlanningProtocol
+from tests.worlds import judge_planning
 
 # A small search, so that hundreds of studies take minutes.
 SEARCH = {"candidates": 8, "elites": 2, "iterations": 2}
@@ -40,7 +40,7 @@ def model_that_gains(share):
 
 
 def trial(share, seed):
-    claims, metrics = judge(
+    claims, found, _ = judge_planning(
         simulator=Slider(),
         encoder=np.asarray,
         model=model_that_gains(share),
@@ -52,7 +52,7 @@ def trial(share, seed):
         protocol=SEARCH,
         seed=seed,
     )
-    return claims["planning"].verdict, metrics["problems"]
+    return claims["planning"].verdict, found.metrics["problems"]
 
 
 def fixed_design():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.arrays import Array, Floats, row_blocks
 from latentcert.checks.check import Metrics
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.inputs.episodes.values import as_numpy
@@ -54,15 +54,22 @@ def blame(
         return lambda plans: task.cost(results(plans), problems.target[rows, None])
 
     def with_true_dynamics(scene: Scene, rows: Array) -> Costs:
-        """The model's own cost of the frames that plans truly lead to, one problem at a time."""
+        """The model's own cost of the frames that plans truly lead to, a few problems at a time."""
         cost = model.cost(problems.target_frames)
 
-        def of_one(row: int, plans: Array) -> Floats:
-            """The costs of one problem's plans."""
-            frames = scene.foresee_frames(np.array([row]), plans[None])[0]
-            return cost(model.own.placed(frames), np.full(len(plans), row))
+        def costs(plans: Array) -> Floats:
+            """The costs of all the problems' plans."""
+            found = []
+            for block in row_blocks(
+                len(rows), plans.shape[1] * (scene.time + protocol.horizon) * problems.context.shape[2]
+            ):
+                frames = scene.foresee_frames(rows[block], plans[block])
+                found.append(
+                    cost(model.own.placed(frames.reshape(-1, *frames.shape[2:])), rows[block].repeat(plans.shape[1]))
+                )
+            return np.concatenate(found).reshape(plans.shape[:2])
 
-        return lambda plans: np.stack([of_one(row, own) for row, own in zip(rows, plans, strict=True)])
+        return costs
 
     predicted = model.scored(problems.context, problems.past, lambda frames, _: read(frames))
     logged, chosen = predicted(np.stack([problems.plan, attempts["model"].first_plans], axis=1)).swapaxes(0, 1)
