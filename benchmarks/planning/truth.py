@@ -14,7 +14,7 @@ from latentcert.trajectories.planning.cem import CrossEntropy
 from latentcert.trajectories.planning.logged import BatchScene
 from latentcert.trajectories.planning.loop import close_loop, need_planning
 from latentcert.trajectories.planning.model import Model, OwnCode
-from latentcert.trajectories.planning.planners import blind_planner, model_planner, reference_planner
+from latentcert.trajectories.planning.planners import blind_planner, idle_planner, model_planner, reference_planner
 from latentcert.trajectories.planning.settings import PlanningProtocol
 from latentcert.trajectories.planning.task import Problems, Task
 
@@ -63,11 +63,10 @@ def baselines(name):
     results = [simulated.result(x) if simulated.goal else np.zeros((len(x), 1)) for x in (start, end)]
     problems = Problems(each, each, start, start[:, None], actions[:, :0], actions[:, :horizon], *results, end)
     problems = problems[need_planning(world, problems, world.protocol, 0)][:PROBLEMS]
-    return (
-        world,
-        problems,
-        *(world.outcomes(planner, problems).mean() for planner in (reference_planner, blind_planner)),
+    reference, *blind = (
+        world.outcomes(each, problems).mean() for each in (reference_planner, blind_planner, idle_planner)
     )
+    return world, problems, reference, max(blind)
 
 
 def real_outcome(name, network):

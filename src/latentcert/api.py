@@ -170,7 +170,7 @@ def certify_planning(
     goal: str | int | Sequence[str | int] | None = None,
     tolerance: float | None = None,
     cost: Callable[[Any, Any], Any] | None = None,
-    reward_model: Callable[[Any], Any] | None = None,
+    reward_model: Callable[..., Any] | None = None,
     planner: Callable[[Any, Any, Any], Any] | None = None,
     history: int | None = None,
     horizon: int | None = None,
@@ -196,14 +196,15 @@ def certify_planning(
         goal: The variables of the state that must come near their goal, by name or by position.
         tolerance: How near, by Euclidean distance in their own units.
         cost: `cost(latents, goals)` gives a number for each of n pairs of frames, in place of their distance.
-        reward_model: `reward_model(latents)` gives the reward of each of n frames.
+        reward_model: `reward_model(latents)` gives the reward of each of n frames. With a second parameter, it also
+            gets the actions that led to them.
         planner: `planner(context, actions, goals)` in place of our search. It gets the model's context, the actions
             between those frames, and the goals' frames or None. It returns the actions to come, (n, steps, ...).
         horizon: The steps of a plan; by default 10. An attempt may take twice as many.
         problems: The most problems to attempt; by default 200.
         simulator: A Gymnasium environment to plan in.
-        encoder: With a simulator: from one episode's stacked observations to their representations. If it has a
-            parameter `actions`, it gets those between them too. With a log: from true states to representations.
+        encoder: With a simulator: from one episode's stacked observations to their representations. With a second
+            parameter, it gets the actions between them too. With a log: from true states to representations.
         state: With a simulator: from an observation to the true state, as for `collect_forest`.
         policy: From an observation to an action, for the episodes that give starts and goals. By default, at random.
         steps: The most actions in each of those; by default 30, or the history and twice the horizon.

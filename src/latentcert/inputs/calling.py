@@ -84,6 +84,8 @@ class OnTensors:
     function: Callable[..., Any]
     like: Any
     """A tensor with the device and the type of floats that the function takes, or None for torch's own choice."""
+    gradients: bool = False
+    """Whether it may take gradients all the same, as a planner may."""
 
     def converted(self, value: Any) -> Any:
         """A numeric array as a tensor like `like`. Other values pass through."""
@@ -96,17 +98,18 @@ class OnTensors:
 
     def __call__(self, *arguments: Any) -> Any:
         """Call the function."""
-        with sys.modules["torch"].no_grad():
+        with sys.modules["torch"].set_grad_enabled(self.gradients):
             return self.function(*map(self.converted, arguments))
 
 
-def parameter_names(function: Callable[..., Any]) -> list[str]:
-    """The names of the parameters of a user's function or torch module, as far as Python can tell them."""
+def takes_actions(function: Callable[..., Any]) -> bool:
+    """Whether a user's function or torch module wants a second argument: it needs one, or calls it `actions`."""
     inner = function.function if isinstance(function, OnTensors) else function
     try:
-        return list(inspect.signature(getattr(inner, "forward", inner)).parameters)
+        _, second, *_ = inspect.signature(getattr(inner, "forward", inner)).parameters.values()
     except (TypeError, ValueError):
-        return []
+        return False
+    return second.kind <= second.POSITIONAL_OR_KEYWORD and (second.name == "actions" or second.default is second.empty)
 
 
 @contextmanager

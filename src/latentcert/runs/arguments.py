@@ -160,7 +160,7 @@ def planning_draft(
     goal: str | int | Sequence[str | int] | None = None,
     tolerance: float | None = None,
     cost: Callable[[Any, Any], Any] | None = None,
-    reward_model: Callable[[Any], Any] | None = None,
+    reward_model: Callable[..., Any] | None = None,
     planner: Callable[[Any, Any, Any], Any] | None = None,
     history: int | None = None,
     horizon: int | None = None,
@@ -200,6 +200,8 @@ def planning_draft(
     # A cost or a reward model is handed the model's own results, without their leaving its device.
     if isinstance(computing := code.get("model", code.get("planner")), OnTensors):
         code = {name: f if isinstance(f, OnTensors) else replace(computing, function=f) for name, f in code.items()}
+    if isinstance(code.get("planner"), OnTensors):
+        code["planner"] = replace(code["planner"], gradients=True)
     return draft_of("planning", "files", inputs | code, {}, others | {"protocol": protocol})
 
 

@@ -71,8 +71,12 @@ def shortcut():
         (loud_nuisance, "The cost is"),
         (lambda: earning(reward_model=lambda z: z[:, 1]), "The reward model is"),
         (shortcut, "Exploitation is"),
+        (lambda: earning(model=lambda context, actions: glide()(context, actions[..., ::-1])), "The dynamics are"),
         (blind_to_y, "The representation is"),
-        (lambda: gliding(planner=lambda context, actions, goals: context - goals[:, None] > 0), "Your planner is"),
+        (
+            lambda: gliding(planner=lambda context, actions, goals: 0.9 * np.sign(context - goals[:, None])),
+            "Your planner is",
+        ),
     ],
 )
 def test_a_failure_names_the_one_thing_to_blame(make, blamed):
@@ -191,10 +195,74 @@ def test_a_stand_in_that_cannot_be_right_is_untestable_and_says_why(make):
 
 def test_an_encoder_that_cannot_be_fitted_is_untestable():
     given = gliding()
-    # Each frame is an exact function of the state, but a fit sees only noise that shrinks the reading.
-    rough = given["representations"] + 0.6 * np.sin(300 * given["representations"])
-    checks = judge_planning(**given | {"representations": rough})[0]["stand_in"].checks
-    assert [made.name for made in checks if not made.passed] == ["encoder_noise"]
+    # Narrow place fields show the state exactly, but there are too many for a small network to fit.
+    fields = np.linspace(-3, 3, 120)
+    latents = np.exp(-np.square((given["representations"][..., None] - fields) / 0.05)).reshape(150, 9, -1)
+    checks = judge_planning(**given | {"representations": latents, "model": None, "problems": 30})[0]["stand_in"].checks
+    assert [made.name for made in checks if made.passed is False] == ["encoder_noise"]
+
+
+def moved_by(actions, move, **changes):
+    """The gliding point's study under other actions, each of which moves it by `move` of itself."""
+    start = gliding()["representations"][:, :1]
+    states = np.cumsum(np.concatenate([start, move(actions)], axis=1), axis=1)
+    named = {"x": states[..., 0], "y": states[..., 1]}
+    return gliding(representations=states, actions=actions, states=named, **changes)
+
+
+def test_components_that_always_move_together_say_nothing_of_either_alone():
+    together = gliding()["actions"][..., [0, 0]]
+    found, reason = verdict(moved_by(together, lambda a: 0.3 * a))
+    assert found == "UNTESTABLE" and "too narrow" in reason
+
+
+def test_one_hot_actions_are_planned_as_such():
+    moves = 0.3 * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
+
+    def model(context, actions):
+        assert set(np.unique(actions)) == {0, 1} and (actions.sum(axis=2) == 1).all()
+        return context + (actions @ moves).cumsum(axis=1)
+
+    actions = np.eye(4)[np.random.default_rng(0).integers(4, size=(150, 8))]
+    assert verdict(moved_by(actions, lambda a: a @ moves, model=model))[0] == "SUPPORTED"
+
+
+def test_a_planner_that_leaves_the_log_s_range_is_neither_clipped_nor_believed():
+    found, reason = verdict(gliding(planner=lambda context, actions, goals: 10 * (goals[:, None] - context)))
+    assert found == "UNTESTABLE" and "actions beyond any in the log" in reason
+
+
+def test_a_latent_that_remembers_is_shown_as_its_encoder_would_show_it():
+    states = gliding()["representations"]
+    latents = np.concatenate([states, 20 * (states - states[:, :1])], axis=2)
+    metrics = judge_planning(**gliding(representations=latents, model=lambda c, a: glide()(c, np.dstack([a, 20 * a]))))[
+        1
+    ].metrics
+    assert metrics["relative"] > 0.95
+
+
+def test_where_actions_cost_something_doing_nothing_is_no_gain_and_a_reward_model_may_see_them():
+    given = earning()
+    given["rewards"] = -np.abs(given["rewards"]) - 0.5 * np.square(given["actions"]).sum(axis=2)
+
+    def reward(latents, actions):
+        return -np.abs(latents[:, 0]) - 0.5 * np.square(actions).sum(axis=1)
+
+    assert verdict(given | {"reward_model": reward})[0] == "SUPPORTED"
+    idle = judge_planning(**given | {"planner": lambda context, actions, goals: 0 * context})[1].metrics
+    assert idle["relative"] == 0
+
+
+def test_a_planner_may_take_gradients():
+    torch = pytest.importorskip("torch")
+
+    def planner(context, actions, goals):
+        step = torch.zeros_like(context, requires_grad=True)
+        (context + 0.3 * step - goals[:, None]).square().sum().backward()
+        return (-step.grad / 0.18).clamp(-0.99, 0.99)
+
+    given = gliding(planner=planner, model=None)
+    assert verdict(given | {"representations": torch.as_tensor(given["representations"])})[0] == "SUPPORTED"
 
 
 def test_a_task_that_actions_do_not_matter_to_is_untestable():

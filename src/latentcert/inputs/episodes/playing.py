@@ -15,7 +15,7 @@ from latentcert.checks.arrays import Array
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import read_arrays
-from latentcert.inputs.calling import parameter_names, seeded
+from latentcert.inputs.calling import seeded, takes_actions
 from latentcert.inputs.episodes.values import as_numpy, discrete_actions
 from latentcert.inputs.episodes.variables import by_variable
 from latentcert.inputs.in_memory import Spool
@@ -152,8 +152,8 @@ class Simulator:
 
     @cached_property
     def shows_actions(self) -> bool:
-        """Whether the encoder has a parameter `actions`, and so is also given those between the observations."""
-        return "actions" in parameter_names(self.encoder)
+        """Whether the encoder is also given the actions between the observations."""
+        return takes_actions(self.encoder)
 
     def encode(self, walk: Walk) -> Any:
         """Call the encoder on a walk's observations, and add a hint to a `TypeError` that it raises."""

@@ -10,6 +10,8 @@ from latentcert.checks.arrays import Array, Floats
 from latentcert.inputs.forest import Forest
 from latentcert.trajectories.transitions import actions_at
 
+_MOST_CHOICES, _LEAST_USES, _MARGIN = 64, 10, 0.05
+
 
 @dataclass(frozen=True)
 class ActionSet:
@@ -20,6 +22,8 @@ class ActionSet:
     high: Floats = field(default_factory=lambda: np.zeros(0))
     levels: Mapping[int, Floats] = field(default_factory=dict)
     """For each component that is always a whole number, the sorted values that it may take."""
+    choices: Floats | None = None
+    """(choices, components): the only numbers that may be taken, if a log has just a few, such as one-hot ones."""
 
     @classmethod
     def of_log(cls, train: Forest) -> Self:
@@ -28,16 +32,27 @@ class ActionSet:
             return cls(train.action_names)
         taken = train.inputs[train.parent >= 0]
         levels = {place: np.unique(each) for place, each in enumerate(taken.T) if (each == np.round(each)).all()}
-        return cls((), taken.min(axis=0), taken.max(axis=0), levels)
+        distinct = np.unique(taken, axis=0)
+        is_choice = len(distinct) <= min(_MOST_CHOICES, len(taken) // _LEAST_USES)
+        return cls((), taken.min(axis=0), taken.max(axis=0), levels, distinct if is_choice else None)
 
     def allowed(self, actions: Array) -> Array:
         """The nearest actions within the set."""
         if self.labels:
             return actions
+        if self.choices is not None:
+            known = self.features(self.choices)
+            return self.choices[(2 * self.features(actions) @ known.T - np.square(known).sum(axis=1)).argmax(axis=-1)]
         actions = np.clip(actions, self.low, self.high)
         for place, levels in self.levels.items():
             actions[..., place] = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, actions[..., place])]
         return actions
+
+    def strays(self, actions: Array) -> Array:
+        """Which actions lie clearly outside the set."""
+        if self.labels:
+            return np.zeros(actions.shape, bool)
+        return (np.abs(actions - self.allowed(actions)) > _MARGIN * (self.high - self.low) + 1e-6).any(axis=-1)
 
     def drawn(self, rng: np.random.Generator, *shape: int) -> Array:
         """Actions drawn evenly from the set."""
@@ -46,8 +61,8 @@ class ActionSet:
         return self.allowed(rng.uniform(self.low, self.high, (*shape, len(self.low))))
 
     def idle(self, rng: np.random.Generator, *shape: int) -> Array:
-        """Doing nothing: zeros, or the middle of a range that lacks zero. No label is known to be idle, so any is."""
-        if self.labels:
+        """Doing nothing: zeros, or the middle of a range that lacks zero. Where no choice is idle, any is."""
+        if self.labels or (self.choices is not None and self.choices.any(axis=1).all()):
             return self.drawn(rng, *shape)
         rest = np.where((self.low <= 0) & (self.high >= 0), 0.0, (self.low + self.high) / 2)
         return self.allowed(np.tile(rest, (*shape, 1)))

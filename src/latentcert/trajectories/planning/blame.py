@@ -1,6 +1,6 @@
 """Why planning fails: the representation, the model's dynamics, its cost, or a planner that exploits its mistakes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from latentcert.trajectories.planning.cem import Costs, CrossEntropy
 from latentcert.trajectories.planning.checks import Outcomes
 from latentcert.trajectories.planning.fitting import Setup
 from latentcert.trajectories.planning.loop import Attempts, Planner, Scene, World, close_loop
+from latentcert.trajectories.planning.model import Score
 from latentcert.trajectories.planning.network import FIT_NETWORK, MOST_ROWS, Examples, Network
 from latentcert.trajectories.planning.planners import searching
 from latentcert.trajectories.planning.stand_in import state_columns_at
@@ -50,7 +51,7 @@ def blame(
 
     def with_true_cost(scene: Scene, rows: Array) -> Costs:
         """The task's own cost of what is read from the model's rollouts."""
-        results = model.scored(scene.observe(rows), scene.past[rows], lambda frames, _: read(frames))
+        results = model.scored(scene.observe(rows), scene.past[rows], read)
         return lambda plans: task.cost(results(plans), problems.target[rows, None])
 
     def with_true_dynamics(scene: Scene, rows: Array) -> Costs:
@@ -60,34 +61,35 @@ def blame(
         def costs(plans: Array) -> Floats:
             """The costs of all the problems' plans."""
             found = []
-            for block in row_blocks(
-                len(rows), plans.shape[1] * (scene.time + protocol.horizon) * problems.context.shape[2]
-            ):
-                frames = scene.foresee_frames(rows[block], plans[block])
-                found.append(
-                    cost(model.own.placed(frames.reshape(-1, *frames.shape[2:])), rows[block].repeat(plans.shape[1]))
+            values = plans.shape[1] * (scene.time + protocol.horizon) * problems.context.shape[2]
+            for block in row_blocks(len(rows), values):
+                frames, own = (
+                    np.concatenate(each) for each in (scene.foresee_frames(rows[block], plans[block]), plans[block])
                 )
+                found.append(cost(model.own.placed(frames), own, rows[block].repeat(plans.shape[1])))
             return np.concatenate(found).reshape(plans.shape[:2])
 
         return costs
 
-    predicted = model.scored(problems.context, problems.past, lambda frames, _: read(frames))
-    logged, chosen = predicted(np.stack([problems.plan, attempts["model"].first_plans], axis=1)).swapaxes(0, 1)
+    predicted = model.scored(problems.context, problems.past, read)
+    plans = np.stack([problems.plan, np.roll(problems.plan, 1, axis=0), attempts["model"].first_plans], axis=1)
+    logged, other, chosen = predicted(plans).swapaxes(0, 1)
+    # To follow a logged plan, a model must also tell it from another.
+    allowed = np.minimum(precision, task.distance(other, problems.target) / 2)
     best = problems.target if task.has_goal else attempts["reference"].paths[:, protocol.horizon]
     failed = outcomes.model < outcomes.reference - (0 if task.has_goal else precision)
+    believed = task.cost(chosen, best) <= task.cost(best, best) + precision
     metrics = {
         "dynamics": relative(searching(search, with_true_cost), "Trying the dynamics alone"),
         "cost": relative(searching(search, with_true_dynamics), "Trying the cost alone"),
-        "follows": float(np.mean(task.distance(logged, problems.target) <= precision)),
-        "believed": float(
-            np.mean((task.cost(chosen, best) <= task.cost(best, best) + precision)[failed]) if failed.any() else 0
-        ),
+        "follows": float(np.mean(task.distance(logged, problems.target) <= allowed)),
+        "believed": float(believed[failed].sum() / max(failed.sum(), 1)),
     }
     if task.has_goal:
-        metrics["shown"] = float(task.reached(read(problems.target_frames[:, None]), problems.target).mean())
-    return _in_words(metrics, gate, task.has_goal, model.own.planner is not None), {
-        f"blame.{n}": v for n, v in metrics.items()
-    }
+        shown = read(problems.target_frames[:, None], problems.plan, problems.ids)
+        metrics["shown"] = float(task.reached(shown, problems.target).mean())
+    words = _in_words(metrics, gate, task.has_goal, model.own.planner is not None)
+    return words, {f"blame.{name}": value for name, value in metrics.items()}
 
 
 def _in_words(found: Mapping[str, float], gate: float, has_goal: bool, own_planner: bool) -> str:
@@ -110,7 +112,11 @@ def _in_words(found: Mapping[str, float], gate: float, has_goal: bool, own_plann
             f"The dynamics are to blame: even with the task's own cost, the model gets {dynamics_alone} of the gain."
         )
     if found["cost"] < gate:
-        advice = " Give a cost= that heeds the goal's variables." if has_goal else ""
+        advice = (
+            " Give a cost= that heeds the goal's variables."
+            if has_goal
+            else " If actions cost something, let it take actions too."
+        )
         causes.append(f"The {cost} is to blame: even with the true dynamics, it gets {cost_alone} of the gain.{advice}")
     apart = f"apart, the dynamics get {dynamics_alone} of the gain and the {cost} {cost_alone}"
     neither = (
@@ -119,9 +125,9 @@ def _in_words(found: Mapping[str, float], gate: float, has_goal: bool, own_plann
     return " ".join(causes) or neither
 
 
-def _result_reader(setup: Setup, dev: Forest, scheduler: Scheduler) -> Callable[[Any], Floats]:
-    """Fit a function from a rollout's frames (n, steps, ...) to its result: the goal's variables, or the return."""
-    space, task = setup.space, setup.task
+def _result_reader(setup: Setup, dev: Forest, scheduler: Scheduler) -> Score:
+    """Fit a function from a rollout's frames and actions to its result: the goal's variables, or the return."""
+    space, task, actions = setup.space, setup.task, setup.own.actions
 
     def by_network(forest: Forest) -> dict[str, tuple[Array, Array]]:
         """Each network's inputs and targets in one split."""
@@ -130,6 +136,7 @@ def _result_reader(setup: Setup, dev: Forest, scheduler: Scheduler) -> Callable[
         frames = setup.coordinates(forest, rows)
         if space is not None and task.has_goal:
             return {"state": (frames, state_columns_at(space, forest, rows))}
+        frames = np.hstack([frames, actions.features(actions.logged(forest, rows))])
         names = [name for name in (REWARD, TERMINATED) if forest.has(name)]
         return {name: (frames, forest.table[name].gather(rows).to_numpy()[:, None]) for name in names}
 
@@ -138,11 +145,13 @@ def _result_reader(setup: Setup, dev: Forest, scheduler: Scheduler) -> Callable[
     fits = scheduler.map(FIT_NETWORK, examples, "Fitting a reader")
     networks = {name: Network(**fit.arrays) for name, fit in zip(fitting, fits, strict=True)}
 
-    def read(frames: Any) -> Floats:
+    def read(frames: Any, plans: Array, problem: Array) -> Floats:
         """The result that these frames show."""
         flat = np.nan_to_num(as_numpy(frames[:, -1:] if task.has_goal else frames, "the model's result"))
         count, steps = flat.shape[:2]
         coordinates = setup.fitted.frames(flat.reshape(count * steps, -1))
+        if not task.has_goal:
+            coordinates = np.hstack([coordinates, actions.features(plans).reshape(count * steps, -1)])
         found = {name: network(coordinates) for name, network in networks.items()}
         if space is not None and task.has_goal:
             return task.result(space.nearest(np.nan_to_num(found["state"])))

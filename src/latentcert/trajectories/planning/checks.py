@@ -67,7 +67,7 @@ def separation_check(outcomes: Outcomes, gates: PlanningGates) -> Check:
     if units < gates.min_units:
         lacks = (
             f"Only {units} independent {outcomes.unit} give a problem that needs planning, and {gates.min_units} are "
-            "needed. Hold out more episodes, or longer ones, or lower the tolerance."
+            "needed. Hold out more episodes, or longer ones, lower the tolerance, or allow more problems."
         )
         return untestable("separation", lacks, origin="ours")
     size = outcomes.usual_gain
@@ -174,7 +174,7 @@ def overlap_check(overlap: float, gates: PlanningGates) -> Check:
 
 
 def encoder_check(added: Floats, outcomes: Outcomes, gates: PlanningGates) -> Check:
-    """`encoder_noise`: the mean of the squared misreading that the fitted encoder adds to each problem's last frame."""
+    """`encoder_noise`: the mean of the squared misreading that the fitted encoder adds in each problem's unit."""
     sums = unit_sums(np.column_stack([added, np.ones(len(added))]), outcomes.units)
     value, low, high = map(float, ratio_interval(sums[:, 0], sums[:, 1]))
     fails = (

@@ -8,17 +8,19 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats, norms, rms
 from latentcert.checks.records import Check
-from latentcert.checks.resampling import stream
+from latentcert.checks.resampling import evenly_spaced, stream, unit_means
 from latentcert.trajectories.planning.checks import Outcomes, encoder_check, following_check, overlap_check
 from latentcert.trajectories.planning.fitting import Setup
 from latentcert.trajectories.planning.logged import LoggedWorld
 from latentcert.trajectories.planning.loop import Attempts
-from latentcert.trajectories.planning.network import Examples, fit_network
+from latentcert.trajectories.planning.network import MOST_ROWS, fit_line
 from latentcert.trajectories.planning.stand_in import LoggedSteps, StandIn, carry_out
 from latentcert.trajectories.planning.task import Problems
 from latentcert.trajectories.space import per_variable
+from latentcert.trajectories.trial import units_of
 
 _NUDGE, _CHAOTIC = 1e-2, 10.0
+_UNREAD = 5.0
 _FEW_STEPS, _STILL_LEARNING = 500, 1.3
 
 
@@ -29,7 +31,8 @@ class Trust:
     logged: Floats
     """The result that the stand-in gives to the plan that was really carried out."""
     twin: Mapping[str, Floats]
-    """By planner: the result that the twin gives to the actions of the attempt's first horizon."""
+    """By planner: the result that the twin gives to the actions of the attempt's first horizon. It is NaN where the
+    attempt takes an action beyond the log's, of which no fit can speak."""
     encoder_noise: Floats | None
     """The squared misreading of the state that the fitted encoder adds, as a share of the state's change."""
 
@@ -38,11 +41,13 @@ class Trust:
         """Carry out the logged plans in the stand-in, and the planners' own in its twin."""
         states, twin, horizon = world.states(problems.origins), setup.stand_in("twin"), world.protocol.horizon
         logged, trails = carry_out(world.stand_in, world.task, states, problems.plan)
-        retraced = {
-            name: carry_out(twin, world.task, states, attempts[name].actions[:, :horizon], attempts[name].lengths)[0]
-            for name in ("model", "reference")
-        }
-        noise = _encoder_noise(setup, world, problems, trails[:, -1] - states) if world.adds_noise else None
+        retraced = {}
+        for name in ("model", "reference"):
+            taken, lengths = attempts[name].actions, attempts[name].lengths
+            results = carry_out(twin, world.task, states, taken[:, :horizon], lengths)[0]
+            strays = world.actions.strays(taken) & (np.arange(taken.shape[1]) < lengths[:, None])
+            retraced[name] = np.where(strays.any(axis=1, keepdims=True), np.nan, results)
+        noise = _encoder_noise(setup, world, problems, trails[:, -1] - states) if setup.own.encoder is None else None
         return cls(logged, retraced, noise)
 
     def arrays(self) -> dict[str, Array]:
@@ -77,25 +82,35 @@ def stand_in_checks(
             f"The {name}'s planner goes where the log says too little: two stand-ins that were fitted apart disagree "
             "there. Log more episodes, with actions as bold as a planner's"
         )
+        if (beyond := np.isnan(retraced).any(axis=1).mean()) > 1 - gates.follows:
+            fails = (
+                f"In {beyond:.0%} of the problems the {name}'s planner takes actions beyond any in the log, which "
+                "cannot show what they do. Keep it within the log's range, or log such actions"
+            )
         checks.append(following_check("agrees", task.distance(retraced, ended), allowed, outcomes, gates, fails, name))
     return checks
 
 
 def _encoder_noise(setup: Setup, world: LoggedWorld, problems: Problems, changes: Floats) -> Floats:
-    """How much worse a line reads each start's state once its frame has another start's residual.
+    """How much worse a line reads the states of each problem's unit, once a frame has another frame's residual.
 
-    Noise does no more harm in one frame than in another. What the fit merely missed of the encoder does.
+    Noise does no more harm in one frame than in another. What the fit merely missed of the encoder does. The harm is
+    measured against each variable's change, and against how badly the real frames are read as it is.
     """
     space, (frames, states) = world.stand_in.space, setup.frames_and_states(setup.train)
-    reader = fit_network(Examples(frames, states, frames[:0], states[:0], 0, 0))
-    truth, real = world.states(problems.origins), setup.coordinates(world.held, problems.origins)
-    fitted = setup.networks["encoder"](truth)
-    misread, left = reader(fitted) - truth, reader(real) - reader(fitted)
+    reader = fit_line(frames, states)
+    units = units_of(world.held, np.arange(len(world.held)), world.protocol.horizon)
+    rows = np.flatnonzero(np.isin(units, problems.units))
+    rows = np.union1d(rows[evenly_spaced(len(rows), MOST_ROWS)], problems.origins)
+    truth, real = world.states(rows), reader(setup.coordinates(world.held, rows))
+    fitted = reader(setup.networks["encoder"](truth))
+    misread, left = fitted - truth, real - fitted
     # The mean of (misread + another's left)², less that of (misread + left)².
     added = per_variable(2 * misread * (left.mean(axis=0) - left), space.owner)
-    size = per_variable(np.square(changes).mean(axis=0), space.owner)
-    moves = np.array([space.state.variables[each.variables[0]].changes for each in space.quantities]) & (size > 0)
-    return (added[:, moves] / size[moves]).sum(axis=1)
+    change, unread = (per_variable(np.square(each).mean(axis=0), space.owner) for each in (changes, real - truth))
+    moves = np.array([space.state.variables[each.variables[0]].changes for each in space.quantities]) & (change > 0)
+    means = unit_means((added[:, moves] / (change + _UNREAD * unread)[moves]).sum(axis=1), units[rows])
+    return means[np.unique(problems.units, return_inverse=True)[1]]
 
 
 def _cause(setup: Setup, world: LoggedWorld, problems: Problems) -> str:

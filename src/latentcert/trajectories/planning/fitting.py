@@ -12,9 +12,10 @@ from latentcert.inputs.forest import REWARD, Forest
 from latentcert.method import Parts
 from latentcert.trajectories.learner import GROUPS, Inputs, Learner
 from latentcert.trajectories.planning.actions import ActionSet
+from latentcert.trajectories.planning.encoding import FittedEncoder
 from latentcert.trajectories.planning.logged import Encode, logged_problems, whole_windows
 from latentcert.trajectories.planning.model import Model, OwnCode
-from latentcert.trajectories.planning.network import FIT_NETWORK, Examples, Network
+from latentcert.trajectories.planning.network import FIT_NETWORK, Examples, Network, fit_line
 from latentcert.trajectories.planning.settings import PlanningCell
 from latentcert.trajectories.planning.stand_in import LoggedSteps, StandIn, stand_in_examples, state_columns_at
 from latentcert.trajectories.planning.task import Problems, Task
@@ -86,8 +87,10 @@ class Setup:
     def encode(self) -> Encode:
         """From a stand-in's states to frames: by the user's encoder, or else by the fitted one."""
         space, encoder = self.space, self.own.encoder
-        if space is None or encoder is None:
-            return lambda states: self.fitted.frames.decode(self.networks["encoder"](states))
+        assert space is not None
+        if encoder is None:
+            fits = self.networks["encoder"], self.networks.get("memory")
+            return FittedEncoder(space, self.own.actions, self.fitted.frames, self.fitted.site, *fits)
         # The fit knows an angle only on the circle, and the encoder expects it in the range of the log.
         periods = {each.variables[0]: each.period for each in space.quantities if each.kind == "angle"}
         logged = space.state.encode(self.train.table) if periods else np.zeros((1, len(space.state)))
@@ -139,34 +142,57 @@ def fit(cell: PlanningCell, parts: Parts, scheduler: Scheduler) -> Bundle:
             for f, r in zip((train, dev), rows, strict=True)
         )
         fitted = replace(fitted, dynamics=LinearDynamics.fit(fitted.code, *steps))
-    setup, examples, overlap = replace(setup, fitted=fitted), {}, None
+    setup, networks, overlap = replace(setup, fitted=fitted), {}, None
     if own.environment is None:
         assert setup.space is not None
-        examples = stand_in_examples(train, dev, setup.space, own.actions, setup.task, cell.seed)
-        if own.encoder is None:
-            (frames, states), (dev_frames, dev_states) = map(setup.frames_and_states, (train, dev))
-            seed = stable_hash(cell.seed, "encoder")
-            examples["encoder"] = Examples(states, frames, dev_states, dev_frames, _ENCODER_UPDATES, seed)
+        networks = _fit_stand_in(setup, setup.space, dev, scheduler)
         overlap = open_share(LoggedSteps.of(train, setup.space, own.actions), own.actions)
     bundle = fitted.to_bundle()
-    for name, network in zip(
-        examples, scheduler.map(FIT_NETWORK, [*examples.values()], "Fitting the stand-in"), strict=True
-    ):
-        bundle.arrays.update(prefixed(f"network/{name}", network.arrays))
+    for name, network in networks.items():
+        bundle.arrays.update(prefixed(f"network/{name}", network.arrays()))
     samples = cell.protocol.samples or (_samples_needed(setup) if own.roll and not own.planner else 1)
-    return replace(bundle, facts=bundle.facts | {"networks": list(examples), "samples": samples, "overlap": overlap})
+    return replace(bundle, facts=bundle.facts | {"networks": list(networks), "samples": samples, "overlap": overlap})
+
+
+def _fit_stand_in(setup: Setup, space: Space, dev: Forest, scheduler: Scheduler) -> dict[str, Network]:
+    """The networks of the stand-in, of its twin, and of the encoder unless the user gave one."""
+    train, seed = setup.train, setup.cell.seed
+    examples = stand_in_examples(train, dev, space, setup.own.actions, setup.task, seed)
+    if setup.own.encoder is None:
+        (frames, states), (dev_frames, dev_states) = map(setup.frames_and_states, (train, dev))
+        examples["encoder"] = Examples(
+            states, frames, dev_states, dev_frames, _ENCODER_UPDATES, stable_hash(seed, "encoder")
+        )
+    fits = scheduler.map(FIT_NETWORK, [*examples.values()], "Fitting the stand-in")
+    networks = {name: Network(**fit.arrays) for name, fit in zip(examples, fits, strict=True)}
+    if isinstance(encoder := replace(setup, networks=networks).encode, FittedEncoder):
+        rows = np.flatnonzero(train.parent >= 0)
+        networks["memory"] = fit_line(*encoder.logged_steps(train, rows[evenly_spaced(len(rows), _MOST_FRAMES)]))
+    return networks
 
 
 def open_share(steps: LoggedSteps, actions: ActionSet) -> float:
-    """The least share, over an action's components, of the variance that a learner cannot foretell from the state."""
+    """The share of the actions' variance that a learner cannot foretell from the state.
+
+    For numbers it is that of the least open direction, since components that move together hide each one's effect.
+    """
     rows = evenly_spaced(len(steps.rows), _POLICY_ROWS)
-    states, taken = steps.before[rows], actions.features(steps.actions[rows]).astype(np.float64)
-    taken, owner = taken - taken.mean(axis=0), np.arange(taken.shape[1]) * (not actions.labels)
-    inputs, groups = Inputs(0 * taken, states, [states]), np.unique(steps.units[rows], return_inverse=True)[1] % GROUPS
-    foretold = Learner.of(inputs, taken, owner, steps.units[rows], groups)(inputs, groups)
-    left, whole = (np.bincount(owner, np.square(each).sum(axis=0)) for each in (taken - foretold, taken))
+    states, taken, is_choice = (
+        steps.before[rows],
+        steps.actions[rows],
+        bool(actions.labels) or actions.choices is not None,
+    )
+    taken = np.unique(taken, axis=0, return_inverse=True)[1].reshape(-1, 1) if is_choice else taken
+    taken = 1.0 * (taken == np.arange(taken.max() + 1)) if is_choice else taken
     # A component that never varies is one that no planner varies either.
-    return float(min(1.0, (left[whole > 0] / whole[whole > 0]).min())) if whole.any() else 0.0
+    if not (taken := taken[:, np.ptp(taken, axis=0) > 0]).size:
+        return 0.0
+    taken = (taken - taken.mean(axis=0)) / (np.sqrt(taken.var(axis=0).sum()) if is_choice else taken.std(axis=0))
+    owner, units = np.arange(taken.shape[1]) * (not is_choice), steps.units[rows]
+    inputs, groups = Inputs(0 * taken, states, [states]), np.unique(units, return_inverse=True)[1] % GROUPS
+    left = taken - Learner.of(inputs, taken, owner, units, groups)(inputs, groups)
+    variances = np.linalg.eigvalsh(left.T @ left / len(left))
+    return float(np.clip(variances.sum() if is_choice else variances[0], 0, 1))
 
 
 def _samples_needed(setup: Setup) -> int:

@@ -7,9 +7,10 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.resampling import stream
-from latentcert.inputs.forest import REWARD, TERMINATED, Forest, roots_and_depths
+from latentcert.inputs.forest import REWARD, TERMINATED, Forest
 from latentcert.stored.digests import array_digest
 from latentcert.trajectories.planning.actions import ActionSet
+from latentcert.trajectories.planning.encoding import FittedEncoder, Residuals
 from latentcert.trajectories.planning.loop import Scene, need_planning
 from latentcert.trajectories.planning.settings import PlanningProtocol
 from latentcert.trajectories.planning.stand_in import Dynamics, StandIn, carry_out, state_columns_at
@@ -58,8 +59,6 @@ class LoggedWorld:
     actions: ActionSet
     stand_in: StandIn
     encode: Encode
-    adds_noise: bool
-    """Whether `encode` is itself a fit, so that what it leaves of the real frames is added as noise."""
     held: Forest
     site: str
     protocol: PlanningProtocol
@@ -90,7 +89,7 @@ class LoggedWorld:
 
     def scene(self, problems: Problems) -> Scene:
         """These problems, standing at their starts in the stand-in."""
-        noise = _Residuals.of(self, problems.origins) if self.adds_noise else None
+        noise = Residuals(self.encode, self.held, problems.origins) if isinstance(self.encode, FittedEncoder) else None
         return BatchScene(self.task, problems, self.stand_in, self.states(problems.origins), self.encode, noise)
 
     def identity(self, problems: Problems) -> Json:
@@ -99,35 +98,6 @@ class LoggedWorld:
         arrays = *weights, self.states(problems.origins), problems.target, self.actions.low, self.actions.high
         described = self.stand_in.space.state.to_facts(), repr(self.stand_in.space.quantities), repr(self.actions)
         return [*map(array_digest, arrays), *described, list(self.stand_in.rewards)]
-
-
-@dataclass(frozen=True)
-class _Residuals:
-    """What a fitted encoder leaves of the real frames of each problem's own episode, in their order.
-
-    Noise then keeps its size, and a nuisance that lasts through an episode stays as it is in the goal's frame.
-    """
-
-    world: LoggedWorld
-    ordered: Array
-    """The forest's rows, episode by episode."""
-    first: Array
-    length: Array
-    place: Array
-    """For each problem: where its episode begins among those, its number of rows, and where its start is in it."""
-
-    @classmethod
-    def of(cls, world: LoggedWorld, starts: Array) -> "_Residuals":
-        """The residuals for the problems that start at these rows."""
-        roots, depths = roots_and_depths(world.held.parent)
-        ordered = np.lexsort((depths, roots))
-        first, last = (np.searchsorted(roots[ordered], roots[starts], side) for side in ("left", "right"))
-        return cls(world, ordered, first, last - first, np.argsort(ordered)[starts] - first)
-
-    def __call__(self, rows: Array, time: int) -> Array:
-        """The residuals of these problems at this time. After its episode's end, they come again from its beginning."""
-        logged = self.ordered[self.first[rows] + (self.place[rows] + time) % self.length[rows]]
-        return self.world.held.at(self.world.site)[logged] - self.world.encode(self.world.states(logged))
 
 
 class BatchScene(Scene):
@@ -140,12 +110,12 @@ class BatchScene(Scene):
         dynamics: Dynamics,
         states: Array,
         encode: Encode,
-        noise: Callable[[Array, int], Array] | None = None,
+        residuals: Residuals | None = None,
     ) -> None:
         super().__init__(task, problems)
-        self._dynamics, self._encode, self._noise = dynamics, encode, noise
-        self._states = [states]
-        """The states at each time so far."""
+        self._dynamics, self._encode, self._residuals = dynamics, encode, residuals
+        self._states, self._actions = [states], list[Array]()
+        """The states at each time so far, and the actions between them."""
         self._frames, self._seen = problems.context.copy(), 0
         """The latest frames, as they were at the time `_seen`."""
 
@@ -153,13 +123,17 @@ class BatchScene(Scene):
         """Step the dynamics."""
         following, rewards, ended = self._dynamics.step(self._states[-1][rows], actions)
         self._states.append(self._states[-1].copy())
-        self._states[-1][rows] = following
+        self._actions.append(np.zeros((len(self.problems), *actions.shape[1:]), actions.dtype))
+        self._states[-1][rows], self._actions[-1][rows] = following, actions
         return self._dynamics.result(following) if self.task.has_goal else rewards[:, None], ended
 
     def observe(self, rows: Array) -> Array:
-        """The latest frames. Only those that are asked for are ever encoded."""
-        for time in range(max(self._seen, self.time - self._frames.shape[1]) + 1, self.time + 1):
-            frames = self._encode(self._states[time][rows]) + (self._noise(rows, time) if self._noise else 0)
+        """The latest frames. States are encoded only now, since some planners never look."""
+        for time in range(self._seen + 1, self.time + 1):
+            before, after = (states[rows] for states in self._states[time - 1 : time + 1])
+            frames = self._encode(after)
+            if self._residuals:
+                frames = frames + self._residuals.advance(rows, time, after - before, self._actions[time - 1][rows])
             self._frames[rows] = np.concatenate([self._frames[rows, 1:], frames[:, None]], axis=1)
         self._seen = self.time
         return self._frames[rows]
@@ -169,10 +143,16 @@ class BatchScene(Scene):
         return self._carried_out(rows, plans)[0].reshape(*plans.shape[:2], -1)
 
     def foresee_frames(self, rows: Array, plans: Array) -> Array:
-        """The frames that each plan would lead to, with the noise that the next real one will have."""
-        states = self._carried_out(rows, plans)[1][:, -1 if self.task.has_goal else 0 :]
-        frames = self._encode(states.reshape(-1, states.shape[2])).reshape(*plans.shape[:2], states.shape[1], -1)
-        return frames + (self._noise(rows, self.time + 1)[:, None, None] if self._noise else 0)
+        """The frames that each plan would lead to, with no fresh noise."""
+        self.observe(rows)
+        trails, kept = self._carried_out(rows, plans)[1], slice(-1 if self.task.has_goal else 0, None)
+        frames = self._encode(trails[:, kept].reshape(-1, trails.shape[2])).reshape(*trails[:, kept].shape[:2], -1)
+        if self._residuals:
+            each = rows.repeat(plans.shape[1])
+            changes = np.diff(trails, axis=1, prepend=self._states[-1][each, None])
+            residuals = self._residuals.foresee(each, changes, plans.reshape(-1, *plans.shape[2:]))
+            frames = frames + self._residuals.in_frames(residuals[:, kept])
+        return frames.reshape(*plans.shape[:2], *frames.shape[1:])
 
     def _carried_out(self, rows: Array, plans: Array) -> tuple[Floats, Array]:
         """The results and the states of the plans, with a row for each."""

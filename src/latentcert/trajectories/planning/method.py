@@ -1,10 +1,11 @@
 """The planning certificate as the pipeline sees it: its `Method`."""
 
 from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.method import Method
+from latentcert.method import Explanation, Method, NotApplicable
+from latentcert.trajectories.alignment import alignment
 from latentcert.trajectories.planning.fitting import fit
 from latentcert.trajectories.planning.scoring import RULES, score_dev, score_development, score_test
-from latentcert.trajectories.planning.settings import PlanningCell, PlanningGates, PlanningProtocol
+from latentcert.trajectories.planning.settings import OpenedPlanning, PlanningCell, PlanningGates, PlanningProtocol
 
 
 def _describe(cell: PlanningCell) -> str:
@@ -38,6 +39,13 @@ def _describe(cell: PlanningCell) -> str:
     )
 
 
+def _alignment(opened: OpenedPlanning) -> Explanation:
+    """Diagnose whether a log's actions are one step off."""
+    if opened.fitted.facts["overlap"] is None:
+        raise NotApplicable("The simulator's own actions need no aligning.")
+    return alignment(opened, opened.fitted.facts["site"], ["planning"])
+
+
 METHOD = Method(
     protocol_type=PlanningProtocol,
     gates_type=PlanningGates,
@@ -46,6 +54,8 @@ METHOD = Method(
     fit=fit,
     stages={DEVELOPMENT: score_development, "test": score_test},
     rehearsal=score_dev,
+    diagnostics={"alignment": _alignment},
+    cheap=("alignment",),
     describe=_describe,
     tests="planning",
     limits=(

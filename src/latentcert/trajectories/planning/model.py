@@ -8,13 +8,13 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.errors import InputError
-from latentcert.inputs.calling import Layout
+from latentcert.inputs.calling import Layout, takes_actions
 from latentcert.inputs.episodes.values import as_numpy
 from latentcert.trajectories.planning.actions import ActionSet
 from latentcert.trajectories.planning.simulated import Environment
 
-Score = Callable[[Any, Array], Floats]
-"""From predicted frames (n, steps, ...) and each one's problem, to a cost (n,) or to other figures (n, ...)."""
+Score = Callable[[Any, Array, Array], Floats]
+"""From predicted frames (n, steps, ...), their plans and each one's problem, to a cost (n,) or to other figures (n, ...)."""
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 4_096
 
@@ -34,7 +34,7 @@ class OwnCode:
     roll: Callable[[Any, Array], Any] | None = None
     """From a context in the model's arrays, and the actions as a plan has them, to the predicted frames."""
     cost: Callable[[Any, Any], Any] | None = None
-    reward_model: Callable[[Any], Any] | None = None
+    reward_model: Callable[..., Any] | None = None
     planner: Callable[[Any, Any, Any], Any] | None = None
     encoder: Callable[[Array], Array] | None = None
     """Without a simulator: from states in the user's own units, in their stored order, to flat frames."""
@@ -67,7 +67,7 @@ class Model:
             for rows in _batches(len(flat), (context.shape[1] + flat.shape[1]) * context.shape[2]):
                 problem = rows // plans.shape[1]
                 actions = np.concatenate([past[problem], flat[rows]], axis=1)
-                each = [score(self._rolled(placed[problem], actions), problem) for _ in range(self.samples)]
+                each = [score(self._rolled(placed[problem], actions), flat[rows], problem) for _ in range(self.samples)]
                 found.append(np.mean(each, axis=0))
             return np.concatenate(found).reshape(*plans.shape[:2], *found[0].shape[1:])
 
@@ -77,18 +77,27 @@ class Model:
         """The model's own cost: the last frame's distance from the goal's, or minus the predicted return."""
         own, goals = self.own, self.own.placed(goal_frames)
 
-        def of_goal(frames: Any, problem: Array) -> Floats:
+        def of_goal(frames: Any, plans: Array, problem: Array) -> Floats:
             """The user's cost of the last frames, or else their squared distance."""
             if own.cost is not None:
                 return _one_each(own.cost(frames[:, -1], goals[problem]), len(frames), "cost")
             gaps = (_wide(frames[:, -1]) - _wide(goals[problem])).reshape(len(frames), -1)
             return _one_each((gaps * gaps).sum(1), len(frames), "cost")
 
-        def of_return(frames: Any, problem: Array) -> Floats:
+        def of_return(frames: Any, plans: Array, problem: Array) -> Floats:
             """Minus the sum of the rewards that the reward model gives the frames."""
             assert own.reward_model is not None
             singly = frames.reshape(-1, *frames.shape[2:])
-            return -_one_each(own.reward_model(singly), len(singly), "reward_model").reshape(len(frames), -1).sum(1)
+            taken = (
+                [own.given(plans.reshape(len(singly), 1, *plans.shape[2:]))[:, 0]]
+                if takes_actions(own.reward_model)
+                else []
+            )
+            return (
+                -_one_each(own.reward_model(singly, *taken), len(singly), "reward_model")
+                .reshape(len(frames), -1)
+                .sum(1)
+            )
 
         return of_goal if self.has_goal else of_return
 

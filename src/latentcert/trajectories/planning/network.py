@@ -86,13 +86,18 @@ def fit_network(examples: Examples) -> Network:
     return min(stages, key=lambda network: np.minimum(np.square((y - network(x)) / scale), 9).mean())
 
 
+def fit_line(x: Array, y: Array) -> Network:
+    """A network with no hidden units: the least-squares map from inputs to targets."""
+    return _whitener(x).with_best_head(x, y)
+
+
 def _stages(examples: Examples) -> Iterator[Network]:
     """Yield the linear fit, and then the network after each stage of training."""
     x, y, is_label = examples.x, examples.y, examples.y.dtype == bool
-    network = _whitener(x).with_best_head(x, 2.0 * y - 1 if is_label else y)
+    network = fit_line(x, 2.0 * y - 1 if is_label else y)
     yield network
     left = y - network(x)
-    if not examples.updates or (not np.ptp(1 * y) if is_label else left.var(0).sum() <= _LINEAR * np.square(y).mean()):
+    if not np.ptp(1 * y) if is_label else left.var(0).sum() <= _LINEAR * np.square(y).mean():
         return
     if left.shape[1] > _MOST_TARGETS:
         left = left @ np.linalg.eigh(left.T @ left)[1][:, -_MOST_TARGETS:]

@@ -38,6 +38,11 @@ def blind_planner(search: CrossEntropy) -> Planner:
     return searching(search, costs)
 
 
+def idle_planner(search: CrossEntropy) -> Planner:
+    """It does nothing: its first guess is never changed."""
+    return lambda scene, rows, guess: (guess, np.zeros(len(rows), bool))
+
+
 def model_planner(search: CrossEntropy, model: Model) -> Planner:
     """It sees the world through the encoder, and knows only the model and the model's own cost."""
     if model.own.planner is not None:
@@ -58,7 +63,7 @@ def own_planner(own: OwnCode, has_goal: bool) -> Planner:
         goals = scene.problems.target_frames[rows] if has_goal else None
         plans = own_plans(own, scene.observe(rows), scene.past[rows], goals)
         lost = np.isnan(plans).reshape(len(rows), -1).any(axis=1)
-        return own.actions.allowed(np.nan_to_num(plans).astype(guess.dtype)), lost
+        return np.nan_to_num(plans).astype(guess.dtype), lost
 
     return plan
 

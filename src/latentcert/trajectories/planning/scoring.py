@@ -30,7 +30,7 @@ from latentcert.trajectories.planning.figures import attempts_figure
 from latentcert.trajectories.planning.fitting import Setup
 from latentcert.trajectories.planning.logged import LoggedWorld
 from latentcert.trajectories.planning.loop import Attempts, World, close_loop
-from latentcert.trajectories.planning.planners import blind_planner, model_planner, reference_planner
+from latentcert.trajectories.planning.planners import blind_planner, idle_planner, model_planner, reference_planner
 from latentcert.trajectories.planning.settings import OpenedPlanning
 from latentcert.trajectories.planning.simulated import SimulatedWorld
 from latentcert.trajectories.planning.task import Problems
@@ -58,6 +58,7 @@ RULES = (
 )
 PLANNERS = ("model", "reference", "blind")
 
+_BASELINES = {"reference": reference_planner, "blind": blind_planner, "idle": idle_planner}
 _BLAMED = {LoggedWorld: 50, SimulatedWorld: 25}
 """On how many problems a failure is looked into."""
 _NO_PROBLEMS = (
@@ -82,7 +83,7 @@ class _Baseline:
 
     def run(self, scheduler: Scheduler) -> Bundle:
         """Make the attempts."""
-        planner = (reference_planner if self.name == "reference" else blind_planner)(self.search)
+        planner = _BASELINES[self.name](self.search)
         label = f"Planning with the {self.name} planner" * scheduler.progress
         return Bundle(asdict(close_loop(self.world, self.problems, planner, self.search.protocol, label)))
 
@@ -93,11 +94,14 @@ _BASELINE = Task("planning-baseline-1", _Baseline.run, key=_Baseline.key)
 def score_development(opened: OpenedPlanning) -> Findings:
     """The development stage has no claim. It says what is on trial, and rehearses if nothing is unsealed."""
     own = opened.cell.live_model
-    note = (
-        "The claims are about your own model. latentcert cannot tell whether it was trained on the test episodes."
-        if own and (own.roll or own.planner)
-        else "No model was given, so the claims are about linear dynamics fitted on the representation."
-    )
+    if own and own.planner:
+        note = "The claims are about your own planner. Any model or cost beside it serves only to say what is to blame."
+    elif own and own.roll:
+        note = (
+            "The claims are about your own model. latentcert cannot tell whether it was trained on the test episodes."
+        )
+    else:
+        note = "No model was given, so the claims are about linear dynamics fitted on the representation."
     return with_rehearsal(Findings(notes=[note]), score_dev(opened) if opened.cell.unseal == "never" else None, RULES)
 
 
@@ -154,8 +158,7 @@ def _world(setup: Setup, held: Forest, seed: int) -> LoggedWorld | SimulatedWorl
     own, protocol = setup.own, setup.cell.protocol
     if own.environment is not None:
         return SimulatedWorld(setup.task, own.actions, own.environment, protocol, seed)
-    encoding = setup.encode, own.encoder is None
-    return LoggedWorld(setup.task, own.actions, setup.stand_in(), *encoding, held, setup.fitted.site, protocol, seed)
+    return LoggedWorld(setup.task, own.actions, setup.stand_in(), setup.encode, held, setup.fitted.site, protocol, seed)
 
 
 def _play_rounds(
@@ -163,14 +166,17 @@ def _play_rounds(
 ) -> tuple[Problems, dict[str, Attempts], Outcomes] | None:
     """The problems that were needed, each planner's attempts at them, and their outcomes. None without a problem."""
     protocol, rounds, played = setup.cell.protocol, list[tuple[Problems, dict[str, Attempts]]](), None
-    here = replace(scheduler, workers=1, ray=None)
+    here, blind = replace(scheduler, workers=1, ray=None), ["blind"] if world.task.has_goal else ["blind", "idle"]
     for number, problems in enumerate(world.problems(protocol.rounds)):
         search, label = CrossEntropy(world.actions, protocol, seed + number), "Planning with the model"
         planner = model_planner(search, setup.model)
         with global_noise(search.seed):
             made = {"model": close_loop(world, problems, planner, protocol, label * here.progress)}
-        for name in PLANNERS[1:]:
+        for name in ("reference", *blind):
             made[name] = Attempts(**here.one(_BASELINE, _Baseline(name, world, problems, search), "Planning").arrays)
+        # Where actions cost something, doing nothing earns more than acting at random, and takes no model either.
+        blind = [max(blind, key=lambda name: made[name].paths[:, -1, 0].mean())]
+        made["blind"] = made[blind[0]]
         rounds.append((problems, made))
         problems = Problems.joined([each for each, _ in rounds])
         attempts = {name: Attempts.joined([each[name] for _, each in rounds]) for name in PLANNERS}

@@ -3,7 +3,7 @@
 import copy
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, islice
 from typing import Any, Self
@@ -51,7 +51,7 @@ class Environment:
         elif action_count(space) is None and hasattr(space, "low"):
             declared = (np.ravel(space.low), logged.low), (np.ravel(space.high), logged.high)
             low, high = (np.where(np.abs(bound) < 1e30, bound, seen).astype(np.float64) for bound, seen in declared)
-            logged = replace(logged, low=low, high=high, levels=logged.levels if space.dtype.kind != "f" else {})
+            logged = ActionSet((), low, high, logged.levels if space.dtype.kind != "f" else {})
         return cls(simulator, Rewinder.of(simulator), logged, drawn, site, order)
 
     def own_actions(self, plan: Array) -> list[Any]:

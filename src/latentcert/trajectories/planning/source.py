@@ -134,7 +134,9 @@ class PlanningFiles(ForestFiles[PlanningFilesSettings, PlanningProtocol]):
                 answers["planner"] = own_plans(own, problems.context, problems.past, goals)
             if own.cost or own.reward_model:
                 cost = setup.model.cost(problems.target_frames)
-                answers["cost"] = cost(own.placed(problems.context), np.arange(len(problems)))
+                answers["cost"] = cost(
+                    own.placed(problems.context[:, -1:]), problems.plan[:, :1], np.arange(len(problems))
+                )
         if own.roll and (cell.protocol.goal or own.reward_model):
             answers["model"] = setup.trial_costs(0)
         with np.errstate(over="ignore"):
