@@ -280,7 +280,7 @@ def decide_cell(
         here.require(rule.stage in scored or not opened, f"was opened, and never decides {claim}")
     development = [claims[claim].verdict for claim, rule in method.rules.items() if rule.stage == DEVELOPMENT]
     unseal = cell.unseal
-    allowed = unseal == "always" or (unseal == "if-ready" and set(development) == {Verdict.SUPPORTED})
+    allowed = unseal == "always" or (unseal == "if-ready" and set(development) <= {Verdict.SUPPORTED})
     with here.verifying("Cells opened, or left sealed, as `unseal` requires: {}."):
         here.require(opened == allowed, f'was {"opened" if opened else "left sealed"} against unseal = "{unseal}"')
 

@@ -29,6 +29,7 @@ from latentcert.audit.findings import Audit, Fault, Findings, brief
 from latentcert.audit.folder import MANIFEST, Folder
 from latentcert.audit.frozen import check_digest, check_earlier, check_study, expected_standing
 from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, frozen_file, own_files, read_ledger
+from latentcert.audit.planning.method import PLANNING
 from latentcert.audit.recapture import has_model, run_again
 from latentcert.audit.rollout.method import ROLLOUT
 from latentcert.audit.substitution.method import SUBSTITUTION
@@ -39,7 +40,13 @@ from latentcert.errors import InputError
 INSTALLED = version("latentcert")
 _RELEASES_OF_FORMAT_1 = ("0.1.0", "0.2.0")
 _PROVENANCE = "provenance.json"
-_METHODS = {"closure": CLOSURE, "rollout": ROLLOUT, "substitution": SUBSTITUTION, "execution": EXECUTION}
+_METHODS = {
+    "closure": CLOSURE,
+    "rollout": ROLLOUT,
+    "planning": PLANNING,
+    "substitution": SUBSTITUTION,
+    "execution": EXECUTION,
+}
 
 
 def audit_run(

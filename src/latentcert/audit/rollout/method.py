@@ -29,7 +29,7 @@ _RULES = {
 
 def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
     """Recomputes a rollout cell, and yields each stage with its name."""
-    parts = {name: _read_part(cell, name) for name in cell.parts}
+    parts = {name: read_part(cell, name) for name in cell.parts}
     check_forests(cell, parts)
     train, dev = parts["train"], parts["dev"]
     if not _has_start(cell, train):
@@ -47,7 +47,7 @@ def _stages(cell: Cell) -> Iterator[tuple[str, Stage]]:
         yield TEST, stage
 
 
-def _read_part(cell: Cell, name: str) -> Forest:
+def read_part(cell: Cell, name: str) -> Forest:
     """Reads one of a cell's parts as a forest of plain trees."""
     here = cell.about("loaded", name)
     with here.reading():
