@@ -66,7 +66,7 @@ def baselines(name):
     reference, *blind = (
         world.outcomes(each, problems).mean() for each in (reference_planner, blind_planner, idle_planner)
     )
-    return world, problems, reference, max(blind)
+    return world, problems, reference, blind[0] if world.actions.labels else max(blind)
 
 
 def real_outcome(name, network):

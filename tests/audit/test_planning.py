@@ -141,7 +141,7 @@ def moved(where, by=0.5):
         ("unsure", "periods", moved(0), "no whole turn"),
         ("unsure", "stand_in/logged", moved(0), "check follows"),
         ("unsure", "stand_in/twin/reference", moved(0), "check agrees {'planner': 'reference'}"),
-        ("unsure", "stand_in/encoder_noise", moved(0), "check encoder_noise"),
+        ("unsure", "stand_in/encoder_misfit", moved(0), "check encoder_misfit"),
         ("dial", "periods", np.zeros_like, "column model"),
         ("lost", "blind/paths", moved(np.s_[0, -1]), "column blind"),
         ("lost", "blind/lengths", moved(0, -1), "does not end at its goal or its last step"),
@@ -218,7 +218,7 @@ def test_problems_that_were_all_left_out(copied):
         ("lost", "planning", "relative", {"value": 0.9, "interval": [0.8, 1.0], "passed": True}, "recomputed as"),
         ("simulated", "separation", "separation", {"interval": [0.7, 0.9]}, "has the interval"),
         ("unsure", "planning", "relative", {"value": 1.0, "op": ">=", "threshold": 0.7, "passed": True}, "as None"),
-        ("unsure", "stand_in", "encoder_noise", None, "is missing"),
+        ("unsure", "stand_in", "encoder_misfit", None, "is missing"),
     ],
 )
 def test_a_changed_check(copied, name, claim, check, change, words):

@@ -157,7 +157,7 @@ def test_an_encoder_gets_the_states_in_the_order_given():
     given = gliding()
     given["states"] = dict(reversed(given["states"].items()))
     claims, found, _ = judge_planning(**given, encoder=lambda states: states[:, ::-1])
-    assert (claims["planning"].verdict, "stand_in/encoder_noise" in found.arrays) == ("SUPPORTED", False)
+    assert (claims["planning"].verdict, "stand_in/encoder_misfit" in found.arrays) == ("SUPPORTED", False)
     with pytest.raises(latentcert.InputError, match="does not give the logged representations"):
         judge_planning(**given, encoder=lambda states: states)
 
@@ -199,7 +199,7 @@ def test_an_encoder_that_cannot_be_fitted_is_untestable():
     fields = np.linspace(-3, 3, 120)
     latents = np.exp(-np.square((given["representations"][..., None] - fields) / 0.05)).reshape(150, 9, -1)
     checks = judge_planning(**given | {"representations": latents, "model": None, "problems": 30})[0]["stand_in"].checks
-    assert [made.name for made in checks if made.passed is False] == ["encoder_noise"]
+    assert [made.name for made in checks if made.passed is False] == ["encoder_misfit"]
 
 
 def moved_by(actions, move, **changes):

@@ -17,7 +17,7 @@ from latentcert.checks.arrays import Array, Floats
 
 STAND_IN, SEPARATION, HEADLINE = "stand_in", "separation", "planning"
 _RULES = dict.fromkeys((STAND_IN, SEPARATION, HEADLINE), Rule(TEST))
-_GATES = {"relative": 0.7, "separation": 0.1, "follows": 0.75, "overlap": 0.05, "encoder_noise": 0.05}
+_GATES = {"relative": 0.7, "separation": 0.1, "follows": 0.75, "overlap": 0.05, "encoder_misfit": 0.05}
 _BLAMES = {f"blame.{name}" for name in ("shown", "dynamics", "follows", "believed", "cost")}
 _FIRST_ROUND, _PRECISION, _EPISODES_A_PROBLEM = 25, 0.15, 20
 _FALSE_ALARM = 1e-9
@@ -149,7 +149,7 @@ def _check_none_left(cell: Cell, held: Held, units: Array) -> None:
 def _stand_in(stage: Stage, problems: Problems, rows: pl.DataFrame) -> None:
     """Adds the checks that the stand-in is fit for the trial."""
     cell, held, units, ones = problems.cell, problems.held, rows["unit"].to_numpy(), np.ones(rows.height)
-    held.here.on_trust("The stand-in: its networks, `overlap`, `encoder_noise`, and all that it and its twin predict.")
+    held.here.on_trust("The stand-in: its networks, `overlap`, `encoder_misfit`, and all that it and its twin predict.")
     precision = problems.tolerance or _PRECISION * max((rows["reference"] - rows["blind"]).to_numpy().mean(), 0)
 
     def within(name: str, array: str, results: Floats, allowed: Floats, scope: dict[str, str]) -> None:
@@ -161,8 +161,11 @@ def _stand_in(stage: Stage, problems: Problems, rows: pl.DataFrame) -> None:
     stage.check(STAND_IN, "overlap", cell.bundle("fitted").facts["overlap"], ">=", cell.gates["overlap"], "ours")
     within("follows", "logged", problems.targets, precision * ones, {})
     if "encoder" not in cell.identity["inputs"]:
-        noise, gate = ratio(held.array("stand_in/encoder_noise", ones.shape), ones, units), cell.gates["encoder_noise"]
-        stage.check(STAND_IN, "encoder_noise", noise.figure, "<=", gate, "ours", interval=noise.interval)
+        noise, gate = (
+            ratio(held.array("stand_in/encoder_misfit", ones.shape), ones, units),
+            cell.gates["encoder_misfit"],
+        )
+        stage.check(STAND_IN, "encoder_misfit", noise.figure, "<=", gate, "ours", interval=noise.interval)
     results = {planner: problems.paths[planner][:, problems.horizon] for planner in ("model", "reference")}
     for planner, result in results.items():
         short = problems.distance(result, problems.targets if problems.goal else results["reference"])

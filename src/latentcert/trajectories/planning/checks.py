@@ -140,11 +140,10 @@ def is_settled(outcomes: Outcomes, gates: PlanningGates) -> bool:
 
 
 def following_check(
-    name: str, misses: Floats, allowed: Floats, outcomes: Outcomes, gates: PlanningGates, fails: str, whose: str = ""
+    name: str, within: Array, outcomes: Outcomes, gates: PlanningGates, fails: str, whose: str = ""
 ) -> Check:
-    """`follows` or `agrees`: the share of the problems with a miss of at most half of what is `allowed`."""
-    within = 1.0 * (misses <= allowed / 2)
-    value, low, high = share_interval(within, np.ones(len(within)), outcomes.units, 1.0)
+    """`follows` or `agrees`: the share of the problems in which the stand-in is `within` its bound is over the gate."""
+    value, low, high = share_interval(1.0 * within, np.ones(len(within)), outcomes.units, 1.0)
     made = _ours(
         name,
         value,
@@ -159,7 +158,10 @@ def following_check(
         units=len(np.unique(outcomes.units)),
         unit=outcomes.unit,
     )
-    return _with_cause(made, fails)
+    if not made.undecided:
+        return made
+    opening = f"{fails}." if value < gates.follows else "The stand-in is not yet shown to be right."
+    return made.model_copy(update={"note": f"{opening} {made.note} {ASK_FOR_SIMULATOR}"})
 
 
 def overlap_check(overlap: float, gates: PlanningGates) -> Check:
@@ -173,33 +175,19 @@ def overlap_check(overlap: float, gates: PlanningGates) -> Check:
     return _ours("overlap", overlap, ">=", gates.overlap, measure=measure, form="percent", fails=fails, advice=advice)
 
 
-def encoder_check(added: Floats, outcomes: Outcomes, gates: PlanningGates) -> Check:
-    """`encoder_noise`: the mean of the squared misreading that the fitted encoder adds in each problem's unit."""
-    sums = unit_sums(np.column_stack([added, np.ones(len(added))]), outcomes.units)
-    value, low, high = map(float, ratio_interval(sums[:, 0], sums[:, 1]))
-    fails = (
-        "The encoder is too intricate a function of the state to be fitted, so the model would be shown wrong frames"
-    )
-    made = _ours(
-        "encoder_noise",
-        value,
+def encoder_check(misfit: Floats, outcomes: Outcomes, gates: PlanningGates) -> Check:
+    """`encoder_misfit`: the lower end of the interval of the problems' mean misfit is at most the gate.
+
+    It can only refute, since loud noise in a frame makes the interval wide and does not make the fit wrong.
+    """
+    sums = unit_sums(np.column_stack([misfit, np.ones(len(misfit))]), outcomes.units)
+    return _ours(
+        "encoder_misfit",
+        max(float(ratio_interval(sums[:, 0], sums[:, 1])[1]), 0.0),
         "<=",
-        gates.encoder_noise,
-        measure="misreading that the fitted encoder adds",
+        gates.encoder_misfit,
+        measure="proven misfit of the encoder",
         form="percent",
-        fails=fails,
+        fails="The encoder is too intricate a function of the state to be fitted, so the model would see wrong frames",
         advice=f"Give encoder=, from states to latents, or log more episodes. {ASK_FOR_SIMULATOR}",
-        interval=(low, high),
-        units=len(sums),
-        unit=outcomes.unit,
     )
-    return _with_cause(made, fails)
-
-
-def _with_cause(made: Check, fails: str) -> Check:
-    """An undecided check of the stand-in, with its likely cause too if its value is short of the gate."""
-    if not made.undecided:
-        return made
-    is_short = (made.value or 0.0) < made.threshold if made.op == ">=" else (made.value or 0.0) > made.threshold
-    opening = f"{fails}." if is_short else "The stand-in is not yet shown to be right."
-    return made.model_copy(update={"note": f"{opening} {made.note} {ASK_FOR_SIMULATOR}"})

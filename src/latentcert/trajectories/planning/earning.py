@@ -5,22 +5,23 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 
 from latentcert.checks.arrays import Array, Floats, norms, rms
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import evenly_spaced, stream, unit_means
+from latentcert.inputs.forest import Forest
 from latentcert.trajectories.planning.checks import Outcomes, encoder_check, following_check, overlap_check
+from latentcert.trajectories.planning.encoding import FittedEncoder
 from latentcert.trajectories.planning.fitting import Setup
 from latentcert.trajectories.planning.logged import LoggedWorld
 from latentcert.trajectories.planning.loop import Attempts
-from latentcert.trajectories.planning.network import MOST_ROWS, fit_line
 from latentcert.trajectories.planning.stand_in import LoggedSteps, StandIn, carry_out
 from latentcert.trajectories.planning.task import Problems
-from latentcert.trajectories.space import per_variable
 from latentcert.trajectories.trial import units_of
 
 _NUDGE, _CHAOTIC = 1e-2, 10.0
-_UNREAD = 5.0
+_MOST_FRAMES = 8_000
 _FEW_STEPS, _STILL_LEARNING = 500, 1.3
 
 
@@ -31,29 +32,31 @@ class Trust:
     logged: Floats
     """The result that the stand-in gives to the plan that was really carried out."""
     twin: Mapping[str, Floats]
-    """By planner: the result that the twin gives to the actions of the attempt's first horizon. It is NaN where the
-    attempt takes an action beyond the log's, of which no fit can speak."""
-    encoder_noise: Floats | None
-    """The squared misreading of the state that the fitted encoder adds, as a share of the state's change."""
+    """By planner, (problems, 2, ...): the twin's result for the actions of each horizon of the attempt, from where that
+    began. It is NaN where the attempt takes an action beyond the log's, of which no fit can speak."""
+    encoder_misfit: Floats | None
+    """What a fitted encoder misses of the frames, as a share of their squared change."""
 
     @classmethod
     def of(cls, setup: Setup, world: LoggedWorld, problems: Problems, attempts: Mapping[str, Attempts]) -> Self:
         """Carry out the logged plans in the stand-in, and the planners' own in its twin."""
-        states, twin, horizon = world.states(problems.origins), setup.stand_in("twin"), world.protocol.horizon
-        logged, trails = carry_out(world.stand_in, world.task, states, problems.plan)
-        retraced = {}
+        states, twin, task, encoder = world.states(problems.origins), setup.stand_in("twin"), world.task, world.encode
+        horizon, retraced = world.protocol.horizon, {}
         for name in ("model", "reference"):
             taken, lengths = attempts[name].actions, attempts[name].lengths
-            results = carry_out(twin, world.task, states, taken[:, :horizon], lengths)[0]
-            strays = world.actions.strays(taken) & (np.arange(taken.shape[1]) < lengths[:, None])
-            retraced[name] = np.where(strays.any(axis=1, keepdims=True), np.nan, results)
-        noise = _encoder_noise(setup, world, problems, trails[:, -1] - states) if setup.own.encoder is None else None
-        return cls(logged, retraced, noise)
+            halfway = carry_out(world.stand_in, task, states, taken[:, :horizon], lengths)[1][:, -1]
+            first = carry_out(twin, task, states, taken[:, :horizon], lengths)[0]
+            second = carry_out(twin, task, halfway, taken[:, horizon:], lengths - horizon)[0]
+            results = np.stack([first, second if task.has_goal else attempts[name].paths[:, horizon] + second], axis=1)
+            results[(world.actions.strays(taken) & (np.arange(2 * horizon) < lengths[:, None])).any(axis=1)] = np.nan
+            retraced[name] = results
+        misfit = _encoder_misfit(encoder, setup.train, world, problems) if isinstance(encoder, FittedEncoder) else None
+        return cls(carry_out(world.stand_in, task, states, problems.plan)[0], retraced, misfit)
 
     def arrays(self) -> dict[str, Array]:
         """The evidence by name, for storing."""
         arrays = {"logged": self.logged} | {f"twin/{name}": results for name, results in self.twin.items()}
-        return arrays if self.encoder_noise is None else arrays | {"encoder_noise": self.encoder_noise}
+        return arrays if self.encoder_misfit is None else arrays | {"encoder_misfit": self.encoder_misfit}
 
 
 def stand_in_checks(
@@ -67,50 +70,45 @@ def stand_in_checks(
 ) -> list[Check]:
     """The checks of the claim `stand_in`."""
     task, gates, horizon = world.task, setup.cell.gates, world.protocol.horizon
-    precision = np.full(len(problems), outcomes.precision(task.tolerance))
+    precision = outcomes.precision(task.tolerance)
     fails = f"The stand-in does not follow held-out episodes for {horizon} steps. {_cause(setup, world, problems)}"
-    misses = task.distance(trust.logged, problems.target)
-    checks = [overlap_check(overlap, gates), following_check("follows", misses, precision, outcomes, gates, fails)]
-    if trust.encoder_noise is not None:
-        checks.append(encoder_check(trust.encoder_noise, outcomes, gates))
-    aims = problems.target if task.has_goal else attempts["reference"].paths[:, horizon]
+    followed = task.distance(trust.logged, problems.target) <= precision / 2
+    checks = [overlap_check(overlap, gates), following_check("follows", followed, outcomes, gates, fails)]
+    if trust.encoder_misfit is not None:
+        checks.append(encoder_check(trust.encoder_misfit, outcomes, gates))
+    aims = problems.target[:, None] if task.has_goal else attempts["reference"].paths[:, horizon::horizon]
     for name, retraced in trust.twin.items():
         # An attempt that went far astray has failed, wherever exactly it ended.
-        ended = attempts[name].paths[:, horizon]
+        ended = attempts[name].paths[:, horizon::horizon]
         allowed = np.maximum(precision, task.distance(ended, aims))
         fails = (
             f"The {name}'s planner goes where the log says too little: two stand-ins that were fitted apart disagree "
             "there. Log more episodes, with actions as bold as a planner's"
         )
-        if (beyond := np.isnan(retraced).any(axis=1).mean()) > 1 - gates.follows:
+        if (beyond := np.isnan(retraced).any(axis=(1, 2)).mean()) > 1 - gates.follows:
             fails = (
                 f"In {beyond:.0%} of the problems the {name}'s planner takes actions beyond any in the log, which "
                 "cannot show what they do. Keep it within the log's range, or log such actions"
             )
-        checks.append(following_check("agrees", task.distance(retraced, ended), allowed, outcomes, gates, fails, name))
+        agreed = (task.distance(retraced, ended) <= allowed / 2).all(axis=1)
+        checks.append(following_check("agrees", agreed, outcomes, gates, fails, name))
     return checks
 
 
-def _encoder_noise(setup: Setup, world: LoggedWorld, problems: Problems, changes: Floats) -> Floats:
-    """How much worse a line reads the states of each problem's unit, once a frame has another frame's residual.
+def _encoder_misfit(encoder: FittedEncoder, train: Forest, world: LoggedWorld, problems: Problems) -> Floats:
+    """For each problem's unit, how much of its frames the fit missed, as a share of a frame's squared change.
 
-    Noise does no more harm in one frame than in another. What the fit merely missed of the encoder does. The harm is
-    measured against each variable's change, and against how badly the real frames are read as it is.
+    Two frames of nearly the same state share what was missed of the encoder, and do not share their noise. So it is
+    the product of a held-out frame's residual with that of the nearest training state.
     """
-    space, (frames, states) = world.stand_in.space, setup.frames_and_states(setup.train)
-    reader = fit_line(frames, states)
     units = units_of(world.held, np.arange(len(world.held)), world.protocol.horizon)
     rows = np.flatnonzero(np.isin(units, problems.units))
-    rows = np.union1d(rows[evenly_spaced(len(rows), MOST_ROWS)], problems.origins)
-    truth, real = world.states(rows), reader(setup.coordinates(world.held, rows))
-    fitted = reader(setup.networks["encoder"](truth))
-    misread, left = fitted - truth, real - fitted
-    # The mean of (misread + another's left)², less that of (misread + left)².
-    added = per_variable(2 * misread * (left.mean(axis=0) - left), space.owner)
-    change, unread = (per_variable(np.square(each).mean(axis=0), space.owner) for each in (changes, real - truth))
-    moves = np.array([space.state.variables[each.variables[0]].changes for each in space.quantities]) & (change > 0)
-    means = unit_means((added[:, moves] / (change + _UNREAD * unread)[moves]).sum(axis=1), units[rows])
-    return means[np.unique(problems.units, return_inverse=True)[1]]
+    rows = np.union1d(rows[evenly_spaced(len(rows), _MOST_FRAMES)], problems.origins)
+    known, theirs = encoder.logged(train, evenly_spaced(len(train), _MOST_FRAMES))
+    states, ours = encoder.logged(world.held, rows)
+    shared = (ours * theirs[scipy.spatial.KDTree(known).query(states, eps=0.5)[1]]).sum(axis=1)
+    change = np.square(encoder.frames(problems.target_frames) - encoder.frames(problems.context[:, -1])).sum(axis=1)
+    return unit_means(shared / (change.mean() or 1.0), units[rows])[np.unique(problems.units, return_inverse=True)[1]]
 
 
 def _cause(setup: Setup, world: LoggedWorld, problems: Problems) -> str:

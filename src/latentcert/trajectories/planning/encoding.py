@@ -1,4 +1,4 @@
-"""A stand-in for the encoder: a fit from states to frames, with a linear memory for what that leaves, and real noise."""
+"""A stand-in for the encoder: a fit from states to frames, a linear memory for what that leaves, and real noise."""
 
 from dataclasses import dataclass
 

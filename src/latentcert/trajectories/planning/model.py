@@ -14,7 +14,7 @@ from latentcert.trajectories.planning.actions import ActionSet
 from latentcert.trajectories.planning.simulated import Environment
 
 Score = Callable[[Any, Array, Array], Floats]
-"""From predicted frames (n, steps, ...), their plans and each one's problem, to a cost (n,) or to other figures (n, ...)."""
+"""From predicted frames (n, steps, ...), their plans and each one's problem, to a cost or other figures (n, ...)."""
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 4_096
 

@@ -137,6 +137,8 @@ def score_held(opened: OpenedPlanning, part: str, explain: bool) -> Findings:
             conditions = [separation, *earned] if is_first else [*earned, separation]
         (headline,) = found.checks["planning"] = headline_checks(relative, conditions)
         remarks = [f"{scoreboard(outcomes)}."] if headline.passed is not False and headline.value is not None else []
+        if headline.undecided and len(problems) == cell.protocol.problems:
+            remarks.append(f"Raise problems too, since all {len(problems):,} that it allows were attempted.")
         if headline.passed is False and explain:
             some, search = slice(_BLAMED[type(world)]), CrossEntropy(world.actions, cell.protocol, seed)
             few = {name: each[some] for name, each in attempts.items()}
@@ -166,7 +168,8 @@ def _play_rounds(
 ) -> tuple[Problems, dict[str, Attempts], Outcomes] | None:
     """The problems that were needed, each planner's attempts at them, and their outcomes. None without a problem."""
     protocol, rounds, played = setup.cell.protocol, list[tuple[Problems, dict[str, Attempts]]](), None
-    here, blind = replace(scheduler, workers=1, ray=None), ["blind"] if world.task.has_goal else ["blind", "idle"]
+    here, blind = replace(scheduler, workers=1, ray=None), ["blind"]
+    blind += [] if world.task.has_goal or world.actions.labels else ["idle"]
     for number, problems in enumerate(world.problems(protocol.rounds)):
         search, label = CrossEntropy(world.actions, protocol, seed + number), "Planning with the model"
         planner = model_planner(search, setup.model)

@@ -72,8 +72,8 @@ class PlanningGates(GateSettings):
     """The least share of paths that a stand-in must follow to within half the tolerance."""
     overlap: Share = 0.05
     """For a stand-in, the least share of each logged action's variance that the state must leave open."""
-    encoder_noise: Positive = 0.05
-    """The most squared misreading that a stand-in for the encoder may add, as a share of the state's change."""
+    encoder_misfit: Positive = 0.05
+    """The most that a fitted encoder may be shown to miss, as a share of a frame's squared change."""
 
 
 PlanningCell = Cell[PlanningProtocol, PlanningGates]
