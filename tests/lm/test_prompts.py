@@ -1,6 +1,8 @@
 import datetime
 
 import pytest
+import torch
+import transformers
 
 from latentcert.errors import InputError
 from latentcert.lm.prompts import ModelSettings, PromptEncoder
@@ -81,6 +83,15 @@ def test_the_prefix_and_the_answer_prefix_are_used(model):
 def test_a_prompt_one_token_over_the_limit_is_refused(model):
     with pytest.raises(InputError, match=rf'Row "over".* {LIMIT + 1} tokens.* {LIMIT}\.'):
         model_of(model).validate([" red" * LIMIT, " red" * (LIMIT + 1)], ["full", "over"])
+
+
+def test_an_encoder_that_counts_positions_from_its_padding_token_reads_fewer():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.RobertaConfig(vocab_size=len(tiny_tokenizer()), max_position_embeddings=12, **sizes)
+    encoder = transformers.RobertaModel(config)
+    encoder(input_ids=torch.full((1, 10), 5))
+    with pytest.raises(InputError, match=r'Row "over".* 11 tokens.* 10\.'):
+        model_of(encoder).validate([" red" * 10, " red" * 11], ["full", "over"])
 
 
 def test_an_empty_prompt_and_a_position_outside_one_are_refused(model):

@@ -65,6 +65,11 @@ class Checkpoint:
             if not _weight_files(self.folder):
                 raise FileNotFoundError("the folder has no model.safetensors")
             self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        if self.config.is_encoder_decoder:
+            raise InputError(
+                f'model = "{name}" has both an encoder and a decoder, so no one stack of blocks reads the text. Give a '
+                "causal language model or an encoder, or give its activations as arrays."
+            )
         self.dtype = address.dtype
         self.revision = self._address.revision
 
@@ -268,7 +273,11 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """A model folder's files of weights: safetensors if there are any, or else PyTorch's."""
+    """A model folder's files of weights: those that its config names, or else safetensors, or else PyTorch's."""
+    config = folder / "config.json"
+    if named := config.is_file() and json.loads(config.read_bytes()).get("transformers_weights"):
+        index = json.loads((folder / named).read_bytes())["weight_map"] if named.endswith(".index.json") else {}
+        return [folder / name for name in sorted({named, *index.values()}) if (folder / name).is_file()]
     return _files(folder, _WEIGHTS[0]) or _files(folder, _WEIGHTS[1])
 
 

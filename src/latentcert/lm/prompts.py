@@ -89,7 +89,7 @@ def places(texts: Sequence[str], ids: Sequence[object] | None = None) -> Place:
 class JobMaker:
     """Makes jobs from texts for one model, and refuses prompts that the model cannot read."""
 
-    def __init__(self, settings: ModelSettings, tokenizer: Any, config: Any, is_encoder: bool) -> None:
+    def __init__(self, settings: ModelSettings, tokenizer: Any, config: Any, is_encoder: bool, model: Any) -> None:
         self.encoder = PromptEncoder(
             tokenizer,
             settings.prefix,
@@ -103,7 +103,9 @@ class JobMaker:
         self._longest = next(filter(None, (getattr(config, name, None) for name in _LENGTH_LIMITS)), 0)
         if is_encoder and self._longest:
             # Some number their positions from the padding token on, and so read fewer.
-            self._longest = min(self._longest, tokenizer.model_max_length)
+            tables = (table for name, table in model.named_modules() if name.endswith("position_embeddings"))
+            padding = next((getattr(table, "padding_idx", None) for table in tables), None)
+            self._longest = min(self._longest - (0 if padding is None else padding + 1), tokenizer.model_max_length)
         self._vocabulary = getattr(config, "vocab_size", None) or np.inf
 
     def job(self, texts: Sequence[str], answers: Sequence[str], place: Place, positions: Array | None = None) -> Job:

@@ -122,7 +122,7 @@ class PromptModel:
     @cached_property
     def _jobs(self) -> JobMaker:
         """The tokeniser of texts and answers into jobs for this model."""
-        return JobMaker(self.settings, self._model.tokenizer, self._config, self._is_encoder)
+        return JobMaker(self.settings, self._model.tokenizer, self._config, self._is_encoder, self._model.skeleton)
 
     @cached_property
     def _is_encoder(self) -> bool:
