@@ -15,7 +15,7 @@ from latentcert.stored.maps import Latents, Map, StateProbe
 from latentcert.stored.predictions import state_columns
 from latentcert.stored.run import StoredRun
 
-_FURTHER_SCORES = {"angle": 2, "quaternion": 16}
+_FURTHER_SCORES = {"angle": 2, "quaternion": 16, "half_angle": 4}
 """How many scores a probe has for such a quantity, after those of the state's variables."""
 
 

@@ -186,15 +186,15 @@ class StateProbe:
 
 
 def _turned(how: Json, scores: Floats) -> list[Floats]:
-    """The angles that have these cosines and sines, or the four components that have these outer products.
+    """The angles that have these cosines and sines, or the components that have these outer products.
 
     `how` says which, and where among the `scores`. Without it, there are none.
     """
     if how is None:
         return []
     own = scores[:, how["first"] :]
-    if how["kind"] == "quaternion":
-        return list(np.linalg.eigh(own[:, :16].reshape(-1, 4, 4))[1][..., -1].T)
+    if size := {"quaternion": 4, "half_angle": 2}.get(how["kind"]):
+        return list(np.linalg.eigh(own[:, : size**2].reshape(-1, size, size))[1][..., -1].T)
     angles = np.arctan2(own[:, 1], own[:, 0]) * how["period"] / (2 * np.pi)
     return [(angles - how["low"]) % how["period"] + how["low"]]
 

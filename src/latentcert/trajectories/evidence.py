@@ -64,9 +64,21 @@ class Evidence:
     """Which variables need not be readable: a clock, or one of which nothing foresees the change or the level."""
     exact: Array
     """Which variables a simulator shows to have no noise, so that all of their error is the model's."""
+    is_clock: Array
+    """Which variables only count time, so that the representation need not show their change."""
+    derived: bool
+    """Whether the actions were worked out from the states, so that they show no effect. The overlap is then 0."""
 
     @classmethod
-    def of(cls, rollouts: Rollouts, wild: Array, folds: Sequence[Fold], last_action: float, excusable: Array) -> Self:
+    def of(
+        cls,
+        rollouts: Rollouts,
+        wild: Array,
+        folds: Sequence[Fold],
+        last_action: float,
+        excusable: Array,
+        is_clock: Array,
+    ) -> Self:
         """Gather each fold's held-out starts, in their order."""
         fold = np.full(len(wild), -1)
         for number, each in enumerate(folds):
@@ -84,7 +96,8 @@ class Evidence:
         ranked = sorted((rank, number) for number, each in enumerate(folds) for rank in range(len(each.suspects)))
         distinct: dict[tuple[str, int, int, str], Suspect] = {}
         for suspect in (_within(folds[n].suspects[rank], folds[n].held, kept) for rank, n in ranked):
-            distinct.setdefault((suspect.what, suspect.variable, suspect.step, suspect.where), suspect)
+            if not is_clock[suspect.variable]:
+                distinct.setdefault((suspect.what, suspect.variable, suspect.step, suspect.where), suspect)
         return cls(
             space=rollouts.space,
             units=rollouts.units[kept],
@@ -103,6 +116,8 @@ class Evidence:
             last_action=last_action,
             excusable=excusable,
             exact=np.zeros(variables, bool),
+            is_clock=is_clock,
+            derived=False,
         )
 
     def arrays(self) -> dict[str, Array]:
@@ -126,6 +141,7 @@ class Evidence:
         variables: dict[str, Any] = {name: [getattr(each, name) for each in quantities] for name in described}
         variables |= {"is_noise": self.is_noise[:count], "reading_is_noise": self.is_noise[count:], "moves": self.moves}
         variables |= {"excusable": self.excusable, "exact": self.exact, "unfinished": unfinished, "flexible": flexible}
+        variables |= {"is_clock": self.is_clock}
         schema = {"what": pl.String, "variable": pl.Int64, "step": pl.Int64, "where": pl.String, "added": pl.Float64}
         suspects = [(s.what, s.variable, s.step + 1, s.where, s.added) for s in self.suspects]
         return {

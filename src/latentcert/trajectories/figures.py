@@ -161,7 +161,7 @@ def _as_given(space: Space, indices: tuple[int, ...], state: Floats) -> str | fl
 def states_beside(space: Space, columns: Floats, near: Floats) -> Floats:
     """The encoded states that these columns stand for, with each angle's turn and quaternion's sign nearest `near`."""
     states = space.nearest(columns)
-    for quantity in (each for each in space.quantities if each.kind in ("angle", "quaternion")):
+    for quantity in (each for each in space.quantities if each.kind not in ("number", "label")):
         own = list(quantity.variables)
         mean, scale = np.array([(each.mean, each.scale) for each in space.state])[own].T
         given, wanted = (each[:, own] * scale + mean for each in (states, near))

@@ -4,6 +4,7 @@ Every variable gets columns in which the squared distance between two states is 
 An angle and a quaternion are placed so that they never jump, with a total variance of 1. Two labels lie 1 apart.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
@@ -16,8 +17,10 @@ from latentcert.errors import listed
 from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State
 
-Kind = Literal["number", "label", "angle", "quaternion"]
+Kind = Literal["number", "label", "angle", "quaternion", "half_angle"]
 
+_ROTATIONS: dict[Kind, int] = {"quaternion": 4, "half_angle": 2}
+"""How many variables make each. A half angle's cosine and sine are the quaternion of a turn about one axis."""
 _PERIODS = (2 * np.pi, 360.0)
 _MOST_CORNERS = 48
 _CODE_WIDTH = 24
@@ -26,7 +29,7 @@ _MOST_STEPS = 50_000
 
 @dataclass(frozen=True)
 class Quantity:
-    """What is judged as one variable: a variable of the state, or the four that make a quaternion."""
+    """What is judged as one variable: a variable of the state, or the four or two that make a rotation."""
 
     name: str
     kind: Kind
@@ -52,11 +55,12 @@ class Space:
         is_number, names = [variable.labels is None for variable in state], [variable.name for variable in state]
         found, place = [], 0
         while place < len(state):
-            four = slice(place, place + 4)
-            if is_number[four] == [True] * 4 and _is_quaternion(given[..., four]):
-                spread = _spread(_outer(given[:, 0, four]))
-                name = f"{names[place]} to {names[place + 3]}"
-                found.append(Quantity(name, "quaternion", tuple(range(place, place + 4)), scale=spread))
+            spans = ((kind, slice(place, place + size), size) for kind, size in _ROTATIONS.items())
+            fitting = ((kind, at) for kind, at, size in spans if is_number[at] == [True] * size)
+            kind, at = next((each for each in fitting if _is_quaternion(given[..., each[1]])), (None, slice(0)))
+            if kind is not None:
+                name, spread = f"{names[place]} to {names[at.stop - 1]}", _spread(_outer(given[:, 0, at]))
+                found.append(Quantity(name, kind, tuple(range(place, at.stop)), scale=spread))
             elif is_number[place] and (period := _period(given[..., place])):
                 spread = _spread(_circle(given[:, 0, place], period))
                 found.append(Quantity(names[place], "angle", (place,), period, spread))
@@ -106,6 +110,7 @@ class Space:
     def notes(self) -> list[str]:
         """A note for each kind of variable that was recognised by its jumps."""
         kinds = {"angle": "on the circle, as an angle", "quaternion": "as a rotation"}
+        kinds["half_angle"] = "as a rotation about one axis"
         named = {how: [each.name for each in self.quantities if each.kind == kind] for kind, how in kinds.items()}
         return [f"Judged {how}: {listed(names)}." for how, names in named.items() if names]
 
@@ -166,9 +171,12 @@ def _period(steps: Floats) -> float:
 
 
 def _is_quaternion(steps: Floats) -> bool:
-    """Whether four numbers have length 1, and sometimes all change sign in one step. `steps` is (n, 2, 4)."""
+    """Whether some numbers have length 1, and sometimes all change sign in one step. `steps` is (n, 2, 4 or 2)."""
     unit = np.abs(np.linalg.norm(steps, axis=-1) - 1) < 0.05
     agreement = (steps[:, 0] * steps[:, 1]).sum(axis=1)
+    # A whole angle's cosine and sine change sign too, by a half turn. But then neither of them keeps one sign.
+    if steps.shape[2] == 2 and not ((steps > -1e-6).all(axis=(0, 1)).any() and (agreement < -0.9).any()):
+        return False
     return bool((agreement < -0.5).any() and unit.mean() > 0.9 and np.median(np.abs(agreement)) > 0.7)
 
 
@@ -190,9 +198,10 @@ def _angle(columns: Floats, period: float) -> Floats:
 
 def _outer(quaternions: Floats) -> Floats:
     """Each quaternion's outer product with itself, which is the same for both signs."""
-    return (quaternions[:, :, None] * quaternions[:, None]).reshape(-1, 16)
+    return (quaternions[:, :, None] * quaternions[:, None]).reshape(-1, quaternions.shape[1] ** 2)
 
 
 def _quaternion(columns: Floats) -> Floats:
-    """The unit quaternions (n, 4) whose outer products are nearest to these."""
-    return np.linalg.eigh(columns.reshape(-1, 4, 4))[1][..., -1]
+    """The unit quaternions whose outer products are nearest to these."""
+    size = math.isqrt(columns.shape[1])
+    return np.linalg.eigh(columns.reshape(-1, size, size))[1][..., -1]

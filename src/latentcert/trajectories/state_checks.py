@@ -63,6 +63,7 @@ def captured_shares(evidence: Evidence) -> Shares:
         proven = np.where(exact, whole, proven)
         value, _, most = np.where(evidence.is_noise, np.minimum(proven, whole), whole)
         ends[:, step], units[step] = 1 - np.maximum([value, most, np.minimum(proven[1], value)], 0), len(size)
+    ends[..., variables:][..., evidence.is_clock] = 1.0
     return Shares(ends[0], ends[1], ends[2], units)
 
 
@@ -73,7 +74,7 @@ def captured_checks(evidence: Evidence, shares: Shares, steps: Sequence[int], ga
 
 
 def shown_checks(evidence: Evidence, shares: Shares, unfinished: Array, gates: StateGates) -> list[Check]:
-    """`shown`: the true frames show each variable's change, by the rule of `captured`.
+    """`shown`: the true frames show each variable's change, by the rule of `captured`. A clock has no such check.
 
     A reader that is `unfinished`, and would read a variable better with more data, cannot refute that.
     """
@@ -87,6 +88,7 @@ def shown_checks(evidence: Evidence, shares: Shares, unfinished: Array, gates: S
         if made.undecided and unfinished[place]
         else made
         for place, made in enumerate(checks)
+        if not evidence.is_clock[place]
     ]
 
 
@@ -193,6 +195,12 @@ def effect_checks(evidence: Evidence, gates: StateGates) -> list[Check]:
     It is 1 + 2 Σ w (e − ḡ) Δ / Σ w Δ², where Δ is what the other actions change in the prediction, e the error, ḡ the
     mean of its two corrections, and w the precision of each step and variable.
     """
+    if evidence.derived:
+        lacks = (
+            "The logged actions equal the state's change to the last bit, so they were worked out from the outcome, "
+            "and show no effect of a command. Log what was commanded."
+        )
+        return [untestable("overlap", lacks, origin="ours")]
     if not evidence.overlap:
         lacks = (
             "The logged actions are not shown to be more than a function of the state and of earlier actions, so "

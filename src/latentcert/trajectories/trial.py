@@ -9,6 +9,7 @@ import numpy as np
 from latentcert.checks.arrays import Array, Floats
 from latentcert.inputs.forest import Forest, roots_and_depths
 from latentcert.trajectories.challenger import Challenge, Rollouts, challenge
+from latentcert.trajectories.derived_actions import are_derived
 from latentcert.trajectories.evidence import Evidence, Fold
 from latentcert.trajectories.learner import GROUPS, HELD
 from latentcert.trajectories.policy import Policy
@@ -77,7 +78,10 @@ def try_model(
         each = replace(rollouts, groups=np.where(unseen, HELD, units // (folds or 1) % GROUPS))
         found = challenge(each)
         judged.append(Fold(unseen, found, find_suspects(each, found, code, 1 - captured)))
-    return Evidence.of(rollouts, wild, judged, _missed_by_last_action(each, found), _excusable(each, found))
+    evidence = Evidence.of(
+        rollouts, wild, judged, _missed_by_last_action(each, found), _excusable(each, found), _clocks(each)
+    )
+    return replace(evidence, overlap=0.0, derived=True) if are_derived(parts[0].forest) else evidence
 
 
 def units_of(forest: Forest, rows: Array, horizon: int) -> Array:
@@ -117,6 +121,13 @@ def _excusable(rollouts: Rollouts, found: Challenge) -> Array:
     start, end = rollouts.truth[rows, :2].swapaxes(0, 1)
     known = np.column_stack([start, rollouts.actions[rows, 0], np.ones(len(start))])
     weights, _, rank, _ = np.linalg.lstsq(known, end)
-    left, level, step = (per_variable(each.var(axis=0), owner) for each in (end - known @ weights, end, end - start))
-    is_clock = step <= 1e-9 * per_variable(np.square(end - start).mean(axis=0), owner)
-    return ~found.moves | is_clock | (left > (0.98 - 2 * rank / len(start)) * level)
+    left, level = (per_variable(each.var(axis=0), owner) for each in (end - known @ weights, end))
+    return ~found.moves | _clocks(rollouts) | (left > (0.98 - 2 * rank / len(start)) * level)
+
+
+def _clocks(rollouts: Rollouts) -> Array:
+    """Which variables change by the same amount in every step, beside others that do not."""
+    owner, step = rollouts.space.owner, np.diff(rollouts.truth[rollouts.is_open, :2], axis=1)[:, 0]
+    # Times that were stored as float32 tick unevenly in their last digits.
+    ticks = per_variable(step.var(axis=0), owner) < 1e-6 * per_variable(np.square(step).mean(axis=0), owner)
+    return ticks & (len(ticks) > 1)

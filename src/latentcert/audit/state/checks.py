@@ -24,11 +24,16 @@ def _check_share(stage: Stage, claim: str, name: str, share: Estimate, gate: flo
     stage.check(claim, name, share.figure, ">=", gate, "ours", scope, interval=share.interval)
 
 
+def _checked(space: Space, name: str) -> list[int]:
+    """The places of the variables that get a check of this name. A clock has no check `shown`."""
+    return [place for place, each in enumerate(space.judged) if name != "shown" or not each.is_clock]
+
+
 def check_worst(
     stage: Stage, claim: str, name: str, space: Space, shares: Estimate, steps: Sequence[int], gate: float
 ) -> None:
     """Adds each variable's check of its share: at the first of the steps that fails, or else at the least sure."""
-    for place in range(len(space.judged)):
+    for place in _checked(space, name):
         scope, own = space.scope(place), {step: shares[step - 1, place] for step in steps}
         failed = [step for step in steps if own[step].high < gate]
         least = np.min([share.low for share in own.values()])
@@ -54,7 +59,8 @@ class StateChecks:
         ).T
         self.model = self._misses(evidence.e, evidence.g, foreseen, added, noise, exact).share()
         shown = self._misses(evidence.f, evidence.h, foreseen + evidence.h, reading_added, reading_noise, False)
-        self.representation = shown.share(unfinished)
+        shown, clocks = shown.share(unfinished), [each.is_clock for each in self.space.judged]
+        self.representation = Estimate(*(np.where(clocks, 1.0, end) for end in (shown.value, shown.low, shown.high)))
 
     def _misses(
         self, error: Floats, correction: Floats, change: Floats, added: Floats, noise: Array, exact: Array | bool
@@ -78,7 +84,7 @@ class StateChecks:
         if all(self.counts[step - 1] >= self.gates["min_units"] for step in steps):
             check_worst(self.stage, claim, name, self.space, shares, steps, self.gates["captured"])
             return
-        for place in range(len(self.space.judged)):
+        for place in _checked(self.space, name):
             self.stage.untestable(claim, name, self.space.scope(place), "ours")
 
     def shown(self) -> None:

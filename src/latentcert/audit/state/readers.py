@@ -17,7 +17,7 @@ from latentcert.audit.state.variables import Space, Variable, check_variables, s
 from latentcert.checks.arrays import Array, Floats, Json
 
 _CAP = 4.0
-_ROUND = ("angle", "quaternion")
+_ROUND = ("angle", "quaternion", "half_angle")
 
 
 @dataclass(frozen=True)

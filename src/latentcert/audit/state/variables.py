@@ -14,7 +14,8 @@ from latentcert.checks.arrays import Array, Floats, Json
 
 _MOST_ONE_HOT, _CODE_WIDTH = 48, 24
 _PERIODS = (2 * np.pi, 360.0)
-_FLAGS = ("is_noise", "reading_is_noise", "moves", "excusable", "exact", "unfinished", "flexible", "acted")
+_ROTATIONS = {"quaternion": 4, "half_angle": 2}
+_FLAGS = ("is_noise", "reading_is_noise", "moves", "excusable", "exact", "unfinished", "flexible", "acted", "is_clock")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Judged:
     unfinished: bool
     flexible: bool
     acted: bool
+    is_clock: bool
 
     @property
     def places(self) -> slice:
@@ -115,7 +117,7 @@ class Judged:
         if self.kind == "angle":
             turned = 2 * np.pi * raw / self.period
             return np.concatenate([np.cos(turned), np.sin(turned)], axis=-1) / self.scale
-        return (raw[..., :, None] * raw[..., None, :]).reshape(*raw.shape[:-1], 16) / self.scale
+        return (raw[..., :, None] * raw[..., None, :]).reshape(*raw.shape[:-1], raw.shape[-1] ** 2) / self.scale
 
     def numbers(self, columns: Floats) -> Floats:
         """The standardised numbers nearest to these rows of the variable's columns, with any turn or sign."""
@@ -124,7 +126,7 @@ class Judged:
         if self.kind == "angle":
             raw = np.arctan2(columns[:, 1:], columns[:, :1]) * self.period / (2 * np.pi)
         else:
-            outer = columns.reshape(-1, 4, 4)
+            outer = columns.reshape(-1, len(self.logged), len(self.logged))
             raw = np.linalg.eigh(outer + outer.swapaxes(1, 2))[1][..., -1]
         return (raw - [each.mean for each in self.logged]) / [each.scale for each in self.logged]
 
@@ -145,7 +147,7 @@ class Space:
         """Reads the stored descriptions, and checks that they cover the logged variables with kinds that fit them."""
         self.variables, self.judged, first = variables, list[Judged](), 0
         for row in rows:
-            logged = variables[first : first + (4 if row["kind"] == "quaternion" else 1)]
+            logged = variables[first : first + _ROTATIONS.get(row["kind"], 1)]
             flags = {flag: bool(row.get(flag)) for flag in _FLAGS}
             self.judged.append(Judged(row["name"], row["kind"], row["period"], row["scale"], logged, first, **flags))
             if not _is_possible(self.judged[-1]):
@@ -206,8 +208,8 @@ class Space:
 def _is_possible(judged: Judged) -> bool:
     """Whether a row of the table `variables` fits the logged variables in its place."""
     names, numeric = [each.name for each in judged.logged], all(each.labels is None for each in judged.logged)
-    if judged.kind == "quaternion":
-        return len(names) == 4 and numeric and judged.scale > 0 and names[0] in judged.name
+    if judged.kind in _ROTATIONS:
+        return len(names) == _ROTATIONS[judged.kind] and numeric and judged.scale > 0 and names[0] in judged.name
     fits = {
         "label": not numeric,
         "number": numeric,

@@ -91,7 +91,7 @@ class Probes:
     @cached_property
     def _is_round(self) -> Array:
         """Which quantities are angles or quaternions."""
-        return np.array([quantity.kind in ("angle", "quaternion") for quantity in self.space.quantities])
+        return np.array([quantity.kind not in ("number", "label") for quantity in self.space.quantities])
 
     @cached_property
     def _scored(self) -> State:
