@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo docs test test-slow test-lowest lint bench
+.PHONY: demo docs test test-slow test-lowest test-writers lint bench
 
 demo: $(READY)
 	@$(BIN)/latentcert demo
@@ -23,6 +23,10 @@ test-slow: $(READY)
 test-lowest: .venv-lowest/ready
 	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q -W ignore::DeprecationWarning
 
+# Data sets as LeRobot, TorchRL, d3rlpy, Minari and zarr write them. Their pins clash, so most come without their own.
+test-writers: .venv-writers/ready
+	OMP_NUM_THREADS=1 LATENTCERT_OLDER_WRITERS=.venv-writers/older .venv-writers/bin/pytest -q tests/inputs/datasets
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,7 +40,7 @@ bench: .venv-peers/ready
 .venv-peers/ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q torch==2.13.0
-	.venv-peers/bin/pip install -q -e ".[lm,audio,hdf5]" -r benchmarks/peers.txt
+	.venv-peers/bin/pip install -q -e ".[lm,audio,hdf5,video]" -r benchmarks/peers.txt
 	touch $@
 
 .venv-lowest/ready: pyproject.toml
@@ -46,9 +50,20 @@ bench: .venv-peers/ready
 	.venv-lowest/bin/pip install -q -e ".[dev]" -r .venv-lowest/bounds.txt
 	touch $@
 
+.venv-writers/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-writers
+	.venv-writers/bin/pip install -q torch==2.13.0
+	.venv-writers/bin/pip install -q -e ".[gym,hdf5,video,zarr,dev]" torch==2.13.0 minari==0.5.4 torchrl==0.15.0 \
+		"datasets>=4,<5" draccus==0.10.0 accelerate jsonlines deepdiff termcolor einops pyserial imageio \
+		gym structlog colorama dataclasses-json
+	.venv-writers/bin/pip install -q --no-deps lerobot==0.4.4 torchvision==0.28.0 d3rlpy==2.8.1
+	.venv-writers/bin/pip install -q --no-deps --target .venv-writers/older lerobot==0.3.3 datasets==3.6.0 \
+		zarr==2.18.7 numcodecs==0.15.1 asciitree fasteners deprecated wrapt
+	touch $@
+
 # Torch goes first and alone, so that pip has no reason to look at any other build of it.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -c constraints.txt
-	$(BIN)/pip install -q -e ".[lm,audio,gym,hdf5,ray,dev,docs]" minari peft "gymnasium[mujoco]" -c constraints.txt
+	$(BIN)/pip install -q -e ".[lm,audio,gym,hdf5,video,zarr,ray,dev,docs]" minari peft "gymnasium[mujoco]" -c constraints.txt
 	touch $@

@@ -60,6 +60,7 @@ nav:
       - Commands: reference/commands.md
       - Study files and tables: reference/inputs.md
       - Episodes: reference/episodes.md
+      - Stored data sets: reference/data-sets.md
       - File formats: reference/file-formats.md
       - Language models: reference/language-models.md
       - Haptic recordings: reference/haptic.md

@@ -17,6 +17,8 @@ NAMES = (
     "tall",
     "rollout",
     "episodes",
+    "video",
+    "resets",
     "verdicts",
     "mujoco",
     "folds",

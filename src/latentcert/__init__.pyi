@@ -7,8 +7,8 @@ from .api import score_closure as score_closure
 from .api import score_rollout as score_rollout
 from .errors import InputError as InputError
 from .errors import IntegrityError as IntegrityError
+from .inputs.datasets.reading import read_episodes as read_episodes
 from .inputs.episodes.collecting import collect_forest as collect_forest
-from .inputs.episodes.collecting import read_episodes as read_episodes
 from .report.certificate import Certificate as Certificate
 from .report.certificate import load as load
 from .report.comparison import Comparison as Comparison

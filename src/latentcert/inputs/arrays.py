@@ -15,7 +15,7 @@ import unicodedata
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,7 @@ from latentcert.inputs.in_memory import (
     UNNAMED,
     Loaders,
     Raw,
+    as_mapping,
     comes_from,
     from_bfloat16,
     from_memory,
@@ -141,8 +142,8 @@ def _open(origin: object, name: str) -> tuple[Loaders, str | None, str]:
         if picked is not None:
             name = name.removesuffix(f":{picked}")
         return _open_file(path, name), picked, name
-    if isinstance(origin, Mapping):
-        return {str(key): partial(_from_mapping, origin, key, name) for key in origin}, None, name
+    if (arrays := as_mapping(origin)) is not None:
+        return {str(key): partial(_from_mapping, arrays, key, name) for key in arrays}, None, name
     return {UNNAMED: partial(from_memory, origin, name)}, None, name
 
 
@@ -198,7 +199,7 @@ def _open_file(path: Path, name: str) -> Loaders:
         raise InputError(f"{name} is not an array file. Save it as .npy, .npz, .safetensors, .pt or .h5.")
     if suffix in HDF5_SUFFIXES:
         return _open_hdf5(path, name)
-    with _reading(name):
+    with reading(name):
         if suffix == ".safetensors":
             return _open_safetensors(path, size, name)
         if suffix in (".pt", ".pth"):
@@ -211,7 +212,7 @@ def _open_file(path: Path, name: str) -> Loaders:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     """Turn the errors of a damaged or oversized array file within the block into an `InputError`."""
     try:
         yield
@@ -242,11 +243,16 @@ def _mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any
     return np.memmap(path, dtype, "r", offset, shape, order)
 
 
-def _npy_header(stream: IO[bytes], size: int, name: str) -> tuple[tuple[int, ...], np.dtype[Any], Literal["C", "F"]]:
-    """Read the shape, dtype and memory order from a .npy header. Refuses object arrays and cut files."""
+def _raw_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape that a .npy header declares, whether the order is Fortran's, and the dtype."""
     formats = np.lib.format
     first = formats.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(stream)
+    return (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(stream)
+
+
+def _npy_header(stream: IO[bytes], size: int, name: str) -> tuple[tuple[int, ...], np.dtype[Any], Literal["C", "F"]]:
+    """Read the shape, dtype and memory order from a .npy header. Refuses object arrays and cut files."""
+    shape, fortran, dtype = _raw_header(stream)
     if dtype.hasobject:
         raise InputError(
             f"{name} holds Python objects, which are never unpickled. "
@@ -258,7 +264,7 @@ def _npy_header(stream: IO[bytes], size: int, name: str) -> tuple[tuple[int, ...
 
 def _load_npy(path: Path, size: int, name: str) -> Raw:
     """Memory-map the array of a .npy file."""
-    with _reading(name), path.open("rb") as stream:
+    with reading(name), path.open("rb") as stream:
         header = _npy_header(stream, size, name)
         return _mapped(path, stream.tell(), *header), None
 
@@ -266,14 +272,29 @@ def _load_npy(path: Path, size: int, name: str) -> Raw:
 def _open_npz(path: Path, size: int, name: str) -> Loaders:
     """Open a .npz archive as a loader for each array in it."""
     with zipfile.ZipFile(path) as archive:
-        files.check_archive(archive, size, files.ARRAYS_UNPACKED_BYTES, name, "Save it uncompressed, with numpy.savez.")
-        members = {m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")}
+        members = _members(archive, size, name)
     return {key: partial(_load_member, path, member, f"{name}:{key}") for key, member in members.items()}
+
+
+def npz_members(path: Path, name: str) -> dict[str, tuple[tuple[int, ...], Callable[[], Raw]]]:
+    """The shape of each array of a .npz archive, and its loader. Only the headers are read."""
+    size, found = files.check_file(path), {}
+    with reading(name), zipfile.ZipFile(path) as archive:
+        for key, member in _members(archive, size, name).items():
+            with archive.open(member) as stream:
+                found[key] = _raw_header(stream)[0], partial(_load_member, path, member, f"{name}:{key}")
+    return found  # type: ignore[return-value]
+
+
+def _members(archive: zipfile.ZipFile, size: int, name: str) -> dict[str, zipfile.ZipInfo]:
+    """The members of a .npz archive that are arrays, by key. Refuses an archive that would unpack too far."""
+    files.check_archive(archive, size, files.ARRAYS_UNPACKED_BYTES, name, "Save it uncompressed, with numpy.savez.")
+    return {m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")}
 
 
 def _load_member(path: Path, member: zipfile.ZipInfo, name: str) -> Raw:
     """Load one array of a .npz archive: memory-mapped if it is uncompressed, and else into memory."""
-    with _reading(name), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+    with reading(name), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
         header = _npy_header(stream, member.file_size, name)
         if member.compress_type != zipfile.ZIP_STORED:
             stream.seek(0)
@@ -297,7 +318,7 @@ def _open_safetensors(path: Path, size: int, name: str) -> Loaders:
 
 def _load_safetensor(path: Path, entry: Any, start: int, size: int, name: str) -> Raw:
     """Memory-map one tensor of a safetensors file, given its header entry. Bfloat16 is widened to float32."""
-    with _reading(name):
+    with reading(name):
         stored, shape, (begin, end) = entry["dtype"], tuple(map(int, entry["shape"])), entry["data_offsets"]
         if stored not in _SAFETENSORS_TYPES:
             raise InputError(f"{name} has the type {stored}, which is not read. Save it as float32 or bfloat16.")

@@ -13,6 +13,7 @@ import numpy as np
 from latentcert.checks.arrays import Array
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import StoredArray, read_arrays
+from latentcert.inputs.in_memory import as_mapping
 
 _ROUNDING = 1e-4
 
@@ -39,8 +40,13 @@ class Layout:
 
     def returned(self, result: object, leading: tuple[int, ...], who: str, advice: str) -> Array:
         """Check that a user's code returned the shape (*leading, *shape), and flatten it to (*leading, width)."""
-        expected = (*leading, *self.shape)
-        if result is None or (isinstance(result, tuple | dict) and len(result) not in (1, leading[0])):
+        expected, entries = (*leading, *self.shape), as_mapping(result)
+        is_several = (
+            len(entries) != 1
+            if entries is not None
+            else isinstance(result, tuple) and len(result) not in (1, leading[0])
+        )
+        if result is None or is_several:
             raise InputError(
                 f"The {who} returned {'nothing' if result is None else f'a {type(result).__name__}'}. "
                 f"Wrap it in a function that returns one array, of shape {expected}."

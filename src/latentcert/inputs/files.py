@@ -44,6 +44,7 @@ RATIO_APPLIES_FROM_BYTES = 2**28
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})([0-9]{1,10})"[^>/]*>')
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HDF5_CACHE_BYTES = 2**26
 _HDF5_DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError)
 
@@ -54,7 +55,8 @@ def check_file(path: Path, limit_bytes: int | None = None, advice: str = "Is it 
         status = path.stat()
         regular = stat.S_ISREG(status.st_mode)
         if regular:
-            path.open("rb").close()
+            with path.open("rb") as stream:
+                start = stream.read(len(_LFS_POINTER))
     except FileNotFoundError:
         raise InputError(f"{path}: there is no such file. Check the path.") from None
     except (OSError, ValueError) as error:
@@ -62,6 +64,10 @@ def check_file(path: Path, limit_bytes: int | None = None, advice: str = "Is it 
     if not regular:
         kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
         raise InputError(f"{path} is {kind}. Give the path of a file.")
+    if start == _LFS_POINTER:
+        raise InputError(
+            f"{path} is a pointer of Git LFS, and not the file itself. Fetch the files, with `git lfs pull`."
+        )
     if limit_bytes is not None and status.st_size > limit_bytes:
         raise InputError(f"{path.name} is {amount(status.st_size)}; the limit is {amount(limit_bytes)}. {advice}")
     return status.st_size
@@ -249,6 +255,11 @@ def reading_hdf5(place: str) -> Iterator[None]:
     except InputError:
         raise
     except _HDF5_DAMAGE as error:
+        if re.search("unable to lock|already open for write", str(error)):
+            raise InputError(
+                f"{place} is locked, since the program that writes it still has it open. Close it there. If that "
+                "program has crashed, run `h5clear -s` on the file."
+            ) from None
         raise InputError(
             f"{place} is cut short, damaged, or no HDF5 ({first_line(error)}). Copy or save it again."
         ) from None
@@ -268,6 +279,14 @@ def dataset_keys(group: Any) -> list[str]:
     return keys
 
 
+def check_chunk(size: int, place: str) -> None:
+    """Refuse an array whose rows or chunks, which cannot be read in parts, have too many bytes."""
+    if size > BATCH_BYTES:
+        raise InputError(
+            f"{place} has rows or chunks of {amount(size)}; the limit is {amount(BATCH_BYTES)}. Save smaller ones."
+        )
+
+
 def check_datasets(datasets: Sequence[Any], place: str, streamed: bool = False) -> None:
     """Refuse HDF5 datasets that are stored in other files, or declare far more data than their file can hold.
 
@@ -278,12 +297,7 @@ def check_datasets(datasets: Sequence[Any], place: str, streamed: bool = False) 
         if dataset.is_virtual or dataset.external:
             raise InputError(_link_refusal(place))
         shape, size = dataset.shape or (), dataset.dtype.itemsize
-        least = size * max(math.prod(shape[1:]), math.prod(dataset.chunks or ()))
-        if least > BATCH_BYTES:
-            raise InputError(
-                f"{place} has rows or chunks of {amount(least)}; the limit is "
-                f"{amount(BATCH_BYTES)}. Save it in smaller ones."
-            )
+        check_chunk(size * max(math.prod(shape[1:]), math.prod(dataset.chunks or ())), place)
         total += size * math.prod(shape)
     held = datasets[0].file.id.get_filesize()
     allowed = max(ARRAYS_UNPACKED_BYTES if streamed else RATIO_APPLIES_FROM_BYTES, held)

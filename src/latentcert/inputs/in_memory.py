@@ -5,7 +5,7 @@ import mmap
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
@@ -70,6 +70,30 @@ def from_tensor(tensor: Any, name: str) -> Raw:
         raise InputError(
             f"{name}: the tensor cannot be read ({files.first_line(error)}). Give a plain float tensor."
         ) from None
+
+
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """A dictionary or anything like one, such as a TensorDict or a cache of activations, as a mapping. Else None."""
+    if isinstance(value, dict):
+        return value
+    is_like = callable(getattr(value, "keys", None)) and hasattr(value, "__getitem__")
+    return _ByKeys(value) if is_like and not comes_from(value, "pandas", "DataFrame", "Series") else None
+
+
+class _ByKeys(Mapping[Any, Any]):
+    """A mapping over an object that has `keys`, whatever iterating over the object itself would give."""
+
+    def __init__(self, held: Any) -> None:
+        self._held, self._keys = held, list(held.keys())
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._held[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def comes_from(value: object, library: str, *types: str) -> bool:

@@ -1,4 +1,4 @@
-"""Reading a table of observations into trees with actions, states and splits, and saying how it was understood."""
+"""Reading a table of observations into trees with actions, states and splits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,6 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array
-from latentcert.checks.check import GateSettings
 from latentcert.errors import InputError, listed
 from latentcert.inputs.forest import (
     MOST_ACTIONS,
@@ -17,13 +16,13 @@ from latentcert.inputs.forest import (
     TERMINATED,
     bare_forest,
     leaves,
-    runs_of,
     subforest,
 )
+from latentcert.inputs.lineage import find_roots, read_clock, read_lineage
 from latentcert.inputs.splits import SHARES, assign_splits, read_splits, refuse_straddling
 from latentcert.inputs.state import state_columns
 from latentcert.inputs.tables.table import Table, natural, read_table
-from latentcert.inputs.tables.types import given_type
+from latentcert.inputs.tables.types import given_type, with_vectors_spread
 from latentcert.method import SPLITS
 
 Timing = Literal["from", "to"]
@@ -31,15 +30,16 @@ Timing = Literal["from", "to"]
 TIMING_ADVICE = (
     'Set action_timing="from" if each is taken from its frame, as in most logs, or action_timing="to" if it led to it.'
 )
+CUT_BY, LOGGED_TIMING = "cut_by", "logged_timing"
+"""Columns by which `read_episodes` says what showed an episode's start, and how the data set timed its actions."""
 
 _COLUMNS = (
     *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*", REWARD, TERMINATED),
     *("group", "unit", "split", "tag_*", "text", "answer", "model_answer"),
 )
-_FEW_GROUPS = 10
-_BLOCKS_ADVICE = "To cut a few long recordings into episodes in time order, set blocks, such as blocks=100."
-_SHOWN = 12
-_LONG_EPISODE, _FEW_UNITS = 200, GateSettings().min_units
+FEW_GROUPS = 10
+BLOCKS_ADVICE = "To cut a few long recordings into episodes in time order, set blocks, such as blocks=100."
+_MOST_FRACTIONS = 64
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,14 @@ class Observations:
     """The user's name for each state column of `rows` that has another there."""
     action_type: np.dtype[Any] | None = None
     """The type in which the table held the actions, if it had one."""
+    timing: Timing | None = None
+    """How the actions were timed, where each frame was logged with one."""
+    clock: tuple[str, Array] | None = None
+    """The name of a column of times, and its values in the table as it was given."""
+    changes: list[str] = field(default_factory=list)
+    """Sentences on where the episodes were found to end otherwise than the data said."""
+    as_labels: Mapping[str, pl.Series] = field(default_factory=dict)
+    """The text of a column `state` or `action` that was read as numbers. Earlier releases hashed it so."""
 
     @classmethod
     def read(
@@ -79,10 +87,11 @@ class Observations:
         With `prompts`, every row needs a `text`, and may have the `position` of the token to read.
         """
         table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
-        ids, parent = _read_lineage(table)
-        root = _find_roots(table, ids, parent)
-        tree = table.text("episode") if table.has("episode") and not table.has("parent") else ids.gather(root)
-        group = _per_tree(table, "group", table.text("group"), root) if table.has("group") else tree
+        table = with_vectors_spread(table, ("action", "state"))
+        ids, parent = read_lineage(table)
+        root = find_roots(table, ids, parent)
+        tree = table.names("episode") if table.has("episode") and not table.has("parent") else ids.gather(root)
+        group = _per_tree(table, "group", table.names("group"), root) if table.has("group") else tree
         if table.has("split"):
             split = _per_tree(table, "split", read_splits(table), root)
             refuse_straddling(table, group, split)
@@ -96,23 +105,41 @@ class Observations:
             **_states(table),
             **({} if prompts else _outcomes(table, parent, own)),
             "group": group,
-            "unit": _per_tree(table, "unit", table.text("unit"), root) if table.has("unit") else group,
+            "unit": _per_tree(table, "unit", table.names("unit"), root) if table.has("unit") else group,
             "split": split,
             **{c: table.text(c) for c in (*table.starting("tag_"), "answer", "model_answer") if table.has(c)},
             **({"text": table.text("text", required=True, verbatim=True)} if prompts else {}),
             **({"position": _positions(table)} if prompts and table.has("position") else {}),
         }
         # The rows always have an id, but a table of episodes gave it by other columns.
-        known = set(rows) if table.has("parent") else {*rows, "episode", "step"} - {"id"}
-        prefixes = tuple(f"{kind}_" for kind in ("action", "state") if kind not in rows)
+        clock = None if table.has("parent") else read_clock(table, ("step",))
+        known = set(rows) if table.has("parent") else {*rows, "episode", "step", clock and clock[0]} - {"id"}
+        known |= {"action", "state", CUT_BY, LOGGED_TIMING}
+        prefixes = tuple(f"{kind}_" for kind in ("action", "state") if not table.has(kind))
         used = [column for column in table.columns if column in known or column.startswith(prefixes)]
         others = [column for column in table.columns if column not in known and not column.startswith(prefixes)]
         given, stored = table.starting("state_"), [column for column in rows if column.startswith("state_")]
         names = {} if _are_numbered(given) else {a: b for a, b in zip(stored, given, strict=False) if a != b}
-        actions = given_type(
-            table, origin, ["action"] if "action" in rows else table.starting("action_"), columns or {}
+        dtype = given_type(
+            table, origin, ["action"] if table.has("action") else table.starting("action_"), columns or {}
         )
-        return cls(name, pl.DataFrame(rows), tree, np.arange(len(table)), used, others, names, actions)
+        as_labels = {kind: table.text(kind) for kind in ("action", "state") if table.has(kind) and kind not in rows}
+        if "action" in as_labels:
+            as_labels["action"] = as_labels["action"].gather(own).set(pl.Series(parent < 0), None)
+        return cls(
+            name,
+            pl.DataFrame(rows),
+            tree,
+            np.arange(len(table)),
+            used,
+            others,
+            {"state_0": "state"} if "state" in as_labels else names,
+            dtype,
+            _logged_timing(table, timing if timing == "to" or (own != np.arange(len(own))).any() else None),
+            clock,
+            describe_cuts(table.text(CUT_BY), ids) if table.has(CUT_BY) else [],
+            as_labels,
+        )
 
     def order(self, prefix: str) -> tuple[int, ...]:
         """For each of the table's columns with this prefix, its place among those of `rows`.
@@ -158,11 +185,11 @@ class Observations:
         for split, count in self.counts().items():
             if split != "dev" and not (count["steps"] and bare_forest(self.part(split)[0], roots_only=True).steps()):
                 groups = self.rows["group"].n_unique()
-                few = groups < _FEW_GROUPS and "text" not in self.rows.columns
+                few = groups < FEW_GROUPS and "text" not in self.rows.columns
                 raise InputError(
                     f"There is no step in {split}, since the {groups} group{'s' * (groups > 1)} of {self.name} "
                     f"{'are' if groups > 1 else 'is'} held out whole. Add more episodes or groups with actions. "
-                    + (_BLOCKS_ADVICE if few else "Or give a split column.")
+                    + (BLOCKS_ADVICE if few else "Or give a split column.")
                 )
 
 
@@ -172,77 +199,26 @@ def user_table(part: pl.DataFrame, split: str) -> pl.DataFrame:
     return part.drop("answer_mass", "final_token", strict=False).with_columns(parent=parents, split=pl.lit(split))
 
 
+def describe_cuts(causes: pl.Series, places: pl.Series) -> list[str]:
+    """A sentence for each cause by which episodes were cut. `causes` is null in each row where none was."""
+    said = []
+    for cause in causes.drop_nulls().unique(maintain_order=True):
+        at = places.filter(causes == cause).to_list()
+        said.append(
+            f"Episodes were cut in {len(at):,} place{'s' * (len(at) > 1)} by {cause}. New ones start at {listed(at)}."
+        )
+    return said
+
+
+def _logged_timing(table: Table, applied: Timing | None) -> Timing | None:
+    """How the actions were timed in the data set that the table was made from, or else in the table itself."""
+    logged = table.text(LOGGED_TIMING)[0] if table.has(LOGGED_TIMING) else None
+    return logged if logged in ("from", "to") else applied
+
+
 def _are_numbered(columns: Sequence[str]) -> bool:
     """Whether columns such as `state_0` and `state_1` have only numbers to tell them apart."""
     return all(column.partition("_")[2].isdigit() for column in columns)
-
-
-def _read_lineage(table: Table) -> tuple[pl.Series, Array]:
-    """Each row's id and its parent's row (−1 for a root), from the columns id and parent, or episode and step."""
-    if not table.has("parent") and (table.has("episode") or table.has("step")):
-        return _lineage_of_episodes(table)
-    table.require("id", "parent")
-    table.text("id", required=True)
-    ids, parents = table.ids("id", "parent")
-    _refuse_repeats(table, ids, "id")
-    known = pl.DataFrame({"name": ids}).with_row_index("row")
-    rows = pl.DataFrame({"name": parents}).join(known, on="name", how="left", maintain_order="left")["row"]
-    if len(orphans := (rows.is_null() & parents.is_not_null()).arg_true()):
-        raise InputError(
-            f'{table.place(orphans[0])}: the parent "{parents[orphans[0]]}" is no row\'s id. '
-            "Add that row, or leave the parent empty for a root."
-        )
-    return ids, rows.cast(pl.Int64).fill_null(-1).to_numpy()
-
-
-def _lineage_of_episodes(table: Table) -> tuple[pl.Series, Array]:
-    """Each row's id, "episode/step", and the row of the step before it. Refuses a gap in an episode's steps."""
-    episodes = table.text("episode", required=True)
-    if table.has("step"):
-        steps = table.integers("step")
-    else:
-        counts = runs_of(episodes.to_numpy(), table.place)[1]
-        steps = np.arange(len(table)) - np.repeat(np.cumsum(counts) - counts, counts)
-    ids = episodes + "/" + pl.Series(steps).cast(pl.String)
-    _refuse_repeats(table, ids, "episode and step")
-    codes = episodes.rank("dense").to_numpy()
-    order = np.lexsort((steps, codes))
-    follows = codes[order[1:]] == codes[order[:-1]]
-    later, earlier = order[1:][follows], order[:-1][follows]
-    if len(gaps := np.flatnonzero(steps[later] - steps[earlier] != 1)):
-        row, before = int(later[gaps[0]]), int(earlier[gaps[0]])
-        raise InputError(
-            f'{table.place(row)}: episode "{episodes[row]}" jumps from step {steps[before]} to {steps[row]}. '
-            "Add the missing steps, or start a new episode here."
-        )
-    parent = np.full(len(table), -1)
-    parent[later] = earlier
-    return ids, parent
-
-
-def _refuse_repeats(table: Table, ids: pl.Series, what: str) -> None:
-    """Refuse a table in which two rows have the same id."""
-    if len(repeats := (~ids.is_first_distinct()).arg_true()):
-        raise InputError(
-            f'{table.place(repeats[0])}: the {what} "{ids[repeats[0]]}" is used twice. Give each row its own.'
-        )
-
-
-def _find_roots(table: Table, ids: pl.Series, parent: Array) -> Array:
-    """The row of each row's root. Refuses parents that form a cycle."""
-    above = np.where(parent < 0, np.arange(len(parent)), parent)
-    # Every pass doubles the generations climbed, so only a cycle is left after this many.
-    for _ in range(len(parent).bit_length()):
-        if (parent[above] < 0).all():
-            break
-        above = above[above]
-    if len(lost := np.flatnonzero(parent[above] >= 0)):
-        row = int(above[lost[0]])
-        raise InputError(
-            f'{table.place(row)}: "{ids[row]}" is its own ancestor, so the parents form a cycle. '
-            "Leave the parent of a tree's first observation empty."
-        )
-    return above
 
 
 def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.Series:
@@ -255,7 +231,7 @@ def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.S
         raise InputError(
             f'{table.place(row)}: the {column} is "{values[row]}", but that of its tree\'s root '
             f'({table.place(root[row])}) is "{inherited[row]}". Give a whole tree one {column}.'
-            + (f" {_BLOCKS_ADVICE}" if column == "split" and table.has("episode") else "")
+            + (f" {BLOCKS_ADVICE}" if column == "split" and table.has("episode") else "")
         )
     return inherited
 
@@ -266,8 +242,10 @@ def _actions(table: Table, parent: Array, timing: Timing | None) -> tuple[dict[s
     Then, for each row, the table's row that holds the step which led to it.
     """
     is_root, components = parent < 0, table.starting("action_")
-    if components and not table.has("action"):
-        numbers = table.numbers(components, finite=False)
+    is_number = table.has("action") and _holds_fractions(table, "action", _MOST_FRACTIONS)
+    if is_number or (components and not table.has("action")):
+        numbers = table.numbers(["action"] if is_number else components, finite=False)
+        components = ["action_0"] if is_number else components
         own = _action_rows(table, parent, timing, np.isfinite(numbers).sum(axis=1) > 0)
         numbers = numbers[own]
         lacking, stray = np.isnan(numbers).any(axis=1), np.nan_to_num(numbers).any(axis=1)
@@ -346,11 +324,32 @@ def renumbered(prefix: str, columns: dict[str, Any]) -> dict[str, Any]:
 def _states(table: Table) -> dict[str, pl.Series]:
     """A table's state columns, each as numbers or as labels."""
     if table.has("state"):
-        return {"state": _labels(table, "state")}
+        is_number = _holds_fractions(table, "state")
+        return (
+            {"state_0": pl.Series(table.numbers(["state"])[:, 0])} if is_number else {"state": _labels(table, "state")}
+        )
     names = table.starting("state_")
     numeric = [name for name in names if not _holds_labels(table, name)]
     numbers = dict(zip(numeric, table.numbers(numeric).T, strict=True))
     return renumbered("state_", {n: pl.Series(numbers[n]) if n in numbers else _labels(table, n) for n in names})
+
+
+def _holds_fractions(table: Table, column: str, most: int = 0) -> bool:
+    """Whether a column holds numbers that are not all whole, with over `most` different values."""
+    cells = table.text(column)
+    if (
+        not cells.str.contains(r"[.,]\d*[1-9]|\d[eE]-\d").any()
+        or cells.n_unique() <= most
+        or not table.is_numeric(column)
+    ):
+        return False
+    try:
+        return bool((np.nan_to_num(table.numbers([column], finite=False)) % 1).any())
+    except InputError:
+        # A few names such as "1.2" and "exit" are labels. Among many numbers, a word is a slip.
+        if cells.n_unique() > _MOST_FRACTIONS:
+            raise
+        return False
 
 
 def _positions(table: Table) -> Array:
@@ -381,56 +380,3 @@ def _labels(table: Table, column: str) -> pl.Series:
             "If they are numbers, rename the column state_0 to make the state numeric."
         )
     return states
-
-
-def understood(observations: Observations) -> list[str]:
-    """Notes that tell the user how their episodes, actions and states were read, and point out likely mistakes."""
-    rows, sizes = observations.rows, observations.trees.unique_counts().to_numpy()
-    kinds = ("tree", "rows") if observations.branches else ("episode", "frames")
-    span = f"{sizes.min():,}" + (f" to {sizes.max():,}" if np.ptp(sizes) else "")
-    read = f"Read {len(sizes):,} {kinds[0]}{'s' * (len(sizes) > 1)} of {span} {kinds[1]}, {rows.height:,} in all."
-    notes = [" ".join([read, _describe_actions(rows), _describe_state(rows, observations.names)])]
-    if observations.used:
-        others = listed(observations.passed_over, len(observations.passed_over)) or "none"
-        notes.append(f"Columns used: {listed(observations.used, 3 * _SHOWN)}. Passed over: {others}.")
-    for kind, way in (
-        ("action", "as whole numbers with no last axis"),
-        ("state", 'as text that is no number, such as "v0", or with no last axis'),
-    ):
-        numbers = [column for column in rows.select(pl.col(f"^{kind}_.*$")) if column.dtype != pl.String]
-        if numbers and all((column == column.round()).all() for column in numbers):
-            notes.append(
-                f"The {kind}s are all whole numbers, and were read as numbers, with an order and a scale. If they are "
-                f'labels, give them {way}, or in a table as the column "{kind}".'
-            )
-        if kind in rows.columns and rows[kind].str.contains(r"^-?\d*\.\d*[1-9]").any():
-            notes.append(
-                f'The column "{kind}" holds fractions, and was read as labels. To read numbers, name it "{kind}_0".'
-            )
-    if np.median(sizes) >= _LONG_EPISODE and rows.filter(split="test")["unit"].n_unique() < _FEW_UNITS:
-        notes.append(
-            f"Test has under {_FEW_UNITS} independent episodes, which is too few for most checks. {_BLOCKS_ADVICE}"
-        )
-    return notes
-
-
-def _describe_actions(rows: pl.DataFrame) -> str:
-    """A sentence on whether the actions were read as labels or as numbers, and which."""
-    if "action" in rows.columns:
-        labels = rows["action"].drop_nulls().unique().sort().to_list()
-        return f"The actions are {len(labels)} label{'s' * (len(labels) != 1)}: {listed(labels, _SHOWN)}."
-    count = rows.select(pl.col("^action_.*$")).width
-    return f"The actions are numbers, with {count} component{'s' * (count > 1)}."
-
-
-def _describe_state(rows: pl.DataFrame, called: Mapping[str, str]) -> str:
-    """A sentence on which of the state's variables were read as numbers, and which as labels."""
-    if "state" in rows.columns:
-        return f"The state is one label, with {rows['state'].n_unique():,} values."
-    variables = rows.select(pl.col("^state_.*$"))
-    kinds = {
-        "numbers": [called.get(column.name, column.name) for column in variables if column.dtype != pl.String],
-        "labels": [called.get(column.name, column.name) for column in variables if column.dtype == pl.String],
-    }
-    described = "; ".join(f"as {kind}: {listed(names, _SHOWN)}" for kind, names in kinds.items() if names)
-    return f"The state's variables are read {described}." if described else "There is no state."

@@ -114,6 +114,10 @@ class Source(ABC, Generic[S, P]):
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         """Make one part of the data, in the form that the certificate takes."""
 
+    def as_read_earlier(self, part: str, scheduler: Scheduler) -> Bundle | None:
+        """The part as earlier releases read it, where today's is made of the same rows but reads them better."""
+        return None
+
     def live_model(self) -> Any:
         """The model that the certificate may call: a user's own code, or a language model. None if there is none."""
         return None

@@ -13,8 +13,10 @@ from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, suggestion
 from latentcert.inputs.calling import with_tensors
 from latentcert.inputs.episodes.branching import global_noise
+from latentcert.inputs.episodes.ends import Jumps
 from latentcert.inputs.episodes.framing import is_listed
 from latentcert.inputs.episodes.playing import Simulator
+from latentcert.inputs.in_memory import as_mapping
 from latentcert.inputs.observations import Timing
 from latentcert.inputs.source import IN_MEMORY
 from latentcert.runs.studies import Draft, read_study, refuse_retired
@@ -70,6 +72,8 @@ class EpisodeOptions(Options, total=False):
     """Keep every so-many-th frame."""
     blocks: int
     """Cut a few long recordings into so many episodes."""
+    jumps: Jumps
+    """With "keep", no episode is ended at padding, at a gap in a clock, or at a reset that only the data shows."""
 
 
 def closure_draft(
@@ -180,7 +184,7 @@ def _trajectories(
     _refuse_unknown(others, EpisodeOptions.__annotations__, list(inspect.signature(draft).parameters)[1:])
     inputs = {"observations": observations, "representations": representations, "actions": actions, "states": states}
     inputs |= {name: others.pop(name, None) for name in ("lengths", "episode")}
-    settings = {name: others.pop(name, None) for name in ("action_timing", "stride", "blocks")}
+    settings = {name: others.pop(name, None) for name in ("action_timing", "stride", "blocks", "jumps")}
     return inputs, others | {"source": _merged(others, "source", settings)}
 
 
@@ -209,8 +213,8 @@ def _merged(options: Mapping[str, Any], table: str, arguments: Mapping[str, Any]
 
 def _first(representations: Any) -> Any:
     """The first array of representations that are given by site or by episode."""
-    if isinstance(representations, dict):
-        representations = next(iter(representations.values()), None)
+    if (sites := as_mapping(representations)) is not None:
+        representations = next(iter(sites.values()), None)
     return representations[0] if is_listed(representations) else representations
 
 

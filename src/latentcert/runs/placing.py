@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from latentcert.checks.arrays import Bundle
 from latentcert.errors import InputError, IntegrityError
 from latentcert.runs.freezing import INPUT_DATA, another_study, require_following, require_frozen_files
 from latentcert.runs.plan import RELEASE, Plan, PlannedCell
@@ -86,8 +87,16 @@ def earlier_freeze(plan: Plan, run: Path, scheduler: Scheduler) -> Frozen | None
 
 def _same_data(frozen: Frozen, old: Frozen, cell: PlannedCell, scheduler: Scheduler) -> bool:
     """Whether today's cell has the inputs, the user's code and the splits of the cell `old` of a frozen record."""
+
+    def was_hashed(name: str, part: Bundle | None) -> bool:
+        """Whether the earlier release hashed this as its part of that name."""
+        return part is not None and old["parts"][name] == earlier_part_digest(
+            frozen["identity"], old["protocol"], name, part
+        )
+
     return same_inputs(old["inputs"], cell.inventory.identity, cell.answers) and all(
         digest == cell.inventory.part_digests.get(name)
-        or digest == earlier_part_digest(frozen["identity"], old["protocol"], name, cell.source.load(name, scheduler))
+        or was_hashed(name, cell.source.load(name, scheduler))
+        or was_hashed(name, cell.source.as_read_earlier(name, scheduler))
         for name, digest in old["parts"].items()
     )

@@ -20,12 +20,12 @@ _ACTION_PLACES = {"before": 1, "own": 2, "after": 3}
 _WORDING = {
     "before": (
         "the action that is logged one step earlier",
-        'If each action in your log is taken from its frame, set action_timing="from". If the world itself answers a '
-        "step late, use a history or a stride.",
+        'If each action in your log is taken from its frame, set action_timing="from" where the log is read. If the '
+        "world itself answers a step late, use a history or a stride.",
     ),
     "after": (
         "the action that is logged one step later",
-        'If each action in your log led to its frame, set action_timing="to".',
+        'If each action in your log led to its frame, set action_timing="to" where the log is read.',
     ),
 }
 

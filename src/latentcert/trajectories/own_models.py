@@ -12,6 +12,7 @@ from latentcert.errors import InputError, listed
 from latentcert.inputs.calling import Layout, seeded
 from latentcert.inputs.episodes.values import as_numpy
 from latentcert.inputs.forest import Forest, take
+from latentcert.inputs.in_memory import as_mapping
 
 
 class NotFinite(InputError):
@@ -133,17 +134,21 @@ class Readout:
     layout: Layout
     names: tuple[str, ...] = ()
     """The names of the state's variables in their stored order, for a readout that returns a dictionary."""
+    order: tuple[int, ...] = ()
+    """Each one's place in the user's own order, which is that of a readout's array."""
 
     def __call__(self, frames: Floats) -> Array:
         """Read the states (n, variables) of flat frames (n, width), in the user's own units and labels."""
         with seeded(0):
             result = self.function(self.layout.given(frames))
-        states = self._joined(result) if isinstance(result, Mapping) else as_numpy(result, "the readout's result")
+        named = as_mapping(result)
+        states = as_numpy(result, "the readout's result") if named is None else self._joined(named)
         if states.shape[:1] != frames.shape[:1]:
             raise InputError(
                 f"The readout returned shape {states.shape} for {len(frames)} frames. Return one state for each."
             )
-        return states.reshape(len(frames), -1)
+        states = states.reshape(len(frames), -1)
+        return states[:, self.order] if named is None and states.shape[1] == len(self.order) else states
 
     def _joined(self, result: Mapping[str, Any]) -> Array:
         """A dictionary of variables as one array (n, variables). An entry "q" with a last axis is "q_0", "q_1", …"""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,23 +11,26 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Bundle, Json, Rows
+from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import first_non_finite
 from latentcert.inputs.calling import Layout
+from latentcert.inputs.description import understood
 from latentcert.inputs.episodes.framing import refuse_state_as_site
 from latentcert.inputs.episodes.reading import Episodes, EpisodeSettings, Placed, read_trajectories
 from latentcert.inputs.fingerprints import site_fingerprints, tree_fingerprints
-from latentcert.inputs.forest import Forest, forest_part
-from latentcert.inputs.observations import Observations, understood, user_table
+from latentcert.inputs.forest import Forest, bare_forest, forest_part
+from latentcert.inputs.observations import Observations, user_table
 from latentcert.inputs.source import Inventory, Source
-from latentcert.inputs.state import state_columns
+from latentcert.inputs.state import State, state_columns
 from latentcert.inputs.tables.table import natural
 from latentcert.method import SPLITS, Cost, P, Parts
 from latentcert.stored.digests import bundle_digest
 from latentcert.stored.maps import Latents
+from latentcert.trajectories.space import Space
 from latentcert.workers.scheduler import Scheduler
 
-_WIDEST = 2**20
+_WIDEST, _DESCRIBED_STEPS = 2**20, 50_000
 
 F = TypeVar("F", bound=EpisodeSettings)
 
@@ -46,6 +50,15 @@ class ForestFiles(Source[F, P]):
     def _episodes(self) -> Episodes:
         """The user's trajectories, read once."""
         return read_trajectories(self.settings, self.locate, self.seed)
+
+    def as_read_earlier(self, part: str, scheduler: Scheduler) -> Bundle | None:
+        """The split with the ends and the labels that the data gives it. None if today's has rows of another split."""
+        earlier = type(self)(self.settings, self.protocol, self.seed, self.attachments)
+        with suppress(InputError):
+            earlier._episodes = read_trajectories(self.settings, self.locate, self.seed, as_marked=True)
+            now, then = (each._observations.places[each._observations.part(part)[1]] for each in (self, earlier))
+            return earlier.load(part, scheduler) if np.isin(now, then).all() else None
+        return None
 
     @property
     def _observations(self) -> Observations:
@@ -147,9 +160,20 @@ class ForestFiles(Source[F, P]):
             all_seen=all_seen,
             widths={name: site.shape[1] for name, site in self._sites.items()},
             cost=cost(counts, [site.shape[1] for site in self._sites.values()]),
-            notes=[*understood(self._observations), *self._episodes.notes],
+            notes=[*understood(self._observations), *self._episodes.notes, *self._notes_on_angles()],
             part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
         )
+
+    def _notes_on_angles(self) -> list[str]:
+        """The notes that name the variables which will be judged as angles or rotations."""
+        train = bare_forest(self._observations.part("train")[0])
+        steps = train.ordinary_walks(1)
+        steps = steps[evenly_spaced(len(steps), _DESCRIBED_STEPS)]
+        if not len(steps) or train.label is not None:
+            return []
+        table, pairs = train.table[steps.ravel()], np.arange(steps.size).reshape(-1, 2)
+        state = State.of(table, pairs.ravel(), pairs, pairs[:0], self._observations.names)
+        return [] if state is None else Space.of(state, state.encode(table)[pairs]).notes()
 
     def _part(self, table: pl.DataFrame, original: Array, arrays: Mapping[str, Rows] | None = None) -> Bundle:
         """One split as a bundle: its table, its rows of each site, and any further `arrays`."""

@@ -56,6 +56,11 @@ def progress(label: str, total: int, shown: bool) -> Iterator[Callable[[], None]
         bars.console.out(f"{label}: done in {duration(elapsed)}", highlight=False)
 
 
+def tell(text: str) -> None:
+    """Print a paragraph on standard error, where progress is shown."""
+    _bars().console.out(plain(text), highlight=False)
+
+
 def duration(seconds: float) -> str:
     """A length of time in its most readable unit, such as "40 s" or "1.5 h"."""
     if seconds < 90:

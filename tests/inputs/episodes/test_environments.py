@@ -72,6 +72,35 @@ def test_a_discrete_action_is_a_label_however_the_policy_wraps_it():
     assert sorted(table["action"].drop_nulls().unique()) == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("space", "action"), [(spaces.Discrete(4), np.array(3)), (spaces.MultiDiscrete([2, 2]), (1, 1))]
+)
+def test_a_policy_may_return_its_own_state_beside_the_action(space, action):
+    plain, paired = (collected(Dial(space), policy=lambda at, own=own: own)[0] for own in (action, (action, None)))
+    assert plain.equals(paired)
+
+
+class Restarting(Dial):
+    """Its last step resets it, and returns the next episode's first observation."""
+
+    def reset(self, seed=None):
+        self.steps = 0
+        return super().reset(seed)
+
+    def step(self, action):
+        seen, self.steps = super().step(action)[0].copy(), self.steps + 1
+        if self.steps < 8:
+            return seen, 0.0, False, False, {}
+        return self.reset(int(1e6 * abs(seen[0])))[0], 0.0, False, True, {"final_obs": seen}
+
+
+def test_the_final_observation_takes_the_place_of_a_resets():
+    for found, expected in zip(
+        collected(Restarting(spaces.Discrete(4))), collected(Dial(spaces.Discrete(4))), strict=True
+    ):
+        np.testing.assert_array_equal(found, expected)
+
+
 def cart_pole(h, action):
     _, speed, angle, spin = h.astype(np.float64).T
     push = ((10.0 if action == 1 else -10.0) + 0.05 * spin**2 * np.sin(angle)) / 1.1

@@ -64,7 +64,8 @@ def forms(h, a, s):
 
 
 def split_arguments(arguments):
-    options = {n: arguments[n] for n in ("lengths", "episode", "action_timing", "stride", "blocks") if n in arguments}
+    settings = ("lengths", "episode", "action_timing", "stride", "blocks", "jumps")
+    options = {name: arguments[name] for name in settings if name in arguments}
     return {name: value for name, value in arguments.items() if name not in options}, options
 
 

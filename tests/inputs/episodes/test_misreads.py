@@ -9,7 +9,7 @@ import latentcert
 from latentcert import InputError
 from latentcert.report.text import top_findings
 from tests.families import joints, tanks, wheel
-from tests.inputs.episodes.test_forms import padded, plan_of, system
+from tests.inputs.episodes.test_forms import plan_of
 from tests.worlds import as_table, judge_rollout
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -115,13 +115,6 @@ def test_a_null_in_a_row_that_is_not_read_leaves_labels_as_labels(data):
         assert plan_of(flat(data) | {"actions": actions, "action_timing": "from"}).digest == plan_of(data).digest
 
 
-def test_a_table_says_that_fractions_were_read_as_labels(data):
-    table, latents = as_table(data["representations"], data["states"][:, 1:], data["states"][..., 0].round(1) + 0.05)
-    table = table.rename({"state_0": "state"})
-    said = notes({"observations": table, "representations": latents})
-    assert 'The column "state" holds fractions' in said
-
-
 def test_boolean_actions_in_a_table_reach_a_world_model_as_booleans(data):
     table, latents = as_table(data["representations"], data["actions"] > 1, data["states"])
     seen = set()
@@ -173,17 +166,29 @@ def test_whole_numbers_with_a_last_axis_stay_numbers_and_a_note_says_so(data):
     assert judge_rollout(data | {"actions": data["actions"][..., None], "model": model})[1]["reach"] == 0
 
 
-def test_zero_padding_without_lengths_is_pointed_out():
-    h, a, s = system(0, False)
-    pads = {"representations": padded(h, 9, 0), "actions": padded(a, 8, 0), "states": padded(s, 9, 0)}
-    assert "If they are padding, give each episode's number of real frames as lengths" in notes(pads)
-    assert "padding" not in notes(pads | {"lengths": [len(each) for each in h]})
-
-
-def test_time_major_arrays_that_fit_by_their_shapes_are_pointed_out(data):
+def test_time_major_arrays_that_fit_by_their_shapes_are_refused(data):
     data["actions"] = np.pad(data["actions"], ((0, 0), (0, 1)))
-    assert "time-major" not in notes(data | {"action_timing": "from"})
-    assert "time-major" in notes({n: each.swapaxes(0, 1) for n, each in data.items()} | {"action_timing": "from"})
+    assert "taken from" in notes(data | {"action_timing": "from"})
+    with pytest.raises(InputError, match="looks time-major"):
+        plan_of({n: each.swapaxes(0, 1) for n, each in data.items()} | {"action_timing": "from"})
+
+
+def test_a_timing_that_cannot_hold_is_refused_and_never_ignored(data):
+    table, latents = as_table(*data.values())
+    rows = {name: each.reshape(-1, *each.shape[2:]) for name, each in data.items()}
+    rows |= {"actions": np.pad(data["actions"], ((0, 0), (0, 1)), "edge").ravel(), "lengths": np.full(120, 14)}
+    read, _ = latentcert.read_episodes(rows, observation="representations", action="actions", state="states")
+    for given, message in (
+        (data | {"action_timing": "to"}, "one action between each two frames"),
+        ({"observations": table, "representations": latents, "action_timing": "from"}, "Leave action_timing out"),
+        ({"observations": read, "representations": latents, "action_timing": "to"}, "Give it to read_episodes"),
+    ):
+        with pytest.raises(InputError, match=message):
+            plan_of(given)
+    assert (
+        plan_of({"observations": read, "representations": latents, "action_timing": "from"}).digest
+        == plan_of(data).digest
+    )
 
 
 def test_the_columns_that_were_passed_over_are_named(data):

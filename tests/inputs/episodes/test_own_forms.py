@@ -7,6 +7,7 @@ import pytest
 import latentcert
 from latentcert import InputError
 from latentcert.inputs.episodes.values import OwnActions
+from tests.inputs.episodes.test_forms import plan_of
 
 EPISODES, FRAMES = 40, 6
 RNG = np.random.default_rng(0)
@@ -103,3 +104,76 @@ def test_a_drawn_component_is_a_whole_number_of_the_log_where_all_are():
     log = pl.DataFrame({"action_0": [None, 0.0, 1.0, 5.0], "action_1": [None, 0.5, 1.0, 2.0]})
     call = OwnActions().taking([log]).for_predictor(lambda h, action: action)
     assert call(np.zeros((2, 1)), np.array([[0.99, 0.99], [7.2, 7.2]])).tolist() == [[1, 0.99], [5, 7.2]]
+
+
+def test_a_readouts_array_is_in_the_order_of_the_tables_columns():
+    table = table_of(action_0=PUSHES[..., 0], action_1=PUSHES[..., 1]).rename({"state_0": "state_x"})
+    table = table.with_columns(state_depth=H[..., 1].ravel())
+    score = SCORES[1](table, H.reshape(-1, 2), action_timing="from", readout=lambda h: h)
+    assert score.metrics["probe.accuracy"] == pytest.approx(1)
+
+
+def read(*data, **more):
+    given = dict(zip(["observations", "representations"][-len(data) :], data, strict=True))
+    return plan_of(given | more).first_primary
+
+
+def test_fractions_and_counts_are_numbers_and_the_cells_of_a_board_are_not():
+    table = table_of(action=PUSHES[..., 0]).with_columns(state=pl.col("state_0") / 8).drop("state_0")
+    assert 'as numbers: "state"' in read(table, H.reshape(-1, 2), action_timing="from").inventory.notes[0]
+    across, down = AT[..., 0] % 100 // 12 + np.arange(FRAMES) % 2, AT[..., 1] // 10
+    for states, said in (
+        (AT[..., 0], 'as numbers: "state"'),
+        ({"stock": AT[..., 0], "side": AT[..., 0] % 2}, 'as numbers: "stock"; as labels: "side"'),
+        (10 * down + across, "one label"),
+        (AT[..., 0] % 11, "one label"),
+    ):
+        assert said in read(H, actions=PUSHES, states=states).inventory.notes[0]
+
+
+def test_a_lone_column_of_many_fractions_is_a_continuous_action():
+    taken = RNG.normal(size=(EPISODES, FRAMES - 1))
+    _, action = first_call(SCORES[1], table_of(action=taken), H.reshape(-1, 2), action_timing="from")
+    assert action.dtype == np.float64 and np.isin(action, taken).all()
+
+
+def test_columns_of_vectors_are_their_components(tmp_path):
+    pandas, rows = pytest.importorskip("pandas"), H.reshape(-1, 2) / 4
+    taken, ids = (
+        np.concatenate([PUSHES, PUSHES[:, :1]], axis=1).reshape(-1, 2) / 2,
+        np.repeat(np.arange(EPISODES), FRAMES),
+    )
+    frame = pandas.DataFrame({"episode": ids, "action": list(taken), "state": list(rows), "h": list(rows)})
+    frame.to_csv(tmp_path / "log.csv")
+    expected = read(rows, actions=taken, states=rows, episode=ids, action_timing="from").inventory.part_digests
+    for data, more in (
+        ((frame, frame["h"]), {}),
+        ((tmp_path / "log.csv", rows), {}),
+        ((pl.DataFrame({"episode": ids, "action": taken, "state": rows}), rows), {}),
+        ((frame["h"],), {"actions": frame["action"], "states": frame["state"], "episode": frame["episode"]}),
+    ):
+        assert read(*data, action_timing="from", **more).inventory.part_digests == expected
+    said = read(rows, actions=taken, states=frame[["state", "h"]], episode=ids, action_timing="from").inventory.notes[0]
+    assert '"state_0", "state_1", "h_0", "h_1"' in said
+
+
+class Cache:
+    """Like a dictionary, but no `Mapping`. Iterating over it gives its rows, as a TensorDict's does."""
+
+    def __init__(self, **arrays):
+        self.keys, self._arrays = arrays.keys, arrays
+
+    def __getitem__(self, key):
+        return self._arrays[key]
+
+    def __iter__(self):
+        return iter(range(EPISODES))
+
+
+def test_what_is_like_a_dictionary_is_read_as_one():
+    given = {"actions": PUSHES, "states": Cache(x=H[..., 0], y=H[..., 1])}
+    assert list(read(Cache(early=2 * H, late=3 * H), **given).inventory.widths) == ["early", "late"]
+    score = SCORES[1](H, **given, model=lambda context, pushes: Cache(z=context + pushes.cumsum(axis=1)))
+    assert (score.metrics["latent_error.2"], variables(score)) == (0, {"x", "y"})
+    with pytest.raises(InputError, match=r"returned a Cache\. Wrap it"):
+        SCORES[1](H, **given, model=lambda context, pushes: Cache(z=context, reward=pushes))

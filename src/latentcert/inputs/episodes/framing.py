@@ -36,6 +36,8 @@ class Ragged:
     """The machine epsilon of the type in which the values were stored."""
     given_as: np.dtype[Any] | None = None
     """That type, for representations."""
+    is_stacked: bool = False
+    """Whether it was given as one array (episode, step, ...)."""
 
     @classmethod
     def of_stored(cls, stored: StoredArray, flat: bool) -> Self:
@@ -52,7 +54,7 @@ class Ragged:
         if flat:
             return cls(values, None, name, shape, precision)
         rows = values.reshape(len(values) * values.shape[1], *values.shape[2:])
-        return cls(rows, np.full(len(values), values.shape[1]), name, shape, precision)
+        return cls(rows, np.full(len(values), values.shape[1]), name, shape, precision, is_stacked=True)
 
     @classmethod
     def of_list(
@@ -270,31 +272,19 @@ def only_array(value: Any, name: str) -> StoredArray:
     return stored
 
 
-def layout_notes(framing: Framing, values: Array, rows: Array, padding_known: bool) -> list[str]:
-    """Notes that warn of arrays which look padded or time-major. `rows` gives each frame's row in `values`."""
-    notes, frames = [], framing.frames
-    if framing.flat or np.ptp(framing.room) or values.dtype.kind != "f" or frames.min() < 2 or not values.size:
-        return []
+def refuse_time_major(values: Array, frames: int, name: str) -> None:
+    """Refuse episodes of `frames` rows each in which what passes for the next episode is plainly the next step."""
+    starts = np.arange(len(values) - frames)
+    starts = _sample(starts[starts % frames < frames - 1], values)
     with np.errstate(all="ignore"):
-        lasts = _sample(np.cumsum(frames) - 1, values)
-        blank, blank_first = (_is_blank(_flat_rows(values, rows[at])) for at in (lasts, lasts - framing.step[lasts]))
-        if not padding_known and blank.mean() > 2 * blank_first.mean():
-            notes.append(
-                f"{blank.mean():.0%} of the episodes end in a frame that is all one value, such as zero. Those were "
-                "read as real frames. If they are padding, give each episode's number of real frames as lengths."
-            )
-        # In a time-major array, what passes for the next episode is the next step.
-        starts = _sample(rows[(framing.step < frames.min() - 1) & (framing.episode < len(frames) - 1)], values)
         onward, across = (
-            np.square(_flat_rows(values, starts + gap) - _flat_rows(values, starts)).sum()
-            for gap in (1, framing.room[0])
+            np.square(_flat_rows(values, starts + gap) - _flat_rows(values, starts)).sum() for gap in (1, frames)
         )
     if across < _TIME_MAJOR_RATIO * onward:
-        notes.append(
-            "Frames are more alike from one episode to the next than from one step to the next. The arrays were read "
-            "as (episode, step, ...). If they are time-major, swap their first two axes."
+        raise InputError(
+            f"{name} looks time-major: its frames are more alike along the first axis than along the second. Swap the "
+            "first two axes of every array, so that the episode comes first. If it does already, give lengths."
         )
-    return notes
 
 
 def refuse_state_as_site(sites: Mapping[str, Rows], table: pl.DataFrame) -> None:

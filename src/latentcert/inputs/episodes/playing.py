@@ -19,6 +19,7 @@ from latentcert.inputs.episodes.variables import by_variable
 from latentcert.inputs.in_memory import Spool
 
 _WIDEST_DEFAULT_STATE = 64
+_FINAL_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Simulator:
             results.append(self.encode(seen))
             return results[-1]
 
-        latents, states = encoded(encode, played()), by_variable(every.states, "the states")
+        latents, states = encoded(encode, played(), as_given=True), by_variable(every.states, "the states")
         rewards = np.array(every.rewards) if np.isfinite(every.rewards).all() else None
         actions = self.as_logged(every.actions)
         return Log(latents, actions, states or None, np.array(lengths), results[0], rewards, np.array(ended))
@@ -109,14 +110,19 @@ class Simulator:
         observation, _ = self.env.reset(seed=seed)
         self.note(walk, observation)
         while not walk.over and len(walk.actions) < steps:
-            observation = self.step(self.env, walk, self.policy(observation) if self.policy else space.sample())
+            observation = self.step(
+                self.env, walk, _chosen(self.policy(observation), space) if self.policy else space.sample()
+            )
         return walk
 
     def step(self, env: Any, walk: Walk, action: Any) -> Any:
         """Take an action in this environment or a copy of it, add the step to the walk, and return the observation."""
         walk.actions.append(_copied(action))
-        observation, reward, terminated, truncated, _ = env.step(action)
+        observation, reward, terminated, truncated, info = env.step(action)
         walk.over, walk.terminated = bool(terminated or truncated), bool(terminated)
+        if walk.over and isinstance(info, Mapping):
+            # An environment that resets within its last step returns the next episode's first observation.
+            observation = next((info[key] for key in _FINAL_OBSERVATION if info.get(key) is not None), observation)
         walk.rewards.append(_reward(reward))
         self.note(walk, observation)
         return observation
@@ -150,11 +156,16 @@ class Simulator:
         return values.reshape(len(values), *(shape if math.prod(shape) == values[:1].size else (-1,)))
 
 
-def encoded(encoder: Callable[[Array], Any], batches: Iterable[Array]) -> Array | dict[str, Array]:
-    """Run an encoder on every batch and join its results: one array, or a dictionary if it returns several sites."""
+def encoded(
+    encoder: Callable[[Array], Any], batches: Iterable[Array], as_given: bool = False
+) -> Array | dict[str, Array]:
+    """Run an encoder on every batch and join its results: one array, or a dictionary if it returns several sites.
+
+    They are floats of at least 32 bits or, with `as_given`, of the encoder's own type.
+    """
     with ExitStack() as stack:
         spools: dict[str, Spool] = defaultdict(lambda: Spool(stack))
-        first = None
+        first, types = None, dict[str, Any]()
         for batch in batches:
             count, sites = len(batch), read_arrays(encoder(batch), "the encoder's result")
             shapes = {site: stored.values.shape for site, stored in sites.items()}
@@ -166,7 +177,12 @@ def encoded(encoder: Callable[[Array], Any], batches: Iterable[Array]) -> Array 
                     )
                 if shapes.keys() != first.keys() or shape[1:] != first[site][1:]:
                     raise InputError(f"The encoder returned {shapes}, and earlier {first}. Return rows of one shape.")
-                spools[site].add(sites[site].values)
+                values, own = sites[site].values, sites[site].given_as if as_given else None
+                if (earlier := types.setdefault(site, own)) is not None and str(earlier) != str(own):
+                    raise InputError(
+                        f"The encoder returned {own or values.dtype}, and earlier {earlier}. Return one type."
+                    )
+                spools[site].add(values if earlier is None else values.astype(earlier))
         arrays = {site: spool.array() for site, spool in spools.items()}
     return arrays if len(arrays) > 1 else next(iter(arrays.values()))
 
@@ -189,6 +205,15 @@ def action_count(space: Any) -> int | None:
             "array or one label, as gymnasium.wrappers.TransformAction can."
         )
     return math.prod(int(part.n) for part in parts) if all(hasattr(p, "n") and not p.shape for p in parts) else None
+
+
+def _chosen(result: Any, space: Any) -> Any:
+    """A policy's action. Many return a pair of it and their own state, as `predict` of Stable-Baselines3 does."""
+    if not isinstance(result, tuple) or len(result) != 2:
+        return result
+    size = len(space.spaces) if hasattr(space, "spaces") else math.prod(getattr(space, "shape", None) or ())
+    first = result[0]
+    return first if (len(first) if isinstance(first, tuple) else math.prod(np.shape(first))) == size else result
 
 
 def _reward(given: Any) -> float:

@@ -1,6 +1,6 @@
 """Reading trajectories, given as a table or as arrays, into one `Episodes`, with any stride or blocks applied."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
@@ -8,23 +8,22 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from latentcert.checks.arrays import Array
+from latentcert.checks.arrays import Array, Rows
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import StoredArray, read_arrays
-from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed, layout_notes, only_array
+from latentcert.inputs.episodes.ends import ACTIONS, OF_STEPS, Jumps, kept_rows, with_true_ends
+from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed, only_array, refuse_time_major
 from latentcert.inputs.episodes.values import OwnActions, as_numpy, joined_label
-from latentcert.inputs.episodes.variables import Variables
-from latentcert.inputs.forest import MOST_ACTIONS, REWARD, TERMINATED, bare_forest, leaves, roots_and_depths, subforest
-from latentcert.inputs.in_memory import UNNAMED
-from latentcert.inputs.observations import Observations, Timing, renumbered
+from latentcert.inputs.episodes.variables import Variables, with_counts_as_numbers
+from latentcert.inputs.forest import MOST_ACTIONS, REWARD, TERMINATED, bare_forest, leaves, roots_and_depths
+from latentcert.inputs.in_memory import UNNAMED, as_mapping
+from latentcert.inputs.observations import LOGGED_TIMING, Observations, Timing, renumbered
 from latentcert.inputs.source import TableSettings
 from latentcert.method import SPLITS
 
 Locate = Callable[[str], tuple[Any, str]]
 """Turns a path setting into the file or object in memory that it stands for, and its name for messages."""
 
-_ACTIONS = pl.selectors.matches("^action(_.*)?$")
-_OF_STEPS = _ACTIONS | pl.selectors.by_name(REWARD, require_all=False)
 _WITHOUT_A_TABLE = ("actions", "states", "rewards", "terminated", "lengths", "episode")
 
 
@@ -33,7 +32,7 @@ class EpisodeSettings(TableSettings):
 
     paths: ClassVar[tuple[str, ...]] = ("observations", "representations", *_WITHOUT_A_TABLE)
     # They only say how to read the data, and the digest covers what was read.
-    incidental = (*TableSettings.incidental, "action_timing", "stride", "blocks", "state_names")
+    incidental = (*TableSettings.incidental, "action_timing", "stride", "blocks", "state_names", "jumps")
 
     observations: str | None = None
     """A table with one row for each observation. Or give `actions`, and trajectories as arrays."""
@@ -59,6 +58,13 @@ class EpisodeSettings(TableSettings):
     """Keep every so-many-th frame, and join the actions between."""
     blocks: Annotated[int, Field(ge=3, le=1_000_000)] | None = None
     """Cut a few long recordings into so many episodes, in time order."""
+    jumps: Jumps = "cut"
+    """`keep` ends no episode at padding, at a gap in a clock, or at a reset that only the data shows."""
+
+    @property
+    def has_predictions(self) -> bool:
+        """Whether there are stored predictions, which `action_timing` times too."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -85,11 +91,26 @@ class Episodes:
     notes: list[str] = field(default_factory=list)
 
 
-def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> Episodes:
-    """Read the trajectories that the settings name, and apply their stride and blocks."""
+def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int, as_marked: bool = False) -> Episodes:
+    """Read the trajectories that the settings name, settle where they end, and apply their stride and blocks.
+
+    `as_marked` takes their ends and their labels at their word, as earlier releases did.
+    """
     episodes = (_from_arrays if settings.observations is None else _from_table)(settings, locate, seed)
     observations, actions, notes = episodes.observations, episodes.actions, []
-    if settings.state_names:
+    if as_marked:
+        observations = _as_marked(observations)
+    else:
+        observations, site = with_counts_as_numbers(observations), next(iter(episodes.sites.values()))
+        if (
+            settings.jumps == "cut"
+            and (values := site.stored.values).dtype.kind == "f"
+            and values.ndim > 1
+            and values.size
+        ):
+            latents = Rows(values.reshape(len(values), -1), site.rows)
+            observations = with_counts_as_numbers(with_true_ends(observations, latents, seed, settings.shares))
+    if settings.state_names and not as_marked:
         observations = _with_names(observations, settings.state_names)
     if settings.stride > 1:
         observations, actions = _strided(observations, settings.stride), replace(actions, shape=(-1,))
@@ -103,7 +124,16 @@ def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int) -> E
             "independent, which holds only if each is longer than the system's memory."
         )
     actions = actions.taking([observations.rows])
-    return replace(episodes, observations=observations, actions=actions, notes=[*notes, *episodes.notes])
+    return replace(episodes, observations=observations, actions=actions, notes=notes)
+
+
+def _as_marked(observations: Observations) -> Observations:
+    """The observations with a lone column of fractions as labels, and without the names that a data set gave."""
+    rows = observations.rows.drop(f"{kind}_0" for kind in observations.as_labels).with_columns(**observations.as_labels)
+    if LOGGED_TIMING in observations.used and "state" not in rows.columns:
+        numbered = {f"state_{index}": rows[column] for index, column in enumerate(observations.variables)}
+        rows = rows.drop(observations.variables).with_columns(**renumbered("state_", numbered))
+    return replace(observations, rows=rows, used=[c for c in observations.used if not c.startswith("state_")], names={})
 
 
 def _with_names(observations: Observations, names: list[str]) -> Observations:
@@ -129,6 +159,14 @@ def _from_table(settings: EpisodeSettings, locate: Locate, seed: int) -> Episode
         shares=settings.shares,
     )
     parent = table.rows["parent"].to_numpy()
+    if settings.action_timing not in (None, table.timing) and not settings.has_predictions:
+        raise InputError(
+            f'action_timing is "{settings.action_timing}", but read_episodes has already read these actions as '
+            f'"{table.timing}". Give it to read_episodes, and leave it out here.'
+            if LOGGED_TIMING in table.used
+            else f'action_timing is "from", but no episode\'s first row in {table.name} has an action. So each row '
+            "holds the action that led to it. Leave action_timing out."
+        )
 
     def placed(stored: StoredArray, ahead: int) -> Placed:
         """Align an array that looks `ahead` steps ahead to the table's rows."""
@@ -167,14 +205,24 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
     ended = None if settings.terminated is None else _read_endings(*locate(settings.terminated), framing.flat)
     table = table.with_columns(**states.columns, **framing.outcomes(rewards, ended, settings.action_timing))
     read = Observations.read(table, "the episodes", seed, shares=settings.shares)
-    read = replace(read, used=[], names=states.names, rows=read.rows.with_columns(**states.labels))
-    first = next(iter(sites.values()))
+    each_frame = framing.rows(actions, 1, settings.action_timing)[1]
+    others_are_timed = any(len(each.values) > len(actions.values) for each in (rewards, ended) if each is not None)
+    if settings.action_timing == "to" and not (each_frame or others_are_timed or settings.has_predictions):
+        raise InputError(
+            f'{actions.name} has {actions.shape}, with one action between each two frames, so action_timing="to" '
+            "cannot hold. Leave it out. If the actions are a step late, drop the first of them and the last frame."
+        )
+    timing = settings.action_timing if each_frame else None
+    read = replace(read, used=[], names=states.names, rows=read.rows.with_columns(**states.labels), timing=timing)
+    first = next(iter(given.values()))
+    # Only with an action for each frame do the shapes fit either way.
+    if each_frame and first.is_stacked and settings.lengths is None and len(framing.room) > 1:
+        refuse_time_major(first.values, int(framing.room[0]), first.name)
     return Episodes(
         read,
         sites,
         lambda origin, name, ahead: placed(Ragged.of_numbers(origin, name, framing.flat), ahead),
         OwnActions.of_values(taken),
-        layout_notes(framing, first.stored.values, first.rows, padding_known=settings.lengths is not None),
     )
 
 
@@ -184,7 +232,7 @@ def _read_sites(settings: EpisodeSettings, locate: Locate) -> tuple[dict[str, Ra
     if settings.episode is not None and settings.lengths is not None:
         raise InputError("Give either lengths, for padded episodes, or episode, for flat arrays, and not both.")
     given: dict[str, Any] = {}
-    for site, value in origin.items() if isinstance(origin, Mapping) else [(None, origin)]:
+    for site, value in [(None, origin)] if (arrays := as_mapping(origin)) is None else arrays.items():
         called = name if site is None else f"{name}:{site}"
         # A list of single frames is one flat array.
         if settings.episode is None and is_listed(value) and any(map(_has_frames, value)):
@@ -258,7 +306,7 @@ def _strided(observations: Observations, stride: int) -> Observations:
     walks = bare_forest(rows).lineage(kept, stride)
     ends, parent = walks[:, -1], np.full(rows.height, -1)
     parent[ends] = walks[:, 0]
-    between = [column.gather(step) for step in walks[:, 1:].T for column in rows.select(_ACTIONS)]
+    between = [column.gather(step) for step in walks[:, 1:].T for column in rows.select(ACTIONS)]
     if "action" not in rows.columns:
         joined = renumbered("action_", {f"action_{index}": column for index, column in enumerate(between)})
     elif all(column.equals(between[0]) for column in between):
@@ -275,10 +323,10 @@ def _strided(observations: Observations, stride: int) -> Observations:
     if TERMINATED in rows.columns:
         rows = rows.with_columns(pl.Series(TERMINATED, _strided_endings(rows, depths % stride, parent)))
     led_by = pl.Series(np.searchsorted(ends, np.arange(rows.height))).set(pl.Series(parent < 0), None)
-    rows = rows.drop(_ACTIONS).with_columns(parent=parent, **{n: column.gather(led_by) for n, column in joined.items()})
+    rows = rows.drop(ACTIONS).with_columns(parent=parent, **{n: column.gather(led_by) for n, column in joined.items()})
     if not observations.branches:
         rows = rows.with_columns(id=observations.trees + "/" + pl.Series(depths // stride).cast(pl.String))
-    return _kept(observations, rows, kept)
+    return kept_rows(observations, rows, kept)
 
 
 def _strided_endings(rows: pl.DataFrame, past_kept: Array, kept_parent: Array) -> Array:
@@ -327,13 +375,13 @@ def _in_blocks(observations: Observations, count: int, shares: Sequence[int]) ->
     cut = (parent < 0) | (block != block[parent])
     names = "block " + pl.Series(block).cast(pl.String).str.zfill(len(str(count)))
     rows = rows.with_columns(
-        *(column.set(pl.Series(cut), None) for column in rows.select(_OF_STEPS)),
+        *(column.set(pl.Series(cut), None) for column in rows.select(OF_STEPS)),
         parent=np.where(cut, -1, parent),
         group=names,
         unit=names,
         split=pl.Series(SPLITS).gather(split_of[block]),
     )
-    return _kept(replace(observations, trees=names), rows, np.flatnonzero(block >= 0))
+    return kept_rows(replace(observations, trees=names), rows, np.flatnonzero(block >= 0))
 
 
 def _apportioned(count: int, sizes: Array) -> Array:
@@ -342,13 +390,3 @@ def _apportioned(count: int, sizes: Array) -> Array:
     for _ in range(count - shares.sum()):
         shares[np.argmax(sizes / shares)] += 1
     return shares
-
-
-def _kept(observations: Observations, rows: pl.DataFrame, kept: Array) -> Observations:
-    """The observations cut down to the rows `kept`, whose table is taken from `rows`."""
-    return replace(
-        observations,
-        rows=subforest(rows, kept),
-        places=observations.places[kept],
-        trees=observations.trees.gather(kept),
-    )

@@ -17,6 +17,7 @@ from latentcert.errors import InputError
 from latentcert.inputs.arrays import read_as_stored
 from latentcert.inputs.calling import as_given_type
 from latentcert.inputs.forest import MOST_ACTIONS
+from latentcert.inputs.in_memory import as_mapping
 from latentcert.inputs.observations import Observations
 from latentcert.inputs.state import WHOLE_NUMBER
 from latentcert.inputs.tables.cells import is_missing
@@ -30,7 +31,7 @@ def as_numpy(value: Any, name: str) -> Array:
     """Convert a path, tensor, series or list to a NumPy array. Whole numbers, text and masks stay as they are."""
     if isinstance(value, str | os.PathLike):
         return read_as_stored(Path(value), name)
-    if isinstance(value, Mapping):
+    if as_mapping(value) is not None:
         raise InputError(f"{name} is a dictionary. Join its parts into one array, with a last axis of components.")
     try:
         if hasattr(value, "detach"):
@@ -39,13 +40,20 @@ def as_numpy(value: Any, name: str) -> Array:
         if hasattr(value, "to_list") and "int" in str(value.dtype).lower() and np.asarray(value).dtype.kind == "f":
             # A column of whole numbers with a null would turn into floats, and so from labels into numbers.
             return np.array(value.to_list(), object)
-        return (
-            value if np.ma.isMaskedArray(value) else np.asarray(value.toarray() if hasattr(value, "toarray") else value)
-        )
+        if np.ma.isMaskedArray(value):
+            return value
+        values = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+        return np.stack(list(values)) if holds_vectors(values) else values
     except (ValueError, TypeError, RuntimeError):
         raise InputError(
             f"The rows of {name} differ in shape. Give one array, or a list with one for each episode."
         ) from None
+
+
+def holds_vectors(values: Array) -> bool:
+    """Whether an array is one column of objects that are all lists or arrays, as a data frame's may be."""
+    is_column = values.dtype == object and values.ndim == 1 and len(values) > 0
+    return is_column and all(isinstance(item, list | tuple) or getattr(item, "ndim", 0) for item in values)
 
 
 def require_complete(values: Array, name: str, place: Callable[[int], str]) -> Array:
@@ -145,7 +153,7 @@ class OwnActions:
         """Note the form of a table's actions. Labels that are all numbers were given so, unless as typed text."""
         dtype = table.action_type
         if "action" not in table.rows.columns:
-            return cls(dtype=dtype, order=table.order("action_"))
+            return cls(dtype=dtype, shape=() if "action" in table.as_labels else (-1,), order=table.order("action_"))
         names: list[str] = table.rows["action"].drop_nulls().unique().to_list()
         if {name.lower() for name in names} <= {"true", "false"}:
             return cls({name: name.lower() == "true" for name in names})

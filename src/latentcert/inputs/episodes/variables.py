@@ -1,7 +1,7 @@
 """States whose variables have names: a dictionary of arrays, a data frame, or an array with named fields."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +10,12 @@ import polars as pl
 from latentcert.checks.arrays import Array
 from latentcert.errors import InputError, listed
 from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed
-from latentcert.inputs.episodes.values import as_columns
+from latentcert.inputs.episodes.values import as_columns, holds_vectors
 from latentcert.inputs.forest import MOST_STATES
-from latentcert.inputs.observations import renumbered
+from latentcert.inputs.in_memory import as_mapping
+from latentcert.inputs.observations import Observations, renumbered
+
+_FEWEST_COUNTS = 6
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,31 @@ class Variables:
         return {f"state_{n}": column for n, column in zip(self.names.values(), self.columns.values(), strict=True)}
 
 
+def with_counts_as_numbers(observations: Observations) -> Observations:
+    """Read as a number each variable of whole-numbered labels that behaves as a count."""
+    rows, parent = observations.rows, observations.rows["parent"].to_numpy()
+    counts = {}
+    for column in rows.select(observations.variables).select(pl.col(pl.String)):
+        values = column.str.strip_suffix(".0").cast(pl.Int64, strict=False)
+        if not values.has_nulls() and _is_count(values.to_numpy(), parent):
+            counts[column.name] = values.cast(pl.Float64)
+    if "state" in counts:
+        rows = rows.with_columns(**counts).rename({"state": "state_0"})
+        return replace(observations, rows=rows, names={"state_0": observations.names.get("state", "state")})
+    return replace(observations, rows=rows.with_columns(**counts))
+
+
+def _is_count(values: Array, parent: Array) -> bool:
+    """Whether whole numbers take several values, and move by steps that are small and all of one order of size.
+
+    The index of a cell on a board fails that, as it moves by 1 and by the board's width. So does a cycle, as it wraps.
+    """
+    sizes = np.setdiff1d(np.abs(values - values[parent])[parent >= 0], [0])
+    if not len(sizes) or len(np.unique(values)) < _FEWEST_COUNTS:
+        return False
+    return bool(4 * sizes[-1] <= np.ptp(values) and (sizes[1:] < 3 * sizes[:-1]).all())
+
+
 def by_variable(rows: list[Any], name: str) -> Any:
     """Turn a list of dictionaries into a dictionary of lists. Any other list stays as it is."""
     if not any(isinstance(row, Mapping) for row in rows):
@@ -82,8 +110,12 @@ def _entries(states: Any, name: str) -> Mapping[Any, Any] | None:
     """The states' arrays by name, if they are a dictionary, one for each episode or frame, or named fields."""
     if isinstance(states, np.ndarray) and states.dtype.names:
         return {key: states[key] for key in states.dtype.names}
-    states = by_variable(list(states), name) if isinstance(states, list | tuple) else states
-    return states if isinstance(states, Mapping) else None
+    if isinstance(states, list | tuple):
+        return as_mapping(by_variable([as_mapping(each) or each for each in states], name))
+    columns = {header: states[header] for header in getattr(states, "columns", ())}
+    if any(holds_vectors(np.asarray(each)) or np.ndim(each) > 1 for each in columns.values()):
+        return columns
+    return as_mapping(states)
 
 
 def _names(columns: list[str], names: list[str]) -> dict[str, str]:

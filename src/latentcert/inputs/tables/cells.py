@@ -127,11 +127,30 @@ def from_values(values: Sequence[Any]) -> pl.Series:
         return pl.Series(values=values, dtype=pl.String)
     if kinds == {float}:
         return pl.Series(values=values, dtype=pl.Float64)
+    if (vectors := _from_vectors(values)) is not None:
+        return vectors
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     if any(isinstance(value, list | tuple | Mapping) for value in values):
         # Such a column may lie unused beside ours, so only its use is refused.
         return pl.Series(values=[None if value is None else [] for value in values], dtype=pl.List(pl.Null))
     return pl.Series(values=[_cell_text(value) for value in values], dtype=pl.String)
+
+
+def _from_vectors(values: Sequence[Any]) -> pl.Series | None:
+    """A column of lists, if the values that are not missing are all vectors of numbers, of one length."""
+    filled = [row for row, value in enumerate(values) if not is_missing(value)]
+    if not filled or not all(
+        isinstance(values[row], list | tuple) or getattr(values[row], "ndim", 0) for row in filled
+    ):
+        return None
+    try:
+        vectors = np.stack([np.ravel(values[row]) for row in filled])
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if vectors.dtype.kind not in "iuf" or vectors.itemsize < 4 * (vectors.dtype.kind == "f") or not vectors.size:
+        return None
+    places = pl.repeat(None, len(values), dtype=pl.Int64, eager=True).scatter(filled, range(len(filled)))
+    return pl.Series(vectors).arr.to_list().gather(places)
 
 
 def from_array(values: np.ndarray[Any, Any]) -> pl.Series:

@@ -35,6 +35,8 @@ from latentcert.inputs.tables.formats import read_delimited, read_json_lines, re
 _TRUE = ("true", "t", "yes", "y", "on", "1", "wahr", "ja", "vrai", "oui", "verdadero", "waar")
 _FALSE = ("false", "f", "no", "n", "off", "0", "falsch", "nein", "faux", "non", "falso", "onwaar")
 _POINT_ZERO = r"^(-?[0-9]+)[.,]0+$"
+_INVISIBLE = "[\u200b\u2060\ufeff]"
+_ODD_SPACE = "[\u00a0\u2007\u202f\u200b\u2060\ufeff]"
 _CHARACTERS_SHOWN = 60
 _NOT_TABLES = (*ARRAY_SUFFIXES, ".xls", ".ods", ".pkl", ".gz", ".zip", ".feather")
 _TOTALS = ("total", "totals", "grand total", "summe", "gesamt")
@@ -91,6 +93,10 @@ class Table:
             self._refuse(column, cells.is_null(), "")
         return cells
 
+    def names(self, column: str) -> pl.Series:
+        """A column of identifiers as text, without what differs between ways of saving it."""
+        return _as_names(self.text(column))
+
     def ids(self, *columns: str) -> list[pl.Series]:
         """Columns that refer to one another, such as id and parent, as text in which one thing has one name.
 
@@ -101,6 +107,8 @@ class Table:
         for position, cells in enumerate(ids[1:], start=1):
             if not cells.has_nulls() and (marked := marked_missing(cells)).any():
                 ids[position] = _nulled(cells, marked & ~_among(cells, ids[0]))
+        joined = _as_names(pl.concat(ids))
+        ids = [joined.slice(place * len(self), len(self)).alias(column) for place, column in enumerate(columns)]
         for position, cells in enumerate(ids):
             if len(ids) > 1 and cells.str.contains(_POINT_ZERO).all():
                 others = pl.concat(ids[:position] + ids[position + 1 :])
@@ -262,6 +270,21 @@ def _nulled(cells: pl.Series, unwanted: pl.Series) -> pl.Series:
     if not unwanted.any():
         return cells
     return pl.select(pl.when(~unwanted).then(cells).alias(cells.name)).to_series()
+
+
+def _as_names(cells: pl.Series) -> pl.Series:
+    """Identifiers with plain spaces. If all are whole numbers, "12.0", "1 200" and "1.2e+1" become plain digits."""
+    if cells.str.contains(_ODD_SPACE).any():
+        cells = cells.str.replace_all(_INVISIBLE, "").str.replace_all(_ODD_SPACE, " ").str.strip_chars()
+    are_digits = cells.str.contains(r"^-?[0-9]+$")
+    if are_digits.all() or not cells.str.contains(r"^-?[0-9][0-9 .,'’]*([eE]\+[0-9]+)?$").all():
+        return cells
+    # Beside 999, the cell 1.000 is a thousand.
+    thousands = "".join(mark for mark in ".," if are_digits.any() and ambiguous(cells, mark).any())
+    numbers = parse_numbers(tidy_numbers(cells), thousands)
+    if numbers.null_count() > cells.null_count() or not ((numbers % 1 == 0) & (numbers.abs() < 2**53)).all():
+        return cells
+    return cells.zip_with(are_digits.fill_null(True), numbers.cast(pl.Int64).cast(pl.String))
 
 
 def _among(cells: pl.Series, others: pl.Series) -> pl.Series:

@@ -7,9 +7,10 @@ import polars as pl
 
 from latentcert.checks.arrays import Bundle
 from latentcert.errors import InputError
+from latentcert.inputs.description import understood
 from latentcert.inputs.fingerprints import ANY_MODEL, fingerprints
 from latentcert.inputs.forest import forest_part, require_site
-from latentcert.inputs.observations import Observations, understood
+from latentcert.inputs.observations import Observations
 from latentcert.inputs.source import IN_MEMORY, Inventory, Source, TableSettings
 from latentcert.lm.prompts import ModelSettings
 from latentcert.method import SPLITS, Cost

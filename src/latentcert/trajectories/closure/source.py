@@ -71,6 +71,11 @@ class ClosureFilesSettings(EpisodeSettings):
     predictor: str | None = None
     """A callable in place of `predictions`. Only `certify_closure` can give one."""
 
+    @property
+    def has_predictions(self) -> bool:
+        """Whether there are stored predictions."""
+        return self.predictions is not None
+
 
 class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
     """A closure study's data from a user's trajectories, perhaps with their own predictor or its stored predictions."""

@@ -118,11 +118,12 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             return None
         layout = self._layout(self._own_site(self.protocol.site))
         actions, called = self._actions, self._observations.names
-        names = tuple(called.get(column, column) for column in state_columns(self._observations.rows))
+        stored = state_columns(self._observations.rows)
+        names, order = tuple(called.get(c, c) for c in stored), tuple(map(self._observations.variables.index, stored))
         markov = None if predictor is None else MarkovModel(Predictor(actions.for_predictor(predictor), layout))
         return OwnModels(
             markov if model is None else WorldModel(actions.for_model(model), layout),
-            None if readout is None else Readout(readout, layout, names),
+            None if readout is None else Readout(readout, layout, names, order),
         )
 
     def inventory(self, scheduler: Scheduler) -> Inventory[RolloutProtocol]:
