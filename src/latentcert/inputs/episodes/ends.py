@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array, Rows, row_blocks
+from latentcert.checks.arrays import LARGEST_VALUE, Array, Rows, row_blocks
 from latentcert.checks.resampling import evenly_spaced, stream
 from latentcert.errors import InputError, listed
 from latentcert.inputs.clocks import clock_breaks
@@ -91,7 +91,8 @@ def as_codes(actions: Array) -> Array:
     """Actions or states as `find_resets` takes them: a whole number for each label, or rows of finite numbers."""
     if actions.dtype.kind not in "iufb" or (actions.ndim == 1 and actions.dtype.kind != "f"):
         return np.unique(actions.reshape(len(actions), -1)[:, 0], return_inverse=True)[1]
-    return np.nan_to_num(actions.reshape(len(actions), -1).astype(np.float64), posinf=0, neginf=0)
+    numbers = np.nan_to_num(actions.reshape(len(actions), -1).astype(np.float64), posinf=0, neginf=0)
+    return np.clip(numbers, -LARGEST_VALUE, LARGEST_VALUE)
 
 
 def _action_codes(rows: pl.DataFrame) -> Array:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from latentcert.checks.arrays import Array, Floats, row_blocks
+from latentcert.checks.arrays import LARGEST_VALUE, Array, Floats, row_blocks
 from latentcert.checks.resampling import evenly_spaced, stream
 
 MOST_VARIABLES = 24
@@ -38,11 +38,13 @@ def unexplained_share(values: Array, actions: Array, first: Array) -> float:
 def _standardised(values: Array) -> Array:
     """Some columns that vary, each less its median and over a spread that outliers do not sway."""
     sample = np.asarray(values[evenly_spaced(len(values), 5 * _FITTED_STEPS)], np.float64)
+    sample = np.clip(sample, -LARGEST_VALUE, LARGEST_VALUE)  # Larger ones are refused later, by their place.
     low, middle, high = np.quantile(sample, [0.05, 0.5, 0.95], axis=0)
     spread = np.where(high > low, (high - low) / 3.3, sample.std(axis=0))
     kept = np.flatnonzero(spread > 1e-9 * np.abs(middle))
     kept = kept[evenly_spaced(len(kept), MOST_VARIABLES)]
-    return np.clip((values[:, kept] - middle[kept]) / spread[kept], -1e6, 1e6).astype(np.float32)
+    with np.errstate(over="ignore"):
+        return np.clip((values[:, kept] - middle[kept]) / spread[kept], -1e6, 1e6).astype(np.float32)
 
 
 def _coded(actions: Array, rows: Array, sample: Array) -> Floats:
