@@ -61,6 +61,7 @@ nav:
       - Commands: reference/commands.md
       - Study files and tables: reference/inputs.md
       - Episodes: reference/episodes.md
+      - Stored data sets: reference/data-sets.md
       - Planning: reference/planning.md
       - File formats: reference/file-formats.md
       - Language models: reference/language-models.md

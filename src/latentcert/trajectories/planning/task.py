@@ -35,7 +35,7 @@ class Task:
         names = [variable.name for variable in space.state]
         places = tuple(names.index(str(name)) for name in goal)
         quantities = [next(each for each in space.quantities if place in each.variables) for place in places]
-        if turned := [each.name for each in quantities if each.kind == "quaternion"]:
+        if turned := [each.name for each in quantities if each.kind in ("quaternion", "half_angle")]:
             raise InputError(
                 f"The goal has a part of the quaternion {listed(turned[:1])}, whose sign means nothing, so that no "
                 "Euclidean distance is right for it. Give the direction that matters as variables of its own."
