@@ -189,7 +189,7 @@ def planning_draft(
         like = _first(inputs["representations"])
         inputs |= _own_functions(_first(states), encoder=encoder)
     else:
-        given = [name for name, value in (inputs | others["source"]).items() if value is not None]
+        given = [name for name, value in {**inputs, **others["source"]}.items() if value is not None]
         if given:
             raise InputError(
                 f"A simulator plays the episodes that planning needs, so it takes no log. Leave out {given[0]}."

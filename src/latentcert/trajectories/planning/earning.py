@@ -90,7 +90,7 @@ def stand_in_checks(
                 f"In {beyond:.0%} of the problems the {name}'s planner takes actions beyond any in the log, which "
                 "cannot show what they do. Keep it within the log's range, or log such actions"
             )
-        agreed = (task.distance(retraced, ended) <= allowed / 2).all(axis=1)
+        agreed = (task.distance(retraced, ended) <= allowed / 2).min(axis=1)
         checks.append(following_check("agrees", agreed, outcomes, gates, fails, name))
     return checks
 

@@ -52,7 +52,7 @@ class Setup:
             steps, none = train.ordinary_walks(1), LinearDynamics(1.0, [], [], train.inputs is None)
             state = train.fitted_state(np.arange(len(train)))
             fitted = Fitted(site, {}, Frames(), ActionCode.of(train, steps[:, 1]), none, state, {})
-        space = fitted.state and Space.of_forest(fitted.state, train)
+        space = None if fitted.state is None else Space.of_forest(fitted.state, train)
         layout = Layout(train.at(site).shape[1:], train.at(site).dtype)
         own = cell.live_model or OwnCode(layout, ActionSet.of_log(train))
         return cls(cell, train, fitted, space, Task.of(space, cell.protocol.goal, cell.protocol.tolerance), own, {})
@@ -198,7 +198,7 @@ def open_share(steps: LoggedSteps, actions: ActionSet) -> float:
 def _samples_needed(setup: Setup) -> int:
     """How many samples leave a random model's costs with little noise, beside how much plans differ."""
     drawn = [setup.trial_costs(0), setup.trial_costs(1)]
-    if np.allclose(*drawn, rtol=1e-3, atol=0, equal_nan=True):
+    if np.allclose(drawn[0], drawn[1], rtol=1e-3, atol=0, equal_nan=True):
         return 1
     costs = np.stack([*drawn, *map(setup.trial_costs, range(2, _TRIAL_SAMPLES))])
     costs = costs[:, np.isfinite(costs).all(axis=(0, 2))]

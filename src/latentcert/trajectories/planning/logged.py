@@ -28,7 +28,7 @@ _MOST_WINDOWS, _TRIED = 50_000, 10
 def whole_windows(forest: Forest, space: Space | None, task: Task, protocol: PlanningProtocol) -> Transitions:
     """A forest's windows that may be problems: a goal lies beyond the tolerance, and a return is logged to its end."""
     windows = Transitions.of(forest, protocol.history, protocol.horizon, _MOST_WINDOWS)
-    whole = windows.valid.all(axis=1)
+    whole = windows.valid[:, -1].copy()
     if space is not None and task.has_goal:
         results = task.result(space.state.encode(forest.table))
         whole &= task.distance(results[windows.start], results[windows.future[:, -1]]) > task.tolerance
@@ -69,7 +69,7 @@ class LoggedWorld:
         space, most = self.stand_in.space, counts[-1]
         windows = whole_windows(self.held, space, self.task, self.protocol)
         if self.actions.labels:
-            windows = windows[(self.actions.logged(self.held, windows.rows[:, 1:]) >= 0).all(axis=1)]
+            windows = windows[self.actions.logged(self.held, windows.rows[:, 1:]).min(axis=1) >= 0]
         windows = windows[stream(self.seed, "problems").permutation(len(windows))]
         units = units_of(self.held, windows.start, self.protocol.horizon)
         by_unit, turn = np.argsort(units, kind="stable"), np.empty(len(units), np.int64)

@@ -74,8 +74,13 @@ class Scene(ABC):
 class World(Protocol):
     """A simulator, or a stand-in for one, with the held-out problems that it offers."""
 
-    task: Task
-    actions: ActionSet
+    @property
+    def task(self) -> Task:
+        """What its problems ask."""
+
+    @property
+    def actions(self) -> ActionSet:
+        """The actions that may be taken in it."""
 
     def problems(self, counts: Sequence[int]) -> Iterator[Problems]:
         """Yield new problems until each of these totals is reached in turn, or there are no more."""

@@ -62,7 +62,7 @@ def own_planner(own: OwnCode, has_goal: bool) -> Planner:
         """Ask the user's planner."""
         goals = scene.problems.target_frames[rows] if has_goal else None
         plans = own_plans(own, scene.observe(rows), scene.past[rows], goals)
-        lost = np.isnan(plans).reshape(len(rows), -1).any(axis=1)
+        lost = np.isnan(plans).reshape(len(rows), -1).max(axis=1)
         return np.nan_to_num(plans).astype(guess.dtype), lost
 
     return plan

@@ -12,7 +12,6 @@ from latentcert.checks.findings import Findings, with_rehearsal
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import stable_hash
 from latentcert.checks.verdicts import Rule
-from latentcert.errors import listed
 from latentcert.inputs.episodes.repeating import global_noise
 from latentcert.inputs.forest import Forest
 from latentcert.trajectories.planning.blame import blame
@@ -150,8 +149,6 @@ def score_held(opened: OpenedPlanning, part: str, explain: bool) -> Findings:
         found.remarks["planning"] = " ".join([*filter(None, remarks), f"The world was {where}."])
     low, high = relative.interval or (None, None)
     found.metrics |= {"relative": relative.value, "relative.low": low, "relative.high": high}
-    angles = [each.name for each, period in zip(world.task.variables, world.task.periods, strict=True) if period]
-    found.notes += [f"The distance in {listed(angles)} is taken on the circle, as an angle."] if angles else []
     return found
 
 

@@ -197,7 +197,7 @@ class _SimulatedScene(Scene):
             if self.task.has_goal:
                 simulator.note(last, observation)
             results.append(self._world.result(last) if self.task.has_goal else np.ravel(np.asarray(earned, float)))
-        return np.reshape(results, (*plans.shape[:2], -1))
+        return np.array(results).reshape(*plans.shape[:2], -1)
 
     def foresee_frames(self, rows: Array, plans: Array) -> Array:
         """The frames that each plan leads to in a branch of the simulator. After an ending, the last is repeated."""

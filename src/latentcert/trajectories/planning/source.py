@@ -91,7 +91,7 @@ class PlanningFiles(ForestFiles[PlanningFilesSettings, PlanningProtocol]):
             replace(self._episodes.actions.knowing(actions.labels), levels=actions.levels), actions, layout
         )
         own = OwnCode(layout, actions, form.given, form.taken, environment=environment)
-        own = replace(own, **{name: code.get(name) for name in ("cost", "reward_model", "planner")})
+        own = replace(own, cost=code.get("cost"), reward_model=code.get("reward_model"), planner=code.get("planner"))
         if isinstance(computing := code.get("model", code.get("planner")), OnTensors):
             own = replace(own, convert=computing.converted)
         if "model" in code:
@@ -164,7 +164,7 @@ def settled(protocol: PlanningProtocol, train: Forest, order: Sequence[int], sim
     if len(whole_windows(train, setup.space, setup.task, protocol)):
         return protocol
     windows = Transitions.of(train, protocol.history, protocol.horizon, len(train))
-    windows = windows[windows.valid.all(axis=1)]
+    windows = windows[windows.valid[:, -1]]
     if state is None or not len(windows):
         longest = roots_and_depths(train.parent)[1].max() + 1
         raise InputError(

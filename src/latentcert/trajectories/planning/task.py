@@ -92,7 +92,7 @@ class Task:
 
     def outcomes(self, paths: Floats, targets: Floats) -> Floats:
         """What attempts (n, steps + 1, ...) achieved: 1 for a goal that was ever reached, else 0; or the return."""
-        return self.reached(paths, targets[:, None]).any(axis=1) * 1.0 if self.has_goal else paths[:, -1, 0]
+        return self.reached(paths, targets[:, None]).max(axis=1).astype(float) if self.has_goal else paths[:, -1, 0]
 
 
 def goal_names(state: State, goal: Sequence[str | int], order: Sequence[int]) -> list[str]:
