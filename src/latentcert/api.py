@@ -13,6 +13,7 @@ import numpy as np
 from latentcert.checks.findings import decide_all, measured
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, suggestion
+from latentcert.execution.sensors import encoders_by_modality
 from latentcert.inputs.fingerprints import part_fingerprints
 from latentcert.method import OPEN_PARTS, Opened
 from latentcert.papers import CATALOGUE
@@ -175,20 +176,28 @@ def certify_execution(
     entities: Any = None,
     *,
     executor: Any = None,
+    encoder: Any = None,
     **options: Unpack[Options],
 ) -> Certificate:
     """Does fused evidence predict what happens when familiar actions come in a new order?
 
     Args:
         trajectories: A table with `entity`, `word`, `step`, `scored`, the action and what was observed.
-        modalities: By the sensor's name, a table with `entity`, `step` and features.
-        entities: A table with `entity`, and any of `category`, `group`, `split` and `attribute_*`.
-        executor: `executor(observation, action, theta)` gives the next observation, in place of the trained network.
+        modalities: By the sensor's name, a table with `entity`, `step` and features; or an array with a recording for
+            each entity, in the order of `entities`, or else as they first appear in `trajectories`.
+        entities: A table with `entity`, and any of `category`, `group`, `session`, `split` and `attribute_*`.
+        executor: `executor(observation, action, theta)` gives the next observation, in place of ours. With a fourth
+            parameter, `state`, it returns the next observation and its next state.
+        encoder: A function or torch module from a batch of recordings, such as images, to features; or a dictionary
+            of them by modality. A single one serves every modality that is an array, or all if none is.
         **options: See [Options][latentcert.runs.arguments.Options]. `protocol` must list `fit_words`, `dev_words` and
             `test_words`.
     """
     inputs = {"trajectories": trajectories, "entities": entities, "executor": executor}
-    return _certify(draft_of("execution", "files", inputs, {"modalities": modalities}, options), options)
+    named = {"modalities": modalities}
+    if encoder is not None:
+        named["encoders"] = encoders_by_modality(encoder, modalities)
+    return _certify(draft_of("execution", "files", inputs, named, options), options)
 
 
 def score_closure(observations: Any = None, representations: Any = None, **arguments: Any) -> Score:

@@ -11,7 +11,8 @@ from latentcert.checks.arrays import Array, Bundle
 from latentcert.checks.check import all_pass, any_fail
 from latentcert.checks.resampling import stable_hash, stream
 from latentcert.errors import InputError
-from latentcert.execution.checks import OpenedExecution, Scores, fusion_checks
+from latentcert.execution.checks import Scores, fusion_checks
+from latentcert.execution.claims import OpenedExecution
 from latentcert.execution.evaluation import Comparison, FrozenExecutor
 from latentcert.execution.fitting import fit_compilers
 from latentcert.execution.networks import one_thread
@@ -47,11 +48,13 @@ def null_trial(method: Method[Any, Any], opened: OpenedExecution, trial: int, *,
 
     # The claim is a conjunction, so its dearer checks are made only while none has failed.
     fitted, frames = opened.fitted, []
-    for kind, rows in (("full", []), (None, ["wrong"]), ("point", ["point"])):
-        fitted = fit_compilers([kind], fitted, train, dev, cell, opened.scheduler) if kind else fitted
+    for kind in ("full", "point"):
+        fitted = fit_compilers([kind], fitted, train, dev, cell, opened.scheduler)
         comparison = Comparison(cell, held, FrozenExecutor(fitted, script, cell.live_model))
-        frames.append(comparison.rows(rows or comparison.beliefs))
-        checks = fusion_checks(Scores(cell, held.facts["modalities"], pl.concat(frames), comparison.information()))
+        frames.append(comparison.rows([*comparison.beliefs, *comparison.swaps] if kind == "full" else [kind]))
+        checks = fusion_checks(
+            Scores(cell.gates, held.facts["modalities"], pl.concat(frames), comparison.information())
+        )
         if any_fail(checks):
             return TrialResult.FAILED
     return TrialResult.PASSED if all_pass(checks) else TrialResult.UNDECIDED

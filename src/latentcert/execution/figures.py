@@ -8,7 +8,7 @@ import numpy as np
 from latentcert.checks.arrays import Bundle, Floats, finite
 from latentcert.checks.exhibits import Exhibit, Figure, Gate, Lines, Panel, Row, Table, dots, series
 from latentcert.checks.resampling import evenly_spaced
-from latentcert.execution.checks import ExecutionCell
+from latentcert.execution.claims import ExecutionCell
 from latentcert.execution.parts import Script, attribute_names, reverse_pairs
 from latentcert.method import Outcome, Summary
 
@@ -17,6 +17,8 @@ WORD_SETS = {"fit": "fitting words", "dev": "development words", "test": "test w
 _MOST_OBSERVABLES, _MOST_POINTS = 3, 200
 _LABELS = {
     "prior": "population prior",
+    "modality": "{} alone",
+    "session": "{} swapped within a session",
     "diagonal": "diagonal, fused",
     "point": "points, averaged",
     "wrong": "fused with a wrong entity",
@@ -38,7 +40,9 @@ def oracle_figure(cell: ExecutionCell, checkpoints: Sequence[tuple[int, float | 
     errors = dots("oracle NMSE", [WORD_SETS[n] for n in shown], values, cell.gates.oracle_nmse, "The chosen executor")
     panels: list[Panel] = [errors.model_copy(update={"log": True})]
     if len(checkpoints) > 1:
-        panels.append(_budget_lines("Its checkpoints", {WORD_SETS["dev"]: dict(checkpoints)}, cell.gates.oracle_nmse))
+        panels.append(
+            _budget_lines("The network's checkpoints", {WORD_SETS["dev"]: dict(checkpoints)}, cell.gates.oracle_nmse)
+        )
     caption = (
         "The executor is given each held-out entity's exact coordinate. Unless it is under the gate, "
         "nothing that is executed through it is evidence about the sensors."
@@ -51,8 +55,8 @@ def belief_exhibits(rows: Sequence[str], metrics: Metrics, split: str) -> list[E
     title = f"Beliefs and controls on the {WORD_SETS[split]}"
     caption = (
         "Lower is better. NMSE is that of the belief's mean response, relative to the prior's. "
-        "A commutator error of 1 is that of predicting no effect of order. The direct network enters no check."
-    )
+        "A commutator error of 1 is that of predicting no effect of order."
+    ) + (" The direct network enters no check." if "direct" in rows else "")
     labels = [_label(row) for row in rows]
     values = {name: [finite(metrics.get(f"{name}.{row}")) for row in rows] for name in _COLUMNS}
     drawn = [dots(axis, labels, {axis: values[name]}) for name, axis in _COLUMNS.items()]
@@ -66,7 +70,8 @@ def belief_exhibits(rows: Sequence[str], metrics: Metrics, split: str) -> list[E
 
 def trajectory_figure(part: Bundle, script: Script, true: Floats, predicted: Floats, errors: Floats) -> Figure:
     """The figure of measured and predicted readouts for the entity with the median error."""
-    entity, observables = int(np.argsort(errors, kind="stable")[len(errors) // 2]), part.facts["observables"]
+    middle = np.count_nonzero(~np.isnan(errors)) // 2
+    entity, observables = int(np.argsort(errors, kind="stable")[middle]), part.facts["observables"]
     pairs = reverse_pairs(script.words)
     panels: list[Panel] = []
     for column, observable in enumerate(observables[:_MOST_OBSERVABLES]):
@@ -90,9 +95,7 @@ def probe_exhibits(test: Bundle, metrics: Metrics, gate: float) -> list[Exhibit]
     sources = ["together", *(f"modality.{name}" for name in test.facts["modalities"])]
     values = {_label(source): [metrics.get(f"probe.{source}.{name}") for name in names] for source in sources}
     panel = dots("R² on test entities", names, values, gate)
-    caption = (
-        "Linear probes of the compilers' GRU states. Reading an attribute is the first rung, and implies no other."
-    )
+    caption = "Linear probes of the compilers' states. Reading an attribute is the first rung, and implies no other."
     figure = Figure(name="attributes", title="Attribute access", caption=caption, panels=[panel])
     return [figure] if panel.series else []
 
@@ -142,7 +145,8 @@ def _budget_lines(title: str, curves: Mapping[str, Mapping[int, float | None]], 
 
 def _label(row: str) -> str:
     """The name that a figure gives to a belief or a control."""
-    return f"{row.removeprefix('modality.')} alone" if row.startswith("modality.") else _LABELS.get(row, row)
+    kind, _, sensor = row.partition(".")
+    return _LABELS.get(kind, row).format(sensor)
 
 
 def _other_axes(outcome: Outcome) -> dict[str, object]:

@@ -1,70 +1,53 @@
-"""Fitting an execution study: the chart, the executor, a fast table of it, and then the compilers."""
+"""Fitting an execution study: the chart, the executor, and then each sensor's compiler and the probes of them."""
 
-import itertools
-import logging
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-import polars as pl
-import torch
 
 from latentcert.checks.arrays import Array, Bundle, Floats, Json, prefixed
 from latentcert.checks.check import all_pass
-from latentcert.checks.resampling import stream
 from latentcert.checks.ridge import fit_probe
-from latentcert.checks.spectrum import Chart, Matrix, Spectrum
-from latentcert.execution.checks import ExecutionCell, design_checks, oracle_checks, oracle_nmse
-from latentcert.execution.evaluation import FrozenExecutor, oracle_rows, representations
-from latentcert.execution.networks import (
-    build_executor,
-    execute_in_blocks,
-    one_thread,
-    standard_nodes,
-    table_executor,
-    tensor,
-)
+from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.execution.checks import oracle_checks
+from latentcert.execution.claims import ExecutionCell
+from latentcert.execution.design import design_checks
+from latentcert.execution.evaluation import Compilers, energy_score, representations
+from latentcert.execution.executors import fit_executor
+from latentcert.execution.gaps import Filler, with_words_filled
+from latentcert.execution.networks import one_thread
 from latentcert.execution.parts import (
     as_patches,
     attribute_names,
     attribute_values,
     evidence_of,
     evidence_scaling,
+    filled_evidence,
+    is_sensed,
+    merge_bundles,
     script_of,
 )
 from latentcert.execution.readout_chart import ReadoutChart, stored_chart
-from latentcert.execution.settings import OwnStep
-from latentcert.execution.training import (
-    KINDS,
-    checkpoints,
-    compiler_trainings,
-    executor_training,
-    step_scaling,
-    train_compilers,
-)
+from latentcert.execution.ridge_compiler import fit_ridge
+from latentcert.execution.tabulating import instrument, with_table
+from latentcert.execution.training import KINDS, CompilerTraining, step_scaling, train_compilers
 from latentcert.method import Parts
-from latentcert.stored.digests import array_digest, bundle_digest
 from latentcert.workers.devices import find_device
-from latentcert.workers.scheduler import Scheduler, Task
+from latentcert.workers.scheduler import Scheduler
 
-_SIZES, _LEAST_SIZE, _MOST_POINTS = (11, 21, 31), 9, 30_000
-_MARGIN, _JITTER, _SAMPLES = 0.75, 0.25, 256
-_MOST_AXES = 128
-_EXECUTOR = ("readout/", "state/", "action/", "executor/")
-_INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank", "history")
-_log = logging.getLogger("latentcert")
+_CLEARLY = 0.9
+"""A GRU replaces the ridge compiler only with a score under this share of its, as `dev` also chose the checkpoint."""
 
 
 @one_thread()
 def fit(cell: ExecutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
     """Fit the chart and the executor, and then the compilers and their probes if the development checks pass."""
     find_device(scheduler.device)
-    protocol, train, dev = cell.protocol, parts["train"], parts["dev"]
-    chart = ReadoutChart.of(train, protocol.fit_words, protocol.chart_rank)
+    protocol, dev = cell.protocol, parts["dev"]
+    train = with_words_filled(parts["train"], protocol.fit_words)
+    chart = ReadoutChart.chosen(train, dev, protocol.fit_words, protocol.chart_rank)
     facts: dict[str, Json] = {
         "fit_words": protocol.fit_words,
-        "executor": "own" if cell.live_model else protocol.executor,
         "primitives": protocol.primitives,
         "readout": max(script_of(train, protocol.fit_words).readouts),
         "rank": chart.rank,
@@ -74,45 +57,104 @@ def fit(cell: ExecutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
     frame = Bundle(chart.arrays, facts=facts)
     frame.arrays.update(step_scaling(train, frame))
 
-    fitted, rows = _fit_executor(frame, train, dev, cell, scheduler)
+    fitted, rows = fit_executor(frame, train, dev, cell, scheduler)
 
-    development = design_checks(protocol, train, dev) + oracle_checks(rows, cell.gates, "dev", cell.seed)
+    development = design_checks(protocol, train, dev) + oracle_checks(rows, cell.gates, "dev")
     if not protocol.compiler_updates or not (cell.unseal == "always" or all_pass(development)):
         return fitted
-    fitted = fit_compilers((*KINDS, "direct"), with_table(fitted, train, cell, scheduler), train, dev, cell, scheduler)
+    kinds = KINDS
+    if protocol.compiler == "gru":
+        fitted, kinds = with_table(fitted, train, cell, scheduler), (*KINDS, "direct")
+    fitted = fit_compilers(kinds, fitted, train, dev, cell, scheduler)
     return merge_bundles(fitted, Bundle(_fit_probes(fitted, train, dev)))
-
-
-def _fit_executor(
-    frame: Bundle, train: Bundle, dev: Bundle, cell: ExecutionCell, scheduler: Scheduler
-) -> tuple[Bundle, pl.DataFrame]:
-    """Add the executor's checkpoint that is best on `dev` to the fitted `frame`, and return it with its errors."""
-    words, chart = cell.protocol.dev_words, stored_chart(frame)
-    trained: Iterable[tuple[int, dict[str, Array]]] = [(0, {})]  # A user's executor has no weights of ours.
-    if not cell.live_model:
-        trained = checkpoints(executor_training(train, frame, cell.protocol, cell.seed), scheduler)
-    tried = []
-    for updates, weights in trained:
-        fitted = merge_bundles(frame, Bundle(prefixed("executor", weights), facts={"updates": updates}))
-        executor = FrozenExecutor(fitted, script_of(dev, words), cell.live_model)
-        tried.append((fitted, oracle_rows(executor, chart, dev, words)))
-    errors = [oracle_nmse(rows) for _, rows in tried]
-    fitted, rows = tried[int(np.argmin([math.inf if error is None else error for error in errors]))]
-    fitted.facts["checkpoints"] = [[each.facts["updates"], e] for (each, _), e in zip(tried, errors, strict=True)]
-    return fitted, rows
 
 
 def fit_compilers(
     kinds: Sequence[str], fitted: Bundle, train: Bundle, dev: Bundle, cell: ExecutionCell, scheduler: Scheduler
 ) -> Bundle:
-    """Add compilers of these kinds to a fitted bundle, trained on `train` and chosen on `dev`."""
-    chart, fitted = stored_chart(fitted), merge_bundles(fitted, Bundle(evidence_scaling(evidence_of(train))))
-    splits = {
-        split: (as_patches(evidence_of(part), fitted), chart.responses(part, chart.words))
-        for split, part in (("train", train), ("dev", dev))
-    }
-    trainings = compiler_trainings(kinds, instrument(fitted, train), splits, cell.protocol, cell.seed)
+    """Add compilers of these kinds to a fitted bundle, trained on `train` and chosen on `dev`.
+
+    The kind "full" comes first, here or in an earlier call, since it decides which sensors get a GRU.
+    """
+    if "full" in kinds:
+        fitted = merge_bundles(fitted, Bundle(_evidence_units(train)))
+        fitted = _choose_compilers(fitted, train, dev, cell, scheduler)
+    families = [fitted.facts["compilers"][name] for name in train.facts["modalities"]]
+    with_gru = [number for number, family in enumerate(families) if family == "gru"]
+    wanted = {f"{kind}/{n}": (kind, [n]) for kind in kinds if kind in ("diagonal", "point") for n in with_gru}
+    wanted |= {"direct": ("direct", with_gru)} if "direct" in kinds else {}
+    trainings = {name: compiler_training(*each, fitted, train, dev, cell) for name, each in wanted.items()}
     return merge_bundles(fitted, train_compilers(trainings, scheduler))
+
+
+def _evidence_units(train: Bundle) -> dict[str, Array]:
+    """The arrays that fill the gaps in each modality's evidence, and those that standardise it."""
+    arrays: dict[str, Array] = {}
+    for number, measured in enumerate(evidence_of(train)):
+        arrays |= prefixed(f"filler/{number}", vars(Filler.of(measured.reshape(len(measured), -1))))
+    return arrays | evidence_scaling(filled_evidence(train, Bundle(arrays)))
+
+
+def _choose_compilers(fitted: Bundle, train: Bundle, dev: Bundle, cell: ExecutionCell, scheduler: Scheduler) -> Bundle:
+    """Add each sensor's `full` compiler: a GRU if the protocol asks for one, and else the better on `dev`.
+
+    A GRU is tried only on evidence of several steps, since it has nothing to add on one.
+    """
+    names, chart = train.facts["modalities"], stored_chart(fitted)
+    if cell.protocol.compiler == "gru":
+        trainings = {f"full/{n}": compiler_training("full", [n], fitted, train, dev, cell) for n in range(len(names))}
+        chosen = Bundle(facts={"compilers": dict.fromkeys(names, "gru")})
+        return merge_bundles(fitted, train_compilers(trainings, scheduler), chosen)
+
+    fitted = merge_bundles(fitted, Bundle(facts={"compilers": dict.fromkeys(names, "ridge")}))
+    theta, groups = [chart.coordinates(part) for part in (train, dev)], train.tables["entities"]["group"].to_numpy()
+    evidence = [filled_evidence(part, fitted) for part in (train, dev)]
+    for number, (seen, held) in enumerate(zip(*evidence, strict=True)):
+        rows, others = (is_sensed(part)[number] for part in (train, dev))
+        ridge = fit_ridge(seen[rows], theta[0][rows], groups[rows], (held[others], theta[1][others]))
+        fitted.arrays.update(prefixed(f"ridge/{number}", ridge))
+
+    rivals = {n: _dev_score(fitted, dev, n) for n, seen in enumerate(evidence[0]) if seen.shape[1] > 1}
+    trainings = {
+        f"full/{n}": replace(compiler_training("full", [n], fitted, train, dev, cell), rival=rival)
+        for n, rival in rivals.items()
+    }
+    trained = train_compilers(trainings, scheduler)
+    for number, rival in rivals.items():
+        families = Bundle(facts={"compilers": fitted.facts["compilers"] | {names[number]: "gru"}})
+        other = merge_bundles(fitted, Bundle(prefixed(f"full/{number}", trained.under(f"full/{number}"))), families)
+        if _dev_score(other, dev, number) < _CLEARLY * rival:
+            fitted = other
+    return fitted
+
+
+def _dev_score(fitted: Bundle, dev: Bundle, number: int) -> float:
+    """The loss on `dev` that a GRU would report for one sensor's belief, with the chart in the executor's place."""
+    chart, rows = stored_chart(fitted), is_sensed(dev)[number]
+    nodes = Compilers(fitted, dev).nodes("full", [number])[rows] * fitted.arrays["chart/scales"]
+    true = chart.filled_responses(dev)[rows]
+    inside = chart.chart(true)
+    # One more coordinate holds the distance from the chart, on which every node lies.
+    target: Floats = np.column_stack([inside, np.linalg.norm(true - chart.chart.decode(inside), axis=1)])
+    weights = np.full(nodes.shape[1], 1 / nodes.shape[1])
+    return float(energy_score(np.pad(nodes, ((0, 0), (0, 0), (0, 1))), weights, target).sum() * target.shape[1] ** 0.5)
+
+
+def compiler_training(
+    kind: str, numbers: Sequence[int], fitted: Bundle, train: Bundle, dev: Bundle, cell: ExecutionCell
+) -> CompilerTraining:
+    """The training of one network of this kind on these modalities, with the entities that any of them sensed."""
+    protocol, chart = cell.protocol, stored_chart(fitted)
+    examples: dict[str, Array] = {}
+    for split, part in (("train", train), ("dev", dev)):
+        evidence, rows = as_patches(filled_evidence(part, fitted), fitted), is_sensed(part)[list(numbers)].any(axis=0)
+        examples |= {f"{split}/evidence/{number}": evidence[number][rows] for number in numbers}
+        examples[f"{split}/responses"] = chart.filled_responses(part)[rows]
+    through = instrument(fitted, train, through_chart=protocol.compiler == "auto")
+    columns = min(protocol.information_rank or chart.rank, chart.rank)
+    return CompilerTraining(
+        kind, through, Bundle(examples), protocol.compiler_updates, protocol.compiler_rate, columns, cell.seed
+    )
 
 
 def _fit_probes(fitted: Bundle, train: Bundle, dev: Bundle) -> dict[str, Array]:
@@ -130,119 +172,3 @@ def _fit_probes(fitted: Bundle, train: Bundle, dev: Bundle) -> dict[str, Array]:
             stored = {"centre": probe.centre, "weights": probe.weights, "bias": probe.bias}
             arrays |= prefixed(f"probe/{number}/{column}", stored)
     return arrays
-
-
-def instrument(fitted: Bundle, train: Bundle) -> Bundle:
-    """Cut a fitted bundle down to what compilers train through, so that nothing else can cause a cache miss."""
-    kept = ("table/",) if fitted.facts.get("table", {}).get("used") else _EXECUTOR
-    arrays = {name: array for name, array in fitted.arrays.items() if name.startswith(kept)}
-    for word in fitted.facts["fit_words"]:
-        arrays |= {name: train.arrays[name] for name in (f"actions/{word}", f"scored/{word}")}
-    return Bundle(arrays, facts={name: fitted.facts[name] for name in _INSTRUMENT_FACTS if name in fitted.facts})
-
-
-def merge_bundles(*bundles: Bundle) -> Bundle:
-    """One bundle with the arrays and the facts of all these. A later one wins where names are shared."""
-    return Bundle(
-        {name: array for bundle in bundles for name, array in bundle.arrays.items()},
-        facts={name: fact for bundle in bundles for name, fact in bundle.facts.items()},
-    )
-
-
-def with_table(fitted: Bundle, train: Bundle, cell: ExecutionCell, scheduler: Scheduler) -> Bundle:
-    """Add a table of the executor to a fitted bundle, and warn if none is accurate enough to train through."""
-    theta = stored_chart(fitted).coordinates(train)
-    table = tabulate(instrument(fitted, train), theta, cell.protocol.table_error, cell.seed, cell.live_model, scheduler)
-    if not table.facts["used"]:
-        _log.warning(
-            "No table of the executor is accurate enough, so compilers train through rollouts, which can take hours. "
-            "To avoid that, raise protocol.table_error or keep protocol.chart_rank at 4 or less. "
-            "Scores come from the real executor either way."
-        )
-    return merge_bundles(fitted, Bundle(prefixed("table", table.arrays), facts={"table": table.facts}))
-
-
-def tabulate(
-    instrument: Bundle, theta: Floats, tolerance: float, seed: int, own: OwnStep | None, scheduler: Scheduler
-) -> Bundle:
-    """Tabulate the executor's responses on a grid of θ, so that compilers can train without rollouts.
-
-    The table is the smallest that is within `tolerance` near the training coordinates `theta`, or else the best tried.
-    No score comes from it.
-    """
-    request = _TableRequest(instrument, theta, tolerance, seed, own)
-    # A function has no content to key a cache by.
-    return _tabulate(request, scheduler) if own else scheduler.one(_TABULATE, request, "Tabulating the executor")
-
-
-@dataclass(frozen=True)
-class _TableRequest:
-    """All that decides a table of the executor."""
-
-    instrument: Bundle
-    """The executor and the fitting words."""
-    theta: Floats
-    tolerance: float
-    seed: int
-    own: OwnStep | None
-
-
-@one_thread()
-def _tabulate(request: _TableRequest, scheduler: Scheduler) -> Bundle:
-    """Try ever finer grids until a table is accurate enough, and return the best, with its error."""
-    theta, instrument = request.theta, request.instrument
-    rank, script = theta.shape[1], script_of(instrument, instrument.facts["fit_words"])
-    most = max(size for size in range(1, _SIZES[-1] + 1) if size**rank <= _MOST_POINTS)
-    if most < _LEAST_SIZE and request.own is None:
-        return Bundle(facts={"used": False, "error": None, "size": None})
-    device, dtype = ("cpu", torch.float64) if request.own else (scheduler.device, torch.float32)
-    fast = build_executor(instrument, script, request.own, device, dtype)
-
-    rng = stream(request.seed, "table")
-    probes, samples = (
-        np.vstack([standard_nodes(rank), rng.normal(theta[rng.integers(len(theta), size=_SAMPLES)], jitter)])
-        for jitter in (_JITTER, 2 * _JITTER)
-    )
-    true = execute_in_blocks(build_executor(instrument, script, request.own), probes)
-    table = _response_axes(execute_in_blocks(fast, samples, device, dtype), request.tolerance / 10)
-    low, high = np.minimum(theta.min(axis=0), -1) - _MARGIN, np.maximum(theta.max(axis=0), 1) + _MARGIN
-    table |= {"low": low, "high": high, "probes": probes}
-    mean, axes = (tensor(table[name], device, dtype) for name in ("mean", "axes"))
-
-    tried = []
-    for size in sorted({min(size, most) for size in _SIZES}):
-        grid = np.array(list(itertools.product(*np.linspace(low, high, size).T)))
-        values = execute_in_blocks(lambda block: (fast(block) - mean) @ axes, grid, device, dtype).reshape(
-            *[size] * rank, -1
-        )
-        tried.append((table_error(table | {"values": values}, probes, true), size, values))
-        if tried[-1][0] <= request.tolerance:
-            break
-    error, size, values = min(tried, key=lambda attempt: attempt[:2])
-    # A user's executor has no gradients, so even a rough table is the only way to train through it.
-    used = error <= request.tolerance or request.own is not None
-    return Bundle(table | {"values": values}, facts={"used": used, "error": error, "size": size})
-
-
-def table_error(table: dict[str, Array], theta: Floats, true: Floats) -> float:
-    """A table's RMS error at these coordinates, relative to how much the executor's `true` responses vary there."""
-    tabled = table["mean"] + execute_in_blocks(table_executor(table, dtype=torch.float64), theta) @ table["axes"].T
-    spread = float(np.linalg.norm(true - true.mean(axis=0)))
-    return float(np.linalg.norm(tabled - true)) / spread if spread else 0.0
-
-
-def _response_axes(responses: Floats, tolerance: float) -> dict[str, Array]:
-    """The mean, and the fewest principal axes that miss at most this share of the responses' variation."""
-    chart = Chart.of(responses, _MOST_AXES)
-    total = np.square(responses - chart.mean).sum()
-    missed = total - np.square(chart(responses)).sum(axis=0).cumsum()
-    axes = chart.axes[:, : 1 + np.count_nonzero(missed > tolerance**2 * total)]
-    return {"mean": chart.mean, "axes": np.ascontiguousarray(axes) if axes.size else np.eye(len(chart.mean), 1)}
-
-
-_TABULATE = Task[_TableRequest](
-    "executor-table-2",
-    _tabulate,
-    key=lambda r: [bundle_digest(r.instrument), array_digest(r.theta), r.tolerance, r.seed],
-    on_device=True,
-)

@@ -6,7 +6,7 @@ from typing import Any
 
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import missing_extra
-from latentcert.execution.checks import RULES, ExecutionCell, ExecutionGates
+from latentcert.execution.claims import RULES, ExecutionCell, ExecutionGates
 from latentcert.execution.figures import summarise
 from latentcert.execution.settings import ExecutionProtocol
 from latentcert.method import Method, Null, Trials
@@ -32,22 +32,34 @@ def _with_torch(name: str) -> Callable[..., Any]:
 def _describe(cell: ExecutionCell) -> str:
     """Write the methods paragraph of an execution study."""
     protocol, gates = cell.protocol, cell.gates
-    trained = f"A {protocol.executor} executor was trained for up to {protocol.executor_updates:,} updates, chosen"
-    history = f" It saw its last {protocol.history} observations and actions." if protocol.history > 1 else ""
+    rank = "whose rank was chosen on dev" if protocol.chart_rank == "auto" else f"of rank at most {protocol.chart_rank}"
+    executor = f"A {protocol.network} executor was trained for up to {protocol.executor_updates:,} updates, chosen"
+    if cell.live_model:
+        executor = "Our own executor was checked"
+    elif protocol.executor == "auto":
+        executor = (
+            "Among small state-space models and, unless one of those sufficed, the checkpoints of a step network "
+            f"trained for up to {protocol.executor_updates:,} updates, an executor was chosen"
+        )
+    history = f" Steps were predicted from the last {protocol.history} observations and actions."
+    compilers = {
+        "auto": "For each modality, kernel ridge or a GRU was then chosen on dev to give a Gaussian belief",
+        "gru": f"One GRU compiler a modality was then trained for {protocol.compiler_updates:,} updates on the energy "
+        "score of its executed Gaussian belief",
+    }
     beliefs = (
-        f"One GRU compiler a modality was then trained for {protocol.compiler_updates:,} updates on the energy score "
-        "of its executed Gaussian belief, and the beliefs were fused as a product of experts. Every comparison with "
-        f"a control was a one-sided sign-flip test over groups of entities (p ≤ {gates.alpha:g})."
+        f"{compilers[protocol.compiler]}, and the beliefs were fused as a product of experts. The fusion had to beat "
+        f"each control, with a squared error under {gates.fusion_gain:g} of each modality's, and a relative error on "
+        f"the commutator under {gates.commutator_error:g}."
     )
     return (
-        "The training entities' readouts of "
-        f"{len(protocol.fit_words)} fitting words gave a chart of rank at most {protocol.chart_rank}. "
-        f"{'Our own executor was checked' if cell.live_model else trained} on {len(protocol.dev_words)} development "
-        f"words, and frozen.{history} Given exact coordinates, it had to reach an NMSE under "
-        f"{gates.oracle_nmse:g}, against both its own prediction at the chart's centre and the entity-blind mean, "
-        "on those words and on "
-        f"{len(protocol.test_words)} sealed words of unseen entities, there with its whole 95% bootstrap interval. "
-        f"{beliefs if protocol.compiler_updates else 'No compilers were trained.'}"
+        f"The training entities' readouts of {len(protocol.fit_words)} fitting words gave a chart {rank}. "
+        f"{executor} on {len(protocol.dev_words)} development words, and frozen.{history * (protocol.history > 1)} "
+        f"Given exact coordinates, it had to reach an NMSE under {gates.oracle_nmse:g}, against both its own "
+        "prediction at the chart's centre and the entity-blind mean, on those words and on "
+        f"{len(protocol.test_words)} sealed words of unseen entities. "
+        f"{beliefs if protocol.compiler_updates else 'No compilers were trained.'} "
+        f"Each test ratio was judged by its {1 - gates.alpha:.0%} t interval over groups of entities."
     )
 
 
@@ -69,8 +81,8 @@ METHOD = Method(
     limits=(
         "It holds for this apparatus, these test words and entities like those held out, not for every new order.",
         "A failed oracle is a fault of the chart or the executor, and is no evidence about the sensors.",
-        "Beating a control is not being accurate enough for a given task.",
-        "The tests vary the entities, with the trained networks fixed. Sweep the seed to see what training changes.",
+        "Passing these gates is not being accurate enough for a given task.",
+        "The tests vary the entities, with all that was fitted fixed. Sweep the seed to see what training changes.",
     ),
     summarise=summarise,
     trials=Trials((_PERMUTED,), count=20),

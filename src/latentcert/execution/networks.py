@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, linear, silu
 
 from latentcert.checks.arrays import Array, Bundle, Floats
-from latentcert.execution.parts import Script
-from latentcert.execution.settings import OwnStep
+from latentcert.execution.own_executor import OwnExecutor
+from latentcert.execution.parts import BOUND, Script
+from latentcert.execution.state_space import readout_terms
 
 Weights = Mapping[str, Tensor]
 """A network's weights, by the names that they are stored under."""
@@ -29,8 +30,6 @@ _LOG_GAIN = 3.0
 """The bound on a likelihood's log-scale, which keeps the posterior's Cholesky factor safe in float32."""
 Executor = Callable[[Tensor], Tensor]
 """A function from coordinates θ (n, rank) to standardised responses (n, width)."""
-BOUND = 1e4
-"""Standardised states are clipped here, so that an unstable executor scores badly and stays finite."""
 _BLOCK = 512
 
 
@@ -155,9 +154,13 @@ def nodes(kind: str, likelihoods: Sequence[Likelihood]) -> Tensor:
 
 
 def build_executor(
-    fitted: Bundle, script: Script, own: OwnStep | None, device: str = "cpu", dtype: torch.dtype = torch.float64
+    fitted: Bundle, script: Script, own: OwnExecutor | None, device: str = "cpu", dtype: torch.dtype = torch.float64
 ) -> Executor:
     """Build the function from θ to the standardised responses to a script, from fitted weights or a user's step."""
+    if own is not None:
+        return lambda theta: torch.from_numpy(own.responses(fitted, script, theta.numpy()))
+    if fitted.facts["executor"] == "state_space":
+        return _polynomial(tensor(readout_terms(fitted.under("executor"), script), device, dtype))
     weights = tensors(fitted.under("executor"), device, dtype)
     if fitted.facts["executor"] == "program":
         network = ProgramNetwork(script, fitted.facts["primitives"], fitted.facts["readout"], device, dtype)
@@ -181,14 +184,8 @@ def build_executor(
 
     def advance(state: Tensor, step: int, theta: Tensor) -> Tensor:
         """Take one step of the script. A state is the last observations side by side, the oldest first."""
-        if own is None:
-            x = torch.cat([state, inputs[step].flatten().expand(len(theta), -1), theta], dim=1)
-            following = state[:, -observables:] + spread * mlp(weights, x)
-        else:
-            seen = state.numpy().reshape(len(theta), history, observables) / gain + mean
-            taken, shown = np.tile(actions[step], (len(theta), 1, 1)), np.s_[:] if history > 1 else np.s_[:, 0]
-            answer = own(seen[shown], taken[shown], theta.numpy())
-            following = torch.from_numpy((answer - mean) * gain)
+        x = torch.cat([state, inputs[step].flatten().expand(len(theta), -1), theta], dim=1)
+        following = state[:, -observables:] + spread * mlp(weights, x)
         return torch.cat([state[:, observables:], following], dim=1) if history > 1 else following
 
     kept = set(read) | {parent for step, parent in enumerate(parents) if parent != step - 1}
@@ -202,6 +199,18 @@ def build_executor(
             if step in kept:
                 states[step] = state
         return (torch.stack([states[step][:, -observables:] for step in read], dim=1) * slope + offset).flatten(1)
+
+    return execute
+
+
+def _polynomial(coefficients: Tensor) -> Executor:
+    """The executor whose response is a sum over the state-space executor's `terms` of θ, with these coefficients."""
+
+    def execute(theta: Tensor) -> Tensor:
+        """Weigh 1, each coordinate and each product of two."""
+        left, right = torch.triu_indices(theta.shape[1], theta.shape[1], device=theta.device)
+        terms = torch.cat([torch.ones_like(theta[:, :1]), theta, theta[:, left] * theta[:, right]], dim=1)
+        return terms[:, : len(coefficients)] @ coefficients
 
     return execute
 

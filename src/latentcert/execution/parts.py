@@ -14,12 +14,15 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, Bundle, Floats
 from latentcert.checks.spectrum import Standardiser
+from latentcert.execution.gaps import Filler, mean_present
 
 _SAME_INPUT = 1e-6
 ATTRIBUTE = "attribute_"
 Evidence = list[Floats]
 """What the compilers read of each modality, in sorted order: (entities, patches, patch length × features)."""
 _MOST_PATCHES = 20
+BOUND = 1e4
+"""Standardised states are clipped here, so that an unstable executor scores badly and stays finite."""
 
 
 def adjacencies(word: str) -> list[str]:
@@ -130,7 +133,8 @@ def execution_part(
     """Pack one split's entities, trajectories and evidence into a bundle.
 
     `observed` has (entities, steps + 1, observables) for each word, and `evidence` has (entities, steps, features) for
-    each modality. `copies` names pairs of entities, in different splits, whose fitting trajectories are the same.
+    each modality, with NaN for what was lost. `copies` names pairs of entities, in different splits, whose fitting
+    trajectories are the same.
     """
     arrays = {f"evidence/{modality}": evidence[modality] for modality in sorted(evidence)}
     for word, actions, scored, seen in zip(script.words, script.actions, script.scored, observed, strict=True):
@@ -143,8 +147,16 @@ def execution_part(
         "features": names.features,
         "copies": [list(pair) for pair in copies],
     }
-    rows = entities.select("entity", "group", *(ATTRIBUTE + name for name in attribute_names(entities)))
-    return Bundle(arrays, {"entities": rows}, facts)
+    attributes = [ATTRIBUTE + name for name in attribute_names(entities)]
+    return Bundle(arrays, {"entities": entities.select("entity", "group", "^session$", *attributes)}, facts)
+
+
+def merge_bundles(*bundles: Bundle) -> Bundle:
+    """One bundle with the arrays and the facts of all these. A later one wins where names are shared."""
+    return Bundle(
+        {name: array for bundle in bundles for name, array in bundle.arrays.items()},
+        facts={name: fact for bundle in bundles for name, fact in bundle.facts.items()},
+    )
 
 
 def script_of(part: Bundle, words: Sequence[str]) -> Script:
@@ -161,6 +173,19 @@ def readouts_of(part: Bundle, words: Sequence[str]) -> Floats:
 def evidence_of(part: Bundle) -> list[Floats]:
     """Each modality's measured sequences in a part, in sorted order: (entities, steps, features)."""
     return [np.asarray(part.arrays[f"evidence/{modality}"]) for modality in part.facts["modalities"]]
+
+
+def is_sensed(part: Bundle) -> Array:
+    """Whether each modality has any evidence of each entity: (modalities, entities)."""
+    return np.array([~np.isnan(measured).all(axis=(1, 2)) for measured in evidence_of(part)])
+
+
+def filled_evidence(part: Bundle, fitted: Bundle) -> list[Floats]:
+    """Each modality's evidence in a part, with its lost values filled in as the training entities suggest."""
+    return [
+        Filler(**fitted.under(f"filler/{number}"))(measured.reshape(len(measured), -1)).reshape(measured.shape)
+        for number, measured in enumerate(evidence_of(part))
+    ]
 
 
 def attribute_names(entities: pl.DataFrame) -> list[str]:
@@ -222,6 +247,6 @@ def sensitivities(entities: pl.DataFrame, responses: Floats) -> dict[str, float 
     metrics: dict[str, float | None] = {}
     for name in attribute_names(entities):
         if pairs := neighbours(entities, name):
-            changes = [np.square(responses[a] - responses[b]) for a, b in pairs]
-            metrics[f"sensitivity.{name}"] = float(np.sqrt(np.mean(changes)))
+            changes = np.concatenate([np.square(responses[a] - responses[b]) for a, b in pairs])
+            metrics[f"sensitivity.{name}"] = float(np.sqrt(mean_present(changes)))
     return metrics

@@ -9,8 +9,12 @@ from threadpoolctl import threadpool_limits
 from latentcert.checks.arrays import Array, Bundle, Floats, prefixed
 from latentcert.checks.spectrum import Chart, Standardiser
 from latentcert.errors import InputError
+from latentcert.execution.gaps import Filler
 from latentcert.execution.parts import readouts_of
 from latentcert.stored import charts
+
+_MOST_RANK, _ENTITIES_AN_AXIS = 16, 4
+_LEAST_SHARE, _ABOVE_NOISE = 1e-3, 4.0
 
 
 class ReadoutChart(charts.ReadoutChart):
@@ -34,6 +38,23 @@ class ReadoutChart(charts.ReadoutChart):
         axes = {"mean": chart.mean, "axes": chart.axes, "scales": scales}
         return cls(tuple(words), prefixed("readout", vars(standardiser)) | prefixed("chart", axes))
 
+    @classmethod
+    def chosen(cls, train: Bundle, dev: Bundle, words: Sequence[str], rank: int | Literal["auto"]) -> Self:
+        """Fit a chart of at most this rank, or for "auto" up to the last axis that the development entities bear out.
+
+        Along such an axis they have at least 0.1% of their variation, and four times as much as along a typical
+        direction that the chart has not yet taken. An axis that was fitted to noise has no more than those.
+        """
+        if rank != "auto":
+            return cls.of(train, words, rank)
+        most = min(_MOST_RANK, max(train.tables["entities"].height // _ENTITIES_AN_AXIS, 2))
+        wide = cls.of(train, words, most)
+        centred = wide.filled_responses(dev) - wide.chart.mean
+        along, total = np.square(centred @ wide.chart.axes).sum(axis=0), np.square(centred).sum()
+        typical = (total - along.cumsum()) / np.maximum(centred.shape[1] - np.arange(1, wide.rank + 1), 1)
+        borne_out = np.flatnonzero((along >= _LEAST_SHARE * total) & (along > _ABOVE_NOISE * typical))
+        return cls.of(train, words, int(borne_out.max(initial=0)) + 1)
+
     @property
     def arrays(self) -> dict[str, Array]:
         """The chart's arrays, under the names that they have in a fitted bundle."""
@@ -47,7 +68,14 @@ class ReadoutChart(charts.ReadoutChart):
     def coordinates(self, part: Bundle) -> Floats:
         """The exact coordinate θ of each entity in a part, from its readouts of the fitting words: (entities, rank)."""
         with threadpool_limits(1):
-            return self(readouts_of(part, self.words))
+            return self.chart(self.filled_responses(part)) / self._arrays["chart/scales"]
+
+    def filled_responses(self, part: Bundle) -> Floats:
+        """A part's responses to the fitting words, with each lost value filled in from the chart."""
+        scales = self._arrays["chart/scales"]
+        # What the chart leaves out varies less than its last axis.
+        filler = Filler(self.chart.mean, self.chart.axes * scales, np.full(len(self.chart.mean), scales[-1] / 3))
+        return filler(self.responses(part, self.words))
 
     def responses(self, part: Bundle, words: Sequence[str]) -> Floats:
         """A part's readouts of these words, standardised and flattened as they are scored: (entities, width)."""
@@ -57,7 +85,7 @@ class ReadoutChart(charts.ReadoutChart):
 
     def residual(self, part: Bundle) -> float:
         """The share of the centred fitting responses' Frobenius norm that the chart misses."""
-        responses = self.responses(part, self.words)
+        responses = self.filled_responses(part)
         missed = responses - self.chart.decode(self.chart(responses))
         return float(np.linalg.norm(missed) / np.linalg.norm(responses - self.chart.mean))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Bundle, prefixed, rms
+from latentcert.checks.arrays import Bundle, prefixed
 from latentcert.checks.check import untestable
 from latentcert.checks.findings import Findings
 from latentcert.checks.ridge import Probe, probe_score
@@ -13,12 +13,10 @@ from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.execution import figures
 from latentcert.execution.checks import (
     NUMBERED_CHECKS,
-    OpenedExecution,
     Scores,
     attribute_checks,
-    design_checks,
+    form_checks,
     fusion_checks,
-    hidden_state_advice,
     off_diagonal_checks,
     oracle_checks,
     oracle_nmse,
@@ -26,14 +24,21 @@ from latentcert.execution.checks import (
     passed_of_sixteen,
     ratio,
 )
+from latentcert.execution.claims import OpenedExecution
+from latentcert.execution.design import design_checks
 from latentcert.execution.evaluation import SCORES, Comparison, FrozenExecutor, oracle_rows, representations
+from latentcert.execution.executors import oracle_advice
+from latentcert.execution.gaps import mean_present
 from latentcert.execution.networks import one_thread
 from latentcert.execution.parts import attribute_names, attribute_values, script_of, sensitivities
 from latentcert.execution.readout_chart import stored_chart
 
-_BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "off_diagonal")
+_BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "belief_form", "off_diagonal")
 _NO_COMPILERS = "No compiler was trained. Set protocol.compiler_updates above 0."
-_ROLLOUTS = "Compilers trained through rollouts, which is slow:"
+_EXECUTORS = {
+    "state_space": "The executor is a small state-space model, chosen on the development words.",
+    "own": "Your own executor was judged. Nothing here shows that it was made without the test rows.",
+}
 
 
 @one_thread()
@@ -43,14 +48,16 @@ def score_development(opened: OpenedExecution) -> Findings:
     found = Findings(notes=_notes(opened))
     _score_oracle(opened, dev, "fit", cell.protocol.fit_words, found)
     executor = _score_oracle(opened, dev, "dev", cell.protocol.dev_words, found)
-    advice = hidden_state_advice(found.metrics["oracle.nmse.fit"], cell.protocol, cell.gates)
+    advice = oracle_advice(fitted.facts, found.metrics["oracle.nmse.fit"], cell)
     found.checks = {
         "design": design_checks(cell.protocol, train, dev),
-        "oracle_development": oracle_checks(found.tables["oracle_dev"], cell.gates, "dev", cell.seed, advice),
+        "oracle_development": oracle_checks(found.tables["oracle_dev"], cell.gates, "dev", advice),
     }
     found.metrics |= {
+        "chart.rank": fitted.facts["rank"],
         "chart.residual": stored_chart(fitted).residual(train),
         "executor.updates": fitted.facts["updates"] or None,
+        "executor.state_space": fitted.facts["state_space"],
         "table.error": fitted.facts.get("table", {}).get("error"),
         "checks.passed": passed_of_sixteen(found.checks["oracle_development"]),
     }
@@ -66,10 +73,10 @@ def score_test(opened: OpenedExecution) -> Findings:
     cell, fitted, test, earlier = opened.cell, opened.fitted, opened.parts["test"], opened.earlier[DEVELOPMENT]
     found = _score_attributes(opened) if fitted.facts["compilers"] else Findings()
     executor = _score_oracle(opened, test, "test", cell.protocol.test_words, found)
-    found.checks["oracle_execution"] = oracle_checks(found.tables["oracle_test"], cell.gates, "test", cell.seed)
+    found.checks["oracle_execution"] = oracle_checks(found.tables["oracle_test"], cell.gates, "test")
     true = stored_chart(fitted).responses(test, cell.protocol.test_words)
     if (commutators := executor.script.commutators(true)) is not None:
-        found.metrics["true_commutator.rms"] = rms(commutators)
+        found.metrics["true_commutator.rms"] = float(mean_present(mean_present(np.square(commutators)))) ** 0.5
     found.metrics |= sensitivities(test.tables["entities"], true)
     found.exhibits = [figures.oracle_figure(cell, fitted.facts["checkpoints"], earlier.metrics | found.metrics)]
 
@@ -78,6 +85,7 @@ def score_test(opened: OpenedExecution) -> Findings:
         found.checks |= {
             "fusion_closure": fusion_checks(scores),
             "ordered_execution": order_checks(scores, executor.script.false_order()),
+            "belief_form": form_checks(scores, executor.script.false_order()),
             "off_diagonal": off_diagonal_checks(scores, fitted.facts["rank"]),
         }
         found.exhibits += figures.probe_exhibits(test, found.metrics, cell.gates.attribute_r2)
@@ -103,15 +111,16 @@ def _score_beliefs(opened: OpenedExecution, split: str, executor: FrozenExecutor
     """Add the scores, metrics and figures of every belief and control on a split, and return the scores."""
     part = opened.parts[split]
     comparison = Comparison(opened.cell, part, executor)
-    rows = comparison.rows([*comparison.beliefs, "diagonal", "point", "wrong", "direct"])
-    scores = Scores(opened.cell, part.facts["modalities"], rows, comparison.information())
+    direct = ["direct"] if opened.cell.protocol.compiler == "gru" else []
+    rows = comparison.rows([*comparison.beliefs, "diagonal", "point", *comparison.swaps, *direct])
+    scores = Scores(opened.cell.gates, part.facts["modalities"], rows, comparison.information())
     metrics = _belief_metrics(scores)
     found.tables |= {"beliefs": scores.rows, "information": scores.information}
-    found.arrays |= prefixed(split, executor.record)
+    found.arrays |= prefixed(split, executor.record | comparison.factors())
     found.metrics |= metrics if split == "test" else {f"dev.{name}": value for name, value in metrics.items()}
     found.exhibits += [
         figures.trajectory_figure(
-            part, executor.script, comparison.true, comparison.means["fused"], scores.of("fused", "energy")
+            part, executor.script, comparison.true, executor.record["fused/responses"], scores.of("fused", "energy")
         ),
         *figures.belief_exhibits(list(rows["row"].unique(maintain_order=True)), metrics, split),
     ]
@@ -123,12 +132,10 @@ def _belief_metrics(scores: Scores) -> dict[str, float | None]:
     metrics: dict[str, float | None] = {}
     prior, zero = scores.of("prior", "squared_error"), scores.of("zero", "commutator_error")
     for row in scores.rows["row"].unique(maintain_order=True):
-        known = ~np.isnan(scores.of(row, "energy"))
-        if known.any():
-            energy, error, commutator = (float(scores.of(row, score)[known].mean()) for score in SCORES)
-            metrics[f"energy.{row}"] = energy
-            metrics[f"nmse.{row}"] = ratio(error, float(prior[known].mean()))
-            metrics[f"commutator.{row}"] = ratio(commutator**0.5, float(zero[known].mean()) ** 0.5)
+        energy, error, commutator = (scores.of(row, score) for score in SCORES)
+        metrics[f"energy.{row}"] = float(mean_present(energy))
+        metrics[f"nmse.{row}"] = ratio(np.nansum(error), prior[~np.isnan(error)].sum())
+        metrics[f"commutator.{row}"] = ratio(np.nansum(commutator) ** 0.5, zero[~np.isnan(commutator)].sum() ** 0.5)
     metrics |= {name: scores.mean(name) for name in scores.information.columns if name.startswith("trace.")}
     return metrics | {"information.least": scores.information["least_information"].to_numpy().min()}
 
@@ -150,7 +157,7 @@ def _score_attributes(opened: OpenedExecution) -> Findings:
     if frames:
         found.tables["probes"] = pl.concat(frames)
     groups = entities["group"].rank("dense").to_numpy()
-    found.checks["attribute_access"] = attribute_checks(together, groups, opened.cell.gates, opened.cell.seed)
+    found.checks["attribute_access"] = attribute_checks(together, groups, opened.cell.gates)
     return found
 
 
@@ -159,26 +166,17 @@ def _count_checks(opened: OpenedExecution, found: Findings) -> None:
     stages = (opened.earlier[DEVELOPMENT], found)
     passed = passed_of_sixteen(made for stage in stages for each in stage.checks.values() for made in each)
     found.metrics["checks.passed"] = passed
-    found.remarks["execution"] = f"In all, {passed} of {NUMBERED_CHECKS} checks pass."
-    fused, diagonal = (found.metrics.get(f"nmse.{row}") for row in ("fused", "diagonal"))
-    if fused and diagonal and diagonal < fused / 2:
-        found.remarks["execution"] += (
-            f" Diagonal beliefs do far better (NMSE {diagonal:.3g} against {fused:.3g}), so the full ones were fitted "
-            "badly, and a failed check may be no fault of a sensor. Try another seed, or raise information_rank."
-        )
+    found.remarks["execution"] = f"By their values, {passed} of the paper's {NUMBERED_CHECKS} checks pass."
 
 
 def _notes(opened: OpenedExecution) -> list[str]:
-    """Notes for the reader on a user's own executor, a chart of lower rank than asked, and a poor table."""
-    facts, protocol, notes = opened.fitted.facts, opened.cell.protocol, []
-    if facts["executor"] == "own":
-        notes.append("Your own executor was judged. Nothing here shows that it was made without the test rows.")
-    if facts["rank"] < protocol.chart_rank:
+    """Notes for the reader on which executor and compilers were used, and on a chart of lower rank than asked."""
+    facts, protocol = opened.fitted.facts, opened.cell.protocol
+    notes = [_EXECUTORS[facts["executor"]]] if facts["executor"] in _EXECUTORS else []
+    if protocol.chart_rank != "auto" and facts["rank"] < protocol.chart_rank:
         notes.append(f"The training responses span only {facts['rank']} dimensions, so that is the chart's rank.")
-    table = facts.get("table")
-    if table and table["error"] is None:
-        notes.append(f"{_ROLLOUTS} a chart of rank {facts['rank']} is too large to tabulate.")
-    elif table and table["error"] > protocol.table_error:
-        miss = f"the best table of the executor is {table['error']:.2%} off, and protocol.table_error allows less."
-        notes.append(f"Compilers may be weaker than they could be: {miss}" if table["used"] else f"{_ROLLOUTS} {miss}")
+    if protocol.compiler == "auto" and facts["compilers"]:
+        families = {"ridge": "kernel ridge", "gru": "a GRU"}
+        chosen = ", ".join(f'{families[family]} for "{name}"' for name, family in facts["compilers"].items())
+        notes.append(f"The compilers chosen on dev are {chosen}.")
     return notes

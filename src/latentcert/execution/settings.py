@@ -1,11 +1,10 @@
 """The `[protocol]` table of an execution study, its estimated cost, and whether it suits the data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from latentcert.checks.arrays import Floats
 from latentcert.checks.records import Share
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.execution.parts import ATTRIBUTE, adjacencies
@@ -17,11 +16,6 @@ HIGHEST_TABLE_RANK = 7
 Rank = Annotated[int, Field(ge=1, le=64)]
 Size = Annotated[int, Field(ge=1, le=4096)]
 Rate = Annotated[float, Field(gt=0, le=1)]
-OwnStep = Callable[[Floats, Floats, Floats], Floats]
-"""A user's executor: observation (n, d), action (n, k), theta (n, rank) → the next observation, in their units.
-
-With a history, the first two are (n, history, d) and (n, history, k), the oldest first.
-"""
 
 
 def _tidy_words(words: list[str]) -> list[str]:
@@ -44,16 +38,17 @@ class ExecutionProtocol(ProtocolSettings):
     """The words on which the executor is chosen and must pass before anything is unsealed."""
     test_words: Words
     """The sealed words. Two that are each other's reverse give a commutator."""
-    chart_rank: Rank = 3
-    """Coordinates of an entity."""
-    executor: Literal["step", "program"] = "step"
-    """`step` predicts one step at a time; `program` predicts a whole readout from the word's primitives."""
+    chart_rank: Rank | Literal["auto"] = "auto"
+    """Coordinates of an entity. By default, as many as the development entities bear out; 3 for your own executor."""
+    executor: Literal["auto", "step", "program"] = "auto"
+    """`step` is a network that predicts one step at a time; `program` one that predicts a whole readout from the
+    word's primitives. `auto` chooses on `dev` between a small state-space executor and the checkpoints of `step`."""
     history: Annotated[int, Field(ge=1, le=64)] = 1
-    """How many of its last observations and actions the step executor sees. Raise it where some state is hidden."""
+    """How many of its last observations and actions the step network sees. Raise it where some state is hidden."""
     executor_updates: Annotated[int, Field(ge=1, le=10**7)] = 30_000
-    """The executor's training budget."""
+    """The network's training budget. With `auto`, it stops sooner where `dev` shows no gain."""
     executor_checkpoints: Annotated[int, Field(ge=1, le=100)] = 2
-    """`dev` chooses among this many checkpoints, evenly spaced up to the budget."""
+    """`dev` chooses among this many checkpoints, evenly spaced up to the budget. `auto` adds its halvings."""
     executor_width: Size = 128
     """The width of each of the executor's two hidden layers."""
     executor_batch: Size = 256
@@ -62,14 +57,16 @@ class ExecutionProtocol(ProtocolSettings):
     """The executor's learning rate."""
     executor_decay: Share = 0.01
     """The executor's weight decay."""
+    compiler: Literal["auto", "gru"] = "auto"
+    """`gru` trains a GRU for each sensor through the executor. `auto` chooses on `dev`: a GRU, or kernel ridge."""
     compiler_updates: Annotated[int, Field(ge=0, le=10**7)] = 1_000
-    """Each compiler's training budget. With 0 none is trained, and the study stops at the oracle."""
+    """Each GRU's training budget. With 0 no compiler of any kind is fitted, and the study stops at the oracle."""
     compiler_rate: Rate = 5e-3
-    """The compilers' first learning rate, which falls to zero along a cosine."""
+    """The GRUs' first learning rate, which falls to zero along a cosine."""
     information_rank: Rank | None = None
-    """The rank of one modality's information matrix. Default: one less than the chart's, and at least 1."""
+    """The rank of the information matrix that one modality's GRU gives. Default: the chart's."""
     table_error: Share = 0.005
-    """Compilers train through a table of the executor if one is this accurate, and otherwise through rollouts."""
+    """With `compiler = "gru"`, training goes through a table of the executor if one is this accurate."""
     match_on: list[str] = []
     """Attributes on which a wrong entity must agree with the right one."""
     blind: dict[str, list[str]] = {}
@@ -78,9 +75,14 @@ class ExecutionProtocol(ProtocolSettings):
     @model_validator(mode="after")
     def _history_is_for_steps(self) -> Self:
         """Refuse a `history` for any executor but the step executor, which alone uses one."""
-        if self.history > 1 and self.executor != "step":
+        if self.history > 1 and self.network != "step":
             raise ValueError('history is for the step executor. Set executor = "step", or leave it out.')
         return self
+
+    @property
+    def network(self) -> str:
+        """The kind of network that is trained as the executor, if any is."""
+        return "program" if self.executor == "program" else "step"
 
     @property
     def primitives(self) -> list[str]:
@@ -96,12 +98,14 @@ class ExecutionProtocol(ProtocolSettings):
 def execution_cost(protocol: ExecutionProtocol, entities: int, steps: int, modalities: int) -> Cost:
     """Estimate a study's time, memory and disk. `steps` is the length of all the fitting words together.
 
-    Compilers are taken to train through a table of the executor.
+    The network is taken to use its whole budget, and GRUs to train through a table of it.
     """
     executor_update = 5e-4 + 4e-6 * protocol.executor_batch * (protocol.executor_width / 128) ** 2
     seconds = 5.0 + protocol.executor_updates * executor_update
-    if protocol.compiler_updates:
+    if protocol.compiler_updates and protocol.compiler == "gru":
         seconds += protocol.compiler_updates * 1.2e-2 * (3 * modalities + 1) + 7e-3 * steps
+    else:
+        seconds += protocol.compiler_updates * 3e-3 * modalities
     return Cost(seconds, 8e8 + 300.0 * entities * steps, 2e6 + 40.0 * entities * steps)
 
 

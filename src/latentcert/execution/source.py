@@ -1,24 +1,23 @@
-"""An execution dataset from a table of trajectories and a table for each modality."""
+"""An execution dataset from a table of trajectories, and a table or an array for each modality."""
 
-import copy
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import polars as pl
 from pydantic import Field
 
 from latentcert.checks.arrays import Array, Bundle, Floats, Json
-from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.errors import InputError, listed
-from latentcert.execution.checks import ExecutionCell
-from latentcert.execution.parts import Names, Script, attribute_names, execution_part
-from latentcert.execution.readout_chart import ReadoutChart, Transitions, transitions
+from latentcert.errors import InputError, listed, suggestion
+from latentcert.execution.claims import ExecutionCell
+from latentcert.execution.gaps import with_words_filled
+from latentcert.execution.own_executor import OwnExecutor
+from latentcert.execution.parts import Names, Script, attribute_names, execution_part, readouts_of
+from latentcert.execution.readout_chart import ReadoutChart
+from latentcert.execution.sensors import Sensor, is_array
 from latentcert.execution.settings import (
     HIGHEST_TABLE_RANK,
     ExecutionProtocol,
@@ -29,78 +28,39 @@ from latentcert.execution.settings import (
 from latentcert.execution.tables import (
     Sequences,
     Trajectories,
+    first_rows,
     require_equal_readouts,
+    require_half,
     require_new_actions,
+    values_at,
     write_execution_files,
 )
-from latentcert.inputs.arrays import read_arrays
 from latentcert.inputs.fingerprints import name_fingerprints, row_fingerprints, unshared
-from latentcert.inputs.source import Inventory, OwnCode, Source, TableSettings
+from latentcert.inputs.source import IN_MEMORY, Inventory, OwnCode, Source, TableSettings
 from latentcert.inputs.splits import entity_counts, read_entities_table, require_entities, settle_entities
+from latentcert.inputs.tables.table import Table
 from latentcert.method import OPEN_PARTS, SPLITS, Parts
 from latentcert.stored.digests import bundle_digest
 from latentcert.workers.scheduler import Scheduler
 
-_PROBED_STEPS = 1_024
-
-
-@dataclass(frozen=True)
-class OwnExecutor:
-    """A user's `executor(observation, action, theta)`, called with float64 NumPy arrays in their own units."""
-
-    function: Callable[[Floats, Floats, Floats], Any]
-    sampled: Floats | None = None
-    """What it answered to an even sample of the training steps."""
-
-    @classmethod
-    def of(cls, given: Any, training: Transitions) -> Self:
-        """Check a user's executor on the training steps, after fitting a copy of it there if it has a `fit` method."""
-        if not callable(given):
-            raise InputError(
-                "source.executor must be a callable f(observation, action, theta), which only certify_execution can "
-                'pass. In a study file, choose one of ours with protocol.executor = "step" or "program".'
-            )
-        if callable(getattr(given, "fit", None)):
-            given = copy.deepcopy(given)
-            given.fit(*(array.copy() for array in training))
-        probed = [array[evenly_spaced(len(array), _PROBED_STEPS)] for array in training[:3]]
-        first, second = (cls(given)(*probed) for _ in range(2))
-        if not np.allclose(first, second, rtol=1e-6, atol=0):
-            raise InputError("The executor answered the same steps differently twice. Turn off its dropout or noise.")
-        return cls(given, first)
-
-    def __call__(self, observation: Floats, action: Floats, theta: Floats) -> Floats:
-        """The next observation of each row, refusing a wrong shape or a NaN."""
-        # Copies, so that an executor which works in place cannot alter the evidence.
-        result = self.function(observation.copy(), action.copy(), theta.copy())
-        if not isinstance(result, np.ndarray):
-            (stored,) = read_arrays(result, "the executor's result").values()
-            result = stored.values
-        if result.shape != (len(observation), observation.shape[-1]):
-            raise InputError(
-                f"The executor returned shape {result.shape} for observations of shape {observation.shape}. "
-                f"Return the next observation of each row, as {(len(observation), observation.shape[-1])}."
-            )
-        if np.isnan(following := np.array(result, np.float64)).any():
-            row = np.flatnonzero(np.isnan(following).any(axis=1))[0]
-            raise InputError(
-                f"The executor returned NaN for observation {observation[row]}, action {action[row]} and theta "
-                f"{theta[row]}. It must answer for any theta within a few units of the training entities'."
-            )
-        return following
+_OWN_RANK = 3
+"""The chart's rank for a user's executor, unless they set one: their code must know the width of θ beforehand."""
 
 
 class ExecutionFilesSettings(TableSettings):
     """Trajectories of entities under words of actions, and what two or more sensors measured of each entity."""
 
     paths = ("trajectories", "modalities", "entities", "executor")
+    incidental = (*TableSettings.incidental, "encoders")
 
     trajectories: str
     """A table with `entity`, `word`, `step`, `scored`, `action_*` and the observables."""
     modalities: dict[str, str] = Field(min_length=2, max_length=32)
-    """Name → a table with `entity`, `step` and features."""
+    """Name → a table with `entity`, `step` and features; or a `.npy` array with a recording for each entity."""
+    encoders: dict[str, str] = {}
+    """Name → what turns its recordings into features: "spectrum", or from `certify_execution` a callable."""
     entities: str | None = None
-    """A table with `entity` and any of `category`, `group`, `split` and `attribute_*`."""
+    """A table with `entity` and any of `category`, `group`, `session`, `split` and `attribute_*`."""
     executor: str | None = None
     """A callable in place of our executor. Only `certify_execution` can give one."""
 
@@ -120,24 +80,51 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         )
 
     @cached_property
-    def _modalities(self) -> dict[str, Sequences]:
-        """Each sensor's table of evidence, by name."""
-        given = sorted(self.settings.modalities.items())
-        return {
-            name: Sequences.read(*self.locate(setting), self.settings.renamed, self.settings.encoding)
-            for name, setting in given
-        }
+    def _entities_table(self) -> Table | None:
+        """The user's table of entities, if they gave one."""
+        if not self.settings.entities:
+            return None
+        return read_entities_table(*self.locate(self.settings.entities), self.settings.renamed, self.settings.encoding)
 
     @cached_property
     def _entities(self) -> pl.DataFrame:
-        """Every entity with its category, group, split and attributes."""
-        setting = self.settings.entities
-        table = (
-            read_entities_table(*self.locate(setting), self.settings.renamed, self.settings.encoding)
-            if setting
-            else None
-        )
-        return settle_entities(table, self._trajectories.entities, self.seed, self.settings.shares)
+        """Every entity with its category, group, split and attributes, and its session if the user gave any."""
+        table = self._entities_table
+        entities = settle_entities(table, self._trajectories.entities, self.seed, self.settings.shares)
+        entities = entities.drop("session", strict=False)
+        if table is None or not table.has("session") or table.text("session").is_null().all():
+            return entities
+        sessions = pl.DataFrame({"entity": table.text("entity"), "session": table.text("session")})
+        return entities.join(sessions, on="entity").sort("entity")
+
+    @cached_property
+    def _modalities(self) -> dict[str, Sensor]:
+        """Each sensor's evidence of the entities, split by split, by its name."""
+        settings, entities, sensors = self.settings, self._names(*SPLITS), {}
+        for name in sorted(settings.encoders.keys() - settings.modalities.keys()):
+            raise InputError(
+                f'An encoder is given for "{name}", which is no modality. {suggestion(name, settings.modalities)}'
+            )
+        for name, setting in sorted(settings.modalities.items()):
+            origin, called = self.locate(setting)
+            encoder: Any = settings.encoders.get(name)
+            if encoder and encoder.startswith(IN_MEMORY):
+                encoder = self.locate(encoder)[0]
+            if is_array(origin):
+                table = self._trajectories.table if self._entities_table is None else self._entities_table
+                order = table.text("entity").unique(maintain_order=True).to_list()
+                sensors[name] = Sensor.of_array(origin, called, order, entities, encoder)
+            else:
+                sequences = Sequences.read(origin, called, settings.renamed, settings.encoding)
+                sensors[name] = Sensor.of_table(sequences, entities, encoder)
+        return sensors
+
+    def _evidence(self, part: str, sensor: Sensor) -> Floats:
+        """What a sensor measured of a part's entities: (entities, steps, features)."""
+        start, entities = len(self._names(*SPLITS[: SPLITS.index(part)])), self._names(part)
+        values = sensor.values[start : start + len(entities)]
+        require_half(values, entities, sensor.name, sensor.steps, sensor.features)
+        return values
 
     def _names(self, *splits: str) -> list[str]:
         """The names of the entities in these splits, split by split."""
@@ -155,21 +142,20 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         rows: dict[tuple[str, str], Array] = {}
         for word in dict.fromkeys(itertools.chain(*words.values())):
             parts = [part for part in SPLITS if word in words[part]]
-            edges = np.cumsum([len(self._names(part)) for part in parts])[:-1]
-            shares = np.split(self._trajectories.rows(self._names(*parts), word), edges)
+            shares = self._trajectories.rows([self._names(part) for part in parts], word)
             rows |= {(part, word): share for part, share in zip(parts, shares, strict=True)}
         return rows
 
     def _script(self, part: str, words: list[str]) -> Script:
         """The inputs and the scored steps of these words."""
-        steps = [self._rows[part, word][0, 1:] for word in words]
+        steps = [first_rows(self._rows[part, word])[1:] for word in words]
         return Script(
             words, [self._trajectories.actions[s] for s in steps], [self._trajectories.scored[s] for s in steps]
         )
 
     def _observed(self, part: str, word: str) -> Floats:
         """What was observed of a part's entities under one word: (entities, steps, observables)."""
-        return self._trajectories.observations[self._rows[part, word]]
+        return values_at(self._trajectories.observations, self._rows[part, word])
 
     def _copies(self) -> list[tuple[str, str]]:
         """Pairs of entities in different splits whose responses to the fitting words are equal."""
@@ -188,6 +174,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         prints = [name_fingerprints(self._names("test"), self._words("test"))]
         for word in self._words("test"):
             test = self._observed("test", word)
+            test = test[~np.isnan(test).all(axis=(1, 2))]
             others = [self._observed(part, word) for part in OPEN_PARTS if (part, word) in self._rows]
             prints.append(row_fingerprints(test)[unshared(test, np.concatenate([test[:0], *others]))])
         return np.concatenate(prints)
@@ -199,7 +186,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             self._entities.filter(split=part),
             self._script(part, words),
             [self._observed(part, word) for word in words],
-            {name: sequences.take(self._names(part)) for name, sequences in self._modalities.items()},
+            {name: self._evidence(part, sensor) for name, sensor in self._modalities.items()},
             Names(
                 read.observables, read.action_names, {name: each.features for name, each in self._modalities.items()}
             ),
@@ -211,14 +198,22 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         """The user's executor, fitted and checked once, if they gave one."""
         if self.settings.executor is None:
             return None
-        if self.protocol.chart_rank > HIGHEST_TABLE_RANK or self.protocol.executor != "step":
+        protocol = self.protocol
+        if protocol.network != "step":
+            raise InputError("Your own executor stands in for ours. Leave protocol.executor out.")
+        if protocol.compiler == "gru" and self._own_rank > HIGHEST_TABLE_RANK:
             raise InputError(
-                "Your own executor stands in for the step executor, and compilers train through a table of it. "
-                f'Set protocol.executor = "step", and protocol.chart_rank to {HIGHEST_TABLE_RANK} or less.'
+                "GRU compilers train through a table of your own executor. "
+                f"Set protocol.chart_rank to {HIGHEST_TABLE_RANK} or less, or leave protocol.compiler out."
             )
-        train = self.load("train", Scheduler())
-        chart = ReadoutChart.of(train, self.protocol.fit_words, self.protocol.chart_rank)
-        return OwnExecutor.of(self.locate(self.settings.executor)[0], transitions(train, chart, self.protocol.history))
+        train = with_words_filled(self.load("train", Scheduler()), protocol.fit_words)
+        chart = ReadoutChart.of(train, protocol.fit_words, self._own_rank)
+        return OwnExecutor.of(self.locate(self.settings.executor)[0], train, chart, protocol.history)
+
+    @property
+    def _own_rank(self) -> int:
+        """The chart's rank, if the user gave an executor."""
+        return _OWN_RANK if self.protocol.chart_rank == "auto" else self.protocol.chart_rank
 
     def live_model(self) -> OwnExecutor | None:
         """The user's executor, if they gave one."""
@@ -228,15 +223,36 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         """What the user's executor makes of some training steps."""
         return None if self._own is None else Bundle({"executor": np.asarray(self._own.sampled, np.float32)})
 
+    def comparable_answers(self, cell: ExecutionCell, now: Bundle, earlier: Bundle) -> list[tuple[Array, Array]]:
+        """The executor's answers to exact coordinates. Each release has its own compilers, and so its own beliefs."""
+        names = [name for name in now.arrays if name.endswith("/oracle/responses") and name in earlier.arrays]
+        return [(now.arrays[name], earlier.arrays[name]) for name in names]
+
+    def _losses(self, parts: Parts) -> list[str]:
+        """Notes on how many values were lost. An entity with no readout of the fitting words is refused."""
+        for split, part in parts.items():
+            is_blank = np.isnan(readouts_of(part, self.protocol.fit_words)).all(axis=(1, 2))
+            if blank := [name for name, lacks in zip(self._names(split), is_blank, strict=True) if lacks]:
+                raise InputError(
+                    f"{self._trajectories.table.name} has no scored step of any fitting word for {listed(blank)}. "
+                    "Add some, or remove those entities."
+                )
+        observed = [values for part in parts.values() for values in part.under("observed").values()]
+        inputs = {self._trajectories.table.name: observed} | {s.name: [s.values] for s in self._modalities.values()}
+        notes = []
+        for name, arrays in inputs.items():
+            if lost := sum(int(np.isnan(values).sum()) for values in arrays):
+                notes.append(f"In {name}, {lost:,} of {sum(values.size for values in arrays):,} values are lost.")
+        return notes
+
     def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
         """Check the tables against the protocol's words, and hash the splits."""
         protocol, entities = self.protocol, self._entities
-        tables: list[Trajectories | Sequences] = [self._trajectories, *self._modalities.values()]
-        notes = [note for each in tables for note in each.notes()]
+        notes = self._trajectories.notes()
         require_entities(entities, {"train": 3, "dev": 2, "test": 2})
         require_names(protocol, list(self._modalities), attribute_names(entities))
-        for sequences in self._modalities.values():
-            sequences.take(self._names(*SPLITS))
+        parts = {part: self.load(part, scheduler) for part in SPLITS}
+        notes += [note for sensor in self._modalities.values() for note in sensor.notes] + self._losses(parts)
         test, table = self._script("test", protocol.test_words), self._trajectories.table.name
         require_an_order(protocol)
         require_new_actions(test, self._script("dev", protocol.words_of("dev")), table)
@@ -249,11 +265,11 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         steps = sum(map(len, self._script("train", protocol.fit_words).actions))
         return Inventory(
             identity={"executor": True if self._own else None},
-            protocol=protocol,
+            protocol=protocol.model_copy(update={"chart_rank": self._own_rank}) if self._own else protocol,
             counts={part: entity_counts(entities, part) | {"words": len(self._words(part))} for part in SPLITS},
             fingerprints=self._fingerprints(),
             cost=execution_cost(protocol, entities.height, steps, len(self._modalities)),
-            part_digests={part: bundle_digest(self.load(part, scheduler)) for part in SPLITS},
+            part_digests={part: bundle_digest(bundle) for part, bundle in parts.items()},
             notes=notes,
         )
 

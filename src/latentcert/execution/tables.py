@@ -17,6 +17,9 @@ from latentcert.method import SPLITS, Parts
 
 _KEYS = ("entity", "word", "step", "scored")
 _SAME_ACTION = 1e-6
+_NUMBER_STEPS = "Number the steps 0, 1, 2 and so on; 0 is the initial observation."
+LOST = -1
+"""In place of the row of a step that the table lacks."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Trajectories:
     observables: list[str]
     action_names: list[str]
     runs: dict[tuple[str, ...], Array]
-    """The table's rows of each (entity, word), from step 0."""
+    """The table's rows of each (entity, word), in the order of their steps."""
+    steps: Array
     observations: Floats
     actions: Floats
     scored: Array
@@ -51,15 +55,10 @@ class Trajectories:
             )
         words = table.text("word", required=True).str.replace_all(r"\s+", " ")
         runs = _sorted_rows(table, {"entity": table.text("entity", required=True), "word": words}, steps)
-        for (entity, word), rows in runs.items():
-            if len(wrong := np.flatnonzero(steps[rows] != np.arange(len(rows)))):
-                raise InputError(
-                    f'{table.place(rows[wrong[0]])}: entity "{entity}", word "{word}" has step {steps[rows[wrong[0]]]} '
-                    f"where step {wrong[0]} is due. Number the steps 0, 1, 2 and so on; 0 is the initial observation."
-                )
-        return cls(
-            table, observables, action_names, runs, table.numbers(observables), actions, table.booleans("scored")
-        )
+        if len(negative := np.flatnonzero(steps < 0)):
+            raise InputError(f"{table.place(negative[0])}: the step is {steps[negative[0]]}. {_NUMBER_STEPS}")
+        observations = table.numbers(observables, finite=False)
+        return cls(table, observables, action_names, runs, steps, observations, actions, table.booleans("scored"))
 
     def notes(self) -> list[str]:
         """Notes that tell the user which of the table's columns were not used."""
@@ -76,26 +75,42 @@ class Trajectories:
         return {word for _, word in self.runs}
 
     def has(self, entities: Sequence[str], word: str) -> bool:
-        """Whether every one of these entities performed the word."""
-        return all((entity, word) in self.runs for entity in entities)
+        """Whether at least half of these entities performed the word."""
+        return 2 * sum((entity, word) in self.runs for entity in entities) >= len(entities)
 
-    def rows(self, entities: Sequence[str], word: str) -> Array:
-        """The table's rows of one word for these entities, (entities, steps + 1). All must have had one input."""
-        if absent := [entity for entity in entities if (entity, word) not in self.runs]:
-            if word not in self.words:
-                raise InputError(f'{self.table.name} has no word "{word}". {suggestion(word, self.words)}')
-            raise InputError(
-                f'{self.table.name} has no rows of the word "{word}" for {listed(absent)}. Add them, or remove '
-                "those entities: each needs the fitting words, and those of dev and test their own words too."
-            )
-        runs = [self.runs[entity, word] for entity in entities]
-        for entity, run in zip(entities, runs, strict=True):
-            if len(run) != len(runs[0]):
+    def rows(self, splits: Sequence[Sequence[str]], word: str) -> list[Array]:
+        """The table's rows of one word for each split's entities, (entities, steps + 1), or `LOST`.
+
+        All must have had one input, and half of each split must have each value.
+        """
+        if word not in self.words:
+            raise InputError(f'{self.table.name} has no word "{word}". {suggestion(word, self.words)}')
+        for entities in splits:
+            if not self.has(entities, word):
+                absent = [entity for entity in entities if (entity, word) not in self.runs]
                 raise InputError(
-                    f'{self.table.name}: the word "{word}" has {len(run) - 1} steps for entity "{entity}" and '
-                    f'{len(runs[0]) - 1} for "{entities[0]}". Give every entity the same steps.'
+                    f'{self.table.name} has no rows of the word "{word}" for {listed(absent)}. Add them: each split '
+                    "needs the fitting words, and dev and test their own words too, from half of their entities."
                 )
-        rows = np.array(runs)
+        entities = [entity for split in splits for entity in split]
+        runs = [self.runs.get((entity, word), np.zeros(0, np.int64)) for entity in entities]
+        steps = np.unique(self.steps[np.concatenate(runs)])
+        if len(skipped := np.flatnonzero(steps != np.arange(len(steps)))):
+            raise InputError(
+                f'{self.table.name}: no entity has step {skipped[0]} of the word "{word}". {_NUMBER_STEPS}'
+            )
+        rows = _by_step(runs, self.steps, steps)
+        self._require_one_input(rows, entities, word)
+        shares = np.split(rows, np.cumsum([len(split) for split in splits])[:-1])
+        for split, share in zip(splits, shares, strict=True):
+            where = f'{self.table.name}, the word "{word}"'
+            require_half(values_at(self.observations, share), split, where, steps, self.observables)
+        return shares
+
+    def _require_one_input(self, rows: Array, entities: Sequence[str], word: str) -> None:
+        """Refuse a word whose actions or scored steps differ among the entities, or that has no scored step."""
+        first = (rows != LOST).argmax(axis=0)
+        rows = np.where(rows == LOST, first_rows(rows), rows)
         actions, scored = self.actions[rows[:, 1:]], self.scored[rows[:, 1:]]
         if not scored.any():
             raise InputError(f'{self.table.name}: the word "{word}" has no scored step after step 0. Mark its readout.')
@@ -108,9 +123,8 @@ class Trajectories:
                 index, step = np.argwhere(differs)[0]
                 raise InputError(
                     f'{self.table.place(rows[index, step + 1])}: at step {step + 1} of the word "{word}", {what} of '
-                    f'entity "{entities[index]}" is not that of "{entities[0]}". {advice}.'
+                    f'entity "{entities[index]}" is not that of "{entities[first[step + 1]]}". {advice}.'
                 )
-        return rows
 
 
 @dataclass(frozen=True)
@@ -130,24 +144,54 @@ class Sequences:
         table.require("entity", "step")
         features, steps = _feature_names(table, ["entity", "step"]), table.integers("step")
         runs = _sorted_rows(table, {"entity": table.text("entity", required=True)}, steps)
-        return cls(table, features, runs, steps, table.numbers(features))
+        return cls(table, features, runs, steps, table.numbers(features, finite=False))
 
     def notes(self) -> list[str]:
         """Notes that tell the user which of the table's columns were not used."""
         return passed_over(self.table, ("entity", "step"), self.features)
 
-    def take(self, entities: Sequence[str]) -> Floats:
-        """The measurements of these entities, as (entities, steps, features). All must have the same steps."""
-        if absent := [entity for entity in entities if (entity,) not in self.runs]:
+    def take(self, entities: Sequence[str]) -> tuple[Floats, Array]:
+        """The measurements of these entities, (entities, steps, features) with NaN for what is lost, and the steps."""
+        runs = [self.runs.get((entity,), np.zeros(0, np.int64)) for entity in entities]
+        if 2 * len(absent := [e for e, run in zip(entities, runs, strict=True) if not len(run)]) > len(entities):
             raise InputError(f"{self.table.name} has no rows for {listed(absent)}. Add them, or remove those entities.")
-        runs = [self.runs[entity,] for entity in entities]
-        for entity, run in zip(entities, runs, strict=True):
-            if len(odd := np.setxor1d(self.steps[run], self.steps[runs[0]])):
-                raise InputError(
-                    f'{self.table.name}: only one of the entities "{entities[0]}" and "{entity}" has step {odd[0]}. '
-                    "Give every entity the same steps."
-                )
-        return self.values[np.array(runs)]
+        steps, counts = np.unique(self.steps[np.concatenate(runs)], return_counts=True)
+        if 2 * counts.min() < len(entities):
+            raise InputError(
+                f"{self.table.name}: only {counts.min()} of {len(entities)} entities have step "
+                f"{steps[counts.argmin()]}. Give every entity the same steps, but for a few that were lost."
+            )
+        return values_at(self.values, _by_step(runs, self.steps, steps)), steps
+
+
+def _by_step(runs: Sequence[Array], steps: Array, wanted: Array) -> Array:
+    """Lay out each run's rows under the sorted steps `wanted`, given each row's step: (runs, steps), or `LOST`."""
+    rows = np.full((len(runs), len(wanted)), LOST)
+    for line, run in zip(rows, runs, strict=True):
+        line[np.searchsorted(wanted, steps[run])] = run
+    return rows
+
+
+def first_rows(rows: Array) -> Array:
+    """For each step, the row of the first entity that has it: (entities, steps) → (steps,)."""
+    return rows[(rows != LOST).argmax(axis=0), np.arange(rows.shape[1])]
+
+
+def values_at(values: Floats, rows: Array) -> Floats:
+    """The values (table's rows, columns) at these rows, with NaN for one that is `LOST`."""
+    return np.where((rows == LOST)[..., None], np.nan, values[rows])
+
+
+def require_half(values: Floats, entities: Sequence[str], where: str, steps: Array, columns: Sequence[str]) -> None:
+    """Refuse one split's values (entities, steps, columns) if over half of its entities lack any one of them."""
+    lost = np.isnan(values)
+    if len(scarce := np.argwhere(2 * lost.sum(axis=0) > len(values))):
+        step, column = scarce[0]
+        lacking = [entity for entity, lacks in zip(entities, lost[:, step, column], strict=True) if lacks]
+        raise InputError(
+            f'{where}: step {steps[step]} has no value of "{columns[column]}" for {listed(lacking)}, which is over '
+            "half of their split. Give every entity the same steps, but for a few that were lost."
+        )
 
 
 def _sorted_rows(table: Table, keys: Mapping[str, pl.Series], steps: Array) -> dict[tuple[str, ...], Array]:

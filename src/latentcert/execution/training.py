@@ -1,11 +1,11 @@
 """Training the executor and the compilers, as cached tasks.
 
 The executor learns from exact coordinates. Each compiler then learns from one modality alone, on the energy score of
-what the frozen executor makes of its belief.
+what the frozen executor, or the chart, makes of its belief.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 
-from latentcert.checks.arrays import Array, Bundle, Floats, Json, prefixed
+from latentcert.checks.arrays import Array, Bundle, Json, prefixed
 from latentcert.checks.resampling import stream
 from latentcert.execution.networks import (
     HEAD_WIDTH,
@@ -35,7 +35,7 @@ from latentcert.execution.networks import (
     table_executor,
     tensor,
 )
-from latentcert.execution.parts import Evidence, equality_classes, script_of
+from latentcert.execution.parts import equality_classes, script_of
 from latentcert.execution.readout_chart import invertible_standardiser, stored_chart, transitions
 from latentcert.execution.settings import ExecutionProtocol
 from latentcert.stored.digests import bundle_digest
@@ -44,19 +44,19 @@ from latentcert.workers.scheduler import Scheduler, Task
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 """The names that AdamW gives its two running averages."""
 _EARLY_STOPS, _STOP_EVERY = (100, 300, 600, 1_200), 3_000
-_WARM_UP = 100
+_EARLIEST, _WARM_UP = 400, 100
 _AVERAGING = 9
 """Update t enters the average with weight 9 / (t + 8), so the average spans about the last tenth of the run."""
 _HUBER = 0.1
 """Errors above this count linearly. Squared, the few steps at a kink outweigh the bias that rollouts pile up."""
 _DRAWN_TOGETHER = 100
-_SETTINGS = {"executor", "executor_width", "executor_batch", "executor_rate", "executor_decay"}
-KINDS = ("full", "diagonal", "point")
+_SETTINGS = {"executor_width", "executor_batch", "executor_rate", "executor_decay"}
+KINDS: tuple[str, ...] = ("full", "diagonal", "point")
 """The kinds of compiler, by the information matrix of their beliefs."""
 _BATCH, _DIRECT_BATCH = 128, 32
 _ROLLED_STEPS = 600_000
 """The most executor steps in one update through rollouts. Back-propagation keeps about 2 kB of each."""
-_CHECKPOINTS = 10
+_CHECKPOINTS, _TRIAL = 10, 0.3
 _SMOOTHING = 1e-12
 """A number added under each square root, whose slope at zero is infinite."""
 Loss = Callable[[Weights, Array], Tensor]
@@ -119,7 +119,8 @@ class ExecutorTraining:
     @cached_property
     def key(self) -> Json:
         """What identifies this training in the cache. The budget is left out, so a longer one resumes it."""
-        return [bundle_digest(self.examples), self.protocol.model_dump(include=_SETTINGS), self.seed]
+        settings = self.protocol.model_dump(include=_SETTINGS) | {"executor": self.protocol.network}
+        return [bundle_digest(self.examples), settings, self.seed]
 
 
 def executor_training(train: Bundle, frame: Bundle, protocol: ExecutionProtocol, seed: int) -> ExecutorTraining:
@@ -158,6 +159,8 @@ def checkpoints(training: ExecutorTraining, scheduler: Scheduler) -> Iterator[tu
     """Train the executor in cached stretches, and yield the updates and weights of each checkpoint for `dev`."""
     budget, count = training.protocol.executor_updates, training.protocol.executor_checkpoints
     wanted = {max(1, budget * number // count) for number in range(1, count + 1)}
+    if training.protocol.executor == "auto":
+        wanted |= {budget >> halvings for halvings in range(budget.bit_length()) if budget >> halvings >= _EARLIEST}
     stops = wanted | {stop for stop in (*_EARLY_STOPS, *range(_STOP_EVERY, budget, _STOP_EVERY)) if stop < budget}
     earlier = None
     quiet = Scheduler(device=scheduler.device, cache=scheduler.cache, ray=scheduler.ray)
@@ -210,7 +213,7 @@ def _new_executor(
     """An untrained executor's first weights, its forward pass, and how many examples make a batch."""
     protocol, facts, rng = training.protocol, training.examples.facts, stream(training.seed, "executor-weights")
     inputs, outputs = (training.examples.arrays[name].shape[1] for name in ("inputs", "targets"))
-    if protocol.executor == "step":
+    if protocol.network == "step":
         return new_mlp(rng, inputs, protocol.executor_width, outputs), mlp, protocol.executor_batch
     script = script_of(training.examples, facts["fit_words"])
     outputs = facts["readout"] * outputs // sum(script.readouts)
@@ -226,7 +229,7 @@ class CompilerTraining:
 
     kind: str
     instrument: Bundle
-    """The fitting words, and the table or else the executor."""
+    """The fitting words, and the table, the chart or the executor."""
     examples: Bundle
     """`train/` and `dev/`: `responses` to the fitting words, and `evidence/<number>`."""
     updates: int
@@ -234,36 +237,16 @@ class CompilerTraining:
     columns: int
     """The rank of the information matrix of a `full` compiler."""
     seed: int
+    rival: float | None = None
+    """The loss on `dev` of another compiler. This one gives up if it has not matched that by its third checkpoint."""
 
 
-def compiler_trainings(
-    kinds: Sequence[str],
-    instrument: Bundle,
-    splits: Mapping[str, tuple[Evidence, Floats]],
-    protocol: ExecutionProtocol,
-    seed: int,
-) -> Iterator[tuple[str, CompilerTraining]]:
-    """Yield each compiler to train, with its name in the fitted bundle. `splits` has evidence and responses."""
-    rank, every = instrument.facts["rank"], range(len(splits["train"][0]))
-    columns = min(protocol.information_rank or max(1, rank - 1), rank)
-    for kind in kinds:
-        for numbers in [every] if kind == "direct" else [[number] for number in every]:
-            arrays: dict[str, Array] = {}
-            for split, (evidence, responses) in splits.items():
-                arrays |= {f"{split}/evidence/{number}": evidence[number] for number in numbers}
-                arrays[f"{split}/responses"] = responses
-            name = kind if kind == "direct" else f"{kind}/{numbers[0]}"
-            settings = (protocol.compiler_updates, protocol.compiler_rate, columns, seed)
-            yield name, CompilerTraining(kind, instrument, Bundle(arrays), *settings)
-
-
-def train_compilers(named: Iterator[tuple[str, CompilerTraining]], scheduler: Scheduler) -> Bundle:
+def train_compilers(trainings: Mapping[str, CompilerTraining], scheduler: Scheduler) -> Bundle:
     """Run the named trainings as cached tasks, and gather their weights in one bundle."""
-    names, items = zip(*named, strict=True)
-    trained = Bundle(facts={"compilers": {}})
-    for name, result in zip(names, scheduler.map(_TRAIN_COMPILER, items, "Training the compilers"), strict=True):
+    trained = Bundle()
+    results = scheduler.map(_TRAIN_COMPILER, list(trainings.values()), "Training the compilers") if trainings else []
+    for name, result in zip(trainings, results, strict=True):
         trained.arrays.update(prefixed(name, result.arrays))
-        trained.facts["compilers"][name] = result.facts["updates"]
     return trained
 
 
@@ -286,6 +269,8 @@ def _train_compiler(training: CompilerTraining, scheduler: Scheduler) -> Bundle:
                 score = sum(float(dev_loss(learner.weights, block)) for block in blocks)
             if score < best[0]:
                 best = (score, update, learner.arrays(learner.flat))
+            if training.rival is not None and best[0] > training.rival and update >= _TRIAL * training.updates:
+                break
     return Bundle(best[2], facts={"updates": best[1]})
 
 
@@ -301,7 +286,7 @@ def start_of_training(training: CompilerTraining) -> tuple[dict[str, Array], int
             weights |= new_gru(rng, width, f"gru{number}")
         return weights | new_gru(rng, len(facts["primitives"]), "word"), _DIRECT_BATCH, rng
     batch = _BATCH
-    if not training.instrument.under("table") and facts["executor"] == "step":
+    if training.instrument.under("executor") and facts["executor"] == "step":
         batch = min(batch, max(1, _ROLLED_STEPS // (len(script.tree[0]) * len(standard_nodes(facts["rank"])))))
     return new_compiler(rng, training.kind, widths[0], facts["rank"], training.columns), batch, rng
 
@@ -312,8 +297,10 @@ def belief_loss(training: CompilerTraining, split: str, device: str) -> tuple[Lo
     (sequences,) = training.examples.under(f"{split}/evidence").values()
     owner, rank = equality_classes(sequences), instrument.facts["rank"]
     distinct = tensor(sequences[np.unique(owner, return_index=True)[1]], device)
-    if table := instrument.under("table"):
-        execute, inside = table_executor(table, device), (responses - table["mean"]) @ table["axes"]
+    if table := instrument.under("table") or instrument.under("chart"):
+        # On the fitting words, the chart is itself an executor: the response is linear in θ.
+        execute = table_executor(table, device) if "values" in table else tensor(table["scales"], device).mul
+        inside = (responses - table["mean"]) @ table["axes"]
         beyond = np.square(responses - table["mean"] - inside @ table["axes"].T).sum(axis=1)
     else:
         script = script_of(instrument, instrument.facts["fit_words"])
@@ -376,6 +363,7 @@ _TRAIN_COMPILER = Task[CompilerTraining](
         t.rate,
         t.columns,
         t.seed,
+        t.rival,
     ],
     on_device=True,
 )

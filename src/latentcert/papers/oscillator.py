@@ -9,7 +9,7 @@ import polars as pl
 from pydantic import Field
 from scipy import special
 
-from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.checks.arrays import Array, Bundle, Floats, Json
 from latentcert.checks.resampling import stream
 from latentcert.errors import InputError, listed
 from latentcert.execution.parts import ATTRIBUTE, Names, Script, attribute_names, execution_part
@@ -30,6 +30,7 @@ _RANGES = {"stiffness": (1.2, 2.4), "damping": (0.12, 0.52), "yield_force": (0.1
 _OFFSETS = {"dev": 1 / 3, "test": 2 / 3}
 _OBSERVABLES = ["force", "position", "velocity"]
 
+_AS_IN_THE_PAPER: dict[str, Json] = {"chart_rank": 3, "information_rank": 2, "executor": "step", "compiler": "gru"}
 _LEVELS = {"train": 12, "dev": 6, "test": 8}
 
 
@@ -134,7 +135,7 @@ class Oscillator(Generated[OscillatorSettings]):
     """An execution source of masses on elastoplastic springs, in which the order of two pushes matters."""
 
     settings_type = OscillatorSettings
-    protocol_defaults = {
+    protocol_defaults = _AS_IN_THE_PAPER | {
         "fit_words": _spaced("A B C AA BB BC CB CC AAA BBB BBC BCB BCC CBB CBC CCB CCC"),
         "dev_words": _spaced("AC CA AAC ACA ACB ACC BCA CAA CAC CCA"),
         "test_words": _spaced("AB BA"),
@@ -228,11 +229,12 @@ class Proposition(Generated[PropositionSettings]):
     """An execution source whose order effect shows in no fitting word, so that no method can learn it."""
 
     settings_type = PropositionSettings
-    protocol_defaults = {
+    protocol_defaults = _AS_IN_THE_PAPER | {
         "fit_words": ["A", "B", "A A", "B B"],
         "dev_words": ["A A A", "B B B"],
         "test_words": ["A B", "B A"],
         "chart_rank": 2,
+        "information_rank": 1,
         "executor_updates": 1_200,
         "compiler_updates": 300,
     }

@@ -103,6 +103,8 @@ def earlier_part_digest(identity: Json, protocol: Json, name: str, part: Bundle)
     release stored the user's own names for the state columns.
     """
     part = Bundle(part.arrays, part.tables, {key: fact for key, fact in part.facts.items() if key != "names"})
+    if identity["certificate"] == "execution":  # Neither release read an entity's session.
+        part = Bundle(part.arrays, {"entities": part.tables["entities"].drop("session", strict=False)}, part.facts)
     if identity.get("method_version", 1) > 1:
         return bundle_digest(part)
     arrays = {key: array for key, array in part.arrays.items() if not key.startswith("survey/")}
