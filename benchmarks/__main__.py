@@ -12,6 +12,7 @@ NAMES = (
     "workers",
     "haptic",
     "beliefs",
+    "executors",
     "study",
     "estimates",
     "tall",

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from latentcert.checks.arrays import Bundle
-from latentcert.execution.fitting import fit, instrument, with_table
+from latentcert.execution.fitting import compiler_training, evidence_units, fit
 from latentcert.execution.networks import one_thread
-from latentcert.execution.parts import as_patches, evidence_of, evidence_scaling
-from latentcert.execution.readout_chart import stored_chart
-from latentcert.execution.training import CompilerTraining, Learner, belief_loss, compiler_trainings, start_of_training
+from latentcert.execution.parts import merge_bundles
+from latentcert.execution.tabulating import with_table
+from latentcert.execution.training import CompilerTraining, Learner, belief_loss, start_of_training
 from latentcert.papers import CATALOGUE
 from latentcert.runs.plan import make_plan
 from latentcert.runs.studies import read_study
@@ -52,22 +52,18 @@ def main() -> None:
     cell, parts = planned.cell, {part: planned.source.load(part, scheduler) for part in ("train", "dev")}
     train = parts["train"]
     plain = fit(replace(cell, protocol=cell.protocol.model_copy(update={"compiler_updates": 0})), parts, scheduler)
-    tabled, chart = with_table(plain, train, cell, scheduler), stored_chart(plain)
+    plain = merge_bundles(plain, Bundle(evidence_units(train)))
+    tabled = with_table(plain, train, cell, scheduler)
     table = tabled.facts["table"]
     print(f"Synthetic oscillator, one thread. The table has {table['size']} points an axis.")
     print(f"Table error: {table['error']:.3%} (target: at most {TARGET_ERROR:.1%})")
     if not table["used"]:
         raise SystemExit("No table is accurate enough, so compilers would train through rollouts.")
 
-    evidence = as_patches(evidence_of(train), Bundle(evidence_scaling(evidence_of(train))))
-    splits = {"train": (evidence, chart.responses(train, chart.words))}
-    ways = [
-        compiler_trainings(["full"], instrument(each, train), splits, cell.protocol, cell.seed)
-        for each in (tabled, plain)
-    ]
     with one_thread():
-        for modality, *named in zip(train.facts["modalities"], *ways, strict=True):
-            (fast, loss, gradient), (slow, true_loss, true_gradient) = (updater(training) for _, training in named)
+        for number, modality in enumerate(train.facts["modalities"]):
+            ways = [compiler_training("full", [number], each, train, parts["dev"], cell) for each in (tabled, plain)]
+            (fast, loss, gradient), (slow, true_loss, true_gradient) = map(updater, ways)
             rounds = [(fast(), slow()) for _ in range(options.rounds)]
             quick, rolled = (median(times) for times in zip(*rounds, strict=True))
             print(

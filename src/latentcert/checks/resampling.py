@@ -215,8 +215,8 @@ def spearman(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
     return pearson(*map(scipy.stats.rankdata, (x, y, *given)))
 
 
-def ratio_interval(above: Floats, below: Floats, tries: int = 1, alpha: float = 0.05) -> tuple[Floats, Floats, Floats]:
-    """The ratio of two sums over units (the first axis), and the ends of its t interval at the level 1 − `alpha`.
+def ratio_interval(above: Floats, below: Floats, tries: int = 1, tail: float = 0.025) -> tuple[Floats, Floats, Floats]:
+    """The ratio of two sums over units (the first axis), and the ends of its t interval, with `tail` beyond each.
 
     The lower end allows for `tries`, the number of such ratios in which a large one was looked for.
     """
@@ -227,6 +227,6 @@ def ratio_interval(above: Floats, below: Floats, tries: int = 1, alpha: float = 
     error = np.sqrt(np.square(above - ratio * below).sum(axis=0) * count / (count - 1)) / total
     return (
         ratio,
-        ratio + scipy.special.stdtrit(count - 1, alpha / 2 / tries) * error,
-        ratio - scipy.special.stdtrit(count - 1, alpha / 2) * error,
+        ratio + scipy.special.stdtrit(count - 1, tail / tries) * error,
+        ratio - scipy.special.stdtrit(count - 1, tail) * error,
     )

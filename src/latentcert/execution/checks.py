@@ -78,8 +78,9 @@ class _Ratio:
         known = ~np.isnan(above + below)
         names, index = np.unique(groups[known], return_inverse=True)
         sums = [np.bincount(index, terms[known]) for terms in (above, below)]
-        ends = np.maximum(ratio_interval(sums[0], sums[1], alpha=gates.alpha), 0) if sums[1].sum() > 0 else None
-        return cls(ends, len(names), entity_noun(groups))
+        # A claim needs every check to pass and just one to fail, so only a fifth of alpha lies below the interval.
+        ends = np.maximum(ratio_interval(sums[0], sums[1], tries=4, tail=0.8 * gates.alpha), 0)
+        return cls(ends if sums[1].sum() > 0 else None, len(names), entity_noun(groups))
 
     def judged(self, ends: Floats | None = None) -> dict[str, Any]:
         """The arguments that give `check` this figure, or another with these `ends` on the same units."""
@@ -152,8 +153,8 @@ def fusion_checks(scores: Scores) -> list[Check]:
     """Check that fusing the sensors helps (3 to 10).
 
     In energy score, each sensor beats the prior, and the fusion beats each sensor, the prior, a wrong entity and point
-    estimates. Its mean posterior trace is under each sensor's. Its squared error is under fusion_gain of each sensor's,
-    and of its own when that sensor's evidence comes from another entity of the same session.
+    estimates. The fused score is also under fusion_gain of each sensor's, and of its own when that sensor's evidence
+    comes from another entity of the same session. Its squared error and its posterior trace are under each sensor's.
     """
     singles, gain = [f"modality.{name}" for name in scores.modalities], scores.gates.fusion_gain
     sessions = [row for name in scores.modalities if (row := f"session.{name}") in scores.rows["row"]]
@@ -185,8 +186,8 @@ def fusion_checks(scores: Scores) -> list[Check]:
             measure="uncertainty after fusion",
             fails="Together the sensors leave no less uncertainty than one alone",
         ),
-        *(_beats(scores, None, "fusion_gain", "fused", s, "squared_error", little, gain) for s in singles),
-        *(_beats(scores, None, "within_session", "fused", s, "squared_error", session, gain) for s in sessions),
+        *(_beats(scores, None, "fusion_gain", "fused", s, "energy", little, gain) for s in singles),
+        *(_beats(scores, None, "within_session", "fused", s, "energy", session, gain) for s in sessions),
     ]
 
 

@@ -77,7 +77,7 @@ def fit_compilers(
     The kind "full" comes first, here or in an earlier call, since it decides which sensors get a GRU.
     """
     if "full" in kinds:
-        fitted = merge_bundles(fitted, Bundle(_evidence_units(train)))
+        fitted = merge_bundles(fitted, Bundle(evidence_units(train)))
         fitted = _choose_compilers(fitted, train, dev, cell, scheduler)
     families = [fitted.facts["compilers"][name] for name in train.facts["modalities"]]
     with_gru = [number for number, family in enumerate(families) if family == "gru"]
@@ -87,7 +87,7 @@ def fit_compilers(
     return merge_bundles(fitted, train_compilers(trainings, scheduler))
 
 
-def _evidence_units(train: Bundle) -> dict[str, Array]:
+def evidence_units(train: Bundle) -> dict[str, Array]:
     """The arrays that fill the gaps in each modality's evidence, and those that standardise it."""
     arrays: dict[str, Array] = {}
     for number, measured in enumerate(evidence_of(train)):
@@ -114,7 +114,7 @@ def _choose_compilers(fitted: Bundle, train: Bundle, dev: Bundle, cell: Executio
         ridge = fit_ridge(seen[rows], theta[0][rows], groups[rows], (held[others], theta[1][others]))
         fitted.arrays.update(prefixed(f"ridge/{number}", ridge))
 
-    rivals = {n: _dev_score(fitted, dev, n) for n, seen in enumerate(evidence[0]) if seen.shape[1] > 1}
+    rivals = {n: _CLEARLY * _dev_score(fitted, dev, n) for n, seen in enumerate(evidence[0]) if seen.shape[1] > 1}
     trainings = {
         f"full/{n}": replace(compiler_training("full", [n], fitted, train, dev, cell), rival=rival)
         for n, rival in rivals.items()
@@ -123,7 +123,7 @@ def _choose_compilers(fitted: Bundle, train: Bundle, dev: Bundle, cell: Executio
     for number, rival in rivals.items():
         families = Bundle(facts={"compilers": fitted.facts["compilers"] | {names[number]: "gru"}})
         other = merge_bundles(fitted, Bundle(prefixed(f"full/{number}", trained.under(f"full/{number}"))), families)
-        if _dev_score(other, dev, number) < _CLEARLY * rival:
+        if _dev_score(other, dev, number) < rival:
             fitted = other
     return fitted
 

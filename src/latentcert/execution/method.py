@@ -49,7 +49,7 @@ def _describe(cell: ExecutionCell) -> str:
     }
     beliefs = (
         f"{compilers[protocol.compiler]}, and the beliefs were fused as a product of experts. The fusion had to beat "
-        f"each control, with a squared error under {gates.fusion_gain:g} of each modality's, and a relative error on "
+        f"each control, with an energy score under {gates.fusion_gain:g} of each modality's, and a relative error on "
         f"the commutator under {gates.commutator_error:g}."
     )
     return (

@@ -238,7 +238,7 @@ class CompilerTraining:
     """The rank of the information matrix of a `full` compiler."""
     seed: int
     rival: float | None = None
-    """The loss on `dev` of another compiler. This one gives up if it has not matched that by its third checkpoint."""
+    """The loss on `dev` at which it would replace another compiler. It gives up if still above that after 30%."""
 
 
 def train_compilers(trainings: Mapping[str, CompilerTraining], scheduler: Scheduler) -> Bundle:
