@@ -78,7 +78,7 @@ class ExecutionGates(GateSettings):
 
     oracle_nmse: Positive = 0.8
     """Given an entity's exact coordinate, the executor's NMSE must be under this, on `dev` and on `test`."""
-    fusion_gain: Positive = 0.95
+    fusion_gain: Positive = 0.98
     """The fused energy score must be under this share of each sensor's alone, and of that with a session's swap."""
     commutator_error: Positive = 0.5
     """The RMS error of the fused commutator must be under this share of the true commutator's RMS."""

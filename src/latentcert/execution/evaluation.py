@@ -103,7 +103,7 @@ class Compilers:
             likelihoods[number] = Likelihood(
                 likelihoods[number].centre[donors], likelihoods[number].information[donors]
             )
-        return nodes(kind, [likelihoods[number] for number in modalities]).numpy()
+        return nodes(kind, [likelihoods[number] for number in modalities], self._fitted.facts["corners"]).numpy()
 
     def trace(self, modalities: Sequence[int]) -> Floats:
         """Each entity's remaining uncertainty after these modalities: the trace of its posterior covariance."""
@@ -214,7 +214,7 @@ class Comparison:
             responses = self.executor.record["direct/responses"] = self._compilers.direct(self.executor.script)
             return responses[:, None]
         if name == "prior":
-            theta = standard_nodes(self.executor.fitted.facts["rank"])[None]
+            theta = standard_nodes(self.executor.fitted.facts["rank"], self.executor.fitted.facts["corners"])[None]
         elif name.startswith("modality."):
             theta = self._compilers.nodes("full", [self._modalities.index(name.removeprefix("modality."))])
         else:

@@ -51,6 +51,7 @@ def fit(cell: ExecutionCell, parts: Parts, scheduler: Scheduler) -> Bundle:
         "primitives": protocol.primitives,
         "readout": max(script_of(train, protocol.fit_words).readouts),
         "rank": chart.rank,
+        "corners": protocol.compiler == "gru",
         "compilers": {},
         **({"history": protocol.history} if protocol.history > 1 else {}),
     }

@@ -7,9 +7,11 @@ into the entity's response.
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -25,7 +27,7 @@ Weights = Mapping[str, Tensor]
 STATE = 32
 """The size of every GRU's state."""
 HEAD_WIDTH = 64
-_MOST_CORNER_RANK = 5
+_MOST_CORNER_RANK, _LEAST_PAIRS = 5, 16
 _LOG_GAIN = 3.0
 """The bound on a likelihood's log-scale, which keeps the posterior's Cholesky factor safe in float32."""
 Executor = Callable[[Tensor], Tensor]
@@ -138,19 +140,30 @@ def posterior(likelihoods: Sequence[Likelihood]) -> tuple[Tensor, Tensor]:
     return (covariance @ natural)[..., 0], covariance
 
 
-def standard_nodes(rank: int) -> Floats:
-    """Equally weighted points with mean 0 and covariance I: a cube's corners, or at high rank ±√rank on each axis."""
+@cache
+def standard_nodes(rank: int, corners: bool = True) -> Floats:
+    """Equally weighted points with mean 0 and covariance I, at which a belief is executed.
+
+    The paper's are a cube's corners; at high rank, ±√rank on each axis. Those take few values along an axis, which
+    moves an energy score by more than a modest sensor does. So without `corners` they are spread as a normal sample is.
+    """
+    if not corners:
+        pairs = max(_LEAST_PAIRS, 1 << (rank - 1).bit_length())
+        half = scipy.special.ndtri(scipy.stats.qmc.Sobol(rank, rng=0).random(pairs))
+        whitened = scipy.linalg.polar(half)[0] * np.sqrt(pairs)
+        return np.vstack([-whitened, whitened])
     if rank <= _MOST_CORNER_RANK:
         return np.array(list(itertools.product((-1.0, 1.0), repeat=rank)))
     return np.sqrt(rank) * np.vstack([-np.eye(rank), np.eye(rank)])
 
 
-def nodes(kind: str, likelihoods: Sequence[Likelihood]) -> Tensor:
+def nodes(kind: str, likelihoods: Sequence[Likelihood], corners: bool = True) -> Tensor:
     """Fuse likelihoods into a belief, given as points (n, nodes, rank). Point compilers fuse to their mean."""
     if kind == "point":
         return torch.stack([each.centre for each in likelihoods]).mean(dim=0)[:, None]
     mean, covariance = posterior(likelihoods)
-    return mean[:, None] + mean.new_tensor(standard_nodes(mean.shape[1])) @ torch.linalg.cholesky_ex(covariance).L.mT
+    standard = mean.new_tensor(standard_nodes(mean.shape[1], corners))
+    return mean[:, None] + standard @ torch.linalg.cholesky_ex(covariance).L.mT
 
 
 def build_executor(

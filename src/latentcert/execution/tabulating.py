@@ -29,7 +29,7 @@ _SIZES, _LEAST_SIZE, _MOST_POINTS = (11, 21, 31), 9, 30_000
 _MARGIN, _JITTER, _SAMPLES = 0.75, 0.25, 256
 _MOST_AXES = 128
 _EXECUTOR = ("readout/", "state/", "action/", "executor/")
-_INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank", "history")
+_INSTRUMENT_FACTS = ("fit_words", "executor", "primitives", "readout", "rank", "history", "corners")
 _log = logging.getLogger("latentcert")
 
 

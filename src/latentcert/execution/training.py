@@ -311,7 +311,9 @@ def belief_loss(training: CompilerTraining, split: str, device: str) -> tuple[Lo
     def loss(weights: Weights, chosen: Array) -> Tensor:
         """The summed energy loss of the entities that have the chosen sequences."""
         members = np.flatnonzero(np.isin(owner, chosen))
-        theta = nodes(training.kind, [likelihood(weights, training.kind, distinct[chosen], rank)])
+        theta = nodes(
+            training.kind, [likelihood(weights, training.kind, distinct[chosen], rank)], instrument.facts["corners"]
+        )
         points = execute(theta.flatten(0, 1)).reshape(*theta.shape[:2], -1)
         places = torch.from_numpy(np.searchsorted(chosen, owner[members])).to(device)
         return energy_loss(points, places, targets[members], outside[members]).sum()
