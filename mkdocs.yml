@@ -78,6 +78,7 @@ nav:
       - Learned worlds: results/learned-worlds.md
       - Measured sensors: results/sensors.md
       - The oscillator: results/oscillator.md
+      - Hidden states: results/hidden-state.md
       - Performance: results/performance.md
   - Specification:
       - Shared rules: spec/methods.md

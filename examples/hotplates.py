@@ -47,18 +47,13 @@ def write_files(folder):
         table.write_csv(folder / f"{name}.csv")
 
 
-def main(executor_updates=3000, compiler_updates=300):
+def main():
     made = tables()
-    trajectories = made.pop("trajectories")
-    protocol = WORDS | {"chart_rank": 2, "executor_updates": executor_updates, "compiler_updates": compiler_updates}
-    return [
-        latentcert.certify_execution(trajectories, made, protocol=protocol | {"history": history}, title="Hotplates")
-        for history in (1, 3)
-    ]
+    return latentcert.certify_execution(made.pop("trajectories"), made, protocol=WORDS, title="Hotplates")
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         write_files(Path(sys.argv[1]))
     else:
-        print(*main(), sep="\n\n")
+        print(main())

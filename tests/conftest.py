@@ -12,7 +12,10 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 # These test an extra throughout. Any other test that needs one says so with `pytest.importorskip`.
 NEEDING = {
-    "torch": [f"execution/test_{name}.py" for name in ("certificate", "networks", "own_executor", "scores")],
+    "torch": [
+        f"execution/test_{name}.py"
+        for name in ("certificate", "hidden_state", "networks", "own_executor", "scores", "sensors")
+    ],
     "transformers": [
         "lm",
         "papers/learned/test_training.py",

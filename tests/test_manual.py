@@ -24,8 +24,7 @@ NEEDS = {"README.md": "transformers", "language-models.md": "transformers", "exe
 NEEDS |= {"world-models.md": "gymnasium"}
 SMALLER = {
     "--trials 100 --power-trials 20": "--trials 1 --power-trials 0",
-    "executor_updates = 3000": "executor_updates = 300",
-    "compiler_updates = 300": "compiler_updates = 10\ntable_error = 0.1",
+    "executor_updates=3000": "executor_updates=100",
     "run alchemy": 'run alchemy --set source.model=tiny --set source.sites=[\\"h2\\"] --set source.train_contexts=8 '
     "--set source.dev_contexts=2 --set source.test_contexts=8 --set protocol.diagnostics=[]",
     '"openai-community/gpt2"': '"tiny"\nsites = ["h2"]',

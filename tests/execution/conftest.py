@@ -9,6 +9,7 @@ from latentcert.runs.studies import read_study
 from latentcert.stored.run import StoredRun
 from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks
+from tests.execution.judging import judged
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +27,12 @@ def opened(tank_run):
     stored, cell = StoredRun(certificate.path), make_plan(read_study(study, {}), Scheduler()).first_primary.cell
     parts = {part: stored.bundle("loaded", subject=part) for part in ("train", "dev", "test")}
     return Opened(cell, parts, stored.bundle("fitted"), {}, Scheduler())
+
+
+@pytest.fixture(scope="session")
+def networks():
+    """Two of the tanks' sensors, judged with the paper's networks."""
+    pytest.importorskip("torch")
+    given = tanks.arguments(executor="step", compiler="gru", executor_updates=600, compiler_updates=40)
+    del given["modalities"]["weight"]
+    return judged(given)

@@ -71,3 +71,10 @@ def write(folder, made, **protocol):
     for name, table in made.items():
         table.write_csv(folder / f"{name}.csv")
     return study(lambda name: str(folder / f"{name}.csv"), **protocol)
+
+
+def arguments(made=None, **protocol):
+    """Those of `certify_execution`."""
+    made = dict(made or tables())
+    given = {"trajectories": made.pop("trajectories"), "entities": made.pop("entities")}
+    return given | {"modalities": made, "protocol": PROTOCOL | protocol}

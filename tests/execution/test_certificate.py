@@ -15,12 +15,14 @@ from latentcert.errors import InputError
 from latentcert.execution.calibration import null_trial
 from latentcert.execution.method import METHOD
 from latentcert.execution.parts import readouts_of
+from latentcert.execution.readout_chart import stored_chart
 from latentcert.stored.digests import bundle_digest
 from latentcert.stored.run import StoredRun
 from tests.execution import tanks
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
-LATER = ("attribute_access", "oracle_execution", "fusion_closure", "ordered_execution", "off_diagonal", "execution")
+HEADLINE = ("fusion_closure", "ordered_execution", "execution")
+LATER = ("attribute_access", "oracle_execution", "belief_form", "off_diagonal", *HEADLINE)
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def verdicts(certificate):
 def test_a_second_system_earns_every_claim_from_files(tank_run):
     _, certificate, _ = tank_run
     assert set(verdicts(certificate).values()) == {"SUPPORTED"}
-    assert "16 of 16" in certificate.claims["execution"].reason
+    assert "16 of the paper's 16" in certificate.claims["execution"].reason
     metrics = certificate.metrics
     assert metrics["probe.modality.drip.pump"] < 0.2 < 0.8 < metrics["probe.modality.drip.leak"]
     assert metrics["nmse.fused"] < 0.2 < metrics["nmse.modality.hum"] < metrics["nmse.prior"] == 1
@@ -76,11 +78,13 @@ def test_evidence_of_other_entities_earns_nothing(tank_run, tmp_path, cached):
     for name in ("drip", "hum", "weight"):
         made[name] = pl.concat([made[name].filter(~held), made[name].filter(held).with_columns(pl.col("x").reverse())])
     other = latentcert.run(tanks.write(tmp_path / "files", made), tmp_path / "run", record=False)
-    assert {verdicts(other)[name] for name in LATER if name != "oracle_execution"} == {"NOT_SUPPORTED"}
+    assert {verdicts(other)[name] for name in ("attribute_access", *HEADLINE)} == {"NOT_SUPPORTED"}
 
 
 def test_an_undertrained_executor_is_refused_on_dev_and_the_holdout_stays_sealed(tank_run, tmp_path, home):
-    certificate = latentcert.run(tank_run[0], tmp_path, set={"protocol.executor_updates": 10})
+    certificate = latentcert.run(
+        tank_run[0], tmp_path, set={"protocol.executor": "step", "protocol.executor_updates": 10}
+    )
     expected = {"design": "SUPPORTED", "oracle_development": "NOT_SUPPORTED"} | dict.fromkeys(LATER, "NOT_TESTED")
     assert (verdicts(certificate), certificate.unsealed) == (expected, False)
     assert not [*tmp_path.glob("data/test*"), *home.rglob("looks")]
@@ -106,7 +110,9 @@ def test_a_test_entity_that_copies_a_training_one_fails_design(tmp_path):
     made = tanks.tables()
     rows = made["trajectories"].filter(pl.col("entity") != "150")
     made["trajectories"] = pl.concat([rows, rows.filter(entity="007").with_columns(entity=pl.lit("150"))])
-    design = latentcert.run(tanks.write(tmp_path / "f", made, executor_updates=1), tmp_path / "run").claims["design"]
+    design = latentcert.run(
+        tanks.write(tmp_path / "f", made, executor="step", executor_updates=1), tmp_path / "run"
+    ).claims["design"]
     assert design.verdict == "NOT_SUPPORTED"
     assert '"007" and "150"' in design.reason
 
@@ -131,7 +137,7 @@ def test_no_fit_tells_the_two_laws_of_the_proposition_apart(tmp_path):
     gamma, fits, errors, orders = 0.8, [], [], []
     for sign in (1, -1):
         source = {"kind": "proposition", "sign": sign, "strength": gamma}
-        protocol = {"executor_updates": 400, "executor_width": 32, "executor_rate": 0.01, "compiler_updates": 60}
+        protocol = {"executor_updates": 400, "executor_width": 32, "executor_rate": 0.01, "compiler": "auto"}
         made = latentcert.run(
             {"certificate": "execution", "source": source, "protocol": protocol}, tmp_path / str(sign)
         )
@@ -145,6 +151,23 @@ def test_no_fit_tells_the_two_laws_of_the_proposition_apart(tmp_path):
     assert bundle_digest(fits[0]) == bundle_digest(fits[1])
     assert max(errors) >= 4 * gamma**2
     assert orders[np.argmax(errors)] == "UNTESTABLE"
+
+
+def test_the_stored_predictions_give_back_the_stored_errors(tank_run, opened):
+    stored = StoredRun(tank_run[1].path).bundle("scored", subject="test")
+    true = stored_chart(opened.fitted).responses(opened.parts["test"], tanks.TEST)
+    errors = {
+        name: np.square(stored.arrays[f"test/{name}/responses"][:60] - true).mean(axis=1)
+        for name in ("oracle", "fused")
+    }
+    assert stored.tables["oracle_test"]["oracle"].to_numpy() == pytest.approx(errors["oracle"])
+    assert stored.tables["beliefs"].filter(row="fused")["squared_error"].to_numpy() == pytest.approx(errors["fused"])
+    precision = np.eye(2) + sum(
+        stored.arrays[f"test/modality.{name}/information"] for name in ("drip", "hum", "weight")
+    )
+    assert stored.tables["information"]["trace.fused"].to_numpy() == pytest.approx(
+        np.linalg.inv(precision).trace(0, 1, 2)
+    )
 
 
 def test_the_chart_can_be_taken_away(tank_run, opened):

@@ -12,7 +12,8 @@ from latentcert.workers.scheduler import Scheduler
 from tests.execution import tanks
 
 MADE = tanks.tables()
-RUN = (pl.col("entity") == "007") & (pl.col("word") == "fill")
+TEST, FILL = pl.col("entity") >= "120", pl.col("word") == "fill"
+RUN = (pl.col("entity") == "007") & FILL
 ROW = RUN & (pl.col("step") == 2)
 
 
@@ -35,21 +36,23 @@ def disguised(table):
         ("trajectories", lambda t: t.drop("scored"), 'no column "scored"'),
         ("trajectories", lambda t: t.drop("action_1", "action_2"), "no action column"),
         ("trajectories", lambda t: t.drop("level_1", "level_2"), "no numeric column"),
-        ("trajectories", lambda t: t.filter(~ROW), 'entity "007", word "fill" has step 3 where step 2 is due'),
-        ("trajectories", lambda t: t.with_columns(pl.col("step") + 1), "where step 0 is due"),
+        ("trajectories", lambda t: t.with_columns(pl.col("step") + 1), 'no entity has step 0 of the word "fill"'),
+        ("trajectories", put(ROW, step=-2), "row 369: the step is -2"),
         ("trajectories", lambda t: pl.concat([t, t.filter(ROW)]), 'entity "007", word "fill" has step 2 twice'),
-        ("trajectories", lambda t: t.filter(~RUN), 'no rows of the word "fill" for "007"'),
-        ("trajectories", lambda t: t.filter(~(RUN & (pl.col("step") == 5))), 'has 4 steps for entity "007" and 5'),
+        ("trajectories", lambda t: t.filter(~(TEST & FILL)), 'no rows of the word "fill" for "120"'),
+        ("trajectories", put(RUN & (pl.col("step") == 5), step=6), 'step 6 has no value of "level_1" for "000"'),
+        ("trajectories", put(pl.col("entity") == "007", level_1=None, level_2=None), 'any fitting word for "007"'),
         ("trajectories", lambda t: t.filter(pl.col("word") != "top fill"), 'no word "top fill". Did you mean'),
-        ("trajectories", put(ROW, level_1=None), 'row 369: the column "level_1" is empty'),
+        ("trajectories", put(TEST & FILL, level_1=None), 'step 0 has no value of "level_1" for "120"'),
         ("trajectories", put(ROW, action_2=None), 'row 369: the column "action_2" is empty'),
         ("trajectories", put(ROW, action_1=0.9), 'row 369: at step 2 of the word "fill", the action of entity "007"'),
         ("trajectories", put(ROW, scored=True), '"scored" of entity "007"'),
         ("trajectories", put(pl.col("word") == "top", scored=False), '"top" has no scored step'),
         ("trajectories", put(pl.col("word") == "top fill", scored=True), 'its reverse "top fill" has 8'),
         ("trajectories", disguised, '"fill top" has the actions that "fill drain"'),
-        ("drip", lambda t: t.filter(pl.col("entity") != "150"), 'drip.csv has no rows for "150"'),
-        ("drip", lambda t: t.head(-1), 'entities "000" and "179" has step 2'),
+        ("drip", lambda t: t.with_columns("tank " + pl.col("entity")), 'drip.csv has no rows for "000"'),
+        ("drip", lambda t: t.filter(~TEST), 'drip.csv: step 0 has no value of "x" for "120"'),
+        ("drip", put(TEST, step=pl.col("step") + 1), "only 60 of 180 entities have step 3"),
         ("entities", lambda t: t.tail(-1), 'no row for "000"'),
         ("entities", put(pl.col("split") == "dev", split=pl.lit("train")), "The dev split has 0 entities"),
     ],

@@ -3,14 +3,23 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.signal import lfilter
 
 import latentcert
+from benchmarks import hidden_state
 from examples import hotplates
+from latentcert.checks.arrays import Bundle
+from latentcert.execution import state_space
+from latentcert.execution.claims import ExecutionGates
+from latentcert.execution.executors import is_hopeless, oracle_advice
 from latentcert.execution.parts import Script
+from latentcert.execution.readout_chart import ReadoutChart
+from latentcert.execution.settings import ExecutionProtocol
+from latentcert.method import Cell
+from tests.execution.judging import judged
 
-pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("no_report")
-QUICK = hotplates.WORDS | {"chart_rank": 2, "executor_updates": 1, "compiler_updates": 0}
+QUICK = hotplates.WORDS | {"chart_rank": 2, "compiler_updates": 0}
 
 
 def certified(out, change=lambda table: table, protocol=None, **options):
@@ -20,12 +29,91 @@ def certified(out, change=lambda table: table, protocol=None, **options):
 
 
 @pytest.mark.slow
-def test_the_plate_alone_fails_with_advice_that_then_works():
-    without, with_history = hotplates.main()
-    assert (without.claims["oracle_development"].verdict, without.unsealed) == ("NOT_SUPPORTED", False)
-    assert "Set protocol.history, to 3" in without.claims["execution"].reason
-    assert with_history.metrics["oracle.nmse.test"] < 0.2
-    assert with_history.claims["ordered_execution"].verdict == "SUPPORTED"
+def test_the_plates_pass_by_default_and_no_network_is_trained():
+    certificate = hotplates.main()
+    assert (certificate.verdict, certificate.metrics["chart.rank"]) == ("SUPPORTED", 2)
+    assert "executor.updates" not in certificate.metrics
+
+
+def test_the_state_space_executor_carries_a_hysteresis_over_to_a_new_order():
+    made = judged(hidden_state.study("battery", 0), executor_updates=10, compiler_updates=0)
+    assert (made.facts["executor"], made.metrics["oracle.nmse.test"] < 0.05) == ("state_space", True)
+
+
+@pytest.mark.slow
+def test_the_network_is_chosen_where_the_state_saturates():
+    def overflowing(table):
+        level, levels = {}, []
+        for entity, step, action in table.select("entity", "step", "action").rows():
+            level[entity] = min(max(level[entity] + action, 0), 1 + int(entity[-2:]) / 30) if step else 0.0
+            levels.append(level[entity])
+        return table.with_columns(kelvin=pl.Series(levels, dtype=pl.Float64, strict=False))
+
+    made = hotplates.tables(60)
+    given = {"trajectories": overflowing(made.pop("trajectories")), "modalities": made, "protocol": QUICK}
+    made = judged(given, executor_updates=800, executor_width=32, executor_rate=0.01)
+    assert (made.facts["executor"], [updates for updates, _ in made.facts["checkpoints"]]) == ("step", [400, 800])
+    assert made.metrics["oracle.nmse.dev"] < made.metrics["executor.state_space"] / 2
+
+
+def test_a_gated_leak_is_recovered_exactly():
+    def observed(inputs, gain):
+        states = [0 * gain]
+        for u in inputs:
+            states.append(states[-1] * np.exp(-0.1 - 0.5 * abs(u)) + gain * u)
+        return np.transpose(states)[..., None]
+
+    def script(words):
+        return Script(
+            [str(w) for w in words], [np.array(w, float)[:, None] for w in words], [np.ones(9, bool)] * len(words)
+        )
+
+    theta, fitting, new = (
+        np.linspace(-1, 1, 9)[:, None],
+        [[1, 1] + [0] * 7, [-2, 0, 1] + [0] * 6],
+        [1, -2, -2] + [0] * 6,
+    )
+    fits = state_space.candidates(script(fitting), [observed(w, 2 + theta[:, 0]) for w in fitting], theta)
+    one_mode = [fit for fit in fits if len(fit["modes"]) == 1 and fit["weights"].shape[1] == 2]
+    predicted = [state_space.terms(theta, 2) @ state_space.readout_terms(fit, script([new])) for fit in one_mode]
+    assert min(np.abs(each - observed(new, 2 + theta[:, 0])[:, 1:, 0]).max() for each in predicted) < 1e-3
+
+
+@pytest.mark.parametrize("rank", [1, 2, 6])
+def test_the_rank_is_that_of_the_signal_and_not_of_the_noise(rank):
+    rng = np.random.default_rng(rank)
+    loadings = rng.standard_normal((rank, 41)) * 0.7 ** np.arange(rank)[:, None]
+
+    def part(count):
+        observed = rng.standard_normal((count, rank)) @ loadings + 0.15 * rng.standard_normal((count, 41))
+        arrays = {"observed/A": observed[..., None], "scored/A": np.ones(40, bool)}
+        return Bundle(arrays, {"entities": pl.DataFrame({"entity": range(count)})})
+
+    assert ReadoutChart.chosen(part(90), part(30), ["A"], "auto").rank == rank
+
+
+@pytest.mark.parametrize(
+    ("errors", "rival", "stops"),
+    [
+        ([9.0, 3.0], 0.001, False),
+        ([0.3, 0.1, 0.05], 0.01, False),
+        ([0.3, 0.2, 0.19], 0.01, True),
+        ([0.3, 0.1, 0.15], 0.5, False),
+        ([0.3, 0.1, 0.15, 0.12], 0.5, True),
+    ],
+)
+def test_training_stops_when_it_overfits_or_cannot_catch_up(errors, rival, stops):
+    assert is_hopeless([(500 << n, error) for n, error in enumerate(errors)], rival, 32_000) == stops
+
+
+@pytest.mark.parametrize(
+    ("fit_nmse", "errors", "more"),
+    [(0.01, [2.0, 1.9], False), (0.01, [1.0, 3.0], False), (2.0, [1.0, 3.0], False), (2.0, [3.0, 1.0], True)],
+)
+def test_more_updates_are_advised_only_to_a_network_that_underfits_and_still_gains(fit_nmse, errors, more):
+    cell = Cell(0, "if-ready", ExecutionProtocol(**hotplates.WORDS, executor="step"), ExecutionGates())
+    advice = oracle_advice({"checkpoints": list(zip([15_000, 30_000], errors, strict=True))}, fit_nmse, cell)
+    assert ("executor_updates" in advice, "history" in advice, '"auto"' in advice) == (more, fit_nmse > 1, True)
 
 
 class Lagged:
@@ -49,6 +137,24 @@ def test_an_own_executor_gets_the_same_history_in_rollouts_as_in_training(tmp_pa
     assert certified(tmp_path, protocol={"history": 3}, executor=Lagged()).metrics["oracle.nmse.test"] < 0.2
 
 
+class Element(Lagged):
+    """Keeps the hidden element's heat as its state, and learns the rest."""
+
+    def fit(self, observation, action, theta, next_observation):
+        heat = [lfilter([1], [1, -0.7], each, axis=1) for each in action]
+        seen, heat, following = (np.concatenate(each, axis=1) for each in (observation, heat, next_observation))
+        rows = self.features(seen.reshape(-1, 1, 1), heat.reshape(-1, 1, 1), theta.repeat(seen.shape[1], axis=0))
+        self.weights = np.linalg.lstsq(rows, following.reshape(-1, 1))[0]
+
+    def __call__(self, observation, action, theta, state):
+        heat = action if state is None else 0.7 * state + action
+        return self.features(observation[:, None], heat[:, None], theta) @ self.weights, heat
+
+
+def test_an_own_executor_may_keep_a_state(tmp_path):
+    assert certified(tmp_path, executor=Element()).metrics["oracle.nmse.test"] < 0.05
+
+
 def test_reversed_words_that_are_scored_on_different_inputs_show_no_order(tmp_path):
     def driven(table):
         return table.with_columns(scored=pl.col("step") > 0)
@@ -58,7 +164,7 @@ def test_reversed_words_that_are_scored_on_different_inputs_show_no_order(tmp_pa
     claim = certificate.claims["ordered_execution"]
     assert (claim.verdict, "shared tail" in claim.reason) == ("UNTESTABLE", True)
     assert any(note.startswith("ordered_execution will be UNTESTABLE") for note in certificate.notes)
-    assert certified(tmp_path / "tail", **options).claims["ordered_execution"].verdict != "UNTESTABLE"
+    assert certified(tmp_path / "tail", **options).claims["ordered_execution"].checks[0].name == "commutator_error"
 
 
 def test_history_is_refused_where_nothing_would_use_it(tmp_path):

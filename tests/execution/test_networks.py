@@ -10,7 +10,7 @@ from scipy.special import expit
 from latentcert.checks.arrays import Bundle
 from latentcert.errors import InputError
 from latentcert.execution.evaluation import FrozenExecutor
-from latentcert.execution.fitting import fit, instrument, merge_bundles, table_error, tabulate
+from latentcert.execution.fitting import compiler_training, fit
 from latentcert.execution.networks import (
     STATE,
     Likelihood,
@@ -23,13 +23,13 @@ from latentcert.execution.networks import (
     table_executor,
     tensors,
 )
-from latentcert.execution.parts import Script, as_patches, evidence_of, evidence_scaling, script_of
+from latentcert.execution.parts import Script, as_patches, evidence_scaling, merge_bundles, script_of
 from latentcert.execution.readout_chart import stored_chart
+from latentcert.execution.tabulating import instrument, table_error, tabulate
 from latentcert.execution.training import (
     Learner,
     belief_loss,
     checkpoints,
-    compiler_trainings,
     executor_training,
     start_of_training,
 )
@@ -38,8 +38,19 @@ from tests.execution import tanks
 from tests.lm.conftest import device as device
 
 
+@pytest.fixture
+def opened(networks):
+    return networks.opened
+
+
 def changed(cell, **protocol):
     return replace(cell, protocol=cell.protocol.model_copy(update=protocol))
+
+
+@pytest.mark.slow
+def test_the_papers_networks_earn_the_claims_and_are_scored_beside_the_direct_control(networks):
+    assert (networks.verdict, networks.facts["compilers"]) == ("SUPPORTED", {"drip": "gru", "hum": "gru"})
+    assert networks.metrics["nmse.fused"] < networks.metrics["nmse.direct"]
 
 
 def test_the_gru_is_that_of_torch():
@@ -73,12 +84,15 @@ def test_fusing_two_blind_sensors_gives_the_covariances_of_the_proposition():
     assert mean.numpy() == pytest.approx(readings.numpy() / (1 + noise))
 
 
-@pytest.mark.parametrize(("rank", "count"), [(1, 2), (3, 8), (7, 14)])
-def test_the_nodes_have_the_mean_and_covariance_of_the_belief(rank, count):
+@pytest.mark.parametrize(
+    ("rank", "corners", "count"),
+    [(1, True, 2), (3, True, 8), (7, True, 14), (1, False, 32), (16, False, 32), (17, False, 64)],
+)
+def test_the_nodes_have_the_mean_and_covariance_of_the_belief(rank, corners, count):
     rng, columns = np.random.default_rng(0), max(1, rank - 1)
     weights = tensors(new_compiler(rng, "full", 2, rank, columns), dtype=torch.float64)
     belief = [likelihood(weights, "full", torch.from_numpy(rng.standard_normal((1, 4, 2))), rank)]
-    (points,), (mean, covariance) = nodes("full", belief).numpy(), posterior(belief)
+    (points,), (mean, covariance) = nodes("full", belief, corners).numpy(), posterior(belief)
     assert (len(points), np.linalg.matrix_rank(belief[0].information[0].numpy())) == (count, columns)
     assert points.mean(axis=0) == pytest.approx(mean[0].numpy())
     assert np.cov(points.T, bias=True) == pytest.approx(covariance[0].numpy().squeeze())
@@ -144,11 +158,10 @@ def test_the_table_is_as_accurate_as_recorded_at_new_coordinates(opened):
 
 @pytest.mark.slow
 def test_the_loss_and_its_gradient_through_the_table_are_those_through_rollouts(opened, device):
-    train, chart, results = opened.parts["train"], stored_chart(opened.fitted), []
-    splits = {"train": (as_patches(evidence_of(train), opened.fitted), chart.responses(train, tanks.FIT))}
+    results = []
     for used in (True, False):
-        through = instrument(merge_bundles(opened.fitted, Bundle(facts={"table": {"used": used}})), train)
-        _, training = next(compiler_trainings(["full"], through, splits, opened.cell.protocol, 0))
+        fitted = merge_bundles(opened.fitted, Bundle(facts={"table": {"used": used}}))
+        training = compiler_training("full", [0], fitted, opened.parts["train"], opened.parts["dev"], opened.cell)
         (loss, count), learner = (
             belief_loss(training, "train", device),
             Learner(start_of_training(training)[0], device, 0.1),
@@ -167,7 +180,7 @@ def test_an_inaccurate_table_gives_way_to_rollouts(opened, device, caplog):
     fitted = fit(replace(cell, unseal="always"), opened.parts, Scheduler(device=device))
     assert (fitted.facts["table"]["used"], fitted.facts["table"]["size"] > 5) == (False, True)
     assert "executor/mlp/w1" in instrument(fitted, opened.parts["train"]).arrays
-    assert len(fitted.facts["compilers"]) == 10
+    assert fitted.under("full/1") and fitted.under("direct")
     assert "through rollouts" in caplog.text
 
 

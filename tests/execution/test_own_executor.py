@@ -9,6 +9,7 @@ from latentcert.errors import InputError
 from latentcert.execution.readout_chart import stored_chart
 from latentcert.stored.run import StoredRun
 from tests.execution import tanks
+from tests.execution.judging import judged
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -28,11 +29,7 @@ class Bilinear:
 
 
 def with_executor(executor, out, **protocol):
-    made = tanks.tables()
-    trajectories, entities = made.pop("trajectories"), made.pop("entities")
-    return latentcert.certify_execution(
-        trajectories, made, entities, executor=executor, protocol=tanks.PROTOCOL | protocol, out=out, record=False
-    )
+    return latentcert.certify_execution(**tanks.arguments(**protocol), executor=executor, out=out, record=False)
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +39,27 @@ def own_run(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(own_run, cli):
+def test_an_own_executor_is_fitted_on_a_copy_judged_and_recorded(own_run):
     executor, certificate = own_run
     assert (certificate.claims["ordered_execution"].verdict, hasattr(executor, "weights")) == ("SUPPORTED", False)
     stored = StoredRun(certificate.path)
     assert not stored.bundle("fitted").under("executor")
     true = stored_chart(stored.bundle("fitted")).responses(stored.bundle("loaded", subject="test"), tanks.TEST)
     fused, prior = (stored.bundle("scored", subject="test").arrays[f"test/{n}/responses"] for n in ("fused", "prior"))
-    nmse = np.square(fused.mean(axis=1) - true).sum() / np.square(prior.mean(axis=1) - true).sum()
+    nmse = np.square(fused - true).sum() / np.square(prior - true).sum()
     assert certificate.metrics["nmse.fused"] == pytest.approx(nmse)
-    assert cli("audit", certificate.path)[0] == 0
+
+
+@pytest.mark.slow
+def test_its_run_passes_the_audit(own_run, cli):
+    assert cli("audit", own_run[1].path)[0] == 0
+
+
+@pytest.mark.slow
+def test_gru_compilers_train_through_a_table_of_it_and_its_rank_is_three_unless_set():
+    given = tanks.arguments(compiler="gru", compiler_updates=2, table_error=1.0, chart_rank="auto")
+    facts = judged(given | {"executor": Bilinear()}).facts
+    assert (facts["rank"], facts["table"]["used"]) == (3, True)
 
 
 @pytest.mark.slow
@@ -94,6 +102,7 @@ def test_a_poor_own_executor_is_refused(tmp_path, executor):
         (lambda o, a, t: o[:, :1], "returned shape"),
         (lambda o, a, t: o * np.nan, "NaN"),
         (lambda o, a, t: o + np.random.default_rng().random(), "differently twice"),
+        (lambda o, a, t, state: o, r"return \(next observation, next state\)"),
         ("model.pt", "must be a callable"),
     ],
 )

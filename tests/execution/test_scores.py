@@ -58,5 +58,10 @@ def test_the_training_loss_in_a_subspace_is_the_score_in_the_whole_space(count):
 def test_a_donor_matches_and_has_another_group_and_other_evidence():
     entities = pl.DataFrame({"group": list("aabcd"), "attribute_k": [1.0, 1.0, 1.0, 1.0, 2.0]})
     measured = np.array([0.0, 1.0, 0.0, 2.0, 3.0])
-    drawn = np.array([donors(entities, measured, ["k"], np.random.default_rng(seed)) for seed in range(30)])
+    drawn = np.array(
+        [
+            donors(entities, measured, entities["attribute_k"].to_numpy(), np.random.default_rng(seed))
+            for seed in range(30)
+        ]
+    )
     assert [set(column) for column in drawn.T.tolist()] == [{3}, {2, 3}, {1, 3}, {0, 1, 2}, {-1}]

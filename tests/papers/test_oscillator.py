@@ -3,7 +3,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import latentcert
-from latentcert.execution.checks import design_checks
+from latentcert.execution.design import design_checks
 from latentcert.execution.parts import script_of, sensitivities
 from latentcert.execution.readout_chart import ReadoutChart
 from latentcert.papers import CATALOGUE
@@ -91,6 +91,8 @@ def test_the_export_gives_the_same_figures_with_any_number_of_workers(cli, tmp_p
     monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "no-cache"))
     exported = latentcert.run(tmp_path / "files/study.toml", tmp_path / "exported", workers=2)
     assert "energy.fused" in built_in.metrics
+    numbers = {made.scope.get("check") for claim in built_in.claims.values() for made in claim.checks}
+    assert numbers - {None} == {str(number) for number in range(1, 17)}
     assert exported.metrics == built_in.metrics
 
 
