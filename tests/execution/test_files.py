@@ -50,7 +50,7 @@ def disguised(table):
         ("trajectories", put(pl.col("word") == "top", scored=False), '"top" has no scored step'),
         ("trajectories", put(pl.col("word") == "top fill", scored=True), 'its reverse "top fill" has 8'),
         ("trajectories", disguised, '"fill top" has the actions that "fill drain"'),
-        ("drip", lambda t: t.with_columns("tank " + pl.col("entity")), 'drip.csv has no rows for "000"'),
+        ("drip", lambda t: t.with_columns(entity="tank " + pl.col("entity")), 'drip.csv has no rows for "000"'),
         ("drip", lambda t: t.filter(~TEST), 'drip.csv: step 0 has no value of "x" for "120"'),
         ("drip", put(TEST, step=pl.col("step") + 1), "only 60 of 180 entities have step 3"),
         ("entities", lambda t: t.tail(-1), 'no row for "000"'),

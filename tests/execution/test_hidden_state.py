@@ -3,7 +3,6 @@
 import numpy as np
 import polars as pl
 import pytest
-from scipy.signal import lfilter
 
 import latentcert
 from benchmarks import hidden_state
@@ -42,17 +41,15 @@ def test_the_state_space_executor_carries_a_hysteresis_over_to_a_new_order():
 
 @pytest.mark.slow
 def test_the_network_is_chosen_where_the_state_saturates():
-    def overflowing(table):
-        level, levels = {}, []
-        for entity, step, action in table.select("entity", "step", "action").rows():
-            level[entity] = min(max(level[entity] + action, 0), 1 + int(entity[-2:]) / 30) if step else 0.0
-            levels.append(level[entity])
-        return table.with_columns(kelvin=pl.Series(levels, dtype=pl.Float64, strict=False))
-
-    made = hotplates.tables(60)
-    given = {"trajectories": overflowing(made.pop("trajectories")), "modalities": made, "protocol": QUICK}
-    made = judged(given, executor_updates=800, executor_width=32, executor_rate=0.01)
-    assert (made.facts["executor"], [updates for updates, _ in made.facts["checkpoints"]]) == ("step", [400, 800])
+    rng, made = np.random.default_rng(0), hotplates.tables(60)
+    table, gain = made.pop("trajectories"), rng.uniform(0.7, 1.3, 60)
+    level, levels = np.zeros(60), []
+    for step, action in table[::60].select("step", "action").rows():
+        level = 2 * np.tanh((0.95 * level + gain * action) / 2) if step else np.zeros(60)
+        levels.append(level * gain)
+    given = {"trajectories": table.with_columns(kelvin=np.concatenate(levels)), "modalities": made, "protocol": QUICK}
+    made = judged(given, executor_updates=1000, executor_width=32, executor_rate=0.01)
+    assert (made.facts["executor"], [updates for updates, _ in made.facts["checkpoints"]]) == ("step", [500, 1000])
     assert made.metrics["oracle.nmse.dev"] < made.metrics["executor.state_space"] / 2
 
 
@@ -125,7 +122,7 @@ class Lagged:
 
     def fit(self, observation, action, theta, next_observation):
         # The oldest comes first, and before a word the plate rests.
-        assert action[:3, :, 0].tolist() == [[0, 0, 1], [0, 1, 1], [1, 1, 1]]
+        assert action[:3, :, 0].tolist() == [row[-action.shape[1] :] for row in ([0, 0, 1], [0, 1, 1], [1, 1, 1])]
         assert observation[1:3, -1].tolist() == next_observation[:2].tolist()
         self.weights = np.linalg.lstsq(self.features(observation, action, theta), next_observation)[0]
 
@@ -137,22 +134,28 @@ def test_an_own_executor_gets_the_same_history_in_rollouts_as_in_training(tmp_pa
     assert certified(tmp_path, protocol={"history": 3}, executor=Lagged()).metrics["oracle.nmse.test"] < 0.2
 
 
-class Element(Lagged):
-    """Keeps the hidden element's heat as its state, and learns the rest."""
+class Remembering(Lagged):
+    """`Lagged` with two steps of history, which it keeps itself."""
 
     def fit(self, observation, action, theta, next_observation):
-        heat = [lfilter([1], [1, -0.7], each, axis=1) for each in action]
-        seen, heat, following = (np.concatenate(each, axis=1) for each in (observation, heat, next_observation))
-        rows = self.features(seen.reshape(-1, 1, 1), heat.reshape(-1, 1, 1), theta.repeat(seen.shape[1], axis=0))
+        def lags(words, mode):
+            padded = [np.pad(each, ((0, 0), (1, 0), (0, 0)), mode) for each in words]
+            return np.hstack([np.stack([each[:, :-1], each[:, 1:]], axis=2) for each in padded]).reshape(-1, 2, 1)
+
+        following = np.hstack(next_observation)
+        rows = self.features(lags(observation, "edge"), lags(action, "constant"), theta.repeat(following.shape[1], 0))
         self.weights = np.linalg.lstsq(rows, following.reshape(-1, 1))[0]
 
     def __call__(self, observation, action, theta, state):
-        heat = action if state is None else 0.7 * state + action
-        return self.features(observation[:, None], heat[:, None], theta) @ self.weights, heat
+        seen, taken = state or (observation, 0 * action)
+        lags = np.stack([seen, observation], axis=1), np.stack([taken, action], axis=1)
+        return super().__call__(*lags, theta), (observation, action)
 
 
-def test_an_own_executor_may_keep_a_state(tmp_path):
-    assert certified(tmp_path, executor=Element()).metrics["oracle.nmse.test"] < 0.05
+def test_an_own_executor_that_keeps_a_state_equals_one_that_is_given_the_history(tmp_path):
+    kept = certified(tmp_path / "kept", executor=Remembering())
+    given = certified(tmp_path / "given", protocol={"history": 2}, executor=Lagged())
+    assert kept.metrics == pytest.approx(given.metrics)
 
 
 def test_reversed_words_that_are_scored_on_different_inputs_show_no_order(tmp_path):

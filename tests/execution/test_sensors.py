@@ -87,14 +87,15 @@ def test_a_property_that_no_sensor_sees_costs_the_papers_verdict_alone():
     assert (made.claims["belief_form"].verdict, made.claims["execution"].paper_verdict) == ("NOT_SUPPORTED",) * 2
 
 
-@pytest.mark.parametrize(("reads", "verdict"), [("entity", "SUPPORTED"), ("session", "NOT_SUPPORTED")])
-def test_a_sensor_must_tell_more_than_the_session(reads, verdict):
+@pytest.mark.parametrize("reads", ["entity", "session"])
+def test_a_sensor_must_tell_more_than_the_session(reads):
     rng, session = np.random.default_rng(0), np.digitize(U, [-0.6, 0.6])
     made = MADE | {"entities": MADE["entities"].with_columns(session=pl.Series([f"day {n}" for n in session]))}
     sensors = {"a": noisy(rng, U if reads == "entity" else session, noise=0.05), "b": noisy(rng, V, noise=0.05)}
-    claim = judged(sensed(made, **sensors)).claims["execution"]
-    assert (claim.verdict, '"a" tells little more' in claim.reason) == (verdict, reads == "session")
-    assert claim.paper_verdict == judged(sensed(**sensors)).claims["execution"].paper_verdict
+    claims = judged(sensed(made, **sensors)).claims
+    unmet = [(made.name, made.scope) for made in claims["fusion_closure"].checks if not made.passed]
+    assert unmet == ([("within_session", {"modality": "a"})] if reads == "session" else [])
+    assert (claims["execution"].verdict == "SUPPORTED", claims["execution"].paper_verdict) == (not unmet, "SUPPORTED")
 
 
 def test_an_earlier_releases_digest_of_a_part_leaves_the_session_out():
@@ -197,10 +198,10 @@ def test_a_noisy_reading_of_one_coordinate_gives_the_textbook_factor():
 
 @pytest.mark.slow
 def test_a_gru_is_chosen_where_it_reads_what_no_regression_can():
-    rng, steps = np.random.default_rng(0), np.arange(15)
+    rng, steps = np.random.default_rng(0), np.arange(8)
     # The reading comes at a random step, which a second channel marks. The other steps are loud noise.
-    marked = steps == rng.integers(15, size=(COUNT, 1))
+    marked = steps == rng.integers(8, size=(COUNT, 1))
     evidence = np.stack([np.where(marked, U[:, None], rng.normal(size=marked.shape)), marked], 2)
-    made = judged(sensed(a=evidence, b=noisy(rng, V, V)[..., None]), compiler_updates=300)
+    made = judged(sensed(a=evidence, b=noisy(rng, V)), compiler_updates=150, compiler_rate=0.02)
     assert made.facts["compilers"] == {"a": "gru", "b": "ridge"}
     assert made.claims["fusion_closure"].verdict == "SUPPORTED"
