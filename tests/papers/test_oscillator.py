@@ -21,6 +21,7 @@ SMALL = {
     "protocol.executor_width": 8,
     "protocol.compiler_updates": 3,
     "protocol.table_error": 1.0,
+    "protocol.chart_rank": 2,
 }
 
 

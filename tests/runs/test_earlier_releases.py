@@ -24,9 +24,13 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 SCRIPTS = {"format-1": scripts, "0.2.0": scripts_0_2_0}
 QUICK = ("closure-predictor", "rollout-model", "substitution-compiler", "closure-version-1")
 LABELS = FIXTURES / "0.2.0" / "closure-labels"
+BELIEFS = ("fusion_closure", "ordered_execution", "off_diagonal", "execution")
+ORACLE = ("oracle_development", "oracle_execution", "attribute_access")
 JUDGED_OTHERWISE = {
     "closure-prompts": {"closure": "UNTESTABLE"},  # The last action alone decides its state.
-    "execution-executor": {"attribute_access": "UNTESTABLE"},  # Twelve entities leave the interval across the gate.
+    # Ten updates of a GRU lose to kernel ridge. Twelve entities leave the probe's interval across its gate.
+    "execution-executor": dict.fromkeys(BELIEFS, "SUPPORTED") | {"attribute_access": "UNTESTABLE"},
+    "execution-history": dict.fromkeys(BELIEFS + ORACLE, "SUPPORTED"),  # A state-space executor beats the network.
 }
 # Every case is finished in place. Judging beside a folder differs only by these: own code, sweeps and sealed parts.
 BESIDE = ("labels", "predictor", "model", "compiler", "executor", "sweep", "sealed", "version-1", "folds")

@@ -77,7 +77,7 @@ class _Ratio:
         """Measure it from each entity's two terms, neither of which is negative."""
         known = ~np.isnan(above + below)
         names, index = np.unique(groups[known], return_inverse=True)
-        sums = [np.bincount(index, terms[known]) for terms in (above, below)]
+        sums = [np.bincount(index, terms[known]).astype(np.float64) for terms in (above, below)]
         # A claim needs every check to pass and just one to fail, so only a fifth of alpha lies below the interval.
         ends = np.maximum(ratio_interval(sums[0], sums[1], tries=4, tail=0.8 * gates.alpha), 0)
         return cls(ends if sums[1].sum() > 0 else None, len(names), entity_noun(groups))
@@ -132,10 +132,13 @@ def oracle_checks(rows: pl.DataFrame, gates: ExecutionGates, split: str, advice:
         ("nmse_against_centre", "centre", "centre", "its own prediction at the chart's centre"),
     ):
         nmse = _Ratio.of(rows["oracle"].to_numpy(), rows[baseline].to_numpy(), rows["group"].to_numpy(), gates)
+        figure = nmse.judged()
+        if split != "test":
+            figure["interval"] = None
         checks.append(
             check(
                 name,
-                **nmse.judged() | ({} if split == "test" else {"interval": None}),
+                **figure,
                 op="<",
                 threshold=gates.oracle_nmse,
                 origin="paper" if baseline == "centre" else "ours",

@@ -276,7 +276,7 @@ def donors(entities: pl.DataFrame, measured: Floats, alike: Array, rng: np.rando
 
     An entity that the sensor never measured neither gives nor takes.
     """
-    sequences, sensed = equality_classes(measured), ~np.isnan(measured.reshape(len(measured), -1)).all(axis=1)
+    sequences, sensed = equality_classes(measured), np.array([not np.isnan(each).all() for each in measured])
     groups = entities["group"].rank("dense").to_numpy()
     chosen = np.full(entities.height, -1)
     for entity, draw in enumerate(rng.random(entities.height)):

@@ -231,8 +231,8 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     def _losses(self, parts: Parts) -> list[str]:
         """Notes on how many values were lost. An entity with no readout of the fitting words is refused."""
         for split, part in parts.items():
-            is_blank = np.isnan(readouts_of(part, self.protocol.fit_words)).all(axis=(1, 2))
-            if blank := [name for name, lacks in zip(self._names(split), is_blank, strict=True) if lacks]:
+            readouts = zip(self._names(split), readouts_of(part, self.protocol.fit_words), strict=True)
+            if blank := [name for name, values in readouts if np.isnan(values).all()]:
                 raise InputError(
                     f"{self._trajectories.table.name} has no scored step of any fitting word for {listed(blank)}. "
                     "Add some, or remove those entities."

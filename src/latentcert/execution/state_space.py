@@ -85,7 +85,7 @@ def _mixings(inputs: Floats) -> list[Floats]:
 def _ridge(design: Floats, targets: Floats) -> Floats:
     """Least-squares weights (columns, targets), with a slight penalty that keeps twin columns from cancelling."""
     gram = design.T @ design
-    return np.linalg.solve(gram + np.diag(_PENALTY * gram.diagonal() + 1e-30), design.T @ targets)
+    return np.asarray(np.linalg.solve(gram + np.diag(_PENALTY * gram.diagonal() + 1e-30), design.T @ targets), float)
 
 
 class _Drive:
