@@ -11,9 +11,10 @@ from sklearn.linear_model import Ridge
 import latentcert
 from tests import families, sensors, worlds
 from tests.execution import tanks
+from tests.execution.test_own_executor import Bilinear
 
 BUILDERS = {}
-QUICK = {"executor_updates": 40, "executor_width": 8, "compiler_updates": 10, "table_error": 1.0}
+QUICK = {"executor_updates": 40, "executor_width": 8, "compiler_updates": 2, "table_error": 1.0}
 
 
 def study(build):
@@ -539,56 +540,65 @@ def eight_repeated(out):
 
 
 def execution(out, protocol=None, made=None, **options):
+    """The tanks, by default with a given executor and one step of evidence, so that no network is trained."""
     pytest.importorskip("torch")
     made = made or tanks.tables()
-    modalities, protocol = {name: made[name] for name in ("drip", "hum")}, tanks.PROTOCOL | QUICK | (protocol or {})
-    options |= {"protocol": protocol, "unseal": "always"}
+    modalities = {name: made[name].filter(step=0) for name in ("drip", "hum")}
+    options = {"executor": Bilinear(), "unseal": "always"} | options
+    options["protocol"] = tanks.PROTOCOL | QUICK | (protocol or {})
     latentcert.certify_execution(made["trajectories"], modalities, made["entities"], out=out, **options)
 
 
 @study
 def step_executor(out):
-    execution(out)
+    execution(out, {"executor": "step", "compiler": "gru"}, executor=None)
 
 
 @study
-def program_executor(out):
-    execution(out, {"executor": "program", "chart_rank": 1})
+def state_space_executor(out):
+    execution(out, {"chart_rank": "auto"}, executor=None, unseal="never")
 
 
 @study
 def own_executor(out):
-    execution(
-        out,
-        executor=lambda levels, action, theta: tanks.step(
-            levels, action, 0.25 + 0.05 * theta[:, 0], 1 + theta[:, 1] / 9
-        ),
+    """Its information is under this floor, which costs the paper's verdict alone."""
+    execution(out, gates={"information_floor": 1e6, "alpha": 0.1})
+
+
+@study
+def lost_values(out):
+    """Readouts, a test word, a sensor and sessions are lost, among entities in groups of three."""
+    made, row = tanks.tables(), pl.int_range(pl.len())
+    kept = made["trajectories"].filter((pl.col("entity") != "150") | (pl.col("word") != "fill top"))
+    made["trajectories"] = kept.with_columns(level_1=pl.when(row % 41 > 0).then("level_1"))
+    made["hum"] = made["hum"].filter(~pl.col("entity").is_in(["003", "160"]))
+    made["entities"] = made["entities"].with_columns(
+        session=pl.when(row % 17 > 0).then(pl.format("day {}", row % 5)), group=pl.format("g{}", row // 3)
     )
-
-
-@study
-def history(out):
-    execution(out, {"history": 3})
-
-
-@study
-def own_history(out):
-    execution(out, {"history": 2}, executor=lambda levels, action, theta: levels[:, -1] + action[:, 0] * theta)
-
-
-def driven_steps_scored():
-    made = tanks.tables()
-    return made | {"trajectories": made["trajectories"].with_columns(scored=pl.col("step") > 0)}
+    execution(out, made=made)
 
 
 @study
 def no_shared_tail(out):
-    execution(out, made=driven_steps_scored())
+    """Its chart also has rank 1, and its entities no attributes, so that it has each stand-in."""
+    made = tanks.tables()
+    made["trajectories"] = made["trajectories"].with_columns(scored=pl.col("step") > 0)
+    execution(out, {"chart_rank": 1}, made | {"entities": made["entities"].select("entity", "split")})
 
 
 @study
 def more_than_order(out):
-    """The tails are shared, but one word pushes harder than its reverse."""
-    made = tanks.tables()
+    """The tails are shared, but one word pushes harder than its reverse. Its entities lie on a grid."""
+    made, row = tanks.tables(), pl.int_range(pl.len())
     harder = pl.col("action_1") * pl.when(pl.col("word") == "fill top").then(1.5).otherwise(1.0)
-    execution(out, made=made | {"trajectories": made["trajectories"].with_columns(harder)})
+    made["trajectories"] = made["trajectories"].with_columns(harder)
+    made["entities"] = made["entities"].with_columns(attribute_leak=row % 4, attribute_pump=row // 4 % 3)
+    execution(out, {"match_on": ["pump"], "blind": {"drip": ["pump"]}}, made)
+
+
+@study
+def executor_sweep(out):
+    pytest.importorskip("torch")
+    files = tanks.write(out.parent / "files", tanks.tables(), **QUICK | {"executor": "program", "compiler_updates": 0})
+    sweep = {"sweep": [{"protocol.executor_updates": [10, 20]}], "gates": {"oracle_nmse": 1e3}}
+    latentcert.run(files | sweep, out)

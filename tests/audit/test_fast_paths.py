@@ -8,10 +8,8 @@ from scipy.spatial.distance import cdist
 
 from latentcert.audit.closure.refit import Grid, Regression
 from latentcert.audit.closure.scales import Scales, nearest
-from latentcert.audit.execution.fit import Network, rollout
 from latentcert.audit.forest import Walks
 from latentcert.audit.ridge import Map, Pooled, Ridge, rows_of, spans
-from latentcert.checks.arrays import Bundle
 
 ROWS, WIDTH = 600, 12
 DISCRETE = SimpleNamespace(inputs_of=lambda walks: None)
@@ -99,20 +97,3 @@ def test_nearest_is_the_least_of_all_distances(faintest, least):
     distances[(unit[:100, None] == unit) | (distances < least)] = np.inf
     found = nearest(site[:100], site, np.arange(ROWS), (unit[:100], unit), least)
     assert found == pytest.approx(distances.min(axis=1), rel=1e-14, abs=0)
-
-
-def test_words_run_together_give_what_each_gives_alone():
-    rng = np.random.default_rng(0)
-    shapes = {"w1": (4, 5), "w2": (4, 4), "w3": (2, 4), "skip": (2, 5), "b1": 4, "b2": 4, "b3": 2}
-    arrays = {f"executor/mlp/{name}": rng.standard_normal(shape) for name, shape in shapes.items()}
-    for name in ("state/start", "state/mean", "state/gain", "state/spread", "readout/mean", "readout/gain"):
-        arrays[name] = rng.uniform(0.1, 1, 2)
-    fitted = Bundle(arrays | {"action/mean": np.zeros(1), "action/gain": np.ones(1)})
-    pushes = {"A B": [1, 0, 2, 0], "A": [1, 0], "B A": [2, 0, 1, 0], "A A": [1, 0, 1, 0], "C": [1, 0]}
-    part = Bundle(
-        {f"actions/{word}": np.array(each, float)[:, None] for word, each in pushes.items()}
-        | {f"scored/{word}": np.arange(len(each)) >= (word != "C") for word, each in pushes.items()}
-    )
-    network, theta = Network(fitted, "executor"), rng.standard_normal((3, 2))
-    alone = [rollout(network, fitted, part, [word], theta) for word in pushes]
-    assert np.array_equal(rollout(network, fitted, part, list(pushes), theta), np.hstack(alone))

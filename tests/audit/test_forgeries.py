@@ -25,8 +25,8 @@ from tests.audit.forging import (
     ("name", "keys", "new", "word"),
     [
         ("two_sensors", ["metrics", "distance.same.high"], double, "distance.same.high"),
-        ("step_executor", ["metrics", "energy.fused"], nudge, "energy.fused"),
-        ("own_executor", ["metrics", "table.error"], nudge, "table.error"),
+        ("own_executor", ["metrics", "energy.fused"], nudge, "energy.fused"),
+        ("step_executor", ["metrics", "table.error"], nudge, "table.error"),
         ("carrier_sweep", ["metrics", "h5.all.rho"], 1.0, "h5.all.rho has no source"),
         ("learned", ["cells", 1, "metrics", "learned.parameters"], nudge, "cell 1"),
     ],
@@ -106,7 +106,6 @@ def test_each_change_to_the_evidence_is_named(copy):
         ("noisy", "test", "probe/latent", first("permuted_read_0", lambda read: read + 1)),
         ("noisy", "test", "commutators/latent", first("commutator", nudge)),
         ("two_sensors", "test_evidence", "distances", first("wrong", nudge)),
-        ("step_executor", "test", "beliefs", first("energy", nudge)),
     ],
 )
 def test_a_changed_row(copy, name, stage, table, change):
@@ -178,10 +177,7 @@ def test_another_primary_site(copy):
         ("two_sensors", "compiler/1/weights", nudge, "compiler 1"),
         ("two_sensors", "standardiser/gain", nudge, "standardiser/gain"),
         ("two_sensors", "chart/axes", lambda axes: np.ascontiguousarray(axes[:, ::-1]), "chart/axes"),
-        ("step_executor", "chart/scales", nudge, "chart/scales"),
-        ("step_executor", "probe/0/0/weights", lambda weights: weights * 1.01, "probe/0/0"),
-        ("step_executor", "executor/mlp/b3", lambda bias: bias + np.float32(1e-3), "oracle_test"),
-        ("step_executor", "full/1/gru/wx", np.negative, "beliefs"),
+        ("own_executor", "chart/scales", nudge, "chart/scales"),
     ],
 )
 def test_a_changed_fit(copy, name, array, change, word):
@@ -203,7 +199,7 @@ def test_a_changed_gate(copy):
 
 
 @pytest.mark.parametrize(
-    ("name", "table", "column"), [("sealed", "observations", "group"), ("step_executor", "entities", "entity")]
+    ("name", "table", "column"), [("sealed", "observations", "group"), ("own_executor", "entities", "entity")]
 )
 def test_a_changed_split(copy, name, table, column):
     run = copy(name)

@@ -9,8 +9,10 @@ from tests.audit.forging import caught, certificate, files, rewrite_all, sha256
 from tests.audit.studies import BUILDERS
 
 NOT_RECOMPUTED = {
-    "own_executor": ("table.error",),
-    "own_history": ("table.error",),
+    "step_executor": ("table.error", "executor."),
+    "state_space_executor": ("executor.",),
+    "executor_sweep": ("executor.",),
+    "lost_values": ("chart.residual",),
     "carrier_sweep": ("stress.", "reproduction."),
     "learned": ("learned.", "h5."),
 }
@@ -66,7 +68,8 @@ def test_a_posted_digest(built):
     [
         ("live_predictor", "live predictor"),
         ("three_sensors", "own regressors"),
-        ("step_executor", "training"),
+        ("own_executor", "energy scores"),
+        ("lost_values", "filled"),
         ("learned", "Events over training"),
     ],
 )

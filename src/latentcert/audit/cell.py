@@ -25,6 +25,8 @@ class Rule:
     after: tuple[str, ...] = ()
     """The claims that it requires, beside the development claims."""
     parts: tuple[str, ...] = ()
+    paper_parts: tuple[str, ...] = ()
+    """The further parts of its `paper_verdict`."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def decide(rules: Mapping[str, Rule], checks: Mapping[str, list[Check]], stages:
         paper = _verdict(
             rule.stage in stages,
             [claims[other].paper_verdict for other in requires if other not in only_ours],
-            [claims[part].paper_verdict for part in rule.parts],
+            [claims[part].paper_verdict for part in rule.parts + rule.paper_parts],
             own if name in only_ours else [_as_the_papers_judge(check) for check in own if check.origin == "paper"],
         )
         claims[name] = Decided(verdict, paper, requires, list(rule.parts), own)

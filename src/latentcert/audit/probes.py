@@ -1,15 +1,14 @@
-"""Refits linear probes, standardisers and principal axes from train, and compares them with the stored ones."""
+"""Linear probes, and the checks of stored standardisers and principal axes against train."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from latentcert.audit.figures import Near
 from latentcert.audit.findings import Findings, close
-from latentcert.audit.ridge import Ridge, Span, Tall, behaves_alike, disturbance, norms, rows_of
+from latentcert.audit.ridge import Span, Tall, disturbance, norms
 from latentcert.checks.arrays import Array, Floats
 
 PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -64,13 +63,6 @@ class Probe:
         return np.where((tied & (self.labels == claimed[:, None])).any(axis=1), claimed, best)
 
 
-def score(values: Floats, reads: Floats) -> float | None:
-    """The R² of read numbers, over the columns that vary; None if none does."""
-    varies = np.ptp(values, axis=0) > 0
-    missed = np.sum((values - reads)[:, varies] ** 2, axis=0) / (len(values) * values[:, varies].var(axis=0))
-    return Near(1 - missed.mean(), 1e-12) if varies.any() else None
-
-
 def read_points(probe: Probe, points: Tall) -> Array:
     """Reads a tall matrix of points with a probe, a block at a time."""
     return np.concatenate([probe.read(block) for _, block in points.blocks(len(probe.bias))])
@@ -94,21 +86,6 @@ def discriminant(span: Span, states: Array) -> Callable[[float], Probe]:
     return probe
 
 
-def _regression(span: Span, states: Floats) -> Callable[[float], Probe]:
-    """Fits a ridge regression of numbers, and returns the function from a penalty to its probe."""
-    ridge = Ridge(span, Tall(len(states), states.shape[1], lambda rows: states[rows]))
-    return lambda penalty: Probe(span.mean, span.axes @ ridge.weights(penalty), ridge.intercept, None)
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """Chosen rows of an array, and what a probe should read from each."""
-
-    site: Array
-    rows: Array
-    states: Array
-
-
 def hits(probe: Probe, penalty: float, points: Floats, labels: Array) -> Array:
     """The fewest and the most labels that a refit could read right, if near ties fell either way."""
     known, blur, found = np.asarray(probe.labels), probe.blur(points), np.zeros(2, np.int64)
@@ -121,39 +98,6 @@ def hits(probe: Probe, penalty: float, points: Floats, labels: Array) -> Array:
         right = seen[rows] & (scores[np.arange(len(scores)), own[rows]] >= least)
         found += np.sum(np.sum(scores[right] >= least[right, None], axis=1) == 1), np.sum(right)
     return found
-
-
-def _r2_range(probe: Probe, penalty: float, dev: Labelled) -> tuple[float, float] | None:
-    """The least and the most that rounding could make a probe's R² on dev."""
-    found = score(dev.states, read_points(probe, rows_of(dev.site, dev.rows))) if len(dev.rows) else None
-    doubt = 1e-9 + 1e-15 / penalty
-    return None if found is None else (found - doubt * (2 - found), found + doubt * (2 - found))
-
-
-def _choices(ranges: list[tuple[float, float] | None]) -> list[float]:
-    """Every penalty that dev could select, given the range of each one's score."""
-    known = [each for each in ranges if each is not None]
-    if not known:
-        return [1e-3]
-    low, high = np.array(known).T
-    certain, possible = np.flatnonzero(low >= high.max() - 1e-6), np.flatnonzero(high >= low.max() - 1e-6)
-    return [PENALTIES[place] for place in possible[possible >= certain.max(initial=0)]]
-
-
-def settle_probe(stored: Probe, span: Callable[[int], Span], values: Floats, dev: Labelled, here: Findings) -> Probe:
-    """Compares a stored probe of numbers with a refit. Returns the stored if they agree, and else the refit."""
-    fit = cache(lambda trial: _regression(span(trial), values))
-    allowed = _choices([_r2_range(fit(0)(penalty), penalty, dev) for penalty in PENALTIES])
-    reach, size = np.sqrt(span(0).values.sum() / len(values)) or 1.0, np.abs(values).max()
-
-    def matches(penalty: float) -> bool:
-        """Whether the stored probe behaves as the refit with that penalty does."""
-        return behaves_alike(stored.scores, lambda trial: fit(trial)(penalty).scores, span(0), reach, size, here)
-
-    if here.require(any(map(matches, allowed)), "does not behave as its refit on train does"):
-        here.verified("Probes refitted from train, with their selection on dev: {}.")
-        return stored
-    return fit(0)(allowed[-1])
 
 
 def check_standardiser(name: str, values: Floats, arrays: dict[str, Array], here: Findings, flat: float = 0) -> None:

@@ -6,6 +6,7 @@ checks and metrics are read from its evidence bundles, and its verdicts must fol
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -165,10 +166,14 @@ def _stored_method(folder: Folder, ledger: Ledger) -> Method:
         if event == "decided"
         for claim in data["verdicts"]
     }
+    claims = read_certificate(folder).claims
     rules = {
         name: Rule(stages.get(name, "never opened"), tuple(claim.requires), tuple(claim.parts))
-        for name, claim in read_certificate(folder).claims.items()
+        for name, claim in claims.items()
     }
+    if "belief_form" in claims:
+        # A certificate does not state the further parts of a `paper_verdict`.
+        rules["execution"] = replace(rules["execution"], paper_parts=("belief_form", "off_diagonal"))
     return Method(rules, ledger.unsealed_parts, gates=None, stages=lambda _: iter(()), summary=_stored_summary)
 
 

@@ -1,4 +1,4 @@
-"""Recomputes execution's rows of evidence: the oracle's errors, the executed beliefs and the attributes' probes."""
+"""Recomputes execution's tables of evidence from the stored predictions and the true responses."""
 
 import itertools
 from collections.abc import Mapping
@@ -7,36 +7,27 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import Cell
-from latentcert.audit.execution.fit import Network, coordinates, execute, patched, program, responses
-from latentcert.audit.figures import Stage
-from latentcert.audit.findings import close, settle_table
-from latentcert.audit.inference import codes, ratio, stream
+from latentcert.audit.execution.fit import coordinates, responses
+from latentcert.audit.findings import Slack, close, settle_table
+from latentcert.audit.inference import codes, stream
 from latentcert.audit.ledger import DEVELOPMENT
-from latentcert.audit.probes import Labelled, Probe, score, settle_probe
-from latentcert.audit.ridge import rows_of, spans
-from latentcert.checks.arrays import Array, Bundle, Floats
-from latentcert.checks.records import Origin
+from latentcert.checks.arrays import Array, Floats
 
 ATTRIBUTE_PREFIX = "attribute_"
-Factor = tuple[Floats, Floats]
-"""Each entity's centre and information."""
-SCORES = ("energy", "squared_error", "commutator_error")
-Probes = dict[tuple[int, str], Probe]
-"""Probes, by the number of their representation and by attribute."""
+
+
+def known_mean(values: Floats, axis: int | None = None) -> Floats:
+    """The mean of the values that are not lost; NaN if none is left."""
+    return np.nansum(values, axis=axis) / np.sum(~np.isnan(values), axis=axis)
 
 
 def mse(values: Floats) -> Floats:
-    """The mean square along the last axis."""
-    return np.mean(values**2, axis=-1)
-
-
-def share_of(numerator: float, denominator: float) -> float | None:
-    """The ratio of two numbers; None unless the denominator is positive."""
-    return numerator / denominator if denominator > 0 else None
+    """The mean square along the last axis, without what is lost."""
+    return known_mean(values**2, -1)
 
 
 class Performance:
-    """One part's entities performing one list of words: their true responses, and the executor's."""
+    """One part's entities performing one list of words: their true responses, and the stored predictions."""
 
     def __init__(self, cell: Cell, name: str) -> None:
         """Reads the part and the evidence for the list of words `fit`, `dev` or `test`."""
@@ -45,24 +36,21 @@ class Performance:
         self.part, self.fitted = cell.bundle("loaded", part), cell.bundle("fitted")
         self.evidence, self.here = cell.bundle("scored", stage), cell.about("scored", stage)
         self.entities = self.part.tables["entities"]
+        self.modalities, self.groups = self.part.facts["modalities"], codes(self.entities["group"])
         self.true = responses(self.fitted, self.part, self.words)
 
-    def execute(self, call: str, theta: Floats) -> Floats:
-        """The executor's responses at these coordinates. A user's executor's are read from the named call."""
-        if self.fitted.facts["executor"] != "own":
-            return execute(self.fitted, self.part, self.words, theta)
-        stored = self.evidence.under(f"{self.name}/{call}")
-        self.here.require(close(stored["theta"], theta, 1e-8), f"{self.name}/{call}/theta is not as recomputed")
-        return stored["responses"].astype(np.float64)
+    def stored(self, name: str) -> Floats:
+        """An array of the evidence, by its call and name. A NaN in it would pass for a lost value, and is a fault."""
+        values = self.evidence.arrays[f"{self.name}/{name}"].astype(np.float64)
+        self.here.require(np.isfinite(values).all(), f"{self.name}/{name} has a value that is not finite")
+        return values
 
-    def commutators(self, response: Floats) -> Floats | None:
-        """Each word's readout minus its reverse's, side by side; None if no word has its reverse."""
-        lengths = [
-            self.part.arrays[f"scored/{word}"].sum() * len(self.part.facts["observables"]) for word in self.words
-        ]
-        readouts = dict(zip(self.words, np.split(response, np.cumsum(lengths)[:-1], axis=-1), strict=True))
-        found = [readouts[a] - readouts[b] for a, b in self._reversals()]
-        return np.concatenate(found, axis=-1) if found else None
+    def commutator(self, response: Floats) -> Floats:
+        """The mean square of each word's readout minus its reverse's; NaN if no word has its reverse."""
+        width = len(self.part.facts["observables"])
+        ends = np.cumsum([self.part.arrays[f"scored/{word}"].sum() * width for word in self.words])
+        readouts = dict(zip(self.words, np.split(response, ends[:-1], axis=1), strict=True))
+        return mse(np.hstack([response[:, :0], *(readouts[a] - readouts[b] for a, b in self._reversals())]))
 
     def _reversals(self) -> list[tuple[str, str]]:
         """The pairs of words that are each other's reverse."""
@@ -89,40 +77,23 @@ class Performance:
         """A table of the entities and their groups, with these columns."""
         return self.entities.select("entity", "group").with_columns(**columns)
 
-    def settle(self, name: str, mine: pl.DataFrame, **wider: Floats) -> pl.DataFrame:
-        """Compares a recomputed table with the stored one. `wider` gives some columns a slack of their own."""
-        # A rollout feeds its rounding back at every step, so its figures get more room than a sum's.
-        floats = [column for column in mine if column.dtype.is_float()]
-        slack = {column.name: 1e-7 * np.abs(column.to_numpy()) + 1e-12 for column in floats}
-        return settle_table(name, self.evidence.tables, mine, slack | wider, self.here)
+    def settle(self, name: str, mine: pl.DataFrame, slack: Slack = 1e-12) -> pl.DataFrame:
+        """Compares a recomputed table with the stored one, and returns the one to go on from."""
+        return settle_table(name, self.evidence.tables, mine, slack, self.here)
 
 
-_ORACLE_CHECKS: tuple[tuple[str, str, Origin], ...] = (
-    ("nmse_against_mean", "blind", "ours"),
-    ("nmse_against_centre", "centre", "paper"),
-)
-
-
-def oracle(performance: Performance, stage: Stage) -> None:
-    """Recomputes the executor's errors at the true coordinates, and adds their metrics and checks."""
-    theta = coordinates(performance.fitted, performance.part)
-    predicted = performance.execute("oracle", np.vstack([theta, np.zeros(theta.shape[1])]))
-    guesses = {"oracle": predicted[:-1], "centre": predicted[-1], "blind": performance.true.mean(axis=0)}
-    table = performance.settle(
-        f"oracle_{performance.name}", performance.frame({key: mse(x - performance.true) for key, x in guesses.items()})
-    )
-    error, centre, blind = (table[key].to_numpy().mean() for key in guesses)
-    for key, control in (("centre", centre), ("blind", blind), ("nmse", min(centre, blind))):
-        stage.measure(f"oracle.{key}.{performance.name}", share_of(error, control))
-    if performance.name != "fit":
-        claim, number = ("oracle_development", "1") if performance.name == "dev" else ("oracle_execution", "2")
-        gate = performance.cell.gates["oracle_nmse"]
-        groups, errors = codes(performance.entities["group"]), table["oracle"].to_numpy()
-        for name, key, origin in _ORACLE_CHECKS:
-            control = table[key].to_numpy()
-            interval = ratio(errors, control, groups).interval() if performance.name == "test" else None
-            value = share_of(error, control.mean())
-            stage.check(claim, name, value, "<", gate, origin, {"check": number}, interval=interval)
+def oracle_rows(performance: Performance) -> pl.DataFrame:
+    """Checks that the oracle was given the exact coordinates, and recomputes its errors and its controls'."""
+    name, true, here = performance.name, performance.true, performance.here
+    exact = np.pad(coordinates(performance.fitted, performance.part), ((0, 1), (0, 0)))
+    given, predicted = performance.stored("oracle/theta"), performance.stored("oracle/responses")
+    if np.isnan(exact).any():
+        here.on_trust("The coordinates of entities with lost readouts, which come from filled values.")
+    same = close(given, np.where(np.isnan(exact), given, exact), 1e-8)
+    here.require(same, f"{name}/oracle/theta is not as recomputed")
+    here.on_trust("What the executor returned: its responses are scored as stored.")
+    guesses = {"oracle": predicted[:-1], "centre": predicted[-1], "blind": known_mean(true, 0)}
+    return performance.settle(f"oracle_{name}", performance.frame({key: mse(x - true) for key, x in guesses.items()}))
 
 
 def attributes(entities: pl.DataFrame) -> list[str]:
@@ -143,188 +114,103 @@ def neighbours(entities: pl.DataFrame, attribute: str) -> tuple[Array, Array]:
     return lower[adjacent], upper[adjacent]
 
 
-def _factor(kind: str, output: Floats, rank: int) -> Factor:
-    """Decodes a compiler's output into each entity's centre and information matrix."""
-    centre, rest = output[:, :rank], output[:, rank:]
-    gains = np.exp(3 * np.tanh(rest / 3))
-    if kind == "diagonal":
-        return centre, gains[:, :, None] ** 2 * np.eye(rank)
-    columns = rest.shape[1] // (rank + 1)
-    root = rest[:, columns:].reshape(len(output), rank, columns) * gains[:, None, :columns]
-    return centre, root @ root.transpose(0, 2, 1)
-
-
-def _corners(rank: int) -> Floats:
-    """The quadrature nodes of a standard normal belief with `rank` coordinates."""
-    if rank <= 5:
-        return np.array(list(itertools.product((-1.0, 1.0), repeat=rank)))
-    return np.sqrt(rank) * np.vstack([-np.eye(rank), np.eye(rank)])
-
-
-def _covariance(factors: list[Factor]) -> Floats:
-    """Each entity's posterior covariance, from the unit prior and these factors."""
-    information = np.sum([each for _, each in factors], axis=0)
-    return np.linalg.inv(np.eye(information.shape[1]) + information)
-
-
-def _nodes(factors: list[Factor]) -> Floats:
-    """The quadrature nodes of each entity's posterior: (entities, nodes, rank)."""
-    covariance = _covariance(factors)
-    mean = covariance @ sum(information @ centre[:, :, None] for centre, information in factors)
-    return (mean + np.linalg.cholesky(covariance) @ _corners(covariance.shape[1]).T).transpose(0, 2, 1)
-
-
-def _scores(performance: Performance, executed: Floats) -> Floats:
-    """Each entity's energy score, squared error and commutator error, from responses of (entities or 1, nodes, D)."""
-    true, nodes = performance.true, executed.transpose(1, 0, 2)
-    miss = np.mean([np.linalg.norm(node - true, axis=1) for node in nodes], axis=0)
-    width = np.mean([np.linalg.norm(executed - node[:, None], axis=2).mean(axis=1) for node in nodes], axis=0)
-    error = executed.mean(axis=1) - true
-    commutators = performance.commutators(error)
-    ordered = np.full(len(true), np.nan) if commutators is None else mse(commutators)
-    return np.array([(miss - width / 2) / np.sqrt(true.shape[1]), mse(error), ordered])
-
-
-def _donors(performance: Performance, modality: str) -> Array:
-    """For each entity, the other entity whose evidence in a modality replaces its own; -1 if there is none."""
-    entities, evidence = performance.entities, performance.part.arrays[f"evidence/{modality}"]
-    count, groups = entities.height, entities["group"].to_list()
-    draws = stream(performance.cell.seed, "wrong", modality).random(count)
-    matched = entities.select(
-        pl.repeat(0, count), *(ATTRIBUTE_PREFIX + name for name in performance.cell.protocol["match_on"] or [])
-    )
-    alike = np.unique(evidence.reshape(count, -1), axis=0, return_inverse=True)[1].ravel().tolist()
+def _donors(performance: Performance, control: str, modality: str) -> Array:
+    """For each entity, the one whose evidence replaces its own under `wrong` or `session`; -1 if there is none."""
+    entities, groups, cell = performance.entities, performance.groups, performance.cell
+    evidence = performance.part.arrays[f"evidence/{modality}"].reshape(entities.height, -1)
+    alike = np.unique(np.where(np.isnan(evidence), np.inf, evidence), axis=0, return_inverse=True)[1].ravel()
+    usable = ~np.isnan(evidence).all(axis=1)
+    matched = [ATTRIBUTE_PREFIX + name for name in cell.protocol["match_on"]]
+    if control == "session":
+        matched, usable = ["session"], usable & entities["session"].is_not_null().to_numpy()
+    keys = entities.select(pl.repeat(0, entities.height), *matched).rows()
     pools: dict[object, list[int]] = {}
-    for entity, values in enumerate(matched.rows()):
-        pools.setdefault(values, []).append(entity)
-    donors = np.full(count, -1)
-    for pool in pools.values():
-        places: dict[str | int, list[int]] = {}
-        for place, entity in enumerate(pool):
-            for key in (groups[entity], alike[entity]):
-                places.setdefault(key, []).append(place)
+    for entity in np.flatnonzero(usable).tolist():
+        pools.setdefault(keys[entity], []).append(entity)
+    donors, draws = np.full(entities.height, -1), stream(cell.seed, control, modality).random(entities.height)
+    for pool in map(np.array, pools.values()):
+        their_groups, their_evidence = groups[pool], alike[pool]
         for entity in pool:
-            # The draw is stepped past the few places that are barred, so no list of candidates is made.
-            barred = np.union1d(places[groups[entity]], places[alike[entity]])
-            if candidates := len(pool) - len(barred):
-                draw = int(draws[entity] * candidates)
-                donors[entity] = pool[draw + np.searchsorted(barred - np.arange(len(barred)), draw, side="right")]
+            candidates = pool[(their_groups != groups[entity]) & (their_evidence != alike[entity])]
+            if len(candidates):
+                donors[entity] = candidates[int(draws[entity] * len(candidates))]
     return donors
 
 
-def _wrong(performance: Performance, full: list[Factor]) -> Floats:
-    """The scores of the fused belief with one modality's evidence from a wrong entity, averaged over modalities."""
-    found = []
-    for number, name in enumerate(performance.part.facts["modalities"]):
-        donors = _donors(performance, name)
-        swapped = [*full[:number], (full[number][0][donors], full[number][1][donors]), *full[number + 1 :]]
-        found.append(
-            np.where(donors >= 0, _scores(performance, performance.execute(f"wrong.{name}", _nodes(swapped))), np.nan)
-        )
-    return np.nansum(found, axis=0) / np.isfinite(found).sum(axis=0)
+def _check_fusion(performance: Performance, call: str, donors: Mapping[str, Array]) -> None:
+    """Checks that a call's mean is that of the modalities' beliefs, fused. `donors` replace some modality's."""
+    own, unit = np.arange(performance.entities.height), np.eye(performance.fitted.facts["rank"])
+    precision, pull, used = unit, np.zeros((len(own), len(unit), 1)), own >= 0
+    for name in performance.modalities:
+        rows = donors.get(name, own)
+        information, mean = (performance.stored(f"modality.{name}/{key}")[rows] for key in ("information", "theta"))
+        precision, pull = precision + information, pull + (unit + information) @ mean[:, :, None]
+        used &= rows >= 0
+    fused = np.linalg.solve(precision, pull)[used, :, 0]
+    slack = 1e-8 + 1e-13 * np.abs(precision).max(axis=(1, 2))[used, None] * (1 + np.abs(fused).max(initial=0))
+    same = close(performance.stored(f"{call}/theta")[used], fused, slack)
+    performance.here.require(same, f"{performance.name}/{call}/theta is not the fusion of the modalities' beliefs")
 
 
-def beliefs(performance: Performance) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Replays the compilers, and recomputes the tables `beliefs` and `information`."""
-    fitted, rank, names = performance.fitted, performance.fitted.facts["rank"], performance.part.facts["modalities"]
-    evidence = [patched(performance.part.arrays[f"evidence/{name}"], fitted, n) for n, name in enumerate(names)]
-
-    def compiled(kind: str) -> list[Floats]:
-        """The outputs of each modality's "full" or "diagonal" compiler on its evidence."""
-        networks = [Network(fitted, f"{kind}/{number}") for number in range(len(names))]
-        return [network.mlp(network.gru("gru", x)) for network, x in zip(networks, evidence, strict=True)]
-
-    full, diagonal = ([_factor(kind, output, rank) for output in compiled(kind)] for kind in ("full", "diagonal"))
-    sets = {f"modality.{name}": [factor] for name, factor in zip(names, full, strict=True)} | {"fused": full}
-    nodes = {"prior": _corners(rank)[None]} | {row: _nodes(factors) for row, factors in sets.items()}
-    nodes |= {"diagonal": _nodes(diagonal), "point": np.mean(compiled("point"), axis=0)[:, None]}
-    scores = {row: _scores(performance, performance.execute(row, theta)) for row, theta in nodes.items()}
-    scores["wrong"] = _wrong(performance, full)
-    direct = Network(fitted, "direct")
-    summary = np.hstack([direct.gru(f"gru{number}", x) for number, x in enumerate(evidence)])
-    scores["direct"] = _scores(
-        performance, program(direct, fitted, performance.part, performance.words, summary)[:, None]
-    )
-    rows = [
-        performance.frame(dict(zip(SCORES, each, strict=True))).with_columns(row=pl.lit(row))
-        for row, each in scores.items()
-    ]
-
-    columns = {f"trace.{row}": np.trace(_covariance(factors), axis1=1, axis2=2) for row, factors in sets.items()}
-    eigenvalues = np.linalg.eigvalsh(np.sum([information for _, information in full], axis=0))
-    true = performance.commutators(performance.true)
-    columns["least_information"] = eigenvalues[:, 0]
-    columns["commutator"] = np.full(len(performance.true), np.nan) if true is None else mse(true)
-    information = performance.settle(
-        "information", performance.frame(columns), least_information=1e-13 * eigenvalues[:, -1]
-    )
-    return performance.settle("beliefs", pl.concat(rows)), information
+def _errors(performance: Performance, call: str) -> Floats:
+    """Each entity's squared error and commutator error under one call: (2, entities)."""
+    error = performance.stored(f"{call}/responses") - performance.true
+    return np.array([mse(error), performance.commutator(error)])
 
 
-def _representations(fitted: Bundle, part: Bundle) -> list[Floats]:
-    """The last GRU state of each modality's compiler, and then all of them side by side."""
-    states = [
-        Network(fitted, f"full/{number}").gru("gru", patched(part.arrays[f"evidence/{name}"], fitted, number))
-        for number, name in enumerate(part.facts["modalities"])
-    ]
-    return [*states, np.hstack(states)]
+def _swapped(performance: Performance, control: str, modality: str) -> Floats:
+    """The errors of the fusion in which one modality's evidence is a donor's; NaN without a donor."""
+    call, donors = f"{control}.{modality}", _donors(performance, control, modality)
+    same = np.array_equal(performance.stored(f"{call}/donors"), donors)
+    performance.here.require(same, f"{performance.name}/{call}/donors are not those that the seed draws")
+    _check_fusion(performance, call, {modality: donors})
+    return np.where(donors >= 0, _errors(performance, call), np.nan)
 
 
-def _values(part: Bundle, attribute: str) -> Floats:
-    """The entities' true values of an attribute, as a column."""
-    return part.tables["entities"].select(ATTRIBUTE_PREFIX + attribute).to_numpy().astype(np.float64)
+def belief_rows(performance: Performance) -> pl.DataFrame:
+    """Recomputes the table `beliefs`, but for the energy scores of beliefs with several nodes."""
+    names, here = performance.modalities, performance.here
+    here.on_trust("What the compilers returned, and the energy scores of beliefs, whose nodes are not stored.")
+    here.require(np.allclose(performance.stored("prior/theta"), 0), f"{performance.name}/prior/theta is not 0")
+    _check_fusion(performance, "fused", {})
+    calls = ["prior", *(f"modality.{name}" for name in names), "fused", "diagonal", "point"]
+    errors = {call: _errors(performance, call) for call in calls}
+    errors["wrong"] = known_mean(np.array([_swapped(performance, "wrong", name) for name in names]), 0)
+    if "session" in performance.entities.columns:
+        errors |= {f"session.{name}": _swapped(performance, "session", name) for name in names}
+    if performance.cell.protocol["compiler"] == "gru":
+        errors["direct"] = _errors(performance, "direct")
+
+    energies = performance.evidence.tables["beliefs"]["energy"].to_numpy().reshape(len(errors), -1)
+    tables = []
+    for (row, (squared, ordered)), stored in zip(errors.items(), energies, strict=True):
+        possible = np.where(np.isnan(squared), np.isnan(stored), np.isfinite(stored) & (stored >= -1e-9))
+        here.require(possible.all(), f"table beliefs: an energy of {row} is negative, or wrongly lost or present")
+        energy = np.sqrt(squared) if row in ("point", "direct") else stored
+        columns = {"energy": energy, "squared_error": squared, "commutator_error": ordered}
+        tables.append(performance.frame(columns).with_columns(row=pl.lit(row)))
+    return performance.settle("beliefs", pl.concat(tables))
 
 
-def check_probes(cell: Cell) -> Probes:
-    """Refits the probe of each attribute from each representation, and returns the checked probes."""
-    fitted, train, dev = cell.bundle("fitted"), cell.bundle("loaded", "train"), cell.bundle("loaded", "dev")
-    probes = {}
-    for number, (known, held) in enumerate(zip(*(_representations(fitted, p) for p in (train, dev)), strict=True)):
-        span = spans(rows_of(known, np.arange(len(known))))
-        for place, attribute in enumerate(attributes(train.tables["entities"])):
-            name = f"probe/{number}/{place}"
-            stored = Probe(**fitted.under(name), labels=None)
-            selection, here = Labelled(held, np.arange(len(held)), _values(dev, attribute)), cell.about("fitted")
-            probes[number, attribute] = settle_probe(
-                stored, span, _values(train, attribute), selection, here.about(name)
-            )
-    return probes
+def information_rows(performance: Performance) -> pl.DataFrame:
+    """Recomputes the table `information` from each modality's stored information matrices."""
+    matrices = {f"modality.{n}": performance.stored(f"modality.{n}/information") for n in performance.modalities}
+    matrices["fused"] = np.sum(list(matrices.values()), axis=0)
+    spectra = {row: np.linalg.eigvalsh(each) for row, each in matrices.items()}
+    columns = {f"trace.{row}": np.sum(1 / (1 + values), axis=1) for row, values in spectra.items()}
+    columns["least_information"] = spectra["fused"][:, 0]
+    columns["commutator"] = performance.commutator(performance.true)
+    return performance.settle("information", performance.frame(columns), 1e-12 + 1e-14 * spectra["fused"][:, -1])
 
 
-def attribute_access(performance: Performance, probes: Probes, stage: Stage) -> None:
-    """Adds the checks of `attribute_access`: each attribute can be read from the modalities together."""
-    if not probes:
-        stage.untestable("attribute_access", "attribute_r2", origin="ours")
-        return
-    names = [f"modality.{name}" for name in performance.part.facts["modalities"]] + ["together"]
-    states = _representations(performance.fitted, performance.part)
+def probe_rows(performance: Performance) -> pl.DataFrame:
+    """Holds the table `probes` to the test entities and their true attributes. Its readings are taken as stored."""
+    entities, read = performance.entities, performance.evidence.tables["probes"]["read"]
+    performance.here.on_trust("What the probes read from the compilers' states.")
+    performance.here.require(np.isfinite(read.to_numpy()).all(), "table probes: a reading is not finite")
     mine = pl.concat(
-        performance.entities.select("entity").with_columns(
-            representation=pl.lit(names[number]),
-            attribute=pl.lit(attribute),
-            true=_values(performance.part, attribute)[:, 0],
-            read=probe.read(states[number])[:, 0],
-        )
-        for (number, attribute), probe in probes.items()
+        entities.select("entity", representation=pl.lit(row), attribute=pl.lit(name), true=ATTRIBUTE_PREFIX + name)
+        for row in [*(f"modality.{name}" for name in performance.modalities), "together"]
+        for name in attributes(entities)
     )
-    blur = np.concatenate([probe.blur(states[number]) for (number, _), probe in probes.items()])
-    for rows in performance.settle("probes", mine, read=blur).partition_by("representation", "attribute"):
-        name, attribute = rows.select("representation", "attribute").row(0)
-        r2 = score(rows.select("true").to_numpy(), rows.select("read").to_numpy())
-        stage.measure(f"probe.{name}.{attribute}", r2)
-        if name == "together":
-            gate = performance.cell.gates["attribute_r2"]
-            true, read, scope = rows["true"].to_numpy(), rows["read"].to_numpy(), {"attribute": attribute}
-            spread = (true - true.mean()) ** 2
-            interval = ratio(spread - (read - true) ** 2, spread, codes(performance.entities["group"])).interval()
-            stage.check("attribute_access", "attribute_r2", r2, ">=", gate, "ours", scope, interval=interval)
-
-
-def sensitivity(performance: Performance, stage: Stage) -> None:
-    """Records how far the true responses differ between entities that are adjacent in each attribute."""
-    for attribute in attributes(performance.entities):
-        lower, upper = neighbours(performance.entities, attribute)
-        if len(lower):
-            stage.measure(
-                f"sensitivity.{attribute}", np.sqrt(np.mean((performance.true[lower] - performance.true[upper]) ** 2))
-            )
+    return performance.settle("probes", mine.with_columns(read))

@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 from latentcert.audit.figures import Interval, Near
 from latentcert.checks.arrays import Array, Floats
 
-_TAIL = 0.025
+_TAILS = (0.025, 0.025)
 ROUNDING = 1e-9
 """How far the order of the arithmetic may move a share, beyond its own last digits."""
 
@@ -41,7 +41,7 @@ class Estimate:
         return Near(self.low, ROUNDING), Near(self.high, ROUNDING)
 
 
-def ratio(above: Floats, below: Floats, units: Array, searched: int = 1) -> Estimate:
+def ratio(above: Floats, below: Floats, units: Array, searched: int = 1, tails: Interval = _TAILS) -> Estimate:
     """Σ above ÷ Σ below over the rows, for each column. `searched` ratios were looked through for a large one."""
     names, index = np.unique(units, return_inverse=True)
     count = len(names)
@@ -51,5 +51,5 @@ def ratio(above: Floats, below: Floats, units: Array, searched: int = 1) -> Esti
     total = bottom.sum(axis=0)
     value = top.sum(axis=0) / total
     error = np.sqrt(np.sum((top - value * bottom) ** 2, axis=0) * count / max(count - 1, 1)) / total
-    down, up = (stdtrit(count - 1, 1 - tail) for tail in (_TAIL / searched, _TAIL))
+    down, up = (stdtrit(count - 1, 1 - tail) for tail in (tails[0] / searched, tails[1]))
     return Estimate(value, value - down * error, value + up * error)
