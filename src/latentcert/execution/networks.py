@@ -7,30 +7,31 @@ into the entity's response.
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn.functional import embedding_bag, linear, silu
 
 from latentcert.checks.arrays import Array, Bundle, Floats
-from latentcert.execution.parts import Script
-from latentcert.execution.settings import OwnStep
+from latentcert.execution.own_executor import OwnExecutor
+from latentcert.execution.parts import BOUND, Script
+from latentcert.execution.state_space import readout_terms
 
 Weights = Mapping[str, Tensor]
 """A network's weights, by the names that they are stored under."""
 STATE = 32
 """The size of every GRU's state."""
 HEAD_WIDTH = 64
-_MOST_CORNER_RANK = 5
+_MOST_CORNER_RANK, _LEAST_PAIRS = 5, 16
 _LOG_GAIN = 3.0
 """The bound on a likelihood's log-scale, which keeps the posterior's Cholesky factor safe in float32."""
 Executor = Callable[[Tensor], Tensor]
 """A function from coordinates θ (n, rank) to standardised responses (n, width)."""
-BOUND = 1e4
-"""Standardised states are clipped here, so that an unstable executor scores badly and stays finite."""
 _BLOCK = 512
 
 
@@ -139,25 +140,40 @@ def posterior(likelihoods: Sequence[Likelihood]) -> tuple[Tensor, Tensor]:
     return (covariance @ natural)[..., 0], covariance
 
 
-def standard_nodes(rank: int) -> Floats:
-    """Equally weighted points with mean 0 and covariance I: a cube's corners, or at high rank ±√rank on each axis."""
+@cache
+def standard_nodes(rank: int, corners: bool = True) -> Floats:
+    """Equally weighted points with mean 0 and covariance I, at which a belief is executed.
+
+    The paper's are a cube's corners; at high rank, ±√rank on each axis. Those take few values along an axis, which
+    moves an energy score by more than a modest sensor does. So without `corners` they are spread as a normal sample is.
+    """
+    if not corners:
+        pairs = max(_LEAST_PAIRS, 1 << (rank - 1).bit_length())
+        half = scipy.special.ndtri(scipy.stats.qmc.Sobol(rank, rng=0).random(pairs))
+        whitened = scipy.linalg.polar(half)[0] * np.sqrt(pairs)
+        return np.vstack([-whitened, whitened])
     if rank <= _MOST_CORNER_RANK:
         return np.array(list(itertools.product((-1.0, 1.0), repeat=rank)))
     return np.sqrt(rank) * np.vstack([-np.eye(rank), np.eye(rank)])
 
 
-def nodes(kind: str, likelihoods: Sequence[Likelihood]) -> Tensor:
+def nodes(kind: str, likelihoods: Sequence[Likelihood], corners: bool = True) -> Tensor:
     """Fuse likelihoods into a belief, given as points (n, nodes, rank). Point compilers fuse to their mean."""
     if kind == "point":
         return torch.stack([each.centre for each in likelihoods]).mean(dim=0)[:, None]
     mean, covariance = posterior(likelihoods)
-    return mean[:, None] + mean.new_tensor(standard_nodes(mean.shape[1])) @ torch.linalg.cholesky_ex(covariance).L.mT
+    standard = mean.new_tensor(standard_nodes(mean.shape[1], corners))
+    return mean[:, None] + standard @ torch.linalg.cholesky_ex(covariance).L.mT
 
 
 def build_executor(
-    fitted: Bundle, script: Script, own: OwnStep | None, device: str = "cpu", dtype: torch.dtype = torch.float64
+    fitted: Bundle, script: Script, own: OwnExecutor | None, device: str = "cpu", dtype: torch.dtype = torch.float64
 ) -> Executor:
     """Build the function from θ to the standardised responses to a script, from fitted weights or a user's step."""
+    if own is not None:
+        return lambda theta: torch.from_numpy(own.responses(fitted, script, theta.numpy()))
+    if fitted.facts["executor"] == "state_space":
+        return _polynomial(tensor(readout_terms(fitted.under("executor"), script), device, dtype))
     weights = tensors(fitted.under("executor"), device, dtype)
     if fitted.facts["executor"] == "program":
         network = ProgramNetwork(script, fitted.facts["primitives"], fitted.facts["readout"], device, dtype)
@@ -181,14 +197,8 @@ def build_executor(
 
     def advance(state: Tensor, step: int, theta: Tensor) -> Tensor:
         """Take one step of the script. A state is the last observations side by side, the oldest first."""
-        if own is None:
-            x = torch.cat([state, inputs[step].flatten().expand(len(theta), -1), theta], dim=1)
-            following = state[:, -observables:] + spread * mlp(weights, x)
-        else:
-            seen = state.numpy().reshape(len(theta), history, observables) / gain + mean
-            taken, shown = np.tile(actions[step], (len(theta), 1, 1)), np.s_[:] if history > 1 else np.s_[:, 0]
-            answer = own(seen[shown], taken[shown], theta.numpy())
-            following = torch.from_numpy((answer - mean) * gain)
+        x = torch.cat([state, inputs[step].flatten().expand(len(theta), -1), theta], dim=1)
+        following = state[:, -observables:] + spread * mlp(weights, x)
         return torch.cat([state[:, observables:], following], dim=1) if history > 1 else following
 
     kept = set(read) | {parent for step, parent in enumerate(parents) if parent != step - 1}
@@ -202,6 +212,18 @@ def build_executor(
             if step in kept:
                 states[step] = state
         return (torch.stack([states[step][:, -observables:] for step in read], dim=1) * slope + offset).flatten(1)
+
+    return execute
+
+
+def _polynomial(coefficients: Tensor) -> Executor:
+    """The executor whose response is a sum over the state-space executor's `terms` of θ, with these coefficients."""
+
+    def execute(theta: Tensor) -> Tensor:
+        """Weigh 1, each coordinate and each product of two."""
+        left, right = torch.triu_indices(theta.shape[1], theta.shape[1], device=theta.device)
+        terms = torch.cat([torch.ones_like(theta[:, :1]), theta, theta[:, left] * theta[:, right]], dim=1)
+        return terms[:, : len(coefficients)] @ coefficients
 
     return execute
 
