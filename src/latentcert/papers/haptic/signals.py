@@ -7,13 +7,14 @@ from functools import cache, lru_cache
 from typing import Annotated, Literal, Self
 
 import numpy as np
-import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, model_validator
 
 from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.records import Settings
 from latentcert.errors import InputError
+from latentcert.inputs import encoders
+from latentcert.inputs.encoders import FLOOR, welch
 from latentcert.papers.haptic.decoding import Log
 
 Amount = Annotated[float, Field(ge=1e-6, le=1e9)]
@@ -28,10 +29,6 @@ _BLOCK = 16
 _MAX_STRAY_SHARE = 0.1
 _REST_S = 0.03
 _OUTLAST_S = 0.25
-
-FLOOR = 1e-20
-"""A power that is added before the logarithm, so that silence is finite. It lies far under any sensor's noise."""
-_BLOCK_VALUES = 2**15
 
 
 class _PathSettings(Settings):
@@ -261,26 +258,6 @@ def to_path(values: Floats, heading: float, sensor_angle: float, mirrored: bool)
     return np.array([[cos, hand * sin, 0], [-sin, hand * cos, 0], [0, 0, 1]]) @ values
 
 
-def welch(signal: Floats, rate: float, window: int, hop: int) -> Floats:
-    """Welch's one-sided power spectral density, over Hann windows that have each lost their mean.
-
-    signal (samples,) → (window
-
-    2 + 1,), at multiples of `rate / window`
-    """
-    taper, segments = _hann(window), sliding_window_view(signal, window)[::hop]
-    squares, step = np.zeros(2 * (window // 2 + 1)), max(1, _BLOCK_VALUES // window)
-    for start in range(0, len(segments), step):
-        block = segments[start : start + step]
-        block = block - block.mean(axis=1, keepdims=True)
-        block *= taper
-        parts = scipy.fft.rfft(block).view(np.float64)
-        squares += np.einsum("ij,ij->j", parts, parts)
-    density = (squares[0::2] + squares[1::2]) / (len(segments) * rate * (taper @ taper))
-    density[1 : (window + 1) // 2] *= 2
-    return density
-
-
 def spatial_frequencies(settings: AccelSettings) -> Floats:
     """The frequencies, in cycles/mm, at which the acceleration spectra are sampled."""
     low, high = settings.cycles_per_mm
@@ -302,18 +279,10 @@ def band_edges(rate: float, settings: AudioSettings) -> Array:
 
 def band_powers(sound: Floats, rate: float, settings: AudioSettings) -> Floats:
     """The audio features: the log₁₀ mean square in each band, where full scale is 1. sound (samples,) → (bands,)"""
-    window, edges = settings.audio_window, band_edges(rate, settings)
-    density = welch(sound, rate, window, window // 2)
-    return np.log10(np.add.reduceat(density[: edges[-1]], edges[:-1]) * rate / window + FLOOR)
+    return np.log10(encoders.band_powers(sound, rate, settings.audio_window, band_edges(rate, settings)) + FLOOR)
 
 
 @lru_cache(maxsize=16)
 def _band_edges(rate: float, window: int, low: float, high: float, bands: int) -> Array:
     """The Welch bins at which log-spaced bands from `low` to `high` Hz begin and end, cached."""
     return np.searchsorted(np.fft.rfftfreq(window, 1 / rate), np.geomspace(low, high, bands + 1))
-
-
-@lru_cache(maxsize=32)
-def _hann(window: int) -> Floats:
-    """A periodic Hann window of this many samples."""
-    return np.hanning(window + 1)[:-1]
