@@ -19,7 +19,7 @@ NAMES = (
     "episodes",
     "verdicts",
     "mujoco",
-    "folds",
+    "sensors",
     "planning",
 )
 

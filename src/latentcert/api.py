@@ -150,22 +150,33 @@ def certify_rollout(
 
 
 def certify_substitution(
-    modalities: Mapping[str, Any], entities: Any = None, *, compiler: Any = None, **options: Unpack[Options]
+    modalities: Mapping[str, Any],
+    entities: Any = None,
+    *,
+    compiler: Any = None,
+    encoder: Any = None,
+    **options: Unpack[Options],
 ) -> Certificate:
     """Do two sensors, fitted apart, imply the same responses of an unseen entity?
 
     Args:
         modalities: By the sensor's name, a table (`entity`, `query`, optional `repeat`, features) or an array in that
             order. One that is only evidence may have no query: one embedding for each entity.
-        entities: A table with `entity`, and any of `category`, `group` and `split`.
+        entities: A table with `entity`, and any of `category`, `session`, `group` and `split`.
         compiler: A scikit-learn regressor or a torch module, or a dictionary of them by modality, in place of kernel
             ridge.
+        encoder: A function or torch module from a batch of recordings, such as images, to features; or "spectrum",
+            for waveforms; or a dictionary of them by modality. Its array is (entity, query, repeat, ...). A single one
+            serves every array of five axes or more, or all modalities if there is none.
         **options: See [Options][latentcert.runs.arguments.Options].
     """
     compilers = (
         compiler if isinstance(compiler, Mapping) else {} if compiler is None else dict.fromkeys(modalities, compiler)
     )
     named = {"modalities": modalities, "compilers": compilers}
+    if encoder is not None and isinstance(modalities, Mapping):
+        raw = [name for name, each in modalities.items() if getattr(each, "ndim", 0) > 4] or modalities
+        named["encoders"] = encoder if isinstance(encoder, Mapping) else dict.fromkeys(raw, encoder)
     return _certify(draft_of("substitution", "files", {"entities": entities}, named, options), options)
 
 

@@ -150,15 +150,15 @@ def test_the_runs_own_noise_is_the_one_that_was_added_to_a_wide_code_of_one_labe
     assert own == pytest.approx(noise, rel=0.2)
 
 
-@pytest.mark.parametrize(("column", "kinds"), [("category", 4), ("group", 48)])
-def test_exchanging_entities_passes_where_the_sensors_know_only_their_kind(cli, tmp_path, column, kinds):
+@pytest.mark.parametrize(("column", "kinds", "passed"), [("session", 4, 0), ("group", 48, 3)])
+def test_knowing_only_the_group_passes_and_only_the_session_does_not(cli, tmp_path, column, kinds, passed):
     rng, kind = np.random.default_rng(0), np.arange(sensors.ENTITIES) % kinds
     latent = rng.standard_normal((kinds, 3))[kind]
     study = sensors.write(tmp_path / "files", {name: sensors.seen(latent, rng) for name in ("touch", "sound")})
     entities = pl.DataFrame({"entity": sensors.NAMES["entities"], column: [f"k{k}" for k in kind]})
     entities.write_csv(tmp_path / "files/entities.csv")
     run = latentcert.run(study, tmp_path / "run", set={"gates.min_units": 6})
-    assert passes(calibrated(cli, run.path, 3)) == {"permuted": 0, f"within_{column}": 3}
+    assert passes(calibrated(cli, run.path, 3)) == {"permuted": 0, f"within_{column}": passed}
 
 
 def test_a_method_supplies_its_own_trials(cli, tmp_path, monkeypatch):

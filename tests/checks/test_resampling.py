@@ -36,7 +36,6 @@ def test_a_value_that_is_not_finite_is_no_evidence(rng, broken, units):
     spoilt = np.append(clean[1:], broken)
     found = [
         resampling.sign_flip_p(spoilt, 0),
-        resampling.matching_p(spoilt[:, None], clean[:, None], np.zeros(units), 0),
         resampling.auroc(spoilt, clean),
         resampling.rank_test_p(spoilt, clean),
     ]

@@ -27,6 +27,7 @@ LABELS = FIXTURES / "0.2.0" / "closure-labels"
 JUDGED_OTHERWISE = {
     "closure-prompts": {"closure": "UNTESTABLE"},  # The last action alone decides its state.
     "execution-executor": {"attribute_access": "UNTESTABLE"},  # Twelve entities leave the interval across the gate.
+    "substitution-categories": dict.fromkeys(["within_category", "substitution"], "UNTESTABLE"),  # A hollow pair.
 }
 # Every case is finished in place. Judging beside a folder differs only by these: own code, sweeps and sealed parts.
 BESIDE = ("labels", "predictor", "model", "compiler", "executor", "sweep", "sealed", "version-1", "folds")

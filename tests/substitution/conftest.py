@@ -15,10 +15,9 @@ PANELS = {"panels": [["0", "1", "2"], ["3", "4", "5"]]}
 LISTS = {"evidence_repeat": [0, 2], "response_repeat": [1, 3]}
 
 
-def caveats(modalities, entities=None, **options):
-    """Judge a study in memory, and return its headline's verdict and the codes of its caveats."""
-    claims, _, opened = judge(modalities, entities, **options)
-    return claims["substitution"].verdict, set(opened.earlier["test_responses"].caveats)
+def verdict(modalities, entities=None, **options):
+    """Judge a study in memory, and return its headline's verdict."""
+    return judge(modalities, entities, **options)[0]["substitution"].verdict
 
 
 def named(**columns):

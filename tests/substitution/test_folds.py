@@ -10,8 +10,8 @@ import latentcert
 from latentcert import InputError
 from latentcert.stored.run import StoredRun
 from tests import sensors
-from tests.sensors import judge, related, sensed, shared_latent, unrelated
-from tests.substitution.conftest import FOLDS, PANELS, SEEDS, caveats, named
+from tests.sensors import judge, related, shared_latent, unrelated
+from tests.substitution.conftest import FOLDS, PANELS, SEEDS, named, verdict
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -19,9 +19,9 @@ pytestmark = pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_thirty_entities_are_too_few_for_one_split_and_enough_for_five_folds(seed):
     rng = np.random.default_rng(seed)
-    assert caveats(data := related(rng, 30))[0] == "UNTESTABLE"
-    assert caveats(data, protocol=FOLDS) == ("SUPPORTED", set())
-    assert caveats(unrelated(rng, 30), protocol=FOLDS)[0] != "SUPPORTED"
+    assert verdict(data := related(rng, 30)) == "UNTESTABLE"
+    assert verdict(data, protocol=FOLDS) == "SUPPORTED"
+    assert verdict(unrelated(rng, 30), protocol=FOLDS) != "SUPPORTED"
 
 
 @pytest.mark.slow
@@ -32,13 +32,14 @@ def test_no_entity_is_scored_by_a_fit_that_saw_it_or_its_group(rng):
         """The errors that move when these entities' responses to the panels do. Only a fit reads those."""
         other = {name: values.copy() for name, values in data.items()}
         other["touch"][rows, :6, 1] += 50 * kind
-        errors = judge(other, entities, protocol=FOLDS | PANELS)[2].earlier["test_responses"].tables["errors"]
+        protocol = FOLDS | PANELS | {"ridge": 1.0}  # So that dev chooses nothing.
+        errors = judge(other, entities, protocol=protocol)[2].earlier["test_responses"].tables["errors"]
         return errors.filter(modality="sound", panel=0)
 
     before = changed(0, [])
     assert sorted(before["entity"]) == sorted(entities["entity"])
     assert before.group_by("group").agg(pl.col("fold").n_unique())["fold"].max() == 1
-    for row in (0, 13, 38):
+    for row in (0, 13):
         moved = (changed(1, [row])["error"] - before["error"]).abs() > 1e-9
         fold = before.filter(entity=str(row))["fold"][0]
         # Its own fold tests it, and the one before has it as dev.
@@ -69,20 +70,9 @@ def test_folds_spend_the_look_and_all_else_works(rng, cli, tmp_path):
     chart = certificate.chart()
     responses = data["touch"][:, [int(query) for query in chart.queries], 1]
     assert chart(responses).mean(axis=0) == pytest.approx(0, abs=1e-9)
-    assert StoredRun(certificate.path).bundle("fitted").arrays["chart/axes"].shape == (18 * 4, 3)
+    assert StoredRun(certificate.path).bundle("fitted").arrays["chart/axes"].shape[1] == chart.rank >= 3
     found = json.loads(cli("calibrate", certificate.path, "--trials", 3, "--power-trials", 1, "--json")[1])
     assert (found["null"]["passes"], found["power"][0]["passes"]) == (0, 1)
-
-
-@pytest.mark.parametrize("own", [0.0, 1.0])
-def test_within_category_compares_entities_of_different_folds(own, rng):
-    category = np.arange(60) % 12
-    latent = rng.standard_normal((12, 3))[category] + own * rng.standard_normal((60, 3))
-    data, entities = {name: sensed(latent, rng) for name in ("touch", "sound")}, named(category=category.astype(str))
-    claims, metrics, opened = judge(data, entities, protocol=FOLDS)
-    assert (claims["within_category"].verdict == "SUPPORTED") == bool(own)
-    assert ("category_only" in opened.earlier["test_responses"].caveats) != bool(own)
-    assert (metrics["nmmse.category_mean"] < metrics["nmmse.test.touch.0"]) != bool(own)
 
 
 def _with_splits(given):

@@ -12,7 +12,7 @@ from latentcert import InputError
 from latentcert.inputs.splits import assign_splits
 from tests import sensors
 from tests.sensors import judge, related, sensed, shared_latent
-from tests.substitution.conftest import FOLDS, LISTS, PANELS, caveats, named
+from tests.substitution.conftest import FOLDS, LISTS, PANELS, named, verdict
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -42,11 +42,50 @@ def test_missing_measurements_are_named_or_dropped(certify):
         latentcert.InputError,
         match=r'(?s)sound\.csv, row 30: entity "e001", query "q02".*touch\.csv, row 2179: entity "e090"',
     ):
-        certify(modalities)
+        certify(modalities, **{"source.missing": "error"})
     assert (
         '2 entities lack a measurement and are dropped: "e001", "e090".'
         in certify(modalities, **{"source.missing": "drop"}).notes
     )
+
+
+def test_a_lost_query_costs_that_query_alone(rng):
+    data = related(rng)
+    whole = judge(data, protocol=PANELS)[1]
+    for values in data.values():
+        values[rng.random(values.shape[:3]) < 0.1] = np.nan
+    claims, metrics, opened = judge(data, protocol=PANELS)
+    assert (claims["substitution"].verdict, len(opened.parts["train"].tables["entities"])) == ("SUPPORTED", 60)
+    assert metrics["lost.test"] == np.isnan(opened.parts["test_responses"].arrays["responses"]).mean() > 0.05
+    assert metrics["nmmse.test.sound.0"] == pytest.approx(whole["nmmse.test.sound.0"], abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("lose", "message"), [(np.s_[7], 'entity "7", query "0"'), (np.s_[5:, 4], 'lacks the query "4"')]
+)
+def test_an_entity_or_a_panels_query_that_a_sensor_never_measured_is_refused(lose, message, rng):
+    data = related(rng)
+    data["sound"][lose] = np.nan
+    with pytest.raises(InputError, match=message):
+        judge(data, protocol=PANELS)
+
+
+def test_a_query_that_a_sensor_lost_for_every_entity_is_in_no_panel_and_no_response(rng):
+    data = related(rng)
+    data["touch"][:, 17], data["sound"][:, 6:] = np.nan, np.nan
+    claims, _, opened = judge(data)
+    assert (claims["substitution"].verdict, "17" in opened.parts["train"].facts["queries"]) == ("SUPPORTED", False)
+    assert set(opened.cell.protocol.panel_queries) <= set("012345")
+
+
+def test_sessions_come_from_the_entities_table_or_else_from_the_measurements(rng):
+    data, days = shared_latent(rng), [f"day {index // 10}" for index in range(sensors.ENTITIES)]
+    tables = {name: sensors.as_table(values) for name, values in data.items()}
+    listed = judge(tables, sensors.entities().with_columns(Session=pl.Series(days)))
+    tables["touch"] = tables["touch"].with_columns(session=pl.Series(np.repeat(days, 2 * sensors.QUERIES)))
+    logged = judge(tables, sensors.entities())
+    assert logged[2].parts["dev"].tables["entities"]["session"].to_list() == days[57:76]
+    assert logged[1]["within_category.sound"] == listed[1]["within_category.sound"]
 
 
 def test_lists_of_repeats_are_averaged_over_those_that_are_present(rng):
@@ -108,7 +147,7 @@ def test_a_clock_is_found_whichever_repeats_are_lost(lose, rng):
 def test_a_flag_that_both_sensors_raise_for_one_object_is_no_clock(rng):
     for values in (data := related(rng)).values():
         values[..., 0] = (np.arange(100) == 7)[:, None, None]
-    assert caveats(data)[0] == "SUPPORTED"
+    assert verdict(data) == "SUPPORTED"
 
 
 def test_a_fixed_bridge_scores_different_panels_on_the_same_responses(rng):

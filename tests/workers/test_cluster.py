@@ -261,7 +261,7 @@ def test_recordings_give_the_local_figures_on_nodes_that_read_no_file(cluster, c
     monkeypatch.setenv("LATENTCERT_HOME", str(tmp_path / "driver"))
     ours = latentcert.run(tmp_path / "files", tmp_path / "ray", record=False, ray=cluster.address)
     _assert_same(ours, local)
-    assert ours.verdict == "SUPPORTED"
+    assert ours.claims["substitution"].paper_verdict == "SUPPORTED"
     assert {path.name for path in (tmp_path / "met").iterdir()} == set(NODES)
 
 

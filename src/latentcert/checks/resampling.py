@@ -9,7 +9,7 @@ import numpy as np
 import scipy  # It loads `stats`, which takes half a second, on first use.
 from numpy.typing import ArrayLike
 
-from latentcert.checks.arrays import Array, Floats, row_blocks
+from latentcert.checks.arrays import Array, Floats
 
 _MANY_UNITS = 2_000
 """Past this many units, tests and intervals make fewer draws."""
@@ -81,23 +81,6 @@ def sign_flip_p(differences: Floats, seed: int, draws: int | None = None) -> flo
         alternative="less",
     )
     return float(test.pvalue)
-
-
-def matching_p(left: Floats, right: Floats, strata: Array, seed: int) -> float:
-    """One-sided p that row i of `left` is nearer its own row of `right` than under shuffles within strata.
-
-    left, right (n, d); strata (n,) whole numbers. Squared distances differ among shuffles by inner products alone.
-    """
-    if not _all_finite(left, right):
-        return math.nan
-    order = np.argsort(strata, kind="stable")
-    left, right, strata = left[order], right[order], strata[order]
-    needed = np.sum(left * right) - _TIE * np.abs(left * right).sum()
-    rng, draws, hits = stream(seed, "matching"), _draws(len(left)), 0
-    for block in row_blocks(draws, right.size):
-        shuffles = np.argsort(strata + rng.random((block.stop - block.start, len(left))), axis=1)
-        hits += int(np.count_nonzero(np.einsum("nd,knd->k", left, right[shuffles]) >= needed))
-    return (hits + 1) / (draws + 1)
 
 
 def rank_test_p(higher: Floats, lower: Floats) -> float:

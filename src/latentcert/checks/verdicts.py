@@ -1,7 +1,7 @@
 """The verdict rules. Claims are declared as data, and decided here alone."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from latentcert.checks.check import by_value
 from latentcert.checks.reasons import failure_and_advice
@@ -27,6 +27,8 @@ class Rule:
     """Prerequisites other than the development claims, which every later claim requires."""
     parts: tuple[str, ...] = ()
     """For a headline, the claims that it joins."""
+    our_parts: tuple[str, ...] = ()
+    """Those of them that the papers lack, which its `paper_verdict` leaves out."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ def decide(
         # A claim that is wholly ours does not exist for the papers, so it blocks nothing there.
         stated = [name for name in requires if not _wholly_ours(checks.get(name, ()))]
         theirs = made if _wholly_ours(made) else by_value(c for c in made if c.origin == "paper")
-        papers[rule.name] = _judge(rule, stated, theirs, papers, stages)
+        joined = tuple(name for name in rule.parts if name not in rule.our_parts)
+        papers[rule.name] = _judge(replace(rule, parts=joined), stated, theirs, papers, stages)
 
         remark = remarks.get(rule.name, "") if decision.verdict != Verdict.NOT_TESTED else ""
         claims[rule.name] = Claim(

@@ -1,9 +1,10 @@
 """Reading one modality's measurements of entities, from a table or an array, and combining their repeats."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,13 +13,16 @@ from latentcert.checks.arrays import LARGEST_VALUE, Array, Floats
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError, listed
 from latentcert.inputs.arrays import SUFFIXES, read_arrays, sibling_names, split_pick
+from latentcert.inputs.encoders import LEAST_SAMPLES, SPECTRUM, encode
+from latentcert.inputs.fingerprints import row_fingerprints
 from latentcert.inputs.tables.table import Table, read_table
 
 EMBEDDING = [""]
 """The list of queries of a modality that has one measurement of each entity, whatever the query."""
 
 _KEYS = ("entity", "query", "repeat")
-_DESCRIPTIVE = ("category", "group", "split")
+_DESCRIPTIVE = ("category", "group", "session", "split")
+_TIME = "time"
 _MOST_HOLES_PER_ROW, _SHOWN = 20, 20
 _OUTLIER_RANGES, _MOST_FOR_A_RANGE = 20, 5_000
 _NUMBER = r"[-+−]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
@@ -41,15 +45,20 @@ class Measurements:
     """(entities, queries, repeats, features); not finite where nothing was measured."""
     places: tuple[Table, Array] | None = None
     """The table that the values came from, if any, and each measurement's row in it, or −1."""
+    recordings: Array | None = None
+    """Where the features were encoded, the fingerprint of each raw recording: (entities, queries, repeats)."""
 
     def feature(self, column: int) -> str:
         """What messages call a feature: its column's name in the table, or else its number."""
-        return f'the column "{feature_columns(self.places[0], _KEYS)[column]}"' if self.places else f"feature {column}"
+        if self.places is None or self.recordings is not None:
+            return f"feature {column}"
+        return f'the column "{feature_columns(self.places[0], _KEYS)[column]}"'
 
     def notes(self) -> list[str]:
         """Notes for the user on which columns were read, and on any extreme value."""
         table = self.places[0] if self.places else None
-        columns = [] if table is None else passed_over(table, _KEYS, feature_columns(table, _KEYS))
+        keys = (*_KEYS, _TIME) if table is not None and _is_series(table) else _KEYS
+        columns = [] if table is None else passed_over(table, keys, feature_columns(table, keys))
         return columns + self._outlier_note()
 
     def _outlier_note(self) -> list[str]:
@@ -88,6 +97,10 @@ class Measurements:
         # The padding answers for what this modality lacks altogether.
         return np.pad(is_whole(self.values), (0, 1))
 
+    def present(self, entities: Sequence[str], queries: Sequence[str], repeats: Sequence[int]) -> Array:
+        """Which of the named (entity, query) have at least one finite value, in one of these repeats."""
+        return np.any([np.isfinite(self.take(entities, queries, repeat)).any(axis=2) for repeat in repeats], axis=0)
+
     def holes(self, entities: Sequence[str], queries: Sequence[str], repeats: Sequence[int]) -> dict[str, str]:
         """Find the entities that lack some query in all of these repeats, each with a message on its first gap."""
         rows, columns, layers = self._positions(entities, queries, repeats)
@@ -107,21 +120,38 @@ class Measurements:
 
 
 def read_measurements(
-    origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None
+    origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None, encoder: Any = None
 ) -> Measurements:
-    """Read one modality's measurements from a table or an array, in a file or in memory."""
+    """Read one modality's measurements from a table or an array, in a file or in memory, and encode any raw ones."""
     if isinstance(origin, Path):
         is_array = split_pick(origin)[0].suffix.lower() in SUFFIXES
     else:
         is_plain = (isinstance(origin, np.ndarray) and origin.dtype.kind in "fiu") or hasattr(origin, "detach")
         is_array = is_plain or getattr(origin, "ndim", 0) > 2 or (isinstance(origin, Mapping) and "queries" in origin)
     if is_array:
-        return _from_array(origin, name)
-    return _from_table(read_table(origin, name, expected=_KEYS, columns=columns, encoding=encoding))
+        return _from_array(origin, name, encoder)
+    return _from_table(read_table(origin, name, expected=_KEYS, columns=columns, encoding=encoding), encoder)
 
 
-def _from_table(table: Table) -> Measurements:
-    """Read measurements from a table with a row for each entity, query and repeat."""
+def _encoded(raw: Measurements, encoder: Any, given_as: np.dtype[Any] | None = None, like: Any = None) -> Measurements:
+    """Measurements whose values are raw recordings (entities, queries, repeats, ...), with their features instead."""
+    leading, shape = raw.values.shape[:3], raw.values.shape[3:]
+    recordings = raw.values.reshape(-1, *shape)
+    try:
+        features = encode(encoder, recordings, raw.name, given_as, like)
+    except Exception as error:
+        error.add_note(f"{raw.name} was read as (entity, query, repeat) = {leading}, with recordings of shape {shape}.")
+        raise
+    return replace(raw, values=features.reshape(*leading, -1), recordings=row_fingerprints(recordings).reshape(leading))
+
+
+def _is_series(table: Table) -> bool:
+    """Whether a table has time series: a `time` column, and several rows for each measurement."""
+    return table.has(_TIME) and 2 * table.cells.n_unique([key for key in _KEYS if table.has(key)]) <= len(table)
+
+
+def _from_table(table: Table, encoder: Any) -> Measurements:
+    """Read measurements from a table with a row for each entity, query and repeat, and perhaps for each time."""
     table.require("entity")
     repeats = table.integers("repeat") if table.has("repeat") else np.zeros(len(table), np.int64)
     keys = [
@@ -138,32 +168,61 @@ def _from_table(table: Table) -> Measurements:
             "check that those columns hold shared names."
         )
     slots = np.ravel_multi_index([key.rank("dense").to_numpy() - 1 for key in keys], shape)
+    if _is_series(table):
+        values, rows = _series(table, slots, shape)
+        series = Measurements(table.name, names[0], names[1], names[2], values, (table, rows))
+        return _encoded(series, encoder or (SPECTRUM if values.shape[3] >= LEAST_SAMPLES else np.asarray))
     if len(again := (~pl.Series(slots).is_first_distinct()).arg_true()):
         table.require("query")
         raise InputError(
             f'{table.place(again[0])}: entity "{keys[0][again[0]]}", query "{keys[1][again[0]]}" is measured twice. '
-            "Remove one row, or number them in a repeat column."
+            "Remove one row, or number them in a repeat column. A time series needs a column named time."
         )
     numbers = table.numbers(feature_columns(table, _KEYS), finite=False)
     rows = np.full(shape, -1)
     rows.flat[slots] = np.arange(len(table))
     values = numbers[rows]
     values[rows < 0] = np.nan
-    return Measurements(table.name, names[0], names[1], names[2], values, (table, rows))
+    measured = Measurements(table.name, names[0], names[1], names[2], values, (table, rows))
+    return measured if encoder is None else _encoded(measured, encoder)
 
 
-def _from_array(origin: object, name: str) -> Measurements:
-    """Read measurements from an array (entity, [query, [repeat,]] feature), and any names stored beside it."""
+def _series(table: Table, slots: Array, shape: tuple[int, ...]) -> tuple[Floats, Array]:
+    """A table's series as (entities, queries, repeats, time, channels), and the first row of each, or −1."""
+    times = table.numbers([_TIME])[:, 0]
+    order = np.lexsort([times, slots])
+    filled, starts, lengths = np.unique(slots[order], return_index=True, return_counts=True)
+    usual = int(np.bincount(lengths).argmax())
+    if (odd := np.flatnonzero(lengths != usual)).size:
+        raise InputError(
+            f"{table.place(order[starts[odd[0]]])}: the series that starts here has {lengths[odd[0]]} samples, and "
+            f"most have {usual}. Cut or resample them all to one length."
+        )
+    samples = order.reshape(-1, usual)
+    if (twice := samples[:, 1:][np.diff(times[samples]) == 0]).size:
+        raise InputError(f"{table.place(twice[0])}: this series has that time twice. Number its repeats in a column.")
+    numbers = table.numbers(feature_columns(table, (*_KEYS, _TIME)), finite=False)
+    values, rows = np.full((*shape, usual, numbers.shape[1]), np.nan), np.full(shape, -1)
+    values[np.unravel_index(filled, shape)], rows.flat[filled] = numbers[samples], samples[:, 0]
+    return values, rows
+
+
+def _from_array(origin: object, name: str, encoder: Any) -> Measurements:
+    """Read measurements from an array (entity, [query, [repeat,]] feature), and any names stored beside it.
+
+    With an encoder, a recording may have several axes in place of the features. One query then counts as none.
+    """
     arrays = {key: stored for key, stored in read_arrays(origin, name).items() if key not in ("entities", "queries")}
     if len(arrays) != 1:
         raise InputError(f'{name} holds {listed(list(arrays)) or "only names"}. Pick one array, as in "file.npz:name".')
     (stored,) = arrays.values()
     given = stored.values.ndim
     values = np.expand_dims(stored.values, {2: (1, 2), 3: (2,)}.get(given, ()))
-    if values.ndim != 4 or values.dtype.kind != "f" or not values.size:
+    if values.ndim < 4 or (values.ndim > 4 and encoder is None) or values.dtype.kind != "f" or not values.size:
         raise InputError(
             f"{stored.name} has shape {stored.values.shape}. "
-            "Give numbers as (entity, query, repeat, feature), or (entity, feature)."
+            "Give numbers as (entity, query, repeat, feature), or (entity, feature). Images or waveforms with "
+            'more axes need an encoder, such as "spectrum".'
         )
     axes = []
     for key, size in zip(("entities", "queries")[: given - 1], values.shape, strict=False):
@@ -174,9 +233,9 @@ def _from_array(origin: object, name: str) -> Measurements:
                 f"in {len(names)}. Give each its own."
             )
         axes.append(names)
-    return Measurements(
-        stored.name, axes[0], EMBEDDING if given == 2 else axes[1], list(range(values.shape[2])), values
-    )
+    queries = EMBEDDING if given == 2 or (encoder is not None and axes[1] == ["0"]) else axes[1]
+    measured = Measurements(stored.name, axes[0], queries, list(range(values.shape[2])), values)
+    return measured if encoder is None else _encoded(measured, encoder, stored.given_as, origin)
 
 
 def feature_columns(table: Table, keys: Sequence[str]) -> list[str]:

@@ -20,7 +20,7 @@ _SPELLINGS = {
     "validation": "dev",
     "testing": "test",
 }
-_ENTITY_COLUMNS = ("entity", "category", "group", "split", "attribute_*")
+_ENTITY_COLUMNS = ("entity", "category", "group", "session", "split", "attribute_*")
 
 
 def assign_splits(

@@ -41,7 +41,7 @@ _KEY_METRICS = {
         *("missed", "missed_step", "choice"),  # Only runs of release 0.2.0 have these.
     ),
     "substitution": (
-        *("nmmse.dev.*", "nmmse.test.*[01]", "nmmse.category_mean"),
+        *("nmmse.dev.*", "nmmse.test.*[01]", "unfamiliar.*"),
         *("distance.same", "distance.wrong", "distance.population"),
     ),
     "execution": (

@@ -100,9 +100,12 @@ def earlier_part_digest(identity: Json, protocol: Json, name: str, part: Bundle)
     """The digest that the release which froze `identity` would have given this part of today's data.
 
     The rules of 0.1.0 stored less of the same input: no predictions of `dev`, and fewer of the measurements. Neither
-    release stored the user's own names for the state columns.
+    release stored the user's own names for the state columns, or the entities' sessions.
     """
-    part = Bundle(part.arrays, part.tables, {key: fact for key, fact in part.facts.items() if key != "names"})
+    tables = {
+        key: rows.drop("session", strict=False) if key == "entities" else rows for key, rows in part.tables.items()
+    }
+    part = Bundle(part.arrays, tables, {key: v for key, v in part.facts.items() if key != "names"})
     if identity.get("method_version", 1) > 1:
         return bundle_digest(part)
     arrays = {key: array for key, array in part.arrays.items() if not key.startswith("survey/")}

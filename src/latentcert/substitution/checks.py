@@ -6,8 +6,7 @@ one, and list it under its claim in `CHECKS`. A `scope` with a `modality` or a `
 those sensors' pairs.
 """
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +14,38 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.checks.check import NOT_FINITE, GateSettings, Interval, beats, check, untestable
-from latentcert.checks.records import Check, Positive
-from latentcert.checks.resampling import figure_interval, matching_p, unit_means
+from latentcert.checks.check import NOT_FINITE, GateSettings, Interval, all_pass, check, untestable
+from latentcert.checks.reasons import figure_text
+from latentcert.checks.records import Check, Positive, Share
+from latentcert.checks.resampling import figure_interval, ratio_interval
 from latentcert.checks.undecided import entity_noun
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
 
 Branch = tuple[str, int]
 """A modality, and the index of a panel."""
+STRATA = ("category", "session")
+"""The columns of the entities table that a sensor must see beyond."""
+LEAST_TRAINED = 30
+"""A fit on fewer groups than this can fail for want of them, so its failure refutes nothing."""
+_ALLOWANCE = 5.0
+"""Over the number of free groups in a fit: how far its share may fall short for want of data, or be flattered."""
+
+_CONTROLS = {
+    "explained": (
+        "beyond a level that all queries share",
+        "What moves every query alike could be a drift, and does not count. Waveforms as responses need an encoder.",
+    ),
+    "within_category": ("within a {strata}", "The {strata} may be all that it knows."),
+    "typical": (
+        "among typical entities of one kind",
+        "Look for a few entities on which both sensors failed, or that are of another kind.",
+    ),
+    "unfamiliar": (
+        "once the entities most like the tested one are left out of its training",
+        "Look for one object under several names, and give those one group.",
+    ),
+}
+"""Each control's check, in order, with its wording and its advice."""
 
 
 class SubstitutionGates(GateSettings):
@@ -34,34 +57,45 @@ class SubstitutionGates(GateSettings):
     """Every branch's NMMSE on `test` must be under this."""
     agreement_ratio: Positive = 1.0
     """The same-entity distance must be under this share of each control's."""
+    explained: Share = 0.1
+    """Under every control, each sensor must explain more than this share of the repeatable variation."""
 
 
 @dataclass(frozen=True)
 class Responses:
-    """The decoded and the measured responses of one split's entities, as points with the population's at the origin.
-
-    Distances between the points are those between standardised responses to the bridge queries.
-    """
+    """The squared errors of one split's entities, over their standardised responses to the bridge queries."""
 
     response: str
     """The name of the modality whose responses these are."""
     entities: pl.DataFrame
-    """`entity`, `category` and `group`, with one row for each point."""
-    decoded: Mapping[Branch, Floats]
-    """Each branch's predictions: (entities, rank)."""
-    measured: Floats
-    """The point of the chart that is nearest to each measured response: (entities, rank)."""
-    off_chart: Floats
-    """Each measured response's squared distance from that point: (entities,)."""
-
-    def errors(self, points: Floats | float) -> Floats:
-        """Each entity's squared error if `points` are the predictions. Pass 0.0 for the population's response."""
-        return np.square(points - self.measured).sum(axis=1) + self.off_chart
+    """`entity`, `category` and `group`, with one row for each error."""
+    errors: Mapping[Branch, Floats]
+    """Those of each branch's predictions."""
+    population: Floats
+    """Those of the population's response."""
+    floor: Floats
+    """Those of the point of the chart that is nearest to each measured response."""
 
     def nmmse(self, errors: Floats) -> float | None:
         """The sum of `errors` over the population response's total squared error, or None if that is zero."""
-        population = self.errors(0.0).sum()
-        return float(errors.sum() / population) if population else None
+        return float(errors.sum() / self.population.sum()) if self.population.any() else None
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What each sensor gains on the test responses when it is fitted afresh under each control."""
+
+    test: Responses
+    terms: pl.DataFrame
+    """For each `control`, `modality` and entity, its `gain`, its `repeatable` part, and whether it is `copied`."""
+    refits: pl.DataFrame
+    """For each `control`, `modality` and fold, the `free` groups fitted on, and their left-out mean `gain`."""
+    queries: int
+    """How many are in the bridge."""
+    repeat_share: float = 0.0
+    """The share of the responses' variance that comes from which repeats each entity has lost."""
+    own: Collection[str] = ()
+    """The modalities whose compiler is the user's."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +124,7 @@ def development_nmmse(dev: Responses, gates: SubstitutionGates, seed: int) -> li
 
     It only says whether the test is worth opening, so it has no interval.
     """
-    return [_nmmse_check(dev, branch, gates.development_nmmse, interval=None) for branch in dev.decoded]
+    return [_nmmse_check(dev, branch, gates.development_nmmse, interval=None) for branch in dev.errors]
 
 
 def same_under_wrong(distances: Distances, gates: SubstitutionGates, seed: int) -> list[Check]:
@@ -135,68 +169,125 @@ def same_under_population(distances: Distances, gates: SubstitutionGates, seed: 
 
 def held_out_nmmse(test: Responses, gates: SubstitutionGates, seed: int) -> list[Check]:
     """Check for each branch that Σ‖decoded − measured‖² / Σ‖population − measured‖² on `test` is under its gate."""
-    population, groups = test.errors(0.0), group_numbers(test.entities)
-    checks = []
-    for branch, points in test.decoded.items():
-        interval = figure_interval(np.divide, [test.errors(points), population], groups, seed)
+    groups, checks = group_numbers(test.entities), []
+    for branch, errors in test.errors.items():
+        interval = figure_interval(np.divide, [errors, test.population], groups, seed)
         checks.append(_nmmse_check(test, branch, gates.test_nmmse, interval))
     return checks
 
 
-def beats_population(test: Responses, gates: SubstitutionGates, seed: int) -> list[Check]:
-    """Check that each branch has less squared error than the population's response: sign-flip p ≤ alpha over groups."""
-    return [
-        beats(
-            "beats_population",
-            unit_means(test.errors(0.0) - test.errors(points), group_numbers(test.entities)),
-            gates,
-            seed,
-            origin="ours",
-            scope=_scope(branch),
-            control="the average entity",
-            fails=f"What the sensor {_named(branch)} gains over the average entity's response could be chance",
-        )
-        for branch, points in test.decoded.items()
-    ]
+def under_controls(controls: Controls, gates: SubstitutionGates, seed: int) -> list[Check]:
+    """Check for each sensor and control that Σ gain / Σ repeatable is over the gate `explained`.
 
-
-def permutation(test: Responses, gates: SubstitutionGates, seed: int) -> list[Check]:
-    """Check that each branch tells entities of one category apart: permutation p < alpha.
-
-    p is the share of shuffles of the measured responses, within categories, whose total squared error is no larger.
+    A sensor that passes them all must also pass `stability`, and `lost_repeats` where repeats were lost.
     """
-    categories = test.entities["category"]
-    if not categories.count():
-        lacks = "There are no categories. Add a category column to the entities table."
-        return [untestable("permutation", lacks, origin="ours")]
-    ranks = categories.fill_null("").rank("dense").to_numpy()
-    _, codes, sizes = np.unique(ranks, return_inverse=True, return_counts=True)
-    shuffled = test.entities.filter(sizes[codes] > 1)["group"].n_unique()
-    log_shuffles = sum(math.lgamma(size + 1) for size in sizes)
-    if shuffled < gates.min_units or log_shuffles <= -math.log(gates.alpha or 1e-300):
-        lacks = f"Only {shuffled} test units share a category with another entity, too few to permute. Hold out more."
-        return [untestable("permutation", lacks, origin="ours")]
-    return [
-        check(
-            "permutation",
-            matching_p(points, test.measured, codes, seed),
-            "<",
-            gates.alpha,
-            origin="ours",
-            scope=_scope(branch),
-            measure="p against its category",
-            form="p",
-            fails=f"The sensor {_named(branch)} is not shown to tell entities of one category apart",
+    if controls.queries < 2:
+        lacks = "With one query in the bridge, a shared offset would pass. Score two queries or more."
+        return [untestable("explained", lacks, origin="ours")]
+    checks, modalities = [], controls.refits["modality"].unique(maintain_order=True)
+    for modality in modalities:
+        made = [_explained(controls, name, modality, gates) for name in _CONTROLS if name in controls.refits["control"]]
+        if modality in controls.own and not made[0].passed:
+            why = "The controls fit kernel ridge, which cannot read this sensor. Give your network as an encoder."
+            made = [_left_undecided(each, why) for each in made]
+        checks += [*made, *(_doubts(controls, modality, gates) if all_pass(made) else [])]
+    # A reason quotes the first kind of check that fails, which must be the first control that does.
+    order = [*_CONTROLS, "stability", "lost_repeats"]
+    return sorted(checks, key=lambda made: order.index(made.name))
+
+
+def within_category(controls: Controls, gates: SubstitutionGates, seed: int) -> list[Check]:
+    """The checks of the control `within_category` alone, or a stand-in where that was not made."""
+    made = [each for each in under_controls(controls, gates, seed) if each.name == "within_category"]
+    lacks = "It needs a category or a session column in the entities table, and two queries in the bridge."
+    return made or [untestable("within_category", lacks, origin="ours")]
+
+
+def _explained(controls: Controls, name: str, modality: str, gates: SubstitutionGates) -> Check:
+    """Check what one sensor explains under one control, with a t interval over the test groups."""
+    rows, scope = controls.terms.filter(control=name, modality=modality), {"modality": modality}
+    strata = " and ".join(key for key in STRATA if key in rows.columns and controls.test.entities[key].count())
+    groups = group_numbers(rows)
+    gain, repeatable = (np.bincount(groups, rows[key].to_numpy()).astype(float) for key in ("gain", "repeatable"))
+    where, advice = (text.format(strata=strata) for text in _CONTROLS[name])
+    if len(gain) < gates.min_units:
+        alone = f" An entity that is alone in its {strata} does not count." if strata and name != "explained" else ""
+        lacks = (
+            f'What "{modality}" explains {where} rests on {len(gain)} test units, and needs {gates.min_units}.{alone} '
+            f"Hold out at least {gates.min_units - len(gain)} more, or set protocol.folds."
         )
-        for branch, points in test.decoded.items()
-    ]
+        return untestable(name, lacks, scope, origin="ours")
+    value, low, high = map(float, ratio_interval(gain, repeatable)) if repeatable.any() else (0.0, 0.0, 0.0)
+    allowance = _ALLOWANCE / min(controls.refits.filter(control=name, modality=modality)["free"])
+    # The form of the fit was chosen on the known entities, so a test entity with a copy among them had a say in it.
+    low, high = low - allowance * rows["copied"].to_numpy().mean(), max(high, 0.0) + allowance
+    made = check(
+        name,
+        value,
+        ">",
+        gates.explained,
+        interval=(low, high),
+        units=len(gain),
+        unit=entity_noun(group_numbers(controls.test.entities)),
+        origin="ours",
+        scope=scope,
+        measure=f"share explained ({name.replace('_', ' ')})" if name != "explained" else "share explained",
+        form="percent",
+        fails=f'The sensor "{modality}" explains too little of what repeats in "{controls.test.response}", {where}',
+        advice=advice,
+    )
+    is_short = made.undecided and value <= gates.explained
+    return made.model_copy(update={"note": f"{made.note} {advice}"}) if is_short else made
+
+
+def _doubts(controls: Controls, modality: str, gates: SubstitutionGates) -> list[Check]:
+    """The checks that can only leave a sensor's pass undecided: that it owes nothing to the split, or to lost repeats.
+
+    `stability` is the control `unfamiliar` on the open entities, each group left out in turn. `lost_repeats` asks that
+    they account for under half of what the sensor's weaker branch explains.
+    """
+    gain = controls.refits.filter(control="unfamiliar", modality=modality)["gain"].to_numpy().mean()
+    repeatable = controls.terms.filter(control="unfamiliar", modality=modality)["repeatable"].to_numpy().mean()
+    common: dict[str, Any] = {"origin": "ours", "scope": {"modality": modality}, "form": "percent"}
+    lucky = f'The split may be lucky: "{modality}" explains too little of the entities in train and dev'
+    share = float(gain / repeatable)
+    stable = check("stability", share, ">", gates.explained, measure="share explained there", fails=lucky, **common)
+    checks = [_left_undecided(stable, "About twice as many entities, or protocol.folds, would likely settle it.")]
+    if controls.repeat_share:
+        worst = max(controls.test.nmmse(controls.test.errors[modality, panel]) or 0.0 for panel in (0, 1))
+        lost = f'The repeats differ, and which of them an entity has lost may be what "{modality}" reads'
+        share, most = controls.repeat_share, (1 - worst) / 2
+        made = check("lost_repeats", share, "<", most, measure="their share of the variation", fails=lost, **common)
+        checks.append(_left_undecided(made, "Use repeats that all entities have."))
+    return checks
+
+
+def undecided_if_few(checks: list[Check], trained: int, tested: int, gates: SubstitutionGates) -> list[Check]:
+    """The checks, with each failure left undecided if it rests on too few training groups or test groups."""
+    for count, least, role in ((trained, LEAST_TRAINED, "fitted on"), (tested, gates.min_units, "tested on")):
+        if count < least:
+            times = least / max(count, 1)
+            why = (
+                f"But that was {role} {count} independent units, and a refusal needs {least}. "
+                f"About {times + 0.05:.1f} times as many entities would give those."
+            )
+            checks = [_left_undecided(made, why) for made in checks]
+    return checks
+
+
+def _left_undecided(made: Check, why: str) -> Check:
+    """The check as it is unless it failed, and otherwise undecided, with this sentence after its figure."""
+    if made.passed is not False:
+        return made
+    return made.model_copy(update={"passed": None, "note": f"{made.note} ({figure_text(made)}). {why}", "advice": ""})
 
 
 CHECKS: dict[str, tuple[Callable[[Any, SubstitutionGates, int], list[Check]], ...]] = {
     "development": (development_nmmse,),  # On the `Responses` of `dev`.
     "agreement": (same_under_wrong, same_under_population),  # On the `Distances` of each pair of sensors.
-    "accuracy": (held_out_nmmse, beats_population),  # On the `Responses` of `test`.
-    "within_category": (permutation,),  # On the `Responses` of `test`, with all folds in one frame.
+    "accuracy": (held_out_nmmse,),  # On the `Responses` of `test`.
+    "individual": (under_controls,),  # On the `Controls`, as is the next.
+    "within_category": (within_category,),
 }
 """Each claim's check functions. A claim is SUPPORTED if every check that they make passes."""
 
@@ -220,23 +311,31 @@ RULES = (
         "test_responses",
     ),
     Rule(
+        "individual",
+        "Is it the individual entity that the sensors know?",
+        "Each sensor explains an entity's own responses: beyond a shared level and any category or session given, "
+        "among typical entities, and with its near copies left out.",
+        "test_responses",
+    ),
+    Rule(
         "within_category",
-        "Do the sensors tell entities of one category apart?",
-        "Decoded responses fit their own entity better than others of its category.",
+        "Do the sensors tell entities of one category and session apart?",
+        "Each sensor explains how an entity differs from the others of its category and session.",
         "test_responses",
     ),
     Rule(
         "substitution",
         "Can one sensor stand in for another, on entities and queries that neither has seen?",
-        "Sensors fitted apart agree on unseen entities, and each predicts them better than the population does.",
+        "Sensors fitted apart agree on unseen entities, and each predicts what is particular to an entity.",
         "test_responses",
-        parts=("agreement", "accuracy"),
+        parts=("agreement", "accuracy", "individual"),
+        our_parts=("individual",),
     ),
 )
 """The claims. The last is the headline."""
 
 
-def run_checks(claim: str, record: Responses | Distances, gates: SubstitutionGates, seed: int) -> list[Check]:
+def run_checks(claim: str, record: Any, gates: SubstitutionGates, seed: int) -> list[Check]:
     """Make every check that `CHECKS` lists for a claim, on one record."""
     return [made for function in CHECKS[claim] for made in function(record, gates, seed)]
 
@@ -254,15 +353,18 @@ def describe_checks(gates: SubstitutionGates, sealed: bool) -> str:
         f"Every branch had to reach a development NMMSE under {gates.development_nmmse:g}{before}. "
         f"Agreement required the same-entity distance between modalities to be under {gates.agreement_ratio:g} times "
         f"both the wrong-entity and the population distances{recorded}. "
-        f"Accuracy required every branch to have a test NMMSE under {gates.test_nmmse:g} and to beat the population's "
-        f"response (one-sided sign-flip test over groups, p ≤ {gates.alpha:g}). A test figure counted as under its "
-        "gate only if its whole 95% bootstrap interval over groups was."
+        f"Accuracy required every branch to have a test NMMSE under {gates.test_nmmse:g}. Each sensor, fitted afresh "
+        f"on the training and development entities, also had to explain over {gates.explained:.0%} of the repeatable "
+        "variation of the test responses under cumulative controls: beyond each entity's level over the queries, "
+        "within any category and session given, without outlying entities and within clusters, and with each "
+        "test entity's nearest tenth left out of the fit. A test figure counted only if its whole 95% interval over "
+        "groups cleared its gate."
     )
 
 
 def _nmmse_check(responses: Responses, branch: Branch, gate: float, interval: Interval) -> Check:
     """Check that one branch's NMMSE is under a gate."""
-    value = responses.nmmse(responses.errors(responses.decoded[branch]))
+    value = responses.nmmse(responses.errors[branch])
     constant = "The measured responses do not differ from the population's. Check the response modality."
     return check(
         "nmmse",

@@ -7,6 +7,7 @@ import polars as pl
 
 from latentcert.checks.arrays import Bundle, Floats
 from latentcert.checks.exhibits import Exhibit, Figure, Gate, Grid, Lines, Panel, Row, Table, dots, series
+from latentcert.checks.records import Check
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.inputs.tables.table import natural
 from latentcert.substitution.checks import Branch
@@ -69,7 +70,6 @@ def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Ma
             for label, prefix in (("branch", ""), ("kernel ridge instead", "fitted."))
         }
         values["chart's floor"] = [metrics.get(f"floor.{split}")] * len(branches)
-        values["category's mean"] = [metrics.get("nmmse.category_mean") if split == "test" else None] * len(branches)
         values["repeat to repeat"] = [metrics.get(f"ceiling.{split}")] * len(branches)
         panel = dots("NMMSE", [_label(branch) for branch in branches], values, gate, split)
         if panel.series:
@@ -82,6 +82,31 @@ def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Ma
     if folds := cell.protocol.folds:
         caption += f" Each figure pools {folds} folds, in which every entity is dev once and test once."
     return Figure(name="nmmse", title="Decoded against measured responses", caption=caption, panels=panels)
+
+
+def compiler_table(fits: Sequence[Bundle]) -> Table:
+    """The table of what was fitted, in each fold: the ranks, and each branch's kernel ridge."""
+    rows: list[Row] = []
+    for number, fitted in enumerate(fits):
+        ranks = [fitted.arrays[f"{name}/axes"].shape[1] for name in ("basis", "chart")]
+        features = int(np.count_nonzero(fitted.arrays["standardiser/gain"]))
+        for how in fitted.facts["compilers"]:
+            branch = _label((how["modality"], how["panel"])) + (f", fold {number}" if len(fits) > 1 else "")
+            rows.append([branch, how["view"], how["kernel"], how["ridge"], features, *ranks])
+    columns = ["branch", "evidence", "kernel", "penalty", "response features used", "basis rank", "chart rank"]
+    return Table(name="compilers", title="The chart and the kernel ridge compilers", columns=columns, rows=rows)
+
+
+def controls_figure(checks: Sequence[Check], gate: float) -> list[Figure]:
+    """The figure of what each sensor explains under each control, if any of that could be computed."""
+    shares = {(made.scope["modality"], made.name): made.value for made in checks if made.interval}
+    if not shares:
+        return []
+    modalities, controls = (list(dict.fromkeys(names)) for names in zip(*shares, strict=True))
+    values = {modality: [shares.get((modality, name)) for name in controls] for modality in modalities}
+    panel = dots("share of the repeatable variation explained", controls, values, gate)
+    caption = "Each control keeps those before it. The one at which a sensor's share drops names what it leans on."
+    return [Figure(name="controls", title="What is left under the controls", caption=caption, panels=[panel])]
 
 
 def distance_exhibits(rows: pl.DataFrame) -> list[Exhibit]:
@@ -109,21 +134,27 @@ def decoded_figure(bridge: Bridge, test: Bundle, coordinates: Mapping[Branch, Fl
     # Each sensor once, on the two panels in turn.
     shown = [branch for at, branch in enumerate(coordinates) if branch[1] == at // 2 % 2]
     other = coordinates[shown[1]][[(entity + len(names) // 2) % len(names)]]
+
+    def decoded(at: Floats) -> Floats:
+        """The standardised responses to the bridge at one coordinate."""
+        return bridge.chart.decode(at, len(bridge.queries))[0, bridge.queries]
+
     curves = {
-        ("measured", "truth"): bridge.chart.standardiser(test.arrays["responses"][entity]),
-        **{(_label(branch), "subject"): bridge.decode(coordinates[branch][[entity]])[0] for branch in shown},
-        ("a wrong entity", "control"): bridge.decode(other)[0],
+        ("measured", "truth"): bridge.standardised(test.arrays["responses"][[entity]])[0],
+        **{(_label(branch), "subject"): decoded(coordinates[branch][[entity]]) for branch in shown},
+        ("a wrong entity", "control"): decoded(other),
     }
     queries = np.array(test.facts["queries"])[bridge.queries].tolist()
     order = sorted(range(len(queries)), key=lambda at: natural(queries[at]))
     by_feature = test.arrays["responses"].shape[2] >= _SPECTRUM_FEATURES
+    fullest = int(np.isnan(curves["measured", "truth"]).sum(axis=1).argmin())
     drawn = []
     for (name, role), responses in curves.items():
-        values = responses[0] if by_feature else responses[order, 0]
+        values = responses[fullest] if by_feature else responses[order, 0]
         x = evenly_spaced(len(values), _MOST_POINTS)
         drawn.append(series(name, values[x], x, role))
     title, x_axis = (
-        (f"{names[entity]}, {queries[0]}", "feature")
+        (f"{names[entity]}, {queries[fullest]}", "feature")
         if by_feature
         else (f"{names[entity]}, the first feature by name", f"query, from {queries[order[0]]} to {queries[order[-1]]}")
     )

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Floats
-from latentcert.checks.check import Metrics, advised, any_fail
+from latentcert.checks.check import Metrics, advised
 from latentcert.checks.exhibits import Figure
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
@@ -22,15 +22,16 @@ from latentcert.method import Method, claims_of
 from latentcert.substitution import figures
 from latentcert.substitution.calibration import TRIALS
 from latentcert.substitution.checks import CHECKS, RULES, Responses, SubstitutionGates, describe_checks, group_numbers
-from latentcert.substitution.diagnostics import add_caveats, add_pairs, query_worth
+from latentcert.substitution.diagnostics import add_pairs, query_worth
 from latentcert.substitution.fitting import fit
 from latentcert.substitution.heldout import DISTANCES, HeldOut
 from latentcert.substitution.settings import (
     OpenedSubstitution,
-    Regressors,
     SubstitutionCell,
     SubstitutionProtocol,
     as_list,
+    has_papers_fit,
+    papers_ranks,
 )
 
 
@@ -53,7 +54,7 @@ def _score_development(opened: OpenedSubstitution) -> Findings:
         checks["development"] = advised(checks["development"], advice)
     metrics = _nmmse_metrics(held.dev, "dev") | {
         "ceiling.dev": _repeat_nmmse(held),
-        "chart.rank": min(fold.fitted.arrays["coordinates"].shape[1] for fold in held.folds),
+        "chart.rank": min(fold.bridge.chart.rank for fold in held.folds),
     }
     for compiler in opened.fitted.facts.get("compilers", []):
         if not compiler["own"]:
@@ -64,9 +65,10 @@ def _score_development(opened: OpenedSubstitution) -> Findings:
         tables={"errors": _error_rows(held.dev)},
         exhibits=[
             figures.query_grid(facts["queries"], cell.protocol),
-            figures.nmmse_figure(cell, list(held.dev.decoded), metrics),
+            figures.nmmse_figure(cell, list(held.dev.errors), metrics),
+            figures.compiler_table([fold.fitted for fold in held.folds]),
         ],
-        notes=["The claims are about your own regressors, where you gave them."] if held.has_own_compilers else [],
+        notes=["Agreement and accuracy are your own regressors', where you gave them."] if held.own_modalities else [],
     )
 
 
@@ -74,12 +76,12 @@ def _score_evidence(opened: OpenedSubstitution) -> Findings:
     """Score how well the sensors agree on the test entities, whose responses are still sealed."""
     held = HeldOut.of(opened)
     # In the process that fitted them, the user's compilers are those very ones. Elsewhere they are fitted again.
-    if not all(same_answers(answer, opened.fitted.arrays[name]) for name, answer in held.ask_own("dev").items()):
+    if not all(same_answers(answer, opened.fitted.arrays[name]) for name, answer in held.predict("dev", "own").items()):
         raise IntegrityError(
             "The compiler was fitted in another process, and answers differently when fitted again here. "
             "Seed it, or run with one worker, into a new folder."
         )
-    answers = held.ask_own("test")
+    answers = held.predict("test", "ridge") | held.predict("test", "own")
     held = replace(held, answers=answers)
     found = Findings(checks=_stage_checks(held, "test_evidence"), arrays=answers)
     if (rows := held.distances) is not None:
@@ -94,14 +96,20 @@ def _score_evidence(opened: OpenedSubstitution) -> Findings:
 
 
 def _score_responses(opened: OpenedSubstitution) -> Findings:
-    """Score every branch against the test entities' measured responses, and add the caveats."""
+    """Score every branch against the test entities' measured responses, as it was fitted and under the controls."""
     held, cell = HeldOut.of(opened), opened.cell
     test, modalities = held.test, opened.parts["train"].facts["modalities"]
     found = Findings(_stage_checks(held, "test_responses"), _nmmse_metrics(test, "test"), {"errors": _error_rows(test)})
-    if held.has_own_compilers:
-        by_ridge = _nmmse_metrics(replace(held, answers={}).test, "test")
+    found.tables |= {"controls": held.controls.terms, "refits": held.controls.refits}
+    found.metrics["lost.test"] = _lost_share(held)
+    for made in found.checks["individual"]:
+        if made.scope:
+            found.metrics[f"{made.name}.{made.scope['modality']}"] = made.value
+    if held.own_modalities:
+        answers = {name: each for name, each in held.answers.items() if "own/" not in name}
+        by_ridge = _nmmse_metrics(replace(held, answers=answers).test, "test")
         found.metrics |= {f"fitted.{name}": value for name, value in by_ridge.items() if name.startswith("nmmse")}
-    errors = np.mean([test.errors(points) for points in test.decoded.values()], axis=0)
+    errors = np.mean(list(test.errors.values()), axis=0)
     if (distances := opened.earlier["test_evidence"].tables.get("distances")) is not None:
         same = distances["same"].to_numpy().reshape(-1, len(errors)).mean(axis=0)
         found.metrics["distance.error_correlation"] = pearson(same, errors)
@@ -110,15 +118,13 @@ def _score_responses(opened: OpenedSubstitution) -> Findings:
             name = f"nmmse.test.{made.scope['modality']}.{made.scope['panel']}"
             found.metrics[f"{name}.low"], found.metrics[f"{name}.high"] = made.interval or (None, None)
     found.remarks = _remarks(cell.protocol, found)
-
-    claims = claims_of(METHOD, {**opened.earlier, "test_responses": found})
-    add_caveats(opened, held, claims, found)
     found.exhibits = [
-        figures.nmmse_figure(cell, list(test.decoded), opened.earlier[DEVELOPMENT].metrics | found.metrics),
+        figures.nmmse_figure(cell, list(test.errors), opened.earlier[DEVELOPMENT].metrics | found.metrics),
+        *figures.controls_figure(found.checks["individual"], cell.gates.explained),
         _median_entity_figure(held, errors),
     ]
     if len(modalities) > 2:
-        add_pairs(modalities, held, claims, found)
+        add_pairs(modalities, claims_of(METHOD, {**opened.earlier, "test_responses": found}), found)
     return found
 
 
@@ -133,34 +139,38 @@ def _error_rows(responses: Responses) -> pl.DataFrame:
         responses.entities.with_columns(
             modality=pl.lit(modality),
             panel=pl.lit(panel),
-            error=responses.errors(points),
-            population=responses.errors(0.0),
-            floor=responses.off_chart,
+            error=errors,
+            population=responses.population,
+            floor=responses.floor,
         )
-        for (modality, panel), points in responses.decoded.items()
+        for (modality, panel), errors in responses.errors.items()
     )
 
 
 def _nmmse_metrics(responses: Responses, split: str) -> Metrics:
     """Each branch's NMMSE on a split, and the floor: the NMMSE of the best coordinates that the chart has."""
     metrics = {
-        f"nmmse.{split}.{modality}.{panel}": responses.nmmse(responses.errors(points))
-        for (modality, panel), points in responses.decoded.items()
+        f"nmmse.{split}.{modality}.{panel}": responses.nmmse(errors)
+        for (modality, panel), errors in responses.errors.items()
     }
-    return metrics | {f"floor.{split}": responses.nmmse(responses.off_chart)}
+    return metrics | {f"floor.{split}": responses.nmmse(responses.floor)}
+
+
+def _lost_share(held: HeldOut) -> float:
+    """The share of the test responses' values that are lost or screened out, and so not scored."""
+    each = [np.isnan(fold.bridge.offsets(fold.parts["test_responses"].arrays["responses"])) for fold in held.folds]
+    return float(np.concatenate(each).mean())
 
 
 def _repeat_nmmse(held: HeldOut) -> float | None:
-    """The NMMSE of one repeat as a prediction of another, over the development entities that have both."""
+    """The NMMSE of one repeat as a prediction of another, over the development responses that have both."""
     error = population = 0.0
     for fold in held.folds:
         arrays, bridge = fold.parts["dev"].arrays, fold.bridge
         if "repeated" in arrays:
-            again, measured = bridge.standardised(arrays["repeated"]), bridge.standardised(arrays["responses"])
-            errors = np.square(again - measured).sum(axis=(1, 2))
-            whole = np.isfinite(errors)
-            error += errors[whole].sum()
-            population += np.square(measured[whole].reshape(-1, len(bridge.centre)) - bridge.centre).sum()
+            again, measured = bridge.offsets(arrays["repeated"]), bridge.offsets(arrays["responses"])
+            error += np.nansum(np.square(again - measured))
+            population += np.nansum(np.square(measured[~np.isnan(again)]))
     return float(error / population) if population else None
 
 
@@ -184,8 +194,8 @@ def _remarks(protocol: SubstitutionProtocol, found: Findings) -> dict[str, str]:
         least, most = (f"{max(1 - error, 0):.0%}" for error in (max(errors), min(errors)))
         remarks["accuracy"] = f"The branches explain {least} to {most} of the variation among unseen entities."
         sentences.append(remarks["accuracy"])
-    if any_fail(found.checks["within_category"]):
-        sentences.append("The evidence is at the category level only: it does not tell entities of one category apart.")
+    if (lost := found.metrics["lost.test"] or 0.0) >= 0.01:
+        sentences.append(f"That leaves out the {lost:.0%} of the test responses that are lost or gross outliers.")
     if as_list(protocol.evidence_repeat) == as_list(protocol.response_repeat):
         sentences.append("Evidence and response come from one repeat, so they may share that recording's noise.")
     return {"substitution": " ".join(sentences), **remarks}
@@ -204,10 +214,14 @@ def _describe(cell: SubstitutionCell) -> str:
     """Write the methods paragraph of a substitution study."""
     protocol = cell.protocol
     scored = f"{len(protocol.bridge)} fixed queries" if protocol.bridge else "the queries"
+    papers = has_papers_fit(cell)
+    ranks = papers_ranks(protocol) if papers else (protocol.basis_rank, protocol.chart_rank)
+    basis, chart = ("a rank chosen on dev" if rank == "auto" else f"rank at most {rank}" for rank in ranks)
+    screened = "" if papers else ", without gross outliers and channels of pure noise"
     paragraph = (
         "The training entities' standardised "
-        f"{protocol.response} responses ({_describe_repeats(protocol.response_repeat)}) gave a basis of rank at most "
-        f"{protocol.basis_rank} and a chart of rank at most {protocol.chart_rank}, which were then frozen. For each "
+        f"{protocol.response} responses ({_describe_repeats(protocol.response_repeat)}{screened}) gave a basis of "
+        f"{basis} and a chart of {chart}, which were then frozen. For each "
         f"modality and each of two disjoint panels ({len(protocol.panel_queries)} queries in all, from "
         f"{_describe_repeats(protocol.evidence_repeat)}), {_describe_compilers(cell)} was fitted from that evidence to "
         f"the chart, with no matching loss and no entity identifier. All figures were taken on {scored} outside both "
@@ -224,10 +238,11 @@ def _describe(cell: SubstitutionCell) -> str:
 
 def _describe_compilers(cell: SubstitutionCell) -> str:
     """Say which kind of compiler was fitted, as a phrase of the methods paragraph."""
-    protocol = cell.protocol
-    ridge = "chosen by leaving out one training group at a time" if protocol.ridge == "auto" else f"{protocol.ridge:g}"
+    if not has_papers_fit(cell):
+        return "a kernel ridge compiler (with its features, its kernel and its penalty chosen on train and dev)"
+    ridge = "chosen on train and dev" if cell.protocol.ridge == "auto" else f"{cell.protocol.ridge:g}"
     fitted = f"a linear-kernel ridge compiler (penalty {ridge})"
-    if not isinstance(cell.live_model, Regressors):
+    if cell.live_model is None:
         return fitted
     own = cell.live_model.description()
     return f"a compiler of our own ({own}; {fitted} for any other modality, and for reference)"
@@ -258,6 +273,7 @@ METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
         "It holds for this apparatus, these queries and entities like those held out.",
         "The sensors are shown to agree on what the low-rank chart keeps, and to beat the population. "
         "That is not to say that they are equally accurate, or accurate enough for a given task.",
-        "Knowing only an entity's category can pass the headline; within_category tells that case apart.",
+        "A cause that both sensors feel and that differs by query, such as a day's gain, counts as a property of the "
+        "entity unless the column session or category names it.",
     ),
 )

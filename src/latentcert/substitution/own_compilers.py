@@ -16,7 +16,8 @@ from latentcert.inputs.calling import seeded
 from latentcert.method import Parts
 from latentcert.stored.digests import array_digest, json_digest
 from latentcert.substitution.fitting import ResponseChart, fold_parts, own_coordinates
-from latentcert.substitution.settings import SubstitutionCell
+from latentcert.substitution.screening import filled, with_nan
+from latentcert.substitution.settings import SubstitutionCell, papers_ranks
 
 Predict = Callable[[Floats], Floats]
 
@@ -111,8 +112,9 @@ def _each_predicts(regressors: Sequence[Any], new: Floats) -> Floats:
 def sampled_coordinates(cell: SubstitutionCell, parts: Parts) -> Bundle:
     """The coordinates that each of the user's regressors gives `dev`, from one panel: the answers it is known by."""
     first = fold_parts(parts, cell.protocol.folds)[0]
-    train, protocol = first["train"], cell.protocol
-    _, coordinates = ResponseChart.of(train.arrays["responses"], protocol.basis_rank, protocol.chart_rank)
+    train, responses = first["train"], with_nan(first["train"].arrays["responses"])
+    whole = filled(responses, responses)
+    coordinates = ResponseChart.of(whole, np.ones(whole.shape[2], bool), *papers_ranks(cell.protocol))(whole)
     sampled = {}
     for modality in cell.live_model.by_modality:
         answers = own_coordinates(cell, train, first["dev"], (modality, 0), coordinates) / coordinates.std(axis=0)

@@ -12,12 +12,12 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Bundle, Floats, Json
-from latentcert.checks.check import GateSettings
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.measurements import first_present, mean_of_present, repeat_share
 from latentcert.inputs.source import S, Source
 from latentcert.inputs.splits import after_dropping, deal, require_entities
+from latentcert.inputs.tables.table import Table
 from latentcert.method import Cost, Parts
 from latentcert.substitution.settings import SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
@@ -26,6 +26,8 @@ PARTS = {"train": "train", "dev": "dev", "test_evidence": "test", "test_response
 """The split whose entities each part holds."""
 _QUERIES_PER_PANEL_QUERY = 6
 _GROUPS_IN_A_FOLD, _LEAST_GROUPS = 2, 9
+_LEAST_TESTED = 10
+"""A check needs eight test groups by default, and the controls set a few aside as not typical."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
     @property
     @abstractmethod
     def listed(self) -> pl.DataFrame:
-        """Every entity with its category, group and split, including any that will be dropped."""
+        """Every entity with its category, group, split and any session, including those that will be dropped."""
 
     @property
     def dropped(self) -> Collection[str]:
@@ -173,11 +175,10 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
     def members(self, part: str, among: pl.DataFrame | None = None) -> pl.DataFrame:
         """The table of a part's entities. With folds, every part has every entity, with its `fold`."""
         rows = self.entities if among is None else among
+        columns = ["entity", "category", "group", *{"session"} & {*rows.columns}]
         if (folds := self.protocol.folds) is None:
-            return rows.filter(split=PARTS[part]).select("entity", "category", "group")
-        return rows.select(
-            "entity", "category", "group", fold=deal(rows["group"], rows["category"], self.seed, [1] * folds)
-        )
+            return rows.filter(split=PARTS[part]).select(columns)
+        return rows.select(*columns, fold=deal(rows["group"], rows["category"], self.seed, [1] * folds))
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         """Read one part, with each list of repeats averaged over those that are present."""
@@ -216,7 +217,7 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
                 "scored on. A split column is not used, and nothing stays sealed: all entities count as looked at, "
                 "those marked test too. To keep a holdout, leave out protocol.folds."
             )
-        elif (units := self.members("test_responses")["group"].n_unique()) < GateSettings().min_units:
+        elif (units := self.members("test_responses")["group"].n_unique()) < _LEAST_TESTED:
             notes.append(
                 f"Test has {units} independent units, which is too few to judge. Set protocol.folds, such as 5."
             )
@@ -230,7 +231,21 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
     def cost(self, features: Mapping[str, int]) -> Cost:
         """Estimate the time, memory and disk of fitting and scoring, from each modality's number of features."""
         values = self.entities.height * len(self.layout.queries) * max(features.values())
-        return Cost(0.5 + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)
+        controls = 1.2e-5 * min(self.entities.height, 750) ** 2 * (self.protocol.folds or 1)
+        return Cost(0.5 + controls + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)
+
+
+def with_sessions(entities: pl.DataFrame, tables: Sequence[Table]) -> pl.DataFrame:
+    """The entities with the column `session`, if one of these tables has it. Several are joined into one name."""
+    given = [
+        pl.DataFrame({"entity": table.text("entity"), "session": table.text("session")})
+        for table in tables
+        if table.has("session")
+    ]
+    if not given:
+        return entities
+    sessions = pl.concat(given).drop_nulls().group_by("entity").agg(pl.col("session").unique().sort().str.join(", "))
+    return entities.join(sessions, on="entity", how="left").sort("entity")
 
 
 def write_measurements(parts: Parts, protocol: SubstitutionProtocol, folder: Path) -> dict[str, Json]:
@@ -268,4 +283,4 @@ def _measurement_rows(values: Floats, entities: pl.Series, queries: list[str], r
     if asked == len(queries):  # An embedding has one row for each entity, and no query.
         keys |= {"query": pl.Series(queries * count), "repeat": pl.Series([repeat] * count * asked)}
     features = {f"feature_{index:06}": pl.Series(column) for index, column in enumerate(values.reshape(-1, width).T)}
-    return pl.DataFrame(keys | features).drop_nans(list(features))
+    return pl.DataFrame(keys | features).filter(~np.isnan(values).all(axis=2).ravel())

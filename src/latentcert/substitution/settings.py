@@ -1,10 +1,9 @@
 """The `[protocol]` table of a substitution study, and the types of its cells. The gates lie beside the checks."""
 
-from typing import Annotated, Literal, Protocol, Self, runtime_checkable
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from latentcert.checks.arrays import Floats
 from latentcert.checks.records import Count, Positive
 from latentcert.method import Cell, Opened
 from latentcert.study import ProtocolSettings
@@ -35,12 +34,12 @@ class SubstitutionProtocol(ProtocolSettings):
     """The repeat that responses come from, or a list to average. Default: the second, where there is one."""
     folds: Annotated[int, Field(ge=3, le=100)] | None = None
     """Cross-fitting: so many folds of groups are each `test` once. Nothing stays sealed, whatever `split` says."""
-    basis_rank: Count = 4
-    """Coefficients kept of each response."""
-    chart_rank: Count = 3
-    """Coordinates of an entity."""
+    basis_rank: Count | Literal["auto"] = "auto"
+    """Coefficients kept of each response. `auto` chooses on `dev`, or is 4 in the paper's fit."""
+    chart_rank: Count | Literal["auto"] = "auto"
+    """Coordinates of an entity. `auto` chooses on `dev`, or is 3 in the paper's fit."""
     ridge: Positive | Literal["auto"] = "auto"
-    """The compilers' penalty. `auto` chooses it for each by leaving out one training group at a time."""
+    """The compilers' penalty. `auto` chooses it and each compiler's form. A number asks for the paper's fit."""
 
     @model_validator(mode="after")
     def _list_each_once(self) -> Self:
@@ -64,15 +63,12 @@ SubstitutionCell = Cell[SubstitutionProtocol, SubstitutionGates]
 OpenedSubstitution = Opened[SubstitutionProtocol, SubstitutionGates]
 
 
-@runtime_checkable
-class Regressors(Protocol):
-    """A user's regressors, which replace the kernel ridge compilers of some modalities."""
+def has_papers_fit(cell: SubstitutionCell) -> bool:
+    """Whether the chart and kernel ridge are the paper's, and not chosen: `ridge` is a number, or a user's compiler."""
+    return cell.protocol.ridge != "auto" or cell.live_model is not None
 
-    def covers(self, modality: str) -> bool:
-        """Whether the user gave a regressor for this modality."""
 
-    def description(self) -> str:
-        """Each modality's kind of regressor, in words for the methods paragraph."""
-
-    def predict(self, modality: str, features: Floats, coordinates: Floats, new: Floats, seed: int) -> Floats:
-        """Fit a modality's regressor from `features` to `coordinates`, and predict the coordinates of `new`."""
+def papers_ranks(protocol: SubstitutionProtocol) -> tuple[int, int]:
+    """The ranks of the basis and of the chart in the paper's fit: those that are set, or else 4 and 3."""
+    basis, chart = protocol.basis_rank, protocol.chart_rank
+    return 4 if basis == "auto" else basis, 3 if chart == "auto" else chart

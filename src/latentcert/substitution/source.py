@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -15,18 +15,20 @@ from pydantic import Field
 from latentcert.checks.arrays import Array, Bundle, Floats, Json
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError, listed, suggestion
+from latentcert.inputs.encoders import SPECTRUM
 from latentcert.inputs.fingerprints import fingerprints, name_fingerprints, row_fingerprints, unshared
 from latentcert.inputs.measurements import EMBEDDING, Measurements, is_whole, mean_of_present, read_measurements
-from latentcert.inputs.source import FITTED, Inventory, OwnCode, TableSettings
+from latentcert.inputs.source import FITTED, IN_MEMORY, Inventory, OwnCode, TableSettings
 from latentcert.inputs.splits import read_entities_table, settle_entities
 from latentcert.method import OPEN_PARTS, Parts
 from latentcert.stored.digests import bundle_digest
 from latentcert.substitution.own_compilers import OwnRegressors, sampled_coordinates
-from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request, write_measurements
+from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request, with_sessions, write_measurements
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 
 _HOLES_SHOWN = 50
+_LEAST_PRESENT = 0.25
 _TWIN = 0.999999
 """Two sensors' features that are correlated above this are one feature."""
 _MOST_ENTITIES, _LEAST_ENTITIES, _LEAST_STANDING_OUT = 500, 8, 3
@@ -40,9 +42,11 @@ class SubstitutionFilesSettings(TableSettings):
     modalities: dict[str, str] = Field(min_length=2, max_length=32)
     """Name → a table (`entity`, `query`, optional `repeat`, features) or an array in that order."""
     entities: str | None = None
-    """A table with `entity` and any of `category`, `group` and `split`."""
-    missing: Literal["error", "drop"] = "error"
-    """What to do with an entity that lacks a measurement."""
+    """A table with `entity` and any of `category`, `session`, `group` and `split`."""
+    missing: Literal["skip", "drop", "error"] = "skip"
+    """What a lost measurement costs: that measurement alone, its entity, or the study."""
+    encoders: dict[str, str] = {}
+    """Name → "spectrum", for raw waveforms. Python can also give a function from recordings to features."""
     compilers: dict[str, str] = {}
     """Name → a scikit-learn regressor or a torch module, in place of kernel ridge. Only Python can give one."""
 
@@ -57,10 +61,20 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
     @cached_property
     def _modalities(self) -> dict[str, Measurements]:
         """Each modality's measurements, by name, read once."""
+        settings = self.settings
+        for what, given in (("A compiler", settings.compilers), ("An encoder", settings.encoders)):
+            for name in given.keys() - settings.modalities.keys():
+                hint = suggestion(name, settings.modalities)
+                raise InputError(f'{what} is given for "{name}", which is no modality. {hint}')
         return {
-            name: read_measurements(*self.locate(setting), self.settings.renamed, self.settings.encoding)
-            for name, setting in self.settings.modalities.items()
+            name: read_measurements(*self.locate(setting), settings.renamed, settings.encoding, self._encoder(name))
+            for name, setting in settings.modalities.items()
         }
+
+    def _encoder(self, modality: str) -> Any:
+        """A modality's encoder: the user's own, a name such as "spectrum", or None."""
+        setting = self.settings.encoders.get(modality)
+        return self.locate(setting)[0] if setting and setting.startswith(IN_MEMORY) else setting
 
     @cached_property
     def layout(self) -> Layout:
@@ -73,8 +87,15 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
                 f"{response.name} has no query, as a column or an axis. Add it. One measurement of each entity can "
                 "be evidence; then name another modality in protocol.response."
             )
-        common = set.intersection(*(set(each.queries) for name, each in measured.items() if name not in embedded))
-        return Layout(list(measured), sorted(response.queries), response.repeats, sorted(common), embedded)
+        asked = {
+            name: {each.queries[at] for at in np.flatnonzero(np.isfinite(each.values).any(axis=(0, 2, 3)))}
+            for name, each in measured.items()
+            if name not in embedded
+        }
+        queries = next(asked[name] for name, each in measured.items() if each is response) or response.queries
+        return Layout(
+            list(measured), sorted(queries), response.repeats, sorted(set.intersection(*asked.values())), embedded
+        )
 
     @cached_property
     def listed(self) -> pl.DataFrame:
@@ -86,7 +107,11 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
             else None
         )
         names = {name for each in self._modalities.values() for name in each.entities}
-        return settle_entities(table, names, self.seed, settings.shares)
+        if table is not None and table.has("session"):
+            tables = [table]
+        else:
+            tables = [each.places[0] for each in self._modalities.values() if each.places]
+        return with_sessions(settle_entities(table, names, self.seed, settings.shares), tables)
 
     def _needed(self) -> Iterator[tuple[Measurements, list[str], list[str], list[int]]]:
         """Yield what must be present: a modality, entities, queries, and repeats of which one is enough."""
@@ -100,18 +125,38 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
 
     @cached_property
     def dropped(self) -> set[str]:
-        """The entities that lack a measurement which the study uses. Unless `missing = "drop"`, any is an error."""
+        """The entities that `missing = "drop"` leaves out. What the other settings cannot do without is an error."""
         holes: dict[tuple[str, str], str] = {}
         for measured, names, queries, repeats in self._needed():
+            if self.settings.missing == "skip":
+                # An entity that a sensor never measured is more likely misnamed than lost.
+                anywhere = measured.present(names, self._queries_of(measured), measured.repeats).any(axis=1)
+                names = [names[at] for at in np.flatnonzero(~anywhere)]
             for name, text in measured.holes(names, queries, repeats).items():
                 holes.setdefault((measured.name, name), text)
-        if holes and self.settings.missing == "error":
+        if holes and self.settings.missing != "drop":
             lines = [holes[key] for key in sorted(holes)[:_HOLES_SHOWN]]
             more = f"There are {len(holes) - len(lines):,} more. " if len(holes) > len(lines) else ""
             raise InputError(
                 "\n".join([*lines, f'{more}Add what is missing, or set missing = "drop" to leave those entities out.'])
             )
         return {name for _, name in holes}
+
+    def _lost(self) -> list[str]:
+        """A sentence on the measurements that are lost, if any are. Refuses a panel's query that most entities lack."""
+        lost = needed = 0
+        for measured, names, queries, repeats in self._needed():
+            present = measured.present([name for name in names if name not in self.dropped], queries, repeats)
+            lost, needed = lost + int((~present).sum()), needed + present.size
+        names, panels = self.members("train")["entity"].to_list(), self.protocol.panel_queries
+        for measured in self._modalities.values():
+            shares = measured.present(names, panels, measured.repeats).mean(axis=0)
+            if shares.min() < _LEAST_PRESENT:
+                raise InputError(
+                    f'{measured.name} lacks the query "{panels[shares.argmin()]}" for {1 - shares.min():.0%} of the '
+                    "training entities. Name queries that every sensor has in protocol.panels."
+                )
+        return [f"Of the {needed:,} measurements that the study uses, {lost:,} are lost and skipped."] if lost else []
 
     def _repeat(self, request: Request) -> int:
         """The repeat to read for a request. An evidence modality with a single repeat always gives that one."""
@@ -140,10 +185,6 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
 
     def live_model(self) -> OwnRegressors | None:
         """The user's own compilers, if they gave any."""
-        for name in self.settings.compilers:
-            if name not in self.settings.modalities:
-                hint = suggestion(name, self.settings.modalities)
-                raise InputError(f'A compiler is given for "{name}", which is no modality. {hint}')
         regressors = {name: self.locate(setting)[0] for name, setting in self.settings.compilers.items()}
         return OwnRegressors(regressors) if regressors else None
 
@@ -177,6 +218,9 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         others = sorted(set(self.entities["entity"]) - set(test))
         prints = [name_fingerprints(test, self.layout.queries)]
         for measured in self._modalities.values():
+            if (raw := measured.recordings) is not None:  # A look outlives a change of encoder.
+                is_test, whole = np.isin(measured.entities, test), is_whole(measured.values)
+                prints.append(np.setdiff1d(raw[is_test][whole[is_test]], raw[~is_test]))
             queries = self._queries_of(measured)
             named = fingerprints(f"{entity}|{query}" for entity in test for query in queries)
             for repeat in measured.repeats:
@@ -197,12 +241,18 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         notes = [note for each in self._modalities.values() for note in each.notes()]
         self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
+        lost = self._lost()
         parts = {part: self.load(part, scheduler) for part in PARTS}
         self._refuse_copies()
-        embedded = [
+        read = [
             f"{name} has one measurement of each entity, which serves as both its panels."
             for name in self.layout.embedded
         ]
+        for name, measured in self._modalities.items():
+            if measured.recordings is not None:
+                is_own = self.settings.encoders.get(name, SPECTRUM) != SPECTRUM
+                how = "an encoder of the study's own" if is_own else "latentcert, along their time axis"
+                read.append(f"The recordings of {name} became {measured.values.shape[3]:,} features each, by {how}.")
         return Inventory(
             identity={"compilers": own and own.identity()},
             protocol=self.protocol,
@@ -211,8 +261,8 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
             all_seen=self.protocol.folds is not None,
             cost=self.cost({name: m.values.shape[3] for name, m in self._modalities.items()}),
             part_digests={name: bundle_digest(part) for name, part in parts.items()},
-            notes=[*notes, *embedded, *self.split_notes()],
-            methods=" ".join([*embedded, self.dropped_sentence()]).strip(),
+            notes=[*notes, *read, *lost, *self.split_notes()],
+            methods=" ".join([*read, *lost, self.dropped_sentence()]).strip(),
         )
 
 

@@ -8,7 +8,7 @@ from latentcert.papers.haptic import synthetic
 from tests.papers.haptic.recordings import TINY, first_of, plan_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
-SMALL = {f"source.{key}": value for key, value in (TINY | {"surfaces": 40}).items()}
+SMALL = {f"source.{key}": value for key, value in (TINY | {"surfaces": 40, "speeds": [30, 40, 60]}).items()}
 
 
 def shuffle_among_surfaces(folder):
@@ -32,7 +32,7 @@ def test_it_is_supported_its_export_agrees_and_shuffled_audio_is_not(cli, tmp_pa
     shuffled = latentcert.run(study, tmp_path / "shuffled", set={"unseal": "always"}, progress=False)
     assert shuffled.claims["substitution"].verdict != "SUPPORTED"
     assert shuffled.metrics["nmmse.test.audio.0"] > 0.9 > 0.7 > direct.metrics["nmmse.test.audio.0"]
-    assert shuffled.metrics["nmmse.test.accel.0"] == direct.metrics["nmmse.test.accel.0"]
+    assert shuffled.metrics["explained.accel"] == direct.metrics["explained.accel"]
 
 
 def test_no_file_of_a_test_surface_is_written_while_it_is_sealed(tmp_path, monkeypatch):

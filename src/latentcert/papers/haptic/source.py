@@ -20,7 +20,7 @@ from latentcert.papers.haptic.features import CHECK, EXTRACT, Batch, Recording, 
 from latentcert.papers.haptic.files import Catalogue, Condition, Scan, read_catalogue
 from latentcert.papers.haptic.scanned import Need, ScannedSource, ScanSettings, grid_layout, recordings_of
 from latentcert.stored.digests import json_digest, table_digest
-from latentcert.substitution.parts import Layout
+from latentcert.substitution.parts import Layout, with_sessions
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.workers.scheduler import Scheduler
 
@@ -40,7 +40,7 @@ class HapticSettings(ScanSettings, TableSettings):
     path: str | None = None
     """The folder or the zip that holds `sensor_data`."""
     entities: str | None = None
-    """A table with `entity` and any of `category`, `group`, `split`. Default: the data's texture list."""
+    """A table with `entity` and any of `category`, `session`, `group`, `split`. Default: the data's texture list."""
     missing: Literal["error", "drop"] = "error"
     """What to do with a surface that lacks a recording which the study uses, or has one that cannot be used."""
     audio_folder: str = "audio"
@@ -98,7 +98,8 @@ class Haptic(ScannedSource[HapticSettings]):
             # The data set's own list names every surface, however few of them were downloaded.
             kept = table.text("entity").is_in(surfaces).fill_null(False)
             table = replace(table, cells=table.cells.filter(kept), rows=table.rows[kept.to_numpy()])
-        return settle_entities(table, surfaces, self.seed, self.settings.shares)
+        rows = settle_entities(table, surfaces, self.seed, self.settings.shares)
+        return with_sessions(rows, [] if table is None else [table])
 
     @property
     def dropped(self) -> Collection[str]:
@@ -122,7 +123,10 @@ class Haptic(ScannedSource[HapticSettings]):
         needs = list(chain(*parts.values()))
         digests = {f"{sensor}/{scan.stem}": file.digest for (sensor, scan), file in self._hashed.items()}
         sealed = recordings_of(parts["test_evidence"] + parts["test_responses"])
-        identity: dict[str, Json] = {"recordings": json_digest(digests), "entities": table_digest(self.entities)}
+        unsessioned = self.entities.drop("session", strict=False)
+        identity: dict[str, Json] = {"recordings": json_digest(digests), "entities": table_digest(unsessioned)}
+        if "session" in self.entities.columns:
+            identity["sessions"] = table_digest(self.entities.select("session"))
         # A log is hashed as a file, which does not show which of its columns were read.
         if renames := log_renames(self.settings.renamed):
             identity["columns"] = json_digest(renames)

@@ -31,7 +31,7 @@ from latentcert.substitution.parts import Layout
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.workers.scheduler import Scheduler, Task
 
-VERSION = 1
+VERSION = 2
 CATEGORIES = 4
 SUFFIXES = {"position": "csv", "accel": "csv", "audio": "wav"}
 LOGGED_HZ, POSITION_HZ, AUDIO_HZ = 8640, 100, 44100
@@ -82,7 +82,9 @@ class Rig:
         direction, speed, force = scan.condition
         octaves = np.log2(np.maximum(cycles, 0.5) / 4)
         ridge = (1 + 0.5 * math.cos(math.radians(2 * direction))) * np.exp(-((octaves - 1) ** 2) / 0.5)
-        level = -3 + 0.3 * roughness + (0.2 * slope - 0.3) * octaves + 0.4 * grain * ridge
+        # The traits show more in a faster stroke. Ones that moved every scan alike could not be told from a drift.
+        vigour = 1 + math.tanh(2 * math.log2(speed / 45))
+        level = -3 - 0.3 * octaves + vigour * (0.3 * roughness + 0.2 * slope * octaves + 0.4 * grain * ridge)
         return _AXIS_GAINS * 10**level * (speed / 40) * (force / 500) * (cycles <= _FINEST_CYCLES)
 
     def record(self, sensor: str, scan: Scan) -> bytes:
@@ -274,4 +276,4 @@ class _SyntheticBatch:
             return extract(Batch(modality, files, self.settings), scheduler)
 
 
-_RECORD = Task("haptic-synthetic-1", _SyntheticBatch.run, _SyntheticBatch.key)
+_RECORD = Task("haptic-synthetic-2", _SyntheticBatch.run, _SyntheticBatch.key)
