@@ -460,31 +460,37 @@ def two_sensors(out):
 
 @study
 def three_sensors(out):
-    """One is pure noise, and one has the user's regressor."""
+    """One is pure noise, and has the user's regressor."""
     values = sensors.shared_latent(rng())
     values["hiss"] = rng().standard_normal(values["touch"].shape)
-    options = {"compiler": {"sound": Ridge()}, "unseal": "always", "protocol": {"response": "touch"}}
+    options = {"compiler": {"hiss": Ridge()}, "unseal": "always", "protocol": {"response": "touch", "diagnostics": []}}
     latentcert.certify_substitution(tables(values), sensors.entities().drop("category"), out=out, **options)
 
 
-@study
-def category_only(out):
-    latent = rng().standard_normal((sensors.CATEGORIES, 2))[sensors.CATEGORY]
-    values = {name: sensors.seen(latent, np.random.default_rng(n), noise=1e-4) for n, name in enumerate("ab")}
-    latentcert.certify_substitution(tables(values), sensors.entities(), out=out)
-
-
-def sense(out, values, protocol=None, group=1, **options):
+def sense(out, values, protocol=None, group=1, stratum="category", **options):
     number = np.arange(len(values["touch"]))
-    entities = pl.DataFrame({"entity": number, "group": number // group, "category": number // group % 4})
+    entities = pl.DataFrame({"entity": number, "group": number // group, stratum: number // group % 4})
     protocol = {"diagnostics": [], "response": "touch"} | (protocol or {})
     latentcert.certify_substitution(values, entities.cast(pl.String), out=out, protocol=protocol, **options)
 
 
 @study
+def category_only(out):
+    random = rng()
+    latent = random.standard_normal((4, 3))[np.arange(150) % 4]
+    sense(out, {name: sensors.sensed(latent, random, features=4) for name in ("touch", "sound")})
+
+
+@study
 def folds(out):
-    """Noisy enough that some fresh splits fail."""
-    sense(out, sensors.related(rng(), 48, noise=1.3), {"folds": 4}, group=2)
+    """Some values are empty or absurd, and one channel of the response is pure noise."""
+    random = rng()
+    values = sensors.related(random, 48, features=6)
+    values["touch"][..., 0] = random.standard_normal(values["touch"].shape[:3])
+    for each in values.values():
+        for lost in (np.nan, 9999, 1e200):
+            each[random.random(each.shape) < 0.003] = lost
+    sense(out, values, {"folds": 4}, group=2, stratum="session")
 
 
 @study
@@ -496,20 +502,12 @@ def folds_own_compiler(out):
 
 
 @study
-def folds_of_copies(out):
-    """One feature is constant in the training of some folds."""
-    random = rng()
-    latent = random.standard_normal((4, 3))[np.arange(36) % 4]
-    values = {name: sensors.sensed(latent, random) for name in ("touch", "sound")}
-    values["touch"][1:, ..., 0] = 3.3
-    sense(out, values, {"folds": 3})
-
-
-@study
-def offsets(out):
-    values = sensors.related(rng(), 60)
-    values["touch"] = values["touch"][:, :1, :1] + 0.2 * rng().standard_normal(values["touch"].shape)
-    sense(out, values)
+def one_query(out):
+    """The paper's fit, with the user's rank and some lost evidence, and too few entities to fail a strict gate."""
+    values = sensors.related(rng(), 30)
+    values["sound"][::3, 0, :, 0] = np.nan
+    protocol = {"ridge": 0.01, "chart_rank": 2, "panels": [["0", "1"], ["2", "3"]], "bridge": ["9"]}
+    sense(out, values, protocol, gates={"test_nmmse": 1e-3})
 
 
 @study
@@ -520,22 +518,6 @@ def lost_repeats(out):
     values["touch"][::2, :, 2] = np.nan
     values["touch"][1::4, :, 1] = np.nan
     sense(out, values, {"folds": 3, "response_repeat": [1, 2]})
-
-
-def repeated_for(out, count):
-    values = sensors.related(rng(), 30)
-    values["touch"][count:, 9, 0] = np.nan
-    sense(out, values, {"folds": 3, "bridge": ["9", "12", "7"]})
-
-
-@study
-def seven_repeated(out):
-    repeated_for(out, 7)
-
-
-@study
-def eight_repeated(out):
-    repeated_for(out, 8)
 
 
 def execution(out, protocol=None, made=None, **options):

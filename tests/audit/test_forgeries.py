@@ -175,7 +175,7 @@ def test_another_primary_site(copy):
 @pytest.mark.parametrize(
     ("name", "array", "change", "word"),
     [
-        ("two_sensors", "compiler/1/weights", nudge, "compiler 1"),
+        ("two_sensors", "ridge/1/dev", nudge, "table errors"),
         ("two_sensors", "standardiser/gain", nudge, "standardiser/gain"),
         ("two_sensors", "chart/axes", lambda axes: np.ascontiguousarray(axes[:, ::-1]), "chart/axes"),
         ("step_executor", "chart/scales", nudge, "chart/scales"),

@@ -65,7 +65,12 @@ def test_a_posted_digest(built):
     ("name", "word"),
     [
         ("live_predictor", "live predictor"),
+        ("two_sensors", "the screen"),
+        ("two_sensors", "compilers that were chosen"),
+        ("two_sensors", "tables controls and refits"),
         ("three_sensors", "own regressors"),
+        ("one_query", "lost evidence"),
+        ("lost_repeats", "repeat_share"),
         ("step_executor", "training"),
         ("learned", "Events over training"),
     ],

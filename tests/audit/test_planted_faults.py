@@ -212,13 +212,8 @@ def test_a_caveat_that_is_not_due(copy):
     assert caught(run, "evidence/", "caveats", code)
 
 
-@pytest.mark.parametrize(
-    ("array", "factor", "words"),
-    [("standardiser/gain", np.sqrt(1 - 1 / 1000), "standardiser/gain"), ("compiler/0/gain", 2.0, "compiler/0/gain")],
-    ids=["sample SD", "kernel without its 1/d"],
-)
-def test_a_wrong_scale_in_substitution(copy, array, factor, words):
+def test_a_sample_sd_in_substitution(copy):
     run = copy("two_sensors")
-    edit_array(bundle(run, "fitted"), array, lambda gain: factor * gain)
+    edit_array(bundle(run, "fitted"), "standardiser/gain", lambda gain: np.sqrt(1 - 1 / 1000) * gain)
     rewrite_all(run)
-    assert caught(run, "fitted/", words)
+    assert caught(run, "fitted/", "standardiser/gain")

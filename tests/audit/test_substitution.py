@@ -1,21 +1,19 @@
-"""Cross-fitting, intervals, pairs and caveats, forged so that every hash matches."""
+"""Substitution's folds, fits, controls and checks, forged so that every hash matches."""
 
 import numpy as np
 import polars as pl
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from latentcert.audit.run import audit_run
-from latentcert.audit.substitution.fit import DECADES, Kernel
 from tests.audit.forging import (
     bundle,
     caught,
+    certificate,
     double,
     edit,
     edit_array,
     edit_json,
     edit_table,
-    facts,
     first,
     nudge,
     rewrite_all,
@@ -40,13 +38,33 @@ def test_an_entity_scored_by_a_fit_that_saw_it(copy):
     assert caught(run, "fold 0", "standardiser/mean is not the refit's")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fold", [0, 3])
-def test_every_fold_is_refitted(copy, fold):
-    run = copy("folds")
-    edit_array(bundle(run, "fitted"), f"fold/{fold}/compiler/2/weights", nudge)
+@pytest.mark.parametrize(
+    ("name", "place", "array", "change", "words"),
+    [
+        ("folds", ["fitted"], "fold/3/coordinates", nudge, "fold 3: the array coordinates"),
+        ("folds", ["fitted"], "fold/1/screen/high", lambda high: high + 1e5, "fold 1: standardiser/mean"),
+        ("folds", ["fitted"], "fold/1/screen/live", np.ones_like, "fold 1: standardiser/gain"),
+        ("folds_own_compiler", ["fitted"], "fold/0/ridge/1/dev", nudge, "fold 0: compiler 1"),
+        ("folds_own_compiler", ["scored", "test_evidence"], "fold/2/ridge/3/test", nudge, "fold 2: compiler 3"),
+        ("folds_own_compiler", ["fitted"], "fold/1/own/2/dev", nudge, "table errors"),
+        ("folds_own_compiler", ["scored", "test_evidence"], "fold/2/own/3/test", nudge, "table distances"),
+        ("one_query", ["fitted"], "ridge/1/dev", nudge, "compiler 1"),
+        ("one_query", ["fitted"], "chart/axes", lambda axes: axes[:, :1].copy(), "has 1 axes, not 2"),
+    ],
+)
+def test_a_changed_array(copy, name, place, array, change, words):
+    run = copy(name)
+    edit_array(bundle(run, *place), array, change)
     rewrite_all(run)
-    assert caught(run, f"fold {fold}: compiler 2", "refit")
+    assert caught(run, words)
+
+
+@pytest.mark.parametrize(("key", "new", "word"), [("ridge", 0.1, "penalty"), ("view", "screened", "view")])
+def test_the_papers_fit_cannot_pass_for_another(copy, key, new, word):
+    run = copy("one_query")
+    edit(bundle(run, "fitted") / "bundle.json", ["facts", "compilers", 0, key], new)
+    rewrite_all(run)
+    assert caught(run, "compiler 0", word)
 
 
 @pytest.mark.slow
@@ -84,18 +102,6 @@ def test_a_part_with_other_values(copy, part, array):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("place", "array", "table"),
-    [(("fitted",), "fold/1/own/2/dev", "errors"), (("scored", "test_evidence"), "fold/2/own/3/test", "distances")],
-)
-def test_a_changed_answer_of_the_users_compiler(copy, place, array, table):
-    run = copy("folds_own_compiler")
-    edit_array(bundle(run, *place), array, nudge)
-    rewrite_all(run)
-    assert caught(run, f"table {table}")
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(("missing", "words"), [(False, "the chart of all entities: chart/axes"), (True, "lacks")])
 def test_the_chart_of_all_entities(copy, missing, words):
     run = copy("folds")
@@ -104,14 +110,6 @@ def test_the_chart_of_all_entities(copy, missing, words):
         edit_json(bundle(run, "fitted") / "bundle.json", lambda index: index["arrays"].pop("chart/axes"))
     rewrite_all(run)
     assert caught(run, "fitted/", words)
-
-
-@pytest.mark.slow
-def test_a_changed_embedding_compiler(copy):
-    run = copy("folds_own_compiler")
-    edit_array(bundle(run, "fitted"), "fold/0/compiler/1/mean", lambda mean: mean[::-1].copy())
-    rewrite_all(run)
-    assert caught(run, "compiler/1/mean")
 
 
 @pytest.mark.slow
@@ -126,30 +124,78 @@ def test_another_bridge(copy, bridge, word):
     assert caught(run, word)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("stage", "keys", "new", "word"),
+    ("name", "stage", "keys", "new", "word"),
     [
-        ("test_evidence", ["agreement", 0, "interval", 1], double, "has the interval"),
-        ("test_responses", ["accuracy", 0, "interval", 0], double, "has the interval"),
-        ("test_responses", ["accuracy", 0, "interval"], None, "has the interval"),
-        ("test_responses", ["within_category", 0, "value"], lambda p: p + 0.1, "recomputed as"),
+        ("folds", "test_evidence", ["agreement", 0, "interval", 1], double, "has the interval"),
+        ("two_sensors", "test_responses", ["accuracy", 0, "interval", 0], double, "has the interval"),
+        ("two_sensors", "test_responses", ["accuracy", 0, "interval"], None, "has the interval"),
+        ("two_sensors", "test_responses", ["individual", 0, "interval", 1], nudge, "has the interval"),
+        ("two_sensors", "test_responses", ["individual"], lambda checks: checks[:-1], "is missing"),
+        ("two_sensors", "test_responses", ["within_category", 0, "value"], nudge, "recomputed as"),
+        ("lost_repeats", "test_responses", ["individual", -1, "threshold"], nudge, "has the threshold"),
+        ("category_only", "test_responses", ["within_category", 0, "passed"], None, "passed is None, not False"),
+        ("one_query", "test_responses", ["accuracy", 0, "passed"], False, "passed is False, not None"),
+        ("three_sensors", "test_responses", ["individual", 0, "passed"], False, "passed is False, not None"),
     ],
 )
-def test_a_changed_check(copy, stage, keys, new, word):
-    run = copy("folds")
+def test_a_changed_check(copy, name, stage, keys, new, word):
+    run = copy(name)
     forge(run, stage, ["checks", *keys], new)
     assert caught(run, f"of {keys[0]}", word)
+
+
+def test_a_failure_is_left_undecided_for_too_few_entities_or_the_users_compiler(built):
+    few, own = (certificate(built(name))["claims"] for name in ("one_query", "three_sensors"))
+    few, own = few["accuracy"]["checks"][0], own["individual"]["checks"][0]
+    assert few["interval"][0] > few["threshold"] and few["passed"] is None
+    assert own["interval"][1] < own["threshold"] and own["passed"] is None
+
+
+@pytest.mark.parametrize(("key", "new"), [("verdict", "SUPPORTED"), ("paper_verdict", "NOT_SUPPORTED")])
+def test_the_controls_decide_the_headline_but_not_the_papers_verdict(copy, key, new):
+    run = copy("category_only")
+    edit(run / "certificate.json", ["claims", "substitution", key], new)
+    rewrite_all(run)
+    assert caught(run, f"the {key} of substitution")
+
+
+UNFAMILIAR = pl.col("control") == "unfamiliar"
+CHANGED_CONTROLS = {
+    "gain": ("controls", first("gain", nudge), "check explained"),
+    "no copies": ("controls", lambda rows: rows.with_columns(copied=False), "check unfamiliar"),
+    "a training entity": ("controls", first("entity", lambda _: pl.lit("e000")), "not a test entity's"),
+    "a row twice": ("controls", lambda rows: pl.concat([rows, rows[:1]]), "an entity twice"),
+    "another group": ("controls", first("group", lambda _: pl.lit("new")), "groups are not those"),
+    "negative repeatable": ("controls", first("repeatable", lambda value: -value), "negative"),
+    "allowance": ("refits", first("free", lambda free: free + 1), "has the interval"),
+    "negative allowance": ("refits", first("free", lambda free: -free), "free is under 1"),
+    "known gain": ("refits", lambda rows: rows.with_columns(nudge(pl.col("gain"))), "check stability"),
+    "dropped control": ("refits", lambda rows: rows.filter(~UNFAMILIAR), "one row for each"),
+}
+
+
+@pytest.mark.parametrize(("table", "change", "words"), CHANGED_CONTROLS.values(), ids=CHANGED_CONTROLS)
+def test_changed_rows_of_the_controls(copy, table, change, words):
+    run = copy("two_sensors")
+    edit_table(bundle(run, "scored", "test_responses"), table, change)
+    rewrite_all(run)
+    assert caught(run, "evidence/", words)
+
+
+def test_a_group_cannot_be_split_to_narrow_an_interval(copy):
+    run, group = copy("folds"), pl.when(UNFAMILIAR).then("entity").otherwise("group")
+    edit_table(bundle(run, "scored", "test_responses"), "controls", lambda rows: rows.with_columns(group=group))
+    rewrite_all(run)
+    assert caught(run, "table controls", "groups are not those")
 
 
 @pytest.mark.parametrize(
     ("name", "metric"),
     [
         ("folds", "nmmse.test.sound.1.high"),
-        ("folds", "stability"),
-        ("folds", "nmmse.category_mean"),
-        ("offsets", "nmmse.without_offsets"),
-        ("folds_of_copies", "near_copies"),
+        ("folds", "lost.test"),
+        ("two_sensors", "unfamiliar.sound"),
         ("folds_own_compiler", "pair.hiss.touch"),
         ("folds_own_compiler", "fitted.nmmse.test.sound.0"),
     ],
@@ -166,73 +212,3 @@ def test_a_check_or_gate_that_the_auditor_does_not_know_is_named(copy):
     forge(run, "test_responses", ["checks", "accuracy"], lambda checks: [*checks, checks[0] | {"name": "worst_error"}])
     assert caught(run, "the gate worst_entity is not one that the auditor knows")
     assert caught(run, "check worst_error", "of accuracy", "is not one that the auditor makes")
-
-
-@pytest.mark.slow
-def test_stability_where_the_method_gives_none(copy):
-    run = copy("folds_own_compiler")
-    forge(run, "test_responses", ["metrics", "stability"], 1.0)
-    assert caught(run, "metric stability is not one")
-
-
-def test_stability_is_put_to_a_real_test(built):
-    assert 0 < audit_run(built("folds")).recomputed["stability"] < 1
-
-
-@pytest.mark.parametrize(
-    ("name", "code"),
-    [
-        ("folds_own_compiler", "weak"),
-        ("folds_of_copies", "category_only"),
-        ("folds_of_copies", "near_copies"),
-        ("offsets", "offset_only"),
-    ],
-)
-def test_a_dropped_caveat(copy, name, code):
-    run = copy(name)
-
-    def drop(caveats):
-        del caveats[code]
-        return caveats
-
-    edit(run / "certificate.json", ["caveats"], drop)
-    forge(run, "test_responses", ["caveats"], drop)
-    assert caught(run, "evidence/", "caveats", code)
-    assert caught(run, "certificate.json", "caveats", code)
-
-
-@pytest.mark.slow
-def test_lost_repeats_rest_on_a_share_that_is_taken_as_given(built):
-    run = built("lost_repeats")
-    audit = audit_run(run)
-    assert audit.faults == []
-    assert "lost_repeats" in facts(bundle(run, "scored", "test_responses"))["caveats"]
-    assert any("repeat_share" in sentence for sentence in audit.not_verified)
-
-
-@pytest.mark.parametrize(("name", "measured"), [("seven_repeated", False), ("eight_repeated", True)])
-def test_near_copies_need_eight_entities_in_all_folds(built, name, measured):
-    audit = audit_run(built(name))
-    assert audit.faults == []
-    assert ("near_copies" in audit.recomputed) == measured
-
-
-@pytest.mark.slow
-def test_an_unstable_verdict_is_borderline(copy, monkeypatch):
-    run = copy("offsets")
-    assert "borderline" not in facts(bundle(run, "scored", "test_responses"))["caveats"]
-    monkeypatch.setattr("latentcert.audit.substitution.method.stability", lambda *_: 0.45)
-    assert caught(run, "caveats", "borderline")
-
-
-def test_leaving_groups_out_from_one_fit_is_leaving_them_out():
-    random = np.random.default_rng(0)
-    groups = random.permutation(np.repeat(np.arange(6), [1, 1, 2, 2, 5, 9]))
-    x, theta = random.standard_normal((20, 4)), random.standard_normal((20, 2))
-
-    def missed(out, ridge):
-        weights = np.linalg.solve(x[~out].T @ x[~out] + ridge * np.eye(4), x[~out].T @ theta[~out])
-        return np.sum((x[out] @ weights - theta[out]) ** 2)
-
-    plain = [sum(missed(groups == group, ridge) for group in range(6)) for ridge in DECADES]
-    assert Kernel(x, theta).left_out_errors(groups) == pytest.approx(plain)

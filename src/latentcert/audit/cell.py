@@ -15,6 +15,8 @@ from latentcert.checks.records import Check, Verdict
 
 _WEAKEST_FIRST = (Verdict.NOT_SUPPORTED, Verdict.NOT_TESTED, Verdict.UNTESTABLE, Verdict.SUPPORTED)
 SHARED_GATES = {"alpha": 0.05, "min_units": 8}
+_ADDED_PARTS = ("individual",)
+"""The parts of a headline that its `paper_verdict` leaves out, in the runs of any release."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def decide(rules: Mapping[str, Rule], checks: Mapping[str, list[Check]], stages:
         paper = _verdict(
             rule.stage in stages,
             [claims[other].paper_verdict for other in requires if other not in only_ours],
-            [claims[part].paper_verdict for part in rule.parts],
+            [claims[part].paper_verdict for part in rule.parts if part not in _ADDED_PARTS],
             own if name in only_ours else [_as_the_papers_judge(check) for check in own if check.origin == "paper"],
         )
         claims[name] = Decided(verdict, paper, requires, list(rule.parts), own)

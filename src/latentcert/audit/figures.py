@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import SupportsFloat
 
@@ -138,16 +138,15 @@ def passes_by_value(check: Check | Expected) -> bool | None:
 
 @dataclass(frozen=True)
 class Claimed:
-    """The checks, metrics and caveats that the evidence states. They settle only what rounding or draws leave open."""
+    """The checks and metrics that the evidence states. They settle only what rounding or draws leave open."""
 
     checks: Mapping[str, list[Json]] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
-    caveats: Collection[str] = ()
 
     @classmethod
     def of(cls, facts: Json) -> "Claimed":
         """Reads what the facts of an evidence bundle state."""
-        return cls(facts["checks"], facts["metrics"], facts.get("caveats", {}))
+        return cls(facts["checks"], facts["metrics"])
 
     @classmethod
     def outcome(cls, claim: str, held: bool) -> "Claimed":

@@ -1,6 +1,6 @@
-"""Checks substitution's parts and folds, and refits its chart and compilers."""
+"""Checks substitution's parts and folds, and refits its chart and the paper's compilers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,12 @@ from latentcert.audit.cell import Cell
 from latentcert.audit.findings import Findings, close
 from latentcert.audit.inference import codes
 from latentcert.audit.probes import check_axes, check_standardiser
-from latentcert.checks.arrays import Array, Bundle, Floats
+from latentcert.audit.ridge import squares
+from latentcert.checks.arrays import Array, Bundle, Floats, Json
 
 EVIDENCE, RESPONSES = "test_evidence", "test_responses"
-DECADES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
+_DECADES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
+_PAPER_RANKS = {"basis": 4, "chart": 3}
 
 
 def bridge(cell: Cell) -> list[int]:
@@ -84,44 +86,38 @@ def _check_copy(cell: Cell, name: str) -> None:
         here.require(same, f"the array {key} is not that of the other parts")
 
 
-def design(evidence: Floats, mean: Floats, gain: Floats) -> Floats:
-    """A compiler's inputs: a constant, and the standardised evidence over the root of its width."""
-    return np.column_stack([np.ones(len(evidence)), (evidence - mean) * gain / np.sqrt(evidence.shape[1])])
+def _is_papers(cell: Cell) -> bool:
+    """Whether the cell has the paper's fit, and not one that was chosen on dev."""
+    return cell.protocol["ridge"] != "auto" or bool(cell.identity["inputs"].get("compilers"))
 
 
-class Kernel:
-    """A compiler's kernel ridge regression, solved as plain ridge with the constant penalised too."""
+def _usable(values: Array) -> Floats:
+    """The values in float64, with NaN for each that is lost in either fit."""
+    wide = values.astype(np.float64)
+    return np.where(np.abs(wide) < 1e100, wide, np.nan)
 
-    def __init__(self, features: Floats, theta: Floats) -> None:
-        """Decomposes the training features, for regressing the coordinates `theta` on them."""
-        self.left, self.singular, self.right = np.linalg.svd(features, full_matrices=False)
-        self.theta = theta
 
-    def weights(self, ridge: float) -> Floats:
-        """The compiler's weights when it is fitted with the penalty `ridge`."""
-        return self.right.T @ ((self.singular / (self.singular**2 + ridge))[:, None] * (self.left.T @ self.theta))
+@dataclass(frozen=True)
+class Screen:
+    """The limits outside which a response is lost, by query and feature, and which features count."""
 
-    def left_out_errors(self, groups: Array) -> Floats:
-        """The squared error at each decade of the penalty, with each group left out in turn."""
-        order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
-        # Groups of one size are solved together.
-        batches = [order[sizes[groups[order]] == size].reshape(-1, size) for size in np.unique(sizes)]
-        return np.array([self._left_out_error(batches, ridge) for ridge in DECADES])
+    low: Floats
+    high: Floats
+    live: Array
 
-    def _left_out_error(self, batches: list[Array], ridge: float) -> float:
-        """The total squared error of all groups, had each been left out, from the one fit on all."""
-        root = self.left * np.sqrt(self.singular**2 / (self.singular**2 + ridge))
-        residual = self.theta - root @ (root.T @ self.theta)
-        total = 0.0
-        for rows in batches:
-            own, missed = root[rows], residual[rows]
-            turned, (size, width) = own.transpose(0, 2, 1), own.shape[1:]
-            if size <= width:
-                missed = np.linalg.solve(np.eye(size) - own @ turned, missed)
-            else:
-                missed += own @ np.linalg.solve(np.eye(width) - turned @ own, turned @ missed)
-            total += np.sum(missed**2)
-        return total
+    @classmethod
+    def of(cls, cell: Cell, arrays: dict[str, Array]) -> "Screen":
+        """A fit's stored screen, or for the paper's fit one that lets everything through."""
+        low, high, live = (arrays[f"screen/{name}"] for name in ("low", "high", "live"))
+        if _is_papers(cell):
+            return cls(np.full(low.shape, -np.inf), np.full(high.shape, np.inf), np.full(live.shape, True))
+        cell.findings.on_trust("What was learnt of the responses: the screen, and each rank that was left at auto.")
+        return cls(low, high, live.astype(bool))
+
+    def kept(self, responses: Array, queries: list[int] | slice = slice(None)) -> Floats:
+        """The responses to these queries, with NaN for each that is lost."""
+        values = _usable(responses)
+        return np.where((values < self.low[queries]) | (values > self.high[queries]), np.nan, values)
 
 
 @dataclass(frozen=True)
@@ -145,8 +141,8 @@ class Branch:
         return f"{self.modality}.{self.panel}"
 
     def evidence(self, part: Bundle) -> Floats:
-        """Each entity's evidence on the branch's panel, side by side."""
-        values = part.arrays[f"evidence/{self.modality}"][:, self.queries].astype(np.float64)
+        """Each entity's evidence on the branch's panel, side by side, with NaN where it is lost."""
+        values = _usable(part.arrays[f"evidence/{self.modality}"][:, self.queries])
         return values.reshape(len(values), -1)
 
 
@@ -161,90 +157,111 @@ def _branches(cell: Cell, train: Bundle) -> list[Branch]:
     return found
 
 
+def _check_chart(
+    train: Bundle, screen: Screen, ranks: dict[str, int], arrays: dict[str, Array], here: Findings
+) -> Floats:
+    """Compares the stored standardiser, basis and chart with a refit, and returns the entities' coordinates."""
+    responses = screen.kept(train.arrays["responses"])
+    lost = np.isnan(responses)
+    responses = np.where(lost, np.nansum(responses, axis=0) / np.maximum(np.sum(~lost, axis=0), 1), responses)
+    with here.verifying("Response charts refitted from train: {}."):
+        flat = responses.reshape(-1, responses.shape[2])
+        mean, gain = arrays["standardiser/mean"], arrays["standardiser/gain"]
+        # A feature that is not live has the gain of a constant one.
+        check_standardiser("standardiser", np.where(screen.live, flat, flat.mean(axis=0)), arrays, here)
+        profiles = check_axes("basis", (flat - mean) * gain, ranks["basis"], arrays, here).reshape(len(responses), -1)
+        return check_axes("chart", profiles, ranks["chart"], arrays, here)
+
+
 @dataclass(frozen=True)
 class Fit:
-    """One fitted chart with its compilers, and the training entities behind them."""
+    """One fitted chart, with the training entities behind it and what is stored of its compilers."""
 
     train: Bundle
     arrays: dict[str, Array]
     """The fitted arrays, named as in the fitted bundle."""
+    compilers: list[Json]
     branches: list[Branch]
+    screen: Screen
+    bridge: list[int]
     population: Floats
     """G(0) on the bridge, flat."""
     decoder: Floats
     """G(θ) − G(0) on the bridge is θ times this."""
 
-    @classmethod
-    def of(cls, cell: Cell, train: Bundle, arrays: dict[str, Array]) -> "Fit":
-        """Builds the decoder on the bridge from the fitted arrays."""
-        queries, places = len(train.facts["queries"]), bridge(cell)
-
-        def decoded(profile: Floats) -> Floats:
-            """The standardised responses on the bridge that a profile of basis coefficients stands for."""
-            return profile.reshape(queries, -1)[places] @ arrays["basis/axes"].T
-
-        population = (decoded(arrays["chart/mean"]) + arrays["basis/mean"]).ravel()
-        decoder = np.array([decoded(axis).ravel() for axis in arrays["chart/axes"].T]).reshape(-1, len(population))
-        return cls(train, arrays, _branches(cell, train), population, decoder)
-
     def departure(self, responses: Array) -> Floats:
-        """Responses on the bridge less the population's, standardised and flat."""
-        values = (responses - self.arrays["standardiser/mean"]) * self.arrays["standardiser/gain"]
+        """Responses on the bridge less the population's, standardised and flat, with NaN where they are lost."""
+        kept = self.screen.kept(responses, self.bridge)
+        values = (kept - self.arrays["standardiser/mean"]) * self.arrays["standardiser/gain"]
         return values.reshape(len(values), len(self.population)) - self.population
 
-    def design(self, branch: Branch, part: Bundle) -> Floats:
-        """The inputs of a branch's compiler, for a part's entities."""
-        name = f"compiler/{branch.number}"
-        return design(branch.evidence(part), self.arrays[f"{name}/mean"], self.arrays[f"{name}/gain"])
 
-    def compiled(self, branch: Branch, part: Bundle) -> Floats:
-        """The coordinates that a branch's kernel ridge gives a part's entities."""
-        return self.design(branch, part) @ self.arrays[f"compiler/{branch.number}/weights"]
+def _check_fit(cell: Cell, train: Bundle, arrays: dict[str, Array], facts: Json, here: Findings) -> Fit:
+    """Compares a stored chart with a refit and its compilers with the frozen study, and returns the stored fit."""
+    papers, screen, places, ranks = _is_papers(cell), Screen.of(cell, arrays), bridge(cell), {}
+    for name, default in _PAPER_RANKS.items():
+        given = cell.protocol[f"{name}_rank"]
+        ranks[name] = given if given != "auto" else default if papers else arrays[f"{name}/axes"].shape[1]
+    theta = _check_chart(train, screen, ranks, arrays, here)
+    same = close(arrays["coordinates"], theta, 1e-10 * (1 + np.abs(theta).max(initial=0)))
+    here.require(same, "the array coordinates is not the chart's scores of the training entities")
 
+    branches, ridge = _branches(cell, train), cell.protocol["ridge"]
+    for entry, branch in zip(facts["compilers"], branches, strict=True):
+        about, due = here.about(f"compiler {branch.number}"), vars(branch) | {"view": "raw", "kernel": "linear"}
+        for key in ("modality", "panel", "own", *(("view", "kernel") if papers else ())):
+            about.equal(f"the {key}", entry[key], due[key])
+        about.require(entry["ridge"] in (_DECADES if ridge == "auto" else [ridge]), "its penalty is not the study's")
 
-def check_chart(cell: Cell, train: Bundle, arrays: dict[str, Array], here: Findings) -> Floats:
-    """Compares the stored standardiser, basis and chart with a refit, and returns the entities' coordinates."""
-    responses = train.arrays["responses"].astype(np.float64)
-    with here.verifying("Response charts refitted from train: {}."):
-        flat = responses.reshape(-1, responses.shape[2])
-        check_standardiser("standardiser", flat, arrays, here)
-        flat = (flat - arrays["standardiser/mean"]) * arrays["standardiser/gain"]
-        profiles = check_axes("basis", flat, cell.protocol["basis_rank"], arrays, here).reshape(len(responses), -1)
-        theta = check_axes("chart", profiles, cell.protocol["chart_rank"], arrays, here)
-        same = close(arrays.get("coordinates", theta), theta, 1e-10 * np.abs(profiles).max(initial=0))
-        here.require(same, "the array coordinates is not the chart's scores of the training entities")
-    return theta
+    def decoded(profile: Floats) -> Floats:
+        """The standardised responses on the bridge that a profile of basis coefficients stands for."""
+        return profile.reshape(len(train.facts["queries"]), -1)[places] @ arrays["basis/axes"].T
 
-
-def check_fit(cell: Cell, train: Bundle, fitted: Bundle, here: Findings) -> Fit:
-    """Compares a stored chart and its compilers with refits, and returns the stored fit."""
-    arrays = fitted.arrays
-    here.require("coordinates" in arrays, "lacks the array coordinates")
-    theta = check_chart(cell, train, arrays, here)
-    fit = Fit.of(cell, train, arrays)
-    for entry, branch in zip(fitted.facts["compilers"], fit.branches, strict=True):
-        about = here.about(f"compiler {branch.number}")
-        with here.verifying("Compilers refitted from train, with their choice of penalty: {}."):
-            stored = (entry["modality"], entry["panel"], entry["own"])
-            about.equal("the branch", stored, (branch.modality, branch.panel, branch.own))
-            check_standardiser(f"compiler/{branch.number}", branch.evidence(train), arrays, here)
-            _check_compiler(cell, fit, branch, entry["ridge"], theta, about)
-    return fit
+    population = (decoded(arrays["chart/mean"]) + arrays["basis/mean"]).ravel()
+    decoder = np.array([decoded(axis).ravel() for axis in arrays["chart/axes"].T]).reshape(-1, len(population))
+    return Fit(train, arrays, facts["compilers"], branches, screen, places, population, decoder)
 
 
-def _check_compiler(cell: Cell, fit: Fit, branch: Branch, ridge: float, theta: Floats, here: Findings) -> None:
-    """Checks one compiler's stored penalty and weights against a refit."""
-    kernel = Kernel(fit.design(branch, fit.train), theta)
-    if cell.protocol["ridge"] != "auto":
-        here.equal("the penalty", ridge, cell.protocol["ridge"])
-    else:
-        errors = kernel.left_out_errors(codes(fit.train.tables["entities"]["group"]))
-        best = [each for each, error in zip(DECADES, errors, strict=True) if error <= errors.min() * (1 + 1e-6)]
-        here.require(ridge in best, f"has the penalty {ridge}, but leaving groups out gives {best}")
-    weights = kernel.weights(ridge)
-    conditioning = kernel.singular[0] ** 2 / (kernel.singular[-1] ** 2 + ridge)
-    slack = (1e-9 + 1e-14 * conditioning) * max(np.abs(weights).max(initial=0), np.abs(theta).max(initial=0))
-    here.require(close(fit.arrays[f"compiler/{branch.number}/weights"], weights, slack), "is not the refit")
+def check_fits(cell: Cell) -> list[Fit]:
+    """Refits the chart of a cell, or of each of its folds, and returns the stored fits."""
+    train, fitted, here = cell.bundle("loaded", "train"), cell.bundle("fitted"), cell.about("fitted")
+    with here.reading():
+        if not (count := cell.protocol.get("folds")):
+            return [_check_fit(cell, train, fitted.arrays, fitted.facts, here)]
+        fits, folds = [], train.tables["entities"]["fold"].to_numpy()
+        for k, facts in zip(range(count), fitted.facts["folds"], strict=True):
+            trained = select_entities(train, np.flatnonzero((folds - k) % count > 1))
+            fits.append(_check_fit(cell, trained, fitted.under(f"fold/{k}"), facts, here.about(f"fold {k}")))
+        if here.require("chart/axes" in fitted.arrays, "lacks the chart of all entities"):
+            ranks = {name: max(fit.arrays[f"{name}/axes"].shape[1] for fit in fits) for name in _PAPER_RANKS}
+            _check_chart(train, fits[0].screen, ranks, fitted.arrays, here.about("the chart of all entities"))
+        return fits
+
+
+def _check_ridge(cell: Cell, fit: Fit, branch: Branch, held: Bundle, stored: Floats, here: Findings) -> None:
+    """Compares the coordinates that the paper's kernel ridge gave a held-out split with those of a refit."""
+    known, new, theta = branch.evidence(fit.train), branch.evidence(held), fit.arrays["coordinates"]
+    if not _is_papers(cell):
+        here.on_trust("The compilers that were chosen on dev: their coordinates are scored as stored.")
+        return
+    whole = np.isfinite(new).all(axis=1) & np.isfinite(known).all()
+    if not whole.all():
+        here.on_trust("The coordinates that rest on a guess at lost evidence: they are scored as stored.")
+    if not whole.any():
+        return
+    gain = np.where(np.ptp(known, axis=0) > 0, 1 / known.std(axis=0), 0) / np.sqrt(known.shape[1])
+    x, x_new = (np.column_stack([np.ones(len(rows)), (rows - known.mean(axis=0)) * gain]) for rows in (known, new))
+    # Kernel ridge with this kernel is plain ridge that penalises the constant too.
+    left, singular, right = np.linalg.svd(x, full_matrices=False)
+    shrunk = singular**2 + fit.compilers[branch.number]["ridge"]
+    mine = x_new[whole] @ right.T @ ((singular / shrunk)[:, None] * (left.T @ theta))
+    condition = shrunk[0] / shrunk[-1]
+    rounding = 1e-9 + 1e-14 * (condition + np.max(np.abs(known) * gain) * np.sqrt(condition))
+    slack = rounding * np.abs(theta).max(initial=0) * np.linalg.norm(x_new[whole], axis=1, keepdims=True)
+    with here.verifying("Compilers of the paper's fit that were refitted, once for each held-out split: {}."):
+        here.require(
+            close(stored[whole], mine, slack), f"compiler {branch.number}: its coordinates are not the refit's"
+        )
 
 
 @dataclass(frozen=True)
@@ -256,16 +273,16 @@ class Fold:
     """The places in the split of the entities that this fit scores."""
     held: Bundle
     """The scored entities' evidence, and their responses on the bridge."""
+    measured: Floats
+    """Those responses less the population's, standardised and flat, with NaN where they are lost."""
     thetas: list[Floats]
     """The coordinates that each branch gives the held entities."""
+    ridged: list[Floats]
+    """Those of kernel ridge, which differ where a branch has the user's own compiler."""
 
-    def measured(self) -> Floats:
-        """The held entities' measured responses, less the population's."""
-        return self.fit.departure(self.held.arrays["responses"])
-
-    def missed(self, branch: Branch) -> Floats:
-        """A branch's decoded responses less the measured ones, for the held entities."""
-        return self.thetas[branch.number] @ self.fit.decoder - self.measured()
+    def error(self, theta: Floats) -> Floats:
+        """Each held entity's ‖G(θ) − measured‖², over its responses that are not lost."""
+        return squares(np.where(np.isnan(self.measured), 0, theta @ self.fit.decoder - self.measured))
 
 
 @dataclass(frozen=True)
@@ -291,45 +308,22 @@ class Split:
         return np.concatenate([figure(fold, *arguments) for fold in self.folds])[np.argsort(places)]
 
 
-def training_rows(folds: Array, count: int) -> Iterator[Array]:
-    """Yields each fold's training rows: all but its `test` fold, and the next, which is its `dev`."""
-    return (np.flatnonzero((folds - number) % count > 1) for number in range(count))
-
-
-def check_fits(cell: Cell) -> list[Fit]:
-    """Refits the chart and compilers of a cell, or of each of its folds, and returns the stored fits."""
-    train, fitted, here = cell.bundle("loaded", "train"), cell.bundle("fitted"), cell.about("fitted")
-    if not (count := cell.protocol.get("folds")):
-        return [check_fit(cell, train, fitted, here)]
-    if here.require("chart/axes" in fitted.arrays, "lacks the chart of all entities"):
-        check_chart(cell, train, fitted.arrays, here.about("the chart of all entities"))
-    every = zip(training_rows(train.tables["entities"]["fold"].to_numpy(), count), fitted.facts["folds"], strict=True)
-    return [
-        check_fit(
-            cell, select_entities(train, rows), Bundle(fitted.under(f"fold/{k}"), facts=facts), here.about(f"fold {k}")
-        )
-        for k, (rows, facts) in enumerate(every)
-    ]
-
-
-def stored_split(cell: Cell, fits: list[Fit], name: str, part: Bundle, answers: Bundle) -> Split:
-    """The split `dev` or `test`, with each branch's coordinates. `answers` has those of a user's own compilers."""
-    count = cell.protocol.get("folds")
-    entities = part.tables["entities"].select("entity", "category", "group", *["fold"] * bool(count))
-    folds = []
-    for number, fit in enumerate(fits):
-        rows, prefix = np.arange(entities.height), ""
+def stored_split(cell: Cell, fits: list[Fit], name: str, part: Bundle) -> Split:
+    """The split `dev` or `test`, with each branch's stored coordinates. Those that have a closed form are checked."""
+    count, entities, folds = cell.protocol.get("folds"), part.tables["entities"], []
+    source = ("fitted", "") if name == "dev" else ("scored", EVIDENCE)
+    for k, fit in enumerate(fits):
+        rows, answers, here = np.arange(entities.height), cell.bundle(*source).arrays, cell.about(*source)
         if count:
-            rows = np.flatnonzero(entities["fold"].to_numpy() == (number + (name == "dev")) % count)
-            prefix = f"fold/{number}/"
-        held = select_entities(part, rows)
-        thetas = [
-            answers.arrays[f"{prefix}own/{branch.number}/{name}"].reshape(len(rows), len(fit.decoder))
-            if branch.own
-            else fit.compiled(branch, held)
-            for branch in fit.branches
-        ]
-        folds.append(Fold(fit, rows, held, thetas))
+            rows = np.flatnonzero(entities["fold"].to_numpy() == (k + (name == "dev")) % count)
+            answers, here = cell.bundle(*source).under(f"fold/{k}"), here.about(f"fold {k}")
+        held, shape, thetas, ridged = select_entities(part, rows), (len(rows), len(fit.decoder)), [], []
+        with here.reading():
+            for branch in fit.branches:
+                ridged.append(answers[f"ridge/{branch.number}/{name}"].reshape(shape))
+                thetas.append(answers[f"own/{branch.number}/{name}"].reshape(shape) if branch.own else ridged[-1])
+                _check_ridge(cell, fit, branch, held, ridged[-1], here)
+        folds.append(Fold(fit, rows, held, fit.departure(held.arrays["responses"]), thetas, ridged))
     if any(branch.own for branch in fits[0].branches):
         cell.findings.on_trust("The coordinates that the user's own regressors gave: they are scored as stored.")
     return Split(entities, folds)
