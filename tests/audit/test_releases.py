@@ -175,7 +175,9 @@ def test_a_study_that_was_frozen_again_has_both_digests(refrozen):
     for name in ("frozen.json", "refrozen.json"):
         audit = audit_run(refrozen, digest=read(refrozen / name)["digest"])
         assert (audit.faults, audit.ignored, audit.release) == ([], [], latentcert.__version__)
-        assert not any("since the digest was posted" in sentence for sentence in audit.not_verified)
+        changed = [sentence.split(": ")[1] for sentence in audit.not_verified if "since the digest was" in sentence]
+        # The study left these at their defaults, which have changed.
+        assert changed == ["protocol.basis_rank, protocol.chart_rank, source.missing."] * (name == "frozen.json")
     assert caught(refrozen, "not the posted", digest="0" * 64)
 
 

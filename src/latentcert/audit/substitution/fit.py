@@ -280,7 +280,7 @@ class Fold:
     ridged: list[Floats]
     """Those of kernel ridge, which differ where a branch has the user's own compiler."""
 
-    def error(self, theta: Floats) -> Floats:
+    def error(self, theta: Array) -> Floats:
         """Each held entity's ‖G(θ) − measured‖², over its responses that are not lost."""
         return squares(np.where(np.isnan(self.measured), 0, theta @ self.fit.decoder - self.measured))
 
