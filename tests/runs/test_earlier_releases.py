@@ -31,6 +31,7 @@ JUDGED_OTHERWISE = {
     # Ten updates of a GRU lose to kernel ridge. Twelve entities leave the probe's interval across its gate.
     "execution-executor": dict.fromkeys(BELIEFS, "SUPPORTED") | {"attribute_access": "UNTESTABLE"},
     "execution-history": dict.fromkeys(BELIEFS + ORACLE, "SUPPORTED"),  # A state-space executor beats the network.
+    "substitution-categories": dict.fromkeys(["within_category", "substitution"], "UNTESTABLE"),  # A hollow pair.
 }
 # Every case is finished in place. Judging beside a folder differs only by these: own code, sweeps and sealed parts.
 BESIDE = ("labels", "predictor", "model", "compiler", "executor", "sweep", "sealed", "version-1", "folds")

@@ -28,7 +28,7 @@ class Rule:
     parts: tuple[str, ...] = ()
     """For a headline, the claims that it joins."""
     paper_parts: tuple[str, ...] = ()
-    """For a headline, further claims that only its `paper_verdict` joins."""
+    """The claims that its `paper_verdict` joins, if those are others."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def decide(
         # A claim that is wholly ours does not exist for the papers, so it blocks nothing there.
         stated = [name for name in requires if not _wholly_ours(checks.get(name, ()))]
         theirs = made if _wholly_ours(made) else by_value(c for c in made if c.origin == "paper")
-        papers[rule.name] = _judge(replace(rule, parts=rule.parts + rule.paper_parts), stated, theirs, papers, stages)
+        papers[rule.name] = _judge(replace(rule, parts=rule.paper_parts or rule.parts), stated, theirs, papers, stages)
 
         remark = remarks.get(rule.name, "") if decision.verdict != Verdict.NOT_TESTED else ""
         claims[rule.name] = Claim(

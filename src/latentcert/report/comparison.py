@@ -42,7 +42,7 @@ _KEY_METRICS = {
     ),
     "planning": ("relative*", "success*", "return*", "problems"),
     "substitution": (
-        *("nmmse.dev.*", "nmmse.test.*[01]", "nmmse.category_mean"),
+        *("nmmse.dev.*", "nmmse.test.*[01]", "unfamiliar.*"),
         *("distance.same", "distance.wrong", "distance.population"),
     ),
     "execution": (
