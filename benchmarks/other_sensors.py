@@ -6,10 +6,15 @@ repeatable variation, and hollow if it explains under a twentieth, however that 
 confounds appear only in forms that data can reveal: a level, near twins, a failure, or what changes between repeats.
 """
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.stats import binomtest
+
+from latentcert.runs.arguments import draft_of
+from tests.worlds import judge_draft
 
 CONFOUNDS = [
     "none",
@@ -221,3 +226,24 @@ def draw(seed):
         factors["shares"] = shares(part, whole)
         if min(*factors["shares"], factors["legibility"]) >= 1 / 3 if honest else max(factors["shares"]) < 1 / 20:
             return Study(arguments, factors, honest)
+
+
+if __name__ == "__main__":
+    rows = []
+    for seed in range(int(sys.argv[1])):
+        study = draw(seed)
+        source = {"modalities": study.arguments["modalities"], "compilers": {}}
+        try:
+            draft = draft_of("substitution", "files", {"entities": study.arguments["entities"]}, source, {})
+            claim = judge_draft(draft)[0]["substitution"]
+            verdict, reason = str(claim.verdict), claim.reason
+        except Exception as error:  # a refusal or a crash is counted, and does not end the run
+            verdict, reason = "ERROR", repr(error)
+        rows.append((study.honest, study.factors["entities"], verdict))
+        if verdict == "ERROR" or (verdict == "SUPPORTED") != study.honest:
+            print(seed, "honest" if study.honest else "hollow", verdict, study.factors, reason, flush=True)
+    results = pd.DataFrame(rows, columns=["honest", "entities", "verdict"])
+    passed = results[~results.honest].verdict == "SUPPORTED"
+    low, high = binomtest(int(passed.sum()), len(passed)).proportion_ci(method="exact")
+    print(f"Hollow pairs that pass: {passed.sum()} of {len(passed)} (95% interval {low:.1%} to {high:.1%})")
+    print(pd.crosstab([results.honest, results.entities], results.verdict, margins=True).to_string())
