@@ -67,8 +67,8 @@ RULES = (
         "test",
         requires=_ORACLE,
         parts=("fusion_closure", "ordered_execution"),
-        # They describe the belief's form, and not whether it executes.
-        paper_parts=("belief_form", "off_diagonal"),
+        # The last two describe the belief's form, and not whether it executes.
+        paper_parts=("fusion_closure", "ordered_execution", "belief_form", "off_diagonal"),
     ),
 )
 

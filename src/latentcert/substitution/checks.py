@@ -329,7 +329,7 @@ RULES = (
         "Sensors fitted apart agree on unseen entities, and each predicts what is particular to an entity.",
         "test_responses",
         parts=("agreement", "accuracy", "individual"),
-        our_parts=("individual",),
+        paper_parts=("agreement", "accuracy"),
     ),
 )
 """The claims. The last is the headline."""
