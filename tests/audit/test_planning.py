@@ -54,12 +54,26 @@ def drifting():
     return given | {"states": given["states"] | {"x": given["states"]["x"][:, :1] + 0.2 * np.arange(9)}}
 
 
+def reckless():
+    """A user's planner leaps to its goal, often by more than any logged action. The log's range lacks zero."""
+    given = gliding(model=None, planner=lambda context, actions, goals: 5 + 3 * (goals[:, None] - context), problems=30)
+    return given | {"actions": given["actions"] + 5}
+
+
+def rippled():
+    """The frames have a part that the fitted encoder misses, so that `encoder_misfit` is well over 0."""
+    given = gliding(model=None, problems=30, episodes=60, gates={"encoder_misfit": 0.01})
+    return given | {"representations": np.dstack([given["representations"], np.sin(25 * given["states"]["x"])])}
+
+
 STUDIES = {
     "goal": labelled,
     "lost": lambda: earning(model=lost, encoder=np.asarray, samples=2, problems=30),
     "ending": ending,
     "wrong": lambda: gliding(model=glide(-1), problems=20, episodes=60),
     "unsure": lambda: gliding(model=None, problems=20, episodes=60, gates={"follows": 0.95}),
+    "reckless": reckless,
+    "rippled": rippled,
     "no_problem": drifting,
     "rehearsal": lambda: gliding(model=glide(-1), problems=20, episodes=60, unseal="never"),
     "simulated": lambda: simulated(problems=60, gates={"relative": 0.85}),
@@ -92,6 +106,8 @@ def copied(runs, tmp_path, no_report):
         ("ending", {"stand_in": "SUPPORTED"}, ["The stand-in"]),
         ("wrong", {"planning": "NOT_SUPPORTED"}, ["The stand-in", "blame."]),
         ("unsure", {"stand_in": "UNTESTABLE", "separation": "SUPPORTED", "planning": "UNTESTABLE"}, ["The stand-in"]),
+        ("reckless", {"stand_in": "NOT_SUPPORTED", "planning": "UNTESTABLE"}, ["The stand-in"]),
+        ("rippled", {"stand_in": "NOT_SUPPORTED", "planning": "UNTESTABLE"}, ["The stand-in"]),
         ("no_problem", {"planning": "UNTESTABLE"}, ["to be had"]),
         ("rehearsal", {"planning": "NOT_TESTED"}, ["The stand-in"]),
         ("simulated", {"stand_in": "NOT_TESTED", "planning": "SUPPORTED"}, ["the simulator"]),
@@ -108,6 +124,15 @@ def test_an_honest_run_passes_and_says_what_it_took_as_evidence(runs, no_report,
     assert all("blame." in key or "samples" in key for key in stored["metrics"].keys() - audit.recomputed.keys())
     said = " ".join(audit.not_verified)
     assert [words for words in ("The stand-in", "the simulator", "blame.", "to be had") if words in said] == trusted
+
+
+def test_just_the_attempts_that_leave_the_log_s_range_count_against_agreeing(runs, no_report):
+    arrays = load_file(bundle(runs("reckless"), "scored", "test") / "arrays.safetensors")
+    taken = np.arange(8) < arrays["model/lengths"][:, None]
+    left = ((np.abs(arrays["model/actions"] - 5) > 1.1).any(axis=2) & taken).any(axis=1)
+    assert 0 < left.mean() < 1 and (np.isnan(arrays["stand_in/twin/model"]).all(axis=(1, 2)) == left).all()
+    checks = certificate(runs("reckless"))["claims"]["stand_in"]["checks"]
+    assert [check["value"] for check in checks if check["name"] == "agrees"] == pytest.approx([1 - left.mean(), 1])
 
 
 def test_a_sweep_passes_and_so_does_a_figure_that_leads(copied, tmp_path, cli):
@@ -140,8 +165,14 @@ def moved(where, by=0.5):
         ("goal", "targets", moved(0, 0.001), "the target is not"),
         ("unsure", "periods", moved(0), "no whole turn"),
         ("unsure", "stand_in/logged", moved(0), "check follows"),
-        ("unsure", "stand_in/twin/reference", moved(0), "check agrees {'planner': 'reference'}"),
-        ("unsure", "stand_in/encoder_misfit", moved(0), "check encoder_misfit"),
+        ("unsure", "stand_in/twin/reference", moved(np.s_[0, 0]), "check agrees {'planner': 'reference'}"),
+        ("unsure", "stand_in/twin/model", moved(np.s_[0, 1]), "check agrees {'planner': 'model'}"),
+        ("goal", "stand_in/twin/model", moved(np.s_[0, 1, 3], np.nan), "check agrees {'planner': 'model'}"),
+        ("unsure", "stand_in/twin/model", moved(0, np.inf), "finite"),
+        ("reckless", "stand_in/twin/model", np.nan_to_num, "a result for an action beyond the log's"),
+        ("unsure", "model/actions", moved(np.s_[0, 0], 3), "a result for an action beyond the log's"),
+        ("unsure", "stand_in/encoder_misfit", moved(np.s_[:]), "check encoder_misfit"),
+        ("rippled", "stand_in/encoder_misfit", np.negative, "recomputed as 0.0"),
         ("dial", "periods", np.zeros_like, "column model"),
         ("lost", "blind/paths", moved(np.s_[0, -1]), "column blind"),
         ("lost", "blind/lengths", moved(0, -1), "does not end at its goal or its last step"),

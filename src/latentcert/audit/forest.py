@@ -304,10 +304,13 @@ class Held:
             raise self.here.fatal(f"table {self.prefix}{name}: does not hold {count} rows of the column {column}")
         return found
 
-    def array(self, name: str, shape: tuple[int, ...]) -> Floats:
-        """A stored array of evidence, as float64. Unless it is finite and has that shape, the cell's audit ends."""
+    def array(self, name: str, shape: tuple[int, ...], nan: bool = False) -> Floats:
+        """A stored array of evidence, as float64. The cell's audit ends unless it has that shape and is finite.
+
+        With `nan`, it may hold NaN too.
+        """
         found = self.evidence.arrays.get(self.prefix + name)
-        if found is None or found.shape != shape or not np.isfinite(found).all():
+        if found is None or found.shape != shape or not (np.isfinite(found) | (nan and np.isnan(found))).all():
             raise self.here.fatal(f"does not hold {self.prefix}{name}, finite and of the shape {shape}")
         return np.asarray(found, np.float64)
 

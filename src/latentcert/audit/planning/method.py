@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 
 from latentcert.audit.cell import SHARED_GATES, Cell, Method, Rule
-from latentcert.audit.figures import Stage, passes
+from latentcert.audit.figures import Near, Stage, passes
 from latentcert.audit.forest import TEST, Held, add_rehearsal, check_forests
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.planning.problems import PLANNERS, Problems, is_simulated, windows_of
 from latentcert.audit.rollout.method import read_part
-from latentcert.audit.state.ratios import Estimate, ratio
+from latentcert.audit.state.ratios import ROUNDING, Estimate, ratio
 from latentcert.audit.state.variables import Variable, check_variables
 from latentcert.checks.arrays import Array, Floats
 
@@ -152,24 +152,25 @@ def _stand_in(stage: Stage, problems: Problems, rows: pl.DataFrame) -> None:
     held.here.on_trust("The stand-in: its networks, `overlap`, `encoder_misfit`, and all that it and its twin predict.")
     precision = problems.tolerance or _PRECISION * max((rows["reference"] - rows["blind"]).to_numpy().mean(), 0)
 
-    def within(name: str, array: str, results: Floats, allowed: Floats, scope: dict[str, str]) -> None:
-        """Checks the share of problems in which a stored array is within half of `allowed` of the results."""
-        near = problems.distance(held.array(f"stand_in/{array}", problems.shape), results) <= allowed / 2
+    def check_share(name: str, near: Array, scope: dict[str, str]) -> None:
+        """Checks the share of the problems that are `near`."""
         found = _share(near.astype(np.float64), ones, units)
         stage.check(STAND_IN, name, found.figure, ">=", cell.gates["follows"], "ours", scope, interval=found.interval)
 
     stage.check(STAND_IN, "overlap", cell.bundle("fitted").facts["overlap"], ">=", cell.gates["overlap"], "ours")
-    within("follows", "logged", problems.targets, precision * ones, {})
+    logged = held.array("stand_in/logged", problems.shape)
+    check_share("follows", problems.distance(logged, problems.targets) <= precision / 2, {})
     if "encoder" not in cell.identity["inputs"]:
-        noise, gate = (
-            ratio(held.array("stand_in/encoder_misfit", ones.shape), ones, units),
-            cell.gates["encoder_misfit"],
-        )
-        stage.check(STAND_IN, "encoder_misfit", noise.figure, "<=", gate, "ours", interval=noise.interval)
-    results = {planner: problems.paths[planner][:, problems.horizon] for planner in ("model", "reference")}
-    for planner, result in results.items():
-        short = problems.distance(result, problems.targets if problems.goal else results["reference"])
-        within("agrees", f"twin/{planner}", result, np.maximum(precision, short), {"planner": planner})
+        misfit = held.array("stand_in/encoder_misfit", ones.shape)
+        proven = np.maximum(ratio(misfit, ones, units).low, 0) if len(np.unique(units)) > 1 else 0.0
+        stage.check(STAND_IN, "encoder_misfit", Near(proven, ROUNDING), "<=", cell.gates["encoder_misfit"], "ours")
+    steps = [problems.horizon, 2 * problems.horizon]
+    aim = problems.targets[:, None] if problems.goal else problems.paths["reference"][:, steps]
+    for planner in ("model", "reference"):
+        own = problems.paths[planner][:, steps]
+        allowed = np.maximum(precision, problems.distance(own, aim)) / 2
+        near = problems.distance(problems.twin(planner), own) <= allowed
+        check_share("agrees", near[:, 0] & near[:, 1], {"planner": planner})
 
 
 PLANNING = Method(_RULES, (TEST,), SHARED_GATES | _GATES, _stages)

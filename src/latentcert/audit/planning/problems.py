@@ -12,6 +12,7 @@ from latentcert.audit.state.variables import Variable
 from latentcert.checks.arrays import Array, Floats
 
 PLANNERS = ("model", "reference", "blind")
+_BEYOND = 0.05
 
 
 class Problems:
@@ -32,14 +33,14 @@ class Problems:
             held.here.require(period in possible, f'periods: {period} is no whole turn of "{each.name}"')
 
     def distance(self, first: Floats, second: Floats) -> Floats:
-        """The distances between results, which lie along the last axis."""
+        """The distances between results, which lie along the last axis. From NaN it is NaN."""
         gaps = np.abs(first - second)
         for place, (each, period) in enumerate(zip(self.goal, self.periods, strict=True)):
             gap = gaps[..., place]
             if period:
                 gaps[..., place] = np.minimum(gap % period, period - gap % period)
             elif _is_text(each):
-                gaps[..., place] = 2 * self.tolerance * (gap != 0)
+                gaps[..., place] = 2 * self.tolerance * np.sign(gap)
         return np.linalg.norm(gaps, axis=-1)
 
     def require(self, holds: Array, text: str) -> None:
@@ -75,6 +76,21 @@ class Problems:
         in_time = (lengths >= 0) & (lengths <= due) & ((lengths == due) | lost | may_end)
         self.require(in_time, f"{name} does not end at its goal or its last step")
         return outcome
+
+    def twin(self, planner: str) -> Floats:
+        """The twin's two results for each of a planner's attempts, which must be NaN where it left the log's range."""
+        name, train = f"stand_in/twin/{planner}", self.held.known[0]
+        found = self.held.array(name, (self.shape[0], 2, self.shape[1]), nan=True)
+        if train.inputs is not None:
+            logged, steps = train.inputs[train.parent >= 0], np.arange(2 * self.horizon)
+            low, high = logged.min(axis=0), logged.max(axis=0)
+            margin = _BEYOND * (high - low) + 1e-6 * np.abs(logged).max(axis=0)
+            actions = self.held.array(f"{planner}/actions", (len(found), len(steps), len(low)), nan=True)
+            taken = steps < self.held.array(f"{planner}/lengths", self.shape[:1])[:, None]
+            left = (((actions < low - margin) | (actions > high + margin)).any(axis=2) & taken).any(axis=1)
+            text = f"{self.held.prefix}{name} has a result for an action beyond the log's"
+            self.require(~left | np.isnan(found).all(axis=(1, 2)), text)
+        return found
 
     def hold_to_the_log(self) -> Array:
         """Holds the problems to the part's windows, and returns their units."""
