@@ -315,6 +315,32 @@ def long_compass(out):
     latentcert.certify_closure(**compass(episodes=10, steps=110), out=out, protocol={"diagnostics": []})
 
 
+def clocked():
+    """A clock, a turn that is logged as half an angle, a place, and a count that is faster in some episodes."""
+    random, time = rng(), np.tile(np.arange(7, dtype=np.float32), (50, 1))
+    pushes = random.standard_normal((50, 6, 2))
+    moved = families.play(lambda x, push: x + push / 4, random.standard_normal((50, 2)), pushes)
+    turn = np.pi + moved[..., 0]
+    half = np.dstack([np.cos(turn / 2), np.sin(turn / 2)]) * np.sign(np.cos(turn / 2))[..., None]
+    count = time * np.where(np.arange(50) % 5, 1, 1.1)[:, None]
+    states = {"time": time / 50, "half": half, "place": moved[..., 1], "count": count}
+    return {
+        "representations": np.dstack([np.cos(turn), np.sin(turn), moved[..., 1]]),
+        "actions": pushes,
+        "states": states,
+    }
+
+
+@study
+def clocked_rollout(out):
+    rollout(out, clocked(), horizon=2)
+
+
+@study
+def clocked_closure(out):
+    latentcert.certify_closure(**clocked(), out=out, protocol={"diagnostics": []})
+
+
 @study
 def unseen_action(out):
     data = compass(episodes=50, steps=5)

@@ -19,8 +19,10 @@ from tests.audit.forging import (
     first,
     forge_check,
     nudge,
+    read_table,
     rewrite_all,
 )
+from tests.audit.studies import few, joints, rollout
 
 
 def test_a_ratio_has_students_interval():
@@ -82,6 +84,7 @@ def test_a_changed_array(copy, name, array, change, words):
             lambda table: table.with_columns(acted=False),
             "check effect of action_effect is missing",
         ),
+        ("deaf", "variables", lambda table: table.with_columns(is_clock=True), "it is a suspect"),
         ("noisy", "starts", first("row_2", lambda row: row - 1), "table starts: column row_2"),
         ("long_compass", "probe/latent", first("read_0", lambda read: read + 0.01), "column read_0"),
     ],
@@ -128,6 +131,56 @@ def test_an_unexplained_part_cannot_be_passed(copy, name, claim):
     assert certificate(run)["claims"][claim]["verdict"] == "UNTESTABLE"
     forge_check(run, claim, "explained_in_part", lambda check: [check | PASSED])
     assert caught(run, "evidence/", "check explained_in_part ", f"of {claim}", "recomputed as")
+
+
+@pytest.mark.parametrize("name", ["clocked_rollout", "clocked_closure"])
+def test_a_clock_and_half_an_angle_are_audited(built, name):
+    run = built(name)
+    audit, variables = audit_run(run), read_table(bundle(run, "scored", "test"), "variables")
+    assert audit.faults == []
+    assert "Clocks that were held to the logged states: 1." in audit.verified
+    assert variables.filter("is_clock")["name"].to_list() == ["time"] and "half_angle" in variables["kind"]
+    checks = certificate(run)["claims"]["state_available"]["checks"]
+    shown = {check["scope"]["variable"] for check in checks if check["name"] == "shown"}
+    assert shown == set(variables["name"]) - {"time"}
+
+
+@pytest.mark.parametrize("variable", ["place", "count"])
+@pytest.mark.parametrize("name", ["clocked_rollout", "clocked_closure"])
+def test_a_check_cannot_be_switched_off_by_calling_its_variable_a_clock(copy, name, variable):
+    run = copy(name)
+    flag = pl.col("is_clock") | (pl.col("name") == variable)
+    edit_table(bundle(run, "scored", "test"), "variables", lambda table: table.with_columns(is_clock=flag))
+    checks = certificate(run)["claims"]["state_available"]["checks"]
+    scope = next(
+        each["scope"] for each in checks if (each["name"], each["scope"].get("variable")) == ("shown", variable)
+    )
+    forge_check(run, "state_available", "shown", lambda _: [], scope)
+    assert caught(run, f'"{variable}" has is_clock', "does not change by one amount")
+    assert not caught(run, "check shown")
+
+
+def test_with_folds_a_clock_is_told_from_all_but_the_last(tmp_path, no_report):
+    given = few(joints(), episodes=25)
+    skipping = {f"skips_{n}": np.arange(8.0) + np.outer(np.arange(25) == n, np.arange(8) > 3) for n in range(6)}
+    rollout(tmp_path, given, {"folds": 2}, states=skipping | {"joint": given["states"]}, source={"jumps": "keep"})
+    assert 0 < read_table(bundle(tmp_path, "scored", "test"), "variables")["is_clock"].sum() < 6
+    assert audit_run(tmp_path).faults == []
+
+
+def test_two_numbers_cannot_be_called_half_an_angle(copy):
+    run = copy("clocked_rollout")
+    shifted = {
+        "name": ["time", "half_0", "half_1 to place", "count"],
+        "kind": ["number"] * 2 + ["half_angle", "number"],
+    }
+    evidence = bundle(run, "scored", "test")
+    edit_table(evidence, "variables", lambda table: table.update(pl.DataFrame(shifted)))
+    # The suspects' widths would give it away first.
+    edit_table(evidence, "suspects", lambda table: table.clear())
+    edit(evidence / "bundle.json", ["arrays"], lambda old: {name: old[name] for name in old if "suspect" not in name})
+    rewrite_all(run)
+    assert caught(run, '"half_1 to place" is no half_angle')
 
 
 def test_an_undecided_check_cannot_be_passed_by_its_value(copy):

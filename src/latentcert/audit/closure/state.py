@@ -1,5 +1,7 @@
 """Closure's checks on the state: its level at each site, and the evidence on its change at the primary one."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from latentcert.audit.cell import Cell
@@ -11,7 +13,8 @@ from latentcert.audit.ridge import small_blocks, take
 from latentcert.audit.state.checks import StateChecks
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.readers import Probes
-from latentcert.audit.state.starts import Starts, most_starts
+from latentcert.audit.state.recognised import check_recognised
+from latentcert.audit.state.starts import Starts, most_starts, share_of
 from latentcert.audit.state.variables import Space
 from latentcert.checks.arrays import Array
 
@@ -49,14 +52,18 @@ class State:
         elif self.readable:
             self.stage.untestable(claim, "captured", origin="ours")
 
-    def _starts(self, part: Forest, horizon: int, claimed: Array | None = None) -> Starts:
-        """An evenly spread sample of a part's starts, along the actions that have a training step."""
+    def _starts(self, part: Forest, horizon: int, claimed: Array | None = None, among: Sequence[Forest] = ()) -> Starts:
+        """An evenly spread sample of a part's starts, along the actions that have a training step.
+
+        An open part shares the bound on starts with the others that it is `among`.
+        """
         actions = list(self.rows.train.steps)
         firsts = np.sort(part.steps_of(actions).end)
         if part is self.rows.part:
             firsts = firsts[~self.rows.repeat[firsts]]
         known = part.action.is_in(actions).fill_null(False).to_numpy()
-        firsts = firsts[spread_evenly(len(firsts), most_starts(horizon, self._width))]
+        most = most_starts(horizon, self._width)
+        firsts = firsts[spread_evenly(len(firsts), share_of(most, part, among) if among else most)]
         return Starts.following(part, firsts, 1, horizon, known, claimed)
 
     def _evidence(self, probes: Probes) -> Evidence | None:
@@ -83,6 +90,7 @@ class State:
         held.here.equal("table variables: the list of kinds", space.kinds, probes.space.kinds)
         truth = probes.states(rows.part)[starts.path]
         evidence = Evidence(held, space, truth, starts.valid, columns["unit"], _FOLDS if crossed else 1)
+        check_recognised(held, evidence, [self._starts(part, horizon, among=opened) for part in opened])
         for block in small_blocks(len(starts), max(rows.map_width, len(probes.readers["reader"].bias))):
             self._hold(evidence, probes, starts[block], block)
         return evidence

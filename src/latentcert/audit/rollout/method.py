@@ -15,6 +15,7 @@ from latentcert.audit.rollout.rows import Rows
 from latentcert.audit.state.checks import STATE_GATES, StateChecks
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.level import AVAILABLE, check_level
+from latentcert.audit.state.recognised import check_recognised
 from latentcert.audit.state.variables import Space
 
 CHANGE, EFFECT = "state_change", "action_effect"
@@ -81,6 +82,7 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
         if probes and not rows.lacks_a_map():
             space = space or Space(held.required("variables").to_dicts(), probes.variables, held.here)
             evidence = Evidence(held, space, rows.truth(probes), rows.valid, units, cell.protocol["folds"] or 1)
+            check_recognised(held, evidence, rows.opened())
             check_level(stage, cell.gates, space, rows.probe(probes, space), "ours")
             _judge(stage, StateChecks(stage, cell.gates, evidence))
         _latent(stage, rows.steps(evidence))

@@ -14,7 +14,7 @@ from latentcert.audit.rollout.frames import Frames, repeats, sliding_windows, wi
 from latentcert.audit.rollout.linear import Rolled
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.readers import Probes
-from latentcert.audit.state.starts import Starts, branches, most_starts, units_of
+from latentcert.audit.state.starts import Starts, branches, most_starts, share_of, units_of
 from latentcert.audit.state.variables import Space
 from latentcert.checks.arrays import Array, Floats
 
@@ -40,16 +40,15 @@ class Rows:
         """Picks the starts for a state of that many `columns`, and leaves out those that repeat a training start."""
         self.cell, self.fit, self.held = cell, fit, held
         self.history, self.horizon = cell.protocol["history"], cell.protocol["horizon"]
-        most = most_starts(self.horizon, columns) if columns else _WITHOUT_A_STATE
+        most = self._most = most_starts(self.horizon, columns) if columns else _WITHOUT_A_STATE
         parts = {"dev" if held.prefix else "test": held.part}
         if cell.protocol["folds"]:
             parts, most = dict(zip(("train", "dev"), held.known, strict=True)) | parts, 2 * most
-        total, self.judged = sum(len(part.parent) for part in parts.values()), list[PartStarts]()
+        self.judged = list[PartStarts]()
         paths = self._stored_paths()
         for name, part in parts.items():
-            own = most * len(part.parent) // total + 1 if len(parts) > 1 else most
-            firsts, place = np.flatnonzero(part.depth >= self.history), sum(len(each.starts) for each in self.judged)
-            firsts = firsts[spread_evenly(len(firsts), own)]
+            firsts = self._firsts(part, share_of(most, part, parts.values()) if len(parts) > 1 else most)
+            place = sum(len(each.starts) for each in self.judged)
             if part is held.part:
                 repeated = self._repeated(firsts, held.known[0], paths[place:, 0])
                 firsts, self.repeats = firsts[~repeated], int(repeated.sum())
@@ -59,6 +58,16 @@ class Rows:
         self.own = self.judged[-1]
         """Those of the held part."""
         self.valid = np.concatenate([each.starts.valid for each in self.judged])
+
+    def _firsts(self, part: Forest, most: int) -> Array:
+        """The rows in which the first steps of at most that many evenly spread starts end."""
+        firsts = np.flatnonzero(part.depth >= self.history)
+        return firsts[spread_evenly(len(firsts), most)]
+
+    def opened(self) -> list[Starts]:
+        """The open parts' starts, as far as their first step. With `folds` no part is open."""
+        known = [] if self.cell.protocol["folds"] else self.held.known
+        return [Starts.following(part, self._firsts(part, share_of(self._most, part, known)), 1, 1) for part in known]
 
     def _stored_paths(self) -> Array:
         """The row of each start's each step, as the table `steps` has it; -1 where it has none."""

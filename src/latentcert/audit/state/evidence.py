@@ -22,8 +22,8 @@ SUSPECT_CHECKS = {
 _MOST_SUSPECTS = 6
 _LEARNT = (
     "What was learnt on the open starts, which is scored as stored: the challenger's corrections and bounds, its "
-    "suspects, the flags of the table variables, the other actions with the predictions under them, the metrics "
-    "overlap and last_action, and every reading of a variable whose reader is flexible."
+    "suspects, the flags of the table variables other than is_clock, the other actions with the predictions under "
+    "them, the metrics overlap and last_action, and every reading of a variable whose reader is flexible."
 )
 
 
@@ -55,6 +55,8 @@ class Evidence:
             held.here.on_trust("Which branch each start follows, where a tree has several.")
         (count, horizon), variables, width = valid.shape, len(space.judged), space.width
         fold = self._check_starts(folds)
+        self.open_steps = truth[fold < folds - 1, :2]
+        """With folds, the states before and after the first step of each start that the last fold learns from."""
 
         def by_fold(name: str, *shape: int) -> Floats:
             """A stored array of bounds, with those of each start's own fold."""

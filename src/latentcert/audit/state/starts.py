@@ -1,5 +1,6 @@
 """The starts from which a model is rolled out, with their frames and units, found afresh in a stored part."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,6 +80,11 @@ def units_of(part: Forest, horizon: int) -> Array:
 def branches(part: Forest) -> bool:
     """Whether any row of a part has several children."""
     return bool(np.bincount(part.parent[part.parent >= 0], minlength=1).max() > 1)
+
+
+def share_of(most: int, part: Forest, parts: Iterable[Forest]) -> int:
+    """How many starts a part gives at most, where these `parts` share a bound by their rows."""
+    return most * len(part.parent) // sum(len(each.parent) for each in parts) + 1
 
 
 def most_starts(horizon: int, columns: int) -> int:

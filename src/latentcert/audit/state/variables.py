@@ -14,7 +14,7 @@ from latentcert.checks.arrays import Array, Floats, Json
 
 _MOST_ONE_HOT, _CODE_WIDTH = 48, 24
 _PERIODS = (2 * np.pi, 360.0)
-_ROTATIONS = {"quaternion": 4, "half_angle": 2}
+ROTATIONS = {"quaternion": 4, "half_angle": 2}
 _FLAGS = ("is_noise", "reading_is_noise", "moves", "excusable", "exact", "unfinished", "flexible", "acted", "is_clock")
 
 
@@ -82,7 +82,7 @@ def _described(column: pl.Series, entry: Json) -> Variable:
 
 @dataclass(frozen=True)
 class Judged:
-    """A variable as the checks judge it: a row of the table `variables`. A quaternion joins four of the log's."""
+    """A variable as the checks judge it: a row of the table `variables`. A rotation joins several of the log's."""
 
     name: str
     kind: str
@@ -147,7 +147,7 @@ class Space:
         """Reads the stored descriptions, and checks that they cover the logged variables with kinds that fit them."""
         self.variables, self.judged, first = variables, list[Judged](), 0
         for row in rows:
-            logged = variables[first : first + _ROTATIONS.get(row["kind"], 1)]
+            logged = variables[first : first + ROTATIONS.get(row["kind"], 1)]
             flags = {flag: bool(row.get(flag)) for flag in _FLAGS}
             self.judged.append(Judged(row["name"], row["kind"], row["period"], row["scale"], logged, first, **flags))
             if not _is_possible(self.judged[-1]):
@@ -208,8 +208,8 @@ class Space:
 def _is_possible(judged: Judged) -> bool:
     """Whether a row of the table `variables` fits the logged variables in its place."""
     names, numeric = [each.name for each in judged.logged], all(each.labels is None for each in judged.logged)
-    if judged.kind in _ROTATIONS:
-        return len(names) == _ROTATIONS[judged.kind] and numeric and judged.scale > 0 and names[0] in judged.name
+    if judged.kind in ROTATIONS:
+        return len(names) == ROTATIONS[judged.kind] and numeric and judged.scale > 0 and names[0] in judged.name
     fits = {
         "label": not numeric,
         "number": numeric,
