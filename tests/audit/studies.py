@@ -15,7 +15,8 @@ from tests.execution import tanks
 from tests.execution.test_own_executor import Bilinear
 
 BUILDERS = {}
-QUICK = {"executor_updates": 40, "executor_width": 8, "compiler_updates": 2, "table_error": 1.0}
+QUICK = {"compiler_updates": 2, "table_error": 1.0}
+QUICK_NETWORK = tanks.NETWORK | {"executor_updates": 40, "executor_width": 8}
 
 
 def study(build):
@@ -560,7 +561,7 @@ def execution(out, protocol=None, made=None, **options):
     made = made or tanks.tables()
     modalities = {name: made[name].filter(step=0) for name in ("drip", "hum")}
     options = {"executor": Bilinear(), "unseal": "always"} | options
-    options["protocol"] = tanks.PROTOCOL | QUICK | (protocol or {})
+    options["protocol"] = tanks.PROTOCOL | QUICK | ({} if options["executor"] else QUICK_NETWORK) | (protocol or {})
     latentcert.certify_execution(made["trajectories"], modalities, made["entities"], out=out, **options)
 
 
@@ -614,6 +615,8 @@ def more_than_order(out):
 @study
 def executor_sweep(out):
     pytest.importorskip("torch")
-    files = tanks.write(out.parent / "files", tanks.tables(), **QUICK | {"executor": "program", "compiler_updates": 0})
+    files = tanks.write(
+        out.parent / "files", tanks.tables(), **QUICK | QUICK_NETWORK | {"executor": "program", "compiler_updates": 0}
+    )
     sweep = {"sweep": [{"protocol.executor_updates": [10, 20]}], "gates": {"oracle_nmse": 1e3}}
     latentcert.run(files | sweep, out)

@@ -25,10 +25,14 @@ class Judged:
         return self.opened.fitted.facts
 
 
-def judged(given, **protocol):
+def planned(given, **protocol):
     inputs = {name: given.get(name) for name in ("trajectories", "entities", "executor")}
     options = {"protocol": given["protocol"] | protocol, "unseal": "always"}
-    plan = make_plan(draft_of("execution", "files", inputs, {"modalities": given["modalities"]}, options), Scheduler())
+    return make_plan(draft_of("execution", "files", inputs, {"modalities": given["modalities"]}, options), Scheduler())
+
+
+def judged(given, **protocol):
+    plan = planned(given, **protocol)
     parts = {part: plan.first_primary.source.load(part, Scheduler()) for part in SPLITS}
     opened = judge_in_memory(METHOD, plan.first_primary.cell, parts, Scheduler())
     metrics = {name: value for stage in opened.earlier.values() for name, value in stage.metrics.items()}

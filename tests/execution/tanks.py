@@ -15,13 +15,10 @@ PROTOCOL = {
     "dev_words": DEV,
     "test_words": TEST,
     "chart_rank": 2,
-    "executor_updates": 800,
-    "executor_width": 32,
-    "executor_batch": 128,
-    "executor_rate": 5e-3,
     "compiler_updates": 80,
     "compiler_rate": 1e-2,
 }
+NETWORK = {"executor_updates": 800, "executor_width": 32, "executor_batch": 128, "executor_rate": 5e-3}
 SPLITS = ["train"] * 90 + ["dev"] * 30 + ["test"] * 60
 
 
@@ -63,7 +60,7 @@ def study(place, **protocol):
     """`place` gives each table's path."""
     source = {"kind": "files", "trajectories": place("trajectories"), "entities": place("entities")}
     source["modalities"] = {name: place(name) for name in ("drip", "hum", "weight")}
-    return {"certificate": "execution", "source": source, "protocol": PROTOCOL | protocol}
+    return {"certificate": "execution", "source": source, "protocol": PROTOCOL | NETWORK | protocol}
 
 
 def write(folder, made, **protocol):
@@ -77,4 +74,9 @@ def arguments(made=None, **protocol):
     """Those of `certify_execution`."""
     made = dict(made or tables())
     given = {"trajectories": made.pop("trajectories"), "entities": made.pop("entities")}
-    return given | {"modalities": made, "protocol": PROTOCOL | protocol}
+    return given | {"modalities": made, "protocol": PROTOCOL | NETWORK | protocol}
+
+
+def with_executor(executor, made=None, /, **protocol):
+    """The same, with the user's own executor and so no setting of ours."""
+    return arguments(made) | {"executor": executor, "protocol": PROTOCOL | protocol}

@@ -29,7 +29,7 @@ class Bilinear:
 
 
 def with_executor(executor, out, **protocol):
-    return latentcert.certify_execution(**tanks.arguments(**protocol), executor=executor, out=out, record=False)
+    return latentcert.certify_execution(**tanks.with_executor(executor, **protocol), out=out, record=False)
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +57,8 @@ def test_its_run_passes_the_audit(own_run, cli):
 
 @pytest.mark.slow
 def test_gru_compilers_train_through_a_table_of_it_and_its_rank_is_three_unless_set():
-    given = tanks.arguments(compiler="gru", compiler_updates=2, table_error=1.0, chart_rank="auto")
-    facts = judged(given | {"executor": Bilinear()}).facts
+    given = tanks.with_executor(Bilinear(), compiler="gru", compiler_updates=2, table_error=1.0, chart_rank="auto")
+    facts = judged(given).facts
     assert (facts["rank"], facts["table"]["used"]) == (3, True)
 
 

@@ -28,7 +28,7 @@ V = (MADE["entities"]["attribute_pump"].to_numpy() - 1) / 0.15
 
 def sensed(made=MADE, **sensors):
     """The tanks under other sensors. Their executor is given, so that none is trained."""
-    return tanks.arguments(made, compiler_updates=20) | {"modalities": sensors, "executor": Bilinear()}
+    return tanks.with_executor(Bilinear(), made, compiler_updates=20) | {"modalities": sensors}
 
 
 def noisy(rng, *columns, noise=0.2):
@@ -44,11 +44,6 @@ def spiky(rng, values):
     return np.where(rng.random(values.shape) < 0.02, -999, values)
 
 
-def twice(rng):
-    read = noisy(rng, U, V, noise=0.4)
-    return read, 3 * read - 1
-
-
 FAMILIES = {
     "complementary": (True, lambda rng: (noisy(rng, U), noisy(rng, V))),
     "two noisy views": (True, lambda rng: (noisy(rng, U, V, noise=0.5), noisy(rng, U, V, noise=0.5))),
@@ -56,7 +51,6 @@ FAMILIES = {
     "a waveform": (True, lambda rng: (ringing(rng, U), noisy(rng, V))),
     "a time series": (True, lambda rng: (ringing(rng, U)[..., None], noisy(rng, V))),
     "sentinels": (True, lambda rng: (spiky(rng, noisy(rng, U, U, U)), noisy(rng, V))),
-    "one gauge twice": (False, twice),
     "one is noise": (False, lambda rng: (noisy(rng, U, V), noisy(rng, 0 * U, 0 * U))),
     "one is constant": (False, lambda rng: (noisy(rng, U, V), np.ones(COUNT))),
 }

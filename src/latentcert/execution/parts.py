@@ -81,24 +81,57 @@ class Script:
             steps.insert(0, above[steps[0]])
         return padded[np.column_stack(steps)]
 
+    @property
+    def _rounding(self) -> float:
+        """The difference up to which two inputs are the same."""
+        return _SAME_INPUT * float(max(np.abs(actions).max() for actions in self.actions))
+
     def false_order(self) -> str | None:
         """Explain why two reversed words would differ even on a device that ignores order, or return None."""
         inputs = dict(zip(self.words, self.actions, strict=True))
         steps = {word: np.flatnonzero(marks) for word, marks in zip(self.words, self.scored, strict=True)}
-        rounding = _SAME_INPUT * max(np.abs(actions).max() for actions in self.actions)
         for a, b in reverse_pairs(self.words):
-            if np.abs(inputs[a][steps[a]] - inputs[b][steps[b]]).max() > rounding:
+            if np.abs(inputs[a][steps[a]] - inputs[b][steps[b]]).max() > self._rounding:
                 return (
                     f'"{a}" and "{b}" have different inputs on their scored steps, so even a device with no memory '
                     "would show an effect of order. End both with one shared tail, such as a rest, and score only that."
                 )
             one, other = (np.sort(inputs[word][: steps[word][-1] + 1], axis=0) for word in (a, b))
-            if not np.array_equal(steps[a], steps[b]) or np.abs(one - other).max() > rounding:
+            if not np.array_equal(steps[a], steps[b]) or np.abs(one - other).max() > self._rounding:
                 return (
                     f'"{a}" and "{b}" differ in the size or the length of their inputs, so even a device that only '
                     "adds them up would show an effect of order. Give both the same inputs before their shared tail."
                 )
         return None
+
+    def shifted_order(self, predicted: Floats, true: Floats, gate: float) -> str | None:
+        """Explain why a log that is one row out would give this pass on the commutator, or return None.
+
+        It would if the error of the `predicted` responses is under the gate only thanks to steps that come straight
+        after different inputs. The reversed words must have no `false_order`.
+        """
+        effect, missed = self.commutators(true), self.commutators(predicted - true)
+        if effect is None or missed is None:
+            return None
+        inputs, marks = (dict(zip(self.words, each, strict=True)) for each in (self.actions, self.scored))
+        settled = []
+        for a, b in reverse_pairs(self.words):
+            before = np.maximum(np.flatnonzero(marks[a]) - 1, 0)
+            settled += list(np.abs(inputs[a][before] - inputs[b][before]).max(axis=1) <= self._rounding)
+        later = np.repeat(settled, effect.shape[1] // len(settled))
+
+        def passes(columns: Array | slice) -> bool:
+            """Whether the relative RMS error on these components is under the gate."""
+            error, size = (np.nansum(mean_present(np.square(each[:, columns]))) for each in (missed, effect))
+            return bool(error < gate**2 * size)
+
+        if passes(later) or not passes(slice(None)):
+            return None
+        return (
+            "The effect of order is predicted only on the first step of the shared tail. A device with no memory shows "
+            "one there if each row holds the action taken from it. Give each row the input that led to it; if it has "
+            "that already, start scoring one step later."
+        )
 
     def readout(self, responses: Floats, word: str) -> Floats:
         """Cut one word's readout out of responses (..., width) to all the words."""

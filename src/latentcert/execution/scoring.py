@@ -82,10 +82,12 @@ def score_test(opened: OpenedExecution) -> Findings:
 
     if fitted.facts["compilers"]:
         scores = _score_beliefs(opened, "test", executor, found)
+        script, fused = executor.script, executor.record["fused/responses"]
+        false_order = script.false_order() or script.shifted_order(fused, true, cell.gates.commutator_error)
         found.checks |= {
             "fusion_closure": fusion_checks(scores),
-            "ordered_execution": order_checks(scores, executor.script.false_order()),
-            "belief_form": form_checks(scores, executor.script.false_order()),
+            "ordered_execution": order_checks(scores, false_order),
+            "belief_form": form_checks(scores, false_order),
             "off_diagonal": off_diagonal_checks(scores, fitted.facts["rank"]),
         }
         found.exhibits += figures.probe_exhibits(test, found.metrics, cell.gates.attribute_r2)

@@ -27,12 +27,12 @@ class Sensor:
     notes: list[str]
 
     @classmethod
-    def of_table(cls, table: Sequences, entities: Sequence[str], encoder: Any) -> Self:
-        """Take the entities' rows of a table. An encoder gets them as (n, steps, features)."""
+    def of_table(cls, table: Sequences, entities: Sequence[str], encoder: Any, labels: Sequence[str]) -> Self:
+        """Take the entities' rows of a table. An encoder gets them as (n, steps, features). `labels` are read too."""
         (values, steps), name = table.take(entities), table.table.name
         if encoder is None:
-            return cls(name, values, steps, table.features, table.notes())
-        return cls._numbered(name, encode(encoder, values, name), table.notes())
+            return cls(name, values, steps, table.features, table.notes(labels))
+        return cls._numbered(name, encode(encoder, values, name), table.notes(labels))
 
     @classmethod
     def of_array(cls, origin: Any, name: str, order: Sequence[str], entities: Sequence[str], encoder: Any) -> Self:

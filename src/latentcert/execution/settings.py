@@ -124,6 +124,14 @@ def require_names(protocol: ExecutionProtocol, modalities: Sequence[str], attrib
             )
 
 
+def require_no_network(protocol: ExecutionProtocol) -> None:
+    """Refuse a setting of our executor beside the user's own. A default may stay, as stored study files list them."""
+    changed = [name for name in protocol.model_dump(exclude_defaults=True) if name.startswith("executor_")]
+    if unused := ["executor"] * (protocol.network != "step") + changed:
+        names = ", ".join(f"protocol.{name}" for name in unused)
+        raise InputError(f"Your own executor stands in for ours, so nothing would use {names}. Leave that out.")
+
+
 def require_an_order(protocol: ExecutionProtocol) -> None:
     """Refuse test words of one primitive each. They hold no order, so `design` would always pass."""
     if not any(map(adjacencies, protocol.test_words)):

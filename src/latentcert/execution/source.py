@@ -1,6 +1,7 @@
 """An execution dataset from a table of trajectories, and a table or an array for each modality."""
 
 import itertools
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from latentcert.checks.arrays import Array, Bundle, Floats, Json
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.execution.claims import ExecutionCell
+from latentcert.execution.copied_evidence import refuse_copied_evidence
 from latentcert.execution.gaps import with_words_filled
+from latentcert.execution.outliers import gross_outliers
 from latentcert.execution.own_executor import OwnExecutor
 from latentcert.execution.parts import Names, Script, attribute_names, execution_part, readouts_of
 from latentcert.execution.readout_chart import ReadoutChart
@@ -24,6 +27,7 @@ from latentcert.execution.settings import (
     execution_cost,
     require_an_order,
     require_names,
+    require_no_network,
 )
 from latentcert.execution.tables import (
     Sequences,
@@ -37,7 +41,15 @@ from latentcert.execution.tables import (
 )
 from latentcert.inputs.fingerprints import name_fingerprints, row_fingerprints, unshared
 from latentcert.inputs.source import IN_MEMORY, Inventory, OwnCode, Source, TableSettings
-from latentcert.inputs.splits import entity_counts, read_entities_table, require_entities, settle_entities
+from latentcert.inputs.splits import (
+    entity_counts,
+    lacking_labels,
+    read_entities_table,
+    require_entities,
+    settle_entities,
+    with_labels,
+    with_sessions,
+)
 from latentcert.inputs.tables.table import Table
 from latentcert.method import OPEN_PARTS, SPLITS, Parts
 from latentcert.stored.digests import bundle_digest
@@ -89,18 +101,26 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     @cached_property
     def _entities(self) -> pl.DataFrame:
         """Every entity with its category, group, split and attributes, and its session if the user gave any."""
-        table = self._entities_table
-        entities = settle_entities(table, self._trajectories.entities, self.seed, self.settings.shares)
-        entities = entities.drop("session", strict=False)
-        if table is None or not table.has("session") or table.text("session").is_null().all():
-            return entities
-        sessions = pl.DataFrame({"entity": table.text("entity"), "session": table.text("session")})
-        return entities.join(sessions, on="entity").sort("entity")
+        names, others = self._trajectories.entities, [each.table for each in self._sequences.values()]
+        table = with_labels(self._entities_table, names, [self._trajectories.table, *others])
+        return with_sessions(settle_entities(table, names, self.seed, self.settings.shares), table)
+
+    @cached_property
+    def _sequences(self) -> dict[str, Sequences]:
+        """The table of each modality that is given as one, read once."""
+        settings = self.settings
+        located = {name: self.locate(setting) for name, setting in sorted(settings.modalities.items())}
+        return {
+            name: Sequences.read(origin, called, settings.renamed, settings.encoding)
+            for name, (origin, called) in located.items()
+            if not is_array(origin)
+        }
 
     @cached_property
     def _modalities(self) -> dict[str, Sensor]:
         """Each sensor's evidence of the entities, split by split, by its name."""
         settings, entities, sensors = self.settings, self._names(*SPLITS), {}
+        labels = lacking_labels(self._entities_table)
         for name in sorted(settings.encoders.keys() - settings.modalities.keys()):
             raise InputError(
                 f'An encoder is given for "{name}", which is no modality. {suggestion(name, settings.modalities)}'
@@ -115,8 +135,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
                 order = table.text("entity").unique(maintain_order=True).to_list()
                 sensors[name] = Sensor.of_array(origin, called, order, entities, encoder)
             else:
-                sequences = Sequences.read(origin, called, settings.renamed, settings.encoding)
-                sensors[name] = Sensor.of_table(sequences, entities, encoder)
+                sensors[name] = Sensor.of_table(self._sequences[name], entities, encoder, labels)
         return sensors
 
     def _evidence(self, part: str, sensor: Sensor) -> Floats:
@@ -153,9 +172,23 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             words, [self._trajectories.actions[s] for s in steps], [self._trajectories.scored[s] for s in steps]
         )
 
-    def _observed(self, part: str, word: str) -> Floats:
-        """What was observed of a part's entities under one word: (entities, steps, observables)."""
+    def _logged(self, part: str, word: str) -> Floats:
+        """What the table holds of a part's entities under one word: (entities, steps, observables)."""
         return values_at(self._trajectories.observations, self._rows[part, word])
+
+    @cached_property
+    def _outliers(self) -> dict[tuple[str, str], Array]:
+        """Which logged values are gross outliers. Each part is judged alone, so no test row shapes what is fitted."""
+        found = {}
+        for part in SPLITS:
+            words = self._words(part)
+            masks = gross_outliers([self._logged(part, word) for word in words])
+            found |= {(part, word): mask for word, mask in zip(words, masks, strict=True)}
+        return found
+
+    def _observed(self, part: str, word: str) -> Floats:
+        """The logged values, with each gross outlier lost."""
+        return np.where(self._outliers[part, word], np.nan, self._logged(part, word))
 
     def _copies(self) -> list[tuple[str, str]]:
         """Pairs of entities in different splits whose responses to the fitting words are equal."""
@@ -173,9 +206,9 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         """What the test entities and their trajectories are known by in the record of looks."""
         prints = [name_fingerprints(self._names("test"), self._words("test"))]
         for word in self._words("test"):
-            test = self._observed("test", word)
+            test = self._logged("test", word)
             test = test[~np.isnan(test).all(axis=(1, 2))]
-            others = [self._observed(part, word) for part in OPEN_PARTS if (part, word) in self._rows]
+            others = [self._logged(part, word) for part in OPEN_PARTS if (part, word) in self._rows]
             prints.append(row_fingerprints(test)[unshared(test, np.concatenate([test[:0], *others]))])
         return np.concatenate(prints)
 
@@ -193,14 +226,18 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
             self._copies() if part == "dev" else (),
         )
 
+    def as_read_earlier(self, part: str, scheduler: Scheduler) -> Bundle | None:
+        """A part with its gross outliers, which earlier releases kept."""
+        now = self.load(part, scheduler)
+        return replace(now, arrays=now.arrays | {f"observed/{w}": self._logged(part, w) for w in self._words(part)})
+
     @cached_property
     def _own(self) -> OwnExecutor | None:
         """The user's executor, fitted and checked once, if they gave one."""
         if self.settings.executor is None:
             return None
         protocol = self.protocol
-        if protocol.network != "step":
-            raise InputError("Your own executor stands in for ours. Leave protocol.executor out.")
+        require_no_network(protocol)
         if protocol.compiler == "gru" and self._own_rank > HIGHEST_TABLE_RANK:
             raise InputError(
                 "GRU compilers train through a table of your own executor. "
@@ -243,16 +280,24 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         for name, arrays in inputs.items():
             if lost := sum(int(np.isnan(values).sum()) for values in arrays):
                 notes.append(f"In {name}, {lost:,} of {sum(values.size for values in arrays):,} values are lost.")
+        if len(rows := np.concatenate([self._rows[key][mask.any(axis=2)] for key, mask in self._outliers.items()])):
+            notes.append(
+                f"{self._trajectories.table.place(rows.min())} has a gross outlier, such as a spike or a mark for no "
+                f"reading. Such values count as lost. Rows that have one: {len(rows):,}."
+            )
         return notes
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
         """Check the tables against the protocol's words, and hash the splits."""
         protocol, entities = self.protocol, self._entities
-        notes = self._trajectories.notes()
+        notes = self._trajectories.notes(lacking_labels(self._entities_table))
         require_entities(entities, {"train": 3, "dev": 2, "test": 2})
         require_names(protocol, list(self._modalities), attribute_names(entities))
         parts = {part: self.load(part, scheduler) for part in SPLITS}
         notes += [note for sensor in self._modalities.values() for note in sensor.notes] + self._losses(parts)
+        if protocol.compiler_updates:
+            readouts = np.concatenate([readouts_of(parts[part], protocol.fit_words) for part in OPEN_PARTS])
+            refuse_copied_evidence(list(self._modalities.values()), readouts)
         test, table = self._script("test", protocol.test_words), self._trajectories.table.name
         require_an_order(protocol)
         require_new_actions(test, self._script("dev", protocol.words_of("dev")), table)

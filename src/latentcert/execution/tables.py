@@ -60,9 +60,9 @@ class Trajectories:
         observations = table.numbers(observables, finite=False)
         return cls(table, observables, action_names, runs, steps, observations, actions, table.booleans("scored"))
 
-    def notes(self) -> list[str]:
-        """Notes that tell the user which of the table's columns were not used."""
-        return passed_over(self.table, _KEYS, [*self.action_names, *self.observables])
+    def notes(self, labels: Sequence[str]) -> list[str]:
+        """Notes that tell the user which of the table's columns were not used. The `labels` are used."""
+        return passed_over(self.table, (*_KEYS, *labels), [*self.action_names, *self.observables])
 
     @property
     def entities(self) -> set[str]:
@@ -146,9 +146,9 @@ class Sequences:
         runs = _sorted_rows(table, {"entity": table.text("entity", required=True)}, steps)
         return cls(table, features, runs, steps, table.numbers(features, finite=False))
 
-    def notes(self) -> list[str]:
-        """Notes that tell the user which of the table's columns were not used."""
-        return passed_over(self.table, ("entity", "step"), self.features)
+    def notes(self, labels: Sequence[str]) -> list[str]:
+        """Notes that tell the user which of the table's columns were not used. The `labels` are used."""
+        return passed_over(self.table, ("entity", "step", *labels), self.features)
 
     def take(self, entities: Sequence[str]) -> tuple[Floats, Array]:
         """The measurements of these entities, (entities, steps, features) with NaN for what is lost, and the steps."""
