@@ -179,7 +179,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
     @cached_property
     def _outliers(self) -> dict[tuple[str, str], Array]:
         """Which logged values are gross outliers. Each part is judged alone, so no test row shapes what is fitted."""
-        found = {}
+        found: dict[tuple[str, str], Array] = {}
         for part in SPLITS:
             words = self._words(part)
             masks = gross_outliers([self._logged(part, word) for word in words])
