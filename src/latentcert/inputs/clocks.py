@@ -4,11 +4,12 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
 
+TIMES = ("timestamp", "timestamps", "time", "t")
 CLOCKS = (
     *("step", "timestep", "timesteps", "time_step", "step_index", "step_idx", "step_count", "frame_index", "frame_idx"),
     *("timestamp", "timestamps", "time", "frame", "t"),
 )
-"""The names of such a column, the surest first."""
+"""The names of such a column, the surest first. Those that are no `TIMES` count steps."""
 
 
 def clock_breaks(clock: Array, first: Array) -> tuple[Array, Array]:

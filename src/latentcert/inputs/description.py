@@ -8,14 +8,14 @@ import polars as pl
 from latentcert.checks.arrays import Array
 from latentcert.checks.check import GateSettings
 from latentcert.errors import listed
-from latentcert.inputs.forest import REWARD, TERMINATED
+from latentcert.inputs.forest import REWARD, TERMINATED, leaves
 from latentcert.inputs.observations import BLOCKS_ADVICE, CUT_BY, LOGGED_TIMING, Observations, describe_cuts
 
 _SHOWN = 12
 _LONG_EPISODE, _FEW_UNITS = 200, GateSettings().min_units
 _TIMINGS = {
-    "from": "Each action was logged with the frame that it is taken from.",
-    "to": "Each action was logged with the frame that it led to.",
+    "from": "Each action is read as taken from the frame in its row.",
+    "to": "Each action is read as having led to the frame in its row.",
     None: "Each action lies between two frames.",
 }
 
@@ -95,5 +95,9 @@ def _describe_outcomes(rows: pl.DataFrame) -> list[str]:
     if REWARD in rows.columns and len(rewards := rows[REWARD].drop_nulls().to_numpy()):
         said.append(f"The rewards run from {rewards.min():.3g} to {rewards.max():.3g}.")
     if TERMINATED in rows.columns:
-        said.append(f"The world itself ends {rows[TERMINATED].sum():,} of the episodes.")
+        flags = rows[TERMINATED].to_numpy()
+        ended = flags & leaves(rows["parent"].to_numpy()) if "parent" in rows.columns else flags
+        said.append(f"The world itself ends {ended.sum():,} of the episodes.")
+        if others := flags.sum() - ended.sum():
+            said.append(f"Another {others:,} frames are flagged as terminated, and their episodes go on.")
     return said

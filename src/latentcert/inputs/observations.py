@@ -32,6 +32,8 @@ TIMING_ADVICE = (
 )
 CUT_BY, LOGGED_TIMING = "cut_by", "logged_timing"
 """Columns by which `read_episodes` says what showed an episode's start, and how the data set timed its actions."""
+LOGGED_FORM, LOGGED_JUMPS = "logged_form", "logged_jumps"
+"""Columns by which it gives a type and shape of the actions that columns lose, and says that the ends are final."""
 
 _COLUMNS = (
     *("id", "parent", "episode", "step", "action", "action_*", "state", "state_*", REWARD, TERMINATED),
@@ -69,6 +71,8 @@ class Observations:
     """Sentences on where the episodes were found to end otherwise than the data said."""
     as_labels: Mapping[str, pl.Series] = field(default_factory=dict)
     """The text of a column `state` or `action` that was read as numbers. Earlier releases hashed it so."""
+    logged: Mapping[str, str] = field(default_factory=dict)
+    """The value of each of the columns `logged_form` and `logged_jumps` that the table has."""
 
     @classmethod
     def read(
@@ -114,7 +118,7 @@ class Observations:
         # The rows always have an id, but a table of episodes gave it by other columns.
         clock = None if table.has("parent") else read_clock(table, ("step",))
         known = set(rows) if table.has("parent") else {*rows, "episode", "step", clock and clock[0]} - {"id"}
-        known |= {"action", "state", CUT_BY, LOGGED_TIMING}
+        known |= {"action", "state", CUT_BY, LOGGED_TIMING, LOGGED_FORM, LOGGED_JUMPS}
         prefixes = tuple(f"{kind}_" for kind in ("action", "state") if not table.has(kind))
         used = [column for column in table.columns if column in known or column.startswith(prefixes)]
         others = [column for column in table.columns if column not in known and not column.startswith(prefixes)]
@@ -139,6 +143,7 @@ class Observations:
             clock,
             describe_cuts(table.text(CUT_BY), ids) if table.has(CUT_BY) else [],
             as_labels,
+            {column: table.text(column)[0] or "" for column in (LOGGED_FORM, LOGGED_JUMPS) if table.has(column)},
         )
 
     def order(self, prefix: str) -> tuple[int, ...]:

@@ -206,7 +206,11 @@ def test_a_log_that_is_off_by_one_says_so_first(certify, logged, other, family):
     actions = data["actions"]
     data["actions"] = np.concatenate([actions, actions[::-1, :1]][:: 1 if logged == "from" else -1], axis=1)
     options = {"protocol": {"diagnostics": ["alignment", "true_state"]}, "unseal": "never"}
-    right, wrong = (certify(**data, action_timing=timing, **options) for timing in (logged, other))
+    with pytest.raises(InputError, match=f'Set action_timing="{logged}"'):
+        certify(**data, action_timing=other, **options)
+    # With one action between each two frames, nothing is refused: the world may answer a step late.
+    shifted = data["actions"][:, 1:] if other == "to" else data["actions"][:, :-1]
+    right, wrong = certify(**data, action_timing=logged, **options), certify(**data | {"actions": shifted}, **options)
     assert (right.diagnostics["alignment"].label, top_findings(right, 1)) == ("NO_SHIFT_SEEN", [])
     assert f'set action_timing="{logged}"' in top_findings(wrong, 1)[0].advice
 

@@ -35,7 +35,7 @@ class ColumnarFile:
         files.check_file(self.path)
         try:
             with self.path.open("rb") as stream:
-                yield pl.scan_parquet(stream) if self.path.suffix == ".parquet" else pl.scan_ipc(stream)
+                yield pl.scan_parquet(stream) if self.path.suffix.lower() == ".parquet" else pl.scan_ipc(stream)
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             raise InputError(
                 f"{self.name} is cut short or damaged ({files.first_line(error)}). Copy or save it again."

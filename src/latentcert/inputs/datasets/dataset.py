@@ -20,13 +20,13 @@ from latentcert.inputs.tables.table import natural
 # The last parts of the keys by which logs mark their episodes, in any group.
 LENGTHS = ("ep_len", "episode_lengths", "lengths", "traj_lengths")
 ENDS = ("episode_ends",)
-IDS = ("episode_index", "episode_idx", "ep_idx", "episode_id", "episode_ids", "episode", "traj_ids")
-TERMINATED = ("terminals", "terminal", "terminations", "termination", "terminated", "is_terminal")
-LAST = (
-    *TERMINATED,
-    *("timeouts", "timeout", "time_outs", "truncations", "truncation", "truncated", "truncateds", "terminateds"),
-    *("dones", "done", "is_last", "episode_terminals"),
+IDS = (
+    *("episode_index", "episode_idx", "ep_idx", "episode_id", "episode_ids", "episode"),
+    *("traj_ids", "traj_id", "trajectory_id", "trajectory_ids"),
 )
+TERMINATED = ("terminals", "terminal", "terminations", "termination", "terminated", "terminateds", "is_terminal")
+TRUNCATED = ("timeouts", "timeout", "time_outs", "truncations", "truncation", "truncated", "truncateds")
+LAST = (*TERMINATED, *TRUNCATED, "dones", "done", "is_last", "episode_terminals", "episode_done", "end_of_episode")
 FIRST = ("is_first", "is_init", "episode_starts", "episode_start")
 
 _KEYS_SHOWN = 40
@@ -96,8 +96,12 @@ def no_such_key(place: str, key: str, keys: Collection[str]) -> InputError:
 
 
 def find_files(folder: Path, *patterns: str) -> list[Path]:
-    """The files in a folder that match any of these glob patterns, in natural order and without hidden ones."""
-    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    """The files in a folder that match any of these glob patterns, in natural order and without hidden ones.
+
+    An extension matches in either case.
+    """
+    either = (re.sub(r"[a-z](?=\w*$)", lambda letter: f"[{letter[0]}{letter[0].upper()}]", each) for each in patterns)
+    found = {path for pattern in either for path in folder.glob(pattern)}
     shown = (path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
     return sorted(shown, key=lambda path: natural(path.as_posix()))
 

@@ -11,7 +11,10 @@ import polars as pl
 from latentcert.checks.arrays import Array
 from latentcert.errors import InputError, listed
 from latentcert.inputs.datasets.dataset import Column, Dataset, next_key
-from latentcert.inputs.datasets.marks import batch_size, read_marks
+from latentcert.inputs.datasets.filler import Filler
+from latentcert.inputs.datasets.marking import mark, mark_by_clocks
+from latentcert.inputs.datasets.marks import Marks, batch_size
+from latentcert.inputs.datasets.signs import Signs, refuse_unknown_signs
 from latentcert.inputs.episodes.framing import Ragged
 from latentcert.inputs.episodes.values import discrete_actions
 from latentcert.inputs.observations import Timing
@@ -58,9 +61,13 @@ class Log:
         state: Field | None,
         action: Sequence[str],
         timing: Timing | None,
+        ends: Sequence[str] | None,
         cuts: bool,
     ) -> None:
-        """Check that the keys fit together, and mark the episodes. Unless `cuts`, no clock ends one."""
+        """Check that the keys fit together, and mark the episodes: by the keys `ends`, if those are given.
+
+        Unless `cuts`, no filler is left out, and only a clock among `ends` ends an episode.
+        """
         self.dataset, self.seen, self.state = dataset, seen, state
         if not seen.column.counts.any():
             raise InputError(
@@ -76,11 +83,23 @@ class Log:
             self._require_rows(state.column, state.keys, "state")
         fields = [field for field in (state, seen) if field is not None]
         pairs = [(f.column, f.following, next_key(f.keys[0], dataset.keys) or "") for f in fields if f.following]
-        self.marks = read_marks(dataset, seen.column.counts, pairs[0] if pairs else None, cuts)
+        self.marks, used = Marks(dataset, seen.column.counts), [*seen.keys, *action]
+        signs = Signs.called(self.marks, used) if ends is None else Signs.named(self.marks, ends)
+        mark(self.marks, signs, used, pairs[0] if pairs else None)
         self.timing: Timing | None = timing or ("from" if pairs else None)
         """How the actions are timed, if the user or the data set's keys say."""
         if len(pairs) < len(fields) or self.timing != "from" or not self.actions.each_frame:
             self.marks.has_next[:] = False
+        if cuts:
+            filler, rows = Filler(self.marks, seen.column), np.arange(len(self.marks.row))
+            own = rows if self.actions.each_frame else np.maximum(rows - np.cumsum(self.marks.row == 0), 0)
+            filler.leave_out_tails(self.actions.values[own])
+            if seen.following is not None:
+                filler.leave_out_last_frames(seen.following)
+        if cuts or ends:
+            mark_by_clocks(self.marks, signs)
+        if cuts and ends is None:
+            refuse_unknown_signs(self.marks, [*used, *(state.keys if state else ())])
 
     def pick(self, only: Sequence[str]) -> None:
         """Keep only the episodes of these names. Those that the data set does not name go by their number."""
@@ -135,7 +154,7 @@ class Log:
         parts = [column.read(index, slice(0, count)) for index, count in enumerate(column.counts) if count]
         values = Ragged.of_list(parts, name, np.concatenate).values
         values = discrete_actions(values) if role == "action" and column.discrete else values
-        return PerStep(values, name, len(values) == self.seen.column.counts.sum())
+        return PerStep(values, name, len(values) == int(self.seen.column.counts.sum()))
 
     def led_by(self, steps: PerStep, timing: Timing | None) -> Array:
         """For each frame, the row of `steps` that holds the step to it. It means nothing at a recording's first."""

@@ -14,7 +14,16 @@ from latentcert.inputs.datasets.columnar import MINARI_FILE, MINARI_METADATA, Co
 from latentcert.inputs.datasets.dataset import Dataset, find_files, read_metadata
 from latentcert.inputs.datasets.layouts import Stored
 from latentcert.inputs.datasets.lerobot import INFO, LeRobot
-from latentcert.inputs.datasets.stores import Hdf5Store, MemmapStore, MemoryStore, NpzStore, Shelf, Store, ZarrStore
+from latentcert.inputs.datasets.stores import (
+    ZARR_GROUPS,
+    Hdf5Store,
+    MemmapStore,
+    MemoryStore,
+    NpzStore,
+    Shelf,
+    Store,
+    ZarrStore,
+)
 from latentcert.inputs.in_memory import as_mapping
 from latentcert.workers.machine import user_path
 
@@ -22,7 +31,6 @@ _FORMATS = (
     "Give an HDF5 or .npz file, or a folder of those; a zarr store; a Minari or LeRobot folder; a saved TensorDict or "
     "replay buffer; or a dictionary of arrays."
 )
-_ZARR_GROUPS = (".zgroup", "zarr.json")
 _OTHER_FILES = (".csv", ".tsv", ".parquet", ".xlsx", ".jsonl", ".json", ".npy", ".pt", ".pth", ".pkl", ".safetensors")
 
 
@@ -51,7 +59,7 @@ def _from_path(path: Path, observation: str, action: str, only: Collection[str],
     if not path.is_dir():
         dataset = stored(_file_store(path, path.name, shelf))
         return Minari(dataset, path.parent) if path.name == MINARI_FILE else dataset
-    if any((path / name).is_file() for name in _ZARR_GROUPS):
+    if any((path / name).is_file() for name in ZARR_GROUPS):
         return stored(ZarrStore(path, path.name, shelf))
     for folder in (path / "data", path):
         if (folder / MINARI_FILE).is_file():

@@ -22,6 +22,8 @@ from latentcert.inputs.in_memory import as_mapping, from_bfloat16
 
 Index = tuple[slice | int, ...]
 
+ZARR_GROUPS = (".zgroup", "zarr.json")
+
 _KEPT_ARRAYS, _KEPT_BYTES = 8, 2**24
 
 
@@ -118,11 +120,13 @@ class ZarrStore(Store):
         with reading(name):
             self._has: Callable[[str], bool] = lambda chunk: (path / chunk).is_file()
             store: Any = zarr.storage.LocalStore(path, read_only=True)
+            top = ""
             if path.is_file():
                 with zipfile.ZipFile(path) as archive:
-                    self._has = set(archive.namelist()).__contains__
+                    top = _top_group(archive.namelist(), name)
+                    self._has = {each.removeprefix(top) for each in archive.namelist()}.__contains__
                 store = shelf.stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
-            members = zarr.open_group(store, mode="r").members(max_depth=files.NESTING)
+            members = zarr.open_group(store, mode="r", path=top.rstrip("/")).members(max_depth=files.NESTING)
             self._arrays: dict[str, Any] = {key: each for key, each in members if hasattr(each, "chunks")}
         self.shapes = {key: self._arrays[key].shape for key in sorted(self._arrays)}
 
@@ -156,6 +160,15 @@ class ZarrStore(Store):
                         f"{self.name}/{names[0]} is missing, and with it the rows from {block * chunk[0]:,}. Copy the "
                         "store again. If those rows are truly all zero, save it with write_empty_chunks=True."
                     )
+
+
+def _top_group(members: Sequence[str], name: str) -> str:
+    """The folder of a zip file that holds its zarr group, with a closing slash. Empty if that is the top."""
+    groups = {each.removesuffix(mark) for each in members for mark in ZARR_GROUPS if each.split("/")[-1] == mark}
+    top = min(groups, key=len, default=None)
+    if top is None or not all(each.startswith(top) for each in groups):
+        raise InputError(f"{name} holds {'several' if groups else 'no'} zarr groups. Unpack it, and give the folder.")
+    return top
 
 
 class MemmapStore(Store):

@@ -11,10 +11,11 @@ from latentcert.checks.resampling import evenly_spaced, stream
 from latentcert.errors import InputError, listed
 from latentcert.inputs.clocks import clock_breaks
 from latentcert.inputs.episodes.jumps import Resets, find_resets
+from latentcert.inputs.episodes.order import refuse_contradicted, refuse_turns
 from latentcert.inputs.episodes.steps import MOST_VARIABLES
 from latentcert.inputs.fingerprints import mixed, row_keys
 from latentcert.inputs.forest import REWARD, leaves, roots_and_depths, subforest
-from latentcert.inputs.observations import FEW_GROUPS, Observations, describe_cuts
+from latentcert.inputs.observations import FEW_GROUPS, LOGGED_TIMING, Observations, describe_cuts
 from latentcert.inputs.splits import assign_splits
 
 Jumps = Literal["cut", "keep"]
@@ -45,13 +46,14 @@ def with_true_ends(observations: Observations, latents: Rows, seed: int, shares:
         observations = _cut(observations, order[gaps], f"a gap in {name}", False, seed, shares)
     order, first = _in_time_order(observations)
     states = observations.rows.select(observations.variables)
-    labels, numeric = None, [column.name for column in states if column.dtype != pl.String]
-    if numeric:
-        values = states.select(numeric[i] for i in evenly_spaced(len(numeric), 4 * MOST_VARIABLES)).to_numpy()[order]
+    labels, actions = None, _action_codes(observations.rows)[order]
+    if (numbers := _numbers(observations)) is not None:
+        values = numbers[order]
+        refuse_turns(observations.name, values, actions)
     else:
         values = sketch(Rows(latents.array, latents.index[observations.places[order]]))
         labels = _label_codes(states)[order] if states.width else None
-    found = search(values, labels, _action_codes(observations.rows)[order], first)
+    found = search(values, labels, actions, first)
     if found.doubt:
         ids = observations.rows["id"].gather(order[found.rows]).to_list()
         raise InputError(
@@ -60,6 +62,27 @@ def with_true_ends(observations: Observations, latents: Rows, seed: int, shares:
             f"at each. {_KEEP}"
         )
     return _cut(observations, order[found.rows], JUMP, True, seed, shares)
+
+
+def refuse_wrong_timing(observations: Observations) -> None:
+    """Refuse an `action_timing` that the state's numbers contradict. `read_episodes` has checked its own."""
+    timing = None if LOGGED_TIMING in observations.used else observations.timing
+    if timing is None or observations.branches or (numbers := _numbers(observations)) is None:
+        return
+    order, first = _in_time_order(observations)
+    own = _action_codes(observations.rows)[order]
+    # The other timing's action is that of the next step or of the last, which one step of each episode lacks.
+    back = -1 if timing == "from" else 1
+    other = np.roll(own, back, axis=0)
+    taken, led = (own, other) if timing == "from" else (other, own)
+    refuse_contradicted(observations.name, timing, numbers[order], taken, led, first | np.roll(first, back))
+
+
+def _numbers(observations: Observations) -> Array | None:
+    """Some of the state's variables that are numbers, or None if it has none."""
+    names = [name for name in observations.variables if observations.rows[name].dtype != pl.String]
+    chosen = [names[index] for index in evenly_spaced(len(names), 4 * MOST_VARIABLES)]
+    return observations.rows.select(chosen).to_numpy() if names else None
 
 
 def search(values: Array, labels: Array | None, actions: Array, first: Array) -> Resets:

@@ -11,13 +11,13 @@ from pydantic import Field
 from latentcert.checks.arrays import Array, Rows
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import StoredArray, read_arrays
-from latentcert.inputs.episodes.ends import ACTIONS, OF_STEPS, Jumps, kept_rows, with_true_ends
+from latentcert.inputs.episodes.ends import ACTIONS, OF_STEPS, Jumps, kept_rows, refuse_wrong_timing, with_true_ends
 from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed, only_array, refuse_time_major
 from latentcert.inputs.episodes.values import OwnActions, as_numpy, joined_label
 from latentcert.inputs.episodes.variables import Variables, with_counts_as_numbers
 from latentcert.inputs.forest import MOST_ACTIONS, REWARD, TERMINATED, bare_forest, leaves, roots_and_depths
 from latentcert.inputs.in_memory import UNNAMED, as_mapping
-from latentcert.inputs.observations import LOGGED_TIMING, Observations, Timing, renumbered
+from latentcert.inputs.observations import LOGGED_JUMPS, LOGGED_TIMING, Observations, Timing, renumbered
 from latentcert.inputs.source import TableSettings
 from latentcert.method import SPLITS
 
@@ -58,8 +58,9 @@ class EpisodeSettings(TableSettings):
     """Keep every so-many-th frame, and join the actions between."""
     blocks: Annotated[int, Field(ge=3, le=1_000_000)] | None = None
     """Cut a few long recordings into so many episodes, in time order."""
-    jumps: Jumps = "cut"
-    """`keep` ends no episode at padding, at a gap in a clock, or at a reset that only the data shows."""
+    jumps: Jumps | None = None
+    """`keep` ends no episode at padding, at a gap in a clock, or at a reset that only the data shows. By default
+    `cut`, or as `read_episodes` was told."""
 
     @property
     def has_predictions(self) -> bool:
@@ -103,13 +104,14 @@ def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int, as_m
     else:
         observations, site = with_counts_as_numbers(observations), next(iter(episodes.sites.values()))
         if (
-            settings.jumps == "cut"
+            (settings.jumps or observations.logged.get(LOGGED_JUMPS)) != "keep"
             and (values := site.stored.values).dtype.kind == "f"
             and values.ndim > 1
             and values.size
         ):
             latents = Rows(values.reshape(len(values), -1), site.rows)
             observations = with_counts_as_numbers(with_true_ends(observations, latents, seed, settings.shares))
+        refuse_wrong_timing(observations)
     if settings.state_names and not as_marked:
         observations = _with_names(observations, settings.state_names)
     if settings.stride > 1:

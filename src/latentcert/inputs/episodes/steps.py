@@ -27,15 +27,21 @@ _LEAST_JUMP, _LARGEST_BAR = 0.25, 1.25
 
 def unexplained_share(values: Array, actions: Array, first: Array) -> float:
     """How much of an ordinary step a linear fit on its start and action misses. The arguments are `Steps.of`'s."""
-    frames, ends = _standardised(values), np.flatnonzero(~first)
+    frames, ends = standardised(values), np.flatnonzero(~first)
     ends = ends[evenly_spaced(len(ends), _FITTED_STEPS)]
     if not frames.size or not len(ends):
         return 1.0
-    misses = np.square(frames[ends] - _Fit.of(frames, actions, ends)(ends)).sum(axis=1)
-    return float(np.quantile(misses, _ORDINARY) / max(np.square(frames[ends] - frames[ends - 1]).sum(1).mean(), 1e-30))
+    missed = np.quantile(misses(frames, actions, ends)[0], _ORDINARY)
+    return float(missed / max(np.square(frames[ends] - frames[ends - 1]).sum(1).mean(), 1e-30))
 
 
-def _standardised(values: Array) -> Array:
+def misses(frames: Array, actions: Array, fitted: Array, *others: Array) -> list[Floats]:
+    """The squared misses of a linear fit on the steps that end at the rows `fitted`: of those, and of any others."""
+    fit = _Fit.of(frames, actions, fitted)
+    return [np.square(frames[ends] - fit(ends)).sum(axis=1) for ends in (fitted, *others)]
+
+
+def standardised(values: Array) -> Array:
     """Some columns that vary, each less its median and over a spread that outliers do not sway."""
     sample = np.asarray(values[evenly_spaced(len(values), 5 * _FITTED_STEPS)], np.float64)
     sample = np.clip(sample, -LARGEST_VALUE, LARGEST_VALUE)  # Larger ones are refused later, by their place.
@@ -47,7 +53,7 @@ def _standardised(values: Array) -> Array:
         return np.clip((values[:, kept] - middle[kept]) / spread[kept], -1e6, 1e6).astype(np.float32)
 
 
-def _coded(actions: Array, rows: Array, sample: Array) -> Floats:
+def coded(actions: Array, rows: Array, sample: Array) -> Floats:
     """The actions of some rows as numbers: labels one-hot, and components standardised as in the rows `sample`."""
     if actions.ndim == 1:
         return (actions[rows, None] == np.unique(actions[sample])).astype(np.float64)
@@ -89,7 +95,7 @@ class _Fit:
 
     def _features(self, ends: Array) -> Floats:
         """The start and the action of each step, and their products where there are steps enough to fit those."""
-        start, action = self.frames[ends - 1], _coded(self.actions, ends, self.sample)
+        start, action = self.frames[ends - 1], coded(self.actions, ends, self.sample)
         columns = [np.ones((len(ends), 1)), start, action]
         if start.shape[1] * action.shape[1] <= min(_MOST_FEATURES, len(self.sample) // 20):
             columns.append((start[:, :, None] * action[:, None]).reshape(len(ends), -1))
@@ -117,7 +123,7 @@ class Steps:
         or a row of numbers. `first` marks the rows that are known to start an episode.
         """
         ends = np.flatnonzero(~first)
-        if len(ends) < _LEAST_STEPS or not (frames := _standardised(values)).size:
+        if len(ends) < _LEAST_STEPS or not (frames := standardised(values)).size:
             return None
         predicted = _Fit.of(frames, actions, ends[evenly_spaced(len(ends), _FITTED_STEPS)])(ends)
         usual = np.quantile(np.abs(frames[ends] - predicted), _ORDINARY, axis=0)
@@ -192,7 +198,7 @@ class Steps:
         """The share of jumps among the steps nearest to these in their action, and perhaps in their start."""
         others = stream(0, "neighbours").permutation(len(self.ends))[: 2 * _FITTED_STEPS]
         rows = self.ends[np.r_[steps, others]]
-        points = np.hstack([_coded(self.actions, rows, rows), *([self.frames[rows - 1]] if with_start else [])])
+        points = np.hstack([coded(self.actions, rows, rows), *([self.frames[rows - 1]] if with_start else [])])
         distances = np.where(steps[:, None] == others, np.inf, cdist(points[: len(steps)], points[len(steps) :]))
         # Of steps that tie, argmin takes the first, and they stand in random order.
         return float(self.is_jump[others[distances.argmin(axis=1)]].mean())

@@ -13,18 +13,19 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.errors import InputError
+from latentcert.errors import InputError, listed
 from latentcert.inputs.arrays import read_as_stored
 from latentcert.inputs.calling import as_given_type
 from latentcert.inputs.forest import MOST_ACTIONS
 from latentcert.inputs.in_memory import as_mapping
-from latentcert.inputs.observations import Observations
+from latentcert.inputs.observations import LOGGED_FORM, Observations
 from latentcert.inputs.state import WHOLE_NUMBER
 from latentcert.inputs.tables.cells import is_missing
 
 _POINT_ZERO = re.compile(r"(?<=\d)\.0+$")
 _FRACTION = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 _JOINED = re.compile(r"\[(.*\|.*)\]", re.DOTALL)
+_FORM = re.compile(r"(bool|u?int(?:8|16|32|64)|float(?:16|32|64)) \(([\d, ]*)\)")
 
 
 def as_numpy(value: Any, name: str) -> Array:
@@ -93,6 +94,19 @@ def _label_parts(name: str) -> list[str] | None:
     return joined[1].split("|") if (joined := _JOINED.fullmatch(name)) else None
 
 
+def _are_joined(names: Iterable[str]) -> bool:
+    """Whether labels are all joined, and of as many parts. Among any others, brackets are only text."""
+    sizes = {len(_label_parts(name) or ()) for name in names}
+    return len(sizes) == 1 and 0 not in sizes
+
+
+def form_of(actions: Array) -> str | None:
+    """The type and shape of actions, such as "float16 (2, 3)", if their columns would lose either."""
+    is_label = actions.ndim == 1 and actions.dtype.kind != "f"
+    is_plain = actions.ndim == 2 and (actions.dtype.kind in "iu" or actions.dtype in (np.float32, np.float64))
+    return None if is_label or is_plain else f"{actions.dtype.name} {actions.shape[1:]}"
+
+
 def discrete_actions(values: Array, count: int | None = None) -> Array:
     """Turn multi-discrete actions (n, ...) into one label a row, unless they have too many combinations.
 
@@ -146,17 +160,26 @@ class OwnActions:
         if values.ndim > 1 or values.dtype.kind == "f":
             return cls(dtype=dtype, shape=values.shape[1:])
         known = {unicodedata.normalize("NFC", _label(value).strip()): value for value in set(values.tolist())}
-        return cls({name: value for name, value in known.items() if _label_parts(name) is None}, dtype)
+        return cls({} if _are_joined(known) else known, dtype)
 
     @classmethod
     def of_table(cls, table: Observations) -> Self:
         """Note the form of a table's actions. Labels that are all numbers were given so, unless as typed text."""
         dtype = table.action_type
         if "action" not in table.rows.columns:
-            return cls(dtype=dtype, shape=() if "action" in table.as_labels else (-1,), order=table.order("action_"))
+            shape: tuple[int, ...] = () if "action" in table.as_labels else (-1,)
+            if form := _FORM.fullmatch(table.logged.get(LOGGED_FORM, "")):
+                logged = tuple(map(int, re.findall(r"\d+", form[2])))
+                numbers = table.rows.select("^action_.*$").drop_nulls().to_numpy()
+                # The user may have changed the columns since.
+                if math.prod(logged) == numbers.shape[1] and as_given_type(numbers, np.dtype(form[1])).dtype == form[1]:
+                    dtype, shape = np.dtype(form[1]), logged
+            return cls(dtype=dtype, shape=shape, order=table.order("action_"))
         names: list[str] = table.rows["action"].drop_nulls().unique().to_list()
         if {name.lower() for name in names} <= {"true", "false"}:
             return cls({name: name.lower() == "true" for name in names})
+        if any(map(_label_parts, names)) and not _are_joined(names):
+            return cls({name: name for name in names})
         if dtype is not None and dtype.kind == "U":
             return cls()
         # A root's empty cell turns a column of whole numbers into floats, which are then saved as "1.0".
@@ -216,7 +239,13 @@ class OwnActions:
         if actions.dtype.kind == "f":
             return self._components(actions, frames).reshape(*actions.shape[:2], *self.shape)
         names, index = np.unique(actions, return_inverse=True)
-        values = np.array([self._value(name) for name in names])
+        own = [self._value(name) for name in names]
+        if len({np.shape(each) for each in own}) > 1:
+            raise InputError(
+                f"The actions {listed(names.tolist())} have different numbers of parts, so they form no array. Give "
+                'labels without "|" in brackets.'
+            )
+        values = np.array(own)
         values = as_given_type(values, self.dtype) if values.dtype.kind == "i" else values
         return values[index.reshape(actions.shape)]
 
