@@ -103,6 +103,18 @@ def test_a_policy_that_answers_the_worlds_noise_is_no_wrong_timing(exploring, po
     assert read(log)[0]["logged_timing"][0] == "from"
 
 
+def test_a_board_on_which_most_steps_stand_still_has_no_wrong_timing():
+    env, rows = pytest.importorskip("gymnasium").make("FrozenLake-v1", max_episode_steps=40), []
+    env.action_space.seed(1)
+    seen, _ = env.reset(seed=1)
+    for _ in range(800):
+        after, _, ended, stopped, _ = env.step(taken := env.action_space.sample())
+        rows.append((seen, taken, ended or stopped))
+        seen = env.reset()[0] if ended or stopped else after
+    log = dict(zip(["obs", "act", "done"], map(np.array, zip(*rows, strict=True)), strict=True))
+    assert read(log)[0]["logged_timing"][0] == "from"
+
+
 def test_dreamers_rewards_need_no_blank_last_action_and_sparse_ones_stay(capsys):
     log = FLAT | {"is_first": STEP == 0, "reward": 1.0 * (LAST | (STEP == 5))}
     for more, told, step in (({"is_last": LAST}, None, 5), ({}, None, 6), ({"is_last": LAST}, "from", 6)):

@@ -49,7 +49,7 @@ class Filler:
         """Leave out the last next observations that are filler: blank, or copies where the world never stands still."""
         marks, rows = self.marks, np.flatnonzero(self.marks.has_next & self.marks.kept)
         blank, copies, lost = np.zeros((3, len(rows)), bool)
-        for index, row in enumerate(rows):
+        for index, row in enumerate(rows.tolist()):
             told = self._at(following, row)
             blank[index] = _is_blank(told)[0]
             if told.dtype.kind == "f":

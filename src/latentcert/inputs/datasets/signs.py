@@ -55,8 +55,10 @@ class Signs:
         kinds = (times, [key for key in clocks if key not in times])
         clocks = [k for kind in kinds for k in kind if (k in own, _depth(k)) == (kind[0] in own, _depth(kind[0]))]
         return cls(
-            *(keys_called(keys, names) for names in (LENGTHS, ENDS, IDS)),
-            marks.flags(keys_called(own, FIRST) or keys_called(keys, FIRST)),
+            lengths=keys_called(keys, LENGTHS),
+            ends=keys_called(keys, ENDS),
+            ids=keys_called(keys, IDS),
+            firsts=marks.flags(keys_called(own, FIRST) or keys_called(keys, FIRST)),
             clocks=clocks,
             of_parts=[key for key in clocks if key not in own],
         )

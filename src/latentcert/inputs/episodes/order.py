@@ -114,5 +114,5 @@ def _is_unlikely(elsewhere: Array, count: int) -> bool:
 
 
 def _missed(frames: Array, actions: Array, ends: Array) -> float:
-    """The squared miss that most of the steps to these rows stay under, by a linear fit on their start and action."""
-    return float(np.quantile(misses(frames, actions, ends)[0], 0.7))
+    """The mean squared miss of a linear fit of the steps to these rows, without the worst tenth, such as resets."""
+    return float(np.sort(misses(frames, actions, ends)[0])[: len(ends) * 9 // 10].mean())
