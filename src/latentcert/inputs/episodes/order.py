@@ -16,6 +16,8 @@ TURNS_ADVICE = "Save the arrays as (step, environment, ...), or with each enviro
 
 _FITTED, _LEAST_FITTED, _COMPARED, _MOST_TURNS = 2_000, 100, 200, 512
 _EXACT, _NEGLIGIBLE, _LEAST_FREEDOM, _BY_CHANCE = 1e-3, 1e-4, 0.02, 0.01
+_UNBROKEN = 0.7
+"""The share of turns that are taken to span no reset and no row that was left out."""
 
 
 def favours_other_timing(
@@ -64,11 +66,11 @@ def refuse_turns(name: str, values: Array, actions: Array) -> None:
     pairs, seconds = frames[np.c_[ends - turns, ends].ravel()], 2 * np.arange(len(ends)) + 1
     # A world that goes round in so many steps comes back too, but then the actions in between all count alike.
     early, late, between = (
-        _missed(pairs, np.repeat(actions[ends - back], 2, axis=0), seconds)
+        _missed(pairs, np.repeat(actions[ends - back], 2, axis=0), seconds, _UNBROKEN)
         for back in (turns - 1, 0, turns // 2 if turns > 2 else 2)
     )
     own = min(early, late)
-    if own < _missed(frames, actions, ends) / 10 and own < min(between, max(early, late)) / 2:
+    if own < _missed(frames, actions, ends, _UNBROKEN) / 10 and own < min(between, max(early, late)) / 2:
         raise InputError(
             f"{name}: each row follows from the one {turns} rows before it, and not from its neighbour. So {turns} "
             f'environments take turns. {TURNS_ADVICE} If that is how one world behaves, set jumps="keep".'
@@ -113,6 +115,6 @@ def _is_unlikely(elsewhere: Array, count: int) -> bool:
     return bool(count * np.log((elsewhere.sum() + 0.5) / (len(elsewhere) + 1)) < np.log(_BY_CHANCE))
 
 
-def _missed(frames: Array, actions: Array, ends: Array) -> float:
-    """The mean squared miss of a linear fit of the steps to these rows, without the worst tenth, such as resets."""
-    return float(np.sort(misses(frames, actions, ends)[0])[: len(ends) * 9 // 10].mean())
+def _missed(frames: Array, actions: Array, ends: Array, kept: float = 0.9) -> float:
+    """The mean squared miss of a linear fit of the steps to these rows, over the share `kept` that fit best."""
+    return float(np.sort(misses(frames, actions, ends)[0])[: int(kept * len(ends))].mean())
