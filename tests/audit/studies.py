@@ -638,6 +638,24 @@ def more_than_order(out):
     execution(out, {"match_on": ["pump"], "blind": {"drip": ["pump"]}}, made)
 
 
+class Memoryless(Bilinear):
+    """Reads only the earlier of the two steps that it is shown."""
+
+    def features(self, observation, action, theta):
+        return super().features(observation[:, 0, :0], action[:, 0], theta)
+
+
+@study
+def shifted_log(out):
+    """A device with no memory, whose response is logged a step after its action."""
+    made = tanks.tables()
+    rows = made["trajectories"].join(made["entities"], on="entity")
+    first, second = (pl.col(f"action_{n}").shift(fill_value=0).over("entity", "word", order_by="step") for n in "12")
+    rows = rows.with_columns(level_1=first * pl.col("attribute_pump"), level_2=second * pl.col("attribute_leak"))
+    made["trajectories"] = rows.select(made["trajectories"].columns)
+    execution(out, {"history": 2}, made, executor=Memoryless())
+
+
 @study
 def executor_sweep(out):
     pytest.importorskip("torch")

@@ -156,6 +156,12 @@ def checks_of_order(run):
     return facts(bundle(run, "scored", "test"))["checks"]["ordered_execution"]
 
 
+def test_a_commutator_that_passes_only_on_the_first_step_of_the_tail_has_the_stand_in(built):
+    run = built("shifted_log")
+    assert [check["name"] for check in checks_of_order(run)] == ["shared_tail"]
+    assert audit_run(run).faults == []
+
+
 @pytest.mark.parametrize(
     ("name", "donor", "words"),
     [

@@ -173,7 +173,7 @@ class Beliefs:
         stage, gates, score = self.stage, self.performance.cell.gates, "commutator_error"
         least = stage.metrics["information.least"]
         stage.check("belief_form", "full_rank", least, ">", gates["information_floor"], scope={"check": "11"})
-        if self.performance.isolates_order():
+        if self.performance.isolates_order() and not self.performance.shifted():
             squared = self._over("fused", "zero", score, gates["min_units"])
             root = Estimate(*np.sqrt([squared.value, squared.low, squared.high]))
             stage.check("ordered_execution", score, root.figure, "<", gates[score], "ours", interval=root.interval)

@@ -47,19 +47,26 @@ class Performance:
 
     def commutator(self, response: Floats) -> Floats:
         """The mean square of each word's readout minus its reverse's; NaN if no word has its reverse."""
+        return mse(self._differences(response))
+
+    def _differences(self, response: Floats) -> Floats:
+        """Each word's readout minus its reverse's, side by side."""
         width = len(self.part.facts["observables"])
         ends = np.cumsum([self.part.arrays[f"scored/{word}"].sum() * width for word in self.words])
         readouts = dict(zip(self.words, np.split(response, ends[:-1], axis=1), strict=True))
-        return mse(np.hstack([response[:, :0], *(readouts[a] - readouts[b] for a, b in self._reversals())]))
+        return np.hstack([response[:, :0], *(readouts[a] - readouts[b] for a, b in self._reversals())])
 
     def _reversals(self) -> list[tuple[str, str]]:
         """The pairs of words that are each other's reverse."""
         return [(a, b) for a, b in itertools.combinations(self.words, 2) if a.split() == b.split()[::-1]]
 
+    def _input_slack(self) -> float:
+        """How far apart two inputs may be, and still be the same."""
+        return 1e-6 * float(max(np.abs(self.part.arrays[f"actions/{word}"]).max() for word in self.words))
+
     def isolates_order(self) -> bool:
         """Whether every word shares its tail with its reverse, and differs from it in order alone."""
-        actions, scored = self.part.under("actions"), self.part.under("scored")
-        slack = 1e-6 * max(np.abs(actions[word]).max() for word in self.words)
+        actions, scored, slack = self.part.under("actions"), self.part.under("scored"), self._input_slack()
 
         def alike(a: str, b: str) -> bool:
             """Whether two words have the same scored tail, and the same actions in another order."""
@@ -72,6 +79,24 @@ class Performance:
             return same_tail and close(np.sort(first, axis=0), np.sort(second, axis=0), slack, 0)
 
         return all(alike(a, b) for a, b in self._reversals())
+
+    def shifted(self) -> bool:
+        """Whether the fused commutator meets its gate only thanks to steps that come just after unlike inputs."""
+        actions, scored, slack = self.part.under("actions"), self.part.under("scored"), self._input_slack()
+        settled = [
+            row == 0 or close(actions[a][row - 1], actions[b][row - 1], slack, 0)
+            for a, b in self._reversals()
+            for row in np.flatnonzero(scored[a])
+            for _ in self.part.facts["observables"]
+        ]
+        error, effect = self._differences(self.stored("fused/responses") - self.true), self._differences(self.true)
+
+        def met(components: Array) -> bool:
+            """Whether these components alone meet the gate. With none, both sums are 0, and they do not."""
+            above, below = (np.nansum(mse(each[:, components])) for each in (error, effect))
+            return bool(above < self.cell.gates["commutator_error"] ** 2 * below)
+
+        return met(np.arange(len(settled))) and not met(np.flatnonzero(settled))
 
     def frame(self, columns: Mapping[str, Floats]) -> pl.DataFrame:
         """A table of the entities and their groups, with these columns."""
