@@ -7,11 +7,12 @@ from joblib import Parallel, delayed
 
 from benchmarks.sensor_pairs import draw
 from benchmarks.timing import print_table
-from benchmarks.verdicts import FIRST_SEED
 from latentcert.checks.resampling import binomial_interval
 from tests.sensors import judge
 
 VERDICTS = ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE", "NOT_TESTED")
+FIRST_SEED = 8_100_000
+"""The rules were frozen before these seeds were drawn. After a change of the rules, take new ones."""
 
 
 def outcome(seed: int) -> tuple[str, str, str]:

@@ -1,5 +1,7 @@
 """Each check of substitution on planted records, and what follows when one is added."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -111,6 +113,14 @@ def test_a_controls_interval_is_students_widened_by_the_allowance(rng):
 )
 def test_what_passes_fails_or_leaves_undecided_a_control(record, expected):
     assert outcomes(record) == expected
+
+
+@pytest.mark.parametrize(("gain", "size"), [(0.3, 2), (0.3, 6), (-0.5, 2)])
+def test_a_control_that_does_not_pass_says_how_many_entities_it_counted_as_copies(gain, size):
+    record = controls(gain, copied=True, free=12 if gain > 0 else 200)
+    joined = record.terms.with_columns(group=pl.col("entity") // size)
+    made = run_checks("individual", replace(record, terms=joined), GATES, 0)[1]
+    assert f"24 of its 24 test entities as copies of others, which leaves {24 // size} units" in made.note + made.advice
 
 
 @pytest.mark.parametrize(("trained", "tested", "passed"), [(30, 8, False), (29, 8, None), (30, 7, None)])

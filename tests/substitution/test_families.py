@@ -1,13 +1,16 @@
 """Honest pairs of sensors pass, and each hollow way to agree is stopped by the check that names it."""
 
 import numpy as np
+import polars as pl
 import pytest
 
 from benchmarks.sensor_pairs import draw
+from latentcert.substitution.lookalikes import squared_distances, with_copies_joined
 from tests.sensors import judge, related, sensed
 from tests.substitution.conftest import FOLDS, LISTS, SEEDS, named
 
 COUNT = 100
+PANELS_OF_TWO = {"protocol": {"panels": [["0", "1"], ["2", "3"]]}}
 
 
 def apart(rng, count=COUNT, **options):
@@ -31,6 +34,21 @@ def labels(numbers):
 def offsets(rng):
     drift = rng.standard_normal((COUNT, 1, 1, 1))
     return study([each + 2 * drift * rng.standard_normal(6) for each in apart(rng)])
+
+
+def offsets_and_dead_queries(rng):
+    """Three queries were never recorded: one is filled with 0, one with 9999, and one holds the amplifier's noise."""
+    made = offsets(rng)
+    response = made["modalities"]["a"]
+    response[:, 6], response[:, 7], response[:, 8] = 0.0, 9999.0, 0.3 * rng.standard_normal(response[:, 8].shape)
+    return made | PANELS_OF_TWO
+
+
+def category_times_day(rng):
+    """Each day has a gain, which multiplies what the category gives."""
+    kind, day = np.arange(COUNT) % 3, np.arange(COUNT) // 25
+    cause = rng.standard_normal((3, 2))[kind] * np.array([0.2, 1.0, 2.0, -1.0])[day, None]
+    return study([0.1 * each + pattern(cause, rng) for each in apart(rng)], category=labels(kind), session=labels(day))
 
 
 def category_and_day(rng):
@@ -79,7 +97,9 @@ def one_shared_channel(rng):
 
 HOLLOW = {
     offsets: "explained",
+    offsets_and_dead_queries: "explained",
     one_shared_channel: "explained",
+    category_times_day: "within_category",
     category_and_day: "within_category",
     sessions_held_out_whole: "within_category",
     many_joint_failures: "typical",
@@ -121,6 +141,37 @@ def test_an_honest_pair_passes(factors, seed):
     plain = {"shared": "all", "properties": 3, "curvature": "linear", "confounds": (), "entities": COUNT, "queries": 18}
     claims = judge(**draw(seed, **plain | factors).arguments, seed=seed)[0]
     assert claims["substitution"].verdict == "SUPPORTED"
+
+
+def test_an_honest_pair_passes_with_a_dead_query_and_a_sensor_of_coarse_steps(rng):
+    stiffness = rng.standard_normal((150, 1))
+    response, steps = sensed(stiffness, rng, noise=0.1, queries=12), np.round(3 * stiffness)
+    response[:, 6] = 0.0
+    assert judge(**study([response, steps]), **PANELS_OF_TWO)[0]["substitution"].verdict == "SUPPORTED"
+
+
+def test_entities_that_are_each_alone_in_their_category_and_session_cannot_be_judged(rng):
+    kind, day = np.divmod(np.arange(COUNT), 10)
+    headline = judge(related(rng), named(category=labels(kind), session=labels(day)))[0]["substitution"]
+    assert (headline.verdict, "alone in its category and session" in headline.reason) == ("UNTESTABLE", True)
+
+
+def test_copies_that_a_kinds_mean_blurs_are_still_one_unit():
+    pair = draw(539, shared="sliver", confounds=("copies",), entities=100)
+    checks = judge(**pair.arguments, seed=539)[0]["individual"].checks
+    (control,) = (c for c in checks if (c.name, c.scope["modality"]) == ("unfamiliar", "second"))
+    assert (control.passed, "test entities as copies" in control.note) == (None, True)
+
+
+@pytest.mark.parametrize("names", [1, 2, 8])
+def test_copies_are_joined_and_independent_entities_seldom_are(names, rng):
+    def units():
+        points = rng.standard_normal((96 // names, 3)).repeat(names, axis=0) + 0.01 * rng.standard_normal((96, 3))
+        squares = squared_distances(points)
+        return with_copies_joined(pl.Series(labels(range(96))), np.arange(96), squares, squares).n_unique()
+
+    found = np.median([units() for _ in range(15)])
+    assert found == 96 if names == 1 else found <= 96 // names
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -78,14 +78,25 @@ def test_a_query_that_a_sensor_lost_for_every_entity_is_in_no_panel_and_no_respo
     assert set(opened.cell.protocol.panel_queries) <= set("012345")
 
 
-def test_sessions_come_from_the_entities_table_or_else_from_the_measurements(rng):
-    data, days = shared_latent(rng), [f"day {index // 10}" for index in range(sensors.ENTITIES)]
-    tables = {name: sensors.as_table(values) for name, values in data.items()}
-    listed = judge(tables, sensors.entities().with_columns(Session=pl.Series(days)))
-    tables["touch"] = tables["touch"].with_columns(session=pl.Series(np.repeat(days, 2 * sensors.QUERIES)))
-    logged = judge(tables, sensors.entities())
-    assert logged[2].parts["dev"].tables["entities"]["session"].to_list() == days[57:76]
-    assert logged[1]["within_category.sound"] == listed[1]["within_category.sound"]
+def test_labels_come_from_the_entities_table_or_else_from_the_measurements(rng):
+    tables = {name: sensors.as_table(values) for name, values in shared_latent(rng).items()}
+    number = np.arange(sensors.ENTITIES)
+    labels = sensors.entities().with_columns(Session=number // 40, Group=number % 10 + 10 * (number // 19))
+    listed = judge(tables, labels)
+    assert listed[2].parts["dev"].tables["entities"]["session"].to_list() == ["1"] * 19
+    tables["touch"] = tables["touch"].join(labels, on="entity")
+    for entities in (None, labels.select("entity", "split", category=pl.lit(None))):
+        logged = judge(tables, entities)
+        assert logged[2].parts["dev"].tables["entities"].equals(listed[2].parts["dev"].tables["entities"])
+        assert logged[1] == listed[1]
+
+
+@pytest.mark.parametrize(("label", "values"), [("group", ["a", "b"]), ("split", ["train", "test"])])
+def test_an_entity_with_two_groups_or_splits_in_the_measurements_is_refused(label, values, rng):
+    tables = {name: sensors.as_table(each) for name, each in shared_latent(rng).items()}
+    tables["sound"] = tables["sound"].with_columns(pl.Series(label, values).gather(tables["sound"]["repeat"]))
+    with pytest.raises(InputError, match=f'sound.*row 2: the entity "e000" has a second {label}'):
+        judge(tables)
 
 
 def test_lists_of_repeats_are_averaged_over_those_that_are_present(rng):

@@ -15,13 +15,13 @@ from latentcert.errors import InputError, listed
 from latentcert.inputs.arrays import SUFFIXES, read_arrays, sibling_names, split_pick
 from latentcert.inputs.encoders import LEAST_SAMPLES, SPECTRUM, encode
 from latentcert.inputs.fingerprints import row_fingerprints
+from latentcert.inputs.splits import LABELS
 from latentcert.inputs.tables.table import Table, read_table
 
 EMBEDDING = [""]
 """The list of queries of a modality that has one measurement of each entity, whatever the query."""
 
 _KEYS = ("entity", "query", "repeat")
-_DESCRIPTIVE = ("category", "group", "session", "split")
 _TIME = "time"
 _MOST_HOLES_PER_ROW, _SHOWN = 20, 20
 _OUTLIER_RANGES, _MOST_FOR_A_RANGE = 20, 5_000
@@ -54,11 +54,11 @@ class Measurements:
             return f"feature {column}"
         return f'the column "{feature_columns(self.places[0], _KEYS)[column]}"'
 
-    def notes(self) -> list[str]:
-        """Notes for the user on which columns were read, and on any extreme value."""
+    def notes(self, labels: Sequence[str] = ()) -> list[str]:
+        """Notes for the user on which columns were read, beside these `labels`, and on any extreme value."""
         table = self.places[0] if self.places else None
         keys = (*_KEYS, _TIME) if table is not None and _is_series(table) else _KEYS
-        columns = [] if table is None else passed_over(table, keys, feature_columns(table, keys))
+        columns = [] if table is None else passed_over(table, (*keys, *labels), feature_columns(table, keys))
         return columns + self._outlier_note()
 
     def _outlier_note(self) -> list[str]:
@@ -130,7 +130,9 @@ def read_measurements(
         is_array = is_plain or getattr(origin, "ndim", 0) > 2 or (isinstance(origin, Mapping) and "queries" in origin)
     if is_array:
         return _from_array(origin, name, encoder)
-    return _from_table(read_table(origin, name, expected=_KEYS, columns=columns, encoding=encoding), encoder)
+    return _from_table(
+        read_table(origin, name, expected=(*_KEYS, *LABELS), columns=columns, encoding=encoding), encoder
+    )
 
 
 def _encoded(raw: Measurements, encoder: Any, given_as: np.dtype[Any] | None = None, like: Any = None) -> Measurements:
@@ -240,7 +242,7 @@ def _from_array(origin: object, name: str, encoder: Any) -> Measurements:
 
 def feature_columns(table: Table, keys: Sequence[str]) -> list[str]:
     """The names of a table's numeric columns other than the keys, in natural order. Refuses a table with none."""
-    features = [c for c in table.starting("") if c not in (*keys, *_DESCRIPTIVE) and table.is_numeric(c)]
+    features = [c for c in table.starting("") if c not in (*keys, *LABELS) and table.is_numeric(c)]
     if not features:
         raise InputError(f"{table.name} has no numeric column beside {listed(list(keys))}. Add the features.")
     return features
@@ -254,7 +256,7 @@ def passed_over(table: Table, keys: Sequence[str], features: Sequence[str]) -> l
     used = {*keys, *features}
     others = [column for column in table.columns if column not in used]
     for column in others:
-        what = "" if column in _DESCRIPTIVE else _unreadable_measurement(table, column, keys)
+        what = "" if column in LABELS else _unreadable_measurement(table, column, keys)
         if what:
             raise InputError(
                 f'{table.name}: the column "{column}" {what}, and a feature must be one real number with no unit. '

@@ -1,7 +1,9 @@
 """Assigning groups of rows, and the entities of a study, to `train`, `dev` and `test`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
 from latentcert.checks.resampling import stable_hash
@@ -11,6 +13,8 @@ from latentcert.method import SPLITS
 
 SHARES = (60, 20, 20)
 """The default proportions of groups in train, dev and test."""
+LABELS = ("category", "group", "session", "split")
+"""The columns that describe an entity, in whichever table they stand."""
 
 _SPELLINGS = {
     "training": "train",
@@ -20,7 +24,7 @@ _SPELLINGS = {
     "validation": "dev",
     "testing": "test",
 }
-_ENTITY_COLUMNS = ("entity", "category", "group", "session", "split", "attribute_*")
+_ENTITY_COLUMNS = ("entity", *LABELS, "attribute_*")
 
 
 def assign_splits(
@@ -75,6 +79,46 @@ def refuse_straddling(table: Table, groups: pl.Series, splits: pl.Series) -> Non
 def read_entities_table(origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Table:
     """Read the table that gives each entity's category, group, split and attributes."""
     return read_table(origin, name, expected=_ENTITY_COLUMNS, columns=columns, encoding=encoding)
+
+
+def lacking_labels(table: Table | None) -> list[str]:
+    """The labels that an entities table, if there is one, gives to no entity."""
+    return [label for label in LABELS if table is None or not (table.has(label) and table.text(label).count())]
+
+
+def with_labels(table: Table | None, measured: Collection[str], others: Sequence[Table]) -> Table | None:
+    """The entities table, with each label that it lacks taken from the tables of measurements that have it.
+
+    An entity's several categories or sessions are joined into one name. Several groups or splits are refused.
+    """
+    for label in lacking_labels(table):
+        given = [_labels_of(other, label) for other in others if label not in lacking_labels(other)]
+        if not given:
+            continue
+        rows = pl.concat(given).unique(["entity", "label"], keep="first", maintain_order=True)
+        if label in ("group", "split") and (second := rows.filter(~pl.col("entity").is_first_distinct())).height:
+            entity, value, place = second.row(0)
+            raise InputError(
+                f'{place}: the entity "{entity}" has a second {label}, "{value}". An entity is held out whole: give '
+                f'it one {label}, or leave the column out with the setting ignore = ["{label}"].'
+            )
+        if table is None:
+            names = pl.DataFrame({"entity": sorted(measured)})
+            table = Table("the list of measured entities", names, np.arange(1, names.height + 1))
+        joined = dict(rows.group_by("entity").agg(pl.col("label").sort().str.join(", ")).iter_rows())
+        column = pl.Series(label, [joined.get(name) for name in table.text("entity")], pl.String)
+        table = replace(table, cells=table.cells.with_columns(column))
+    return table
+
+
+def _labels_of(table: Table, label: str) -> pl.DataFrame:
+    """Each `entity` and `label` that a table pairs, with the `place` where it first does."""
+    values = read_splits(table) if label == "split" else table.text(label)
+    rows = pl.DataFrame({"entity": table.text("entity"), "label": values}).with_row_index().drop_nulls()
+    rows = rows.unique(["entity", "label"], keep="first", maintain_order=True)
+    return rows.select(
+        "entity", "label", place=pl.Series([table.place(index) for index in rows["index"]], dtype=pl.String)
+    )
 
 
 def settle_entities(table: Table | None, measured: Collection[str], seed: int, shares: Sequence[int]) -> pl.DataFrame:

@@ -210,17 +210,18 @@ def _explained(controls: Controls, name: str, modality: str, gates: Substitution
     groups = group_numbers(rows)
     gain, repeatable = (np.bincount(groups, rows[key].to_numpy()).astype(float) for key in ("gain", "repeatable"))
     where, advice = (text.format(strata=strata) for text in _CONTROLS[name])
+    copies = _on_copies(rows, controls.test.entities)
     if len(gain) < gates.min_units:
         alone = f" An entity that is alone in its {strata} does not count." if strata and name != "explained" else ""
         lacks = (
-            f'What "{modality}" explains {where} rests on {len(gain)} test units, and needs {gates.min_units}.{alone} '
-            f"Hold out at least {gates.min_units - len(gain)} more, or set protocol.folds."
+            f'What "{modality}" explains {where} rests on {len(gain)} test units, and needs {gates.min_units}.{alone}'
+            f"{copies} Hold out at least {gates.min_units - len(gain)} more, or set protocol.folds."
         )
         return untestable(name, lacks, scope, origin="ours")
     value, low, high = map(float, ratio_interval(gain, repeatable)) if repeatable.any() else (0.0, 0.0, 0.0)
     allowance = _ALLOWANCE / min(controls.refits.filter(control=name, modality=modality)["free"])
     # The form of the fit was chosen on the known entities, so a test entity with a copy among them had a say in it.
-    low, high = low - allowance * rows["copied"].to_numpy().mean(), max(high, 0.0) + allowance
+    low, high = low - allowance * float(rows["copied"].to_numpy().mean()), max(high, 0.0) + allowance
     made = check(
         name,
         value,
@@ -228,16 +229,30 @@ def _explained(controls: Controls, name: str, modality: str, gates: Substitution
         gates.explained,
         interval=(low, high),
         units=len(gain),
-        unit=entity_noun(group_numbers(controls.test.entities)),
+        unit=entity_noun(groups if len(gain) < rows.height else group_numbers(controls.test.entities)),
         origin="ours",
         scope=scope,
         measure=f"share explained ({name.replace('_', ' ')})" if name != "explained" else "share explained",
         form="percent",
         fails=f'The sensor "{modality}" explains too little of what repeats in "{controls.test.response}", {where}',
-        advice=advice,
+        advice=f"{copies} {advice}".strip(),
     )
-    is_short = made.undecided and value <= gates.explained
-    return made.model_copy(update={"note": f"{made.note} {advice}"}) if is_short else made
+    if not made.undecided:
+        return made
+    return made.model_copy(update={"note": made.note + copies + (f" {advice}" if value <= gates.explained else "")})
+
+
+def _on_copies(rows: pl.DataFrame, entities: pl.DataFrame) -> str:
+    """A sentence, after a space, on how many of a control's test entities it counted as copies; "" if none."""
+    given = rows.join(entities.select("entity", given="group"), on="entity")
+    count = given.filter(pl.col("copied") | (pl.col("given").n_unique().over("group") > 1)).height
+    if not count:
+        return ""
+    return (
+        f" It counted {count} of its {rows.height} test entities as copies of others, which leaves "
+        f"{rows['group'].n_unique()} units: their readings are nearly alike, as those of one object or of a sensor "
+        "with coarse steps are."
+    )
 
 
 def _doubts(controls: Controls, modality: str, gates: SubstitutionGates) -> list[Check]:

@@ -20,7 +20,7 @@ from latentcert.method import OPEN_PARTS, Parts
 from latentcert.substitution.checks import STRATA, group_numbers
 from latentcert.substitution.compilers import RIDGES, Form, Ridge, best_setting, designs
 from latentcert.substitution.lookalikes import kinds, squared_distances, with_copies_joined
-from latentcert.substitution.screening import Screen, present_mean
+from latentcert.substitution.screening import Screen, holds_no_level, present_mean
 from latentcert.substitution.settings import SubstitutionProtocol
 
 _MOST_KNOWN, _MOST_TESTED, _MOST_TARGETS = 600, 1_000, 32
@@ -99,37 +99,58 @@ class Experiment:
     def typical(self) -> "Experiment":
         """The experiment without the entities that are unusually far from the median: 30% of the known, at most."""
         samples, median, distances, mostly_lost = (self.known, self.test), np.median(self.left_known, axis=0), [], []
-        for sample, left in zip(samples, (self.left_known, self.left_test), strict=True):
+        recorded = ~np.isnan(self.known.responses).all(axis=0).ravel()
+        for sample, left, variance in zip(samples, (self.left_known, self.left_test), self._variances(), strict=True):
             lost = np.isnan(sample.responses).reshape(left.shape)
-            distances.append(np.sqrt(present_mean(np.where(lost, np.nan, np.square(left - median)), axis=1)[:, 0]))
-            mostly_lost.append(lost.mean(axis=1) > 0.5)
+            squares = present_mean(np.where(lost, np.nan, np.square(left - median)), axis=1)[:, 0]
+            distances.append(np.sqrt(squares / np.where(variance > _ROUNDING, variance, np.nan)))
+            mostly_lost.append(2 * lost[:, recorded].sum(axis=1) > recorded.sum())
+        # An entity that is alone in its stratum has no distance. It stays, and has no say in what is usual.
+        mated = ~np.isnan(distances[0])
+        if not mated.any():
+            return self
         # A category whose members differ widely is no failure, so each stratum has a scale of its own.
-        logs = np.log(distances[0] + (distances[0].mean() or 1.0) / 100)
-        scales = Ridge.of(self.known.strata)
+        logs = np.log(distances[0][mated] + (distances[0][mated].mean() or 1.0) / 100)
+        scales = Ridge.of(self.known.strata[mated])
         # A response that is mostly gross outliers is far from typical, whatever the rest of it is.
         known, test = (
             np.where(lost, LARGEST_VALUE, each / np.exp(scales.predict(sample.strata, logs - logs.mean(), _SHRINKAGE)))
             for sample, each, lost in zip(samples, distances, mostly_lost, strict=True)
         )
-        unusual = np.median(known) + _UNUSUAL * scipy.stats.median_abs_deviation(known, scale="normal")
+        usual = np.sort(known[mated])
+        unusual = np.median(usual) + _UNUSUAL * scipy.stats.median_abs_deviation(usual, scale="normal")
         # One limit serves both samples, or the fit would be tested on entities of a sort that it never saw.
-        limit = max(unusual, np.sort(known)[math.ceil(_TYPICAL * len(known)) - 1])
-        return Experiment(self.known.take(known <= limit), self.test.take(test <= max(limit, test.min())))
+        limit = max(unusual, usual[math.ceil(_TYPICAL * len(usual)) - 1])
+        return Experiment(self.known.take(~(known > limit)), self.test.take(~(test > max(limit, np.fmin.reduce(test)))))
 
-    def unfamiliar(self, known: Floats, test: Floats) -> tuple["Experiment", list[Array]]:
+    def _variances(self) -> tuple[Floats, Floats]:
+        """The variance of each known and each test entity about its stratum's mean, in units of an entity's own.
+
+        It is 1 − 1/m for the m entities that the mean is of, since it leans towards them, and 1 + 1/m for any other.
+        """
+        known, test = (np.square(each.strata @ self._solver).sum(axis=1) for each in (self.known, self.test))
+        unseen = np.square(self._unseen).sum(axis=1)
+        return 1 - known, np.where(unseen > _ROUNDING, 1 - unseen, 1 + test)
+
+    def unfamiliar(self, known: Floats, test: Floats, earlier: "Experiment") -> tuple["Experiment", list[Array]]:
         """The experiment in which copies share a group, and the known entities to leave out for each test entity.
 
-        Those are its own group and its nearest tenth. Copies are near in the response and in a sensor's evidence, of
-        which `known` and `test` are designs, so the two distances are added.
+        Those are its own group and its nearest tenth. `known` and `test` are designs of a sensor's evidence, and
+        `earlier` is the last experiment that has no kinds.
         """
         samples, count = (self.known, self.test), len(self.known.rows)
-        seen = np.vstack([known[self.known.rows], test[self.test.rows]])
-        seen -= np.vstack([each.strata for each in samples]) @ self._solver @ seen[:count]
-        lost = np.isnan(np.concatenate([each.responses for each in samples])).reshape(len(seen), -1)
-        left = np.where(lost, np.nan, np.vstack([self.left_known, self.left_test]))
-        squares = squared_distances(seen) + squared_distances(left)
-        groups = with_copies_joined(pl.concat(each.entities["group"] for each in samples), squares)
-        numbers = groups.rank("dense").to_numpy()
+        kindless = Experiment(
+            replace(self.known, strata=earlier.known.strata[self.known.rows]),
+            replace(self.test, strata=earlier.test.strata[self.test.rows]),
+        )
+        # Nothing is left of an entity that is alone in its stratum, so all such would look alike.
+        mated = np.concatenate(self._variances()) > _ROUNDING
+        among = np.flatnonzero(mated) if mated.sum() > 1 else np.arange(len(mated))
+        within = self._squares(known, test, among)
+        across = within if kindless.strata == self.strata else kindless._squares(known, test, among)
+        groups = with_copies_joined(pl.concat(each.entities["group"] for each in samples), among, across, within)
+        numbers, squares = groups.rank("dense").to_numpy(), np.full((len(groups), len(groups)), np.inf)
+        squares[np.ix_(among, among)] = within
         near = squares[count:, :count].argsort(axis=1, kind="stable").argsort(axis=1) < math.ceil(_NEAREST * count)
         omitted = [np.flatnonzero(row) for row in near | (numbers[count:, None] == numbers[:count])]
         joined = (
@@ -137,6 +158,15 @@ class Experiment:
             for each, names in zip(samples, (groups[:count], groups[count:]), strict=True)
         )
         return Experiment(*joined), omitted
+
+    def _squares(self, known: Floats, test: Floats, among: Array) -> Floats:
+        """The squared distances between some entities. Copies are near in response and in evidence, so both count."""
+        samples = self.known, self.test
+        seen = np.vstack([known[self.known.rows], test[self.test.rows]])
+        seen -= np.vstack([each.strata for each in samples]) @ self._solver @ seen[: len(self.known.rows)]
+        lost = np.isnan(np.concatenate([each.responses for each in samples])).reshape(len(seen), -1)
+        left = np.where(lost, np.nan, np.vstack([self.left_known, self.left_test]))
+        return squared_distances(seen[among]) + squared_distances(left[among])
 
     @property
     def groups(self) -> int:
@@ -208,17 +238,20 @@ def run_controls(protocol: SubstitutionProtocol, parts: Parts, screen: Screen) -
         candidates[modality] = {form: (known, test) for form, known, test in made}
     terms, refits = [], []
     experiments = _experiments(*_samples(protocol, parts, screen))
+    kindless = experiments.get("within_category", experiments["explained"])
     for modality, forms in sorted(candidates.items()):
         fits = {control: experiment.fit(forms) for control, experiment in experiments.items()}
         # Copies are looked for in the view of the evidence that would profit from them.
-        apart, omitted = experiments["typical"].unfamiliar(*forms[Form(fits["typical"].form.view, "linear")])
+        apart, omitted = experiments["typical"].unfamiliar(*forms[Form(fits["typical"].form.view, "linear")], kindless)
         fits["unfamiliar"] = apart.fit(forms)
         distinct = apart.groups / experiments["typical"].groups
         for control, experiment in (experiments | {"unfamiliar": apart}).items():
             fit = fits[control]
             rows = experiment.terms(fit, omitted if control == "unfamiliar" else None)
             terms.append(rows.with_columns(control=pl.lit(control), modality=pl.lit(modality)))
-            free = max(round(experiment.groups * distinct) - experiment.strata, 1)
+            # The groups of `unfamiliar` have their copies joined already.
+            groups = apart.groups if experiment is apart else round(experiment.groups * distinct)
+            free = max(groups - experiment.strata, 1)
             how = {"ridge": fit.penalty, "rank": fit.rank, "free": free, "gain": fit.gain}
             refits.append({"control": control, "modality": modality} | fit.form._asdict() | how)
     return pl.concat(terms), pl.DataFrame(refits)
@@ -228,22 +261,24 @@ def _experiments(known: Sample, test: Sample) -> dict[str, Experiment]:
     """The experiment of each control, by name. That of `unfamiliar` follows from the last, and the sensor."""
     both = pl.concat([known.entities, test.entities])
     given = [name for name in STRATA if name in both.columns and both[name].count()]
-    levels = [both[name].rank("dense").fill_null(0).to_numpy().astype(np.int64) for name in given]
+    labels = [both[name].rank("dense").fill_null(0).to_numpy().astype(np.int64) for name in given]
 
-    def within(factors: list[Array]) -> Experiment:
-        """The experiment whose strata are the levels of these factors, which number all entities."""
-        marks = np.hstack([np.ones((both.height, 1)), *(each[:, None] == np.unique(each) for each in factors)])
+    def within(*factors: Array) -> Experiment:
+        """The experiment with a stratum for each combination of these factors, which number all entities.
+
+        They are crossed, since a day may act on each category in its own way, and failed readings show neither.
+        """
+        cells = np.unique(np.column_stack(factors), axis=0, return_inverse=True)[1].reshape(-1, 1)
+        marks = np.hstack([np.ones((both.height, 1)), cells == np.unique(cells)])
         ours, theirs = np.split(marks, [len(known.rows)])
         return Experiment(replace(known, strata=ours), replace(test, strata=theirs))
 
     experiments = {"explained": Experiment(known, test)}
-    if levels:
-        experiments["within_category"] = within(levels)
+    if labels:
+        experiments["within_category"] = within(*labels)
     responses = np.concatenate([known.responses, test.responses])
     kind = kinds(squared_distances((responses - present_mean(responses, axis=1)).reshape(both.height, -1)))
-    # Entities on which both sensors failed show no category, so each kind has its own means.
-    beyond = within([kind + (kind.max() + 1) * each for each in levels] or [kind])
-    return experiments | {"typical": beyond.typical()}
+    return experiments | {"typical": within(kind, *labels).typical()}
 
 
 def _samples(protocol: SubstitutionProtocol, parts: Parts, screen: Screen) -> tuple[Sample, Sample]:
@@ -258,6 +293,8 @@ def _samples(protocol: SubstitutionProtocol, parts: Parts, screen: Screen) -> tu
     varies = screen.live & (spread > _CONSTANT * np.abs(mean).max(axis=(0, 1)))
     gain = np.divide(1.0, spread, out=np.zeros_like(spread), where=varies)
     known, measured, again = ((each - mean) * gain for each in (known, measured, again))
+    # Taking a level from a response that lacks it would put the level in, for any sensor that feels it to explain.
+    known[:, holds_no_level(known) & varies] = np.nan
     # A response that no known entity has cannot be foretold.
     measured[:, np.isnan(known).all(axis=0)] = np.nan
 

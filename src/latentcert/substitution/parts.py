@@ -235,16 +235,11 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         return Cost(0.5 + controls + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)
 
 
-def with_sessions(entities: pl.DataFrame, tables: Sequence[Table]) -> pl.DataFrame:
-    """The entities with the column `session`, if one of these tables has it. Several are joined into one name."""
-    given = [
-        pl.DataFrame({"entity": table.text("entity"), "session": table.text("session")})
-        for table in tables
-        if table.has("session")
-    ]
-    if not given:
+def with_sessions(entities: pl.DataFrame, table: Table | None) -> pl.DataFrame:
+    """The entities with the column `session`, if the entities table has it."""
+    if table is None or not table.has("session"):
         return entities
-    sessions = pl.concat(given).drop_nulls().group_by("entity").agg(pl.col("session").unique().sort().str.join(", "))
+    sessions = pl.DataFrame({"entity": table.text("entity"), "session": table.text("session")})
     return entities.join(sessions, on="entity", how="left").sort("entity")
 
 

@@ -114,6 +114,24 @@ def guessed(centred: Floats, lost: Array, known: int) -> Floats:
     return whole
 
 
+def holds_no_level(centred: Floats) -> Array:
+    """Which (query, feature) stay still while the feature's other queries move together, as one never recorded does.
+
+    A level that queries share adds its variance to the covariance of every two of them. So a response holds none if
+    the root mean square of its covariances with the other queries is at most half the mean of all the feature's.
+    """
+    partners = evenly_spaced(centred.shape[1], _MOST_QUERIES)
+    own = np.arange(centred.shape[1])[:, None] == partners
+    still = np.zeros(centred.shape[1:], bool)
+    for feature, values in enumerate(np.moveaxis(centred, 2, 0)):
+        present, whole = 1.0 * ~np.isnan(values), np.nan_to_num(values)
+        pairs = np.where(own, 0.0, present.T @ present[:, partners])
+        covariances = whole.T @ whole[:, partners] / np.where(pairs > 0, pairs, np.nan)
+        sizes = np.sqrt(present_mean(np.square(covariances), axis=1)[:, 0])
+        still[:, feature] = sizes <= present_mean(covariances.ravel()) / 2
+    return still | (np.fmin.reduce(centred) == np.fmax.reduce(centred))
+
+
 def _quantile(values: Floats, share: float) -> Floats:
     """A quantile along the first axis of the values that are not NaN, without interpolation. NumPy's is slow there."""
     places = np.round(share * np.maximum(np.sum(~np.isnan(values), axis=0) - 1, 0)).astype(np.intp)

@@ -19,7 +19,8 @@ from latentcert.inputs.encoders import SPECTRUM
 from latentcert.inputs.fingerprints import fingerprints, name_fingerprints, row_fingerprints, unshared
 from latentcert.inputs.measurements import EMBEDDING, Measurements, is_whole, mean_of_present, read_measurements
 from latentcert.inputs.source import FITTED, IN_MEMORY, Inventory, OwnCode, TableSettings
-from latentcert.inputs.splits import read_entities_table, settle_entities
+from latentcert.inputs.splits import lacking_labels, read_entities_table, settle_entities, with_labels
+from latentcert.inputs.tables.table import Table
 from latentcert.method import OPEN_PARTS, Parts
 from latentcert.stored.digests import bundle_digest
 from latentcert.substitution.own_compilers import OwnRegressors, sampled_coordinates
@@ -98,20 +99,19 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         )
 
     @cached_property
-    def listed(self) -> pl.DataFrame:
-        """Every entity with its category, group and split, from the entities table or else dealt by the seed."""
+    def _table(self) -> Table | None:
+        """The entities table, if one is given."""
         settings = self.settings
-        table = (
-            read_entities_table(*self.locate(settings.entities), settings.renamed, settings.encoding)
-            if settings.entities
-            else None
-        )
+        if not settings.entities:
+            return None
+        return read_entities_table(*self.locate(settings.entities), settings.renamed, settings.encoding)
+
+    @cached_property
+    def listed(self) -> pl.DataFrame:
+        """Every entity with its labels, from the entities table or else the modalities'. The seed deals any split."""
         names = {name for each in self._modalities.values() for name in each.entities}
-        if table is not None and table.has("session"):
-            tables = [table]
-        else:
-            tables = [each.places[0] for each in self._modalities.values() if each.places]
-        return with_sessions(settle_entities(table, names, self.seed, settings.shares), tables)
+        table = with_labels(self._table, names, [each.places[0] for each in self._modalities.values() if each.places])
+        return with_sessions(settle_entities(table, names, self.seed, self.settings.shares), table)
 
     def _needed(self) -> Iterator[tuple[Measurements, list[str], list[str], list[int]]]:
         """Yield what must be present: a modality, entities, queries, and repeats of which one is enough."""
@@ -238,7 +238,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         """Check the files and settle the protocol, and return the hashes, counts and notes to freeze."""
-        notes = [note for each in self._modalities.values() for note in each.notes()]
+        notes = [note for each in self._modalities.values() for note in each.notes(lacking_labels(self._table))]
         self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
         lost = self._lost()

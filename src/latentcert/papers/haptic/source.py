@@ -99,7 +99,7 @@ class Haptic(ScannedSource[HapticSettings]):
             kept = table.text("entity").is_in(surfaces).fill_null(False)
             table = replace(table, cells=table.cells.filter(kept), rows=table.rows[kept.to_numpy()])
         rows = settle_entities(table, surfaces, self.seed, self.settings.shares)
-        return with_sessions(rows, [] if table is None else [table])
+        return with_sessions(rows, table)
 
     @property
     def dropped(self) -> Collection[str]:
