@@ -230,7 +230,7 @@ def draw(seed):
 
 if __name__ == "__main__":
     rows = []
-    for seed in range(int(sys.argv[1])):
+    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 300):
         study = draw(seed)
         source = {"modalities": study.arguments["modalities"], "compilers": {}}
         try:

@@ -622,7 +622,7 @@ def lost_values(out):
 
 @study
 def no_shared_tail(out):
-    """Its chart also has rank 1, and its entities no attributes, so that it has each stand-in."""
+    """Its chart also has rank 1, and its entities no attributes, so that it has each placeholder."""
     made = tanks.tables()
     made["trajectories"] = made["trajectories"].with_columns(scored=pl.col("step") > 0)
     execution(out, {"chart_rank": 1}, made | {"entities": made["entities"].select("entity", "split")})

@@ -229,7 +229,7 @@ class Stage:
         return {check.passed for check in self.outcomes(claim) if name in (None, check.name)} == {True}
 
     def untestable(self, claim: str, name: str, scope: dict[str, str] | None = None, origin: Origin = "paper") -> None:
-        """Adds the stand-in check for an experiment which the data does not allow."""
+        """Adds the placeholder check for an experiment which the data does not allow."""
         self.check(claim, name, None, ">", 0.0, origin, scope)
 
 
@@ -255,7 +255,7 @@ def settle_checks(claim: str, stored: list[Json], mine: list[Expected], here: Fi
             agrees(check.threshold, expected.threshold) if measured else check.threshold == expected.threshold,
             f"has the threshold {check.threshold}, not {expected.threshold}",
         )
-        # A stand-in that is called the paper's leaves `paper_verdict` untestable too, which claims less.
+        # A placeholder that is called the paper's leaves `paper_verdict` untestable too, which claims less.
         cautious = expected.value is None and check.origin == "paper"
         for key in ("op", "prerequisite") if cautious else ("op", "prerequisite", "origin"):
             about.equal(key, getattr(check, key), getattr(expected, key))

@@ -139,7 +139,7 @@ def beats(
 
 
 def untestable(name: str, lacks: str, scope: Mapping[str, str] | None = None, origin: Origin = "paper") -> Check:
-    """A stand-in for a check that the data gives no way to compute. `lacks` says what is missing."""
+    """A placeholder for a check that the data gives no way to compute. `lacks` says what is missing."""
     return check(name, None, ">", 0.0, origin=origin, measure="", fails="", lacks=lacks, scope=scope)
 
 

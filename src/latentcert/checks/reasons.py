@@ -96,7 +96,7 @@ def figure_text(check: Check, brief: bool = False) -> str:
 
 
 def measure_of(check: Check) -> str:
-    """The plain name of what a check measures, or its own name where it has none, as in a stand-in or an old run."""
+    """The plain name of what a check measures, or its own name where it has none, as in a placeholder or an old run."""
     return check.measure or check.name.replace("_", " ")
 
 

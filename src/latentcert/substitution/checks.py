@@ -197,7 +197,7 @@ def under_controls(controls: Controls, gates: SubstitutionGates, seed: int) -> l
 
 
 def within_category(controls: Controls, gates: SubstitutionGates, seed: int) -> list[Check]:
-    """The checks of the control `within_category` alone, or a stand-in where that was not made."""
+    """The checks of the control `within_category` alone, or a placeholder where that was not made."""
     made = [each for each in under_controls(controls, gates, seed) if each.name == "within_category"]
     lacks = "It needs a category or a session column in the entities table, and two queries in the bridge."
     return made or [untestable("within_category", lacks, origin="ours")]
@@ -356,7 +356,7 @@ def run_checks(claim: str, record: Any, gates: SubstitutionGates, seed: int) -> 
 
 
 def no_distances() -> list[Check]:
-    """The stand-in for the checks of `agreement` where the training responses do not vary, so no distance exists."""
+    """The placeholder for the checks of `agreement` where the training responses do not vary, so no distance exists."""
     return [untestable("same_under_wrong", "The training responses do not vary. Check the response modality.")]
 
 

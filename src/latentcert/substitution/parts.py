@@ -17,7 +17,6 @@ from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.measurements import first_present, mean_of_present, repeat_share
 from latentcert.inputs.source import S, Source
 from latentcert.inputs.splits import after_dropping, deal, require_entities
-from latentcert.inputs.tables.table import Table
 from latentcert.method import Cost, Parts
 from latentcert.substitution.settings import SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
@@ -233,14 +232,6 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         values = self.entities.height * len(self.layout.queries) * max(features.values())
         controls = 1.2e-5 * min(self.entities.height, 750) ** 2 * (self.protocol.folds or 1)
         return Cost(0.5 + controls + 7e-7 * values, 1.6e8 + 60.0 * values, 1e6 + 10.0 * values)
-
-
-def with_sessions(entities: pl.DataFrame, table: Table | None) -> pl.DataFrame:
-    """The entities with the column `session`, if the entities table has it."""
-    if table is None or not table.has("session"):
-        return entities
-    sessions = pl.DataFrame({"entity": table.text("entity"), "session": table.text("session")})
-    return entities.join(sessions, on="entity", how="left").sort("entity")
 
 
 def write_measurements(parts: Parts, protocol: SubstitutionProtocol, folder: Path) -> dict[str, Json]:

@@ -19,12 +19,12 @@ from latentcert.inputs.encoders import SPECTRUM
 from latentcert.inputs.fingerprints import fingerprints, name_fingerprints, row_fingerprints, unshared
 from latentcert.inputs.measurements import EMBEDDING, Measurements, is_whole, mean_of_present, read_measurements
 from latentcert.inputs.source import FITTED, IN_MEMORY, Inventory, OwnCode, TableSettings
-from latentcert.inputs.splits import lacking_labels, read_entities_table, settle_entities, with_labels
+from latentcert.inputs.splits import lacking_labels, read_entities_table, settle_entities, with_labels, with_sessions
 from latentcert.inputs.tables.table import Table
 from latentcert.method import OPEN_PARTS, Parts
 from latentcert.stored.digests import bundle_digest
 from latentcert.substitution.own_compilers import OwnRegressors, sampled_coordinates
-from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request, with_sessions, write_measurements
+from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request, write_measurements
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 

@@ -80,7 +80,7 @@ class StateChecks:
         return Estimate(*np.swapaxes(found, 0, 1))
 
     def _worst(self, claim: str, name: str, shares: Estimate, steps: Sequence[int]) -> None:
-        """Adds each variable's check at the step that is worst for it, or stand-ins on too few units."""
+        """Adds each variable's check at the step that is worst for it, or placeholders on too few units."""
         if all(self.counts[step - 1] >= self.gates["min_units"] for step in steps):
             check_worst(self.stage, claim, name, self.space, shares, steps, self.gates["captured"])
             return

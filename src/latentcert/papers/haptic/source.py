@@ -13,14 +13,14 @@ from latentcert.checks.arrays import Bundle, Json
 from latentcert.errors import InputError, listed
 from latentcert.inputs.fingerprints import fingerprints
 from latentcert.inputs.source import Inventory, TableSettings
-from latentcert.inputs.splits import read_entities_table, settle_entities
+from latentcert.inputs.splits import read_entities_table, settle_entities, with_sessions
 from latentcert.inputs.tables.table import Table
 from latentcert.papers.haptic.decoding import as_file, log_renames
 from latentcert.papers.haptic.features import CHECK, EXTRACT, Batch, Recording, hash_members, refuse
 from latentcert.papers.haptic.files import Catalogue, Condition, Scan, read_catalogue
 from latentcert.papers.haptic.scanned import Need, ScannedSource, ScanSettings, grid_layout, recordings_of
 from latentcert.stored.digests import json_digest, table_digest
-from latentcert.substitution.parts import Layout, with_sessions
+from latentcert.substitution.parts import Layout
 from latentcert.substitution.settings import SubstitutionProtocol
 from latentcert.workers.scheduler import Scheduler
 

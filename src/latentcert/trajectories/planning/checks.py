@@ -124,7 +124,7 @@ def scoreboard(outcomes: Outcomes) -> str:
 
 
 def headline_checks(relative: Check, conditions: Sequence[Check]) -> list[Check]:
-    """`relative`, if every condition for a fair trial holds. Otherwise, a stand-in for it that says which does not."""
+    """`relative`, if every condition for a fair trial holds. Otherwise, a placeholder that says which does not."""
     unmet = next((made for made in conditions if not made.passed), None)
     if unmet is None:
         return [relative]
