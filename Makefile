@@ -40,7 +40,8 @@ bench: .venv-peers/ready
 .venv-peers/ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q torch==2.13.0
-	.venv-peers/bin/pip install -q -e ".[lm,audio,hdf5,video]" -r benchmarks/peers.txt
+	.venv-peers/bin/pip install -q -e ".[lm,audio,gym,hdf5,video]" "gymnasium[mujoco]" -r benchmarks/peers.txt
+	.venv-peers/bin/pip install -q --no-deps stable-worldmodel==0.1.1
 	touch $@
 
 .venv-lowest/ready: pyproject.toml

@@ -15,7 +15,7 @@ def test_a_trained_world_model_earns_one_step_and_an_untrained_one_does_not():
     pytest.importorskip("gymnasium")
     from examples import pendulum
 
-    untrained, trained = pendulum.main(updates=1500, episodes=60)
+    untrained, trained = pendulum.main(updates=1500)
     assert (untrained.claims["one_step"].verdict, trained.claims["one_step"].verdict) == ("NOT_SUPPORTED", "SUPPORTED")
     assert untrained.metrics["one_step.control.fitted"] < untrained.metrics["one_step.relative"]
 

@@ -3,14 +3,15 @@
 import contextlib
 import io
 import os
+import sys
 import tempfile
 import time
-from types import SimpleNamespace
+from importlib import import_module, util
+from types import ModuleType, SimpleNamespace
 
 import gymnasium
 import numpy as np
 import torch
-from stable_worldmodel.solver.cem import CEMSolver
 
 import latentcert
 from benchmarks.planning.foretelling import logged
@@ -27,10 +28,20 @@ from latentcert.trajectories.planning.settings import PlanningProtocol
 PROBLEMS, ROUNDS = 8, 3
 
 
+def peer_solver():
+    """stable-worldmodel's solver, without its packages' own imports, which need torchvision and much else."""
+    (folder,) = util.find_spec("stable_worldmodel").submodule_search_locations
+    for name, path in (("stable_worldmodel", folder), ("stable_worldmodel.solver", f"{folder}/solver")):
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [path]
+    return import_module("stable_worldmodel.solver.cem").CEMSolver
+
+
 def race_of_planners():
     """One plan for each of eight problems, with a network of a million parameters and the default search."""
     network, protocol = WorldModel(8, 0, 2, 944).eval(), PlanningProtocol()
     context, goals = torch.randn(2, PROBLEMS, 1, network.dynamics[-1].out_features)
+    peer_type = peer_solver()
     inside, called = [], with_tensors(network, None)
 
     def timed(context, plans):
@@ -55,7 +66,7 @@ def race_of_planners():
 
     def theirs(batch):
         costable = SimpleNamespace(get_cost=get_cost)
-        solver = CEMSolver(costable, batch, protocol.candidates, 0.6, protocol.iterations, protocol.elites)
+        solver = peer_type(costable, batch, protocol.candidates, 0.6, protocol.iterations, protocol.elites)
         sizes = SimpleNamespace(horizon=protocol.horizon, action_block=1)
         solver.configure(action_space=gymnasium.spaces.Box(-1, 1, (PROBLEMS, 2)), n_envs=PROBLEMS, config=sizes)
         with contextlib.redirect_stdout(io.StringIO()):

@@ -63,7 +63,7 @@ def read_subspace(run: StoredRun, site: str | None, cell: int | None) -> Floats:
 def read_latents(run: StoredRun, part: str, site: str | None, cell: int | None) -> Latents:
     """Return a closure, rollout or planning run's representations of one opened part."""
     if run.certificate not in ("closure", "rollout", "planning"):
-        raise InputError(f"Only runs on episodes have latents; this is a {run.certificate} run.")
+        raise InputError(f"Only closure and rollout runs have latents; this is a {run.certificate} run.")
     fitted, loaded = run.bundle("fitted", cell).facts, run.bundle("loaded", cell, part)
     site = _chosen_site(site, loaded.facts["sites"], fitted["primary" if run.certificate == "closure" else "site"])
     return Latents(loaded.arrays[f"site/{site}"], model=loaded.facts["model"], site=site)

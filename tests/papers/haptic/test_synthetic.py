@@ -39,7 +39,7 @@ def test_no_file_of_a_test_surface_is_written_while_it_is_sealed(tmp_path, monke
     monkeypatch.setitem(sys.modules, "soundfile", None)  # The preset needs no extra.
     files, write = [], synthetic.write_file
     monkeypatch.setattr(synthetic, "write_file", lambda path, content: files.append(path) or write(path, content))
-    cell = plan_of({"kind": "haptic-synthetic", **TINY}).cells[0]
+    cell = plan_of({"kind": "haptic-synthetic", **TINY, "shares": [5, 1, 4]}).cells[0]  # As the preset splits.
     assert not files
     assert "synthetic" in cell.inventory.notes[0]
     changes = {f"source.{key}": value for key, value in TINY.items()} | {"unseal": "never"}
