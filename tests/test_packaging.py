@@ -22,6 +22,7 @@ cli.main()
 """
 
 
+@pytest.mark.slow
 def test_the_built_wheel_runs_and_audits_two_certificates_without_any_extra(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)

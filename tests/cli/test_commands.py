@@ -128,6 +128,7 @@ def test_a_bad_setting_is_refused_with_the_way_out(cli, data, tmp_path, change, 
     assert message in error
 
 
+@pytest.mark.slow
 def test_exporting_a_users_own_data_is_refused_before_a_look_is_spent(cli, data, tmp_path, home):
     small = ("directions=[0,90]", "speeds=[40,60]", "forces=[500]", "path_mm=12")
     assert cli("export", "haptic-synthetic", tmp_path / "rig", *(f"--set=source.{each}" for each in small))[0] == 0

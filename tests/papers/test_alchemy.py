@@ -42,6 +42,7 @@ def test_prompts_tell_the_truth_and_hold_containers_out():
     assert tables[0].filter(tag_stratum="conflict").height == 4 * 40
 
 
+@pytest.mark.slow
 def test_a_model_is_captured_once_whatever_the_gates(small, tmp_path, monkeypatch):
     from latentcert.lm.runner import FORWARD
 

@@ -22,6 +22,7 @@ def files_with(run, text):
     return [file.name for file in run.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_folder_holds_no_path_and_nothing_of_another_study_but_its_digest(data, tmp_path, home):
     study = data.write(tmp_path / "private", "[protocol]\ndiagnostics = []\n")
     first = latentcert.run(study, tmp_path / "first", set={"title": "A secret idea", "gates.probe": 0.7})

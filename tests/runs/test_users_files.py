@@ -263,6 +263,7 @@ def tilde(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("tilde")
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder_in_python(study, data, tmp_path):
     assert latentcert.run("~/study/study.toml", "~/a").path == latentcert.load("~/a").path == tmp_path / "a"
     assert latentcert.run("~/study", Path("~/b"), follows="~/a", set={"seed": 1}).standing == "outcome_aware"
@@ -275,6 +276,7 @@ def test_a_tilde_is_the_home_folder_in_python(study, data, tmp_path):
 
 
 @pytest.mark.usefixtures("tilde")
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder_in_every_command(study, tmp_path, cli, monkeypatch):
     monkeypatch.setattr("latentcert.papers.demo._STUDIES", {})
     for made, *command in [

@@ -43,6 +43,7 @@ _KEY_METRICS = {
     "planning": ("relative*", "success*", "return*", "problems"),
     "substitution": (
         *("nmmse.dev.*", "nmmse.test.*[01]", "unfamiliar.*"),
+        "nmmse.category_mean",  # Only runs of release 0.2.0 have this.
         *("distance.same", "distance.wrong", "distance.population"),
     ),
     "execution": (

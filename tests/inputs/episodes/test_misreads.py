@@ -201,6 +201,7 @@ def test_the_columns_that_were_passed_over_are_named(data):
 @pytest.mark.parametrize("certify", [latentcert.certify_closure, latentcert.certify_rollout])
 @pytest.mark.parametrize(("logged", "other"), [("from", "to"), ("to", "from")])
 @pytest.mark.parametrize("family", [wheel, lambda rng: joints(rng, felt=1), lambda rng: tanks(rng, logged=True)])
+@pytest.mark.slow
 def test_a_log_that_is_off_by_one_says_so_first(certify, logged, other, family):
     data = family(np.random.default_rng(0))
     actions = data["actions"]

@@ -97,6 +97,7 @@ HOLLOW = {
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("decodable", [False, True])
 @pytest.mark.parametrize("family", HOLLOW)
+@pytest.mark.slow
 def test_a_representation_that_no_map_moves_is_never_supported(family, decodable, seed):
     rng = np.random.default_rng(seed)
     data = worlds.grow(worlds.permutations(4)[0], rng, hold_states=family == "random_code")

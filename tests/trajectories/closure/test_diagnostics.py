@@ -146,6 +146,7 @@ def test_the_refit_bridge_credits_weighting_only_where_large_steps_mislead():
     assert diagnose("refit_bridge", noise).label.endswith("METRIC_ALIGNED_COMPOSITION_NOT_SUPPORTED")
 
 
+@pytest.mark.slow
 def test_references_find_a_curved_map_and_a_shifted_domain():
     rng = np.random.default_rng(0)
     data = worlds.grow(worlds.setters(2)[0], rng, trees=400)

@@ -82,6 +82,7 @@ def test_a_frozen_variable_captures_nothing_and_the_others_all():
 
 
 @pytest.mark.parametrize(("grammar", "error"), [(3, 0.09), (4, 0.15), (5, 0.04), (6, None), (7, 0.11)])
+@pytest.mark.slow
 def test_networks_that_others_trained_on_tomita_grammars(shared_data, grammar, error):
     claims, metrics, _ = judge_closure(tomita.episodes(shared_data / "tomita", grammar, np.random.default_rng(0)))
     if error is None:

@@ -188,6 +188,7 @@ def test_a_stand_in_ends_episodes_where_the_log_does():
 
 
 @pytest.mark.parametrize("make", limits.KINDS, ids=lambda make: make.__name__)
+@pytest.mark.slow
 def test_a_stand_in_that_cannot_be_right_is_untestable_and_says_why(make):
     found, reason = verdict(make(np.random.default_rng(0)) | {"protocol": SEARCH, "problems": 40})
     assert found == "UNTESTABLE" and any(cause in reason for cause in limits.KINDS[make]), reason

@@ -118,10 +118,8 @@ def _in_words(found: Mapping[str, float], gate: float, has_goal: bool, own_plann
             else " If actions cost something, let it take actions too."
         )
         causes.append(f"The {cost} is to blame: even with the true dynamics, it gets {cost_alone} of the gain.{advice}")
-    apart = f"apart, the dynamics get {dynamics_alone} of the gain and the {cost} {cost_alone}"
-    neither = (
-        f"Your planner is to blame: with ours, and {apart}." if own_planner else f"Two small faults add up: {apart}."
-    )
+    apart = f"the dynamics alone get {dynamics_alone} of the gain, and the {cost} alone {cost_alone}"
+    neither = f"Your planner is to blame: with ours, {apart}." if own_planner else f"Two small faults add up: {apart}."
     return " ".join(causes) or neither
 
 
