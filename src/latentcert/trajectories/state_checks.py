@@ -164,7 +164,7 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
         lacks = (
             f"At step {step + 1}{where}, {what} that is far larger than elsewhere, and {np.sqrt(ratio):.0%} of what it "
             "must be judged against. A learner cannot account for it, so it may be the model's mistake or the world's "
-            "noise. A simulator, or more episodes that go there, would tell which."
+            "noise. More episodes that go there would tell, as would a pass of rollout's claim intervention."
         )
     return _ours(
         name,

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Bundle, prefixed
-from latentcert.checks.check import untestable
+from latentcert.checks.check import all_pass, untestable
 from latentcert.checks.findings import Findings, with_rehearsal
 from latentcert.checks.records import Check
 from latentcert.checks.verdicts import Rule
@@ -150,7 +150,7 @@ def _development_notes(opened: OpenedRollout, fitted: Fitted) -> list[str]:
 
 
 def _with_intervention(found: Findings, predictor: Predictor, evidence: Evidence, part: Bundle) -> Evidence:
-    """Add the findings on a part's branches, and return the evidence with the variables that they show to be exact."""
+    """Add the findings on a part's branches, and return the evidence with what they settle of it."""
     table = part.tables.get(BRANCHES)
     lacks = "" if table is None else _unfitted_actions(predictor, table, np.flatnonzero(table["parent"] >= 0))
     if table is None or lacks:
@@ -160,7 +160,10 @@ def _with_intervention(found: Findings, predictor: Predictor, evidence: Evidence
     found.checks["intervention"], metrics = intervention_checks(branched, evidence.excusable, predictor.cell.gates)
     found.metrics |= metrics
     found.arrays |= prefixed("intervention", {"read": branched.read, "predicted": branched.predicted})
-    return replace(evidence, exact=branched.exact)
+    # An unexplained error matters for what it may hide of the actions' effect, which real branches measure outright.
+    is_measured = all_pass(found.checks["intervention"])
+    suspects = [each for each in evidence.suspects if not (is_measured and each.what == "unexplained")]
+    return replace(evidence, exact=branched.exact, suspects=suspects)
 
 
 def _unfitted_actions(predictor: Predictor, table: pl.DataFrame, rows: Array) -> str:
