@@ -46,6 +46,7 @@ nav:
   - Guide:
       - The certificates: guide/certificates.md
       - Designing a study: guide/designing.md
+      - Which model is best?: guide/several-models.md
       - Reading a certificate: guide/reading.md
       - Common mistakes: guide/mistakes.md
       - Publishing and citing: guide/publishing.md
@@ -90,6 +91,7 @@ nav:
       - Subspaces: spec/subspaces.md
       - Rollout: spec/rollout.md
       - Planning: spec/planning.md
+      - Several models: spec/several-models.md
       - Substitution: spec/substitution.md
       - Execution: spec/execution.md
       - Learned worlds: spec/learned-worlds.md

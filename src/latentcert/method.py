@@ -184,6 +184,8 @@ class Method(Generic[P, G]):
     """Scores `dev` as if it were the sealed part. It gives None where `dev` has nothing to score."""
     validate: Callable[[Cell[P, G], Mapping[str, int]], None] | None = None
     """Refuses, before the freeze, a cell whose settings do not go together or do not suit the sites' widths."""
+    ranked_by: str | None = None
+    """The metric by which several models are ranked, if one study can judge several."""
 
 
 def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, Claim]:

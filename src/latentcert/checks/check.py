@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import Field
 
 from latentcert.checks.arrays import Floats, finite
-from latentcert.checks.records import Check, Form, Operator, Origin, Settings, Share
-from latentcert.checks.resampling import sign_flip_p
+from latentcert.checks.records import Check, Count, Form, Operator, Origin, Settings, Share
+from latentcert.checks.resampling import TAIL, sign_flip_p
 from latentcert.checks.undecided import undecided_note
 
 Interval = tuple[float, float] | None
@@ -35,6 +35,18 @@ class GateSettings(Settings):
     """The p-value at or under which a control is beaten."""
     min_units: Annotated[int, Field(ge=2, le=2**40)] = 8
     """The fewest independent units on which a control can be beaten."""
+
+
+class ModelGates(GateSettings):
+    """The base of the gates of a certificate that can judge several models in one study."""
+
+    models: Count = 1
+    """How many models each verdict must allow for. A study of several raises it to their number."""
+
+    @property
+    def tail(self) -> float:
+        """The chance beyond each end of an interval, such that the intervals of all the models hold together."""
+        return TAIL / self.models
 
 
 def check(

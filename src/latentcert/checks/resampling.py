@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike
 
 from latentcert.checks.arrays import Array, Floats
 
+TAIL = 0.025
+"""The chance beyond each end of a 95% interval."""
+
 _MANY_UNITS = 2_000
 """Past this many units, tests and intervals make fewer draws."""
 _EXACT_UNITS = 13
@@ -158,6 +161,15 @@ def _bootstrap(figure: Callable[..., Floats], terms: Sequence[Array], seed: int)
     return float(low), float(high)
 
 
+def widened(interval: tuple[float, float] | None, tail: float) -> tuple[float, float] | None:
+    """A 95% interval, stretched about its middle to leave a smaller `tail`, which resamples are too few to show."""
+    if interval is None or tail == TAIL:
+        return interval
+    low, high = interval
+    reach = float((high - low) / 2 * scipy.special.ndtri(tail) / scipy.special.ndtri(TAIL))
+    return (low + high) / 2 - reach, (low + high) / 2 + reach
+
+
 def binomial_interval(passes: int, trials: int) -> tuple[float, float]:
     """The Clopper–Pearson 95% interval of the rate `passes / trials`."""
     low = scipy.special.betaincinv(passes, trials - passes + 1, 0.025) if passes else 0.0
@@ -198,7 +210,7 @@ def spearman(x: ArrayLike, y: ArrayLike, *given: ArrayLike) -> float | None:
     return pearson(*map(scipy.stats.rankdata, (x, y, *given)))
 
 
-def ratio_interval(above: Floats, below: Floats, tries: int = 1, tail: float = 0.025) -> tuple[Floats, Floats, Floats]:
+def ratio_interval(above: Floats, below: Floats, tries: int = 1, tail: float = TAIL) -> tuple[Floats, Floats, Floats]:
     """The ratio of two sums over units (the first axis), and the ends of its t interval, with `tail` beyond each.
 
     The lower end allows for `tries`, the number of such ratios in which a large one was looked for.

@@ -73,7 +73,7 @@ def probe_checks(
         )
         if whole.sum() <= _CONSTANT * known.sum():
             continue
-        missed, least, most = map(float, ratio_interval(ours, whole))
+        missed, least, most = map(float, ratio_interval(ours, whole, tail=gates.tail))
         control = 1 - float(theirs.sum() / whole.sum())
         if len(space) > 1:
             metrics[f"probe.{quantity.name}"] = 1 - missed
@@ -111,7 +111,7 @@ def probe_checks(
         measure = f"{score} against shuffled states"
         checks.append(gate("probe_over_permuted", 1 - missed, ">", chance, measure=measure, fails=fails))
         if is_label and not stratum:
-            missed, least, most = map(float, ratio_interval(ours, constant))
+            missed, least, most = map(float, ratio_interval(ours, constant, tail=gates.tail))
             fails = f"{who} reads {called} little better than always answering its commonest label"
             interval = 1 - most, 1.0 if unfinished[place] else 1 - max(least, 0)
             checks.append(

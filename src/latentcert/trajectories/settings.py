@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from latentcert.checks.check import GateSettings
+from latentcert.checks.check import ModelGates
 from latentcert.checks.records import Positive, Share
 from latentcert.inputs.state import State
 from latentcert.method import NotApplicable
@@ -17,7 +17,7 @@ MOST_COLUMNS = 512
 """The most columns, with labels one-hot, that a diagnostic may use in place of the representation."""
 
 
-class StateGates(GateSettings):
+class StateGates(ModelGates):
     """The thresholds of the checks on the state. Each holds for every variable singly, but those on the actions."""
 
     rounding_ratio: Positive = 1.0

@@ -42,7 +42,7 @@ class Shares:
     """(horizon,): how many units last to each step."""
 
 
-def captured_shares(evidence: Evidence) -> Shares:
+def captured_shares(evidence: Evidence, gates: StateGates) -> Shares:
     """1 − miss / size for each step and variable, first of the model and then of the representation.
 
     The miss is what the challenger's correction proves. Where what it leaves is not shown to be the world's noise,
@@ -56,8 +56,9 @@ def captured_shares(evidence: Evidence) -> Shares:
         error, correction = evidence.errors[rows, step], evidence.correction[rows, step]
         size = per_variable(np.square(foreseen_changes(evidence.change[rows, step], correction)), owner)
         size = unit_sums(size + evidence.added[evidence.fold[rows], step], evidence.units[rows])
+        share = partial(ratio_interval, below=size, tries=ends[0].size, tail=gates.tail)
         proven, whole = (
-            np.array(ratio_interval(unit_sums(per_variable(each, owner), evidence.units[rows]), size, ends[0].size))
+            np.array(share(unit_sums(per_variable(each, owner), evidence.units[rows])))
             for each in (correction * (2 * error - correction), np.square(error))
         )
         proven = np.where(exact, whole, proven)
@@ -150,7 +151,7 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
         unit_sums(each.sum(axis=1) + more, evidence.units[rows])
         for each, more in zip(terms, (0, suspect.added), strict=True)
     )
-    ratio, least, most = map(float, ratio_interval(miss, size, len(evidence.suspects)))
+    ratio, least, most = map(float, ratio_interval(miss, size, len(evidence.suspects), gates.tail))
     least = 0.0 if suspect.what == "unexplained" or (of_reading and unfinished[suspect.variable]) else least
     called, where = space.called(suspect.variable), f" where {suspect.where}" if suspect.where else ""
     name, measure, what = _SUSPECTS[suspect.what]
@@ -221,7 +222,7 @@ def effect_checks(evidence: Evidence, gates: StateGates) -> list[Check]:
     if len(terms[0]) < gates.min_units or terms[1].sum() < 1e-9 * evidence.valid.sum():
         few = f"There are {len(terms[0])} independent test units, and {gates.min_units} are needed. Hold out more."
         return [untestable("effect", few if len(terms[0]) < gates.min_units else unmoved, origin="ours")]
-    value, low, high = map(float, ratio_interval(terms[0], terms[1]))
+    value, low, high = map(float, ratio_interval(terms[0], terms[1], tail=gates.tail))
     bound = partial(
         _ours, "effect", value, measure="real ÷ predicted effect", interval=(low, high), units=len(terms[0])
     )

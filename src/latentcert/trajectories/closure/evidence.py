@@ -12,7 +12,7 @@ import polars as pl
 from latentcert.checks.arrays import Array, Floats, norms, row_blocks
 from latentcert.checks.check import Interval
 from latentcert.checks.neighbours import has_neighbour
-from latentcert.checks.resampling import figure_interval
+from latentcert.checks.resampling import figure_interval, widened
 from latentcert.checks.ridge import probe_score
 from latentcert.checks.spectrum import Matrix
 from latentcert.inputs.forest import CONTINUOUS, Forest, Moves, Word, lengths, take
@@ -319,7 +319,7 @@ class SiteEvidence:
     def interval(self, figure: Callable[..., Floats], terms: Sequence[Array], rows: pl.DataFrame) -> Spread:
         """The bootstrap interval, over the rows' units, of a figure computed from the sums of per-row terms."""
         interval = figure_interval(figure, terms, rows["unit"].to_numpy(), self.cell.seed)
-        return {"interval": interval, "units": rows["unit"].n_unique()}
+        return {"interval": widened(interval, self.cell.gates.tail), "units": rows["unit"].n_unique()}
 
     def error_interval(self, rows: pl.DataFrame, column: str = "map", metric: ErrorMetric | None = None) -> Spread:
         """The bootstrap interval of one column's overall error, by default in the protocol's metric."""

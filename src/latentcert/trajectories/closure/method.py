@@ -32,6 +32,7 @@ from latentcert.trajectories.closure.settings import (
 from latentcert.trajectories.closure.words import LENGTHS
 from latentcert.trajectories.probes import INFORMATIVE
 from latentcert.trajectories.settings import ACTIONS_AS_CAUSES
+from latentcert.trajectories.skill import SKILL
 
 _SHOWN = (
     "probe.accuracy",
@@ -214,6 +215,7 @@ METHOD = Method(
     describe=_describe,
     tests="closure (Yang, arXiv:2608.13626)",
     validate=require_widths,
+    ranked_by=SKILL,
     limits=(
         "It tests affine maps, or the predictor given, at the sampled sites. A negative verdict does not rule out "
         "other families of maps or other sites.",

@@ -18,6 +18,7 @@ from latentcert.trajectories.closure.subject import MapsOnTrial
 from latentcert.trajectories.evidence import Evidence
 from latentcert.trajectories.figures import state_exhibits
 from latentcert.trajectories.reader import Reader
+from latentcert.trajectories.skill import add_skill
 from latentcert.trajectories.state_checks import (
     Shares,
     captured_checks,
@@ -42,11 +43,12 @@ class Tried:
     evidence: Evidence
     held: Transitions
     reader: Reader
+    gates: ClosureGates
 
     @cached_property
     def shares(self) -> Shares:
         """The share of each variable's change that is captured, and that is shown, at each step."""
-        return captured_shares(self.evidence)
+        return captured_shares(self.evidence, self.gates)
 
     def store(self, found: Findings) -> None:
         """Add the evidence to a stage's findings."""
@@ -55,6 +57,7 @@ class Tried:
         found.arrays |= prefixed("state", self.evidence.arrays())
         found.tables |= self.evidence.tables(self.reader.unfinished, self.reader.flexible)
         found.tables["starts"] = pl.DataFrame(starts)
+        add_skill(found, self.evidence, self.gates)
 
     def exhibits(self, gates: ClosureGates) -> list[Exhibit]:
         """The figures and tables of the evidence, which name starts and episodes as the user does."""
@@ -101,7 +104,7 @@ def try_site(site: SiteEvidence) -> Tried | None:
         if covered and learnable and _lasting_units(held) >= cell.gates.min_units:
             subject, folds = MapsOnTrial.of(evaluation, probes), None if any(map(len, opened)) else _FOLDS
             evidence = try_model(subject, probes.space, opened, held, cell.gates.captured, cell.seed, folds)
-            return Tried(evidence, held, subject.reader)
+            return Tried(evidence, held, subject.reader, cell.gates)
     return None
 
 

@@ -30,7 +30,7 @@ class Outcomes:
     units: Array
     has_goal: bool
     looks: int = 1
-    """How many times the intervals may be looked at. Each is widened for that."""
+    """How many times the intervals may be looked at, over all the models. Each is widened for that."""
     unit: str = "problems"
     """What the independent units are called."""
 
@@ -43,6 +43,10 @@ class Outcomes:
     def usual_gain(self) -> float:
         """The size of such a gain where there is one: Σ gain² ÷ Σ |gain|. For goals, it is 1."""
         return float(np.square(self.gains).sum() / np.abs(self.gains).sum()) if self.gains.any() else 1.0
+
+    def influences(self, relative: float) -> Floats:
+        """How far each problem moves the model's share of the reference's gain, which is `relative`."""
+        return (self.model - self.blind - relative * self.gains) / self.gains.sum()
 
     def precision(self, tolerance: float) -> float:
         """How far a result after one horizon may be off: the tolerance, or a share of the mean gain in return."""

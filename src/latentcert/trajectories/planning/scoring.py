@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Bundle, Json, prefixed
-from latentcert.checks.check import check, untestable
+from latentcert.checks.check import any_fail, check, untestable
 from latentcert.checks.findings import Findings, with_rehearsal
+from latentcert.checks.ranking import add_influences
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import stable_hash
 from latentcert.checks.verdicts import Rule
@@ -134,6 +135,8 @@ def score_held(opened: OpenedPlanning, part: str, explain: bool) -> Findings:
             # A stand-in for returns is held to a share of the reference's gain, so there must first be one.
             is_first = separation.value is None or not world.task.has_goal
             conditions = [separation, *earned] if is_first else [*earned, separation]
+        if relative.value is not None and not any_fail(conditions):
+            add_influences(found, outcomes.units, outcomes.influences(relative.value))
         (headline,) = found.checks["planning"] = headline_checks(relative, conditions)
         remarks = [f"{scoreboard(outcomes)}."] if headline.passed is not False and headline.value is not None else []
         if headline.undecided and len(problems) == cell.protocol.problems:
@@ -191,7 +194,7 @@ def _outcomes(setup: Setup, world: World, problems: Problems, attempts: Mapping[
     model, reference, blind = (world.task.outcomes(attempts[name].paths, problems.target) for name in PLANNERS)
     model = np.where(attempts["model"].lost, np.minimum(model, np.minimum(reference, blind)), model)
     unit = "episodes" if isinstance(world, LoggedWorld) else "problems"
-    looks = len(setup.cell.protocol.rounds)
+    looks = len(setup.cell.protocol.rounds) * setup.cell.gates.models
     return Outcomes(model, reference, blind, problems.units, world.task.has_goal, looks, unit)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from latentcert.checks.check import GateSettings
+from latentcert.checks.check import ModelGates
 from latentcert.checks.records import Positive, Share
 from latentcert.method import Cell, Opened
 from latentcert.study import ProtocolSettings
@@ -61,7 +61,7 @@ class PlanningProtocol(ProtocolSettings):
         return [*(count for count in early if count < self.problems), self.problems]
 
 
-class PlanningGates(GateSettings):
+class PlanningGates(ModelGates):
     """The thresholds of the planning claims."""
 
     relative: float = 0.7

@@ -132,7 +132,7 @@ def intervention_checks(branched: Branched, excusable: Array, gates: StateGates)
             f"actions, and {gates.min_units} are needed. Lower the horizon, or raise source.branches."
         )
         return [*checks, untestable("captured", lacks, origin="ours")], metrics
-    for name, shares in _shares(branched, excusable & branched.unaffected):
+    for name, shares in _shares(branched, excusable & branched.unaffected, gates.tail):
         checks += [
             _share_check(name, space, shares[..., place], place, len(valid), gates) for place in range(len(space))
         ]
@@ -180,7 +180,7 @@ def _products(values: Floats, valid: Array, owner: Array) -> Floats:
     return per_variable(pairs.mean(axis=1), owner) / (repeats * (repeats - 1))
 
 
-def _shares(branched: Branched, unread: Array) -> Iterator[tuple[str, Floats]]:
+def _shares(branched: Branched, unread: Array, tail: float) -> Iterator[tuple[str, Floats]]:
     """Yield each check's name with its shares, (4, horizon, variables).
 
     They are the value and the interval's two ends against the true state, and the upper end against its reading. An
@@ -196,7 +196,7 @@ def _shares(branched: Branched, unread: Array) -> Iterator[tuple[str, Floats]]:
     predicted = start + np.clip(branched.predicted - start, -limit, limit)
     against = [_misses(branched, target, predicted) for target in (branched.truth, branched.read)]
     for name, size, *misses in zip(("captured", "effect_captured"), sizes, *against, strict=True):
-        true, read = (1 - np.maximum(ratio_interval(miss, size, 2 * size[0].size), 0) for miss in misses)
+        true, read = (1 - np.maximum(ratio_interval(miss, size, 2 * size[0].size, tail), 0) for miss in misses)
         value, high, low = np.where(unread, read, true)
         yield name, np.stack([value, low, high, read[1]])
 

@@ -39,6 +39,7 @@ from latentcert.trajectories.rollout.settings import (
     RolloutProtocol,
     windows,
 )
+from latentcert.trajectories.skill import SKILL
 from latentcert.trajectories.space import per_variable
 from latentcert.trajectories.transitions import actions_at
 from latentcert.trajectories.trial import units_of
@@ -181,6 +182,7 @@ METHOD = Method(
     trials=TRIALS,
     describe=_describe,
     tests="rollouts",
+    ranked_by=SKILL,
     limits=(
         "It speaks of the variables that were given as the state, up to the horizon, from starts and under actions "
         "like those held out. A planner may seek out others, where the model is wrong.",

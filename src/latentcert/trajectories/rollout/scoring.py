@@ -24,6 +24,7 @@ from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, RolloutGates, windows
 from latentcert.trajectories.rollout.starts import Starts, latent_figure, latent_metrics
 from latentcert.trajectories.settings import site_note
+from latentcert.trajectories.skill import add_skill
 from latentcert.trajectories.state_checks import (
     Shares,
     captured_checks,
@@ -123,8 +124,9 @@ def score_held(opened: OpenedRollout, part: str) -> Findings:
     evidence = _with_intervention(found, predictor, evidence, opened.parts[part])
     found.arrays |= prefixed("state", evidence.arrays())
     found.tables |= evidence.tables(reader.unfinished, reader.flexible)
-    shares = captured_shares(evidence)
+    shares = captured_shares(evidence, cell.gates)
     _add_checks(found, predictor, evidence, shares, held)
+    add_skill(found, evidence, cell.gates)
     found.exhibits[:0] = state_exhibits(evidence, shares, starts.column("id"), starts.column("unit"), cell.gates)
     return found
 
