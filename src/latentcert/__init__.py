@@ -9,7 +9,7 @@ import lazy_loader
 from latentcert.stored import pickles as _pickles
 
 # Pickles need these under a public name. Users reach them only as parts of a certificate or a comparison.
-_NESTED = ("CellResult", "Diagnostic", "Event", "Finding", "GateChange", "Table")
+_NESTED = ("CellResult", "Diagnostic", "Event", "Finding", "GateChange", "RankedModel", "Table")
 
 _public, _, _names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [name for name in _names if name not in _NESTED]

@@ -27,6 +27,7 @@ from .stored.records import Diagnostic as Diagnostic
 from .stored.records import Event as Event
 from .stored.records import Finding as Finding
 from .stored.records import GateChange as GateChange
+from .stored.records import RankedModel as RankedModel
 from .stored.records import Score as Score
 from .stored.records import Table as Table
 from .stored.records import Verdict as Verdict

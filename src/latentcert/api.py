@@ -1,5 +1,6 @@
 """The public functions: certify, score or run a study."""
 
+import inspect
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -8,14 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Unpack, cast
 
-import numpy as np
-
-from latentcert.checks.findings import decide_all, measured
-from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, suggestion
 from latentcert.execution.sensors import encoders_by_modality
-from latentcert.inputs.fingerprints import part_fingerprints
-from latentcert.method import OPEN_PARTS, Opened
+from latentcert.inputs.loading import unload
 from latentcert.papers import CATALOGUE
 from latentcert.report.certificate import Certificate, load
 from latentcert.runs.arguments import (
@@ -27,16 +23,19 @@ from latentcert.runs.arguments import (
     planning_draft,
     rollout_draft,
 )
-from latentcert.runs.history import record_score
 from latentcert.runs.pipeline import run_plan
 from latentcert.runs.placing import default_folder
-from latentcert.runs.plan import make_plan
+from latentcert.runs.scores import score_draft
+from latentcert.runs.several import plan_study
 from latentcert.runs.studies import Draft, read_study
 from latentcert.stored.records import Score
 from latentcert.workers.cache import UNNAMED_RUNS, leased
 from latentcert.workers.cluster import connect
 from latentcert.workers.machine import cache_folder, user_path
 from latentcert.workers.scheduler import Scheduler
+
+OwnFunction = Callable[..., Any] | Mapping[Any, Callable[..., Any] | None] | None
+"""A user's function, or a dictionary of them by model, in which each may be a function that loads it."""
 
 
 def certify_closure(
@@ -45,7 +44,7 @@ def certify_closure(
     *,
     actions: Any = None,
     states: Any = None,
-    predictor: Callable[[Any, Any], Any] | None = None,
+    predictor: OwnFunction = None,
     predictions: Any = None,
     two_step_predictions: Any = None,
     model: Any = None,
@@ -60,6 +59,9 @@ def certify_closure(
     and a `model`: a hub name, a folder, or a loaded Hugging Face model with its `tokenizer`.
 
     Trajectories may also be lists of episodes, padded with their `lengths`, or flat with each row's `episode`.
+
+    To rank several models, give their representations or functions as dictionaries by name. An entry may be a function
+    of no arguments that loads it. So it is for `certify_rollout`, `certify_planning` and the scores.
 
     Args:
         observations: A table with a row for each observation or prompt. Without a table, the trajectories come first.
@@ -99,14 +101,14 @@ def certify_rollout(
     *,
     actions: Any = None,
     states: Any = None,
-    model: Callable[[Any, Any], Any] | None = None,
-    predictor: Callable[[Any, Any], Any] | None = None,
-    readout: Callable[[Any], Any] | None = None,
+    model: OwnFunction = None,
+    predictor: OwnFunction = None,
+    readout: OwnFunction = None,
     history: int | None = None,
     horizon: int | None = None,
     samples: int | None = None,
     simulator: Any = None,
-    encoder: Callable[[Any], Any] | None = None,
+    encoder: OwnFunction = None,
     state: Callable[[Any], Any] | None = None,
     policy: Callable[[Any], Any] | None = None,
     episodes: int | None = None,
@@ -166,19 +168,19 @@ def certify_planning(
     states: Any = None,
     rewards: Any = None,
     terminated: Any = None,
-    model: Callable[[Any, Any], Any] | None = None,
-    predictor: Callable[[Any, Any], Any] | None = None,
+    model: OwnFunction = None,
+    predictor: OwnFunction = None,
     goal: str | int | Sequence[str | int] | None = None,
     tolerance: float | None = None,
-    cost: Callable[[Any, Any], Any] | None = None,
-    reward_model: Callable[..., Any] | None = None,
-    planner: Callable[[Any, Any, Any], Any] | None = None,
+    cost: OwnFunction = None,
+    reward_model: OwnFunction = None,
+    planner: OwnFunction = None,
     history: int | None = None,
     horizon: int | None = None,
     samples: int | None = None,
     problems: int | None = None,
     simulator: Any = None,
-    encoder: Callable[..., Any] | None = None,
+    encoder: OwnFunction = None,
     state: Callable[[Any], Any] | None = None,
     policy: Callable[[Any], Any] | None = None,
     steps: int | None = None,
@@ -379,15 +381,18 @@ def run_draft(
     """Plan and run a study. `required` names claims that it must have, so that a misspelt one costs no look."""
     from latentcert.report.files import report_files  # Only a run pays for importing matplotlib.
 
-    plan = make_plan(draft, scheduler)
+    plan = plan_study(draft, scheduler)
     claims = [rule.name for rule in plan.method.rules]
     for name in required:
         if name not in claims:
             hint = suggestion(name, claims)
             raise InputError(f'--require names "{name}", no claim of {plan.study.certificate}. {hint}')
     out = out or default_folder(plan, follows, record, scheduler)
-    with leased(scheduler.cache):
-        return load(run_plan(plan, out, scheduler, report_files, follows, record))
+    try:
+        with leased(scheduler.cache):
+            return load(run_plan(plan, out, scheduler, report_files, follows, record))
+    finally:
+        unload()
 
 
 def _scheduler_of(options: Options, progress: bool) -> Scheduler:
@@ -415,20 +420,10 @@ def _score(
     for name in ("out", "follows"):
         if arguments.get(name) is not None:
             raise InputError(f'A score writes nothing of a run, so it takes no "{name}". Leave it out, or certify.')
-    inputs = {name: arguments.pop(name) for name in draft_of.__kwdefaults__ or () if name in arguments}
+    inputs = {name: arguments.pop(name) for name in inspect.unwrap(draft_of).__kwdefaults__ if name in arguments}
     options = cast(EpisodeOptions, arguments | {"unseal": "always"})
     with TemporaryDirectory() as cache:
         scheduler = _scheduler_of(options, progress=False)
         scheduler = scheduler if keeps_cache else replace(scheduler, cache=Path(cache))
-        plan = make_plan(draft_of(options, observations, representations, **inputs), scheduler)
-        method, planned = plan.method, plan.first_primary
-        parts = {name: planned.source.load(name, scheduler).in_memory() for name in OPEN_PARTS}
-        if options.get("record", True):
-            record_score(np.concatenate([part_fingerprints(part) for part in parts.values()]))
-        opened = Opened(planned.cell, parts, method.fit(planned.cell, parts, scheduler), {}, scheduler)
-        development = method.stages[DEVELOPMENT](opened)
-        held = method.rehearsal(replace(opened, earlier={DEVELOPMENT: development})) if method.rehearsal else None
-    if held is None:
-        raise InputError("A score is measured on dev, which has nothing to predict. Put more or longer episodes in it.")
-    claims, notes = decide_all(method.rules, development, held), [*plan.notes, *development.notes]
-    return Score(measured(development.metrics | held.metrics), claims, notes)
+        draft = draft_of(options, observations, representations, **inputs)
+        return score_draft(draft, scheduler, options.get("record", True))

@@ -98,7 +98,8 @@ def check(study: Study, changes: Changes = None) -> None:
     counts = plan.first_primary.inventory.counts
     kinds = list(dict.fromkeys(kind for held in counts.values() for kind in held))
     rows = [[part, *(held.get(kind) for kind in kinds)] for part, held in counts.items()]
-    say(f"The {plan.study.certificate} study is valid, with {len(plan.cells)} cell{'s' * (len(plan.cells) > 1)}.")
+    noun = ("model" if plan.study.models else "cell") + "s" * (len(plan.cells) > 1)
+    say(f"The {plan.study.certificate} study is valid, with {len(plan.cells)} {noun}.")
     print_table(Table(name="splits", title="Splits", columns=["part", *kinds], rows=rows), console())
     for note in plan.notes:
         say(note)
@@ -301,9 +302,9 @@ def _draft(study: str, changes: list[str] | None) -> "Draft":
 def _planned(study: str, changes: list[str] | None) -> "Plan":
     """The study that a command names, validated and with its inputs hashed."""
     from latentcert.api import make_scheduler
-    from latentcert.runs.plan import make_plan
+    from latentcert.runs.several import plan_study
 
-    return make_plan(_draft(study, changes), make_scheduler())
+    return plan_study(_draft(study, changes), make_scheduler())
 
 
 def _warn_if_too_large(plan: "Plan") -> None:

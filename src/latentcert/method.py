@@ -186,13 +186,17 @@ class Method(Generic[P, G]):
     """Refuses, before the freeze, a cell whose settings do not go together or do not suit the sites' widths."""
     ranked_by: str | None = None
     """The metric by which several models are ranked, if one study can judge several."""
+    several_protocol: Mapping[str, Json] = field(default_factory=dict)
+    """The settings without which several models would not meet the same test."""
 
 
-def claims_of(method: Method[P, G], found: Mapping[str, Findings]) -> dict[str, Claim]:
-    """Decide every claim of a cell from the findings of the stages that it has reached."""
+def claims_of(method: Method[P, G], found: Mapping[str, Findings], failure: str = "") -> dict[str, Claim]:
+    """Decide every claim of a cell from the stages that it has reached. `failure` is an error that stopped it."""
     checks = {claim: made for stage in found.values() for claim, made in stage.checks.items()}
     remarks = {claim: text for stage in found.values() for claim, text in stage.remarks.items()}
-    return decide(method.rules, checks, found, remarks)
+    claims = decide(method.rules, checks, found, remarks)
+    stopped = (rule.name for rule in method.rules if failure and rule.stage not in found)
+    return claims | {name: claims[name].model_copy(update={"reason": f"It failed. {failure}"}) for name in stopped}
 
 
 def judge_in_memory(method: Method[P, G], cell: Cell[P, G], parts: Parts, scheduler: Scheduler) -> Opened[P, G]:

@@ -16,7 +16,7 @@ from latentcert.errors import InputError, suggestion
 Unseal = Literal["if-ready", "always", "never"]
 M = TypeVar("M", bound=BaseModel)
 
-_MOST_CELLS = 5_000
+MOST_CELLS = 5_000
 _SWEPT_TABLES = ("source.", "protocol.", "gates.")
 
 
@@ -41,6 +41,8 @@ class Study(Settings):
     """The method's settings."""
     gates: dict[str, Json] = Field(default_factory=dict)
     """Thresholds that differ from the defaults."""
+    models: dict[str, dict[str, Json]] = Field(default_factory=dict)
+    """To rank several models: by each one's name, the keys of `source` that are its own."""
     sweep: list[dict[str, Json]] = Field(default_factory=list)
     """Tables of `"dotted.key" = [values]`. Each gives one cell a combination; the cells are their union."""
     replicates: list[str] = Field(default_factory=lambda: ["seed"])
@@ -134,8 +136,8 @@ def sweep_cells(study: Study) -> list[dict[str, Json]]:
         if not isinstance(values, list) or not values:
             raise InputError(f'[[sweep]] "{key}" is {values!r}. Give a list of one or more values.')
     total = sum(math.prod(map(len, table.values())) for table in tables)
-    if total > _MOST_CELLS:
-        raise InputError(f"[[sweep]] makes {total:,} cells; the limit is {_MOST_CELLS:,}. Split the study.")
+    if total > MOST_CELLS:
+        raise InputError(f"[[sweep]] makes {total:,} cells; the limit is {MOST_CELLS:,}. Split the study.")
     cells = [dict(zip(t, values, strict=True)) for t in tables for values in itertools.product(*t.values())]
     return list({json.dumps(cell, sort_keys=True, default=str): cell for cell in cells}.values())
 

@@ -19,6 +19,9 @@ class Series(Record):
     values: list[float | None]
     x: list[float] = Field(default_factory=list)
     """For `Lines`, the position of each value."""
+    low: list[float | None] = Field(default_factory=list, exclude_if=lambda ends: not ends)
+    """The low end of each value's interval, if they have any."""
+    high: list[float | None] = Field(default_factory=list, exclude_if=lambda ends: not ends)
     role: Literal["subject", "control", "truth"] = "subject"
     """What is on trial, what it is compared with, or what was measured."""
 

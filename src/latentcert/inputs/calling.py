@@ -3,6 +3,7 @@
 import inspect
 import logging
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -67,20 +68,33 @@ def as_given_type(values: Array, dtype: np.dtype[Any] | None) -> Array:
     return converted if np.array_equal(converted, values) else values
 
 
+class Deferred(ABC):
+    """Stands for a user's function that is not kept in memory."""
+
+    @abstractmethod
+    def loaded(self) -> Callable[..., Any]:
+        """The function itself."""
+
+
+def _itself(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function, loaded if it is deferred, to be looked at and not kept."""
+    return function.loaded() if isinstance(function, Deferred) else function
+
+
 def with_tensors(function: Callable[..., Any], representations: object) -> Callable[..., Any]:
     """Wrap a user's function so that it gets tensors, if it is a torch module or the representations are a tensor."""
-    torch = sys.modules.get("torch")
+    module, torch = _itself(function), sys.modules.get("torch")
     if torch is None:
         return function
     like: Any = representations if isinstance(representations, torch.Tensor) else None
-    if isinstance(function, torch.nn.Module):
-        like = next((t for t in chain(function.parameters(), function.buffers()) if t.is_floating_point()), like)
+    if isinstance(module, torch.nn.Module):
+        like = next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), like)
         modal = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
-        if any(layer.training and isinstance(layer, modal) and getattr(layer, "p", 1) for layer in function.modules()):
+        if any(layer.training and isinstance(layer, modal) and getattr(layer, "p", 1) for layer in module.modules()):
             _log.warning("The module has dropout or batch normalisation, and is in training mode. Call eval() first.")
     elif like is None:
         return function
-    return OnTensors(function, like)
+    return OnTensors(function, None if like is None else like.detach().new_empty(0))
 
 
 @dataclass(frozen=True)
@@ -110,7 +124,7 @@ class OnTensors:
 
 def takes_actions(function: Callable[..., Any]) -> bool:
     """Whether a user's function or torch module wants a second argument: it needs one, or calls it `actions`."""
-    inner = function.function if isinstance(function, OnTensors) else function
+    inner = _itself(function.function if isinstance(function, OnTensors) else function)
     try:
         _, second, *_ = inspect.signature(getattr(inner, "forward", inner)).parameters.values()
     except (TypeError, ValueError):

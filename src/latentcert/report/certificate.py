@@ -13,7 +13,7 @@ from latentcert.checks.exhibits import Figure
 from latentcert.checks.records import Verdict
 from latentcert.errors import InputError, plain, suggestion
 from latentcert.report.exhibits import RunExhibits
-from latentcert.report.text import caveat_text
+from latentcert.report.text import caveat_text, model_text
 from latentcert.stored.charts import PortableChart, ReadoutChart
 from latentcert.stored.files import read_json
 from latentcert.stored.fits import read_chart, read_latents, read_maps, read_probe, read_subspace
@@ -21,7 +21,7 @@ from latentcert.stored.folder import CERTIFICATE, DOSSIER, LEDGER, REPORT, verif
 from latentcert.stored.maps import Latents, Map, StateProbe
 from latentcert.stored.pickles import public
 from latentcert.stored.predictions import read_predictions
-from latentcert.stored.records import CertificateRecord, Dossier
+from latentcert.stored.records import CertificateRecord, Dossier, ranking_frame
 from latentcert.stored.run import StoredRun
 from latentcert.stored.upgrade import certificate_fields
 from latentcert.workers.machine import user_path
@@ -71,8 +71,22 @@ class Certificate(CertificateRecord):
             raise InputError(f'The run has no figure "{name}". {suggestion(name, list(figures))}')
         return draw_figure(figures[name].panels)
 
-    def predictions(self) -> pl.DataFrame:
-        """The test evidence, row by row, as a polars frame. Of a sweep, it is the first primary cell's.
+    def ranking(self, whole: bool = False) -> pl.DataFrame:
+        """Several models as a polars frame, best first: `model`, `verdict`, `value`, `low`, `high`, `tied_with_best`.
+
+        `value` is the metric `skill`, or `relative` for planning. The truly best model is among the tied ones in at
+        least 95% of studies.
+
+        Args:
+            whole: Whether to add each model's paired `difference` from the first, with its interval, and its `reason`.
+        """
+        return ranking_frame(self.models, whole)
+
+    def predictions(self, cell: int | str | None = None) -> pl.DataFrame:
+        """The test evidence, row by row, as a polars frame.
+
+        Here and below, `cell` is the place of a sweep's cell or a model's name. The default is the first primary
+        cell, or the leading model.
 
         Closure has a row for each step, and rollout for each start and step. Both give the row's `id`, `unit`, action
         and state, and the `predicted_` state that was read from its prediction. In closure, a step's error is
@@ -84,35 +98,44 @@ class Certificate(CertificateRecord):
         The other two give errors only. Substitution has a row for each entity and branch, with the squared `error`,
         and that of the `population` and of the chart's `floor`. Execution has one for each entity and belief (`row`).
         """
-        rows = read_predictions(StoredRun(self._path))
+        rows = read_predictions(StoredRun(self._path), self._cell(cell))
         if rows is None:
             raise InputError(f"The run scored no test row with a prediction. {self.claims[self.headline].reason}")
         return rows
 
-    def maps(self, site: str | None = None, cell: int | None = None) -> dict[str, Map]:
+    def maps(self, site: str | None = None, cell: int | str | None = None) -> dict[str, Map]:
         """A closure run's fitted maps by action (continuous actions: the one key `all`).
 
         The defaults are the primary site and the first primary cell. Maps, probes, and the arrays that they and
         `latents` return carry their model and site, in a copy or a pickle too. A map refuses an array or a map that is
         known to come from another.
         """
-        return read_maps(StoredRun(self._path), site, cell)
+        return read_maps(StoredRun(self._path), site, self._cell(cell))
 
-    def probe(self, site: str | None = None, cell: int | None = None) -> StateProbe:
+    def probe(self, site: str | None = None, cell: int | str | None = None) -> StateProbe:
         """A closure run's probe, from representations to states. It is the one that `state_available` judged."""
-        return read_probe(StoredRun(self._path), site, cell)
+        return read_probe(StoredRun(self._path), site, self._cell(cell))
 
-    def subspace(self, site: str | None = None, cell: int | None = None) -> Floats:
+    def subspace(self, site: str | None = None, cell: int | str | None = None) -> Floats:
         """The directions (width, k) of a closure run's subspace. `h @ directions` gives the coordinates it tested."""
-        return read_subspace(StoredRun(self._path), site, cell)
+        return read_subspace(StoredRun(self._path), site, self._cell(cell))
 
-    def latents(self, part: str = "train", site: str | None = None, cell: int | None = None) -> Latents:
+    def latents(self, part: str = "train", site: str | None = None, cell: int | str | None = None) -> Latents:
         """A closure, rollout or planning run's representations of an opened part, sorted by id."""
-        return read_latents(StoredRun(self._path), part, site, cell)
+        return read_latents(StoredRun(self._path), part, site, self._cell(cell))
 
-    def chart(self, cell: int | None = None) -> PortableChart | ReadoutChart:
+    def chart(self, cell: int | str | None = None) -> PortableChart | ReadoutChart:
         """A substitution or execution run's chart. Call it on responses for coordinates; `decode` goes back."""
-        return read_chart(StoredRun(self._path), cell)
+        return read_chart(StoredRun(self._path), self._cell(cell))
+
+    def _cell(self, cell: int | str | None) -> int | None:
+        """Return the place of the cell that a user gave by its place or by its model's name."""
+        if not isinstance(cell, str):
+            return cell
+        places = {each.model: each.cell for each in self.models if each.cell is not None}
+        if cell not in places:
+            raise InputError(f'The run judged no model "{cell}". {suggestion(cell, places)}')
+        return places[cell]
 
     def _figures(self) -> dict[str, Figure]:
         """Return the data of the report's figures, by name."""
@@ -131,7 +154,7 @@ class Certificate(CertificateRecord):
 
     def __str__(self) -> str:
         """Give a line for each claim and caveat, and then the standing, the release and the report's path."""
-        lines = []
+        lines = [model_text(each) for each in self.models]
         for name, claim in self.claims.items():
             rehearsal = _REHEARSALS.get(self.metrics.get(f"dev.{name}", -1), "")
             lines.append(f"{name}: {claim.verdict}. {claim.reason}{rehearsal}")

@@ -9,6 +9,7 @@ from typing import Self
 from latentcert.checks.exhibits import ClaimMargins, Exhibit, Figure, Margin, Margins, Table
 from latentcert.checks.reasons import margin, measure_of, value_and_gate, worst
 from latentcert.checks.records import Check
+from latentcert.report.ranking import ranking_figure, ranking_table
 from latentcert.report.text import (
     OPERATORS,
     Cell,
@@ -45,9 +46,13 @@ class RunExhibits:
     def of(cls, certificate: CertificateRecord, dossier: Dossier) -> Self:
         """Gather a run's exhibits from its certificate and its dossier."""
         taken: set[tuple[str, str]] = set()
+        models = certificate.models
+        ranking: list[Exhibit] = (
+            [ranking_figure(models, certificate.certificate), ranking_table(models)] if models else []
+        )
         return cls(
             named_apart([gates_figure(certificate), *derived_tables(certificate)], taken),
-            named_apart(dossier.exhibits, taken),
+            named_apart([*ranking, *dossier.exhibits], taken),
             {name: named_apart(own, taken) for name, own in dossier.diagnostic_exhibits.items()},
         )
 

@@ -18,6 +18,7 @@ from latentcert.report.text import (
     deciding_figure,
     earlier_freeze_text,
     event_text,
+    model_text,
     numeric_columns,
     title,
     top_findings,
@@ -127,10 +128,11 @@ def _closing_facts(certificate: CertificateRecord, findings: int | None) -> list
     """The facts printed after the claims: the sweep, events, up to `findings` findings, failures and notes."""
     facts = []
     cells = certificate.cells
-    if len(cells) > 1:
+    if len(cells) > 1 and not certificate.models:
         headlines = [cell.claims.get(certificate.headline) for cell in cells]
         passed = sum(claim is not None and claim.verdict == Verdict.SUPPORTED for claim in headlines)
         facts.append(("Sweep", f"{certificate.headline} is supported in {passed} of {len(cells)} cells."))
+    facts += [(f"Model {place}", model_text(each)) for place, each in enumerate(certificate.models, start=1)]
     for name, event in certificate.events.items():
         facts.append((f"Event {name}", f"{event_text(event)}. {event.meaning.rstrip('.')}."))
     for finding in top_findings(certificate, findings):

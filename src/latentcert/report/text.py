@@ -7,7 +7,7 @@ from latentcert.checks.arrays import Json
 from latentcert.checks.reasons import deciding, figure_text, holds_gate, number, outcome_rank
 from latentcert.checks.records import Check, Claim, Verdict
 from latentcert.errors import plain
-from latentcert.stored.records import CertificateRecord, Event, Finding, Standing
+from latentcert.stored.records import CertificateRecord, Event, Finding, RankedModel, Standing
 
 Cell = str | int | float | None
 
@@ -66,6 +66,14 @@ def event_text(event: Event) -> str:
 def caveat_text(code: str, text: str) -> str:
     """A caveat as one sentence that begins with its code."""
     return f"Caveat ({code}): {text}"
+
+
+def model_text(ranked: RankedModel) -> str:
+    """One of several models on a line: its verdict and figure, or why it has none."""
+    if ranked.value is None or ranked.low is None or ranked.high is None:
+        return f'"{ranked.model}": {ranked.verdict}, and not ranked. {ranked.reason}'
+    figures = f"{number(ranked.value)} ({number(ranked.low)} to {number(ranked.high)})"
+    return f'"{ranked.model}": {ranked.verdict}, {figures}{", tied with the best" * ranked.tied_with_best}.'
 
 
 def title(certificate: CertificateRecord) -> str:

@@ -14,11 +14,13 @@ from latentcert.errors import InputError, suggestion
 from latentcert.inputs.calling import OnTensors, with_tensors
 from latentcert.inputs.episodes.ends import Jumps
 from latentcert.inputs.episodes.framing import is_listed
-from latentcert.inputs.episodes.playing import Log, Simulator
+from latentcert.inputs.episodes.playing import Log, SharedEnvironment, Simulator
 from latentcert.inputs.episodes.repeating import global_noise
 from latentcert.inputs.in_memory import as_mapping
+from latentcert.inputs.loading import OnDemand
 from latentcert.inputs.observations import Timing
 from latentcert.inputs.source import IN_MEMORY
+from latentcert.runs.by_model import by_model
 from latentcert.runs.studies import Draft, read_study, refuse_retired
 from latentcert.study import Study, Unseal, validated
 from latentcert.trajectories.rollout.settings import RolloutProtocol
@@ -74,8 +76,11 @@ class EpisodeOptions(Options, total=False):
     """Cut a few long recordings into so many episodes."""
     jumps: Jumps
     """With "keep", no episode is ended at padding, at a gap in a clock, or at a reset that only the data shows."""
+    models: bool
+    """Whether a dictionary of arrays is by model, and not by site, where no other argument shows that."""
 
 
+@by_model("closure")
 def closure_draft(
     options: EpisodeOptions,
     observations: Any = None,
@@ -83,7 +88,7 @@ def closure_draft(
     *,
     actions: Any = None,
     states: Any = None,
-    predictor: Callable[[Any, Any], Any] | None = None,
+    predictor: Any = None,
     predictions: Any = None,
     two_step_predictions: Any = None,
     model: Any = None,
@@ -95,6 +100,8 @@ def closure_draft(
         raise InputError("Closure's model is a language model, for prompts. Give a model of dynamics as predictor.")
     if (inputs["representations"] is None) == (model is None) or (model is not None and observations is None):
         raise InputError("Give observations with either representations or a model, or give trajectories and actions.")
+    if isinstance(model, OnDemand):
+        raise InputError("Give each language model by its name or folder. They are then loaded one at a time.")
     if model is not None and not isinstance(model, str | os.PathLike):
         if tokenizer is None:
             raise InputError("A loaded model needs its tokenizer. Pass tokenizer=...")
@@ -110,6 +117,7 @@ def closure_draft(
     return draft_of("closure", "files" if model is None else "prompts", inputs, {}, others)
 
 
+@by_model("rollout")
 def rollout_draft(
     options: EpisodeOptions,
     observations: Any = None,
@@ -117,14 +125,14 @@ def rollout_draft(
     *,
     actions: Any = None,
     states: Any = None,
-    model: Callable[[Any, Any], Any] | None = None,
-    predictor: Callable[[Any, Any], Any] | None = None,
-    readout: Callable[[Any], Any] | None = None,
+    model: Any = None,
+    predictor: Any = None,
+    readout: Any = None,
     history: int | None = None,
     horizon: int | None = None,
     samples: int | None = None,
     simulator: Any = None,
-    encoder: Callable[[Any], Any] | None = None,
+    encoder: Any = None,
     state: Callable[[Any], Any] | None = None,
     policy: Callable[[Any], Any] | None = None,
     episodes: int | None = None,
@@ -150,6 +158,7 @@ def rollout_draft(
     return draft_of("rollout", "files", inputs, {}, others | {"protocol": protocol})
 
 
+@by_model("planning")
 def planning_draft(
     options: EpisodeOptions,
     observations: Any = None,
@@ -159,19 +168,19 @@ def planning_draft(
     states: Any = None,
     rewards: Any = None,
     terminated: Any = None,
-    model: Callable[[Any, Any], Any] | None = None,
-    predictor: Callable[[Any, Any], Any] | None = None,
+    model: Any = None,
+    predictor: Any = None,
     goal: str | int | Sequence[str | int] | None = None,
     tolerance: float | None = None,
-    cost: Callable[[Any, Any], Any] | None = None,
-    reward_model: Callable[..., Any] | None = None,
-    planner: Callable[[Any, Any, Any], Any] | None = None,
+    cost: Any = None,
+    reward_model: Any = None,
+    planner: Any = None,
     history: int | None = None,
     horizon: int | None = None,
     samples: int | None = None,
     problems: int | None = None,
     simulator: Any = None,
-    encoder: Callable[..., Any] | None = None,
+    encoder: Any = None,
     state: Callable[[Any], Any] | None = None,
     policy: Callable[[Any], Any] | None = None,
     steps: int | None = None,
@@ -234,13 +243,14 @@ def _simulator(
     sizes = {key: protocol[key] for key in protocol.keys() & {"history", "horizon"}}
     settled = validated(RolloutProtocol, sizes, "protocol")
     steps = max(_STEPS, settled.history + 2 * settled.horizon) if steps is None else steps
-    return Simulator(env, with_tensors(encoder, None), state, policy, steps)
+    parts = vars(env) if isinstance(env, SharedEnvironment) else {"env": env}
+    return Simulator(encoder=with_tensors(encoder, None), state=state, policy=policy, steps=steps, **parts)
 
 
 def _played(simulator: Simulator, episodes: int, seed: int) -> tuple[dict[str, Any], Log]:
     """The inputs of a log that a simulator plays, and that log."""
     with global_noise(stable_hash(seed, "log")):
-        log = simulator.play(episodes, seed)
+        log = simulator.once("log", lambda: simulator.play(episodes, seed))
     return {"representations": log.latents, "actions": log.actions, "states": log.states, "lengths": log.lengths}, log
 
 

@@ -15,7 +15,8 @@ from latentcert.method import OPEN_PARTS
 from latentcert.runs.folder import require_outside_runs
 from latentcert.runs.freezing import study_text
 from latentcert.runs.history import record_look
-from latentcert.runs.plan import Plan, PlannedCell, make_plan
+from latentcert.runs.plan import Plan, PlannedCell
+from latentcert.runs.several import plan_study
 from latentcert.runs.studies import Draft, find_method
 from latentcert.stored.files import published, write_file
 from latentcert.stored.folder import STUDY, is_finished
@@ -37,7 +38,7 @@ def export_study(draft: Draft, folder: Path, scheduler: Scheduler) -> Path:
     if is_finished(draft.folders[0]) and IN_MEMORY in repr(draft.document):
         write = partial(_write_stored, draft, StoredRun(draft.folders[0]))
     else:
-        plan = make_plan(draft, scheduler)
+        plan = plan_study(draft, scheduler)
         if not plan.first_primary.source.exportable:
             raise InputError("This study already reads files, so there is nothing to export. Copy them instead.")
         write = partial(_write_generated, plan, scheduler)
@@ -72,6 +73,7 @@ def _write_stored(draft: Draft, run: StoredRun, folder: Path) -> Document:
         study["protocol"]["subspace"] = "subspace.npy"
     parts = {part: run.bundle("loaded", None, part) for part in (*OPEN_PARTS, *method.sealed)}
     protocol = validated(method.protocol_type, study["protocol"], "protocol")
+    study.pop("models", None)  # The parts are the leading model's.
     study["source"] = draft.catalogue.source(run.certificate, "files").write(parts, protocol, folder)
     return study
 
@@ -98,7 +100,7 @@ def _write_cell(plan: Plan, planned: PlannedCell, folder: Path, inside: str, sch
     table = source.export(folder / inside)
     if table is None:
         type(source).prepare([source], scheduler)
-        parts = {part: source.load(part, scheduler) for part in (*OPEN_PARTS, *plan.method.sealed)}
+        parts = {part: planned.load(part, scheduler) for part in (*OPEN_PARTS, *plan.method.sealed)}
         table = find_source("files").write(parts, planned.cell.protocol, folder / inside)
     for key in find_source(table["kind"]).settings_type.paths if inside else ():
         if isinstance(table.get(key), dict):

@@ -126,7 +126,13 @@ def methods_paragraph(plan: Plan) -> str:
         plan.method.describe(first.cell),
         first.inventory.methods,
     ]
-    if len(plan.cells) > 1:
+    if plan.study.models:
+        sentences.append(
+            f"{len(plan.study.models)} models were judged so on the same episodes, with intervals that were widened "
+            f"for their number, and ranked by the figure {plan.method.ranked_by}. A model counted as tied with the "
+            "best unless another led it in a paired comparison over independent units, with Bonferroni's correction."
+        )
+    elif len(plan.cells) > 1:
         axes = dict.fromkeys(axis for cell in plan.cells for axis in cell.settings)
         sentences.append(
             f"The study was a sweep of {len(plan.cells)} cells, over {', '.join(axes)}; this describes the cell "
@@ -174,7 +180,7 @@ def _frozen_record(plan: Plan, follows: Path | None, record: bool, earlier: Froz
         "settings": [cell.settings for cell in plan.cells],
         "study": _with_every_default(plan),
         "identity": plan.identity,
-    }
+    } | ({"failures": dict(plan.failures)} if plan.study.models else {})
 
 
 def _with_every_default(plan: Plan) -> dict[str, Json]:
@@ -189,7 +195,7 @@ def _with_every_default(plan: Plan) -> dict[str, Json]:
     for name, (first, *others) in tables.items():
         shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
         document[name] = document[name] | shared
-    return {key: value for key, value in document.items() if key not in ("sweep", "primary") or value}
+    return {key: value for key, value in document.items() if key not in ("sweep", "primary", "models") or value}
 
 
 def _preregistration(plan: Plan, frozen: Frozen) -> str:

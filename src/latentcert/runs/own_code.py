@@ -15,7 +15,7 @@ from latentcert.errors import IntegrityError
 from latentcert.inputs.calling import same_answers
 from latentcert.inputs.source import FITTED, OwnCode
 from latentcert.runs.plan import RELEASE, Plan
-from latentcert.runs.steps import FIT, SCORE, Step
+from latentcert.runs.steps import FAILED, FIT, SCORE, Step
 from latentcert.stored.files import load_bundle
 from latentcert.stored.folder import FROZEN, LEDGER, Ledger
 from latentcert.workers.scheduler import Scheduler
@@ -38,17 +38,18 @@ def with_stored_answers(plan: Plan, run: Path) -> Plan:
 
 def require_same_code(plan: Plan, run: Path, ledger: Ledger, scheduler: Scheduler) -> None:
     """Repeat each recorded step that called the user's code, and refuse the folder if an answer has changed."""
-    for index, planned in enumerate(plan.cells):
-        own = planned.source.own_code
-        if own is None or planned.answers is None:
-            continue
-        for stage in own.stages:
-            task, event, subject = (FIT, "fitted", "") if stage == FITTED else (SCORE, "scored", stage)
-            place = ledger.place(event, index, subject)
-            if place is None:
-                continue
-            again = task.run(Step.at(stage, plan.study.certificate, planned.cell, ledger, index), scheduler)
-            if not _agree(_answers(own, again), _answers(own, load_bundle(place))):
+    failed = {entry["cell"] for entry in ledger.every(FAILED)}
+    for task in (FIT, SCORE):
+        recorded = []
+        for index, planned in enumerate(plan.cells):
+            own = planned.source.own_code
+            for stage in own.stages if own and planned.answers is not None and index not in failed else ():
+                event, subject = ("fitted", "") if stage == FITTED else ("scored", stage)
+                if (stage == FITTED) == (task is FIT) and (place := ledger.place(event, index, subject)):
+                    recorded.append((own, place, Step.at(stage, plan.study.certificate, planned.cell, ledger, index)))
+        repeated = scheduler.map(task, [step for *_, step in recorded], "Checking that your code is the same")
+        for (own, place, _), again in zip(recorded, repeated, strict=True):
+            if own and not _agree(_answers(own, again), _answers(own, load_bundle(place))):
                 raise IntegrityError(
                     f"{run} holds a different study: the {own.name} no longer gives the answers stored there. "
                     f"Use a new --out folder, with --follows {run} if this study builds on it."

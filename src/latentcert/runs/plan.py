@@ -1,22 +1,24 @@
 """A study made definite: every cell's settings with all their defaults, the hashes of its inputs, and its cost."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import metadata
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
 from latentcert.checks.arrays import Bundle, Floats, Json
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.arrays import first_non_finite, read_arrays
-from latentcert.inputs.source import IN_MEMORY, Inventory, Source
+from latentcert.inputs.source import Inventory, Source
 from latentcert.method import Cell, Method
+from latentcert.runs.paths import with_short_names
 from latentcert.runs.studies import Draft, find_method
 from latentcert.stored.digests import array_digest, bundle_digest, json_digest
+from latentcert.stored.files import load_bundle
 from latentcert.study import (
     ProtocolSettings,
     SourceSettings,
@@ -32,6 +34,8 @@ from latentcert.workers.progress import duration
 from latentcert.workers.scheduler import Scheduler
 
 RELEASE = metadata.version("latentcert")
+MODEL_AXIS = "model"
+"""The axis on which the cells of a study of several models differ."""
 
 _MOST_GIVEN_VALUES = 2**26
 _SECONDS_TO_START_AND_REPORT = 2.0
@@ -49,6 +53,16 @@ class PlannedCell:
     cell: Cell[Any, Any]
     answers: Bundle | None
     """What the user's own code answered to a sample of training rows, if any is on trial."""
+    model: str | None = None
+    """Its model's name, in a study of several."""
+    place_of: Callable[[str], Path] | None = None
+    """If its parts were set aside, gives the folder of the one with a digest. The source can then load nothing."""
+
+    def load(self, part: str, scheduler: Scheduler) -> Bundle:
+        """One part of the cell's data."""
+        if self.place_of:
+            return load_bundle(self.place_of(self.inventory.part_digests[part]))
+        return self.source.load(part, scheduler)
 
     @property
     def array_digests(self) -> dict[str, str]:
@@ -69,7 +83,7 @@ class PlannedCell:
             "parts": self.inventory.part_digests,
             "answers": None if self.answers is None else bundle_digest(self.answers),
             "counts": self.inventory.counts,
-        }
+        } | ({} if self.model is None else {"model": self.model})
 
 
 @dataclass(frozen=True)
@@ -82,6 +96,8 @@ class Plan:
     method: Method[Any, Any]
     cells: list[PlannedCell]
     diagnostics: list[str]
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """Among several models, the error of each that has no cell."""
 
     @cached_property
     def identity(self) -> dict[str, Json]:
@@ -93,7 +109,7 @@ class Plan:
             "unseal": self.study.unseal,
             "replicates": self.study.replicates,
             "cells": [cell.identity for cell in self.cells],
-        }
+        } | ({"models": list(self.study.models)} if self.study.models else {})
 
     @cached_property
     def digest(self) -> str:
@@ -116,6 +132,10 @@ class Plan:
         """How the study and its inputs were understood, for a user to check."""
         return list(dict.fromkeys([*self.draft.notes, *(note for cell in self.cells for note in cell.inventory.notes)]))
 
+    def led_by(self, cell: int) -> Self:
+        """The plan with this cell as its only primary one, as a ranking of models leaves it."""
+        return replace(self, cells=[replace(each, primary=at == cell) for at, each in enumerate(self.cells)])
+
     def condition(self, cell: PlannedCell) -> dict[str, Json]:
         """A cell's values on the axes that are not replicates."""
         return {key: value for key, value in cell.settings.items() if key not in self.study.replicates}
@@ -125,7 +145,7 @@ def make_plan(draft: Draft, scheduler: Scheduler) -> Plan:
     """Validate a study, and check and hash its inputs, sealed rows too. Only a user's own code is fitted."""
     try:
         method = find_method(validated(Study, draft.document).certificate)
-        draft = _with_short_names(draft, method)
+        draft = with_short_names(draft, method)
         study = validated(Study, draft.document)
         axes = sweep_cells(study)
         settled = [_settle(draft, method, settings) for settings in axes]
@@ -182,50 +202,6 @@ def too_large(plan: Plan, scheduler: Scheduler) -> str | None:
         f"This study needs about {size_text(needed)} of memory, and there is {size_text(bound)}. {cut}, or set "
         f"{MEMORY_SETTING}=inf to try all the same."
     )
-
-
-def _with_short_names(draft: Draft, method: Method[Any, Any]) -> Draft:
-    """The draft with each input that it gives by a whole path renamed to the shortest ending that tells it apart.
-
-    Its `places` then have the whole path of every input that exists.
-    """
-    settings = draft.catalogue.source(draft.document["certificate"], draft.document["source"].get("kind")).settings_type
-    keys = [f"source.{name}" for name in (*settings.paths, *settings.hub_names)]
-    keys += [f"protocol.{name}" for name in method.protocol_type.arrays]
-    words = {word for each in method.protocol_type.arrays.values() for word in each}
-
-    def renamed(value: Json, rename: Callable[[str], Json], dotted: str = "") -> Json:
-        """A study's value with `rename` applied to each input path in it. `dotted` is the value's key."""
-        if isinstance(value, dict):
-            return {key: renamed(inner, rename, f"{dotted}{key}.") for key, inner in value.items()}
-        if isinstance(value, list):
-            return [renamed(inner, rename, dotted) for inner in value]
-        is_input = dotted.removeprefix("sweep.").removeprefix("primary.").startswith(tuple(f"{key}." for key in keys))
-        is_path = is_input and isinstance(value, str) and value not in words and not value.startswith(IN_MEMORY)
-        return rename(value) if is_path else value
-
-    written: list[str] = []
-    renamed(draft.document, written.append)
-    found = {name: place for name in written if (place := draft.locate(name))}
-    short = {name: _short_name(name, list(found)) for name in found}
-    document = renamed(draft.document, lambda name: short.get(name, name))
-    return replace(draft, document=document, places={short[name]: place for name, place in found.items()})
-
-
-def _short_name(name: str, others: list[str]) -> str:
-    """A path that stays inside the study's folder as it is, and any other as its shortest ending that is unique.
-
-    The ending never names a folder that holds all the inputs of that file name.
-    """
-    path = user_path(name)
-    if not path.is_absolute() and ".." not in path.parts:
-        return name
-    rivals = [user_path(other).parts for other in others if other != name]
-    namesakes = [rival for rival in rivals if rival[-1:] == path.parts[-1:]]
-    shared = sum(all(rival[:n] == path.parts[:n] for rival in namesakes) for n in range(1, len(path.parts)))
-    own = path.parts[max(1, shared) :]
-    unique = (own[-n:] for n in range(1, len(own)) if all(rival[-n:] != own[-n:] for rival in namesakes))
-    return PurePath(*next(unique, own)).as_posix()
 
 
 def _settle(draft: Draft, method: Method[Any, Any], axes: dict[str, Json]) -> tuple[Source[Any, Any], Cell[Any, Any]]:

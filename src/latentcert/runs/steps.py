@@ -1,14 +1,16 @@
 """The work on one cell, as tasks that any worker can run."""
 
+import errno
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from latentcert.checks.arrays import Bundle
 from latentcert.checks.findings import EXHIBITS, Findings
 from latentcert.checks.verdicts import DEVELOPMENT
+from latentcert.errors import InputError, IntegrityError
 from latentcert.inputs.source import FITTED, Source
 from latentcert.method import OPEN_PARTS, Cell, Explanation, Method, NotApplicable, Opened
 from latentcert.runs.studies import find_method
@@ -17,6 +19,10 @@ from latentcert.stored.folder import Ledger
 from latentcert.stored.records import Diagnostic
 from latentcert.workers.scheduler import Scheduler, Task
 
+T = TypeVar("T")
+
+FAILED = "failed"
+"""The event of a model that failed among several, and the fact that holds its error in a task's result."""
 Stored = Path | Bundle
 """A bundle, or the folder that holds it."""
 
@@ -70,6 +76,27 @@ class Step:
         return Opened(self.cell, _open_all(self.parts), _open(self.fitted or Bundle()), earlier, scheduler)
 
 
+def failure_text(error: Exception) -> str:
+    """An error and its notes as one text with no folder in it, since the run folder may be published."""
+    message = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return _FOLDERS_OF_A_PATH.sub("", " ".join([message, *getattr(error, "__notes__", ())]))
+
+
+def is_models_own(error: Exception) -> bool:
+    """Whether an error is one model's, and not of a damaged folder or a full disk, after which a run can resume."""
+    return not isinstance(error, IntegrityError) and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT)
+
+
+def surviving(run: Callable[[T, Scheduler], Bundle], item: T, scheduler: Scheduler) -> Bundle:
+    """Run a task on one of several models. If the model fails, the result holds only its error."""
+    try:
+        return run(item, scheduler)
+    except Exception as error:
+        if not is_models_own(error):
+            raise
+        return Bundle(facts={FAILED: failure_text(error)})
+
+
 def _open(stored: Stored) -> Bundle:
     """The bundle, loaded from its folder unless it is in memory."""
     return load_bundle(stored) if isinstance(stored, Path) else stored
@@ -109,8 +136,7 @@ def _diagnose(step: Step, scheduler: Scheduler) -> Bundle:
         except OSError:
             raise  # A full disk is no finding: stop, so that the run can resume.
         except Exception as error:
-            message = _FOLDERS_OF_A_PATH.sub("", str(error))  # The run folder may be published.
-            found = Explanation(Diagnostic(status="failed", summary=f"{type(error).__name__}: {message}"))
+            found = Explanation(Diagnostic(status="failed", summary=failure_text(error)))
         facts[name] = {
             "diagnostic": found.diagnostic.model_dump(mode="json"),
             "exhibits": EXHIBITS.dump_python(found.exhibits, mode="json"),

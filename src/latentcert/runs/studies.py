@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,8 @@ class Draft:
     """Objects in memory that stand in for files."""
     notes: tuple[str, ...] = ()
     """What was dropped from a file of an earlier release."""
+    models: Mapping[str, Callable[[], "Draft"]] = field(default_factory=dict)
+    """For several models that were given in Python: by name, a function that loads each one's own draft."""
 
     def locate(self, name: str) -> str | None:
         """The whole path of an input that the study names, or None if there is no such file."""

@@ -22,6 +22,7 @@ from latentcert.checks.verdicts import combine
 from latentcert.method import Outcome, claims_of
 from latentcert.runs.freezing import methods_paragraph
 from latentcert.runs.plan import RELEASE, Plan, PlannedCell
+from latentcert.runs.ranking import Entrant, leader, led_claims, rank
 from latentcert.stored.files import json_text
 from latentcert.stored.folder import CERTIFICATE, DOSSIER, PROVENANCE, STATEMENT, Frozen, now
 from latentcert.stored.records import CellResult, CertificateRecord, Diagnostic, Dossier, GateChange, Standing
@@ -52,18 +53,31 @@ class CellFindings:
 
 
 def summarise(
-    plan: Plan, cells: Sequence[CellFindings], frozen: Frozen, standing: Standing, provenance: dict[str, str]
+    plan: Plan,
+    cells: Sequence[CellFindings],
+    frozen: Frozen,
+    standing: Standing,
+    provenance: dict[str, str],
+    entrants: Mapping[str, Entrant],
 ) -> tuple[CertificateRecord, Dossier]:
-    """Join the findings of a plan's cells into its certificate, and the dossier that its report is drawn from."""
+    """Join the findings of a plan's cells into its certificate, and the dossier that its report is drawn from.
+
+    Of several models, the `entrants`, it speaks of the one that leads.
+    """
+    digest, ranking = plan.digest, rank(entrants)
+    if entrants:
+        plan = plan.led_by(entrants[leader(ranking, entrants)].cell or 0)
     averaged = set(plan.replicates)
-    outcomes = [_outcome(plan, cell, each, cell in averaged) for cell, each in zip(plan.cells, cells, strict=True)]
+    outcomes = [
+        _outcome(plan, cell, each, cell in averaged, entrants) for cell, each in zip(plan.cells, cells, strict=True)
+    ]
     primary = [outcome for outcome in outcomes if outcome.result.primary]
     replicates = [outcome for outcome in outcomes if outcome.averaged]
     spans = [type(plan.cells[0].source).summarise(outcomes), plan.method.summarise(outcomes)]
     shown = cells[plan.cells.index(plan.first_primary)]
     found, notes = shown.stages.values(), plan.notes
     notes += [note for stage in found for note in stage.notes] + [note for span in spans for note in span.notes]
-    if len(plan.cells) > 1:
+    if len(plan.cells) > 1 and not entrants:
         notes.append(_scope_note(outcomes, primary, replicates))
     claims = {
         rule.name: combine([(label(o.result.settings), o.result.claims[rule.name]) for o in primary])
@@ -75,17 +89,18 @@ def summarise(
         release=RELEASE,
         certificate=plan.study.certificate,
         title=frozen["study"]["title"],
-        digest=plan.digest,
+        digest=digest,
         earlier_digest=frozen["earlier"] and frozen["earlier"]["digest"],
         headline=headline,
         standing=standing,
         unsealed=any(outcome.result.unsealed for outcome in outcomes),
-        claims=claims,
+        claims=led_claims(ranking, entrants) if entrants else claims,
+        models=ranking,
         caveats=caveats,
         metrics=_mean([outcome.result.metrics for outcome in replicates])
         | measured({name: value for span in spans for name, value in span.metrics.items()}),
         gates_changed={name: change for cell in plan.cells for name, change in _changed_gates(cell).items()},
-        cells=[outcome.result for outcome in outcomes] if plan.study.sweep else [],
+        cells=[outcome.result for outcome in outcomes] if plan.study.sweep or entrants else [],
         events={name: event for span in spans for name, event in span.events.items()},
         diagnostics={name: _over_replicates(replicates, name) for name in primary[0].result.diagnostics}
         | {name: diagnostic for span in spans for name, diagnostic in span.diagnostics.items()},
@@ -191,14 +206,16 @@ def _named_for(cell: str, exhibits: Iterable[Exhibit]) -> list[Exhibit]:
     return [named(exhibit) if cell else exhibit for exhibit in exhibits]
 
 
-def _outcome(plan: Plan, planned: PlannedCell, cell: CellFindings, averaged: bool) -> Outcome:
+def _outcome(
+    plan: Plan, planned: PlannedCell, cell: CellFindings, averaged: bool, entrants: Mapping[str, Entrant]
+) -> Outcome:
     """One finished cell's result and settings, as a summary across cells takes them."""
     found = cell.stages
     result = CellResult(
         settings=planned.settings,
         primary=planned.primary,
         unsealed=len(found) > 1,
-        claims=claims_of(plan.method, found),
+        claims=claims_of(plan.method, found) if planned.model is None else entrants[planned.model].claims,
         caveats={code: text for stage in found.values() for code, text in stage.caveats.items()},
         metrics=measured({name: value for stage in found.values() for name, value in stage.metrics.items()}),
         diagnostics={name: entry["diagnostic"] for name, entry in cell.diagnostics.items()},
@@ -237,7 +254,7 @@ def _changed_gates(planned: PlannedCell) -> dict[str, GateChange]:
     return {
         name: GateChange(default=defaults[name], value=value)
         for name, value in gates.model_dump().items()
-        if value != defaults[name]
+        if value != defaults[name] and (name != "models" or planned.model is None)
     }
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -148,6 +148,12 @@ def load_facts(folder: Path) -> dict[str, Json]:
     return read_json(folder / _INDEX)["facts"]
 
 
+def load_tables(folder: Path, names: Collection[str]) -> dict[str, pl.DataFrame]:
+    """Read those of a stored bundle's tables that have these names."""
+    files = read_json(folder / _INDEX)["tables"]
+    return {name: pl.read_parquet(folder / file, glob=False) for name, file in files.items() if name in names}
+
+
 def load_bundle(folder: Path) -> Bundle:
     """Read the bundle in a folder. Large arrays come back memory-mapped."""
     index = read_json(folder / _INDEX)
@@ -157,6 +163,6 @@ def load_bundle(folder: Path) -> Bundle:
             name: packed[name] if file == _PACKED else np.load(folder / file, mmap_mode="r")
             for name, file in index["arrays"].items()
         },
-        tables={name: pl.read_parquet(folder / file, glob=False) for name, file in index["tables"].items()},
+        tables=load_tables(folder, index["tables"]),
         facts=index["facts"],
     )

@@ -17,15 +17,15 @@ _STILL = 1e-6
 """A step shorter than this share of the training steps' RMS length has no relative error."""
 
 
-def read_predictions(run: StoredRun) -> pl.DataFrame | None:
-    """Return the first primary cell's main table of test evidence, or None if no test row was predicted."""
-    rows, fit = _test_evidence(run, None)
+def read_predictions(run: StoredRun, cell: int | None = None) -> pl.DataFrame | None:
+    """Return a cell's main table of test evidence, or None if no test row was predicted."""
+    rows, fit = _test_evidence(run, cell)
     if rows is None or run.certificate in _ENTITY_TABLES:
         return rows
-    observations = _observations(run, None, rows)
+    observations = _observations(run, cell, rows)
     given = observations.select("id", "unit", pl.col("^action(_.*)?$"), *state_columns(observations))
     # A user's name may be that of another column here, and then the stored one stays.
-    names = run.bundle("loaded", None, "test").facts.get("names", {})
+    names = run.bundle("loaded", cell, "test").facts.get("names", {})
     taken = {*given.columns, *rows.select(pl.exclude(_ENCODED)).columns} - names.keys()
     given = given.rename(names if taken.isdisjoint(names.values()) else {}, strict=False)
     for index, variable in enumerate(fit.get("state") or []):

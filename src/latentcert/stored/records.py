@@ -1,14 +1,16 @@
 """The records of a result: a certificate and its parts, the dossier behind its report, and a score."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import polars as pl
 from pydantic import Field
 
 from latentcert.checks.arrays import Json
 from latentcert.checks.exhibits import Exhibit, Table
 from latentcert.checks.records import Check, Claim, Record, Verdict
-from latentcert.errors import plain
+from latentcert.errors import InputError, plain
 from latentcert.stored.pickles import public
 
 Standing = Literal["first_look", "outcome_aware", "unrecorded"]
@@ -92,6 +94,48 @@ class CellResult(Record):
     """The cell's own diagnostics, by name."""
 
 
+@public
+class RankedModel(Record):
+    """One of several models, as the ranking has it. One that could not be ranked has no figures."""
+
+    model: str
+    """Its name."""
+    cell: int | None
+    """Its place among the certificate's `cells`; null in a score, or if it failed before the freeze."""
+    verdict: Verdict
+    """That of its headline."""
+    reason: str
+    """Why."""
+    value: float | None = None
+    """Its `skill`, or for planning its `relative`. Higher is better."""
+    low: float | None = None
+    """The low end of that figure's interval."""
+    high: float | None = None
+    """The high end."""
+    tied_with_best: bool = False
+    """Whether no other model is shown to be better."""
+    difference: float | None = None
+    """Its value less the first model's."""
+    difference_low: float | None = None
+    """The low end of that paired difference's interval."""
+    difference_high: float | None = None
+    """The high end."""
+
+
+def ranking_frame(models: Sequence[RankedModel], whole: bool) -> pl.DataFrame:
+    """A ranking as a frame. The `whole` one also has the paired differences and the reasons."""
+    if not models:
+        raise InputError(
+            'Only a study of several models has a ranking. Give them by name, as in model={"e10": f10, "e20": f20}. '
+            "A dictionary of arrays alone is read as one model's sites, unless you add models=True."
+        )
+    schema: dict[str, type[pl.DataType]] = {"model": pl.String, "verdict": pl.String}
+    schema |= {"value": pl.Float64, "low": pl.Float64, "high": pl.Float64, "tied_with_best": pl.Boolean}
+    if whole:
+        schema |= dict.fromkeys(("difference", "difference_low", "difference_high"), pl.Float64) | {"reason": pl.String}
+    return pl.DataFrame([each.model_dump(mode="json", include=set(schema)) for each in models], schema)
+
+
 class CertificateRecord(Record):
     """The content of `certificate.json`."""
 
@@ -124,7 +168,9 @@ class CertificateRecord(Record):
     gates_changed: dict[str, GateChange]
     """Thresholds that differ from the defaults."""
     cells: list[CellResult]
-    """A sweep's cells; empty without a sweep."""
+    """A sweep's cells; empty without a sweep. Each of several models is a cell."""
+    models: list[RankedModel] = Field(default_factory=list, exclude_if=lambda value: not value)
+    """Several models, best first. The claims, metrics and figures are then those of the first."""
     events: dict[str, Event]
     """Events over training, by name."""
     diagnostics: dict[str, Diagnostic]
@@ -169,6 +215,12 @@ class Score:
     """The claims by name; the last is the headline."""
     notes: list[str]
     """How the input was understood, and any sign that it was stored otherwise."""
+    models: Sequence[RankedModel] = ()
+    """Several models, best first. The metrics and claims are then those of the first."""
+
+    def ranking(self, whole: bool = False) -> pl.DataFrame:
+        """Several models as `Certificate.ranking` gives them, but judged on `dev`."""
+        return ranking_frame(self.models, whole)
 
     @property
     def verdict(self) -> Verdict:

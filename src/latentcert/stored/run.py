@@ -5,8 +5,8 @@ from pathlib import Path
 
 from latentcert.checks.arrays import Bundle, Json
 from latentcert.errors import InputError
-from latentcert.stored.files import load_bundle
-from latentcert.stored.folder import FROZEN, LEDGER, Ledger, read_frozen, verify_files
+from latentcert.stored.files import load_bundle, read_json
+from latentcert.stored.folder import CERTIFICATE, FROZEN, LEDGER, Ledger, read_frozen, verify_files
 
 
 class StoredRun:
@@ -21,6 +21,9 @@ class StoredRun:
         self.cells: list[Json] = self.frozen["identity"]["cells"]
         self.first_primary = next(index for index, cell in enumerate(self.cells) if cell["primary"])
         self.ledger = Ledger(path / LEDGER)
+        if "models" in self.frozen["identity"]:  # Which of several models leads was not known at the freeze.
+            verify_files(path, CERTIFICATE)
+            self.first_primary = [cell["primary"] for cell in read_json(path / CERTIFICATE)["cells"]].index(True)
 
     def protocol(self, cell: int | None = None) -> dict[str, Json]:
         """Return a cell's protocol settings, as they were frozen."""

@@ -37,7 +37,9 @@ def _misses_and_sizes(evidence: Evidence) -> tuple[Floats, Floats]:
 
     def squares(values: Floats) -> Floats:
         """Each variable's square at each step that an episode lasts to."""
-        return per_variable(np.square(values), evidence.space.owner)[..., ~evidence.is_clock] * evidence.valid[..., None]
+        return (
+            per_variable(np.square(values), evidence.space.owner)[..., ~evidence.is_clock] * evidence.valid[..., None]
+        )
 
     truth = evidence.truth
     size = squares(truth[:, 1:] - truth[:, :1])

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from matplotlib.transforms import offset_copy
 
 from latentcert.checks.arrays import Floats
-from latentcert.checks.exhibits import Arrows, Dots, Grid, Lines, Margin, Margins, Panel
+from latentcert.checks.exhibits import Arrows, Dots, Grid, Lines, Margin, Margins, Panel, Series
 from latentcert.checks.reasons import digits_apart, number
 from latentcert.checks.records import Verdict
 from latentcert.report.figures import style
@@ -98,6 +98,8 @@ def _draw_dots(axes: Axes, panel: Dots) -> float:
         values = np.array(one.values[:count], dtype=float)
         shift = (index - (len(styles) - 1) / 2) * stagger / row_height
         axes.plot(values, np.arange(len(values)) + shift, **line_style)
+        if one.low:
+            axes.hlines(np.arange(count) + shift, *_interval_bars(one), **_bar_style(line_style))
     _say_if_empty(axes, panel)
     heading = add_heading(axes, panel.title, _legend_keys(panel, styles), swatch=16)
     return heading + plot_height + height_of(axis_name) + LINE_HEIGHT + _PADDING
@@ -119,14 +121,27 @@ def _draw_lines(axes: Axes, panel: Lines) -> float:
     for one, xs, line_style in zip(panel.series, positions, styles, strict=True):
         values = one.values[: len(xs)]
         axes.plot(xs[: len(values)], np.array(values, dtype=float), markevery=_marked_points(values), **line_style)
+        if one.low:
+            axes.vlines(xs, *_interval_bars(one), **_bar_style(line_style))
     _say_if_empty(axes, panel)
     heading = add_heading(axes, panel.title, _legend_keys(panel, styles))
     return heading + _LINES_HEIGHT + height_of(x_name) + LINE_HEIGHT + _PADDING
 
 
+def _interval_bars(one: Series) -> Floats:
+    """The low and the high ends of a series' intervals, with NaN for a gap."""
+    return np.array([one.low, one.high], dtype=float)
+
+
+def _bar_style(line_style: Style) -> Style:
+    """The style of the bars that go with a series in this style."""
+    return {"color": line_style["color"], "linewidth": 1.0, "zorder": line_style["zorder"] - 0.5}
+
+
 def _plotted_values(panel: Dots | Lines) -> list[float | None]:
-    """Everything that a panel's value axis must hold: its series' values and its gates."""
-    return [*(value for one in panel.series for value in one.values), *(gate.value for gate in panel.gates)]
+    """Everything that a panel's value axis must hold: its series' values and intervals, and its gates."""
+    values = (value for one in panel.series for value in (*one.values, *one.low, *one.high))
+    return [*values, *(gate.value for gate in panel.gates)]
 
 
 def _axis_name(name: str, log: bool) -> str:

@@ -1,9 +1,6 @@
 """The planning certificate as the pipeline sees it: its `Method`."""
 
-from collections.abc import Mapping
-
 from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.errors import InputError
 from latentcert.method import Explanation, Method, NotApplicable
 from latentcert.trajectories.alignment import alignment
 from latentcert.trajectories.planning.fitting import fit
@@ -42,12 +39,6 @@ def _describe(cell: PlanningCell) -> str:
     )
 
 
-def _refuse_early_stop(cell: PlanningCell, widths: Mapping[str, int]) -> None:
-    """Refuse to stop early among several models, which could then not be compared."""
-    if cell.protocol.early_stop and cell.gates.models > 1:
-        raise InputError("Several models must meet the same problems. Leave out protocol.early_stop.")
-
-
 def _alignment(opened: OpenedPlanning) -> Explanation:
     """Diagnose whether a log's actions are one step off."""
     if opened.fitted.facts["overlap"] is None:
@@ -68,7 +59,7 @@ METHOD = Method(
     describe=_describe,
     tests="planning",
     ranked_by="relative",
-    validate=_refuse_early_stop,
+    several_protocol={"early_stop": False},
     limits=(
         "It speaks of this task, this planner and its budget, from starts like those held out. A goal is one that the "
         "logged or played actions reached within one horizon, and farther ones may be harder.",

@@ -1,9 +1,8 @@
 """Planning in a simulator: problems from fresh play, attempted in the user's own environment."""
 
 import copy
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
 from typing import Any, Self
@@ -36,8 +35,6 @@ class Environment:
     site: str
     order: Sequence[int]
     """The place in the stored state of each variable, in the order in which `state` gives them."""
-    token: str = field(default_factory=lambda: secrets.token_hex(16))
-    """Code has no content to hash, so results in this environment are shared only where this very object is."""
 
     @classmethod
     def of(cls, simulator: Simulator, logged: ActionSet, site: str, order: Sequence[int]) -> Self:
@@ -154,7 +151,7 @@ class SimulatedWorld:
 
     def identity(self, problems: Problems) -> Json:
         """All that the course of these problems depends on, but for the planner and the encoder."""
-        return [self.environment.token, problems.ids.tolist()]
+        return [self.environment.simulator.token, problems.ids.tolist()]
 
 
 class _SimulatedScene(Scene):

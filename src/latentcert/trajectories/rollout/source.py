@@ -92,8 +92,8 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         layouts, made = {site: self._layout(site) for site in self._sites}, {}
         for part in ("dev", "test"):
             seed = stable_hash(self.seed, BRANCHES, part)
-            branches = branch(simulator, self.settings.branches, protocol.history, protocol.horizon, seed)
-            made[part] = branch_bundle(branches, self._observations, layouts)
+            play = partial(branch, simulator, self.settings.branches, protocol.history, protocol.horizon, seed)
+            made[part] = branch_bundle(simulator.once(part, play), self._observations, layouts)
         return made
 
     @cached_property
