@@ -21,6 +21,7 @@ NAMES = (
     "video",
     "resets",
     "verdicts",
+    "several",
     "mujoco",
     "sensors",
     "other_sensors",

@@ -30,10 +30,16 @@ class Drift:
         return scale * self.states @ self.code
 
     def predictor(self, gain, scale=1.0):
-        """Right but for the size of the actions' effect."""
+        """Right but for the actions, which it multiplies by a number or a matrix."""
         code = self.code
-        return lambda h, action: scale * pushed(h @ code.T / scale, gain * action) @ code
+        return lambda h, action: scale * pushed(h @ code.T / scale, np.dot(action, gain)) @ code
 
 
 def pushed(states, actions):
     return 0.95 * states + 0.4 * actions
+
+
+def askew(miss, rng):
+    """A gain that misses every action's effect by this share, in a random direction."""
+    turn = rng.uniform(0, 2 * np.pi)
+    return np.eye(2) + miss * np.array([[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]])

@@ -55,4 +55,4 @@ def contest(values: Floats, tables: Sequence[pl.DataFrame]) -> Contest:
     squares = scipy.spatial.distance.cdist(influences, influences, "sqeuclidean")
     margins, best = margin(squares, len(units), TAIL / max(len(tables) - 1, 1)), np.argmax(values)
     beaten = values - values[:, None] > margins + _ROUNDING
-    return Contest(values - values[best], margins[best], ~beaten.any(axis=1))
+    return Contest(values - values[best], margins[best], np.count_nonzero(beaten, axis=1) == 0)

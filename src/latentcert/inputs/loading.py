@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from latentcert.checks.arrays import Array
 from latentcert.errors import InputError, listed
@@ -16,13 +16,27 @@ from latentcert.inputs.arrays import read_arrays
 from latentcert.inputs.calling import Deferred, same_answers, seeded
 from latentcert.inputs.in_memory import comes_from
 
+T = TypeVar("T")
+
+SHARED = "shared"
+"""The attachment in which models with the same latents keep what was made of those for the first of them."""
+
 _loaded: dict[str, dict[str, Callable[..., Any]]] = {}
 """The one model that this process holds: by its token, each of its functions that has been loaded."""
 
 
 def new_token() -> str:
-    """A name for one model of one study, which no other has."""
+    """A name for something that has no content to hash, such as a user's model or environment."""
     return secrets.token_hex(16)
+
+
+def once(shared: dict[str, Any] | None, what: str, make: Callable[[], T]) -> T:
+    """The result of `make`, which is made only for the first of the models that have a `shared` dictionary."""
+    if shared is None:
+        return make()
+    if what not in shared:
+        shared[what] = make()
+    return shared[what]
 
 
 def is_loader(entry: Any) -> bool:

@@ -17,7 +17,7 @@ from latentcert.inputs.episodes.framing import is_listed
 from latentcert.inputs.episodes.playing import Log, SharedEnvironment, Simulator
 from latentcert.inputs.episodes.repeating import global_noise
 from latentcert.inputs.in_memory import as_mapping
-from latentcert.inputs.loading import OnDemand
+from latentcert.inputs.loading import OnDemand, once
 from latentcert.inputs.observations import Timing
 from latentcert.inputs.source import IN_MEMORY
 from latentcert.runs.by_model import by_model
@@ -250,7 +250,7 @@ def _simulator(
 def _played(simulator: Simulator, episodes: int, seed: int) -> tuple[dict[str, Any], Log]:
     """The inputs of a log that a simulator plays, and that log."""
     with global_noise(stable_hash(seed, "log")):
-        log = simulator.once("log", lambda: simulator.play(episodes, seed))
+        log = once(simulator.shared, "log", lambda: simulator.play(episodes, seed))
     return {"representations": log.latents, "actions": log.actions, "states": log.states, "lengths": log.lengths}, log
 
 

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 from latentcert.errors import InputError, listed
 from latentcert.inputs.episodes.playing import SharedEnvironment
 from latentcert.inputs.in_memory import as_mapping
-from latentcert.inputs.loading import OnDemand, is_loader, load, new_token, refuse_late_binding
+from latentcert.inputs.loading import SHARED, OnDemand, is_loader, load, new_token, refuse_late_binding
 from latentcert.runs.studies import Draft, read_study
 
 A = ParamSpec("A")
@@ -41,11 +41,12 @@ def by_model(certificate: str) -> Callable[[Callable[A, Draft]], Callable[A, Dra
                     "The models share their starts, and so one history. Give the longest, and let a model that needs "
                     "fewer frames take the last ones."
                 )
-            if given.get("simulator") is not None:
-                shared: dict[str, Any] | None = None if _is_table(given.get("encoder")) else {}
-                given["simulator"] = SharedEnvironment(given["simulator"], new_token(), shared)
             common = {key: value for key, value in given.items() if key not in next(iter(entries.values()))}
-            models = {name: partial(_one_draft, draft, common, own) for name, own in entries.items()}
+            has_own_latents = not {*_ARRAYS, "encoder"}.isdisjoint(given.keys() - common.keys())
+            shared: dict[str, Any] | None = None if has_own_latents else {}
+            if given.get("simulator") is not None:
+                common["simulator"] = SharedEnvironment(given["simulator"], new_token(), shared)
+            models = {name: partial(_one_draft, draft, common, own, shared) for name, own in entries.items()}
             return replace(read_study({"certificate": certificate}, {}), name=f"certify_{certificate}", models=models)
 
         return of_any_number
@@ -80,7 +81,9 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, Mapping) or type(value).__name__ == "ModuleDict"
 
 
-def _one_draft(draft: Callable[..., Draft], common: Mapping[str, Any], own: Mapping[str, Any]) -> Draft:
+def _one_draft(
+    draft: Callable[..., Draft], common: Mapping[str, Any], own: Mapping[str, Any], shared: dict[str, Any] | None
+) -> Draft:
     """One model's draft. Its arrays are loaded now, and its code whenever it is called."""
     token, arguments = new_token(), dict(common)
     for key, entry in own.items():
@@ -89,4 +92,5 @@ def _one_draft(draft: Callable[..., Draft], common: Mapping[str, Any], own: Mapp
         elif is_loader(entry):
             entry = OnDemand(entry, key, token)
         arguments[key] = entry
-    return draft(**arguments)
+    made = draft(**arguments)
+    return replace(made, attachments={**made.attachments, SHARED: shared})

@@ -149,6 +149,6 @@ def _joined(study: Draft, drafts: Mapping[str, Draft], names: list[str]) -> Draf
     shared: dict[str, Json] = {
         key: value for key, value in first["source"].items() if all(each["source"].get(key) == value for each in others)
     }
-    sources = {name: drafts[name].document["source"] if name in drafts else {} for name in names}
+    sources: dict[str, Json] = {name: drafts[name].document["source"] if name in drafts else {} for name in names}
     models = {name: {key: value for key, value in own.items() if key not in shared} for name, own in sources.items()}
     return replace(study, document=first | {"source": shared, "models": models}, models={})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from latentcert.inputs.episodes.framing import refuse_state_as_site
 from latentcert.inputs.episodes.reading import Episodes, EpisodeSettings, Placed, read_trajectories
 from latentcert.inputs.fingerprints import site_fingerprints, tree_fingerprints
 from latentcert.inputs.forest import Forest, bare_forest, forest_part
+from latentcert.inputs.loading import SHARED, once
 from latentcert.inputs.observations import Observations, user_table
 from latentcert.inputs.source import Inventory, Source
 from latentcert.inputs.state import State, state_columns
@@ -32,6 +34,7 @@ from latentcert.workers.scheduler import Scheduler
 
 _WIDEST, _DESCRIBED_STEPS = 2**20, 50_000
 
+T = TypeVar("T")
 F = TypeVar("F", bound=EpisodeSettings)
 
 
@@ -49,7 +52,11 @@ class ForestFiles(Source[F, P]):
     @cached_property
     def _episodes(self) -> Episodes:
         """The user's trajectories, read once."""
-        return read_trajectories(self.settings, self.locate, self.seed)
+        return self._once("episodes", lambda: read_trajectories(self.settings, self.locate, self.seed))
+
+    def _once(self, what: str, make: Callable[[], T]) -> T:
+        """Something that depends on the data alone, and so is the same for all the models that share it."""
+        return once(self.attachments.get(SHARED), what, make)
 
     def as_read_earlier(self, part: str, scheduler: Scheduler) -> Bundle | None:
         """The split with the ends and the labels that the data gives it. None if today's has rows of another split."""
@@ -86,12 +93,12 @@ class ForestFiles(Source[F, P]):
     def _sites(self) -> dict[str, Rows]:
         """Each site's representations, with one flat row for each observation."""
         rows = np.arange(self._observations.rows.height)
-        return {site: self._finite_rows(placed, rows) for site, placed in self._given_sites.items()}
+        return self._once("sites", lambda: {n: self._finite_rows(each, rows) for n, each in self._given_sites.items()})
 
     @cached_property
     def _train(self) -> Forest:
         """The training split, on which a user's own code is tried before anything is frozen."""
-        return Forest(self.load("train", Scheduler()), False)
+        return self._once("train", lambda: Forest(self.load("train", Scheduler()), False))
 
     def _finite_rows(self, placed: Placed, rows: Array) -> Rows:
         """These observations' rows of a user's array, refusing a value that is not finite."""
@@ -141,9 +148,15 @@ class ForestFiles(Source[F, P]):
 
         `site` is the one that the protocol names, if any. With `all_seen`, every split is judged, and not `test` alone.
         """
-        rows, counts = self._observations.rows, self._observations.counts()
         if site is None and len(self._sites) > 1:
-            refuse_state_as_site(self._sites, rows)
+            refuse_state_as_site(self._sites, self._observations.rows)
+        of_data = self._once("inventory", lambda: self._of_the_data(scheduler, all_seen))
+        estimate = cost(of_data.counts, list(of_data.widths.values()))
+        return replace(of_data, identity=identity, protocol=protocol, cost=estimate)
+
+    def _of_the_data(self, scheduler: Scheduler, all_seen: bool) -> Inventory[P]:
+        """An inventory with all that the data alone decides."""
+        rows = self._observations.rows
         groups, prints, coincidences = rows["group"].rank("dense").to_numpy(), [], []
         # Each split is taken by itself, so that what all of them share, such as a fixed reset, is no fingerprint.
         for judged in ((rows["split"] == split).to_numpy() for split in (SPLITS if all_seen else ["test"])):
@@ -152,14 +165,14 @@ class ForestFiles(Source[F, P]):
                 prints += [seen, tree_fingerprints(rows, groups, judged)]
                 coincidences += by_chance
         return Inventory(
-            identity=identity,
-            protocol=protocol,
-            counts=counts,
+            identity=None,
+            protocol=self.protocol,
+            counts=self._observations.counts(),
             fingerprints=np.concatenate([np.empty(0, np.uint64), *prints]),
             coincidences=coincidences,
             all_seen=all_seen,
             widths={name: site.shape[1] for name, site in self._sites.items()},
-            cost=cost(counts, [site.shape[1] for site in self._sites.values()]),
+            cost=Cost(),
             notes=[*understood(self._observations), *self._episodes.notes, *self._notes_on_angles()],
             part_digests={split: bundle_digest(self.load(split, scheduler)) for split in SPLITS},
         )

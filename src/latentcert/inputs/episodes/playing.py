@@ -2,13 +2,12 @@
 
 import copy
 import math
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +19,7 @@ from latentcert.inputs.calling import seeded, takes_actions
 from latentcert.inputs.episodes.values import as_numpy, discrete_actions
 from latentcert.inputs.episodes.variables import by_variable
 from latentcert.inputs.in_memory import Spool
-
-T = TypeVar("T")
+from latentcert.inputs.loading import new_token
 
 _WIDEST_DEFAULT_STATE = 64
 _FINAL_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
@@ -72,11 +70,11 @@ class Log:
 
 @dataclass(frozen=True)
 class SharedEnvironment:
-    """A user's environment in which several models are judged, with the `token` and `played` of their simulators."""
+    """A user's environment in which several models are judged, with the `token` and `shared` of their simulators."""
 
     env: Any
     token: str
-    played: dict[str, Any] | None
+    shared: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -89,9 +87,9 @@ class Simulator:
     policy: Callable[[Any], Any] | None
     steps: int
     """The most actions in an episode."""
-    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    token: str = field(default_factory=new_token)
     """Code has no content to hash, so results in this environment are shared only among those who have this."""
-    played: dict[str, Any] | None = None
+    shared: dict[str, Any] | None = None
     """Where several models have one encoder: what was played for the first of them."""
 
     def __post_init__(self) -> None:
@@ -102,14 +100,6 @@ class Simulator:
         if not all(hasattr(self.env, name) for name in ("reset", "step", "action_space")):
             raise InputError(f"The environment is a {type(self.env).__name__}. Give one from gymnasium.make.")
         action_count(self.env.action_space)
-
-    def once(self, what: str, play: Callable[[], T]) -> T:
-        """The result of `play`, which models that share this simulator's encoder need only once."""
-        if self.played is None:
-            return play()
-        if what not in self.played:
-            self.played[what] = play()
-        return self.played[what]
 
     def play(self, episodes: int, seed: int) -> Log:
         """Play and encode episodes, each from a seed of its own."""

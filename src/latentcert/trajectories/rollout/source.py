@@ -20,6 +20,7 @@ from latentcert.inputs.episodes.playing import Simulator
 from latentcert.inputs.episodes.reading import EpisodeSettings
 from latentcert.inputs.episodes.values import OwnActions
 from latentcert.inputs.forest import SCAFFOLD, Forest, bare_forest, require_site
+from latentcert.inputs.loading import once
 from latentcert.inputs.source import FITTED, Inventory, OwnCode
 from latentcert.inputs.state import state_columns
 from latentcert.trajectories.own_models import MarkovModel, Predictor, Readout, WorldModel
@@ -93,7 +94,7 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         for part in ("dev", "test"):
             seed = stable_hash(self.seed, BRANCHES, part)
             play = partial(branch, simulator, self.settings.branches, protocol.history, protocol.horizon, seed)
-            made[part] = branch_bundle(simulator.once(part, play), self._observations, layouts)
+            made[part] = branch_bundle(once(simulator.shared, f"branches of {part}", play), self._observations, layouts)
         return made
 
     @cached_property
