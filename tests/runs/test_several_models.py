@@ -63,7 +63,7 @@ def test_models_are_ranked_best_first_each_with_its_own_verdict(study):
 def test_the_certificate_speaks_of_the_best_and_gives_any_models_evidence(study):
     made = study[0]
     assert (made.verdict, made.standing, made.gates_changed) == ("SUPPORTED", "first_look", {})
-    assert made.claims["rollout"].reason.startswith('"e30" is the best of 5 models. 2 of them are supported.')
+    assert made.claims["rollout"].reason.startswith('"e30" is the best of 5 models. 2 of the 5 are supported.')
     assert made.metrics["skill"] == made.ranking()["value"][0]
     assert made.predictions().equals(made.predictions("e30"))
     assert made.predictions("e10")["id"].equals(made.predictions()["id"])

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import latentcert
 from latentcert.checks.arrays import Bundle
 from latentcert.errors import InputError
 from latentcert.workers.scheduler import Scheduler, Task
+from tests.several import Drift
 from tests.workers.loopback_cluster import CONFINED, NODES, loopback_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason='needs the "ray" extra')]
@@ -170,6 +172,21 @@ def test_only_a_task_on_the_device_takes_a_gpu_and_its_worker_is_kept(scheduler)
     assert (first["gpus"], first["device"]) == (1, "cuda")
     for results in (scheduler.map(task, [0, 1], ""), on_gpu.map(replace(task, on_device=False), [0, 1], "")):
         assert [result.facts["gpus"] for result in results] == [0, 0]
+
+
+def test_several_models_are_loaded_on_the_nodes(cluster, no_report):
+    world, driver = Drift.of(episodes=40, frames=4), os.getpid()
+    code = world.code
+
+    def load(gain):
+        if gain is None and os.getpid() != driver:
+            raise FileNotFoundError("this node lacks the checkpoint")
+        return lambda h, action: 0.95 * h + 0.4 * (gain or 1) * action @ code
+
+    models = {name: partial(load, gain) for name, gain in {"poor": 0.2, "local": None, "good": 1.0}.items()}
+    made = latentcert.certify_rollout(world.latents(), **world.log, predictor=models, horizon=1, ray=cluster.address)
+    assert made.ranking()["model"].to_list() == ["good", "poor", "local"]
+    assert "this node lacks" in made.models[-1].reason
 
 
 def test_a_workers_error_arrives_as_itself(scheduler):

@@ -9,7 +9,7 @@ from typing import Self
 from latentcert.checks.exhibits import ClaimMargins, Exhibit, Figure, Margin, Margins, Table
 from latentcert.checks.reasons import margin, measure_of, value_and_gate, worst
 from latentcert.checks.records import Check
-from latentcert.report.ranking import ranking_figure, ranking_table
+from latentcert.report.ranking import ranking_figure, ranking_tables
 from latentcert.report.text import (
     OPERATORS,
     Cell,
@@ -48,7 +48,7 @@ class RunExhibits:
         taken: set[tuple[str, str]] = set()
         models = certificate.models
         ranking: list[Exhibit] = (
-            [ranking_figure(models, certificate.certificate), ranking_table(models)] if models else []
+            [ranking_figure(models, certificate.certificate), *ranking_tables(models)] if models else []
         )
         return cls(
             named_apart([gates_figure(certificate), *derived_tables(certificate)], taken),

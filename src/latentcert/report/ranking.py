@@ -1,4 +1,4 @@
-"""A ranking of models as a report shows it: one figure, and one table."""
+"""A ranking of models as a report shows it: one figure, and two tables."""
 
 import re
 from collections.abc import Sequence
@@ -40,15 +40,19 @@ def ranking_figure(ranking: Sequence[RankedModel], certificate: str) -> Figure:
     return Figure(name="ranking", title="The models", caption=caption, panels=[panel], leads=True)
 
 
-def ranking_table(ranking: Sequence[RankedModel]) -> Table:
-    """The models, best first. It has their paired differences and reasons too."""
-    frame = ranking_frame(ranking, whole=True).with_columns(
-        tied_with_best=pl.when("tied_with_best").then(pl.lit("yes")).otherwise(pl.lit("no"))
-    )
-    caption = "Each difference is from the first model, on the same episodes or problems."
-    return Table(
-        name="ranking", title="Ranking", caption=caption, columns=frame.columns, rows=[*map(list, frame.rows())]
-    )
+def ranking_tables(ranking: Sequence[RankedModel]) -> list[Table]:
+    """The models, best first: one table with their figures and paired differences, and one with their reasons."""
+    tied = pl.when("tied_with_best").then(pl.lit("yes")).otherwise(pl.lit("no"))
+    frame = ranking_frame(ranking, whole=True).with_columns(tied_with_best=tied)
+    paired = "Each difference is from the first model, on the same episodes or problems."
+    tables = {
+        ("ranking", "Ranking", paired): frame.drop("reason"),
+        ("ranking-reasons", "Each model's reason", ""): frame.select("model", "verdict", "reason"),
+    }
+    return [
+        Table(name=name, title=title, caption=caption, columns=rows.columns, rows=[*map(list, rows.rows())])
+        for (name, title, caption), rows in tables.items()
+    ]
 
 
 def training_steps(names: Sequence[str]) -> tuple[str, dict[str, float]]:

@@ -73,7 +73,7 @@ def led_claims(ranking: Sequence[RankedModel], entrants: Mapping[str, Entrant]) 
     else:
         opening = f'"{name}" is the best of {count} models.' if count > 1 else ""
     passed = sum(each.verdict == Verdict.SUPPORTED for each in ranking)
-    sentences = [opening, f"{passed} of them {'is' if passed == 1 else 'are'} supported." * (count > 1)]
+    sentences = [opening, f"{passed} of the {count} {'is' if passed == 1 else 'are'} supported." * (count > 1)]
     if unranked := [each.model for each in ranking if each.value is None and ranking[0].value is not None]:
         sentences.append(f"{listed(unranked, 3)} could not be ranked.")
     *_, (headline, claim) = entrants[name].claims.items()
