@@ -1,20 +1,22 @@
 """Audits one cell of a run: what a certificate's auditor provides, and the way from its checks to verdicts."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import polars as pl
 
 from latentcert.audit.figures import Stage, agrees, compare_metrics, passes_by_value, settle_checks
-from latentcert.audit.findings import Findings
+from latentcert.audit.findings import Findings, settle_table
 from latentcert.audit.folder import Folder, read_bundle
 from latentcert.audit.frozen import FROZEN
-from latentcert.audit.ledger import DEVELOPMENT, LEDGER, Events
+from latentcert.audit.ledger import DEVELOPMENT, LEDGER, Events, failed
 from latentcert.checks.arrays import Bundle, Json
 from latentcert.checks.records import Check, Verdict
 
 _WEAKEST_FIRST = (Verdict.NOT_SUPPORTED, Verdict.NOT_TESTED, Verdict.UNTESTABLE, Verdict.SUPPORTED)
 SHARED_GATES = {"alpha": 0.05, "min_units": 8}
+_INFLUENCE_SLACK = 1e-9
 _ADDED_PARTS = ("individual",)
 """The parts of a headline that its `paper_verdict` leaves out, in the runs of any release."""
 
@@ -122,6 +124,11 @@ class Cell:
         """The names of the parts of the data that were loaded, in order."""
         return [subject for event, subject in self.events if event == "loaded"]
 
+    @property
+    def scored(self) -> list[str]:
+        """The names of the stages that were scored, in order."""
+        return [subject for event, subject in self.events if event == "scored"]
+
     def bundle(self, event: str, subject: str = "") -> Bundle:
         """Reads the bundle that a ledger event names, once."""
         path = self.events[event, subject]["path"]
@@ -176,6 +183,8 @@ class Outcome:
     stored: dict[str, float]
     """The metrics as the evidence has them, with any that were not recomputed."""
     diagnostics: dict[str, Json]
+    influences: dict[str, float] = field(default_factory=dict)
+    """How far each unit moves the figure by which models are ranked; empty if this one is not."""
 
     def figure(self, name: str) -> float:
         """A recomputed metric, with the stored last digits where it agrees, since thresholds turn on them."""
@@ -223,8 +232,9 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
     metrics: dict[str, float] = {}
     stored: dict[str, float] = {}
     caveats: set[str] = set()
+    influences: dict[str, float] = {}
     _check_gate_names(cell, method)
-    for name, stage in method.stages(cell):
+    for name, stage in islice(method.stages(cell), len(cell.scored) if failed(cell.events) else None):
         facts, here = cell.bundle("scored", name).facts, cell.about("scored", name)
         with here.reading():
             for claim in dict.fromkeys([*stage.checks, *facts["checks"]]):
@@ -232,13 +242,16 @@ def audit_cell(cell: Cell, method: Method, settings: dict[str, Json]) -> Outcome
                 checks[claim] = settle_checks(claim, theirs, stage.checks.get(claim, []), here)
             compare_metrics(facts["metrics"], stage.metrics, here)
             _check_other_metrics(cell, stage, facts["metrics"], here)
+            table, tables = "dev/ranking" if name == DEVELOPMENT else "ranking", cell.bundle("scored", name).tables
+            ranking = settle_table(table, tables, stage.ranking, _INFLUENCE_SLACK, here)
+            influences |= {row["unit"]: row["influence"] for row in ranking.to_dicts()}
         here.equal("the list of caveats", sorted(facts.get("caveats", {})), sorted(stage.caveats - caveats))
         caveats |= stage.caveats
         metrics |= stage.metrics
         stored |= facts["metrics"]
     if others := sorted(stored.keys() - metrics.keys()):
         cell.findings.on_trust(f"Metrics that were taken as stored: {', '.join(others)}.")
-    return decide_cell(cell, method, settings, checks, caveats, metrics, stored)
+    return replace(decide_cell(cell, method, settings, checks, caveats, metrics, stored), influences=influences)
 
 
 def _check_gate_names(cell: Cell, method: Method) -> None:
@@ -272,8 +285,8 @@ def decide_cell(
     stored: dict[str, float],
 ) -> Outcome:
     """Decides a cell's claims from their checks, and holds the ledger's verdicts and its unsealing to them."""
-    scored = [subject for event, subject in cell.events if event == "scored"]
-    claims, opened = decide(method.rules, checks, scored), len(scored) > 1
+    scored, stopped = cell.scored, failed(cell.events)
+    claims, opened = decide(method.rules, checks, scored), any(event == "unsealed" for event, _ in cell.events)
     here = cell.findings.about(f"{LEDGER}: cell {cell.number}")
     for name in scored:
         due = {claim: claims[claim].verdict.value for claim, rule in method.rules.items() if rule.stage == name}
@@ -281,10 +294,12 @@ def decide_cell(
         for claim in dict.fromkeys([*due, *recorded]):
             here.equal(f"the verdict of {claim}", recorded.get(claim), due.get(claim))
     for claim, rule in method.rules.items():
-        here.require(rule.stage in scored or not opened, f"was opened, and never decides {claim}")
+        here.require(rule.stage in scored or not opened or stopped, f"was opened, and never decides {claim}")
     development = [claims[claim].verdict for claim, rule in method.rules.items() if rule.stage == DEVELOPMENT]
     unseal = cell.unseal
     allowed = unseal == "always" or (unseal == "if-ready" and set(development) <= {Verdict.SUPPORTED})
+    if stopped and not scored:
+        allowed = False
     with here.verifying("Cells opened, or left sealed, as `unseal` requires: {}."):
         here.require(opened == allowed, f'was {"opened" if opened else "left sealed"} against unseal = "{unseal}"')
 

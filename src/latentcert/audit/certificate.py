@@ -61,6 +61,7 @@ def check_certificate(
 ) -> None:
     """Compares every field of `certificate.json` but its wording with the frozen study and the audited cells."""
     here, record, headline = findings.about(CERTIFICATE), read_certificate(folder), list(method.rules)[-1]
+    names = frozen["identity"].get("models", [])
     with findings.verifying("The certificate's digest, standing and changed gates follow from the frozen study."):
         here.equal("the kind of certificate", record.certificate, frozen["identity"]["certificate"])
         here.equal("the format", record.format, frozen["format"])
@@ -70,7 +71,8 @@ def check_certificate(
         here.equal("the headline", record.headline, headline)
         here.equal("the standing", record.standing, standing)
         here.equal("unsealed", record.unsealed, any(cell.opened for cell in cells))
-        _check_gates(record, method, cells, here)
+        _check_gates(record, method, cells, len(names), here)
+        here.equal("the set of models", sorted(each.model for each in record.models), sorted(names))
 
     primary = [cell for cell in cells if cell.identity["primary"]]
     joined = {name: _join([cell.claims[name] for cell in primary]) for name in method.rules}
@@ -85,7 +87,7 @@ def check_certificate(
     if record.events and here.require(summary.has_events, "holds events over training, though nothing was trained"):
         here.on_trust(f"Events over training, which were not recomputed: {', '.join(record.events)}.")
 
-    swept = cells if frozen["study"].get("sweep") else []
+    swept = cells if frozen["study"].get("sweep") or names else []
     if here.equal("the number of cells", len(record.cells), len(swept)):
         for number, (stored, cell) in enumerate(zip(record.cells, swept, strict=True)):
             about = here.about(f"cell {number}")
@@ -97,18 +99,22 @@ def check_certificate(
                 _check_caveats(stored.caveats, cell.caveats, about)
                 _check_metrics(stored.metrics, cell.metrics, cell.stored, about)
                 _check_diagnostics(stored.diagnostics, cell, about)
-    if not swept:
-        _check_diagnostics(record.diagnostics, cells[0], here)
+                about.require(not names or stored.primary or not stored.diagnostics, "is diagnosed, and does not lead")
+    if names or not swept:
+        _check_diagnostics(record.diagnostics, (primary or cells)[0], here)
     if record.diagnostics:
         findings.on_trust(f"The diagnostics, which change no claim: {', '.join(record.diagnostics)}.")
 
 
-def _check_gates(record: CertificateRecord, method: Method, cells: list[Outcome], here: Findings) -> None:
-    """Checks that `gates_changed` lists just the gates that some cell moved from their defaults."""
+def _check_gates(record: CertificateRecord, method: Method, cells: list[Outcome], models: int, here: Findings) -> None:
+    """Checks that `gates_changed` lists just the gates that were moved, other than by naming that many `models`."""
     defaults = method.gates or {gate: change.default for gate, change in record.gates_changed.items()}
     for gate in sorted(defaults.keys() | record.gates_changed.keys()):
         default = defaults.get(gate)
-        moved = {cell.identity["gates"].get(gate) for cell in cells} - {default}
+        moved = {cell.identity["gates"].get(gate) for cell in cells} - {
+            default,
+            models if gate == "models" else default,
+        }
         change = record.gates_changed.get(gate)
         told = (change.default == default and change.value in moved) if change else not moved
         here.require(told, f"gates_changed does not say what frozen.json does of the gate {gate}")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import SupportsFloat
 
+import polars as pl
+
 from latentcert.audit.findings import Findings
 from latentcert.checks.arrays import Json
 from latentcert.checks.records import Check, Operator, Origin
@@ -175,6 +177,8 @@ class Stage:
     claimed: Claimed = field(default_factory=Claimed)
     as_stored: set[str] = field(default_factory=set)
     """The metrics that the stored data does not determine. The audit lists them as not verified."""
+    ranking: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """Each unit's influence on the figure by which models are ranked; empty if the model is not ranked."""
 
     def measure(self, name: str, value: float | None) -> None:
         """Records a metric, unless it is missing or not finite."""

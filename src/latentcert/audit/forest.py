@@ -336,6 +336,7 @@ def add_rehearsal(rules: Mapping[str, Rule], development: Stage, rehearsed: Stag
         if rules[name].stage == TEST:
             rehearsed.measure(name, float(claim.verdict == Verdict.SUPPORTED))
     development.metrics |= {f"dev.{name}": value for name, value in rehearsed.metrics.items()}
+    development.ranking = rehearsed.ranking
     development.as_stored |= {f"dev.{name}" for name in rehearsed.as_stored}
 
 

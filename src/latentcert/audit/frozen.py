@@ -76,6 +76,7 @@ def check_study(folder: Folder, name: str, frozen: Json, findings: Findings) -> 
         for key in ("certificate", "unseal", "replicates"):
             here.equal(f"the study's {key}", study[key], identity[key])
         _check_sweep(frozen, here)
+        _check_models(frozen, here)
         for number, (settings, cell) in enumerate(zip(frozen["settings"], identity["cells"], strict=True)):
             _check_cell(study, settings, cell, here.about(f"cell {number}"))
         with findings.guard(STUDY_FILES[name]):
@@ -113,6 +114,25 @@ def _check_sweep(frozen: Json, here: Findings) -> None:
                 return
             covered.update(found[json_digest(values)])
     here.require(cells and len(covered) == len(cells), "the cells are not those of the study's sweep")
+
+
+def _check_models(frozen: Json, here: Findings) -> None:
+    """Checks that the gate `models` allows for every model, and that each has a cell like the first, or failed."""
+    names, cells = frozen["identity"].get("models", []), frozen["identity"]["cells"]
+    enough = all(cell["gates"].get("models", 1) >= max(len(names), 1) for cell in cells)
+    here.require(enough, "the gate models is under the number of models")
+    here.equal("the study's models", sorted(frozen["study"].get("models", [])), sorted(set(names)))
+    own, failures = [cell["model"] for cell in cells if "model" in cell], frozen.get("failures", {})
+    here.equal("the list of the cells' models", own, [name for name in names if name not in failures])
+    here.equal("the list of failures", sorted(failures), sorted(set(names) - set(own)))
+    if names:
+        here.equal("the list of settings", frozen["settings"], [{"model": name} for name in own])
+        here.require(len(own) == len(set(own)), "names a model twice")
+        for number, cell in enumerate(cells):
+            about = here.about(f"cell {number}")
+            for key in ("seed", "counts"):
+                about.require(cell[key] == cells[0][key], f"differs from the first model in its {key}")
+            about.require(not cell["protocol"].get("early_stop"), "may stop early, though it is one of several models")
 
 
 def _check_cell(study: Json, settings: dict[str, Json], cell: Json, here: Findings) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 import polars as pl
+from scipy.special import ndtri
 from scipy.stats import betabinom
 
 from latentcert.audit.figures import Near, Sampled, finite
@@ -100,6 +101,20 @@ def percentiles(figures: Floats, doubts: Floats | float, units: int) -> Resample
         return Sampled(np.quantile(figures[known], share), least, most)
 
     return end(0.025), end(0.975)
+
+
+def widened(interval: Resampled | None, models: int) -> Resampled | None:
+    """A bootstrap interval, stretched about its midpoint so that it holds for that many models together."""
+    if interval is None or models == 1:
+        return interval
+    out = (ndtri(0.025 / models) / ndtri(0.025) - 1) / 2
+
+    def end(own: Sampled, other: Sampled) -> Sampled:
+        """One end, moved away from the other. Its range takes in both of theirs."""
+        pairs = (own, other), (own.least, other.most), (own.most, other.least)
+        return Sampled(*((1 + out) * near - out * far for near, far in pairs))
+
+    return end(*interval), end(*reversed(interval))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ DEVELOPMENT = "development"
 _FROZEN_FILES = ("frozen.json", "study.toml", "preregistration.txt")
 _FINISHED_FILES = ("certificate.json", "statement.intoto.json", "report.html")
 _SAMPLED = ("sampled", "")
+_FAILED_BEFORE_OPENING = [("failed", subject) for subject in ("train", "dev", "fitted", DEVELOPMENT)]
 _BEFORE_OPENING = [
     ("loaded", "train"),
     ("loaded", "dev"),
@@ -49,6 +50,11 @@ class Ledger:
     def unsealed_parts(self) -> tuple[str, ...]:
         """The parts that any cell unsealed, in order."""
         return tuple(dict.fromkeys(line["subject"] for line in self.lines if line["event"] == "unsealed"))
+
+
+def failed(events: Events) -> bool:
+    """Whether a cell's model failed after the freeze."""
+    return any(event == "failed" for event, _ in events)
 
 
 def _read_lines(folder: Folder) -> list[Json]:
@@ -103,8 +109,12 @@ def check_order(ledger: Ledger, frozen: Json, sealed: tuple[str, ...], findings:
             _check_superseded(ledger.superseded, frozen["earlier"], here)
         for number, (events, cell) in enumerate(zip(ledger.cells, frozen["identity"]["cells"], strict=True)):
             _check_cell_order(number, events, cell.get("answers"), sealed, here)
+            here.require(
+                "model" in cell or not failed(events), f"cell {number} failed, and is not one of several models"
+            )
         first = next((n for n, line in enumerate(lines) if line["event"] == "unsealed"), len(lines))
-        late = [line for line in lines[first:] if (line["event"], line["subject"]) in _BEFORE_OPENING]
+        early = _BEFORE_OPENING + _FAILED_BEFORE_OPENING
+        late = [line for line in lines[first:] if (line["event"], line["subject"]) in early]
         here.require(not late, "a part was unsealed before every cell was fitted and decided")
 
 
@@ -125,7 +135,12 @@ def _check_cell_order(
     if any(event == "unsealed" for event, _ in events):
         due += [(event, part) for part in sealed for event in ("unsealed", "loaded", "scored", "decided")]
     found = list(events)
-    if found[-1:] == [("diagnosed", "")]:
+    if failed(events):
+        place = min([event for event, _ in found].index("failed"), len(due) - 1)
+        event, subject = due[place]
+        if event in ("loaded", "fitted", "scored"):
+            due[place:] = [("failed", subject or event)]
+    elif found[-1:] == [("diagnosed", "")]:
         found.pop()
     if found != due:
         place = next(n for n in range(len(due) + 1) if found[n : n + 1] != due[n : n + 1])

@@ -30,6 +30,7 @@ from latentcert.audit.findings import Audit, Fault, Findings, brief
 from latentcert.audit.folder import MANIFEST, Folder
 from latentcert.audit.frozen import check_digest, check_earlier, check_study, expected_standing
 from latentcert.audit.ledger import LEDGER, Ledger, check_contents, check_order, frozen_file, own_files, read_ledger
+from latentcert.audit.models import check_episodes, check_ranking, led_by_first
 from latentcert.audit.planning.method import PLANNING
 from latentcert.audit.recapture import has_model, run_again
 from latentcert.audit.rollout.method import ROLLOUT
@@ -135,6 +136,13 @@ def _audit_cells(
     if len(outcomes) < len(ledger.cells):
         findings.on_trust("The certificate's claims and metrics: a fault stopped the audit of a cell.")
         return {}
+    if "models" in identity:
+        with findings.guard(LEDGER):
+            check_episodes(_cells(folder, frozen, ledger, findings))
+        record, here = read_certificate(folder), findings.about(CERTIFICATE)
+        with here.reading():
+            ranking = check_ranking(record, identity, outcomes, here) if recompute else record.models
+            outcomes = led_by_first(ranking, outcomes, ledger, findings)
     summary = method.summary(outcomes)
     recomputed = mean_metrics([cell.metrics for cell in headline_cells(outcomes, identity["replicates"])])
     recomputed |= summary.metrics
@@ -206,8 +214,7 @@ def _read_cell(
     checks: dict[str, list[Check]] = {}
     metrics: dict[str, float] = {}
     caveats: set[str] = set()
-    scored = [subject for event, subject in cell.events if event == "scored"]
-    for stage in scored:
+    for stage in cell.scored:
         facts, here = cell.bundle("scored", stage).facts, cell.about("scored", stage)
         with here.reading():
             for claim, stored in facts["checks"].items():

@@ -16,7 +16,7 @@ from latentcert.audit.closure.state import State
 from latentcert.audit.closure.words import long_words
 from latentcert.audit.figures import Near, Stage, difference, passes_by_value
 from latentcert.audit.forest import spread_evenly
-from latentcert.audit.inference import Paired, Summed, bounded_ratio
+from latentcert.audit.inference import Paired, Summed, bounded_ratio, widened
 from latentcert.audit.ridge import norms, squares, take
 from latentcert.audit.state.variables import changing
 from latentcert.checks.arrays import Array, Floats
@@ -33,6 +33,7 @@ class Dynamics:
         """Recomputes the site's steps, paths and round trips, and adds the checks of `state_available`."""
         self.stage, self.cell, self.rows, self.gates = stage, cell, rows, cell.gates
         self.site, self.train, self.test = rows.site, rows.train, rows.part
+        self._models = cell.gates["models"]
         self._declared = cell.protocol["commuting"] is not None
         self.steps, self.paths, self._trips = (
             Walked.of(table, self.site.scales, cell.protocol["error"])
@@ -48,7 +49,7 @@ class Dynamics:
         controls = {"guard_shared": "shared"} | ({"guard_action": "wrong_action"} if self.rows.live else {})
         for name, control in controls.items():
             if rows.has(control) and not self._state.readable:
-                value, interval = rows.ratio_to(control), rows.ratio_interval(control)
+                value, interval = rows.ratio_to(control), widened(rows.ratio_interval(control), self._models)
                 self.stage.check(claim, name, value, "<", self.gates["shared_ratio"], "ours", interval=interval)
         if short := self._state.short_of_steps():
             self.stage.checks[claim] = [
@@ -61,7 +62,7 @@ class Dynamics:
     ) -> None:
         """Adds the check that the map's error on these rows is under a gate."""
         error = rows.error(kind=kind)
-        interval = None if error is None else rows.interval(kind, "map")
+        interval = None if error is None else widened(rows.interval(kind, "map"), self._models)
         self.stage.check(claim, name, error, "<", self.gates[gate], scope=scope, interval=interval)
 
     def _errors(self, claim: str, rows: Walked, controls: tuple[str, ...]) -> None:
@@ -133,7 +134,7 @@ class Dynamics:
         if len(overwritten.counted()):
             cost = difference(overwritten.error(), overwritten.error("last"))
             stage.measure("composition.overwrite_cost", cost)
-            interval = None if cost is None else overwritten.interval(kept.kind, "map", "last")
+            interval = None if cost is None else widened(overwritten.interval(kept.kind, "map", "last"), self._models)
             gate = self.gates["overwrite_slack"]
             stage.check("composition", "overwrite_cost", cost, "<=", gate, "ours", interval=interval)
         self._guard("composition", kept)
@@ -163,7 +164,8 @@ class Dynamics:
             gap = Near(np.mean(values), np.ptp(values + doubtful) * min(1, len(doubtful) / len(gaps)))
             self.stage.measure("composition.direct_gap", gap)
             if not self.rows.own:
-                interval = kept.where(np.isin(kept["key"], list(gaps))).interval(kept.kind, "direct_gap")
+                counted = kept.where(np.isin(kept["key"], list(gaps)))
+                interval = widened(counted.interval(kept.kind, "direct_gap"), self._models)
                 self.stage.check("composition", "direct_gap", gap, "<", self.gates["direct_gap"], interval=interval)
 
     def _order(self, counted: Walked) -> None:
@@ -180,7 +182,7 @@ class Dynamics:
             "reversed", "unordered" if len(set(rows["unordered"])) >= gates["min_units"] else "unit"
         )
         found = self._order_gain(rows)
-        gain, interval = (found.value(), found.interval()) if found else (None, None)
+        gain, interval = (found.value(), widened(found.interval(), self._models)) if found else (None, None)
         stage.measure("composition.order_advantage", difference(rows.error("reversed"), rows.error()))
         stage.measure("composition.order_p", advantage.p())
         stage.measure("composition.order_dz", advantage.dz())

@@ -14,6 +14,7 @@ from latentcert.audit.state.checks import StateChecks
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.readers import Probes
 from latentcert.audit.state.recognised import check_recognised
+from latentcert.audit.state.skill import skill
 from latentcert.audit.state.starts import Starts, most_starts, share_of
 from latentcert.audit.state.variables import Space
 from latentcert.checks.arrays import Array
@@ -37,6 +38,7 @@ class State:
         self._checks = StateChecks(stage, cell.gates, evidence) if evidence else None
         if self._checks:
             self._checks.measure("", {step: f"{_CLAIMS[step]}.captured" for step in self._checks.steps})
+            skill(stage, self._checks.evidence, rows.held.required("starts"), cell.gates["models"])
             if self.readable:
                 self._checks.shown()
 

@@ -8,7 +8,7 @@ from latentcert.audit.closure.scales import MOST_WORD_STARTS
 from latentcert.audit.figures import Stage
 from latentcert.audit.findings import Columns, as_frame, stacked
 from latentcert.audit.forest import Walks, spread_evenly
-from latentcert.audit.inference import Resampled
+from latentcert.audit.inference import Resampled, widened
 from latentcert.audit.ridge import norms, small_blocks, take
 from latentcert.checks.arrays import Floats
 
@@ -28,7 +28,7 @@ def long_words(stage: Stage, cell: Cell, rows: SiteRows) -> None:
         walked = Walked(capped, [""], scales, kind)
         if len(np.unique(walked.counted()["unit"])) < cell.gates["min_units"]:
             break
-        error, interval = walked.error(), walked.interval(kind, "map")
+        error, interval = walked.error(), widened(walked.interval(kind, "map"), cell.gates["models"])
         if error is None or interval is None:
             break
         pieces.append(words)

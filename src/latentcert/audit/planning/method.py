@@ -9,6 +9,7 @@ from latentcert.audit.cell import SHARED_GATES, Cell, Method, Rule
 from latentcert.audit.figures import Near, Stage, passes
 from latentcert.audit.forest import TEST, Held, add_rehearsal, check_forests
 from latentcert.audit.ledger import DEVELOPMENT
+from latentcert.audit.models import influences
 from latentcert.audit.planning.problems import PLANNERS, Problems, is_simulated, windows_of
 from latentcert.audit.rollout.method import read_part
 from latentcert.audit.state.ratios import ROUNDING, Estimate, ratio
@@ -17,7 +18,7 @@ from latentcert.checks.arrays import Array, Floats
 
 STAND_IN, SEPARATION, HEADLINE = "stand_in", "separation", "planning"
 _RULES = dict.fromkeys((STAND_IN, SEPARATION, HEADLINE), Rule(TEST))
-_GATES = {"relative": 0.7, "separation": 0.1, "follows": 0.75, "overlap": 0.05, "encoder_misfit": 0.05}
+_GATES = {"relative": 0.7, "separation": 0.1, "follows": 0.75, "overlap": 0.05, "encoder_misfit": 0.05, "models": 1}
 _BLAMES = {f"blame.{name}" for name in ("shown", "dynamics", "follows", "believed", "cost")}
 _FIRST_ROUND, _PRECISION, _EPISODES_A_PROBLEM = 25, 0.15, 20
 _FALSE_ALARM = 1e-9
@@ -71,6 +72,7 @@ def _score(cell: Cell, variables: list[Variable], held: Held) -> Stage:
     if relative:
         stage.measure("relative", relative.figure)
         stage.measure_interval("relative", relative.interval)
+        _rank(stage, cell, rows, relative.figure)
     if stage.outcomes(HEADLINE)[0].passed is False and not held.prefix:
         stage.as_stored |= _BLAMES
     for planner, suffix in zip(PLANNERS, ("", ".reference", ".blind"), strict=True):
@@ -80,6 +82,15 @@ def _score(cell: Cell, variables: list[Variable], held: Held) -> Stage:
     stage.measure("samples", cell.protocol["samples"])
     stage.as_stored.add("samples")
     return stage
+
+
+def _rank(stage: Stage, cell: Cell, rows: pl.DataFrame, relative: float) -> None:
+    """Records how far each unit moves `relative`, unless the task or the stand-in is shown to be unfit."""
+    checks = stage.outcomes(SEPARATION) + ([] if is_simulated(cell) else stage.outcomes(STAND_IN))
+    if rows["unit"].n_unique() > 1 and all(check.passed is not False for check in checks):
+        model, reference, blind = (rows[name].to_numpy() for name in PLANNERS)
+        gain = reference - blind
+        stage.ranking = influences(rows, (model - blind - relative * gain) / gain.sum())
 
 
 def _share(above: Floats, below: Floats, units: Array, size: float = 1.0, looks: int = 1) -> Estimate:
@@ -100,7 +111,7 @@ def _totals(cell: Cell) -> list[int]:
 def _judge(stage: Stage, cell: Cell, rows: pl.DataFrame, trusted: bool = True) -> Estimate | None:
     """Adds the checks `separation` and `relative`, and returns the share `relative` where it is defined."""
     model, reference, blind, units = (rows[name].to_numpy() for name in (*PLANNERS, "unit"))
-    gain, gates, looks = reference - blind, cell.gates, len(_totals(cell))
+    gain, gates, looks = reference - blind, cell.gates, len(_totals(cell)) * cell.gates["models"]
     usual = np.sum(gain**2) / np.abs(gain).sum() if gain.any() else 1.0
     if len(np.unique(units)) < gates["min_units"]:
         stage.untestable(SEPARATION, "separation", origin="ours")

@@ -141,14 +141,15 @@ class Branches:
         best = codes[np.argmax((0.5 * p + t.sum(axis=2, keepdims=True) - t) @ codes.T, axis=-1)]
         return np.sum(self.own.others * self.own.masked((t - p) ** 2 - (t - best) ** 2).sum(axis=2), axis=-1)
 
-    def shares(self) -> dict[str, Estimate]:
+    def shares(self, models: int) -> dict[str, Estimate]:
         """The share of the change and of the effect that the model captures, by step and variable."""
         of_change, scale = self.own.divisors(self.change, self._floor())
         divisors = of_change, self.both.divisors(_between(self.change), 0.005 * scale)[0]
         outside = self.unaffected & [each.excusable for each in self.space.judged]
         found, misses = {}, zip(self._misses(self.y), self._misses(self.r), strict=True)
         for name, below, aboves in zip(("captured", "effect_captured"), divisors, misses, strict=True):
-            true, read = (ratio(above, below, np.arange(len(below)), 2 * scale.size).share() for above in aboves)
+            starts = np.arange(len(below))
+            true, read = (ratio(above, below, starts, 2 * scale.size, models=models).share() for above in aboves)
             value, low = np.where(outside, read.value, true.value), np.where(outside, read.low, true.low)
             found[name] = Estimate(value, low, np.where(outside, read.high, np.maximum(true.high, read.high)))
         return found
@@ -169,7 +170,7 @@ def _judge(stage: Stage, branches: Branches, gates: dict[str, float]) -> None:
     if np.sum(branches.both.valid.sum(axis=(1, 2)) >= 2, axis=0).min() < gates["min_units"]:
         stage.untestable(INTERVENTION, "captured", origin="ours")
         return
-    for name, shares in branches.shares().items():
+    for name, shares in branches.shares(int(gates["models"])).items():
         check_worst(stage, INTERVENTION, name, branches.space, shares, range(1, valid.shape[3] + 1), gates["captured"])
         stage.measure(f"{INTERVENTION}.{name}", Near(shares.value.min(), ROUNDING))
     if branches.unaffected.all():

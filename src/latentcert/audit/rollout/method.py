@@ -16,6 +16,7 @@ from latentcert.audit.state.checks import STATE_GATES, StateChecks
 from latentcert.audit.state.evidence import Evidence
 from latentcert.audit.state.level import AVAILABLE, check_level
 from latentcert.audit.state.recognised import check_recognised
+from latentcert.audit.state.skill import skill
 from latentcert.audit.state.variables import Space
 
 CHANGE, EFFECT = "state_change", "action_effect"
@@ -85,6 +86,7 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
             check_recognised(held, evidence, rows.opened())
             check_level(stage, cell.gates, space, rows.probe(probes, space), "ours")
             _judge(stage, StateChecks(stage, cell.gates, evidence))
+            skill(stage, evidence, held.required("starts"), cell.gates["models"])
         _latent(stage, rows.steps(evidence))
     if has_model(cell) and not cell.protocol["samples"]:
         stage.as_stored.add("samples")

@@ -13,7 +13,7 @@ from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.records import Operator
 
 STATE_GATES = {"probe": 0.8, "probe_gain": 0.5, "unseen_labels": 0.2, "captured": 0.75}
-STATE_GATES |= {"effect_low": 0.5, "effect_high": 2.0}
+STATE_GATES |= {"effect_low": 0.5, "effect_high": 2.0, "models": 1}
 _BOUNDS: tuple[tuple[str, Operator, str], ...] = (("lower", ">=", "effect_low"), ("upper", "<=", "effect_high"))
 _LAST_ACTION = 0.04
 _FEWEST_UNITS = 3
@@ -62,6 +62,10 @@ class StateChecks:
         shown, clocks = shown.share(unfinished), [each.is_clock for each in self.space.judged]
         self.representation = Estimate(*(np.where(clocks, 1.0, end) for end in (shown.value, shown.low, shown.high)))
 
+    def _ratio(self, above: Floats, below: Floats, units: Array, searched: int = 1) -> Estimate:
+        """A ratio whose interval allows for the number of models."""
+        return ratio(above, below, units, searched, models=self.gates["models"])
+
     def _misses(
         self, error: Floats, correction: Floats, change: Floats, added: Floats, noise: Array, exact: Array | bool
     ) -> Estimate:
@@ -71,7 +75,7 @@ class StateChecks:
         provens = np.where(exact, wholes, summed(correction * (2 * error - correction)))
         for step, valid in enumerate(self.evidence.valid.T):
             whole, proven = (
-                ratio(above[valid, step], sizes[valid, step], self.evidence.units[valid], searched)
+                self._ratio(above[valid, step], sizes[valid, step], self.evidence.units[valid], searched)
                 for above in (wholes, provens)
             )
             value = np.where(noise, np.minimum(whole.value, proven.value), whole.value)
@@ -124,7 +128,7 @@ class StateChecks:
         delta, weights = evidence.m - evidence.other_m, evidence.weights * evidence.valid[..., None]
         real = delta + 2 * evidence.e - evidence.g - evidence.other_g
         above, below = (np.sum(weights * self.space.summed(delta * each), axis=(1, 2)) for each in (real, delta))
-        found, obstacle = ratio(above, below, evidence.units), None
+        found, obstacle = self._ratio(above, below, evidence.units), None
         if not learnt[f"{prefix}overlap"] > 0:
             obstacle = "overlap"
         elif learnt[f"{prefix}last_action"] < _LAST_ACTION:
@@ -167,7 +171,7 @@ class StateChecks:
                 delta = c - suspect.other_correction[rows]
                 above, change = delta * (delta + 4 * (e - c)), m - evidence.other_m[own] + delta
             size = np.sum(change**2, axis=1) + suspect.added
-            found = ratio(above.sum(axis=1), size, evidence.units[rows], len(evidence.suspects))
+            found = self._ratio(above.sum(axis=1), size, evidence.units[rows], len(evidence.suspects))
             unfinished = what == "reading" and self.space.judged[suspect.variable].unfinished
             share = found.share(unfinished or what == "unexplained")
             _check_share(self.stage, claim, SUSPECT_CHECKS[what], share, self.gates["captured"], scope)

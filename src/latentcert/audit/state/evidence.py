@@ -76,7 +76,8 @@ class Evidence:
         for name, bound in {"added": self.added, "weights": self.weights, "limit": limit, "glitch": glitch}.items():
             self.require(name, (bound >= 0).all(), "is negative")
 
-        start, misread = self.read[:, :1], space.columns(truth) - self.read
+        self.truth = space.columns(truth)
+        start, misread = self.read[:, :1], self.truth - self.read
         at_start = misread[:, :1].clip(*np.split(by_fold("start", 2, width), 2, axis=1))
         in_e, in_f = (half * at_start for half in np.split(by_fold("carried", horizon, 2 * width), 2, axis=-1))
         self.m, self.other_m = ((each - start).clip(-limit, limit) for each in (self.predicted, other))

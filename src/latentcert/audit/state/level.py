@@ -26,9 +26,13 @@ class Losses:
     constant: Floats
     units: Array
     unseen: int
+    models: int
+    """How many models the intervals allow for."""
 
     @classmethod
-    def of(cls, variable: Judged, state: Floats, read: Floats, permuted: Floats, units: Array) -> list["Losses"]:
+    def of(
+        cls, variable: Judged, state: Floats, read: Floats, permuted: Floats, units: Array, models: int
+    ) -> list["Losses"]:
         """The losses of the probe's readings, the shuffled probe's and the best constant, for each such constant."""
         if variable.kind == "label":
             seen = state[:, variable.first] >= 0
@@ -36,11 +40,11 @@ class Losses:
             counts, unseen = np.bincount(true.astype(np.int64), minlength=1), int(np.sum(~seen))
             own, shuffled = (1.0 * (true != guess) for guess in guesses)
             tied = np.flatnonzero(counts == counts.max())
-            return [cls(variable, own, shuffled, 1.0 * (true != label), units[seen], unseen) for label in tied]
+            return [cls(variable, own, shuffled, 1.0 * (true != label), units[seen], unseen, models) for label in tied]
         true, *guesses = map(variable.columns, (state, read, permuted))
         own, shuffled = (np.minimum(np.sum((true - guess) ** 2, axis=1), _CAP) for guess in guesses)
         constant = np.minimum(np.sum((true - true.mean(axis=0)) ** 2, axis=1), _CAP)
-        return [cls(variable, own, shuffled, constant, units, 0)]
+        return [cls(variable, own, shuffled, constant, units, 0, models)]
 
     @property
     def divisor(self) -> Floats:
@@ -54,7 +58,7 @@ class Losses:
 
     def score(self, losses: Floats, divisor: Floats) -> Estimate:
         """One minus the ratio of the losses to the divisor."""
-        return ratio(losses, divisor, self.units).share(self.variable.unfinished)
+        return ratio(losses, divisor, self.units, models=self.models).share(self.variable.unfinished)
 
     def varies(self, min_units: int) -> bool:
         """Whether the constant guess misses in enough units, or in all, to be something to beat."""
@@ -79,7 +83,7 @@ def check_level(
     before, scores, unseen, several = len(stage.checks.get(AVAILABLE, [])), [], [], len(space.judged) > 1
     for place, variable in enumerate(space.judged):
         scope = (stratum or {}) | space.scope(place)
-        tied = Losses.of(variable, state, read, permuted, table["unit"].to_numpy())
+        tied = Losses.of(variable, state, read, permuted, table["unit"].to_numpy(), gates["models"])
         losses = _as_stored(stage, tied, scope, gates["min_units"])
         score = losses.score(losses.read, losses.divisor)
         strange = losses.unseen > gates["unseen_labels"] * table.height

@@ -41,8 +41,13 @@ class Estimate:
         return Near(self.low, ROUNDING), Near(self.high, ROUNDING)
 
 
-def ratio(above: Floats, below: Floats, units: Array, searched: int = 1, tails: Interval = _TAILS) -> Estimate:
-    """Σ above ÷ Σ below over the rows, for each column. `searched` ratios were looked through for a large one."""
+def ratio(
+    above: Floats, below: Floats, units: Array, searched: int = 1, tails: Interval = _TAILS, models: int = 1
+) -> Estimate:
+    """Σ above ÷ Σ below over the rows, for each column.
+
+    `searched` ratios were looked through for a large one, and the interval holds for that many `models` together.
+    """
     names, index = np.unique(units, return_inverse=True)
     count = len(names)
     top, bottom = np.zeros((2, count, *above.shape[1:]))
@@ -51,5 +56,5 @@ def ratio(above: Floats, below: Floats, units: Array, searched: int = 1, tails: 
     total = bottom.sum(axis=0)
     value = top.sum(axis=0) / total
     error = np.sqrt(np.sum((top - value * bottom) ** 2, axis=0) * count / max(count - 1, 1)) / total
-    down, up = (stdtrit(count - 1, 1 - tail) for tail in (tails[0] / searched, tails[1]))
+    down, up = (stdtrit(count - 1, 1 - tail / models) for tail in (tails[0] / searched, tails[1]))
     return Estimate(value, value - down * error, value + up * error)
