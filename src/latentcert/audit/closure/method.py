@@ -136,7 +136,8 @@ def _score(cell: Cell, fit: _Fit, held: Held) -> Stage:
         rows = SiteRows(cell, site, held, fit.algebra, on_trial)
         _sealed(found, cell, rows, fit.scaffold)
         scored[site.name] = found
-        own = found.metrics | (site.reduced.metrics if site.reduced else {})
+        own = {name: value for name, value in found.metrics.items() if name.split(".")[0] != "skill"}
+        own |= site.reduced.metrics if site.reduced else {}
         by_site |= {f"site.{site.name}.{name}": value for name, value in own.items()}
     stage = scored[fit.primary.name]
     if len(fit.sites) > 1:
