@@ -74,10 +74,9 @@ def test_an_honest_run_passes(copied, name, order, figure):
 def test_a_model_that_failed_on_the_test_rows_has_opened_them(copied):
     run = copied("late")
     assert ("failed", "test") in [(line["event"], line["subject"]) for line in ledger(run)]
-    for said, faults in ((True, []), (False, ["certificate.json: cell 0: unsealed is False, not True"])):
-        edit(run / "certificate.json", ["cells", 0, "unsealed"], said)
-        rewrite_all(run)
-        assert audit_run(run).faults == faults
+    assert audit_run(run).faults == []
+    faults = faults_after(run, [(run / "certificate.json", ["cells", 0, "unsealed"], False)])
+    assert "cell 0: unsealed is False, not True" in faults
 
 
 def faults_after(run, changes):

@@ -134,9 +134,9 @@ class Pipeline:
     def write(self, frozen: Frozen, render: Render, started: float) -> None:
         """Write the certificate and its report, and close the folder. `started` is when this process began the run."""
         if not self._ledger.find("finished"):
-            found = [
-                CellFindings(self._findings(cell), self._diagnostics(cell)) for cell in range(len(self._plan.cells))
-            ]
+            opened = {entry["cell"] for entry in self._ledger.every("unsealed")}
+            cells = range(len(self._plan.cells))
+            found = [CellFindings(self._findings(cell), self._diagnostics(cell), cell in opened) for cell in cells]
             lines = provenance(self._plan, self._scheduler, frozen["time"], started)
             record, dossier = summarise(
                 self._plan, found, frozen, self._standing(frozen, found), lines, self._entrants()

@@ -50,6 +50,8 @@ class CellFindings:
     """The findings of each stage that was scored."""
     diagnostics: dict[str, Json]
     """By name, each diagnostic's stored `diagnostic` and `exhibits`."""
+    unsealed: bool
+    """Whether any of its test rows were opened."""
 
 
 def summarise(
@@ -99,7 +101,9 @@ def summarise(
         caveats=caveats,
         metrics=_mean([outcome.result.metrics for outcome in replicates])
         | measured({name: value for span in spans for name, value in span.metrics.items()}),
-        gates_changed={name: change for cell in plan.cells for name, change in _changed_gates(cell).items()},
+        gates_changed={
+            name: change for cell in plan.cells for name, change in _changed_gates(cell, len(entrants)).items()
+        },
         cells=[outcome.result for outcome in outcomes] if plan.study.sweep or entrants else [],
         events={name: event for span in spans for name, event in span.events.items()},
         diagnostics={name: _over_replicates(replicates, name) for name in primary[0].result.diagnostics}
@@ -214,7 +218,7 @@ def _outcome(
     result = CellResult(
         settings=planned.settings,
         primary=planned.primary,
-        unsealed=len(found) > 1,
+        unsealed=cell.unsealed,
         claims=claims_of(plan.method, found) if planned.model is None else entrants[planned.model].claims,
         caveats={code: text for stage in found.values() for code, text in stage.caveats.items()},
         metrics=measured({name: value for stage in found.values() for name, value in stage.metrics.items()}),
@@ -247,14 +251,14 @@ def _mean(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: fmean(m[name] for m in metrics) for name in metrics[0] if all(name in m for m in metrics)}
 
 
-def _changed_gates(planned: PlannedCell) -> dict[str, GateChange]:
-    """The gates of a cell that differ from their defaults."""
+def _changed_gates(planned: PlannedCell, models: int) -> dict[str, GateChange]:
+    """The gates of a cell that differ from their defaults. That of a study of so many `models` is their number."""
     gates = planned.cell.gates
     defaults = type(gates)().model_dump()
     return {
         name: GateChange(default=defaults[name], value=value)
         for name, value in gates.model_dump().items()
-        if value != defaults[name] and (name != "models" or planned.model is None)
+        if value != defaults[name] and (name, value) != ("models", models)
     }
 
 
