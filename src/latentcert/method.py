@@ -149,6 +149,19 @@ class Trials:
     """The default number of trials of each null."""
 
 
+@dataclass(frozen=True)
+class Guide:
+    """What the first screen of a certificate's report says and shows, beside the verdict."""
+
+    subject: Callable[[Cell[Any, Any]], str]
+    """What was on trial, as a sentence without its full stop."""
+    shown: Mapping[str, tuple[str, ...]]
+    """By the claim that decides the verdict, the names of the exhibits that explain it; by default the headline's."""
+    advice: Mapping[str, str]
+    """By the claim that fails, what to try if neither its check nor a diagnostic knows better."""
+    after_a_pass: str
+
+
 def _no_summary(outcomes: Sequence[Outcome]) -> Summary:
     """The summary of a certificate that finds nothing across cells."""
     return Summary()
@@ -174,6 +187,7 @@ class Method(Generic[P, G]):
     """What a methods paragraph says was tested, with the paper that states the method."""
     limits: tuple[str, ...]
     """What the certificate does not prove."""
+    guide: Guide
     trials: Trials | None = None
     """What `calibrate` runs, if it serves this certificate."""
     diagnostics: Mapping[str, Callable[[Opened[P, G]], Explanation]] = field(default_factory=dict)

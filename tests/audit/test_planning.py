@@ -18,7 +18,6 @@ from tests.audit.forging import (
     edit_array,
     edit_json,
     edit_table,
-    facts,
     first,
     forge_check,
     ledger,
@@ -135,9 +134,8 @@ def test_just_the_attempts_that_leave_the_log_s_range_count_against_agreeing(run
     assert [check["value"] for check in checks if check["name"] == "agrees"] == pytest.approx([1 - left.mean(), 1])
 
 
-def test_a_sweep_passes_and_so_does_a_figure_that_leads(copied, tmp_path, cli):
+def test_a_sweep_passes(copied, tmp_path, cli):
     run = copied("unsure")
-    assert "'leads': True" in str(facts(bundle(run, "scored", "test"))["exhibits"])
     assert cli("export", run, tmp_path / "files")[0] == 0
     study = tmp_path / "files" / "study.toml"
     study.write_text(study.read_text() + '\n[[sweep]]\n"gates.min_units" = [8, 13]\n')

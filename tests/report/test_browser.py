@@ -3,6 +3,7 @@ import pytest
 from latentcert.errors import plain
 from latentcert.report.files import report_files
 from latentcert.report.page import exhibit_page
+from latentcert.stored.records import Opening
 from tests.report import samples
 from tests.report.browser import assert_page_is_sound, blank_page, faults_of
 from tests.small_runs import closure_run
@@ -65,21 +66,23 @@ class TestInOneBrowser:
         assert not page.evaluate(CLIPPED_LABELS)
         assert not page.evaluate(OVERLAPPING_LABELS)
 
-    def test_a_wide_screen_shows_the_verdict_its_caveat_and_every_gate_at_once(self, page, tmp_path):
+    def test_a_wide_screen_shows_the_verdict_its_caveat_and_its_pictures_at_once(self, page, tmp_path):
         run = closure_run(tmp_path / "run", subspace="closed")
         page.set_viewport_size({"width": 1400, "height": 800})
         page.goto(run.report.as_uri())
         assert page.locator(".answer .caveat").count() == len(run.caveats) == 1
-        left, right = (panel.bounding_box() for panel in page.locator(".gates svg").all())
-        assert left["y"] == right["y"] and left["y"] + max(left["height"], right["height"]) < 800
+        panels = [panel.bounding_box() for panel in page.locator(".opening svg").all()]
+        assert len(panels) == 3 and max(panel["y"] + panel["height"] for panel in panels) < 800
+        assert all(word in page.inner_text(".facts") for word in ("a subspace", "held-out episodes", "maps()"))
         assert not page.evaluate(CLIPPED_LABELS)
         assert not page.evaluate(OVERLAPPING_LABELS)
 
     def test_a_phone_shows_the_answer_at_once_and_paper_shows_the_checks(self, page, tmp_path):
-        content = report_files(samples.certificate(), samples.dossier())["report.html"]
+        opening = Opening(tested="Your model.", next="Train it for longer.", exhibits=["errors"])
+        content = report_files(samples.certificate(), samples.dossier(opening=opening))["report.html"]
         page.set_viewport_size({"width": 400, "height": 800})
         page.goto(saved(tmp_path, content).as_uri())
-        assert page.evaluate("document.querySelector('.gates svg').getBoundingClientRect().bottom") < 800
+        assert page.evaluate("document.querySelector('.opening svg').getBoundingClientRect().bottom") < 800
         # Panels are 324 units wide, so at this width their text is no smaller than it was set.
         assert page.locator("svg").first.bounding_box()["width"] >= 324
         shown = "document.querySelector('details table').checkVisibility()"
@@ -91,5 +94,6 @@ class TestInOneBrowser:
         content = report_files(samples.certificate(), samples.dossier(exhibits=[]))["report.html"]
         page.set_viewport_size({"width": 400, "height": 800})
         page.goto(saved(tmp_path, content).as_uri())
-        page.click("#claim-behaviour summary")
+        page.click("#claim-behaviour .claim")
+        page.click("#claim-behaviour .checks summary")
         assert page.get_by_text("Add an answer column.").bounding_box()["width"] > 300

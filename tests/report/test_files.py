@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import pytest
 
 from latentcert.checks.exhibits import Table
+from latentcert.checks.verdicts import falling_short
 from latentcert.report.files import report_files
 from latentcert.report.page import exhibit_page
-from latentcert.report.text import ladder_stop
-from latentcert.stored.records import Diagnostic, Finding
+from latentcert.stored.records import Diagnostic, Finding, Opening
 from tests.report import samples
 
 BARE = samples.dossier(exhibits=[], diagnostic_exhibits={})
@@ -82,6 +82,19 @@ def test_the_header_explains_the_verdict_and_its_standing():
     assert "outcome-aware" in other and "stayed sealed" in other and "changed" not in other
 
 
+def test_the_page_opens_with_the_named_picture_and_says_the_advice_once():
+    reason = samples.certificate().claims["closure"].reason
+    opening = Opening(tested="Your model.", next=reason[-12:], exhibits=["absent", "errors"])
+    page = report_files(samples.certificate(), samples.dossier(opening=opening, diagnostic_exhibits={}))["report.html"]
+    header, rest = page.split("</header>")
+    assert "Your model." in words(page, end="</header>") and words(page, end="</header>").count(opening.next) == 1
+    assert (header.count("<svg"), "figures/errors.svg" in rest, "figures/gates.svg" in rest) == (2, False, True)
+
+
+def test_only_the_claim_that_stands_in_the_way_is_unfolded(files):
+    assert re.findall(r'id="claim-(\w+)".*\n.*\n<details class="folded" open', files["report.html"]) == ["one_step"]
+
+
 def test_the_page_and_the_tables_name_the_release_that_judged_and_an_earlier_digest(files):
     assert "judged by latentcert 0.2.0" in words(files["report.html"], end="</header>")
     assert {row["judged_by"] for row in rows(files["tables/claims.csv"])} == {"latentcert 0.2.0"}
@@ -110,7 +123,7 @@ def test_the_ladder_stops_at_the_first_claim_that_the_headline_needs(files):
     assert "alone would have said ✓ Supported" in step
     assert page.count("to fall short") == page.count("alone would have said") == 1
     claims = samples.certificate().claims | {"closure": samples.claim(samples.SUPPORTED, requires=["informative"])}
-    assert ladder_stop(samples.certificate(claims=claims)) is None
+    assert falling_short(claims, "closure") is None
 
 
 def test_a_sweep_shows_failed_checks_first_and_saves_them_all():

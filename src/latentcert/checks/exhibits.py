@@ -130,8 +130,6 @@ class Figure(Record):
     title: str
     caption: str
     panels: list[Panel]
-    leads: bool = False
-    """Whether the report opens with it."""
 
 
 class Table(Record):

@@ -69,6 +69,7 @@ def entity_noun(groups: Array) -> str:
 
 def _place(scope: Mapping[str, str]) -> str:
     """A check's scope in words, such as `for the variable "x" at step 3 where task = 2`, or "" if it has none."""
+    scope = {key: name for key, name in scope.items() if (key, name) != ("action", "all")}  # Continuous ones.
     things = [f'the {_NOUNS.get(key, key)} "{name}"' for key, name in scope.items() if key not in (*_PLACES, *_UNSAID)]
     places = [words.format(scope[key]) for key, words in _PLACES.items() if key in scope]
     return " ".join([f"for {' and '.join(things)}", *places] if things else places)

@@ -145,6 +145,27 @@ def combine(cells: Sequence[tuple[str, Claim]]) -> Claim:
     )
 
 
+def main_line(claims: Mapping[str, Claim], headline: str) -> list[str]:
+    """The names of the headline and of every claim that it rests on, in order. All other claims are side branches."""
+    found, waiting = set[str](), [headline]
+    while waiting:
+        name = waiting.pop()
+        if name in claims and name not in found:
+            found.add(name)
+            waiting += [*claims[name].requires, *claims[name].parts]
+    return [name for name in claims if name in found]
+
+
+def falling_short(claims: Mapping[str, Claim], headline: str) -> str | None:
+    """The claim that keeps the headline from being supported: the first that fails, or else the one that it quotes."""
+    short = [name for name in main_line(claims, headline) if claims[name].verdict != Verdict.SUPPORTED]
+    failed = [name for name in short if claims[name].verdict == Verdict.NOT_SUPPORTED]
+    quoted = [
+        name for name in short if name != headline and claims[name].reason.split(". ")[0] in claims[headline].reason
+    ]
+    return next(iter(failed or quoted or short), None)
+
+
 def weakest(verdicts: Iterable[Verdict]) -> Verdict:
     """The weakest of the verdicts, in the order NOT_SUPPORTED, NOT_TESTED, UNTESTABLE, SUPPORTED."""
     return min(verdicts, key=_WORST_FIRST.index)

@@ -59,12 +59,12 @@ def belief_exhibits(rows: Sequence[str], metrics: Metrics, split: str) -> list[E
     ) + (" The direct network enters no check." if "direct" in rows else "")
     labels = [_label(row) for row in rows]
     values = {name: [finite(metrics.get(f"{name}.{row}")) for row in rows] for name in _COLUMNS}
-    drawn = [dots(axis, labels, {axis: values[name]}) for name, axis in _COLUMNS.items()]
+    drawn = [dots(axis, labels, {"": values[name]}) for name, axis in _COLUMNS.items()]
     panels: list[Panel] = [panel.model_copy(update={"log": True}) for panel in drawn if panel.series]
     cells = [list(line) for line in zip(labels, *values.values(), strict=True)]
     return [
         Table(name="belief-scores", title=title, caption=caption, columns=["belief", *_COLUMNS.values()], rows=cells),
-        Figure(name="beliefs", title="The same scores, on log scales", caption="Lower is better.", panels=panels),
+        Figure(name="beliefs", title="Each sensor, and all fused", caption=caption, panels=panels),
     ]
 
 

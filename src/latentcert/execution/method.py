@@ -9,7 +9,7 @@ from latentcert.errors import missing_extra
 from latentcert.execution.claims import RULES, ExecutionCell, ExecutionGates
 from latentcert.execution.figures import summarise
 from latentcert.execution.settings import ExecutionProtocol
-from latentcert.method import Method, Null, Trials
+from latentcert.method import Guide, Method, Null, Trials
 
 
 def _with_torch(name: str) -> Callable[..., Any]:
@@ -69,6 +69,23 @@ _PERMUTED = Null(
     "development words as test words. A pass is fusion_closure's checks all passing.",
     _with_torch("calibration:null_trial"),
 )
+_BETTER_EXECUTOR = "This says nothing of the sensors. Give more fitting words, a history, or an executor of your own."
+GUIDE = Guide(
+    lambda cell: f"The sensors' fused prediction of {len(cell.protocol.test_words)} unseen orders of actions",
+    shown={
+        "execution": ("trajectories", "beliefs"),
+        "oracle_development": ("oracle",),
+        "oracle_execution": ("oracle",),
+        "fusion_closure": ("beliefs",),
+    },
+    advice={
+        "oracle_development": _BETTER_EXECUTOR,
+        "oracle_execution": _BETTER_EXECUTOR,
+        "fusion_closure": "Fusion needs sensors that each know something of their own. Replace one that adds nothing.",
+        "ordered_execution": "Add a sensor of the property on which the order of actions depends.",
+    },
+    after_a_pass="Sweep the seed to see what training changes, and check that the errors suit your task.",
+)
 METHOD = Method(
     protocol_type=ExecutionProtocol,
     gates_type=ExecutionGates,
@@ -77,6 +94,7 @@ METHOD = Method(
     fit=_with_torch("fitting:fit"),
     stages={DEVELOPMENT: _with_torch("scoring:score_development"), "test": _with_torch("scoring:score_test")},
     describe=_describe,
+    guide=GUIDE,
     tests="ordered execution (Tan et al., arXiv:2608.19492)",
     limits=(
         "It holds for this apparatus, these test words and entities like those held out, not for every new order.",

@@ -9,13 +9,13 @@ from typing import Self
 from latentcert.checks.exhibits import ClaimMargins, Exhibit, Figure, Margin, Margins, Table
 from latentcert.checks.reasons import margin, measure_of, value_and_gate, worst
 from latentcert.checks.records import Check
+from latentcert.checks.verdicts import main_line
 from latentcert.report.ranking import ranking_figure, ranking_tables
 from latentcert.report.text import (
     OPERATORS,
     Cell,
     caveat_text,
     earlier_freeze_text,
-    main_line,
     scope_text,
     setting_cell,
 )
@@ -79,7 +79,7 @@ def named_apart(exhibits: Iterable[Exhibit], taken: set[tuple[str, str]]) -> lis
 
 def gates_figure(certificate: CertificateRecord) -> Figure:
     """The figure that shows every check's value against its gate, claim by claim."""
-    needed = main_line(certificate)
+    needed = main_line(certificate.claims, certificate.headline)
     claims = [
         ClaimMargins(name=name, verdict=claim.verdict, side_branch=name not in needed, rows=_margin_rows(claim.checks))
         for name, claim in certificate.claims.items()

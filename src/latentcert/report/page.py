@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote
@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from latentcert.checks.exhibits import Exhibit, Figure
 from latentcert.checks.reasons import digits_apart, interval_text, measure_of, number, value_and_gate
+from latentcert.checks.verdicts import falling_short, main_line
 from latentcert.errors import InputError, plain
 from latentcert.report import text
 from latentcert.report.exhibits import named_apart, sweep_axes, sweep_claims
@@ -20,6 +21,7 @@ from latentcert.stored.records import CertificateRecord, Dossier
 
 _SHORT_TABLE_ROWS = 12
 _OPENING_BYTES = 2**17
+_OPENING_PANELS = 3
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,6 @@ class DrawnExhibit:
 
     exhibit: Exhibit
     panels: list[PanelSvg]
-
-    @property
-    def leads(self) -> bool:
-        """Whether the exhibit is a figure that the page opens with."""
-        return isinstance(self.exhibit, Figure) and self.exhibit.leads
 
     @property
     def is_long_table(self) -> bool:
@@ -54,9 +51,32 @@ def certificate_page(
 ) -> str:
     """The HTML of a run's report, from its records and its drawn exhibits."""
     template = _environment().get_template("certificate.html")
+    pictures, tables, evidence = _opening_and_rest(exhibits, dossier.opening.exhibits)
     return template.render(
-        certificate=certificate, dossier=dossier, gates=gates, exhibits=exhibits, diagnostic_exhibits=diagnostics
+        certificate=certificate,
+        dossier=dossier,
+        main_line=main_line(certificate.claims, certificate.headline),
+        stop=falling_short(certificate.claims, certificate.headline),
+        pictures=pictures,
+        tables=tables,
+        gates=gates,
+        evidence=evidence,
+        diagnostic_exhibits=diagnostics,
     )
+
+
+def _opening_and_rest(exhibits: list[DrawnExhibit], names: Sequence[str]) -> tuple[list[DrawnExhibit], ...]:
+    """The named figures, as far as their panels fill one row; the named tables; and all that is left."""
+    pictures, tables, rest, room = list[DrawnExhibit](), list[DrawnExhibit](), list(exhibits), _OPENING_PANELS
+    named = [drawn for name in dict.fromkeys(names) for drawn in exhibits if drawn.exhibit.name == name]
+    for drawn in named:
+        if isinstance(drawn.exhibit, Figure) and not room:
+            continue
+        shown, left = replace(drawn, panels=drawn.panels[:room]), replace(drawn, panels=drawn.panels[room:])
+        (pictures if shown.panels else tables).append(shown)
+        room -= len(shown.panels)
+        rest[rest.index(drawn) : rest.index(drawn) + 1] = [left] if left.panels else []
+    return pictures, tables, rest
 
 
 def exhibit_page(

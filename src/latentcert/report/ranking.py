@@ -37,7 +37,7 @@ def ranking_figure(ranking: Sequence[RankedModel], certificate: str) -> Figure:
     caption = f"{meaning} The bars hold for all the models together, 95% of the time. Ties go by paired differences."
     if any((each.low or 0) < _LOWEST_DRAWN for each in models):
         caption += f" What is under {number(_LOWEST_DRAWN)} is drawn there."
-    return Figure(name="ranking", title="The models", caption=caption, panels=[panel], leads=True)
+    return Figure(name="ranking", title="The models", caption=caption, panels=[panel])
 
 
 def ranking_tables(ranking: Sequence[RankedModel]) -> list[Table]:

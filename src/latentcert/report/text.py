@@ -87,27 +87,6 @@ def top_findings(certificate: CertificateRecord, count: int | None) -> list[Find
     return sorted(findings, key=lambda finding: -finding.weight)[:count]
 
 
-def main_line(certificate: CertificateRecord) -> set[str]:
-    """The names of the headline and of every claim that it rests on. All other claims are side branches."""
-    found: set[str] = set()
-    waiting = [certificate.headline]
-    while waiting:
-        name = waiting.pop()
-        if name in certificate.claims and name not in found:
-            found.add(name)
-            waiting += [*certificate.claims[name].requires, *certificate.claims[name].parts]
-    return found
-
-
-def ladder_stop(certificate: CertificateRecord) -> str | None:
-    """The name of the first claim on the way to the headline that is not supported, or None."""
-    line = main_line(certificate)
-    for name, claim in certificate.claims.items():
-        if name in line and claim.verdict != Verdict.SUPPORTED:
-            return name
-    return None
-
-
 def deciding_figure(certificate: CertificateRecord, name: str, brief: bool = False) -> str:
     """The figure that a claim's verdict turns on, as text with its gate, or "" if there is none.
 

@@ -21,6 +21,7 @@ from latentcert.checks.records import Verdict
 from latentcert.checks.verdicts import combine
 from latentcert.method import Outcome, claims_of
 from latentcert.runs.freezing import methods_paragraph
+from latentcert.runs.opening import opening
 from latentcert.runs.plan import RELEASE, Plan, PlannedCell
 from latentcert.runs.ranking import Entrant, leader, led_claims, rank
 from latentcert.stored.files import json_text
@@ -115,6 +116,7 @@ def summarise(
         cell, (e for stage in found for e in stage.exhibits)
     )
     dossier = Dossier(
+        opening=opening(plan, record),
         methods=" ".join(
             [methods_paragraph(plan), _outcome_sentence(record), *(f"Caveat: {c}" for c in caveats.values())]
         ),

@@ -185,9 +185,22 @@ class CertificateRecord(Record):
         return f"latentcert {self.release}{' with the rules of 0.1.0' if older_rules else ''}"
 
 
+class Opening(Record):
+    """What a report's first screen has beside the verdict and its reason."""
+
+    tested: str = ""
+    """What was on trial, and on how much held-out data."""
+    next: str = ""
+    """What to do now."""
+    exhibits: list[str] = Field(default_factory=list)
+    """The names of the figures and tables that explain the verdict, as far as the run has them."""
+
+
 class Dossier(Record):
     """The content of `dossier.json`: what a report shows beside the certificate."""
 
+    opening: Opening = Opening()
+    """The first screen."""
     methods: str
     """A methods paragraph for a paper, with this study's settings."""
     limits: list[str]

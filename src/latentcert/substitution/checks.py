@@ -35,7 +35,10 @@ _CONTROLS = {
         "beyond a level that all queries share",
         "What moves every query alike could be a drift, and does not count. Waveforms as responses need an encoder.",
     ),
-    "within_category": ("within a {strata}", "The {strata} may be all that it knows."),
+    "within_category": (
+        "within a {strata}",
+        "The {strata} may be all that it knows. Look for features that differ within one.",
+    ),
     "typical": (
         "among typical entities of one kind",
         "Look for a few entities on which both sensors failed, or that are of another kind.",

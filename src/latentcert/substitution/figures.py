@@ -75,9 +75,9 @@ def nmmse_figure(cell: SubstitutionCell, branches: Sequence[Branch], metrics: Ma
         if panel.series:
             panels.append(panel)
     caption = (
-        "The population's response scores 1. No compiler can go under the chart's floor: if that is high, raise the "
-        "ranks. If one repeat predicts the other poorly, the sensor is noisy. A branch far above both lacks the "
-        "information."
+        "NMMSE is the squared error over that of guessing the average entity. No compiler can go under the chart's "
+        "floor: if that is high, raise the ranks. If one repeat predicts the other poorly, the sensor is noisy. A "
+        "branch far above both lacks the information."
     )
     if folds := cell.protocol.folds:
         caption += f" Each figure pools {folds} folds, in which every entity is dev once and test once."
@@ -154,9 +154,12 @@ def decoded_figure(bridge: Bridge, test: Bundle, coordinates: Mapping[Branch, Fl
         x = evenly_spaced(len(values), _MOST_POINTS)
         drawn.append(series(name, values[x], x, role))
     title, x_axis = (
-        (f"{names[entity]}, {queries[fullest]}", "feature")
+        (f"Entity {names[entity]}, query {queries[fullest]}", "feature")
         if by_feature
-        else (f"{names[entity]}, the first feature by name", f"query, from {queries[order[0]]} to {queries[order[-1]]}")
+        else (
+            f"Entity {names[entity]}, the first feature by name",
+            f"query, from {queries[order[0]]} to {queries[order[-1]]}",
+        )
     )
     return Figure(
         name="decoded",

@@ -18,7 +18,7 @@ from latentcert.checks.resampling import bootstrap_interval, pearson, unit_means
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, IntegrityError
 from latentcert.inputs.calling import same_answers
-from latentcert.method import Method, claims_of
+from latentcert.method import Guide, Method, claims_of
 from latentcert.substitution import figures
 from latentcert.substitution.calibration import TRIALS
 from latentcert.substitution.checks import CHECKS, RULES, Responses, SubstitutionGates, describe_checks, group_numbers
@@ -192,7 +192,8 @@ def _remarks(protocol: SubstitutionProtocol, found: Findings) -> dict[str, str]:
     remarks, sentences = {}, []
     if errors := found.values_of("accuracy", "nmmse").values():
         least, most = (f"{max(1 - error, 0):.0%}" for error in (max(errors), min(errors)))
-        remarks["accuracy"] = f"The branches explain {least} to {most} of the variation among unseen entities."
+        share = most if least == most else f"{least} to {most}"
+        remarks["accuracy"] = f"The sensors explain {share} of the variation among unseen entities."
         sentences.append(remarks["accuracy"])
     if (lost := found.metrics["lost.test"] or 0.0) >= 0.01:
         sentences.append(f"That leaves out the {lost:.0%} of the test responses that are lost or gross outliers.")
@@ -256,6 +257,23 @@ def _describe_repeats(repeats: int | list[int] | None) -> str:
     return f"the mean of those present of repeats {', '.join(map(str, others))} and {last}"
 
 
+GUIDE = Guide(
+    lambda cell: "Each sensor's prediction of an entity's responses to queries that it was not shown",
+    shown={
+        "substitution": ("decoded", "controls"),
+        "development": ("nmmse",),
+        "agreement": ("distances", "decoded"),
+        "accuracy": ("nmmse", "decoded"),
+        "individual": ("controls", "decoded"),
+    },
+    advice={
+        "development": "Give that sensor better features or an encoder. The test rows are still unseen.",
+        "agreement": "Look for the sensor that is far above the floor, and give it better features or more queries.",
+        "accuracy": "Give that sensor better features, more repeats or more queries.",
+        "individual": "Record entities that differ within a category and a session, each of them once.",
+    },
+    after_a_pass="Take the shared coordinates with chart(), and check that the errors are small enough for your task.",
+)
 METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
     protocol_type=SubstitutionProtocol,
     gates_type=SubstitutionGates,
@@ -268,6 +286,7 @@ METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
     cheap=("queries",),
     trials=TRIALS,
     describe=_describe,
+    guide=GUIDE,
     tests="substitution (Tan et al., arXiv:2608.19492)",
     limits=(
         "It holds for this apparatus, these queries and entities like those held out.",

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from latentcert.checks.exhibits import Row, Table
 from latentcert.checks.findings import Findings, with_rehearsal
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
-from latentcert.method import Explanation, Method, Outcome, Summary
+from latentcert.method import Explanation, Guide, Method, Outcome, Summary
 from latentcert.trajectories.closure.calibration import TRIALS
 from latentcert.trajectories.closure.diagnostics import CHEAP, EXPENSIVE, Diagnose
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext
@@ -30,6 +30,7 @@ from latentcert.trajectories.closure.settings import (
     OpenedClosure,
 )
 from latentcert.trajectories.closure.words import LENGTHS
+from latentcert.trajectories.own_models import Predictor
 from latentcert.trajectories.probes import INFORMATIVE
 from latentcert.trajectories.settings import ACTIONS_AS_CAUSES
 from latentcert.trajectories.skill import SKILL
@@ -200,6 +201,27 @@ def _subspace_sentence(cell: ClosureCell) -> str:
     return f" All of this was done in a subspace {how}. Any patch replaced that subspace alone."
 
 
+def _subject(cell: ClosureCell) -> str:
+    """What a study put on trial, for its report's first screen."""
+    where = "the representation" if cell.protocol.subspace == "whole" else "a subspace of the representation"
+    return "Your predictor" if isinstance(cell.live_model, Predictor) else f"A map of {where} for each action"
+
+
+GUIDE = Guide(
+    _subject,
+    shown={
+        "closure": ("one-step", "composition", "arrows"),
+        "state_available": ("state", "sites"),
+        "one_step": ("one-step", "captured", "trajectories", "worst-episodes"),
+        "composition": ("composition", "one-step", "captured", "worst-episodes"),
+    },
+    advice={
+        "state_available": "Try other layers or positions, or a state that the model has reason to track.",
+        "one_step": 'Try protocol.subspace = "closed". If the dynamics need not be affine, ask certify_rollout.',
+        "composition": 'One step transfers and two do not. Try protocol.subspace = "closed", or another layer.',
+    },
+    after_a_pass="Take the maps with maps(). The side claims below say whether they also commute and invert.",
+)
 METHOD = Method(
     protocol_type=ClosureProtocol,
     gates_type=ClosureGates,
@@ -213,6 +235,7 @@ METHOD = Method(
     summarise=summarise_replicates,
     trials=TRIALS,
     describe=_describe,
+    guide=GUIDE,
     tests="closure (Yang, arXiv:2608.13626)",
     validate=require_widths,
     ranked_by=SKILL,

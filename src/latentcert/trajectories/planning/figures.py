@@ -50,5 +50,4 @@ def attempts_figure(task: Task, problems: Problems, attempts: Mapping[str, Attem
             attempt(order[len(order) // 2], "A typical attempt"),
             attempt(order[-1], "A failed attempt" if failed and task.has_goal else "The worst attempt"),
         ],
-        leads=True,
     )

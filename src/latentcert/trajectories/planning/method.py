@@ -1,7 +1,8 @@
 """The planning certificate as the pipeline sees it: its `Method`."""
 
 from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.method import Explanation, Method, NotApplicable
+from latentcert.errors import listed
+from latentcert.method import Explanation, Guide, Method, NotApplicable
 from latentcert.trajectories.alignment import alignment
 from latentcert.trajectories.planning.fitting import fit
 from latentcert.trajectories.planning.scoring import RULES, score_dev, score_development, score_test
@@ -46,6 +47,21 @@ def _alignment(opened: OpenedPlanning) -> Explanation:
     return alignment(opened, opened.fitted.facts["site"], ["planning"])
 
 
+def _subject(cell: PlanningCell) -> str:
+    """What a study put on trial, for its report's first screen."""
+    own, protocol = cell.live_model, cell.protocol
+    who = "Your planner" if own and own.planner else "Your model" if own and own.roll else "Fitted linear dynamics"
+    if not protocol.goal:
+        return f"{who}, planning for the return of {protocol.steps} steps"
+    return f"{who}, planning to bring {listed(protocol.goal)} within {protocol.tolerance:g} of a goal"
+
+
+GUIDE = Guide(
+    _subject,
+    shown={"planning": ("attempts",)},
+    advice={"planning": "Mend what the reason blames, and follow it with score_planning while you train."},
+    after_a_pass="Try it on the real task, with this planner and budget. For farther goals, raise the horizon.",
+)
 METHOD = Method(
     protocol_type=PlanningProtocol,
     gates_type=PlanningGates,
@@ -57,6 +73,7 @@ METHOD = Method(
     diagnostics={"alignment": _alignment},
     cheap=("alignment",),
     describe=_describe,
+    guide=GUIDE,
     tests="planning",
     ranked_by="relative",
     several_protocol={"early_stop": False},

@@ -11,6 +11,7 @@ from latentcert.errors import InputError
 from latentcert.inputs.forest import Forest, forest_part
 from latentcert.method import (
     OPEN_PARTS,
+    Guide,
     Method,
     Null,
     Parts,
@@ -154,6 +155,24 @@ def _describe(cell: RolloutCell) -> str:
     )
 
 
+def _subject(cell: RolloutCell) -> str:
+    """What a study put on trial, for its report's first screen."""
+    is_own = cell.live_model and cell.live_model.model
+    model = "Your model" if is_own else "Linear dynamics fitted on the representation"
+    return f"{model}, rolled out for {cell.protocol.horizon} step{'s' * (cell.protocol.horizon > 1)}"
+
+
+_COURSE = ("captured", "trajectories", "worst-episodes")
+GUIDE = Guide(
+    _subject,
+    shown={"rollout": _COURSE[:2], "state_available": _COURSE, "state_change": _COURSE, "action_effect": _COURSE},
+    advice={
+        "state_available": "Try another layer or a longer history, or train the encoder to keep that variable.",
+        "state_change": "Look at the worst episodes below, and train on more like them, or for longer rollouts.",
+        "action_effect": "Check the sign, scale and timing of the actions that the model gets.",
+    },
+    after_a_pass="A pass does not say that it plans. Ask certify_planning, or raise the horizon to find its reach.",
+)
 _TRIALS = _RolloutTrials()
 TRIALS = Trials(
     nulls=(
@@ -181,6 +200,7 @@ METHOD = Method(
     validate=_refuse_unsound_folds,
     trials=TRIALS,
     describe=_describe,
+    guide=GUIDE,
     tests="rollouts",
     ranked_by=SKILL,
     limits=(
