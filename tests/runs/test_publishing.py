@@ -9,7 +9,7 @@ import pytest
 
 import latentcert
 from latentcert.audit.run import audit_run
-from latentcert.runs.plan import _short_name
+from latentcert.runs.paths import _short_name
 from latentcert.runs.studies import find_method
 from tests import sensors
 from tests.families import joints
