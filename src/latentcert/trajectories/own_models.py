@@ -92,14 +92,16 @@ class MarkovModel:
     def __call__(self, frames: Array, actions: Array, seed: int) -> Array:
         """Roll the predictor out from `frames` (n, history, width) under `actions`, giving (n, steps, width)."""
         coming, h = actions[:, frames.shape[1] - 1 :], frames[:, -1]
-        rolled = np.full((*coming.shape[:2], h.shape[1]), np.nan, self.predictor.layout.dtype)
+        rolled = np.empty((*coming.shape[:2], h.shape[1]), self.predictor.layout.dtype)
         step = self._by_batch if actions.dtype.kind == "f" or self._draws(h, coming[0, 0], seed) else self._by_rows
         with seeded(seed):
             for index, taken in enumerate(coming.swapaxes(0, 1)):
                 # What has diverged stays so, and is not handed to code that may raise on it.
                 finite = np.isfinite(h).all(axis=1, keepdims=True)
-                following = step(np.where(finite, h, frames[:, -1]), taken, (seed + index) % 2**32)
-                h = rolled[:, index] = np.where(finite, following, np.nan)
+                following = step(
+                    h if finite.all() else np.where(finite, h, frames[:, -1]), taken, (seed + index) % 2**32
+                )
+                h = rolled[:, index] = following if finite.all() else np.where(finite, following, np.nan)
         return rolled
 
     def _draws(self, h: Array, action: str, seed: int) -> bool:

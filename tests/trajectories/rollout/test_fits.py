@@ -9,7 +9,8 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 
 from latentcert.inputs.forest import Forest, bare_forest
-from latentcert.trajectories.rollout.fitted import Fitted, Frames
+from latentcert.trajectories.rollout.fitted import Fitted
+from latentcert.trajectories.rollout.frames import Frames
 from latentcert.trajectories.rollout.settings import windows
 from latentcert.trajectories.transitions import actions_at
 from tests.families import coasting

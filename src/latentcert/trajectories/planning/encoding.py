@@ -9,7 +9,7 @@ from latentcert.inputs.forest import Forest, roots_and_depths
 from latentcert.trajectories.planning.actions import ActionSet
 from latentcert.trajectories.planning.network import Network
 from latentcert.trajectories.planning.stand_in import state_columns_at
-from latentcert.trajectories.rollout.fitted import Coordinates, Frames
+from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.space import Space
 
 

@@ -19,7 +19,8 @@ from latentcert.trajectories.planning.network import FIT_NETWORK, Examples, Netw
 from latentcert.trajectories.planning.settings import PlanningCell
 from latentcert.trajectories.planning.stand_in import LoggedSteps, StandIn, stand_in_examples, state_columns_at
 from latentcert.trajectories.planning.task import Problems, Task
-from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, Frames, LinearDynamics, Steps
+from latentcert.trajectories.rollout.fitted import Fitted, LinearDynamics, Steps
+from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.rollout.settings import windows
 from latentcert.trajectories.space import Space
 from latentcert.trajectories.transitions import ActionCode

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from latentcert.inputs.state import State, Variable
 from latentcert.method import OPEN_PARTS, Cost
-from latentcert.trajectories.rollout.fitted import is_projected, most_components
+from latentcert.trajectories.rollout.frames import is_projected, most_components
 from latentcert.trajectories.rollout.predicting import STORED_STARTS, batch_size
 from latentcert.trajectories.rollout.settings import RolloutProtocol
 from latentcert.trajectories.space import Quantity, Space

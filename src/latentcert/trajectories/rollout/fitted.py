@@ -1,100 +1,19 @@
-"""What a rollout study fits: the coordinates of frames, linear dynamics and probes."""
+"""What a rollout study fits: linear dynamics and probes, in the coordinates of frames."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
 
-from latentcert.checks.arrays import Array, Bundle, Floats, row_blocks
-from latentcert.checks.resampling import evenly_spaced
+from latentcert.checks.arrays import Array, Bundle, Floats, prefixed
 from latentcert.checks.ridge import PENALTIES, PENALTY_WITHOUT_DEV, Affine, Probe, Ridge, first_best
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State
 from latentcert.trajectories.probes import Chosen
+from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.transitions import ActionCode, actions_at
-
-_MOST_COLUMNS, _MOST_COMPONENTS, _SAMPLE = 1_024, 512, 2_048
-# The Gram matrix squares the condition number, so a smaller component would be mostly rounding.
-_LEAST_EIGENVALUE = 1e-10
-
-
-def is_projected(history: int, width: int) -> bool:
-    """Whether a window of frames of this width is too wide to be used without projecting them."""
-    return history * width > _MOST_COLUMNS
-
-
-def most_components(history: int) -> int:
-    """The most principal axes on which frames are projected, with this many frames in a window."""
-    return min(_MOST_COMPONENTS, _MOST_COLUMNS // history)
-
-
-@dataclass(frozen=True)
-class Frames:
-    """The coordinates in which frames are fitted and read: as they are, or on principal axes if they are wide."""
-
-    mean: Floats | None = None
-    axes: Floats | None = None
-    """(width, components), orthonormal."""
-
-    @classmethod
-    def of(cls, array: Array, history: int) -> Self:
-        """Choose the coordinates for training frames, from a sample that is read a block of columns at a time."""
-        width = array.shape[1]
-        if not is_projected(history, width):
-            return cls()
-        sample = np.asarray(array[evenly_spaced(len(array), _SAMPLE)])
-        mean, blocks = sample.mean(axis=0, dtype=np.float64), list(row_blocks(width, len(sample)))
-        gram = np.zeros((len(sample), len(sample)))
-        for block in blocks:
-            centred = sample[:, block] - mean[block]
-            gram += centred @ centred.T
-        values, vectors = np.linalg.eigh(gram)
-        kept = np.flatnonzero(values > _LEAST_EIGENVALUE * max(values[-1], 0))[::-1]
-        kept = kept[: most_components(history)]
-        if not len(kept):
-            return cls(mean, np.eye(width, 1))
-        mix, axes = vectors[:, kept] / np.sqrt(values[kept]), np.empty((width, len(kept)))
-        for block in blocks:
-            axes[block] = (sample[:, block] - mean[block]).T @ mix
-        return cls(mean, axes)
-
-    def __call__(self, frames: Array) -> Floats:
-        """Project frames on the coordinates: (..., width) → (..., components)."""
-        if self.axes is None:
-            return np.asarray(frames, np.float64)
-        return ((frames - self.mean).reshape(-1, len(self.axes)) @ self.axes).reshape(*frames.shape[:-1], -1)
-
-    def decode(self, coordinates: Floats) -> Floats:
-        """The whole frames that have these coordinates: (..., components) → (..., width)."""
-        return coordinates if self.axes is None or self.mean is None else self.mean + coordinates @ self.axes.T
-
-
-class Coordinates:
-    """The coordinates of the frames that some windows hold. Each is projected once, however many hold it."""
-
-    def __init__(self, frames: Frames, array: Array, *windows: Array) -> None:
-        """Project the rows of `array` that occur in any of `windows`, if the frames are projected at all."""
-        self._values, self._rows = array, None
-        if frames.axes is not None:
-            self._rows = np.unique(np.concatenate([each.ravel() for each in windows]))
-            self._values = np.empty((len(self._rows), frames.axes.shape[1]))
-            for block in row_blocks(len(self._rows), array.shape[1]):
-                self._values[block] = frames(array[self._rows[block]])
-
-    def __getitem__(self, rows: Array) -> Floats:
-        """The coordinates of the frames at these row numbers: (...) → (..., components)."""
-        return np.asarray(self._values[rows if self._rows is None else np.searchsorted(self._rows, rows)], np.float64)
-
-    @property
-    def width(self) -> int:
-        """The number of coordinates of one frame."""
-        return self._values.shape[1]
-
-    def side_by_side(self, windows: Array) -> Matrix:
-        """A matrix with a row for each window: its frames' coordinates side by side, the oldest first."""
-        width = windows.shape[1] * self.width
-        return Matrix(len(windows), width, lambda block: self[windows[block]].reshape(-1, width))
 
 
 @dataclass(frozen=True)
@@ -198,6 +117,15 @@ class Fitted:
     """The probes `true`, `permuted` and `reader`, where there is a state."""
     span: Floats | None = None
     """(components, rank), orthonormal: the only directions that the reader uses, if the model outputs no others."""
+    projected: dict[str, Array] = field(default_factory=dict)
+    """For very wide frames, each open part's `rows` that were projected and their `values`, to save doing it again."""
+
+    def coordinates(self, forests: Mapping[str, Forest]) -> dict[int, Coordinates]:
+        """The coordinates of these parts, by the `id` of each one's forest, with those that were kept filled in."""
+        made = {id(forest): Coordinates(self.frames, forest.at(self.site)) for forest in forests.values()}
+        for part in (part for part in forests if f"{part}/rows" in self.projected):
+            made[id(forests[part])].fill(self.projected[f"{part}/rows"], self.projected[f"{part}/values"])
+        return made
 
     def to_bundle(self) -> Bundle:
         """Pack the fits as arrays and JSON facts, for storing."""
@@ -220,6 +148,7 @@ class Fitted:
             "probe_penalties": {name: penalties for name, (_, penalties) in self.probes.items()},
         }
         arrays |= {} if self.span is None else {"span": self.span}
+        arrays |= prefixed("projected", self.projected)
         return Bundle(arrays | {"actions/mean": self.code.mean, "actions/scale": self.code.scale}, facts=facts)
 
     @classmethod
@@ -239,6 +168,7 @@ class Fitted:
                 for name, penalties in facts["probe_penalties"].items()
             },
             bundle.arrays.get("span"),
+            bundle.under("projected"),
         )
 
 

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentcert.checks.arrays import Bundle, Floats, rms
+from latentcert.checks.arrays import Bundle, Floats, prefixed, rms
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Forest, Moves, lengths
 from latentcert.method import Parts
 from latentcert.trajectories.probes import Candidates, Labelled, about_as_good, fit_probes, read_state, score
 from latentcert.trajectories.reader import MOST_ROWS
-from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, Frames, LinearDynamics, Steps, within
+from latentcert.trajectories.rollout.fitted import Fitted, LinearDynamics, Steps, within
+from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
 from latentcert.trajectories.space import Space, per_variable
@@ -41,7 +42,8 @@ def fit_site(cell: RolloutCell, train: Forest, dev: Forest, site: str) -> tuple[
     code = ActionCode.of(train, steps[0][:, -1])
     dynamics = LinearDynamics.fit(code, Steps(train, at[0], steps[0]), Steps(dev, at[1], steps[1]))
     state = train.fitted_state(seen[0][:, -1])
-    fitted = Fitted(site, _sizes(train, site, Moves(steps[0][:, -2:])), frames, code, dynamics, state, {})
+    sizes, kept = _sizes(train, site, Moves(steps[0][:, -2:])), prefixed("train", at[0].kept())
+    fitted = Fitted(site, sizes, frames, code, dynamics, state, {}, projected=kept | prefixed("dev", at[1].kept()))
     if state is None:
         return fitted, 0.0
     truth, held = (state.encode(f.table)[rows[:, -1]] for f, rows in zip((train, dev), seen, strict=True))
@@ -82,7 +84,8 @@ def _with_reader(
     own, protocol, state = cell.live_model or OwnModels(), cell.protocol, probes.state
     starts, predicted = Transitions.of(dev, protocol.history, protocol.horizon, _READER_STARTS), []
     if len(starts) and not own.readout:
-        rolled, sample = Predictor(cell, fitted, own, Scheduler()).predicted_windows(starts), _sample(rows)
+        predictor = Predictor(cell, fitted, own, Scheduler(), fitted.coordinates({"dev": dev}))
+        rolled, sample = predictor.predicted_windows(starts), _sample(rows)
         predicted = [(Matrix.of(rolled[:, 0]), state.encode(dev.table[starts.future[:, 0]]))]
         width = rolled.shape[2] // protocol.history
         span = _output_span(rolled[..., -width:].reshape(-1, width), sample[0][:, -width:])

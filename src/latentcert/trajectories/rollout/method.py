@@ -23,8 +23,9 @@ from latentcert.method import (
 )
 from latentcert.trajectories.calibration import PERMUTED_ACTIONS, REMEMBERED_ACTIONS, ForestTrials, PlantedSystem
 from latentcert.trajectories.rollout.diagnostics import DIAGNOSTICS
-from latentcert.trajectories.rollout.fitted import Coordinates, Fitted
+from latentcert.trajectories.rollout.fitted import Fitted
 from latentcert.trajectories.rollout.fitting import fit, fit_site
+from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.scoring import (
     RULES,
@@ -102,7 +103,8 @@ class _RolloutTrials(ForestTrials):
         predicted = fitted.dynamics.roll(frames[:, :-1], fitted.code(actions_at(train, rows[:, 1:])))[:, 0]
         system = PlantedSystem.of(train, fitted.site, frames[:, -2], predicted, frames[:, -1])
         # A linear probe of the raw state would take an angle's jumps, or a curved code, for noise.
-        predictor = Predictor.of(opened.cell, fitted, OwnModels(), train, opened.scheduler)
+        fitted = replace(fitted, frames=Frames(), projected={})  # These forests hold the coordinates already.
+        predictor = Predictor.of(opened.cell, fitted, OwnModels(), {"train": train}, opened.scheduler)
         if predictor.reader is None:
             return system, 1.0
         space, seen = predictor.reader.space, windows(dev, opened.cell.protocol.history)[:, -1]

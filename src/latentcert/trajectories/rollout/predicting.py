@@ -1,8 +1,8 @@
 """Rolling a model out from starts, a batch at a time, and reading the state from true and from predicted frames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -15,7 +15,8 @@ from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State, Variable
 from latentcert.trajectories.probes import read_state
 from latentcert.trajectories.reader import MOST_ROWS, Reader
-from latentcert.trajectories.rollout.fitted import Coordinates, Fitted, within
+from latentcert.trajectories.rollout.fitted import Fitted, within
+from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
 from latentcert.trajectories.space import Space, encoded_steps, per_variable
 from latentcert.trajectories.transitions import Transitions, actions_at
@@ -53,14 +54,19 @@ class Predictor:
     fitted: Fitted
     own: OwnModels
     scheduler: Scheduler
+    coordinates: Mapping[int, Coordinates]
+    """Those of each part's true frames, by the `id` of its forest."""
     reader: Reader | None = None
     samples: int = 1
     _logged: dict[int, tuple[Transitions, Prediction]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, cell: RolloutCell, fitted: Fitted, own: OwnModels, train: Forest, scheduler: Scheduler) -> Self:
+    def of(
+        cls, cell: RolloutCell, fitted: Fitted, own: OwnModels, forests: Mapping[str, Forest], scheduler: Scheduler
+    ) -> Self:
         """Fit the reader on `train`, and find how many samples a random model needs there."""
-        predictor, history = cls(cell, fitted, own, scheduler), cell.protocol.history
+        predictor = cls(cell, fitted, own, scheduler, fitted.coordinates(forests))
+        train, history = forests["train"], cell.protocol.history
         if (state := fitted.state) is not None:
             truth, seen = encoded_steps(state, train), windows(train, history, MOST_ROWS)
             space = Space.of(state, truth)
@@ -75,8 +81,10 @@ class Predictor:
     def read(self, forest: Forest, rows: Array) -> Floats:
         """The state's columns, as read from the true windows that end at these rows."""
         assert self.reader is not None
-        array, read = forest.at(self.fitted.site), []
-        for block in row_blocks(len(rows), self.cell.protocol.history * array.shape[1]):
+        array, read, at = forest.at(self.fitted.site), [], self._at(forest)
+        for block in row_blocks(
+            len(rows), self.cell.protocol.history * (array.shape[1] if self.own.readout else at.width)
+        ):
             if self.own.readout:
                 read.append(self._read_out(array[rows[block]]))
             else:
@@ -96,7 +104,10 @@ class Predictor:
 
     def roll(self, transitions: Transitions, actions: Array | None) -> Floats:
         """The state's columns after each step, under these actions or else the logged ones."""
-        return self.logged(transitions).states if actions is None else self._predict(transitions, actions).states
+        if actions is None and id(transitions) in self._logged:
+            return self.logged(transitions).states
+        actions = actions_at(transitions.forest, transitions.future) if actions is None else actions
+        return np.concatenate([states for *_, states in self._averaged(transitions, actions, whole=False)])
 
     def logged(self, transitions: Transitions) -> Prediction:
         """The rollouts under the logged actions, which are made once."""
@@ -109,31 +120,44 @@ class Predictor:
         """The coordinates, side by side, of the window that ends in each of the first few predicted frames."""
         made = []
         for part in (transitions[batch] for batch in self._batches(transitions)):
-            context = Coordinates(self.fitted.frames, part.forest.at(self.fitted.site), part.context)[part.context]
+            context = self._at(part.forest)[part.context]
             frames, _ = self._sample(part, context, actions_at(part.forest, part.future), 0)
             made.append(windows_of(context, frames[:, :_READER_STEPS]))
         return np.vstack(made)
 
     def _predict(self, transitions: Transitions, actions: Array) -> Prediction:
-        """Roll out every start. The random numbers depend on the starts and not on the actions."""
-        made, stored = [], evenly_spaced(len(transitions), STORED_STARTS)
-        for batch in self.scheduler.counting(list(self._batches(transitions)), "Rolling out"):
-            part = transitions[batch]
-            true = Coordinates(self.fitted.frames, part.forest.at(self.fitted.site), part.rows)
-            context, future = true[part.context], true[part.future]
-            each = (self._sample(part, context, actions[batch], sample) for sample in range(self.samples))
-            frames, states = next(each)
-            for more_frames, more_states in each:
-                frames, states = frames + more_frames, states + more_states
-            frames, states = frames / self.samples, states / self.samples
-            distances = (np.square(one - future).sum(axis=2) for one in (frames, context[:, -1:]))
+        """Roll out every start, and compare the predicted frames with the true ones."""
+        made, stored, true = [], evenly_spaced(len(transitions), STORED_STARTS), self._at(transitions.forest)
+        true.project(transitions.rows)
+        for batch, frames, states in self._averaged(transitions, actions, whole=True):
+            start, future = true[transitions.start[batch]], true[transitions.future[batch]]
+            distances = (np.square(one - future).sum(axis=2) for one in (frames, start[:, None]))
             made.append(
                 (states, *distances, frames[stored[(stored >= batch.start) & (stored < batch.stop)] - batch.start])
             )
         return Prediction(*map(np.concatenate, zip(*made, strict=True)))
 
-    def _sample(self, part: Transitions, context: Floats, actions: Array, sample: int) -> tuple[Floats, Floats]:
-        """One sample of each rollout: its coordinates and state columns, which are 0 and NaN once it diverges."""
+    def _averaged(
+        self, transitions: Transitions, actions: Array, whole: bool
+    ) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Yield each batch of starts with its mean frames and states. The draws do not depend on the actions."""
+        true = self._at(transitions.forest)
+        true.project(transitions.context)
+        for batch in self.scheduler.counting(list(self._batches(transitions)), "Rolling out"):
+            part = transitions[batch]
+            each = (self._sample(part, true[part.context], actions[batch], n, whole) for n in range(self.samples))
+            frames, states = next(each)
+            for more_frames, more_states in each:
+                frames, states = frames + more_frames, states + more_states
+            yield batch, frames / self.samples, states / self.samples
+
+    def _sample(
+        self, part: Transitions, context: Floats, actions: Array, sample: int, whole: bool = True
+    ) -> tuple[Floats, Floats]:
+        """One sample of each rollout: its coordinates and state columns, which are 0 and NaN once it diverges.
+
+        Unless they are wanted `whole`, the coordinates may hold only what the reader reads.
+        """
         actions = np.concatenate([actions_at(part.forest, part.context[:, 1:]), actions], axis=1)
         with np.errstate(all="ignore"):
             if self.own.model is None:
@@ -142,24 +166,45 @@ class Predictor:
                 seed = stable_hash(self.cell.seed, "rollout", part.future[0, 0], sample) % 2**32
                 rolled = self.own.model(part.forest.at(self.fitted.site)[part.context], actions, seed)
             largest = min(LARGEST_VALUE, _WILD_FRAME * (self.fitted.sizes["spread"] + self.fitted.sizes["norm"]))
-            lost = np.logical_or.accumulate(~(np.abs(rolled).max(axis=2) <= np.float64(largest)), axis=1)
+            reach = np.maximum(rolled.max(axis=2), -rolled.min(axis=2))
+            lost = np.logical_or.accumulate(~(reach <= np.float64(largest)), axis=1)
         rolled[lost] = 0
-        frames = self.fitted.frames(rolled) if self.own.model else rolled
+        if self.own.model is None:
+            frames = rolled
+        elif whole or self._read_directions is None:
+            frames = self.fitted.frames.of_predicted(rolled)
+        else:
+            basis, few = self._read_directions
+            frames = few.of_predicted(rolled) @ basis.T
         if self.reader is None:
             states = np.zeros((*lost.shape, 1))
         elif self.own.readout:
-            whole = rolled if self.own.model else self.fitted.frames.decode(rolled)
-            states = self._read_out(whole.reshape(lost.size, -1)).reshape(*lost.shape, -1)
+            given = rolled if self.own.model else self.fitted.frames.decode(rolled)
+            states = self._read_out(given.reshape(lost.size, -1)).reshape(*lost.shape, -1)
         else:
             states = self.reader(windows_of(context, frames).reshape(lost.size, -1)).reshape(*lost.shape, -1)
         states[lost] = np.nan
         return frames, states
 
+    @cached_property
+    def _read_directions(self) -> tuple[Floats, Frames] | None:
+        """A basis of the directions among the coordinates that the reader uses, with the projection on those alone."""
+        frames, history = self.fitted.frames, self.cell.protocol.history
+        if frames.axes is None or self.reader is None:
+            return None
+        used = [self.fitted.probes["reader"][0].weights, *[self.reader.axes] * bool(self.reader.learner.terms)]
+        basis = np.linalg.qr(np.hstack([each for weights in used for each in np.split(weights, history)]))[0]
+        return basis, frames.within(basis)
+
+    def _at(self, forest: Forest) -> Coordinates:
+        """The coordinates of a forest's true frames."""
+        return self.coordinates.get(id(forest)) or Coordinates(self.fitted.frames, forest.at(self.fitted.site))
+
     def _samples_needed(self, train: Forest) -> int:
         """How many samples leave a random model's mean with little noise beside its change. 1 if it is not random."""
         part = Transitions.of(train, self.cell.protocol.history, self.cell.protocol.horizon, _TRIAL_STARTS)
         part = part[next(self._batches(part))]
-        context = Coordinates(self.fitted.frames, train.at(self.fitted.site), part.context)[part.context]
+        context = self._at(train)[part.context]
         sample = partial(self._sample, part, context, actions_at(train, part.future))
         drawn = [sample(0), sample(1)]
         if np.allclose(drawn[0][0], drawn[1][0], rtol=0, atol=1e-3 * self.fitted.sizes["displacement"]):
@@ -185,7 +230,7 @@ class Predictor:
 
     def _windows(self, forest: Forest, rows: Array) -> Floats:
         """The coordinates of each true window's frames, side by side."""
-        return Coordinates(self.fitted.frames, forest.at(self.fitted.site), rows)[rows].reshape(len(rows), -1)
+        return self._at(forest)[rows].reshape(len(rows), -1)
 
     def _read_out(self, frames: Array) -> Floats:
         """The state's columns, as the user's readout reads them from whole frames (n, width)."""

@@ -105,7 +105,7 @@ def score_held(opened: OpenedRollout, part: str) -> Findings:
     """Roll the model out on a held-out part, and gather the checks, metrics and evidence of its claims."""
     cell, fitted, own = opened.cell, Fitted.from_bundle(opened.fitted), opened.cell.live_model or OwnModels()
     forests = {name: Forest(opened.parts[name], False) for name in (*OPEN_PARTS, part)}
-    predictor = Predictor.of(cell, fitted, own, forests["train"], opened.scheduler)
+    predictor = Predictor.of(cell, fitted, own, forests, opened.scheduler)
     starts = Starts.of(predictor, forests, cell.protocol.folds if part == "test" else None)
     held, reader, found = starts.held, predictor.reader, _unjudged_findings(predictor, starts)
     lacks = (
