@@ -145,6 +145,23 @@ def test_a_loader_that_gives_another_model_the_next_time_fails(tmp_path):
     assert "another one when it was called again" in ranking["reason"][1]
 
 
+@pytest.mark.parametrize("broken", [missing, fails_on_large_batches])
+def test_a_folder_does_not_give_back_the_failure_of_a_model_that_was_mended(broken, tmp_path):
+    certify = partial(
+        latentcert.certify_rollout, WORLD.latents(), **OPTIONS, out=tmp_path, protocol={"diagnostics": []}
+    )
+    certify(predictor={"a": WORLD.predictor(1), "b": broken})
+    with pytest.raises(latentcert.IntegrityError, match='"b" failed there'):
+        certify(predictor={"a": WORLD.predictor(1), "b": lambda h, _: h})
+
+
+def test_the_noise_of_few_samples_is_not_held_against_a_model():
+    exact = WORLD.predictor(1)
+    models = {"short": WORLD.predictor(0.8), "random": lambda h, u: exact(h, u) + 0.2 * np.random.normal(size=h.shape)}
+    ranking = latentcert.score_rollout(WORLD.latents(), predictor=models, samples=4, **OPTIONS).ranking()
+    assert ranking["model"][0] == "random" and ranking["value"][0] == pytest.approx(1, abs=0.04)
+
+
 def test_a_study_file_ranks_arrays_and_resumes(tmp_path, cli, monkeypatch):
     noisy = WORLD.latents() + 0.3 * np.random.default_rng(0).normal(size=WORLD.latents().shape)
     for name, array in {**WORLD.log, "a/z": noisy, "b/z": WORLD.latents()}.items():

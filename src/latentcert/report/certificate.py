@@ -132,10 +132,12 @@ class Certificate(CertificateRecord):
         """Return the place of the cell that a user gave by its place or by its model's name."""
         if not isinstance(cell, str):
             return cell
-        places = {each.model: each.cell for each in self.models if each.cell is not None}
-        if cell not in places:
-            raise InputError(f'The run judged no model "{cell}". {suggestion(cell, places)}')
-        return places[cell]
+        models = {each.model: each for each in self.models}
+        if cell not in models:
+            raise InputError(f'The run has no model "{cell}". {suggestion(cell, models)}')
+        if models[cell].cell is None:
+            raise InputError(f'The run holds nothing of "{cell}". {models[cell].reason}')
+        return models[cell].cell
 
     def _figures(self) -> dict[str, Figure]:
         """Return the data of the report's figures, by name."""

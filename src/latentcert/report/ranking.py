@@ -25,9 +25,12 @@ def ranking_figure(ranking: Sequence[RankedModel], certificate: str) -> Figure:
     models = sorted(ranking, key=lambda each: steps[each.model]) if steps else list(ranking)
     x = [steps[each.model] for each in models] if steps else []
     # On a curve every model is joined to the next, and the tied ones are drawn over them.
+    lowest = min(_LOWEST_DRAWN, 4 * (ranking[0].value or 0.0))  # One that diverged must not flatten the others.
     tied = [each.tied_with_best for each in models]
-    others = _series("all models" if steps else "the others", models, [bool(steps) or not each for each in tied], x)
-    both = _series("tied with the best", models, tied, x), others.model_copy(update={"role": "control"})
+    others = _series(
+        "all models" if steps else "the others", models, [bool(steps) or not each for each in tied], x, lowest
+    )
+    both = _series("tied with the best", models, tied, x, lowest), others.model_copy(update={"role": "control"})
     drawn = [each for each in both if any(value is not None for value in each.values)]
     if steps:
         is_geometric = len(x) > 2 and x[0] > 0 and x[len(x) // 2] < x[-1] / 10
@@ -35,8 +38,8 @@ def ranking_figure(ranking: Sequence[RankedModel], certificate: str) -> Figure:
     else:
         panel = Dots(axis=axis, categories=[each.model for each in models], series=drawn)
     caption = f"{meaning} The bars hold for all the models together, 95% of the time. Ties go by paired differences."
-    if any((each.low or 0) < _LOWEST_DRAWN for each in models):
-        caption += f" What is under {number(_LOWEST_DRAWN)} is drawn there."
+    if any((each.low or 0) < lowest for each in models):
+        caption += f" What is under {number(lowest)} is drawn there."
     return Figure(name="ranking", title="The models", caption=caption, panels=[panel])
 
 
@@ -66,11 +69,11 @@ def training_steps(names: Sequence[str]) -> tuple[str, dict[str, float]]:
     return word if len(word) > 1 else "training step", dict(zip(names, counts, strict=True))
 
 
-def _series(name: str, models: Sequence[RankedModel], shown: Sequence[bool], x: list[float]) -> Series:
+def _series(name: str, models: Sequence[RankedModel], shown: Sequence[bool], x: list[float], lowest: float) -> Series:
     """The figures and intervals of the models that are `shown`, with a gap for each of the others."""
     values, low, high = (
         [
-            max(figure, _LOWEST_DRAWN) if is_shown and (figure := getattr(each, end)) is not None else None
+            max(figure, lowest) if is_shown and (figure := getattr(each, end)) is not None else None
             for each, is_shown in zip(models, shown, strict=True)
         ]
         for end in ("value", "low", "high")

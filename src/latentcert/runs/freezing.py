@@ -8,7 +8,7 @@ from typing import Any
 import tomlkit
 
 from latentcert.checks.arrays import Json
-from latentcert.errors import IntegrityError, plain_lines
+from latentcert.errors import IntegrityError, listed, plain_lines
 from latentcert.inputs.source import Inventory
 from latentcert.runs.folder import RunFolder
 from latentcert.runs.history import earlier_looks, remember_inputs
@@ -74,6 +74,9 @@ def same_study(plan: Plan, run: Path, follows: Path | None) -> Frozen:
     """The frozen record of a run folder, provided that it is this plan's. Otherwise an `IntegrityError`."""
     frozen = read_frozen(run)
     if frozen["digest"] != plan.digest:
+        changed = sorted(frozen.get("failures", {}).keys() ^ plan.failures.keys())
+        if changed and frozen["identity"].get("models") == plan.identity.get("models"):
+            raise other_failures(run, changed)
         raise another_study(plan, run, _first_difference(frozen["identity"], plan.identity))
     require_following(frozen, run, follows)
     return frozen
@@ -86,6 +89,14 @@ def another_study(plan: Plan, run: Path, difference: str) -> IntegrityError:
         difference = f"the {first.source.own_code.name} or {INPUT_DATA}"
     return IntegrityError(
         f"{run} holds a different study: {difference} differs. "
+        f"Use a new --out folder, with --follows {run} if this study builds on it."
+    )
+
+
+def other_failures(run: Path, models: list[str]) -> IntegrityError:
+    """The error for a folder in which these models failed and now do not, or the other way round."""
+    return IntegrityError(
+        f"{run} holds a different study: {listed(models)} failed there or fails now, but not both. "
         f"Use a new --out folder, with --follows {run} if this study builds on it."
     )
 

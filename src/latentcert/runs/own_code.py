@@ -14,8 +14,10 @@ from latentcert.checks.arrays import Array, Bundle
 from latentcert.errors import IntegrityError
 from latentcert.inputs.calling import same_answers
 from latentcert.inputs.source import FITTED, OwnCode
+from latentcert.method import OPEN_PARTS
+from latentcert.runs.freezing import other_failures
 from latentcert.runs.plan import RELEASE, Plan
-from latentcert.runs.steps import FAILED, FIT, SCORE, Step
+from latentcert.runs.steps import FAILED, FIT, SCORE, Step, surviving
 from latentcert.stored.files import load_bundle
 from latentcert.stored.folder import FROZEN, LEDGER, Ledger
 from latentcert.workers.scheduler import Scheduler
@@ -38,7 +40,13 @@ def with_stored_answers(plan: Plan, run: Path) -> Plan:
 
 def require_same_code(plan: Plan, run: Path, ledger: Ledger, scheduler: Scheduler) -> None:
     """Repeat each recorded step that called the user's code, and refuse the folder if an answer has changed."""
-    failed = {entry["cell"] for entry in ledger.every(FAILED)}
+    failed = {entry["cell"]: entry["subject"] for entry in ledger.every(FAILED)}
+    for index, stage in failed.items():
+        planned, task = plan.cells[index], FIT if stage == FITTED else SCORE
+        if planned.answers is not None and stage not in OPEN_PARTS:
+            step = Step.at(stage, plan.study.certificate, planned.cell, ledger, index)
+            if FAILED not in surviving(task.run, step, scheduler).facts:
+                raise other_failures(run, [str(planned.model)])
     for task in (FIT, SCORE):
         recorded = []
         for index, planned in enumerate(plan.cells):

@@ -30,8 +30,10 @@ INFORMATIVE = Rule(
 NO_STATE = "There are no state labels. Add a state column, or state_* columns."
 
 _PENALTIES = PENALTIES[::-1]
-_LARGEST_LOSS = 4.0
+LARGEST_LOSS = 4.0
 _SLACK = 0.25, 1e-4
+STURDIER = 0.02
+"""The share of a variable's variance that a reader may give up on true frames, to read predicted ones better."""
 _TIE, _ROUNDING = 1e-6, 1e-12
 _CONSTANT = 1e-12
 _LARGEST_RATIO = 1e18
@@ -86,7 +88,7 @@ class Candidates:
                 h = rows.read(block)
                 for sums, probe in zip(total, self.probes, strict=True):
                     losses = self.state.losses(read_state(self.state, probe, h), truth[block])
-                    sums += np.minimum(losses, _LARGEST_LOSS).sum(axis=0)
+                    sums += np.minimum(losses, LARGEST_LOSS).sum(axis=0)
         return total
 
     def best(self, samples: Sequence[Labelled], predicted: Sequence[Labelled] = ()) -> tuple[Probe, list[float]]:
@@ -98,7 +100,7 @@ class Candidates:
         if count := sum(rows.rows for rows, _ in samples):
             losses = self.losses(samples) / count
             if more := sum(rows.rows for rows, _ in predicted):
-                is_close = about_as_good(losses, losses.min(axis=0))
+                is_close = about_as_good(losses, losses.min(axis=0) + STURDIER)
                 losses = np.where(is_close, losses + self.losses(predicted) / more, np.inf)
             chosen = np.argmax(losses <= losses.min(axis=0) * (1 + _TIE) + _ROUNDING, axis=0)
         weights, bias = np.empty_like(self.probes[0].weights), np.empty_like(self.probes[0].bias)

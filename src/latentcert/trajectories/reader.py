@@ -8,6 +8,7 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
 from latentcert.trajectories.learner import GROUPS, HELD, Inputs, Learner
+from latentcert.trajectories.probes import LARGEST_LOSS, STURDIER, about_as_good
 from latentcert.trajectories.space import Space, per_variable
 
 MOST_ROWS = 3_000
@@ -41,11 +42,12 @@ class Reader:
         truth: Floats,
         units: Array,
         step: Floats | None,
+        predicted: Callable[[], tuple[Floats, Floats]] | None = None,
     ) -> Self:
         """Fit on training `rows` and their encoded states.
 
         `step` is each variable's mean squared change in one step, beside which a misreading matters or does not. With
-        None, the linear reading is kept as it is.
+        None, the linear reading is kept as it is. `predicted` gives some of a model's frames, with the true states.
         """
         from sklearn.utils.extmath import randomized_svd  # It takes a second to import.
 
@@ -64,7 +66,18 @@ class Reader:
         labels = any(quantity.kind == "label" for quantity, w in zip(space.quantities, wanted, strict=True) if w)
         learner = Learner.of(inputs, errors, space.owner, units, groups, wanted, labels, _LANDMARKS)
         after = per_variable(np.square(errors - learner(inputs, groups)).mean(axis=0), space.owner)
-        return replace(reader, learner=learner.only(after < _CLEARLY_BETTER * before))
+        useful = after < _CLEARLY_BETTER * before
+        # A small correction may lean on faint directions, in which a model's slightest error would be magnified.
+        if predicted and (optional := useful & about_as_good(before, after + STURDIER)).any():
+            sample = predicted()
+            flexible, plain = (each._losses(*sample) for each in (replace(reader, learner=learner), reader))
+            useful &= ~(optional & (before + plain < after + flexible))
+        return replace(reader, learner=learner.only(useful))
+
+    def _losses(self, rows: Floats, truth: Floats) -> Floats:
+        """Each variable's mean squared misreading of these rows, with wild ones capped."""
+        losses = per_variable(np.square(self(rows) - self.space.embed(truth)), self.space.owner)
+        return np.minimum(losses, LARGEST_LOSS).sum(axis=0) / max(len(rows), 1)
 
     def __call__(self, h: Floats) -> Floats:
         """Read the state's columns from each row."""

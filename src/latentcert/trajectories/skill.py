@@ -11,6 +11,8 @@ from latentcert.trajectories.settings import StateGates
 from latentcert.trajectories.space import per_variable
 
 SKILL = "skill"
+SAMPLING = "sampling"
+"""The array of evidence with the variance that a random model's few samples leave in its predictions."""
 
 _STILL, _LARGEST_MISS = 1e-4, 4.0
 
@@ -20,7 +22,7 @@ def add_skill(found: Findings, evidence: Evidence, gates: StateGates) -> None:
 
     It is 1 − mean over the variables of Σ miss² ÷ Σ change², so 1 for exact predictions and 0 for staying put.
     """
-    miss, size = _misses_and_sizes(evidence)
+    miss, size = _misses_and_sizes(evidence, found.arrays.get(SAMPLING))
     if not size.any():
         return
     ratios, starts = miss.sum(axis=0) / size.sum(axis=0), found.tables["starts"]
@@ -32,7 +34,7 @@ def add_skill(found: Findings, evidence: Evidence, gates: StateGates) -> None:
         found.metrics |= {SKILL: value, f"{SKILL}.low": value - reach, f"{SKILL}.high": value + reach}
 
 
-def _misses_and_sizes(evidence: Evidence) -> tuple[Floats, Floats]:
+def _misses_and_sizes(evidence: Evidence, sampling: Floats | None) -> tuple[Floats, Floats]:
     """The squared miss and the squared change of each start, over its steps: (starts, variables that are no clock)."""
 
     def squares(values: Floats) -> Floats:
@@ -50,4 +52,6 @@ def _misses_and_sizes(evidence: Evidence) -> tuple[Floats, Floats]:
     error, misread = evidence.predicted - truth[:, 1:], evidence.read[:, :1] - truth[:, :1]
     # One model carries a misread start along, and another corrects it. Neither is wrong about the change.
     corrected, carried = (np.minimum(squares(e), _LARGEST_MISS * caps).sum(axis=1) for e in (error, error - misread))
-    return np.where(corrected.sum(axis=0) <= carried.sum(axis=0), corrected, carried), size
+    miss = np.where(corrected.sum(axis=0) <= carried.sum(axis=0), corrected, carried)
+    # That we drew few samples is no fault of the model's mean.
+    return miss - (0 if sampling is None else np.minimum(squares(np.sqrt(sampling)), caps).sum(axis=1)), size

@@ -13,7 +13,7 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, Bundle, Json, Rows
 from latentcert.checks.resampling import evenly_spaced
-from latentcert.errors import InputError
+from latentcert.errors import InputError, listed
 from latentcert.inputs.arrays import first_non_finite
 from latentcert.inputs.calling import Layout
 from latentcert.inputs.description import understood
@@ -125,7 +125,10 @@ class ForestFiles(Source[F, P]):
     def _own_site(self, named: str | None) -> str:
         """The site that a user's own code is for: the named one, or else the only one."""
         if named is None and len(self._sites) > 1:
-            raise InputError("A predictor is for one site, and there are several. Name it in protocol.site.")
+            raise InputError(
+                f"A predictor is for one site, and there are several: {listed(list(self._sites))}. Name it in "
+                "protocol.site. If they are models, give your functions the same names, or add models=True."
+            )
         return named or next(iter(self._sites))
 
     def _callable(self, setting: str | None, name: str, advice: str) -> Callable[..., Any] | None:

@@ -5,6 +5,7 @@ import pytest
 
 from latentcert import InputError
 from tests.families import _swing, embed, joints, play, wheel
+from tests.several import Drift, pushed
 from tests.worlds import judge_rollout
 
 
@@ -138,6 +139,24 @@ def test_wide_patch_tokens_reach_the_model_in_their_shape(data):
     small = {name: data[name][:60] for name in ("actions", "states")}
     claims, metrics, _ = judge_rollout(small | {"representations": tokens(small["states"]), "model": model})
     assert (claims["rollout"].verdict, metrics["captured"]) == ("SUPPORTED", pytest.approx(1, abs=1e-4))
+
+
+def test_the_reader_does_not_lean_on_faint_directions_that_a_right_model_gets_slightly_wrong():
+    world = Drift.of(episodes=80, noise=0)
+
+    def code(states):
+        """A gently bent code, and faint columns from which a line could undo the bend."""
+        bent = np.tanh(0.25 * states) * 4
+        return np.concatenate([bent, 0.01 * (states - bent)], axis=-1)
+
+    def predictor(h, action):
+        states = np.arctanh(np.clip(h[:, :2] / 4, -0.999, 0.999)) * 4
+        return code(pushed(states, action)) + 0.01 * np.sin(9 * action[:, :1]) * [0, 0, 1, 1]
+
+    claims, metrics, _ = judge_rollout(
+        {"representations": code(world.states), "predictor": predictor, "horizon": 2} | world.log
+    )
+    assert (claims["rollout"].verdict, metrics["skill"]) == ("SUPPORTED", pytest.approx(1, abs=0.05))
 
 
 def test_a_torch_module_gets_tensors_of_its_own_dtype_without_gradients(data):

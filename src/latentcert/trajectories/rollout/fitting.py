@@ -16,10 +16,9 @@ from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
 from latentcert.trajectories.space import Space, per_variable
-from latentcert.trajectories.transitions import ActionCode, Transitions
+from latentcert.trajectories.transitions import ActionCode
 from latentcert.workers.scheduler import Scheduler
 
-_READER_STARTS = 200
 _NEVER_OUTPUT = 1e-4
 
 
@@ -82,13 +81,11 @@ def _with_reader(
     leans on directions which the model never outputs.
     """
     own, protocol, state = cell.live_model or OwnModels(), cell.protocol, probes.state
-    starts, predicted = Transitions.of(dev, protocol.history, protocol.horizon, _READER_STARTS), []
-    if len(starts) and not own.readout:
-        predictor = Predictor(cell, fitted, own, Scheduler(), fitted.coordinates({"dev": dev}))
-        rolled, sample = predictor.predicted_windows(starts), _sample(rows)
-        predicted = [(Matrix.of(rolled[:, 0]), state.encode(dev.table[starts.future[:, 0]]))]
-        width = rolled.shape[2] // protocol.history
-        span = _output_span(rolled[..., -width:].reshape(-1, width), sample[0][:, -width:])
+    predictor, predicted = Predictor(cell, fitted, own, Scheduler(), fitted.coordinates({"dev": dev})), []
+    if not own.readout and len((ends := predictor.predicted_windows(state, dev))[0]):
+        predicted, sample = [(Matrix.of(ends[0]), ends[1])], _sample(rows)
+        width = ends[0].shape[1] // protocol.history
+        span = _output_span(ends[0][:, -width:], sample[0][:, -width:])
         if span is not None and _loses_nothing(span, Space.of_forest(state, train), sample, _sample(held)):
             whole, fitted = rows[0], replace(fitted, span=span)
             rows = Matrix(whole.rows, whole.width, lambda block: within(span, whole.read(block))), rows[1]

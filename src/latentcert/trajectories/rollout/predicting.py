@@ -29,7 +29,7 @@ WILD_NUMBER = 1e6
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 1_024
 _WILD_FRAME = 1e4
-_READER_STEPS = 10
+_READER_STARTS, _READER_STEPS = 200, 10
 _SAMPLING_SHARE, _MOST_SAMPLES, _TRIAL_SAMPLES, _TRIAL_STARTS = 0.02, 256, 4, 64
 
 
@@ -44,6 +44,8 @@ class Prediction:
     """The squared distances from the true frame: of the mean prediction, and of the start."""
     frames: Floats
     """The mean predicted coordinates of a few evenly spread starts."""
+    sampling: Floats
+    """The variance that its few samples leave in `states`. It is zero for a model that is not random."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class Predictor:
             rows, ends = within(fitted.span, predictor._windows(train, seen)), seen[:, -1]
             linear = partial(read_state, state, fitted.probes["reader"][0])
             known = rows, state.encode(train.table[ends]), train.units[ends], None if own.readout else step
-            predictor = replace(predictor, reader=Reader.of(space, linear, *known))
+            sample = partial(predictor.predicted_windows, state, train)
+            predictor = replace(predictor, reader=Reader.of(space, linear, *known, sample))
         samples = 1 if own.model is None else cell.protocol.samples or predictor._samples_needed(train)
         return replace(predictor, samples=samples, _logged={})
 
@@ -107,7 +110,7 @@ class Predictor:
         if actions is None and id(transitions) in self._logged:
             return self.logged(transitions).states
         actions = actions_at(transitions.forest, transitions.future) if actions is None else actions
-        return np.concatenate([states for *_, states in self._averaged(transitions, actions, whole=False)])
+        return np.concatenate([states for _, _, states, _ in self._averaged(transitions, actions, whole=False)])
 
     def logged(self, transitions: Transitions) -> Prediction:
         """The rollouts under the logged actions, which are made once."""
@@ -116,40 +119,46 @@ class Predictor:
             self._logged[id(transitions)] = transitions, made
         return self._logged[id(transitions)][1]
 
-    def predicted_windows(self, transitions: Transitions) -> Floats:
-        """The coordinates, side by side, of the window that ends in each of the first few predicted frames."""
-        made = []
-        for part in (transitions[batch] for batch in self._batches(transitions)):
-            context = self._at(part.forest)[part.context]
-            frames, _ = self._sample(part, context, actions_at(part.forest, part.future), 0)
-            made.append(windows_of(context, frames[:, :_READER_STEPS]))
-        return np.vstack(made)
+    def predicted_windows(self, state: State, forest: Forest) -> tuple[Floats, Floats]:
+        """The coordinates, side by side, of some windows that end in a predicted frame, and the true states there."""
+        starts = Transitions.of(forest, self.cell.protocol.history, self.cell.protocol.horizon, _READER_STARTS)
+        made = [np.empty((0, self.cell.protocol.history * self._at(forest).width))]
+        for part in (starts[batch] for batch in self._batches(starts)):
+            context = self._at(forest)[part.context]
+            frames, _ = self._sample(part, context, actions_at(forest, part.future), 0)
+            made.append(windows_of(context, frames[:, :_READER_STEPS])[part.valid[:, :_READER_STEPS]])
+        ends = starts.future[:, :_READER_STEPS][starts.valid[:, :_READER_STEPS]]
+        return np.vstack(made), state.encode(forest.table[ends])
 
     def _predict(self, transitions: Transitions, actions: Array) -> Prediction:
         """Roll out every start, and compare the predicted frames with the true ones."""
         made, stored, true = [], evenly_spaced(len(transitions), STORED_STARTS), self._at(transitions.forest)
         true.project(transitions.rows)
-        for batch, frames, states in self._averaged(transitions, actions, whole=True):
+        for batch, frames, states, sampling in self._averaged(transitions, actions, whole=True):
             start, future = true[transitions.start[batch]], true[transitions.future[batch]]
             distances = (np.square(one - future).sum(axis=2) for one in (frames, start[:, None]))
-            made.append(
-                (states, *distances, frames[stored[(stored >= batch.start) & (stored < batch.stop)] - batch.start])
-            )
+            kept = stored[(stored >= batch.start) & (stored < batch.stop)] - batch.start
+            made.append((states, *distances, frames[kept], sampling))
         return Prediction(*map(np.concatenate, zip(*made, strict=True)))
 
     def _averaged(
         self, transitions: Transitions, actions: Array, whole: bool
-    ) -> Iterator[tuple[slice, Floats, Floats]]:
-        """Yield each batch of starts with its mean frames and states. The draws do not depend on the actions."""
+    ) -> Iterator[tuple[slice, Floats, Floats, Floats]]:
+        """Yield each batch of starts with its mean frames, its mean states and their variance.
+
+        The random numbers depend on the starts and not on the actions.
+        """
         true = self._at(transitions.forest)
         true.project(transitions.context)
         for batch in self.scheduler.counting(list(self._batches(transitions)), "Rolling out"):
             part = transitions[batch]
             each = (self._sample(part, true[part.context], actions[batch], n, whole) for n in range(self.samples))
             frames, states = next(each)
+            squares, count = np.square(states), self.samples
             for more_frames, more_states in each:
-                frames, states = frames + more_frames, states + more_states
-            yield batch, frames / self.samples, states / self.samples
+                frames, states, squares = frames + more_frames, states + more_states, squares + np.square(more_states)
+            variance = (squares / count - np.square(states / count)) / max(count - 1, 1)
+            yield batch, frames / count, states / count, np.maximum(np.nan_to_num(variance), 0)
 
     def _sample(
         self, part: Transitions, context: Floats, actions: Array, sample: int, whole: bool = True

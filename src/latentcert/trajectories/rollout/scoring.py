@@ -24,7 +24,7 @@ from latentcert.trajectories.rollout.predicting import Predictor
 from latentcert.trajectories.rollout.settings import OpenedRollout, OwnModels, RolloutGates, windows
 from latentcert.trajectories.rollout.starts import Starts, latent_figure, latent_metrics
 from latentcert.trajectories.settings import site_note
-from latentcert.trajectories.skill import add_skill
+from latentcert.trajectories.skill import SAMPLING, add_skill
 from latentcert.trajectories.state_checks import (
     Shares,
     captured_checks,
@@ -126,6 +126,8 @@ def score_held(opened: OpenedRollout, part: str) -> Findings:
     found.tables |= evidence.tables(reader.unfinished, reader.flexible)
     shares = captured_shares(evidence, cell.gates)
     _add_checks(found, predictor, evidence, shares, held)
+    if predictor.samples > 1:
+        found.arrays[SAMPLING] = np.concatenate([predictor.logged(each).sampling for each in starts.judged.values()])
     add_skill(found, evidence, cell.gates)
     found.exhibits[:0] = state_exhibits(evidence, shares, starts.column("id"), starts.column("unit"), cell.gates)
     return found
