@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from sklearn.ensemble import RandomForestRegressor
 
-from latentcert.trajectories.learner import GROUPS, HELD, Inputs, Learner, twins_agree
+from latentcert.trajectories.learner import GROUPS, HELD, Inputs, Learner, bagged_trees, twins_agree
 
 ROWS = 900
 UNITS = np.arange(ROWS) // 10
@@ -44,3 +45,11 @@ def test_near_neighbours_tell_fine_waves_from_noise_and_from_rare_jumps():
     x, jumps = rng.standard_normal((ROWS, 2)), rng.random(ROWS) < 0.03
     left = np.column_stack([np.sin(15 * x[:, 0]), rng.standard_normal(ROWS), jumps - jumps.mean()])
     assert twins_agree(x, left, np.arange(3), UNITS, least=0.5).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_the_bagged_trees_are_scikit_learns_random_forest(columns):
+    rng = np.random.default_rng(0)
+    x, y, new = rng.normal(size=(80, 5)), rng.normal(size=(80, columns)), rng.normal(size=(20, 5))
+    forest = RandomForestRegressor(8, min_samples_leaf=3, max_features=0.6, max_depth=12, random_state=0)
+    assert bagged_trees(x, y)(new) == pytest.approx(forest.fit(x, y.squeeze()).predict(new).reshape(20, -1))

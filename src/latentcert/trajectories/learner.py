@@ -277,19 +277,36 @@ def _kernels(features: Floats, targets: Floats, landmarks: int) -> list[Fit]:
 
 def _trees(features: Floats, targets: Floats, owner: Array, rows: Array) -> list[Predict]:
     """A few bagged regression trees for all the targets at once, each variable scaled to count alike."""
-    from sklearn.ensemble import RandomForestRegressor  # It takes a second to import.
-
     scale = np.sqrt(per_variable(np.square(targets[rows]).mean(axis=0), owner))[owner]
     used = scale > 0
     if not used.any():
         return [lambda new: np.zeros((len(new), len(owner)))]
-    forest = RandomForestRegressor(_TREES, min_samples_leaf=_LEAF, max_features=0.6, max_depth=12, random_state=0)
-    forest.fit(features[rows], np.squeeze(targets[rows][:, used] / scale[used], axis=1 if used.sum() == 1 else ()))
+    forest = bagged_trees(features[rows], targets[rows][:, used] / scale[used])
 
     def predict(new: Floats) -> Floats:
         """The trees' mean for each new row, in the targets' own scale."""
         predicted = np.zeros((len(new), len(owner)))
-        predicted[:, used] = forest.predict(np.clip(new, -1e30, 1e30)).reshape(len(new), -1) * scale[used]
+        predicted[:, used] = forest(new) * scale[used]
         return predicted
 
     return [predict]
+
+
+def bagged_trees(features: Floats, targets: Floats) -> Predict:
+    """What scikit-learn's random forest predicts, without the checks that are most of its time on few rows."""
+    import sklearn  # It takes a second to import.
+    from sklearn.tree import DecisionTreeRegressor
+
+    x, y, trees = np.asarray(features, np.float32), np.ascontiguousarray(targets), []
+    with sklearn.config_context(skip_parameter_validation=True):
+        for seed in np.random.RandomState(0).randint(2**31 - 1, size=_TREES).tolist():
+            drawn = np.bincount(np.random.RandomState(seed).randint(0, len(x), len(x)), minlength=len(x))
+            tree = DecisionTreeRegressor(min_samples_leaf=_LEAF, max_features=0.6, max_depth=12, random_state=seed)
+            trees.append(tree.fit(x, y, drawn.astype(np.float64), check_input=False).tree_)
+
+    def predict(new: Floats) -> Floats:
+        """The trees' mean for each new row."""
+        rows = np.clip(new, -1e30, 1e30).astype(np.float32)
+        return sum(tree.predict(rows).reshape(len(rows), -1) for tree in trees) / _TREES
+
+    return predict
