@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -168,9 +169,14 @@ class Observations:
 
     def part(self, split: str) -> tuple[pl.DataFrame, Array]:
         """One split's table, sorted by id so that the user's order changes nothing, and its rows' numbers in `rows`."""
-        rows = self.rows.select("id", "split").with_row_index("original").filter(split=split).sort("id")
-        original = rows["original"].to_numpy().astype(np.int64)
-        return subforest(self.rows.drop("split"), original), original
+        return self._parts[split]
+
+    @cached_property
+    def _parts(self) -> dict[str, tuple[pl.DataFrame, Array]]:
+        """What `part` gives for each split."""
+        ordered = self.rows.select("id", "split").with_row_index("original").sort("id")
+        originals = {split: ordered.filter(split=split)["original"].to_numpy().astype(np.int64) for split in SPLITS}
+        return {split: (subforest(self.rows.drop("split"), rows), rows) for split, rows in originals.items()}
 
     def counts(self) -> dict[str, dict[str, int]]:
         """For each split, how many observations, steps, groups and units it holds."""
