@@ -120,7 +120,7 @@ def test_a_pickled_certificate_names_its_release_and_has_todays_fields(file, rel
     certificate = opened(FIXTURES / f"{file}.pickle")
     assert (certificate.release, certificate.method_version) == (release, method_version)
     assert f"Judged by: latentcert {release}" in str(certificate)
-    assert certificate.model_dump().keys() == latentcert.Certificate.model_fields.keys()
+    assert vars(certificate).keys() == latentcert.Certificate.model_fields.keys()
     assert certificate.claims["informative"].checks[0].model_dump().keys() == latentcert.Check.model_fields.keys()
 
 
