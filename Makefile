@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo docs test test-slow test-lowest test-writers lint bench
+.PHONY: demo docs test test-slow test-lowest test-writers test-wrappers lint bench
 
 demo: $(READY)
 	@$(BIN)/latentcert demo
@@ -26,6 +26,10 @@ test-lowest: .venv-lowest/ready
 # Data sets as LeRobot, TorchRL, d3rlpy, Minari and zarr write them. Their pins clash, so most come without their own.
 test-writers: .venv-writers/ready
 	OMP_NUM_THREADS=1 LATENTCERT_OLDER_WRITERS=.venv-writers/older .venv-writers/bin/pytest -q tests/inputs/datasets
+
+# The wrappers beside stable-worldmodel's, sheeprl's and TorchRL's own rollouts, and the examples that need those.
+test-wrappers: .venv-wrappers/ready
+	OMP_NUM_THREADS=1 LATENTCERT_WRAPPED_LIBRARIES=1 .venv-wrappers/bin/pytest -q tests/wrappers
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -60,6 +64,14 @@ bench: .venv-peers/ready
 	.venv-writers/bin/pip install -q --no-deps lerobot==0.4.4 torchvision==0.28.0 d3rlpy==2.8.1
 	.venv-writers/bin/pip install -q --no-deps --target .venv-writers/older lerobot==0.3.3 datasets==3.6.0 \
 		zarr==2.18.7 numcodecs==0.15.1 asciitree fasteners deprecated wrapt
+	touch $@
+
+.venv-wrappers/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-wrappers
+	.venv-wrappers/bin/pip install -q torch==2.13.0
+	.venv-wrappers/bin/pip install -q -e ".[gym,lm]" torch==2.13.0 pytest hypothesis torchrl==0.15.0 sheeprl==0.8.4 \
+		einops loguru tabulate
+	.venv-wrappers/bin/pip install -q --no-deps stable-worldmodel==0.1.1
 	touch $@
 
 # Torch goes first and alone, so that pip has no reason to look at any other build of it.

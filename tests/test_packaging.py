@@ -57,4 +57,5 @@ def test_help_imports_no_heavy_library():
 
 
 def test_every_public_name_resolves():
-    assert [getattr(latentcert, name).__name__ for name in latentcert.__all__] == latentcert.__all__
+    found = [getattr(latentcert, name).__name__.removeprefix("latentcert.") for name in latentcert.__all__]
+    assert found == latentcert.__all__

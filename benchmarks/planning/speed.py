@@ -57,7 +57,7 @@ def race_of_planners():
     guess = np.zeros((PROBLEMS, protocol.horizon, 2))
 
     def ours():
-        costs = model.scored(context.numpy(), guess[:, :0], model.cost(goals[:, 0].numpy()))
+        costs = model.scored(context.numpy(), guess[:, :0], model.cost(goals[:, 0].numpy(), context.numpy()))
         return CrossEntropy(actions, protocol, 0)(costs, guess, np.arange(PROBLEMS), 0)
 
     def get_cost(given, plans):

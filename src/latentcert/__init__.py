@@ -1,7 +1,7 @@
 """Certificates that a learned representation can be used, not merely decoded.
 
-The names in `__all__` are the whole public interface. Every submodule is private. `__init__.pyi` says where each name
-is defined, and it is imported on first use, so that `latentcert --help` and the auditor start quickly.
+The names in `__all__` are the whole public interface. Every submodule but `wrappers` is private. `__init__.pyi` says
+where each name is defined, and it is imported on first use, so that `latentcert --help` and the auditor start quickly.
 """
 
 import lazy_loader

@@ -1,3 +1,4 @@
+from . import wrappers as wrappers
 from .api import certify_closure as certify_closure
 from .api import certify_execution as certify_execution
 from .api import certify_planning as certify_planning

@@ -124,7 +124,7 @@ def test_a_predictor_gets_twelve_components_in_their_own_order():
         (lambda h, a: {"actions": np.zeros((100, 6), int)}, "action_timing"),
         (lambda h, a: {}, "Give the trajectories' actions"),
         (lambda h, a: {"actions": a, "states": a}, r"states has shape \(100, 5\)"),
-        (lambda h, a: {"actions": a, "predictor": lambda x, _: x[:, :2]}, "The predictor returned shape"),
+        (lambda h, a: {"actions": a, "predictor": lambda x, _: x[:, :2]}, r"predictor\(h: .* returned float"),
         (lambda h, a: {"actions": a, "predictor": lambda x, _: x * np.nan}, "not finite"),
         (lambda h, a: {"actions": a, "gate": {}}, 'Did you mean "gates"'),
     ],

@@ -13,11 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from latentcert.checks.arrays import Array
-from latentcert.errors import InputError
-from latentcert.inputs.arrays import StoredArray, read_arrays
-from latentcert.inputs.in_memory import as_mapping
+from latentcert.checks.resampling import evenly_spaced
+from latentcert.inputs.arrays import StoredArray
 
-_ROUNDING = 1e-4
+_ROUNDING, _SAMPLED_FRAMES = 1e-4, 16
 
 _log = logging.getLogger("latentcert")
 
@@ -30,33 +29,19 @@ class Layout:
     dtype: np.dtype[Any]
     given_as: np.dtype[Any] | None = None
     """The narrower type that the user gave, such as whole numbers, where `dtype` is a float that holds it."""
+    has_fractions: bool = False
+    """Whether the frames are known to hold other than whole numbers, so that whole numbers cannot predict them."""
 
     @classmethod
     def of(cls, stored: StoredArray) -> Self:
         """The layout of one row of this array."""
-        return cls(stored.values.shape[1:], stored.values.dtype, stored.given_as)
+        values = stored.values
+        some = np.nan_to_num(values[evenly_spaced(len(values), _SAMPLED_FRAMES)])
+        return cls(values.shape[1:], values.dtype, stored.given_as, bool((some != np.trunc(some)).any()))
 
     def given(self, flat: Array) -> Array:
         """A copy of flat frames (..., width) in the user's shape and dtype, which their code is free to alter."""
         return as_given_type(np.array(flat, self.dtype), self.given_as).reshape(*flat.shape[:-1], *self.shape)
-
-    def returned(self, result: object, leading: tuple[int, ...], who: str, advice: str) -> Array:
-        """Check that a user's code returned the shape (*leading, *shape), and flatten it to (*leading, width)."""
-        expected, entries = (*leading, *self.shape), as_mapping(result)
-        is_several = (
-            len(entries) != 1
-            if entries is not None
-            else isinstance(result, tuple) and len(result) not in (1, leading[0])
-        )
-        if result is None or is_several:
-            raise InputError(
-                f"The {who} returned {'nothing' if result is None else f'a {type(result).__name__}'}. "
-                f"Wrap it in a function that returns one array, of shape {expected}."
-            )
-        stored = next(iter(read_arrays(result, f"the {who}'s result").values()))
-        if stored.values.shape != expected or stored.values.dtype.kind != "f":
-            raise InputError(f"The {who} returned shape {stored.values.shape}, and {expected} is needed. {advice}")
-        return stored.values.reshape(*leading, -1)
 
 
 def as_given_type(values: Array, dtype: np.dtype[Any] | None) -> Array:
@@ -108,10 +93,11 @@ class OnTensors:
     """Whether it may take gradients all the same, as a planner may."""
 
     def converted(self, value: Any) -> Any:
-        """A numeric array as a tensor like `like`. Other values pass through."""
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
+        """A numeric array or a tensor as a tensor like `like`. Other values pass through."""
+        torch = sys.modules["torch"]
+        if not (value.dtype.kind in "fiub" if isinstance(value, np.ndarray) else isinstance(value, torch.Tensor)):
             return value
-        tensor, like = sys.modules["torch"].as_tensor(value), self.like
+        tensor, like = torch.as_tensor(value), self.like
         if like is None:
             return tensor
         return tensor.to(like if tensor.is_floating_point() and like.is_floating_point() else like.device)
@@ -122,14 +108,14 @@ class OnTensors:
             return self.function(*map(self.converted, arguments))
 
 
-def takes_actions(function: Callable[..., Any]) -> bool:
-    """Whether a user's function or torch module wants a second argument: it needs one, or calls it `actions`."""
+def takes(function: Callable[..., Any], place: int, name: str) -> bool:
+    """Whether a user's function or torch module wants an argument at this place: it needs one, or has this name."""
     inner = _itself(function.function if isinstance(function, OnTensors) else function)
     try:
-        _, second, *_ = inspect.signature(getattr(inner, "forward", inner)).parameters.values()
-    except (TypeError, ValueError):
+        found = list(inspect.signature(getattr(inner, "forward", inner)).parameters.values())[place]
+    except (TypeError, ValueError, IndexError):
         return False
-    return second.kind <= second.POSITIONAL_OR_KEYWORD and (second.name == "actions" or second.default is second.empty)
+    return found.kind <= found.POSITIONAL_OR_KEYWORD and (found.name == name or found.default is found.empty)
 
 
 @contextmanager

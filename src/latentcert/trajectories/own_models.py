@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError, listed
+from latentcert.inputs.answers import Call
 from latentcert.inputs.calling import Layout, seeded
-from latentcert.inputs.episodes.values import as_numpy
+from latentcert.inputs.episodes.values import OwnActions, as_numpy
 from latentcert.inputs.forest import Forest, take
 from latentcert.inputs.in_memory import as_mapping
 
@@ -26,13 +28,18 @@ _PROBED_STEPS = 64
 class Predictor:
     """A user's one-step `predictor(h, action)`, called with arrays in the shape and dtype of their representations."""
 
-    function: Callable[[Array, Any], Any]
+    function: Callable[[Array, Any], Array]
+    """From frames in the user's form, and a stored action, to flat frames."""
     layout: Layout
+
+    @classmethod
+    def of(cls, predictor: Callable[[Any, Any], Any], actions: OwnActions, layout: Layout) -> Self:
+        """Wrap a user's predictor so that it gets their own form of actions, and its answers are checked."""
+        return cls(actions.for_predictor(partial(_predict, predictor, layout)), layout)
 
     def __call__(self, h: Array, action: str | Array) -> Array:
         """Predict the next frame of each row of `h` (n, width), under one named action or (n, components) numbers."""
-        result = self.function(self.layout.given(h), action)
-        return self.layout.returned(result, h.shape[:1], "predictor", "Return one row for each.")
+        return self.function(self.layout.given(h), action)
 
     def step(self, h: Array, action: str | Array) -> Floats:
         """The predictions of the next frames in float64, refusing any that is not finite."""
@@ -60,27 +67,35 @@ class Predictor:
         return answers
 
 
+def _predict(predictor: Callable[[Any, Any], Any], layout: Layout, h: Array, action: Any) -> Array:
+    """Call a user's predictor, and return its frames flat."""
+    return Call("predictor", predictor, h=h, action=action).flat_frames(layout, (len(h),))
+
+
+def rollout_advice(history: int, steps: int) -> str:
+    """What to tell a user whose model returns the wrong number of frames."""
+    between = f"The first {history - 1} of the actions lie between the context's frames. " * (history > 1)
+    return (
+        f"{between}Return a frame for each of the {steps} actions to come, and not the context. A function of one "
+        "step goes in predictor=."
+    )
+
+
 @dataclass(frozen=True)
 class WorldModel:
     """A user's `model(context, actions)`, called with arrays in the shape and dtype of their representations."""
 
     function: Callable[[Array, Array], Any]
+    actions: OwnActions
     layout: Layout
 
     def __call__(self, frames: Array, actions: Array, seed: int) -> Array:
         """Roll the model out from `frames` (n, history, width) under `actions`, giving (n, steps, width)."""
-        steps = actions.shape[1] - frames.shape[1] + 1
+        history, context = frames.shape[1], self.layout.given(frames)
+        steps = actions.shape[1] - history + 1
         with seeded(seed):
-            try:
-                result = self.function(context := self.layout.given(frames), actions)
-            except Exception as error:
-                error.add_note(f"The call was model(context, actions), of shapes {context.shape} and {actions.shape}.")
-                raise
-        advice = (
-            f"Of the {actions.shape[1]} actions, {frames.shape[1] - 1} lie between the context's frames. "
-            f"Return one frame for each of the other {steps}, and not the context."
-        )
-        return np.array(self.layout.returned(result, (len(frames), steps), "model", advice))
+            call = Call("model", self.function, context=context, actions=self.actions.as_given(actions, context))
+        return np.array(call.flat_frames(self.layout, (len(frames), steps), rollout_advice(history, steps)))
 
 
 @dataclass(frozen=True)
@@ -142,13 +157,14 @@ class Readout:
     def __call__(self, frames: Floats) -> Array:
         """Read the states (n, variables) of flat frames (n, width), in the user's own units and labels."""
         with seeded(0):
-            result = self.function(self.layout.given(frames))
-        named = as_mapping(result)
-        states = as_numpy(result, "the readout's result") if named is None else self._joined(named)
+            call = Call("readout", self.function, latents=self.layout.given(frames))
+        wanted = f"one state for each frame, ({len(frames)}, ...)"
+        if (named := as_mapping(call.result)) is not None:
+            states = self._joined(named)
+        else:
+            states = call.values(wanted)
         if states.shape[:1] != frames.shape[:1]:
-            raise InputError(
-                f"The readout returned shape {states.shape} for {len(frames)} frames. Return one state for each."
-            )
+            raise call.refusal(wanted)
         states = states.reshape(len(frames), -1)
         return states[:, self.order] if named is None and states.shape[1] == len(self.order) else states
 

@@ -175,5 +175,5 @@ def test_what_is_like_a_dictionary_is_read_as_one():
     assert list(read(Cache(early=2 * H, late=3 * H), **given).inventory.widths) == ["early", "late"]
     score = SCORES[1](H, **given, model=lambda context, pushes: Cache(z=context + pushes.cumsum(axis=1)))
     assert (score.metrics["latent_error.2"], variables(score)) == (0, {"x", "y"})
-    with pytest.raises(InputError, match=r"returned a Cache\. Wrap it"):
+    with pytest.raises(InputError, match=r"returned a Cache of 2 .* Wrap it"):
         SCORES[1](H, **given, model=lambda context, pushes: Cache(z=context, reward=pushes))

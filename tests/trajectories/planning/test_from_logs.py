@@ -291,9 +291,9 @@ def test_goals_that_a_drift_reaches_by_itself_are_no_problems():
         ({"reward_model": np.sum}, "and not both"),
         ({"states": None}, "A goal speaks of the true state"),
         ({"horizon": 9}, "need episodes of 10 frames"),
-        ({"model": lambda context, actions: context}, r"The model returned shape \(\d+, 1, 2\)"),
-        ({"cost": lambda z, goals: z - goals}, "Return one number for each"),
-        ({"planner": lambda context, actions, goals: goals}, r"Return \(16, steps, 2\)"),
+        ({"model": lambda context, actions: context}, r"model\(context: .* returned float64 array \(\d+, 1, 2\)"),
+        ({"cost": lambda z, goals: z - goals}, "should return one number for each"),
+        ({"planner": lambda context, actions, goals: goals}, r"should return actions of shape \(16, steps, 2\)"),
         ({"simulator": object(), "encoder": np.asarray}, "takes no log"),
     ],
 )

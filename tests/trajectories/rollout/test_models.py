@@ -51,10 +51,10 @@ def test_a_model_that_works_in_place_alters_no_evidence(data):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda c, a: simulator(c, a)[:, -1], r"returned shape \(16, 6\), and \(16, 10, 6\) is needed"),
-        (lambda c, a: np.concatenate([c, simulator(c, a)], 1), r"\(16, 11, 6\), and \(16, 10, 6\).*not the context"),
+        (lambda c, a: simulator(c, a)[:, -1], r"array \(16, 6\); it should return one array of shape \(16, 10, 6\)"),
+        (lambda c, a: np.concatenate([c, simulator(c, a)], 1), r"\(16, 11, 6\); .* \(16, 10, 6\).*not the context"),
         (lambda c, a: (simulator(c, a), None), "returned a tuple"),
-        (lambda c, a: None, "returned nothing"),
+        (lambda c, a: None, "returned None"),
         ("model.py", "Give a function"),
     ],
 )
@@ -115,7 +115,7 @@ def test_a_readout_stands_in_for_the_reader(data):
     ("more", "message"),
     [
         ({"readout": lambda h: h[:, :2]}, "gave 2 values a frame, and the state has 6"),
-        ({"readout": lambda h: h[:1]}, r"returned shape \(1, 6\)"),
+        ({"readout": lambda h: h[:1]}, r"returned float\d+ array \(1, 6\)"),
         ({"readout": lambda h: h, "states": None}, "needs the true states"),
         ({"model": simulator, "predictor": _swing}, "not both"),
         ({"history": 5}, "need episodes of 15 frames, and the longest of train in .* has 14"),

@@ -1,6 +1,7 @@
 """Reading a stored data set as a table of observations and its representations."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from latentcert.inputs.datasets.opening import open_dataset
 from latentcert.inputs.datasets.tabling import Choices, make_table
 from latentcert.inputs.description import describe_table
 from latentcert.inputs.episodes.ends import Jumps
-from latentcert.inputs.episodes.playing import encoded
+from latentcert.inputs.episodes.playing import encoded, encodings
 from latentcert.inputs.in_memory import spooled
 from latentcert.inputs.observations import TIMING_ADVICE, Timing
 from latentcert.workers.progress import tell
@@ -82,7 +83,7 @@ def read_episodes(
         # A state of numbers settles the table, so that any fault is named before the long work of encoding.
         has_numbers = states is not None and states.dtype.kind in ("iufb" if states.ndim > 1 else "f")
         settled = make_table(log, states, rewards, None, choices) if has_numbers else None
-        encode = with_tensors(encoder, None) if encoder else _as_own_representation
+        encode = partial(encodings, with_tensors(encoder, None) if encoder else _as_own_representation)
         latents = encoded(encode, log.batches(frames, "Encoding", progress), as_given=True)
         sites = latents if isinstance(latents, dict) else {"": latents}
         table, kept = settled or make_table(log, states, rewards, next(iter(sites.values())), choices)

@@ -14,8 +14,9 @@ import numpy as np
 from latentcert.checks.arrays import Array
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError
+from latentcert.inputs.answers import Call
 from latentcert.inputs.arrays import read_arrays
-from latentcert.inputs.calling import seeded, takes_actions
+from latentcert.inputs.calling import seeded, takes
 from latentcert.inputs.episodes.values import as_numpy, discrete_actions
 from latentcert.inputs.episodes.variables import by_variable
 from latentcert.inputs.in_memory import Spool
@@ -173,18 +174,18 @@ class Simulator:
     @cached_property
     def shows_actions(self) -> bool:
         """Whether the encoder is also given the actions between the observations."""
-        return takes_actions(self.encoder)
+        return takes(self.encoder, 1, "actions")
 
     def encode(self, walk: Walk) -> Any:
-        """Call the encoder on a walk's observations, and add a hint to a `TypeError` that it raises."""
-        try:
-            if not self.shows_actions:
-                return self.encoder(stacked(walk.seen))
-            example = self.as_logged(walk.actions or [copy.deepcopy(self.env.action_space).sample()])
-            return self.encoder(stacked(walk.seen), example[: len(walk.actions)])
-        except TypeError as error:
-            error.add_note("The encoder gets a NumPy array. Wrap a torch module: lambda x: module(torch.as_tensor(x)).")
-            raise
+        """Call the encoder on a walk's observations, and on the actions between them if it takes those."""
+        if not self.shows_actions:
+            return encodings(self.encoder, stacked(walk.seen))
+        actions = walk.actions or [copy.deepcopy(self.env.action_space).sample()]
+        example = self.as_logged(actions)
+        # A label that was joined from several reaches the encoder in its parts, as it does the model.
+        if example.dtype.kind == "U" and action_count(self.env.action_space):
+            example = np.reshape([as_numpy(action, "the action") for action in actions], (len(actions), -1))
+        return encodings(self.encoder, stacked(walk.seen), actions=example[: len(walk.actions)])
 
     def as_logged(self, actions: list[Any]) -> Array:
         """Actions as one array: of labels if the declared space is discrete, and else with an axis of components."""
@@ -195,6 +196,11 @@ class Simulator:
         if not hasattr(self.env.action_space, "low"):
             return values
         return values.reshape(len(values), *(shape if math.prod(shape) == values[:1].size else (-1,)))
+
+
+def encodings(encoder: Callable[..., Any], observations: Array, **more: Array) -> Any:
+    """Call a user's encoder, and check that it returns a row for each observation."""
+    return Call("encoder", encoder, observations=observations, **more).encodings(len(observations))
 
 
 def encoded(
@@ -208,14 +214,10 @@ def encoded(
         spools: dict[str, Spool] = defaultdict(lambda: Spool(stack))
         first, types = None, dict[str, Any]()
         for batch in batches:
-            count, sites = len(batch), read_arrays(encoder(batch), "the encoder's result")
+            sites = read_arrays(encoder(batch), "the encoder's result")
             shapes = {site: stored.values.shape for site, stored in sites.items()}
             first = first or shapes
             for site, shape in shapes.items():
-                if len(shape) < 2 or shape[0] != count or sites[site].values.dtype.kind != "f":
-                    raise InputError(
-                        f"The encoder returned shape {shape} for {count} observations. Return one row of numbers each."
-                    )
                 if shapes.keys() != first.keys() or shape[1:] != first[site][1:]:
                     raise InputError(f"The encoder returned {shapes}, and earlier {first}. Return rows of one shape.")
                 values, own = sites[site].values, sites[site].given_as if as_given else None

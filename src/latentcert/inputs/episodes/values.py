@@ -229,11 +229,6 @@ class OwnActions:
 
         return call
 
-    def for_model(self, model: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """Wrap a world model so that it gets the actions (n, steps, ...) in the user's own type and shape."""
-
-        return lambda context, actions: model(context, self.as_given(actions, context))
-
     def as_given(self, actions: Array, frames: Array) -> Array:
         """Stored actions (n, steps, ...) in the user's own values, type and shape."""
         if actions.dtype.kind == "f":

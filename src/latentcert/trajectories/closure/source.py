@@ -151,7 +151,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         advice = "certify_closure can pass. In a study file, give its outputs as source.predictions."
         if (function := self._callable(self.settings.predictor, "predictor", advice)) is None:
             return None
-        return Predictor(self._episodes.actions.for_predictor(function), self._layout(self._primary))
+        return Predictor.of(function, self._episodes.actions, self._layout(self._primary))
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ClosureProtocol]:
         """Check the trajectories and any predictor against the protocol, and hash the splits."""

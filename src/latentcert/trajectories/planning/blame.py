@@ -56,7 +56,7 @@ def blame(
 
     def with_true_dynamics(scene: Scene, rows: Array) -> Costs:
         """The model's own cost of the frames that plans truly lead to, a few problems at a time."""
-        cost = model.cost(problems.target_frames)
+        cost = model.cost(problems.target_frames[rows], scene.observe(rows))
 
         def costs(plans: Array) -> Floats:
             """The costs of all the problems' plans."""
@@ -66,7 +66,7 @@ def blame(
                 frames, own = (
                     np.concatenate(each) for each in (scene.foresee_frames(rows[block], plans[block]), plans[block])
                 )
-                found.append(cost(model.own.placed(frames), own, rows[block].repeat(plans.shape[1])))
+                found.append(cost(model.own.placed(frames), own, np.arange(len(rows))[block].repeat(plans.shape[1])))
             return np.concatenate(found).reshape(plans.shape[:2])
 
         return costs

@@ -123,12 +123,13 @@ class Setup:
         found = found[evenly_spaced(len(found), _TRIAL_PROBLEMS)]
         return logged_problems(found, self.fitted.site, self.space, self.task, self.own.actions)
 
-    def trial_costs(self, seed: int) -> Floats:
+    def trial_costs(self, seed: int, steps: int | None = None) -> Floats:
         """The costs that the model gives to fixed random plans for those problems, with its noise from this seed."""
-        problems, model, horizon = self.trial_problems(), self.model, self.cell.protocol.horizon
+        problems, model, horizon = self.trial_problems(), self.model, steps or self.cell.protocol.horizon
         plans = self.own.actions.drawn(stream(0, "trial-plans"), len(problems), _TRIAL_PLANS, horizon)
         with seeded(seed), np.errstate(all="ignore"):
-            return model.scored(problems.context, problems.past, model.cost(problems.target_frames))(plans)
+            cost = model.cost(problems.target_frames, problems.context)
+            return model.scored(problems.context, problems.past, cost)(plans)
 
 
 def fit(cell: PlanningCell, parts: Parts, scheduler: Scheduler) -> Bundle:

@@ -1,5 +1,6 @@
 """The model on trial, as a planner uses it: to put a cost on many plans at once, where the model itself computes."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -7,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.errors import InputError
-from latentcert.inputs.calling import Layout, takes_actions
+from latentcert.inputs.answers import Call
+from latentcert.inputs.calling import Layout, takes
 from latentcert.inputs.episodes.values import as_numpy
 from latentcert.trajectories.planning.actions import ActionSet
 from latentcert.trajectories.planning.simulated import Environment
@@ -27,8 +28,8 @@ class OwnCode:
     actions: ActionSet
     given: Callable[[Array], Array] = lambda plans: plans
     """From actions (n, steps, ...) as a plan has them, to the user's own values, shape and type."""
-    taken: Callable[[Any, int], Floats] = lambda answer, count: answer
-    """The reverse, for what a planner answered to so many problems."""
+    taken: Callable[[Call, int], Floats] = lambda call, count: call.result
+    """The reverse, for a planner's call on so many problems."""
     convert: Callable[[Any], Any] = lambda value: as_numpy(value, "the model's result")
     """Makes an array of the kind that the model computes with, on its device."""
     roll: Callable[[Any, Array], Any] | None = None
@@ -73,47 +74,33 @@ class Model:
 
         return scores
 
-    def cost(self, goal_frames: Array) -> Score:
+    def cost(self, goal_frames: Array, context: Array) -> Score:
         """The model's own cost: the last frame's distance from the goal's, or minus the predicted return."""
-        own, goals = self.own, self.own.placed(goal_frames)
+        own, goals, starts = self.own, self.own.placed(goal_frames), self.own.placed(context[:, -1:])
 
         def of_goal(frames: Any, plans: Array, problem: Array) -> Floats:
             """The user's cost of the last frames, or else their squared distance."""
-            if own.cost is not None:
-                return _one_each(own.cost(frames[:, -1], goals[problem]), len(frames), "cost")
-            gaps = (_wide(frames[:, -1]) - _wide(goals[problem])).reshape(len(frames), -1)
-            return _one_each((gaps * gaps).sum(1), len(frames), "cost")
+            return Call("cost", own.cost or _distance, latents=frames[:, -1], goals=goals[problem]).numbers(len(frames))
 
         def of_return(frames: Any, plans: Array, problem: Array) -> Floats:
             """Minus the sum of the rewards that the reward model gives the frames."""
             assert own.reward_model is not None
             singly = frames.reshape(-1, *frames.shape[2:])
-            taken = (
-                [own.given(plans.reshape(len(singly), 1, *plans.shape[2:]))[:, 0]]
-                if takes_actions(own.reward_model)
-                else []
-            )
-            return (
-                -_one_each(own.reward_model(singly, *taken), len(singly), "reward_model")
-                .reshape(len(frames), -1)
-                .sum(1)
-            )
+            given = {"latents": singly}
+            if takes(own.reward_model, 1, "actions"):
+                given["actions"] = own.given(plans.reshape(len(singly), 1, *plans.shape[2:]))[:, 0]
+                if takes(own.reward_model, 2, "previous"):
+                    join = np.concatenate if isinstance(frames, np.ndarray) else sys.modules["torch"].cat
+                    previous = join([starts[problem], frames[:, :-1]], 1)
+                    given["previous"] = previous.reshape(singly.shape)
+            return -Call("reward_model", own.reward_model, **given).numbers(len(singly)).reshape(len(frames), -1).sum(1)
 
         return of_goal if self.has_goal else of_return
 
     def _rolled(self, context: Any, actions: Array) -> Any:
-        """The frames that the model predicts, checked for their shape."""
+        """The frames that the model predicts, in the kind of array that it computes with."""
         assert self.own.roll is not None
-        history = context.shape[1]
-        expected = (len(context), actions.shape[1] - history + 1, *self.own.layout.shape)
-        result = self.own.roll(context, actions)
-        if tuple(getattr(result, "shape", ())) != expected:
-            found = f"shape {tuple(result.shape)}" if hasattr(result, "shape") else f"a {type(result).__name__}"
-            raise InputError(
-                f"The model returned {found}, and one array of shape {expected} is needed. Of the {actions.shape[1]} "
-                f"actions, {history - 1} lie between the context's frames. Return one frame for each of the others."
-            )
-        return self.own.convert(result)
+        return self.own.convert(self.own.roll(context, actions))
 
 
 def _batches(rows: int, values: int) -> Iterator[Array]:
@@ -129,9 +116,7 @@ def _wide(frames: Any) -> Any:
     return frames if frames.is_floating_point() and frames.element_size() >= 4 else frames.float()
 
 
-def _one_each(result: Any, count: int, who: str) -> Floats:
-    """What a user's cost or reward model returned for so many frames, as floats."""
-    values = as_numpy(result, f"the {who}'s result")
-    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "fiub":
-        raise InputError(f"The {who} returned shape {values.shape} for {count} frames. Return one number for each.")
-    return values.ravel().astype(np.float64)
+def _distance(latents: Any, goals: Any) -> Any:
+    """The squared distance of each frame from its goal's."""
+    gaps = (_wide(latents) - _wide(goals)).reshape(len(latents), -1)
+    return (gaps * gaps).sum(1)

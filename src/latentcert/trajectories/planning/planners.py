@@ -6,6 +6,7 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.resampling import stream
+from latentcert.inputs.answers import Call
 from latentcert.trajectories.planning.cem import Costs, CrossEntropy
 from latentcert.trajectories.planning.loop import Planner, Scene
 from latentcert.trajectories.planning.model import Model, OwnCode
@@ -50,7 +51,8 @@ def model_planner(search: CrossEntropy, model: Model) -> Planner:
 
     def costs(scene: Scene, rows: Array) -> Costs:
         """The model's costs, from the latest frames."""
-        return model.scored(scene.observe(rows), scene.past[rows], model.cost(scene.problems.target_frames[rows]))
+        context = scene.observe(rows)
+        return model.scored(context, scene.past[rows], model.cost(scene.problems.target_frames[rows], context))
 
     return searching(search, costs)
 
@@ -71,5 +73,6 @@ def own_planner(own: OwnCode, has_goal: bool) -> Planner:
 def own_plans(own: OwnCode, context: Array, past: Array, goals: Array | None) -> Floats:
     """What the user's planner answers, in the form of plans."""
     assert own.planner is not None
-    answer = own.planner(own.placed(context), own.given(past), None if goals is None else own.placed(goals))
-    return own.taken(answer, len(context))
+    placed = None if goals is None else own.placed(goals)
+    call = Call("planner", own.planner, context=own.placed(context), actions=own.given(past), goals=placed)
+    return own.taken(call, len(context))

@@ -12,6 +12,7 @@ from latentcert.checks.reasons import number
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError, listed
 from latentcert.inputs import source
+from latentcert.inputs.answers import Call
 from latentcert.inputs.calling import Layout, OnTensors, seeded
 from latentcert.inputs.episodes.playing import Simulator
 from latentcert.inputs.episodes.reading import EpisodeSettings
@@ -19,7 +20,7 @@ from latentcert.inputs.episodes.values import OwnActions, as_numpy
 from latentcert.inputs.forest import REWARD, SCAFFOLD, TERMINATED, Forest, leaves, require_site, roots_and_depths
 from latentcert.inputs.state import state_columns
 from latentcert.method import Cell, Cost
-from latentcert.trajectories.own_models import MarkovModel, Predictor
+from latentcert.trajectories.own_models import MarkovModel, Predictor, rollout_advice
 from latentcert.trajectories.planning.actions import ActionSet
 from latentcert.trajectories.planning.fitting import Setup
 from latentcert.trajectories.planning.logged import whole_windows
@@ -95,9 +96,9 @@ class PlanningFiles(ForestFiles[PlanningFilesSettings, PlanningProtocol]):
         if isinstance(computing := code.get("model", code.get("planner")), OnTensors):
             own = replace(own, convert=computing.converted)
         if "model" in code:
-            own = replace(own, roll=partial(_roll_model, code["model"], form))
+            own = replace(own, roll=partial(_roll_model, code["model"], form, layout))
         if "predictor" in code:
-            markov = MarkovModel(Predictor(form.own.for_predictor(code["predictor"]), layout))
+            markov = MarkovModel(Predictor.of(code["predictor"], form.own, layout))
             own = replace(own, roll=partial(_roll_predictor, markov, actions))
         if "encoder" in code:
             own = replace(own, encoder=partial(_encode_states, code["encoder"], self._order, layout))
@@ -133,12 +134,13 @@ class PlanningFiles(ForestFiles[PlanningFilesSettings, PlanningProtocol]):
                 goals = problems.target_frames if cell.protocol.goal else None
                 answers["planner"] = own_plans(own, problems.context, problems.past, goals)
             if own.cost or own.reward_model:
-                cost = setup.model.cost(problems.target_frames)
+                cost = setup.model.cost(problems.target_frames, problems.context)
                 answers["cost"] = cost(
                     own.placed(problems.context[:, -1:]), problems.plan[:, :1], np.arange(len(problems))
                 )
         if own.roll and (cell.protocol.goal or own.reward_model):
             answers["model"] = setup.trial_costs(0)
+            setup.trial_costs(0, steps=1)  # Plans grow this short, and a model that squeezes its axes then fails.
         with np.errstate(over="ignore"):
             return Bundle({name: each.astype(np.float32) for name, each in answers.items()})
 
@@ -249,40 +251,28 @@ class _ActionForm:
         shape = self.own.as_given(self._actions.low[None, None], self._like).shape[2:]
         return self.own.as_given(plans, self._like) if plans.size else np.zeros((*plans.shape[:2], *shape), np.float32)
 
-    def taken(self, answer: Any, count: int) -> Floats:
+    def taken(self, call: Call, count: int) -> Floats:
         """What a user's planner answered for so many problems, as plans in floats."""
-        values, one = (
-            as_numpy(answer, "the planner's result"),
-            self.given(self._actions.idle(np.random.default_rng(0), 1, 1)),
-        )
-        if (
-            values.shape[:1] != (count,)
-            or values.shape[2:] != one.shape[2:]
-            or values.ndim != one.ndim
-            or not values.size
-        ):
-            shape = ", ".join(map(str, (count, "steps", *one.shape[2:])))
-            raise InputError(f"The planner returned shape {values.shape}. Return ({shape}), with at least one step.")
+        one = self.given(self._actions.idle(np.random.default_rng(0), 1, 1))
+        wanted = f"actions of shape ({', '.join(map(str, (count, 'steps', *one.shape[2:])))}), with at least one step"
+        values = call.values(wanted)
+        if values.ndim != one.ndim or len(values) != count or values.shape[2:] != one.shape[2:] or not values.size:
+            raise call.refusal(wanted)
         flat = values.reshape(*values.shape[:2], -1)
         if self._values is None:
             return self.own.as_stored(flat.astype(np.float64))
         matches = (flat[:, :, None] == self._values.reshape(len(self._values), -1)).all(axis=3)
         is_nan = (flat != flat).any(axis=2)
         if len(unknown := values[~matches.any(axis=2) & ~is_nan]):
-            raise InputError(
-                f"The planner returned the action {unknown[0]}. Return one of {listed(self._actions.labels)}."
-            )
+            raise call.refusal(f"only {listed(self._actions.labels)}", f"It returned the action {unknown[0]}.")
         return np.where(is_nan, np.nan, matches.argmax(axis=2))
 
 
-def _roll_model(model: Callable[[Any, Any], Any], form: _ActionForm, context: Any, plans: Array) -> Any:
-    """Call the user's model, and say with what if it fails."""
-    actions = form.given(plans)
-    try:
-        return model(context, actions)
-    except Exception as error:
-        error.add_note(f"The call was model(context, actions), of shapes {tuple(context.shape)} and {actions.shape}.")
-        raise
+def _roll_model(model: Callable[[Any, Any], Any], form: _ActionForm, layout: Layout, context: Any, plans: Array) -> Any:
+    """Call the user's model, and check its frames."""
+    steps = plans.shape[1] - context.shape[1] + 1
+    call = Call("model", model, context=context, actions=form.given(plans))
+    return call.frames(layout, (len(context), steps), rollout_advice(context.shape[1], steps))
 
 
 def _roll_predictor(markov: MarkovModel, actions: ActionSet, context: Any, plans: Array) -> Array:
@@ -296,8 +286,8 @@ def _encode_states(encoder: Callable[[Any], Any], order: Sequence[int], layout: 
     """Call the user's encoder on states in their own order, and return flat frames."""
     advice = "Without a simulator it takes true states, (n, variables), and returns one representation for each."
     try:
-        result = encoder(states[:, order] if states.ndim > 1 else states)
+        call = Call("encoder", encoder, states=states[:, order] if states.ndim > 1 else states)
     except Exception as error:
-        error.add_note(f"The call was encoder(states), of shape {states.shape}. {advice}")
+        error.add_note(advice)
         raise
-    return layout.returned(result, (len(states),), "encoder", advice)
+    return call.flat_frames(layout, (len(states),), advice)

@@ -118,9 +118,9 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         actions, called = self._actions, self._observations.names
         stored = state_columns(self._observations.rows)
         names, order = tuple(called.get(c, c) for c in stored), tuple(map(self._observations.variables.index, stored))
-        markov = None if predictor is None else MarkovModel(Predictor(actions.for_predictor(predictor), layout))
+        markov = None if predictor is None else MarkovModel(Predictor.of(predictor, actions, layout))
         return OwnModels(
-            markov if model is None else WorldModel(actions.for_model(model), layout),
+            markov if model is None else WorldModel(model, actions, layout),
             None if readout is None else Readout(readout, layout, names, order),
         )
 
@@ -143,6 +143,8 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
             first = self._rolled(own, starts)
             if not _alike(first, self._rolled(own, starts)):
                 notes = [_UNSEEDED]
+            if len(starts) == protocol.horizon > 1:  # A square result would hide that batch and time are swapped.
+                self._rolled(own, starts[1:])
         given = {"model": True if own.model else None, "readout": True if own.readout else None}
         actions = len(self._labels) or sum(name.startswith("action_") for name in observations.rows.columns)
         states = observations.rows.select(state_columns(observations.rows))
