@@ -64,6 +64,7 @@ nav:
       - Episodes: reference/episodes.md
       - Stored data sets: reference/data-sets.md
       - Planning: reference/planning.md
+      - Wrappers: reference/wrappers.md
       - File formats: reference/file-formats.md
       - Language models: reference/language-models.md
       - Haptic recordings: reference/haptic.md

@@ -28,7 +28,8 @@ def build(spaces, action_sizes, continuous=True, changes=""):
     with hydra.initialize_config_module("sheeprl.configs", version_base="1.3"):
         settings = hydra.compose("config", f"{SMALL} {changes}".split())
     settings = dotdict(OmegaConf.to_container(settings, resolve=True))
-    return settings, *build_agent(Fabric("cpu", devices=1), action_sizes, continuous, settings, spaces)
+    fabric = Fabric(accelerator="cpu", devices=1)
+    return settings, *build_agent(fabric, action_sizes, continuous, settings, spaces)
 
 
 def play(env, episodes, steps, seed):

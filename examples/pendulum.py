@@ -22,13 +22,14 @@ class WorldModel(nn.Module):
         return h + 0.1 * self.dynamics(torch.cat([h, torque], dim=-1))
 
 
-def train(model, env, updates):
+def training(model, env, updates):
+    """Yields the number and the loss of each update."""
     table, seen = latentcert.collect_forest(env, lambda observations: observations, episodes=200, seed=1)
     seen, torque = torch.as_tensor(seen), torch.tensor(table.select("action_0").to_numpy(), dtype=torch.float32)
     rows = torch.as_tensor(np.flatnonzero(table["step"] > 0))
     optimiser = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=updates)
-    for _ in range(updates):
+    for update in range(1, updates + 1):
         batch = rows[torch.randint(len(rows), (256,))]
         predicted = model(model.encode(seen[batch - 1]), torque[batch])
         # Decoding the prediction keeps the latent from collapsing to a point.
@@ -38,6 +39,7 @@ def train(model, env, updates):
         loss.backward()
         optimiser.step()
         schedule.step()
+        yield update, loss.item()
 
 
 def main(updates=4000, episodes=150):
@@ -49,7 +51,7 @@ def main(updates=4000, episodes=150):
         return latentcert.certify_closure(observations, latents, predictor=model, title=title)
 
     untrained = certify("Pendulum: an untrained world model")
-    train(model, env, updates)
+    list(training(model, env, updates))
     return untrained, certify("Pendulum: a trained world model")
 
 

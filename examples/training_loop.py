@@ -1,28 +1,32 @@
-"""Log how far a model's rollouts hold while it trains. A score writes nothing, and leaves the test episodes unseen."""
+"""Log to TensorBoard how far a model's rollouts hold while it trains. Needs the package tensorboard.
 
+A score writes no run, and leaves the test episodes unseen. See the curves with `tensorboard --logdir runs`.
+"""
+
+import gymnasium
 import torch
+from torch.utils.tensorboard import SummaryWriter
 
 import latentcert
-from examples import puck
-from examples.tdmpc import Tdmpc
+from examples.pendulum import WorldModel, training
 
 
-def main(epochs=20, updates_an_epoch=100, every=2, episodes=200):
+def main(folder="runs/training-loop", updates=3000, every=500, episodes=150):
     torch.manual_seed(0)
-    model, log = Tdmpc(felt=1.0), []
-    states, forces = puck.play(episodes)
-    for update in puck.training(model, epochs * updates_an_epoch, frames=6):
-        if update % (every * updates_an_epoch):
-            continue
-        with torch.no_grad():
-            data = {"representations": model.encode(states), "actions": forces, "states": states, "predictor": model}
-        rollout, closure = latentcert.score_rollout(**data), latentcert.score_closure(**data)
-        log.append({"epoch": update // updates_an_epoch, "rollout": str(rollout.verdict)})
-        log[-1] |= {name: rollout.metrics.get(name) for name in ("reach", "captured", "effect")}
-        log[-1] |= {"one_step.relative": closure.metrics.get("one_step.relative")}
-        print(log[-1])  # Or hand it to your own logger.
-    return log
+    env, model, scores = gymnasium.make("Pendulum-v1"), WorldModel(), {}
+    # The same episodes each time, and none that the model is trained on.
+    table, seen = latentcert.collect_forest(env, lambda observations: observations, episodes=episodes, seed=2)
+    with SummaryWriter(folder) as writer:
+        for update, loss in training(model, env, updates):
+            writer.add_scalar("loss", loss, update)
+            if update % every == 0:
+                score = scores[update] = latentcert.score_rollout(table, model.encode(seen).detach(), predictor=model)
+                for name in score.metrics.keys() & {"reach", "captured", "effect"}:
+                    writer.add_scalar(f"rollout/{name}", score.metrics[name], update)
+                writer.add_text("rollout/verdict", f"{score.verdict}. {score.claims['rollout'].reason}", update)
+    return scores
 
 
 if __name__ == "__main__":
-    main()
+    for update, score in main().items():
+        print(update, score)

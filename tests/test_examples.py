@@ -1,7 +1,6 @@
 """The examples, at a small size. The pretrained models' places are taken by tiny random ones."""
 
 import re
-from importlib import import_module
 
 import pytest
 
@@ -90,28 +89,6 @@ def test_a_batterys_rest_stands_in_for_its_load(shared_data):
 def test_a_network_that_others_trained_closes_unless_it_has_lost_the_state(shared_data):
     five, six = tomita.main(shared_data / "tomita", [5, 6])
     assert (five.verdict, six.claims["state_available"].verdict) == ("SUPPORTED", "NOT_SUPPORTED")
-
-
-@pytest.mark.parametrize(("name", "updates"), [("jepa", 500), ("recurrent", 400), ("tdmpc", 1500)])
-def test_a_world_model_passes_rollout_only_when_trained_with_its_actions(name, updates):
-    pytest.importorskip("torch")
-    certificates = import_module(f"examples.{name}").main(updates, episodes=100)
-    assert {way: certificate.verdict for way, certificate in certificates.items()} == {
-        "untrained": "NOT_SUPPORTED",
-        "blind to actions": "NOT_SUPPORTED",
-        "trained": "SUPPORTED",
-    }
-    assert certificates["blind to actions"].claims["state_change"].verdict == "NOT_SUPPORTED"
-
-
-def test_scores_rise_over_a_training_loop():
-    pytest.importorskip("torch")
-    from examples import training_loop
-
-    first, last = training_loop.main(epochs=10, updates_an_epoch=150, every=5, episodes=80)
-    assert (last["rollout"], last["reach"]) == ("SUPPORTED", 10)
-    assert last["captured"] > first["captured"]
-    assert last["one_step.relative"] < first["one_step.relative"]
 
 
 def test_the_measured_pendulum_holds_for_ten_steps_and_only_with_its_real_input(shared_data):

@@ -136,7 +136,7 @@ def test_sheeprl(space, sizes, changes, same_draws):
     from sheeprl.algos.dreamer_v3.dreamer_v3 import imagine
     from sheeprl.algos.dreamer_v3.utils import prepare_obs
     from sheeprl.envs.wrappers import NormalizeAction
-    from sheeprl.utils.distribution import TwoHotEncodingDistribution
+    from sheeprl.utils.distribution import BernoulliSafeMode, TwoHotEncodingDistribution
 
     from examples.dreamer import build
 
@@ -174,9 +174,9 @@ def test_sheeprl(space, sizes, changes, same_draws):
         start = latents[-1, :64].view(1, 8, 8), latents[-1:, 64:], torch.zeros(1)
         theirs = imagine(model, actor, critic, *start, horizon=6, gamma=1.0, lmbda=1.0)[0][:, 0]
         rewards = TwoHotEncodingDistribution(model.reward_model(theirs[1:]), dims=1).mean[:, 0]
-        goes_on = model.continue_model(theirs[:-1])[:, 0].sigmoid().round()
+        goes_on = BernoulliSafeMode(logits=model.continue_model(theirs[1:])).mode[:, 0]
     assert_close(ours, theirs[1:], atol=1e-4, rtol=1e-4)
-    assert_close(wrapped.reward_model(ours, actions[5:], theirs[:-1]), rewards * goes_on, atol=1e-4, rtol=1e-3)
+    assert_close(wrapped.reward_model(ours), (rewards, goes_on == 0), atol=1e-4, rtol=1e-3)
 
 
 # ---- TorchRL
@@ -188,7 +188,7 @@ def torchrl_tdmpc2(observation_dim=3, action_dim=1):
     return shaken(make(observation_dim=observation_dim, action_dim=action_dim, latent_dim=16, encoder_dim=8, mlp_dim=8))
 
 
-def torchrl_dreamer(third, key="observation", encoder=None):
+def torchrl_dreamer(third):
     from torchrl import modules
     from torchrl.data import Unbounded
     from torchrl.trainers.helpers.models import _dreamer_make_world_model
@@ -217,10 +217,7 @@ def torchrl_dreamer(third, key="observation", encoder=None):
 def imagined(env, start, actions):
     """A model-based environment's own rollout under these actions, (n, steps, ...)."""
     steps = iter(actions.unbind(1))
-
-    def policy(now):
-        return now.set("action", next(steps))
-
+    policy = TensorDictModule(lambda: next(steps), [], ["action"])
     with torch.no_grad():
         return env.rollout(actions.shape[1], policy, tensordict=start, auto_reset=False, break_when_any_done=False)
 
@@ -239,22 +236,23 @@ def test_torchrl_world_model(kind):
         dynamics = TensorDictModule(MLP(18, 16, depth=1), ["action", "latent"], [("next", "latent")])
         reward = TensorDictModule(nn.Linear(16, 1), [("next", "latent")], [("next", "reward")])
         model, actions = WorldModel(encoder, dynamics, reward), torch.randint(2, (5, 6))
-        wrapped, inner, base = wrappers.TorchRL(model, choices=2), torch.eye(2)[actions], GymEnv("CartPole-v1")
+        wrapped, inner = wrappers.TorchRL(model, choices=2), torch.eye(2)[actions]
     else:
         model, actions, spec = torchrl_tdmpc2(4), torch.randn(5, 6, 1), spec | {"reward_logits": Unbounded((5, 101))}
-        wrapped, inner, base = wrappers.TorchRL(model, reward_range=(-10, 10)), actions, GymEnv("Pendulum-v1")
-    env = WorldModelEnv(model, base, observation_spec=Composite(spec, shape=[5]), batch_size=[5])
+        wrapped, inner = wrappers.TorchRL(model, reward_range=(-10, 10)), actions
+    env = WorldModelEnv(model, GymEnv("Pendulum-v1"), observation_spec=Composite(spec, shape=[5]), batch_size=[5])
     theirs = imagined(env, model.encode(TensorDict(observation=seen, batch_size=[5])).detach(), inner)
     assert_close(wrapped.model(wrapped.encoder(seen)[:, None], actions), theirs["next", "latent"])
     steps = theirs.reshape(-1)["next"]
     rewards = steps["reward"] if kind == "labels" else symlog_two_hot_decode(steps["reward_logits"], -10, 10, 101)
     ours = wrapped.reward_model(steps["latent"], actions.flatten(0, 1), theirs["latent"].flatten(0, 1))
-    assert_close(ours, rewards[:, 0], atol=1e-4, rtol=1e-4)
+    assert_close(ours[0], rewards.flatten(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("third", [False, True], ids=["Dreamer", "DreamerV3"])
 def test_torchrl_dreamer(third, same_draws):
-    from torchrl.envs import GymEnv, ToTensorImage
+    from torchrl.data import Unbounded
+    from torchrl.envs import GymEnv, TensorDictPrimer, ToTensorImage
     from torchrl.modules import RSSMStateEstimatorV3
     from torchrl.trainers.helpers.models import _dreamer_make_mbenv
 
@@ -265,25 +263,17 @@ def test_torchrl_dreamer(third, same_draws):
     with seeded(0), torch.no_grad():
         embedded = encoder.module(seen if third else ToTensorImage()._apply_transform(seen))
         now = TensorDict(state=torch.zeros(1, 8), belief=torch.zeros(1, 6), batch_size=[1])
-        if third:  # Its estimator draws no prior, so only the first frame shares its random numbers.
-            now.update({"previous_action": actions[:, 0], "encoded_latents": embedded[:1], "is_init": torch.tensor([True])})
-            RSSMStateEstimatorV3(prior.module, posterior)(now)
-        else:
+        if third:
+            estimator, played = RSSMStateEstimatorV3(prior.module, posterior), []
+            for step in range(6):
+                now.update({"previous_action": actions[:, step - 1], "encoded_latents": embedded[step, None]})
+                played.append(estimator(now.set("is_init", torch.tensor([step == 0]))).clone())
+        else:  # Its policy sees the first observation from a belief of zeros, and its rollout goes on from there.
             now["state"] = posterior(now["belief"], embedded[:1])[-1]
-    # The beliefs hold no noise of their own, so each must follow from our frame before it, by the library's filter.
-    steps = {"state": latents[:5, :8], "belief": latents[:5, 8:], "action": actions[0, :5]}
-    steps = TensorDict(steps | {("next", "encoded_latents"): embedded[1:]}, [5])
-    assert_close(latents[0, 8:], now["belief"][0])
-    with torch.no_grad():
-        filtered = rssm(steps.unsqueeze(1).clone())[:, 0]["next"]
-    assert_close(latents[1:, 8:], filtered["belief"])
-    # And each state must be the posterior's draw from that belief and that observation.
-    with seeded(0), torch.no_grad():
-        for step, frame in enumerate(latents[:, None]):
-            if step:
-                prior.module(frame[:, :8], frame[:, 8:], actions[:, 0])
-            assert_close(frame[:, :8], posterior(frame[:, 8:], embedded[step, None])[-1])
-    assert_close(latents[0, :8], now["state"][0])
+            steps = now.expand(5).clone().update({"action": actions[0, :5], ("next", "encoded_latents"): embedded[1:]})
+            played = [now, rssm(steps[None])[0]["next"].select("state", "belief")]
+    played = torch.cat(played)
+    assert_close(latents, torch.cat([played["state"], played["belief"]], 1))
 
     with seeded(1):
         ours = wrapped.model(latents[None, -1:], actions[:, 5:])[0]
@@ -295,11 +285,12 @@ def test_torchrl_dreamer(third, same_draws):
                 theirs.append(now := model[2](prior(now.clone().set("action", action)))["next"])
             theirs = torch.cat(theirs)
         else:
-            env = _dreamer_make_mbenv(model[1].module, prior.module, None, GymEnv("Pendulum-v1"), False, 8, 6)
+            real = GymEnv("Pendulum-v1").append_transform(TensorDictPrimer(state=Unbounded(8), belief=Unbounded(6)))
+            env = _dreamer_make_mbenv(model[1].module, prior.module, None, real, False, 8, 6)
             with seeded(1):
                 theirs = imagined(env, now, actions[:, 5:])[0]["next"]
     assert_close(ours, torch.cat([theirs["state"], theirs["belief"]], 1))
-    assert_close(wrapped.reward_model(ours), theirs["reward"][:, 0])
+    assert_close(wrapped.reward_model(ours)[0], theirs["reward"][:, 0])
 
 
 # ---- In whole studies
@@ -333,7 +324,7 @@ def test_it_is_judged_from_a_log_and_in_a_simulator(name, tmp_path):
 
     env = gymnasium.wrappers.TransformObservation(gymnasium.make("Pendulum-v1"), painted, None)
     wrapped = pickle.loads(pickle.dumps(WRAPPED[name](env)))
-    common = {"model": wrapped.model, "history": wrapped.history, "horizon": 2, "samples": 1, "unseal": "never"}
+    common = {"model": wrapped.model, "history": wrapped.history, "horizon": 2, "samples": 1, "unseal": "always"}
     task = {"reward_model": wrapped.reward_model} if wrapped.reward_model else {"goal": [0, 1], "tolerance": 0.05}
     task |= {"cost": wrapped.cost} if name == "DinoWM" else {}
     task |= {"problems": 10, "protocol": {"candidates": 8, "elites": 2, "iterations": 1}}
@@ -351,4 +342,4 @@ def test_it_is_judged_from_a_log_and_in_a_simulator(name, tmp_path):
         latentcert.certify_planning(**log, **common, **task, **earned),
         latentcert.certify_planning(**world, **common, **task),
     ):
-        assert made.path.is_dir() and made.verdict != "SUPPORTED"
+        assert made.verdict in ("NOT_SUPPORTED", "UNTESTABLE")  # Its weights are random.

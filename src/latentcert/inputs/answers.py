@@ -76,10 +76,22 @@ class Call:
 
     def numbers(self, count: int) -> Floats:
         """The result as one float for each of so many frames."""
-        values = _as_array(self.result)
+        return self._column(self.result, count).astype(np.float64)
+
+    def rewards(self, count: int) -> tuple[Floats, Array]:
+        """One reward for each of so many frames, and whether the episode ends there, if the result is such a pair."""
+        if isinstance(self.result, tuple) and len(self.result) == 2:
+            rewards, ends = self.result
+            if str(getattr(ends, "dtype", "")).endswith("bool"):
+                return self._column(rewards, count).astype(np.float64), self._column(ends, count)
+        return self.numbers(count), np.zeros(count, bool)
+
+    def _column(self, part: Any, count: int) -> Array:
+        """The result, or a part of it, as one value of NumPy for each frame."""
+        values = _as_array(part)
         if values is None or tuple(values.shape) not in ((count,), (count, 1)) or _kind(values) not in "fiub":
             raise self.refusal(f"one number for each frame, ({count},)")
-        return from_memory(values, f"the {self._name}'s result")[0].ravel().astype(np.float64)
+        return from_memory(values, f"the {self._name}'s result")[0].ravel()
 
 
 def _as_array(value: Any) -> Any:

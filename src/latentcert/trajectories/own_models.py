@@ -159,10 +159,8 @@ class Readout:
         with seeded(0):
             call = Call("readout", self.function, latents=self.layout.given(frames))
         wanted = f"one state for each frame, ({len(frames)}, ...)"
-        if (named := as_mapping(call.result)) is not None:
-            states = self._joined(named)
-        else:
-            states = call.values(wanted)
+        named = as_mapping(call.result)
+        states = call.values(wanted) if named is None else self._joined(named)
         if states.shape[:1] != frames.shape[:1]:
             raise call.refusal(wanted)
         states = states.reshape(len(frames), -1)

@@ -47,11 +47,12 @@ class DreamerV3(Wrapper):
                 frames.append(torch.cat([sample.flatten(), memory.flatten()]))
             return torch.stack(frames)
 
-    def reward_model(self, latents: Any, actions: Any, previous: Any) -> Tensor:
-        """The reward on arriving at each frame, or 0 where the model believes that the episode was already over."""
+    def reward_model(self, latents: Any) -> tuple[Tensor, Tensor]:
+        """The reward on arriving at each frame, and whether the episode ends there."""
         with self._evaluating(latents):
-            rewards = from_bins(self._module.reward_model(self._tensor(latents)), -_LOG_REWARD, _LOG_REWARD)
-            return rewards * (self._module.continue_model(self._tensor(previous))[:, 0] > 0)
+            latents = self._tensor(latents)
+            rewards = from_bins(self._module.reward_model(latents), -_LOG_REWARD, _LOG_REWARD)
+            return rewards, self._module.continue_model(latents)[:, 0] <= 0
 
     def _next(self, frames: Tensor, actions: Tensor) -> Tensor:
         """One step of imagination."""

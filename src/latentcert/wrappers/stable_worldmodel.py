@@ -36,7 +36,8 @@ class _Jepa(Wrapper):
         self.stride, left = divmod(action_width, components)
         if left:
             raise InputError(f"The model takes {action_width} numbers a step, which are no actions of {components}.")
-        self._scales["action"] = tuple(np.tile(each, self.stride) for each in self._scales["action"])
+        mean, sd = self._scales["action"]
+        self._scales["action"] = np.tile(mean, self.stride), np.tile(sd, self.stride)
 
     def encoder(self, observations: Any) -> Tensor:
         """A frame for each observation: an image, or a dictionary of "pixels" and the model's other columns."""

@@ -33,8 +33,8 @@ class TDMPC2(Wrapper):
                 require_images(seen, self._cfg.obs_shape[key])
             return self._module.encode(self._padded(seen, self._cfg.obs_shape[key][-1]), self._task)
 
-    def reward_model(self, latents: Any, actions: Any, previous: Any) -> Tensor:
-        """The reward of each action from the frame before, or 0 where the model believes that the episode was over."""
+    def reward_model(self, latents: Any, actions: Any, previous: Any) -> tuple[Tensor, Tensor]:
+        """The reward of each action from the frame before, and whether the episode ends after it."""
         with self._evaluating(previous, actions):
             cfg, previous = self._cfg, self._tensor(previous)
             found = self._module.reward(previous, self._actions(self._tensor(actions)[None])[0], self._task)
@@ -42,9 +42,9 @@ class TDMPC2(Wrapper):
                 rewards = from_bins(found, cfg.vmin, cfg.vmax)
             else:
                 rewards = symexp(found[:, 0]) if cfg.num_bins else found[:, 0]
-            if getattr(cfg, "episodic", False):
-                rewards = rewards * (self._module.termination(previous, self._task)[:, 0] <= 0.5)
-            return rewards
+            if not getattr(cfg, "episodic", False):
+                return rewards, rewards.new_zeros(len(rewards)).bool()
+            return rewards, self._module.termination(self._tensor(latents), self._task)[:, 0] > 0.5
 
     def _next(self, frames: Tensor, actions: Tensor) -> Tensor:
         """One step of the latent dynamics."""

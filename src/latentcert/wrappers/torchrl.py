@@ -21,23 +21,25 @@ class _Keyed(Wrapper):
         actions = super()._actions(actions)
         return actions if self._choices is None else one_hot(actions, [self._choices])
 
-    def _reward(self, parts: Sequence[Any], values: dict[Any, Tensor]) -> Tensor:
-        """Run those of these parts that the reward needs, and decode it if it is over bins."""
+    def _outcome(self, parts: Sequence[Any], values: dict[Any, Tensor]) -> tuple[Tensor, Tensor]:
+        """The rewards and the endings that these parts predict. A part that neither needs, as a decoder, is not run."""
         keys = {_name(key): key for part in parts for key in part.out_keys}
         if (key := keys.get("reward", keys.get("reward_logits"))) is None:
             raise InputError(f'The model writes {listed(list(keys))}, and no "reward". Give your own reward_model.')
-        needed, chosen = {key}, list[Any]()
+        done = keys.get("terminated", keys.get("done"))
+        needed, chosen = {key, done}, list[Any]()
         for part in reversed(parts):
             if needed & set(part.out_keys):
                 needed, chosen = needed | set(part.in_keys), [part, *chosen]
-        found = _run(chosen, values)[key]
-        found = found.reshape(len(found), -1)
+        values = _run(chosen, values)
+        found = values[key].reshape(len(values[key]), -1)
         if (found.shape[1] > 1) != (self._reward_range is not None):
             raise InputError(
                 f"The model gives {found.shape[1]} numbers for a reward. Give reward_range=(vmin, vmax) for logits "
                 "over bins, such as TD-MPC2's (-10, 10), and leave it out for one number."
             )
-        return found[:, 0] if self._reward_range is None else from_bins(found, *self._reward_range)
+        rewards = found[:, 0] if self._reward_range is None else from_bins(found, *self._reward_range)
+        return rewards, values.get(done, torch.zeros_like(rewards)).flatten() > 0.5
 
 
 class TorchRL(_Keyed):
@@ -68,17 +70,13 @@ class TorchRL(_Keyed):
         with self._seeing(observations, keys, ["pixels"]) as seen:
             return _run([self._module.encoder], _scaled(keys, keys, seen))[self._latent]
 
-    def reward_model(self, latents: Any, actions: Any, previous: Any) -> Tensor:
-        """The reward of each step, or 0 where the model believes that the episode was already over."""
+    def reward_model(self, latents: Any, actions: Any, previous: Any) -> tuple[Tensor, Tensor]:
+        """The reward of each step, and whether the episode ends after it."""
         with self._evaluating(latents, actions):
-            done, previous = self._module.done_head, self._tensor(previous)
-            values = {self._latent: previous, _following(self._latent): self._tensor(latents)}
+            values = {self._latent: self._tensor(previous), _following(self._latent): self._tensor(latents)}
             values[self._action] = self._actions(self._tensor(actions)[None])[0]
-            rewards = self._reward([self._module.reward_head], values)
-            # Only a head that judges a frame by itself can tell whether the frame before was the last.
-            if done is None or list(done.in_keys) != [_following(self._latent)]:
-                return rewards
-            return rewards * (_run([done], {done.in_keys[0]: previous})[done.out_keys[0]].flatten() <= 0.5)
+            heads = self._module.reward_head, self._module.done_head
+            return self._outcome([head for head in heads if head is not None], values)
 
     def _next(self, frames: Tensor, actions: Tensor) -> Tensor:
         """One step of the dynamics."""
@@ -112,17 +110,19 @@ class TorchRLDreamer(_Keyed):
             state, belief, frames = taken.new_zeros(1, size), taken.new_zeros(1, prior.rnn_hidden_dim), list[Tensor]()
             for each, action in zip(embedded[:, None], taken[:, None], strict=True):
                 # DreamerV3 takes a step of zeros before the first observation, and the first Dreamer does not.
-                if frames or is_third:
+                if is_third:
+                    belief = prior._update_belief(state, belief, action)
+                elif frames:
                     belief = prior(state, belief, action)[-1]
                 state = posterior.module(belief, each)[-1]
                 frames.append(torch.cat([state, belief], 1))
             return torch.cat(frames)
 
-    def reward_model(self, latents: Any) -> Tensor:
-        """The reward on arriving at each frame."""
+    def reward_model(self, latents: Any) -> tuple[Tensor, Tensor]:
+        """The reward on arriving at each frame, and whether a head for "terminated" or "done" ends the episode."""
         with self._evaluating(latents):
             state, belief = self._split(self._tensor(latents))
-            return self._reward(self._after, {("next", "state"): state, ("next", "belief"): belief})
+            return self._outcome(self._after, {("next", "state"): state, ("next", "belief"): belief})
 
     def _next(self, frames: Tensor, actions: Tensor) -> Tensor:
         """One step of the prior."""

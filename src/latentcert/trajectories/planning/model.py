@@ -83,7 +83,7 @@ class Model:
             return Call("cost", own.cost or _distance, latents=frames[:, -1], goals=goals[problem]).numbers(len(frames))
 
         def of_return(frames: Any, plans: Array, problem: Array) -> Floats:
-            """Minus the sum of the rewards that the reward model gives the frames."""
+            """Minus the sum of the rewards that the reward model gives the frames, up to any ending that it sees."""
             assert own.reward_model is not None
             singly = frames.reshape(-1, *frames.shape[2:])
             given = {"latents": singly}
@@ -93,7 +93,9 @@ class Model:
                     join = np.concatenate if isinstance(frames, np.ndarray) else sys.modules["torch"].cat
                     previous = join([starts[problem], frames[:, :-1]], 1)
                     given["previous"] = previous.reshape(singly.shape)
-            return -Call("reward_model", own.reward_model, **given).numbers(len(singly)).reshape(len(frames), -1).sum(1)
+            found = Call("reward_model", own.reward_model, **given).rewards(len(singly))
+            rewards, ends = (each.reshape(len(frames), -1) for each in found)
+            return -np.where(ends.cumsum(1) > ends, 0, rewards).sum(1)
 
         return of_goal if self.has_goal else of_return
 
