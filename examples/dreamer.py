@@ -62,7 +62,7 @@ def checkpoints(env, saved_at):
         optimiser.step()
 
 
-def main(saved_at=(0, 300, 1500), episodes=200):
+def main(saved_at=(0, 50, 400), episodes=200):
     torch.manual_seed(0)
     env = gymnasium.make("Pendulum-v1")
     wrapped = {name: latentcert.wrappers.DreamerV3(each, env.action_space) for name, each in checkpoints(env, saved_at)}

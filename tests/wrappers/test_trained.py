@@ -14,8 +14,8 @@ pytestmark = [
 def test_a_briefly_trained_dreamer_ranks_above_its_untrained_self():
     from examples import dreamer
 
-    ranking = dreamer.main(saved_at=(0, 1000))
-    assert ranking["model"].to_list() == ["update 1000", "update 0"]
+    ranking = dreamer.main(saved_at=(0, 300))
+    assert ranking["model"].to_list() == ["update 300", "update 0"]
     assert ranking["tied_with_best"].to_list() == [True, False]
 
 
