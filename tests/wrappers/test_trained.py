@@ -14,7 +14,7 @@ pytestmark = [
 def test_a_briefly_trained_dreamer_ranks_above_its_untrained_self():
     from examples import dreamer
 
-    ranking = dreamer.main(saved_at=(0, 300))
+    ranking = dreamer.main(saved_at=(0, 300), episodes=60)
     assert ranking["model"].to_list() == ["update 300", "update 0"]
     assert ranking["tied_with_best"].to_list() == [True, False]
 
