@@ -200,7 +200,8 @@ def certify_planning(
         tolerance: How near, by Euclidean distance in their own units.
         cost: `cost(latents, goals)` gives a number for each of n pairs of frames, in place of their distance.
         reward_model: `reward_model(latents)` gives the reward of each of n frames. With a second parameter, it also
-            gets the actions that led to them.
+            gets the actions that led to them, and with a third the frames before. It may return a pair of the rewards
+            and booleans that say where the episode ends.
         planner: `planner(context, actions, goals)` in place of our search. It gets the model's context, the actions
             between those frames, and the goals' frames or None. It returns the actions to come, (n, steps, ...).
         horizon: The steps of a plan; by default 10. An attempt may take twice as many.

@@ -123,7 +123,8 @@ def _described(value: Any) -> str:
     elif isinstance(value, list | tuple):
         parts = [_described(each) for each in value[: _SHOWN_PARTS + 1]]
     elif hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{value.dtype} array {tuple(value.shape)}"
+        holds_objects = isinstance(value, np.ndarray) and value.dtype == object and value.size
+        return f"{type(value.flat[0]).__name__ if holds_objects else value.dtype} array {tuple(value.shape)}"
     else:
         return f"a {type(value).__name__}"
     shown = ", ".join(parts[:_SHOWN_PARTS] + ["…"] * (len(parts) > _SHOWN_PARTS))

@@ -136,7 +136,10 @@ def test_mixed_tuples_patch_tokens_and_sites_are_read():
         (lambda: Dial(spaces.Dict(turn=spaces.Discrete(4))), "Dict of unlike parts"),
         (lambda: Dial(spaces.Tuple([spaces.Discrete(4), spaces.Box(0, 1, (2,))])), "Tuple of unlike parts"),
         (lambda: gymnasium.make_vec("CartPole-v1", 2), "vector environment"),
-        (lambda: Dial(spaces.Discrete(4), lambda held: held), "holds a dict"),
+        (
+            lambda: Dial(spaces.Discrete(4), lambda held: held),
+            r"returned dict array \(9,\); it should return one row of numbers",
+        ),
     ],
 )
 def test_what_cannot_be_read_is_refused_in_words(make, message):
