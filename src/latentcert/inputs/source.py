@@ -51,6 +51,8 @@ class Inventory(Generic[P]):
     notes: list[str] = field(default_factory=list)
     methods: str = ""
     """What to add to the methods paragraph, such as that the user's own model was judged."""
+    subject: str = ""
+    """What is on trial, for the report's first screen, where only the source knows."""
     coincidences: Sequence[Coincidences] = ()
     """The fingerprints that fresh data may share by chance, and so are no evidence singly."""
     all_seen: bool = False

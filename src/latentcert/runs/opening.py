@@ -15,7 +15,7 @@ def opening(plan: Plan, record: CertificateRecord) -> Opening:
     """The opening of a finished run's report. It turns on the claim that decides the headline."""
     guide, first = plan.method.guide, plan.first_primary
     claim = falling_short(record.claims, record.headline) or record.headline
-    subject = guide.subject(first.cell)
+    subject = first.inventory.subject or guide.subject(first.cell)
     if model := first.inventory.provenance.get("model"):
         subject += f", in {model}"
     if record.models:

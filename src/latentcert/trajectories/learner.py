@@ -307,6 +307,6 @@ def bagged_trees(features: Floats, targets: Floats) -> Predict:
     def predict(new: Floats) -> Floats:
         """The trees' mean for each new row."""
         rows = np.clip(new, -1e30, 1e30).astype(np.float32)
-        return sum(tree.predict(rows).reshape(len(rows), -1) for tree in trees) / _TREES
+        return np.mean([tree.predict(rows).reshape(len(rows), -1) for tree in trees], axis=0)
 
     return predict

@@ -30,7 +30,6 @@ from latentcert.trajectories.closure.settings import (
     OpenedClosure,
 )
 from latentcert.trajectories.closure.words import LENGTHS
-from latentcert.trajectories.own_models import Predictor
 from latentcert.trajectories.probes import INFORMATIVE
 from latentcert.trajectories.settings import ACTIONS_AS_CAUSES
 from latentcert.trajectories.skill import SKILL
@@ -204,7 +203,7 @@ def _subspace_sentence(cell: ClosureCell) -> str:
 def _subject(cell: ClosureCell) -> str:
     """What a study put on trial, for its report's first screen."""
     where = "the representation" if cell.protocol.subspace == "whole" else "a subspace of the representation"
-    return "Your predictor" if isinstance(cell.live_model, Predictor) else f"A map of {where} for each action"
+    return f"A map of {where} for each action"
 
 
 GUIDE = Guide(

@@ -185,6 +185,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
             inventory,
             notes=[*inventory.notes, *notes],
             methods=f"{whose} of our own stood in for the maps." if own else "",
+            subject=("Your predictor" if predictor else "Your stored predictions") if own else "",
         )
 
     def _notes_on_few_steps(self) -> list[str]:
