@@ -29,21 +29,36 @@ def _automaton(path):
     return re.search(r"__start0 -> (\w+)", text)[1], moves
 
 
-def episodes(folder, grammar, rng, words=300, length=40):
-    """Random words: both layers' hidden states, the symbols, and the automaton's states."""
-    p = _parameters(folder / f"tomita_{grammar}_GRU_layers_2_dim_50.rnn")
-    start, moves = _automaton(folder / f"tomita_{grammar}.dot")
-    symbols = rng.integers(2, size=(words, length))
-    hidden = [np.tile(np.clip(p[first + 9], -1, 1), (words, 1)) for first in (3, 13)]
-    latents, states = [np.hstack(hidden)], [[start] * words]
+def _random_like(parameters, rng):
+    """Weights of the same shapes, each uniform within √(6 / the sum of its sides), as in Glorot's initialisation."""
+    return {key: rng.uniform(-1, 1, each.shape) * np.sqrt(6 / sum(each.shape)) for key, each in parameters.items()}
+
+
+def _hidden_states(p, symbols):
+    hidden = [np.tile(np.clip(p[first + 9], -1, 1), (len(symbols), 1)) for first in (3, 13)]
+    latents = [np.hstack(hidden)]
     for column in symbols.T:
         x = p[0].T[column]
         for layer, first in enumerate((3, 13)):
             z, c = (x @ p[at].T + hidden[layer] @ p[at + 1].T + p[at + 2] for at in (first, first + 6))
             x = hidden[layer] = expit(z) * hidden[layer] + (1 - expit(z)) * np.tanh(c)
         latents.append(np.hstack(hidden))
+    return np.stack(latents, axis=1)
+
+
+def episodes(folder, grammar, rng, words=300, length=40, trained=True):
+    """Random words: both layers' hidden states, the symbols, the automaton's states, and an untrained GRU's states."""
+    p = _parameters(folder / f"tomita_{grammar}_GRU_layers_2_dim_50.rnn")
+    start, moves = _automaton(folder / f"tomita_{grammar}.dot")
+    symbols, states = rng.integers(2, size=(words, length)), [[start] * words]
+    for column in symbols.T:
         states.append([moves[pair] for pair in zip(states[-1], column.tolist(), strict=True)])
-    return {"representations": np.stack(latents, axis=1), "actions": symbols, "states": np.array(states).T}
+    return {
+        "untrained": _hidden_states(_random_like(p, rng), symbols),
+        "representations": _hidden_states(p if trained else _random_like(p, rng), symbols),
+        "actions": symbols,
+        "states": np.array(states).T,
+    }
 
 
 def main(folder, grammars=range(3, 8)):

@@ -49,6 +49,7 @@ def certify_closure(
     two_step_predictions: Any = None,
     model: Any = None,
     tokenizer: Any = None,
+    untrained: Any = None,
     **options: Unpack[EpisodeOptions],
 ) -> Certificate:
     """Are actions reusable maps on a representation?
@@ -78,6 +79,8 @@ def certify_closure(
         two_step_predictions: Likewise, each from two frames before.
         model: A language model, for prompts. Its settings, such as `sites`, go in `source`.
         tokenizer: That of a loaded model.
+        untrained: For the claim `learned`: the same rows and sites from the network with random weights. For a
+            language model, True or False; by default it is run with random weights where that is cheap.
         **options: See [EpisodeOptions][latentcert.runs.arguments.EpisodeOptions].
     """
     draft = closure_draft(
@@ -91,6 +94,7 @@ def certify_closure(
         two_step_predictions=two_step_predictions,
         model=model,
         tokenizer=tokenizer,
+        untrained=untrained,
     )
     return _certify(draft, options)
 

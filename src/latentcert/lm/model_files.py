@@ -194,12 +194,15 @@ def untrained_model(config: Any, dtype: str, seed: int, device: torch.device) ->
     """A model of this architecture with freshly initialised weights, drawn from the seed."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = _auto_class(config).from_config(
-            copy.deepcopy(config),
-            dtype=getattr(torch, dtype),
-            attn_implementation=_attention(config),
-            trust_remote_code=False,
-        )
+        try:
+            model = _auto_class(config).from_config(
+                copy.deepcopy(config),
+                dtype=getattr(torch, dtype),
+                attn_implementation=_attention(config),
+                trust_remote_code=False,
+            )
+        except ValueError:
+            raise InputError(f"transformers cannot build a model from a {type(config).__name__} alone.") from None
     return model.to(device).eval()
 
 

@@ -50,6 +50,8 @@ class ModelSettings(Settings):
     """What a chat template takes for today, so that tomorrow's prompts are the same."""
     position: int | Literal["mean"] = -1
     """The token that is captured and patched, or the `mean` over all. A negative one counts from the end."""
+    untrained: bool | None = None
+    """Whether to read the prompts again with random weights, for the claim `learned`. Default: if that is cheap."""
     batch_size: int | None = Field(default=None, ge=1)
     """Prompts in one forward pass; by default, chosen for the device. It is no part of a study's identity."""
 

@@ -93,6 +93,7 @@ def closure_draft(
     two_step_predictions: Any = None,
     model: Any = None,
     tokenizer: Any = None,
+    untrained: Any = None,
 ) -> Draft:
     """The study that the arguments of `certify_closure` or `score_closure` describe."""
     inputs, others = _trajectories(closure_draft, options, observations, representations, actions, states)
@@ -106,6 +107,15 @@ def closure_draft(
         if tokenizer is None:
             raise InputError("A loaded model needs its tokenizer. Pass tokenizer=...")
         model = (model, tokenizer)
+    if untrained is not None and isinstance(untrained, bool) == (model is None):
+        raise InputError(
+            "untrained takes the same rows from an untrained network, beside representations; and True or False, "
+            "beside a language model."
+        )
+    if model is None:
+        inputs["untrained"] = untrained
+    else:
+        others = others | {"source": _merged(others, "source", {"untrained": untrained})}
     if predictor is not None:
         predictor = with_tensors(predictor, _first(inputs["representations"]))
     inputs |= {

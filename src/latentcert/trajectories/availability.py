@@ -69,7 +69,7 @@ def probe_checks(
             continue
         ours, theirs, constant, whole = (
             unit_sums(losses[known], rows.units[known])
-            for losses in _reading_losses(truth[:, own], (read[:, own], permuted[:, own]), is_label)
+            for losses in reading_losses(truth[:, own], (read[:, own], permuted[:, own]), is_label)
         )
         if whole.sum() <= _CONSTANT * known.sum():
             continue
@@ -138,7 +138,7 @@ def still_learning(called: str) -> str:
     )
 
 
-def _reading_losses(truth: Floats, readings: Sequence[Floats], is_label: bool) -> list[Floats]:
+def reading_losses(truth: Floats, readings: Sequence[Floats], is_label: bool) -> list[Floats]:
     """Each row's loss under each reading and under the best constant, and the loss that counts as a score of 0."""
     if is_label:
         labels, counts = np.unique(truth, axis=0, return_counts=True)

@@ -51,6 +51,7 @@ def closure_cost(
     variety: Variety,
     counts: Mapping[str, Mapping[str, int]],
     widths: Sequence[int],
+    untrained: bool = False,
 ) -> Cost:
     """Estimate a cell's time, memory and disk, with diagnostics, from its splits' counts and its sites' widths."""
     # Where steps leave roots alone, most rows are the ends of paths.
@@ -61,6 +62,8 @@ def closure_cost(
     widest, rows = max(sites, key=lambda site: site.width), sum(count["observations"] for count in counts.values())
     seconds = 0.6 + rows * (1.5e-5 + 2.5e-8 * sum(widths)) + sum(site.seconds for site in sites)
     seconds += widest.as_primary + widest.diagnostics
+    # An untrained network is fitted twice at each site, with no direct maps and hardly any scoring.
+    seconds += untrained * sum(site.seconds for site in sites)
     maps, evidence = sum(site.maps for site in sites), sum(site.evidence for site in sites)
     of_maps = "Use fewer action components" if variety.components > 1 else "Use a narrower representation"
     memory = {

@@ -110,7 +110,13 @@ def _labels(train: Forest, dev: Forest) -> list[str]:
 
 
 def fit_site(
-    cell: ClosureCell, train: Forest, dev: Forest, site: str, scaffold: str | None, idle: Collection[str]
+    cell: ClosureCell,
+    train: Forest,
+    dev: Forest,
+    site: str,
+    scaffold: str | None,
+    idle: Collection[str],
+    direct: bool = True,
 ) -> SiteFit:
     """Fit one site's scales, action maps and control maps, but not its probes. `idle` actions are not scored."""
     array = train.at(site)
@@ -146,9 +152,15 @@ def fit_site(
         scales,
         left_out,
         _step_maps(cell, fitter, train, dev, site, {a: moved[a] for a in scored}, ridges, blind)
-        | _longer_maps(cell, fitter, train, dev, site, scored, scaffold),
+        | _longer_maps(cell, fitter, train, dev, site, scored if direct else (), scaffold),
         {action: Matrix.of(array, moves.target).mean() for action, moves in scored.items()},
     )
+
+
+def fit_steps(cell: ClosureCell, train: Forest, dev: Forest, site: str, idle: Collection[str]) -> SiteFit:
+    """Fit one site's maps of single steps, and its probes, as `fit` does. It saves the cost of the direct maps."""
+    maps = fit_site(cell, train, dev, site, None, idle, direct=False)
+    return _with_probes(Endpoints(maps), train, dev, site, cell.seed)
 
 
 def _left_out(idle: Collection[str], moved: dict[str, Floats], floor: float) -> dict[str, str]:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _DEFAULT_DEPTHS = (0.1, 0.43, 0.77, 1.0)
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _EMBEDDED_ROWS = 8192
+_CHEAP_PARAMETERS, _CHEAP_OPERATIONS = 2e8, 2e12
+"""Up to this size, and this work on the training prompts, a model is run again with random weights by default."""
 _HOOKED = (
     "The loaded model has hooks or a replaced forward method. They run, but the study's digest does not "
     "cover them: after changing one, use a new out folder."
@@ -75,8 +77,11 @@ class LiveLanguageModel(Protocol):
 class Reinitialising(Protocol):
     """A network that can be built again with random weights."""
 
-    def untrained(self, site: str, seed: int, device: str) -> LiveLanguageModel:
-        """A model of this architecture with random weights, which reads only `site` and gives no answers."""
+    def untrained(self, seed: int, device: str) -> LiveLanguageModel:
+        """A model of this architecture with random weights, which reads the same sites and gives no answers."""
+
+    def wants_untrained(self, texts: Sequence[str]) -> bool:
+        """Whether a study with these training prompts is to be compared with random weights."""
 
 
 @runtime_checkable
@@ -176,15 +181,24 @@ class PromptModel:
             raise InputError(f'"{self.settings.model}" has no site "{name}". It has {self._anatomy.listing()}.')
         return site
 
-    def untrained(self, site: str, seed: int, device: str) -> "PromptModel":
-        """A model of this architecture with weights drawn by `seed`, which reads `site` and gives no answers."""
+    def wants_untrained(self, texts: Sequence[str], scale: float = 1.0) -> bool:
+        """Whether to compare with random weights: as the settings say, or else if that is cheap.
+
+        `texts` are the training prompts, or a sample of which they are `scale` times as many.
+        """
+        if self.settings.untrained is not None or self._model.parameters > _CHEAP_PARAMETERS:
+            return bool(self.settings.untrained)
+        return 2 * self._model.parameters * self.cost(sorted(texts))["trie_tokens"] * scale <= _CHEAP_OPERATIONS
+
+    def untrained(self, seed: int, device: str) -> "PromptModel":
+        """A model of this architecture with weights drawn by `seed`, which reads the same sites and gives no answers."""
         model = self._model
         from latentcert.lm.model_files import untrained_model
         from latentcert.workers.devices import find_device
 
         where = self._loaded[0].device if self._loaded else find_device(device)
         loaded = untrained_model(model.config, model.dtype, seed, where), model.tokenizer
-        return PromptModel(self.settings.model_copy(update={"sites": [site]}), [], loaded)
+        return PromptModel(self.settings, [], loaded)
 
     @property
     def weights_digest(self) -> str:

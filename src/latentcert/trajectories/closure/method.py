@@ -14,6 +14,7 @@ from latentcert.trajectories.closure.diagnostics.context import DiagnosticContex
 from latentcert.trajectories.closure.diagnostics.variants import replicated_causal_depth
 from latentcert.trajectories.closure.figures import arrows_figure
 from latentcert.trajectories.closure.fitting import fit, require_widths
+from latentcert.trajectories.closure.learned import with_learned
 from latentcert.trajectories.closure.maps import ERROR_NAMES
 from latentcert.trajectories.closure.scoring import (
     ScoringContext,
@@ -96,6 +97,12 @@ RULES = (
         requires=("one_step",),
     ),
     Rule(
+        "learned",
+        "Do the maps move the state better than an untrained network's do?",
+        "The maps move the state far better than those of the same network with random weights.",
+        "test",
+    ),
+    Rule(
         "closure",
         "Do actions act on this representation as reusable maps?",
         "The state can be read, each action's map transfers to unseen starts, and the maps compose.",
@@ -114,13 +121,13 @@ def _development(opened: OpenedClosure) -> Findings:
 def _rehearsal(opened: OpenedClosure) -> Findings | None:
     """Score `dev` as if it were `test`. None if `dev` has no step."""
     context = ScoringContext(opened, held="dev")
-    return score_held(context) if context.parts["dev"].steps() else None
+    return with_learned(context, score_held(context)) if context.parts["dev"].steps() else None
 
 
 def _test(opened: OpenedClosure) -> Findings:
     """Score the test rows, and add the figure of the steps."""
     context = ScoringContext(opened)
-    found = score_held(context)
+    found = with_learned(context, score_held(context))
     found.exhibits[1:1] = arrows_figure(stored_evidence(context, found, context.fitted.primary))
     return found
 
@@ -181,6 +188,8 @@ def _describe(cell: ClosureCell) -> str:
         "variable's squared change, as far as a learner fitted on the open splits could foresee it, also in any part "
         "of the starts that a search marked. The logged actions' real effect over the predicted one had to lie within "
         f"{gates.effect_low:g} to {gates.effect_high:g}. A check with a 95% interval was decided by it. "
+        "Where an untrained network was compared, the state's error had to be under "
+        f"{gates.learned_ratio:g} of that network's, and under it by {gates.learned_gain:g} of a constant guess's. "
         f"Each map was chosen on at most {Bounds.dev_walks} seeded development walks, and at most {Bounds.pairs} "
         "pairs of actions had a direct map or a commutator."
         f"{_subspace_sentence(cell)}"
@@ -244,6 +253,8 @@ METHOD = Method(
         "It speaks of starts like those held out: of the state over one and two steps, and of the representation over "
         "words as long as the test rows hold, up to 16 actions. Only `behaviour` says whether a model answers rightly.",
         ACTIONS_AS_CAUSES,
+        "A network with random weights can close too. Only `learned` says whether training made a difference, and it "
+        "compares one draw of such weights.",
         "A map that transfers need not be how the model computes. A patch shows a usable direction, not a path "
         "that the model takes by itself.",
     ),

@@ -146,10 +146,12 @@ def prompts_cost(
     """Estimate the cost of a study of prompts from a sample of whole trees. Patching is taken as a quarter more."""
     size = live_model.cost(sorted(sample["text"]))
     rows = sum(count["observations"] for count in counts.values())
-    tokens = 1.25 * size["trie_tokens"] * rows / len(sample)
+    twin = live_model.wants_untrained(sample["text"].to_list(), counts["train"]["observations"] / len(sample))
+    tokens = (1.25 + twin) * size["trie_tokens"] * rows / len(sample)
     widths = list(live_model.widths.values())
-    maps, cached = closure_cost(protocol, Variety.of(sample), counts, widths), 4.0 * rows * sum(widths)
-    weights = 1.25 * size["bytes"]
+    maps, cached = closure_cost(protocol, Variety.of(sample), counts, widths, twin), 4.0 * rows * sum(widths)
+    cached *= 1 + twin
+    weights = (1.25 + twin) * size["bytes"]
     return Cost(
         maps.seconds + 2 * size["parameters"] * tokens / _FLOPS,
         maps.memory_bytes + weights + cached,

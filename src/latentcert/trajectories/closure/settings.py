@@ -85,6 +85,10 @@ class ClosureGates(StateGates):
     """The least d_z over matched pairs."""
     inverse_error: Positive = 0.50
     """A round trip must end within this share of its outward step."""
+    learned_gain: Share = 0.25
+    """The state's error must be under the untrained network's by this share of a constant guess's error."""
+    learned_ratio: Share = 0.50
+    """The state's error must also be under this share of the untrained network's."""
 
 
 ClosureCell = Cell[ClosureProtocol, ClosureGates]

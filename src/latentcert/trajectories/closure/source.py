@@ -13,13 +13,14 @@ from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, suggestion
 from latentcert.inputs.episodes.framing import refuse_filled_roots, refuse_predictions_of_the_next
 from latentcert.inputs.episodes.reading import EpisodeSettings, Placed
-from latentcert.inputs.forest import bare_forest, require_site
+from latentcert.inputs.forest import Forest, bare_forest, require_site
 from latentcert.inputs.observations import Observations
 from latentcert.inputs.source import Inventory, OwnCode
 from latentcert.method import SPLITS, Parts
 from latentcert.trajectories.closure.cost import Variety, closure_cost
 from latentcert.trajectories.closure.guards import steps_needed, too_few_steps
 from latentcert.trajectories.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
+from latentcert.trajectories.closure.untrained import UNTRAINED, read_untrained, require_same_rows
 from latentcert.trajectories.own_models import Predictor
 from latentcert.trajectories.source import ForestFiles
 from latentcert.workers.scheduler import Scheduler
@@ -62,7 +63,7 @@ def require_known(rows: pl.DataFrame, table: str, protocol: ClosureProtocol) -> 
 class ClosureFilesSettings(EpisodeSettings):
     """A table of observations, and their representations."""
 
-    paths = (*EpisodeSettings.paths, "predictions", "two_step_predictions", "predictor")
+    paths = (*EpisodeSettings.paths, "predictions", "two_step_predictions", "predictor", "untrained")
 
     predictions: str | None = None
     """Your own model's prediction of each row from its parent. It is judged in place of the fitted maps."""
@@ -70,6 +71,8 @@ class ClosureFilesSettings(EpisodeSettings):
     """Its closed-loop prediction of each row from its grandparent."""
     predictor: str | None = None
     """A callable in place of `predictions`. Only `certify_closure` can give one."""
+    untrained: str | None = None
+    """The same rows and sites from the network with random weights, for the claim `learned`."""
 
     @property
     def has_predictions(self) -> bool:
@@ -146,6 +149,16 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         filled = all(any(rows[block].any() for block in row_blocks(*rows.shape)) for rows in arrays.values())
         return arrays if filled else {}
 
+    @cached_property
+    def _untrained(self) -> dict[str, Rows]:
+        """The untrained network's representations by site, with one flat row for each observation."""
+        if self.settings.untrained is None:
+            return {}
+        origin, name = self.locate(self.settings.untrained)
+        sites = read_untrained(origin, name, self._episodes.predictions, self._given_sites, self.protocol.site)
+        rows = np.arange(self._observations.rows.height)
+        return {site: self._finite_rows(placed, rows) for site, placed in sites.items()}
+
     def live_model(self) -> Predictor | None:
         """The user's predictor, if they gave one."""
         advice = "certify_closure can pass. In a study file, give its outputs as source.predictions."
@@ -163,6 +176,10 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         ):
             raise InputError("Give either a predictor, or predictions with or without two_step_predictions.")
         self._refuse_shifted_predictions()
+        if settings.untrained is not None:
+            parts = {split: Forest(self.load(split, scheduler), False) for split in SPLITS}
+            originals = {split: self._observations.part(split)[1] for split in SPLITS}
+            require_same_rows(parts, originals, self.locate(settings.untrained)[1])
         predictor = self.live_model()
         own = predictor is not None or settings.predictions is not None
         if own and self.protocol.subspace != "whole":
@@ -177,7 +194,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         notes += [] if own else self._notes_on_few_steps()
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
-        cost = partial(closure_cost, protocol, Variety.of(self._observations.rows))
+        cost = partial(closure_cost, protocol, Variety.of(self._observations.rows), untrained=bool(self._untrained))
         inventory = self._inventory(
             scheduler, {"predictor": True if predictor else None}, protocol, protocol.site, cost
         )
@@ -207,9 +224,10 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         """One split's observations and representations, with the stored predictions of `dev` and `test`."""
         table, original = self._observations.part(part)
+        arrays = {f"{UNTRAINED}/{site}": Rows(r.array, r.index[original]) for site, r in self._untrained.items()}
         if part == "test":
-            return self._part(table, original, self._predictions(table, original))
-        return self._part(table, original, self._dev_predictions if part == "dev" else None)
+            return self._part(table, original, arrays | self._predictions(table, original))
+        return self._part(table, original, arrays | (self._dev_predictions if part == "dev" else {}))
 
     @classmethod
     def write(cls, parts: Parts, protocol: ClosureProtocol, folder: Path) -> dict[str, Json]:
@@ -222,4 +240,8 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
                 rows = [parts[split].arrays.get(name, blank[split])[:] for split in SPLITS]
                 np.save(folder / f"{key}.npy", np.concatenate(rows))
                 table_of[key] = f"{key}.npy"
+        if sites := parts["train"].under(UNTRAINED):
+            whole = {site: np.concatenate([parts[s].under(UNTRAINED)[site][:] for s in SPLITS]) for site in sites}
+            np.savez(folder / "untrained.npz", **whole)  # type: ignore[arg-type]
+            table_of["untrained"] = "untrained.npz"
         return table_of

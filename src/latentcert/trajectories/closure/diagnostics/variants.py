@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from latentcert.checks.arrays import Array, Floats, norms, prefixed
+from latentcert.checks.arrays import Array, Floats, norms
 from latentcert.checks.check import all_pass, any_fail
 from latentcert.checks.exhibits import Table, dots
 from latentcert.checks.findings import Findings
@@ -32,12 +32,12 @@ from latentcert.trajectories.closure.diagnostics.context import (
 from latentcert.trajectories.closure.diagnostics.wording import TEMPLATE
 from latentcert.trajectories.closure.fitting import fit
 from latentcert.trajectories.closure.language import causal_checks
-from latentcert.trajectories.closure.language_model import Reinitialising, positions
 from latentcert.trajectories.closure.level import is_readable, level_checks
 from latentcert.trajectories.closure.remarks import describe_subspace
 from latentcert.trajectories.closure.scoring import ScoringContext, score_held, stored_evidence
 from latentcert.trajectories.closure.settings import HEADLINE_PARTS
 from latentcert.trajectories.closure.sites import SiteFit
+from latentcert.trajectories.closure.untrained import untrained_parts
 from latentcert.trajectories.settings import MOST_COLUMNS, narrow_state
 
 _STEPS_A_COLUMN = 2
@@ -122,17 +122,12 @@ def subspace(context: DiagnosticContext) -> Explanation:
 
 def untrained(context: DiagnosticContext) -> Explanation:
     """Run the same study on the same architecture with random weights, to show what training did not teach."""
-    live_model, opened = context.cell.live_model, context.opened
-    if not isinstance(live_model, Reinitialising):
-        raise NotApplicable("It needs a live language model. For your own arrays, certify an untrained network's too.")
+    opened = context.opened
     held = "test" if "test" in opened.earlier else "dev"
     if not context.parts[held].steps():
         raise NotApplicable(f"It needs steps in {held}.")
-    twin, parts = live_model.untrained(context.site, context.cell.seed, opened.scheduler.device), {}
-    for name, part in opened.parts.items():
-        table = part.tables["observations"]
-        reading = twin.answer(table["text"].to_list(), opened.scheduler, positions=positions(table))
-        parts[name] = replace(part, arrays=part.arrays | prefixed("site", reading.activations))
+    if (parts := untrained_parts(opened)) is None:
+        raise NotApplicable("It needs a live language model, or untrained= beside your own arrays.")
     variant = _Variant.of(context, parts, held)
     ours = (
         _figures(context, context.found) if held == "test" else _figures(context, opened.earlier["development"], "dev.")
