@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo docs test test-slow test-lowest test-writers test-wrappers lint bench
+.PHONY: demo docs test test-slow test-lowest test-writers test-wrappers test-peers lint bench
 
 demo: $(READY)
 	@$(BIN)/latentcert demo
@@ -30,6 +30,10 @@ test-writers: .venv-writers/ready
 # The wrappers beside stable-worldmodel's, sheeprl's and TorchRL's own rollouts, and the examples that need those.
 test-wrappers: .venv-wrappers/ready
 	OMP_NUM_THREADS=1 LATENTCERT_WRAPPED_LIBRARIES=1 .venv-wrappers/bin/pytest -q tests/wrappers
+
+# Caches of activations, as TransformerLens and nnsight make them.
+test-peers: .venv-peers/ready
+	OMP_NUM_THREADS=1 .venv-peers/bin/pytest -q tests/lm/test_caches.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

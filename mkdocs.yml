@@ -79,6 +79,7 @@ nav:
       - The papers' results: results/papers.md
       - Alchemy: results/alchemy.md
       - Subspaces: results/subspaces.md
+      - Untrained networks: results/untrained.md
       - The exact carrier: results/carrier.md
       - Learned worlds: results/learned-worlds.md
       - Measured sensors: results/sensors.md
@@ -90,6 +91,7 @@ nav:
       - Closure: spec/closure.md
       - Checks on the state: spec/state.md
       - Subspaces: spec/subspaces.md
+      - Untrained networks: spec/untrained.md
       - Rollout: spec/rollout.md
       - Planning: spec/planning.md
       - Several models: spec/several-models.md

@@ -22,6 +22,7 @@ NAMES = (
     "resets",
     "verdicts",
     "several",
+    "untrained",
     "mujoco",
     "sensors",
     "other_sensors",

@@ -67,6 +67,8 @@ class Outcome:
     gates: Any
     averaged: bool = False
     """Whether it is one of the replicates that the run's metrics are means over."""
+    sites: tuple[str, ...] = ()
+    """The names of its representation's sites, where the source knows them beforehand."""
 
 
 @dataclass

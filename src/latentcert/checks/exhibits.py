@@ -70,6 +70,9 @@ class Grid(Record):
     columns: list[str]
     values: list[list[float | None]]
     legend: list[str] = Field(default_factory=list)
+    gate: float | None = None
+    """A threshold about which the colours turn, from the passing side's to the failing side's."""
+    higher_passes: bool = True
 
 
 class Arrows(Record):

@@ -116,9 +116,12 @@ class Certificate(CertificateRecord):
         """A closure run's probe, from representations to states. It is the one that `state_available` judged."""
         return read_probe(StoredRun(self._path), site, self._cell(cell))
 
-    def subspace(self, site: str | None = None, cell: int | str | None = None) -> Floats:
-        """The directions (width, k) of a closure run's subspace. `h @ directions` gives the coordinates it tested."""
-        return read_subspace(StoredRun(self._path), site, self._cell(cell))
+    def subspace(self, site: str | None = None, cell: int | str | None = None, *, basis: bool = False) -> Floats:
+        """The directions (width, k) of a closure run's subspace. `h @ directions` gives the coordinates it tested.
+
+        With `basis`, it is the subspace's orthonormal basis: adding `d @ basis.T` to h adds d to those coordinates.
+        """
+        return read_subspace(StoredRun(self._path), site, self._cell(cell), basis)
 
     def latents(self, part: str = "train", site: str | None = None, cell: int | str | None = None) -> Latents:
         """A closure, rollout or planning run's representations of an opened part, sorted by id."""

@@ -11,6 +11,7 @@ import numpy as np
 from latentcert.checks.arrays import Json
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, suggestion
+from latentcert.inputs.caches import cached_sites
 from latentcert.inputs.calling import OnTensors, with_tensors
 from latentcert.inputs.episodes.ends import Jumps
 from latentcert.inputs.episodes.framing import is_listed
@@ -113,7 +114,7 @@ def closure_draft(
             "beside a language model."
         )
     if model is None:
-        inputs["untrained"] = untrained
+        inputs["untrained"] = cached_sites(untrained, "untrained")
     else:
         others = others | {"source": _merged(others, "source", {"untrained": untrained})}
     if predictor is not None:
@@ -276,6 +277,11 @@ def _trajectories(
     if representations is None and (actions is not None or getattr(observations, "ndim", 0) > 2):
         observations, representations = None, observations
     others: Any = dict(options)
+    if (sites := cached_sites(representations, "representations")) is not representations:
+        representations = sites
+        if observations is None and sites and others.get("lengths") is None and others.get("episode") is None:
+            # Such a cache has the batch first. Its lengths say so, where prompts in sorted order would look time-major.
+            others["lengths"] = np.full(*_first(sites).shape[:2])
     _refuse_unknown(others, EpisodeOptions.__annotations__, list(inspect.signature(draft).parameters)[1:])
     inputs = {"observations": observations, "representations": representations, "actions": actions, "states": states}
     inputs |= {name: others.pop(name, None) for name in ("lengths", "episode")}

@@ -236,6 +236,7 @@ def _outcome(
         protocol=planned.cell.protocol,
         gates=planned.cell.gates,
         averaged=averaged,
+        sites=tuple(planned.inventory.widths),
     )
 
 

@@ -51,13 +51,13 @@ def read_probe(run: StoredRun, site: str | None, cell: int | None) -> StateProbe
     return StateProbe(tuple(variable["name"] for variable in state), fitted.facts["model"], site, arrays, state)
 
 
-def read_subspace(run: StoredRun, site: str | None, cell: int | None) -> Floats:
-    """Return the directions (width, k) of the subspace that a closure run tested."""
+def read_subspace(run: StoredRun, site: str | None, cell: int | None, basis: bool = False) -> Floats:
+    """Return the directions (width, k) of the subspace that a closure run tested, or its orthonormal `basis`."""
     fitted, site = _closure_fit(run, "a subspace", site, cell)
     subspace = _fetch(fitted, fitted.facts["sites"][site].get("subspace"))
     if not subspace:
         raise InputError('The run tested the whole representation. Set protocol.subspace = "closed" to find one.')
-    return subspace["reader"]
+    return subspace["writer" if basis else "reader"]
 
 
 def read_latents(run: StoredRun, part: str, site: str | None, cell: int | None) -> Latents:

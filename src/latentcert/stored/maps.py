@@ -169,6 +169,51 @@ class StateProbe:
             states = columns[0] if len(columns) == 1 else np.column_stack([each.astype(object) for each in columns])
         return states.reshape((*values.shape[:-1], *states.shape[1:]))
 
+    @property
+    def weights(self) -> Floats:
+        """The matrix (width, scores) such that the scores are `h @ weights + bias`, for whole representations h."""
+        weights = self._arrays["weights"] * self._units[0]
+        return self._arrays["reader"] @ weights if "reader" in self._arrays else weights
+
+    @property
+    def bias(self) -> Floats:
+        """The vector (scores,) such that the scores are `h @ weights + bias`."""
+        scale, mean = self._units
+        return (self._arrays["bias"] - self._arrays["centre"] @ self._arrays["weights"]) * scale + mean
+
+    @property
+    def scores(self) -> list[tuple[str, str | None]]:
+        """The variable and the label of each column of `weights`. Of a variable's labels, the highest is read.
+
+        A number has the label None, and its score is its reading, in your own units. An angle that is read on the
+        circle has two further scores at the end, "cos" and "sin", and a rotation has those of its outer product.
+        """
+        named = zip(self.variables, self._state, strict=True)
+        scores = [(name, label) for name, variable in named for label in variable["labels"] or [None]]
+        return scores + self._further
+
+    @property
+    def _further(self) -> list[tuple[str, str | None]]:
+        """The names of the scores that follow those of the state's variables."""
+        count = self._arrays["weights"].shape[1] - sum(len(each["labels"] or [None]) for each in self._state)
+        further: list[tuple[str, str | None]] = [("", "unused")] * count
+        for name, variable in zip(self.variables, self._state, strict=True):
+            if how := variable.get("turned"):
+                size = {"quaternion": 4, "half_angle": 2}.get(how["kind"], 0)
+                parts = [f"{i}×{j}" for i in range(size) for j in range(size)] or ["cos", "sin"]
+                further[how["first"] : how["first"] + len(parts)] = [(name, part) for part in parts]
+        return further
+
+    @property
+    def _units(self) -> Floats:
+        """For each score, the scale and then the mean that undo a number's standardising: (2, scores)."""
+        units = [
+            (1.0, 0.0) if variable["labels"] else (variable["scale"], variable["mean"])
+            for variable in self._state
+            for _ in variable["labels"] or [None]
+        ]
+        return np.array(units + [(1.0, 0.0)] * len(self._further)).T
+
     def _readings(self, rows: Floats) -> Floats:
         """Return (rows, variables): each number as standardised, and the index of each best-scoring label."""
         centre, weights, bias = (self._arrays[name] for name in ("centre", "weights", "bias"))

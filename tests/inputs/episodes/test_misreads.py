@@ -173,6 +173,13 @@ def test_time_major_arrays_that_fit_by_their_shapes_are_refused(data):
         plan_of({n: each.swapaxes(0, 1) for n, each in data.items()} | {"action_timing": "from"})
 
 
+def test_rows_that_are_alike_at_one_position_as_a_transformers_are_not_time_major(data):
+    latents = data["representations"]
+    positions = 10 * latents.std() * np.random.default_rng(0).standard_normal(latents.shape[1:])
+    changes = {"representations": latents + positions, "actions": np.pad(data["actions"], ((0, 0), (0, 1)))}
+    assert "taken from" in notes(data | changes | {"action_timing": "from"})
+
+
 def test_a_timing_that_cannot_hold_is_refused_and_never_ignored(data):
     table, latents = as_table(*data.values())
     rows = {name: each.reshape(-1, *each.shape[2:]) for name, each in data.items()}

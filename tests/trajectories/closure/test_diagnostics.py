@@ -232,6 +232,7 @@ def test_the_papers_preset_runs_on_a_tiny_qwen3_and_diagnostics_capture_only_new
     tiny_tokenizer(chat_template=THINKING).save_pretrained(model)
     sizes = {"source.train_contexts": 40, "source.dev_contexts": 10, "source.test_contexts": 20, "source.fit_paths": 2}
     changes = {"source.model": str(model), "source.gap_share": 0.1, "protocol.patch_pairs": 8, "seed": 0} | sizes
+    changes["source.untrained"] = False
     read = []
 
     def counting(shard, scheduler, real=shard_tasks.FORWARD.run):
@@ -245,6 +246,10 @@ def test_the_papers_preset_runs_on_a_tiny_qwen3_and_diagnostics_capture_only_new
     second = latentcert.run("alchemy-paper", tmp_path / "second", set=changes, follows=first.path)
     assert (len(read), before & set(read)) == (6 * (20 + 2 * (4 + 1 + 2)), set())
     # No Alchemy prompt has three actions in a row.
-    assert [name for name, d in second.diagnostics.items() if d.status != "done"] == ["alignment"]
+    assert [name for name, d in second.diagnostics.items() if d.status != "done"] == [
+        "alignment",
+        "subspace_contents",
+        "sparse_features",
+    ]
     assert (second.claims, second.standing) == (first.claims, "outcome_aware")
     assert pl.read_parquet(next(second.path.glob("data/test-*/*.parquet")))["final_token"].n_unique() == 1

@@ -85,6 +85,7 @@ def test_a_frozen_variable_captures_nothing_and_the_others_all():
 @pytest.mark.slow
 def test_networks_that_others_trained_on_tomita_grammars(shared_data, grammar, error):
     claims, metrics, _ = judge_closure(tomita.episodes(shared_data / "tomita", grammar, np.random.default_rng(0)))
+    assert claims["learned"].verdict == ("SUPPORTED" if error else "NOT_SUPPORTED")
     if error is None:
         assert (claims["state_available"].verdict, claims["closure"].verdict) == ("NOT_SUPPORTED", "NOT_SUPPORTED")
         assert metrics["probe.accuracy"] == pytest.approx(0.57, abs=0.03)

@@ -130,11 +130,13 @@ def test_a_failure_of_the_whole_suggests_the_subspace_that_then_passes(tmp_path)
     assert "failed" not in {each.status for each in part.diagnostics.values()}
 
 
-def test_a_subspace_that_fails_too_is_not_suggested(tmp_path):
+def test_a_closed_subspace_without_the_state_is_reported_as_holding_something_else(tmp_path):
     data, _ = planted(np.random.default_rng(0))
     data["states"] = np.random.default_rng(1).standard_normal(data["states"].shape)
     found = latentcert.certify_closure(**data, unseal="never", out=tmp_path).diagnostics["subspace"]
-    assert (found.label, found.metrics["rank"], found.findings) == ("SUBSPACE_FAILS", RANK, [])
+    assert (found.label, found.metrics["rank"]) == ("SUBSPACE_HOLDS_OTHER", RANK)
+    assert "is closed, and holds something other than your state" in found.findings[0].text
+    assert found.metrics["reads.state_0"] < 0.1
 
 
 def test_given_directions_are_a_study_of_the_projection_on_their_span():

@@ -18,7 +18,9 @@ from latentcert.inputs.in_memory import spooled
 from latentcert.inputs.observations import TIMING_ADVICE, Timing
 
 _SAMPLE_VALUES = 2**22
-_TIME_MAJOR_RATIO = 0.5
+_TIME_MAJOR_RATIO, _IN_ORDER_RATIO = 0.5, 0.8
+_FEW = 16
+"""With fewer episodes than this, none is distant enough to tell whether they are in order."""
 _LOOK_AHEAD_COSINE = 0.5
 
 
@@ -273,14 +275,19 @@ def only_array(value: Any, name: str) -> StoredArray:
 
 
 def refuse_time_major(values: Array, frames: int, name: str) -> None:
-    """Refuse episodes of `frames` rows each in which what passes for the next episode is plainly the next step."""
+    """Refuse episodes of `frames` rows each in which what passes for the next episode is plainly the next step.
+
+    A transformer's rows are alike at one position too, but no more so in the next episode than in a distant one.
+    """
     starts = np.arange(len(values) - frames)
     starts = _sample(starts[starts % frames < frames - 1], values)
+    distant = (starts + len(values) // frames // 2 * frames) % len(values)
     with np.errstate(all="ignore"):
-        onward, across = (
-            np.square(_flat_rows(values, starts + gap) - _flat_rows(values, starts)).sum() for gap in (1, frames)
+        onward, across, far = (
+            np.square(_flat_rows(values, rows) - _flat_rows(values, starts)).sum()
+            for rows in (starts + 1, starts + frames, distant)
         )
-    if across < _TIME_MAJOR_RATIO * onward:
+    if across < _TIME_MAJOR_RATIO * onward and (across < _IN_ORDER_RATIO * far or len(values) < _FEW * frames):
         raise InputError(
             f"{name} looks time-major: its frames are more alike along the first axis than along the second. Swap the "
             "first two axes of every array, so that the episode comes first. If it does already, give lengths."

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.colors import Colormap, ListedColormap, Normalize
+from matplotlib.colors import Colormap, ListedColormap, Normalize, TwoSlopeNorm
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.transforms import offset_copy
@@ -192,7 +192,7 @@ def _draw_grid(axes: Axes, panel: Grid) -> float:
     cell_width = plot_width / columns
     cell_height = min(max(cell_width, 14 if rows <= 40 else 240 / rows), 24)
 
-    colours, norm = _colour_scale(values, fills)
+    colours, norm = _colour_scale(values, fills) if panel.gate is None else _gated_scale(values, panel)
     if values.size <= _MOST_VECTOR_CELLS:
         edges = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
         cells = axes.pcolormesh(*edges, values, cmap=colours, norm=norm, edgecolors="white", linewidth=0.8)
@@ -213,6 +213,11 @@ def _draw_grid(axes: Axes, panel: Grid) -> float:
     bar = axes.figure.colorbar(cells, location="bottom", label=axis_name, **shape)
     bar.solids.set(edgecolor="face", linewidth=0.4)  # type: ignore[union-attr]
     bar.set_ticks([low, high], labels=[number(end, digits_apart(low, high)) for end in (low, high)])
+    if panel.gate is not None:
+        ends = [f"≤ {number(low)}" if np.nanmin(values) < low else number(low), f"gate {number(panel.gate)}"]
+        ends.append(f"≥ {number(high)}" if np.nanmax(values) > high else number(high))
+        bar.set_ticks([low, panel.gate, high], labels=ends)
+        bar.minorticks_off()
     bar.outline.set_visible(False)
     return height + 2 * _PADDING
 
@@ -237,6 +242,18 @@ def _colour_scale(values: Floats, outcome_fills: list[str]) -> tuple[Colormap, N
     blues = ListedColormap(colormaps["Blues"](np.linspace(0.15, 1, _SHADES)))
     # A scale from zero keeps values that are nearly equal from looking far apart.
     return blues, Normalize(min(low, 0.0), max(high, 0.0) if low or high else 1.0)
+
+
+def _gated_scale(values: Floats, panel: Grid) -> tuple[Colormap, Normalize]:
+    """Blues on the passing side of a grid's gate and oranges on the other, deeper with the distance from it.
+
+    The range is set by the gate, so that one wild value does not pale all the rest.
+    """
+    gate, shades = panel.gate or 0.0, np.linspace(0.2, 0.85, _SHADES // 2)
+    under, over = ("Oranges", "Blues") if panel.higher_passes else ("Blues", "Oranges")
+    colours = ListedColormap(np.vstack([colormaps[under](shades[::-1]), colormaps[over](shades)]))
+    high = max(1.0, float(np.nanmax(values))) if panel.higher_passes else 3 * gate
+    return colours, TwoSlopeNorm(gate, 0.0 if gate > 0 else gate - 1, high if high > gate else gate + 1)
 
 
 def _write_cells(axes: Axes, values: Floats, fills: Floats, symbols: list[str], cell_width: float) -> None:

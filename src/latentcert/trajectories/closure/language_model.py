@@ -191,7 +191,7 @@ class PromptModel:
         return 2 * self._model.parameters * self.cost(sorted(texts))["trie_tokens"] * scale <= _CHEAP_OPERATIONS
 
     def untrained(self, seed: int, device: str) -> "PromptModel":
-        """A model of this architecture with weights drawn by `seed`, which reads the same sites and gives no answers."""
+        """A model of this architecture with weights drawn by `seed`, which reads these sites and gives no answers."""
         model = self._model
         from latentcert.lm.model_files import untrained_model
         from latentcert.workers.devices import find_device

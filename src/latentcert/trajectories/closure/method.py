@@ -14,6 +14,7 @@ from latentcert.trajectories.closure.diagnostics.context import DiagnosticContex
 from latentcert.trajectories.closure.diagnostics.variants import replicated_causal_depth
 from latentcert.trajectories.closure.figures import arrows_figure
 from latentcert.trajectories.closure.fitting import fit, require_widths
+from latentcert.trajectories.closure.heat_maps import heat_maps
 from latentcert.trajectories.closure.learned import with_learned
 from latentcert.trajectories.closure.maps import ERROR_NAMES
 from latentcert.trajectories.closure.scoring import (
@@ -138,9 +139,9 @@ def _diagnose(diagnostic: Diagnose, opened: OpenedClosure) -> Explanation:
 
 
 def summarise_replicates(outcomes: Sequence[Outcome]) -> Summary:
-    """Tabulate the main metrics across replicates, and say whether the pattern of causal sites replicates."""
+    """Draw a sweep's heat maps, tabulate the replicates' metrics, and say whether the causal sites replicate."""
     replicates = [outcome for outcome in outcomes if outcome.averaged]
-    summary = Summary()
+    summary = Summary(exhibits=heat_maps(outcomes))
     if len(replicates) < 2:
         return summary
     shown = replicates if len(replicates) <= _MOST_COLUMNS else []

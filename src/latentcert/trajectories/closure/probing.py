@@ -71,6 +71,17 @@ class Probes:
             for quantity, low, turned in zip(self.space.quantities, self.lows, self.turned, strict=True)
         ]
 
+    def columns(self) -> list[Array]:
+        """For each quantity, the places of the scores from which it is read."""
+        owners = np.repeat(np.arange(len(self.space.state)), self.space.state.widths)
+        further = self.space.owner[self._is_round[self.space.owner]]
+        return [
+            len(owners) + np.flatnonzero(further == place)
+            if turned
+            else np.flatnonzero(np.isin(owners, each.variables))
+            for place, (each, turned) in enumerate(zip(self.space.quantities, self.turned, strict=True))
+        ]
+
     def read(self, h: Floats, probe: str = "reader") -> Floats:
         """The encoded states (n, variables) that the named probe reads from representations h."""
         state, scores = self.space.state, read_state(self._scored, self.fitted[probe], h)

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from latentcert.checks.check import all_pass
+from latentcert.checks.check import all_pass, any_fail
 from latentcert.checks.findings import Findings
 from latentcert.checks.reasons import number
 from latentcert.checks.ridge import TIED_ERROR
@@ -90,6 +90,11 @@ def held_remarks(cell: ClosureCell, fitted: Fitted, found: Findings) -> dict[str
     if not is_readable(found.checks["state_available"]):
         geometric = [name for name in _GEOMETRIC if all_pass(found.checks[name])]
         remarks = dict.fromkeys(geometric, "This is geometry only: the state is not shown to be in the representation.")
+        closes = {"one_step", "composition"} <= set(geometric) and any_fail(found.checks["state_available"])
+        if closes and fitted.sites[fitted.primary].subspace:
+            remarks["closure"] = (
+                "The maps do close in this subspace, so its geometry is of something other than this state."
+            )
     names = {made.name for made in found.checks["one_step"]}
     if all_pass(found.checks["one_step"]) and "error" in names and "beats_translation" not in names:
         simplest = "The simplest family that meets the gate is a plain translation."

@@ -7,10 +7,16 @@ import polars as pl
 import pytest
 
 import latentcert
+from latentcert.lm.prompts import ModelSettings
 from latentcert.method import SPLITS
 from latentcert.papers.alchemy import AlchemySettings, alchemy_table
+from latentcert.runs.arguments import closure_draft
 from latentcert.stored.run import StoredRun
+from latentcert.trajectories.closure.language_model import PromptModel
+from latentcert.trajectories.closure.untrained import untrained_parts
+from latentcert.workers.scheduler import Scheduler
 from tests.tiny_models import tiny_model, tiny_tokenizer
+from tests.worlds import judge_closure
 
 
 def test_a_single_possible_answer_earns_no_behaviour(cli, tmp_path, no_report):
@@ -94,6 +100,26 @@ def test_the_untrained_diagnostic_is_the_study_of_a_random_twin(tmp_path, no_rep
     assert floor.metrics["one_step"] == pytest.approx(twin.metrics["one_step.relative"], rel=1e-3)
     assert floor.metrics["one_step"] != pytest.approx(found.metrics["one_step.relative"], rel=1e-3)
     assert floor.metrics["passes.state_available"] == (twin.claims["state_available"].verdict == "SUPPORTED")
+
+
+def test_a_language_model_is_set_against_random_weights_where_that_is_cheap_or_asked_for():
+    table, source = pl.DataFrame(paintings()), {"sites": ["h2"]}
+    study = {"observations": table, "model": tiny_model("llama", seed=5), "tokenizer": tiny_tokenizer()}
+    claims, metrics, opened = judge_closure(study, source=source)
+    twin = PromptModel(ModelSettings(model="twin", **source), [], (tiny_model("llama", seed=0), tiny_tokenizer()))
+    rows = twin.answer(table["text"].to_list(), Scheduler(), positions=table["position"].to_numpy()).activations["h2"]
+    test = opened.parts["test"].tables["observations"]["id"]
+    expected = rows[[table["id"].to_list().index(name) for name in test]]
+    assert untrained_parts(opened)["test"].arrays["site/h2"] == pytest.approx(expected, abs=1e-4)
+    assert claims["learned"].verdict != "SUPPORTED"
+    assert 0 <= metrics["learned.untrained_error"] <= 1
+
+    live_model, texts = opened.cell.live_model, table["text"].to_list()
+    assert not live_model.wants_untrained(texts, scale=1e6)
+    for setting in (True, False):
+        live_model.settings = live_model.settings.model_copy(update={"untrained": setting})
+        assert [live_model.wants_untrained(texts, scale) for scale in (1, 1e6)] == [setting] * 2
+    assert closure_draft({}, **study, untrained=False).document["source"]["untrained"] is False
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from latentcert.trajectories.closure.diagnostics.breakdowns import (
     thresholds,
     word_length,
 )
+from latentcert.trajectories.closure.diagnostics.contents import sparse_features, subspace_contents
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext
 from latentcert.trajectories.closure.diagnostics.refits import learning_curve, references, refit_bridge
 from latentcert.trajectories.closure.diagnostics.variants import (
@@ -58,6 +59,8 @@ CHEAP: tuple[Diagnose, ...] = (
     causal_depth,
     early_sites,
     subspace,
+    subspace_contents,
+    sparse_features,
 )
 """The diagnostics that run by default."""
 EXPENSIVE: tuple[Diagnose, ...] = (

@@ -18,6 +18,7 @@ from latentcert.inputs.state import State
 from latentcert.method import OPEN_PARTS, SPLITS, Explanation, NotApplicable, Opened, Parts
 from latentcert.stored.records import Diagnostic
 from latentcert.trajectories.closure.composition import composition_checks
+from latentcert.trajectories.closure.diagnostics.contents import Contents
 from latentcert.trajectories.closure.diagnostics.context import (
     MOST_ROWS,
     ByAction,
@@ -102,22 +103,29 @@ def subspace(context: DiagnosticContext) -> Explanation:
         raise NotApplicable("It is for fitted maps that fail on the whole representation.")
     variant = _Variant.of(context, {name: context.opened.parts[name] for name in OPEN_PARTS}, "dev", subspace="closed")
     assert variant.fit.subspace is not None
-    metrics = {"rank": variant.fit.subspace.rank, "variance": variant.fit.subspace_variance}
+    metrics: dict[str, float | None] = {"rank": variant.fit.subspace.rank, "variance": variant.fit.subspace_variance}
     if not variant.fit.subspace.rank:
         return done("No part of the representation is closed.", metrics, label="NO_CLOSED_SUBSPACE")
     summary = f"The closed subspace has {describe_subspace(variant.fit)}. There, on dev, {_stated(variant.figures)}."
     # Without states, or without two-step paths, one step is all that can be asked.
-    asked = {"state_available": variant.fit.state, "composition": variant.figures["composition"]}
-    passes = variant.passes("one_step", *(claim for claim, basis in asked.items() if basis is not None))
+    closes = variant.passes("one_step", *(["composition"] if variant.figures["composition"] is not None else []))
+    passes = closes and (variant.fit.state is None or variant.passes("state_available"))
     advice = 'Set protocol.subspace = "closed". That is a second look at these test rows, so use new ones if you can.'
     if "test" not in context.opened.earlier:
         advice = 'Set protocol.subspace = "closed".'
-    return done(
-        summary,
-        metrics | variant.figures,
-        findings=[finding(0.95, f"A part of the representation passes on dev. {summary}", advice)] if passes else [],
-        label="SUBSPACE_PASSES" if passes else "SUBSPACE_FAILS",
-    )
+    contents = Contents.of(context, variant.fit.subspace)
+    label, findings = "SUBSPACE_FAILS", []
+    if passes:
+        label, findings = (
+            "SUBSPACE_PASSES",
+            [finding(0.95, f"A part of the representation passes on dev. {summary}", advice)],
+        )
+    elif closes and any_fail(variant.found.checks["state_available"]):
+        text = f"A part of the representation is closed, and holds {contents.instead}. {summary}"
+        advice = 'Set protocol.subspace = "closed" and give other variables as the state, to learn what else it holds.'
+        label, findings = "SUBSPACE_HOLDS_OTHER", [finding(0.9, f"{text} {contents.sentence}", advice)]
+    metrics |= variant.figures | contents.metrics
+    return done(f"{summary} {contents.sentence}", metrics, contents.table, findings=findings, label=label)
 
 
 def untrained(context: DiagnosticContext) -> Explanation:
