@@ -21,7 +21,7 @@ def row(folder: Path, grammar: int, subspace: str) -> list[object]:
 
 def learned_row(folder: Path, grammar: int, trained: bool) -> list[object]:
     claims, metrics, _ = judge_closure(tomita.episodes(folder, grammar, np.random.default_rng(0), trained=trained))
-    errors = (f"{metrics[f'learned.{name}']:.2f}" for name in ("error", "untrained_error"))
+    errors = (f"{metrics[name]:.2f}" for name in ("state_error", "state_error.untrained"))
     gain = claims["learned"].checks[0]
     verdicts = (claims[name].verdict for name in ("closure", "learned"))
     spread = "{:.2f} ({:.2f} to {:.2f})".format(gain.value, *gain.interval)

@@ -83,7 +83,7 @@ def main() -> None:
         tally["closure SUPPORTED"] += claims["closure"].verdict == "SUPPORTED"
         tally["gain's interval over 0"] += (learned.checks[0].interval or (0,))[0] > 0
         if learned.verdict == "SUPPORTED":
-            print(f"- {seed}: SUPPORTED {factors}, with a gain of {metrics['learned.gain']:.2f}", flush=True)
+            print(f"- {seed}: SUPPORTED {factors}, with a gain of {metrics['state_error.gain']:.2f}", flush=True)
     rows = (
         [name, count, "{:.1%} to {:.1%}".format(*binomial_interval(count, trials))] for name, count in tally.items()
     )

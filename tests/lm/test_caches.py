@@ -1,10 +1,15 @@
 """Caches that TransformerLens and nnsight make, passed as they are, give the figures of our own capture."""
 
+import re
+import runpy
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 import pytest
 import torch
 
+import latentcert
 from latentcert import InputError
 from latentcert.runs.arguments import closure_draft
 from tests.tiny_models import BLOCKS, save_tiny, tiny_model, tiny_tokenizer
@@ -91,3 +96,15 @@ def test_an_nnsight_module_that_returns_several_things_gives_its_activation(peer
         inputs = tracer.cache(modules=[attention], include_output=False, include_inputs=True)
     with pytest.raises(InputError, match="no output that is a tensor"):
         closure_draft({}, inputs, **EPISODES)
+
+
+@pytest.mark.parametrize(("library", "place"), [("transformer_lens", 0), ("nnsight", 1)])
+def test_the_manuals_example_runs(library, place, tmp_path, no_report):
+    pytest.importorskip(library, reason=WHY)
+    page = (Path(__file__).parents[2] / "docs/reference/language-models.md").read_text("utf-8")
+    code = re.findall(r"```python\n(.*?)```", page.partition("## Caches of other libraries")[2], re.DOTALL)[place]
+    # nnsight reads a trace's block from its file.
+    script = tmp_path / "example.py"
+    script.write_text(code.replace("openai-community/gpt2", str(save_tiny("gpt2", tmp_path / "model"))), "utf-8")
+    names = runpy.run_path(str(script), {"latentcert": latentcert, "tokens": tokens(), "states": STATES})
+    assert sum(name.endswith(".one_step.relative") for name in names["certificate"].metrics) == BLOCKS

@@ -42,7 +42,7 @@ def learned(options=None, **changes):
 def test_a_network_that_counts_beats_one_that_cannot_whatever_the_form_of_the_rows():
     claim, found = learned()
     assert claim.verdict == "SUPPORTED"
-    assert found.metrics["learned.error"] < 0.05 < 0.7 < found.metrics["learned.untrained_error"]
+    assert found.metrics["state_error"] < 0.05 < 0.7 < found.metrics["state_error.untrained"]
     table, rows = as_table(TRAINED, SYMBOLS, DATA["states"])
     flat = {"observations": table, "representations": rows, "actions": None, "states": None}
     assert learned(**flat, untrained=UNTRAINED.reshape(rows.shape))[1].metrics == found.metrics
@@ -60,7 +60,7 @@ def test_an_untrained_network_that_holds_the_state_is_not_called_learned():
     states = task_states("recent symbols", SYMBOLS, RNG)
     claim, found = learned(representations=ANOTHER, states=states)
     assert claim.verdict == "NOT_SUPPORTED"
-    assert found.metrics["learned.error"] < 0.2
+    assert found.metrics["state_error"] < 0.2
 
 
 LOUD = np.dstack([1e-9 * TRAINED[..., :3], TRAINED[..., 3:]])
@@ -79,7 +79,7 @@ HANDICAPS = {
 def test_a_control_that_is_as_good_is_not_beaten_by_a_handicap(options, changes):
     claim, found = learned(options, **changes)
     assert claim.verdict == "NOT_SUPPORTED"
-    assert max(found.metrics["learned.error"], found.metrics["learned.untrained_error"]) < 0.1
+    assert max(found.metrics["state_error"], found.metrics["state_error.untrained"]) < 0.1
 
 
 def test_a_predictor_of_your_own_lends_the_network_nothing():
@@ -141,9 +141,9 @@ def test_a_study_of_files_stores_the_evidence_of_its_checks_and_is_audited(cli, 
     assert cli("export", first.path, tmp_path / "files")[0] == 0
     assert 'untrained = "untrained.npz"' in (tmp_path / "files" / "study.toml").read_text()
     again = latentcert.run(tmp_path / "files" / "study.toml", tmp_path / "again")
-    assert (again.claims["learned"].verdict, again.metrics["learned.gain"]) == (
+    assert (again.claims["learned"].verdict, again.metrics["state_error.gain"]) == (
         "SUPPORTED",
-        first.metrics["learned.gain"],
+        first.metrics["state_error.gain"],
     )
 
     tables = StoredRun(again.path).bundle("scored", 0, "test").tables
@@ -153,5 +153,5 @@ def test_a_study_of_files_stores_the_evidence_of_its_checks_and_is_audited(cli, 
     truth = rows["state_0"].to_numpy()
     ours, theirs = ((rows[name].to_numpy() != truth).sum() for name in ("read_0", "untrained_read_0"))
     constant = len(truth) - np.bincount(truth).max()
-    assert again.metrics["learned.gain"] == pytest.approx((min(theirs, constant) - ours) / constant)
+    assert again.metrics["state_error.gain"] == pytest.approx((min(theirs, constant) - ours) / constant)
     assert cli("audit", again.path)[0] == 0

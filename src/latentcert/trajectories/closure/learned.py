@@ -101,8 +101,8 @@ def with_learned(context: ScoringContext, found: Findings) -> Findings:
     if metrics:
         found.exhibits.append(_figure(space, losses, control))
         found.remarks["learned"] = (
-            f"As a share of a constant guess's error, the maps' error in the state is {metrics['learned.error']:.0%}, "
-            f"and the untrained network's {metrics['learned.untrained_error']:.0%}."
+            f"As a share of a constant guess's error, the maps' error in the state is {metrics['state_error']:.0%}, "
+            f"and the untrained network's {metrics['state_error.untrained']:.0%}."
         )
     return found
 
@@ -160,8 +160,8 @@ def learned_checks(losses: Floats, units: Array, gates: ClosureGates) -> ChecksA
                 interval=(max(interval[0], 0.0), interval[1]),
             )
         )
-    errors = {"learned.error": ours.sum() / constant.sum(), "learned.untrained_error": theirs.sum() / constant.sum()}
-    return checks, errors | {"learned.gain": gain}
+    errors = {"state_error": ours.sum() / constant.sum(), "state_error.untrained": theirs.sum() / constant.sum()}
+    return checks, errors | {"state_error.gain": gain}
 
 
 def _has_control(context: ScoringContext) -> bool:

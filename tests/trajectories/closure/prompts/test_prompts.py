@@ -112,7 +112,7 @@ def test_a_language_model_is_set_against_random_weights_where_that_is_cheap_or_a
     expected = rows[[table["id"].to_list().index(name) for name in test]]
     assert untrained_parts(opened)["test"].arrays["site/h2"] == pytest.approx(expected, abs=1e-4)
     assert claims["learned"].verdict != "SUPPORTED"
-    assert 0 <= metrics["learned.untrained_error"] <= 1
+    assert 0 <= metrics["state_error.untrained"] <= 1
 
     live_model, texts = opened.cell.live_model, table["text"].to_list()
     assert not live_model.wants_untrained(texts, scale=1e6)
