@@ -70,9 +70,9 @@ class Grid(Record):
     columns: list[str]
     values: list[list[float | None]]
     legend: list[str] = Field(default_factory=list)
-    gate: float | None = None
+    gate: float | None = Field(default=None, exclude_if=lambda gate: gate is None)
     """A threshold about which the colours turn, from the passing side's to the failing side's."""
-    higher_passes: bool = True
+    higher_passes: bool = Field(default=True, exclude_if=bool)
 
 
 class Arrows(Record):

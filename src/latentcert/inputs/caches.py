@@ -14,25 +14,30 @@ _LENS_BLOCK = re.compile(r"blocks\.\d+\.hook_resid_post")
 _NUMBERED = re.compile(r"(.+)\.\d+")
 
 
+def cache_library(value: Any) -> str | None:
+    """The name of the library whose cache this is, or None if it is no such cache."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__} & {"transformer_lens", "nnsight"}
+    return libraries.pop() if libraries and as_mapping(value) is not None else None
+
+
 def cached_sites(value: Any, name: str) -> Any:
     """One of those libraries' caches as a dictionary of tensors by site. Any other value is returned as it is.
 
     A cache of everything also holds token ids, attention patterns, logits and many copies, so it gives the output of
     each block alone. A cache of chosen hooks or modules gives them all.
     """
-    libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    if not libraries & {"transformer_lens", "nnsight"} or (cache := as_mapping(value)) is None:
+    if (library := cache_library(value)) is None:
         return value
-    keys = list(cache)
-    if "transformer_lens" in libraries:
+    keys = list(value.keys())
+    if library == "transformer_lens":
         is_whole = "hook_embed" in keys and any(key.endswith(".hook_pattern") for key in keys)
-        return {key: cache[key] for key in keys if not is_whole or _LENS_BLOCK.fullmatch(key)}
+        return {key: value[key] for key in keys if not is_whole or _LENS_BLOCK.fullmatch(key)}
     # Only a cache of every module has the model itself, whose path has no dot.
     stacks = Counter(match[1] for key in keys if (match := _NUMBERED.fullmatch(key)))
     if stacks and any("." not in key for key in keys):
         stack = max(stacks, key=lambda stack: (-stack.count("."), stacks[stack]))
         keys = [key for key in keys if (match := _NUMBERED.fullmatch(key)) and match[1] == stack]
-    return {key: _activation(cache[key].output, f"{name}:{key}") for key in keys}
+    return {key: _activation(value[key].output, f"{name}:{key}") for key in keys}
 
 
 def _activation(output: Any, name: str) -> Any:

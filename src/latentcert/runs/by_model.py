@@ -7,6 +7,7 @@ from functools import partial, wraps
 from typing import Any, ParamSpec
 
 from latentcert.errors import InputError, listed
+from latentcert.inputs.caches import cache_library
 from latentcert.inputs.episodes.playing import SharedEnvironment
 from latentcert.inputs.in_memory import as_mapping
 from latentcert.inputs.loading import SHARED, OnDemand, is_loader, load, new_token, refuse_late_binding
@@ -58,6 +59,7 @@ def _entries(given: Mapping[str, Any], keys_are_models: bool) -> dict[str, dict[
     """For each model by name, the arguments that are its own. There are none if the call is about one model."""
     tables: dict[str, Mapping[Any, Any]] = {key: dict(given[key].items()) for key in _CODE if _is_table(given.get(key))}
     arrays = {key: table for key in _ARRAYS if (table := as_mapping(given.get(key))) is not None}
+    arrays = {key: table for key, table in arrays.items() if not cache_library(given[key])}  # A cache is by site.
     names = {str(name) for table in tables.values() for name in table}
     for key, table in arrays.items():
         are_whole = any(callable(table[name]) or as_mapping(table[name]) is not None for name in table)

@@ -93,3 +93,13 @@ def test_a_sweep_has_heat_maps_of_every_site_in_every_column(tmp_path, no_report
         for value in (panel.gate - 1e-3, panel.gate + 1e-3):
             red, _, blue, _ = cells.to_rgba(value)
             assert (blue > red) == ((value > panel.gate) == (panel is probe))
+
+
+@pytest.mark.slow
+def test_several_models_are_the_columns_of_the_heat_maps(tmp_path, no_report):
+    noise = RNG.standard_normal(CODE.shape)
+    models = {"early": {"h1": noise, "h2": CODE}, "late": {"h1": CODE, "h2": noise}}
+    study = {"actions": SYMBOLS, "states": COUNT.astype(str), "protocol": {"diagnostics": []}, "out": tmp_path}
+    probe = latentcert.certify_closure(models, **study)._figures()["heat-maps"].panels[0]
+    assert (probe.title, probe.columns) == ("state_available, by site and model", ["early", "late"])
+    assert (np.array(probe.values) > probe.gate).tolist() == [[False, True], [True, False]]

@@ -135,7 +135,7 @@ def learned_checks(losses: Floats, units: Array, gates: ClosureGates) -> ChecksA
     if constant.sum() <= _CONSTANT * len(units):
         return [untestable("gain", "The state does not vary on the test rows. Hold out more.", origin="ours")], {}
     gate = partial(check, origin="ours", units=len(ours))
-    gain, *interval = map(float, ratio_interval(theirs - ours, constant))
+    gain, *interval = map(float, ratio_interval(theirs - ours, constant, tail=gates.tail))
     checks = [
         gate(
             "gain",
@@ -148,7 +148,7 @@ def learned_checks(losses: Floats, units: Array, gates: ClosureGates) -> ChecksA
         )
     ]
     if theirs.sum() > _CONSTANT * len(units):
-        ratio, *interval = map(float, ratio_interval(ours, theirs))
+        ratio, *interval = map(float, ratio_interval(ours, theirs, tail=gates.tail))
         checks.append(
             gate(
                 "error_ratio",
