@@ -217,4 +217,4 @@ def _white(rows: Floats, most: int = _COMPONENTS) -> Floats:
 
 def _regression(x: Floats, y: Floats) -> Floats:
     """The weights of a lightly penalised regression of y on centred columns x of variance 1."""
-    return np.linalg.solve(x.T @ x + _PENALTY * len(x) * np.eye(x.shape[1]), x.T @ y)
+    return np.asarray(np.linalg.solve(x.T @ x + _PENALTY * len(x) * np.eye(x.shape[1]), x.T @ y), np.float64)

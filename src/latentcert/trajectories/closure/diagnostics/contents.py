@@ -139,8 +139,8 @@ def _scores(
             *losses, constant, whole = (each.sum() for each in reading_losses(truth[:, own], readings, is_label))
             if constant > 0:
                 scores[space.called(place)] = float(1 - min(losses) / whole), float(1 - constant / whole)
-    columns = [name for name in tables[0].columns if name == "action" or name.startswith("action_")]
-    for name in columns:
+    parts = [name for name in tables[0].columns if name == "action" or name.startswith("action_")]
+    for name in parts:
         variable = Variable.of(tables[0][name])
         taken = [variable.encode(table[name])[:, None] for table in tables]
         own, constant = (
@@ -148,7 +148,7 @@ def _scores(
             for each in (read(State((variable,)), taken)[:, 0], np.full(len(taken[1]), variable.commonest))
         )
         if own is not None and constant is not None and constant < 1:
-            scores[_LAST_ACTION + (f".{name.removeprefix('action_')}" if len(columns) > 1 else "")] = (
+            scores[_LAST_ACTION + (f".{name.removeprefix('action_')}" if len(parts) > 1 else "")] = (
                 own,
                 max(constant, 0.0),
             )
