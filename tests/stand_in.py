@@ -41,6 +41,9 @@ class Tracker(AlchemyModel):
     def cost(self, texts):
         return {"trie_tokens": 1, "parameters": 1, "bytes": 4}
 
+    def wants_untrained(self, texts, scale=1.0):
+        return False
+
     def provenance(self):
         return {}
 

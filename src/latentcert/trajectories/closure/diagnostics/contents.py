@@ -8,12 +8,13 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.check import all_pass
 from latentcert.checks.exhibits import Row, Table
 from latentcert.checks.reasons import number
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Forest, take
-from latentcert.inputs.state import State, Variable
+from latentcert.inputs.state import UNSEEN, State, Variable
 from latentcert.method import OPEN_PARTS, Explanation, NotApplicable
 from latentcert.trajectories.availability import reading_losses
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext, done, finding
@@ -55,10 +56,12 @@ class Contents:
         return cls(rows, held)
 
     @property
-    def instead(self) -> str:
-        """What the subspace holds, in words, given that `state_available` fails there."""
-        holds_some = any(not name.startswith(_LAST_ACTION) for name in self.held)
-        return "only a part of your state" if holds_some else "something other than your state"
+    def instead(self) -> str | None:
+        """What the subspace holds in place of the whole state, in words. None if no variable is seen to be lacking."""
+        held = [name in self.held for name, *_ in self.rows if not name.startswith(_LAST_ACTION)]
+        if all(held):
+            return None
+        return "only a part of your state" if any(held) else "something other than your state"
 
     @property
     def sentence(self) -> str:
@@ -67,6 +70,8 @@ class Contents:
             [f"{name} ({number(own, 2)})" for name, own, *_ in self.rows if (name in self.held) is side]
             for side in (True, False)
         )
+        if not self.rows:
+            return "Nothing that could be read from it varies on dev."
         if not held or not lacking:
             return f"On dev, a linear probe {'reads' if held else 'cannot read'} {_few(held or lacking)} from it."
         return f"On dev, a linear probe reads {_few(held)} from it, but not {_few(lacking)}."
@@ -94,7 +99,8 @@ def subspace_contents(context: DiagnosticContext) -> Explanation:
         raise NotApplicable("The study is not in a subspace.")
     assert context.fit.subspace is not None
     contents, findings = Contents.of(context, context.fit.subspace), []
-    if "test" in context.opened.earlier and context.failed("state_available"):
+    passed = "test" in context.opened.earlier and all_pass(context.found.checks["state_available"])
+    if contents.instead and not passed:
         text = f"The subspace holds {contents.instead}. {contents.sentence}"
         findings.append(finding(0.9, text, "Give other variables as the state, to learn what else it holds."))
     return done(contents.sentence, contents.metrics, contents.table, findings=findings)
@@ -109,7 +115,7 @@ def _sample(forest: Forest, wanted: Array) -> Array:
 def _few(names: list[str]) -> str:
     """The first few of some phrases as a list in words, with a count of the others."""
     shown = [*names[:_MOST_NAMED], *([f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else [])]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]])) or "anything"
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def _scores(
@@ -132,6 +138,8 @@ def _scores(
         truth, linear = space.embed(states[1]), space.embed(read(space.state, states))
         for place, quantity in enumerate(space.quantities):
             own, is_label = space.owner == place, quantity.kind == "label"
+            if is_label and (states[1][:, quantity.variables[0]] == UNSEEN).mean() > context.cell.gates.unseen_labels:
+                continue  # No probe could read labels that are new, whatever the subspace holds.
             readings = [linear[:, own]]
             if quantity.kind not in ("label", "number"):  # An angle may be held as its cosine and sine.
                 columns = [space.embed(each)[:, own] for each in states]

@@ -120,7 +120,7 @@ def subspace(context: DiagnosticContext) -> Explanation:
             "SUBSPACE_PASSES",
             [finding(0.95, f"A part of the representation passes on dev. {summary}", advice)],
         )
-    elif closes and any_fail(variant.found.checks["state_available"]):
+    elif closes and contents.instead:
         text = f"A part of the representation is closed, and holds {contents.instead}. {summary}"
         advice = 'Set protocol.subspace = "closed" and give other variables as the state, to learn what else it holds.'
         label, findings = "SUBSPACE_HOLDS_OTHER", [finding(0.9, f"{text} {contents.sentence}", advice)]
