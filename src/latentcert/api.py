@@ -66,7 +66,7 @@ def certify_closure(
     Args:
         observations: A table with a row for each observation or prompt. Without a table, the trajectories come first.
         representations: An array, or a dictionary of them by site.
-        actions: With trajectories: labels, or numbers.
+        actions: With trajectories: labels, or numbers; or a dictionary of labels by name, for a verb with arguments.
         states: With trajectories: the truth at each frame, or a dictionary or data frame of its variables by name.
             Without it, `closure` is UNTESTABLE.
         predictor: `predictor(h, action)` is judged in place of the fitted maps. It gets a batch `h` (n, width), and

@@ -93,7 +93,9 @@ class OnTensors:
     """Whether it may take gradients all the same, as a planner may."""
 
     def converted(self, value: Any) -> Any:
-        """A numeric array or a tensor as a tensor like `like`. Other values pass through."""
+        """A numeric array or a tensor as a tensor like `like`, also within a dictionary. Others pass through."""
+        if isinstance(value, dict):
+            return {key: self.converted(each) for key, each in value.items()}
         torch = sys.modules["torch"]
         if not (value.dtype.kind in "fiub" if isinstance(value, np.ndarray) else isinstance(value, torch.Tensor)):
             return value

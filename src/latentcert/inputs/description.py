@@ -10,6 +10,7 @@ from latentcert.checks.check import GateSettings
 from latentcert.errors import listed
 from latentcert.inputs.forest import REWARD, TERMINATED, leaves
 from latentcert.inputs.observations import BLOCKS_ADVICE, CUT_BY, LOGGED_TIMING, Observations, describe_cuts
+from latentcert.inputs.tables.table import natural
 
 _SHOWN = 12
 _LONG_EPISODE, _FEW_UNITS = 200, GateSettings().min_units
@@ -25,7 +26,8 @@ def understood(observations: Observations) -> list[str]:
     rows, sizes = observations.rows, observations.trees.unique_counts().to_numpy()
     kinds = ("tree", "rows") if observations.branches else ("episode", "frames")
     state = rows.select(observations.variables)
-    said = [_describe_sizes(sizes, *kinds), _describe_actions(rows), _describe_state(state, observations.names)]
+    actions = _describe_arguments(observations) if observations.combinations else _describe_actions(rows)
+    said = [_describe_sizes(sizes, *kinds), actions, _describe_state(state, observations.names)]
     timing = [] if observations.branches else [_TIMINGS[observations.timing]]
     notes = [" ".join([*said, *timing, *_describe_outcomes(rows)]), *observations.changes]
     if observations.used:
@@ -75,6 +77,21 @@ def _describe_actions(rows: pl.DataFrame) -> str:
         return f"The actions are {len(labels)} label{'s' * (len(labels) != 1)}: {listed(labels, _SHOWN)}."
     count = rows.select(pl.col("^action_.*$")).width
     return f"The actions are numbers, with {count} component{'s' * (count > 1)}."
+
+
+def _describe_arguments(observations: Observations) -> str:
+    """Sentences on the names and values of actions with arguments, and on the combinations that training lacks."""
+    assert observations.combinations is not None
+    combinations, said = observations.action_facts["combinations"], []
+    for name in observations.combinations.given:
+        values = [each.get(name) for each in combinations.values()]
+        filled = sorted({value for value in values if value is not None}, key=natural)
+        said.append(f'"{name}" is {"blank, or " * (None in values)}one of {listed(filled, _SHOWN)}')
+    untrained = len(combinations) - observations.rows.filter(split="train")["action"].drop_nulls().n_unique()
+    return (
+        f"The actions have arguments: {'; '.join(said)}. They form {len(combinations):,} combinations, such as "
+        f'"{next(iter(combinations), "")}", of which train lacks {untrained or "none"}.'
+    )
 
 
 def _describe_state(variables: pl.DataFrame, called: Mapping[str, str]) -> str:

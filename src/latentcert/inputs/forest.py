@@ -109,6 +109,11 @@ class Forest:
         """The continuous action that led to each row, (rows, components). None if the actions are labels."""
         return self.numbers("action_")
 
+    @property
+    def combinations(self) -> Mapping[str, Mapping[str, str]]:
+        """For actions with arguments, the values by name of every label in any split. Otherwise empty."""
+        return self.bundle.facts.get("combinations", {})
+
     @cached_property
     def units(self) -> Array:
         """Each row's independent unit, such as its episode, numbered from 1 in the order of the units' names."""
@@ -241,7 +246,7 @@ def forest_part(
 
     `model` says what made the representations, where that is known. Optional facts: `notes` for the user; `measures`,
     figures of the world's own to add to the metrics; `answers`, the names of the columns of the array `answer_logits`;
-    `names`, the user's own for the state columns.
+    `names`, the user's own for the state columns; `combinations`, as `Forest` gives them.
     """
     return Bundle(
         {f"site/{site}": array for site, array in sites.items()} | dict(arrays or {}),

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array
+from latentcert.checks.arrays import Array, Json
 from latentcert.errors import InputError, listed
+from latentcert.inputs.combinations import Combinations
 from latentcert.inputs.forest import (
     MOST_ACTIONS,
     MOST_STATES,
@@ -23,7 +24,7 @@ from latentcert.inputs.lineage import find_roots, read_clock, read_lineage
 from latentcert.inputs.splits import SHARES, assign_splits, read_splits, refuse_straddling
 from latentcert.inputs.state import state_columns
 from latentcert.inputs.tables.table import Table, natural, read_table
-from latentcert.inputs.tables.types import given_type, with_vectors_spread
+from latentcert.inputs.tables.types import given_type, is_text, with_vectors_spread
 from latentcert.method import SPLITS
 
 Timing = Literal["from", "to"]
@@ -74,6 +75,8 @@ class Observations:
     """The text of a column `state` or `action` that was read as numbers. Earlier releases hashed it so."""
     logged: Mapping[str, str] = field(default_factory=dict)
     """The value of each of the columns `logged_form` and `logged_jumps` that the table has."""
+    combinations: Combinations | None = None
+    """The values behind each label, if the actions have arguments."""
 
     @classmethod
     def read(
@@ -86,10 +89,12 @@ class Observations:
         prompts: bool = False,
         timing: Timing | None = None,
         shares: Sequence[int] = SHARES,
+        combinations: Combinations | None = None,
     ) -> Self:
         """Read and check a table of observations. Without a `split` column, groups are split by `seed` and `shares`.
 
-        With `prompts`, every row needs a `text`, and may have the `position` of the token to read.
+        With `prompts`, every row needs a `text`, and may have the `position` of the token to read. `combinations`
+        are those behind the labels of the column `action`, if it was made from arguments.
         """
         table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
         table = with_vectors_spread(table, ("action", "state"))
@@ -102,7 +107,10 @@ class Observations:
             refuse_straddling(table, group, split)
         else:
             split = assign_splits(group, None, seed, shares)
-        actions, own = _actions(table, parent, timing)
+        labels = None if combinations is None else table.text("action")
+        if _has_arguments(table):
+            combinations, labels = Combinations.of_table(table, partial(is_text, origin, columns or {}))
+        actions, own = _actions(table, parent, timing, labels)
         rows = {
             "id": ids,
             "parent": parent,
@@ -145,7 +153,13 @@ class Observations:
             describe_cuts(table.text(CUT_BY), ids) if table.has(CUT_BY) else [],
             as_labels,
             {column: table.text(column)[0] or "" for column in (LOGGED_FORM, LOGGED_JUMPS) if table.has(column)},
+            combinations,
         )
+
+    @property
+    def action_facts(self) -> dict[str, Json]:
+        """What each split stores of the actions: their `combinations`, if they have arguments."""
+        return {"combinations": self.combinations.facts(self.rows["action"])} if self.combinations else {}
 
     def order(self, prefix: str) -> tuple[int, ...]:
         """For each of the table's columns with this prefix, its place among those of `rows`.
@@ -247,12 +261,20 @@ def _per_tree(table: Table, column: str, values: pl.Series, root: Array) -> pl.S
     return inherited
 
 
-def _actions(table: Table, parent: Array, timing: Timing | None) -> tuple[dict[str, pl.Series], Array]:
+def _has_arguments(table: Table) -> bool:
+    """Whether a table's actions have arguments: it has several `action_*` columns, and one at least is no number."""
+    columns = [] if table.has("action") else table.starting("action_")
+    return len(columns) > 1 and any(_holds_labels(table, c) and table.text(c).count() for c in columns)
+
+
+def _actions(
+    table: Table, parent: Array, timing: Timing | None, labels: pl.Series | None
+) -> tuple[dict[str, pl.Series], Array]:
     """The action that led to each row, null for a root: the column `action` of labels, or `action_*` of numbers.
 
-    Then, for each row, the table's row that holds the step which led to it.
+    Then, for each row, the table's row that holds the step which led to it. `labels` are those of any combinations.
     """
-    is_root, components = parent < 0, table.starting("action_")
+    is_root, components = parent < 0, table.starting("action_") if labels is None else []
     is_number = table.has("action") and _holds_fractions(table, "action", _MOST_FRACTIONS)
     if is_number or (components and not table.has("action")):
         numbers = table.numbers(["action"] if is_number else components, finite=False)
@@ -265,11 +287,11 @@ def _actions(table: Table, parent: Array, timing: Timing | None) -> tuple[dict[s
             "action_", {n: pl.Series(v).fill_nan(None) for n, v in zip(components, numbers.T, strict=True)}
         )
     else:
-        actions = table.text("action")
+        actions = table.text("action") if labels is None else labels
         own = _action_rows(table, parent, timing, actions.is_not_null().to_numpy())
         actions = actions.gather(own)
         real = actions.filter(~is_root).drop_nulls().unique()
-        if len(real) > MOST_ACTIONS:
+        if len(real) > MOST_ACTIONS and labels is None:
             raise InputError(
                 f"{table.name} has {len(real):,} different actions; the limit is {MOST_ACTIONS}. "
                 "If they are numbers, rename the column action_0 to make the action continuous."

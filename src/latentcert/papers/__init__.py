@@ -8,6 +8,7 @@ CATALOGUE = Catalogue(
     sources={
         "closure": {
             "alchemy": "latentcert.papers.alchemy:Alchemy",
+            "boxes": "latentcert.papers.boxes:Boxes",
             "carrier": "latentcert.papers.carrier:Carrier",
             "learned": "latentcert.papers.learned.source:Learned",
         },

@@ -207,11 +207,15 @@ class Alchemy(Source[AlchemySettings, ClosureProtocol]):
 
     def export(self, folder: Path) -> dict[str, Json]:
         """Write all prompts to `prompts.csv`, and return the `[source]` table that runs the same model on them."""
-        pl.concat([alchemy_table(self.settings, self.seed, split) for split in SPLITS]).write_csv(
-            folder / "prompts.csv"
-        )
-        model = self.settings.model_dump(mode="json", include=set(ModelSettings.model_fields), exclude_defaults=True)
-        return {"kind": "prompts", "observations": "prompts.csv", **model}
+        table = pl.concat([alchemy_table(self.settings, self.seed, split) for split in SPLITS])
+        return export_prompts(table, self.settings, folder)
+
+
+def export_prompts(table: pl.DataFrame, settings: ModelSettings, folder: Path) -> dict[str, Json]:
+    """Write a table to `prompts.csv`, and return the `[source]` table that runs the model of these settings on it."""
+    table.write_csv(folder / "prompts.csv")
+    model = settings.model_dump(mode="json", include=set(ModelSettings.model_fields), exclude_defaults=True)
+    return {"kind": "prompts", "observations": "prompts.csv", **model}
 
 
 def alchemy_part(settings: AlchemySettings, seed: int, split: str, variant: str = "") -> pl.DataFrame:

@@ -106,6 +106,8 @@ class Certificate(CertificateRecord):
     def maps(self, site: str | None = None, cell: int | str | None = None) -> dict[str, Map]:
         """A closure run's fitted maps by action (continuous actions: the one key `all`).
 
+        An action with arguments has a key such as `"verb=pour, source=2, target=5"`.
+
         The defaults are the primary site and the first primary cell. Maps, probes, and the arrays that they and
         `latents` return carry their model and site, in a copy or a pickle too. A map refuses an array or a map that is
         known to come from another.

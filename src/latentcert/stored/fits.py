@@ -25,7 +25,8 @@ def read_maps(run: StoredRun, site: str | None, cell: int | None) -> dict[str, M
     fit, maps = fitted.facts["sites"][site], {}
     subspace = _fetch(fitted, fit.get("subspace"))
     for stored in fit["maps"]:
-        if stored["kind"] == "action":
+        # A combination of arguments that has no map of its own takes the one that the shared parts predict.
+        if stored["kind"] == "action" or (stored["kind"] == "held_out" and stored["word"][0] not in maps):
             (action,) = stored["word"]
             step = _fetch(fitted, stored["displacement"]) | _fetch(fitted, stored["design"]) | subspace
             maps[action] = Map((action,), fitted.facts["model"], site, (step,))

@@ -274,7 +274,10 @@ class ForestTrials(ABC):
         """The pool's three fresh parts, in the form that a certificate's stages take."""
         site = self.site(opened)
         precision = {site: opened.parts["train"].facts["precision"][site]}
-        return {name: forest_part(table, {site: values}, precision) for name, (table, values) in pool.parts().items()}
+        known = opened.parts["train"].facts.get("combinations")
+        # A trial that draws actions of its own has plain labels.
+        facts = {"combinations": known} if known and known.keys() >= {*pool.table["action"].drop_nulls()} else {}
+        return {name: forest_part(table, {site: h}, precision, **facts) for name, (table, h) in pool.parts().items()}
 
     def _judge(self, method: Method[Any, Any], opened: AnyOpened, pool: Pool, trial: int, whole: bool) -> TrialResult:
         """Fit and score the certificate on a pool, in memory, and return the trial's result."""

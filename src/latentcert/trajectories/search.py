@@ -89,7 +89,7 @@ class _Features:
         for place in np.flatnonzero(matters).tolist():
             named.append((f"the misreading of {space.called(place)}, in SDs,", np.sqrt(misread[:, place])))
         of_state = len(named)
-        named += [(f'the action is "{name}"', first[:, i] > 0) for i, name in enumerate(code.names[:_MOST_LABELS])]
+        named += [(clause, first @ labels > 0) for clause, labels in list(code.clauses().items())[:_MOST_LABELS]]
         named += [] if code.names else [(f"action {i}", values) for i, values in enumerate(code.decode(first).T)]
         return cls(np.column_stack([values for _, values in named]).astype(np.float32), [n for n, _ in named], of_state)
 
@@ -161,6 +161,8 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
             parts += features.tree_parts(losses, rows, with_actions=True) if step == 0 else []
             for index, name in enumerate(code.names if by_action else ()):
                 parts.append(_Part(f'the action is "{name}"', rollouts.actions[:, 0, index] > 0, True))
+            for clause, labels in code.clauses().items() if by_action and code.combinations else ():
+                parts.append(_Part(clause, rollouts.actions[:, 0] @ labels > 0, True))
             sized = [
                 (losses[rows & part.inside].mean(), part) for part in parts if (rows & part.inside).sum() >= _LEAST_ROWS
             ]

@@ -201,6 +201,7 @@ class ForestFiles(Source[F, P]):
             origin.model if isinstance(origin, Latents) else None,
             arrays,
             **({"names": dict(names)} if (names := self._observations.names) else {}),
+            **self._observations.action_facts,
         )
 
     @classmethod

@@ -1,6 +1,7 @@
 """The one form in which episodes are judged: starts, each with the frames before it and those that follow."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -88,13 +89,15 @@ class ActionCode:
     """The labels. Empty for continuous actions."""
     mean: Floats
     scale: Floats
+    combinations: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For actions with arguments, each label's values by name."""
 
     @classmethod
     def of(cls, forest: Forest, rows: Array) -> Self:
         """The code of the actions that led to these training rows."""
         if forest.inputs is None:
             names = tuple(forest.table["action"].gather(rows).drop_nulls().unique().sort())
-            return cls(names, np.zeros(0), np.zeros(0))
+            return cls(names, np.zeros(0), np.zeros(0), forest.combinations)
         taken = forest.inputs[rows]
         return cls((), taken.mean(axis=0), np.where(np.ptp(taken, axis=0) > 0, taken.std(axis=0), 1.0))
 
@@ -103,6 +106,14 @@ class ActionCode:
         if not self.names:
             return np.nan_to_num((actions - self.mean) / self.scale)
         return (actions[..., None] == np.array(self.names, object)).astype(np.float64)
+
+    def clauses(self) -> dict[str, Array]:
+        """What may be said of a label, such as `"verb" is "pour"`, with a mask of the labels of which it is true."""
+        if not self.combinations:
+            return {f'the action is "{name}"': np.array(self.names) == name for name in self.names}
+        own = [self.combinations[name] for name in self.names]
+        values = sorted({value for each in own for value in each.items()})
+        return {f'"{key}" is "{text}"': np.array([each.get(key) == text for each in own]) for key, text in values}
 
     def decode(self, coded: Floats) -> Array:
         """The actions that these codes stand for."""

@@ -11,6 +11,7 @@ from pydantic import Field
 from latentcert.checks.arrays import Array, Rows
 from latentcert.errors import InputError
 from latentcert.inputs.arrays import StoredArray, read_arrays
+from latentcert.inputs.episodes.arguments import read_actions
 from latentcert.inputs.episodes.ends import ACTIONS, OF_STEPS, Jumps, kept_rows, refuse_wrong_timing, with_true_ends
 from latentcert.inputs.episodes.framing import Framing, Ragged, is_listed, only_array, refuse_time_major
 from latentcert.inputs.episodes.values import OwnActions, as_numpy, joined_label
@@ -114,6 +115,10 @@ def read_trajectories(settings: EpisodeSettings, locate: Locate, seed: int, as_m
         refuse_wrong_timing(observations)
     if settings.state_names and not as_marked:
         observations = _with_names(observations, settings.state_names)
+    if observations.combinations:
+        actions = OwnActions(combinations=observations.combinations)
+        if settings.stride > 1:
+            raise InputError("Actions with arguments cannot be given a stride, which would join them. Leave it out.")
     if settings.stride > 1:
         observations, actions = _strided(observations, settings.stride), replace(actions, shape=(-1,))
         notes.append(
@@ -200,13 +205,13 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
         return Placed(stored, *framing.rows(ragged, ahead, settings.action_timing))
 
     sites = {site: placed(ragged) for site, ragged in given.items()}
-    actions = Ragged.of_values(*locate(settings.actions), framing.flat)
+    actions, combinations = read_actions(*locate(settings.actions), framing, settings.action_timing)
     table, taken = framing.table(actions, None, settings.action_timing)
     states = Variables({}, {}) if settings.states is None else Variables.of(*locate(settings.states), framing)
     rewards = None if settings.rewards is None else Ragged.of_values(*locate(settings.rewards), framing.flat)
     ended = None if settings.terminated is None else _read_endings(*locate(settings.terminated), framing.flat)
     table = table.with_columns(**states.columns, **framing.outcomes(rewards, ended, settings.action_timing))
-    read = Observations.read(table, "the episodes", seed, shares=settings.shares)
+    read = Observations.read(table, "the episodes", seed, shares=settings.shares, combinations=combinations)
     each_frame = framing.rows(actions, 1, settings.action_timing)[1]
     others_are_timed = any(len(each.values) > len(actions.values) for each in (rewards, ended) if each is not None)
     if settings.action_timing == "to" and not (each_frame or others_are_timed or settings.has_predictions):

@@ -16,6 +16,7 @@ from latentcert.checks.arrays import Array, Floats
 from latentcert.errors import InputError, listed
 from latentcert.inputs.arrays import read_as_stored
 from latentcert.inputs.calling import as_given_type
+from latentcert.inputs.combinations import Combinations
 from latentcert.inputs.forest import MOST_ACTIONS
 from latentcert.inputs.in_memory import as_mapping
 from latentcert.inputs.observations import LOGGED_FORM, Observations
@@ -135,7 +136,9 @@ def as_columns(name: str, values: Array) -> dict[str, pl.Series]:
     except (ValueError, TypeError):
         if name == "state":
             return {f"state_{index}": as_columns(name, column)[name] for index, column in enumerate(columns)}
-        raise InputError(f"{name}s with several components must be numbers. Join labels into one text.") from None
+        raise InputError(
+            f"{name}s with several components must be numbers. Give labels as a dictionary of arrays, by name."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,8 @@ class OwnActions:
     """For each component in the user's order, its place among the stored ones. Empty if the two are the same."""
     levels: Mapping[int, Floats] = field(default_factory=dict)
     """For each stored component that is always a whole number, the sorted values that it takes."""
+    combinations: Combinations | None = None
+    """For actions with arguments, the values behind each label, which the user's code gets as a dictionary."""
 
     @classmethod
     def of_values(cls, values: Array) -> Self:
@@ -224,13 +229,17 @@ class OwnActions:
             """Call the predictor with the user's own value for the action."""
             if not isinstance(action, str):
                 return predictor(h, self._components(action, h))
+            if self.combinations:
+                return predictor(h, self.combinations.one(action))
             value = self._value(action)
             return predictor(h, np.tile(value, (len(h), 1)) if isinstance(value, np.ndarray) else value)
 
         return call
 
-    def as_given(self, actions: Array, frames: Array) -> Array:
-        """Stored actions (n, steps, ...) in the user's own values, type and shape."""
+    def as_given(self, actions: Array, frames: Array) -> Any:
+        """Stored actions (n, steps, ...) in the user's own values, type and shape. With arguments, a dictionary."""
+        if self.combinations:
+            return self.combinations.as_given(actions)
         if actions.dtype.kind == "f":
             return self._components(actions, frames).reshape(*actions.shape[:2], *self.shape)
         names, index = np.unique(actions, return_inverse=True)

@@ -37,7 +37,7 @@ class Variables:
             """An input's value at each frame."""
             return framing.at_frames(Ragged.of_values(value, called, framing.flat))
 
-        if (entries := _entries(states, name)) is not None:
+        if (entries := named_entries(states, name)) is not None:
             return cls._of_entries(entries, name, aligned)
         columns = as_columns("state", aligned(states, name))
         headers = list(getattr(states[0] if is_listed(states) else states, "columns", ()))
@@ -106,8 +106,8 @@ def by_variable(rows: list[Any], name: str) -> Any:
     return {key: [row[key] for row in rows] for key in rows[0]}
 
 
-def _entries(states: Any, name: str) -> Mapping[Any, Any] | None:
-    """The states' arrays by name, if they are a dictionary, one for each episode or frame, or named fields."""
+def named_entries(states: Any, name: str) -> Mapping[Any, Any] | None:
+    """States or actions by name, if they are a dictionary, one for each episode or frame, or named fields."""
     if isinstance(states, np.ndarray) and states.dtype.names:
         return {key: states[key] for key in states.dtype.names}
     if isinstance(states, list | tuple):

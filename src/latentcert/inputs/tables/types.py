@@ -70,12 +70,16 @@ def given_type(table: Table, origin: Any, columns: Sequence[str], renamed: Mappi
         return None
     if all(dtype.is_integer() or dtype.is_float() for dtype in dtypes):
         return np.result_type(*(pl.Series([0]).cast(dtype).to_numpy().dtype for dtype in dtypes))
-    header = next((theirs for theirs, ours in renamed.items() if ours == "action"), "action")
-    return np.dtype(str) if dtypes == [pl.String] and columns[0] == "action" and _is_text(origin, header) else None
+    return (
+        np.dtype(str)
+        if dtypes == [pl.String] and columns[0] == "action" and is_text(origin, renamed, "action")
+        else None
+    )
 
 
-def _is_text(origin: Any, header: str) -> bool:
+def is_text(origin: Any, renamed: Mapping[str, str], column: str) -> bool:
     """Whether a column that was read as text was given so, and not as Python numbers with a None among them."""
+    header = next((theirs for theirs, ours in renamed.items() if ours == column), column)
     if isinstance(origin, Mapping | pl.DataFrame) or comes_from(origin, "pandas", "DataFrame"):
         return header in origin and any(isinstance(cell, str) for cell in islice(origin[header], _SAMPLED_CELLS))
     return isinstance(origin, Path) and origin.suffix.lower() in (".parquet", ".pq")

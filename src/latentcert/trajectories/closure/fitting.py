@@ -23,6 +23,7 @@ from latentcert.trajectories.closure.level import is_readable, level_checks
 from latentcert.trajectories.closure.maps import STILL, ErrorMetric, MapFitter, Sample
 from latentcert.trajectories.closure.probing import Probes
 from latentcert.trajectories.closure.settings import Bounds, ClosureCell
+from latentcert.trajectories.closure.sharing import HELD_OUT, with_held_out, with_shared_parts
 from latentcert.trajectories.closure.sites import Fitted, Maps, Scales, SiteFit
 from latentcert.trajectories.closure.subspace import ProjectedForest, Subspace, closed_subspace, require_directions
 from latentcert.trajectories.probes import Labelled
@@ -41,7 +42,7 @@ _COPY_SHARE, _COPY_GAP = 0.03, 4
 def fit(cell: ClosureCell, parts: Parts, scheduler: Scheduler) -> Bundle:
     """Fit every site on `train` and `dev`, choose the primary one, and return it all as a stored `Fitted`."""
     whole = forests(cell, parts, {})["train"]
-    idle = _idle_actions(whole)
+    idle = idle_actions(whole)
     subspaces = _subspaces(cell, whole, idle, scheduler)
     opened = forests(cell, parts, subspaces)
     train, dev = opened["train"], opened["dev"]
@@ -59,6 +60,7 @@ def fit(cell: ClosureCell, parts: Parts, scheduler: Scheduler) -> Bundle:
         sites[site] = _with_probes(endpoints, train, dev, site, cell.seed)
         predictions |= endpoints.recordings()
     primary, patches = _primary_site(cell, train, dev, sites, labels, scheduler)
+    sites[primary] = with_held_out(cell, sites[primary], train, dev, primary)
     model, directions = train.bundle.facts["model"], cell.arrays.get("subspace")
     return Fitted(primary, sites, labels, scaffold, model, patches, predictions, directions).to_bundle()
 
@@ -79,7 +81,7 @@ def require_widths(cell: ClosureCell, widths: Mapping[str, int]) -> None:
         require_directions(cell.arrays["subspace"], widths)
 
 
-def _idle_actions(train: Forest) -> list[str]:
+def idle_actions(train: Forest) -> list[str]:
     """The actions whose training steps change no label of the state, and no number by more than its jitter."""
     state = train.fitted_state(np.flatnonzero(train.ordinary))
     if state is None:
@@ -142,13 +144,14 @@ def fit_site(
         least_share=metric.least_share,
         step_sizes={action: rms(each) for action, each in moved.items()},
     )
-    return SiteFit(
+    fitted = SiteFit(
         scales,
         left_out,
         _step_maps(cell, fitter, train, dev, site, {a: moved[a] for a in scored}, ridges, blind)
         | _longer_maps(cell, fitter, train, dev, site, scored, scaffold),
         {action: Matrix.of(array, moves.target).mean() for action, moves in scored.items()},
     )
+    return with_shared_parts(cell, fitted, train, dev, site)
 
 
 def _left_out(idle: Collection[str], moved: dict[str, Floats], floor: float) -> dict[str, str]:
@@ -195,7 +198,7 @@ def _step_maps(
     `scored` has the lengths of each scored action's steps.
     """
     steps, dev_steps = train.steps(), dev.steps()
-    maps: Maps = {kind: {} for kind in ("action", "random", "translation", "shared")}
+    maps: Maps = {kind: {} for kind in ("action", "random", "translation", "shared", HELD_OUT)}
     for action, moves in steps.items():
         size = rms(scored[action]) if action in scored else None
         held = _dev_sample(dev, site, dev_steps.get(action))

@@ -14,6 +14,7 @@ from latentcert.trajectories.closure.diagnostics.context import DiagnosticContex
 from latentcert.trajectories.closure.diagnostics.variants import replicated_causal_depth
 from latentcert.trajectories.closure.figures import arrows_figure
 from latentcert.trajectories.closure.fitting import fit, require_widths
+from latentcert.trajectories.closure.held_out import COMBINATIONS
 from latentcert.trajectories.closure.maps import ERROR_NAMES
 from latentcert.trajectories.closure.scoring import (
     ScoringContext,
@@ -95,6 +96,7 @@ RULES = (
         "test",
         requires=("one_step",),
     ),
+    COMBINATIONS,
     Rule(
         "closure",
         "Do actions act on this representation as reusable maps?",

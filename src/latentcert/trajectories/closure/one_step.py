@@ -8,11 +8,13 @@ from latentcert.checks.exhibits import Exhibit, Row, Table
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import benjamini_hochberg, bootstrap_interval, unit_means
+from latentcert.trajectories.closure.combinations import action_groups, combination_checks
 from latentcert.trajectories.closure.evidence import SiteEvaluation, SiteEvidence, without_repeats
 from latentcert.trajectories.closure.guards import drift_guards
 from latentcert.trajectories.closure.maps import ERROR_NAMES, ErrorMetric
 from latentcert.trajectories.closure.on_the_state import too_many_repeats
 from latentcert.trajectories.closure.settings import ClosureCell
+from latentcert.trajectories.closure.sharing import HELD_OUT
 from latentcert.trajectories.closure.sites import Fitted, SiteFit
 
 CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
@@ -26,12 +28,14 @@ _UNBEATEN = {
 def one_step_checks(evidence: SiteEvidence, readable: bool) -> ChecksAndMetrics:
     """The checks and metrics of `one_step` in the representation: each action's error and controls, and the guards."""
     evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.tables["steps"]
-    checks = [made for action in fit.scored for made in _action_checks(evidence, action, steps.filter(key=action))]
+    groups = {name: steps.filter(pl.col("key").is_in(keys)) for name, keys in action_groups(evaluation).items()}
+    checks = [made for action, rows in groups.items() for made in _action_checks(evidence, action, rows)]
     kept, needed = evidence.without_repeats("steps"), evidence.cell.gates.min_units
-    if any(0 < evidence.metric.units(rows) < needed for rows in kept.partition_by("key")):
+    if any(0 < evidence.metric.units(without_repeats(rows)) < needed for rows in groups.values()):
         checks += _control_checks(evidence, kept, "A predicted step", {})
+    checks += combination_checks(evidence, kept.filter(~pl.col("key").is_in(list(groups))), "A predicted step")
     for action in evaluation.held.steps():
-        if action not in fit.scored and action not in fit.left_out:
+        if action not in fit.scored and action not in fit.left_out and (action,) not in fit.maps[HELD_OUT]:
             lacks = f'The action "{action}" has no training step, so it has no map. Put some in train.'
             checks.append(untestable("error", lacks, {"action": action}))
     if not fit.scored:
@@ -126,7 +130,16 @@ def map_table(cell: ClosureCell, fit: SiteFit) -> list[Exhibit]:
             caption="Penalty and rank were chosen on dev, and each map was fitted on train alone. "
             "The search for them finds a dev error only to about 1e-7.",
             columns=["action", "training steps", "penalty", "rank", f"dev {ERROR_NAMES[cell.protocol.error]}"],
-            rows=[[a, m.rows, m.penalty, m.rank or "full", min(m.dev_errors, default=None)] for a, m in maps.items()],
+            rows=[
+                [
+                    a,
+                    m.rows,
+                    m.penalty,
+                    m.rank or ("full" if m.penalty else "shared parts"),
+                    min(m.dev_errors, default=None),
+                ]
+                for a, m in maps.items()
+            ],
         )
     ]
 

@@ -1,11 +1,13 @@
 """The source `prompts`: a closure dataset from a table of prompts, and a language model that reads them."""
 
+from abc import abstractmethod
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Bundle
+from latentcert.checks.arrays import Bundle, Json
 from latentcert.errors import InputError
 from latentcert.inputs.description import understood
 from latentcert.inputs.fingerprints import ANY_MODEL, fingerprints
@@ -15,9 +17,11 @@ from latentcert.inputs.source import IN_MEMORY, Inventory, Source, TableSettings
 from latentcert.lm.prompts import ModelSettings
 from latentcert.method import SPLITS, Cost
 from latentcert.stored.digests import table_digest
+from latentcert.study import SourceSettings
 from latentcert.trajectories.closure.cost import Variety, closure_cost
 from latentcert.trajectories.closure.language_model import PromptModel, positions
 from latentcert.trajectories.closure.settings import ClosureProtocol
+from latentcert.trajectories.closure.sharing import SHARED_PARTS
 from latentcert.trajectories.closure.source import require_fit
 from latentcert.workers.scheduler import Scheduler
 
@@ -25,33 +29,32 @@ _FLOPS = 9e10
 """The operations a second that a small model sustains in float32 on two cores."""
 
 
-class PromptsSettings(ModelSettings, TableSettings):
+class ModelSourceSettings(ModelSettings, SourceSettings):
+    """The settings of any source whose prompts a language model reads."""
+
+    hub_names = ("model",)
+
+
+M = TypeVar("M", bound=ModelSourceSettings)
+
+
+class PromptsSettings(ModelSourceSettings, TableSettings):
     """A table of prompts, and the model that reads them."""
 
     paths = ("observations",)
-    hub_names = ("model",)
     incidental = (*TableSettings.incidental, "revision", "batch_size")
 
     observations: str
     """A table with one row for each prompt: its `text`, and optionally the right `answer`."""
 
 
-class Prompts(Source[PromptsSettings, ClosureProtocol]):
-    """The source that makes a closure dataset by running a language model on a user's table of prompts."""
-
-    settings_type = PromptsSettings
+class TableOfPrompts(Source[M, ClosureProtocol]):
+    """The base of the sources that run a language model on one whole table of prompts."""
 
     @cached_property
+    @abstractmethod
     def _observations(self) -> Observations:
         """The table of prompts, checked and split."""
-        return Observations.read(
-            *self.locate(self.settings.observations),
-            self.seed,
-            self.settings.renamed,
-            self.settings.encoding,
-            prompts=True,
-            shares=self.settings.shares,
-        )
 
     @cached_property
     def _live_model(self) -> PromptModel:
@@ -95,6 +98,7 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             identity={
                 "model": live_model.identity(),
                 "prompts": {split: table_digest(rows) for split, rows in parts.items()},
+                **table.action_facts,
             },
             protocol=self.protocol,
             counts=counts,
@@ -103,15 +107,36 @@ class Prompts(Source[PromptsSettings, ClosureProtocol]):
             widths=live_model.widths,
             provenance=live_model.provenance(),
             notes=[*understood(table), *live_model.notes()],
+            methods=SHARED_PARTS if table.combinations else "",
         )
 
     def load(self, part: str, scheduler: Scheduler) -> Bundle:
         """Run the model on one split's prompts, and return that part."""
-        return read_prompts(self._live_model, self._observations.part(part)[0], scheduler)
+        return read_prompts(
+            self._live_model, self._observations.part(part)[0], scheduler, **self._observations.action_facts
+        )
 
 
-def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Scheduler) -> Bundle:
-    """Run the model on a table of prompts, and return a part with its activations and answers."""
+class Prompts(TableOfPrompts[PromptsSettings]):
+    """The source that makes a closure dataset by running a language model on a user's table of prompts."""
+
+    settings_type = PromptsSettings
+
+    @cached_property
+    def _observations(self) -> Observations:
+        """The table of prompts, checked and split."""
+        return Observations.read(
+            *self.locate(self.settings.observations),
+            self.seed,
+            self.settings.renamed,
+            self.settings.encoding,
+            prompts=True,
+            shares=self.settings.shares,
+        )
+
+
+def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Scheduler, **facts: Json) -> Bundle:
+    """Run the model on a table of prompts, and return a part with its activations, answers and further `facts`."""
     # In the order of their text, prompts that share a prefix are neighbours.
     order = table["text"].arg_sort().to_numpy()
     back = np.argsort(order)
@@ -134,6 +159,7 @@ def read_prompts(live_model: PromptModel, table: pl.DataFrame, scheduler: Schedu
         arrays={"answer_logits": logits},
         answers=answers,
         notes=notes,
+        **facts,
     )
 
 

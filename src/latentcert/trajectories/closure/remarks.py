@@ -76,7 +76,7 @@ def _simplest_family(cell: ClosureCell, fitted: Fitted) -> list[str]:
     """A note of the lowest rank at which every action meets the one-step gate on `dev`, if there is one."""
     fit = fitted.sites[fitted.primary]
     errors = [fit.map(action).dev_errors for action in fit.scored]
-    if errors and all(errors):
+    if errors and all(len(each) == len(cell.protocol.ranks) for each in errors):
         for rank, column in zip(cell.protocol.ranks, zip(*errors, strict=True), strict=True):
             if max(column) < cell.gates.one_step_error:
                 error = f"{fmean(column):.3g}" if fmean(column) >= TIED_ERROR else f"under {TIED_ERROR:g}"

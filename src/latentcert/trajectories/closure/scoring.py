@@ -18,6 +18,7 @@ from latentcert.trajectories.closure.evidence import Endpoints, SiteEvaluation, 
 from latentcert.trajectories.closure.figures import held_figures
 from latentcert.trajectories.closure.fitting import forests
 from latentcert.trajectories.closure.guards import excused
+from latentcert.trajectories.closure.held_out import judge_held_out
 from latentcert.trajectories.closure.language import behaviour_checks, causal_checks, patch_rows
 from latentcert.trajectories.closure.level import is_readable, level_checks
 from latentcert.trajectories.closure.on_the_state import state_findings, try_site
@@ -113,6 +114,7 @@ def score_held(context: ScoringContext) -> Findings:
     found.exhibits[:0] = held_figures(opened.cell, context.fitted, found, by_site)
     found.exhibits += action_table(opened.cell, context.fitted, found)
     found.remarks = held_remarks(opened.cell, context.fitted, found)
+    judge_held_out(stored_evidence(context, found, context.fitted.primary), found)
     found.notes = held_notes(test, found, len(sites[context.fitted.primary].scored))
     return found
 

@@ -15,7 +15,7 @@ from latentcert.trajectories.closure.probing import Probes
 from latentcert.trajectories.closure.settings import ErrorKind
 from latentcert.trajectories.closure.subspace import Subspace
 
-_KINDS = ("action", "random", "translation", "shared", "direct", "undo")
+_KINDS = ("action", "random", "translation", "shared", "direct", "undo", "held_out")
 
 Maps = dict[str, dict[Word, ActionMap]]
 """Fitted maps by their kind, and then by the word of actions that each predicts."""
@@ -57,7 +57,7 @@ class SiteFit:
     left_out: dict[str, str]
     """Actions that are not scored, with the reason."""
     maps: Maps
-    """The maps by kind: `action`, `random`, `translation`, `shared` (the empty word), `direct`, `undo`."""
+    """The maps by kind: `action`, `random`, `translation`, `shared` (the empty word), `direct`, `undo`, `held_out`."""
     target_means: dict[str, Floats]
     """The mean training endpoint of each scored action, in sorted order."""
     probes: Probes | None = None

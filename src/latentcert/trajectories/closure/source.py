@@ -20,6 +20,7 @@ from latentcert.method import SPLITS, Parts
 from latentcert.trajectories.closure.cost import Variety, closure_cost
 from latentcert.trajectories.closure.guards import steps_needed, too_few_steps
 from latentcert.trajectories.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
+from latentcert.trajectories.closure.sharing import SHARED_PARTS
 from latentcert.trajectories.own_models import Predictor
 from latentcert.trajectories.source import ForestFiles
 from latentcert.workers.scheduler import Scheduler
@@ -174,17 +175,18 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         notes = [_NO_DEV_PREDICTIONS] if lacking else []
         if predictor is not None and predictor.ignores_labels(self._train, self._primary):
             notes.append(_ALIKE)
-        notes += [] if own else self._notes_on_few_steps()
+        notes += [] if own or self._observations.combinations else self._notes_on_few_steps()
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
         cost = partial(closure_cost, protocol, Variety.of(self._observations.rows))
         inventory = self._inventory(
             scheduler, {"predictor": True if predictor else None}, protocol, protocol.site, cost
         )
+        shared = SHARED_PARTS if self._observations.combinations else ""
         return replace(
             inventory,
             notes=[*inventory.notes, *notes],
-            methods=f"{whose} of our own stood in for the maps." if own else "",
+            methods=f"{shared} {whose} of our own stood in for the maps.".strip() if own else shared,
             subject=("Your predictor" if predictor else "Your stored predictions") if own else "",
         )
 

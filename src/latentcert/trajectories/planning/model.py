@@ -26,7 +26,7 @@ class OwnCode:
 
     layout: Layout
     actions: ActionSet
-    given: Callable[[Array], Array] = lambda plans: plans
+    given: Callable[[Array], Any] = lambda plans: plans
     """From actions (n, steps, ...) as a plan has them, to the user's own values, shape and type."""
     taken: Callable[[Call, int], Floats] = lambda call, count: call.result
     """The reverse, for a planner's call on so many problems."""
@@ -88,7 +88,8 @@ class Model:
             singly = frames.reshape(-1, *frames.shape[2:])
             given = {"latents": singly}
             if takes(own.reward_model, 1, "actions"):
-                given["actions"] = own.given(plans.reshape(len(singly), 1, *plans.shape[2:]))[:, 0]
+                taken = own.given(plans.reshape(len(singly), 1, *plans.shape[2:]))
+                given["actions"] = {k: v[:, 0] for k, v in taken.items()} if isinstance(taken, dict) else taken[:, 0]
                 if takes(own.reward_model, 2, "previous"):
                     join = np.concatenate if isinstance(frames, np.ndarray) else sys.modules["torch"].cat
                     previous = join([starts[problem], frames[:, :-1]], 1)

@@ -14,6 +14,7 @@ from latentcert.errors import InputError, listed
 from latentcert.inputs import source
 from latentcert.inputs.answers import Call
 from latentcert.inputs.calling import Layout, OnTensors, seeded
+from latentcert.inputs.episodes.arguments import planned_labels
 from latentcert.inputs.episodes.playing import Simulator
 from latentcert.inputs.episodes.reading import EpisodeSettings
 from latentcert.inputs.episodes.values import OwnActions, as_numpy
@@ -242,10 +243,12 @@ class _ActionForm:
 
     def __init__(self, own: OwnActions, actions: ActionSet, layout: Layout) -> None:
         self.own, self._actions, self._like = own, actions, np.zeros(0, layout.dtype)
-        self._values = own.as_given(np.array([actions.labels]), self._like)[0] if actions.labels else None
+        self._values = own.as_given(np.array(actions.labels), self._like) if actions.labels else None
 
-    def given(self, plans: Array) -> Array:
-        """Plans (n, steps, ...) in the user's own values, shape and type."""
+    def given(self, plans: Array) -> Any:
+        """Plans (n, steps, ...) in the user's own values, shape and type. With arguments, a dictionary of them."""
+        if isinstance(self._values, dict):
+            return {name: values[plans] for name, values in self._values.items()}
         if self._values is not None:
             return self._values[plans]
         shape = self.own.as_given(self._actions.low[None, None], self._like).shape[2:]
@@ -253,6 +256,8 @@ class _ActionForm:
 
     def taken(self, call: Call, count: int) -> Floats:
         """What a user's planner answered for so many problems, as plans in floats."""
+        if self.own.combinations:
+            return planned_labels(call.result, count, self.own.combinations, self._actions.labels)
         one = self.given(self._actions.idle(np.random.default_rng(0), 1, 1))
         wanted = f"actions of shape ({', '.join(map(str, (count, 'steps', *one.shape[2:])))}), with at least one step"
         values = call.values(wanted)

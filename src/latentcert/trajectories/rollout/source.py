@@ -88,6 +88,8 @@ class RolloutFiles(ForestFiles[RolloutFilesSettings, RolloutProtocol]):
         simulator, protocol = self.locate(self.settings.simulator)[0], self.protocol
         if not isinstance(simulator, Simulator):
             raise InputError(f"source.simulator must be an environment, which only {_ONLY_IN_PYTHON}")
+        if self._observations.combinations:
+            raise InputError("A simulator's actions have no named arguments. Give the log's as its step() takes them.")
         if self.settings.stride > 1:
             raise InputError("A simulator cannot be given a stride. Wrap it so that it skips frames, and log that.")
         layouts, made = {site: self._layout(site) for site in self._sites}, {}

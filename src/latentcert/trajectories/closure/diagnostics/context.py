@@ -156,6 +156,8 @@ class DiagnosticContext(ScoringContext):
 
     def fitter(self, array: Floats, metric: ErrorMetric | None = None) -> MapFitter:
         """A fitter of maps on another array, by the study's protocol but without target noise."""
+        if self.parts["train"].combinations:
+            raise NotApplicable("It fits each action's map alone, and these actions' maps share their parts.")
         clean = self.cell.protocol.model_copy(update={"target_noise": 0.0})
         return MapFitter(array, clean, metric or self.metric, self.cell.seed)
 
