@@ -23,6 +23,7 @@ NAMES = (
     "verdicts",
     "several",
     "mujoco",
+    "arguments",
     "sensors",
     "other_sensors",
     "planning.foretelling",

@@ -37,10 +37,10 @@ _COLUMNS = (
 )
 WORDING = {
     "holds": "The {object} is in the {target} box.",
-    "move": "We move everything from the {source} box to the {target} box.",
-    "swap": "We swap the contents of the {source} box and the {target} box.",
-    "put": "We put the {object} in the {target} box.",
-    "query": "Now the {object} is in the",
+    "move": "Everything in the {source} box goes to the {target} box.",
+    "swap": "The {source} box and the {target} box trade contents.",
+    "put": "The {object} goes to the {target} box.",
+    "query": "So the {object} is in the",
 }
 
 

@@ -1,7 +1,7 @@
 """How the errors of actions with arguments are checked, where most combinations have only a few test steps."""
 
-import numpy as np
 import polars as pl
+import scipy
 
 from latentcert.checks.check import check
 from latentcert.checks.records import Check
@@ -19,21 +19,26 @@ def action_groups(evaluation: SiteEvaluation) -> dict[str, list[str]]:
 
 
 def combination_checks(evidence: SiteEvidence, rows: pl.DataFrame, stepped: str) -> list[Check]:
-    """Check the error of each combination that has `min_units` units in these rows, or else that stands out.
+    """Search these steps for combinations whose error reaches the gate beyond chance, and give each of them a check.
 
-    One stands out if all its steps reach the gate, in n ≥ 2 units, and T qⁿ ≤ `alpha`. Here q is the share of all steps
-    that reach it, and T the number of combinations. So a rare one can refute, but seldom by chance.
+    That takes `min_units` units, or else so many whose own error reaches it that T × their binomial tail ≤ `alpha`, among
+    T combinations, at the other combinations' rate of such units. So a rare one can refute, and seldom by chance.
     """
     metric, gates = evidence.metric, evidence.cell.gates
-    if "map" not in rows.columns or not (rows := rows.filter(metric.counts(rows["moved"].to_numpy()))).height:
+    if "map" not in rows.columns or not (errors := metric.by_key(rows, "map")):
         return []
-    misses = metric.finish(metric.losses(rows["map"].to_numpy(), rows["moved"].to_numpy())) >= gates.one_step_error
-    each, checks = rows.with_columns(misses=misses).partition_by("key", as_dict=True), []
-    for (action,), own in each.items():
-        units = own["unit"].n_unique()
-        stands_out = units > 1 and own["misses"].all() and len(each) * np.mean(misses) ** units <= gates.alpha
-        if units >= gates.min_units or stands_out:
-            checks.append(error_check(evidence, own, f'{stepped} of "{action}"', {"action": str(action)}))
+    counted = rows.filter(metric.counts(rows["moved"].to_numpy()))
+    losses = counted.with_columns(loss=metric.losses(counted["map"].to_numpy(), counted["moved"].to_numpy()))
+    cells = losses.group_by("key", "unit").agg(pl.col("loss").mean())
+    misses, checks = metric.finish(cells["loss"].to_numpy()) >= gates.one_step_error, []
+    for action in (action for action, error in errors.items() if error >= gates.one_step_error):
+        own = (cells["key"] == action).to_numpy()
+        rate = (misses[~own].sum() + 0.5) / ((~own).sum() + 1)
+        chance = scipy.special.bdtrc(misses[own].sum() - 1, own.sum(), rate)
+        if own.sum() >= gates.min_units or len(errors) * chance <= gates.alpha:
+            checks.append(
+                error_check(evidence, rows.filter(key=action), f'{stepped} of "{action}"', {"action": action})
+            )
     return checks
 
 

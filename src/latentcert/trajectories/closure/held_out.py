@@ -56,7 +56,7 @@ def judge_held_out(evidence: SiteEvidence, found: Findings) -> None:
 def _scope(evaluation: SiteEvaluation) -> str:
     """Sentences on what a pass of the headline says of actions with arguments."""
     untrained = sum(action not in evaluation.known[0].steps() for action in evaluation.held.steps())
-    said = "That holds for each value of the arguments, and for each combination with test steps enough to tell."
+    said = "The gate is met for each value of the arguments, and no one combination is shown to miss it."
     return said + f' The {untrained} that train lacks are left to the claim "combinations".' * bool(untrained)
 
 
@@ -116,24 +116,32 @@ def _in_the_representation(evidence: SiteEvidence, rows: pl.DataFrame) -> Checks
 
 
 def _in_the_state(evidence: SiteEvidence, rows: pl.DataFrame, found: Findings) -> ChecksAndMetrics:
-    """Check for each variable that 1 − Σ miss ÷ Σ size ≥ `captured`, over the steps of the held-out combinations.
+    """Check for each variable whose change can be foreseen that 1 − Σ miss ÷ Σ size ≥ `captured`, over these steps.
 
     What the trained combinations miss too may be the world's noise, so that much of the miss cannot refute.
     """
     evaluation, probes, variables = evidence.evaluation, evidence.fit.probes, found.tables.get("variables")
-    if probes is None or variables is None or variables["excusable"].all():
+    if (
+        probes is None
+        or variables is None
+        or not (judged := (variables["moves"] & ~variables["is_clock"]).to_numpy()).any()
+    ):
         lacks = "The held-out combinations are judged by how they move the state, and that could not be checked."
         return [untestable("captured", lacks, origin="ours")], {}
-    train, judged = evaluation.known[0], ~variables["excusable"].to_numpy()
+    train = evaluation.known[0]
     steps, trained = train.ordinary_walks(1)[:, 1], evidence.without_repeats("steps")
     usual = _changes(probes, train, steps[evenly_spaced(len(steps), _MOST_STEPS)]).mean(axis=0)
     change = _changes(probes, evaluation.held, rows["row"].to_numpy())
     # A variable that these steps hardly move is judged by its usual change, or by the others' if that is less.
-    floor = np.minimum(np.where(usual > 0, usual, np.inf), change[:, judged].mean())
+    floor = np.minimum(usual, change[:, judged].mean())
     size, units = change + np.maximum(floor - change.mean(axis=0), 0), rows["unit"].to_numpy()
     misses = unit_sums(_misses(evaluation, probes, rows), units)
     ratio, least, most = ratio_interval(misses, unit_sums(size, units), int(judged.sum()))
-    noise = _misses(evaluation, probes, trained).mean(axis=0) / size.mean(axis=0) if trained.height else 0.0
+    noise = (
+        _misses(evaluation, probes, trained).mean(axis=0) / np.maximum(size.mean(axis=0), 1e-300)
+        if trained.height
+        else 0.0
+    )
     least = np.maximum(least - noise, 0)
     checks = [
         check(

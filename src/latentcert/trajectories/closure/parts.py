@@ -19,7 +19,7 @@ from latentcert.checks.ridge import Affine
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.forest import Moves, displacements, take
 
-_MOST_AXES, _MOST_RANK = 64, 16
+_MOST_AXES, _RANKS = 64, (2, 4, 8, 16)
 _SOFTENING = 0.1
 """The share of the mean variance that is added to an axis's own in whitening it, so that noise is not magnified."""
 _PRODUCT_PENALTIES, _SUM_PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5), (1e3, 1e2, 1e1, 1.0, 1e-1, 1e-2, 1e-4)
@@ -98,7 +98,7 @@ def shared_maps(
     )
     held, terms = held if held.steps else known, _terms(list(combinations.values()))
     singles = np.hstack([members for size, members in terms if size < 2])
-    firsts = [np.zeros_like(known.xy), _product(singles, known, held, seed)]
+    firsts = [np.zeros_like(known.xy), _best_product(singles, known, held, seed)]
     best = min((_with_sums(first, [members for _, members in terms], known, held) for first in firsts), key=held.loss)
     left, right = starts.axes / starts.spread, best @ (moves.axes * moves.spread).T
     return {
@@ -121,14 +121,28 @@ def _terms(values: Sequence[Mapping[str, str]]) -> list[tuple[int, Floats]]:
     return terms
 
 
-def _product(members: Floats, known: _Moments, held: _Moments, seed: int) -> Floats:
+def _best_product(members: Floats, known: _Moments, held: _Moments, seed: int) -> Floats:
+    """Each combination's weights by a product whose rank is raised for as long as that helps on `held`.
+
+    A rank to spare lets each combination have a map of its own, and then those without steps are not predicted.
+    """
+    best = np.zeros_like(known.xy)
+    for rank in sorted({min(rank, *known.xy.shape[1:]) for rank in _RANKS} - {0}):
+        weights = _product(members, rank, known, held, seed)
+        if held.loss(weights) >= held.loss(best):
+            break
+        best = weights
+    return best
+
+
+def _product(members: Floats, rank: int, known: _Moments, held: _Moments, seed: int) -> Floats:
     """Each combination's weights, common + read · (1 + act) · write, with each factor a sum of its `members`' parts.
 
-    The factors minimise the mean squared error plus a penalty on their squares, which keeps their rank low. The penalty
-    is lowered for as long as that helps on `held`.
+    The factors minimise the mean squared error plus a penalty on their squares, which is lowered for as long as
+    that helps on `held`.
     """
     (count, inputs, outputs), parts = known.xy.shape, members.shape[1]
-    rank, rng = min(inputs, outputs, _MOST_RANK), stream(seed, "shared-parts")
+    rng = stream(seed, "shared-parts")
     shapes = [(inputs, rank), (rank, rank), (rank, outputs)]
     edges, mean = (
         np.cumsum([parts * a * b for a, b in shapes]),
@@ -160,7 +174,7 @@ def _product(members: Floats, known: _Moments, held: _Moments, seed: int) -> Flo
         return np.vdot(weights, miss - mean.xy) + penalty * values @ values, 2 * pace * (slope + penalty * values)
 
     paced, best = np.zeros(len(pace)), np.zeros_like(known.xy)
-    for penalty in _PRODUCT_PENALTIES if rank else ():
+    for penalty in _PRODUCT_PENALTIES:
         # A factor that a larger penalty has driven to zero has no slope by which to come back.
         paced += _NUDGE * rng.standard_normal(len(pace)) / pace
         options = {"maxiter": _ITERATIONS, "maxcor": 5}
