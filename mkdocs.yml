@@ -78,6 +78,7 @@ nav:
       - Examples: results/examples.md
       - The papers' results: results/papers.md
       - Alchemy: results/alchemy.md
+      - Actions with arguments: results/arguments.md
       - Subspaces: results/subspaces.md
       - The exact carrier: results/carrier.md
       - Learned worlds: results/learned-worlds.md
@@ -89,6 +90,7 @@ nav:
       - Shared rules: spec/methods.md
       - Closure: spec/closure.md
       - Checks on the state: spec/state.md
+      - Actions with arguments: spec/combinations.md
       - Subspaces: spec/subspaces.md
       - Rollout: spec/rollout.md
       - Planning: spec/planning.md

@@ -13,9 +13,9 @@ from tests.worlds import judge_closure
 
 _SEEDS, _STEPS = (10, 11, 12), 3
 _STUDIES: dict[str, tuple[Callable[[Beakers, int], Episodes], tuple[int, ...]]] = {
-    "flattened": (lambda world, count: world.play(count), (2_400, 4_800, 9_600)),
-    "arguments, a fifth in test alone": (lambda world, count: world.play(count, held_out=True), (300, 600, 1_200)),
-    "the same, and that fifth differs": (lambda world, count: world.play(count, held_out=True, odd=True), (1_200,)),
+    "flattened": (lambda world, count: world.play(count), (2_400, 3_600, 4_800)),
+    "arguments, a fifth in test alone": (lambda world, count: world.play(count, held_out=True), (300, 600, 900)),
+    "the same, and that fifth differs": (lambda world, count: world.play(count, held_out=True, odd=True), (600,)),
 }
 
 

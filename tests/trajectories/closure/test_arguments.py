@@ -45,7 +45,7 @@ def test_no_step_of_a_held_out_combination_reaches_its_map_and_its_own_steps_sti
         return {action: each.displacement.matrix for (action,), each in fit.maps["held_out"].items()}
 
     # Each tree is one step, so that changing an end changes no start.
-    study = WORLD.play(1500, steps=1).table()
+    study = WORLD.play(3000, steps=1).table()
     claims, _, opened = judge_closure(study)
     maps = held_out_maps(opened)
     assert (claims["combinations"].verdict, len(maps)) == ("SUPPORTED", 15)
