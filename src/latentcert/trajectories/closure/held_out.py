@@ -13,6 +13,7 @@ from latentcert.inputs.forest import Forest, take
 from latentcert.trajectories.closure.combinations import combination_checks, error_check
 from latentcert.trajectories.closure.evidence import SiteEvaluation, SiteEvidence
 from latentcert.trajectories.closure.fitting import idle_actions
+from latentcert.trajectories.closure.level import is_readable
 from latentcert.trajectories.closure.probing import Probes
 from latentcert.trajectories.closure.settings import HEADLINE_PARTS
 from latentcert.trajectories.closure.sharing import HELD_OUT
@@ -121,11 +122,8 @@ def _in_the_state(evidence: SiteEvidence, rows: pl.DataFrame, found: Findings) -
     What the trained combinations miss too may be the world's noise, so that much of the miss cannot refute.
     """
     evaluation, probes, variables = evidence.evaluation, evidence.fit.probes, found.tables.get("variables")
-    if (
-        probes is None
-        or variables is None
-        or not (judged := (variables["moves"] & ~variables["is_clock"]).to_numpy()).any()
-    ):
+    judged = np.zeros(0, bool) if variables is None else (variables["moves"] & ~variables["is_clock"]).to_numpy()
+    if probes is None or not judged.any() or not is_readable(found.checks["state_available"]):
         lacks = "The held-out combinations are judged by how they move the state, and that could not be checked."
         return [untestable("captured", lacks, origin="ours")], {}
     train = evaluation.known[0]
