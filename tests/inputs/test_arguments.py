@@ -80,6 +80,7 @@ def test_padding_may_hold_anything_and_columns_of_numbers_stay_continuous():
     ("arguments", "message"),
     [
         ({"actions": {"verb": VERB}}, "under two entries"),
+        ({"actions": {"verb": VERB, "force": LATENTS[:, 1:, 0]}}, "60 different numbers"),
         ({"actions": {"verb": VERB, "force": LATENTS[:, 1:]}}, "one label a step"),
         ({"actions": {"verb": VERB, "beaker": np.zeros((20, 4), int)}}, "Give them alike"),
         ({"actions": {"verb": np.where(LACKS, "", VERB), "beaker": BLANKS["nan"]}}, r"on the way to episode \d+, step"),

@@ -15,6 +15,7 @@ from latentcert.inputs.tables.cells import is_missing
 from latentcert.inputs.tables.table import Table
 
 MOST_COMBINATIONS = 1_024
+_MOST_FRACTIONS = 16
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,21 @@ class Combinations:
     def of(cls, given: Mapping[str, Array], name: str) -> tuple[Self, pl.Series]:
         """The combinations in some flat arrays of values, and each row's label. That is null if all are blank."""
         texts = pl.DataFrame({key: _texts(values) for key, values in given.items()})
+        for column in texts:
+            numbers = column.unique().cast(pl.Float64, strict=False).drop_nulls()
+            if (numbers % 1 != 0).sum() > _MOST_FRACTIONS:
+                raise InputError(
+                    f'{name}: the argument "{column.name}" takes {len(numbers):,} different numbers, and arguments are '
+                    "labels. Round it to a few, or give the whole action as numbers, with one-hot labels."
+                )
         labels = _joined(texts)
         first = texts.select(pl.struct(pl.all()).is_first_distinct()).to_series()
-        rows = (first & labels.is_not_null()).arg_true()
-        rows = rows.gather(labels.gather(rows).arg_sort()).to_numpy()
+        firsts = (first & labels.is_not_null()).arg_true()
+        rows = firsts.gather(labels.gather(firsts).arg_sort()).to_numpy()
         if len(rows) > MOST_COMBINATIONS:
             raise InputError(
                 f"{name} has {len(rows):,} different combinations of arguments; the limit is {MOST_COMBINATIONS:,}. "
-                "Arguments are labels. If they are numbers, give them all as one array with a last axis of components."
+                "Keep the episodes of fewer values, or give each argument as one-hot components of a continuous action."
             )
         distinct = labels.gather(rows)
         if len(twice := distinct.filter(distinct.is_duplicated())):

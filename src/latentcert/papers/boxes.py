@@ -83,7 +83,10 @@ def after(box: str, action: Action) -> str:
 
 def boxes_table(settings: BoxesSettings, seed: int) -> pl.DataFrame:
     """All the prompts, as the table that a user would write. Each split asks about objects of its own."""
-    objects, rows = [OBJECTS[i] for i in stream(seed, "boxes-objects").permutation(len(OBJECTS))], []
+    objects, rows = (
+        [OBJECTS[i] for i in stream(seed, "boxes-objects").permutation(len(OBJECTS))],
+        list[tuple[str | None, ...]](),
+    )
     for split in SPLITS:
         for index in range(getattr(settings, f"{split}_contexts")):
             rng = stream(seed, "boxes-context", split, index)

@@ -22,7 +22,7 @@ def read_actions(origin: Any, name: str, framing: Framing, timing: Timing | None
         return Ragged.of_values(origin, name, framing.flat), None
     each = {str(key): Ragged.of_values(value, f'{name}["{key}"]', framing.flat) for key, value in entries.items()}
     if len(each) < 2:
-        raise InputError(f"{name} is a dictionary of under two entries. Give a verb and its arguments, or one array.")
+        raise InputError(f"{name} has under two entries. Join its parts into one array, or add the arguments.")
     first = next(iter(each.values()))
     rows = framing.rows(first, 1, timing)[0]
     for entry in each.values():

@@ -21,8 +21,8 @@ def action_groups(evaluation: SiteEvaluation) -> dict[str, list[str]]:
 def combination_checks(evidence: SiteEvidence, rows: pl.DataFrame, stepped: str) -> list[Check]:
     """Search these steps for combinations whose error reaches the gate beyond chance, and give each of them a check.
 
-    That takes `min_units` units, or else so many whose own error reaches it that T × their binomial tail ≤ `alpha`, among
-    T combinations, at the other combinations' rate of such units. So a rare one can refute, and seldom by chance.
+    That takes `min_units` units, or else so many that reach the gate that T × their binomial tail ≤ `alpha`, among T
+    combinations, at the other combinations' rate of such units. So a rare one can refute, and seldom by chance.
     """
     metric, gates = evidence.metric, evidence.cell.gates
     if "map" not in rows.columns or not (errors := metric.by_key(rows, "map")):

@@ -10,7 +10,7 @@ from latentcert.checks.arrays import Array, Floats, norms
 from latentcert.checks.resampling import evenly_spaced, stable_hash
 from latentcert.checks.ridge import Affine, Ridge, first_best
 from latentcert.checks.spectrum import Matrix, Spectrum
-from latentcert.inputs.forest import Forest, Moves, displacements, take
+from latentcert.inputs.forest import Forest, Moves, Word, displacements, take
 from latentcert.trajectories.closure.maps import ActionMap
 from latentcert.trajectories.closure.parts import shared_maps
 from latentcert.trajectories.closure.settings import Bounds, ClosureCell
@@ -55,7 +55,7 @@ def with_shared_parts(cell: ClosureCell, fit: SiteFit, train: Forest, dev: Fores
     losses = {action: dev_losses(action, moves) for action, moves in dev.steps().items() if action in train.steps()}
     # An action that does nothing has errors of noise over noise, which would swamp the rest.
     pooled = np.hstack([np.empty((len(penalties) + 2, 0)), *(losses[a] for a in fit.scored if a in losses)])
-    maps = {}
+    maps = dict(fit.maps["action"])
     for action, moves in train.steps().items():
         alone, own = fit.map(action), losses.get(action, pooled[:, :0])
         usual = first_best(pooled.mean(axis=1))[0] if pooled.size else 1 + penalties.index(alone.penalty or 0.0)
@@ -67,8 +67,8 @@ def with_shared_parts(cell: ClosureCell, fit: SiteFit, train: Forest, dev: Fores
             added = [_own(array, moves, shared[action]).fit(penalties[best - 1])] if best else []
             found = [] if errors is None else [float(errors[best])]
             maps[action,] = ActionMap(_summed(shared[action], *added), rows=len(moves), dev_errors=found)
-    unseen = {(action,): ActionMap(shared[action]) for action in _without_steps(train)}
-    return replace(fit, maps=fit.maps | {"action": fit.maps["action"] | maps, HELD_OUT: unseen})
+    unseen: dict[Word, ActionMap] = {(action,): ActionMap(shared[action]) for action in _without_steps(train)}
+    return replace(fit, maps=fit.maps | {"action": maps, HELD_OUT: unseen})
 
 
 def with_held_out(cell: ClosureCell, fit: SiteFit, train: Forest, dev: Forest, site: str) -> SiteFit:

@@ -160,7 +160,7 @@ class Fitted:
             facts["site"],
             facts["sizes"],
             Frames(**bundle.under("frames")),
-            ActionCode(tuple(facts["actions"]), **bundle.under("actions")),
+            ActionCode(tuple(facts["actions"]), bundle.arrays["actions/mean"], bundle.arrays["actions/scale"]),
             LinearDynamics(facts["scale"], maps, facts["map_penalties"], bool(facts["actions"])),
             State.from_facts(facts["state"]) if facts["state"] else None,
             {
