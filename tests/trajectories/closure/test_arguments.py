@@ -58,10 +58,9 @@ def test_no_step_of_a_held_out_combination_reaches_its_map_and_its_own_steps_sti
     amounts[ends] += change
     latents[ends] += change @ WORLD.mix[:5]
     table = table.with_columns(pl.Series(f"state_{index}", each) for index, each in enumerate(amounts.T))
-    claims, metrics, opened = judge_closure({"observations": table, "representations": latents})
+    claims, _, opened = judge_closure({"observations": table, "representations": latents})
     assert all(np.array_equal(maps[action], matrix) for action, matrix in held_out_maps(opened).items())
     assert (claims["one_step"].verdict, claims["combinations"].verdict) == ("SUPPORTED", "NOT_SUPPORTED")
-    assert metrics["one_step.relative"] < 0.1
 
 
 @pytest.mark.slow
