@@ -24,6 +24,7 @@ NAMES = (
     "several",
     "untrained",
     "mujoco",
+    "arguments",
     "sensors",
     "other_sensors",
     "planning.foretelling",

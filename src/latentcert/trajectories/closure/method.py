@@ -15,6 +15,7 @@ from latentcert.trajectories.closure.diagnostics.variants import replicated_caus
 from latentcert.trajectories.closure.figures import arrows_figure
 from latentcert.trajectories.closure.fitting import fit, require_widths
 from latentcert.trajectories.closure.heat_maps import heat_maps
+from latentcert.trajectories.closure.held_out import COMBINATIONS
 from latentcert.trajectories.closure.learned import with_learned
 from latentcert.trajectories.closure.maps import ERROR_NAMES
 from latentcert.trajectories.closure.scoring import (
@@ -97,6 +98,7 @@ RULES = (
         "test",
         requires=("one_step",),
     ),
+    COMBINATIONS,
     Rule(
         "learned",
         "Do the maps move the state better than an untrained network's do?",
