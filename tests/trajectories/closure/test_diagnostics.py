@@ -163,6 +163,16 @@ def test_references_find_a_curved_map_and_a_shifted_domain():
     assert max(shifted.metrics["cross_fit"], shifted.metrics["ceiling"]) < 1e-3 < 0.5 < shifted.metrics["affine"]
 
 
+def test_one_scalar_changes_no_error_and_unit_lengths_remove_a_random_gain():
+    rng = np.random.default_rng(0)
+    data = carried(*worlds.dihedral(), rng, trees=50, width=10)
+    lengths = 300 * rng.uniform(0.5, 2, (len(data.depth), 1))
+    _, metrics, opened = judge(data.with_latents(lengths * data.latents), sources="roots")
+    found = {name.split(".")[1]: v for name, v in DIAGNOSTICS["site_statistics"](opened).diagnostic.metrics.items()}
+    assert found["rms_scaled_error"] == pytest.approx(metrics["one_step.relative"], rel=1e-6)
+    assert found["normalised_error"] < 1e-6 < 0.2 < found["rms_scaled_error"]
+
+
 def test_a_root_unlike_later_states_is_traced_to_depth():
     rng = np.random.default_rng(0)
     data = carried(*worlds.dihedral(), rng, width=10)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from latentcert.checks.arrays import Array, Floats, norms, prefixed
+from latentcert.checks.arrays import Array, Floats, norms, prefixed, rms
 from latentcert.checks.check import all_pass, any_fail
 from latentcert.checks.exhibits import Table, dots
 from latentcert.checks.findings import Findings
@@ -236,12 +236,13 @@ def _state_steps(context: DiagnosticContext, state: State, forest: Forest) -> di
 
 
 def site_statistics(context: DiagnosticContext) -> Explanation:
-    """Give each site's norms, its participation ratio, and its one-step error with rows scaled to unit length."""
+    """Give each site's norms, its participation ratio, and its one-step error after two ways of rescaling."""
     train = context.parts["train"]
     statistics = {}
     for site, site_fit in context.fitted.sites.items():
         parts = [context.steps(part, site) for part in SPLITS]
         steps = Steps.joined(list(parts[0].values()))
+        scalar = rms(np.vstack([steps.before, steps.after])) or 1.0
         steps = steps[np.unique(steps.rows[:, 0], return_index=True)[1]]
         tags = (
             train.table[TEMPLATE].fill_null("").gather(steps.rows[:, 0]).to_numpy()
@@ -255,11 +256,13 @@ def site_statistics(context: DiagnosticContext) -> Explanation:
             "participation_within_template": mean(
                 _participation_ratio(steps.before[tags == tag]) for tag in np.unique(tags)
             ),
-            "normalised_error": mean(context.fresh_errors(*map(_normalised, parts)).values()),
+            "rms_scaled_error": mean(context.fresh_errors(*(_rescaled(part, scalar) for part in parts)).values()),
+            "normalised_error": mean(context.fresh_errors(*map(_rescaled, parts)).values()),
         }
     columns = ["site", *(name.replace("_", " ") for name in statistics[context.site])]
     caption = (
-        "Norms are RMS over training rows. The last column refits the maps after scaling every row to unit length."
+        "Norms are RMS over training rows. The last two columns refit the maps: after dividing the site by its "
+        "training RMS, and after scaling every row to unit length."
     )
     return done(
         f"At {context.site}, starts have an RMS norm of {context.fit.scales.norm:.3g}, and steps of "
@@ -281,14 +284,14 @@ def _participation_ratio(rows: Floats) -> float | None:
     return float(values.sum() ** 2 / np.square(values).sum()) if len(values) else None
 
 
-def _normalised(parts: ByAction) -> ByAction:
-    """A copy of the steps with every start and end scaled to unit length."""
+def _rescaled(parts: ByAction, scalar: float | None = None) -> ByAction:
+    """A copy of the steps with every start and end divided by one scalar, or else by its own length."""
 
-    def unit(rows: Floats) -> Floats:
-        """The rows, each scaled to unit length."""
-        return rows / np.maximum(norms(rows), 1e-300)[:, None]
+    def scaled(rows: Floats) -> Floats:
+        """The rows, each divided by the scalar or by its length."""
+        return rows / (scalar or np.maximum(norms(rows), 1e-300)[:, None])
 
-    return {action: Steps(unit(s.before), unit(s.after), s.inputs, s.rows) for action, s in parts.items()}
+    return {action: Steps(scaled(s.before), scaled(s.after), s.inputs, s.rows) for action, s in parts.items()}
 
 
 def causal_depth(context: DiagnosticContext) -> Explanation:
