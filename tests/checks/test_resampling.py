@@ -52,10 +52,9 @@ def test_the_bootstrap_agrees_with_scipy(rng):
     assert resampling.bootstrap_interval(values, 0) == pytest.approx(tuple(outside), abs=0.02)
 
 
-def test_a_missing_p_value_still_counts_in_its_family(rng):
-    assert resampling.benjamini_hochberg([0.01, None, 0.04]) == [pytest.approx(0.03), None, pytest.approx(0.06)]
-    p = rng.random(9)
-    assert resampling.benjamini_hochberg(list(p)) == pytest.approx(stats.false_discovery_control(p))
+def test_adjusted_p_values_are_those_of_the_step_up_rule_and_leave_out_a_missing_test():
+    adjusted = resampling.benjamini_hochberg([0.04, np.nan, 0.01, 0.03, 0.5])
+    assert adjusted == pytest.approx([0.16 / 3, np.nan, 0.04, 0.16 / 3, 0.5], nan_ok=True)
 
 
 def test_auroc_and_the_binomial_interval_equal_outside_ones(rng):
@@ -125,6 +124,6 @@ def test_degenerate_samples_give_their_intervals_without_a_warning():
     assert resampling.figure_interval(np.divide, [one, one], 0 * units, 0) is None
 
 
-@pytest.mark.parametrize("family", [[], [None], [0.2]])
+@pytest.mark.parametrize("family", [[], [np.nan], [0.2]])
 def test_a_family_of_at_most_one_test_is_not_adjusted(family):
-    assert resampling.benjamini_hochberg(family) == family
+    assert resampling.benjamini_hochberg(family) == pytest.approx(family, nan_ok=True)

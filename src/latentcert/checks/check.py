@@ -125,24 +125,26 @@ def beats(
     control: str,
     fails: str,
     scope: Mapping[str, str] | None = None,
+    adjusted: float | None = None,
 ) -> Check:
     """Check that a model beats a control: p ≤ `alpha` in a one-sided sign-flip test on at least `min_units` units.
 
     `advantages` holds, for each unit, the control's loss minus the model's. A large p-value shows no equality, so
-    `fails` should say only that the lead is not shown.
+    `fails` should say only that the lead is not shown. Where the test is one of a family, `adjusted` takes p's place.
     """
     units = len(advantages)
+    p = sign_flip_p(advantages, seed) if adjusted is None and units >= gates.min_units else adjusted
     about = "".join(f' of "{scope[key]}"' for key in ("action", "modality") if scope and key in scope)
     too_few = (
         f"The test{about} against {control} has {units} independent units and needs {gates.min_units}. Hold out more."
     )
     return check(
         name,
-        sign_flip_p(advantages, seed) if units >= gates.min_units else None,
+        p,
         "<=",
         gates.alpha,
         origin=origin,
-        measure=f"p against {control}",
+        measure=f"{'p' if adjusted is None else 'adjusted p'} against {control}",
         form="p",
         fails=fails,
         lacks=NOT_FINITE if units >= gates.min_units else too_few,

@@ -95,10 +95,12 @@ def rank_test_p(higher: Floats, lower: Floats) -> float:
     return p if math.isfinite(p) else 1.0
 
 
-def benjamini_hochberg(p_values: Sequence[float | None]) -> list[float | None]:
-    """The p-values adjusted for the false discovery rate. A None stays None, and still counts as a test."""
-    adjusted = scipy.stats.false_discovery_control([1.0 if p is None or math.isnan(p) else p for p in p_values])
-    return [None if p is None else float(q) for p, q in zip(p_values, np.atleast_1d(adjusted), strict=True)]
+def benjamini_hochberg(p_values: Sequence[float]) -> list[float]:
+    """The p-values adjusted for the false discovery rate. A NaN stays NaN, and is no part of the family."""
+    adjusted = np.array(p_values, np.float64)
+    made = np.isfinite(adjusted)
+    adjusted[made] = scipy.stats.false_discovery_control(adjusted[made])
+    return [float(q) for q in adjusted]
 
 
 def _draws(units: int) -> int:

@@ -67,14 +67,21 @@ def too_few_steps(counts: dict[str, int], needed: int) -> str:
     )
 
 
-def excused(evidence: SiteEvidence, checks: Sequence[Check]) -> list[Check]:
-    """The checks, with each failure left undecided that a fitted map with too few training steps may have caused."""
+def starved_actions(evidence: SiteEvidence) -> tuple[dict[str, int], int]:
+    """The training steps of each action whose fitted map is on trial and has too few, and how many it needs."""
     fit, train = evidence.fit, evidence.evaluation.known[0]
     needed = steps_needed(train, fit.state, fit.scales.source_rank, evidence.cell.gates.min_units)
-    starved = {action: fit.map(action).rows for action in fit.scored if fit.map(action).rows < needed}
-    if not starved or evidence.evaluation.endpoints.from_user:
+    on_trial = () if evidence.evaluation.endpoints.from_user else fit.scored
+    return {action: fit.map(action).rows for action in on_trial if fit.map(action).rows < needed}, needed
+
+
+def excused(evidence: SiteEvidence, checks: Sequence[Check]) -> list[Check]:
+    """The checks, with each failure left undecided that a fitted map with too few training steps may have caused."""
+    starved, needed = starved_actions(evidence)
+    if not starved:
         return list(checks)
-    undecided, fed = {"passed": None, "note": too_few_steps(starved, needed), "advice": ""}, {*fit.scored} - {*starved}
+    undecided = {"passed": None, "note": too_few_steps(starved, needed), "advice": ""}
+    fed = {*evidence.fit.scored} - {*starved}
 
     def is_excused(made: Check) -> bool:
         """Whether too few steps are the first thing to say of this check."""

@@ -7,9 +7,9 @@ from latentcert.checks.check import ChecksAndMetrics, Metrics, beats, check, joi
 from latentcert.checks.exhibits import Exhibit, Row, Table
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
-from latentcert.checks.resampling import benjamini_hochberg, bootstrap_interval, unit_means
+from latentcert.checks.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_p, unit_means
 from latentcert.trajectories.closure.evidence import SiteEvaluation, SiteEvidence, without_repeats
-from latentcert.trajectories.closure.guards import drift_guards
+from latentcert.trajectories.closure.guards import drift_guards, starved_actions
 from latentcert.trajectories.closure.maps import ERROR_NAMES, ErrorMetric
 from latentcert.trajectories.closure.on_the_state import too_many_repeats
 from latentcert.trajectories.closure.settings import ClosureCell
@@ -26,10 +26,18 @@ _UNBEATEN = {
 def one_step_checks(evidence: SiteEvidence, readable: bool) -> ChecksAndMetrics:
     """The checks and metrics of `one_step` in the representation: each action's error and controls, and the guards."""
     evaluation, fit, steps = evidence.evaluation, evidence.fit, evidence.tables["steps"]
-    checks = [made for action in fit.scored for made in _action_checks(evidence, action, steps.filter(key=action))]
+    checks = [_error_check(evidence, action, steps.filter(key=action)) for action in fit.scored]
     kept, needed = evidence.without_repeats("steps"), evidence.cell.gates.min_units
-    if any(0 < evidence.metric.units(rows) < needed for rows in kept.partition_by("key")):
-        checks += _control_checks(evidence, kept, "A predicted step", {})
+    by_action = {rows["key"][0]: rows for rows in kept.partition_by("key")}
+    units = {action: evidence.metric.units(rows) for action, rows in by_action.items()}
+    tested = [action for action in evidence.metric.by_key(kept, "map") if units[action] >= needed]
+    starved, _ = starved_actions(evidence)
+    # A map that fails for want of steps must not raise the adjusted p-values of those that have enough.
+    for is_starved in (False, True):
+        checks += _control_checks(evidence, {a: by_action[a] for a in tested if (a in starved) == is_starved})
+    # An action with too few units for a test against a control shares one with all the others.
+    if any(0 < count < needed for count in units.values()):
+        checks += _control_checks(evidence, {None: kept})
     for action in evaluation.held.steps():
         if action not in fit.scored and action not in fit.left_out:
             lacks = f'The action "{action}" has no training step, so it has no map. Put some in train.'
@@ -42,11 +50,8 @@ def one_step_checks(evidence: SiteEvidence, readable: bool) -> ChecksAndMetrics:
     return joined((checks, metrics), drift_guards(evidence, "one_step", readable))
 
 
-def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> list[Check]:
-    """Check that one action's error < `one_step_error`, and that its map beats the controls.
-
-    An action with too few units for a test against a control shares one with all the others.
-    """
+def _error_check(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> Check:
+    """Check that one action's error < `one_step_error`."""
     cell, metric, rows = evidence.cell, evidence.metric, without_repeats(steps)
     gate, scope = cell.gates.one_step_error, {"action": action}
     error = metric.overall(rows, "map")
@@ -56,9 +61,8 @@ def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> 
             if steps.height
             else f'The action "{action}" has no test step. Hold some out.'
         )
-        return [untestable("error", lacks, scope)]
-    stepped = "A predicted step" if evidence.evaluation.held.inputs is not None else f'A predicted step of "{action}"'
-    made = check(
+        return untestable("error", lacks, scope)
+    return check(
         "error",
         error,
         "<",
@@ -66,35 +70,45 @@ def _action_checks(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> 
         origin="paper",
         scope=scope,
         measure="error",
-        fails=f"{stepped} lands too far from where the real one does",
+        fails=f"{_stepped(evidence, action)} lands too far from where the real one does",
         **evidence.error_interval(rows),
     )
-    is_rare = metric.units(rows) < cell.gates.min_units
-    return [made, *([] if is_rare else _control_checks(evidence, rows, stepped, scope))]
 
 
-def _control_checks(evidence: SiteEvidence, rows: pl.DataFrame, stepped: str, scope: dict[str, str]) -> list[Check]:
-    """Check that the predictions of these steps, which messages call `stepped`, beat each control by a sign-flip test.
+def _stepped(evidence: SiteEvidence, action: str | None) -> str:
+    """What messages call a prediction of this action, or with None of any action."""
+    is_named = action is not None and evidence.evaluation.held.inputs is None
+    return f'A predicted step of "{action}"' if is_named else "A predicted step"
 
-    The random and translation controls are waived where a translation meets the gate itself.
+
+def _control_checks(evidence: SiteEvidence, steps: dict[str | None, pl.DataFrame]) -> list[Check]:
+    """Check that the predictions of each action's steps, or under None of all steps, beat each control.
+
+    The actions' sign-flip tests against one control are adjusted together, by Benjamini–Hochberg. The random and
+    translation controls are waived where a translation meets the gate itself.
     """
-    cell, metric = evidence.cell, evidence.metric
-    translation = metric.overall(rows, "translation")
-    waived = translation is not None and translation < cell.gates.one_step_error
-    return [
-        beats(
-            f"beats_{name}",
-            metric.advantages(rows, name),
-            cell.gates,
-            cell.seed,
-            origin="paper" if scope else "ours",
-            scope=scope,
-            control=control,
-            fails=f"{stepped} is not shown to be better than {spelt}",
-        )
-        for name, (control, spelt) in _UNBEATEN.items()
-        if name == "identity" or not waived
-    ]
+    cell, metric, checks = evidence.cell, evidence.metric, []
+    shifted = {action: metric.overall(rows, "translation") for action, rows in steps.items()}
+    waived = {action for action, error in shifted.items() if error is not None and error < cell.gates.one_step_error}
+    for name, (control, spelt) in _UNBEATEN.items():
+        gains = {a: metric.advantages(rows, name) for a, rows in steps.items() if name == "identity" or a not in waived}
+        p_values = {action: sign_flip_p(each, cell.seed) for action, each in gains.items() if action is not None}
+        adjusted = dict(zip(p_values, benjamini_hochberg(list(p_values.values())), strict=True))
+        checks += [
+            beats(
+                f"beats_{name}",
+                advantages,
+                cell.gates,
+                cell.seed,
+                origin="ours" if action is None else "paper",
+                scope={} if action is None else {"action": action},
+                control=control,
+                fails=f"{_stepped(evidence, action)} is not shown to be better than {spelt}",
+                adjusted=None if action is None else adjusted[action],
+            )
+            for action, advantages in gains.items()
+        ]
+    return checks
 
 
 def _metrics(evaluation: SiteEvaluation, metric: ErrorMetric, steps: pl.DataFrame, rows: pl.DataFrame) -> Metrics:
@@ -136,18 +150,17 @@ def action_table(cell: ClosureCell, fitted: Fitted, found: Findings) -> list[Exh
     metric = fitted.sites[fitted.primary].scales.metric(cell.protocol.error)
     steps = without_repeats(found.tables[f"steps/{fitted.primary}"])
     errors = metric.by_key(steps, "map")
-    p_values = {name: found.values_of("one_step", f"beats_{name}") for name in ("identity", "random", "translation")}
-    adjusted = [benjamini_hochberg([each.get(action) for action in errors]) for each in p_values.values()]
+    adjusted = {name: found.values_of("one_step", f"beats_{name}") for name in _UNBEATEN}
     rows: list[Row] = []
-    for index, (action, error) in enumerate(errors.items()):
+    for action, error in errors.items():
         own = steps.filter(key=action)
         own = own.filter(metric.counts(own["moved"].to_numpy()))
         losses = unit_means(metric.losses(own["map"].to_numpy(), own["moved"].to_numpy()), own["unit"].to_numpy())
         low, high = metric.finish(np.array(bootstrap_interval(losses, cell.seed))).tolist()
-        rows.append([action, own.height, len(losses), error, low, high, *(column[index] for column in adjusted)])
+        rows.append([action, own.height, len(losses), error, low, high, *(q.get(action) for q in adjusted.values())])
     caption = (
         "The 95% interval is a percentile bootstrap over units. Each q is a sign-flip p against that control, adjusted "
         "across actions by Benjamini–Hochberg; it is blank where the control is waived, or the action is rare."
     )
-    columns = ["action", "steps", "units", ERROR_NAMES[metric.kind], "low", "high", *(f"q {name}" for name in p_values)]
+    columns = ["action", "steps", "units", ERROR_NAMES[metric.kind], "low", "high", *(f"q {name}" for name in adjusted)]
     return [Table(name="actions", title="Each action", caption=caption, columns=columns, rows=rows)] if rows else []
