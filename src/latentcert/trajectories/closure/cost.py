@@ -220,8 +220,7 @@ class _SiteCost:
         named = _EXPENSIVE if every else set() if isinstance(wanted, str) else set(wanted)
         sample, dev = self._map(min(self.train / actions, MOST_ROWS)), min(self.dev / actions, MOST_ROWS)
         seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _EXPENSIVE) for name in named)
-        if "references" in named:
-            seconds += actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
+        seconds += len(named & {"references", "rescues"}) * actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:
             shares = (self._map(min(self.train / actions, MOST_CURVE_ROWS) / divisor) for divisor in HALVINGS)
             seconds += actions * sum(m.fit() + m.choose(0, 1, 1) for m in shares)

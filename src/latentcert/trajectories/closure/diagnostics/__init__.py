@@ -21,6 +21,7 @@ from latentcert.trajectories.closure.diagnostics.breakdowns import (
 )
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext
 from latentcert.trajectories.closure.diagnostics.refits import learning_curve, references, refit_bridge
+from latentcert.trajectories.closure.diagnostics.rescues import rescues
 from latentcert.trajectories.closure.diagnostics.variants import (
     causal_depth,
     early_sites,
@@ -62,6 +63,7 @@ CHEAP: tuple[Diagnose, ...] = (
 """The diagnostics that run by default."""
 EXPENSIVE: tuple[Diagnose, ...] = (
     references,
+    rescues,
     held_template,
     template_translation,
     depth_one,

@@ -125,20 +125,13 @@ def references(context: DiagnosticContext) -> Explanation:
 
     def on_test(candidates: Callable[[Steps], Iterable[Predict]]) -> float | None:
         """The mean test error of each action's best candidate predictor."""
-
-        def best(action: str) -> Predict:
-            """The candidate for one action that does best on `dev`, or on `train` if it has no `dev` steps."""
-            held = {action: dev.get(action) or train[action]}
-            return min(
-                candidates(train[action]), key=lambda each: context.errors({action: each}, held).get(action, 0.0)
-            )
-
-        return mean(context.errors({action: best(action) for action in test}, test).values())
+        best = {a: best_on_dev(context, a, candidates(train[a]), dev.get(a) or train[a]) for a in test}
+        return mean(context.errors(best, test).values())
 
     affine = required(mean(context.errors(context.maps, test).values()))
     errors = {
         "affine": affine,
-        "mlp": on_test(lambda steps: _networks(steps, context.cell.seed)),
+        "mlp": on_test(lambda steps: networks(steps, context.cell.seed)),
         "rbf": on_test(_kernels),
         "cross_fit": mean(
             cross_fit(context, action, steps, context.test.units[steps.rows[:, 0]]) for action, steps in test.items()
@@ -184,6 +177,11 @@ def references(context: DiagnosticContext) -> Explanation:
     )
 
 
+def best_on_dev(context: DiagnosticContext, action: str, candidates: Iterable[Predict], dev: Steps) -> Predict:
+    """The candidate predictor of one action that has the least error on these steps."""
+    return min(candidates, key=lambda each: context.errors({action: each}, {action: dev}).get(action, 0.0))
+
+
 def cross_fit(context: DiagnosticContext, action: str, steps: Steps, units: Array) -> float | None:
     """One action's error in five folds of whole units: three fit, one selects, one is scored. None with fewer."""
     distinct, index = np.unique(units, return_inverse=True)
@@ -197,7 +195,7 @@ def cross_fit(context: DiagnosticContext, action: str, steps: Steps, units: Arra
     return context.metric.error(distances, steps.moved, (action,))
 
 
-def _networks(steps: Steps, seed: int) -> Iterable[Predict]:
+def networks(steps: Steps, seed: int) -> Iterable[Predict]:
     """Yield residual MLPs fitted on these steps, one for each weight decay."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.neural_network import MLPRegressor
