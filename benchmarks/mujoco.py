@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import gymnasium
 import mujoco
@@ -16,18 +17,40 @@ import latentcert
 from benchmarks.timing import print_table
 from latentcert.checks.arrays import Floats
 
-WORLDS = ("Reacher-v5", "Hopper-v5", "Pusher-v5")
+PUSHING = "Pusher-v5,pushing"
+WORLDS = ("Reacher-v5", "Hopper-v5", "Pusher-v5", PUSHING)
 HORIZON, EPISODES, STEPS, BRANCHES = 5, 100, 30, 100
 _TRAINING_EPISODES, _UPDATES, _FEW_UPDATES, _BATCH, _HIDDEN = 600, 5_000, 30, 256, 128
+_LOWERED, _GRASP = 0.35, 0.085
 
 Step = Callable[[Floats, Floats], Floats]
+
+
+class HandAtObject(gymnasium.Wrapper):
+    """Pusher, begun with the object between the fingers. From its own starts, random play touches nothing."""
+
+    def reset(self, **options: Any) -> tuple[Floats, dict[str, Any]]:
+        _, facts = super().reset(**options)
+        env = self.unwrapped
+        env.data.joint("r_shoulder_lift_joint").qpos = _LOWERED
+        mujoco.mj_forward(env.model, env.data)
+        place = env.data.body("r_wrist_roll_link").xpos[:2] + env.np_random.uniform(-0.01, 0.01, 2)
+        place[0] += _GRASP
+        env.data.joint("obj_slidex").qpos, env.data.joint("obj_slidey").qpos = place - env.model.body("object").pos[:2]
+        mujoco.mj_forward(env.model, env.data)
+        return env.state_vector(), facts
+
+
+def make(world: str) -> gymnasium.Env:
+    """The environment of one of `WORLDS`."""
+    return HandAtObject(gymnasium.make("Pusher-v5")) if world == PUSHING else gymnasium.make(world)
 
 
 class Joints(gymnasium.ObservationWrapper):
     """A MuJoCo environment that shows every joint's position and then its speed."""
 
     def __init__(self, world: str) -> None:
-        super().__init__(gymnasium.make(world))
+        super().__init__(make(world))
         model = self.unwrapped.model
         joints = [model.joint(index).name for index in range(model.njnt)]
         self.names = [*joints, *(f"{joint}_speed" for joint in joints)]
@@ -41,7 +64,7 @@ class Joints(gymnasium.ObservationWrapper):
 
 def physics(world: str, reversed_motor: int | None = None, contacts: bool = True) -> Step:
     """The world's own step as a predictor, perhaps with one motor reversed or without contacts."""
-    env = gymnasium.make(world).unwrapped
+    env = make(world).unwrapped
     model, data = env.model, env.data
     if reversed_motor is not None:
         model.actuator_gear[reversed_motor] *= -1
@@ -95,12 +118,14 @@ def network(before: Floats, actions: Floats, after: Floats, updates: int) -> Ste
 
 def models(world: str) -> Iterator[tuple[str, Step]]:
     """Each model of a world, by name. Contacts are turned off only where that changes some step."""
-    data, model = transitions(world), gymnasium.make(world).unwrapped.model
+    data, model = transitions(world), make(world).unwrapped.model
     yield "The simulator", physics(world)
-    yield f"Motor of {model.joint(model.actuator_trnid[1, 0]).name} reversed", physics(world, reversed_motor=1)
     sample = [each[::10] for each in data[:2]]
     if touched := (np.abs(physics(world)(*sample) - physics(world, contacts=False)(*sample)).max(axis=1) > 1e-6).mean():
         yield f"No contacts, which {touched:.1%} of steps have", physics(world, contacts=False)
+    if world == PUSHING:
+        return
+    yield f"Motor of {model.joint(model.actuator_trnid[1, 0]).name} reversed", physics(world, reversed_motor=1)
     for updates in (_UPDATES, _FEW_UPDATES):
         yield f"Network, {updates:,} updates", network(*data, updates)
 
