@@ -12,11 +12,12 @@ from latentcert.checks.check import NOT_FINITE, ChecksAndMetrics, Metrics, check
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import ratio_interval
 from latentcert.inputs.state import UNSEEN, State
+from latentcert.trajectories.challenger import LARGEST_MISREADING
 from latentcert.trajectories.learner import unit_sums
 from latentcert.trajectories.settings import StateGates
 from latentcert.trajectories.space import Space
 
-_CONSTANT, _LARGEST_LOSS = 1e-12, 9.0
+_CONSTANT, _MOST_JITTER = 1e-12, 0.75
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,13 @@ def probe_checks(
     gates: StateGates,
     who: str,
     stratum: Mapping[str, str] | None = None,
+    jitter: Floats | None = None,
 ) -> ChecksAndMetrics:
     """`probe`: each variable is read with an accuracy, or an R² of bounded losses, that reaches the gate.
 
     It must also beat the probe of shuffled states and, for a label, the commonest one. An `excusable` variable that is
     read badly is left out. `who` names what read the state, and one that is `unfinished` cannot refute.
+    `jitter` is the variance of each variable's noise in the logged truth, which the R² leaves out.
     """
     truth, read, permuted = (space.embed(each) for each in (rows.truth, rows.read, rows.permuted))
     where = "".join(f' on the "{value}" rows of {column}' for column, value in (stratum or {}).items())
@@ -73,7 +76,10 @@ def probe_checks(
         )
         if whole.sum() <= _CONSTANT * known.sum():
             continue
-        missed, least, most = map(float, ratio_interval(ours, whole, tail=gates.tail))
+        variance = 0.0 if jitter is None else min(jitter[place], _MOST_JITTER * whole.sum() / known.sum())
+        noise = unit_sums(np.full(known.sum(), variance), rows.units[known])
+        missed, least, most = map(float, ratio_interval(ours - noise, whole - noise, tail=gates.tail))
+        missed, most = max(missed, 0.0), max(most, 0.0)
         control = 1 - float(theirs.sum() / whole.sum())
         if len(space) > 1:
             metrics[f"probe.{quantity.name}"] = 1 - missed
@@ -109,7 +115,8 @@ def probe_checks(
         # With a clean code of few labels, a probe of shuffled states may read them all by luck.
         chance = 1 - float(constant.sum() / whole.sum()) if theirs.sum() < constant.sum() / 2 else control
         measure = f"{score} against shuffled states"
-        checks.append(gate("probe_over_permuted", 1 - missed, ">", chance, measure=measure, fails=fails))
+        with_noise = 1 - float(ours.sum() / whole.sum())
+        checks.append(gate("probe_over_permuted", with_noise, ">", chance, measure=measure, fails=fails))
         if is_label and not stratum:
             missed, least, most = map(float, ratio_interval(ours, constant, tail=gates.tail))
             fails = f"{who} reads {called} little better than always answering its commonest label"
@@ -147,6 +154,6 @@ def _reading_losses(truth: Floats, readings: Sequence[Floats], is_label: bool) -
             np.ones(len(truth)),
         ]
     losses = [
-        np.minimum(np.square(each - truth).sum(axis=1), _LARGEST_LOSS) for each in (*readings, truth.mean(axis=0))
+        np.minimum(np.square(each - truth).sum(axis=1), LARGEST_MISREADING) for each in (*readings, truth.mean(axis=0))
     ]
     return [*losses, losses[-1]]

@@ -22,10 +22,14 @@ _SHOWN, _SURE_GROWTH = 4.0, 1.5
 _NOISY, _SWAMPING, _STILL_LEARNING = 0.01, 0.25, 0.02
 _STILL, _LARGEST_CHANGE = 1e-4, 6.0
 _NOISE_SHARE = 0.2
-_EFFECT_SHARE = 2 * 0.05**2
+EFFECT_SHARE = 2 * 0.05**2
+"""The least share of the squared change that a squared effect is judged against."""
 _LEAST_ROWS_FOR_NOISE = 150
 _MOST_ACTION_COLUMNS = 64
 _MOST_PAIRED = 6
+_LOUDER, _SURELY_LOUDER = 2.0, 2.5
+LARGEST_MISREADING = 9.0
+"""The most that one row's squared misreading counts for in the check `probe`."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Rollouts:
     actions: Floats
     """(starts, horizon, action columns)"""
     past: Floats
-    """What else was known at each start: the last change, the last actions and the frame's leading components."""
+    """What else was known at each start, in order: the last change, the last actions, and leading components."""
     policy: Policy
 
     @property
@@ -164,7 +168,7 @@ def challenge(rollouts: Rollouts) -> Challenge:
     moved = rollouts.open_mean(per_variable(np.square(rollouts.read[:, 1:] - rollouts.read[:, :1]), owner))
     effect = rollouts.open_mean(per_variable(np.square(change - other_change), owner))
     scale = np.where(moved > _STILL * moved.max(axis=1, keepdims=True), moved, moved.max(axis=1, keepdims=True))
-    least = np.hstack([np.minimum(scale, np.maximum(effect, _EFFECT_SHARE * scale)), scale])
+    least = np.hstack([np.minimum(scale, np.maximum(effect, EFFECT_SHARE * scale)), scale])
     wanted = rollouts.open_mean(per_variable(np.square(errors), rollouts.owner)) > _NEGLIGIBLE * least
     is_noise, leaks = np.full(2 * variables, rollouts.is_open.sum() >= _LEAST_ROWS_FOR_NOISE), False
     confounded = False
@@ -194,6 +198,7 @@ def challenge(rollouts: Rollouts) -> Challenge:
         own = slice(*np.searchsorted(owner, [place, place + 1]))
         for each, predicted in ((correction, rollouts.predicted), (other_correction, rollouts.other)):
             round_to_label(rollouts.space, place, each[..., own], predicted[..., own])
+    is_noise[:variables] &= ~_louder_when_held(rollouts, (errors - correction)[..., : len(owner)])
     sizes = _sizes(rollouts, errors, change, other_change, correction, other_correction)
     found = (errors, change, other_change, correction, other_correction, is_noise, leaks, confounded)
     return Challenge(bounds, *found, *sizes)
@@ -205,6 +210,34 @@ def _recurs(rollouts: Rollouts, inputs: Inputs, left: Floats) -> Array:
     # Rare jumps leave the same small offset on all the other rows, which is no sign of a function.
     agree = partial(twins_agree, left=left[rows], owner=rollouts.owner, units=rollouts.units[rows], least=0.5)
     return np.any([agree(view[rows]) for view in inputs.local[:2]], axis=0)
+
+
+def _louder_when_held(rollouts: Rollouts, left: Floats) -> Array:
+    """For each variable, whether far more is `left` on the held-out starts, as with a model that learnt the others.
+
+    The world's noise is the same on both. This only ever withdraws an excuse, so it cannot help a model to pass.
+    """
+    squares, held = per_variable(np.square(left), rollouts.space.owner), ~rollouts.is_open
+    excess = (squares - _LOUDER * rollouts.open_mean(squares)) * rollouts.valid[..., None]
+    return np.any(z_scores(excess[held], rollouts.units[held]) > _SURELY_LOUDER, axis=0)
+
+
+def jitter(rollouts: Rollouts, found: Challenge) -> Floats:
+    """For each variable, the variance of the noise in the logged truth itself, or 0 where none is shown.
+
+    Such noise moves the log in one step and takes that back in the next, while the reading does neither. Noise in the
+    representation leaves the log alone, and a real change is not taken back unforeseen.
+    """
+    space, gap = rollouts.space, rollouts.truth[:, :2] - rollouts.read[:, :2]
+    last_change = rollouts.past[:, : len(space.owner)]
+    rows = rollouts.is_open & last_change.any(axis=1)
+    if not rows.any():
+        return np.zeros(len(space))
+    taken_back = per_variable(last_change * (gap[:, 0] - gap[:, 1]), space.owner)[rows]
+    taken_back = np.clip(taken_back, -LARGEST_MISREADING, LARGEST_MISREADING)
+    variance = np.minimum(taken_back.mean(axis=0), found.noise[0, len(space) :])
+    is_shown = (z_scores(taken_back, rollouts.units[rows]) > _SHOWN) & (variance > _NOISY)
+    return variance * is_shown * [quantity.kind != "label" for quantity in space.quantities]
 
 
 def round_to_label(space: Space, place: int, correction: Floats, predicted: Floats) -> None:
@@ -300,7 +333,7 @@ def _sizes(
     floor = np.where(still, np.maximum(movers, 0.01 * largest), 0.0)
     scale = np.maximum(size, np.maximum(floor, _NOISE_SHARE * noise)) + 1e-18
     effect_scale = np.maximum(
-        rollouts.open_mean(per_variable(np.square(effect), owner)), _EFFECT_SHARE * scale[:, :variables]
+        rollouts.open_mean(per_variable(np.square(effect), owner)), EFFECT_SHARE * scale[:, :variables]
     )
     acted = borne_out(left[..., :width] + effect, effect)
     return moves, size, noise, scale, np.where(acted, effect_scale, np.inf)

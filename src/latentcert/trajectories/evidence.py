@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Array, Floats
-from latentcert.trajectories.challenger import Bounds, Challenge, Rollouts, top_up
+from latentcert.trajectories.challenger import Bounds, Challenge, Rollouts, jitter, top_up
+from latentcert.trajectories.learner import HELD
 from latentcert.trajectories.search import Suspect
 from latentcert.trajectories.space import Space
 
@@ -22,6 +23,10 @@ class Fold:
     held: Array
     found: Challenge
     suspects: list[Suspect]
+
+    def seen_in(self, rollouts: Rollouts) -> Rollouts:
+        """The rollouts with this fold's starts held out, and all the others open."""
+        return replace(rollouts, groups=np.where(self.held, HELD, 0))
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class Evidence:
     """Which variables a simulator shows to have no noise, so that all of their error is the model's."""
     is_clock: Array
     """Which variables only count time, so that the representation need not show their change."""
+    jitter: Floats
+    """For each variable, the variance of the noise in the logged truth, which no representation could show."""
     derived: bool
     """Whether the actions were worked out from the states, so that they show no effect. The overlap is then 0."""
 
@@ -117,6 +124,7 @@ class Evidence:
             excusable=excusable,
             exact=np.zeros(variables, bool),
             is_clock=is_clock,
+            jitter=np.min([jitter(each.seen_in(rollouts), each.found) for each in folds], axis=0),
             derived=False,
         )
 
@@ -141,7 +149,7 @@ class Evidence:
         variables: dict[str, Any] = {name: [getattr(each, name) for each in quantities] for name in described}
         variables |= {"is_noise": self.is_noise[:count], "reading_is_noise": self.is_noise[count:], "moves": self.moves}
         variables |= {"excusable": self.excusable, "exact": self.exact, "unfinished": unfinished, "flexible": flexible}
-        variables |= {"is_clock": self.is_clock}
+        variables |= {"is_clock": self.is_clock, "jitter": self.jitter}
         schema = {"what": pl.String, "variable": pl.Int64, "step": pl.Int64, "where": pl.String, "added": pl.Float64}
         suspects = [(s.what, s.variable, s.step + 1, s.where, s.added) for s in self.suspects]
         return {

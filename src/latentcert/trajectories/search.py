@@ -9,6 +9,7 @@ import scipy
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.trajectories.challenger import (
+    EFFECT_SHARE,
     Challenge,
     Rollouts,
     pair_differences,
@@ -29,7 +30,9 @@ _MOST_VARIABLES, _MOST_TRIED = 8, 12
 _SUSPICIOUS = 3.0
 _LEAST_ROWS, _MOST_LABELS = 6, 48
 _MISREAD = 0.05
-_CALM, _CONCENTRATED, _BY_CHANCE = 0.003, 4.0, 1e-3
+_CONCENTRATED = 3.0
+_BY_CHANCE = 1e-5
+"""It is this small since a search chooses among some hundreds of parts."""
 
 
 @dataclass(frozen=True)
@@ -148,9 +151,6 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
     features, least = _Features.of(rollouts, found, code), found.scale.copy()
     least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
     shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
-    left = per_variable(np.square(found.errors - found.correction)[rollouts.is_open, 0], rollouts.owner)
-    # A noisy world spreads its noise unevenly over later steps.
-    is_calm = (np.median(left, axis=0) < _CALM * found.scale[0])[:variables].all()
     for step in searched_steps(len(least)):
         rows, by_action = rollouts.is_open & rollouts.valid[:, step], bool(code.names) and step == 0
         for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
@@ -169,8 +169,9 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
             ]
             for part in [_Part("", np.ones(len(rows), bool), False), *worst[:_MOST_TRIED]]:
                 scored += _suspects_in(rollouts, found, place, step, part, gate)
-            if place < variables and (step == 0 or is_calm):
+            if place < variables:
                 scored += _unexplained(rollouts, found, features, place, step, gate)
+                scored += _overstated(rollouts, found, features, place, gate) if step == 0 else []
     # The surest place of each kind and variable, at the first step and later, says enough. More would cost power.
     surest: dict[tuple[str, int, bool], Suspect] = {}
     for _, suspect in sorted(scored, key=lambda each: -each[0]):
@@ -201,13 +202,43 @@ def _unexplained(
         ratio = left[inside].mean() / size * min(1.0, inside.sum() / (2 * _SMALLEST_PART * rows.sum()))
         if ratio <= gate or left[inside].mean() <= _CONCENTRATED * left[outside].mean():
             continue
-        # Rare jumps of the world fall in any part alike. Later steps of neighbouring starts share theirs.
-        large, overlap = left > gate * size, np.sqrt(step + 1)
+        # Rare jumps of the world fall in any part alike, and leave the other rows a small offset that is no sign of a
+        # mistake. Later steps of neighbouring starts share their jumps.
+        large, overlap = left > max(gate * size, left[rows].mean() / 2), np.sqrt(step + 1)
         there, everywhere = (int((large & each).sum() / overlap) for each in (inside, rows))
         p = scipy.special.bdtrc(there - 1, everywhere, inside.sum() / rows.sum())
         if p < _BY_CHANCE:
             where = part.where, part.inside & rollouts.valid[:, step]
             yield -1 / ratio, Suspect("unexplained", place, step, *where, correction, other_correction, float(size))
+
+
+def _overstated(
+    rollouts: Rollouts, found: Challenge, features: _Features, place: int, gate: float
+) -> Iterator[tuple[float, Suspect]]:
+    """Yield the parts in which the world does not bear out the effect that the model gives the first action.
+
+    The model's effect is known without noise, so the parts are chosen by it, and only one number is fitted in each.
+    That finds a false effect in noise which hides it from a search of the errors.
+    """
+    rows, own = rollouts.is_open, np.flatnonzero(rollouts.owner == place)
+    error, change, other = (each[:, 0, own] for each in (found.errors, found.change, found.other_change))
+    between = (found.correction[:, 0, own] + found.other_correction[:, 0, own]) / 2
+    claimed, scale = np.square(change - other).sum(axis=1), found.effect_scale[0, place]
+    scale = scale if np.isfinite(scale) else EFFECT_SHARE * found.scale[0, place]
+    if rollouts.space.quantities[place].kind == "label" or claimed[rows].mean() < _SMALLEST_PART * gate * scale:
+        return
+    unreal = -2 * ((error - between) * (change - other)).sum(axis=1)
+    for part in (_Part("", np.ones(len(rows), bool), False), *features.tree_parts(claimed, rows, with_actions=False)):
+        inside = rows & part.inside
+        if z_scores(unreal[inside, None], rollouts.units[inside])[0] <= _SUSPICIOUS:
+            continue
+        shift = unreal[inside].sum() / claimed[inside].sum() * (change - other) / 2
+        corrections = between - shift, between + shift
+        miss, size = (each.sum(axis=1)[inside] for each in miss_and_size("effect", error, change, other, *corrections))
+        added = float(top_up(size.mean(), np.asarray(scale)))
+        if (excess := miss - gate * (size + added)).sum() > 0:
+            sure = float(z_scores(excess[:, None], rollouts.units[inside])[0])
+            yield sure, Suspect("effect", place, 0, part.where, part.inside, *corrections, added)
 
 
 def _suspects_in(

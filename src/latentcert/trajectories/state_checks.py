@@ -119,8 +119,8 @@ def _share_check(
         fails = f"At step {step + 1} the representation does not show the change of {called}: it is off by {miss}"
     if value < gates.captured and not evidence.is_noise[place]:
         lacks = (
-            f"{fails}. A learner accounts for only a part of that, and is still improving, so the rest may be the "
-            "model's error or the world's noise. More episodes or a simulator would tell which."
+            f"{fails}. A learner accounts for only a part of that, and the rest is not shown to be the world's "
+            "noise, so it may be the model's error. More episodes or a simulator would tell which."
         )
     return _ours(
         name,

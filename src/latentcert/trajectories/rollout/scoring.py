@@ -206,7 +206,9 @@ def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, share
     readings = Readings(truth, read, predictor.read_permuted(forest, rows), units_of(forest, rows, len(steps)))
     found.tables["probe"] = readings.table(space.state, rows)
     who = "Your readout" if predictor.own.readout else "The reader"
-    available, metrics = probe_checks(space, readings, evidence.excusable, unfinished, gates, who)
+    available, metrics = probe_checks(
+        space, readings, evidence.excusable, unfinished, gates, who, None, evidence.jitter
+    )
     found.notes += space.notes() + _outside_the_claim(evidence, readings, available)
     checks = {
         "state_available": [*available, *shown_checks(evidence, shares, unfinished, gates)],
