@@ -62,7 +62,7 @@ def _write_stored(draft: Draft, run: StoredRun, folder: Path) -> Document:
             f"{run.path} holds no test rows, since they stayed sealed, and so its data cannot be exported. "
             'Save the arrays that it was given, or run it with unseal="always" and export that run.'
         )
-    if run.cells[0].get("answers") or _OWN_CODE & run.cells[0]["inputs"].keys():
+    if run.cells[0].get("answers") or any(map(run.cells[0]["inputs"].get, _OWN_CODE)):
         _log.warning(
             "%s judged code of your own, which is not exported. Without it, the study fits and judges a model "
             "of latentcert's.",
