@@ -13,7 +13,7 @@ from latentcert.checks.resampling import evenly_spaced, stream, unit_means
 from latentcert.inputs.forest import Forest
 from latentcert.trajectories.planning.checks import Outcomes, encoder_check, following_check, overlap_check
 from latentcert.trajectories.planning.encoding import FittedEncoder
-from latentcert.trajectories.planning.fitting import Setup
+from latentcert.trajectories.planning.fitting import MOST_FRAMES, Setup
 from latentcert.trajectories.planning.logged import LoggedWorld
 from latentcert.trajectories.planning.loop import Attempts
 from latentcert.trajectories.planning.stand_in import LoggedSteps, StandIn, carry_out
@@ -21,7 +21,6 @@ from latentcert.trajectories.planning.task import Problems
 from latentcert.trajectories.trial import units_of
 
 _NUDGE, _CHAOTIC = 1e-2, 10.0
-_MOST_FRAMES = 8_000
 _FEW_STEPS, _STILL_LEARNING = 500, 1.3
 
 
@@ -103,8 +102,8 @@ def _encoder_misfit(encoder: FittedEncoder, train: Forest, world: LoggedWorld, p
     """
     units = units_of(world.held, np.arange(len(world.held)), world.protocol.horizon)
     rows = np.flatnonzero(np.isin(units, problems.units))
-    rows = np.union1d(rows[evenly_spaced(len(rows), _MOST_FRAMES)], problems.origins)
-    known, theirs = encoder.logged(train, evenly_spaced(len(train), _MOST_FRAMES))
+    rows = np.union1d(rows[evenly_spaced(len(rows), MOST_FRAMES)], problems.origins)
+    known, theirs = encoder.logged(train, evenly_spaced(len(train), MOST_FRAMES))
     states, ours = encoder.logged(world.held, rows)
     shared = (ours * theirs[scipy.spatial.KDTree(known).query(states, eps=0.5)[1]]).sum(axis=1)
     change = np.square(encoder.frames(problems.target_frames) - encoder.frames(problems.context[:, -1])).sum(axis=1)

@@ -26,7 +26,9 @@ from latentcert.trajectories.space import Space
 from latentcert.trajectories.transitions import ActionCode
 from latentcert.workers.scheduler import Scheduler
 
-_ENCODER_UPDATES, _MOST_FRAMES, _POLICY_ROWS = 1_200, 8_000, 3_000
+MOST_FRAMES = 8_000
+"""The most logged frames on which the encoder is fitted or checked."""
+_ENCODER_UPDATES, _POLICY_ROWS = 1_200, 3_000
 _TRIAL_PROBLEMS, _TRIAL_PLANS, _TRIAL_SAMPLES = 16, 32, 3
 _SAMPLING_SHARE, _MOST_SAMPLES = 0.1, 32
 
@@ -110,7 +112,7 @@ class Setup:
     def frames_and_states(self, forest: Forest) -> tuple[Floats, Floats]:
         """The coordinates of an even sample of a split's frames, and the columns of their true states."""
         assert self.space is not None
-        rows = evenly_spaced(len(forest), _MOST_FRAMES)
+        rows = evenly_spaced(len(forest), MOST_FRAMES)
         return self.coordinates(forest, rows), state_columns_at(self.space, forest, rows)
 
     def coordinates(self, forest: Forest, rows: Array) -> Floats:
@@ -169,7 +171,7 @@ def _fit_stand_in(setup: Setup, space: Space, dev: Forest, scheduler: Scheduler)
     networks = {name: Network(**fit.arrays) for name, fit in zip(examples, fits, strict=True)}
     if isinstance(encoder := replace(setup, networks=networks).encode, FittedEncoder):
         rows = np.flatnonzero(train.parent >= 0)
-        networks["memory"] = fit_line(*encoder.logged_steps(train, rows[evenly_spaced(len(rows), _MOST_FRAMES)]))
+        networks["memory"] = fit_line(*encoder.logged_steps(train, rows[evenly_spaced(len(rows), MOST_FRAMES)]))
     return networks
 
 
