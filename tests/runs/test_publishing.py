@@ -126,10 +126,11 @@ def substitution_of_arrays(out, **protocol):
     [closure_of_arrays, rollout_of_arrays, substitution_of_arrays, lambda out: substitution_of_arrays(out, folds=3)],
     ids=["closure", "rollout", "substitution", "folds"],
 )
-def test_a_run_that_was_given_arrays_is_exported_as_files_with_the_same_result(certify, cli, tmp_path):
+def test_a_run_that_was_given_arrays_is_exported_as_files_with_the_same_result(certify, cli, tmp_path, caplog):
     made = certify(tmp_path / "run")
     status, _, message = cli("export", made.path, tmp_path / "files")
-    assert status == 0 and "code of your own" not in message, message
+    assert status == 0, message
+    assert "code of your own" not in caplog.text
     again = latentcert.run(tmp_path / "files", tmp_path / "again")
     assert (again.verdict, again.metrics) == (made.verdict, pytest.approx(made.metrics, abs=1e-9))
 
