@@ -216,6 +216,30 @@ def sampled(out):
     rollout(out, data, model=model, history=2)
 
 
+def noisy_log():
+    """The joint's state is logged with noise, and its frames have a fainter noise of their own."""
+    data = joints()
+    logged, seen = np.random.default_rng(5).standard_normal((2, *data["states"].shape))
+    return data | {"states": data["states"] + [0.4, 0.5] * logged, "representations": data["states"] + 0.25 * seen}
+
+
+@study
+def jittery(out):
+    rollout(out, noisy_log())
+
+
+@study
+def jittery_folds(out):
+    rollout(out, noisy_log(), {"folds": 2})
+
+
+@study
+def dithered(out):
+    """The predictor is right on average."""
+    data, random = joints(), rng()
+    rollout(out, data, {"samples": 4}, predictor=lambda x, a: data["predictor"](x, a) + random.normal(0, 0.1, x.shape))
+
+
 @study
 def readout(out):
     rollout(out, joints(), predictor=None, readout=lambda frames: frames)

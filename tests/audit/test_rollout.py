@@ -3,6 +3,7 @@
 import tracemalloc
 
 import numpy as np
+import polars as pl
 import pytest
 
 import latentcert
@@ -20,6 +21,7 @@ from tests.audit.forging import (
     forge_check,
     ledger,
     nudge,
+    read_table,
     rewrite_all,
 )
 
@@ -159,6 +161,56 @@ def test_a_log_supports_no_intervention_and_no_exact_variable(copy):
     faults = " ".join(audit_run(run).faults)
     assert "the column exact" in faults
     assert "check drawn of intervention" in faults
+
+
+@pytest.mark.parametrize("name", ["jittery", "jittery_folds"])
+def test_a_jitter_is_held_to_the_log(copy, name):
+    run = copy(name)
+    honest, evidence = audit_run(run), bundle(run, "scored", "test")
+    count = (read_table(evidence, "variables")["jitter"] > 0).sum()
+    assert honest.faults == []
+    assert f"Jitters that were held to the logged states: {count}." in honest.verified
+    edit_table(evidence, "variables", first("jitter", nudge))
+    rewrite_all(run)
+    assert caught(run, '"state_0" has the jitter', "the log shows only")
+
+
+@pytest.mark.parametrize(
+    ("name", "jitter", "words"),
+    [
+        ("jittery", 0.0, "check probe "),
+        ("jittery", 0.005, "neither 0 nor"),
+        ("jittery", float("nan"), "neither 0 nor"),
+        ("deaf", 0.2, "the log shows only"),
+        ("clocked_rollout", 0.2, "it is a half_angle"),
+    ],
+)
+def test_a_forged_jitter(copy, name, jitter, words):
+    run = copy(name)
+    edit_table(bundle(run, "scored", "test"), "variables", lambda table: table.with_columns(jitter=pl.lit(jitter)))
+    rewrite_all(run)
+    assert caught(run, "evidence/", words)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [(nudge, "column influence"), (np.negative, "sampling is negative"), (lambda each: each[1:], "hold sampling")],
+)
+def test_a_changed_variance_of_the_samples(copy, change, words):
+    run = copy("dithered")
+    honest = audit_run(run)
+    assert honest.faults == []
+    assert any("sampling is scored as stored" in sentence for sentence in honest.not_verified)
+    edit_array(bundle(run, "scored", "test"), "sampling", change)
+    rewrite_all(run)
+    assert caught(run, "evidence/", words)
+
+
+def test_only_a_mean_of_samples_has_a_variance(copy):
+    run = copy("dithered")
+    edit(bundle(run, "scored", "test") / "bundle.json", ["facts", "metrics", "samples"], 1.0)
+    rewrite_all(run)
+    assert caught(run, "holds sampling, though no samples")
 
 
 def test_changed_frames_of_a_model(copy):

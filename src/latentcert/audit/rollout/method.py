@@ -11,6 +11,7 @@ from latentcert.audit.forest import INFORMATIVE_GATES, TEST, Forest, Held, add_r
 from latentcert.audit.ledger import DEVELOPMENT
 from latentcert.audit.rollout.fit import Fit, check_fit, has_model, has_readout
 from latentcert.audit.rollout.intervention import INTERVENTION, intervention
+from latentcert.audit.rollout.jitter import check_jitter
 from latentcert.audit.rollout.rows import Rows
 from latentcert.audit.state.checks import STATE_GATES, StateChecks
 from latentcert.audit.state.evidence import Evidence
@@ -18,6 +19,7 @@ from latentcert.audit.state.level import AVAILABLE, check_level
 from latentcert.audit.state.recognised import check_recognised
 from latentcert.audit.state.skill import skill
 from latentcert.audit.state.variables import Space
+from latentcert.checks.arrays import Floats
 
 CHANGE, EFFECT = "state_change", "action_effect"
 _PARTS = (AVAILABLE, CHANGE, EFFECT)
@@ -84,9 +86,10 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
             space = space or Space(held.required("variables").to_dicts(), probes.variables, held.here)
             evidence = Evidence(held, space, rows.truth(probes), rows.valid, units, cell.protocol["folds"] or 1)
             check_recognised(held, evidence, rows.opened())
-            check_level(stage, cell.gates, space, rows.probe(probes, space), "ours")
+            jitter = check_jitter(rows, probes, evidence)
+            check_level(stage, cell.gates, space, rows.probe(probes, space), "ours", jitter=jitter)
             _judge(stage, StateChecks(stage, cell.gates, evidence))
-            skill(stage, evidence, held.required("starts"), cell.gates["models"])
+            skill(stage, evidence, held.required("starts"), cell.gates["models"], _sampling(held, evidence))
         _latent(stage, rows.steps(evidence))
     if has_model(cell) and not cell.protocol["samples"]:
         stage.as_stored.add("samples")
@@ -96,6 +99,18 @@ def _score(cell: Cell, fit: Fit, held: Held) -> Stage:
         stage.untestable(claim, "captured", origin="ours")
     intervention(stage, rows, evidence)
     return stage
+
+
+def _sampling(held: Held, evidence: Evidence) -> Floats | None:
+    """The stored variance of each mean of samples; None where there was one rollout from each start."""
+    name = f"{held.prefix}sampling"
+    if held.claimed.metrics["samples"] == 1:
+        held.here.require(name not in held.evidence.arrays, f"holds {name}, though no samples were averaged")
+        return None
+    held.here.on_trust("How far the model's samples differ: the array sampling is scored as stored.")
+    found = held.array("sampling", evidence.predicted.shape)
+    held.here.require((found >= 0).all(), f"{name} is negative")
+    return found
 
 
 def _judge(stage: Stage, checks: StateChecks) -> None:

@@ -55,7 +55,8 @@ class Evidence:
             held.here.on_trust("Which branch each start follows, where a tree has several.")
         (count, horizon), variables, width = valid.shape, len(space.judged), space.width
         fold = self._check_starts(folds)
-        self.open_steps = truth[fold < folds - 1, :2]
+        self.is_open = fold < folds - 1
+        self.open_steps = truth[self.is_open, :2]
         """With folds, the states before and after the first step of each start that the last fold learns from."""
 
         def by_fold(name: str, *shape: int) -> Floats:

@@ -13,7 +13,7 @@ from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.records import Origin
 
 AVAILABLE = "state_available"
-_CAP, _SAME = 9.0, 1e-12
+_CAP, _SAME, _MOST_JITTER = 9.0, 1e-12, 0.75
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Losses:
         """One minus the ratio of the losses to the divisor."""
         return ratio(losses, divisor, self.units, models=self.models).share(self.variable.unfinished)
 
+    def beyond(self, jitter: float) -> Estimate:
+        """The probe's score, with the logged truth's own noise taken from each row's loss and divisor."""
+        noise = min(jitter, _MOST_JITTER * self.constant.mean()) if jitter else 0.0
+        return self.score(self.read - noise, self.divisor - noise)
+
     def varies(self, min_units: int) -> bool:
         """Whether the constant guess misses in enough units, or in all, to be something to beat."""
         return len(np.unique(self.units[self.constant > 0])) >= min(min_units, len(np.unique(self.units)))
@@ -76,16 +81,25 @@ def _as_stored(stage: Stage, tied: list[Losses], scope: dict[str, str], min_unit
 
 
 def check_level(
-    stage: Stage, gates: Json, space: Space, table: pl.DataFrame, origin: Origin, stratum: dict[str, str] | None = None
+    stage: Stage,
+    gates: Json,
+    space: Space,
+    table: pl.DataFrame,
+    origin: Origin,
+    stratum: dict[str, str] | None = None,
+    jitter: Floats | None = None,
 ) -> float | None:
-    """Adds the checks of the level on these rows of the table `probe`, and returns the least score that is checked."""
+    """Adds the checks of the level on these rows of the table `probe`, and returns the least score that is checked.
+
+    Only a rollout gives each variable's `jitter`.
+    """
     state, read, permuted = (states_in(table, name) for name in ("state", "read", "permuted_read"))
     before, scores, unseen, several = len(stage.checks.get(AVAILABLE, [])), [], [], len(space.judged) > 1
     for place, variable in enumerate(space.judged):
         scope = (stratum or {}) | space.scope(place)
         tied = Losses.of(variable, state, read, permuted, table["unit"].to_numpy(), gates["models"])
         losses = _as_stored(stage, tied, scope, gates["min_units"])
-        score = losses.score(losses.read, losses.divisor)
+        score = losses.beyond(0.0 if jitter is None else jitter[place])
         strange = losses.unseen > gates["unseen_labels"] * table.height
         unseen += [losses.unseen] * (variable.kind == "label")
         if several and not stratum and losses.has_score:
@@ -102,7 +116,7 @@ def check_level(
                 continue
             is_lucky = 2 * losses.permuted.sum() < losses.constant.sum()
             to_beat = losses.score(losses.constant, losses.divisor).figure if is_lucky else control
-            stage.check(AVAILABLE, "probe_over_permuted", score.figure, ">", to_beat, origin, scope)
+            stage.check(AVAILABLE, "probe_over_permuted", losses.beyond(0.0).figure, ">", to_beat, origin, scope)
             if variable.kind == "label" and not stratum:
                 gain, gate = losses.score(losses.read, losses.constant), gates["probe_gain"]
                 stage.check(AVAILABLE, "probe_gain", gain.figure, ">=", gate, "ours", scope, interval=gain.interval)
