@@ -107,7 +107,7 @@ def _sampling(held: Held, evidence: Evidence) -> Floats | None:
     if held.claimed.metrics["samples"] == 1:
         held.here.require(name not in held.evidence.arrays, f"holds {name}, though no samples were averaged")
         return None
-    held.here.on_trust("How far the model's samples differ: the array sampling is scored as stored.")
+    held.here.on_trust("How far the model's rollouts differ: the array sampling is scored as stored.")
     found = held.array("sampling", evidence.predicted.shape)
     held.here.require((found >= 0).all(), f"{name} is negative")
     return found
