@@ -42,6 +42,8 @@ _RULES = {
     "informative": Rule(DEVELOPMENT),
     **dict.fromkeys(_SEALED_CLAIMS, Rule(TEST)),
     "inverse": Rule(TEST, after=("one_step",)),
+    "combinations": Rule(TEST, after=("state_available", "one_step")),
+    "learned": Rule(TEST),
     "closure": Rule(TEST, parts=("state_available", "one_step", "composition")),
 }
 
@@ -144,6 +146,8 @@ def _score(cell: Cell, fit: _Fit, held: Held) -> Stage:
         stage.metrics |= by_site
         stage.as_stored |= {f"site.{fit.primary.name}.{name}" for name in stage.as_stored}
     behaviour(stage, cell, held.part)
+    stage.untestable("combinations", "error", origin="ours")
+    stage.check("learned", "control", 0.0, ">", 0.0, "ours", prerequisite=True)
     return stage
 
 
@@ -170,7 +174,8 @@ CLOSURE = Method(
     | STATE_GATES
     | {"least_step": 0.1, "subspace_unexplained": 0.25, "behaviour": 0.8, "causal_effect": 0.1, "one_step_error": 0.5}
     | {"shared_ratio": 0.75, "composition_error": 0.5, "direct_gap": 0.5, "order_probe_gain": 0.2}
-    | {"overwrite_slack": 0.01, "commutator_auroc": 0.8, "commutator_effect": 0.5, "inverse_error": 0.5},
+    | {"overwrite_slack": 0.01, "commutator_auroc": 0.8, "commutator_effect": 0.5, "inverse_error": 0.5}
+    | {"learned_gain": 0.25, "learned_ratio": 0.5},
     stages=_stages,
     summary=preset_summary,
 )
