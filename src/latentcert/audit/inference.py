@@ -8,9 +8,9 @@ from functools import cached_property, lru_cache
 import numpy as np
 import polars as pl
 from scipy.special import ndtri
-from scipy.stats import betabinom
+from scipy.stats import betabinom, false_discovery_control
 
-from latentcert.audit.figures import Near, Sampled, finite
+from latentcert.audit.figures import Near, Sampled, finite, slack_of
 from latentcert.checks.arrays import Array, Floats, row_blocks
 
 _EXACT_UNITS, _MANY_UNITS = 13, 2000
@@ -76,6 +76,12 @@ def sampled_p(fewest: int, hits: int, most: int, units: int) -> Sampled:
     least = _fewest(theirs, fewest, own - fewest + 1)
     greatest = theirs - _fewest(theirs, own - most, most + 1)
     return Sampled((hits + 1) / (own + 1), (least + 1) / (theirs + 1), (greatest + 1) / (theirs + 1))
+
+
+def adjusted(family: list[float]) -> list[Sampled]:
+    """The Benjamini-Hochberg q of each p-value. No q falls as a p rises, so the p-values' ranges give its range."""
+    ranges = [(p, p.least, p.most) if isinstance(p, Sampled) else (p, p - slack_of(p), p + slack_of(p)) for p in family]
+    return [Sampled(*each) for each in false_discovery_control(np.clip(ranges, 0.0, 1.0), axis=0).reshape(-1, 3)]
 
 
 def percentiles(figures: Floats, doubts: Floats | float, units: int) -> Resampled | None:

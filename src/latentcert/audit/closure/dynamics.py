@@ -16,10 +16,11 @@ from latentcert.audit.closure.state import State
 from latentcert.audit.closure.words import long_words
 from latentcert.audit.figures import Near, Stage, difference, passes_by_value
 from latentcert.audit.forest import spread_evenly
-from latentcert.audit.inference import Paired, Summed, bounded_ratio, widened
+from latentcert.audit.inference import Paired, Summed, adjusted, bounded_ratio, widened
 from latentcert.audit.ridge import norms, squares, take
 from latentcert.audit.state.variables import changing
 from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.records import Origin
 
 _STEP_CONTROLS = ("identity", "random", "translation", "shared", "target_mean", "wrong_action", "fitted")
 _PATH_CONTROLS = ("reversed", "last", "shared", "fitted")
@@ -40,6 +41,8 @@ class Dynamics:
             for table in (rows.steps(), rows.paths(), rows.round_trips())
         )
         self._state = State(stage, cell, rows)
+        self._tests: list[tuple[str, dict[str, str], float]] = []
+        """The name, scope and p-value of each test that waits to be adjusted across actions."""
 
     def _guard(self, claim: str, rows: Walked) -> None:
         """Adds a claim's checks on the state or, where it is not readable, those that stop a drift from passing."""
@@ -90,6 +93,7 @@ class Dynamics:
                 self._controls(rows, scope)
         if rare:
             self._controls(kept, {})
+        self._across_actions()
         if "one_step" not in stage.checks:
             stage.untestable("one_step", "error")
         self._guard("one_step", kept)
@@ -113,9 +117,21 @@ class Dynamics:
             waived = ("beats_random", scope) not in made
         for control in ("identity",) if waived else ("identity", "random", "translation"):
             p = rows.advantage(control).p(self.gates["min_units"])
-            self.stage.check(
-                "one_step", f"beats_{control}", p, "<=", self.gates["alpha"], "paper" if scope else "ours", scope
-            )
+            if scope and p is not None:
+                self._tests.append((f"beats_{control}", scope, p))
+            else:
+                origin: Origin = "paper" if scope else "ours"
+                self.stage.check("one_step", f"beats_{control}", p, "<=", self.gates["alpha"], origin, scope)
+
+    def _across_actions(self) -> None:
+        """Adds the waiting tests as checks of their q-values. Actions that are short of steps are adjusted apart."""
+        short = self._state.short_of_steps()
+        families: dict[tuple[str, bool], list[tuple[dict[str, str], float]]] = {}
+        for name, scope, p in self._tests:
+            families.setdefault((name, scope["action"] in short), []).append((scope, p))
+        for (name, _), tests in families.items():
+            for (scope, _), q in zip(tests, adjusted([p for _, p in tests]), strict=True):
+                self.stage.check("one_step", name, q, "<=", self.gates["alpha"], scope=scope)
 
     def composition(self) -> None:
         """Adds the checks and metrics of the claim `composition`."""
