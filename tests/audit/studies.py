@@ -163,6 +163,63 @@ def few_steps(out):
     )
 
 
+def blurred(latents, noise):
+    """A control that follows the same rows, and holds less of their state."""
+    return latents + noise * np.random.default_rng(1).standard_normal(latents.shape)
+
+
+@study
+def against_a_control(out):
+    data = hexagon()
+    closure(out, data, untrained=blurred(data.latents, 0.6))
+
+
+@study
+def control_beside_a_predictor(out):
+    """The fitted maps are compared, and not the predictor. The control is worse than a constant at some variables."""
+    table, latents, predictor = lamp_and_cursor(rng())
+    options = {"predictor": predictor, "untrained": blurred(latents * [1, 0, 0], 0.2), "gates": {"models": 3}}
+    latentcert.certify_closure(table, latents, protocol={"diagnostics": []}, out=out, **options)
+
+
+@study
+def rehearsed_control(out):
+    data = clocked()
+    sites = {"all": data["representations"], "turn": data["representations"][..., :2]}
+    data |= {"representations": sites, "untrained": {name: blurred(site, 0.5) for name, site in sites.items()}}
+    latentcert.certify_closure(**data, out=out, protocol={"diagnostics": []}, unseal="never")
+
+
+def counter(out, actions, starts, splits, noise, control=None, **options):
+    """A count modulo the number of `starts`, in one-hot, to which each action adds one more than its number."""
+    size, (episodes, steps) = starts.max() + 1, actions.shape
+    states = np.column_stack([starts, actions + 1]).cumsum(axis=1) % size
+    latents = np.eye(size)[states] + noise * rng().standard_normal((episodes, steps + 1, size))
+    table, rows = worlds.as_table(latents, actions, states.astype(str))
+    table = pl.DataFrame(table).with_columns(split=pl.Series(splits.repeat(steps + 1)))
+    options |= {"untrained": blurred(rows, control)} if control else {}
+    latentcert.certify_closure(table, rows, out=out, protocol={"diagnostics": []}, **options)
+
+
+@study
+def tied_labels(out):
+    """Every label is as common as the others, so any could be the constant guess."""
+    actions, splits = (
+        rng().integers(2, size=(20, 6)).repeat(3, axis=0),
+        np.repeat(["train", "dev", "test"], [36, 12, 12]),
+    )
+    counter(out, actions, np.arange(60) % 3, splits, 0.02, control=0.6)
+
+
+@study
+def rare_actions(out):
+    """Four actions of eight are short of training steps, and their p-values differ."""
+    random, splits = rng(), np.repeat(["train", "dev", "test"], [120, 60, 20])
+    rare = random.random((200, 6)) < np.where(splits == "train", 0.05, 0.4)[:, None]
+    actions = random.integers(4, size=rare.shape) + 4 * rare
+    counter(out, actions, random.integers(11, size=200), splits, 0.3, gates={"min_units": 4})
+
+
 @study
 def one_failed_part(out):
     """Noisy enough that dev selects a penalty, and with a gate that only `composition` fails."""

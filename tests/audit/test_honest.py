@@ -67,6 +67,7 @@ def test_a_posted_digest(built):
     ("name", "word"),
     [
         ("live_predictor", "live predictor"),
+        ("against_a_control", "untrained network"),
         ("two_sensors", "the screen"),
         ("two_sensors", "compilers that were chosen"),
         ("two_sensors", "tables controls and refits"),

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from latentcert.audit.figures import Claimed, Sampled, Stage, agrees
-from latentcert.audit.inference import Paired, mean_interval
+from latentcert.audit.inference import Paired, adjusted, mean_interval
 
 SHAPES = {
     "normal": lambda rng, units: rng.standard_normal(units) + 1.5 / np.sqrt(units),
@@ -68,3 +68,11 @@ def test_the_audit_goes_on_from_the_stored_value(stored, passed):
     stage.measure("p", p)
     assert stage.passes("claim") == passed
     assert stage.metrics["p"] == stored
+
+
+def test_q_values_and_their_ranges_are_those_worked_out_by_hand():
+    found = adjusted([0.04, Sampled(0.01, 0.005, 0.02), 0.03, 0.5])
+    assert found == pytest.approx([0.16 / 3, 0.04, 0.16 / 3, 0.5])
+    assert (found[1].least, found[1].most) == pytest.approx((0.02, 0.16 / 3))
+    assert not found[0].allows(0.04)
+    assert adjusted([0.3]) == [0.3]

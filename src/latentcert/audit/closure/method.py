@@ -7,6 +7,7 @@ import numpy as np
 
 from latentcert.audit.cell import SHARED_GATES, Cell, Method, Rule, preset_summary
 from latentcert.audit.closure.dynamics import Dynamics, commutativity
+from latentcert.audit.closure.learned import LEARNED_GATES, learned
 from latentcert.audit.closure.rows import Algebra, SiteRows
 from latentcert.audit.closure.site import (
     Site,
@@ -37,6 +38,7 @@ from latentcert.audit.state.checks import STATE_GATES
 from latentcert.audit.state.starts import units_of
 
 _MOST_TUPLES = 20_000
+_PRIMARY_ONLY = ("skill", "state_error")
 _SEALED_CLAIMS = ("state_available", "behaviour", "causal_use", "one_step", "composition", "commutativity")
 _RULES = {
     "informative": Rule(DEVELOPMENT),
@@ -138,7 +140,7 @@ def _score(cell: Cell, fit: _Fit, held: Held) -> Stage:
         rows = SiteRows(cell, site, held, fit.algebra, on_trial)
         _sealed(found, cell, rows, fit.scaffold)
         scored[site.name] = found
-        own = {name: value for name, value in found.metrics.items() if name.split(".")[0] != "skill"}
+        own = {name: value for name, value in found.metrics.items() if name.split(".")[0] not in _PRIMARY_ONLY}
         own |= site.reduced.metrics if site.reduced else {}
         by_site |= {f"site.{site.name}.{name}": value for name, value in own.items()}
     stage = scored[fit.primary.name]
@@ -147,7 +149,6 @@ def _score(cell: Cell, fit: _Fit, held: Held) -> Stage:
         stage.as_stored |= {f"site.{fit.primary.name}.{name}" for name in stage.as_stored}
     behaviour(stage, cell, held.part)
     stage.untestable("combinations", "error", origin="ours")
-    stage.check("learned", "control", 0.0, ">", 0.0, "ours", prerequisite=True)
     return stage
 
 
@@ -164,6 +165,8 @@ def _sealed(stage: Stage, cell: Cell, rows: SiteRows, scaffold: str | None) -> N
     dynamics.composition()
     commutativity(stage, cell, rows, dynamics.steps)
     dynamics.inverse(scaffold)
+    if rows.on_trial:
+        learned(stage, cell, rows, dynamics.steps, dynamics.paths)
 
 
 CLOSURE = Method(
@@ -172,10 +175,10 @@ CLOSURE = Method(
     gates=SHARED_GATES
     | INFORMATIVE_GATES
     | STATE_GATES
+    | LEARNED_GATES
     | {"least_step": 0.1, "subspace_unexplained": 0.25, "behaviour": 0.8, "causal_effect": 0.1, "one_step_error": 0.5}
     | {"shared_ratio": 0.75, "composition_error": 0.5, "direct_gap": 0.5, "order_probe_gain": 0.2}
-    | {"overwrite_slack": 0.01, "commutator_auroc": 0.8, "commutator_effect": 0.5, "inverse_error": 0.5}
-    | {"learned_gain": 0.25, "learned_ratio": 0.5},
+    | {"overwrite_slack": 0.01, "commutator_auroc": 0.8, "commutator_effect": 0.5, "inverse_error": 0.5},
     stages=_stages,
     summary=preset_summary,
 )
