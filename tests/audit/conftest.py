@@ -10,9 +10,9 @@ from tests.audit.studies import BUILDERS
 _REPORT = {"report.html": "<!doctype html>", "figures/one.svg": "<svg/>"}
 
 # The runs that the quick tests share: closures, rollouts, substitutions and an execution.
-_QUICK_RUNS = {"noisy", "sealed", "closed", "one_failed_part", "linear_rollout", "deaf"}
+_QUICK_RUNS = {"noisy", "sealed", "closed", "one_failed_part", "linear_rollout", "deaf", "against_a_control"}
 _QUICK_RUNS |= {"two_sensors", "own_executor", "spanned", "rough_rollout", "rough_closure"}
-_QUICK_RUNS |= {"clocked_rollout", "clocked_closure", "against_a_control"}
+_QUICK_RUNS |= {"clocked_rollout", "clocked_closure"}
 
 
 @pytest.hookimpl(tryfirst=True)
