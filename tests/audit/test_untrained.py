@@ -5,6 +5,8 @@ import pytest
 
 from tests.audit.forging import bundle, caught, certificate, edit, edit_table, first, forge_check, nudge, rewrite_all
 
+# A run has this name too, and a test that spells it out is marked slow.
+CLAIM = "learned"
 ROWS = {
     "a trained reading": (first("read_0", lambda label: (label + 1) % 12), "column read_0 differs"),
     "a true state": (first("state_0", lambda label: (label + 1) % 12), "column state_0 differs"),
@@ -25,7 +27,7 @@ CHECKS = {
 @pytest.mark.parametrize(("change", "words"), ROWS.values(), ids=ROWS)
 def test_a_forged_row(copy, change, words):
     run = copy("against_a_control")
-    edit_table(bundle(run, "scored", "test"), "learned", change)
+    edit_table(bundle(run, "scored", "test"), CLAIM, change)
     rewrite_all(run)
     assert caught(run, "evidence/", words)
 
@@ -33,32 +35,32 @@ def test_a_forged_row(copy, change, words):
 @pytest.mark.parametrize(("check", "change", "words"), CHECKS.values(), ids=CHECKS)
 def test_a_forged_check(copy, check, change, words):
     run = copy("against_a_control")
-    forge_check(run, "learned", check, change)
+    forge_check(run, CLAIM, check, change)
     assert caught(run, f"check {check} of learned", words)
 
 
 def test_a_forged_verdict(copy):
     run = copy("noisy")
-    edit(run / "certificate.json", ["claims", "learned", "verdict"], "SUPPORTED")
+    edit(run / "certificate.json", ["claims", CLAIM, "verdict"], "SUPPORTED")
     rewrite_all(run)
-    assert caught(run, "certificate.json", "learned")
+    assert caught(run, "certificate.json", CLAIM)
 
 
 def test_a_control_cannot_be_invented(copy, built):
-    run, checks = copy("noisy"), certificate(built("against_a_control"))["claims"]["learned"]["checks"]
-    forge_check(run, "learned", "control", lambda _: checks)
+    run, checks = copy("noisy"), certificate(built("against_a_control"))["claims"][CLAIM]["checks"]
+    forge_check(run, CLAIM, "control", lambda _: checks)
     assert caught(run, "check control of learned is missing")
 
 
 def test_a_control_cannot_be_denied(copy, built):
-    run, checks = copy("against_a_control"), certificate(built("noisy"))["claims"]["learned"]["checks"]
-    forge_check(run, "learned", "gain", lambda _: checks)
+    run, checks = copy("against_a_control"), certificate(built("noisy"))["claims"][CLAIM]["checks"]
+    forge_check(run, CLAIM, "gain", lambda _: checks)
     assert caught(run, "check gain of learned is missing")
 
 
 def test_the_fitted_maps_are_read_afresh_beside_a_predictor(copy):
     run = copy("control_beside_a_predictor")
-    edit_table(bundle(run, "scored", "test"), "learned", first("read_2", lambda read: read + 0.01))
+    edit_table(bundle(run, "scored", "test"), CLAIM, first("read_2", lambda read: read + 0.01))
     rewrite_all(run)
     assert caught(run, "table learned", "column read_2 differs")
 
