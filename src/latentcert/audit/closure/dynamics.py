@@ -10,6 +10,8 @@ import polars as pl
 from scipy.stats import mannwhitneyu
 
 from latentcert.audit.cell import Cell
+from latentcert.audit.closure.arguments import by_value, values_of
+from latentcert.audit.closure.combinations import among, search
 from latentcert.audit.closure.rows import SiteRows, Walked
 from latentcert.audit.closure.scales import MOST_WORD_STARTS, Pair, commutator_pairs
 from latentcert.audit.closure.state import State
@@ -44,6 +46,11 @@ class Dynamics:
         self._tests: list[tuple[str, dict[str, str], float]] = []
         """The name, scope and p-value of each test that waits to be adjusted across actions."""
 
+    @property
+    def readable(self) -> bool:
+        """Whether the state can be read at this site."""
+        return self._state.readable
+
     def _guard(self, claim: str, rows: Walked) -> None:
         """Adds a claim's checks on the state or, where it is not readable, those that stop a drift from passing."""
         self._state.check(1 if claim == "one_step" else 2)
@@ -55,9 +62,9 @@ class Dynamics:
                 value, interval = rows.ratio_to(control), widened(rows.ratio_interval(control), self._models)
                 self.stage.check(claim, name, value, "<", self.gates["shared_ratio"], "ours", interval=interval)
         if short := self._state.short_of_steps():
+            enough = set(self.site.scored) - short
             self.stage.checks[claim] = [
-                replace(check, excused="action" not in check.scope or check.scope["action"] in short)
-                for check in self.stage.checks[claim]
+                replace(check, excused=check.scope.get("action") not in enough) for check in self.stage.checks[claim]
             ]
 
     def _error(
@@ -81,11 +88,12 @@ class Dynamics:
         by_action = kept.by_key()
         errors = {action: rows.error() for action, rows in by_action.items()}
         rare = False
-        for action in [*self.site.scored, *(action for action in self.test.steps if action not in self.train.steps)]:
-            if errors.get(action) is None:
-                stage.untestable("one_step", "error", {"action": action})
+        checked, searched = self._checked(kept, by_action)
+        for action, rows in checked.items():
+            scope = {"action": action}
+            if rows is None or rows.error() is None:
+                stage.untestable("one_step", "error", scope)
                 continue
-            rows, scope = by_action[action], {"action": action}
             self._error("one_step", "error", rows, rows.kind, "one_step_error", scope)
             if len(np.unique(rows.counted()["unit"])) < self.gates["min_units"]:
                 rare = True
@@ -94,6 +102,8 @@ class Dynamics:
         if rare:
             self._controls(kept, {})
         self._across_actions()
+        if searched:
+            search(stage, self.cell, "one_step", searched)
         if "one_step" not in stage.checks:
             stage.untestable("one_step", "error")
         self._guard("one_step", kept)
@@ -106,6 +116,14 @@ class Dynamics:
         if len(kept) and kept.has("seen"):
             stage.measure("one_step.seen_share", kept["seen"].mean())
             stage.measure("one_step.unseen_error", kept.where(~kept["seen"]).error())
+
+    def _checked(self, kept: Walked, by_action: dict[str, Walked]) -> tuple[dict[str, Walked | None], Walked | None]:
+        """The steps of each action that is checked, or of each value of an argument; and those that are searched."""
+        untrained = dict.fromkeys(sorted(self.test.steps.keys() - {*self.train.steps, *self.site.maps.held_out}))
+        if not (values := values_of(self.test)):
+            return {action: by_action.get(action) for action in self.site.scored} | untrained, None
+        checked = {value: among(kept, set(labels)) for value, labels in by_value(values, self.site.scored).items()}
+        return untrained | checked, among(kept, by_action.keys() - checked.keys())
 
     def _controls(self, rows: Walked, scope: dict[str, str]) -> None:
         """Adds the checks that the map beats its controls, on one action's steps or with no scope on all."""
@@ -157,7 +175,8 @@ class Dynamics:
 
     def _direct(self, kept: Walked) -> None:
         """Adds the check on the gap between two composed maps and the map that was fitted directly on their pair."""
-        self.stage.measure("composition.control.direct", kept.where(np.isfinite(kept["direct"])).error("direct"))
+        if kept.has("direct"):
+            self.stage.measure("composition.control.direct", kept.where(np.isfinite(kept["direct"])).error("direct"))
         fitted_on = {" → ".join(word): len(walks) for word, walks in self.train.paths.items()}
         gaps, left_out, doubtful = {}, 0, []
         for key, rows in kept.by_key().items():

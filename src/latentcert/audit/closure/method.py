@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentcert.audit.cell import SHARED_GATES, Cell, Method, Rule, preset_summary
+from latentcert.audit.closure.arguments import check_combinations
+from latentcert.audit.closure.combinations import combinations
 from latentcert.audit.closure.dynamics import Dynamics, commutativity
 from latentcert.audit.closure.learned import LEARNED_GATES, learned
 from latentcert.audit.closure.rows import Algebra, SiteRows
@@ -38,7 +40,7 @@ from latentcert.audit.state.checks import STATE_GATES
 from latentcert.audit.state.starts import units_of
 
 _MOST_TUPLES = 20_000
-_PRIMARY_ONLY = ("skill", "state_error")
+_PRIMARY_ONLY = ("combinations", "skill", "state_error")
 _SEALED_CLAIMS = ("state_available", "behaviour", "causal_use", "one_step", "composition", "commutativity")
 _RULES = {
     "informative": Rule(DEVELOPMENT),
@@ -86,6 +88,7 @@ def read_parts(cell: Cell) -> tuple[dict[str, Forest], list[str]]:
         labels = []
     parts = {part: Forest(bundle, labels, cell.protocol["sources"] == "roots") for part, bundle in bundles.items()}
     check_forests(cell, parts)
+    check_combinations(cell, parts)
     for part, forest in parts.items():
         check_answers(forest, cell.about("loaded", part))
         forest.unit = np.unique(units_of(forest, horizon=2), return_inverse=True)[1] + 1
@@ -148,7 +151,6 @@ def _score(cell: Cell, fit: _Fit, held: Held) -> Stage:
         stage.metrics |= by_site
         stage.as_stored |= {f"site.{fit.primary.name}.{name}" for name in stage.as_stored}
     behaviour(stage, cell, held.part)
-    stage.untestable("combinations", "error", origin="ours")
     return stage
 
 
@@ -166,6 +168,7 @@ def _sealed(stage: Stage, cell: Cell, rows: SiteRows, scaffold: str | None) -> N
     commutativity(stage, cell, rows, dynamics.steps)
     dynamics.inverse(scaffold)
     if rows.on_trial:
+        combinations(stage, cell, rows, dynamics.steps.kept, dynamics.readable)
         learned(stage, cell, rows, dynamics.steps, dynamics.paths)
 
 

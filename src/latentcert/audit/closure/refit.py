@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from latentcert.audit.cell import Cell
+from latentcert.audit.closure.arguments import held_out, values_of
 from latentcert.audit.closure.scales import Scales, dev_sample, direct_pairs
 from latentcert.audit.findings import Findings, brief, close
 from latentcert.audit.forest import Forest, Walks, Word, displacements, joined
@@ -21,6 +22,7 @@ from latentcert.audit.ridge import (
     behaves_alike,
     first_lowest,
     leeway,
+    norms,
     rows_of,
     spans,
     squares,
@@ -33,6 +35,7 @@ _CANCELLED = 1e-4
 Choice = tuple[float, int | None]
 """A penalty and a rank."""
 _MAPS = "Maps refitted from train, with their selection on dev: {}."
+_PARTS = "The maps from shared parts, which are scored as stored, and that no held-out step went into a `held_out` map."
 
 
 def design_for(part: Forest, site: Array, walks: Walks, with_state: bool) -> Design | None:
@@ -143,6 +146,16 @@ class Grid:
                 totals[:, p] += np.sum(np.sqrt(missed) / divisors[rows] if self.relative else missed, axis=2)
         return totals / len(walks) if self.relative else np.sqrt(totals / len(walks) / self.scales.variance)
 
+    def error_of(self, stored: Map, walks: Walks, step_size: float) -> Floats:
+        """The dev error of one map, as an array of one entry; empty without rows."""
+        missed = norms(stored(take(self.site, walks.source)) - take(self.site, walks.end))
+        if not self.relative:
+            variance = self.scales.variance
+            return np.sqrt([np.mean(missed**2) / variance] if len(walks) and variance > 0 else [])
+        divisors = self.scales.divisors(self.site, walks, step_size)
+        moves = self.scales.moves(divisors)
+        return np.array([np.mean(missed[moves] / divisors[moves])] if moves.any() else [])
+
     def choices(self, errors: Floats, slack: Floats | float) -> list[Choice]:
         """Every penalty and rank that dev could select if each error were off by its slack."""
         if not errors.size:
@@ -175,6 +188,11 @@ class Maps:
     target_means: dict[str, Floats] = field(default_factory=dict)
     dev_error: dict[str, float] = field(default_factory=dict)
     """Each action's lowest error on dev."""
+
+    @property
+    def held_out(self) -> list[str]:
+        """The combinations that are held out, in sorted order."""
+        return [word[0] for kind, word in self.by_name if kind == "held_out"]
 
     def get(self, kind: str, *word: str) -> Map | None:
         """The map of one `kind`, such as "action", for the actions of `word`; None if there is none."""
@@ -214,6 +232,7 @@ class MapAudit:
         ranks = [None if rank == "full" else rank for rank in protocol["ranks"]]
         self.grid = Grid(protocol["penalties"], ranks, protocol["error"] == "relative", scales, dev, dev.site(name))
         self.maps, self._pooled = Maps(), Pooled()
+        self._values, self._primary = values_of(train), cell.bundle("fitted").facts["primary"] == name
         self._pooled.usable = train.inputs is None and not protocol["target_noise"]
 
     def run(self, scored: list[str], scaffold: str | None) -> Maps:
@@ -231,6 +250,9 @@ class MapAudit:
         held = dev.undoings(scaffold)
         for action, walks in train.undoings(scaffold).items():
             self._selected("undo", (action,), walks, held.get(action, joined([])))
+        spare = scored if self._primary else []
+        for label in held_out(self._values, train.steps, spare, self.cell.seed) if self._values else ():
+            self._as_stored("held_out", (label,), 0)
         extra = len(self.facts["maps"]) - len(self.maps.by_name)
         self.here.require(not extra, f"holds {extra} maps that the method does not fit")
         return self.maps
@@ -261,6 +283,12 @@ class MapAudit:
             return cache(lambda trial: grid.errors(regression, trial, held, step_size))
 
         grid, choice, stored = self.grid, (entry["penalty"], entry["rank"]), np.array(entry["dev_errors"], float)
+        if kind == "action" and self._values and choice[0] is None:
+            self._check_dev_error(word, self._as_stored(kind, word, len(walks)), held, step_size)
+            if ("random", word) in self.entries:
+                entry, here = self._entry("random", word)
+                choice, _ = self._choice(grid, on_dev(grid), (entry["penalty"], entry["rank"]), None, here)
+            return regression, *choice
         with here.verifying(_MAPS):
             if kind == "direct":
                 first = replace(grid, ranks=grid.ranks[-1:])
@@ -271,6 +299,24 @@ class MapAudit:
         if kind == "action" and lowest.size:
             self.maps.dev_error[word[0]] = lowest.min()
         return regression, *choice
+
+    def _as_stored(self, kind: str, word: Word, rows: int) -> Map:
+        """Takes a map from shared parts as evidence, since it has no closed form. `rows` are its own steps."""
+        entry, here = self._entry(kind, word)
+        here.equal("the number of training rows", entry["rows"], rows)
+        here.equal("the penalty, rank and design", [entry["penalty"], entry["rank"], entry["design"]], [None] * 3)
+        here.on_trust(_PARTS)
+        self.maps.by_name[kind, word] = stored_map(entry, self.arrays)
+        return self.maps.by_name[kind, word]
+
+    def _check_dev_error(self, word: Word, stored: Map, held: Walks, step_size: float) -> None:
+        """Checks the error on dev that is stored with an action's map from shared parts."""
+        entry, here = self._entry("action", word)
+        theirs, mine = np.array(entry["dev_errors"], float), self.grid.error_of(stored, held, step_size)
+        text = f"has the dev errors {brief(theirs.tolist())}, recomputed as {brief(mine.tolist())}"
+        same = here.require(close(theirs, mine, 1e-7), text)
+        if mine.size:
+            self.maps.dev_error[word[0]] = (theirs if same else mine)[0]
 
     def _choice(
         self, grid: Grid, on_dev: Callable[[int], Floats], choice: Choice, stored: Floats | None, here: Findings

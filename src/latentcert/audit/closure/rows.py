@@ -253,6 +253,8 @@ class SiteRows:
                 columns["unordered"] = np.full(len(walks), first * len(places) + second)
                 pieces.append(columns)
                 start += len(walks)
+        if all(np.isnan(columns["direct"]).all() for columns in pieces):
+            pieces = [{name: each[name] for name in each if not name.startswith("direct")} for each in pieces]
         return self._settle("paths", pieces)
 
     def _inverses(self) -> dict[str, str]:
