@@ -41,6 +41,8 @@ def by_value(values: Values, labels: Iterable[str]) -> dict[str, list[str]]:
 
 def held_out(values: Values, trained: Collection[str], spare: Iterable[str], seed: int) -> list[str]:
     """The sorted held-out combinations: untrained ones with known values, and `spare` ones up to a fifth of all."""
+    if not values:
+        return []
     counts = Counter(value for label in trained for value in values[label])
     found = [label for label, own in values.items() if label not in trained and all(counts[value] for value in own)]
     left = counts.copy()

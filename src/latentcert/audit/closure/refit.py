@@ -150,8 +150,7 @@ class Grid:
         """The dev error of one map, as an array of one entry; empty without rows."""
         missed = norms(stored(take(self.site, walks.source)) - take(self.site, walks.end))
         if not self.relative:
-            variance = self.scales.variance
-            return np.sqrt([np.mean(missed**2) / variance] if len(walks) and variance > 0 else [])
+            return np.sqrt([np.mean(missed**2) / self.scales.variance] if len(walks) and self.scales.variance else [])
         divisors = self.scales.divisors(self.site, walks, step_size)
         moves = self.scales.moves(divisors)
         return np.array([np.mean(missed[moves] / divisors[moves])] if moves.any() else [])
@@ -250,8 +249,7 @@ class MapAudit:
         held = dev.undoings(scaffold)
         for action, walks in train.undoings(scaffold).items():
             self._selected("undo", (action,), walks, held.get(action, joined([])))
-        spare = scored if self._primary else []
-        for label in held_out(self._values, train.steps, spare, self.cell.seed) if self._values else ():
+        for label in held_out(self._values, train.steps, scored if self._primary else [], self.cell.seed):
             self._as_stored("held_out", (label,), 0)
         extra = len(self.facts["maps"]) - len(self.maps.by_name)
         self.here.require(not extra, f"holds {extra} maps that the method does not fit")
