@@ -134,7 +134,7 @@ def _in_the_state(evidence: SiteEvidence, rows: pl.DataFrame, found: Findings) -
     floor = np.minimum(usual, change[:, judged].mean())
     size, units = change + np.maximum(floor - change.mean(axis=0), 0), rows["unit"].to_numpy()
     misses = unit_sums(_misses(evaluation, probes, rows), units)
-    ratio, least, most = ratio_interval(misses, unit_sums(size, units), int(judged.sum()))
+    ratio, least, most = ratio_interval(misses, unit_sums(size, units), int(judged.sum()), evidence.cell.gates.tail)
     noise = (
         _misses(evaluation, probes, trained).mean(axis=0) / np.maximum(size.mean(axis=0), 1e-300)
         if trained.height
