@@ -43,6 +43,7 @@ _COLUMNS = (
 )
 FEW_GROUPS = 10
 BLOCKS_ADVICE = "To cut a few long recordings into episodes in time order, set blocks, such as blocks=100."
+_MOST_VALUES_OF_AN_ARGUMENT = 64
 _MOST_FRACTIONS = 64
 
 
@@ -110,6 +111,8 @@ class Observations:
         labels = None if combinations is None else table.text("action")
         if _has_arguments(table):
             combinations, labels = Combinations.of_table(table, partial(is_text, origin, columns or {}))
+        elif combinations is None:
+            _refuse_arguments_beside_action(table)
         actions, own = _actions(table, parent, timing, labels)
         rows = {
             "id": ids,
@@ -265,6 +268,21 @@ def _has_arguments(table: Table) -> bool:
     """Whether a table's actions have arguments: it has several `action_*` columns, and one at least is no number."""
     columns = [] if table.has("action") else table.starting("action_")
     return len(columns) > 1 and any(_holds_labels(table, c) and table.text(c).count() for c in columns)
+
+
+def _refuse_arguments_beside_action(table: Table) -> None:
+    """Refuse an `action` of labels beside a column that looks like its argument, since that would be passed over."""
+    if not table.has("action") or _holds_fractions(table, "action", _MOST_FRACTIONS):
+        return
+    for column in table.starting("action_"):
+        if table.cells[column].dtype == pl.Boolean or _holds_fractions(table, column, 0):
+            continue
+        pairs = pl.DataFrame({"verb": table.text("action"), "value": table.text(column)}).drop_nulls().unique()
+        if pairs["verb"].is_duplicated().any() and pairs["value"].n_unique() <= _MOST_VALUES_OF_AN_ARGUMENT:
+            raise InputError(
+                f'{table.name} has the column "action" beside "{column}", which varies within one action. If that is '
+                f'an argument, rename "action" to "action_verb". If not, rename "{column}" or leave it out.'
+            )
 
 
 def _actions(

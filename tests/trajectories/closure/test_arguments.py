@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 import latentcert
+from latentcert.inputs.observations import Observations
 from latentcert.trajectories.closure.sites import Fitted
 from tests.beakers import Beakers
 from tests.worlds import judge_closure, judge_rollout
@@ -36,6 +37,50 @@ def test_held_out_combinations_that_behave_differently_fail_that_claim_alone():
     assert verdicts(claims) == ("SUPPORTED", "NOT_SUPPORTED")
     assert metrics["combinations.captured"] < 0.5
     assert {"error", "captured"} <= {made.name for made in claims["combinations"].checks if made.passed is False}
+
+
+def with_last_steps(change):
+    """A study whose held-out combinations are taken last in the test episodes, with `change` made to those steps."""
+    played = WORLD.play(1500, steps=1, held_out=True)
+    taken = np.column_stack([each[:, 0] for each in played.actions.values()])
+    marked = [(WORLD.verbs[verb], str(a), str(b)) for verb, a, b in WORLD.every[WORLD.marked] if a != b]
+    change(played, [(taken == each).all(axis=1) for each in marked])
+    return judge_closure(played.table())[0]
+
+
+@pytest.mark.slow
+def test_a_representation_that_follows_the_usual_rule_where_the_world_does_not_fails():
+    def change(played, marked):
+        rows = np.any(marked, axis=0)
+        played.amounts[rows, 1] = 2 * played.amounts[rows, 0] - played.amounts[rows, 1]
+
+    claims = with_last_steps(change)
+    assert {made.name for made in claims["combinations"].checks if made.passed is False} == {"true_change"}
+
+
+@pytest.mark.slow
+def test_one_held_out_combination_that_does_nothing_is_named():
+    def change(played, marked):
+        for each in (played.amounts, played.latents):
+            each[marked[0], 1] = each[marked[0], 0]
+
+    claim = with_last_steps(change)["combinations"]
+    assert claim.verdict == "NOT_SUPPORTED"
+    assert [made.name for made in claim.checks if made.passed is False and "action" in made.scope] == ["error"]
+
+
+def test_a_search_that_too_few_steps_would_cut_short_is_refused():
+    with pytest.raises(latentcert.InputError, match="needs 30 training steps of each"):
+        latentcert.certify_closure(**WORLD.play(300).table(), protocol={"subspace": "closed"})
+
+
+def test_a_verb_in_the_column_action_is_refused_and_a_second_name_for_it_is_not():
+    study = WORLD.play(20).table()
+    table = study["observations"].rename({"action_verb": "action"})
+    with pytest.raises(latentcert.InputError, match='rename "action" to "action_verb"'):
+        Observations.read(table, "the table", 0)
+    table = table.drop("action_source", "action_target").with_columns(action_id=pl.col("action").rank("dense"))
+    assert Observations.read(table, "the table", 0).rows["action"].n_unique() == 4
 
 
 @pytest.mark.slow

@@ -93,6 +93,7 @@ REFUSED = {
     "shuffled episodes": (UNTRAINED[::-1], "looks shuffled"),
     "noise": (RNG.standard_normal(UNTRAINED.shape), "looks shuffled"),
     "zeros": (0 * UNTRAINED, "looks shuffled"),
+    "a buffer half filled": (np.concatenate([UNTRAINED[:60], 0 * UNTRAINED[60:]]), "whole episodes, from row 900"),
     "a step late": (np.concatenate([UNTRAINED[:, :1], UNTRAINED[:, :-1]], axis=1), "one step late"),
     "a step early": (np.concatenate([UNTRAINED[:, 1:], UNTRAINED[:, -1:]], axis=1), "one step early"),
     "narrower": (UNTRAINED[..., :4], r"shape \(4,\), and the representations \(12,\)"),
@@ -106,6 +107,15 @@ REFUSED = {
 def test_rows_that_do_not_match_are_refused(control, message):
     with pytest.raises(InputError, match=message):
         learned(untrained=control)
+
+
+@pytest.mark.parametrize("change", [3 * np.eye(12), np.diag([1, -1, -1] + [1] * 9)], ids=["scale", "basis"])
+def test_a_control_whose_test_rows_were_treated_otherwise_is_refused(change):
+    table, rows = as_table(TRAINED, SYMBOLS, DATA["states"])
+    split = np.repeat(["train", "dev", "test"], [40 * 15, 20 * 15, 20 * 15])
+    study = {"observations": table.with_columns(split=split), "representations": rows, "actions": None, "states": None}
+    with pytest.raises(InputError, match="the test rows are on another scale"):
+        learned(**study, untrained=np.where((split == "test")[:, None], rows @ change, rows))
 
 
 def test_shuffled_trees_are_refused_though_their_actions_agree():

@@ -28,6 +28,10 @@ COMBINATIONS = Rule(
     requires=("state_available", "one_step"),
 )
 _STEPPED = "With no step of its own to learn from, a predicted step"
+_IN_THE_STATE = {
+    "captured": ("change captured", _STEPPED),
+    "true_change": ("true change that is represented", "After a held-out combination, the representation itself"),
+}
 _MOST_STEPS = 10_000
 
 
@@ -37,13 +41,14 @@ def judge_held_out(evidence: SiteEvidence, found: Findings) -> None:
     if not evaluation.held.combinations:
         found.checks[COMBINATIONS.name] = [untestable("error", "The actions have no arguments.", origin="ours")]
         return
-    rows = _held_out_rows(evaluation)
-    moving = rows.filter(~pl.col("key").is_in(idle_actions(evaluation.held)))
+    idle = idle_actions(evaluation.held)
+    rows = _held_out_rows(evaluation, idle)
+    moving = rows.filter(~pl.col("key").is_in(idle))
     count = moving.filter(evidence.metric.counts(moving["moved"].to_numpy()))["key"].n_unique()
     if count < gates.min_units or evidence.metric.units(moving) < gates.min_units:
         checks, metrics = [untestable("error", _too_few(evidence, count, moving), origin="ours")], Metrics()
     else:
-        checks, metrics = joined(_in_the_representation(evidence, moving), _in_the_state(evidence, rows, found))
+        checks, metrics = joined(_in_the_representation(evidence, moving, rows), _in_the_state(evidence, rows, found))
         found.remarks[COMBINATIONS.name] = f"{count} held-out combinations that change the state were tested."
     found.checks[COMBINATIONS.name] = checks
     found.metrics |= metrics | {"combinations.held_out": count}
@@ -61,10 +66,11 @@ def _scope(evaluation: SiteEvaluation) -> str:
     return said + f' The {untrained} that train lacks are left to the claim "combinations".' * bool(untrained)
 
 
-def _held_out_rows(evaluation: SiteEvaluation) -> pl.DataFrame:
+def _held_out_rows(evaluation: SiteEvaluation, idle: list[str]) -> pl.DataFrame:
     """The table of the held-out combinations' steps, with each prediction's distance and the state read from it.
 
     A user's predictor may have seen all of `train` and `dev`, so for it only the combinations that both lack count.
+    An `idle` combination has no step of its own to measure a miss by, so it takes the site's usual one.
     """
     fit, endpoints, held = evaluation.fit, evaluation.endpoints, evaluation.held
     metric, frames = fit.scales.metric("relative"), []
@@ -74,10 +80,11 @@ def _held_out_rows(evaluation: SiteEvaluation) -> pl.DataFrame:
             continue
         h, natural = take(evaluation.array, moves.start), take(evaluation.array, moves.target)
         ends = np.asarray(endpoints.observed(h, word, moves, HELD_OUT) if endpoints.from_user else fitted(h))
+        moved = metric.divisors(norms(natural - h), size=fit.scales.displacement)
         columns = {
             "row": moves.target.astype(np.int64),
             "unit": held.units[moves.start],
-            "moved": metric.divisors(norms(natural - h), size=fit.scales.displacement),
+            "moved": np.maximum(moved, fit.scales.displacement) if word[0] in idle else moved,
             "map": norms(ends - natural),
             "identity": norms(natural - h),
         }
@@ -101,12 +108,12 @@ def _too_few(evidence: SiteEvidence, count: int, rows: pl.DataFrame) -> str:
     )
 
 
-def _in_the_representation(evidence: SiteEvidence, rows: pl.DataFrame) -> ChecksAndMetrics:
-    """Check the held-out combinations' error, together and singly, and that their maps beat staying put."""
-    cell, error = evidence.cell, error_check(evidence, rows, _STEPPED, {})
+def _in_the_representation(evidence: SiteEvidence, moving: pl.DataFrame, rows: pl.DataFrame) -> ChecksAndMetrics:
+    """Check the `moving` combinations' error and that their maps beat staying put, and search all `rows` for a miss."""
+    cell, error = evidence.cell, error_check(evidence, moving, _STEPPED, {})
     unbeaten = beats(
         "beats_identity",
-        evidence.metric.advantages(rows, "identity"),
+        evidence.metric.advantages(moving, "identity"),
         cell.gates,
         cell.seed,
         origin="ours",
@@ -119,7 +126,8 @@ def _in_the_representation(evidence: SiteEvidence, rows: pl.DataFrame) -> Checks
 def _in_the_state(evidence: SiteEvidence, rows: pl.DataFrame, found: Findings) -> ChecksAndMetrics:
     """Check for each variable whose change can be foreseen that 1 − Σ miss ÷ Σ size ≥ `captured`, over these steps.
 
-    What the trained combinations miss too may be the world's noise, so that much of the miss cannot refute.
+    The prediction must follow the representation, and that the truth. What the trained combinations miss too may be
+    the world's noise, so that much of the first miss cannot refute. Of the second it is the probe's, and is taken off.
     """
     evaluation, probes, variables = evidence.evaluation, evidence.fit.probes, found.tables.get("variables")
     judged = np.zeros(0, bool) if variables is None else (variables["moves"] & ~variables["is_clock"]).to_numpy()
@@ -133,31 +141,32 @@ def _in_the_state(evidence: SiteEvidence, rows: pl.DataFrame, found: Findings) -
     # A variable that these steps hardly move is judged by its usual change, or by the others' if that is less.
     floor = np.minimum(usual, change[:, judged].mean())
     size, units = change + np.maximum(floor - change.mean(axis=0), 0), rows["unit"].to_numpy()
-    misses = unit_sums(_misses(evaluation, probes, rows), units)
-    ratio, least, most = ratio_interval(misses, unit_sums(size, units), int(judged.sum()), evidence.cell.gates.tail)
-    noise = (
-        _misses(evaluation, probes, trained).mean(axis=0) / np.maximum(size.mean(axis=0), 1e-300)
-        if trained.height
-        else 0.0
-    )
-    least = np.maximum(least - noise, 0)
-    checks = [
-        check(
-            "captured",
-            1 - ratio[place],
-            ">=",
-            evidence.cell.gates.captured,
-            origin="ours",
-            scope=probes.space.scope(place),
-            measure="change captured",
-            form="percent",
-            fails=f"{_STEPPED} misses the change of {probes.space.called(place)} by {ratio[place] ** 0.5:.0%} of it",
-            interval=(1 - most[place], 1 - least[place]),
-            units=len(misses),
-        )
-        for place in np.flatnonzero(judged).tolist()
-    ]
-    return checks, {"combinations.captured": 1 - ratio[judged].max()}
+    (missed, misread), (noise, usually_misread) = _misses(evaluation, probes, rows), np.zeros((2, len(judged)))
+    if trained.height:
+        noise, usually_misread = (each.mean(axis=0) for each in _misses(evaluation, probes, trained))
+    gates, sizes, checks = evidence.cell.gates, unit_sums(size, units), []
+    for name, miss, excused in (("captured", missed, noise), ("true_change", misread - usually_misread, 0 * noise)):
+        ratio, least, most = ratio_interval(unit_sums(miss, units), sizes, int(judged.sum()), gates.tail)
+        least = least - excused / np.maximum(size.mean(axis=0), 1e-300)
+        ratio, least, most = (np.maximum(each, 0) for each in (ratio, least, most))
+        measure, who = _IN_THE_STATE[name]
+        checks += [
+            check(
+                name,
+                1 - ratio[place],
+                ">=",
+                gates.captured,
+                origin="ours",
+                scope=probes.space.scope(place),
+                measure=measure,
+                form="percent",
+                fails=f"{who} misses the change of {probes.space.called(place)} by {ratio[place] ** 0.5:.0%} of it",
+                interval=(1 - most[place], 1 - least[place]),
+                units=len(sizes),
+            )
+            for place in np.flatnonzero(judged).tolist()
+        ]
+    return checks, {"combinations.captured": min(made.value or 0.0 for made in checks if made.name == "captured")}
 
 
 def _changes(probes: Probes, forest: Forest, rows: Array) -> Floats:
@@ -167,8 +176,14 @@ def _changes(probes: Probes, forest: Forest, rows: Array) -> Floats:
     return per_variable(np.square(end - start), space.owner)
 
 
-def _misses(evaluation: SiteEvaluation, probes: Probes, rows: pl.DataFrame) -> Floats:
-    """(steps, variables): the squared distance between what is read from a table's predicted and natural ends."""
-    space, natural = probes.space, Matrix.of(evaluation.array, rows["row"].to_numpy())
-    read = np.vstack([probes.read(natural.read(block)) for block in natural.slices()])
-    return per_variable(np.square(space.embed(space.state.from_columns("read", rows)) - space.embed(read)), space.owner)
+def _misses(evaluation: SiteEvaluation, probes: Probes, rows: pl.DataFrame) -> tuple[Floats, Floats]:
+    """The squared distances from what is read at a table's natural ends, to the predicted reading and to the truth.
+
+    Each is (steps, variables).
+    """
+    space, ends = probes.space, rows["row"].to_numpy()
+    natural = Matrix.of(evaluation.array, ends)
+    read = space.embed(np.vstack([probes.read(natural.read(block)) for block in natural.slices()]))
+    predicted, true = space.state.from_columns("read", rows), space.state.encode(evaluation.held.table[ends])
+    missed, misread = (per_variable(np.square(space.embed(each) - read), space.owner) for each in (predicted, true))
+    return missed, misread

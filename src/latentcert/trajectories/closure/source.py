@@ -18,9 +18,11 @@ from latentcert.inputs.observations import Observations
 from latentcert.inputs.source import Inventory, OwnCode
 from latentcert.method import SPLITS, Parts
 from latentcert.trajectories.closure.cost import Variety, closure_cost
+from latentcert.trajectories.closure.fitting import idle_actions
 from latentcert.trajectories.closure.guards import steps_needed, too_few_steps
 from latentcert.trajectories.closure.settings import ClosureCell, ClosureGates, ClosureProtocol
 from latentcert.trajectories.closure.sharing import SHARED_PARTS
+from latentcert.trajectories.closure.subspace import require_steps_to_search
 from latentcert.trajectories.closure.untrained import UNTRAINED, read_untrained, require_same_rows
 from latentcert.trajectories.own_models import Predictor
 from latentcert.trajectories.source import ForestFiles
@@ -192,7 +194,7 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         notes = [_NO_DEV_PREDICTIONS] if lacking else []
         if predictor is not None and predictor.ignores_labels(self._train, self._primary):
             notes.append(_ALIKE)
-        notes += [] if own or self._observations.combinations else self._notes_on_few_steps()
+        notes += [] if own else self._notes_on_few_steps()
         protocol = self.protocol.model_copy(update={"site": self._primary}) if own else self.protocol
         whose = "A predictor" if predictor else "Stored predictions"
         cost = partial(closure_cost, protocol, Variety.of(self._observations.rows), untrained=bool(self._untrained))
@@ -208,13 +210,22 @@ class ClosureFiles(ForestFiles[ClosureFilesSettings, ClosureProtocol]):
         )
 
     def _notes_on_few_steps(self) -> list[str]:
-        """A warning, before anything is fitted, of the actions with too few training steps for their maps."""
+        """A warning, before anything is fitted, of the actions with too few training steps for their maps.
+
+        Combinations of arguments share their steps, except in the search for a subspace, which then refuses them.
+        """
         train = bare_forest(self._observations.part("train")[0], self.protocol.sources == "roots")
         widest = max(rows.shape[1] for rows in self._sites.values())
         needed = steps_needed(
             train, train.fitted_state(np.flatnonzero(train.ordinary)), widest, ClosureGates().min_units
         )
-        starved = {action: len(moves) for action, moves in train.steps().items() if len(moves) < needed}
+        steps = {action: len(moves) for action, moves in train.steps().items()}
+        if self._observations.combinations:
+            if self.protocol.subspace == "closed":
+                idle = idle_actions(train)
+                require_steps_to_search({a: n for a, n in steps.items() if a not in idle} or steps, min(needed, widest))
+            return []
+        starved = {action: count for action, count in steps.items() if count < needed}
         return [too_few_steps(starved, needed)] if starved else []
 
     def sampled_answers(self, cell: ClosureCell, scheduler: Scheduler) -> Bundle | None:

@@ -120,6 +120,17 @@ def require_directions(directions: Floats, widths: Mapping[str, int]) -> None:
         raise InputError("protocol.subspace is all zeros. Give one direction a column.")
 
 
+def require_steps_to_search(steps: Mapping[str, int], dimensions: int) -> None:
+    """Refuse a search of so many `dimensions` if an action has too few of these training `steps`, and would cut it."""
+    rarest, needed = min(steps, key=steps.__getitem__), _STEPS_FOR_A_FEATURE * dimensions
+    if steps[rarest] < needed:
+        raise InputError(
+            f"The search for a closed subspace fits each combination of arguments alone, and needs {needed} training "
+            f'steps of each, or it would lose part of the state. "{rarest}" has {steps[rarest]}. Test the whole site, '
+            "give the directions in protocol.subspace, or record more steps."
+        )
+
+
 def closed_subspace(train: Forest, site: str, idle: Sequence[str], unexplained: float) -> Subspace:
     """Find the largest part of a site whose next value affine maps predict from that part alone.
 

@@ -29,6 +29,7 @@ _MOST_ROWS, _COMPONENTS, _ROWS_A_COLUMN = 1_500, 24, 10
 _LEAST_EIGENVALUE, _PENALTY = 1e-10, 1e-2
 _LEAST_UNITS = 8
 _MUCH_BETTER, _LEAST_GAIN = 2.0, 0.05
+_CLEARLY_READ = 0.25
 
 
 def untrained_parts(opened: OpenedClosure) -> Parts | None:
@@ -95,14 +96,25 @@ def require_same_rows(parts: Mapping[str, Forest], originals: Mapping[str, Array
     """
     samples = {split: _Sample.of(part, originals[split]) for split, part in parts.items() if len(part)}
     train, sites = samples.pop("train"), list(parts["train"].bundle.under(UNTRAINED))
-    held = [sample for sample in samples.values() if len(np.unique(sample.units)) >= _LEAST_UNITS]
-    linked = next((site for site in sites if _is_linked(train, held, site, len(sites))), None)
+    held = {split: sample for split, sample in samples.items() if len(np.unique(sample.units)) >= _LEAST_UNITS}
+    linked = next((site for site in sites if _is_linked(train, list(held.values()), site, len(sites))), None)
     if linked is None:
         raise InputError(
             f"Nothing in {name} follows the actions or the representations of the same rows, so it looks shuffled, "
             "constant, or made from other inputs. Give the untrained network's rows for the same inputs, in the same "
             "order."
         )
+    for split, part in parts.items():
+        if len(rows := _unfilled(part, linked)):
+            raise InputError(
+                f"{name} is all zeros for whole episodes, from row {originals[split][rows].min()} on (counting frames "
+                "from 0), where the representations are not. Give the untrained network's rows for every episode."
+            )
+        if split in held and _is_recoded(train, held[split], linked):
+            raise InputError(
+                f"In {name}, the {split} rows are on another scale or in another basis than the train rows. Take all "
+                "of them from one network, and treat them alike."
+            )
     if shift := _shift(parts["train"], linked):
         raise InputError(
             f"The rows of {name} look one step {shift}. Give each row the frame that the representations have there."
@@ -167,6 +179,41 @@ def _is_linked(train: _Sample, held: list[_Sample], site: str, tries: int) -> bo
         if ratio_interval(unit_sums(2 * a * b, sample.units), unit_sums(a**2 + b**2, sample.units), tries)[1] <= 0:
             return False
     return True
+
+
+def _unfilled(part: Forest, site: str) -> Array:
+    """The rows of the trees in which the untrained network is zero throughout, and the trained one is not."""
+    roots = roots_and_depths(part.parent)[0]
+
+    def filled(array: Array) -> Array:
+        """Whether each row's tree has a number that is not zero."""
+        rows = Matrix.of(array)
+        return np.isin(roots, roots[np.concatenate([rows.read(block).any(axis=1) for block in rows.slices()])])
+
+    return (
+        np.flatnonzero(~filled(part.bundle.arrays[f"{UNTRAINED}/{site}"]) & filled(part.at(site)))
+        if len(part)
+        else roots
+    )
+
+
+def _is_recoded(train: _Sample, held: _Sample, site: str) -> bool:
+    """Whether the untrained rows foretell the trained ones within a held part, and not at all by a fit on `train`."""
+
+    def sides(sample: _Sample) -> list[Floats]:
+        """The sample's untrained and trained rows, each centred."""
+        arrays = sample.forest.bundle.arrays[f"{UNTRAINED}/{site}"], sample.forest.at(site)
+        return [sample.centred(take(array, sample.rows)) for array in arrays]
+
+    def missed(x: Floats, y: Floats, other_x: Floats, other_y: Floats) -> float:
+        """The squared error, on the other rows, of a regression of y on x."""
+        reader = _white(x)
+        return float(np.square(other_y - other_x @ reader @ _regression(x @ reader, y)).sum())
+
+    (known_x, known_y), (x, y) = sides(train), sides(held)
+    even = np.unique(held.units, return_inverse=True)[1] % 2 == 0
+    within = sum(missed(x[half], y[half], x[~half], y[~half]) for half in (even, ~even))
+    return missed(known_x, known_y, x, y) > np.square(y).sum() > within / (1 - _CLEARLY_READ)
 
 
 def _shift(train: Forest, site: str) -> str | None:
