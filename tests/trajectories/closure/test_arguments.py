@@ -51,7 +51,7 @@ def with_last_steps(change):
 @pytest.mark.slow
 def test_a_representation_that_follows_the_usual_rule_where_the_world_does_not_fails():
     def change(played, marked):
-        rows = np.any(marked, axis=0)
+        rows = np.any(marked[:4], axis=0)
         played.amounts[rows, 1] = 2 * played.amounts[rows, 0] - played.amounts[rows, 1]
 
     claims = with_last_steps(change)
