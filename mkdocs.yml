@@ -75,6 +75,7 @@ nav:
       - How often verdicts are right: results/verdicts.md
       - Rollout on MuJoCo: results/simulators.md
       - Planning: results/planning.md
+      - Several models: results/several-models.md
       - Examples: results/examples.md
       - The papers' results: results/papers.md
       - Alchemy: results/alchemy.md
