@@ -91,6 +91,7 @@ def test_forged_rows_checks_and_verdicts(run):
     forge_check(run, "one_step", "error", lambda _: [], {"action": WRONG})
     forge_check(run, "one_step", "beats_random", lambda check: [check | {"value": 0.04}], {"action": "source=2"})
     forge_check(run, "combinations", "captured", lambda check: [check | {"interval": [0.999, 1.0]}])
+    forge_check(run, "combinations", "true_change", lambda check: [check | {"value": check["value"] - 1e-3}])
     edit(run / "certificate.json", ["claims", "combinations", "verdict"], "SUPPORTED")
     faults = [
         ["table held_out/", "column moved"],
@@ -98,6 +99,7 @@ def test_forged_rows_checks_and_verdicts(run):
         [WRONG, "is missing"],
         ["beats_random", "source=2", "recomputed"],
         ["captured", "of combinations", "interval"],
+        ["true_change", "of combinations", "recomputed"],
         ["certificate.json", "combinations", "verdict"],
     ]
     assert missed(run, *faults) == []
@@ -120,7 +122,8 @@ def test_a_control_with_a_penalty_that_its_own_steps_do_not_choose(run):
 @pytest.mark.slow
 def test_a_predictor_on_combinations_that_only_the_test_rows_have(tmp_path):
     world = Beakers(beakers=5, verbs=WORLD.verbs, width=10)
-    run = certify(tmp_path / "run", world.play(300, held_out=True).table() | {"predictor": world.predictor})
+    study = world.play(300, held_out=True).table() | {"predictor": world.predictor, "gates": {"models": 3}}
+    run = certify(tmp_path / "run", study)
     assert certificate(run)["claims"]["combinations"]["verdict"] == "SUPPORTED"
     assert audit_run(run).faults == []
     edit_array(bundle(run, "scored", "test"), "predicted/held_out", nudge)

@@ -70,9 +70,12 @@ def _errors_by_unit(rows: Walked) -> Floats:
 
 def combinations(stage: Stage, cell: Cell, rows: SiteRows, kept: Walked, readable: bool) -> None:
     """Adds the checks and metrics of the claim `combinations`. `kept` has the kept rows of the table `steps`."""
-    steps, part = _held_out_steps(cell, rows), rows.part
-    stateless = not part.variables.width
-    moving = among(steps, {key for key in steps.keys if stateless or changes_beyond_jitter(part, part.steps[key])})
+    part = rows.part
+    seen = {label for known in rows.held.known for label in known.steps} if rows.own else set()
+    labels = [label for label in rows.site.maps.held_out if label in part.steps and label not in seen]
+    still = {label for label in labels if part.variables.width and not changes_beyond_jitter(part, part.steps[label])}
+    steps = _held_out_steps(cell, rows, labels, still)
+    moving = among(steps, set(labels) - still)
     counted, least = moving.counted(), cell.gates["min_units"]
     tested = len(np.unique(counted["key"]))
     if values_of(part):
@@ -83,37 +86,36 @@ def combinations(stage: Stage, cell: Cell, rows: SiteRows, kept: Walked, readabl
     _error(stage, cell, _CLAIM, moving, {})
     stage.measure(f"{_CLAIM}.error", moving.error())
     stage.check(_CLAIM, "beats_identity", moving.advantage("identity").p(least), "<=", cell.gates["alpha"], "ours")
-    search(stage, cell, _CLAIM, moving)
+    search(stage, cell, _CLAIM, steps)
     probes, described = rows.site.probes, rows.held.table("variables")
     if probes and readable and described is not None:
         space = Space(described.to_dicts(), probes.variables, rows.here)
         if places := [place for place, each in enumerate(space.judged) if each.moves and not each.is_clock]:
-            shares = _captured(cell, rows, probes, space, places, steps, kept)
-            for number, place in enumerate(places):
-                share, gate, scope = shares[number], cell.gates["captured"], space.scope(place)
-                stage.check(_CLAIM, "captured", share.figure, ">=", gate, "ours", scope, interval=share.interval)
+            for name, shares in _shares(cell, rows, probes, space, places, steps, kept).items():
+                for number, place in enumerate(places):
+                    share, gate, scope = shares[number], cell.gates["captured"], space.scope(place)
+                    stage.check(_CLAIM, name, share.figure, ">=", gate, "ours", scope, interval=share.interval)
             values = [check.value for check in stage.checks[_CLAIM] if check.name == "captured"]
             stage.measure(f"{_CLAIM}.captured", min((value for value in values if value is not None), default=None))
             return
     stage.untestable(_CLAIM, "captured", origin="ours")
 
 
-def _held_out_steps(cell: Cell, rows: SiteRows) -> Walked:
-    """Recomputes the table `held_out`, and compares it with the stored one."""
-    seen = {label for part in rows.held.known for label in part.steps} if rows.own else set()
+def _held_out_steps(cell: Cell, rows: SiteRows, labels: list[str], still: Collection[str]) -> Walked:
+    """Recomputes the table `held_out`, and compares it with the stored one. Those of `still` do not move."""
     pieces, start = list[Columns](), 0
-    for label in rows.site.maps.held_out:
-        if label in rows.part.steps and label not in seen:
-            walks = rows.part.steps[label]
-            for block in small_blocks(len(walks), rows.map_width):
-                pieces.append(_scored(rows, label, walks[block], slice(start + block.start, start + block.stop)))
-            start += len(walks)
+    for label in labels:
+        walks = rows.part.steps[label]
+        least = max(rows.site.scales.least_share, float(label in still)) * rows.site.scales.displacement
+        for block in small_blocks(len(walks), rows.map_width):
+            pieces.append(_scored(rows, label, walks[block], slice(start + block.start, start + block.stop), least))
+        start += len(walks)
     mine = as_frame(stacked(pieces))
     return Walked.of(rows.settle("held_out", mine, rows.slacks(mine)), rows.site.scales, cell.protocol["error"])
 
 
-def _scored(rows: SiteRows, label: str, walks: Walks, place: slice) -> Columns:
-    """The rows of the table `held_out` for some steps of one combination, which have that place in it."""
+def _scored(rows: SiteRows, label: str, walks: Walks, place: slice, least: float) -> Columns:
+    """The rows at that place of the table `held_out`, for steps of one combination. `least` floors their `moved`."""
     site, moved = rows.site, lengths(rows.points, walks)
     if rows.live:
         ends = take(rows.returned("held_out"), place)
@@ -125,7 +127,7 @@ def _scored(rows: SiteRows, label: str, walks: Walks, place: slice) -> Columns:
         "key": np.array([label], object).repeat(len(walks)),
         "row": walks.end,
         "unit": rows.part.unit[walks.source],
-        "moved": np.maximum(moved, site.scales.least_share * site.scales.displacement),
+        "moved": np.maximum(moved, least),
         "map": norms(ends - take(rows.points, walks.end)),
         "identity": moved,
     }
@@ -135,18 +137,19 @@ def _scored(rows: SiteRows, label: str, walks: Walks, place: slice) -> Columns:
     return found
 
 
-def _captured(
+def _shares(
     cell: Cell, rows: SiteRows, probes: Probes, space: Space, places: list[int], steps: Walked, kept: Walked
-) -> Estimate:
-    """The share of the change of each variable in `places` that the predictions of the held-out steps capture."""
+) -> dict[str, Estimate]:
+    """The shares `captured` and `true_change` of the held-out steps, for each variable in `places`."""
 
     def apart(one: Array, other: Array) -> Floats:
         """The squared distance between two sets of states, by row and variable."""
         return space.summed((space.columns(one) - space.columns(other)) ** 2)[:, places]
 
-    def missed(walked: Walked) -> Floats:
-        """How far what is read at each step's predicted end lies from what is read at its natural one."""
-        return apart(walked["read"], probes.read("reader", rows_of(rows.points, walked["row"]), 0.0, None).values)
+    def misses(walked: Walked) -> tuple[Floats, Floats]:
+        """How far the reading at each step's natural end lies from that at its predicted end, and from the truth."""
+        natural = probes.read("reader", rows_of(rows.points, walked["row"]), 0.0, None).values
+        return apart(walked["read"], natural), apart(natural, states[walked["row"]])
 
     states, trained = probes.states(rows.part), probes.states(rows.train)
     change = apart(states[steps["row"]], states[rows.part.parent[steps["row"]]])
@@ -154,6 +157,11 @@ def _captured(
     usual = usual[spread_evenly(len(usual), _MOST_TRAINING_STEPS)]
     floor = np.minimum(apart(trained[usual.end], trained[usual.source]).mean(axis=0), change.mean())
     size = change + np.maximum(floor - change.mean(axis=0), 0)
-    found = ratio(missed(steps), size, steps["unit"], len(places), models=cell.gates["models"])
-    noise = missed(kept).mean(axis=0) / size.mean(axis=0)
-    return Estimate(found.value, found.low - noise, found.high).share()
+    missed, misread = misses(steps)
+    noise, usual_misread = (each.mean(axis=0) for each in misses(kept)) if len(kept) else (0.0, 0.0)
+    found, true = (
+        ratio(miss, size, steps["unit"], len(places), models=cell.gates["models"])
+        for miss in (missed, misread - usual_misread)
+    )
+    lessened = Estimate(found.value, found.low - noise / size.mean(axis=0), found.high)
+    return {"captured": lessened.share(), "true_change": true.share()}
