@@ -37,7 +37,7 @@ def learned(stage: Stage, cell: Cell, rows: SiteRows, steps: Walked, paths: Walk
 
 def _has_control(cell: Cell, rows: SiteRows) -> bool:
     """Whether there was an untrained network. A language model's is not stored, so its evidence has to say."""
-    if not cell.identity["inputs"].get("prompts"):
+    if "text" not in rows.train.table.columns:
         return bool(rows.train.bundle.under("untrained"))
     if cell.identity["source"].get("untrained") is False:
         return False
