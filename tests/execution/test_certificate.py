@@ -47,7 +47,7 @@ def test_a_second_system_earns_every_claim_from_files(tank_run):
     assert metrics["probe.modality.drip.pump"] < 0.2 < 0.8 < metrics["probe.modality.drip.leak"]
     assert metrics["nmse.fused"] < 0.2 < metrics["nmse.modality.hum"] < metrics["nmse.prior"] == 1
     page = (certificate.path / "report.html").read_text()
-    titles = ("Does the instrument work?", "True and predicted", "Beliefs and controls", "The same scores")
+    titles = ("Does the instrument work?", "True and predicted", "Beliefs and controls", "Each sensor, and all fused")
     assert all(title in page for title in titles)
 
 

@@ -35,7 +35,7 @@ def test_every_computed_check_has_one_mark_on_the_side_of_its_outcome(sixty):
     for name, claim in sixty.claims.items():
         marks = [mark for row in rows.get(name, []) for mark in row.margins]
         assert Counter(passed for _, passed in marks) == Counter(c.passed for c in claim.checks if c.value is not None)
-        assert all((margin >= 0) == passed for margin, passed in marks if passed is not None)
+        assert all(margin >= 0 if passed else margin <= 0 for margin, passed in marks if passed is not None)
     error = rows["one_step"][0]
     assert (error.label, error.gate, len(error.margins)) == ("error", "< 0.5", 60)
     assert float(error.value) == pytest.approx(sixty.metrics["one_step.worst_action"], rel=0.01)

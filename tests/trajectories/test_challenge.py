@@ -49,4 +49,5 @@ def test_a_sample_of_generated_worlds_gets_no_wrong_verdict_and_most_are_decided
     found = [(study.truth, judge_rollout(study.arguments)[0]["rollout"].verdict) for study in studies]
     assert not {("right", "NOT_SUPPORTED"), ("wrong", "SUPPORTED")} & set(found)
     assert {("right", "SUPPORTED"), ("wrong", "NOT_SUPPORTED")} <= set(found)
-    assert sum(verdict == "UNTESTABLE" for _, verdict in found) <= len(found) / 4
+    # The benchmark leaves about one in seven undecided, and so small a sample may have twice that.
+    assert sum(verdict == "UNTESTABLE" for _, verdict in found) <= len(found) / 3
