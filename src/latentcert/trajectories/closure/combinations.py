@@ -1,5 +1,7 @@
 """How the errors of actions with arguments are checked, where most combinations have only a few test steps."""
 
+from typing import Literal
+
 import polars as pl
 import scipy
 
@@ -42,14 +44,20 @@ def combination_checks(evidence: SiteEvidence, rows: pl.DataFrame, stepped: str)
     return checks
 
 
-def error_check(evidence: SiteEvidence, rows: pl.DataFrame, stepped: str, scope: dict[str, str]) -> Check:
+def error_check(
+    evidence: SiteEvidence,
+    rows: pl.DataFrame,
+    stepped: str,
+    scope: dict[str, str],
+    origin: Literal["paper", "ours"] = "ours",
+) -> Check:
     """Check that the error of these steps, which the reason calls `stepped`, is under `one_step_error`."""
     return check(
         "error",
         evidence.metric.overall(rows, "map"),
         "<",
         evidence.cell.gates.one_step_error,
-        origin="ours",
+        origin=origin,
         scope=scope,
         measure="error",
         fails=f"{stepped} lands too far from where the real one does",

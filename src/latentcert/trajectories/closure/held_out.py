@@ -80,13 +80,14 @@ def _held_out_rows(evaluation: SiteEvaluation, idle: list[str]) -> pl.DataFrame:
             continue
         h, natural = take(evaluation.array, moves.start), take(evaluation.array, moves.target)
         ends = np.asarray(endpoints.observed(h, word, moves, HELD_OUT) if endpoints.from_user else fitted(h))
-        moved = metric.divisors(norms(natural - h), size=fit.scales.displacement)
+        length = norms(natural - h)
+        moved = metric.divisors(length, size=fit.scales.displacement)
         columns = {
             "row": moves.target.astype(np.int64),
             "unit": held.units[moves.start],
             "moved": np.maximum(moved, fit.scales.displacement) if word[0] in idle else moved,
             "map": norms(ends - natural),
-            "identity": norms(natural - h),
+            "identity": length,
         }
         read = fit.probes.space.state.as_columns("read", fit.probes.read(ends)) if fit.probes else {}
         frames.append(pl.DataFrame({"key": word[0]} | columns | read))
@@ -126,8 +127,9 @@ def _in_the_representation(evidence: SiteEvidence, moving: pl.DataFrame, rows: p
 def _in_the_state(evidence: SiteEvidence, rows: pl.DataFrame, found: Findings) -> ChecksAndMetrics:
     """Check for each variable whose change can be foreseen that 1 − Σ miss ÷ Σ size ≥ `captured`, over these steps.
 
-    The prediction must follow the representation, and that the truth. What the trained combinations miss too may be
-    the world's noise, so that much of the first miss cannot refute. Of the second it is the probe's, and is taken off.
+    `captured` sets the prediction against the real representation. What the trained combinations also miss may be the
+    world's noise, so that much cannot refute. `true_change` sets the real representation against the true state, less
+    the error that the probe makes on trained combinations too.
     """
     evaluation, probes, variables = evidence.evaluation, evidence.fit.probes, found.tables.get("variables")
     judged = np.zeros(0, bool) if variables is None else (variables["moves"] & ~variables["is_clock"]).to_numpy()

@@ -3,12 +3,12 @@
 import numpy as np
 import polars as pl
 
-from latentcert.checks.check import ChecksAndMetrics, Metrics, beats, check, joined, untestable
+from latentcert.checks.check import ChecksAndMetrics, Metrics, beats, joined, untestable
 from latentcert.checks.exhibits import Exhibit, Row, Table
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_p, unit_means
-from latentcert.trajectories.closure.combinations import action_groups, combination_checks
+from latentcert.trajectories.closure.combinations import action_groups, combination_checks, error_check
 from latentcert.trajectories.closure.evidence import SiteEvaluation, SiteEvidence, without_repeats
 from latentcert.trajectories.closure.guards import drift_guards, starved_actions
 from latentcert.trajectories.closure.maps import ERROR_NAMES, ErrorMetric
@@ -56,27 +56,15 @@ def one_step_checks(evidence: SiteEvidence, readable: bool) -> ChecksAndMetrics:
 
 def _error_check(evidence: SiteEvidence, action: str, steps: pl.DataFrame) -> Check:
     """Check that one action's error < `one_step_error`."""
-    cell, metric, rows = evidence.cell, evidence.metric, without_repeats(steps)
-    gate, scope = cell.gates.one_step_error, {"action": action}
-    error = metric.overall(rows, "map")
-    if error is None:
+    rows, scope = without_repeats(steps), {"action": action}
+    if not evidence.metric.by_key(rows, "map"):
         lacks = (
             f'Every test start of "{action}" repeats a train or dev start, or does not move. Hold out new ones.'
             if steps.height
             else f'The action "{action}" has no test step. Hold some out.'
         )
         return untestable("error", lacks, scope)
-    return check(
-        "error",
-        error,
-        "<",
-        gate,
-        origin="paper",
-        scope=scope,
-        measure="error",
-        fails=f"{_stepped(evidence, action)} lands too far from where the real one does",
-        **evidence.error_interval(rows),
-    )
+    return error_check(evidence, rows, _stepped(evidence, action), scope, "paper")
 
 
 def _stepped(evidence: SiteEvidence, action: str | None) -> str:

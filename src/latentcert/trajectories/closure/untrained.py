@@ -90,7 +90,7 @@ def read_untrained(
 
 
 def require_same_rows(parts: Mapping[str, Forest], originals: Mapping[str, Array], name: str) -> None:
-    """Refuse an untrained network's rows that are of other inputs, in another order, or a step early or late.
+    """Refuse an untrained network's rows that are of other inputs, out of order or of step, blank, or rescaled.
 
     Such rows would hold no state, and any network would beat them. `originals` has each row's place as it was given.
     """
@@ -105,7 +105,7 @@ def require_same_rows(parts: Mapping[str, Forest], originals: Mapping[str, Array
             "order."
         )
     for split, part in parts.items():
-        if len(rows := _unfilled(part, linked)):
+        if len(part) and len(rows := _unfilled(part, linked)):
             raise InputError(
                 f"{name} is all zeros for whole episodes, from row {originals[split][rows].min()} on (counting frames "
                 "from 0), where the representations are not. Give the untrained network's rows for every episode."
@@ -148,6 +148,11 @@ class _Sample:
         place = np.unique(place, return_inverse=True)[1]
         return values - (unit_sums(values, place) / np.bincount(place)[:, None])[place]
 
+    def networks(self, site: str) -> list[Floats]:
+        """The sampled rows of the untrained network and of the trained one, each centred."""
+        arrays = self.forest.bundle.arrays[f"{UNTRAINED}/{site}"], self.forest.at(site)
+        return [self.centred(take(array, self.rows)) for array in arrays]
+
 
 def _is_linked(train: _Sample, held: list[_Sample], site: str, tries: int) -> bool:
     """Whether a site's untrained rows correlate with the actions and the trained rows, in each of the `held` parts.
@@ -158,9 +163,7 @@ def _is_linked(train: _Sample, held: list[_Sample], site: str, tries: int) -> bo
 
     def sides(sample: _Sample) -> list[Floats]:
         """The sample's untrained rows, trained rows and actions, each centred."""
-        forest, rows = sample.forest, sample.rows
-        arrays = take(forest.bundle.arrays[f"{UNTRAINED}/{site}"], rows), take(forest.at(site), rows)
-        return [sample.centred(values) for values in (*arrays, code(actions_at(forest, rows)))]
+        return [*sample.networks(site), sample.centred(code(actions_at(sample.forest, sample.rows)))]
 
     known = sides(train)
     readers = [_white(values) for values in known]
@@ -190,27 +193,18 @@ def _unfilled(part: Forest, site: str) -> Array:
         rows = Matrix.of(array)
         return np.isin(roots, roots[np.concatenate([rows.read(block).any(axis=1) for block in rows.slices()])])
 
-    return (
-        np.flatnonzero(~filled(part.bundle.arrays[f"{UNTRAINED}/{site}"]) & filled(part.at(site)))
-        if len(part)
-        else roots
-    )
+    return np.flatnonzero(~filled(part.bundle.arrays[f"{UNTRAINED}/{site}"]) & filled(part.at(site)))
 
 
 def _is_recoded(train: _Sample, held: _Sample, site: str) -> bool:
     """Whether the untrained rows foretell the trained ones within a held part, and not at all by a fit on `train`."""
-
-    def sides(sample: _Sample) -> list[Floats]:
-        """The sample's untrained and trained rows, each centred."""
-        arrays = sample.forest.bundle.arrays[f"{UNTRAINED}/{site}"], sample.forest.at(site)
-        return [sample.centred(take(array, sample.rows)) for array in arrays]
 
     def missed(x: Floats, y: Floats, other_x: Floats, other_y: Floats) -> float:
         """The squared error, on the other rows, of a regression of y on x."""
         reader = _white(x)
         return float(np.square(other_y - other_x @ reader @ _regression(x @ reader, y)).sum())
 
-    (known_x, known_y), (x, y) = sides(train), sides(held)
+    (known_x, known_y), (x, y) = train.networks(site), held.networks(site)
     even = np.unique(held.units, return_inverse=True)[1] % 2 == 0
     within = sum(missed(x[half], y[half], x[~half], y[~half]) for half in (even, ~even))
     return missed(known_x, known_y, x, y) > np.square(y).sum() > within / (1 - _CLEARLY_READ)
