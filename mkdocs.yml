@@ -42,51 +42,39 @@ plugins:
 
 nav:
   - Start here: index.md
-  - Gallery: gallery.md
   - Guide:
       - The certificates: guide/certificates.md
       - Designing a study: guide/designing.md
-      - Which model is best?: guide/several-models.md
       - Reading a certificate: guide/reading.md
-      - Common mistakes: guide/mistakes.md
       - Publishing and citing: guide/publishing.md
       - Glossary: glossary.md
   - Tutorials:
       - A world model: tutorials/world-models.md
       - Will it plan?: tutorials/planning.md
+      - Which model is best?: tutorials/several-models.md
       - A language model: tutorials/language-models.md
       - Two sensors: tutorials/sensors.md
       - Actions in a new order: tutorials/execution.md
   - Reference:
       - Python: reference/api.md
       - Commands: reference/commands.md
-      - Study files and tables: reference/inputs.md
-      - Episodes: reference/episodes.md
+      - Study files: reference/inputs.md
+      - Episodes and models: reference/episodes.md
       - Stored data sets: reference/data-sets.md
       - Planning: reference/planning.md
       - Wrappers: reference/wrappers.md
-      - File formats: reference/file-formats.md
       - Language models: reference/language-models.md
-      - Haptic recordings: reference/haptic.md
-      - Closure's diagnostics: reference/diagnostics.md
+      - Sensors: reference/sensors.md
+      - File formats: reference/file-formats.md
+      - Diagnostics: reference/diagnostics.md
       - Audit and calibration: reference/audit.md
-      - Workers, GPUs and Ray: reference/scaling.md
   - Results:
       - How often verdicts are right: results/verdicts.md
+      - World models: results/world-models.md
       - Rollout on MuJoCo: results/simulators.md
-      - Planning: results/planning.md
-      - Several models: results/several-models.md
-      - Examples: results/examples.md
-      - The papers' results: results/papers.md
-      - Alchemy: results/alchemy.md
-      - Actions with arguments: results/arguments.md
-      - Subspaces: results/subspaces.md
-      - Untrained networks: results/untrained.md
-      - The exact carrier: results/carrier.md
-      - Learned worlds: results/learned-worlds.md
-      - Measured sensors: results/sensors.md
-      - The oscillator: results/oscillator.md
-      - Hidden states: results/hidden-state.md
+      - Language models: results/language-models.md
+      - Sensors: results/sensors.md
+      - Beside the papers: results/papers.md
       - Performance: results/performance.md
   - Specification:
       - Shared rules: spec/methods.md
@@ -100,6 +88,6 @@ nav:
       - Several models: spec/several-models.md
       - Substitution: spec/substitution.md
       - Execution: spec/execution.md
-      - Learned worlds: spec/learned-worlds.md
+      - Learned worlds and the carrier: spec/learned-worlds.md
       - The run folder: spec/run-folder.md
   - Architecture: architecture.md

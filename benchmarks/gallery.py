@@ -1,4 +1,4 @@
-"""Draw the gallery's figures again: `python -m benchmarks.gallery DATA`, where DATA holds tomita, qube and pulsebat."""
+"""Draw the manual's figures again: `python -m benchmarks.gallery DATA`, where DATA holds tomita, qube and pulsebat."""
 
 import shutil
 import sys
