@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestRegressor
 
-from latentcert.trajectories.learner import GROUPS, HELD, Inputs, Learner, bagged_trees, twins_agree
+from latentcert.trajectories.learner import GROUPS, HELD, Inputs, Learner, twins_agree
+from latentcert.trajectories.regressions import bagged_trees
 
 ROWS = 900
 UNITS = np.arange(ROWS) // 10

@@ -28,7 +28,7 @@ _LEAST_ROWS_FOR_NOISE = 150
 _MOST_ACTION_COLUMNS = 64
 _MOST_PAIRED = 6
 _LOUDER, _SURELY_LOUDER = 2.0, 2.5
-LARGEST_MISREADING = 9.0
+LARGEST_MISREADING = 4.0
 """The most that one row's squared misreading counts for in the check `probe`."""
 
 
@@ -137,6 +137,8 @@ class Challenge:
     """Its prediction of the model's errors under the other actions."""
     is_noise: Array
     """For each variable of the errors, whether what the challenger leaves is shown to be the world's own."""
+    is_calm: bool
+    """Whether single steps have next to no noise, so that what grows later is the model's own."""
     leaks: bool
     """Whether the policy reacts to a noisy world, so that later actions give that noise away."""
     confounded: bool
@@ -171,7 +173,7 @@ def challenge(rollouts: Rollouts) -> Challenge:
     least = np.hstack([np.minimum(scale, np.maximum(effect, EFFECT_SHARE * scale)), scale])
     wanted = rollouts.open_mean(per_variable(np.square(errors), rollouts.owner)) > _NEGLIGIBLE * least
     is_noise, leaks = np.full(2 * variables, rollouts.is_open.sum() >= _LEAST_ROWS_FOR_NOISE), False
-    confounded = False
+    confounded = is_calm = False
     for step in range(horizon):
         rows, flexible = rollouts.valid[:, step], step in searched_steps(horizon)
         groups = np.where(rows, rollouts.groups, HELD)
@@ -188,7 +190,8 @@ def challenge(rollouts: Rollouts) -> Challenge:
             left = per_variable(np.square(errors[:, 0] - correction[:, 0]), rollouts.owner)[rollouts.is_open]
             noisy = left.mean(axis=0) > _NOISY * np.tile(scale[0], 2)
             noisy[:variables] = noisy[:variables].any()
-            leaks = rollouts.policy.follows_state and bool(noisy[0])
+            is_calm = not noisy[0]
+            leaks = rollouts.policy.follows_state and not is_calm
             swamps = (left.mean(axis=0) > _SWAMPING * least[0])[:variables].any()
             confounded = rollouts.policy.follows_state and not leaks and bool(swamps)
             is_noise &= ~_recurs(rollouts, ours, errors[:, 0] - correction[:, 0])
@@ -200,7 +203,7 @@ def challenge(rollouts: Rollouts) -> Challenge:
             round_to_label(rollouts.space, place, each[..., own], predicted[..., own])
     is_noise[:variables] &= ~_louder_when_held(rollouts, (errors - correction)[..., : len(owner)])
     sizes = _sizes(rollouts, errors, change, other_change, correction, other_correction)
-    found = (errors, change, other_change, correction, other_correction, is_noise, leaks, confounded)
+    found = (errors, change, other_change, correction, other_correction, is_noise, is_calm, leaks, confounded)
     return Challenge(bounds, *found, *sizes)
 
 

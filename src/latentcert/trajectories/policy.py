@@ -7,11 +7,11 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats
 from latentcert.checks.resampling import stream
-from latentcert.trajectories.learner import HELD, Inputs, Learner, twins_agree
+from latentcert.trajectories.learner import HELD, Inputs, Learner, twins, twins_agree
 from latentcert.trajectories.transitions import LAGS
 
 _LEAST_SURPRISE = 1e-4
-_STILL_LEARNING = 0.2
+_STILL_LEARNING, _PARTED = 0.2, 0.25
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,14 @@ class Policy:
         variance, left = taken[is_open, 0].var(axis=0), np.square(surprises[is_open, 0]).mean(axis=0)
         spread, chance = np.bincount(owner, variance), learner.growth < _STILL_LEARNING
         chance &= (spread > 0) & (np.bincount(owner, left) > _LEAST_SURPRISE * spread)
-        if not discrete:
-            # Surprises are fresh at each step, so two steps of one episode are as good a pair as any.
-            steps = np.arange(is_open.sum())
-            recurs = twins_agree(inputs(slice(1)).local[-1][is_open], surprises[is_open, 0], owner, steps, least=0.05)
+        # Surprises are fresh at each step, so two steps of one episode are as good a pair as any.
+        known, steps = inputs(slice(1)).local[-1][is_open], np.arange(is_open.sum())
+        if discrete:
+            # Chance parts the nearest pairs as often as any. A rule leaves the learner in doubt only at its borders.
+            first, second = (taken[is_open, 0][each] for each in twins(known, steps))
+            chance &= np.square(first - second).sum(axis=1).mean() / 2 > _PARTED * left.sum()
+        else:
+            recurs = twins_agree(known, surprises[is_open, 0], owner, steps, least=0.05)
             # If one component is too intricate for the learner, what it leaves of the others proves no chance.
             chance &= ~(recurs & chance).any()
         chance = chance[owner]

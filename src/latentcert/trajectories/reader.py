@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,7 +17,7 @@ MOST_ROWS = 3_000
 
 _COMPONENTS, _LEADING = 48, 8
 _LANDMARKS = 300
-_MATTERS = 0.01
+_MATTERS, _GLITCH = 0.01, 6.0
 _CLEARLY_BETTER, _STILL_LEARNING = 0.85, 0.04
 
 
@@ -60,12 +61,22 @@ class Reader:
             return reader
         inputs, groups = reader._inputs(rows), np.unique(units, return_inverse=True)[1] % GROUPS
         errors = space.embed(truth) - inputs.own
-        errors = np.clip(errors, *np.quantile(errors, [0.005, 0.995], axis=0))  # A glitch must not bend the fit.
-        before = per_variable(np.square(errors).mean(axis=0), space.owner)
-        wanted = before > _MATTERS * np.where(step > 0, step, 1.0)
+        # A glitch must not bend the fit. So the largest errors are cut, and then only what a first fit leaves of them.
+        targets = np.clip(errors, *np.quantile(errors, [0.005, 0.995], axis=0))
+        matters = _MATTERS * np.where(step > 0, step, 1.0)
+        wanted = _mean_squares(targets, space) > matters
         labels = any(quantity.kind == "label" for quantity, w in zip(space.quantities, wanted, strict=True) if w)
-        learner = Learner.of(inputs, errors, space.owner, units, groups, wanted, labels, _LANDMARKS)
-        after = per_variable(np.square(errors - learner(inputs, groups)).mean(axis=0), space.owner)
+        fit = partial(Learner.of, inputs, owner=space.owner, units=units, groups=groups, landmarks=_LANDMARKS)
+        learner = fit(targets, wanted=wanted, trees=labels, network=True)
+        read = learner(inputs, groups)
+        bound = _GLITCH * np.quantile(np.abs(errors - read), 0.95, axis=0)
+        cleaned = np.where(space.is_label, targets, read + np.clip(errors - read, -bound, bound))
+        if (
+            _mean_squares(cleaned - targets, space) > np.maximum(matters, _mean_squares(cleaned - read, space) / 4)
+        ).any():
+            learner = fit(cleaned, wanted=wanted, trees=labels, network=True)
+            read = learner(inputs, groups)
+        before, after = _mean_squares(cleaned, space), _mean_squares(cleaned - read, space)
         useful = after < _CLEARLY_BETTER * before
         # A small correction may lean on faint directions, in which a model's slightest error would be magnified.
         if predicted and (optional := useful & about_as_good(before, after + STURDIER)).any():
@@ -82,7 +93,7 @@ class Reader:
     def __call__(self, h: Floats) -> Floats:
         """Read the state's columns from each row."""
         read = np.empty((len(h), len(self.space.owner)))
-        is_label = np.array([quantity.kind == "label" for quantity in self.space.quantities])[self.space.owner]
+        is_label = self.space.is_label
         for block in row_blocks(len(h), max(h.shape[1], 4 * _LANDMARKS)):
             if not self.learner.terms:
                 read[block] = self.space.embed(self.linear(h[block]))
@@ -113,3 +124,8 @@ class Reader:
         """What the flexible learner is shown: the linear reading, and the principal components."""
         read, scores = self.space.embed(self.linear(h)), (h - self.centre) @ self.axes
         return Inputs(read, np.hstack([read, scores]), (read, scores))
+
+
+def _mean_squares(errors: Floats, space: Space) -> Floats:
+    """Each variable's mean squared error, from those of its columns."""
+    return per_variable(np.square(errors).mean(axis=0), space.owner)

@@ -1,7 +1,7 @@
 """Searching the open starts for where a model is wrong: a variable, a step, a part of the starts, or an action."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -29,6 +29,7 @@ _DEPTH = 4
 _MOST_VARIABLES, _MOST_TRIED = 8, 12
 _SUSPICIOUS = 3.0
 _LEAST_ROWS, _MOST_LABELS = 6, 48
+_MOST_REGRESSORS = 64
 _MISREAD = 0.05
 _CONCENTRATED = 3.0
 _BY_CHANCE = 1e-5
@@ -67,7 +68,7 @@ class _Part:
 
 @dataclass(frozen=True)
 class _Features:
-    """What a part of the starts may be told by, in the user's own units. The features of the action come last."""
+    """What a part of the starts may be told by, in the user's own units. What the actions affect comes last."""
 
     values: Floats
     names: list[str]
@@ -75,40 +76,48 @@ class _Features:
     of_state: int
 
     @classmethod
-    def of(cls, rollouts: Rollouts, found: Challenge, code: ActionCode) -> Self:
-        """The state at each start, differences within it, how far it is misread, and the first action."""
-        space, start, first = rollouts.space, rollouts.read[:, 0], rollouts.actions[:, 0]
-        named: list[tuple[str, Array]] = []
-        for variable, values in space.state.each(space.nearest(start)):
-            if variable.labels is None:
-                named.append((f'"{variable.name}"', variable.decode(values)))
-            else:
-                common = np.argsort(-np.bincount(values[rollouts.is_open].astype(np.int64)), kind="stable")
-                named += [(f'"{variable.name}" is "{variable.labels[i]}"', values == i) for i in common[:_MOST_LABELS]]
+    def of(cls, rollouts: Rollouts, found: Challenge) -> Self:
+        """The state at each start, differences within it, and how far it is misread."""
+        space, start = rollouts.space, rollouts.read[:, 0]
+        named = _described(rollouts, start, "{}")
         pairs = [f"{space.called(a)} − {space.called(b)}" for a, b in start_pairs(space)]
         named += zip(pairs, pair_differences(rollouts).T, strict=True)
         misread = per_variable(np.square(rollouts.truth[:, 0] - start), space.owner)
         matters = misread[rollouts.is_open].mean(axis=0) > _MISREAD * found.scale[0, : len(space)]
         for place in np.flatnonzero(matters).tolist():
             named.append((f"the misreading of {space.called(place)}, in SDs,", np.sqrt(misread[:, place])))
-        of_state = len(named)
-        named += [(clause, first @ labels > 0) for clause, labels in list(code.clauses().items())[:_MOST_LABELS]]
-        named += [] if code.names else [(f"action {i}", values) for i, values in enumerate(code.decode(first).T)]
-        return cls(np.column_stack([values for _, values in named]).astype(np.float32), [n for n, _ in named], of_state)
+        return cls(np.empty((len(start), 0), np.float32), [], len(named))._beside(named)
 
-    def tree_parts(self, losses: Floats, rows: Array, with_actions: bool) -> Iterator[_Part]:
+    def with_prediction(self, rollouts: Rollouts, step: int) -> Self:
+        """These features, and the state that the model predicts at a step."""
+        return self._beside(_described(rollouts, rollouts.predicted[:, step], f"the model's {{}} at step {step + 1}"))
+
+    def with_action(self, rollouts: Rollouts, code: ActionCode, step: int, hidden: bool) -> Self:
+        """These features, and those of the action at a step. Of one that is `hidden`, only a number's surprise."""
+        if hidden:
+            surprises = [] if code.names else rollouts.policy.surprises[:, step].T
+            return self._beside([(f"the surprise in action {i}, in SDs,", each) for i, each in enumerate(surprises)])
+        taken = rollouts.actions[:, step]
+        named = [(clause, taken @ labels > 0) for clause, labels in list(code.clauses().items())[:_MOST_LABELS]]
+        return self._beside(named or [(f"action {i}", values) for i, values in enumerate(code.decode(taken).T)])
+
+    def _beside(self, named: list[tuple[str, Array]]) -> Self:
+        """These features, and then some more."""
+        values = np.column_stack([self.values, *(values for _, values in named)]).astype(np.float32)
+        return replace(self, values=values, names=self.names + [name for name, _ in named])
+
+    def tree_parts(self, losses: Floats, rows: Array) -> Iterator[_Part]:
         """Yield each node of a small tree that sorts the `rows` by their loss."""
         from sklearn.tree import DecisionTreeRegressor  # It takes a second to import.
 
-        values = self.values if with_actions else self.values[:, : self.of_state]
-        leaf = max(_LEAST_ROWS, int(_SMALLEST_PART * rows.sum()))
-        # The root of each loss keeps a few large ones from choosing every split.
+        values, leaf = self.values, max(_LEAST_ROWS, int(_SMALLEST_PART * rows.sum()))
         fit = DecisionTreeRegressor(max_depth=_DEPTH, min_samples_leaf=leaf, random_state=0)
-        tree = fit.fit(values[rows], np.sqrt(losses[rows] / losses[rows].mean())).tree_
+        # The root of each loss keeps a few large ones from choosing every split.
+        tree = fit.fit(values[rows], np.sqrt(losses[rows] / losses[rows].mean()), check_input=False).tree_
         nodes: list[tuple[int, dict[tuple[int, bool], float], Array]] = [(0, {}, np.ones(len(values), bool))]
         for node, splits, inside in nodes:
-            if splits and with_actions == any(feature >= self.of_state for feature, _ in splits):
-                yield _Part(self._in_words(splits), inside, with_actions)
+            if splits:
+                yield _Part(self._in_words(splits), inside, any(feature >= self.of_state for feature, _ in splits))
             if tree.children_left[node] >= 0:
                 feature, value = int(tree.feature[node]), float(tree.threshold[node])
                 above = values[:, feature] > value
@@ -126,6 +135,19 @@ class _Features:
             elif above or subject not in known:
                 words.append(f'{subject} is {"" if above else "not "}"{label}')
         return " and ".join(words)
+
+
+def _described(rollouts: Rollouts, columns: Floats, phrase: str) -> list[tuple[str, Array]]:
+    """Each variable of some states as named features: a number itself, and a label as yes or no for each value."""
+    named: list[tuple[str, Array]] = []
+    for variable, values in rollouts.space.state.each(rollouts.space.nearest(columns)):
+        name = phrase.format(f'"{variable.name}"')
+        if variable.labels is None:
+            named.append((name, variable.decode(values)))
+        else:
+            common = np.argsort(-np.bincount(values[rollouts.is_open].astype(np.int64)), kind="stable")
+            named += [(f'{name} is "{variable.labels[i]}"', values == i) for i in common[:_MOST_LABELS]]
+    return named
 
 
 def miss_and_size(
@@ -148,17 +170,21 @@ def miss_and_size(
 def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: float) -> list[Suspect]:
     """The places, surest first, at which the open starts show a squared miss of over `gate` times the size."""
     variables, raw = len(rollouts.space), per_variable(np.square(found.errors), rollouts.owner)
-    features, least = _Features.of(rollouts, found, code), found.scale.copy()
+    features, least = _Features.of(rollouts, found), found.scale.copy()
     least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
     shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
     for step in searched_steps(len(least)):
         rows, by_action = rollouts.is_open & rollouts.valid[:, step], bool(code.names) and step == 0
+        # Where later actions give the noise away, neither they nor a prediction from them may define a part.
+        hidden = found.leaks and step > 0
+        moving = features.with_prediction(rollouts, 0 if hidden else step)
+        acting = moving.with_action(rollouts, code, step, hidden)
         for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
             if rows.sum() < 4 * _LEAST_ROWS or shares[step, place] < gate * (1e-3 if by_action else _SMALLEST_PART):
                 continue
             losses = raw[:, step, place]
-            parts = [*features.tree_parts(losses, rows, with_actions=False)]
-            parts += features.tree_parts(losses, rows, with_actions=True) if step == 0 else []
+            parts = [*features.tree_parts(losses, rows)]
+            parts += (part for part in acting.tree_parts(losses, rows) if part.by_action)
             for index, name in enumerate(code.names if by_action else ()):
                 parts.append(_Part(f'the action is "{name}"', rollouts.actions[:, 0, index] > 0, True))
             for clause, labels in code.clauses().items() if by_action and code.combinations else ():
@@ -172,7 +198,7 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
             for part in [_Part("", np.ones(len(rows), bool), False), *worst[:_MOST_TRIED]]:
                 scored += _suspects_in(rollouts, found, place, step, part, gate)
             if place < variables:
-                scored += _unexplained(rollouts, found, features, place, step, gate)
+                scored += _unexplained(rollouts, found, moving, place, step, gate)
                 scored += _overstated(rollouts, found, features, place, gate) if step == 0 else []
     # The surest place of each kind and variable, at the first step and later, says enough. More would cost power.
     surest: dict[tuple[str, int, bool], Suspect] = {}
@@ -194,7 +220,13 @@ def _unexplained(
     left = np.square(found.errors[:, step, own] - correction).sum(axis=1)
     moved = found.change[:, step, own] + correction
     effect = np.square(moved - found.other_change[:, step, own] - other_correction).sum(axis=1)
-    for part in features.tree_parts(left, rows, with_actions=False) if left[rows].any() else ():
+    # Errors that grow at a few starts may all fall in one tenth of them.
+    size = min(found.scale[step, place], found.effect_scale[step, place] / 2) * 2 * _SMALLEST_PART
+    largest = left[rows][left[rows] > np.quantile(left[rows], 1 - _SMALLEST_PART)].sum()
+    if found.is_calm and step and largest > max(left[rows].sum() / 2, gate * size * rows.sum()):
+        where = "", rollouts.valid[:, step]
+        yield -np.inf, Suspect("unexplained", place, step, *where, correction, other_correction, float(size))
+    for part in features.tree_parts(left, rows) if left[rows].any() else ():
         inside, outside = rows & part.inside, rows & ~part.inside
         # An effect is a difference of two rollouts, each of which has this error.
         size = min(
@@ -206,7 +238,8 @@ def _unexplained(
             continue
         # Rare jumps of the world fall in any part alike, and leave the other rows a small offset that is no sign of a
         # mistake. Later steps of neighbouring starts share their jumps.
-        large, overlap = left > max(gate * size, left[rows].mean() / 2), np.sqrt(step + 1)
+        large = left > max(gate * size, left[rows].mean() / 2)
+        overlap = np.sqrt(step + 1) if found.is_calm else step + 1
         there, everywhere = (int((large & each).sum() / overlap) for each in (inside, rows))
         p = scipy.special.bdtrc(there - 1, everywhere, inside.sum() / rows.sum())
         if p < _BY_CHANCE:
@@ -230,7 +263,7 @@ def _overstated(
     if rollouts.space.quantities[place].kind == "label" or claimed[rows].mean() < _SMALLEST_PART * gate * scale:
         return
     unreal = -2 * ((error - between) * (change - other)).sum(axis=1)
-    for part in (_Part("", np.ones(len(rows), bool), False), *features.tree_parts(claimed, rows, with_actions=False)):
+    for part in (_Part("", np.ones(len(rows), bool), False), *features.tree_parts(claimed, rows)):
         inside = rows & part.inside
         if z_scores(unreal[inside, None], rollouts.units[inside])[0] <= _SUSPICIOUS:
             continue
@@ -261,16 +294,20 @@ def _suspects_in(
         here(found.other_correction) if of_model else here(found.correction, columns),
     )
     taken = (policy.surprises, policy.other_surprises) if found.leaks else (rollouts.actions, policy.others)
-    ours, theirs = (
-        [
-            np.ones((len(error), 1)),
-            here(moved, at=0 if found.leaks else step),
-            fixed,
-            here(rollouts.read, at=0),
-            actions[inside, : step + 1].mean(axis=1),
-        ]
-        for moved, fixed, actions in zip((found.change, found.other_change), general, taken, strict=True)
-    )
+    start, one = here(rollouts.read, at=0), np.ones((len(error), 1))
+
+    def regressors(moved: Floats, fixed: Floats, actions: Floats) -> list[Floats]:
+        """The features of each small correction, under one set of actions."""
+        own, so_far = here(moved, at=0 if found.leaks else step), actions[inside, : step + 1]
+        sets = [[one], [own], [one, own, start], [one, own, fixed, start, so_far.mean(axis=1)]]
+        # What an action does to an angle or a label depends on where that stands.
+        before = start + here(moved, at=0 if found.leaks else step - 1) if step else start
+        last = np.hstack([one, *so_far[:, -2:].swapaxes(0, 1)])
+        products = (np.hstack([one, before])[:, :, None] * last[:, None]).reshape(len(one), -1)
+        sets += [[own, products], [one, own, rollouts.read[inside, 0], so_far[:, -1]]]
+        return [x for x in map(np.hstack, sets) if x.shape[1] <= max(_MOST_REGRESSORS, 4 * len(own.T))]
+
+    ours, theirs = map(regressors, (found.change, found.other_change), general, taken)
     corrections = _local_correction(ours, theirs, error, groups, *general)
     if of_model and corrections[0] is not general[0]:
         for each, predicted in zip(corrections, (rollouts.predicted, rollouts.other), strict=True):
@@ -304,18 +341,18 @@ def _local_correction(
     ours: list[Floats], theirs: list[Floats], error: Floats, groups: Array, general: Floats, other_general: Floats
 ) -> tuple[Floats, Floats]:
     """The best of the challenger's correction and some small linear ones, cross-fitted, for both sets of actions."""
-    is_open = groups != HELD
-    best, least = (general, other_general), np.square(error - general)[is_open].sum()
-    for blocks in ((0,), (1,), (0, 1, 3), (0, 1, 2, 3, 4)):
-        x, other = (np.hstack([each[block] for block in blocks]) for each in (ours, theirs))
-        made = np.zeros((2, *error.shape))
-        for half in (0, 1, HELD):
-            rows = groups == HELD if half == HELD else is_open & (groups % 2 == half)
-            seen = is_open & ~rows
-            gram = x[seen].T @ x[seen]
-            weights = np.linalg.solve(gram + np.diag(1e-4 * np.diag(gram) + 1e-12), x[seen].T @ error[seen])
-            made[:, rows] = x[rows] @ weights, other[rows] @ weights
-        loss = np.square(error - made[0])[is_open].sum()
+    is_open, half = groups != HELD, np.where(groups == HELD, 2, groups % 2)
+    halves, best, least = (half == 0, half == 1), None, np.square(error - general)[is_open].sum()
+    for x, other in zip(ours, theirs, strict=True):
+        # Each half is predicted by a fit on the other, and held-out starts by one on both.
+        grams, moments = ([x[rows].T @ y[rows] for rows in halves[::-1]] for y in (x, error))
+        gram, diagonal = np.stack([*grams, sum(grams)]), np.arange(x.shape[1])
+        gram[:, diagonal, diagonal] = gram[:, diagonal, diagonal] * (1 + 1e-4) + 1e-12
+        weights = np.linalg.solve(gram, np.stack([*moments, sum(moments)]))
+        loss = sum(np.square(error[rows] - x[rows] @ each).sum() for rows, each in zip(halves, weights, strict=False))
         if loss < 0.995 * least:
-            best, least = (made[0], made[1]), loss
-    return best
+            best, least = (x, other, weights), loss
+    if best is None:
+        return general, other_general
+    rows = np.arange(len(half))
+    return (best[0] @ best[2])[half, rows], (best[1] @ best[2])[half, rows]

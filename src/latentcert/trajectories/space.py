@@ -83,6 +83,11 @@ class Space:
         blank = np.zeros((1, len(self.state)))
         return np.repeat(np.arange(len(self)), [self._columns(each, blank).shape[1] for each in self.quantities])
 
+    @cached_property
+    def is_label(self) -> Array:
+        """Which columns belong to a label."""
+        return np.array([quantity.kind == "label" for quantity in self.quantities])[self.owner]
+
     def embed(self, states: Floats) -> Floats:
         """Encoded states (..., variables) as columns (..., columns)."""
         flat = states.reshape(-1, states.shape[-1])
@@ -163,9 +168,11 @@ def _period(steps: Floats) -> float:
     span = np.diff(np.quantile(steps, [0.002, 0.998]))[0] if len(steps) else 0.0
     for period in _PERIODS:
         jumps = change > period / 2
-        if 0.75 * period < span < 1.15 * period and jumps.any() and not jumps.all():
+        if span < 1.15 * period and jumps.any() and not jumps.all():
             wrapped, usual = np.abs(np.median(change[jumps]) - period), np.sqrt(np.square(change[~jumps]).mean())
-            if wrapped < min(0.35 * period, 4 * usual):
+            # An angle that seldom wraps fills little of its turn, so then its jumps must cross the usual seam.
+            seam = np.abs(np.median(steps[jumps].mean(axis=1)) - np.array([0, period / 2])).min() < usual
+            if wrapped < min(0.35 * period, 4 * usual) and (span > 0.75 * period or seam):
                 return period
     return 0.0
 

@@ -163,9 +163,10 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
     lacks = still_learning(called) if of_reading and unfinished[suspect.variable] else NOT_FINITE
     if suspect.what == "unexplained":
         lacks = (
-            f"At step {step + 1}{where}, {what} that is far larger than elsewhere, and {np.sqrt(ratio):.0%} of what it "
-            "must be judged against. A learner cannot account for it, so it may be the model's mistake or the world's "
-            "noise. More episodes that go there would tell, as would a pass of rollout's claim intervention."
+            f"At step {step + 1}{where or ', from a few starts'}, {what} that is far larger than elsewhere, and "
+            f"{np.sqrt(ratio):.0%} of what it must be judged against. A learner cannot account for it, so it may be "
+            "the model's mistake or the world's noise. More such episodes would tell, as would a pass of rollout's "
+            "claim intervention."
         )
     return _ours(
         name,
