@@ -39,6 +39,7 @@ from latentcert.inputs.in_memory import (
     spooled,
     widened,
 )
+from latentcert.stored.blocks import read_blocks
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", *HDF5_SUFFIXES)
@@ -118,9 +119,8 @@ def first_non_finite(values: Array) -> tuple[int, ...] | None:
         return None
     if values.ndim == 0:
         return None if np.isfinite(values) else ()
-    largest = LARGEST_VALUE if values.dtype.itemsize > 4 else np.inf
-    for rows in row_blocks(len(values), math.prod(values.shape[1:])):
-        finite = np.abs(values[rows]) < largest
+    for rows, block in read_blocks(values):
+        finite = np.abs(block) < LARGEST_VALUE if values.dtype.itemsize > 4 else np.isfinite(block)
         if not finite.all():
             row, *rest = map(int, np.unravel_index(finite.argmin(), finite.shape))
             return (rows.start + row, *rest)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array, Bundle, Floats, Rows, row_blocks
+from latentcert.checks.arrays import Array, Bundle, Floats, Rows
 from latentcert.inputs.source import Coincidences
 from latentcert.inputs.state import state_columns
+from latentcert.stored.blocks import read_blocks
 
 ANY_MODEL = "any model"
 """Stands in place of a model's weights, in the fingerprint of a prompt whatever model read it."""
@@ -41,9 +42,9 @@ def row_keys(array: Array | Rows) -> Array:
     """A quick 64-bit hash of each row of an array, at float32 precision."""
     width = math.prod(array.shape[1:])
     keys, weights = np.empty(len(array), np.uint64), mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
-    for block in row_blocks(len(array), width):
+    for block, values in read_blocks(array):
         with np.errstate(over="ignore"):
-            rows = np.asarray(array[block], np.float32) + np.float32(0)  # Adding zero drops the sign of −0.
+            rows = np.asarray(values, np.float32) + np.float32(0)  # Adding zero drops the sign of −0.
         keys[block] = np.einsum("ij,j->i", rows.reshape(len(rows), width).view(np.uint32), weights)
     return mixed(keys)
 
@@ -51,9 +52,9 @@ def row_keys(array: Array | Rows) -> Array:
 def row_fingerprints(array: Array | Rows) -> Array:
     """One fingerprint a row. Values are rounded to float32, so saving at another precision hides no look."""
     prints = np.empty(len(array), np.uint64)
-    for block in row_blocks(len(array), math.prod(array.shape[1:])):
+    for block, values in read_blocks(array):
         with np.errstate(over="ignore"):
-            rows = np.asarray(array[block], np.float32)
+            rows = np.asarray(values, np.float32)
         prints[block] = [fingerprint(row.tobytes()) for row in rows]
     return prints
 

@@ -1,14 +1,14 @@
 """Hashes of content. They never depend on a file's format, a path or an array's memory order."""
 
 import hashlib
-import math
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import rfc8785
 
-from latentcert.checks.arrays import Array, Bundle, Json, Rows, row_blocks
+from latentcert.checks.arrays import Array, Bundle, Json, Rows
+from latentcert.stored.blocks import read_bytes
 
 _TEXT_BLOCK = 100_000
 
@@ -36,27 +36,28 @@ def array_digest(array: Array | Rows) -> str:
     if not array.shape:
         digest.update(np.asarray(array).tobytes())
         return digest.hexdigest()
-    for block in row_blocks(len(array), math.prod(array.shape[1:])):
-        digest.update(np.ascontiguousarray(array[block]).reshape(-1).view(np.uint8).data)
+    for content in read_bytes(array):
+        digest.update(content)
     return digest.hexdigest()
 
 
-def _column_digest(column: pl.Series) -> str:
-    """Return the SHA-256 of a column: of which rows are null, and then its values as UTF-8 text or float64."""
-    digest = hashlib.sha256(column.is_null().to_numpy().astype(np.uint8).tobytes())
+def _column_digest(nulls: pl.Series, column: pl.Series) -> str:
+    """Return the SHA-256 of a column: of which rows were null, and then its values as UTF-8 text or float64."""
+    digest = hashlib.sha256(nulls.to_numpy().astype(np.uint8).tobytes())
     if column.dtype == pl.String:
-        text = column.fill_null("")
-        digest.update(text.str.len_bytes().to_numpy().astype("<i8").tobytes())
-        for start in range(0, len(text), _TEXT_BLOCK):
-            digest.update("".join(text.slice(start, _TEXT_BLOCK).to_list()).encode())
+        digest.update(column.str.len_bytes().to_numpy().astype("<i8").tobytes())
+        for start in range(0, len(column), _TEXT_BLOCK):
+            digest.update("".join(column.slice(start, _TEXT_BLOCK).to_list()).encode())
     else:
-        digest.update(column.cast(pl.Float64).fill_null(0.0).to_numpy().astype("<f8").tobytes())
+        digest.update(column.to_numpy().astype("<f8").tobytes())
     return digest.hexdigest()
 
 
 def table_digest(table: pl.DataFrame) -> str:
     """Return the SHA-256 of a table of text, numbers or booleans. The order of its columns does not count."""
-    return json_digest({column.name: _column_digest(column) for column in table.get_columns()})
+    filled = table.select(pl.col(pl.String).fill_null(""), pl.exclude(pl.String).cast(pl.Float64).fill_null(0.0))
+    nulls = table.select(pl.all().is_null()).get_columns()
+    return json_digest({each.name: _column_digest(each, filled.get_column(each.name)) for each in nulls})
 
 
 def bundle_digest(bundle: Bundle) -> str:

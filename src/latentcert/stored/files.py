@@ -14,7 +14,8 @@ import numpy as np
 import polars as pl
 import safetensors.numpy
 
-from latentcert.checks.arrays import Array, Bundle, Json, Rows, row_blocks
+from latentcert.checks.arrays import Array, Bundle, Json, Rows
+from latentcert.stored.blocks import read_bytes
 
 _OWN_FILE_BYTES = 2**23
 _INDEX = "bundle.json"
@@ -97,8 +98,7 @@ def write_array(path: Path, array: Array | Rows) -> None:
     header = {"descr": array.dtype.str, "fortran_order": False, "shape": tuple(array.shape)}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for block in row_blocks(len(array), math.prod(array.shape[1:])):
-            file.write(np.ascontiguousarray(array[block]).tobytes())
+        file.writelines(read_bytes(array))
 
 
 def save_bundle(bundle: Bundle, folder: Path) -> None:
