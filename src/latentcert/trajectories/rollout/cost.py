@@ -36,7 +36,7 @@ def rollout_cost(
     components = min(width, most_components(protocol.history)) if projected else width
 
     seconds = 1.5 + sum(rows * (2e-5 + 6e-8 * each) + 4 * is_projected(protocol.history, each) for each in widths)
-    seconds += 2 * steps * (protocol.samples or 1) * (3e-6 + 2e-8 * width)
+    seconds += 2 * steps * (protocol.samples or 1) * (3e-6 + 2e-8 * components + 6e-9 * width * projected)
     seconds += bool(columns) * 3e-4 * starts + 3e-6 * steps * columns
 
     data = rows * (500 + _FLOAT * (5 * columns + projected * components)) + 16e3 * width

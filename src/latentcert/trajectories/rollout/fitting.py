@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentcert.checks.arrays import Bundle, Floats, prefixed, rms
+from latentcert.checks.arrays import Bundle, Floats, prefixed
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.spectrum import Matrix, Spectrum
-from latentcert.inputs.forest import Forest, Moves, lengths
+from latentcert.inputs.forest import Forest, Moves, take
 from latentcert.method import Parts
+from latentcert.stored.blocks import cached_blocks
 from latentcert.trajectories.probes import Candidates, Labelled, about_as_good, fit_probes, read_state, score
 from latentcert.trajectories.reader import MOST_ROWS
 from latentcert.trajectories.rollout.fitted import Fitted, LinearDynamics, Steps, within
@@ -60,15 +61,26 @@ def fit_site(cell: RolloutCell, train: Forest, dev: Forest, site: str) -> tuple[
 
 def _sizes(train: Forest, site: str, steps: Moves) -> dict[str, float]:
     """The RMS spread of the steps' starts, the steps' RMS length, and the rounding noise that both must exceed."""
-    starts = Matrix.of(train.at(site), np.unique(steps.start))
-    mean = starts.mean()
-    spread = float(np.sqrt(starts.scatter(mean)))
-    rounding = train.rounding(site, float(np.hypot(spread, np.linalg.norm(mean))))
+    array, is_distinct = train.at(site), np.zeros(len(steps), bool)
+    is_distinct[np.unique(steps.start, return_index=True)[1]] = True
+    # Sums about one of the starts lose nothing to a large mean, and need only one pass.
+    origin = take(array, steps.start[0])
+    total, squares, moved = np.zeros(len(origin)), 0.0, 0.0
+    for block in cached_blocks(len(steps), len(origin)):
+        starts, ends = take(array, steps.start[block]), take(array, steps.target[block])
+        ends -= starts
+        starts = starts[is_distinct[block]]
+        starts -= origin
+        total += starts.sum(axis=0)
+        squares, moved = squares + np.vdot(starts, starts), moved + np.vdot(ends, ends)
+    shift = total / is_distinct.sum()
+    spread = float(np.sqrt(max(squares / is_distinct.sum() - shift @ shift, 0)))
+    norm = float(np.linalg.norm(origin + shift))
     return {
         "spread": spread,
-        "displacement": rms(lengths(train.at(site), steps)),
-        "rounding": rounding,
-        "norm": float(np.linalg.norm(mean)),
+        "displacement": float(np.sqrt(moved / len(steps))),
+        "rounding": train.rounding(site, float(np.hypot(spread, norm))),
+        "norm": norm,
     }
 
 

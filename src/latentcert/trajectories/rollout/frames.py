@@ -1,7 +1,7 @@
 """The coordinates in which frames are fitted and read. Wide frames are projected on their principal axes."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from latentcert.checks.spectrum import Matrix
 _MOST_COLUMNS, _MOST_COMPONENTS, _SAMPLE = 1_024, 512, 2_048
 # The Gram matrix squares the condition number, so a smaller component would be mostly rounding.
 _LEAST_EIGENVALUE = 1e-10
-_BLOCK_VALUES = 2**24
+_BLOCK_ROWS, _BLOCK_VALUES = 1_024, 2**26
 """Each product reads all of the axes, which only a large block of rows makes worth while."""
 _WORTH_KEEPING = 8
 
@@ -60,9 +60,12 @@ class Frames:
 
     def __call__(self, frames: Array) -> Floats:
         """Project frames on the coordinates: (..., width) → (..., components)."""
-        if self.axes is None:
+        if self.axes is None or self.mean is None:
             return np.asarray(frames, np.float64)
-        return ((frames - self.mean).reshape(-1, len(self.axes)) @ self.axes).reshape(*frames.shape[:-1], -1)
+        # The blocks of columns are the same for any number of frames, so that equal frames are rounded alike.
+        flat, blocks = frames.reshape(-1, len(self.axes)), row_blocks(len(self.axes), _BLOCK_ROWS)
+        products = ((flat[:, block] - self.mean[block]) @ self.axes[block] for block in blocks)
+        return reduce(np.add, products).reshape(*frames.shape[:-1], -1)
 
     def of_predicted(self, frames: Array) -> Floats:
         """Project a model's frames in their own precision, which for float32 is twice as fast and loses nothing."""
@@ -103,7 +106,7 @@ class Coordinates:
     def project(self, rows: Array) -> None:
         """Project those of these rows that are not yet, in a few large products."""
         missing = np.unique(rows[~self._done[rows]])
-        size = max(1, _BLOCK_VALUES // self._array.shape[1])
+        size = int(np.clip(_BLOCK_VALUES // self._array.shape[1], 1, _BLOCK_ROWS))
         for first in range(0, len(missing), size):
             block = missing[first : first + size]
             self.fill(block, self._frames(self._array[block]))

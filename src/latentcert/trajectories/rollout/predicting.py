@@ -29,6 +29,8 @@ WILD_NUMBER = 1e6
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**23, 1_024
 _WILD_FRAME = 1e4
+_LEAST_LENGTH = 1e-15
+"""A shorter length may have lost its squares to underflow, in float32."""
 _READER_STARTS, _READER_STEPS = 200, 10
 _SAMPLING_SHARE, _MOST_SAMPLES, _TRIAL_SAMPLES, _TRIAL_STARTS = 0.02, 256, 4, 64
 
@@ -175,8 +177,7 @@ class Predictor:
                 seed = stable_hash(self.cell.seed, "rollout", part.future[0, 0], sample) % 2**32
                 rolled = self.own.model(part.forest.at(self.fitted.site)[part.context], actions, seed)
             largest = min(LARGEST_VALUE, _WILD_FRAME * (self.fitted.sizes["spread"] + self.fitted.sizes["norm"]))
-            reach = np.maximum(rolled.max(axis=2), -rolled.min(axis=2))
-            lost = np.logical_or.accumulate(~(reach <= np.float64(largest)), axis=1)
+            lost = np.logical_or.accumulate(_exceed(rolled, largest), axis=1)
         rolled[lost] = 0
         if self.own.model is None:
             frames = rolled
@@ -256,6 +257,15 @@ def windows_of(context: Floats, predicted: Floats) -> Floats:
     """The last `history` frames, true or predicted, at each step of a rollout: (n, horizon, history × components)."""
     frames, history = np.concatenate([context, predicted], axis=1), context.shape[1]
     return np.concatenate([frames[:, first : first + predicted.shape[1]] for first in range(1, history + 1)], axis=2)
+
+
+def _exceed(frames: Array, largest: float) -> Array:
+    """Which frames have a value that is not finite, or is over `largest` in size."""
+    # No value is larger than its frame's length, which one quick pass finds. The margin is for that sum's rounding.
+    lengths = np.sqrt(np.vecdot(frames, frames), dtype=np.float64)
+    doubtful = ~((lengths > _LEAST_LENGTH) & (lengths < largest / 2))
+    doubtful[doubtful.copy()] = ~(np.abs(frames[doubtful]).max(axis=1) <= np.float64(largest))
+    return doubtful
 
 
 def _encoded_states(state: State, values: Array) -> Floats:

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from latentcert.checks.arrays import Array, Floats
+from latentcert.checks.arrays import Array, Floats, Rows
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.errors import InputError
 from latentcert.inputs.fingerprints import mixed, row_keys
@@ -100,12 +100,29 @@ def repeats(train: Forest, held: Transitions, site: str) -> Array:
     """Which held-out starts have exactly the context and actions of a training window, and so test nothing new."""
     names = () if train.inputs is not None else train.action_names
 
-    def keys(windows: Transitions) -> Array:
-        """A hash of each window's context frames and of its actions."""
-        forest, found = windows.forest, np.zeros(len(windows), np.uint64)
+    def action_keys(windows: Transitions) -> Array:
+        """A hash of each window's number of valid steps and of its actions."""
+        forest = windows.forest
         actions = forest.action_codes(names).astype(np.uint64) if forest.inputs is None else row_keys(forest.inputs)
-        for column in (*row_keys(forest.at(site))[windows.context].T, *actions[windows.rows[:, 1:]].T):
-            found = mixed(found + column + np.uint64(1))
-        return mixed(found + windows.valid.sum(axis=1).astype(np.uint64))
+        return _joined(windows.valid.sum(axis=1).astype(np.uint64), actions[windows.rows[:, 1:]])
 
-    return np.isin(keys(held), keys(Transitions.of(train, held.context.shape[1], held.valid.shape[1], len(train))))
+    def with_frames(windows: Transitions, keys: Array) -> Array:
+        """These windows' keys, joined with a hash of their context frames."""
+        rows, place = np.unique(windows.context, return_inverse=True)
+        return _joined(keys, row_keys(Rows(windows.forest.at(site), rows))[place.reshape(windows.context.shape)])
+
+    known = Transitions.of(train, held.context.shape[1], held.valid.shape[1], len(train))
+    ours, theirs = action_keys(held), action_keys(known)
+    # Frames may be wide, so they are read only where the actions agree.
+    repeated, shared = np.isin(ours, theirs), np.isin(theirs, ours)
+    if repeated.any():
+        suspects = with_frames(held[repeated], ours[repeated])
+        repeated[repeated.copy()] = np.isin(suspects, with_frames(known[shared], theirs[shared]))
+    return repeated
+
+
+def _joined(keys: Array, more: Array) -> Array:
+    """A hash of each key and its row of further keys, in their order."""
+    for column in more.T:
+        keys = mixed(mixed(keys) + column + np.uint64(1))
+    return keys
