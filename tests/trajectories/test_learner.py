@@ -13,9 +13,9 @@ GROUP = np.where(UNITS >= 70, HELD, UNITS % GROUPS)
 IS_HELD, ONE = GROUP == HELD, np.zeros(1, np.int64)
 
 
-def predicted(x, y):
+def predicted(x, y, network=False):
     inputs = Inputs(x[:, :1], x, [x])
-    return Learner.of(inputs, y[:, None], ONE, UNITS, GROUP)(inputs, GROUP)[:, 0]
+    return Learner.of(inputs, y[:, None], ONE, UNITS, GROUP, network=network)(inputs, GROUP)[:, 0]
 
 
 @pytest.mark.parametrize(
@@ -54,3 +54,16 @@ def test_the_bagged_trees_are_scikit_learns_random_forest(columns):
     x, y, new = rng.normal(size=(80, 5)), rng.normal(size=(80, columns)), rng.normal(size=(20, 5))
     forest = RandomForestRegressor(8, min_samples_leaf=3, max_features=0.6, max_depth=12, random_state=0)
     assert bagged_trees(x, y)(new) == pytest.approx(forest.fit(x, y.squeeze()).predict(new).reshape(20, -1))
+
+
+def test_the_network_finds_the_directions_that_matter_among_many():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((ROWS, 10))
+    y = np.sinh(x[:, :3].sum(axis=1) / 2) + np.abs(x[:, 3] - x[:, 4])
+    with_it, without = (np.square(predicted(x, y, network=each) - y)[IS_HELD].mean() for each in (True, False))
+    assert with_it < 0.01 * y.var() < without / 5
+
+
+def test_it_keeps_a_fit_that_removes_most_of_an_error_which_few_units_hold():
+    x = np.random.default_rng(0).standard_normal((ROWS, 1)) * np.where(UNITS < 4, 30, 1)[:, None]
+    assert predicted(x, 3 * x[:, 0]) == pytest.approx(3 * x[:, 0])

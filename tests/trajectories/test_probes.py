@@ -10,6 +10,7 @@ from sklearn.metrics import r2_score
 from latentcert.checks.spectrum import Matrix, Spectrum
 from latentcert.inputs.state import UNSEEN, State, Variable
 from latentcert.trajectories.probes import Candidates, read_state
+from latentcert.trajectories.space import Space
 
 NUMBER = State((Variable("state_x", changes=True),))
 LABEL = State((Variable("state", ["a", "b", "c"], changes=True),))
@@ -57,3 +58,12 @@ def test_the_reader_is_regularised_for_predictions_that_lie_off_the_data():
     probe, reader = candidates.best([natural])[0], candidates.best([natural, predicted])[0]
     assert r2_score(x, read_state(NUMBER, probe, off)) < 0
     assert r2_score(x, read_state(NUMBER, reader, off)) > 0.99
+
+
+@pytest.mark.parametrize(("start", "kind"), [(np.pi - 0.3, "angle"), (40.0, "number")])
+def test_an_angle_that_seldom_wraps_is_known_by_its_seam(start, kind):
+    moving = np.linspace(-1, 1, 3000)
+    steps = np.column_stack([moving, moving + 0.1]) + (start - np.pi + 0.3)
+    steps[:3] = np.array([0.25, 0.35 - 2 * np.pi]) + start
+    state = State((Variable("x"),))
+    assert Space.of(state, steps[..., None]).quantities[0].kind == kind

@@ -11,7 +11,7 @@ from latentcert.trajectories.learner import HELD, Inputs, Learner, twins, twins_
 from latentcert.trajectories.transitions import LAGS
 
 _LEAST_SURPRISE = 1e-4
-_STILL_LEARNING, _PARTED = 0.2, 0.25
+_STILL_LEARNING, _PARTED, _ON_BORDERS = 0.2, 0.25, 2
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Policy:
             return Inputs(0 * last, np.hstack([before, known]), (read, np.hstack([read, last])))
 
         mean = taken[is_open, 0].mean(axis=0)
-        learner = Learner.of(inputs(slice(1)), taken[:, 0] - mean, owner, units, groups)
+        learner = Learner.of(inputs(slice(1)), taken[:, 0] - mean, owner, units, groups, network=True)
         expected = mean + learner(inputs(slice(None)), np.repeat(groups, horizon)).reshape(taken.shape)
         surprises = taken - expected
         variance, left = taken[is_open, 0].var(axis=0), np.square(surprises[is_open, 0]).mean(axis=0)
@@ -63,7 +63,8 @@ class Policy:
         if discrete:
             # Chance parts the nearest pairs as often as any. A rule leaves the learner in doubt only at its borders.
             first, second = (taken[is_open, 0][each] for each in twins(known, steps))
-            chance &= np.square(first - second).sum(axis=1).mean() / 2 > _PARTED * left.sum()
+            parted = (first != second).any(axis=1)
+            chance &= parted.sum() > _ON_BORDERS and parted.mean() > _PARTED * left.sum()
         else:
             recurs = twins_agree(known, surprises[is_open, 0], owner, steps, least=0.05)
             # If one component is too intricate for the learner, what it leaves of the others proves no chance.

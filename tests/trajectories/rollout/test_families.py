@@ -2,11 +2,12 @@
 
 import os
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 
-from tests.families import FAMILIES, play, wheel
+from tests.families import FAMILIES, episodes, play, wheel
 from tests.trajectories.rollout.worlds import leaky
 from tests.worlds import judge_rollout
 
@@ -135,3 +136,55 @@ def test_an_error_that_cannot_be_learnt_stops_a_pass_only_where_it_is_confined_t
     claim = judge_rollout(arguments)[0]["rollout"]
     assert claim.verdict == ("SUPPORTED" if share_of_starts == 1 else "UNTESTABLE"), claim.reason
     assert share_of_starts == 1 or 'where "state_1" ≤ -0.' in claim.reason
+
+
+def _bounce(x, push, bias=0.0):
+    speed = x[:, 1] - 0.25 + 0.3 * push[:, 0] + bias
+    moved = np.column_stack([x[:, 0] + 0.2 * speed, speed])
+    return np.where(moved[:, :1] < 0, -0.85 * moved, moved)
+
+
+@pytest.mark.parametrize("bias", [0.0, 0.04])
+def test_a_small_error_that_bounces_magnify_at_a_few_starts_stops_a_pass(bias):
+    rng = np.random.default_rng(0)
+    pushes = rng.uniform(-1, 1, (120, 18, 1))
+    states = play(_bounce, rng.uniform([0, -1], [1, 1], (120, 2)), pushes)
+    claim = judge_rollout(episodes(states, pushes, states, predictor=partial(_bounce, bias=bias), horizon=6))[0]
+    assert (claim["rollout"].verdict == "SUPPORTED") == (not bias), claim["rollout"].reason
+
+
+def test_a_fault_of_a_later_action_is_found_in_noise_and_named():
+    rng = np.random.default_rng(0)
+    pushes = rng.uniform(-1, 1, (150, 20, 2))
+    states = play(lambda x, a: 0.9 * x + a[:, 1:] + 0.5 * rng.normal(size=x.shape), rng.normal(size=(150, 1)), pushes)
+
+    def lagging(context, a):
+        felt = np.concatenate([a[:, :1, 1:], np.where(a[:, 1:, :1] > 0.6, a[:, :-1, 1:], a[:, 1:, 1:])], axis=1)
+        return play(lambda x, push: 0.9 * x + push, context[:, -1], felt)[:, 1:]
+
+    claim = judge_rollout(episodes(states, pushes, states, model=lagging, horizon=3))[0]["rollout"]
+    assert claim.verdict == "NOT_SUPPORTED" and re.search(r"step 2 where .*action 0 > 0\.[56]", claim.reason)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("exploration", [0.0, 0.25])
+def test_a_discrete_policy_has_overlap_only_if_it_explores(exploration, seed):
+    rng = np.random.default_rng(seed)
+    angles = rng.uniform(0, 2 * np.pi, (80, 1)) + 0.5 * np.arange(11)
+    states = rng.uniform(1, 3, (80, 1, 1)) * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+    actions = np.digitize(states[:, :-1] @ [1, 0.7], [-1, 1])
+    actions = np.where(rng.random(actions.shape) < exploration, rng.integers(3, size=actions.shape), actions)
+    assert (judge_rollout(episodes(states, actions, states, horizon=1))[1]["overlap"] > 0) == (exploration > 0)
+
+
+def test_an_exact_model_passes_through_a_sharply_squashed_code_and_glitches():
+    rng = np.random.default_rng(0)
+    pushes, turn = rng.normal(size=(100, 15, 4)), np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    states = play(lambda x, a: x + 0.2 * a, rng.normal(size=(100, 4)), pushes)
+    logged = states + 10 * rng.normal(size=states.shape) * (rng.random(states.shape) < 0.003)
+
+    def predictor(h, a):
+        return np.arcsinh(np.sinh(h) + 3 * 0.2 * a @ turn)
+
+    claim = judge_rollout(episodes(np.arcsinh(3 * states @ turn), pushes, logged, predictor=predictor, horizon=3))[0]
+    assert claim["rollout"].verdict == "SUPPORTED", claim["rollout"].reason

@@ -20,7 +20,7 @@ from latentcert.trajectories.space import Space, per_variable
 from latentcert.trajectories.transitions import ActionCode
 from latentcert.workers.scheduler import Scheduler
 
-_NEVER_OUTPUT = 1e-4
+_NEVER_OUTPUT, _GIVEN_UP = 1e-4, 0.1
 
 
 def fit(cell: RolloutCell, parts: Parts, scheduler: Scheduler) -> Bundle:
@@ -98,7 +98,7 @@ def _with_reader(
         predicted, sample = [(Matrix.of(ends[0]), ends[1])], _sample(rows)
         width = ends[0].shape[1] // protocol.history
         span = _output_span(ends[0][:, -width:], sample[0][:, -width:])
-        if span is not None and _loses_nothing(span, Space.of_forest(state, train), sample, _sample(held)):
+        if span is not None and _loses_little(span, Space.of_forest(state, train), sample, _sample(held)):
             whole, fitted = rows[0], replace(fitted, span=span)
             rows = Matrix(whole.rows, whole.width, lambda block: within(span, whole.read(block))), rows[1]
             probes = Candidates.of(state, Spectrum.of(rows[0]), rows[1])
@@ -122,8 +122,8 @@ def _output_span(predicted: Floats, true: Floats) -> Floats | None:
     return axes[:, output] if output.any() and real[~output].sum() > _NEVER_OUTPUT * real.sum() else None
 
 
-def _loses_nothing(span: Floats, space: Space, train: tuple[Floats, Floats], held: tuple[Floats, Floats]) -> bool:
-    """Whether a line reads every variable from frames within a span about as well as from whole ones."""
+def _loses_little(span: Floats, space: Space, train: tuple[Floats, Floats], held: tuple[Floats, Floats]) -> bool:
+    """Whether a line reads every variable from frames within a span nearly as well as from whole ones."""
 
     def losses(span: Floats | None) -> Floats:
         """Each variable's mean squared error on the held rows."""
@@ -131,4 +131,5 @@ def _loses_nothing(span: Floats, space: Space, train: tuple[Floats, Floats], hel
         weights = np.linalg.lstsq(rows, space.embed(train[1]), rcond=1e-6)[0]
         return per_variable(np.square(new @ weights - space.embed(held[1])).mean(axis=0), space.owner)
 
-    return bool(about_as_good(losses(span), losses(None)).all())
+    # The flexible reader makes up for a curve, whereas no reader could read the model in directions that it lacks.
+    return bool(about_as_good(losses(span), losses(None) + _GIVEN_UP).all())
