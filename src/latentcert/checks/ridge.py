@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -10,10 +10,15 @@ import scipy.linalg
 import scipy.sparse
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
-from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.checks.spectrum import Matrix, Moments, Spectrum
+from latentcert.checks.tridiagonal import Tridiagonal
 
 Rank = int | None
 """The rank to which a fit is reduced, or None for full rank."""
+Basis = Spectrum | Tridiagonal
+"""Directions among some features, in which their ridge regressions are cheap to solve."""
+Errors = Callable[[Sequence[float], Sequence[Rank]], Floats]
+"""The errors of each penalty at each rank, which are the first two axes."""
 
 PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 """The default ridge penalties, as multiples of the features' mean non-zero eigenvalue."""
@@ -52,36 +57,39 @@ class Affine:
 class Ridge:
     """A ridge regression of targets on features, prepared so that a fit at any penalty and rank is cheap."""
 
-    spectrum: Spectrum
-    """The principal axes of the features."""
+    spectrum: Basis
+    """The principal axes of the features, or another basis of them."""
     cross: Floats
-    """(axes, targets): the cross-products of the centred features, along those axes, with the targets."""
+    """(basis, targets): the right-hand sides. For axes, the cross-products of the centred features and the targets."""
     bias: Floats
     """The mean of the targets."""
     _directions: dict[float, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, spectrum: Spectrum, targets: Matrix) -> Self:
+    def of(cls, spectrum: Basis, targets: Matrix) -> Self:
         """Prepare the regression of `targets` on the rows from which `spectrum` was computed."""
         return cls(spectrum, *spectrum.cross(targets))
 
     @classmethod
+    def of_moments(cls, spectrum: Spectrum, moments: Moments) -> Self:
+        """Prepare the regression whose rows have this spectrum and these moments, without reading a row."""
+        return cls(spectrum, spectrum.axes.T @ moments.cross, moments.bias)
+
+    @classmethod
     def pooled(cls, each: Sequence[Self], features: Matrix) -> Self:
-        """Merge several unweighted regressions into the regression on all their rows, without reading a row.
+        """Merge several unweighted regressions on principal axes into that on all their rows, without reading a row.
 
         `features` is those rows together. It is only kept in the result's spectrum.
         """
-        counts = np.array([ridge.spectrum.rows.rows for ridge in each])
-        x, y = np.stack([ridge.spectrum.mean for ridge in each]), np.stack([ridge.bias for ridge in each])
-        mean, bias = Matrix.of(x).mean(counts), Matrix.of(y).mean(counts)
-        between = (x - mean).T * counts
-        gram, cross = between @ (x - mean), between @ (y - bias)
-        for ridge in each:
-            root = ridge.spectrum.axes * np.sqrt(ridge.spectrum.values)
-            gram += root @ root.T
-            cross += ridge.spectrum.axes @ ridge.cross
-        spectrum = Spectrum.of_gram(features, None, mean, gram)
-        return cls(spectrum, spectrum.axes.T @ cross, bias)
+        moments = Moments.joined(ridge._moments() for ridge in each)
+        return cls.of_moments(Spectrum.of_moments(features, moments), moments)
+
+    def _moments(self) -> Moments:
+        """The moments of the regression's rows, from their principal axes."""
+        spectrum = self.spectrum
+        assert isinstance(spectrum, Spectrum)
+        gram = spectrum.scatter(spectrum.axes.T)
+        return Moments(spectrum.rows.rows, spectrum.mean, gram, self.bias, spectrum.lifted(self.cross))
 
     @cached_property
     def _compact_cross(self) -> tuple[Floats, Floats | None]:
@@ -94,22 +102,18 @@ class Ridge:
         basis, triangle = np.linalg.qr(self.cross.T)
         return np.ascontiguousarray(triangle.T), basis
 
-    def _shrinkage(self, penalty: float) -> Floats:
-        """The ridge factor of each principal axis: 1 / (eigenvalue + penalty × mean eigenvalue)."""
-        return 1.0 / (self.spectrum.values + penalty * self.spectrum.scale)
-
     def _leading(self, penalty: float, most: int) -> tuple[Floats, Floats]:
         """The fitted values' `most` + 1 largest variances and their directions, in the basis of `_compact_cross`."""
         count = most + 1
         # The directions that a grid has found serve the fit of any of its ranks.
         if penalty not in self._directions or len(self._directions[penalty][0]) < count:
-            fitted = (np.sqrt(self.spectrum.values) * self._shrinkage(penalty))[:, None] * self._compact_cross[0]
-            size = fitted.shape[1]
+            scatter = self.spectrum.scatter(self.spectrum.solve(penalty, self._compact_cross[0]))
+            size = len(scatter)
             if size <= 4 * count:
-                variances, vectors = np.linalg.eigh(fitted.T @ fitted)
+                variances, vectors = np.linalg.eigh(scatter)
             else:
                 variances, vectors = scipy.linalg.eigh(
-                    fitted.T @ fitted, subset_by_index=(size - count, size - 1), check_finite=False, overwrite_a=True
+                    scatter, subset_by_index=(size - count, size - 1), check_finite=False, overwrite_a=True
                 )
             leading = np.ascontiguousarray(vectors[:, ::-1][:, :count])
             self._directions[penalty] = np.maximum(variances[::-1][:count], 0.0), leading
@@ -117,38 +121,46 @@ class Ridge:
 
     def _is_full_rank(self, rank: Rank) -> bool:
         """Whether reducing a fit to this rank would leave it unchanged."""
-        return rank is None or rank >= min(self.cross.shape)
+        return rank is None or rank >= min(self.spectrum.rank, len(self.bias))
 
     def fit(self, penalty: float, rank: Rank = None) -> Affine:
         """The ridge map at this penalty, with its outputs projected on the fitted values' `rank` leading axes."""
         spectrum = self.spectrum
-        shrinkage = self._shrinkage(penalty)[:, None]
         if rank is None or self._is_full_rank(rank):
-            return Affine(spectrum.mean, spectrum.axes, shrinkage * self.cross, self.bias)
+            return Affine(spectrum.mean, *spectrum.factors(spectrum.solve(penalty, self.cross)), self.bias)
         (variances, directions), (cross, basis) = self._leading(penalty, rank), self._compact_cross
         directions = directions[:, : _untied_rank(variances, rank)]
         right = np.ascontiguousarray((directions if basis is None else basis @ directions).T)
-        return Affine(spectrum.mean, spectrum.axes @ (shrinkage * (cross @ directions)), right, self.bias)
+        return Affine(spectrum.mean, spectrum.lifted(spectrum.solve(penalty, cross @ directions)), right, self.bias)
 
     def squared_errors(
         self, features: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
     ) -> Floats:
         """The squared error ‖fit(x) − y‖² of new rows, as (penalties, ranks, rows), without forming any fit."""
-        coordinates, residual = (features - self.spectrum.mean) @ self.spectrum.axes, targets - self.bias
+        return self.errors_on(features, targets)(penalties, ranks)
+
+    def errors_on(self, features: Floats, targets: Floats) -> Errors:
+        """`squared_errors` for any number of grids, with the work that they share done once."""
+        return partial(self._squared_errors, self.spectrum.along(features), targets - self.bias)
+
+    def _squared_errors(
+        self, coordinates: Floats, residual: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
+    ) -> Floats:
+        """`squared_errors` of rows that are already in the basis, and of targets that are already centred."""
         base = np.einsum("ij,ij->i", residual, residual)
         reduced = [rank for rank in ranks if rank is not None and not self._is_full_rank(rank)]
-        errors = np.empty((len(penalties), len(ranks), len(features)))
+        errors = np.empty((len(penalties), len(ranks), len(residual)))
         if not reduced and self.cross.shape[0] < self.cross.shape[1]:
             # No direction is wanted, so inner products do, at a fraction of the cost of a basis.
             gram, twice = self.cross @ self.cross.T, 2 * residual @ self.cross.T
             for row, penalty in zip(errors, penalties, strict=True):
-                weighted = coordinates * self._shrinkage(penalty)
+                weighted = self.spectrum.solve(penalty, coordinates.T).T
                 row[:] = base + np.einsum("ij,ij->i", weighted, weighted @ gram - twice)
             return np.maximum(errors, 0.0)
         cross, basis = self._compact_cross
         twice = 2 * (residual if basis is None else residual @ basis)
         for row, penalty in zip(errors, penalties, strict=True):
-            predicted = (coordinates * self._shrinkage(penalty)) @ cross
+            predicted = coordinates @ self.spectrum.solve(penalty, cross)
             row[:] = base + np.einsum("ij,ij->i", predicted, predicted - twice)
             if reduced:
                 variances, directions = self._leading(penalty, max(reduced))

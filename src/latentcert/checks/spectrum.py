@@ -1,16 +1,19 @@
 """Means, scales and principal axes of rows, computed a block at a time so that the rows need not fit in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.linalg import lapack
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
 
 _ZERO_EIGENVALUE = 1e-14  # Singular values under 1e-7 of the largest.
 _WELL_CONDITIONED = 1e-7
 """The least ratio of smallest to largest eigenvalue at which a wide matrix's Gram matrix is trusted."""
+_DEFINITE = 1e-10
+"""A Gram matrix is solved without its eigenvalues only if they all exceed this share of its Frobenius norm."""
 _TIE = 1e-9
 
 
@@ -31,7 +34,7 @@ class Matrix:
 
     def slices(self) -> Iterator[slice]:
         """Slices that cover the rows in blocks small enough to read at once."""
-        return _cache_blocks(self.rows, self.width)
+        return cache_blocks(self.rows, self.width)
 
     def whole(self) -> Floats:
         """Read every row into one array."""
@@ -48,10 +51,86 @@ class Matrix:
         """The mean squared distance of the rows from a point."""
         return float(sum(np.square(self.read(block) - about).sum() for block in self.slices())) / self.rows
 
+    def crossed(self, others: "Matrix", mean: Floats, weights: Floats | None = None) -> tuple[Floats, Floats]:
+        """The weighted cross-products (others − mean)ᵀ · these rows, and the mean of these rows.
 
-def _cache_blocks(rows: int, width: int) -> Iterator[slice]:
+        `mean` must be that of the `others`. These rows are read once, in order.
+        """
+        every = np.ones(self.rows) if weights is None else weights
+        product, total, first = np.zeros((self.width, others.width)), np.zeros(self.width), None
+        for block in cache_blocks(self.rows, max(self.width, others.width)):
+            values = self.read(block)
+            first = values[0].copy() if first is None else first
+            # Centred rows sum to zero, so any shift of these leaves the product as it is.
+            values = values - first
+            total += every[block] @ values
+            product += (values if weights is None else values * weights[block, None]).T @ (others.read(block) - mean)
+        return product.T, first + total / every.sum()
+
+
+def cache_blocks(rows: int, width: int) -> Iterator[slice]:
     """Slices of rows that fit the processor's cache, but are never too short for a fast matrix product."""
     return row_blocks(rows, min(8 * width, max(width, 4_096)))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The weight, mean and scatter matrix of some rows, and their cross-products with any targets.
+
+    Those of several sets of rows join into those of them all, so no row is multiplied twice.
+    """
+
+    count: float
+    mean: Floats
+    gram: Floats
+    """Xcᵀ Xc, for the centred rows Xc."""
+    bias: Floats
+    """The mean of the targets."""
+    cross: Floats
+    """Xcᵀ Yc, for the centred targets Yc."""
+
+    @classmethod
+    def of(cls, rows: Matrix, targets: Matrix | None = None, weights: Floats | None = None) -> Self:
+        """Sum over the rows, which are read once."""
+
+        def of_block(block: slice) -> Self:
+            """The moments of one block. They are taken about its first row, so a constant column has none."""
+            x = rows.read(block)
+            y, own = x[:, :0] if targets is None else targets.read(block), np.ones(len(x))
+            own = own if weights is None else weights[block]
+            centred, shifted = x - x[0], y - y[0]
+            mean, bias = (own @ each / own.sum() for each in (centred, shifted))
+            centred -= mean
+            if weights is not None:
+                centred, shifted = (each * np.sqrt(own[:, None]) for each in (centred, shifted))
+            return cls(own.sum(), x[0] + mean, centred.T @ centred, y[0] + bias, centred.T @ shifted)
+
+        return cls.joined(map(of_block, rows.slices()))
+
+    @classmethod
+    def joined(cls, each: Iterable[Self]) -> Self:
+        """The moments of several sets of rows together."""
+        first = next(rest := iter(each))
+        gram, cross, means = first.gram.copy(), first.cross.copy(), [(first.count, first.mean, first.bias)]
+        for more in rest:
+            gram += more.gram
+            cross += more.cross
+            means.append((more.count, more.mean, more.bias))
+        counts, x, y = map(np.array, zip(*means, strict=True))
+        mean, bias = Matrix.of(x).mean(counts), Matrix.of(y).mean(counts)
+        between, root = x - mean, np.sqrt(counts[:, None])
+        between *= root
+        gram += between.T @ between
+        cross += between.T @ ((y - bias) * root)
+        return cls(counts.sum(), mean, gram, bias, cross)
+
+
+def is_definite(gram: Floats) -> bool:
+    """Whether a Gram matrix is so far from singular that a `Spectrum` would keep its every direction."""
+    lowered = gram.copy()
+    lowered.flat[:: len(gram) + 1] -= _DEFINITE * np.linalg.norm(gram)
+    factor, failed = lapack.dpotrf(lowered.T, lower=True, overwrite_a=True, clean=False)
+    return not failed and bool(np.isfinite(factor.diagonal()).all())
 
 
 @dataclass(frozen=True)
@@ -75,29 +154,26 @@ class Spectrum:
     def of(cls, rows: Matrix, weights: Floats | None = None) -> Self:
         """Compute the principal axes of the rows, from the smaller of their two Gram matrices."""
         weights = None if weights is None else weights / weights.mean()
+        if rows.rows > rows.width:
+            return cls.of_moments(rows, Moments.of(rows, weights=weights), weights)
         mean = rows.mean(weights)
-        if rows.rows <= rows.width:
-            centred = _centred(rows, slice(0, rows.rows), mean, weights)
-            values, vectors = _non_zero_eigenpairs(centred @ centred.T)
-            root = np.sqrt(values)
-            if len(values) and values[-1] < _WELL_CONDITIONED * values[0]:
-                # The Gram matrix has squared the condition number, and its small axes are mostly rounding.
-                left, singular, right = np.linalg.svd(centred, full_matrices=False)
-                kept = np.square(singular) > _ZERO_EIGENVALUE * singular[0] ** 2
-                axes = np.ascontiguousarray(right[kept].T)
-                return cls(rows, weights, mean, axes, np.square(singular[kept]), left[:, kept] * singular[kept])
-            return cls(rows, weights, mean, centred.T @ (vectors / root), values, vectors * root)
-        gram = np.zeros((rows.width, rows.width))
-        for block in rows.slices():
-            centred = _centred(rows, block, mean, weights)
-            gram += centred.T @ centred
-        return cls.of_gram(rows, weights, mean, gram)
+        centred = rows.whole() - mean
+        centred = centred if weights is None else centred * np.sqrt(weights[:, None])
+        values, vectors = _non_zero_eigenpairs(centred @ centred.T)
+        root = np.sqrt(values)
+        if len(values) and values[-1] < _WELL_CONDITIONED * values[0]:
+            # The Gram matrix has squared the condition number, and its small axes are mostly rounding.
+            left, singular, right = np.linalg.svd(centred, full_matrices=False)
+            kept = np.square(singular) > _ZERO_EIGENVALUE * singular[0] ** 2
+            axes = np.ascontiguousarray(right[kept].T)
+            return cls(rows, weights, mean, axes, np.square(singular[kept]), left[:, kept] * singular[kept])
+        return cls(rows, weights, mean, centred.T @ (vectors / root), values, vectors * root)
 
     @classmethod
-    def of_gram(cls, rows: Matrix, weights: Floats | None, mean: Floats, gram: Floats) -> Self:
-        """Compute the principal axes of rows whose mean and scatter matrix Xcᵀ Xc are already known."""
-        values, axes = _non_zero_eigenpairs(gram)
-        return cls(rows, weights, mean, axes, values, None)
+    def of_moments(cls, rows: Matrix, moments: Moments, weights: Floats | None = None) -> Self:
+        """Compute the principal axes of rows whose moments are already known."""
+        values, axes = _non_zero_eigenpairs(moments.gram)
+        return cls(rows, weights, moments.mean, axes, values, None)
 
     @property
     def rank(self) -> int:
@@ -114,29 +190,32 @@ class Spectrum:
 
         The targets are read once, in order.
         """
-        weights = np.ones(targets.rows) if self.weights is None else self.weights
-        wide = self.coordinates is not None
-        product = np.zeros((self.rank if wide else self.rows.width, targets.width))
-        total, first = np.zeros(targets.width), None
-        for block in _cache_blocks(targets.rows, max(targets.width, self.rows.width)):
-            values = targets.read(block)
-            first = values[0].copy() if first is None else first
-            # Centred rows sum to zero, so any shift of the targets leaves the product as it is.
-            values = values - first
-            total += weights[block] @ values
-            centred = (
-                self.coordinates[block]
-                if self.coordinates is not None
-                else _centred(self.rows, block, self.mean, self.weights)
-            )
-            product += centred.T @ (values if self.weights is None else values * np.sqrt(weights[block, None]))
-        return (product if wide else self.axes.T @ product), first + total / weights.sum()
+        if self.coordinates is None:
+            product, bias = targets.crossed(self.rows, self.mean, self.weights)
+            return self.axes.T @ product, bias
+        plain = self.coordinates if self.weights is None else self.coordinates / np.sqrt(self.weights[:, None])
+        return targets.crossed(Matrix.of(plain), np.zeros(self.rank), self.weights)
 
+    def along(self, features: Floats) -> Floats:
+        """The coordinates of new rows along the axes."""
+        return (features - self.mean) @ self.axes
 
-def _centred(rows: Matrix, block: slice, mean: Floats, weights: Floats | None) -> Floats:
-    """A block of rows minus the mean, each multiplied by the square root of its weight."""
-    centred = rows.read(block) - mean
-    return centred if weights is None else centred * np.sqrt(weights[block, None])
+    def solve(self, penalty: float, cross: Floats) -> Floats:
+        """The ridge weights on the axes, for these cross-products."""
+        return (1.0 / (self.values + penalty * self.scale))[:, None] * cross
+
+    def scatter(self, weights: Floats) -> Floats:
+        """The scatter matrix of the values that these weights fit to the rows."""
+        fitted = np.sqrt(self.values)[:, None] * weights
+        return fitted.T @ fitted
+
+    def factors(self, weights: Floats) -> tuple[Floats, Floats]:
+        """Two matrices whose product is these weights on the features themselves. Fits share the first."""
+        return self.axes, weights
+
+    def lifted(self, weights: Floats) -> Floats:
+        """These weights on the features themselves."""
+        return self.axes @ weights
 
 
 def _non_zero_eigenpairs(gram: Floats) -> tuple[Floats, Floats]:

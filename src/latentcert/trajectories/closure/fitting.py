@@ -137,7 +137,7 @@ def fit_site(
     ridges = {action: fitter.ridge(moves, action) for action, moves in steps.items()}
     blind = fitter.blind_ridge(pooled, [ridges[action] for action in scored or steps])
     spectrum = blind.spectrum if len(starts) == len(pooled) else fitter.spectrum(starts)
-    spread = float(np.sqrt(spectrum.values.sum() / len(starts)))
+    spread = float(np.sqrt(spectrum.scale * spectrum.rank / len(starts)))
     norm = float(np.hypot(spread, np.linalg.norm(spectrum.mean)))
     scales = Scales(
         norm=norm,

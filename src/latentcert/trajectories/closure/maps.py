@@ -1,6 +1,6 @@
 """Action maps, A(h) = h + W h + b: how they are fitted, and the error by which they are chosen and judged."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Self
@@ -10,8 +10,9 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, Floats, rms, row_blocks
 from latentcert.checks.resampling import stream, unit_means
-from latentcert.checks.ridge import PENALTY_WITHOUT_DEV, Affine, Rank, Ridge, first_best
-from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.checks.ridge import PENALTY_WITHOUT_DEV, Affine, Basis, Errors, Rank, Ridge, first_best
+from latentcert.checks.spectrum import Matrix, Moments, Spectrum
+from latentcert.checks.tridiagonal import Tridiagonal
 from latentcert.inputs.forest import Moves, displacements, lengths, take
 from latentcert.trajectories.closure.settings import Bounds, ClosureProtocol, ErrorKind
 
@@ -22,8 +23,6 @@ _TRANSLATION_PENALTY = 1e-10
 
 Sample = tuple[Array, Moves]
 """Walks, with the array that their row numbers point into."""
-_Grid = Callable[[Sequence[float], Sequence[Rank]], Floats]
-"""The `dev` error of each penalty at each rank."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,26 @@ class Design:
 
     def __call__(self, h: Floats, inputs: Floats) -> Floats:
         """The features (n, features) of starts h (n, width) under actions (n, components)."""
-        v = (inputs - self.input_mean) / self.input_scale
-        if not self.state_scale[0]:
-            return v
-        z = (h - self.state_mean) / self.state_scale
-        return np.hstack([z, v, *(component[:, None] * z for component in v.T)])
+        z, v = self._standardised(h, inputs)
+        (rows, width), components = z.shape, v.shape[1]
+        features = np.empty((rows, width + components + components * width))
+        features[:, :width], features[:, width : width + components] = z, v
+        products = features[:, width + components :].reshape(rows, components, width)
+        np.einsum("nk,nw->nkw", v, z, out=products)
+        return features
+
+    def products(self, h: Floats, inputs: Floats) -> Floats:
+        """The inner products (n, n) of the rows' features, without forming those."""
+        z, v = self._standardised(h, inputs)
+        products, of_actions = z @ z.T, v @ v.T
+        products *= 1 + of_actions
+        products += of_actions
+        return products
+
+    def _standardised(self, h: Floats, inputs: Floats) -> tuple[Floats, Floats]:
+        """z, which has no column if the start is left out, and v."""
+        z = (h - self.state_mean) / self.state_scale if self.state_scale[0] else h[:, :0]
+        return z, (inputs - self.input_mean) / self.input_scale
 
 
 @dataclass(frozen=True)
@@ -183,7 +197,7 @@ class MapFitter:
         """Prepare to fit on rows of `array` (rows, width), choosing among maps by `metric`."""
         self._array, self._protocol, self._metric, self._seed = array, protocol, metric, seed
         self._spectra: dict[bytes, Spectrum] = {}
-        self._designed: tuple[Moves, Design, Spectrum] | None = None
+        self._designed: tuple[Moves, Design, Basis] | None = None
 
     def spectrum(self, starts: Array) -> Spectrum:
         """The principal components of the rows numbered `starts`, computed once for each set of rows."""
@@ -194,8 +208,8 @@ class MapFitter:
 
     def ridge(self, train: Moves, name: str = "") -> Ridge:
         """The ridge problem of predicting these walks' displacements. `name` seeds any target noise."""
-        design, spectrum = self._basis(train)
-        return Ridge.of(spectrum, self._noisy(displacements(self._array, train), spectrum, name, design))
+        (design, basis), moved = self._basis(train), displacements(self._array, train)
+        return Ridge.of(basis, moved if design else self._noisy(moved, self.spectrum(train.start), name))
 
     def blind_ridge(self, pooled: Moves, each: Sequence[Ridge]) -> Ridge:
         """The ridge problem of all actions' steps pooled, built where possible from `each` action's own."""
@@ -250,24 +264,21 @@ class MapFitter:
         penalty = min(self._protocol.penalties, key=lambda p: abs(np.log(p / PENALTY_WITHOUT_DEV)))
         return penalty, self._protocol.rank_grid[-1]
 
-    def _basis(self, train: Moves, weights: Floats | None = None) -> tuple[Design | None, Spectrum]:
-        """The design (for continuous actions) and the principal components of these walks' regression inputs."""
+    def _basis(self, train: Moves, weights: Floats | None = None) -> tuple[Design | None, Basis]:
+        """The design (for continuous actions) and a basis of these walks' regression inputs."""
         starts = Matrix.of(self._array, train.start)
         if (inputs := train.all_inputs) is None:
             return None, self.spectrum(train.start) if weights is None else Spectrum.of(starts, weights)
         if weights is None and self._designed and self._designed[0] is train:
             return self._designed[1:]
         design = Design.of(starts, inputs, with_state=True)
-        width = design(starts.read(slice(0, 1)), inputs[:1]).shape[1]
-        spectrum = Spectrum.of(
-            Matrix(len(train), width, lambda block: design(starts.read(block), inputs[block])), weights
-        )
-        self._designed = (train, design, spectrum) if weights is None else None
-        return design, spectrum
+        basis = _designed_basis(design, starts, inputs, weights)
+        self._designed = (train, design, basis) if weights is None else None
+        return design, basis
 
-    def _noisy(self, targets: Matrix, spectrum: Spectrum, name: str, design: Design | None) -> Matrix:
+    def _noisy(self, targets: Matrix, spectrum: Spectrum, name: str) -> Matrix:
         """The training targets plus the protocol's `target_noise`, which lies in the span of the starts."""
-        if not self._protocol.target_noise or design is not None:
+        if not self._protocol.target_noise:
             return targets
         rng = stream(self._seed, "target-noise", name)
         spread = self._protocol.target_noise * np.sqrt(spectrum.scale / targets.rows)
@@ -279,7 +290,7 @@ class MapFitter:
 
         return Matrix(targets.rows, targets.width, read)
 
-    def _dev_errors(self, ridge: Ridge, design: Design | None, dev: Sample, size: float) -> _Grid | None:
+    def _dev_errors(self, ridge: Ridge, design: Design | None, dev: Sample, size: float) -> Errors | None:
         """A function that gives the `dev` error of each penalty at each rank. None if no `dev` walk counts."""
         array, moves = dev
         if len(moves) > Bounds.dev_walks:
@@ -287,15 +298,28 @@ class MapFitter:
         moved = self._metric.divisors(lengths(array, moves), size=size)
         kept = self._metric.counts(moved)
         moves, moved = moves[kept], moved[kept]
+        blocks, cells = [], len(self._protocol.penalties) * len(self._protocol.ranks)
+        for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], cells)):
+            h, inputs = take(array, moves.start[block]), moves[block].all_inputs
+            features = h if design is None or inputs is None else design(h, inputs)
+            blocks.append((ridge.errors_on(features, take(array, moves.target[block]) - h), moved[block]))
 
         def grid(penalties: Sequence[float], ranks: Sequence[Rank]) -> Floats:
             """The `dev` errors, as (penalties, ranks)."""
-            total = np.zeros((len(penalties), len(ranks)))
-            for block in row_blocks(len(moves), max(ridge.spectrum.rows.width, array.shape[1], total.size)):
-                h, inputs = take(array, moves.start[block]), moves[block].all_inputs
-                features = h if design is None or inputs is None else design(h, inputs)
-                squares = ridge.squared_errors(features, take(array, moves.target[block]) - h, penalties, ranks)
-                total += self._metric.losses(np.sqrt(squares), moved[block]).sum(axis=-1)
-            return self._metric.finish(total / len(moves))
+            losses = [self._metric.losses(np.sqrt(squares(penalties, ranks)), own) for squares, own in blocks]
+            return self._metric.finish(np.concatenate(losses, axis=-1).mean(axis=-1))
 
         return grid if len(moves) else None
+
+
+def _designed_basis(design: Design, starts: Matrix, inputs: Floats, weights: Floats | None) -> Basis:
+    """The cheapest basis of a design's features at these starts and actions."""
+    width = design(starts.read(slice(0, 1)), inputs[:1]).shape[1]
+    features = Matrix(starts.rows, width, lambda block: design(starts.read(block), inputs[block]))
+    # A map that is written out in full is the smaller only if its features' rank exceeds its width.
+    if weights is not None or min(features.rows - 1, width) <= starts.width:
+        return Spectrum.of(features, weights)
+    if features.rows <= width:
+        return Tridiagonal.of_products(features, design.products(starts.whole(), inputs)) or Spectrum.of(features)
+    moments = Moments.of(features)
+    return Tridiagonal.of_scatter(features, moments) or Spectrum.of_moments(features, moments)
