@@ -1,16 +1,19 @@
 """Ridge regression and linear probes, against scikit-learn and plain algebra."""
 
+import itertools
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge as OutsideRidge
 from sklearn.metrics import r2_score
 
 from latentcert.checks import arrays
-from latentcert.checks.ridge import PENALTIES, Ridge, first_best, fit_probe, probe_score
-from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.checks.ridge import PENALTIES, Ridge, first_best, fit_probe, full_rank_fit, probe_score
+from latentcert.checks.spectrum import Matrix, Moments, Spectrum
+from latentcert.checks.tridiagonal import Tridiagonal, leading_eigenpairs
 
 
 def problem(rows, width, seed=0):
@@ -38,6 +41,75 @@ def test_a_fit_equals_scikit_learn_with_its_fitted_values_truncated(shape, weigh
     mean = np.average(y, axis=0, weights=weights)
     expected = mean + (outside.predict(new) - mean) @ directions.T @ directions
     np.testing.assert_allclose(ridge(x, y, weights if weighted else None).fit(0.1, rank)(new), expected, atol=1e-8)
+
+
+def tridiagonal(x):
+    rows = Matrix.of(x)
+    return (
+        Tridiagonal.of_products(rows, x @ x.T)
+        if len(x) <= x.shape[1]
+        else Tridiagonal.of_scatter(rows, Moments.of(rows))
+    )
+
+
+@given(st.integers(2, 40), st.integers(2, 40), st.integers(1, 12), st.integers(0, 99))
+def test_a_tridiagonal_basis_gives_what_principal_axes_do(rows, width, targets, seed):
+    x, y, new, truth = problem(rows, width, seed)
+    assume(basis := tridiagonal(x))
+    y, truth, ranks = y[:, :targets], truth[:, :targets], [1, 4, None]
+    fast, plain = Ridge.of(basis, Matrix.of(y)), ridge(x, y)
+    assert (basis.rank, basis.scale) == (plain.spectrum.rank, pytest.approx(plain.spectrum.scale))
+    errors = (each.squared_errors(new, truth, PENALTIES, ranks) for each in (fast, plain))
+    np.testing.assert_allclose(*errors, rtol=1e-5, atol=1e-6)
+    for penalty, rank in itertools.product((0.0, 1e-3, 10.0), ranks):
+        np.testing.assert_allclose(fast.fit(penalty, rank)(new), plain.fit(penalty, rank)(new), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(60, 12), (20, 50)])
+def test_rows_that_lack_a_dimension_are_left_to_principal_axes(shape):
+    x, y, _, _ = problem(*shape)
+    assert tridiagonal(x) is not None
+    x[0], x[:, 0] = x[1], x[:, 1]
+    x[0, 0] = x[1, 0]
+    assert tridiagonal(x) is tridiagonal(np.ones(shape)) is None
+    assert full_rank_fit(Moments.of(Matrix.of(x), Matrix.of(y)), 0.1) is None
+
+
+@pytest.mark.parametrize("penalty", [0.0, 1e-4, 10.0])
+def test_cholesky_and_a_merged_map_give_the_plain_fit(penalty):
+    x, y, new, _ = problem(60, 12)
+    plain = ridge(x, y).fit(penalty)
+    np.testing.assert_array_equal(plain.merged().right, np.eye(12))
+    for fast in (full_rank_fit(Moments.of(Matrix.of(x), Matrix.of(y)), penalty), plain.merged()):
+        np.testing.assert_allclose(fast(new), (new - plain.centre) @ plain.left @ plain.right + plain.bias, atol=1e-10)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_moments_of_blocks_far_from_the_origin_are_those_of_the_whole(monkeypatch, weighted):
+    monkeypatch.setattr(arrays, "_BLOCK_VALUES", 500)
+    x, y, _, _ = problem(200, 8)
+    x += 1e6 + np.arange(200)[:, None]
+    x[:, 3], weights = 0.1, np.linspace(0.5, 1.5, 200) if weighted else None
+    moments, expected = Moments.of(Matrix.of(x), Matrix.of(y), weights), np.cov(x.T, y.T, ddof=0, aweights=weights)
+    np.testing.assert_allclose(np.hstack([moments.gram, moments.cross]) / 200, expected[:8], atol=1e-7)
+    np.testing.assert_allclose(moments.bias, np.average(y, axis=0, weights=weights))
+    assert not moments.gram[3].any()
+
+
+@given(
+    st.lists(st.sampled_from([0.0, 1e-17, 1e-8, 0.3, 1.0, 1.0 + 1e-12, 1.001, 50.0]), min_size=2, max_size=80),
+    st.integers(1, 12),
+    st.booleans(),
+    st.sampled_from([1e-200, 1.0, 1e200]),
+)
+def test_leading_eigenpairs_hold_among_ties_and_zeros(values, count, rotated, unit):
+    size = len(values)
+    basis = np.linalg.qr(np.random.default_rng(0).standard_normal((size, size)))[0] if rotated else np.eye(size)
+    gram, tolerance = basis * values @ basis.T, 1e-11 * max(values)
+    found, vectors = leading_eigenpairs(unit * gram, count)
+    np.testing.assert_allclose(found / unit, sorted(values, reverse=True)[:count], atol=tolerance)
+    np.testing.assert_allclose(gram @ vectors, vectors * (found / unit), atol=tolerance)
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(len(found)), atol=1e-11)
 
 
 @given(st.integers(2, 40), st.integers(1, 40), st.integers(0, 99))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,14 @@ def row_blocks(rows: int, width: int) -> Iterator[slice]:
     size = max(1, _BLOCK_VALUES // max(width, 1))
     for start in range(0, rows, size):
         yield slice(start, min(start + size, rows))
+
+
+@lru_cache(maxsize=1)
+def identity(size: int) -> Floats:
+    """The identity matrix. It is the same array each time, so that the maps which hold it store it once."""
+    matrix = np.eye(size)
+    matrix.flags.writeable = False
+    return matrix
 
 
 def rms(values: Floats) -> float:

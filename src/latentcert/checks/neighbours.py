@@ -5,10 +5,11 @@ from scipy.spatial import KDTree
 
 from latentcert.checks.arrays import Array, Floats, row_blocks
 from latentcert.checks.resampling import evenly_spaced, stream
-from latentcert.checks.spectrum import Matrix
+from latentcert.checks.spectrum import Matrix, cache_blocks
 
 _EXACT_ROWS = 20_000
 _SKETCH_WIDTH, _SIEVE_WIDTH = 8, 31
+_SIEVE_SAMPLE = 128
 _SINGLE_ROUNDING, _UNDERFLOW = 2e-5, 1e-20
 _CANDIDATES = 4
 """How many of a query's nearest rows in the projection are measured in full, in the approximate search."""
@@ -55,21 +56,30 @@ def _has_neighbour_exactly(queries: Matrix, array: Array, index: Array, radius: 
     A query that is far from every row in a projection is far from them all, so only the few others are measured.
     """
     known, found = Matrix.of(array, index), np.zeros(queries.rows, bool)
-    sketch, origin = _random_projection(known.width, _SIEVE_WIDTH), known.read(slice(0, 1))
+    sample = Matrix.of(array, index[evenly_spaced(len(index), _SIEVE_SAMPLE)]).whole()
+    origin = sample[0]
+    sketch = _spreading_projection(sample - origin, _SIEVE_WIDTH)
     rows, asked = (np.vstack([(m.read(block) - origin) @ sketch for block in m.slices()]) for m in (known, queries))
     centre = rows.mean(axis=0)
     scale = max(np.abs(rows - centre).max(), np.abs(asked - centre).max()) or 1.0
-    rows, asked = (rows - centre) / scale, (asked - centre) / scale
+    # In the order of the first coordinate, a block of queries is within reach of one stretch of rows.
+    row_order, order = np.argsort(rows[:, 0]), np.argsort(asked[:, 0])
+    rows, asked, index = (rows[row_order] - centre) / scale, (asked[order] - centre) / scale, index[row_order]
+    reach = radius / scale + _SINGLE_ROUNDING
+    firsts, lasts = np.searchsorted(rows[:, 0], [asked[:, 0] - reach, asked[:, 0] + reach])
     # Lengths are understated by more than single precision can add to a squared distance.
     row_squares, squares = ((1 - _SINGLE_ROUNDING) * np.square(each).sum(axis=1) for each in (rows, asked))
     right = np.vstack([-2 * rows.T, row_squares]).astype(np.float32)
     left = np.column_stack([asked, np.ones(len(asked))]).astype(np.float32)
     nearest, possible = np.zeros(queries.rows, np.int64), np.zeros(queries.rows, bool)
     for block in row_blocks(queries.rows, 2 * len(index)):
-        scores = left[block] @ right
-        nearest[block] = scores.argmin(axis=1)
-        lowest = scores[np.arange(len(scores)), nearest[block]] + squares[block]
-        possible[block] = np.sqrt(np.maximum(lowest - _UNDERFLOW, 0.0)) * scale <= radius
+        first, last = firsts[block.start], lasts[block.stop - 1]
+        if first < last:
+            scores = left[block] @ right[:, first:last]
+            best = scores.argmin(axis=1)
+            lowest = scores[np.arange(len(scores)), best] + squares[block]
+            nearest[order[block]] = first + best
+            possible[order[block]] = np.sqrt(np.maximum(lowest - _UNDERFLOW, 0.0)) * scale <= radius
     for block in row_blocks(queries.rows, max(queries.width, 2_048)):
         doubtful = np.flatnonzero(possible[block])
         if len(doubtful):
@@ -93,7 +103,7 @@ def _nearest_distances(
     shifted = -2 * (queries - origin)
     lowest = np.full(len(queries), np.inf)
     nearest = np.zeros(len(queries), np.int64)
-    for block in row_blocks(len(index), max(array.shape[1], len(queries))):
+    for block in cache_blocks(len(index), max(array.shape[1], len(queries))):
         rows = array[index[block]] - origin
         scores = shifted @ rows.T
         scores += np.einsum("ij,ij->i", rows, rows)
@@ -108,6 +118,12 @@ def _nearest_distances(
     # The expansion above only ranks. It loses half the digits of a small distance.
     distances = np.linalg.norm(queries - array[index[nearest]], axis=1)
     return np.where(np.isfinite(lowest), distances, np.inf)
+
+
+def _spreading_projection(sample: Floats, most: int) -> Floats:
+    """At most `most` orthonormal columns along which these rows vary much, by one step of the power method."""
+    centred = sample - sample.mean(axis=0)
+    return np.linalg.qr(centred.T @ (centred @ _random_projection(sample.shape[1], most)))[0]
 
 
 def _random_projection(width: int, most: int) -> Floats:

@@ -1,7 +1,7 @@
 """Reduced-rank ridge regression, and the linear probes that are built on it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -9,9 +9,9 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from latentcert.checks.arrays import Array, Floats, row_blocks
-from latentcert.checks.spectrum import Matrix, Moments, Spectrum
-from latentcert.checks.tridiagonal import Tridiagonal
+from latentcert.checks.arrays import Array, Floats, identity, row_blocks
+from latentcert.checks.spectrum import Matrix, Moments, Spectrum, is_definite
+from latentcert.checks.tridiagonal import Tridiagonal, leading_eigenpairs
 
 Rank = int | None
 """The rank to which a fit is reduced, or None for full rank."""
@@ -40,9 +40,8 @@ class Affine:
     def __call__(self, x: Floats) -> Floats:
         """Apply the map along the last axis of `x`."""
         centred = x - self.centre
-        (inputs, rank), outputs = self.left.shape, self.right.shape[1]
         # One product does, where it is the cheaper and there are rows enough to pay for forming it.
-        direct = centred.ndim == 2 and 2 * len(centred) > outputs and rank * (inputs + outputs) > inputs * outputs
+        direct = self._is_merged or (self._is_long and centred.ndim == 2 and 2 * len(centred) > len(self.bias))
         mapped = centred @ self.matrix if direct else centred @ self.left @ self.right
         mapped += self.bias
         return mapped
@@ -50,7 +49,21 @@ class Affine:
     @cached_property
     def matrix(self) -> Floats:
         """The map's linear part as one matrix, (inputs, outputs)."""
-        return self.left @ self.right
+        return self.left if self._is_merged else self.left @ self.right
+
+    def merged(self) -> Self:
+        """The same map with its whole linear part in `left`, if that is cheaper to store and to apply."""
+        return replace(self, left=self.matrix, right=identity(len(self.bias))) if self._is_long else self
+
+    @property
+    def _is_long(self) -> bool:
+        """Whether the factors have more entries than their product."""
+        return self.left.size + self.right.size > len(self.left) * len(self.bias)
+
+    @cached_property
+    def _is_merged(self) -> bool:
+        """Whether `right` is the identity."""
+        return len(self.right) == len(self.bias) == np.count_nonzero(self.right) == np.sum(self.right.diagonal() == 1)
 
 
 @dataclass(frozen=True)
@@ -108,15 +121,8 @@ class Ridge:
         # The directions that a grid has found serve the fit of any of its ranks.
         if penalty not in self._directions or len(self._directions[penalty][0]) < count:
             scatter = self.spectrum.scatter(self.spectrum.solve(penalty, self._compact_cross[0]))
-            size = len(scatter)
-            if size <= 4 * count:
-                variances, vectors = np.linalg.eigh(scatter)
-            else:
-                variances, vectors = scipy.linalg.eigh(
-                    scatter, subset_by_index=(size - count, size - 1), check_finite=False, overwrite_a=True
-                )
-            leading = np.ascontiguousarray(vectors[:, ::-1][:, :count])
-            self._directions[penalty] = np.maximum(variances[::-1][:count], 0.0), leading
+            variances, directions = leading_eigenpairs(scatter, count)
+            self._directions[penalty] = np.maximum(variances, 0.0), directions
         return self._directions[penalty]
 
     def _is_full_rank(self, rank: Rank) -> bool:
@@ -169,6 +175,15 @@ class Ridge:
                 for rank in reduced:
                     row[list(ranks).index(rank)] = base + gains[:, : _untied_rank(variances, rank)].sum(axis=1)
         return np.maximum(errors, 0.0)
+
+
+def full_rank_fit(moments: Moments, penalty: float) -> Affine | None:
+    """What `Ridge.fit` gives at full rank, by Cholesky's method. None if the features nearly lack a dimension."""
+    if not is_definite(moments.gram):
+        return None
+    gram = moments.gram + penalty * moments.gram.diagonal().mean() * identity(len(moments.gram))
+    weights = scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram.T, overwrite_a=True), moments.cross)
+    return Affine(moments.mean, weights, identity(len(moments.bias)), moments.bias)
 
 
 def _untied_rank(variances: Floats, rank: int) -> int:

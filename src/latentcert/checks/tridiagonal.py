@@ -1,4 +1,4 @@
-"""A basis for ridge regression on many features, at a third of the cost of their principal axes."""
+"""Gram matrices in tridiagonal form, which serves where every eigenvector is not needed, at a third of the cost."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import lapack
 
-from latentcert.checks.arrays import Floats
+from latentcert.checks.arrays import Floats, identity
 from latentcert.checks.spectrum import Matrix, Moments, is_definite
 
 _WORK = 128
@@ -14,10 +14,49 @@ _WORK = 128
 
 
 @dataclass(frozen=True)
-class Tridiagonal:
-    """A Gram matrix of centred rows Xc, as Q T Qᵀ with T tridiagonal. `Ridge` uses it as it does a `Spectrum`.
+class _Form:
+    """A symmetric matrix as Q T Qᵀ, with Q orthogonal and T tridiagonal."""
 
-    The matrix is Xcᵀ Xc, and the basis Q. With no more rows than columns, it is Xc Xcᵀ, and the basis Xcᵀ Q.
+    diagonal: Floats
+    beside: Floats
+    """The entries of T next to its diagonal."""
+    reflectors: tuple[Floats, Floats]
+    """Q, in LAPACK's form."""
+
+    @classmethod
+    def of(cls, matrix: Floats) -> Self:
+        """Reduce a symmetric matrix of at least two rows."""
+        packed, diagonal, beside, factors, _ = lapack.dsytrd(matrix.T, lower=True, lwork=_WORK * len(matrix))
+        return cls(diagonal, beside, (np.asfortranarray(packed[1:, :-1]), factors))
+
+    def turned(self, columns: Floats, back: bool = False) -> Floats:
+        """Qᵀ · columns, or Q · columns to turn them `back`. Q leaves the first row alone."""
+        if not columns.size:
+            return columns
+        work = _WORK * (columns.shape[1] + _WORK)
+        rest, _, _ = lapack.dormqr("L", "N" if back else "T", *self.reflectors, columns[1:], work)
+        return np.vstack([columns[:1], rest])
+
+
+def leading_eigenpairs(gram: Floats, count: int) -> tuple[Floats, Floats]:
+    """The `count` largest eigenvalues of a Gram matrix, largest first, and their eigenvectors."""
+    size, total = len(gram), np.trace(gram)
+    if size > 4 * count and total > 0:
+        form = _Form.of(gram / total)
+        values, unsolved = lapack.dsterf(form.diagonal, form.beside)
+        one_block = np.ones(size, np.int32), np.full(size, size, np.int32)
+        vectors, failures = lapack.dstein(form.diagonal, form.beside, values[-count:], *one_block)
+        if not (unsolved or failures) and np.isfinite(vectors).all():
+            return total * values[::-1][:count], form.turned(vectors[:, ::-1], back=True)
+    values, vectors = np.linalg.eigh(gram)
+    return values[::-1][:count], np.ascontiguousarray(vectors[:, ::-1][:, :count])
+
+
+@dataclass(frozen=True)
+class Tridiagonal:
+    """A basis for ridge regression on the centred rows Xc, which `Ridge` uses as it does a `Spectrum`.
+
+    It is Q, where Xcᵀ Xc = Q T Qᵀ. With no more rows than columns, it is Xcᵀ Q, where Xc Xcᵀ = Q T Qᵀ.
     Neither basis is ever formed. The rows must span all that they can, since no null space is dropped.
     """
 
@@ -26,16 +65,15 @@ class Tridiagonal:
     rank: int
     scale: float
     """The mean non-zero eigenvalue."""
-    diagonal: Floats
-    beside: Floats
-    """The entries of T next to its diagonal."""
-    reflectors: tuple[Floats, Floats]
-    """Q, in LAPACK's form."""
+    form: _Form
 
     @classmethod
     def of_scatter(cls, rows: Matrix, moments: Moments) -> Self | None:
         """The basis of rows that outnumber their columns. None if they nearly lack a dimension."""
-        return cls._of(rows, moments.mean, moments.gram, rows.width, float(np.trace(moments.gram)) / rows.width)
+        gram = moments.gram
+        return (
+            cls(rows, moments.mean, rows.width, gram.diagonal().mean(), _Form.of(gram)) if is_definite(gram) else None
+        )
 
     @classmethod
     def of_products(cls, rows: Matrix, products: Floats) -> Self | None:
@@ -45,59 +83,47 @@ class Tridiagonal:
         # Centring makes the sum of the rows a null direction. No centred target lies along it, so any eigenvalue does.
         gram = products - means
         gram -= (means - means.mean() - scale / rows.rows)[:, None]
-        return cls._of(rows, rows.mean(), gram, rank, scale)
-
-    @classmethod
-    def _of(cls, rows: Matrix, mean: Floats, gram: Floats, rank: int, scale: float) -> Self | None:
-        """Reduce a Gram matrix, unless it is nearly singular."""
-        if not is_definite(gram):
-            return None
-        packed, diagonal, beside, factors, _ = lapack.dsytrd(gram.T, lower=True, lwork=_WORK * len(gram))
-        return cls(rows, mean, rank, scale, diagonal, beside, (np.asfortranarray(packed[1:, :-1]), factors))
+        return cls(rows, rows.mean(), rank, scale, _Form.of(gram)) if is_definite(gram) else None
 
     @property
     def _is_wide(self) -> bool:
         """Whether the Gram matrix is that of the rows with each other."""
         return self.rows.rows <= self.rows.width
 
-    def _turned(self, columns: Floats, back: bool = False) -> Floats:
-        """Qᵀ · columns, or Q · columns to turn them `back`. Q leaves the first row alone."""
-        work = _WORK * (columns.shape[1] + _WORK)
-        return np.vstack(
-            [columns[:1], lapack.dormqr("L", "N" if back else "T", *self.reflectors, columns[1:], work)[0]]
-        )
-
     def cross(self, targets: Matrix) -> tuple[Floats, Floats]:
         """The right-hand sides of the regression of these targets, and the targets' mean."""
         if self._is_wide:
             bias = targets.mean()
-            return self._turned(targets.whole() - bias), bias
+            return self.form.turned(targets.whole() - bias), bias
         product, bias = targets.crossed(self.rows, self.mean)
-        return self._turned(product), bias
+        return self.form.turned(product), bias
 
     def along(self, features: Floats) -> Floats:
         """The inner products of new rows, once centred, with the basis."""
         columns = (features - self.mean).T
         if self._is_wide:
             columns = np.vstack([self.rows.read(block) @ columns for block in self.rows.slices()]) - self.mean @ columns
-        return self._turned(columns).T
+        return self.form.turned(columns).T
 
     def solve(self, penalty: float, cross: Floats) -> Floats:
         """The ridge weights in this basis, for these right-hand sides."""
-        return lapack.dptsv(self.diagonal + penalty * self.scale, self.beside, cross)[2]  # type: ignore[no-any-return]
+        if not cross.size:
+            return cross
+        _, _, weights, _ = lapack.dptsv(self.form.diagonal + penalty * self.scale, self.form.beside, cross)
+        return np.asarray(weights)
 
     def scatter(self, weights: Floats) -> Floats:
         """The scatter matrix of the values that these weights fit to the rows."""
-        product = self.diagonal[:, None] * weights
-        product[1:] += self.beside[:, None] * weights[:-1]
-        product[:-1] += self.beside[:, None] * weights[1:]
+        product, beside = self.form.diagonal[:, None] * weights, self.form.beside[:, None]
+        product[1:] += beside * weights[:-1]
+        product[:-1] += beside * weights[1:]
         return (product if self._is_wide else weights).T @ product
 
     def factors(self, weights: Floats) -> tuple[Floats, Floats]:
         """Two matrices whose product is these weights on the features themselves."""
-        return self.lifted(weights), np.eye(weights.shape[1])
+        return self.lifted(weights), identity(weights.shape[1])
 
     def lifted(self, weights: Floats) -> Floats:
         """These weights on the features themselves."""
-        turned = self._turned(weights, back=True)
+        turned = self.form.turned(weights, back=True)
         return Matrix.of(turned).crossed(self.rows, self.mean)[0] if self._is_wide else turned

@@ -9,12 +9,12 @@ from typing import Protocol, TypedDict, runtime_checkable
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Array, Floats, norms, row_blocks
+from latentcert.checks.arrays import Array, Floats, norms
 from latentcert.checks.check import Interval
 from latentcert.checks.neighbours import has_neighbour
 from latentcert.checks.resampling import figure_interval, widened
 from latentcert.checks.ridge import probe_score
-from latentcert.checks.spectrum import Matrix
+from latentcert.checks.spectrum import Matrix, cache_blocks
 from latentcert.inputs.forest import CONTINUOUS, Forest, Moves, Word, lengths, take
 from latentcert.trajectories.closure.algebra import Algebra
 from latentcert.trajectories.closure.maps import ErrorMetric
@@ -195,7 +195,7 @@ class SiteEvaluation:
             if not all(action in self.fit.target_means for action in word):
                 continue
             width = self.array.shape[1] * (1 if every.inputs is None else 1 + every.inputs[0].size)
-            for block in row_blocks(len(every), width):
+            for block in cache_blocks(len(every), width):
                 moves = every[block]
                 shared = {
                     "row": moves.target.astype(np.int64),
@@ -261,11 +261,10 @@ class SiteEvaluation:
         """For some paths of one pair: each predictor's distance, the states read, and what is known of the order."""
         (a, b), fit, inputs = word, self.fit, moves.inputs
         composed = self.endpoints.observed(h, word, moves, "two_step")
-        ends = {
-            "map": composed,
-            "reversed": self.endpoints.after(h, (b, a), None if inputs is None else inputs[:, ::-1], "reversed"),
-            "last": self.endpoints.after(h, (b,), None if inputs is None else inputs[:, 1:], "last"),
-        }
+        first, second = (None, None) if inputs is None else (inputs[:, :1], inputs[:, 1:])
+        last = self.endpoints.after(h, (b,), second, "last")
+        turned = None if last is None else self.endpoints.after(last, (a,), first, "reversed")
+        ends = {"map": composed, "reversed": turned, "last": last}
         if shared := fit.maps["shared"].get(()):
             ends["shared"] = shared(shared(h))
         if self.endpoints.from_user:
@@ -277,7 +276,7 @@ class SiteEvaluation:
         labelled = None if self.states is None or self.states.ndim > 1 else self.states
         starts, stops = (None, None) if labelled is None else (labelled[moves.start], labelled[moves.target])
         matters = self.algebra.order_matters(a, b, starts, stops, len(moves))
-        first, second = sorted(fit.scored.index(action) for action in word)
+        low, high = sorted(fit.scored.index(action) for action in word)
         return {
             **_distances(ends, natural),
             **columns,
@@ -285,7 +284,7 @@ class SiteEvaluation:
             **self._read("reversed_read", ends["reversed"]),
             "order_matters": matters & (inputs is None),
             "overwrites": np.full(len(moves), self.algebra.overwrites(a, b)),
-            "unordered": np.full(len(moves), first * len(fit.scored) + second),
+            "unordered": np.full(len(moves), low * len(fit.scored) + high),
         }
 
 

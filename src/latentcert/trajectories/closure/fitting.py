@@ -128,10 +128,10 @@ def fit_site(
     left_out = _left_out(idle, moved, STILL * displacement)
     scored = {action: moves for action, moves in steps.items() if action not in left_out}
     pooled = Moves.joined(list((scored or steps).values()))
-    targets = Matrix.of(array, pooled.target)
-    metric = ErrorMetric(
-        cell.protocol.error, STILL * displacement, targets.scatter(targets.mean()), cell.gates.least_step
-    )
+    means = {action: Matrix.of(array, moves.target).mean() for action, moves in (scored or steps).items()}
+    centre = Matrix.of(np.stack(list(means.values()))).mean(np.array([len(steps[action]) for action in means]))
+    variance = Matrix.of(array, pooled.target).scatter(centre)
+    metric = ErrorMetric(cell.protocol.error, STILL * displacement, variance, cell.gates.least_step)
 
     fitter, starts = MapFitter(array, cell.protocol, metric, cell.seed), np.unique(pooled.start)
     ridges = {action: fitter.ridge(moves, action) for action, moves in steps.items()}
@@ -155,7 +155,7 @@ def fit_site(
         left_out,
         _step_maps(cell, fitter, train, dev, site, {a: moved[a] for a in scored}, ridges, blind)
         | _longer_maps(cell, fitter, train, dev, site, scored if direct else (), scaffold),
-        {action: Matrix.of(array, moves.target).mean() for action, moves in scored.items()},
+        means if scored else {},
     )
     return with_shared_parts(cell, fitted, train, dev, site)
 

@@ -1,6 +1,6 @@
 """Action maps, A(h) = h + W h + b: how they are fitted, and the error by which they are chosen and judged."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Self
@@ -10,7 +10,7 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, Floats, rms, row_blocks
 from latentcert.checks.resampling import stream, unit_means
-from latentcert.checks.ridge import PENALTY_WITHOUT_DEV, Affine, Basis, Errors, Rank, Ridge, first_best
+from latentcert.checks.ridge import PENALTY_WITHOUT_DEV, Affine, Basis, Errors, Rank, Ridge, first_best, full_rank_fit
 from latentcert.checks.spectrum import Matrix, Moments, Spectrum
 from latentcert.checks.tridiagonal import Tridiagonal
 from latentcert.inputs.forest import Moves, displacements, lengths, take
@@ -199,17 +199,27 @@ class MapFitter:
         self._spectra: dict[bytes, Spectrum] = {}
         self._designed: tuple[Moves, Design, Basis] | None = None
 
-    def spectrum(self, starts: Array) -> Spectrum:
-        """The principal components of the rows numbered `starts`, computed once for each set of rows."""
-        key = starts.tobytes()
+    def spectrum(self, starts: Array, moments: Moments | None = None) -> Spectrum:
+        """The principal components of the rows numbered `starts`, computed once, from their `moments` if known."""
+        key, rows = starts.tobytes(), Matrix.of(self._array, starts)
         if key not in self._spectra:
-            self._spectra[key] = Spectrum.of(Matrix.of(self._array, starts))
+            self._spectra[key] = Spectrum.of_moments(rows, moments) if moments else Spectrum.of(rows)
         return self._spectra[key]
+
+    def forget(self) -> None:
+        """Free the decompositions made so far."""
+        self._spectra, self._designed = {}, None
 
     def ridge(self, train: Moves, name: str = "") -> Ridge:
         """The ridge problem of predicting these walks' displacements. `name` seeds any target noise."""
-        (design, basis), moved = self._basis(train), displacements(self._array, train)
-        return Ridge.of(basis, moved if design else self._noisy(moved, self.spectrum(train.start), name))
+        starts, moved = Matrix.of(self._array, train.start), displacements(self._array, train)
+        if train.inputs is not None:
+            return Ridge.of(self._basis(train)[1], moved)
+        if self._protocol.target_noise or starts.rows <= starts.width or train.start.tobytes() in self._spectra:
+            spectrum = self.spectrum(train.start)
+            return Ridge.of(spectrum, self._noisy(moved, spectrum, name))
+        moments = Moments.of(starts, moved)
+        return Ridge.of_moments(self.spectrum(train.start, moments), moments)
 
     def blind_ridge(self, pooled: Moves, each: Sequence[Ridge]) -> Ridge:
         """The ridge problem of all actions' steps pooled, built where possible from `each` action's own."""
@@ -238,7 +248,7 @@ class MapFitter:
             grid = errors(penalties, ranks)
             best = first_best(grid)
             penalty, rank, dev_errors = penalties[best[0]], ranks[best[1]], grid.min(axis=0).tolist()
-        return ActionMap(ridge.fit(penalty, rank), design, penalty, rank, len(train), dev_errors)
+        return ActionMap(ridge.fit(penalty, rank).merged(), design, penalty, rank, len(train), dev_errors)
 
     def refit(
         self, train: Moves, penalty: float, rank: Rank, order: Array | None = None, weights: Floats | None = None
@@ -246,7 +256,27 @@ class MapFitter:
         """Fit a map with a given penalty and rank. `order` shuffles the displacements among the starts."""
         design, spectrum = self._basis(train, weights)
         targets = displacements(self._array, train if order is None else train[order])
-        return ActionMap(Ridge.of(spectrum, targets).fit(penalty, rank), design, penalty, rank, len(train))
+        return ActionMap(Ridge.of(spectrum, targets).fit(penalty, rank).merged(), design, penalty, rank, len(train))
+
+    def growing(self, train: Moves, counts: Iterable[int], penalty: float, rank: Rank) -> Iterator[ActionMap]:
+        """Fit a map on each of these rising counts of the first walks, at `penalty` over the count.
+
+        Where the walks outnumber the columns, each fit adds only its further walks to the sums of the last.
+        """
+        sums: list[Moments] = []
+        for count in counts:
+            kept, own = train[:count], penalty / count
+            if train.inputs is not None or count <= self._array.shape[1]:
+                yield self.refit(kept, own, rank)
+                continue
+            if len(more := kept[int(sums[0].count) if sums else 0 :]):
+                further = Moments.of(Matrix.of(self._array, more.start), displacements(self._array, more))
+                sums = [Moments.joined([*sums, further])]
+            if rank is None and (solved := full_rank_fit(sums[0], own)):
+                yield ActionMap(solved, None, own, rank, count)
+            else:
+                ridge = Ridge.of_moments(self.spectrum(kept.start, sums[0]), sums[0])
+                yield ActionMap(ridge.fit(own, rank), None, own, rank, count)
 
     def translation(self, train: Moves) -> ActionMap:
         """Fit the map that adds the mean displacement, or for continuous actions one that is linear in the action."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from latentcert.checks.arrays import Floats, finite
+from latentcert.checks.arrays import Floats, finite, norms
 from latentcert.checks.exhibits import Gate, Lines, Row, Table, dots, series
 from latentcert.inputs.forest import Forest, Moves, take
 from latentcert.method import Explanation, NotApplicable
@@ -177,12 +177,15 @@ def seen_sources(context: DiagnosticContext) -> Explanation:
 
 def teacher_forcing(context: DiagnosticContext) -> Explanation:
     """Compare the two-step error in the closed loop with that of a second step from the true first one."""
-    evaluation = context.evaluation(context.site)
+    evaluation, steps = context.evaluation(context.site), context.found.tables[f"steps/{context.site}"]
 
     def from_the_middle(word: tuple[str, ...], moves: Moves) -> Floats | None:
-        """Predict the paths' ends by one step from their true middle rows."""
+        """How far one step from the paths' true middle rows lands from their ends."""
+        if not context.test.roots_only:  # Those steps have been scored.
+            return pl.Series(moves.target).replace_strict(steps["row"], steps["map"]).to_numpy()
         second = Moves(moves.rows[:, 1:], None if moves.inputs is None else moves.inputs[:, 1:])
-        return evaluation.endpoints.observed(take(evaluation.array, second.start), word[1:], second)
+        ends = evaluation.endpoints.observed(take(evaluation.array, second.start), word[1:], second)
+        return None if ends is None else norms(ends - evaluation.array[moves.target])
 
     forced, closed = (
         required(context.path_error(from_the_middle)),
@@ -266,11 +269,12 @@ def _composed(context: DiagnosticContext, maps: Mapping[str, ActionMap]) -> floa
     """The two-step test error of these one-step maps, applied in turn."""
     array = context.test.at(context.site)
 
-    def predict(word: tuple[str, ...], moves: Moves) -> Floats:
-        """Predict the paths' ends by applying their two actions' maps in turn."""
-        return maps[word[1]](maps[word[0]](take(array, moves.start), moves.input(0)), moves.input(1))
+    def distances(word: tuple[str, ...], moves: Moves) -> Floats:
+        """How far the two actions' maps, applied in turn, land from the paths' ends."""
+        ends = maps[word[1]](maps[word[0]](take(array, moves.start), moves.input(0)), moves.input(1))
+        return norms(ends - array[moves.target])
 
-    return required(context.path_error(predict))
+    return required(context.path_error(distances))
 
 
 def word_length(context: DiagnosticContext) -> Explanation:

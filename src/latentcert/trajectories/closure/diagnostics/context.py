@@ -196,14 +196,13 @@ class DiagnosticContext(ScoringContext):
         metric = self.fresh_metric(train)
         return self.errors(self.select_each(train, dev, metric), held, metric)
 
-    def path_error(self, predict: Callable[[tuple[str, ...], Moves], Floats | None]) -> float | None:
-        """The two-step test error of a predictor of paths' ends, as a mean over pairs of actions."""
+    def path_error(self, distances: Callable[[tuple[str, ...], Moves], Floats | None]) -> float | None:
+        """The two-step test error, as a mean over pairs of actions, of these distances from the paths' ends."""
         array = self.test.at(self.site)
-        ends = ((word, moves, predict(word, moves)) for word, moves in self.paths().items())
         return mean(
-            self.metric.error(norms(end - array[moves.target]), lengths(array, moves), word)
-            for word, moves, end in ends
-            if end is not None
+            self.metric.error(found, lengths(array, moves), word)
+            for word, moves in self.paths().items()
+            if (found := distances(word, moves)) is not None
         )
 
     @property

@@ -1,7 +1,7 @@
 """Diagnostics that fit the maps again in other ways: the learning curve, references and the refit bridge."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from statistics import median
 
@@ -27,7 +27,7 @@ from latentcert.trajectories.closure.diagnostics.context import (
 )
 from latentcert.trajectories.closure.evidence import Endpoints
 from latentcert.trajectories.closure.level import is_readable
-from latentcert.trajectories.closure.maps import ActionMap
+from latentcert.trajectories.closure.maps import ActionMap, MapFitter
 from latentcert.trajectories.closure.scoring import stored_evidence
 from latentcert.trajectories.closure.settings import Bounds
 
@@ -60,12 +60,14 @@ def learning_curve(context: DiagnosticContext) -> Explanation:
         moves = steps[action][evenly_spaced(len(steps[action]), MOST_CURVE_ROWS)]
         # The same order for every action, so that actions which share their starts lose the same ones.
         train[action] = moves[stream(context.cell.seed, "learning-curve").permutation(len(moves))]
-    rows, errors = [], []
-    for divisor in HALVINGS:
-        kept = {action: moves[: max(len(moves) // divisor, 1)] for action, moves in train.items()}
-        rows.append(required(mean(map(len, kept.values()))))
-        maps = _refit_on_fewer(context, kept)
-        errors.append(required(mean(context.errors(maps, dev).values()), "It needs dev steps that move."))
+    counts = {action: [max(len(moves) // divisor, 1) for divisor in HALVINGS] for action, moves in train.items()}
+    rows = [required(mean(each)) for each in zip(*counts.values(), strict=True)]
+    fitter, errors = context.fitter(context.parts["train"].at(context.site)), []
+    growing = [_refits(fitter, context.fit.map(action), moves, counts[action]) for action, moves in train.items()]
+    for each in zip(*growing, strict=True):
+        by_action = context.errors(dict(zip(train, each, strict=True)), dev)
+        errors.append(required(mean(by_action.values()), "It needs dev steps that move."))
+        fitter.forget()
     half, full = errors[-2:]
     fall = 1 - full / half if half else 0.0
     told = f"Doubling the training rows to {rows[-1]:.0f} an action took the dev error from {half:.3g} to {full:.3g}"
@@ -107,16 +109,12 @@ def learning_curve(context: DiagnosticContext) -> Explanation:
     )
 
 
-def _refit_on_fewer(context: DiagnosticContext, train: Mapping[str, Moves]) -> dict[str, ActionMap]:
-    """Fit each action's map again on a part of its training steps, keeping its rank and its prior on the weights."""
-    array = context.parts["train"].at(context.site)
-    fitter, maps = context.fitter(array), {}
-    for action, moves in train.items():
-        # A penalty is a multiple of a sum over rows, so this is the same prior on the weights.
-        own = context.fit.map(action)
-        penalty = (own.penalty or 0.0) * own.rows / len(moves)
-        maps[action] = own if len(moves) == own.rows else fitter.refit(moves, penalty, own.rank)
-    return maps
+def _refits(fitter: MapFitter, own: ActionMap, moves: Moves, counts: list[int]) -> Iterator[ActionMap]:
+    """An action's map on each count of its first steps, keeping its rank and its prior on the weights."""
+    fewer = [count for count in counts if count < own.rows]
+    # A penalty is a multiple of a sum over rows, so this is the same prior on the weights.
+    yield from fitter.growing(moves, fewer, (own.penalty or 0.0) * own.rows, own.rank)
+    yield from [own] * (len(counts) - len(fewer))
 
 
 def references(context: DiagnosticContext) -> Explanation:
