@@ -99,10 +99,8 @@ class Ridge:
 
     def _moments(self) -> Moments:
         """The moments of the regression's rows, from their principal axes."""
-        spectrum = self.spectrum
-        assert isinstance(spectrum, Spectrum)
-        gram = spectrum.scatter(spectrum.axes.T)
-        return Moments(spectrum.rows.rows, spectrum.mean, gram, self.bias, spectrum.lifted(self.cross))
+        assert isinstance(self.spectrum, Spectrum)
+        return replace(self.spectrum.moments(), bias=self.bias, cross=self.spectrum.lifted(self.cross))
 
     @cached_property
     def _compact_cross(self) -> tuple[Floats, Floats | None]:

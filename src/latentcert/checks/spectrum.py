@@ -24,6 +24,8 @@ class Matrix:
     rows: int
     width: int
     read: Callable[[slice], Floats]
+    moments: "Moments | None" = None
+    """The rows' moments, where they are already known."""
 
     @classmethod
     def of(cls, array: Array, index: Array | None = None) -> Self:
@@ -155,7 +157,8 @@ class Spectrum:
         """Compute the principal axes of the rows, from the smaller of their two Gram matrices."""
         weights = None if weights is None else weights / weights.mean()
         if rows.rows > rows.width:
-            return cls.of_moments(rows, Moments.of(rows, weights=weights), weights)
+            known = rows.moments if weights is None else None
+            return cls.of_moments(rows, known or Moments.of(rows, weights=weights), weights)
         mean = rows.mean(weights)
         centred = rows.whole() - mean
         centred = centred if weights is None else centred * np.sqrt(weights[:, None])
@@ -184,6 +187,11 @@ class Spectrum:
     def scale(self) -> float:
         """The mean non-zero eigenvalue. Penalties are multiples of it, so rescaling changes nothing."""
         return float(self.values.mean()) if self.rank else 1.0
+
+    def moments(self) -> Moments:
+        """The rows' moments, less their null space, without reading a row."""
+        gram = self.scatter(self.axes.T)
+        return Moments(self.rows.rows, self.mean, gram, np.zeros(0), gram[:, :0])
 
     def cross(self, targets: Matrix) -> tuple[Floats, Floats]:
         """The cross-products axesᵀ Xcᵀ Yc with the targets, (rank, target width), and the targets' mean.

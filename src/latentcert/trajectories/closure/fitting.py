@@ -12,7 +12,7 @@ from latentcert.checks.check import all_pass
 from latentcert.checks.neighbours import median_spacing
 from latentcert.checks.resampling import evenly_spaced, stable_hash, stream
 from latentcert.checks.ridge import Ridge
-from latentcert.checks.spectrum import Matrix
+from latentcert.checks.spectrum import Matrix, Moments, Spectrum
 from latentcert.errors import IntegrityError
 from latentcert.inputs.forest import MOST_STATES, Forest, Moves, Word, all_rows, lengths, take
 from latentcert.method import Parts
@@ -137,7 +137,8 @@ def fit_site(
     ridges = {action: fitter.ridge(moves, action) for action, moves in steps.items()}
     blind = fitter.blind_ridge(pooled, [ridges[action] for action in scored or steps])
     spectrum = blind.spectrum if len(starts) == len(pooled) else fitter.spectrum(starts)
-    spread = float(np.sqrt(spectrum.scale * spectrum.rank / len(starts)))
+    assert isinstance(spectrum, Spectrum)
+    spread = float(np.sqrt(spectrum.values.sum() / len(starts)))
     norm = float(np.hypot(spread, np.linalg.norm(spectrum.mean)))
     scales = Scales(
         norm=norm,
@@ -156,6 +157,7 @@ def fit_site(
         _step_maps(cell, fitter, train, dev, site, {a: moved[a] for a in scored}, ridges, blind)
         | _longer_maps(cell, fitter, train, dev, site, scored if direct else (), scaffold),
         means if scored else {},
+        starts=(starts, spectrum),
     )
     return with_shared_parts(cell, fitted, train, dev, site)
 
@@ -217,8 +219,8 @@ def _step_maps(
         chosen = maps["action"][action,] = fitter.select(moves, held, ridge=ridges[action], size=size)
         if action in scored and chosen.penalty is not None:
             order = stream(cell.seed, "random-map", action).permutation(len(moves))
-            maps["random"][action,] = fitter.refit(moves, chosen.penalty, chosen.rank, order)
-            maps["translation"][action,] = fitter.translation(moves)
+            random = maps["random"][action,] = fitter.refit(moves, chosen.penalty, chosen.rank, order)
+            maps["translation"][action,] = fitter.translation(moves, random.displacement.bias)
     if len(scored) > 1 or (scored and train.inputs is not None):
         pooled, size = Moves(all_rows(map(steps.__getitem__, scored), 1)), rms(np.concatenate(list(scored.values())))
         maps["shared"][()] = fitter.select(pooled, _dev_sample(dev, site, *map(dev_steps.get, scored)), "", blind, size)
@@ -263,10 +265,23 @@ def _with_probes(endpoints: Endpoints, train: Forest, dev: Forest, site: str, se
 
     `endpoints` predicts the `dev` walks on which the probe that reads predictions is chosen.
     """
-    if (state := train.fitted_state(np.flatnonzero(train.ordinary))) is None:
-        return endpoints.fit
+    fitted, rows = replace(endpoints.fit, starts=None), np.flatnonzero(train.ordinary)
+    if (state := train.fitted_state(rows)) is None:
+        return fitted
     walks = _true_and_predicted(endpoints, dev, site, state.encode(dev.table))
-    return replace(endpoints.fit, probes=Probes.of(state, train, dev, site, walks, seed))
+    moments = _moments_around(train.at(site), rows, *endpoints.fit.starts) if endpoints.fit.starts else None
+    return replace(fitted, probes=Probes.of(state, train, dev, site, walks, seed, moments))
+
+
+def _moments_around(array: Array, rows: Array, starts: Array, spectrum: Spectrum) -> Moments | None:
+    """The moments of some rows, reading only those that are not among `starts`, whose spectrum this is.
+
+    None if the spectrum has dropped a direction, which may count among all the rows.
+    """
+    if spectrum.rank < array.shape[1]:
+        return None
+    others = Matrix.of(array, np.setdiff1d(rows, starts, assume_unique=True))
+    return Moments.joined([spectrum.moments(), Moments.of(others)])
 
 
 def _true_and_predicted(endpoints: Endpoints, dev: Forest, site: str, states: Floats) -> list[Labelled]:

@@ -278,12 +278,15 @@ class MapFitter:
                 ridge = Ridge.of_moments(self.spectrum(kept.start, sums[0]), sums[0])
                 yield ActionMap(ridge.fit(own, rank), None, own, rank, count)
 
-    def translation(self, train: Moves) -> ActionMap:
-        """Fit the map that adds the mean displacement, or for continuous actions one that is linear in the action."""
+    def translation(self, train: Moves, mean: Floats | None = None) -> ActionMap:
+        """Fit the map that adds the mean displacement, or for continuous actions one that is linear in the action.
+
+        That `mean` is computed unless given.
+        """
         moved = displacements(self._array, train)
         if (inputs := train.all_inputs) is None:
-            width = moved.width
-            constant = Affine(np.zeros(width), np.zeros((width, 0)), np.zeros((0, width)), moved.mean())
+            width, mean = moved.width, moved.mean() if mean is None else mean
+            constant = Affine(np.zeros(width), np.zeros((width, 0)), np.zeros((0, width)), mean)
             return ActionMap(constant, rank=0, rows=len(train))
         design = Design.of(Matrix.of(self._array, train.start), inputs, with_state=False)
         ridge = Ridge.of(Spectrum.of(Matrix.of(design(inputs, inputs))), moved)

@@ -9,7 +9,7 @@ import numpy as np
 
 from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.ridge import Probe
-from latentcert.checks.spectrum import Matrix
+from latentcert.checks.spectrum import Matrix, Moments
 from latentcert.inputs.forest import Forest
 from latentcert.inputs.state import State, Variable
 from latentcert.trajectories.probes import Labelled, fit_probes, read_state
@@ -34,12 +34,25 @@ class Probes:
     """Each probe's penalty for each variable, and then for each further column."""
 
     @classmethod
-    def of(cls, state: State, train: Forest, dev: Forest, site: str, walks: Sequence[Labelled], seed: int) -> Self:
-        """Fit the probes on `train`. `true` and `permuted` are chosen on `dev`, and `reader` on the ends of `walks`."""
+    def of(
+        cls,
+        state: State,
+        train: Forest,
+        dev: Forest,
+        site: str,
+        walks: Sequence[Labelled],
+        seed: int,
+        moments: Moments | None,
+    ) -> Self:
+        """Fit the probes on `train`. `true` and `permuted` are chosen on `dev`, and `reader` on the ends of `walks`.
+
+        `moments` are those of the ordinary rows of `train`, if they are known.
+        """
         states = state.encode(train.table)
         space = Space.of(state, states[train.ordinary_walks(1)])
         blank = cls(space, tuple(_low(space, each, states) for each in space.quantities), (False,) * len(space))
         known, held = (_ordinary_rows(state, forest, site) for forest in (train, dev))
+        known = replace(known[0], moments=moments), known[1]
         candidates, chosen = fit_probes(blank._scored, *blank._extended(known), blank._extended(held), seed)
         chosen["reader"] = candidates.best([blank._extended(each) for each in walks])
         fitted, penalties = ({name: each[part] for name, each in chosen.items()} for part in (0, 1))

@@ -8,6 +8,7 @@ import polars as pl
 
 from latentcert.checks.arrays import Array, Bundle, Floats, Json, prefixed
 from latentcert.checks.ridge import Affine, Probe
+from latentcert.checks.spectrum import Spectrum
 from latentcert.inputs.forest import Word
 from latentcert.inputs.state import State
 from latentcert.trajectories.closure.maps import STILL, ActionMap, Design, ErrorMetric
@@ -66,6 +67,8 @@ class SiteFit:
     """The part of the site that is tested, unless it all is. The other fields are in its coordinates."""
     subspace_variance: float | None = None
     """The subspace's share of the site's variance."""
+    starts: tuple[Array, Spectrum] | None = None
+    """The training starts' row numbers and principal axes, kept only until the probes have used them."""
 
     @cached_property
     def scored(self) -> list[str]:
