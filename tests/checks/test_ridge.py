@@ -45,11 +45,9 @@ def test_a_fit_equals_scikit_learn_with_its_fitted_values_truncated(shape, weigh
 
 def tridiagonal(x):
     rows = Matrix.of(x)
-    return (
-        Tridiagonal.of_products(rows, x @ x.T)
-        if len(x) <= x.shape[1]
-        else Tridiagonal.of_scatter(rows, Moments.of(rows))
-    )
+    if len(x) <= x.shape[1]:
+        return Tridiagonal.of_products(rows, x @ x.T, lambda new: x @ new.T)
+    return Tridiagonal.of_scatter(rows, Moments.of(rows))
 
 
 @given(st.integers(2, 40), st.integers(2, 40), st.integers(1, 12), st.integers(0, 99))

@@ -1,5 +1,6 @@
 """Gram matrices in tridiagonal form, which serves where every eigenvector is not needed, at a third of the cost."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -66,6 +67,8 @@ class Tridiagonal:
     scale: float
     """The mean non-zero eigenvalue."""
     form: _Form
+    kernel: Callable[[Floats], Floats] | None = None
+    """With no more rows than columns: Xc times some new centred rows, as a function of those rows uncentred."""
 
     @classmethod
     def of_scatter(cls, rows: Matrix, moments: Moments) -> Self | None:
@@ -76,23 +79,30 @@ class Tridiagonal:
         )
 
     @classmethod
-    def of_products(cls, rows: Matrix, products: Floats) -> Self | None:
-        """The basis of rows near the origin, from their inner products. None if some nearly depend on the others."""
-        means, rank = products.mean(axis=0), rows.rows - 1
-        scale = float(np.trace(products) - means.sum()) / rank
-        # Centring makes the sum of the rows a null direction. No centred target lies along it, so any eigenvalue does.
-        gram = products - means
-        gram -= (means - means.mean() - scale / rows.rows)[:, None]
-        return cls(rows, rows.mean(), rank, scale, _Form.of(gram)) if is_definite(gram) else None
+    def of_products(cls, rows: Matrix, products: Floats, with_new: Callable[[Floats], Floats]) -> Self | None:
+        """The basis of rows near the origin, from their inner `products`. None if some nearly depend on the others.
 
-    @property
-    def _is_wide(self) -> bool:
-        """Whether the Gram matrix is that of the rows with each other."""
-        return self.rows.rows <= self.rows.width
+        `with_new` gives their inner products with new rows, as (rows, new rows).
+        """
+        means, rank = products.mean(axis=1, keepdims=True), rows.rows - 1
+
+        def centred(raw: Floats) -> Floats:
+            """Inner products with these rows, as if the rows' mean had been taken from both sides."""
+            shifted = raw - means
+            shifted -= shifted.mean(axis=0)
+            return shifted
+
+        gram = centred(products)
+        scale = float(np.trace(gram)) / rank
+        # Centring makes the sum of the rows a null direction. No centred target lies along it, so any eigenvalue does.
+        gram += scale / rows.rows
+        if not is_definite(gram):
+            return None
+        return cls(rows, rows.mean(), rank, scale, _Form.of(gram), lambda new: centred(with_new(new)))
 
     def cross(self, targets: Matrix) -> tuple[Floats, Floats]:
         """The right-hand sides of the regression of these targets, and the targets' mean."""
-        if self._is_wide:
+        if self.kernel:
             bias = targets.mean()
             return self.form.turned(targets.whole() - bias), bias
         product, bias = targets.crossed(self.rows, self.mean)
@@ -100,10 +110,7 @@ class Tridiagonal:
 
     def along(self, features: Floats) -> Floats:
         """The inner products of new rows, once centred, with the basis."""
-        columns = (features - self.mean).T
-        if self._is_wide:
-            columns = np.vstack([self.rows.read(block) @ columns for block in self.rows.slices()]) - self.mean @ columns
-        return self.form.turned(columns).T
+        return self.form.turned(self.kernel(features) if self.kernel else (features - self.mean).T).T
 
     def solve(self, penalty: float, cross: Floats) -> Floats:
         """The ridge weights in this basis, for these right-hand sides."""
@@ -117,7 +124,7 @@ class Tridiagonal:
         product, beside = self.form.diagonal[:, None] * weights, self.form.beside[:, None]
         product[1:] += beside * weights[:-1]
         product[:-1] += beside * weights[1:]
-        return (product if self._is_wide else weights).T @ product
+        return (product if self.kernel else weights).T @ product
 
     def factors(self, weights: Floats) -> tuple[Floats, Floats]:
         """Two matrices whose product is these weights on the features themselves."""
@@ -126,4 +133,4 @@ class Tridiagonal:
     def lifted(self, weights: Floats) -> Floats:
         """These weights on the features themselves."""
         turned = self.form.turned(weights, back=True)
-        return Matrix.of(turned).crossed(self.rows, self.mean)[0] if self._is_wide else turned
+        return Matrix.of(turned).crossed(self.rows, self.mean)[0] if self.kernel else turned

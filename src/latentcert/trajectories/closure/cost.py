@@ -90,14 +90,20 @@ class _MapCost:
         return min(self.rows, self.features)
 
     @property
+    def _is_tridiagonal(self) -> bool:
+        """Whether the map can do without principal axes, as one of continuous actions with enough rows can."""
+        return self.rank > self.width
+
+    @property
     def size(self) -> float:
         """The bytes that the fitted map takes."""
-        return 8 * self.rank * (self.features + self.width)
+        return 8 * min(self.rank * (self.features + self.width), self.features * self.width)
 
     @property
     def room(self) -> float:
         """The bytes that are held for a while to decompose the map's training inputs."""
-        return 8 * (4 * self.rank**2 + (2 * self.rows * self.features if self.rows <= self.features else 0))
+        is_whole = self.rows <= self.features and not self._is_tridiagonal
+        return 8 * (4 * self.rank**2 + (2 * self.rows * self.features if is_whole else 0))
 
     @property
     def step(self) -> float:
@@ -107,13 +113,19 @@ class _MapCost:
 
     def fit(self) -> float:
         """The seconds to fit the map once."""
-        products = self.rows * self.rank * (self.features * (3 if self.rows <= self.features else 1) + 2 * self.width)
-        return 5e-4 + _FLOP * products + _EIGEN * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
+        is_wide = self.rows <= self.features
+        if self._is_tridiagonal:
+            gram = self.rows * (self.width * self.rows if is_wide else self.features**2)
+            products, cubed = gram + self.width * (2 * self.rows * self.features + 6 * self.rank**2), _EIGEN / 3
+        else:
+            products, cubed = self.rows * self.rank * (self.features * (3 if is_wide else 1) + 2 * self.width), _EIGEN
+        return 5e-4 + _FLOP * products + cubed * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
 
     def choose(self, dev: float, penalties: int, decomposed: int) -> float:
         """The seconds to score `penalties` penalties on `dev` rows, with `decomposed` of them tried at every rank."""
         least = min(self.rank, self.width)
-        errors = 2 * _FLOP * dev * self.rank * (self.features + self.width + penalties * least)
+        along = self.rank if self._is_tridiagonal else self.features
+        errors = 2 * _FLOP * dev * self.rank * (along + self.width + penalties * least)
         return errors + decomposed * (3e-4 + 5e-8 * least**2 + _FLOP * least**2 * (self.rank + 2 * least))
 
 
@@ -159,7 +171,7 @@ class _SiteCost:
     def maps(self) -> float:
         """The bytes that all of the site's fitted maps take."""
         count, direct = self._direct
-        each = self.variety.actions * (self._action.size + 8 * self._action.rank * self.width)
+        each = self.variety.actions * 2 * self._action.size
         return each + count * direct.size + 16 * self.width * min(self.width, self.train)
 
     @property

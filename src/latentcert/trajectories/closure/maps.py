@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Self
 
@@ -76,10 +77,11 @@ class Design:
         np.einsum("nk,nw->nkw", v, z, out=products)
         return features
 
-    def products(self, h: Floats, inputs: Floats) -> Floats:
-        """The inner products (n, n) of the rows' features, without forming those."""
+    def products(self, h: Floats, inputs: Floats, others: Floats | None = None) -> Floats:
+        """The inner products of the rows' features with each other, or with rows of `others`, without forming them."""
         z, v = self._standardised(h, inputs)
-        products, of_actions = z @ z.T, v @ v.T
+        their_z, their_v = (z, v) if others is None else np.hsplit(others, np.cumsum([z.shape[1], v.shape[1]]))[:2]
+        products, of_actions = z @ their_z.T, v @ their_v.T
         products *= 1 + of_actions
         products += of_actions
         return products
@@ -353,6 +355,7 @@ def _designed_basis(design: Design, starts: Matrix, inputs: Floats, weights: Flo
     if weights is not None or min(features.rows - 1, width) <= starts.width:
         return Spectrum.of(features, weights)
     if features.rows <= width:
-        return Tridiagonal.of_products(features, design.products(starts.whole(), inputs)) or Spectrum.of(features)
+        products = partial(design.products, starts.whole(), inputs)
+        return Tridiagonal.of_products(features, products(), products) or Spectrum.of(features)
     moments = Moments.of(features)
     return Tridiagonal.of_scatter(features, moments) or Spectrum.of_moments(features, moments)
