@@ -46,6 +46,11 @@ class Affine:
         mapped += self.bias
         return mapped
 
+    def finish(self, product: Floats) -> Floats:
+        """Apply the map to rows x whose `product` x · left is known. It suits a centre that is not far from zero."""
+        inner = product - self.centre @ self.left
+        return (inner if self._is_merged else inner @ self.right) + self.bias
+
     @cached_property
     def matrix(self) -> Floats:
         """The map's linear part as one matrix, (inputs, outputs)."""

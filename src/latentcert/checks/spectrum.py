@@ -95,7 +95,7 @@ class Moments:
     def of(cls, rows: Matrix, targets: Matrix | None = None, weights: Floats | None = None) -> Self:
         """Sum over the rows, which are read once."""
 
-        def of_block(block: slice) -> Self:
+        def of_block(block: slice) -> Moments:
             """The moments of one block. They are taken about its first row, so a constant column has none."""
             x = rows.read(block)
             y, own = x[:, :0] if targets is None else targets.read(block), np.ones(len(x))
@@ -110,7 +110,7 @@ class Moments:
         return cls.joined(map(of_block, rows.slices()))
 
     @classmethod
-    def joined(cls, each: Iterable[Self]) -> Self:
+    def joined(cls, each: Iterable["Moments"]) -> Self:
         """The moments of several sets of rows together."""
         first = next(rest := iter(each))
         gram, cross, means = first.gram.copy(), first.cross.copy(), [(first.count, first.mean, first.bias)]

@@ -14,10 +14,10 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 def test_a_study_that_cannot_fit_is_refused_before_anything_is_written(tmp_path, monkeypatch, cli):
     study = write_continuous(tmp_path, 3_000, 400, 200)
-    monkeypatch.setenv("LATENTCERT_MEMORY_GB", "2")
+    monkeypatch.setenv("LATENTCERT_MEMORY_GB", "1")
     status, _, warning = cli("check", study)
     assert (status, "It would be refused" in warning) == (0, True)
-    with pytest.raises(latentcert.InputError, match=r"there is 2\.0 GB\. Use fewer action components"):
+    with pytest.raises(latentcert.InputError, match=r"there is 1\.0 GB\. Use fewer action components"):
         latentcert.run(study, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -43,6 +43,7 @@ def test_a_map_of_continuous_actions_is_the_plain_one_in_either_basis(count, fla
     z, v = (h - h.mean(axis=0)) / np.sqrt(h.var(axis=0).mean()), (u - u.mean(axis=0)) / u.std(axis=0)
     features = np.hstack([z, v, *(each[:, None] * z for each in v.T)])
     np.testing.assert_allclose(found.design(h, u), features, atol=1e-12)
+    np.testing.assert_allclose(found(h, u), h + found.displacement(features), atol=1e-10)
     ridge = Ridge.of(Spectrum.of(Matrix.of(features)), Matrix.of(array[train.target] - h))
     plain, new = fitter.select(train, (array, dev), ridge=ridge), (array[dev.start], dev.all_inputs)
     assert (found.penalty, found.rank) == (plain.penalty, plain.rank)

@@ -19,6 +19,8 @@ _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
 """About how often an expensive diagnostic fits the maps again. The others count as once."""
+_USUAL_RANK = 0.25
+"""The share of its full rank at which a map of continuous actions is counted, since `dev` often chooses a low one."""
 _MOST_STARTS = 2_400
 """About how many open starts, and how many held-out ones, the checks on the state take at most."""
 _EXPENSIVE = {each.__name__ for each in EXPENSIVE}
@@ -109,7 +111,8 @@ class _MapCost:
     def step(self) -> float:
         """The seconds to apply the map to one row."""
         flops = 2 * min(self.rank * (self.features + self.width), self.features * self.width)
-        return _FLOP * flops + 2 * _VALUE * (self.features + self.width)
+        share = _USUAL_RANK if self.features > self.width else 1.0
+        return share * (_FLOP * flops + 2 * _VALUE * (self.features + self.width))
 
     def fit(self) -> float:
         """The seconds to fit the map once."""
@@ -160,7 +163,7 @@ class _SiteCost:
     @property
     def _direct(self) -> tuple[int, _MapCost]:
         """How many direct two-action maps are fitted, and the cost of one."""
-        return min(self._pairs, self.train, Bounds.pairs), self._map(0.8 * self.train / self._pairs, 2)
+        return min(self._pairs, self.train, Bounds.pairs), self._map(0.9 * self.train / self._pairs, 2)
 
     @property
     def _commutators(self) -> int:
@@ -237,10 +240,11 @@ class _SiteCost:
         seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _EXPENSIVE) for name in named)
         seconds += len(named & {"references", "rescues"}) * actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:
-            shares = (self._map(min(self.train / actions, MOST_CURVE_ROWS) / divisor) for divisor in HALVINGS)
-            seconds += actions * sum(m.fit() + m.choose(0, 1, 1) for m in shares)
+            counts = (min(self._action.rows, MOST_CURVE_ROWS) / divisor for divisor in HALVINGS)
+            fewer = [self._map(count) for count in counts if count < self._action.rows]
+            seconds += actions * sum(m.fit() + m.choose(0, 1, 1) for m in fewer)
         if wanted:
-            walks = {length: max(self.test - (length - 1) * self.test_units, 0) for length in LENGTHS}
-            words = sum(n * min(walks[n], Bounds.probing_starts) for n in walks) + 2 * actions * sample.rows
+            # Longer words have been measured for the claims.
+            words = sum(LENGTHS[:2]) * min(self.test, Bounds.probing_starts) + 2 * actions * sample.rows
             seconds += words * self._action.step + 2e-4 * min(self._pairs, self.test) + 0.01 * actions
         return seconds

@@ -44,7 +44,10 @@ class ActionMap:
 
     def __call__(self, h: Floats, inputs: Floats | None = None) -> Floats:
         """The predicted endpoints of starts h (n, width), under continuous actions `inputs` (n, components) if any."""
-        moved = self.displacement(h if self.design is None or inputs is None else self.design(h, inputs))
+        if self.design is None or inputs is None:
+            moved = self.displacement(h)
+        else:
+            moved = self.displacement.finish(self.design.times(h, inputs, self.displacement.left))
         moved += h
         return moved
 
@@ -76,6 +79,17 @@ class Design:
         products = features[:, width + components :].reshape(rows, components, width)
         np.einsum("nk,nw->nkw", v, z, out=products)
         return features
+
+    def times(self, h: Floats, inputs: Floats, weights: Floats) -> Floats:
+        """The rows' features times `weights`, without forming the features."""
+        z, v = self._standardised(h, inputs)
+        of_z, of_v, *of_products = np.split(
+            weights, np.cumsum([z.shape[1], v.shape[1], *[z.shape[1]] * (v.shape[1] - 1)])
+        )
+        total = z @ of_z + v @ of_v
+        for component, own in zip(v.T, of_products, strict=True):
+            total += component[:, None] * (z @ own)
+        return total
 
     def products(self, h: Floats, inputs: Floats, others: Floats | None = None) -> Floats:
         """The inner products of the rows' features with each other, or with rows of `others`, without forming them."""

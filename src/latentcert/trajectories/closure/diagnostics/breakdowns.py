@@ -178,19 +178,18 @@ def seen_sources(context: DiagnosticContext) -> Explanation:
 def teacher_forcing(context: DiagnosticContext) -> Explanation:
     """Compare the two-step error in the closed loop with that of a second step from the true first one."""
     evaluation, steps = context.evaluation(context.site), context.found.tables[f"steps/{context.site}"]
+    closed, scored = required(context.metric.overall(context.evidence("paths"), "map")), np.zeros(len(context.test))
+    scored[steps["row"].to_numpy()] = steps["map"].to_numpy()
 
     def from_the_middle(word: tuple[str, ...], moves: Moves) -> Floats | None:
         """How far one step from the paths' true middle rows lands from their ends."""
         if not context.test.roots_only:  # Those steps have been scored.
-            return pl.Series(moves.target).replace_strict(steps["row"], steps["map"]).to_numpy()
+            return scored[moves.target]
         second = Moves(moves.rows[:, 1:], None if moves.inputs is None else moves.inputs[:, 1:])
         ends = evaluation.endpoints.observed(take(evaluation.array, second.start), word[1:], second)
         return None if ends is None else norms(ends - evaluation.array[moves.target])
 
-    forced, closed = (
-        required(context.path_error(from_the_middle)),
-        required(context.metric.overall(context.evidence("paths"), "map")),
-    )
+    forced = required(context.path_error(from_the_middle))
     findings, gate = [], context.cell.gates.composition_error
     if closed >= gate > forced:
         text = (
