@@ -19,8 +19,8 @@ _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
 """About how often an expensive diagnostic fits the maps again. The others count as once."""
-_USUAL_RANK = 0.25
-"""The share of its full rank at which a map of continuous actions is counted, since `dev` often chooses a low one."""
+_USUAL_WORK, _USUAL_SIZE = 0.25, 0.6
+"""A map of continuous actions counts as these shares of one of full rank, since `dev` often chooses a low rank."""
 _MOST_STARTS = 2_400
 """About how many open starts, and how many held-out ones, the checks on the state take at most."""
 _EXPENSIVE = {each.__name__ for each in EXPENSIVE}
@@ -99,7 +99,8 @@ class _MapCost:
     @property
     def size(self) -> float:
         """The bytes that the fitted map takes."""
-        return 8 * min(self.rank * (self.features + self.width), self.features * self.width)
+        share = _USUAL_SIZE if self.features > self.width else 1.0
+        return share * 8 * min(self.rank * (self.features + self.width), self.features * self.width)
 
     @property
     def room(self) -> float:
@@ -111,7 +112,7 @@ class _MapCost:
     def step(self) -> float:
         """The seconds to apply the map to one row."""
         flops = 2 * min(self.rank * (self.features + self.width), self.features * self.width)
-        share = _USUAL_RANK if self.features > self.width else 1.0
+        share = _USUAL_WORK if self.features > self.width else 1.0
         return share * (_FLOP * flops + 2 * _VALUE * (self.features + self.width))
 
     def fit(self) -> float:
@@ -119,7 +120,8 @@ class _MapCost:
         is_wide = self.rows <= self.features
         if self._is_tridiagonal:
             gram = self.rows * (self.width * self.rows if is_wide else self.features**2)
-            products, cubed = gram + self.width * (2 * self.rows * self.features + 6 * self.rank**2), _EIGEN / 3
+            lifted = 2 * self.rows * self.features
+            products, cubed = gram + self.width * (_USUAL_WORK * lifted + 6 * self.rank**2), _EIGEN / 3
         else:
             products, cubed = self.rows * self.rank * (self.features * (3 if is_wide else 1) + 2 * self.width), _EIGEN
         return 5e-4 + _FLOP * products + cubed * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
