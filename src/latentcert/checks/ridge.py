@@ -1,19 +1,24 @@
 """Reduced-rank ridge regression, and the linear probes that are built on it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from latentcert.checks.arrays import Array, Floats, row_blocks
-from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.checks.arrays import Array, Floats, identity, row_blocks
+from latentcert.checks.spectrum import Matrix, Moments, Spectrum, is_definite
+from latentcert.checks.tridiagonal import Tridiagonal, leading_eigenpairs
 
 Rank = int | None
 """The rank to which a fit is reduced, or None for full rank."""
+Basis = Spectrum | Tridiagonal
+"""Directions among some features, in which their ridge regressions are cheap to solve."""
+Errors = Callable[[Sequence[float], Sequence[Rank]], Floats]
+"""The errors of each penalty at each rank, which are the first two axes."""
 
 PENALTIES = (1e-10, 1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 """The default ridge penalties, as multiples of the features' mean non-zero eigenvalue."""
@@ -35,53 +40,72 @@ class Affine:
     def __call__(self, x: Floats) -> Floats:
         """Apply the map along the last axis of `x`."""
         centred = x - self.centre
-        (inputs, rank), outputs = self.left.shape, self.right.shape[1]
         # One product does, where it is the cheaper and there are rows enough to pay for forming it.
-        direct = centred.ndim == 2 and 2 * len(centred) > outputs and rank * (inputs + outputs) > inputs * outputs
+        direct = self._is_merged or (self._is_long and centred.ndim == 2 and 2 * len(centred) > len(self.bias))
         mapped = centred @ self.matrix if direct else centred @ self.left @ self.right
         mapped += self.bias
         return mapped
 
+    def finish(self, product: Floats) -> Floats:
+        """Apply the map to rows x whose `product` x · left is known. It suits a centre that is not far from zero."""
+        inner = product - self.centre @ self.left
+        return (inner if self._is_merged else inner @ self.right) + self.bias
+
     @cached_property
     def matrix(self) -> Floats:
         """The map's linear part as one matrix, (inputs, outputs)."""
-        return self.left @ self.right
+        return self.left if self._is_merged else self.left @ self.right
+
+    def merged(self) -> Self:
+        """The same map with its whole linear part in `left`, if that is cheaper to store and to apply."""
+        return replace(self, left=self.matrix, right=identity(len(self.bias))) if self._is_long else self
+
+    @property
+    def _is_long(self) -> bool:
+        """Whether the factors have more entries than their product."""
+        return self.left.size + self.right.size > len(self.left) * len(self.bias)
+
+    @cached_property
+    def _is_merged(self) -> bool:
+        """Whether `right` is the identity."""
+        return len(self.right) == len(self.bias) == np.count_nonzero(self.right) == np.sum(self.right.diagonal() == 1)
 
 
 @dataclass(frozen=True)
 class Ridge:
     """A ridge regression of targets on features, prepared so that a fit at any penalty and rank is cheap."""
 
-    spectrum: Spectrum
-    """The principal axes of the features."""
+    spectrum: Basis
+    """The principal axes of the features, or another basis of them."""
     cross: Floats
-    """(axes, targets): the cross-products of the centred features, along those axes, with the targets."""
+    """(basis, targets): the right-hand sides. For axes, the cross-products of the centred features and the targets."""
     bias: Floats
     """The mean of the targets."""
     _directions: dict[float, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, spectrum: Spectrum, targets: Matrix) -> Self:
+    def of(cls, spectrum: Basis, targets: Matrix) -> Self:
         """Prepare the regression of `targets` on the rows from which `spectrum` was computed."""
         return cls(spectrum, *spectrum.cross(targets))
 
     @classmethod
+    def of_moments(cls, spectrum: Spectrum, moments: Moments) -> Self:
+        """Prepare the regression whose rows have this spectrum and these moments, without reading a row."""
+        return cls(spectrum, spectrum.axes.T @ moments.cross, moments.bias)
+
+    @classmethod
     def pooled(cls, each: Sequence[Self], features: Matrix) -> Self:
-        """Merge several unweighted regressions into the regression on all their rows, without reading a row.
+        """Merge several unweighted regressions on principal axes into that on all their rows, without reading a row.
 
         `features` is those rows together. It is only kept in the result's spectrum.
         """
-        counts = np.array([ridge.spectrum.rows.rows for ridge in each])
-        x, y = np.stack([ridge.spectrum.mean for ridge in each]), np.stack([ridge.bias for ridge in each])
-        mean, bias = Matrix.of(x).mean(counts), Matrix.of(y).mean(counts)
-        between = (x - mean).T * counts
-        gram, cross = between @ (x - mean), between @ (y - bias)
-        for ridge in each:
-            root = ridge.spectrum.axes * np.sqrt(ridge.spectrum.values)
-            gram += root @ root.T
-            cross += ridge.spectrum.axes @ ridge.cross
-        spectrum = Spectrum.of_gram(features, None, mean, gram)
-        return cls(spectrum, spectrum.axes.T @ cross, bias)
+        moments = Moments.joined(ridge._moments() for ridge in each)
+        return cls.of_moments(Spectrum.of_moments(features, moments), moments)
+
+    def _moments(self) -> Moments:
+        """The moments of the regression's rows, from their principal axes."""
+        assert isinstance(self.spectrum, Spectrum)
+        return replace(self.spectrum.moments(), bias=self.bias, cross=self.spectrum.lifted(self.cross))
 
     @cached_property
     def _compact_cross(self) -> tuple[Floats, Floats | None]:
@@ -94,61 +118,58 @@ class Ridge:
         basis, triangle = np.linalg.qr(self.cross.T)
         return np.ascontiguousarray(triangle.T), basis
 
-    def _shrinkage(self, penalty: float) -> Floats:
-        """The ridge factor of each principal axis: 1 / (eigenvalue + penalty × mean eigenvalue)."""
-        return 1.0 / (self.spectrum.values + penalty * self.spectrum.scale)
-
     def _leading(self, penalty: float, most: int) -> tuple[Floats, Floats]:
         """The fitted values' `most` + 1 largest variances and their directions, in the basis of `_compact_cross`."""
         count = most + 1
         # The directions that a grid has found serve the fit of any of its ranks.
         if penalty not in self._directions or len(self._directions[penalty][0]) < count:
-            fitted = (np.sqrt(self.spectrum.values) * self._shrinkage(penalty))[:, None] * self._compact_cross[0]
-            size = fitted.shape[1]
-            if size <= 4 * count:
-                variances, vectors = np.linalg.eigh(fitted.T @ fitted)
-            else:
-                variances, vectors = scipy.linalg.eigh(
-                    fitted.T @ fitted, subset_by_index=(size - count, size - 1), check_finite=False, overwrite_a=True
-                )
-            leading = np.ascontiguousarray(vectors[:, ::-1][:, :count])
-            self._directions[penalty] = np.maximum(variances[::-1][:count], 0.0), leading
+            scatter = self.spectrum.scatter(self.spectrum.solve(penalty, self._compact_cross[0]))
+            variances, directions = leading_eigenpairs(scatter, count)
+            self._directions[penalty] = np.maximum(variances, 0.0), directions
         return self._directions[penalty]
 
     def _is_full_rank(self, rank: Rank) -> bool:
         """Whether reducing a fit to this rank would leave it unchanged."""
-        return rank is None or rank >= min(self.cross.shape)
+        return rank is None or rank >= min(self.spectrum.rank, len(self.bias))
 
     def fit(self, penalty: float, rank: Rank = None) -> Affine:
         """The ridge map at this penalty, with its outputs projected on the fitted values' `rank` leading axes."""
         spectrum = self.spectrum
-        shrinkage = self._shrinkage(penalty)[:, None]
         if rank is None or self._is_full_rank(rank):
-            return Affine(spectrum.mean, spectrum.axes, shrinkage * self.cross, self.bias)
+            return Affine(spectrum.mean, *spectrum.factors(spectrum.solve(penalty, self.cross)), self.bias)
         (variances, directions), (cross, basis) = self._leading(penalty, rank), self._compact_cross
         directions = directions[:, : _untied_rank(variances, rank)]
         right = np.ascontiguousarray((directions if basis is None else basis @ directions).T)
-        return Affine(spectrum.mean, spectrum.axes @ (shrinkage * (cross @ directions)), right, self.bias)
+        return Affine(spectrum.mean, spectrum.lifted(spectrum.solve(penalty, cross @ directions)), right, self.bias)
 
     def squared_errors(
         self, features: Floats, targets: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
     ) -> Floats:
         """The squared error ‖fit(x) − y‖² of new rows, as (penalties, ranks, rows), without forming any fit."""
-        coordinates, residual = (features - self.spectrum.mean) @ self.spectrum.axes, targets - self.bias
+        return self.errors_on(features, targets)(penalties, ranks)
+
+    def errors_on(self, features: Floats, targets: Floats) -> Errors:
+        """`squared_errors` for any number of grids, with the work that they share done once."""
+        return partial(self._squared_errors, self.spectrum.along(features), targets - self.bias)
+
+    def _squared_errors(
+        self, coordinates: Floats, residual: Floats, penalties: Sequence[float], ranks: Sequence[Rank]
+    ) -> Floats:
+        """`squared_errors` of rows that are already in the basis, and of targets that are already centred."""
         base = np.einsum("ij,ij->i", residual, residual)
         reduced = [rank for rank in ranks if rank is not None and not self._is_full_rank(rank)]
-        errors = np.empty((len(penalties), len(ranks), len(features)))
+        errors = np.empty((len(penalties), len(ranks), len(residual)))
         if not reduced and self.cross.shape[0] < self.cross.shape[1]:
             # No direction is wanted, so inner products do, at a fraction of the cost of a basis.
             gram, twice = self.cross @ self.cross.T, 2 * residual @ self.cross.T
             for row, penalty in zip(errors, penalties, strict=True):
-                weighted = coordinates * self._shrinkage(penalty)
+                weighted = self.spectrum.solve(penalty, coordinates.T).T
                 row[:] = base + np.einsum("ij,ij->i", weighted, weighted @ gram - twice)
             return np.maximum(errors, 0.0)
         cross, basis = self._compact_cross
         twice = 2 * (residual if basis is None else residual @ basis)
         for row, penalty in zip(errors, penalties, strict=True):
-            predicted = (coordinates * self._shrinkage(penalty)) @ cross
+            predicted = coordinates @ self.spectrum.solve(penalty, cross)
             row[:] = base + np.einsum("ij,ij->i", predicted, predicted - twice)
             if reduced:
                 variances, directions = self._leading(penalty, max(reduced))
@@ -157,6 +178,15 @@ class Ridge:
                 for rank in reduced:
                     row[list(ranks).index(rank)] = base + gains[:, : _untied_rank(variances, rank)].sum(axis=1)
         return np.maximum(errors, 0.0)
+
+
+def full_rank_fit(moments: Moments, penalty: float) -> Affine | None:
+    """What `Ridge.fit` gives at full rank, by Cholesky's method. None if the features nearly lack a dimension."""
+    if not is_definite(moments.gram):
+        return None
+    gram = moments.gram + penalty * moments.gram.diagonal().mean() * identity(len(moments.gram))
+    weights = scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram.T, overwrite_a=True), moments.cross)
+    return Affine(moments.mean, weights, identity(len(moments.bias)), moments.bias)
 
 
 def _untied_rank(variances: Floats, rank: int) -> int:

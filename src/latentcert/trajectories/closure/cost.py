@@ -19,6 +19,8 @@ _FLOP, _VALUE, _EIGEN = 2.6e-11, 2e-9, 2e-10
 """Seconds for an operation of a matrix product, for a pass over one number, and for the cube of a decomposed size."""
 _REFITS = {"refit_bridge": 8, "references": 12, "entity_conditioning": 12}
 """About how often an expensive diagnostic fits the maps again. The others count as once."""
+_USUAL_WORK, _USUAL_SIZE = 0.25, 0.6
+"""A map of continuous actions counts as these shares of one of full rank, since `dev` often chooses a low rank."""
 _MOST_STARTS = 2_400
 """About how many open starts, and how many held-out ones, the checks on the state take at most."""
 _EXPENSIVE = {each.__name__ for each in EXPENSIVE}
@@ -90,30 +92,45 @@ class _MapCost:
         return min(self.rows, self.features)
 
     @property
+    def _is_tridiagonal(self) -> bool:
+        """Whether the map can do without principal axes, as one of continuous actions with enough rows can."""
+        return self.rank > self.width
+
+    @property
     def size(self) -> float:
         """The bytes that the fitted map takes."""
-        return 8 * self.rank * (self.features + self.width)
+        share = _USUAL_SIZE if self.features > self.width else 1.0
+        return share * 8 * min(self.rank * (self.features + self.width), self.features * self.width)
 
     @property
     def room(self) -> float:
         """The bytes that are held for a while to decompose the map's training inputs."""
-        return 8 * (4 * self.rank**2 + (2 * self.rows * self.features if self.rows <= self.features else 0))
+        is_whole = self.rows <= self.features and not self._is_tridiagonal
+        return 8 * (4 * self.rank**2 + (2 * self.rows * self.features if is_whole else 0))
 
     @property
     def step(self) -> float:
         """The seconds to apply the map to one row."""
         flops = 2 * min(self.rank * (self.features + self.width), self.features * self.width)
-        return _FLOP * flops + 2 * _VALUE * (self.features + self.width)
+        share = _USUAL_WORK if self.features > self.width else 1.0
+        return share * (_FLOP * flops + 2 * _VALUE * (self.features + self.width))
 
     def fit(self) -> float:
         """The seconds to fit the map once."""
-        products = self.rows * self.rank * (self.features * (3 if self.rows <= self.features else 1) + 2 * self.width)
-        return 5e-4 + _FLOP * products + _EIGEN * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
+        is_wide = self.rows <= self.features
+        if self._is_tridiagonal:
+            gram = self.rows * (self.width * self.rows if is_wide else self.features**2)
+            lifted = 2 * self.rows * self.features
+            products, cubed = gram + self.width * (_USUAL_WORK * lifted + 6 * self.rank**2), _EIGEN / 3
+        else:
+            products, cubed = self.rows * self.rank * (self.features * (3 if is_wide else 1) + 2 * self.width), _EIGEN
+        return 5e-4 + _FLOP * products + cubed * self.rank**3 + 4 * _VALUE * self.rows * (self.features + self.width)
 
     def choose(self, dev: float, penalties: int, decomposed: int) -> float:
         """The seconds to score `penalties` penalties on `dev` rows, with `decomposed` of them tried at every rank."""
         least = min(self.rank, self.width)
-        errors = 2 * _FLOP * dev * self.rank * (self.features + self.width + penalties * least)
+        along = self.rank if self._is_tridiagonal else self.features
+        errors = 2 * _FLOP * dev * self.rank * (along + self.width + penalties * least)
         return errors + decomposed * (3e-4 + 5e-8 * least**2 + _FLOP * least**2 * (self.rank + 2 * least))
 
 
@@ -148,7 +165,7 @@ class _SiteCost:
     @property
     def _direct(self) -> tuple[int, _MapCost]:
         """How many direct two-action maps are fitted, and the cost of one."""
-        return min(self._pairs, self.train, Bounds.pairs), self._map(0.8 * self.train / self._pairs, 2)
+        return min(self._pairs, self.train, Bounds.pairs), self._map(0.9 * self.train / self._pairs, 2)
 
     @property
     def _commutators(self) -> int:
@@ -159,7 +176,7 @@ class _SiteCost:
     def maps(self) -> float:
         """The bytes that all of the site's fitted maps take."""
         count, direct = self._direct
-        each = self.variety.actions * (self._action.size + 8 * self._action.rank * self.width)
+        each = self.variety.actions * 2 * self._action.size
         return each + count * direct.size + 16 * self.width * min(self.width, self.train)
 
     @property
@@ -225,10 +242,11 @@ class _SiteCost:
         seconds = actions * self._selected(sample, dev) * sum(_REFITS.get(name, name in _EXPENSIVE) for name in named)
         seconds += len(named & {"references", "rescues"}) * actions * sample.rows * (1.5e-3 + 1e-5 * self.width)
         if isinstance(wanted, str) or "learning_curve" in wanted:
-            shares = (self._map(min(self.train / actions, MOST_CURVE_ROWS) / divisor) for divisor in HALVINGS)
-            seconds += actions * sum(m.fit() + m.choose(0, 1, 1) for m in shares)
+            counts = (min(self._action.rows, MOST_CURVE_ROWS) / divisor for divisor in HALVINGS)
+            fewer = [self._map(count) for count in counts if count < self._action.rows]
+            seconds += actions * sum(m.fit() + m.choose(0, 1, 1) for m in fewer)
         if wanted:
-            walks = {length: max(self.test - (length - 1) * self.test_units, 0) for length in LENGTHS}
-            words = sum(n * min(walks[n], Bounds.probing_starts) for n in walks) + 2 * actions * sample.rows
+            # Longer words have been measured for the claims.
+            words = sum(LENGTHS[:2]) * min(self.test, Bounds.probing_starts) + 2 * actions * sample.rows
             seconds += words * self._action.step + 2e-4 * min(self._pairs, self.test) + 0.01 * actions
         return seconds
