@@ -15,6 +15,7 @@ from latentcert.inputs.in_memory import as_mapping, comes_from, from_memory
 
 _SHOWN_PARTS = 3
 _KINDS = "A torch module gets tensors of its own type and device. A function gets what your data are."
+_WHOLE = " A model is given all the actions at once; a function of one step goes in predictor=."
 
 
 class Call:
@@ -27,7 +28,7 @@ class Call:
         try:
             self.result = function(*arguments.values())
         except Exception as error:
-            error.add_note(f"The call was {self}. {_KINDS}")
+            error.add_note(f"The call was {self}. {_KINDS}{_WHOLE * (name == 'model')}")
             raise
 
     def __str__(self) -> str:

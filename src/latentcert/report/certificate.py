@@ -161,7 +161,7 @@ class Certificate(CertificateRecord):
 
     def __str__(self) -> str:
         """Give a line for each claim and caveat, and then the standing, the release and the report's path."""
-        lines = [model_text(each) for each in self.models]
+        lines = [model_text(each, self.models) for each in self.models]
         for name, claim in self.claims.items():
             rehearsal = _REHEARSALS.get(self.metrics.get(f"dev.{name}", -1), "")
             lines.append(f"{name}: {claim.verdict}. {claim.reason}{rehearsal}")

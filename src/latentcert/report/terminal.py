@@ -132,7 +132,8 @@ def _closing_facts(certificate: CertificateRecord, findings: int | None) -> list
         headlines = [cell.claims.get(certificate.headline) for cell in cells]
         passed = sum(claim is not None and claim.verdict == Verdict.SUPPORTED for claim in headlines)
         facts.append(("Sweep", f"{certificate.headline} is supported in {passed} of {len(cells)} cells."))
-    facts += [(f"Model {place}", model_text(each)) for place, each in enumerate(certificate.models, start=1)]
+    models = certificate.models
+    facts += [(f"Model {place}", model_text(each, models)) for place, each in enumerate(models, start=1)]
     for name, event in certificate.events.items():
         facts.append((f"Event {name}", f"{event_text(event)}. {event.meaning.rstrip('.')}."))
     for finding in top_findings(certificate, findings):

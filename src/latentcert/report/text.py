@@ -1,6 +1,7 @@
 """The wording that the page, the tables and the terminal share, and their choice of what to say of a certificate."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from latentcert.checks.arrays import Json
@@ -68,12 +69,14 @@ def caveat_text(code: str, text: str) -> str:
     return f"Caveat ({code}): {text}"
 
 
-def model_text(ranked: RankedModel) -> str:
-    """One of several models on a line: its verdict and figure, or why it has none."""
+def model_text(ranked: RankedModel, models: Sequence[RankedModel]) -> str:
+    """One of several models on a line: its verdict and figure, and why it has no pass."""
     if ranked.value is None or ranked.low is None or ranked.high is None:
         return f'"{ranked.model}": {ranked.verdict}, and not ranked. {ranked.reason}'
     figures = f"{number(ranked.value)} ({number(ranked.low)} to {number(ranked.high)})"
-    return f'"{ranked.model}": {ranked.verdict}, {figures}{", tied with the best" * ranked.tied_with_best}.'
+    best = ", tied with the best" if sum(each.tied_with_best for each in models) > 1 else ", the best"
+    why = "" if ranked.verdict == Verdict.SUPPORTED else f" {ranked.reason}"
+    return f'"{ranked.model}": {ranked.verdict}, {figures}{best * ranked.tied_with_best}.{why}'
 
 
 def title(certificate: CertificateRecord) -> str:

@@ -168,43 +168,65 @@ def miss_and_size(
 
 
 def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: float) -> list[Suspect]:
-    """The places, surest first, at which the open starts show a squared miss of over `gate` times the size."""
+    """The places, most telling first, at which the open starts show a squared miss of over `gate` times the size."""
     variables, raw = len(rollouts.space), per_variable(np.square(found.errors), rollouts.owner)
     features, least = _Features.of(rollouts, found), found.scale.copy()
     least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
     shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
-    for step in searched_steps(len(least)):
+    everywhere, searched = _Part("", np.ones(len(raw), bool), False), searched_steps(len(least))
+    guilty: dict[int, tuple[float, _Part]] = {}
+    # Trees are dear, so between the searched steps only all the starts and each variable's surest part are tried.
+    for step in sorted(range(len(least)), key=lambda step: step not in searched):
         rows, by_action = rollouts.is_open & rollouts.valid[:, step], bool(code.names) and step == 0
-        # Where later actions give the noise away, neither they nor a prediction from them may define a part.
-        hidden = found.leaks and step > 0
-        moving = features.with_prediction(rollouts, 0 if hidden else step)
-        acting = moving.with_action(rollouts, code, step, hidden)
+        if step in searched:
+            # Where later actions give the noise away, neither they nor a prediction from them may define a part.
+            hidden = found.leaks and step > 0
+            moving = features.with_prediction(rollouts, 0 if hidden else step)
+            acting = moving.with_action(rollouts, code, step, hidden)
         for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
             if rows.sum() < 4 * _LEAST_ROWS or shares[step, place] < gate * (1e-3 if by_action else _SMALLEST_PART):
                 continue
-            losses = raw[:, step, place]
-            parts = [*features.tree_parts(losses, rows)]
-            parts += (part for part in acting.tree_parts(losses, rows) if part.by_action)
-            for index, name in enumerate(code.names if by_action else ()):
-                parts.append(_Part(f'the action is "{name}"', rollouts.actions[:, 0, index] > 0, True))
-            for clause, labels in code.clauses().items() if by_action and code.combinations else ():
-                parts.append(_Part(clause, rollouts.actions[:, 0] @ labels > 0, True))
+            losses, parts = raw[:, step, place], [guilty[place][1]] if place in guilty else []
+            if step in searched:
+                parts = [*features.tree_parts(losses, rows), *(_actions(rollouts, code) if by_action else ())]
+                parts += (part for part in acting.tree_parts(losses, rows) if part.by_action)
             sized = [
                 (losses[rows & part.inside].mean(), part) for part in parts if (rows & part.inside).sum() >= _LEAST_ROWS
             ]
             worst = [
                 part for loss, part in sorted(sized, key=lambda each: -each[0]) if loss > gate * least[step, place]
             ]
-            for part in [_Part("", np.ones(len(rows), bool), False), *worst[:_MOST_TRIED]]:
-                scored += _suspects_in(rollouts, found, place, step, part, gate)
-            if place < variables:
+            for part in [everywhere, *worst[:_MOST_TRIED]]:
+                for sure, suspect in _suspects_in(rollouts, found, place, step, part, gate):
+                    scored.append((sure, suspect))
+                    if part.where and not part.by_action and sure > guilty.get(place, (0.0,))[0]:
+                        guilty[place] = sure, part
+            if place < variables and step in searched:
                 scored += _unexplained(rollouts, found, moving, place, step, gate)
                 scored += _overstated(rollouts, found, features, place, gate) if step == 0 else []
-    # The surest place of each kind and variable, at the first step and later, says enough. More would cost power.
+    return _most_telling([suspect for _, suspect in sorted(scored, key=lambda each: -each[0])])
+
+
+def _actions(rollouts: Rollouts, code: ActionCode) -> list[_Part]:
+    """A part for each discrete first action, and for each value of its arguments."""
+    first = rollouts.actions[:, 0]
+    named = {f'the action is "{name}"': first[:, index] for index, name in enumerate(code.names)}
+    named |= {clause: first @ labels for clause, labels in code.clauses().items() if code.combinations}
+    return [_Part(clause, taken > 0, True) for clause, taken in named.items()]
+
+
+def _most_telling(suspects: list[Suspect]) -> list[Suspect]:
+    """A few of some suspects that come surest first, since more would cost power.
+
+    They are the surest of all; the surest at each of the first two steps that have any, which end the reach; and the
+    surest of each kind and variable, at the first step and later.
+    """
+    steps = sorted({suspect.step for suspect in suspects})[:2]
+    kept = [*suspects[:1], *(next(each for each in suspects if each.step == step) for step in steps)]
     surest: dict[tuple[str, int, bool], Suspect] = {}
-    for _, suspect in sorted(scored, key=lambda each: -each[0]):
+    for suspect in suspects:
         surest.setdefault((suspect.what, suspect.variable, suspect.step == 0), suspect)
-    return list(surest.values())
+    return list({id(each): each for each in (*kept, *surest.values())}.values())
 
 
 def _unexplained(
@@ -234,6 +256,9 @@ def _unexplained(
             max(found.effect_scale[step, place], effect[inside].mean()) / 2,
         )
         ratio = left[inside].mean() / size * min(1.0, inside.sum() / (2 * _SMALLEST_PART * rows.sum()))
+        # Walls cut the noise near them, which leaves most predictions with more of it than the rest.
+        if part.by_action and inside.sum() > outside.sum():
+            continue
         if ratio <= gate or left[inside].mean() <= _CONCENTRATED * left[outside].mean():
             continue
         # Rare jumps of the world fall in any part alike, and leave the other rows a small offset that is no sign of a

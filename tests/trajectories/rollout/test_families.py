@@ -188,3 +188,20 @@ def test_an_exact_model_passes_through_a_sharply_squashed_code_and_glitches():
 
     claim = judge_rollout(episodes(np.arcsinh(3 * states @ turn), pushes, logged, predictor=predictor, horizon=3))[0]
     assert claim["rollout"].verdict == "SUPPORTED", claim["rollout"].reason
+
+
+@pytest.mark.parametrize("horizon", [5, 9])
+@pytest.mark.parametrize("dropped", [[2], [2, 3, 4, 5, 6, 7, 8]], ids=["the third", "from the third on"])
+def test_the_reach_ends_where_the_effect_is_first_missed_whatever_the_horizon(dropped, horizon):
+    rng = np.random.default_rng(0)
+    pushes, turn = rng.normal(size=(120, 16, 2)), np.array([[0.8, 0.6], [-0.6, 0.8]])
+
+    def step(x, push):
+        return x @ turn + 0.1 * push
+
+    def model(context, taken):
+        return play(step, context[:, -1], taken * ~np.isin(np.arange(taken.shape[1]), dropped)[:, None])[:, 1:]
+
+    states = play(step, 2 * rng.normal(size=(120, 2)), pushes)
+    claims, metrics, _ = judge_rollout(episodes(states, pushes, states, model=model, horizon=horizon))
+    assert (claims["rollout"].verdict, metrics["reach"]) == ("NOT_SUPPORTED", 2)

@@ -171,7 +171,8 @@ GUIDE = Guide(
     advice={
         "state_available": "Try another layer or a longer history, or train the encoder to keep that variable.",
         "state_change": "Look at the worst episodes below, and train on more like them, or for longer rollouts.",
-        "action_effect": "Check the sign, scale and timing of the actions that the model gets.",
+        "action_effect": "If it fails in a part of the starts, train on more steps there. If it fails everywhere, "
+        "check the sign, scale and timing of the actions that the model gets.",
     },
     after_a_pass="A pass does not say that it plans. Ask certify_planning, or raise the horizon to find its reach.",
 )

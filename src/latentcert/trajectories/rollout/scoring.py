@@ -221,7 +221,7 @@ def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, share
     found.checks |= {claim: [c.model_copy(update={"origin": "ours"}) for c in made] for claim, made in checks.items()}
     found.metrics |= metrics | state_metrics(evidence, shares, available, checks["action_effect"])
     found.metrics["reach"] = reach = _reach(evidence, shares, checks, gates)
-    found.remarks |= dict.fromkeys(("state_change", "rollout"), f"The reach is {reach} of {len(steps)} steps.")
+    found.remarks |= {"rollout": f"The reach is {reach} of {len(steps)} steps."}
 
 
 def _outside_the_claim(evidence: Evidence, readings: Readings, probes: list[Check]) -> list[str]:
