@@ -44,6 +44,11 @@ class Certificate(CertificateRecord):
         return self.claims[self.headline].verdict
 
     @property
+    def reason(self) -> str:
+        """Why the headline claim has its verdict."""
+        return self.claims[self.headline].reason
+
+    @property
     def path(self) -> Path:
         """The run folder."""
         return self._path

@@ -3,6 +3,7 @@
 from latentcert.checks.reasons import deciding
 from latentcert.checks.records import Verdict
 from latentcert.checks.verdicts import falling_short
+from latentcert.errors import listed
 from latentcert.runs.plan import Plan
 from latentcert.stored.records import CertificateRecord, Opening
 
@@ -39,9 +40,12 @@ def _held_out(plan: Plan, record: CertificateRecord) -> str:
     if problems := record.metrics.get("problems"):
         return f", on {problems:,.0f} new problems"
     parts = list(inventory.counts.values())
-    for kind, noun in (("entities", "entities"), ("units", "episodes")):
-        if len(parts) > 2 and kind in parts[2]:
-            return f", on all the {noun} in turn" if inventory.all_seen else f", on {parts[2][kind]:,} held-out {noun}"
+    held = parts[2] if len(parts) > 2 else {}
+    episodes = held["observations"] - held["steps"] if "steps" in held else 0
+    grouped = "groups of " * (episodes > held.get("units", 0))
+    for kind, noun in (("entities", "entities"), ("units", f"{grouped}episodes")):
+        if kind in held:
+            return f", on all the {noun} in turn" if inventory.all_seen else f", on {held[kind]:,} held-out {noun}"
     return ""
 
 
@@ -49,7 +53,9 @@ def _next_step(plan: Plan, record: CertificateRecord, name: str) -> str:
     """What to do about the claim that decides the headline: its check's advice, a diagnostic's, or the general one."""
     claim, guide = record.claims[name], plan.method.guide
     if claim.verdict == Verdict.SUPPORTED:
-        return guide.after_a_pass
+        failed = [key for key, each in record.claims.items() if each.verdict == Verdict.NOT_SUPPORTED]
+        beside = f"This pass does not cover {listed(failed)}, which failed, so read why before you quote it. "
+        return beside * bool(failed) + guide.after_a_pass
     if plan.study.unseal == "never" and claim.verdict == Verdict.NOT_TESTED:
         return _SEALED
     fallback = _SEEN if record.unsealed else _UNSEEN

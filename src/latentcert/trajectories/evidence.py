@@ -99,7 +99,7 @@ class Evidence:
                 values[each.held[kept]] = getattr(each.found, name)[each.held]
             return values
 
-        # The folds take turns, since each one's suspects come most telling first. A place that two of them found counts once.
+        # The folds take turns, since each one's suspects come in order. A place that two of them found counts once.
         ranked = sorted((rank, number) for number, each in enumerate(folds) for rank in range(len(each.suspects)))
         distinct: dict[tuple[str, int, int, str], Suspect] = {}
         for suspect in (_within(folds[n].suspects[rank], folds[n].held, kept) for rank, n in ranked):

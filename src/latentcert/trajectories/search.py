@@ -202,7 +202,9 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
                     if part.where and not part.by_action and sure > guilty.get(place, (0.0,))[0]:
                         guilty[place] = sure, part
             if place < variables and step in searched:
-                scored += _unexplained(rollouts, found, moving, place, step, gate)
+                # A label is noisy just where it may change, which its prediction would tell.
+                is_label = rollouts.space.quantities[place].kind == "label"
+                scored += _unexplained(rollouts, found, features if is_label else moving, place, step, gate)
                 scored += _overstated(rollouts, found, features, place, gate) if step == 0 else []
     return _most_telling([suspect for _, suspect in sorted(scored, key=lambda each: -each[0])])
 

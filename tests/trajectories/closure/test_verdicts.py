@@ -208,3 +208,15 @@ def test_maps_with_too_few_training_steps_refute_nothing():
     assert (certificate.claims["one_step"].verdict, certificate.verdict) == ("UNTESTABLE", "UNTESTABLE")
     assert "training steps" in certificate.claims["closure"].reason
     assert any("training steps" in note for note in certificate.notes)
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_representation_that_ignores_a_repeated_action_does_not_pass_from_roots(forgets):
+    rng, swaps = np.random.default_rng(0), np.array([[1, 0, 2], [0, 2, 1], [2, 1, 0]])
+    actions = rng.integers(3, size=(900, 2))
+    states = families.play(lambda cup, swap: swaps[swap, cup], rng.integers(3, size=900), actions)
+    held = states.copy()
+    held[:, 2] = np.where(forgets & (actions[:, 0] == actions[:, 1]), states[:, 1], states[:, 2])
+    latents = families.embed(rng, np.eye(3)[held], np.repeat(0.3 * rng.normal(size=(900, 1, 5)), 3, axis=1))
+    claims, _, _ = judge_closure(families.episodes(latents, actions, states), protocol={"sources": "roots"})
+    assert (claims["closure"].verdict == "SUPPORTED") != forgets, claims["closure"].reason

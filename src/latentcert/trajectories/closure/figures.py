@@ -48,7 +48,7 @@ def held_figures(cell: ClosureCell, fitted: Fitted, found: Findings, by_site: Si
         (
             "state",
             "Is the state there, and is it used?",
-            "The probe and the model's own answers, on test rows.",
+            "The probe and the model's own answers, on held-out rows.",
             _state_panels(cell, found),
         ),
         (
