@@ -39,7 +39,7 @@ def test_a_pass_a_failure_and_a_rehearsal_each_have_their_own_opening(changes, t
 def test_a_pass_names_the_side_claims_that_failed_and_counts_groups_as_groups():
     data = carried(*dihedral(), np.random.default_rng(0), trees=200)
     table = data.table.with_columns(group=pl.Series(data.tree // 10 * 5 + data.tree % 5).cast(pl.String))
-    protocol = {"diagnostics": [], "sources": "roots", "inverses": [["turn", "flip"]]}
+    protocol = {"diagnostics": [], "sources": "roots", "inverses": {"turn": "flip"}}
     made = latentcert.certify_closure(table, data.latents, protocol=protocol)
     opening = json.loads((made.path / "dossier.json").read_text())["opening"]
     failed = [name for name, claim in made.claims.items() if claim.verdict == "NOT_SUPPORTED"]

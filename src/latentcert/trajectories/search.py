@@ -70,7 +70,7 @@ class _Part:
 class _Features:
     """What a part of the starts may be told by, in the user's own units. What the actions affect comes last."""
 
-    values: Floats
+    values: Array
     names: list[str]
     """A feature that is yes or no is named by a clause, such as `"door" is "shut"`."""
     of_state: int
@@ -95,7 +95,7 @@ class _Features:
     def with_action(self, rollouts: Rollouts, code: ActionCode, step: int, hidden: bool) -> Self:
         """These features, and those of the action at a step. Of one that is `hidden`, only a number's surprise."""
         if hidden:
-            surprises = [] if code.names else rollouts.policy.surprises[:, step].T
+            surprises = () if code.names else rollouts.policy.surprises[:, step].T
             return self._beside([(f"the surprise in action {i}, in SDs,", each) for i, each in enumerate(surprises)])
         taken = rollouts.actions[:, step]
         named = [(clause, taken @ labels > 0) for clause, labels in list(code.clauses().items())[:_MOST_LABELS]]
