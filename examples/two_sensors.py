@@ -32,6 +32,10 @@ def write_files(folder, springs=80):
     for sensor, features in sensors.items():
         noisy = {name: (values + 0.05 * rng.standard_normal(values.shape)).ravel() for name, values in features.items()}
         pl.DataFrame(keys | noisy).write_csv(folder / f"{sensor}.csv")
+    alloys = np.where(damping.ravel() < 0.5, "steel", "bronze")
+    pl.DataFrame({"entity": [f"spring{i}" for i in range(springs)], "category": alloys}).write_csv(
+        folder / "springs.csv"
+    )
     return {sensor: folder / f"{sensor}.csv" for sensor in sensors}
 
 

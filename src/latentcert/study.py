@@ -85,7 +85,8 @@ def validated(model: type[M], table: Mapping[str, Json], name: str = "") -> M:
         for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
             opening, detail = _describe(model, problem, name)
             problems.setdefault(opening, []).append(detail)
-        raise InputError(" ".join(f"{key} {', or '.join(why)}" for key, why in problems.items())) from None
+        lines = (f"{key} {', or '.join(dict.fromkeys(why))}" for key, why in problems.items())
+        raise InputError("\n".join(lines)) from None
 
 
 def _describe(model: type[BaseModel], problem: ErrorDetails, name: str) -> tuple[str, str]:

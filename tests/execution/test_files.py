@@ -98,3 +98,19 @@ def test_the_open_parts_hold_no_test_word_and_no_test_entity(tmp_path):
     for part in (source.load(name, Scheduler()) for name in ("train", "dev")):
         assert part.tables["entities"]["entity"].max() < "120"
         assert not [name for name in part.arrays if name.partition("/")[2] in tanks.TEST]
+
+
+def test_a_sensor_with_one_row_for_each_entity_needs_no_step(tmp_path):
+    single = MADE["drip"].filter(step=0)
+    given = plan(tmp_path / "a", MADE | {"drip": single})
+    assert plan(tmp_path / "b", MADE | {"drip": single.drop("step")}).digest == given.digest
+    with pytest.raises(InputError, match='has no column "step"'):
+        plan(tmp_path / "c", MADE | {"drip": MADE["drip"].drop("step")})
+
+
+def test_the_entities_table_is_described_and_a_slip_in_its_names_refused(tmp_path):
+    made = MADE | {"entities": MADE["entities"].with_columns(Date=pl.lit("Monday"))}
+    (note,) = (each for each in plan(tmp_path, made).notes if each.startswith("In entities.csv"))
+    assert 'passed over: "date".' in note
+    with pytest.raises(InputError, match=r'Did you mean "Date", in entities\.csv'):
+        make_plan(read_study(tanks.write(tmp_path, made), {"source.columns": {"Dat": "session"}}), Scheduler())

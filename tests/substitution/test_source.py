@@ -220,3 +220,49 @@ def test_a_split_that_dropping_empties_says_so(rng):
     data["sound"][97:] = np.nan
     with pytest.raises(InputError, match=r'test split has 0 .* after missing = "drop" left out 3'):
         judge(data, named(split=splits), {"missing": "drop"})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({"columns": {"Dat": "session"}}, r'columns names "Dat", which is no column of .* Did you mean "Date", in ent'),
+        ({"ignore": ["Mass"]}, r'ignore names "Mass", which is no column of .* Did you mean "Mass \(g\)"'),
+        ({"columns": {"Date": "sesion"}}, 'as "sesion", which is no label. Did you mean "session"'),
+    ],
+)
+def test_a_slip_in_columns_or_ignore_is_refused(source, message, rng):
+    with pytest.raises(InputError, match=message):
+        judge(related(rng), named(**{"Date": ["Monday"] * 100, "Mass (g)": [1.0] * 100}), source=source)
+
+
+def test_the_notes_say_which_columns_of_the_entities_table_were_read(rng):
+    table = named(Material=["foam"] * 100, Date=["Monday"] * 100, Mass=[1.0] * 100)
+    source = {"columns": {"MATERIAL": "category"}, "ignore": ["mass"]}
+    notes = latentcert.certify_substitution(related(rng), entities=table, source=source, unseal="never").notes
+    assert (
+        'In entities, the columns read are "entity", "category". These columns were passed over: "date". '
+        "If one is the group or session, say so in the setting columns."
+    ) in notes
+
+
+def test_a_query_of_two_settings_is_told_to_join_them(rng):
+    data = {name: sensors.as_table(values) for name, values in shared_latent(rng).items()}
+    with pytest.raises(InputError, match="join both settings into one query"):
+        judge({name: table.rename({"repeat": "load"}) for name, table in data.items()})
+
+
+def test_queries_that_are_numbers_can_be_given_as_numbers(rng):
+    speed = pl.col("query").str.slice(1).cast(pl.Float64) / 2
+    data = {
+        name: sensors.as_table(each).with_columns(speed.cast(pl.String)) for name, each in shared_latent(rng).items()
+    }
+    protocol = judge(data, protocol={"panels": [[1, 0.5], [3, "4.0"]], "bridge": [2, 5]})[2].cell.protocol
+    assert (protocol.panels, protocol.bridge) == ([["1.0", "0.5"], ["3.0", "4.0"]], ["2.0", "5.0"])
+    with pytest.raises(InputError, match='names "7", which is no query'):
+        judge(data, protocol={"panels": [[1], [7]]})
+
+
+def test_each_wrong_setting_has_a_line_of_its_own(rng):
+    with pytest.raises(InputError) as caught:
+        judge(related(rng), protocol={"panels": [[True, True], [False]], "folds": 1})
+    assert [line.count("should be") for line in str(caught.value).splitlines()] == [1, 1, 1]

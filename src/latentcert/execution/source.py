@@ -40,8 +40,10 @@ from latentcert.execution.tables import (
     write_execution_files,
 )
 from latentcert.inputs.fingerprints import name_fingerprints, row_fingerprints, unshared
+from latentcert.inputs.renaming import require_named_columns
 from latentcert.inputs.source import IN_MEMORY, Inventory, OwnCode, Source, TableSettings
 from latentcert.inputs.splits import (
+    entities_notes,
     entity_counts,
     lacking_labels,
     read_entities_table,
@@ -68,7 +70,7 @@ class ExecutionFilesSettings(TableSettings):
     trajectories: str
     """A table with `entity`, `word`, `step`, `scored`, `action_*` and the observables."""
     modalities: dict[str, str] = Field(min_length=2, max_length=32)
-    """Name → a table with `entity`, `step` and features; or a `.npy` array with a recording for each entity."""
+    """Name → a table with `entity`, features and any `step`; or a `.npy` array with a recording for each entity."""
     encoders: dict[str, str] = {}
     """Name → what turns its recordings into features: "spectrum", or from `certify_execution` a callable."""
     entities: str | None = None
@@ -289,8 +291,11 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[ExecutionProtocol]:
         """Check the tables against the protocol's words, and hash the splits."""
+        tables = [self._trajectories.table, *(each.table for each in self._sequences.values())]
+        require_named_columns(self.settings.renamed, [*tables, self._entities_table])
         protocol, entities = self.protocol, self._entities
         notes = self._trajectories.notes(lacking_labels(self._entities_table))
+        notes += entities_notes(self._entities_table, entities.columns)
         require_entities(entities, {"train": 3, "dev": 2, "test": 2})
         require_names(protocol, list(self._modalities), attribute_names(entities))
         parts = {part: self.load(part, scheduler) for part in SPLITS}

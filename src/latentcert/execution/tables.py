@@ -129,7 +129,7 @@ class Trajectories:
 
 @dataclass(frozen=True)
 class Sequences:
-    """The user's table of what one sensor measured, with a row for each entity and step."""
+    """The user's table of what one sensor measured, with a row for each entity and step, or for each entity."""
 
     table: Table
     features: list[str]
@@ -141,9 +141,10 @@ class Sequences:
     def read(cls, origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Self:
         """Read and check one modality's table, from a file or an object in memory."""
         table = read_table(origin, name, expected=("entity", "step"), columns=columns, encoding=encoding)
-        table.require("entity", "step")
-        features, steps = _feature_names(table, ["entity", "step"]), table.integers("step")
-        runs = _sorted_rows(table, {"entity": table.text("entity", required=True)}, steps)
+        entities = table.text("entity", required=True)
+        is_single = not table.has("step") and entities.is_unique().all()
+        steps = np.zeros(len(table), np.int64) if is_single else table.integers("step")
+        features, runs = _feature_names(table, ["entity", "step"]), _sorted_rows(table, {"entity": entities}, steps)
         return cls(table, features, runs, steps, table.numbers(features, finite=False))
 
     def notes(self, labels: Sequence[str]) -> list[str]:

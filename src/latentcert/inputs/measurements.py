@@ -178,7 +178,9 @@ def _from_table(table: Table, encoder: Any) -> Measurements:
         table.require("query")
         raise InputError(
             f'{table.place(again[0])}: entity "{keys[0][again[0]]}", query "{keys[1][again[0]]}" is measured twice. '
-            "Remove one row, or number them in a repeat column. A time series needs a column named time."
+            "If the rows differ in a second setting, such as a load, join both settings into one query column, as in "
+            '"10 mm/s, 2 N". If they are the same measurement, number them in a repeat column, or remove one. '
+            "A time series needs a column named time."
         )
     numbers = table.numbers(feature_columns(table, _KEYS), finite=False)
     rows = np.full(shape, -1)

@@ -21,6 +21,7 @@ from latentcert.inputs.forest import (
     subforest,
 )
 from latentcert.inputs.lineage import find_roots, read_clock, read_lineage
+from latentcert.inputs.renaming import require_named_columns
 from latentcert.inputs.splits import SHARES, assign_splits, read_splits, refuse_straddling
 from latentcert.inputs.state import state_columns
 from latentcert.inputs.tables.table import Table, natural, read_table
@@ -98,6 +99,7 @@ class Observations:
         are those behind the labels of the column `action`, if it was made from arguments.
         """
         table = read_table(origin, name, expected=_COLUMNS, columns=columns or {}, encoding=encoding)
+        require_named_columns(columns or {}, [table])
         table = with_vectors_spread(table, ("action", "state"))
         ids, parent = read_lineage(table)
         root = find_roots(table, ids, parent)

@@ -86,6 +86,20 @@ def lacking_labels(table: Table | None) -> list[str]:
     return [label for label in LABELS if table is None or not (table.has(label) and table.text(label).count())]
 
 
+def entities_notes(table: Table | None, also: Collection[str] = ()) -> list[str]:
+    """A note on which columns of an entities table, if there is one, are read: its labels, and those in `also`."""
+    if table is None:
+        return []
+    lacking = lacking_labels(table)
+    read = [column for column in table.columns if column in ("entity", *LABELS, *also) and column not in lacking]
+    note = f"In {table.name}, the columns read are {listed(read, len(read))}."
+    if others := [column for column in table.columns if column not in read]:
+        note += f" These columns were passed over: {listed(others, len(others))}."
+        if unnamed := [label for label in lacking if label != "split"]:
+            note += f" If one is the {' or '.join(unnamed)}, say so in the setting columns."
+    return [note]
+
+
 def with_labels(table: Table | None, measured: Collection[str], others: Sequence[Table]) -> Table | None:
     """The entities table, with each label that it lacks taken from the tables of measurements that have it.
 

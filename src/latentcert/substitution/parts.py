@@ -58,6 +58,9 @@ class Layout:
 
     def settle(self, protocol: SubstitutionProtocol, seed: int) -> SubstitutionProtocol:
         """Fill in the protocol's default response, panels and repeats, or raise one error that lists every fault."""
+        panels = protocol.panels and [self._as_written(panel) for panel in protocol.panels]
+        bridge = protocol.bridge and self._as_written(protocol.bridge)
+        protocol = protocol.model_copy(update={"panels": panels, "bridge": bridge})
         free = [query for query in self.common or self.queries if query not in (protocol.bridge or ())]
         size = max(1, min(len(self.queries) // _QUERIES_PER_PANEL_QUERY, len(free) // 2))
         dealt = sorted(free, key=lambda query: stable_hash(seed, "panel", query))
@@ -71,6 +74,13 @@ class Layout:
         if faults := list(self._faults(settled)):
             raise InputError("\n".join(faults))
         return settled
+
+    def _as_written(self, names: list[str]) -> list[str]:
+        """The names, with each number spelt as the one query that has its value is: "1" may stand for "1.0"."""
+        numbers = pl.Series(self.queries, dtype=pl.String).cast(pl.Float64, strict=False).to_numpy()
+        wanted = pl.Series(names, dtype=pl.String).cast(pl.Float64, strict=False).to_numpy()
+        matches = (np.flatnonzero(numbers == number) for number in wanted)
+        return [self.queries[at[0]] if len(at) == 1 else name for name, at in zip(names, matches, strict=True)]
 
     def _repeat_besides(self, other: int | list[int] | None, usual: int) -> int:
         """The first repeat that the `other` setting does not use, trying `usual` first and falling back on it."""

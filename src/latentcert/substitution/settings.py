@@ -2,14 +2,21 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from latentcert.checks.records import Count, Positive
 from latentcert.method import Cell, Opened
 from latentcert.study import ProtocolSettings
 from latentcert.substitution.checks import SubstitutionGates
 
-Panel = Annotated[list[str], Field(min_length=1)]
+
+def _as_name(query: object) -> object:
+    """A query that is given as a number, as text. Anything else stays as it is."""
+    return str(query) if isinstance(query, int | float) and not isinstance(query, bool) else query
+
+
+Query = Annotated[str, BeforeValidator(_as_name, json_schema_input_type=str | float)]
+Panel = Annotated[list[Query], Field(min_length=1)]
 Repeat = Annotated[int, Field(ge=0, le=2**31)]
 Repeats = Repeat | Annotated[list[Repeat], Field(min_length=1, max_length=1_000)]
 

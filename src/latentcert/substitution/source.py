@@ -18,8 +18,16 @@ from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.encoders import SPECTRUM
 from latentcert.inputs.fingerprints import fingerprints, name_fingerprints, row_fingerprints, unshared
 from latentcert.inputs.measurements import EMBEDDING, Measurements, is_whole, mean_of_present, read_measurements
+from latentcert.inputs.renaming import require_named_columns
 from latentcert.inputs.source import FITTED, IN_MEMORY, Inventory, OwnCode, TableSettings
-from latentcert.inputs.splits import lacking_labels, read_entities_table, settle_entities, with_labels, with_sessions
+from latentcert.inputs.splits import (
+    entities_notes,
+    lacking_labels,
+    read_entities_table,
+    settle_entities,
+    with_labels,
+    with_sessions,
+)
 from latentcert.inputs.tables.table import Table
 from latentcert.method import OPEN_PARTS, Parts
 from latentcert.stored.digests import bundle_digest
@@ -238,7 +246,10 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
 
     def inventory(self, scheduler: Scheduler) -> Inventory[SubstitutionProtocol]:
         """Check the files and settle the protocol, and return the hashes, counts and notes to freeze."""
+        tables = [each.places[0] for each in self._modalities.values() if each.places]
+        require_named_columns(self.settings.renamed, [*tables, self._table])
         notes = [note for each in self._modalities.values() for note in each.notes(lacking_labels(self._table))]
+        notes += entities_notes(self._table)
         self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
         lost = self._lost()

@@ -19,6 +19,7 @@ from latentcert.inputs.episodes.variables import Variables, with_counts_as_numbe
 from latentcert.inputs.forest import MOST_ACTIONS, REWARD, TERMINATED, bare_forest, leaves, roots_and_depths
 from latentcert.inputs.in_memory import UNNAMED, as_mapping
 from latentcert.inputs.observations import LOGGED_JUMPS, LOGGED_TIMING, Observations, Timing, renumbered
+from latentcert.inputs.renaming import require_named_columns
 from latentcert.inputs.source import TableSettings
 from latentcert.method import SPLITS
 
@@ -197,6 +198,7 @@ def _from_arrays(settings: EpisodeSettings, locate: Locate, seed: int) -> Episod
     """Read trajectories given as arrays of representations, actions and perhaps states, with no table."""
     if settings.actions is None:
         raise InputError("Give the trajectories' actions, or else a table of observations beside the representations.")
+    require_named_columns(settings.renamed, [])
     given, framing = _read_sites(settings, locate)
 
     def placed(ragged: Ragged, ahead: int = 0) -> Placed:

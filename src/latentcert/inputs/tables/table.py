@@ -52,6 +52,8 @@ class Table:
     """The number under which the user sees each row."""
     delimiter: str = ""
     """Empty unless the table was delimited text."""
+    headers: Sequence[str] = ()
+    """The names that the user wrote, those of ignored columns too."""
 
     @property
     def columns(self) -> list[str]:
@@ -252,7 +254,7 @@ def read_table(
         cells, rows = cells.filter(~unwanted), rows[~unwanted.to_numpy()]
     if cells.height == 0:
         raise InputError(f"{name} has a header but no rows. Add the data below it.")
-    table = Table(name, cells, rows, grid.delimiter)
+    table = Table(name, cells, rows, grid.delimiter, grid.headers)
     _check_cell_lengths(table)
     if grid.rows is not None:
         _check_no_totals(table)
