@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 import latentcert
+from latentcert.report.text import pairs_text
 from tests import families, sensors, worlds
 from tests.small_runs import closure_run
 
@@ -82,4 +83,4 @@ def test_a_useless_third_sensor_is_named_and_the_pairs_are_given():
     reasons = [each.claims["substitution"].reason for each in (sealed, opened)]
     assert all('The sensor "smell"' in reason and 'differ in "touch"' in reason for reason in reasons)
     assert ['unseal = "always"' in reason for reason in reasons] == [True, False]
-    assert any("sound, touch is SUPPORTED" in note for note in opened.notes)
+    assert pairs_text(opened).startswith("SUPPORTED: sound with touch.")

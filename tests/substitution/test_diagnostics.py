@@ -38,3 +38,11 @@ def test_the_worth_of_a_query_is_nothing_where_the_sensor_is_deaf_to_it(rng, tmp
     data["sound"][:, 9] = rng.standard_normal(data["sound"][:, 9].shape)
     worth = latentcert.certify_substitution(data, unseal="never", out=tmp_path).diagnostics["queries"].metrics
     assert worth["sound.9"] < 0.1 < 0.3 < min(worth["touch.9"], worth["sound.10"])
+
+
+def test_a_disagreement_names_the_weaker_sensor(rng):
+    claims = judge(related(rng) | {"smell": unrelated(rng)["sound"]}, unseal="always", gates={"agreement_ratio": 0.5})[
+        0
+    ]
+    advice = {made.advice.split(", so")[0] for made in claims["agreement"].checks if made.passed is False}
+    assert advice == {f'On dev, "{name}" predicts better than "smell"' for name in ("sound", "touch")}

@@ -207,3 +207,41 @@ def test_folds_tell_a_category_from_its_members(own, rng):
     data = {name: sensed(latent, rng) for name in ("touch", "sound")}
     claims = judge(data, named(category=labels(category)), protocol=FOLDS)[0]
     assert [claims[name].verdict == "SUPPORTED" for name in ("within_category", "substitution")] == [bool(own)] * 2
+
+
+def pressed(rng, most):
+    """One press of 150 objects, of which every tenth is hard. The second sensor saturates at the stiffness `most`."""
+    stiffness = np.exp(0.3 * rng.standard_normal((150, 1, 1)))
+    stiffness[::10] = rng.uniform(8, 30, (15, 1, 1))
+    curve = np.linspace(0.25, 3, 12)[:, None] ** rng.normal(1.3, 0.15, (150, 1, 1))
+    clean = stiffness * curve, (np.minimum(stiffness, most) * curve) ** (2 / 3)
+    split = np.repeat(["train", "dev", "test"], [90, 30, 30]).tolist()
+    return study([each * rng.normal(1, 0.02, each.shape) for each in clean], split=split)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_few_hard_objects_count_and_are_named(seed):
+    (good, metrics, _), (saturated, _, _) = (
+        judge(**pressed(np.random.default_rng(seed), most), seed=seed) for most in (np.inf, 1.5)
+    )
+    assert (good["substitution"].verdict, metrics["lost.test"]) == ("SUPPORTED", 0)
+    assert saturated["substitution"].verdict != "SUPPORTED"
+    opened = saturated["development"].verdict == "SUPPORTED"
+    named_first = 'test, most responses of "120", "130", "140" are' if opened else 'dev, most responses of "0", "10"'
+    assert named_first in saturated["substitution"].reason
+
+
+def test_the_advice_is_that_of_the_first_control_that_falls_short(rng):
+    day = np.arange(150) // 6
+    weather = rng.standard_normal((25, 2))[day]
+    checks = judge(**study([each + 2 * pattern(weather, rng) for each in apart(rng, 150)], session=labels(day)))[0]
+    (last,) = (c for c in checks["individual"].checks if (c.name, c.scope["modality"]) == ("unfamiliar", "b"))
+    said = last.advice + last.note
+    assert ("The session may be all that it knows" in said, "several names" in said) == (True, False)
+
+
+@pytest.mark.parametrize("given", [["category"], ["session"], ["category", "session"]], ids=" ".join)
+def test_a_claim_names_only_the_labels_that_were_read(given, rng):
+    claims = judge(related(rng), named(**dict.fromkeys(given, labels(np.arange(COUNT) % 4))))[0]
+    said = " ".join(claim.question + claim.reason for claim in claims.values())
+    assert [label for label in ("category", "session") if label in said] == given

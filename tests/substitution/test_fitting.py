@@ -83,3 +83,16 @@ def test_a_chart_keeps_its_axes_under_shuffled_rows_and_tied_singular_values():
     chart = Chart.of(rows, 3)
     np.testing.assert_allclose(Chart.of(rows[np.random.default_rng(1).permutation(10)], 3).axes, chart.axes, atol=1e-9)
     assert (chart.axes[np.abs(chart.axes).argmax(axis=0), range(3)] > 0).all()
+
+
+def test_the_screen_keeps_a_large_entity_but_not_its_spike_nor_an_entity_of_marks(rng):
+    values = rng.standard_normal((100, 12, 2))
+    screen, lost = Screen.of_outliers(values), np.zeros(values.shape, bool)
+    values[:2, :, 0] += 30
+    values[2, :, 0] += np.linspace(2, 14, 12)
+    lost[1, 5, 0] = lost[0, 3, 1] = lost[3] = lost[4, :7] = True
+    values[lost] = -999
+    values[5, :6, 0], lost[5, :6, 0] = 100 + np.arange(6), True
+    assert np.array_equal(np.isnan(screen(values)), lost)
+    assert np.flatnonzero(screen.large(values)).tolist() == [0, 1, 2]
+    assert np.isnan(screen(values[:1, :1], slice(1))[0, 0, 0])

@@ -20,6 +20,7 @@ from latentcert.report.text import (
     event_text,
     model_text,
     numeric_columns,
+    pairs_text,
     title,
     top_findings,
 )
@@ -111,13 +112,14 @@ def _reason(claim: Claim) -> str:
 
 
 def _opening_facts(certificate: CertificateRecord) -> list[Fact]:
-    """The facts that must be read with the verdict: its reason, caveats, changed gates and an earlier digest."""
+    """The facts that must be read with the verdict: its reason, pairs, caveats, changed gates, an earlier digest."""
     changed = []
     for name, change in certificate.gates_changed.items():
         digits = digits_apart(change.value, change.default)
         changed.append(f"{name} = {number(change.value, digits)} (default {number(change.default, digits)})")
     return [
         ("Reason", certificate.claims[certificate.headline].reason),
+        *([("Pairs", pairs)] if (pairs := pairs_text(certificate)) else []),
         *(("Caveat", f"{code}. {text}") for code, text in certificate.caveats.items()),
         *([("Gates", f"Changed: {'; '.join(changed)}")] if changed else []),
         *([("Frozen", earlier_freeze_text(certificate))] if certificate.earlier_digest else []),

@@ -9,6 +9,7 @@ from latentcert.checks.reasons import deciding, figure_text, holds_gate, number,
 from latentcert.checks.records import Check, Claim, Verdict
 from latentcert.errors import plain
 from latentcert.stored.records import CertificateRecord, Event, Finding, RankedModel, Standing
+from latentcert.substitution.pairs import pair_verdicts
 
 Cell = str | int | float | None
 
@@ -77,6 +78,14 @@ def model_text(ranked: RankedModel, models: Sequence[RankedModel]) -> str:
     best = ", tied with the best" if sum(each.tied_with_best for each in models) > 1 else ", the best"
     why = "" if ranked.verdict == Verdict.SUPPORTED else f" {ranked.reason}"
     return f'"{ranked.model}": {ranked.verdict}, {figures}{best * ranked.tied_with_best}.{why}'
+
+
+def pairs_text(certificate: CertificateRecord) -> str:
+    """The pairs among three sensors or more under each verdict, the passes first; "" if there are none."""
+    named: dict[Verdict, list[str]] = {verdict: [] for verdict in VERDICTS}
+    for (a, b), (verdict, _) in pair_verdicts(certificate.claims).items():
+        named[verdict].append(f"{a} with {b}")
+    return " ".join(f"{verdict}: {'; '.join(pairs)}." for verdict, pairs in named.items() if pairs)
 
 
 def title(certificate: CertificateRecord) -> str:

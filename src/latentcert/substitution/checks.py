@@ -100,6 +100,12 @@ class Controls:
     own: Collection[str] = ()
     """The modalities whose compiler is the user's."""
 
+    @property
+    def strata(self) -> str:
+        """The labels that the test entities have, in words: "category", "session", both or neither."""
+        entities = self.test.entities
+        return " and ".join(key for key in STRATA if key in entities.columns and entities[key].count())
+
 
 @dataclass(frozen=True)
 class Distances:
@@ -189,7 +195,10 @@ def under_controls(controls: Controls, gates: SubstitutionGates, seed: int) -> l
         return [untestable("explained", lacks, origin="ours")]
     checks, modalities = [], controls.refits["modality"].unique(maintain_order=True)
     for modality in modalities:
-        made = [_explained(controls, name, modality, gates) for name in _CONTROLS if name in controls.refits["control"]]
+        made: list[Check] = []
+        for name in _CONTROLS:
+            if name in controls.refits["control"]:
+                made.append(_explained(controls, name, modality, gates, made))
         if modality in controls.own and not made[0].passed:
             why = "The controls fit kernel ridge, which cannot read this sensor. Give your network as an encoder."
             made = [_left_undecided(each, why) for each in made]
@@ -206,13 +215,17 @@ def within_category(controls: Controls, gates: SubstitutionGates, seed: int) -> 
     return made or [untestable("within_category", lacks, origin="ours")]
 
 
-def _explained(controls: Controls, name: str, modality: str, gates: SubstitutionGates) -> Check:
-    """Check what one sensor explains under one control, with a t interval over the test groups."""
+def _explained(controls: Controls, name: str, modality: str, gates: SubstitutionGates, earlier: list[Check]) -> Check:
+    """Check what one sensor explains under one control, with a t interval over the test groups.
+
+    Each control keeps the `earlier` ones, so the advice is that of the first under which the share fell short.
+    """
     rows, scope = controls.terms.filter(control=name, modality=modality), {"modality": modality}
-    strata = " and ".join(key for key in STRATA if key in rows.columns and controls.test.entities[key].count())
-    groups = group_numbers(rows)
+    strata, groups = controls.strata, group_numbers(rows)
     gain, repeatable = (np.bincount(groups, rows[key].to_numpy()).astype(float) for key in ("gain", "repeatable"))
     where, advice = (text.format(strata=strata) for text in _CONTROLS[name])
+    if short := [each.name for each in earlier if each.value is not None and each.value <= gates.explained]:
+        advice = "It already falls short {}. {}".format(*_CONTROLS[short[0]]).format(strata=strata)
     copies = _on_copies(rows, controls.test.entities)
     if len(gain) < gates.min_units:
         alone = f" An entity that is alone in its {strata} does not count." if strata and name != "explained" else ""
@@ -269,7 +282,8 @@ def _doubts(controls: Controls, modality: str, gates: SubstitutionGates) -> list
     common: dict[str, Any] = {"origin": "ours", "scope": {"modality": modality}, "form": "percent"}
     lucky = f'The split may be lucky: "{modality}" explains too little of the entities in train and dev'
     share = float(gain / repeatable)
-    stable = check("stability", share, ">", gates.explained, measure="share explained there", fails=lucky, **common)
+    measure = "share explained in train and dev"
+    stable = check("stability", share, ">", gates.explained, measure=measure, fails=lucky, **common)
     checks = [_left_undecided(stable, "About twice as many entities, or protocol.folds, would likely settle it.")]
     if controls.repeat_share:
         worst = max(controls.test.nmmse(controls.test.errors[modality, panel]) or 0.0 for panel in (0, 1))
@@ -331,14 +345,14 @@ RULES = (
     Rule(
         "individual",
         "Is it the individual entity that the sensors know?",
-        "Each sensor explains an entity's own responses: beyond a shared level and any category or session given, "
+        "Each sensor explains an entity's own responses: beyond a shared level and any labels given, "
         "among typical entities, and with its near copies left out.",
         "test_responses",
     ),
     Rule(
         "within_category",
-        "Do the sensors tell entities of one category and session apart?",
-        "Each sensor explains how an entity differs from the others of its category and session.",
+        "Do the sensors tell apart entities that have the same labels?",
+        "Each sensor explains how an entity differs from the others that have its labels.",
         "test_responses",
     ),
     Rule(

@@ -63,7 +63,8 @@ def viewed(known: Floats, new: Floats, view: str) -> tuple[Floats, Floats]:
         pair[1] = np.clip(pair[1], np.fmin.reduce(pair[0]), np.fmax.reduce(pair[0]))
     elif view != "raw":
         screen = Screen.of_outliers(pair[0])
-        pair = [screen(each) for each in pair]
+        # A panel has too few queries to tell a large entity from spikes. The view `clipped` keeps both.
+        pair = [np.where(screen.outliers(each), np.nan, with_nan(each)) for each in pair]
     ours, theirs = (filled(each, pair[0]).reshape(len(each), pair[0][0].size) for each in pair)
     standardiser = Standardiser.of(ours)
     both = standardiser(np.vstack([ours, theirs]))

@@ -48,10 +48,12 @@ class Sample:
     """(entities, queries, features); NaN where lost."""
     again: Floats
     """Another repeat of them, likewise."""
+    large: Array
+    """Which entities are large, and so keep responses that are outside the screen's limits."""
 
     def take(self, chosen: Array) -> Self:
         """The sample of the entities that a boolean mask chooses."""
-        arrays = {name: getattr(self, name)[chosen] for name in ("rows", "strata", "responses", "again")}
+        arrays = {name: getattr(self, name)[chosen] for name in ("rows", "strata", "responses", "again", "large")}
         return replace(self, entities=self.entities.filter(chosen), **arrays)
 
 
@@ -104,7 +106,7 @@ class Experiment:
             lost = np.isnan(sample.responses).reshape(left.shape)
             squares = present_mean(np.where(lost, np.nan, np.square(left - median)), axis=1)[:, 0]
             distances.append(np.sqrt(squares / np.where(variance > _ROUNDING, variance, np.nan)))
-            mostly_lost.append(2 * lost[:, recorded].sum(axis=1) > recorded.sum())
+            mostly_lost.append(sample.large | (2 * lost[:, recorded].sum(axis=1) > recorded.sum()))
         # An entity that is alone in its stratum has no distance. It stays, and has no say in what is usual.
         mated = ~np.isnan(distances[0])
         if not mated.any():
@@ -112,7 +114,7 @@ class Experiment:
         # A category whose members differ widely is no failure, so each stratum has a scale of its own.
         logs = np.log(distances[0][mated] + (distances[0][mated].mean() or 1.0) / 100)
         scales = Ridge.of(self.known.strata[mated])
-        # A response that is mostly gross outliers is far from typical, whatever the rest of it is.
+        # A response that is large, or mostly lost, is far from typical, whatever the rest of it is.
         known, test = (
             np.where(lost, LARGEST_VALUE, each / np.exp(scales.predict(sample.strata, logs - logs.mean(), _SHRINKAGE)))
             for sample, each, lost in zip(samples, distances, mostly_lost, strict=True)
@@ -287,6 +289,7 @@ def _samples(protocol: SubstitutionProtocol, parts: Parts, screen: Screen) -> tu
     opened = _spread(np.concatenate([parts[name].arrays["responses"] for name in OPEN_PARTS]), _MOST_KNOWN)
     measured = _spread(held.arrays["responses"], _MOST_TESTED)
     again = _spread(held.arrays["repeated"], _MOST_TESTED) if "repeated" in held.arrays else np.nan * measured
+    large = [screen.large(each, bridge) for each in (opened[:, bridge], measured)]
     known, measured, again = (screen(each, bridge) for each in (opened[:, bridge], measured, again))
     mean = present_mean(known)
     spread = np.sqrt(present_mean(np.square(known - mean).reshape(-1, known.shape[2])))[0]
@@ -298,15 +301,14 @@ def _samples(protocol: SubstitutionProtocol, parts: Parts, screen: Screen) -> tu
     # A response that no known entity has cannot be foretold.
     measured[:, np.isnan(known).all(axis=0)] = np.nan
 
-    def sample(entities: pl.DataFrame, responses: Floats, repeated: Floats) -> Sample:
+    def sample(entities: pl.DataFrame, responses: Floats, repeated: Floats, is_large: Array) -> Sample:
         """The sample of those of the entities that the responses are of."""
         count = len(responses)
-        return Sample(
-            np.arange(count), entities[evenly_spaced(entities.height, count)], np.ones((count, 1)), responses, repeated
-        )
+        chosen = entities[evenly_spaced(entities.height, count)]
+        return Sample(np.arange(count), chosen, np.ones((count, 1)), responses, repeated, is_large)
 
     opened_entities = pl.concat(parts[name].tables["entities"] for name in OPEN_PARTS)
-    return sample(opened_entities, known, known), sample(held.tables["entities"], measured, again)
+    return sample(opened_entities, known, known, large[0]), sample(held.tables["entities"], measured, again, large[1])
 
 
 def _spread(values: Floats, most: int) -> Floats:

@@ -1,16 +1,12 @@
-"""What informs the reader of a substitution report and changes no verdict: pairs, and each query's worth."""
+"""What informs the reader of a substitution report and changes no verdict: each query's worth."""
 
-import itertools
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from latentcert.checks.arrays import Floats
-from latentcert.checks.check import all_pass, any_fail
-from latentcert.checks.exhibits import Figure, Grid, Row, Table
-from latentcert.checks.findings import Findings, measured
-from latentcert.checks.records import Check, Claim, Verdict
+from latentcert.checks.exhibits import Figure, Grid
+from latentcert.checks.findings import measured
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.method import Explanation, NotApplicable
 from latentcert.stored.records import Diagnostic
@@ -20,35 +16,6 @@ from latentcert.substitution.heldout import Fold, HeldOut
 from latentcert.substitution.settings import OpenedSubstitution
 
 _MOST_QUERIES, _MOST_ENTITIES, _LEAST_ENTITIES = 100, 500, 3
-
-
-def add_pairs(modalities: Sequence[str], claims: Mapping[str, Claim], found: Findings) -> None:
-    """Add a verdict for each pair of sensors to the findings: the headline's, on the checks that concern that pair."""
-    headline = claims["substitution"]
-    # Those of single sensors come first, in the table's list of failures too.
-    names = [*headline.requires, *sorted(headline.parts, key=lambda name: name == "agreement")]
-    deciding = [made for name in names for made in claims[name].checks]
-    rows: list[Row] = []
-    for a, b in itertools.combinations(modalities, 2):
-        checks = _of_pair(deciding, a, b)
-        passes = all_pass(checks)
-        verdict = Verdict.SUPPORTED if passes else Verdict.NOT_SUPPORTED if any_fail(checks) else Verdict.UNTESTABLE
-        found.metrics[f"pair.{a}.{b}"] = float(passes)
-        failing = ", ".join(dict.fromkeys(made.name for made in checks if not made.passed))
-        rows.append([f"{a}, {b}", str(verdict), failing])
-    verdicts = "; ".join(f"{pair} is {verdict}" for pair, verdict, *_ in rows)
-    found.notes.append(f"Of the pairs of sensors, {verdicts}.")
-    caption = "No correction is made for the number of pairs, so confirm the one that you pick on new entities."
-    columns = ["pair", "verdict", "checks that do not pass"]
-    found.exhibits.append(
-        Table(name="pairs", title="Each pair of sensors", caption=caption, columns=columns, rows=rows)
-    )
-
-
-def _of_pair(checks: Sequence[Check], a: str, b: str) -> list[Check]:
-    """The checks that concern two sensors: all but those whose scope names another modality or another pair."""
-    pair = f"{a}, {b}"
-    return [made for made in checks if made.scope.get("modality", a) in (a, b) and made.scope.get("pair", pair) == pair]
 
 
 def query_worth(opened: OpenedSubstitution) -> Explanation:

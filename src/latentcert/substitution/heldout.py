@@ -57,10 +57,13 @@ class Bridge:
         """The population's response, and what a unit of each coordinate adds to it."""
         return self.chart.on_bridge(self.queries)
 
+    def scored(self, measured: Floats) -> Floats:
+        """The responses to the bridge, of those that are given for the bridge or for all queries."""
+        return measured[:, self.queries] if measured.shape[1] > self.queries.sum() else measured
+
     def standardised(self, measured: Floats) -> Floats:
         """Screen and standardise measured responses, given for the bridge or for all queries, and keep the bridge's."""
-        on_bridge = measured[:, self.queries] if measured.shape[1] > self.queries.sum() else measured
-        return self.chart.standardiser(self.screen(on_bridge, self.queries))
+        return self.chart.standardiser(self.screen(self.scored(measured), self.queries))
 
     def offsets(self, measured: Floats) -> Floats:
         """Measured responses as flat offsets from the population's. NaN where one is lost."""
@@ -174,6 +177,17 @@ class HeldOut:
     def predict(self, split: str, kind: str) -> dict[str, Floats]:
         """The coordinates that every fold's compilers of a kind, "ridge" or "own", give a split, by stored name."""
         return {name: answer for fold in self.folds for name, answer in fold.predict(split, kind).items()}
+
+    def large_entities(self, *parts: str) -> list[str]:
+        """The names of the entities in these parts whose responses to the bridge are far outside the training range."""
+        names: set[str] = set()
+        for fold in self.folds:
+            # The stored screen has no limits where extremes repeat.
+            screen, bridge = Screen.of_outliers(fold.parts["train"].arrays["responses"]), fold.bridge
+            for part in (fold.parts[name] for name in parts):
+                large = screen.large(bridge.scored(part.arrays["responses"]), bridge.queries)
+                names.update(part.tables["entities"]["entity"].filter(large))
+        return sorted(names)
 
     @property
     def own_modalities(self) -> set[str]:

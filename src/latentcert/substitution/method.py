@@ -3,6 +3,7 @@
 The stages are `development`, then the test entities' evidence, and only then their responses.
 """
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,21 +11,22 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Floats
-from latentcert.checks.check import Metrics, advised
+from latentcert.checks.check import Metrics, advised, all_pass
 from latentcert.checks.exhibits import Figure
 from latentcert.checks.findings import Findings
 from latentcert.checks.records import Check
 from latentcert.checks.resampling import bootstrap_interval, pearson, unit_means
 from latentcert.checks.verdicts import DEVELOPMENT
-from latentcert.errors import InputError, IntegrityError
+from latentcert.errors import InputError, IntegrityError, listed
 from latentcert.inputs.calling import same_answers
-from latentcert.method import Guide, Method, claims_of
+from latentcert.method import OPEN_PARTS, Guide, Method, claims_of
 from latentcert.substitution import figures
 from latentcert.substitution.calibration import TRIALS
 from latentcert.substitution.checks import CHECKS, RULES, Responses, SubstitutionGates, describe_checks, group_numbers
-from latentcert.substitution.diagnostics import add_pairs, query_worth
+from latentcert.substitution.diagnostics import query_worth
 from latentcert.substitution.fitting import fit
 from latentcert.substitution.heldout import DISTANCES, HeldOut
+from latentcert.substitution.pairs import add_pairs
 from latentcert.substitution.settings import (
     OpenedSubstitution,
     SubstitutionCell,
@@ -49,9 +51,10 @@ def _score_development(opened: OpenedSubstitution) -> Findings:
     """Score every branch on the development entities, before anything is unsealed."""
     held, cell, facts = HeldOut.of(opened), opened.cell, opened.parts["train"].facts
     checks = _stage_checks(held, DEVELOPMENT)
+    advice = [] if all_pass(checks["development"]) else _on_large(held.large_entities(*OPEN_PARTS), "train and dev")
     if cell.unseal == "if-ready" and len(facts["modalities"]) > 2:
-        advice = 'To judge each pair of sensors all the same, set unseal = "always".'
-        checks["development"] = advised(checks["development"], advice)
+        advice.append('To judge each pair of sensors all the same, set unseal = "always".')
+    checks["development"] = advised(checks["development"], " ".join(advice))
     metrics = _nmmse_metrics(held.dev, "dev") | {
         "ceiling.dev": _repeat_nmmse(held),
         "chart.rank": min(fold.bridge.chart.rank for fold in held.folds),
@@ -82,8 +85,9 @@ def _score_evidence(opened: OpenedSubstitution) -> Findings:
             "Seed it, or run with one worker, into a new folder."
         )
     answers = held.predict("test", "ridge") | held.predict("test", "own")
-    held = replace(held, answers=answers)
+    held = replace(held, answers={**held.answers, **answers})
     found = Findings(checks=_stage_checks(held, "test_evidence"), arrays=answers)
+    found.checks["agreement"] = _with_weaker_sensor(found.checks["agreement"], held.dev)
     if (rows := held.distances) is not None:
         found.tables["distances"] = rows
         found.exhibits = figures.distance_exhibits(rows)
@@ -93,6 +97,17 @@ def _score_evidence(opened: OpenedSubstitution) -> Findings:
             for (a, b), own in pairs.items():
                 found.metrics |= _distance_metrics(own, f"distance.{a}.{b}", opened.cell.seed)
     return found
+
+
+def _with_weaker_sensor(checks: list[Check], dev: Responses) -> list[Check]:
+    """The checks of `agreement`, each failure with advice that names the sensor of its pair that did worse on `dev`."""
+    errors = {name: sum(dev.errors[name, panel].sum() for panel in (0, 1)) for name, _ in dev.errors}
+    advice = {
+        ", ".join(sorted(pair)): 'On dev, "{}" predicts better than "{}", so give the latter better features or more '
+        "queries.".format(*pair)
+        for pair in itertools.combinations(sorted(errors, key=errors.__getitem__), 2)
+    }
+    return [each for made in checks for each in advised([made], advice.get(made.scope.get("pair", ""), ""))]
 
 
 def _score_responses(opened: OpenedSubstitution) -> Findings:
@@ -117,14 +132,14 @@ def _score_responses(opened: OpenedSubstitution) -> Findings:
         if made.name == "nmmse":
             name = f"nmmse.test.{made.scope['modality']}.{made.scope['panel']}"
             found.metrics[f"{name}.low"], found.metrics[f"{name}.high"] = made.interval or (None, None)
-    found.remarks = _remarks(cell.protocol, found)
+    found.remarks = _remarks(held, found)
     found.exhibits = [
         figures.nmmse_figure(cell, list(test.errors), opened.earlier[DEVELOPMENT].metrics | found.metrics),
         *figures.controls_figure(found.checks["individual"], cell.gates.explained),
         _median_entity_figure(held, errors),
     ]
     if len(modalities) > 2:
-        add_pairs(modalities, claims_of(METHOD, {**opened.earlier, "test_responses": found}), found)
+        add_pairs(claims_of(METHOD, {**opened.earlier, "test_responses": found}), found)
     return found
 
 
@@ -187,9 +202,22 @@ def _distance_metrics(rows: pl.DataFrame, prefix: str, seed: int) -> Metrics:
     return metrics | {f"{prefix}.wins": float(np.mean(same < wrong))}
 
 
-def _remarks(protocol: SubstitutionProtocol, found: Findings) -> dict[str, str]:
-    """The sentences to add to the reasons of `accuracy` and of the headline, by claim."""
-    remarks, sentences = {}, []
+def _on_large(names: list[str], where: str) -> list[str]:
+    """The sentences that name the large entities of a split, if it has any."""
+    if not names:
+        return []
+    return [
+        f"In {where}, most responses of {listed(names)} are far from the usual ones. Such an entity counts as real: "
+        "if its readings are faults, leave them empty, and if it is of another kind, study that kind apart."
+    ]
+
+
+def _remarks(held: HeldOut, found: Findings) -> dict[str, str]:
+    """The sentences to add to the reasons of claims, by claim."""
+    protocol, remarks, sentences = held.cell.protocol, {}, _on_large(held.large_entities("test_responses"), "test")
+    sentences = sentences or _on_large(held.large_entities(*OPEN_PARTS), "train and dev, though not in test")
+    if all_pass(found.checks["within_category"]):
+        remarks["within_category"] = f"That holds within a {held.controls.strata}."
     if errors := found.values_of("accuracy", "nmmse").values():
         least, most = (f"{max(1 - error, 0):.0%}" for error in (max(errors), min(errors)))
         share = most if least == most else f"{least} to {most}"
@@ -268,11 +296,10 @@ GUIDE = Guide(
     },
     advice={
         "development": "Give that sensor better features or an encoder. The test rows are still unseen.",
-        "agreement": "Look for the sensor that is far above the floor, and give it better features or more queries.",
         "accuracy": "Give that sensor better features, more repeats or more queries.",
         "individual": "Record entities that differ within a category and a session, each of them once.",
     },
-    after_a_pass="Take the shared coordinates with chart(), and check that the errors are small enough for your task.",
+    after_a_pass="Check that the errors are small enough for your task: a pass does not say so.",
 )
 METHOD: Method[SubstitutionProtocol, SubstitutionGates] = Method(
     protocol_type=SubstitutionProtocol,

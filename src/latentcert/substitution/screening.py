@@ -15,6 +15,8 @@ from latentcert.checks.spectrum import Matrix, Spectrum
 
 _GROSS = 8.0
 """A value this many robust SDs from its median is a spike, or a mark such as −999."""
+_LARGE = 3.0
+"""An entity is large if most of its responses are more than this many robust SDs from their medians."""
 _NORMAL_MEDIAN, _NORMAL_80TH = 0.6745, 1.2816
 """The median and the 80th percentile of |x|, for a standard normal x."""
 _CHANCE = 1e-3
@@ -73,8 +75,35 @@ class Screen:
         return (measured < self.low[queries]) | (measured > self.high[queries])
 
     def __call__(self, measured: Floats, queries: Array | slice = slice(None)) -> Floats:
-        """The measurements, with NaN for every value that is outside the limits or not finite."""
-        return np.where(self.outliers(measured, queries), np.nan, with_nan(measured))
+        """The responses, with NaN for every value that is not finite or is a stray.
+
+        A stray is outside the limits. A large entity is a real object, so its limits are as many times wider as it is.
+        """
+        strays = self.outliers(measured, queries)
+        if (rows := strays.any(axis=(1, 2))).any():
+            distances, sizes = self._distances_and_sizes(measured[rows], queries)
+            strays[rows] &= ~((sizes > _LARGE) & (distances <= _GROSS * sizes))
+        return np.where(strays, np.nan, with_nan(measured))
+
+    def large(self, measured: Floats, queries: Array | slice = slice(None)) -> Array:
+        """Which entities have values outside the limits that count all the same, since the entity is large."""
+        return np.asarray((self.outliers(measured, queries) & ~np.isnan(self(measured, queries))).any(axis=(1, 2)))
+
+    def _distances_and_sizes(self, measured: Floats, queries: Array | slice) -> tuple[Floats, Floats]:
+        """Each value's distance from its median in robust SDs, and each entity's size: (entities, 1, features).
+
+        The size is the distance that over half of a feature's values reach. It is 0 if over half are the same to the
+        last digit, as a mark is, and as a lone value is.
+        """
+        low, high = (np.where(np.isfinite(limit), limit, np.nan)[queries] for limit in (self.low, self.high))
+        values = with_nan(measured)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            distances = _GROSS * np.abs(2 * values - low - high) / (high - low)
+        counts = np.sum(~np.isnan(distances), axis=1, keepdims=True)
+        middle = np.maximum(counts - 1, 0) // 2
+        values = np.where(np.isnan(distances), np.nan, values)
+        sizes, usual = (np.take_along_axis(np.sort(each, axis=1), middle, axis=1) for each in (distances, values))
+        return distances, np.where(2 * np.sum(values == usual, axis=1, keepdims=True) > counts, 0.0, sizes)
 
 
 def with_nan(measured: Floats) -> Floats:
