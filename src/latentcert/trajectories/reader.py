@@ -42,12 +42,12 @@ class Reader:
         rows: Floats,
         truth: Floats,
         units: Array,
-        step: Floats | None,
+        steps: Floats | None,
         predicted: Callable[[], tuple[Floats, Floats]] | None = None,
     ) -> Self:
         """Fit on training `rows` and their encoded states.
 
-        `step` is each variable's mean squared change in one step, beside which a misreading matters or does not. With
+        `steps` are encoded states before and after some steps, beside which a misreading matters or does not. With
         None, the linear reading is kept as it is. `predicted` gives some of a model's frames, with the true states.
         """
         from sklearn.utils.extmath import randomized_svd  # It takes a second to import.
@@ -57,26 +57,9 @@ class Reader:
         kept = sizes > 1e-3 * sizes[0]
         axes = axes[kept].T * np.sqrt(len(rows)) / (np.linalg.norm(sizes) or 1.0)
         reader = cls(space, linear, centre, axes, Learner(space.owner))
-        if step is None:
+        if steps is None:
             return reader
-        inputs, groups = reader._inputs(rows), np.unique(units, return_inverse=True)[1] % GROUPS
-        errors = space.embed(truth) - inputs.own
-        # A glitch must not bend the fit. So the largest errors are cut, and then only what a first fit leaves of them.
-        targets = np.clip(errors, *np.quantile(errors, [0.005, 0.995], axis=0))
-        matters = _MATTERS * np.where(step > 0, step, 1.0)
-        wanted = _mean_squares(targets, space) > matters
-        labels = any(quantity.kind == "label" for quantity, w in zip(space.quantities, wanted, strict=True) if w)
-        fit = partial(Learner.of, inputs, owner=space.owner, units=units, groups=groups, landmarks=_LANDMARKS)
-        learner = fit(targets, wanted=wanted, trees=labels, network=True)
-        read = learner(inputs, groups)
-        bound = _GLITCH * np.quantile(np.abs(errors - read), 0.95, axis=0)
-        cleaned = np.where(space.is_label, targets, read + np.clip(errors - read, -bound, bound))
-        if (
-            _mean_squares(cleaned - targets, space) > np.maximum(matters, _mean_squares(cleaned - read, space) / 4)
-        ).any():
-            learner = fit(cleaned, wanted=wanted, trees=labels, network=True)
-            read = learner(inputs, groups)
-        before, after = _mean_squares(cleaned, space), _mean_squares(cleaned - read, space)
+        learner, before, after = reader._corrected(rows, truth, units, _MATTERS * _usual_step(space, steps))
         useful = after < _CLEARLY_BETTER * before
         # A small correction may lean on faint directions, in which a model's slightest error would be magnified.
         if predicted and (optional := useful & about_as_good(before, after + STURDIER)).any():
@@ -84,6 +67,29 @@ class Reader:
             flexible, plain = (each._losses(*sample) for each in (replace(reader, learner=learner), reader))
             useful &= ~(optional & (before + plain < after + flexible))
         return replace(reader, learner=learner.only(useful))
+
+    def _corrected(self, rows: Floats, truth: Floats, units: Array, matters: Floats) -> tuple[Learner, Floats, Floats]:
+        """A learner of the linear reading's errors where they exceed what `matters`, and those before and after it."""
+        space, inputs, groups = self.space, self._inputs(rows), np.unique(units, return_inverse=True)[1] % GROUPS
+        errors = space.embed(truth) - inputs.own
+
+        def size(values: Floats) -> Floats:
+            """Each variable's mean square."""
+            return per_variable(np.square(values).mean(axis=0), space.owner)
+
+        # A glitch must not bend the fit. So the largest errors are cut, and then only what a first fit leaves of them.
+        targets = np.clip(errors, *np.quantile(errors, [0.005, 0.995], axis=0))
+        wanted = size(targets) > matters
+        labels = bool(space.is_label[wanted[space.owner]].any())
+        fit = partial(Learner.of, owner=space.owner, units=units, groups=groups, wanted=wanted, landmarks=_LANDMARKS)
+        learner = fit(inputs, targets, trees=labels, network=True)
+        read = learner(inputs, groups)
+        bound = _GLITCH * np.quantile(np.abs(errors - read), 0.95, axis=0)
+        cleaned = np.where(space.is_label, targets, read + np.clip(errors - read, -bound, bound))
+        if (wanted & (size(cleaned - targets) > np.maximum(matters, size(cleaned - read) / 4))).any():
+            learner = fit(inputs, cleaned, trees=labels, network=True)
+            read = learner(inputs, groups)
+        return learner, size(cleaned), size(cleaned - read)
 
     def _losses(self, rows: Floats, truth: Floats) -> Floats:
         """Each variable's mean squared misreading of these rows, with wild ones capped."""
@@ -126,6 +132,8 @@ class Reader:
         return Inputs(read, np.hstack([read, scores]), (read, scores))
 
 
-def _mean_squares(errors: Floats, space: Space) -> Floats:
-    """Each variable's mean squared error, from those of its columns."""
-    return per_variable(np.square(errors).mean(axis=0), space.owner)
+def _usual_step(space: Space, steps: Floats) -> Floats:
+    """Each variable's mean squared change in these steps, without the rare jumps of glitches. 1 if it is still."""
+    squares = per_variable(np.square(np.diff(space.embed(steps), axis=1)[:, 0]), space.owner)
+    usual = np.minimum(squares, np.quantile(squares, 0.98, axis=0)).mean(axis=0)
+    return np.select([usual > 0, squares.any(axis=0)], [usual, squares.mean(axis=0)], 1.0)

@@ -13,7 +13,6 @@ from latentcert.trajectories.closure.probing import Probes
 from latentcert.trajectories.learner import GROUPS, Inputs, Learner
 from latentcert.trajectories.own_models import NotFinite
 from latentcert.trajectories.reader import MOST_ROWS, Reader
-from latentcert.trajectories.space import per_variable
 from latentcert.trajectories.transitions import ActionCode, Transitions, actions_at
 
 _LARGEST_CHANGE = 1e3
@@ -34,9 +33,8 @@ class MapsOnTrial:
         train, space = evaluation.known[0], probes.space
         states, rows, steps = space.state.encode(train.table), np.flatnonzero(train.ordinary), train.ordinary_walks(1)
         rows, steps = rows[evenly_spaced(len(rows), MOST_ROWS)], steps[evenly_spaced(len(steps), 10 * MOST_ROWS)]
-        step = per_variable(np.square(np.diff(space.embed(states[steps]), axis=1)).mean(axis=(0, 1)), space.owner)
         known = take(train.at(evaluation.site), rows), states[rows], train.units[rows]
-        reader = Reader.of(space, probes.read, *known, step)
+        reader = Reader.of(space, probes.read, *known, states[steps])
         return cls(evaluation.site, evaluation.endpoints, reader, ActionCode.of(train, steps[:, 1]))
 
     def read(self, forest: Forest, rows: Array) -> Floats:

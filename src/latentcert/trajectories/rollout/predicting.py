@@ -18,7 +18,7 @@ from latentcert.trajectories.reader import MOST_ROWS, Reader
 from latentcert.trajectories.rollout.fitted import Fitted, within
 from latentcert.trajectories.rollout.frames import Coordinates, Frames
 from latentcert.trajectories.rollout.settings import OwnModels, RolloutCell, windows
-from latentcert.trajectories.space import Space, encoded_steps, per_variable
+from latentcert.trajectories.space import Space, encoded_steps
 from latentcert.trajectories.transitions import Transitions, actions_at
 from latentcert.workers.scheduler import Scheduler
 
@@ -74,10 +74,9 @@ class Predictor:
         if (state := fitted.state) is not None:
             truth, seen = encoded_steps(state, train), windows(train, history, MOST_ROWS)
             space = Space.of(state, truth)
-            step = per_variable(np.square(np.diff(space.embed(truth), axis=1)).mean(axis=(0, 1)), space.owner)
             rows, ends = within(fitted.span, predictor._windows(train, seen)), seen[:, -1]
             linear = partial(read_state, state, fitted.probes["reader"][0])
-            known = rows, state.encode(train.table[ends]), train.units[ends], None if own.readout else step
+            known = rows, state.encode(train.table[ends]), train.units[ends], None if own.readout else truth
             sample = partial(predictor.predicted_windows, state, train)
             predictor = replace(predictor, reader=Reader.of(space, linear, *known, sample))
         samples = 1 if own.model is None else cell.protocol.samples or predictor._samples_needed(train)
