@@ -140,7 +140,7 @@ def calibrate(run: StoredRun, trials: int | None, power_trials: int, scheduler: 
     """Run trials of each null, and of power at each level of noise, on a finished run's `train` and `dev`."""
     step, key = development_step(run), partial(_key, run.frozen["digest"])
     declared, opened = _trials(step), step.opened(scheduler)
-    task = Task("calibration-5", _run, key, on_device=True, pack=_Trial.packed)
+    task = Task("calibration-6", _run, key, on_device=True, pack=_Trial.packed)
 
     def rate(count: int, label: str, null: str | None = None, noise: float = 0.0) -> dict[str, Any]:
         """Run `count` trials of the planted system or of a null, and return the fields of their `Rate`."""

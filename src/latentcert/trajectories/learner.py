@@ -118,7 +118,7 @@ class Learner:
         left = np.stack([np.where(wanted[owner], targets[rows], 0.0)] * 3)
         views = [view[rows] for view in (inputs.own, inputs.linear, *inputs.local)]
         curved = [(i, each) for i in range(2, len(views)) for each in regressions.kernels(views[i], landmarks)]
-        if inputs.local:
+        if inputs.local and views[-1].size:
             curved += [(len(views) - 1, regressions.network(views[-1], owner))] * network
             curved += [(len(views) - 1, regressions.trees(owner))] * trees
         for candidates in ([(0, regressions.gain_and_bias(owner))], [(1, regressions.ridge(views[1]))], curved):

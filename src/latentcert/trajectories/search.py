@@ -1,6 +1,6 @@
 """Searching the open starts for where a model is wrong: a variable, a step, a part of the starts, or an action."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -30,7 +30,7 @@ _MOST_VARIABLES, _MOST_TRIED = 8, 12
 _SUSPICIOUS = 3.0
 _LEAST_ROWS, _MOST_LABELS = 6, 48
 _MOST_REGRESSORS = 64
-_MISREAD = 0.05
+_MISREAD, _STILL = 0.05, 1e-4
 _CONCENTRATED = 3.0
 _BY_CHANCE = 1e-5
 """It is this small since a search chooses among some hundreds of parts."""
@@ -79,7 +79,7 @@ class _Features:
     def of(cls, rollouts: Rollouts, found: Challenge) -> Self:
         """The state at each start, differences within it, and how far it is misread."""
         space, start = rollouts.space, rollouts.read[:, 0]
-        named = _described(rollouts, start, "{}")
+        named = _described(rollouts, start, "{}", range(len(space.state)))
         pairs = [f"{space.called(a)} − {space.called(b)}" for a, b in start_pairs(space)]
         named += zip(pairs, pair_differences(rollouts).T, strict=True)
         misread = per_variable(np.square(rollouts.truth[:, 0] - start), space.owner)
@@ -89,8 +89,13 @@ class _Features:
         return cls(np.empty((len(start), 0), np.float32), [], len(named))._beside(named)
 
     def with_prediction(self, rollouts: Rollouts, step: int) -> Self:
-        """These features, and the state that the model predicts at a step."""
-        return self._beside(_described(rollouts, rollouts.predicted[:, step], f"the model's {{}} at step {step + 1}"))
+        """These features, and what the model predicts at a step of the variables that it moves."""
+        predicted, space = rollouts.predicted[:, step], rollouts.space
+        moved = per_variable(np.square(predicted - rollouts.read[:, 0])[rollouts.is_open].mean(axis=0), space.owner)
+        places = [
+            at for place in np.flatnonzero(moved > _STILL * moved.max()) for at in space.quantities[place].variables
+        ]
+        return self._beside(_described(rollouts, predicted, f"the model's {{}} at step {step + 1}", places))
 
     def with_action(self, rollouts: Rollouts, code: ActionCode, step: int, hidden: bool) -> Self:
         """These features, and those of the action at a step. Of one that is `hidden`, only a number's surprise."""
@@ -137,10 +142,11 @@ class _Features:
         return " and ".join(words)
 
 
-def _described(rollouts: Rollouts, columns: Floats, phrase: str) -> list[tuple[str, Array]]:
-    """Each variable of some states as named features: a number itself, and a label as yes or no for each value."""
+def _described(rollouts: Rollouts, columns: Floats, phrase: str, places: Sequence[int]) -> list[tuple[str, Array]]:
+    """Some variables of some states as named features: a number itself, and a label as yes or no for each value."""
     named: list[tuple[str, Array]] = []
-    for variable, values in rollouts.space.state.each(rollouts.space.nearest(columns)):
+    every = list(rollouts.space.state.each(rollouts.space.nearest(columns)))
+    for variable, values in (every[place] for place in places):
         name = phrase.format(f'"{variable.name}"')
         if variable.labels is None:
             named.append((name, variable.decode(values)))

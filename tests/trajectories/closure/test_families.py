@@ -78,7 +78,8 @@ def test_stored_predictions_that_hardly_feel_a_faint_effect_fail(felt):
 def test_a_frozen_variable_captures_nothing_and_the_others_all():
     _, metrics, _ = judged("paddle with a frozen block")
     captured = [metrics[f"one_step.captured.state_{index}"] for index in range(4)]
-    assert captured == pytest.approx([1, 1, 0, 0], abs=0.1)
+    # The miss is set against the change that the challenger foresees, which is a little less than all of it.
+    assert captured == pytest.approx([1, 1, -0.05, -0.05], abs=0.1)
 
 
 @pytest.mark.parametrize(("grammar", "error"), [(3, 0.09), (4, 0.15), (5, 0.04), (6, None), (7, 0.11)])
