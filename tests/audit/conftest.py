@@ -12,7 +12,8 @@ _REPORT = {"report.html": "<!doctype html>", "figures/one.svg": "<svg/>"}
 # The runs that the quick tests share: closures, rollouts, substitutions and an execution.
 _QUICK_RUNS = {"noisy", "sealed", "closed", "one_failed_part", "linear_rollout", "deaf", "against_a_control"}
 _QUICK_RUNS |= {"two_sensors", "own_executor", "spanned", "rough_rollout", "rough_closure"}
-_QUICK_RUNS |= {"clocked_rollout", "clocked_closure", "jittery", "dithered"}
+_QUICK_RUNS |= {"clocked_rollout", "clocked_closure", "jittery", "dithered", "glitchy", "seldom_wraps", "stumbling"}
+_QUICK_RUNS |= {"edgy_rollout", "edgy_closure", "pressed_once", "pressed_twice"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -291,6 +291,41 @@ def jittery_folds(out):
 
 
 @study
+def glitchy(out):
+    """The state is logged with noise, and one value in fifty is far off. The frames have a noise of their own."""
+    random = rng()
+    pushes = random.standard_normal((200, 7, 2))
+    states = families.play(lambda x, push: 0.8 * x + 0.6 * push, random.standard_normal((200, 2)), pushes)
+    glitches = (random.random(states.shape) < 0.02) * random.choice([-5, 5], states.shape)
+    logged = states + glitches + 0.5 * random.standard_normal(states.shape)
+    rollout(out, {"representations": blurred(states, 0.4), "actions": pushes, "states": logged}, horizon=2)
+
+
+@study
+def seldom_wraps(out):
+    """An angle stays a little under π, and now and then passes it."""
+    random = rng()
+    pushes = random.standard_normal((50, 7, 1))
+    turn = np.pi - 0.8 + families.play(lambda x, push: 0.9 * x + 0.15 * push, random.normal(0, 0.4, (50, 1)), pushes)
+    logged = (turn + np.pi) % (2 * np.pi) - np.pi
+    rollout(out, {"representations": turn, "actions": pushes, "states": logged}, horizon=2)
+
+
+@study
+def stumbling(out):
+    """The model is right, but that its third frame of four is the start again."""
+    data = joints()
+    step = data.pop("predictor")
+
+    def model(context, actions):
+        frames = families.play(step, context[:, -1], actions)[:, 1:]
+        frames[:, 2:3] = context[:, -1:]
+        return frames
+
+    rollout(out, data, model=model, horizon=4)
+
+
+@study
 def dithered(out):
     """The predictor is right on average."""
     data, random = joints(), rng()
@@ -355,6 +390,31 @@ def rough_rollout(out):
 @study
 def rough_closure(out):
     latentcert.certify_closure(**rough_patch(), out=out, protocol={"diagnostics": []})
+
+
+def knife_edge():
+    """Faint noise now and then decides on which side of an edge the next step starts."""
+    random = rng()
+
+    def step(x, push):
+        return 0.9 * x - np.sign(x) + push
+
+    def noisy_step(x, push):
+        return step(x, push) + random.normal(0, 0.02, x.shape)
+
+    pushes = random.uniform(-1, 1, (150, 8, 1))
+    states = families.play(noisy_step, random.uniform(-1, 1, (150, 1)), pushes)
+    return families.episodes(states, pushes, states, predictor=step)
+
+
+@study
+def edgy_rollout(out):
+    rollout(out, knife_edge(), horizon=5)
+
+
+@study
+def edgy_closure(out):
+    latentcert.certify_closure(**knife_edge(), out=out, protocol={"diagnostics": []})
 
 
 @study
@@ -660,6 +720,44 @@ def lost_repeats(out):
     values["touch"][::2, :, 2] = np.nan
     values["touch"][1::4, :, 1] = np.nan
     sense(out, values, {"folds": 3, "response_repeat": [1, 2]})
+
+
+def press(out, repeats, **protocol):
+    """Presses 150 objects, of which some in train and in test are hard, and spoils some readings of each split.
+
+    None is hard in dev, since responses would have no limits if most of its outliers came again.
+    """
+    random = rng()
+    stiffness = np.exp(0.3 * random.standard_normal((150, 1, 1, 1)))
+    stiffness[np.r_[:90:10, 120:150:10]] = random.uniform(8, 30, (12, 1, 1, 1))
+    force = stiffness * np.linspace(0.25, 3, 12)[:, None, None] ** random.normal(1.3, 0.15, (150, 1, 1, 1))
+    touch, sound = (each * random.normal(1, 0.02, (150, 12, repeats, 1)) for each in (force, force ** (2 / 3)))
+    response = touch[:, :, -1]
+    response[[20, 120], 7] *= 100  # A spike in a hard object.
+    response[[30, 130], 9] = np.nan
+    response[[1, 91, 121], 4:] = -999  # Marks.
+    response[[2, 92, 122], 8:] += 100  # Just half of the bridge.
+    response[[3, 123], :7] += 100  # Most of the queries, but not most of the bridge.
+    touch[94, 4:, 0] += 100  # All of the bridge, in one repeat.
+    entities = pl.DataFrame({"entity": np.arange(150), "split": np.repeat(["train", "dev", "test"], [90, 30, 30])})
+    protocol |= {"diagnostics": [], "response": "touch", "panels": [["0", "1"], ["2", "3"]]}
+    values = {"touch": touch, "sound": sound}
+    latentcert.certify_substitution(values, entities.cast(pl.String), out=out, protocol=protocol, unseal="always")
+
+
+@study
+def pressed_once(out):
+    press(out, repeats=1)
+
+
+@study
+def pressed_twice(out):
+    press(out, repeats=2)
+
+
+@study
+def pressed_folds(out):
+    press(out, repeats=1, folds=3)
 
 
 def execution(out, protocol=None, made=None, **options):

@@ -133,6 +133,61 @@ def test_an_unexplained_part_cannot_be_passed(copy, name, claim):
     assert caught(run, "evidence/", "check explained_in_part ", f"of {claim}", "recomputed as")
 
 
+@pytest.mark.parametrize(
+    ("name", "claim", "check", "step"),
+    [
+        ("stumbling", "action_effect", "effect_captured", 3),
+        ("edgy_rollout", "state_change", "explained_in_part", 2),
+        ("edgy_closure", "composition", "explained_in_part", 2),
+    ],
+)
+def test_a_suspect_of_all_the_starts_at_a_later_step(copy, name, claim, check, step):
+    run = copy(name)
+    assert audit_run(run).faults == []
+    found = next(each for each in certificate(run)["claims"][claim]["checks"] if each["name"] == check)
+    assert found["scope"]["step"] == str(step) and "where" not in found["scope"] and not found["passed"]
+    forge_check(run, claim, check, lambda _: [found | PASSED])
+    assert caught(run, "evidence/", f"check {check} ", f"of {claim}", "recomputed as")
+
+
+def test_a_suspect_cannot_be_moved_to_another_step(copy):
+    run = copy("stumbling")
+    edit_table(bundle(run, "scored", "test"), "suspects", first("step", lambda step: step + 1))
+    rewrite_all(run)
+    assert caught(run, "check effect_captured ", "is missing")
+
+
+def test_a_glitch_costs_the_probe_no_more_than_the_cap(copy):
+    run = copy("glitchy")
+    evidence = bundle(run, "scored", "test")
+    rows, jitter = read_table(evidence, "probe"), read_table(evidence, "variables")["jitter"][0]
+    state, read = rows["state_0"].to_numpy(), rows["read_0"].to_numpy()
+
+    def score(cap):
+        loss, constant = (np.minimum((state - guess) ** 2, cap).mean() - jitter for guess in (read, state.mean()))
+        return 1 - loss / constant
+
+    honest = audit_run(run)
+    assert honest.faults == [] and jitter > 0
+    assert honest.recomputed["probe.state_0"] == pytest.approx(score(4))
+    forge_check(run, "state_available", "probe", lambda check: [check | {"value": score(9)}])
+    assert caught(run, "evidence/", "check probe ", "recomputed as")
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "words"),
+    [("period", lambda _: 360.0, "is no angle of period 360"), ("scale", nudge, "recomputed as")],
+)
+def test_an_angle_that_seldom_wraps(copy, column, change, words):
+    run = copy("seldom_wraps")
+    evidence = bundle(run, "scored", "test")
+    assert audit_run(run).faults == []
+    assert read_table(evidence, "variables").select("kind", "period").rows() == [("angle", 2 * np.pi)]
+    edit_table(evidence, "variables", first(column, change))
+    rewrite_all(run)
+    assert caught(run, "evidence/", words)
+
+
 @pytest.mark.parametrize("name", ["clocked_rollout", "clocked_closure"])
 def test_a_clock_and_half_an_angle_are_audited(built, name):
     run = built(name)

@@ -5,6 +5,8 @@ import polars as pl
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from latentcert.audit.run import audit_run
+from latentcert.audit.substitution.fit import Screen
 from tests.audit.forging import (
     bundle,
     caught,
@@ -204,6 +206,48 @@ def test_a_changed_metric(copy, name, metric):
     run = copy(name)
     forge(run, "test_responses", ["metrics", metric], lambda value: value + 0.05)
     assert caught(run, f"metric {metric}", "recomputed as")
+
+
+@pytest.mark.parametrize(
+    ("values", "strays"),
+    [
+        pytest.param([0, 1, 2, 9], [9], id="a spike"),
+        pytest.param([9, 10, -11, 80], [], id="a large entity"),
+        pytest.param([9, 10, -11, 81], [81], id="a spike in a large entity"),
+        pytest.param([1, 2, 20, 21], [20, 21], id="the lower median"),
+        pytest.param([2, 3, 9, 10], [9, 10], id="a size of just 3"),
+        pytest.param([1, 20, 21, np.nan, 1e100], [], id="values with no distance"),
+        pytest.param([-999, -999, 1, np.nan], [-999, -999], id="marks"),
+        pytest.param([-20, -20, 20, 1], [], id="just half are equal"),
+        pytest.param([9], [9], id="one query"),
+    ],
+)
+def test_which_values_are_strays(values, strays):
+    # Between these limits, a value's distance is its size.
+    values, high = np.array(values, float), np.full((len(values), 1), 8.0)
+    kept = Screen(-high, high, np.ones(1, bool)).kept(values[None, :, None]).ravel()
+    assert values[np.isnan(kept) & (np.abs(values) < 1e100)].tolist() == strays
+
+
+@pytest.mark.parametrize("name", ["pressed_once", "pressed_twice"])
+def test_a_large_entity_cannot_be_said_to_be_lost(copy, name):
+    run = copy(name)
+    honest, fitted = audit_run(run), load_file(bundle(run, "fitted") / "arrays.safetensors")
+    assert honest.faults == []
+    # A spike, an empty value, eight marks, and the four and the three readings that are too few to make a size.
+    assert honest.recomputed["lost.test"] == pytest.approx(17 / (30 * 8))
+    responses = load_file(bundle(run, "loaded", "test_responses") / "arrays.safetensors")["responses"]
+    assert np.sum(responses > fitted["screen/high"].max()) > 17
+    forge(run, "test_responses", ["metrics", "lost.test"], double)
+    assert caught(run, "metric lost.test", "recomputed as")
+
+
+@pytest.mark.parametrize("name", ["pressed_once", "pressed_twice"])
+def test_a_large_entitys_error_cannot_be_left_out(copy, name):
+    run, error = copy(name), pl.when(pl.col("entity") != "140").then("error").otherwise(0.0)
+    edit_table(bundle(run, "scored", "test_responses"), "errors", lambda rows: rows.with_columns(error=error))
+    rewrite_all(run)
+    assert caught(run, "table errors", "column error")
 
 
 def test_a_check_or_gate_that_the_auditor_does_not_know_is_named(copy):

@@ -13,7 +13,7 @@ from latentcert.checks.arrays import Array, Floats, Json
 from latentcert.checks.records import Origin
 
 AVAILABLE = "state_available"
-_CAP, _SAME, _MOST_JITTER = 9.0, 1e-12, 0.75
+_CAP, _SAME, _MOST_JITTER = 4.0, 1e-12, 0.75
 
 
 @dataclass(frozen=True)

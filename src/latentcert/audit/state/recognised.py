@@ -1,4 +1,4 @@
-"""Holds the variables that are said to be clocks or rotations to the logged states."""
+"""Holds the variables that are said to be clocks, angles or rotations to the logged states."""
 
 import numpy as np
 
@@ -12,11 +12,12 @@ _ROUNDING = 1 + 1e-6
 
 
 def check_recognised(held: Held, evidence: Evidence, opened: list[Starts]) -> None:
-    """Checks each clock on the open starts, since it is spared a check, and each rotation on train.
+    """Checks each clock on the open starts, since it is spared a check, and each angle and rotation on the log.
 
     `opened` has the open parts' starts. It is empty with folds, where some of the judged starts are the open ones.
     """
     space, name = evidence.space, f"table {held.prefix}variables"
+    _check_angles(held, space, name)
     _check_rotations(held, space, name)
     if not any(each.is_clock for each in space.judged):
         return
@@ -31,6 +32,20 @@ def check_recognised(held: Held, evidence: Evidence, opened: list[Starts]) -> No
                 about.require(len(space.judged) > 1, "it is the only variable")
                 about.require(jitter < _JITTER * _ROUNDING * tick, "it does not change by one amount in every step")
                 about.require(all(other.variable != place for other in evidence.suspects), "it is a suspect")
+
+
+def _check_angles(held: Held, space: Space, name: str) -> None:
+    """Checks that each angle wraps: in some open step, it jumps by over half of its period."""
+    for each in space.judged:
+        if each.kind == "angle":
+            logged, jump = each.logged[0], 0.0
+            for part in held.known:
+                values, steps = logged.values(part), part.walks(1, roots_only=False)
+                jump = max(jump, logged.scale * np.abs(values[steps.end] - values[steps.source]).max(initial=0))
+            text = (
+                f'{name}: "{each.name}" is no angle of period {each.period:.3g}, since its largest jump is {jump:.3g}'
+            )
+            held.here.require(jump > each.period / 2, text)
 
 
 def _check_rotations(held: Held, space: Space, name: str) -> None:

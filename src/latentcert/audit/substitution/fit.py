@@ -16,6 +16,8 @@ from latentcert.checks.arrays import Array, Bundle, Floats, Json
 EVIDENCE, RESPONSES = "test_evidence", "test_responses"
 _DECADES = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
 _PAPER_RANKS = {"basis": 4, "chart": 3}
+_LIMIT, _LARGE = 8, 3
+"""In robust SDs: how far the limits are from their middle, and the size over which an entity is large."""
 
 
 def bridge(cell: Cell) -> list[int]:
@@ -97,9 +99,22 @@ def _usable(values: Array) -> Floats:
     return np.where(np.abs(wide) < 1e100, wide, np.nan)
 
 
+def _middle(values: Floats) -> Floats:
+    """The lower median over the queries of the values that are not NaN, by entity and feature; NaN with none."""
+    place = np.maximum(np.sum(~np.isnan(values), axis=1, keepdims=True) - 1, 0) // 2
+    return np.take_along_axis(np.sort(values, axis=1), place, axis=1)
+
+
+def _mostly_equal(values: Floats) -> Array:
+    """Whether over half of the values that are not NaN are exactly equal, by entity and feature."""
+    # A value that over half of them have is also their median.
+    equal, present = (np.sum(each, axis=1, keepdims=True) for each in (values == _middle(values), ~np.isnan(values)))
+    return np.asarray(2 * equal > present)
+
+
 @dataclass(frozen=True)
 class Screen:
-    """The limits outside which a response is lost, by query and feature, and which features count."""
+    """The limits outside which a response may be a stray, by query and feature, and which features count."""
 
     low: Floats
     high: Floats
@@ -115,9 +130,14 @@ class Screen:
         return cls(low, high, live.astype(bool))
 
     def kept(self, responses: Array, queries: list[int] | slice = slice(None)) -> Floats:
-        """The responses to these queries, with NaN for each that is lost."""
-        values = _usable(responses)
-        return np.where((values < self.low[queries]) | (values > self.high[queries]), np.nan, values)
+        """One repeat's responses to these queries, with NaN for each that is lost. They alone say who is large."""
+        values, low, high = _usable(responses), self.low[queries], self.high[queries]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            distance = _LIMIT * np.abs(2 * values - low - high) / (high - low)
+        size = _middle(distance)
+        large = (size > _LARGE) & ~_mostly_equal(np.where(np.isnan(distance), np.nan, values))
+        stray = ((values < low) | (values > high)) & ~(large & (distance <= _LIMIT * size))
+        return np.where(stray, np.nan, values)
 
 
 @dataclass(frozen=True)
