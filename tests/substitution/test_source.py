@@ -9,6 +9,7 @@ import pytest
 
 import latentcert
 from latentcert import InputError
+from latentcert.inputs.measurements import repeat_share
 from latentcert.inputs.splits import assign_splits
 from tests import sensors
 from tests.sensors import judge, related, sensed, shared_latent
@@ -266,3 +267,13 @@ def test_each_wrong_setting_has_a_line_of_its_own(rng):
     with pytest.raises(InputError) as caught:
         judge(related(rng), protocol={"panels": [[True, True], [False]], "folds": 1})
     assert [line.count("should be") for line in str(caught.value).splitlines()] == [1, 1, 1]
+
+
+def test_a_measurement_that_every_repeat_lost_does_not_hide_the_effect_of_lost_repeats():
+    rng = np.random.default_rng(0)
+    first = rng.normal(size=(40, 3, 2))
+    second = first + 5
+    second[:20] = np.nan
+    whole = repeat_share([first, second])
+    first[0, 0] = np.nan
+    assert whole > 0.5 and repeat_share([first, second]) == pytest.approx(whole, abs=0.02)

@@ -313,7 +313,10 @@ def repeat_share(repeats: Sequence[Floats]) -> float:
     true differences between the entities that lost it and the rest do not count.
     """
     present, mean = np.stack([is_whole(each) for each in repeats], axis=-1), mean_of_present(repeats)
-    weights = present / present.sum(axis=-1, keepdims=True)
+    # What every repeat lost takes the other entities' mean, and so adds to neither variance.
+    known = present.any(axis=-1, keepdims=True)
+    mean = np.where(known, mean, np.where(known, mean, 0.0).sum(axis=0) / np.maximum(known.sum(axis=0), 1))
+    weights = present / np.maximum(present.sum(axis=-1, keepdims=True), 1)
     design = np.eye(len(repeats)) * present.sum(axis=0)[:, None] - np.einsum("eqr,eqs->qrs", present, weights)
     sums = np.stack([np.where(is_whole(each)[..., None], each - mean, 0.0).sum(axis=0) for each in repeats], axis=1)
     effects = np.linalg.pinv(design, rtol=1e-9, hermitian=True) @ sums

@@ -118,7 +118,8 @@ def test_scans_that_were_saved_again_read_the_same(root, save):
 def test_reading_other_columns_of_the_logs_makes_another_study(original):
     plain = digest_of(original)
     assert digest_of(original, columns={"X": "y", "Y": "x"}) != plain
-    assert digest_of(original, columns={"Kind": "category"}) == plain
+    with pytest.raises(InputError, match='names "Kind"'):
+        digest_of(original, columns={"Kind": "category"})
 
 
 def test_the_texture_list_gives_categories_and_may_name_surfaces_that_were_not_downloaded(root):

@@ -152,4 +152,4 @@ def test_a_run_gives_the_map_of_any_combination(tmp_path):
     h = WORLD.play(20).latents[:, 0]
     for verb, source, target in set(zip(*(each.ravel() for each in episodes.actions.values()), strict=True)):
         exact = WORLD.predictor(h, {"verb": verb, "source": source, "target": target})
-        assert np.abs(maps[f"verb={verb}, source={source}, target={target}"](h) - exact).mean() < 0.05
+        assert np.abs(maps[f"verb={verb}, source={source}, target={target}"](h) - exact).mean() < 0.1

@@ -12,8 +12,10 @@ import polars as pl
 from latentcert.checks.arrays import Bundle, Json
 from latentcert.errors import InputError, listed
 from latentcert.inputs.fingerprints import fingerprints
+from latentcert.inputs.renaming import require_named_columns
 from latentcert.inputs.source import Inventory, TableSettings
 from latentcert.inputs.splits import read_entities_table, settle_entities, with_sessions
+from latentcert.inputs.tables.cells import normalise
 from latentcert.inputs.tables.table import Table
 from latentcert.papers.haptic.decoding import as_file, log_renames
 from latentcert.papers.haptic.features import CHECK, EXTRACT, Batch, Recording, hash_members, refuse
@@ -94,6 +96,8 @@ class Haptic(ScannedSource[HapticSettings]):
     def listed(self) -> pl.DataFrame:
         """The surfaces, with their categories, groups and splits, before any is dropped."""
         table, surfaces = self._table, {scan.surface for scan in self._recorded}
+        of_logs = log_renames(self.settings.columns)
+        require_named_columns({a: b for a, b in self.settings.columns.items() if normalise(a) not in of_logs}, [table])
         if table is not None and self.settings.entities is None:
             # The data set's own list names every surface, however few of them were downloaded.
             kept = table.text("entity").is_in(surfaces).fill_null(False)
