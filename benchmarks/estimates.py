@@ -14,10 +14,13 @@ from latentcert.runs.studies import read_study
 from latentcert.workers.scheduler import Scheduler
 
 _ALL = {"protocol.diagnostics": "all"}
+_ROLLOUT = partial(write_continuous, steps=20_000, width=192, components=10, certificate="rollout")
 # Name → the study's writer or its preset, and changes to it.
 STUDIES: dict[str, tuple[Callable[[Path], Path] | str, dict[str, object]]] = {
     "small": (partial(write_closure, steps=1_000, width=16), {}),
     "6-actions": (partial(write_closure, steps=16_000, width=64, count=6), {}),
+    "640-wide": (partial(write_closure, steps=16_000, width=640, count=6), {}),
+    "160000-steps": (partial(write_closure, steps=160_000, width=64, count=6), {}),
     "60-actions": (partial(write_closure, steps=16_000, width=64, count=60), {}),
     "256-actions": (partial(write_closure, steps=22_000, width=16, count=256), {}),
     "20000-states": (partial(write_closure, steps=60_000, width=32, labels=20_000), {}),
@@ -27,7 +30,13 @@ STUDIES: dict[str, tuple[Callable[[Path], Path] | str, dict[str, object]]] = {
     "tall": (partial(write_closure, steps=2_000_000, width=512), {}),
     "narrow": (partial(write_closure, steps=1_000_000, width=32), {}),
     "diagnostics": (partial(write_closure, steps=4_000, width=128), _ALL),
-    "rollout": (partial(write_continuous, steps=20_000, width=192, components=10, certificate="rollout"), {}),
+    "rollout": (_ROLLOUT, {}),
+    "rollout-rows": (partial(_ROLLOUT, steps=200_000), {}),
+    "rollout-width": (partial(_ROLLOUT, width=1_920), {}),
+    "rollout-variables": (partial(_ROLLOUT, variables=60), {}),
+    "rollout-components": (partial(_ROLLOUT, components=100), {}),
+    "rollout-horizon": (partial(_ROLLOUT, length=125), {"protocol.horizon": 100}),
+    "2000-entities": (partial(write_substitution, entities=2_000), {}),
     "substitution": (partial(write_substitution, entities=20_000), {}),
     "carrier": ("carrier", {}),
     "haptic-synthetic": ("haptic-synthetic", {}),

@@ -49,15 +49,24 @@ def write_closure(folder: Path, steps: int, width: int, count: int = 4, labels: 
     return _study(folder, "closure", 'observations = "observations.parquet"\nrepresentations = "latents.npy"')
 
 
-def write_continuous(folder: Path, steps: int, width: int, components: int, certificate: str = "closure") -> Path:
-    """Episodes in which six numbers leak, and are pushed by the action's components."""
-    rng, episodes = np.random.default_rng(0), steps // _STEPS
-    actions, force = rng.standard_normal((episodes, _STEPS, components)), rng.standard_normal((components, 6))
-    frames = [rng.standard_normal((episodes, 6))]
+def write_continuous(
+    folder: Path,
+    steps: int,
+    width: int,
+    components: int,
+    certificate: str = "closure",
+    variables: int = 6,
+    length: int = _STEPS,
+) -> Path:
+    """Episodes of `length` steps, in which some numbers leak and are pushed by the action's components."""
+    rng, episodes = np.random.default_rng(0), steps // length
+    actions, force = rng.standard_normal((episodes, length, components)), rng.standard_normal((components, variables))
+    frames = [rng.standard_normal((episodes, variables))]
     for action in actions.swapaxes(0, 1):
         frames.append(0.9 * frames[-1] + 0.4 * action @ force / np.sqrt(components))
     states = np.stack(frames, axis=1)
-    latents = states @ rng.standard_normal((6, width)) + 0.03 * rng.standard_normal((episodes, _STEPS + 1, width))
+    latents = states @ rng.standard_normal((variables, width))
+    latents += 0.03 * rng.standard_normal(latents.shape)
     np.save(folder / "latents.npy", latents.reshape(-1, width).astype(np.float32))
     episode, step = np.indices(states.shape[:2]).reshape(2, -1)
     numbers = {"action": np.pad(actions, ((0, 0), (1, 0), (0, 0)), constant_values=np.nan), "state": states}
