@@ -59,7 +59,10 @@ def undecided_reason(checks: Sequence[Check]) -> str:
     assert nearest is not None
     if not others:
         return nearest.note
-    return f"{nearest.note} {others} other {'check is' if others == 1 else 'checks are'} undecided too."
+    most = max((times_to_settle(check) for check in checks if check.interval), default=1.0)
+    is_dearer = nearest.interval and most > 2 * times_to_settle(nearest)
+    more = f", and one would need about {_rounded_up(most)} times its test data" if is_dearer else ""
+    return f"{nearest.note} {others} other {'check is' if others == 1 else 'checks are'} undecided too{more}."
 
 
 def entity_noun(groups: Array) -> str:

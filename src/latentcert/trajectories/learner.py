@@ -196,8 +196,7 @@ def twins(features: Floats, units: Array) -> tuple[Array, Array]:
     rows = evenly_spaced(len(features), _TWIN_ROWS)
     x = features[rows] - features.mean(axis=0)
     distances = scipy.spatial.distance.cdist(x, x, "sqeuclidean")
-    # One row's outcome is the next one's feature, so their being near would select it.
-    distances[(units[rows, None] >= units[rows]) | (rows[:, None] + 1 == rows)] = np.inf
+    distances[units[rows, None] >= units[rows]] = np.inf
     twin = distances.argmin(axis=1)
     first = np.argsort(distances[np.arange(len(x)), twin], kind="stable")[: max(1, int(_TWIN_SHARE * len(x)))]
     return rows[first], rows[twin[first]]

@@ -10,7 +10,7 @@ from latentcert.checks.resampling import stream
 from latentcert.trajectories.learner import HELD, Inputs, Learner, twins, twins_agree
 from latentcert.trajectories.transitions import LAGS
 
-_LEAST_SURPRISE = 1e-4
+_LEAST_SURPRISE, _MUCH_LEFT = 1e-4, 0.05
 _STILL_LEARNING, _PARTED, _ON_BORDERS = 0.2, 0.25, 2
 
 
@@ -68,7 +68,7 @@ class Policy:
         else:
             recurs = twins_agree(known, surprises[is_open, 0], owner, steps, least=0.05)
             # If one component is too intricate for the learner, what it leaves of the others proves no chance.
-            chance &= ~(recurs & chance).any()
+            chance &= ~np.where(chance, recurs, left > _MUCH_LEFT * spread).any()
         chance = chance[owner]
         overlap = float(min(1.0, left[chance].sum() / variance.sum())) if chance.any() else 0.0
 

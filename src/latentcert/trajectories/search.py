@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, Self
 
 import numpy as np
@@ -179,40 +180,52 @@ def find_suspects(rollouts: Rollouts, found: Challenge, code: ActionCode, gate: 
     features, least = _Features.of(rollouts, found), found.scale.copy()
     least[:, :variables] = np.minimum(least[:, :variables], found.effect_scale / 2)
     shares, scored = rollouts.open_mean(raw) / least, list[tuple[float, Suspect]]()
-    everywhere, searched = _Part("", np.ones(len(raw), bool), False), searched_steps(len(least))
+    everywhere, searched = _Part("", np.ones(len(raw), bool), False), _searched(shares, gate)
     guilty: dict[int, tuple[float, _Part]] = {}
-    # Trees are dear, so between the searched steps only all the starts and each variable's surest part are tried.
-    for step in sorted(range(len(least)), key=lambda step: step not in searched):
+
+    @cache
+    def features_at(step: int) -> tuple[_Features, _Features]:
+        """The features with a step's prediction, and with its action too."""
+        # Where later actions give the noise away, neither they nor a prediction from them may define a part.
+        hidden = found.leaks and step > 0
+        moving = features.with_prediction(rollouts, 0 if hidden else step)
+        return moving, moving.with_action(rollouts, code, step, hidden)
+
+    places = [
+        (step, place) for step, each in enumerate(shares) for place in np.argsort(-each)[:_MOST_VARIABLES].tolist()
+    ]
+    # Trees are dear, so at the other steps only all the starts and each variable's surest part are tried.
+    for step, place in sorted(places, key=lambda each: not searched[each]):
         rows, by_action = rollouts.is_open & rollouts.valid[:, step], bool(code.names) and step == 0
-        if step in searched:
-            # Where later actions give the noise away, neither they nor a prediction from them may define a part.
-            hidden = found.leaks and step > 0
-            moving = features.with_prediction(rollouts, 0 if hidden else step)
-            acting = moving.with_action(rollouts, code, step, hidden)
-        for place in np.argsort(-shares[step])[:_MOST_VARIABLES].tolist():
-            if rows.sum() < 4 * _LEAST_ROWS or shares[step, place] < gate * (1e-3 if by_action else _SMALLEST_PART):
-                continue
-            losses, parts = raw[:, step, place], [guilty[place][1]] if place in guilty else []
-            if step in searched:
-                parts = [*features.tree_parts(losses, rows), *(_actions(rollouts, code) if by_action else ())]
-                parts += (part for part in acting.tree_parts(losses, rows) if part.by_action)
-            sized = [
-                (losses[rows & part.inside].mean(), part) for part in parts if (rows & part.inside).sum() >= _LEAST_ROWS
-            ]
-            worst = [
-                part for loss, part in sorted(sized, key=lambda each: -each[0]) if loss > gate * least[step, place]
-            ]
-            for part in [everywhere, *worst[:_MOST_TRIED]]:
-                for sure, suspect in _suspects_in(rollouts, found, place, step, part, gate):
-                    scored.append((sure, suspect))
-                    if part.where and not part.by_action and sure > guilty.get(place, (0.0,))[0]:
-                        guilty[place] = sure, part
-            if place < variables and step in searched:
-                # A label is noisy just where it may change, which its prediction would tell.
-                is_label = rollouts.space.quantities[place].kind == "label"
-                scored += _unexplained(rollouts, found, features if is_label else moving, place, step, gate)
-                scored += _overstated(rollouts, found, features, place, gate) if step == 0 else []
+        if rows.sum() < 4 * _LEAST_ROWS or shares[step, place] < gate * (1e-3 if by_action else _SMALLEST_PART):
+            continue
+        losses, parts = raw[:, step, place], [guilty[place][1]] if place in guilty else []
+        if searched[step, place]:
+            parts = [*features.tree_parts(losses, rows), *(_actions(rollouts, code) if by_action else ())]
+            parts += (part for part in features_at(step)[1].tree_parts(losses, rows) if part.by_action)
+        sized = [
+            (losses[rows & part.inside].mean(), part) for part in parts if (rows & part.inside).sum() >= _LEAST_ROWS
+        ]
+        worst = [part for loss, part in sorted(sized, key=lambda each: -each[0]) if loss > gate * least[step, place]]
+        for part in [everywhere, *worst[:_MOST_TRIED]]:
+            for sure, suspect in _suspects_in(rollouts, found, place, step, part, gate):
+                scored.append((sure, suspect))
+                if part.where and not part.by_action and sure > guilty.get(place, (0.0,))[0]:
+                    guilty[place] = sure, part
+        if place < variables and searched[step, place]:
+            # A label is noisy just where it may change, which its prediction would tell.
+            is_label = rollouts.space.quantities[place].kind == "label"
+            scored += _unexplained(rollouts, found, features if is_label else features_at(step)[0], place, step, gate)
+            scored += _overstated(rollouts, found, features, place, gate) if step == 0 else []
     return _most_telling([suspect for _, suspect in sorted(scored, key=lambda each: -each[0])])
+
+
+def _searched(shares: Floats, gate: float) -> Array:
+    """For each step and variable, whether trees are grown: at the usual steps, and where the error rises most."""
+    searched, rises = np.zeros(shares.shape, bool), np.diff(shares, axis=0, prepend=0)
+    searched[searched_steps(len(shares))] = True
+    rises[searched] = 0
+    return searched | ((rises == rises.max(axis=0)) & (rises > gate * _SMALLEST_PART))
 
 
 def _actions(rollouts: Rollouts, code: ActionCode) -> list[_Part]:

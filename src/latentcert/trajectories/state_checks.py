@@ -164,9 +164,8 @@ def suspect_check(evidence: Evidence, suspect: Suspect, unfinished: Array, gates
     if suspect.what == "unexplained":
         lacks = (
             f"At step {step + 1}{where or ', from a few starts'}, {what} that is far larger than elsewhere, and "
-            f"{np.sqrt(ratio):.0%} of what it must be judged against. A learner cannot account for it, so it may be "
-            "the model's mistake or the world's noise. More such episodes would tell, as would a pass of rollout's "
-            "claim intervention."
+            "large enough to hide a miss. A learner cannot account for it, so it may be the model's mistake or the "
+            "world's noise. More such episodes would tell, as would rollout with a simulator, if you have one."
         )
     return _ours(
         name,

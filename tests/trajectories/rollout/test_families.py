@@ -205,3 +205,28 @@ def test_the_reach_ends_where_the_effect_is_first_missed_whatever_the_horizon(dr
     states = play(step, 2 * rng.normal(size=(120, 2)), pushes)
     claims, metrics, _ = judge_rollout(episodes(states, pushes, states, model=model, horizon=horizon))
     assert (claims["rollout"].verdict, metrics["reach"]) == ("NOT_SUPPORTED", 2)
+
+
+@pytest.mark.parametrize("lasts", [1, 3])
+def test_a_fault_in_a_part_of_the_starts_at_middle_steps_ends_the_reach_there(lasts):
+    data = leaky(np.random.default_rng(0), steps=16)
+
+    def model(context, pushes):
+        frames = play(data["predictor"], context[:, -1], pushes)[:, 1:]
+        frames[context[:, -1, 0] > 0.5, 3 : 3 + lasts, 1] += 3
+        return frames
+
+    claims, metrics, _ = judge_rollout(data | {"predictor": None, "model": model, "horizon": 8})
+    assert (claims["rollout"].verdict, metrics["reach"]) == ("NOT_SUPPORTED", 3)
+    assert re.search(r'step 4,? where "state_0" > 0\.[45]', claims["rollout"].reason)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_policy_too_intricate_to_learn_has_no_overlap(seed):
+    rng = np.random.default_rng(seed)
+    weights, states, actions = 1.6 * rng.normal(size=(5, 5)), [rng.normal(size=(100, 5))], []
+    for _ in range(20):
+        actions.append(np.cos(states[-1] @ weights))
+        states.append(states[-1] + 0.3 * actions[-1])
+    states = np.stack(states, axis=1)
+    assert judge_rollout(episodes(states, np.stack(actions, axis=1), states, horizon=1))[1]["overlap"] == 0

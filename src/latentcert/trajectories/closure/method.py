@@ -12,6 +12,7 @@ from latentcert.trajectories.closure.calibration import TRIALS
 from latentcert.trajectories.closure.diagnostics import CHEAP, EXPENSIVE, Diagnose
 from latentcert.trajectories.closure.diagnostics.context import DiagnosticContext
 from latentcert.trajectories.closure.diagnostics.variants import replicated_causal_depth
+from latentcert.trajectories.closure.evidence import Dynamics
 from latentcert.trajectories.closure.figures import arrows_figure
 from latentcert.trajectories.closure.fitting import fit, require_widths
 from latentcert.trajectories.closure.heat_maps import heat_maps
@@ -216,7 +217,9 @@ def _subspace_sentence(cell: ClosureCell) -> str:
 def _subject(cell: ClosureCell) -> str:
     """What a study put on trial, for its report's first screen."""
     where = "the representation" if cell.protocol.subspace == "whole" else "a subspace of the representation"
-    return f"A map of {where} for each action"
+    return (
+        f"Your predictor of {where}" if isinstance(cell.live_model, Dynamics) else f"A map of {where} for each action"
+    )
 
 
 GUIDE = Guide(
@@ -229,10 +232,11 @@ GUIDE = Guide(
     },
     advice={
         "state_available": "Try other layers or positions, or a state that the model has reason to track.",
-        "one_step": 'Try protocol.subspace = "closed". If the dynamics need not be affine, ask certify_rollout.',
+        "one_step": 'Try protocol.subspace = "closed". If the world is noisy or the dynamics need not be affine, '
+        "ask certify_rollout.",
         "composition": 'One step transfers and two do not. Try protocol.subspace = "closed", or another layer.',
     },
-    after_a_pass="Take the maps with maps(). The side claims below say whether they also commute and invert.",
+    after_a_pass="The side claims below say whether the actions also commute and invert.",
 )
 METHOD = Method(
     protocol_type=ClosureProtocol,

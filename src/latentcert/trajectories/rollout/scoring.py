@@ -8,6 +8,7 @@ import polars as pl
 from latentcert.checks.arrays import Array, Bundle, prefixed
 from latentcert.checks.check import all_pass, untestable
 from latentcert.checks.findings import Findings, with_rehearsal
+from latentcert.checks.reasons import deciding
 from latentcert.checks.records import Check
 from latentcert.checks.verdicts import Rule
 from latentcert.errors import listed
@@ -221,7 +222,17 @@ def _add_checks(found: Findings, predictor: Predictor, evidence: Evidence, share
     found.checks |= {claim: [c.model_copy(update={"origin": "ours"}) for c in made] for claim, made in checks.items()}
     found.metrics |= metrics | state_metrics(evidence, shares, available, checks["action_effect"])
     found.metrics["reach"] = reach = _reach(evidence, shares, checks, gates)
-    found.remarks |= {"rollout": f"The reach is {reach} of {len(steps)} steps."}
+    found.remarks["rollout"] = f"{_where_else(checks)}The reach is {reach} of {len(steps)} steps."
+
+
+def _where_else(checks: dict[str, list[Check]]) -> str:
+    """A sentence on the part in which the model fails worst, unless a claim's own reason names a part."""
+    failed = [[made for made in each if made.passed is False] for each in checks.values()]
+    in_parts = [made for each in failed for made in each if "where" in made.scope]
+    if not in_parts or any("where" in made.scope for made in map(deciding, failed) if made):
+        return ""
+    worst = min(in_parts, key=lambda made: made.value or 0.0).scope
+    return f"It is worst at step {worst['step']}, where {worst['where']}. "
 
 
 def _outside_the_claim(evidence: Evidence, readings: Readings, probes: list[Check]) -> list[str]:
