@@ -793,9 +793,8 @@ def lost_values(out):
     kept = made["trajectories"].filter((pl.col("entity") != "150") | (pl.col("word") != "fill top"))
     made["trajectories"] = kept.with_columns(level_1=pl.when(row % 41 > 0).then("level_1"))
     made["hum"] = made["hum"].filter(~pl.col("entity").is_in(["003", "160"]))
-    made["entities"] = made["entities"].with_columns(
-        session=pl.when(row % 17 > 0).then(pl.format("day {}", row % 5)), group=pl.format("g{}", row // 3)
-    )
+    made["hum"] = made["hum"].with_columns(session=pl.format("day {}", pl.col("entity").cast(int) % 5))
+    made["entities"] = made["entities"].with_columns(group=pl.format("g{}", row // 3))
     execution(out, made=made)
 
 

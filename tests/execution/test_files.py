@@ -114,3 +114,18 @@ def test_the_entities_table_is_described_and_a_slip_in_its_names_refused(tmp_pat
     assert 'passed over: "date".' in note
     with pytest.raises(InputError, match=r'Did you mean "Date", in entities\.csv'):
         make_plan(read_study(tanks.write(tmp_path, made), {"source.columns": {"Dat": "session"}}), Scheduler())
+
+
+@pytest.mark.parametrize("table", ["entities", "hum", "trajectories"])
+def test_a_session_that_only_some_rows_have_is_refused(table, tmp_path):
+    made = MADE | {table: MADE[table].with_columns(session=pl.when(entity="000").then(pl.lit("Monday")))}
+    with pytest.raises(InputError, match=f'{table}.*: the column "session" is empty in'):
+        plan(tmp_path, made)
+
+
+@pytest.mark.parametrize("labels", [["session"], ["session", "group"]])
+def test_sessions_that_no_two_groups_share_are_refused(labels, tmp_path):
+    names = pl.col("entity").str.head(2) if "group" in labels else pl.col("entity")
+    entities = MADE["entities"].drop("split").with_columns(names.alias(label) for label in labels)
+    with pytest.raises(InputError, match="share their session with no other group"):
+        plan(tmp_path, MADE | {"entities": entities})

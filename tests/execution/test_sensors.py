@@ -90,6 +90,13 @@ def test_a_sensor_must_tell_more_than_the_session(reads):
     unmet = [(made.name, made.scope) for made in claims["fusion_closure"].checks if not made.passed]
     assert unmet == ([("within_session", {"modality": "a"})] if reads == "session" else [])
     assert (claims["execution"].verdict == "SUPPORTED", claims["execution"].paper_verdict) == (not unmet, "SUPPORTED")
+    assert "was given" not in claims["execution"].reason
+
+
+def test_a_pass_says_that_no_session_was_given():
+    rng = np.random.default_rng(0)
+    headline = judged(sensed(a=noisy(rng, U, noise=0.05), b=noisy(rng, V, noise=0.05))).claims["execution"]
+    assert (headline.verdict, "No session was given" in headline.reason) == ("SUPPORTED", True)
 
 
 def test_an_earlier_releases_digest_of_a_part_leaves_the_session_out():

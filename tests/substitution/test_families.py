@@ -1,10 +1,13 @@
 """Honest pairs of sensors pass, and each hollow way to agree is stopped by the check that names it."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
 
 from benchmarks.sensor_pairs import draw
+from latentcert import InputError
 from latentcert.substitution.lookalikes import squared_distances, with_copies_joined
 from tests.sensors import judge, related, sensed
 from tests.substitution.conftest import FOLDS, LISTS, SEEDS, named
@@ -123,6 +126,8 @@ def test_a_hollow_pair_that_the_paper_passes_is_refused_with_its_cause(rng):
     headline = claims["substitution"]
     assert (headline.verdict, headline.paper_verdict) == ("NOT_SUPPORTED", "SUPPORTED")
     assert (claims["within_category"].verdict, "within a category" in headline.reason) == ("NOT_SUPPORTED", True)
+    assert re.search(r'Before the controls, .* "a" explains \d+%.*, "b" explains \d+%', headline.reason)
+    assert "was given" not in headline.reason
 
 
 HONEST = [
@@ -150,8 +155,14 @@ def test_an_honest_pair_passes_with_a_dead_query_and_a_sensor_of_coarse_steps(rn
     assert judge(**study([response, steps]), **PANELS_OF_TWO)[0]["substitution"].verdict == "SUPPORTED"
 
 
-def test_entities_that_are_each_alone_in_their_category_and_session_cannot_be_judged(rng):
+def test_entities_that_are_each_alone_in_their_category_and_session_are_refused(rng):
     kind, day = np.divmod(np.arange(COUNT), 10)
+    with pytest.raises(InputError, match="100 entities in 10 categories and 10 sessions, so 100 share their category"):
+        judge(related(rng), named(category=labels(kind), session=labels(day)))
+
+
+def test_too_few_that_are_not_alone_cannot_be_judged(rng):
+    kind, day = np.divmod(np.arange(COUNT) % 92, 10)
     headline = judge(related(rng), named(category=labels(kind), session=labels(day)))[0]["substitution"]
     assert (headline.verdict, "alone in its category and session" in headline.reason) == ("UNTESTABLE", True)
 
@@ -243,5 +254,17 @@ def test_the_advice_is_that_of_the_first_control_that_falls_short(rng):
 @pytest.mark.parametrize("given", [["category"], ["session"], ["category", "session"]], ids=" ".join)
 def test_a_claim_names_only_the_labels_that_were_read(given, rng):
     claims = judge(related(rng), named(**dict.fromkeys(given, labels(np.arange(COUNT) % 4))))[0]
+    headline = claims.pop("substitution")
+    assert (headline.verdict, "Before the controls" in headline.reason) == ("SUPPORTED", False)
+    assert re.findall(r"No (\w+) was given", headline.reason) == sorted({"category", "session"} - set(given))
     said = " ".join(claim.question + claim.reason for claim in claims.values())
     assert [label for label in ("category", "session") if label in said] == given
+
+
+def test_a_pass_without_labels_gives_its_scope_and_each_sensors_share(rng):
+    claims, metrics, _ = judge(related(rng))
+    reason = claims["substitution"].reason
+    assert "No category or session was given, so what a kind or a day shares is not ruled out." in reason
+    for name in ("sound", "touch"):
+        least = 1 - max(metrics[f"nmmse.test.{name}.{panel}"] for panel in (0, 1))
+        assert f'"{name}" explains {least:.0%}' in reason

@@ -57,7 +57,7 @@ def test_each_fold_gives_the_errors_of_a_plain_study_with_that_split(rng):
     branch = pooled.filter(modality="touch", panel=1)
     assert metrics["nmmse.test.touch.1"] == pytest.approx(branch["error"].sum() / branch["population"].sum())
     assert metrics["nmmse.test.touch.1.low"] < metrics["nmmse.test.touch.1"] < metrics["nmmse.test.touch.1.high"]
-    assert "The sensors explain" in claims["substitution"].reason
+    assert '"touch" explains' in claims["substitution"].reason
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
 """Data as laboratories have it: lost trials, unlike sensors, shared clocks, and settings that do not suit it."""
 
+import datetime
 import json
+import re
 import tomllib
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
+import xlsxwriter
 
 import latentcert
 from latentcert import InputError
@@ -97,6 +101,59 @@ def test_an_entity_with_two_groups_or_splits_in_the_measurements_is_refused(labe
     tables = {name: sensors.as_table(each) for name, each in shared_latent(rng).items()}
     tables["sound"] = tables["sound"].with_columns(pl.Series(label, values).gather(tables["sound"]["repeat"]))
     with pytest.raises(InputError, match=f'sound.*row 2: the entity "e000" has a second {label}'):
+        judge(tables)
+
+
+@pytest.mark.parametrize("label", ["session", "category", "group", "split"])
+@pytest.mark.parametrize("blank", [None, " ", '"', "NA", np.nan])
+def test_a_label_that_only_some_entities_have_is_refused(label, blank, rng):
+    table = pd.DataFrame(named(**{label: [blank if row % 20 else "train" for row in range(100)]}))
+    with pytest.raises(InputError, match=rf'entities: the column "{label}" is empty.* 95 of 100 rows .*fill it down'):
+        judge(related(rng), table)
+
+
+def test_dates_in_merged_cells_are_refused_with_their_rows(rng, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "samples.xlsx") as book:
+        sheet, form = book.add_worksheet(), book.add_format({"num_format": "yyyy-mm-dd"})
+        sheet.write_column(0, 0, ["entity", *map(str, range(100))])
+        sheet.write(0, 1, "Date")
+        for day in range(5):
+            sheet.merge_range(1 + 20 * day, 1, 20 + 20 * day, 1, datetime.date(2026, 3, 1 + day), form)
+    with pytest.raises(InputError, match=r'samples\.xlsx.* 95 of 100 rows \(rows 3, 4, 5, …\).*"unknown"'):
+        judge(related(rng), tmp_path / "samples.xlsx", source={"columns": {"Date": "session"}})
+
+
+@pytest.mark.parametrize("label", ["session", "category", "group", "split"])
+def test_a_label_that_only_some_measurements_have_is_refused(label, rng):
+    tables = {name: sensors.as_table(each) for name, each in shared_latent(rng).items()}
+    tables["sound"] = tables["sound"].with_columns(pl.when(entity="e000").then(pl.lit("train")).alias(label))
+    with pytest.raises(InputError, match=f'sound.*: the column "{label}" is empty in'):
+        judge(tables)
+
+
+def test_none_and_sodium_are_categories(rng):
+    opened = judge(related(rng), named(category=["None", "Na", "Li", "unknown"] * 25), unseal="never")[2]
+    assert set(opened.parts["train"].tables["entities"]["category"]) == {"None", "Na", "Li", "unknown"}
+
+
+@pytest.mark.parametrize("protocol", [{}, FOLDS])
+def test_a_session_with_a_time_of_day_is_refused_before_anything_is_frozen(protocol, rng, tmp_path):
+    times = [datetime.datetime(2026, 3, 1 + row % 5, 9 + row // 60, row % 60) for row in range(99)]
+    with pytest.raises(InputError, match=r"100 entities in 99 sessions, so 98 .* the day alone"):
+        latentcert.certify_substitution(
+            related(rng), named(session=[*times, times[0]]), protocol=protocol, out=tmp_path / "run"
+        )
+    assert not (tmp_path / "run/frozen.json").exists()
+
+
+def test_queries_that_only_some_sensors_have_are_named(rng):
+    tables = {name: sensors.as_table(each) for name, each in shared_latent(rng).items()}
+    tables["sound"] = tables["sound"].with_columns(pl.col("query").replace("q01", "q1"))
+    (note,) = (each for each in latentcert.certify_substitution(tables, unseal="never").notes if "Only some" in each)
+    assert re.search(r'sound\S* lacks "q01"', note)
+    assert re.search(r'touch\S* lacks "q1"', note)
+    tables["sound"] = tables["sound"].with_columns(pl.col("query").str.to_uppercase())
+    with pytest.raises(InputError, match=r'touch\S* lacks "Q00".*spell them alike'):
         judge(tables)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from latentcert.checks.arrays import Bundle, prefixed
-from latentcert.checks.check import untestable
+from latentcert.checks.check import all_pass, untestable
 from latentcert.checks.findings import Findings
 from latentcert.checks.ridge import Probe, probe_score
 from latentcert.checks.verdicts import DEVELOPMENT
@@ -32,6 +32,7 @@ from latentcert.execution.gaps import mean_present
 from latentcert.execution.networks import one_thread
 from latentcert.execution.parts import attribute_names, attribute_values, script_of, sensitivities
 from latentcert.execution.readout_chart import stored_chart
+from latentcert.inputs.splits import unlabelled_scope
 
 _BELIEF_CLAIMS = ("attribute_access", "fusion_closure", "ordered_execution", "belief_form", "off_diagonal")
 _NO_COMPILERS = "No compiler was trained. Set protocol.compiler_updates above 0."
@@ -94,6 +95,9 @@ def score_test(opened: OpenedExecution) -> Findings:
     else:
         found.checks |= {claim: [untestable("compilers", _NO_COMPILERS)] for claim in _BELIEF_CLAIMS}
     _count_checks(opened, found)
+    if all_pass([*found.checks["fusion_closure"], *found.checks["ordered_execution"]]):
+        scope = unlabelled_scope(test.tables["entities"], ["session"])
+        found.remarks["execution"] = f"{scope} {found.remarks['execution']}".strip()
     return found
 
 

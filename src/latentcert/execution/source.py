@@ -47,6 +47,7 @@ from latentcert.inputs.splits import (
     entity_counts,
     lacking_labels,
     read_entities_table,
+    refuse_lone_entities,
     require_entities,
     settle_entities,
     with_labels,
@@ -301,6 +302,7 @@ class ExecutionFiles(Source[ExecutionFilesSettings, ExecutionProtocol]):
         parts = {part: self.load(part, scheduler) for part in SPLITS}
         notes += [note for sensor in self._modalities.values() for note in sensor.notes] + self._losses(parts)
         if protocol.compiler_updates:
+            refuse_lone_entities(entities, ["session"], self._names("test"), "group")
             readouts = np.concatenate([readouts_of(parts[part], protocol.fit_words) for part in OPEN_PARTS])
             refuse_copied_evidence(list(self._modalities.values()), readouts)
         test, table = self._script("test", protocol.test_words), self._trajectories.table.name

@@ -8,6 +8,7 @@ import polars as pl
 
 from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, listed
+from latentcert.inputs.tables.cells import marked_missing
 from latentcert.inputs.tables.table import Table, read_table
 from latentcert.method import SPLITS
 
@@ -25,6 +26,14 @@ _SPELLINGS = {
     "testing": "test",
 }
 _ENTITY_COLUMNS = ("entity", *LABELS, "attribute_*")
+_NO_LABEL = ('"', "''", "”", "〃", "ditto", "Ditto", "NaT")
+"""Ditto marks, and what pandas writes for no date."""
+_REAL_CATEGORIES = ("none", "None", "Na")
+"""Marks of a missing value that may also name a kind, such as no coating, or sodium."""
+_FOR_NONE = {"group": "the entity's own name", "split": "train, dev or test"}
+_ROWS_SHOWN = 3
+_MOST_ALONE, _LEAST_COMPARED = 0.9, 8
+"""A check needs eight test units by default."""
 
 
 def assign_splits(
@@ -78,7 +87,28 @@ def refuse_straddling(table: Table, groups: pl.Series, splits: pl.Series) -> Non
 
 def read_entities_table(origin: object, name: str, columns: Mapping[str, str], encoding: str | None = None) -> Table:
     """Read the table that gives each entity's category, group, split and attributes."""
-    return read_table(origin, name, expected=_ENTITY_COLUMNS, columns=columns, encoding=encoding)
+    table = read_table(origin, name, expected=_ENTITY_COLUMNS, columns=columns, encoding=encoding)
+    for label in LABELS:
+        if table.has("entity") and table.has(label):
+            _refuse_partly_empty(table, label)
+    return table
+
+
+def _refuse_partly_empty(table: Table, label: str) -> None:
+    """Refuse a label that only some rows have. A blank may mean "as above" or "none", and a wrong guess could pass."""
+    named, cells = table.text("entity").is_not_null(), table.text(label)
+    real = cells.is_in(_REAL_CATEGORIES).fill_null(False) & (label == "category")
+    empty = ((marked_missing(cells) | cells.is_in(_NO_LABEL)) & ~real & named).arg_true()
+    if 0 < len(empty) < named.sum():
+        rows = ", ".join(str(table.rows[index]) for index in empty[:_ROWS_SHOWN])
+        mark = cells.gather(empty).drop_nulls().first()
+        holds = "" if mark is None else f" or holds only {mark!r}"
+        for_none = _FOR_NONE.get(label, 'a label such as "unknown"')
+        raise InputError(
+            f'{table.name}: the column "{label}" is empty{holds} in {len(empty):,} of {named.sum():,} rows '
+            f"({'row' if len(empty) == 1 else 'rows'} {rows}{', …' if len(empty) > _ROWS_SHOWN else ''}). "
+            f'If that means "as above", as in merged cells, fill it down. Where there is no {label}, write {for_none}.'
+        )
 
 
 def lacking_labels(table: Table | None) -> list[str]:
@@ -127,6 +157,7 @@ def with_labels(table: Table | None, measured: Collection[str], others: Sequence
 
 def _labels_of(table: Table, label: str) -> pl.DataFrame:
     """Each `entity` and `label` that a table pairs, with the `place` where it first does."""
+    _refuse_partly_empty(table, label)
     values = read_splits(table) if label == "split" else table.text(label)
     rows = pl.DataFrame({"entity": table.text("entity"), "label": values}).with_row_index().drop_nulls()
     rows = rows.unique(["entity", "label"], keep="first", maintain_order=True)
@@ -176,6 +207,38 @@ def with_sessions(entities: pl.DataFrame, table: Table | None) -> pl.DataFrame:
         return entities
     sessions = pl.DataFrame({"entity": table.text("entity"), "session": table.text("session")})
     return entities.join(sessions, on="entity", how="left").sort("entity")
+
+
+def given_labels(entities: pl.DataFrame, labels: Sequence[str]) -> list[str]:
+    """Those of the labels that some entity has."""
+    return [label for label in labels if label in entities.columns and entities[label].count()]
+
+
+def unlabelled_scope(entities: pl.DataFrame, labels: Sequence[str]) -> str:
+    """A sentence for the reason of a pass, on those of the labels that no entity has; "" if there are none."""
+    lacking = [label for label in labels if label not in given_labels(entities, labels)]
+    shared = " or ".join({"category": "a kind", "session": "a day"}[label] for label in lacking)
+    return f"No {' or '.join(lacking)} was given, so what {shared} shares is not ruled out." if lacking else ""
+
+
+def refuse_lone_entities(
+    entities: pl.DataFrame, labels: Sequence[str], tested: Sequence[str], unit: str = "entity"
+) -> None:
+    """Refuse labels that nearly no entity shares with another `unit`, if too few of the `tested` do to be compared."""
+    if not (given := given_labels(entities, labels)):
+        return
+    alone = entities.filter(pl.col(unit).n_unique().over(given) == 1)["entity"]
+    if len(alone) >= _MOST_ALONE * entities.height and len(set(tested) - set(alone)) < _LEAST_COMPARED:
+        plurals = {"category": "categories", "session": "sessions"}
+        sizes = {label: entities[label].n_unique() for label in given}
+        counts = [f"{size:,} {plurals[label] if size > 1 else label}" for label, size in sizes.items()]
+        finest = max(given, key=sizes.__getitem__)
+        advice = "the day alone, with no time of day" if finest == "session" else "a broader kind, such as the material"
+        raise InputError(
+            f"There are {entities.height:,} entities in {' and '.join(counts)}, so {len(alone):,} share their "
+            f"{' and '.join(given)} with no other {unit} and cannot be judged. Give a {finest} that several share: "
+            f"{advice}. Or leave that column out with the setting ignore, and a pass will not rule it out."
+        )
 
 
 def entity_counts(entities: pl.DataFrame, split: str) -> dict[str, int]:

@@ -20,6 +20,7 @@ from latentcert.checks.records import Check, Positive, Share
 from latentcert.checks.resampling import figure_interval, ratio_interval
 from latentcert.checks.undecided import entity_noun
 from latentcert.checks.verdicts import DEVELOPMENT, Rule
+from latentcert.inputs.splits import given_labels
 
 Branch = tuple[str, int]
 """A modality, and the index of a panel."""
@@ -103,8 +104,7 @@ class Controls:
     @property
     def strata(self) -> str:
         """The labels that the test entities have, in words: "category", "session", both or neither."""
-        entities = self.test.entities
-        return " and ".join(key for key in STRATA if key in entities.columns and entities[key].count())
+        return " and ".join(given_labels(self.test.entities, STRATA))
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def same_under_wrong(distances: Distances, gates: SubstitutionGates, seed: int) 
             unit=entity_noun(group_numbers(distances.entities)),
             origin="paper",
             scope={"pair": f"{a}, {b}"},
-            measure="distance (gate: two entities)",
+            measure="sensor gap vs two entities' gap",
             fails=f'"{a}" and "{b}" agree no better on one entity than on two different ones',
         )
     ]
@@ -170,7 +170,7 @@ def same_under_population(distances: Distances, gates: SubstitutionGates, seed: 
             unit=entity_noun(group_numbers(distances.entities)),
             origin="paper",
             scope={"pair": f"{a}, {b}"},
-            measure="distance (gate: the average)",
+            measure="sensor gap vs gap to average",
             fails=f'On one entity, "{a}" and "{b}" are further apart than from the average entity, on average',
         )
     ]

@@ -16,6 +16,7 @@ import scipy
 from latentcert.checks.arrays import LARGEST_VALUE, Array, Floats
 from latentcert.checks.resampling import evenly_spaced
 from latentcert.checks.spectrum import Matrix, Spectrum
+from latentcert.inputs.splits import given_labels
 from latentcert.method import OPEN_PARTS, Parts
 from latentcert.substitution.checks import STRATA, group_numbers
 from latentcert.substitution.compilers import RIDGES, Form, Ridge, best_setting, designs
@@ -262,7 +263,7 @@ def run_controls(protocol: SubstitutionProtocol, parts: Parts, screen: Screen) -
 def _experiments(known: Sample, test: Sample) -> dict[str, Experiment]:
     """The experiment of each control, by name. That of `unfamiliar` follows from the last, and the sensor."""
     both = pl.concat([known.entities, test.entities])
-    given = [name for name in STRATA if name in both.columns and both[name].count()]
+    given = given_labels(both, STRATA)
     labels = [both[name].rank("dense").fill_null(0).to_numpy().astype(np.int64) for name in given]
 
     def within(*factors: Array) -> Experiment:

@@ -14,15 +14,24 @@ from latentcert.checks.arrays import Floats
 from latentcert.checks.check import Metrics, advised, all_pass
 from latentcert.checks.exhibits import Figure
 from latentcert.checks.findings import Findings
-from latentcert.checks.records import Check
+from latentcert.checks.records import Check, Verdict
 from latentcert.checks.resampling import bootstrap_interval, pearson, unit_means
 from latentcert.checks.verdicts import DEVELOPMENT
 from latentcert.errors import InputError, IntegrityError, listed
 from latentcert.inputs.calling import same_answers
+from latentcert.inputs.splits import unlabelled_scope
 from latentcert.method import OPEN_PARTS, Guide, Method, claims_of
 from latentcert.substitution import figures
 from latentcert.substitution.calibration import TRIALS
-from latentcert.substitution.checks import CHECKS, RULES, Responses, SubstitutionGates, describe_checks, group_numbers
+from latentcert.substitution.checks import (
+    CHECKS,
+    RULES,
+    STRATA,
+    Responses,
+    SubstitutionGates,
+    describe_checks,
+    group_numbers,
+)
 from latentcert.substitution.diagnostics import query_worth
 from latentcert.substitution.fitting import fit
 from latentcert.substitution.heldout import DISTANCES, HeldOut
@@ -132,14 +141,15 @@ def _score_responses(opened: OpenedSubstitution) -> Findings:
         if made.name == "nmmse":
             name = f"nmmse.test.{made.scope['modality']}.{made.scope['panel']}"
             found.metrics[f"{name}.low"], found.metrics[f"{name}.high"] = made.interval or (None, None)
-    found.remarks = _remarks(held, found)
+    claims = claims_of(METHOD, {**opened.earlier, "test_responses": found})
+    found.remarks = _remarks(held, found, claims["substitution"].verdict == Verdict.SUPPORTED)
     found.exhibits = [
         figures.nmmse_figure(cell, list(test.errors), opened.earlier[DEVELOPMENT].metrics | found.metrics),
         *figures.controls_figure(found.checks["individual"], cell.gates.explained),
         _median_entity_figure(held, errors),
     ]
     if len(modalities) > 2:
-        add_pairs(claims_of(METHOD, {**opened.earlier, "test_responses": found}), found)
+        add_pairs(claims, found)
     return found
 
 
@@ -212,17 +222,28 @@ def _on_large(names: list[str], where: str) -> list[str]:
     ]
 
 
-def _remarks(held: HeldOut, found: Findings) -> dict[str, str]:
-    """The sentences to add to the reasons of claims, by claim."""
+def _shares_explained(accuracy: list[Check]) -> str:
+    """A clause on each sensor's 1 − NMMSE, as a range where its panels differ; "" if none was computed."""
+    shares: dict[str, list[float]] = {}
+    for made in accuracy:
+        if made.name == "nmmse" and made.value is not None:
+            shares.setdefault(made.scope["modality"], []).append(max(1 - made.value, 0))
+    spans = {name: " to ".join(dict.fromkeys(f"{x:.0%}" for x in sorted(each))) for name, each in shares.items()}
+    return ", ".join(f'"{name}" explains {span}' for name, span in spans.items())
+
+
+def _remarks(held: HeldOut, found: Findings, passed: bool) -> dict[str, str]:
+    """The sentences to add to the reasons of claims, by claim. `passed` is whether the headline is supported."""
     protocol, remarks, sentences = held.cell.protocol, {}, _on_large(held.large_entities("test_responses"), "test")
     sentences = sentences or _on_large(held.large_entities(*OPEN_PARTS), "train and dev, though not in test")
     if all_pass(found.checks["within_category"]):
         remarks["within_category"] = f"That holds within a {held.controls.strata}."
-    if errors := found.values_of("accuracy", "nmmse").values():
-        least, most = (f"{max(1 - error, 0):.0%}" for error in (max(errors), min(errors)))
-        share = most if least == most else f"{least} to {most}"
-        remarks["accuracy"] = f"The sensors explain {share} of the variation among unseen entities."
-        sentences.append(remarks["accuracy"])
+    if passed and (scope := unlabelled_scope(held.test.entities, STRATA)):
+        sentences.insert(0, scope)
+    if shares := _shares_explained(found.checks["accuracy"]):
+        remarks["accuracy"] = f"Of the variation among unseen entities, {shares}."
+        before = f"Before the controls, of all the variation among unseen entities, {shares}."
+        sentences.append(remarks["accuracy"] if passed else before)
     if (lost := found.metrics["lost.test"] or 0.0) >= 0.01:
         sentences.append(f"That leaves out the {lost:.0%} of the test responses that are lost or gross outliers.")
     if as_list(protocol.evidence_repeat) == as_list(protocol.response_repeat):

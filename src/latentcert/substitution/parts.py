@@ -16,8 +16,9 @@ from latentcert.checks.resampling import stable_hash
 from latentcert.errors import InputError, listed, suggestion
 from latentcert.inputs.measurements import first_present, mean_of_present, repeat_share
 from latentcert.inputs.source import S, Source
-from latentcert.inputs.splits import after_dropping, deal, require_entities
+from latentcert.inputs.splits import after_dropping, deal, refuse_lone_entities, require_entities
 from latentcert.method import Cost, Parts
+from latentcert.substitution.checks import STRATA
 from latentcert.substitution.settings import SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 
@@ -204,7 +205,7 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
         return Bundle(arrays, {"entities": rows}, facts)
 
     def counts(self) -> dict[str, dict[str, int]]:
-        """Count each part's entities and groups, and refuse splits that are too small to fit or to compare."""
+        """Count each part's entities and groups, and refuse splits or strata too small to fit or to compare."""
         if (folds := self.protocol.folds) is None:
             require_entities(self.entities, {"train": 3, "dev": 1, "test": 2}, len(self.dropped))
         elif (groups := self.entities["group"].n_unique()) < _GROUPS_IN_A_FOLD * folds or groups < _LEAST_GROUPS:
@@ -213,6 +214,7 @@ class MeasuredSource(Source[S, SubstitutionProtocol]):
                 f"{after_dropping(len(self.dropped))}Lower protocol.folds, or add entities."
             )
         members = {part: self.members(part) for part in PARTS}
+        refuse_lone_entities(self.entities, STRATA, members["test_responses"]["entity"].to_list())
         return {part: {"entities": rows.height, "groups": rows["group"].n_unique()} for part, rows in members.items()}
 
     def split_notes(self) -> list[str]:

@@ -36,7 +36,7 @@ from latentcert.substitution.parts import PARTS, Layout, MeasuredSource, Request
 from latentcert.substitution.settings import SubstitutionCell, SubstitutionProtocol, as_list
 from latentcert.workers.scheduler import Scheduler
 
-_HOLES_SHOWN = 50
+_HOLES_SHOWN, _QUERIES_SHOWN = 50, 12
 _LEAST_PRESENT = 0.25
 _TWIN = 0.999999
 """Two sensors' features that are correlated above this are one feature."""
@@ -86,6 +86,29 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         return self.locate(setting)[0] if setting and setting.startswith(IN_MEMORY) else setting
 
     @cached_property
+    def _asked(self) -> dict[str, set[str]]:
+        """The queries of which each modality has some value, for those that have queries."""
+        return {
+            name: {each.queries[at] for at in np.flatnonzero(np.isfinite(each.values).any(axis=(0, 2, 3)))}
+            for name, each in self._modalities.items()
+            if each.queries != EMBEDDING
+        }
+
+    def _unshared_queries(self) -> list[str]:
+        """A note that names the queries that only some sensors have, if there are any."""
+        every = set().union(*self._asked.values())
+        lacks = [
+            f"{self._modalities[name].name} lacks {listed(sorted(every - own), _QUERIES_SHOWN)}"
+            for name, own in self._asked.items()
+            if own != every
+        ]
+        note = (
+            f"Only some sensors have some queries: {'; '.join(lacks)}. No panel can hold those, and only the response "
+            "sensor's are scored. If two names are one query, spell them alike."
+        )
+        return [note] if lacks else []
+
+    @cached_property
     def layout(self) -> Layout:
         """The modalities, queries and repeats in the files. The response modality must have queries."""
         measured = self._modalities
@@ -96,11 +119,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
                 f"{response.name} has no query, as a column or an axis. Add it. One measurement of each entity can "
                 "be evidence; then name another modality in protocol.response."
             )
-        asked = {
-            name: {each.queries[at] for at in np.flatnonzero(np.isfinite(each.values).any(axis=(0, 2, 3)))}
-            for name, each in measured.items()
-            if name not in embedded
-        }
+        asked = self._asked
         queries = next(asked[name] for name, each in measured.items() if each is response) or response.queries
         return Layout(
             list(measured), sorted(queries), response.repeats, sorted(set.intersection(*asked.values())), embedded
@@ -145,9 +164,8 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         if holes and self.settings.missing != "drop":
             lines = [holes[key] for key in sorted(holes)[:_HOLES_SHOWN]]
             more = f"There are {len(holes) - len(lines):,} more. " if len(holes) > len(lines) else ""
-            raise InputError(
-                "\n".join([*lines, f'{more}Add what is missing, or set missing = "drop" to leave those entities out.'])
-            )
+            advice = f'{more}Add what is missing, or set missing = "drop" to leave those entities out.'
+            raise InputError("\n".join([*lines, advice, *self._unshared_queries()]))
         return {name for _, name in holes}
 
     def _lost(self) -> list[str]:
@@ -160,10 +178,11 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         for measured in self._modalities.values():
             shares = measured.present(names, panels, measured.repeats).mean(axis=0)
             if shares.min() < _LEAST_PRESENT:
-                raise InputError(
+                fault = (
                     f'{measured.name} lacks the query "{panels[shares.argmin()]}" for {1 - shares.min():.0%} of the '
                     "training entities. Name queries that every sensor has in protocol.panels."
                 )
+                raise InputError("\n".join([fault, *self._unshared_queries()]))
         return [f"Of the {needed:,} measurements that the study uses, {lost:,} are lost and skipped."] if lost else []
 
     def _repeat(self, request: Request) -> int:
@@ -249,7 +268,7 @@ class SubstitutionFiles(MeasuredSource[SubstitutionFilesSettings]):
         tables = [each.places[0] for each in self._modalities.values() if each.places]
         require_named_columns(self.settings.renamed, [*tables, self._table])
         notes = [note for each in self._modalities.values() for note in each.notes(lacking_labels(self._table))]
-        notes += entities_notes(self._table)
+        notes += entities_notes(self._table) + self._unshared_queries()
         self.protocol = self.settled()
         counts, own = self.counts(), self.live_model()
         lost = self._lost()
