@@ -6,9 +6,11 @@ import re
 import numpy as np
 import pytest
 
-from latentcert.checks.check import check
+from latentcert.checks.check import check, untestable
+from latentcert.checks.findings import Findings, decide_all
 from latentcert.checks.resampling import ratio_interval
-from latentcert.checks.undecided import entity_noun
+from latentcert.checks.undecided import entity_noun, undecided_reason
+from latentcert.checks.verdicts import Rule
 
 
 def made(value, interval, op=">=", gate=0.75, **options):
@@ -83,3 +85,19 @@ def test_the_data_asked_for_settles_about_four_studies_in_five(units):
             more = int(re.search(r"About (\S+) more", first.note)[1].replace(",", ""))
             settled.append(not study(truth, units + more).undecided)
     assert len(settled) > 200 and 0.72 < np.mean(settled) < 0.88
+
+
+def test_the_reason_says_when_another_check_needs_far_more_data():
+    cheap, dear = made(0.5, (0.2, 0.76), units=20), made(0.76, (0.6, 0.9), units=20)
+    assert re.search(r"undecided too, and one would need about \d\d times", undecided_reason([cheap, dear]))
+    assert undecided_reason([dear, dear]).endswith("1 other check is undecided too.")
+
+
+@pytest.mark.parametrize(("scope", "begins"), [({"where": "x > 0"}, "The share is undecided"), ({}, "Too few")])
+def test_a_figure_near_its_gate_comes_before_a_part_that_few_episodes_reach(scope, begins):
+    rule, checks = (
+        Rule("claim", "Is it?", "It is.", "test"),
+        [untestable("x", "Too few.", scope), made(0.8, (0.7, 0.9))],
+    )
+    claims = decide_all([rule], Findings(), Findings(checks={"claim": checks}))
+    assert claims["claim"].reason.startswith(begins)

@@ -108,9 +108,11 @@ def _judge(
     if failed := [made for made in checks if made.passed is False]:
         verdict = Verdict.NOT_TESTED if any(made.prerequisite for made in failed) else Verdict.NOT_SUPPORTED
         return _Decision(verdict, *failure_and_advice(checks))
-    if lacking := [made for made in checks if made.value is None]:
+    undecided = [made for made in checks if made.undecided]
+    # A part that few test episodes reach wants more data too, and says less than a figure near its gate.
+    if lacking := [made for made in checks if made.value is None and not (undecided and "where" in made.scope)]:
         return _Decision(Verdict.UNTESTABLE, lacking[0].note)
-    if undecided := [made for made in checks if made.undecided]:
+    if undecided:
         return _Decision(Verdict.UNTESTABLE, undecided_reason(undecided), undecided=undecided)
     if not checks:
         return _Decision(Verdict.UNTESTABLE, "The data gives nothing to check.")

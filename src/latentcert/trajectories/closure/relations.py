@@ -95,7 +95,8 @@ def commutativity_checks(cell: ClosureCell, rows: pl.DataFrame | None) -> Checks
     if not len(apart) or not len(together):
         lacks = (
             f"The test needs pairs of actions known to commute, and pairs known not to. It has {len(together)} "
-            f"and {len(apart)}. Only a state of labels shows which is which. List the first in protocol.commuting."
+            f"and {len(apart)}. They are found where a state of labels is logged after both orders. "
+            "Otherwise list the first in protocol.commuting."
         )
         return [untestable("auroc", lacks)], {}
     area, p = auroc(apart, together), rank_test_p(apart, together)
