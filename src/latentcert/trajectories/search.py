@@ -19,7 +19,7 @@ from latentcert.trajectories.challenger import (
     start_pairs,
     top_up,
 )
-from latentcert.trajectories.learner import HELD, z_scores
+from latentcert.trajectories.learner import z_scores
 from latentcert.trajectories.space import per_variable
 from latentcert.trajectories.transitions import ActionCode
 
@@ -327,7 +327,10 @@ def _suspects_in(
 ) -> Iterator[tuple[float, Suspect]]:
     """Fit a correction of one variable within one part, and yield what it shows to be wrong, with how surely."""
     space, policy, inside = rollouts.space, rollouts.policy, part.inside & rollouts.valid[:, step]
-    variable, of_model, groups = place % len(space), place < len(space), rollouts.groups[inside]
+    variable, of_model, is_open = place % len(space), place < len(space), rollouts.is_open[inside]
+    # The part's own units are dealt into halves, since a few may all lie in one half of the challenger's.
+    units, half = rollouts.units[inside][is_open], np.full(len(is_open), 2)
+    half[is_open] = np.unique(units, return_inverse=True)[1] % 2
     columns, own = np.flatnonzero(rollouts.owner == place), np.flatnonzero(space.owner == variable)
 
     def here(values: Floats, columns: Array = own, at: int = step) -> Floats:
@@ -354,7 +357,7 @@ def _suspects_in(
         return [x for x in map(np.hstack, sets) if x.shape[1] <= max(_MOST_REGRESSORS, 4 * len(own.T))]
 
     ours, theirs = map(regressors, (found.change, found.other_change), general, taken)
-    corrections = _local_correction(ours, theirs, error, groups, *general)
+    corrections = _local_correction(ours, theirs, error, half, *general)
     if of_model and corrections[0] is not general[0]:
         for each, predicted in zip(corrections, (rollouts.predicted, rollouts.other), strict=True):
             round_to_label(space, variable, each, here(predicted))
@@ -363,7 +366,6 @@ def _suspects_in(
     # Other actions would leave a part that the action defines, so nothing there can be compared with them.
     if of_model and not part.by_action and not (step and found.confounded):
         kinds["effect"] = found.effect_scale[step, variable]
-    is_open, units = groups != HELD, rollouts.units[inside][groups != HELD]
     for what, scale in kinds.items():
         if not np.isfinite(scale) or (what != "effect" and not part.where and corrections[0] is general[0]):
             continue
@@ -384,11 +386,13 @@ def _suspects_in(
 
 
 def _local_correction(
-    ours: list[Floats], theirs: list[Floats], error: Floats, groups: Array, general: Floats, other_general: Floats
+    ours: list[Floats], theirs: list[Floats], error: Floats, half: Array, general: Floats, other_general: Floats
 ) -> tuple[Floats, Floats]:
-    """The best of the challenger's correction and some small linear ones, cross-fitted, for both sets of actions."""
-    is_open, half = groups != HELD, np.where(groups == HELD, 2, groups % 2)
-    halves, best, least = (half == 0, half == 1), None, np.square(error - general)[is_open].sum()
+    """The best of the challenger's correction and some small linear ones, cross-fitted, for both sets of actions.
+
+    `half` is 0 or 1 for an open start, and 2 for a held-out one.
+    """
+    halves, best, least = (half == 0, half == 1), None, np.square(error - general)[half < 2].sum()
     for x, other in zip(ours, theirs, strict=True):
         # Each half is predicted by a fit on the other, and held-out starts by one on both.
         grams, moments = ([x[rows].T @ y[rows] for rows in halves[::-1]] for y in (x, error))

@@ -230,3 +230,13 @@ def test_a_policy_too_intricate_to_learn_has_no_overlap(seed):
         states.append(states[-1] + 0.3 * actions[-1])
     states = np.stack(states, axis=1)
     assert judge_rollout(episodes(states, np.stack(actions, axis=1), states, horizon=1))[1]["overlap"] == 0
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_a_variable_that_is_misread_in_a_few_episodes_stops_a_pass_wherever_they_fall(first):
+    rng = np.random.default_rng(0)
+    pushes = rng.normal(size=(120, 16, 1))
+    arm = play(lambda x, push: x + 0.2 * push, rng.normal(size=(120, 1)), pushes)
+    cargo = np.where((np.arange(120) % 12 == first)[:, None, None], arm[:, :1], arm)
+    given = episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
+    assert judge_rollout(given)[0]["state_available"].verdict != "SUPPORTED"
