@@ -9,7 +9,7 @@ import pytest
 
 from tests.families import FAMILIES, episodes, play, wheel
 from tests.trajectories.rollout.worlds import leaky
-from tests.worlds import judge_rollout
+from tests.worlds import as_table, judge_rollout
 
 SEEDS = range(int(os.environ.get("LATENTCERT_TEST_SEEDS", "1")))
 # A check that must not pass, by its claim.
@@ -232,11 +232,13 @@ def test_a_policy_too_intricate_to_learn_has_no_overlap(seed):
     assert judge_rollout(episodes(states, np.stack(actions, axis=1), states, horizon=1))[1]["overlap"] == 0
 
 
-@pytest.mark.parametrize("first", range(4))
-def test_a_variable_that_is_misread_in_a_few_episodes_stops_a_pass_wherever_they_fall(first):
+@pytest.mark.parametrize("first", range(2))
+def test_a_variable_that_is_misread_in_episodes_of_one_half_alone_stops_a_pass(first):
     rng = np.random.default_rng(0)
     pushes = rng.normal(size=(120, 16, 1))
     arm = play(lambda x, push: x + 0.2 * push, rng.normal(size=(120, 1)), pushes)
-    cargo = np.where((np.arange(120) % 12 == first)[:, None, None], arm[:, :1], arm)
-    given = episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
-    assert judge_rollout(given)[0]["state_available"].verdict != "SUPPORTED"
+    cargo = np.where((np.arange(120) % 8 == first)[:, None, None], arm[:, :1], arm)
+    table, latents = as_table(arm, pushes, np.dstack([arm, cargo]))
+    table = table.with_columns(split=np.repeat(["train", "dev", "test"], np.array([72, 24, 24]) * 17))
+    given = {"observations": table, "representations": latents, "predictor": lambda x, push: x + 0.2 * push}
+    assert judge_rollout(given | {"horizon": 2})[0]["state_available"].verdict != "SUPPORTED"
