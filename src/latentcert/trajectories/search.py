@@ -271,6 +271,8 @@ def _unexplained(
         yield -np.inf, Suspect("unexplained", place, step, *where, correction, other_correction, float(size))
     for part in features.tree_parts(left, rows) if left[rows].any() else ():
         inside, outside = rows & part.inside, rows & ~part.inside
+        if not (inside.any() and outside.any()):  # A split between nearly equal values may round to either.
+            continue
         # An effect is a difference of two rollouts, each of which has this error.
         size = min(
             max(found.scale[step, place], np.square(moved[inside]).sum(axis=1).mean()),

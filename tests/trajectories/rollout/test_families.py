@@ -9,7 +9,7 @@ import pytest
 
 from tests.families import FAMILIES, episodes, play, wheel
 from tests.trajectories.rollout.worlds import leaky
-from tests.worlds import as_table, judge_rollout
+from tests.worlds import judge_rollout
 
 SEEDS = range(int(os.environ.get("LATENTCERT_TEST_SEEDS", "1")))
 # A check that must not pass, by its claim.
@@ -232,13 +232,12 @@ def test_a_policy_too_intricate_to_learn_has_no_overlap(seed):
     assert judge_rollout(episodes(states, np.stack(actions, axis=1), states, horizon=1))[1]["overlap"] == 0
 
 
-@pytest.mark.parametrize("first", range(2))
-def test_a_variable_that_is_misread_in_episodes_of_one_half_alone_stops_a_pass(first):
+def test_a_misread_variable_is_found_though_its_episodes_lie_in_one_half_of_the_challengers(monkeypatch):
+    monkeypatch.setattr("latentcert.trajectories.trial.GROUPS", 1)
     rng = np.random.default_rng(0)
     pushes = rng.normal(size=(120, 16, 1))
     arm = play(lambda x, push: x + 0.2 * push, rng.normal(size=(120, 1)), pushes)
-    cargo = np.where((np.arange(120) % 8 == first)[:, None, None], arm[:, :1], arm)
-    table, latents = as_table(arm, pushes, np.dstack([arm, cargo]))
-    table = table.with_columns(split=np.repeat(["train", "dev", "test"], np.array([72, 24, 24]) * 17))
-    given = {"observations": table, "representations": latents, "predictor": lambda x, push: x + 0.2 * push}
-    assert judge_rollout(given | {"horizon": 2})[0]["state_available"].verdict != "SUPPORTED"
+    cargo = np.where((np.arange(120) % 7 == 0)[:, None, None], arm[:, :1], arm)
+    given = episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
+    checks = judge_rollout(given)[0]["state_available"].checks
+    assert "shown_in_part" in {made.name for made in checks if not made.passed}
