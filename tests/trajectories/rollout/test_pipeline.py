@@ -9,7 +9,7 @@ import latentcert
 from latentcert import IntegrityError
 from tests.families import joints, swelling, wheel
 
-SMALL = ["--set", "source.episodes=48", "--set", "source.steps=20"]
+SMALL = ["--set", "source.episodes=64", "--set", "source.steps=20"]
 
 
 @pytest.fixture

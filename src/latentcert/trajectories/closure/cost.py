@@ -68,10 +68,12 @@ def closure_cost(
     seconds += untrained * sum(site.seconds for site in sites)
     maps, evidence = sum(site.maps for site in sites), sum(site.evidence for site in sites)
     of_maps = "Use fewer action components" if variety.components > 1 else "Use a narrower representation"
+    starts = bool(variety.scores) * (min(train + dev, _MOST_STARTS) + min(test, _MOST_STARTS))
     memory = {
         "Use fewer rows": 450.0 * rows,
         f"Use fewer than {len(sites)} sites" if len(sites) > 1 else of_maps: 1.3 * maps + widest.room,
-        "Use a state with fewer labels": 300.0 * variety.scores * widest.width,
+        "Use a state with fewer labels": variety.scores * (300.0 * widest.width + 12 * starts),
+        "Use fewer actions": 550.0 * variety.actions * starts,
         "Use fewer test rows": 2 * evidence,
     }
     disk = maps + evidence / 2 + rows * (60.0 + 4 * sum(widths))
