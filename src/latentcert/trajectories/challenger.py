@@ -21,7 +21,7 @@ _NEGLIGIBLE = 2e-3
 _SHOWN, _SURE_GROWTH = 4.0, 1.5
 _NOISY, _SWAMPING, _STILL_LEARNING = 0.01, 0.25, 0.02
 _STILL, _LARGEST_CHANGE = 1e-4, 6.0
-_NOISE_SHARE = 0.2
+_NOISE_SHARE, _FORESEEN = 0.2, 0.1
 EFFECT_SHARE = 2 * 0.05**2
 """The least share of the squared change that a squared effect is judged against."""
 _LEAST_ROWS_FOR_NOISE = 150
@@ -308,6 +308,20 @@ def foreseen_changes(change: Floats, correction: Floats) -> Floats:
     return np.concatenate([in_reading, in_reading + correction[..., width:]], axis=-1)
 
 
+def _foreseen_in_log(rollouts: Rollouts, step: Floats, wanted: Array) -> Array:
+    """Which of the `wanted` variables' steps the logged state and action foretell, whatever the representation holds.
+
+    A pull towards the variable's own mean does not count, since noise with no memory has that too.
+    """
+    start, owner, groups = rollouts.truth[:, 0], rollouts.space.owner, rollouts.groups
+    known = np.hstack([start, rollouts.actions[:, 0]])
+    inputs, wanted = Inputs(start, known, [known]), wanted & (per_variable(step.var(axis=0), owner) > 0)
+    fit = Learner.of(inputs, step, owner, rollouts.units, groups, wanted, trees=False)
+    pull = sum(term(inputs, groups) for term in fit.terms if term.view == 0)
+    left, before = (np.square(step - each)[rollouts.is_open].sum(axis=0) for each in (fit(inputs, groups), pull))
+    return per_variable(left, owner) < (1 - _FORESEEN) * per_variable(before, owner)
+
+
 def _sizes(
     rollouts: Rollouts, errors: Floats, change: Floats, other: Floats, correction: Floats, other_correction: Floats
 ) -> tuple[Array, Floats, Floats, Floats, Floats]:
@@ -329,6 +343,7 @@ def _sizes(
 
     logged = np.clip(rollouts.truth[:, 1:] - rollouts.truth[:, :1], -_LARGEST_CHANGE, _LARGEST_CHANGE)
     moves = np.asarray(borne_out(logged, foreseen[..., width:]).any(axis=0))
+    moves |= _foreseen_in_log(rollouts, logged[:, 0], ~moves)
     movers = size[:, variables:][:, moves].mean(axis=1, keepdims=True) if moves.any() else 0.0
     # A variable may be still at one step alone, as every one is at first under a delay.
     largest = np.tile(size[:, variables:].max(axis=0), 2)

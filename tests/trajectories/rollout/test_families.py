@@ -241,3 +241,24 @@ def test_a_misread_variable_is_found_though_its_episodes_lie_in_one_half_of_the_
     given = episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
     checks = judge_rollout(given)[0]["state_available"].checks
     assert "shown_in_part" in {made.name for made in checks if not made.passed}
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_a_variable_that_is_misread_in_a_few_episodes_of_unequal_weight_stops_a_pass(first):
+    rng = np.random.default_rng(0)
+    pushes = rng.normal(size=(120, 16, 1))
+    arm = play(lambda x, push: x + 0.2 * push, rng.normal(size=(120, 1)), pushes)
+    cargo = np.where((np.arange(120) % 12 == first)[:, None, None], arm[:, :1], arm)
+    given = episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
+    assert judge_rollout(given)[0]["state_available"].verdict != "SUPPORTED"
+
+
+@pytest.mark.parametrize(("drive", "verdict"), [(0.1, "NOT_SUPPORTED"), (0.0, "SUPPORTED")])
+def test_an_unseen_variable_is_excused_only_if_the_seen_ones_do_not_drive_it(drive, verdict):
+    rng = np.random.default_rng(0)
+    pushes = rng.normal(size=(100, 12, 1))
+    speed = play(lambda v, push: 0.95 * v + 0.2 * push, rng.normal(size=(100, 1)), pushes)
+    steps = drive * speed[:, :-1] + 0.05 * rng.normal(size=pushes.shape)
+    place = play(np.add, 5 * rng.normal(size=(100, 1)), steps)
+    given = episodes(speed, pushes, np.dstack([speed, place]), predictor=lambda v, push: 0.95 * v + 0.2 * push)
+    assert judge_rollout(given | {"horizon": 3})[0]["rollout"].verdict == verdict
