@@ -13,7 +13,7 @@ from tests.worlds import judge_rollout
 GENERATORS = {"worlds": worlds.draw, "other_worlds": other_worlds.draw}
 VERDICTS = ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE")
 # The tests use seeds under this, and the rules were written with some of those in view.
-FIRST_SEED = 13_000_000
+FIRST_SEED = 15_000_000
 
 
 def outcome(generator: str, seed: int) -> tuple[str | None, str, str]:

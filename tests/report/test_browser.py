@@ -73,7 +73,7 @@ class TestInOneBrowser:
         assert page.locator(".answer .caveat").count() == len(run.caveats) == 1
         panels = [panel.bounding_box() for panel in page.locator(".opening svg").all()]
         assert len(panels) == 3 and max(panel["y"] + panel["height"] for panel in panels) < 800
-        assert all(word in page.inner_text(".facts") for word in ("a subspace", "held-out episodes", "maps()"))
+        assert all(word in page.inner_text(".facts") for word in ("a subspace", "held-out episodes", "side claims"))
         assert not page.evaluate(CLIPPED_LABELS)
         assert not page.evaluate(OVERLAPPING_LABELS)
 
