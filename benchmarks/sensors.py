@@ -11,7 +11,7 @@ from latentcert.checks.resampling import binomial_interval
 from tests.sensors import judge
 
 VERDICTS = ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE", "NOT_TESTED")
-FIRST_SEED = 8_100_000
+FIRST_SEED = 8_200_000
 """The rules were frozen before these seeds were drawn. After a change of the rules, take new ones."""
 
 

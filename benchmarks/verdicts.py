@@ -7,11 +7,12 @@ from joblib import Parallel, delayed
 
 from benchmarks import other_worlds, worlds
 from benchmarks.timing import print_table
+from latentcert import InputError
 from latentcert.checks.resampling import binomial_interval
 from tests.worlds import judge_rollout
 
 GENERATORS = {"worlds": worlds.draw, "other_worlds": other_worlds.draw}
-VERDICTS = ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE")
+VERDICTS = ("SUPPORTED", "NOT_SUPPORTED", "UNTESTABLE", "refused")
 # The tests use seeds under this, and the rules were written with some of those in view.
 FIRST_SEED = 15_000_000
 
@@ -19,7 +20,10 @@ FIRST_SEED = 15_000_000
 def outcome(generator: str, seed: int) -> tuple[str | None, str, str]:
     """A study's true answer, its verdict, and its factors. One that is neither right nor wrong is not judged."""
     study = GENERATORS[generator](seed)
-    verdict = str(judge_rollout(study.arguments)[0]["rollout"].verdict) if study.truth else ""
+    try:
+        verdict = str(judge_rollout(study.arguments)[0]["rollout"].verdict) if study.truth else ""
+    except InputError:  # A variable that respawns can look like episodes that run together.
+        verdict = "refused"
     return study.truth, verdict, ", ".join(map(str, study.factors.values()))
 
 
