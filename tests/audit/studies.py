@@ -468,7 +468,7 @@ def clocked():
     count = time * np.where(np.arange(50) % 5, 1, 1.1)[:, None]
     states = {"time": time / 50, "half": half, "place": moved[..., 1], "count": count}
     return {
-        "representations": np.dstack([np.cos(turn), np.sin(turn), moved[..., 1]]),
+        "representations": np.dstack([np.cos(turn), np.sin(turn), moved[..., 1], count]),
         "actions": pushes,
         "states": states,
     }
