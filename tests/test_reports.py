@@ -2,6 +2,7 @@
 
 import csv
 import re
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -28,6 +29,14 @@ def test_the_demo_ends_with_a_page_that_links_a_sound_report_of_each_certificate
         assert latentcert.load(tmp_path / name).standing == "unrecorded"
         assert audit_run(tmp_path / name).faults == []
         assert_page_is_sound(tmp_path / name / "report.html")
+
+
+def test_without_torch_the_demo_leaves_out_execution_and_says_so(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr("latentcert.papers.demo._STUDIES", {"execution": ("oscillator", {})})
+    status, printed, _ = cli("demo", "--out", tmp_path)
+    assert (status, "left out" in printed, '".[torch]"' in printed) == (0, True, True)
+    assert [path.name for path in tmp_path.glob("*.html")] == ["report.html"] and not (tmp_path / "execution").exists()
 
 
 @pytest.mark.slow

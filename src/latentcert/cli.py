@@ -58,13 +58,13 @@ def demo(
 ) -> None:
     """Run one small built-in study of each certificate, offline."""
     from latentcert import api
-    from latentcert.papers.demo import NOTE, run_demo
+    from latentcert.papers.demo import run_demo
 
-    certificates, page = run_demo(out, api.run)
+    certificates, page, note = run_demo(out, api.run)
     for certificate in certificates:
         _summarise(certificate)
         say(f"Report: {certificate.report}\n")
-    say(f"{NOTE}\n")
+    say(f"{note}\n")
     say(f"All reports: {page}")
 
 

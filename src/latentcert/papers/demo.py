@@ -1,17 +1,19 @@
 """One small built-in study of each certificate, offline."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import starmap
 from pathlib import Path
 
 from latentcert.checks.arrays import Json
+from latentcert.errors import missing_extra
 from latentcert.report.certificate import Certificate
 from latentcert.report.page import exhibit_page, require_page_or_nothing
 from latentcert.report.text import caveat_text
 from latentcert.stored.files import write_file
 from latentcert.stored.folder import REPORT
 
-NOTE = (
+_NOTE = (
     "The execution study is cut to a small world and a short training, so expect it to miss some checks, and to show "
     "how a certificate says no. The preset oscillator is the whole study."
 )
@@ -36,12 +38,19 @@ _STUDIES: dict[str, tuple[str, dict[str, Json]]] = {
 }
 
 
-def run_demo(out: Path, run: Callable[..., Certificate]) -> tuple[list[Certificate], Path]:
-    """Run each study with `run`, which is `latentcert.run`. Return the certificates, and the page that links them."""
+def run_demo(out: Path, run: Callable[..., Certificate]) -> tuple[list[Certificate], Path, str]:
+    """Run each study with `run`, which is `latentcert.run`.
+
+    Return the certificates, the page that links them, and a note on execution, which is left out without torch.
+    """
     page = out.absolute() / REPORT
     require_page_or_nothing(page, _TITLE)
+    has_torch = find_spec("torch") is not None
+    note = _NOTE if has_torch else str(missing_extra("torch", "The execution study is left out, since it"))
     certificates = [
-        run(preset, page.parent / name, set=changes, record=False) for name, (preset, changes) in _STUDIES.items()
+        run(preset, page.parent / name, set=changes, record=False)
+        for name, (preset, changes) in _STUDIES.items()
+        if has_torch or name != "execution"
     ]
     links = [
         (
@@ -51,6 +60,6 @@ def run_demo(out: Path, run: Callable[..., Certificate]) -> tuple[list[Certifica
         )
         for c in certificates
     ]
-    about = f"One small study of each certificate, on synthetic data. {NOTE}"
+    about = f"One small study of each certificate, on synthetic data. {note}"
     write_file(page, exhibit_page(_TITLE, about, [], [], links))
-    return certificates, page
+    return certificates, page, note
