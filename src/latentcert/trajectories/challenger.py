@@ -309,9 +309,10 @@ def foreseen_changes(change: Floats, correction: Floats) -> Floats:
 
 
 def _foreseen_in_log(rollouts: Rollouts, step: Floats, wanted: Array) -> Array:
-    """Which of the `wanted` variables' steps the logged state and action foretell, whatever the representation holds.
+    """For each `wanted` variable, whether its next `step` can be predicted from the logged state and action alone.
 
-    A pull towards the variable's own mean does not count, since noise with no memory has that too.
+    This finds a variable that moves but is missing from the representation. A pull towards the variable's own mean
+    does not count, since noise with no memory has that too.
     """
     start, owner, groups = rollouts.truth[:, 0], rollouts.space.owner, rollouts.groups
     known = np.hstack([start, rollouts.actions[:, 0]])

@@ -166,8 +166,7 @@ class Learner:
         best = np.argmax([each.gain.sum(axis=0) for each in tried], axis=0)
         for index in np.unique(best):
             each = tried[index]
-            # Where a few units hold most of the error, even its whole removal is not many standard errors.
-            needed = np.where(each.gain.sum(axis=0) > losses / 2, _LIKELY, _SIGNIFICANT)
+            needed = z_needed(each.gain.sum(axis=0) > losses / 2, _SIGNIFICANT)
             chosen = (best == index) & (z_scores(each.gain, units) > needed)
             if not chosen.any():
                 continue
@@ -221,6 +220,14 @@ def z_scores(values: Floats, units: Array) -> Floats:
     sums = unit_sums(values, units)
     error = np.sqrt(len(sums) * sums.var(axis=0, ddof=1)) if len(sums) > 1 else np.inf
     return sums.sum(axis=0) / np.maximum(error, 1e-300 + 1e-9 * np.abs(sums).sum(axis=0))
+
+
+def z_needed(halves_error: Array, usual: float) -> Floats:
+    """By how many standard errors a correction must help: the `usual` number, or fewer if it halves the error.
+
+    Where a few units hold most of the error, even its whole removal is not many standard errors.
+    """
+    return np.where(halves_error, _LIKELY, usual)
 
 
 def unit_sums(values: Floats, units: Array) -> Floats:

@@ -19,7 +19,7 @@ from latentcert.trajectories.challenger import (
     start_pairs,
     top_up,
 )
-from latentcert.trajectories.learner import z_scores
+from latentcert.trajectories.learner import z_needed, z_scores
 from latentcert.trajectories.space import per_variable
 from latentcert.trajectories.transitions import ActionCode
 
@@ -28,7 +28,7 @@ What = Literal["change", "effect", "reading", "unexplained"]
 _SMALLEST_PART = 0.05
 _DEPTH = 4
 _MOST_VARIABLES, _MOST_TRIED = 8, 12
-_SUSPICIOUS, _LIKELY = 3.0, 1.5
+_SUSPICIOUS = 3.0
 _LEAST_ROWS, _MOST_LABELS = 6, 48
 _MOST_REGRESSORS = 64
 _MISREAD, _STILL = 0.05, 1e-4
@@ -381,9 +381,8 @@ def _suspects_in(
         overlap = min(step + 1, len(units) / len(np.unique(units)))
         noise = 2 * np.sqrt(overlap * found.noise[step, place] / len(own) * np.square(shift[is_open]).sum())
         proven, sure = z_scores(np.column_stack([miss, excess]), units)
-        # As in the learner: where a few units hold most of the error, even its removal is not many standard errors.
-        removed = np.square((error - corrections[0])[is_open]).sum() < np.square(error[is_open]).sum() / 2
-        if proven > (_LIKELY if removed else _SUSPICIOUS) and miss.sum() > _SUSPICIOUS * noise:
+        halves_error = np.square((error - corrections[0])[is_open]).sum() < np.square(error[is_open]).sum() / 2
+        if proven > z_needed(halves_error, _SUSPICIOUS) and miss.sum() > _SUSPICIOUS * noise:
             whole = np.zeros((2, len(inside), len(own)))
             whole[:, inside] = corrections
             yield float(sure), Suspect(what, variable, step, part.where, inside, whole[0], whole[1], added)
