@@ -232,24 +232,25 @@ def test_a_policy_too_intricate_to_learn_has_no_overlap(seed):
     assert judge_rollout(episodes(states, np.stack(actions, axis=1), states, horizon=1))[1]["overlap"] == 0
 
 
-def test_a_misread_variable_is_found_though_its_episodes_lie_in_one_half_of_the_challengers(monkeypatch):
-    monkeypatch.setattr("latentcert.trajectories.trial.GROUPS", 1)
+def cargo_left_behind(left):
+    """An arm carries a cargo that the representation lacks, except in the episodes marked `left`."""
     rng = np.random.default_rng(0)
     pushes = rng.normal(size=(120, 16, 1))
     arm = play(lambda x, push: x + 0.2 * push, rng.normal(size=(120, 1)), pushes)
-    cargo = np.where((np.arange(120) % 7 == 0)[:, None, None], arm[:, :1], arm)
-    given = episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
+    cargo = np.where(left[:, None, None], arm[:, :1], arm)
+    return episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
+
+
+def test_a_misread_variable_is_found_though_its_episodes_lie_in_one_half_of_the_challengers(monkeypatch):
+    monkeypatch.setattr("latentcert.trajectories.trial.GROUPS", 1)
+    given = cargo_left_behind(np.arange(120) % 7 == 0)
     checks = judge_rollout(given)[0]["state_available"].checks
     assert "shown_in_part" in {made.name for made in checks if not made.passed}
 
 
 @pytest.mark.parametrize("first", range(4))
 def test_a_variable_that_is_misread_in_a_few_episodes_of_unequal_weight_stops_a_pass(first):
-    rng = np.random.default_rng(0)
-    pushes = rng.normal(size=(120, 16, 1))
-    arm = play(lambda x, push: x + 0.2 * push, rng.normal(size=(120, 1)), pushes)
-    cargo = np.where((np.arange(120) % 12 == first)[:, None, None], arm[:, :1], arm)
-    given = episodes(arm, pushes, np.dstack([arm, cargo]), predictor=lambda x, push: x + 0.2 * push, horizon=2)
+    given = cargo_left_behind(np.arange(120) % 12 == first)
     assert judge_rollout(given)[0]["state_available"].verdict != "SUPPORTED"
 
 
@@ -262,3 +263,13 @@ def test_an_unseen_variable_is_excused_only_if_the_seen_ones_do_not_drive_it(dri
     place = play(np.add, 5 * rng.normal(size=(100, 1)), steps)
     given = episodes(speed, pushes, np.dstack([speed, place]), predictor=lambda v, push: 0.95 * v + 0.2 * push)
     assert judge_rollout(given | {"horizon": 3})[0]["rollout"].verdict == verdict
+
+
+def test_unseen_noise_with_no_memory_does_not_count_as_moving():
+    rng = np.random.default_rng(0)
+    pushes = rng.normal(size=(100, 12, 1))
+    speed = play(lambda v, push: 0.95 * v + 0.2 * push, rng.normal(size=(100, 1)), pushes)
+    states = np.dstack([speed, rng.normal(size=speed.shape)])
+    given = episodes(speed, pushes, states, predictor=lambda v, push: 0.95 * v + 0.2 * push)
+    scored = judge_rollout(given | {"horizon": 3})[2].earlier["test"]
+    assert scored.tables["variables"]["moves"].to_list() == [True, False]
